@@ -1,0 +1,1 @@
+"""Quantities, selectors, slim records and manifest reading, with no Django."""

@@ -1,0 +1,111 @@
+"""How a Kubernetes kind becomes a slim record.
+
+A *wire* struct names just the fields that koordui reads, so msgspec skips the rest of a response without building it.
+A *record* is the frozen, parsed result, which the mirror stores and the engines take.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+R = TypeVar("R", bound=Struct)
+Time = datetime | None
+
+
+def seconds(time: Time) -> float | None:
+    return time.timestamp() if time else None
+
+
+class Wire(Struct, rename="camel", gc=False):
+    """Base of the wire structs."""
+
+
+class OwnerReference(Wire):
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Metadata(Wire):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[OwnerReference] = []
+    creation_timestamp: Time = None
+    deletion_timestamp: Time = None
+    deletion_grace_period_seconds: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+    def koordinator_annotations(self) -> dict[str, str]:
+        """Koordinator's annotations alone. Others can hold a whole manifest, with its environment."""
+        return {key: value for key, value in self.annotations.items() if "koordinator.sh/" in key}
+
+    def gitops(self) -> str:
+        """The name of the GitOps tool that would put this object back, if one manages it."""
+        if "argocd.argoproj.io/tracking-id" in self.annotations or "argocd.argoproj.io/instance" in self.labels:
+            return "Argo CD"
+        if "kustomize.toolkit.fluxcd.io/name" in self.labels or "helm.toolkit.fluxcd.io/name" in self.labels:
+            return "Flux"
+        return ""
+
+
+class ManagedFields(Wire):
+    manager: str = ""
+    time: str = ""
+    fields_v1: dict[str, Any] = {}
+
+
+class ManagedMetadata(Metadata):
+    """For the kinds that people edit, whose history names the tool that wrote them."""
+
+    managed_fields: list[ManagedFields] = []
+
+    def gitops(self) -> str:
+        tools = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
+        return super().gitops() or next((tools[e.manager] for e in self.managed_fields if e.manager in tools), "")
+
+    def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "Writer":
+        """The most recent manager whose set of fields passes `owns`."""
+        entries = [entry for entry in self.managed_fields if owns(entry.fields_v1)]
+        # Times are whole seconds. koordui knows its own writes, so a tie goes to the other tool.
+        last = max(entries, key=lambda entry: (entry.time, entry.manager != "koordui"), default=ManagedFields())
+        return Writer(last.manager, last.time)
+
+
+class Writer(Struct, frozen=True, omit_defaults=True):
+    """A field manager, which names a tool and not a person, and the RFC 3339 time of its write."""
+
+    manager: str = ""
+    time: str = ""
+
+
+@dataclass(frozen=True)
+class Kind(Generic[R]):
+    name: str
+    api_version: str
+    plural: str
+    wire: type[Wire]
+    """Has a ``metadata`` field."""
+    record: type[R]
+    slim: Callable[[Any], R]
+    """From the wire struct to the record. It raises ValueError for a value that no API server would store."""
+
+    def read(self, manifest: Mapping[str, Any]) -> R:
+        """The record for a decoded manifest. Raises ValueError, or msgspec's ValidationError, which is one."""
+        return self.slim(msgspec.convert(manifest, self.wire, strict=False))
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        """The path on the API server of the collection, or of one object."""
+        root = "/apis" if "/" in self.api_version else "/api"
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{root}/{self.api_version}{scope}/{self.plural}" + (f"/{name}" if name else "")

@@ -1,0 +1,100 @@
+"""The slim record of a Node, and the reservation annotation that both engines read."""
+
+import re
+
+from msgspec import Struct, field
+
+from koordui.core import gojson
+from koordui.core.kinds import Kind, Metadata, Wire
+from koordui.core.quantity import UNIT
+from koordui.core.resources import Quantities, Resources, parse_list
+
+RESERVATION = "node.koordinator.sh/reservation"
+_CPU_RANGE = re.compile(r"(\+?[0-9]{1,10})(?:-(\+?[0-9]{1,10}))?")
+
+
+class Node(Struct, frozen=True, gc=False, omit_defaults=True):
+    name: str
+    uid: str = ""
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    """Koordinator's only."""
+    capacity: Resources = {}
+    allocatable: Resources = {}
+    ready: bool = False
+    cordoned: bool = False
+    deleting: bool = False
+
+
+class Reservation(Struct, frozen=True):
+    resources: Resources = {}
+    """With ``reservedCPUs`` counted into cpu."""
+    apply_policy: str = ""
+
+
+class _Reservation(Wire):
+    resources: Quantities = {}
+    reserved_cpus: str = field(default="", name="reservedCPUs")
+    apply_policy: str = ""
+
+
+def reservation(node: Node) -> Reservation:
+    """What the node's annotation reserves: nothing if it is absent or malformed in any part."""
+    if not (text := node.annotations.get(RESERVATION)):
+        return Reservation()
+    try:
+        written = gojson.decode(text, _Reservation)
+        resources = parse_list(written.resources)
+        if written.reserved_cpus:
+            resources["cpu"] = _count_cpus(written.reserved_cpus) * UNIT
+    except ValueError:
+        return Reservation()
+    return Reservation(resources, written.apply_policy)
+
+
+def _count_cpus(cpu_list: str) -> int:
+    ids: set[int] = set()
+    for part in cpu_list.split(","):
+        match = _CPU_RANGE.fullmatch(part)
+        if not match or int(match[2] or 0) > 4096:
+            raise ValueError(f"{part!r} is not a CPU id or range")
+        ids.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return len(ids)
+
+
+class _Condition(Wire):
+    type: str = ""
+    status: str = ""
+
+
+class _Spec(Wire):
+    unschedulable: bool = False
+
+
+class _Status(Wire):
+    capacity: Quantities = {}
+    allocatable: Quantities = {}
+    conditions: list[_Condition] = []
+
+
+class _Node(Wire):
+    metadata: Metadata
+    spec: _Spec = field(default_factory=_Spec)
+    status: _Status = field(default_factory=_Status)
+
+
+def _slim(node: _Node) -> Node:
+    return Node(
+        name=node.metadata.name,
+        uid=node.metadata.uid,
+        labels=node.metadata.labels,
+        annotations=node.metadata.koordinator_annotations(),
+        capacity=parse_list(node.status.capacity),
+        allocatable=parse_list(node.status.allocatable),
+        ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
+        cordoned=node.spec.unschedulable,
+        deleting=node.metadata.deletion_timestamp is not None,
+    )
+
+
+NODE = Kind("Node", "v1", "nodes", _Node, Node, _slim)

@@ -1,0 +1,62 @@
+"""Resource lists: maps of resource names to amounts. A missing name counts as zero unless a function says otherwise."""
+
+from collections.abc import Container, Iterable, Mapping
+
+from koordui.core.quantity import Quantity, parse, spell
+
+Resources = dict[str, int]
+Quantities = dict[str, Quantity]
+"""A resource list as JSON spells it."""
+
+BATCH_CPU = "kubernetes.io/batch-cpu"
+BATCH_MEMORY = "kubernetes.io/batch-memory"
+MID_CPU = "kubernetes.io/mid-cpu"
+MID_MEMORY = "kubernetes.io/mid-memory"
+GPU = "koordinator.sh/gpu"
+
+BATCH_RENAMES = {"koordinator.sh/batch-cpu": BATCH_CPU, "koordinator.sh/batch-memory": BATCH_MEMORY}
+RENAMES = BATCH_RENAMES | {
+    f"kubernetes.io/{name}": f"koordinator.sh/{name}"
+    for name in ("rdma", "fpga", "gpu", "gpu-core", "gpu-memory", "gpu-memory-ratio")
+}
+
+
+def parse_list(quantities: Mapping[str, Quantity]) -> Resources:
+    return {name: parse(quantity) for name, quantity in quantities.items()}
+
+
+def spell_list(resources: Mapping[str, int]) -> dict[str, str]:
+    return {name: spell(resources[name], name) for name in sorted(resources)}
+
+
+def add_to(target: Resources, more: Mapping[str, int]) -> None:
+    for name, amount in more.items():
+        target[name] = target.get(name, 0) + amount
+
+
+def total(lists: Iterable[Mapping[str, int]]) -> Resources:
+    result: Resources = {}
+    for resources in lists:
+        add_to(result, resources)
+    return result
+
+
+def subtract(left: Mapping[str, int], right: Mapping[str, int]) -> Resources:
+    return {**left, **{name: left.get(name, 0) - amount for name, amount in right.items()}}
+
+
+def larger(left: Mapping[str, int], right: Mapping[str, int]) -> Resources:
+    return {**left, **{name: max(left.get(name, amount), amount) for name, amount in right.items()}}
+
+
+def mask(resources: Mapping[str, int], names: Container[str]) -> Resources:
+    return {name: amount for name, amount in resources.items() if name in names}
+
+
+def renamed(resources: Resources, renames: Mapping[str, str] = RENAMES) -> Resources:
+    """The list as the scheduler reads it: a deprecated name gives way to its successor, unless both are there."""
+    if renames.keys().isdisjoint(resources):
+        return resources
+    return {
+        name if (new := renames.get(name, name)) in resources else new: amount for name, amount in resources.items()
+    }

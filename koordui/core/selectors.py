@@ -1,0 +1,64 @@
+"""Kubernetes label selectors, and the syntax of names and labels."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+
+
+def is_dns_label(text: str) -> bool:
+    """Whether the text can name a namespace."""
+    return len(text) <= 63 and re.fullmatch(_DNS_LABEL, text) is not None
+
+
+def is_dns_subdomain(text: str) -> bool:
+    """Whether the text can name an object."""
+    return len(text) <= 253 and re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", text) is not None
+
+
+def is_qualified_name(text: str) -> bool:
+    """Whether the text can be a label key or a resource name."""
+    prefix, slash, name = text.rpartition("/")
+    return _NAME.fullmatch(name) is not None and (not slash or is_dns_subdomain(prefix))
+
+
+def is_label_value(text: str) -> bool:
+    return not text or _NAME.fullmatch(text) is not None
+
+
+class Expression(Struct, frozen=True, omit_defaults=True):
+    key: str = ""
+    operator: str = ""
+    values: list[str] = []
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.values else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
+
+    def error(self) -> str:
+        if self.operator not in ("In", "NotIn", "Exists", "DoesNotExist"):
+            return f"{self.operator!r} is not an operator. Use In, NotIn, Exists or DoesNotExist."
+        if bool(self.values) != (self.operator in ("In", "NotIn")):
+            return f"{self.operator} on {self.key!r} " + ("takes no values." if self.values else "needs a value.")
+        if not is_qualified_name(self.key):
+            return f"{self.key!r} is not a valid label key."
+        return next((f"{v!r} is not a valid label value." for v in self.values if not is_label_value(v)), "")
+
+
+class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
+    """An empty selector matches everything."""
+
+    match_labels: dict[str, str] = {}
+    match_expressions: list[Expression] = []
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        """Meaningful only for a selector without an `error`."""
+        return self.match_labels.items() <= labels.items() and all(e.holds(labels) for e in self.match_expressions)
+
+    def error(self) -> str:
+        """Why Kubernetes would refuse this selector; empty if it is valid."""
+        expressions = [Expression(key, "In", [value]) for key, value in self.match_labels.items()]
+        return next(filter(None, (e.error() for e in expressions + self.match_expressions)), "")

@@ -1,0 +1,83 @@
+"""How a Koordinator installation is set up: the version, scheduler arguments and feature gates that change a result."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct, field
+
+from koordui.core.problems import Invalid, Problem
+from koordui.core.resources import Quantities, parse_list
+
+BIG = "1844674407370955161"
+
+
+def _unlimited() -> Quantities:
+    return {"cpu": BIG, "memory": BIG}
+
+
+def _gate(name: str) -> bool:
+    gate: bool = field(default=False, name=name)
+    return gate
+
+
+class Setup(Struct, frozen=True, rename="camel"):
+    """In JSON, and in `with_options`, every field goes by its Koordinator name."""
+
+    version: str = "v1.8"
+    """``main``, or a release such as ``v1.8`` or ``v1.7.0``."""
+
+    enable_runtime_quota: bool = True
+    enable_min_quota_scale: bool = True
+    enable_check_parent_quota: bool = False
+    disable_default_quota_preemption: bool = True
+    monitor_all_quotas: bool = False
+    delay_evict_time: str = "120s"
+    revoke_pod_interval: str = "1s"
+    default_quota_group_max: Quantities = field(default_factory=_unlimited)
+    system_quota_group_max: Quantities = field(default_factory=_unlimited)
+    quota_group_namespace: str = "koordinator-system"
+
+    multi_quota_tree: bool = _gate("MultiQuotaTree")
+    guarantee_usage: bool = _gate("ElasticQuotaGuaranteeUsage")
+    disable_default_quota: bool = _gate("DisableDefaultQuota")
+    replace_resources: bool = _gate("ReplaceResourcesTransformer")
+    ignore_pod_overhead: bool = _gate("ElasticQuotaIgnorePodOverhead")
+    ignore_terminating_pod: bool = _gate("ElasticQuotaIgnoreTerminatingPod")
+    immediate_ignore_terminating_pod: bool = _gate("ElasticQuotaImmediateIgnoreTerminatingPod")
+    priority_transformer: bool = _gate("PriorityTransformer")
+    preemption_policy_transformer: bool = _gate("PreemptionPolicyTransformer")
+    enable_update_resource_key: bool = _gate("ElasticQuotaEnableUpdateResourceKey")
+    support_parent_quota_submit_pod: bool = _gate("SupportParentQuotaSubmitPod")
+    enable_quota_admission: bool = _gate("EnableQuotaAdmission")
+    evaluation_transform_pod: bool = _gate("ElasticQuotaEvaluationTransformPod")
+    node_mutating_webhook: bool = _gate("NodeMutatingWebhook")
+    sync_gpu_shared_resource: bool = _gate("EnableSyncGPUSharedResource")
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"main|v[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?", self.version):
+            raise ValueError("Expected `main` or a release such as `v1.8`")
+        parse_list(self.default_quota_group_max)
+        parse_list(self.system_quota_group_max)
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Major and minor version. ``main`` counts as the release after v1.8."""
+        return (1, 9) if self.version == "main" else tuple(map(int, self.version[1:].split(".")[:2]))
+
+    def with_options(self, options: Mapping[str, object]) -> "Setup":
+        """A copy with these options set. A boolean may be given as text."""
+        setup, problems = self, []
+        for name, value in options.items():
+            try:
+                if name not in OPTIONS:
+                    raise ValueError(f"No such option. The options are {', '.join(OPTIONS)}")
+                setup = msgspec.convert(msgspec.to_builtins(setup) | {name: value}, Setup, strict=False)
+            except ValueError as error:
+                problems.append(Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0]}."))
+        if problems:
+            raise Invalid(problems)
+        return setup
+
+
+OPTIONS = Setup.__struct_encode_fields__

@@ -1,0 +1,49 @@
+"""Amounts as people read them: cores, cards and binary sizes, rounded. Never feed these back into an object."""
+
+from koordui.core.quantity import UNIT, is_bytes
+from koordui.core.resources import BATCH_CPU, GPU, MID_CPU
+
+UNLIMITED = 4611686018427387 * UNIT
+"""The max that the profile controller gives a tree. The built-in quotas have a larger one."""
+
+# Resources that are stored in fractions of the thing people count: (stored units per thing, the thing).
+_COUNTED = {
+    "cpu": (1, "core"),
+    BATCH_CPU: (1000, "core"),
+    MID_CPU: (1000, "core"),
+    GPU: (100, "card"),
+    "koordinator.sh/gpu-core": (100, "card"),
+    "koordinator.sh/gpu-memory-ratio": (100, "card"),
+    "koordinator.sh/rdma": (100, "card"),
+    "nvidia.com/gpu": (1, "card"),
+}
+_SIZES = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def unit_of(resource: str) -> str:
+    """The unit of `scaled`, in the plural; empty for a plain count."""
+    if is_bytes(resource):
+        return "GiB"
+    return f"{_COUNTED[resource][1]}s" if resource in _COUNTED else ""
+
+
+def scaled(amount: int, resource: str) -> float:
+    """The amount in one fixed unit per resource, for charts, sorting and CSV."""
+    return amount / (UNIT * (2**30 if is_bytes(resource) else _COUNTED.get(resource, (1, ""))[0]))
+
+
+def human(amount: int, resource: str) -> str:
+    """Such as ``12 cores``, ``1.5 TiB`` or ``2 cards``."""
+    if amount >= UNLIMITED:
+        return "unlimited"
+    if is_bytes(resource):
+        power = min(max((abs(amount) // UNIT).bit_length() - 1, 0) // 10, len(_SIZES) - 1)
+        return f"{_trimmed(amount / (UNIT * 1024**power), 1)} {_SIZES[power]}"
+    value = scaled(amount, resource)
+    number = _trimmed(value, 3 if abs(value) < 1 else 2 if abs(value) < 100 else 1)
+    unit = unit_of(resource)
+    return f"{number} {unit.removesuffix('s') if number == '1' else unit}".rstrip()
+
+
+def _trimmed(value: float, places: int) -> str:
+    return f"{value:,.{places}f}".rstrip("0").rstrip(".")

@@ -1,0 +1,1 @@
+"""Node resources: the engine, computed figures, policies, pages and API."""

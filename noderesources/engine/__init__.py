@@ -1,0 +1,1 @@
+"""koord-manager's node arithmetic. Pure: no Django, network or clock."""

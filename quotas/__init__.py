@@ -1,0 +1,1 @@
+"""Elastic quotas: the engine, computed figures, changes, pages and API."""

@@ -1,0 +1,1 @@
+"""Koordinator's quota arithmetic and rules. Pure: no Django, network or clock."""

@@ -1,0 +1,234 @@
+"""The slim records of ElasticQuota and ElasticQuotaProfile."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from koordui.core.kinds import Kind, ManagedMetadata, Metadata, Wire, Writer
+from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, parse_list, renamed
+from koordui.core.selectors import Selector
+
+ROOT = "koordinator-root-quota"
+SYSTEM = "koordinator-system-quota"
+DEFAULT = "koordinator-default-quota"
+BUILT_IN = (ROOT, SYSTEM, DEFAULT)
+
+_Q = "quota.scheduling.koordinator.sh/"
+PARENT = _Q + "parent"
+IS_PARENT = _Q + "is-parent"
+ALLOW_LENT = _Q + "allow-lent-resource"
+ALLOW_FORCE_UPDATE = _Q + "allow-force-update"
+TREE_ID = _Q + "tree-id"
+IS_ROOT = _Q + "is-root"
+PROFILE = _Q + "profile"
+IGNORE_DEFAULT_TREE = _Q + "ignore-default-tree"
+SHARED_WEIGHT = _Q + "shared-weight"
+NAMESPACES = _Q + "namespaces"
+STRICT_KEYS = _Q + "max-strict-check-resource-keys"
+ADMISSION = _Q + "admission"
+TOTAL_RESOURCE = _Q + "total-resource"
+RESOURCE_KEYS = _Q + "resource-keys"
+BUDGETS = "koordui/budgets"
+
+OWNED_LABELS = (PARENT, IS_PARENT, ALLOW_LENT, ALLOW_FORCE_UPDATE, TREE_ID, IS_ROOT, PROFILE, IGNORE_DEFAULT_TREE)
+OWNED_ANNOTATIONS = (SHARED_WEIGHT, NAMESPACES, STRICT_KEYS, ADMISSION, BUDGETS)
+
+
+class Spec(Struct, frozen=True, gc=False, omit_defaults=True):
+    """The operator-owned fields of a quota, exactly as written. koordui changes nothing else."""
+
+    namespace: str
+    min: Quantities = {}
+    max: Quantities = {}
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Observed(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What the cluster and Koordinator have added to a quota."""
+
+    uid: str = ""
+    deleting: bool = False
+    gitops: str = ""
+    writer: Writer = field(default_factory=Writer)
+    total: Resources = {}
+    """The total of a tree, on its root."""
+    runtime: Resources | None = None
+    used: Resources = {}
+    guaranteed: Resources = {}
+    malformed: tuple[str, ...] = ()
+    """Annotations of the scheduler or the profile controller that do not parse."""
+
+
+class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A quota as the scheduler reads it. Build one with `quota_from`, which derives the other fields from `spec`."""
+
+    name: str
+    spec: Spec
+    observed: Observed = field(default_factory=Observed)
+    parent: str = ROOT
+    is_parent: bool = False
+    allow_lent: bool = True
+    tree: str = ""
+    is_root: bool = False
+    min: Resources = {}
+    """With deprecated batch names renamed, as `max` is. The webhook reads `spec` instead."""
+    max: Resources = {}
+    shared_weight: Resources = {}
+    """Empty if it is absent or malformed."""
+    namespaces: tuple[str, ...] = ()
+    malformed: tuple[str, ...] = ()
+    """Owned annotations that do not parse, and so are read as absent."""
+
+    @property
+    def namespace(self) -> str:
+        return self.spec.namespace
+
+
+def resource_annotation(text: str) -> Resources:
+    """The list in an annotation. Raises ValueError."""
+    quantities = msgspec.json.decode(text or "null", type=dict[str, str | int | float | None] | None) or {}
+    return parse_list({name: 0 if quantity is None else quantity for name, quantity in quantities.items()})
+
+
+def names_annotation(text: str) -> tuple[str, ...]:
+    """The array of names in an annotation. Raises ValueError."""
+    return tuple(name or "" for name in msgspec.json.decode(text or "null", type=list[str | None] | None) or ())
+
+
+def _parsed(annotations: dict[str, str], keys: tuple[str, ...]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Those of the annotations that parse, and the keys of those that do not."""
+    values: dict[str, Any] = {}
+    malformed = []
+    for key in keys:
+        if text := annotations.get(key):
+            try:
+                values[key] = (names_annotation if key in (NAMESPACES, STRICT_KEYS) else resource_annotation)(text)
+            except ValueError:
+                malformed.append(key)
+    return values, tuple(malformed)
+
+
+def quota_from(name: str, spec: Spec, observed: Observed | None = None) -> Quota:
+    """Raises QuantityError for a min or max that is no quantity."""
+    values, malformed = _parsed(spec.annotations, OWNED_ANNOTATIONS)
+    return Quota(
+        name=name,
+        spec=spec,
+        observed=observed or Observed(),
+        parent="" if name == ROOT else spec.labels.get(PARENT) or ROOT,
+        is_parent=spec.labels.get(IS_PARENT) == "true",
+        allow_lent=spec.labels.get(ALLOW_LENT) != "false",
+        tree=spec.labels.get(TREE_ID, ""),
+        is_root=spec.labels.get(IS_ROOT) == "true",
+        min=renamed(parse_list(spec.min), BATCH_RENAMES),
+        max=renamed(parse_list(spec.max), BATCH_RENAMES),
+        shared_weight=values.get(SHARED_WEIGHT, {}),
+        namespaces=values.get(NAMESPACES, ()),
+        malformed=malformed,
+    )
+
+
+class Profile(Struct, frozen=True, omit_defaults=True):
+    namespace: str
+    name: str
+    quota_name: str = ""
+    node_selector: Selector | None = None
+    quota_labels: dict[str, str] = {}
+    resource_ratio: str = ""
+    tree: str = ""
+    resource_keys: str = ""
+    """The annotation, as written."""
+
+
+class _QuotaSpec(Wire):
+    min: Quantities = {}
+    max: Quantities = {}
+
+
+class _QuotaStatus(Wire):
+    used: Quantities = {}
+
+
+class _Quota(Wire):
+    metadata: ManagedMetadata
+    spec: _QuotaSpec = field(default_factory=_QuotaSpec)
+    status: _QuotaStatus = field(default_factory=_QuotaStatus)
+
+
+_WRITTEN_BACK = tuple(
+    _Q + name
+    for name in (
+        "runtime",
+        "request",
+        "child-request",
+        "guaranteed",
+        "allocated",
+        "non-preemptible-request",
+        "non-preemptible-used",
+    )
+)
+_OWNED_FIELDS = frozenset(f"f:{key}" for key in OWNED_LABELS + OWNED_ANNOTATIONS)
+
+
+def _owns_spec(fields: dict[str, Any]) -> bool:
+    metadata = fields.get("f:metadata", {})
+    keys = [*metadata.get("f:labels", ()), *metadata.get("f:annotations", ())]
+    return "f:spec" in fields or not _OWNED_FIELDS.isdisjoint(keys)
+
+
+def _slim_quota(quota: _Quota) -> Quota:
+    meta = quota.metadata
+    spec = Spec(
+        namespace=meta.namespace or "default",
+        min=quota.spec.min,
+        max=quota.spec.max,
+        labels={key: meta.labels[key] for key in OWNED_LABELS if key in meta.labels},
+        annotations={key: meta.annotations[key] for key in OWNED_ANNOTATIONS if key in meta.annotations},
+    )
+    values, malformed = _parsed(meta.annotations, (*_WRITTEN_BACK, TOTAL_RESOURCE))
+    observed = Observed(
+        uid=meta.uid,
+        deleting=meta.deletion_timestamp is not None,
+        gitops=meta.gitops(),
+        writer=meta.last_writer(_owns_spec),
+        total=values.get(TOTAL_RESOURCE, {}),
+        runtime=values.get(_Q + "runtime"),
+        used=parse_list(quota.status.used),
+        guaranteed=values.get(_Q + "guaranteed", {}),
+        malformed=malformed,
+    )
+    return quota_from(meta.name, spec, observed)
+
+
+class _ProfileSpec(Wire):
+    quota_name: str = ""
+    node_selector: Selector | None = None
+    quota_labels: dict[str, str] = {}
+    resource_ratio: str = ""
+
+
+class _Profile(Wire):
+    metadata: Metadata
+    spec: _ProfileSpec = field(default_factory=_ProfileSpec)
+
+
+def _slim_profile(profile: _Profile) -> Profile:
+    meta, spec = profile.metadata, profile.spec
+    return Profile(
+        namespace=meta.namespace or "default",
+        name=meta.name,
+        quota_name=spec.quota_name,
+        node_selector=spec.node_selector,
+        quota_labels=spec.quota_labels,
+        resource_ratio=spec.resource_ratio,
+        tree=meta.labels.get(TREE_ID, ""),
+        resource_keys=meta.annotations.get(RESOURCE_KEYS, ""),
+    )
+
+
+ELASTIC_QUOTA = Kind("ElasticQuota", "scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", _Quota, Quota, _slim_quota)
+QUOTA_PROFILE = Kind(
+    "ElasticQuotaProfile", "quota.koordinator.sh/v1alpha1", "elasticquotaprofiles", _Profile, Profile, _slim_profile
+)
