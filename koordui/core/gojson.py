@@ -1,5 +1,6 @@
 """JSON read the way Koordinator's Go code reads it, where that differs from Python."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import inspect
 
 T = TypeVar("T")
+_shape: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 
 def decode(text: str, into: type[T]) -> T:
@@ -15,11 +17,6 @@ def decode(text: str, into: type[T]) -> T:
         return msgspec.convert(_fold(msgspec.json.decode(text), _shape(into)), into)
     except RecursionError:
         raise ValueError("The JSON is nested too deeply") from None
-
-
-@cache
-def _shape(into: type) -> inspect.Type:
-    return inspect.type_info(into)
 
 
 def _fold(value: Any, shape: inspect.Type) -> Any:

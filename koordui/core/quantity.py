@@ -46,7 +46,7 @@ def parse(quantity: Quantity) -> int:
 
 def _advice(text: str) -> str:
     if match := re.fullmatch(r"([0-9]+),([0-9]{3})(\D*)", text):
-        return "Leave the comma out ({0}{1}{2}), or write a point if it marks a fraction.".format(*match.groups())
+        return "Leave the comma out ({}{}{}), or write a point if it marks a fraction.".format(*match.groups())
     if match := re.fullmatch(r"([0-9]+),([0-9]+)(\D*)", text):
         return "Write a point, not a comma: {}.{}{}.".format(*match.groups())
     if match := re.fullmatch(r"([0-9.]+)\s*(m)|([0-9.]+)\s*(?:cores?|cpus?|gpus?|)", text):
