@@ -1,0 +1,194 @@
+"""The slim records of NodeMetric, Device and NodeResourceTopology. Each carries the name of its Node."""
+
+from msgspec import Struct, field
+
+from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
+from koordui.core.quantity import parse
+from koordui.core.resources import Quantities, Resources, parse_list
+
+CPU_BASIC_INFO = "node.koordinator.sh/cpu-basic-info"
+GPU_VENDOR = "node.koordinator.sh/gpu-vendor"
+GPU_MODEL = "node.koordinator.sh/gpu-model"
+GPU_DRIVER = "node.koordinator.sh/gpu-driver-version"
+GPU_LABELS = (GPU_VENDOR, GPU_MODEL, GPU_DRIVER)
+
+Pair = tuple[int, int]
+"""Amounts of cpu and of memory."""
+
+
+class Usage(Struct, frozen=True, gc=False, array_like=True):
+    """What one pod or host application uses."""
+
+    priority: str
+    """A class such as ``koord-prod``, or empty."""
+    amounts: Pair
+
+
+class NodeMetric(Struct, frozen=True, gc=False, omit_defaults=True):
+    name: str
+    updated: float | None = None
+    """Seconds since the epoch."""
+    node_usage: Resources | None = None
+    """None if the status has no ``nodeMetric``."""
+    system_usage: Pair = (0, 0)
+    reclaimable: Pair = (0, 0)
+    pods: dict[str, Usage] = {}
+    """By ``namespace/name``."""
+    host_applications: tuple[Usage, ...] = ()
+    collect_policy: dict[str, object] = {}
+    """``spec.metricCollectPolicy``, as stored."""
+
+
+class Card(Struct, frozen=True, gc=False, omit_defaults=True):
+    type: str
+    """``gpu``, ``rdma`` or ``fpga``."""
+    minor: int | None = None
+    id: str = ""
+    health: bool = False
+    resources: Resources = {}
+
+
+class Device(Struct, frozen=True, gc=False, omit_defaults=True):
+    name: str
+    labels: dict[str, str] = {}
+    """Those of `GPU_LABELS` only."""
+    cards: tuple[Card, ...] = ()
+
+
+class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
+    name: str
+    allocatable: Resources = {}
+
+
+class Topology(Struct, frozen=True, gc=False, omit_defaults=True):
+    name: str
+    cpu_info: str = ""
+    """The annotation, as written."""
+    zones: tuple[Zone, ...] = ()
+
+
+def pair(resources: Resources) -> Pair:
+    return resources.get("cpu", 0), resources.get("memory", 0)
+
+
+class _Amounts(Wire):
+    resources: Quantities | None = None
+
+    def read(self) -> Resources:
+        return parse_list(self.resources or {})
+
+
+class _NodeUsage(Wire):
+    node_usage: _Amounts = field(default_factory=_Amounts)
+    system_usage: _Amounts = field(default_factory=_Amounts)
+
+
+class _PodUsage(Wire):
+    namespace: str = ""
+    name: str = ""
+    priority: str = ""
+    pod_usage: _Amounts = field(default_factory=_Amounts)
+
+
+class _HostUsage(Wire):
+    priority: str = ""
+    usage: _Amounts = field(default_factory=_Amounts)
+
+
+class _Reclaimable(Wire):
+    resource: _Amounts = field(default_factory=_Amounts)
+
+
+class _MetricStatus(Wire):
+    update_time: Time = None
+    node_metric: _NodeUsage | None = None
+    pods_metric: list[_PodUsage] = []
+    host_application_metric: list[_HostUsage] = []
+    prod_reclaimable_metric: _Reclaimable = field(default_factory=_Reclaimable)
+
+
+class _MetricSpec(Wire):
+    metric_collect_policy: dict[str, object] = {}
+
+
+class _NodeMetric(Wire):
+    metadata: Metadata
+    spec: _MetricSpec = field(default_factory=_MetricSpec)
+    status: _MetricStatus = field(default_factory=_MetricStatus)
+
+
+def _slim_metric(metric: _NodeMetric) -> NodeMetric:
+    status, node = metric.status, metric.status.node_metric
+    return NodeMetric(
+        name=metric.metadata.name,
+        updated=seconds(status.update_time),
+        node_usage=node.node_usage.read() if node else None,
+        system_usage=pair(node.system_usage.read()) if node else (0, 0),
+        reclaimable=pair(status.prod_reclaimable_metric.resource.read()),
+        pods={f"{p.namespace}/{p.name}": Usage(p.priority, pair(p.pod_usage.read())) for p in status.pods_metric},
+        host_applications=tuple(Usage(a.priority, pair(a.usage.read())) for a in status.host_application_metric),
+        collect_policy=metric.spec.metric_collect_policy,
+    )
+
+
+class _Card(_Amounts):
+    type: str = ""
+    minor: int | None = None
+    id: str = ""
+    health: bool = False
+
+
+class _DeviceSpec(Wire):
+    devices: list[_Card] = []
+
+
+class _Device(Wire):
+    metadata: Metadata
+    spec: _DeviceSpec = field(default_factory=_DeviceSpec)
+
+
+def _slim_device(device: _Device) -> Device:
+    labels = device.metadata.labels
+    return Device(
+        name=device.metadata.name,
+        labels={key: labels[key] for key in GPU_LABELS if key in labels},
+        cards=tuple(Card(c.type, c.minor, c.id, c.health, c.read()) for c in device.spec.devices),
+    )
+
+
+class _ZoneResource(Wire):
+    name: str = ""
+    allocatable: str | int | float = 0
+
+
+class _Zone(Wire):
+    name: str = ""
+    resources: list[_ZoneResource] = []
+
+
+class _Topology(Wire):
+    metadata: Metadata
+    zones: list[_Zone] | None = None
+
+
+def _slim_topology(topology: _Topology) -> Topology:
+    return Topology(
+        name=topology.metadata.name,
+        cpu_info=topology.metadata.annotations.get(CPU_BASIC_INFO, ""),
+        zones=tuple(
+            Zone(zone.name, {r.name: parse(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")})
+            for zone in topology.zones or ()
+        ),
+    )
+
+
+NODE_METRIC = Kind("NodeMetric", "slo.koordinator.sh/v1alpha1", "nodemetrics", _NodeMetric, NodeMetric, _slim_metric)
+DEVICE = Kind("Device", "scheduling.koordinator.sh/v1alpha1", "devices", _Device, Device, _slim_device)
+TOPOLOGY = Kind(
+    "NodeResourceTopology",
+    "topology.node.k8s.io/v1alpha1",
+    "noderesourcetopologies",
+    _Topology,
+    Topology,
+    _slim_topology,
+)
