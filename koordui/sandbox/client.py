@@ -1,0 +1,107 @@
+"""A small, fast client for the sandbox's own API server. Objects are plain dicts, and kinds go by name."""
+
+import base64
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+import urllib3
+
+from koordui.sandbox.resources import RESOURCES, Manifest
+
+
+class ApiError(OSError):
+    """The server refused a request or, with status 0, did not answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Client:
+    """Safe to share between threads. Its writes are recorded under the field manager `manager`."""
+
+    def __init__(self, kubeconfig: Path, manager: str = "kubectl") -> None:
+        """`kubeconfig` is one that a ControlPlane wrote."""
+        config = msgspec.json.decode(kubeconfig.read_bytes())
+        cluster, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
+        trust = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
+        self._headers = {"Authorization": f"Bearer {token}", "User-Agent": manager}
+        self._pool = urllib3.connection_from_url(
+            cluster["server"], ssl_context=trust, maxsize=32, retries=False, timeout=120
+        )
+
+    def request(self, method: str, path: str, body: object = None) -> Any:
+        """The decoded answer. A PATCH is a JSON merge patch."""
+        content = self._send(method, path, body).data
+        return msgspec.json.decode(content) if content.startswith(b"{") else content.decode()
+
+    def create(self, manifest: Manifest) -> Manifest:
+        """Create the object, with its status if it has one."""
+        kind, namespace = manifest["kind"], manifest["metadata"].get("namespace", "")
+        created: Manifest = self.request("POST", RESOURCES[kind].path(namespace), manifest)
+        # A Node alone keeps the status that it is created with.
+        if "status" in manifest and RESOURCES[kind].status and kind != "Node":
+            return self.patch_status(kind, created["metadata"]["name"], manifest["status"], namespace)
+        return created
+
+    def ensure(self, manifest: Manifest) -> None:
+        """Create the object unless one of that name exists."""
+        try:
+            self.create(manifest)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+
+    def get(self, kind: str, name: str, namespace: str = "") -> Manifest:
+        found: Manifest = self.request("GET", RESOURCES[kind].path(namespace, name))
+        return found
+
+    def patch(self, kind: str, name: str, patch: Manifest, namespace: str = "") -> Manifest:
+        patched: Manifest = self.request("PATCH", RESOURCES[kind].path(namespace, name), patch)
+        return patched
+
+    def patch_status(self, kind: str, name: str, status: Manifest, namespace: str = "") -> Manifest:
+        return self.patch(kind, f"{name}/status" if RESOURCES[kind].status else name, {"status": status}, namespace)
+
+    def delete(self, kind: str, name: str = "", namespace: str = "") -> None:
+        """Delete at once, since no kubelet would finish off a pod. With no name, delete all of that kind."""
+        self.request("DELETE", RESOURCES[kind].path(namespace, name) + "?gracePeriodSeconds=0")
+
+    def pages(self, kind: str, namespace: str = "", **query: str) -> Iterator[Manifest]:
+        """The answers to a paged list. `query` takes parameters such as ``labelSelector``."""
+        resume = ""
+        while True:
+            parameters = urlencode(query | {"limit": "500", "continue": resume})
+            page = self.request("GET", f"{RESOURCES[kind].path(namespace)}?{parameters}")
+            yield page
+            if not (resume := page["metadata"].get("continue")):
+                return
+
+    def watch(self, kind: str, version: str) -> Iterator[Manifest]:
+        """The events after that resource version, for at most a minute."""
+        path = f"{RESOURCES[kind].path()}?watch=1&allowWatchBookmarks=1&timeoutSeconds=60&resourceVersion={version}"
+        with self._send("GET", path, stream=True) as response:
+            try:
+                yield from map(msgspec.json.decode, response)
+            except urllib3.exceptions.HTTPError as error:
+                raise ApiError(0, str(error)) from error
+
+    def list(self, kind: str, namespace: str = "", **query: str) -> list[Manifest]:
+        identity = {"apiVersion": RESOURCES[kind].api_version, "kind": kind}
+        return [identity | item for page in self.pages(kind, namespace, **query) for item in page["items"]]
+
+    def _send(self, method: str, path: str, body: object = None, stream: bool = False) -> urllib3.BaseHTTPResponse:
+        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        content = None if body is None else msgspec.json.encode(body)
+        headers = self._headers | {"Content-Type": media}
+        try:
+            response = self._pool.urlopen(method, path, content, headers, preload_content=not stream)
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(0, f"{method} {path}: {error}") from error
+        if response.status >= 400:
+            raise ApiError(response.status, f"{method} {path}: {response.status} {response.data.decode()}")
+        return response
