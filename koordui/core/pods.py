@@ -133,15 +133,16 @@ def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> Request:
 
 
 def _replacer(annotation: str) -> Callable[[Resources], Resources]:
-    pairs = [pair for item in annotation.split(",") if len(pair := item.split(":")) == 2]
+    pairs = [(pair[0].strip(), pair[1].strip()) for item in annotation.split(",") if len(pair := item.split(":")) == 2]
+    erased = {source for source, target in pairs if not target}
+    targets = {source: target for source, target in pairs if target}
 
     def rewrite(resources: Resources) -> Resources:
-        result = dict(renamed(resources))
-        for source, target in sorted(pairs, key=lambda pair: pair[1] != ""):
+        result = {name: amount for name, amount in renamed(resources).items() if name not in erased}
+        for source, target in targets.items():
             if source in result and target not in result:
                 amount = result.pop(source)
-                if target:
-                    result[target] = milli(amount) * UNIT if source == "cpu" else amount
+                result[target] = milli(amount) * UNIT if source == "cpu" else amount
         return result
 
     return rewrite

@@ -80,6 +80,8 @@ class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
     namespaces: tuple[str, ...] = ()
     malformed: tuple[str, ...] = ()
     """Owned annotations that do not parse, and so are read as absent."""
+    caps: Resources = {}
+    """Set only by decorators: hard limits on the use of the whole subtree, which are neither lent nor shared."""
 
     @property
     def namespace(self) -> str:

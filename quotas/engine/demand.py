@@ -1,0 +1,94 @@
+"""What pods ask for and nodes offer, reduced to the sums that quota figures need."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from koordui.core.nodes import Node, reservation
+from koordui.core.pods import Pod
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, renamed, subtract, total
+from koordui.core.setup import Setup
+
+Group = tuple[str, str]
+"""A namespace and a quota label, which may be empty. All pods of a group land in the same quota."""
+
+
+class Demand(Struct, gc=False, omit_defaults=True):
+    """The pods of one group, summed over every resource they request, whether or not a quota limits it."""
+
+    namespace: str
+    label: str = ""
+    pods: int = 0
+    pending: int = 0
+    request: Resources = field(default_factory=dict)
+    used: Resources = field(default_factory=dict)
+    """The part of `request` that is on nodes."""
+    non_preemptible_request: Resources = field(default_factory=dict)
+    non_preemptible_used: Resources = field(default_factory=dict)
+
+    @property
+    def group(self) -> Group:
+        return self.namespace, self.label
+
+
+def group_of(pod: Pod) -> Group:
+    return pod.namespace, pod.quota_label
+
+
+def request_of(pod: Pod, setup: Setup) -> Resources:
+    """The pod's effective request, as the scheduler reads it. Do not modify the result."""
+    request = pod.replaced if pod.replaced and setup.replace_resources else pod.request
+    if request.overhead and not setup.ignore_pod_overhead:
+        return total((request.containers, request.overhead))
+    return request.containers
+
+
+def is_counted(pod: Pod, setup: Setup, now: float) -> bool:
+    """Whether the pod is charged to its quota. `now` matters only under ``ElasticQuotaIgnoreTerminatingPod``."""
+    if pod.deleted is not None and (
+        setup.immediate_ignore_terminating_pod or (setup.ignore_terminating_pod and now > pod.deleted + pod.grace)
+    ):
+        return False
+    return not pod.finished
+
+
+def is_pending(pod: Pod) -> bool:
+    return not pod.node and not pod.finished
+
+
+def sum_demand(pods: Iterable[Pod], setup: Setup, now: float) -> list[Demand]:
+    """One `Demand` for each group that has a counted pod. Sum again when a pod of the group, or the setup, changes."""
+    sums: dict[Group, Demand] = {}
+    for pod in pods:
+        if not is_counted(pod, setup, now):
+            continue
+        group = group_of(pod)
+        demand = sums.get(group) or sums.setdefault(group, Demand(*group))
+        request = request_of(pod, setup)
+        demand.pods += 1
+        add_to(demand.request, request)
+        if pod.node:
+            add_to(demand.used, request)
+        else:
+            demand.pending += 1
+        if not pod.preemptible:
+            add_to(demand.non_preemptible_request, request)
+            if pod.node:
+                add_to(demand.non_preemptible_used, request)
+    return list(sums.values())
+
+
+def node_share(node: Node) -> Resources:
+    """What a node adds to the cluster total. Cordoned and unready nodes count in full."""
+    if node.deleting:
+        return {}
+    reserved = reservation(node)
+    if reserved.apply_policy not in ("", "Default") or not any(reserved.resources.values()):
+        return renamed(node.allocatable)
+    left = {name: max(amount, 0) for name, amount in subtract(node.allocatable, reserved.resources).items()}
+    # Batch resources are already net of the reservation. The scheduler lists them even where the node has none.
+    return renamed(left | {name: node.allocatable.get(name, 0) for name in (BATCH_CPU, BATCH_MEMORY)})
+
+
+def cluster_total(nodes: Iterable[Node]) -> Resources:
+    return total(map(node_share, nodes))

@@ -1,0 +1,66 @@
+"""The pods that the scheduler evicts from a quota that uses more than its runtime."""
+
+import math
+from collections.abc import Iterable
+
+from koordui.core.pods import Pod
+from koordui.core.resources import Resources, mask, subtract, total
+from koordui.core.setup import Setup
+from quotas.engine.demand import group_of, is_counted, request_of
+from quotas.engine.figures import State
+
+_CLASS_PRIORITIES = {"koord-prod": 9500, "koord-mid": 7500, "koord-batch": 5500, "koord-free": 3500}
+
+
+def is_revoking(setup: Setup) -> bool:
+    return setup.monitor_all_quotas and setup.enable_runtime_quota
+
+
+def fits(used: Resources, limit: Resources) -> bool:
+    """The scheduler's comparison, which looks only at resources that both lists have."""
+    return all(amount <= limit.get(resource, amount) for resource, amount in used.items())
+
+
+def victims(state: State, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
+    """The pods that revoking would evict, by quota, whether or not it is on. Pass all pods of a quota, or none.
+
+    The scheduler's order among pods of equal priority is arbitrary; here the latest to start goes first.
+    """
+    over = {name for name, figures in state.figures.items() if not fits(figures.used, figures.runtime)}
+    candidates: dict[str, list[Pod]] = {}
+    for pod in pods:
+        if pod.node and pod.preemptible and is_counted(pod, state.setup, now):
+            name = state.tree.place(group_of(pod)).quota
+            if name is not None and name in over:
+                candidates.setdefault(name, []).append(pod)
+    return {name: taken for name in sorted(candidates) if (taken := _choose(state, name, candidates[name]))}
+
+
+def _choose(state: State, name: str, pods: list[Pod]) -> list[Pod]:
+    setup, used, runtime = state.setup, state.figures[name].used, state.figures[name].runtime
+    taken = []
+    for pod in sorted(pods, key=lambda pod: (_priority(pod, setup), -(pod.started or math.inf), pod.key)):
+        if fits(used, runtime):
+            break
+        request = request_of(pod, setup)
+        # Like the scheduler, this forgets every resource that the pod does not request, even an exceeded one.
+        used = mask(subtract(used, request), request)
+        taken.append((pod, request))
+    if not fits(used, runtime):
+        return [pod for pod, _ in taken]
+    evicted = []
+    for pod, request in reversed(taken):
+        used = mask(total((used, request)), request)
+        if not fits(used, runtime):
+            used = subtract(used, request)
+            evicted.append(pod)
+    return evicted[::-1]
+
+
+def _priority(pod: Pod, setup: Setup) -> int:
+    if pod.priority or not setup.priority_transformer:
+        return pod.priority or 0
+    qos = pod.labels.get("koordinator.sh/qosClass")
+    best_effort = qos == "BE" or (qos not in ("SYSTEM", "LSE", "LSR", "LS") and pod.qos == "BestEffort")
+    by_qos = _CLASS_PRIORITIES["koord-batch" if best_effort else "koord-prod"]
+    return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)
