@@ -13,6 +13,8 @@ BATCH_MEMORY = "kubernetes.io/batch-memory"
 MID_CPU = "kubernetes.io/mid-cpu"
 MID_MEMORY = "kubernetes.io/mid-memory"
 GPU = "koordinator.sh/gpu"
+GPU_MODEL_PREFIX = "gpu-model/"
+"""With a model's name, the resource that the gpu-model decorator adds. It is counted as `GPU` is."""
 
 BATCH_RENAMES = {"koordinator.sh/batch-cpu": BATCH_CPU, "koordinator.sh/batch-memory": BATCH_MEMORY}
 RENAMES = BATCH_RENAMES | {

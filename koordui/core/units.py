@@ -1,7 +1,7 @@
 """Amounts as people read them: cores, cards and binary sizes, rounded. Never feed these back into an object."""
 
 from koordui.core.quantity import UNIT, is_bytes
-from koordui.core.resources import BATCH_CPU, GPU, MID_CPU
+from koordui.core.resources import BATCH_CPU, GPU, GPU_MODEL_PREFIX, MID_CPU
 
 UNLIMITED = 4611686018427387 * UNIT
 """The max that the profile controller gives a tree. The built-in quotas have a larger one."""
@@ -20,16 +20,21 @@ _COUNTED = {
 _SIZES = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
+def _counted(resource: str) -> tuple[int, str]:
+    return _COUNTED.get(GPU if resource.startswith(GPU_MODEL_PREFIX) else resource, (1, ""))
+
+
 def unit_of(resource: str) -> str:
     """The unit of `scaled`, in the plural; empty for a plain count."""
     if is_bytes(resource):
         return "GiB"
-    return f"{_COUNTED[resource][1]}s" if resource in _COUNTED else ""
+    thing = _counted(resource)[1]
+    return thing and f"{thing}s"
 
 
 def scaled(amount: int, resource: str) -> float:
     """The amount in one fixed unit per resource, for charts, sorting and CSV."""
-    return amount / (UNIT * (2**30 if is_bytes(resource) else _COUNTED.get(resource, (1, ""))[0]))
+    return amount / (UNIT * (2**30 if is_bytes(resource) else _counted(resource)[0]))
 
 
 def human(amount: int, resource: str) -> str:

@@ -1,0 +1,123 @@
+"""Plug-ins that rewrite nodes, pods and quotas before quota accounting sees them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from importlib import import_module
+from types import MappingProxyType
+from typing import TypeVar
+
+import msgspec
+
+from koordui.core.nodes import Node
+from koordui.core.pods import Pod
+from koordui.core.problems import Problem
+from koordui.core.setup import Setup
+from quotas.engine.figures import State, compute_from
+from quotas.engine.records import Quota
+
+ENTRY_POINTS = "koordui.decorators"
+_SHIPPED = {"gpu-model": ("quotas.engine.gpu_model", "GpuModel")}
+
+R = TypeVar("R", Node, Pod, Quota)
+
+
+class Decorator:
+    """Override the hooks you need. Each gets its own copy of a record, and returns the record to account.
+
+    A result must depend on the arguments alone: koordui calls hooks in any order, and from several processes.
+    """
+
+    def init(self) -> None:
+        """Runs once in each process, before any other hook. If it raises, the decorator is left out."""
+
+    def decorate_node(self, node: Node) -> Node:
+        return node
+
+    def decorate_pod(self, pod: Pod, node_labels: Mapping[str, str]) -> Pod:
+        """`node_labels` are those of the pod's node as stored, and empty if it has none."""
+        return pod
+
+    def decorate_quota(self, quota: Quota) -> Quota:
+        return quota
+
+
+class Decorators:
+    """Decorators in order, each given the result of the one before. False if there are none to run."""
+
+    def __init__(self, factories: Mapping[str, Callable[[], Decorator]]) -> None:
+        self._active: dict[str, Decorator] = {}
+        self._problems: dict[tuple[str, str], Problem] = {}
+        for name, factory in factories.items():
+            try:
+                decorator = factory()
+                decorator.init()
+            except Exception as error:
+                self._report(name, "init", "could not start and is left out", error)
+            else:
+                self._active[name] = decorator
+
+    def __bool__(self) -> bool:
+        return bool(self._active)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """The first failure of each hook of each decorator."""
+        return list(self._problems.values())
+
+    def node(self, node: Node) -> Node:
+        return self._decorate("decorate_node", node)
+
+    def pod(self, pod: Pod, node_labels: Mapping[str, str] | None = None) -> Pod:
+        return self._decorate("decorate_pod", pod, MappingProxyType(node_labels or {}))
+
+    def quota(self, quota: Quota) -> Quota:
+        return self._decorate("decorate_quota", quota)
+
+    def compute(
+        self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: Setup, now: float
+    ) -> State:
+        """The state of the decorated objects. `within_budget` is ``admit(state, decorators.pod(pod)).admitted``."""
+        stored = list(nodes)
+        labels = {node.name: node.labels for node in stored}
+        decorated = (self.pod(pod, labels.get(pod.node)) for pod in pods if not pod.finished)
+        return compute_from(map(self.quota, quotas), decorated, map(self.node, stored), setup, now)
+
+    def _decorate(self, hook: str, record: R, *context: object) -> R:
+        kind = type(record)
+        for name, decorator in self._active.items():
+            try:
+                # The first copy keeps a failing hook from leaving half an edit. The second checks the result's types.
+                result = getattr(decorator, hook)(_copy(record, kind), *context)
+                record = record if result == record else _copy(result, kind)
+            except Exception as error:
+                self._report(name, hook, f"failed on {kind.__name__} {record.name} and skips such objects", error)
+        return record
+
+    def _report(self, name: str, hook: str, what: str, error: Exception) -> None:
+        message = f"Decorator {name} {what}. {type(error).__name__}: {error}"
+        self._problems.setdefault((name, hook), Problem("decorator_failed", name, hook, message))
+
+
+def _copy(record: object, kind: type[R]) -> R:
+    return msgspec.json.decode(msgspec.json.encode(record), type=kind)
+
+
+def load(names: Iterable[str]) -> Decorators:
+    """Start the named decorators. One that is unknown or fails to start is among the result's `problems`."""
+    return Decorators({name: partial(_create, name) for name in filter(None, map(str.strip, names))})
+
+
+def _create(name: str) -> Decorator:
+    if name in _SHIPPED:
+        module, attribute = _SHIPPED[name]
+        factory = getattr(import_module(module), attribute)
+    else:
+        # Importing this, and scanning the installed packages, would slow every start.
+        from importlib.metadata import entry_points
+
+        installed = entry_points(group=ENTRY_POINTS)
+        if name not in installed.names:
+            raise LookupError(f"No such decorator. Choose from {', '.join(sorted({*_SHIPPED, *installed.names}))}.")
+        factory = installed[name].load()
+    decorator: Decorator = factory()
+    return decorator

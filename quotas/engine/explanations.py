@@ -1,0 +1,173 @@
+"""Why pods wait: the limit that binds, and the change that would lift it."""
+
+from collections.abc import Sequence
+from heapq import nlargest
+from typing import Literal
+
+from msgspec import Struct
+
+from koordui.core.pods import Pod
+from koordui.core.quantity import spell
+from koordui.core.resources import total
+from koordui.core.units import human
+from quotas.engine.admission import Admission, Ask, Shortfall, ask_of, judge, lineage_for, shortfalls
+from quotas.engine.figures import Figures, State
+from quotas.engine.records import BUILT_IN
+from quotas.engine.suggestions import Suggestion, suggest
+from quotas.engine.wording import amounts
+
+Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
+_MAX_RIVALS = 5
+
+
+class Rival(Struct, frozen=True):
+    quota: str
+    runtime: int
+
+
+class Cause(Struct, frozen=True):
+    """What is behind one shortfall."""
+
+    shortfall: Shortfall
+    binding: Binding
+    quota: str
+    """The quota whose setting binds; empty for the cluster."""
+    message: str
+    rivals: list[Rival] = []
+    """The largest other claims on the same resource. Messages do not name them, so a caller may hide them."""
+
+
+class Explanation(Struct, frozen=True):
+    admission: Admission
+    """Of all the pods together."""
+    pods: int
+    fitting: int
+    """How many of them the quota would let through, one after another."""
+    summary: str
+    causes: list[Cause] = []
+    suggestion: Suggestion | None = None
+    remedy: str = ""
+    """The suggestion in words, or that there is none. Empty if the pods are admitted or no search was asked for."""
+
+
+def explain(state: State, pods: Sequence[Pod], *, search: bool = True) -> Explanation:
+    """For one pending pod, or those of a `Workload`. Searching for a suggestion is the slow part: lists go without."""
+    ask = ask_of(state, pods)
+    lineage = lineage_for(state, ask)
+    admission = judge(state, ask, lineage)
+    if admission.admitted:
+        return Explanation(admission, len(pods), len(pods), f"{admission.reason} {_other_obstacle(pods)}")
+    fitting = _fitting(state, pods, lineage) if admission.shortfalls else 0
+    return _refusal(state, ask, lineage, admission, (fitting, len(pods)), search)
+
+
+def explain_new(state: State, pod: Pod, replicas: int = 1, *, search: bool = True) -> Explanation:
+    """For pods that do not exist yet, such as those that `pod_of` finds in a manifest."""
+    ask = ask_of(state, [pod], replicas, new=True)
+    lineage = lineage_for(state, ask)
+    admission = judge(state, ask, lineage)
+    if admission.admitted:
+        return Explanation(admission, replicas, replicas, admission.reason)
+    # Every shortfall grows by the same amount with each replica.
+    room = [(each.limit - each.used) * replicas // each.asked if each.asked else 0 for each in admission.shortfalls]
+    return _refusal(state, ask, lineage, admission, (max(min(room, default=0), 0), replicas), search)
+
+
+def _refusal(
+    state: State, ask: Ask, lineage: list[Figures], admission: Admission, share: tuple[int, int], search: bool
+) -> Explanation:
+    fitting, pods = share
+    summary = f"{fitting:,} of {pods:,} pods would fit. {admission.reason}" if pods > 1 else admission.reason
+    causes = [_cause(state, lineage, shortfall) for shortfall in admission.shortfalls]
+    if not search:
+        return Explanation(admission, pods, fitting, summary, causes)
+    suggestion = suggest(state, ask, admission.shortfalls)
+    return Explanation(admission, pods, fitting, summary, causes, suggestion, _remedy(suggestion, causes))
+
+
+def _fitting(state: State, pods: Sequence[Pod], lineage: list[Figures]) -> int:
+    asks = [ask_of(state, [pod]) for pod in pods]
+    count, taken = 0, Ask(asks[0].placement, {}, None, False)
+    for ask in asks:
+        non_preemptible = total((taken.non_preemptible or {}, ask.non_preemptible or {})) or None
+        together = Ask(ask.placement, total((taken.charge, ask.charge)), non_preemptible, False)
+        if not shortfalls(state, together, lineage):
+            count, taken = count + 1, together
+    return count
+
+
+def _other_obstacle(pods: Sequence[Pod]) -> str:
+    if any(pod.gated for pod in pods):
+        return "Quota is not what blocks it: a scheduling gate holds it back."
+    return "Quota is not what blocks it: look at node capacity, affinity, taints and the scheduler's own message."
+
+
+def _cause(state: State, lineage: list[Figures], short: Shortfall) -> Cause:
+    name, resource = short.quota, short.resource
+    if short.check == "min":
+        need, limit = amounts(resource, short.need, short.limit)
+        return Cause(
+            short, "min", name, f"Non-preemptible pods need {need} of {resource}; {name} has a min of {limit}."
+        )
+    if short.check == "budget":
+        need, limit = amounts(resource, short.need, short.limit)
+        return Cause(short, "budget", name, f"{name} would use {need} of {resource}, and its budget is {limit}.")
+    available = max(state.top(name).available.get(resource, 0), 0) if short.check == "runtime" else 0
+    if short.check == "runtime" and short.need > available:
+        need, limit = amounts(resource, short.need, available)
+        return Cause(short, "cluster", "", f"It takes {need} of {resource}, and the cluster has {limit} for quotas.")
+    start = next(index for index, each in enumerate(lineage) if each.quota.name == name)
+    for each in lineage[start:]:
+        if short.need > (ceiling := each.quota.max.get(resource, short.need)):
+            need, limit = amounts(resource, short.need, ceiling)
+            binding: Binding = "own_max" if each is lineage[0] else "ancestor"
+            message = f"It takes {need} of {resource}, and the max of {each.quota.name} is {limit}."
+            return Cause(short, binding, each.quota.name, message)
+    return _contention(state, lineage[start:], short, available)
+
+
+def _contention(state: State, lineage: list[Figures], short: Shortfall, available: int) -> Cause:
+    """Climb to the level at which the resource runs out, noting who else holds it on the way."""
+    resource, rivals = short.resource, []
+    for own, parent in zip(lineage, [*lineage[1:], None], strict=True):
+        name = own.quota.name
+        if own.weight.get(resource, 0) <= 0 and own.runtime.get(resource, 0) < own.limited.get(resource, 0):
+            message = f"{name} has no shared weight for {resource}, so it cannot borrow beyond its min."
+            return Cause(short, "weight", name, message)
+        others = [other for other in state.pool(name, state.figures).members if other != name]
+        rivals += [Rival(other, _claim(state.figures[other], resource)) for other in others]
+        rivals = nlargest(_MAX_RIVALS, [rival for rival in rivals if rival.runtime], key=lambda rival: rival.runtime)
+        if parent is None:
+            break
+        above, shared = parent.quota.name, parent.runtime.get(resource, 0)
+        if shared >= parent.child_request.get(resource, 0):
+            message = f"Other quotas under {above} hold the rest of its {human(shared, resource)} of {resource}."
+            return Cause(short, "sibling", above, message, rivals)
+        if shared >= parent.quota.max.get(resource, shared + 1):
+            message = f"{above} is at its max of {human(shared, resource)} for {resource}, which its children share."
+            return Cause(short, "ancestor", above, message, rivals)
+    have = f"The cluster has {human(available, resource)} of {resource} for quotas"
+    if not rivals:
+        return Cause(short, "cluster", "", f"{have}, and more than that is asked for.")
+    return Cause(short, "sibling", "", f"{have}, and others claim the rest by their min and weight.", rivals)
+
+
+def _claim(figures: Figures, resource: str) -> int:
+    """A built-in quota has no runtime, but its request still takes a share."""
+    return (figures.limited if figures.quota.name in BUILT_IN else figures.runtime).get(resource, 0)
+
+
+def _remedy(suggestion: Suggestion | None, causes: list[Cause]) -> str:
+    if suggestion:
+        return " ".join(
+            f"{'Lower' if each.after < (each.before or 0) else 'Raise'} the {each.field.replace('_', ' ')} "
+            f"of {each.quota} for {each.resource} to {spell(each.after, each.resource)}."
+            for each in suggestion.adjustments
+        )
+    if not causes:
+        return "Move the quota under a parent that exists and is not its descendant."
+    if any(cause.binding == "budget" for cause in causes):
+        return "Raise the budget, or ask for less."
+    if any(cause.binding == "cluster" for cause in causes):
+        return "No quota change can admit it. Ask for less, or add capacity."
+    return "No quota change admits it and keeps the min of others' non-preemptible pods. Ask for less, or add capacity."
