@@ -1,0 +1,57 @@
+"""What is wrong with the quotas as they are stored. The webhook can be bypassed, so any rule may be broken."""
+
+from collections.abc import Iterable, Iterator
+
+from koordui.core.problems import Problem
+from koordui.core.setup import Setup
+from quotas.engine.records import ROOT, Quota
+from quotas.engine.rules import Occupied, Rules, cycle, listed, malformed
+from quotas.engine.rules_topology import Topology
+
+
+def defects(quotas: Iterable[Quota], setup: Setup) -> list[Problem]:
+    """Orphans, cycles, duplicate names, malformed annotations and broken rules, by quota. A change can repair each."""
+    topology = Topology(quotas)
+    rules = Rules(topology, Occupied(), setup)
+    problems = [*_duplicates(topology), *_cycles(topology)]
+    for quota in topology.quotas.values():
+        problems += _annotations(quota)
+        problems += rules.own_values(quota)
+        problems += rules.namespaces(quota)
+        problems += rules.under_parent(quota)
+        if quota.name != ROOT and topology.children[quota.name]:
+            problems += rules.children_min(quota)
+    return sorted(dict.fromkeys(problems), key=lambda problem: (problem.object, problem.code, problem.field))
+
+
+def _duplicates(topology: Topology) -> Iterator[Problem]:
+    for name, twins in topology.twins.items():
+        keys = sorted(f"{twin.namespace}/{name}" for twin in twins)
+        message = (
+            f"{len(keys)} quotas are named {name} ({listed(keys)}), and the scheduler follows whichever was written "
+            f"last. Keep one and delete the rest, naming each with its namespace, as in {keys[-1]}."
+        )
+        yield Problem("duplicate_name", name, "name", message)
+
+
+def _cycles(topology: Topology) -> Iterator[Problem]:
+    """Names the members of each cycle, and not the quotas that hang from it: moving those repairs nothing."""
+    looping = {name for name, depth in topology.depths(topology.quotas).items() if depth < 0}
+    remaining = {name: len(topology.children[name]) for name in looping}
+    hanging = [name for name, count in remaining.items() if not count]
+    for name in hanging:
+        parent = topology.quotas[name].parent
+        remaining[parent] -= 1
+        if not remaining[parent]:
+            hanging.append(parent)
+    return (cycle(topology.quotas[name]) for name in looping.difference(hanging))
+
+
+def _annotations(quota: Quota) -> Iterator[Problem]:
+    yield from (malformed(quota, key) for key in quota.malformed)
+    for key in quota.observed.malformed:
+        message = (
+            f"Koordinator's own annotation {key} on {quota.name} does not parse, so its figures there are stale. "
+            "Save the quota, even unchanged, to remove the annotation."
+        )
+        yield Problem("malformed_status", quota.name, "", message)

@@ -1,0 +1,212 @@
+"""Orders the edits of a valid change so that the webhook accepts every step and no step closes a cycle.
+
+The planner escalates only as far as it must:
+
+1. One write for each quota, in any order that passes.
+2. Interim writes, which give up what a quota will lose and take as much of the rest as is free.
+3. Moves with a lowered min, when the new parent can grow only once the old one has shrunk.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct
+
+from koordui.core.problems import Invalid, Problem
+from quotas.engine.plan_interim import interim, without_min
+from quotas.engine.records import Quota, Spec
+from quotas.engine.rules import KEY_GATE, Rules, is_forced
+from quotas.engine.rules_topology import written_min
+
+# The searches for a shorter plan are exponential and quadratic, so larger changes do without them.
+MAX_SEARCHED_EDITS = 8
+MAX_TRIMMED_STEPS = 40
+# A long chain, in which each quota waits for the next, gains one write a sweep. Interim writes cut it short.
+MAX_SWEEPS = 16
+
+
+class Edit(Struct, frozen=True):
+    """One quota before and after a change. None means that it does not exist."""
+
+    name: str
+    before: Quota | None
+    after: Quota | None
+
+    @property
+    def creates(self) -> bool:
+        """True for a new quota, and for one that is re-created in another namespace."""
+        return self.after is not None and (self.before is None or self.before.namespace != self.after.namespace)
+
+
+class Step(Struct, frozen=True):
+    """One request: a create if `before` is None, a delete if `after` is None, and otherwise a patch."""
+
+    name: str
+    before: Spec | None
+    after: Spec | None
+    clear: tuple[str, ...] = ()
+    """Malformed annotations of Koordinator's own, which the patch removes so that Koordinator writes them afresh."""
+
+
+def order(rules: Rules, edits: list[Edit]) -> list[Step]:
+    """The topology of `rules` holds the present state, and is used up. Raises Invalid if no order passes."""
+    planner = _Planner(rules, edits)
+    planner.write_whole()
+    if planner.pending and len(edits) <= MAX_SEARCHED_EDITS:
+        planner.rewind(0)
+        planner.search(set())
+    if planner.pending:
+        planner.write_in_parts()
+        if planner.pending:
+            raise Invalid(planner.obstacles())
+        planner.trim()
+    cleared = {edit.name: edit.before.observed.malformed for edit in edits if edit.before and not edit.creates}
+    return [
+        Step(
+            write.name,
+            write.before.spec if write.before else None,
+            write.after.spec if write.after else None,
+            cleared.pop(write.name, ()) if write.after else (),
+        )
+        for write in planner.writes
+    ]
+
+
+class _Planner:
+    def __init__(self, rules: Rules, edits: list[Edit]) -> None:
+        self.rules, self.topology = rules, rules.topology
+        self.targets = {edit.name: edit.after for edit in edits}
+        self.pending = set(self.targets)
+        self.writes: list[Edit] = []
+        self.old_depths = self.topology.depths(self.targets)
+        for edit in edits:
+            self.topology.put(edit.name, edit.after)
+        self.new_depths = self.topology.depths(self.targets)
+        for edit in edits:
+            self.topology.put(edit.name, edit.before)
+
+    def refusal(self, name: str, after: Quota | None) -> Problem | None:
+        before = self.topology.put(name, after)
+        problem = next(self.rules.step(before, after), None)
+        self.topology.put(name, before)
+        return problem
+
+    def write(self, name: str, after: Quota | None) -> bool:
+        """Takes the step if it passes."""
+        before = self.topology.put(name, after)
+        if next(self.rules.step(before, after), None):
+            self.topology.put(name, before)
+            return False
+        self.writes.append(Edit(name, before, after))
+        self.targets.setdefault(name, before)
+        (self.pending.discard if after is self.targets[name] else self.pending.add)(name)
+        return True
+
+    def rewind(self, length: int) -> None:
+        while len(self.writes) > length:
+            write = self.writes.pop()
+            self.topology.put(write.name, write.before)
+            self.pending.add(write.name)
+
+    def goal(self, name: str) -> Quota | None:
+        """The target, or a deletion if the quota has to be re-created first."""
+        now, target = self.topology.quotas.get(name), self.targets[name]
+        return None if now and Edit(name, now, target).creates else target
+
+    def finish(self, name: str) -> bool:
+        return self.write(name, self.goal(name))
+
+    def sweep(self, attempt: Callable[[str], bool], names: Iterable[str]) -> bool:
+        """Tries each quota from the leaves up, which suits shrinking, then from the top down, which suits growing."""
+        start, names = len(self.writes), sorted(names)
+        upwards = sorted((n for n in names if n in self.topology.quotas), key=lambda n: -self.old_depths.get(n, 0))
+        for name in upwards + sorted(names, key=lambda name: self.new_depths.get(name, 0)):
+            if name in self.pending:
+                attempt(name)
+        return len(self.writes) > start
+
+    def unforced(self) -> list[str]:
+        """A forced write can overfill a parent, which then refuses every other write. So those wait."""
+        return [name for name in self.pending if not ((target := self.targets[name]) and is_forced(target))]
+
+    def write_whole(self) -> None:
+        for _ in range(MAX_SWEEPS):
+            if not (self.sweep(self.finish, self.unforced()) or self.sweep(self.finish, self.pending)):
+                return
+
+    def search(self, dead_ends: set[frozenset[str]]) -> bool:
+        """Tries every order of whole writes. On failure it leaves the state as it found it."""
+        length = len(self.writes)
+        for name in sorted(self.pending):
+            if frozenset(self.pending - {name}) not in dead_ends and self.finish(name) and self.search(dead_ends):
+                return True
+            self.rewind(length)
+        dead_ends.add(frozenset(self.pending))
+        return not self.pending
+
+    def write_in_parts(self) -> None:
+        self.rewind(0)
+        whole_sweeps = 0
+        while self.pending:
+            if whole_sweeps < MAX_SWEEPS and self.sweep(self.finish, self.unforced()):
+                whole_sweeps += 1
+            elif not (
+                self.sweep(self.approach, self.unforced())
+                or self.sweep(self.approach, self.pending)
+                or self.sweep(self.squeeze, self.pending)
+            ):
+                return
+
+    def approach(self, name: str, dip: bool = False) -> bool:
+        if self.finish(name):
+            return True
+        candidates = interim(self.rules, self.topology.quotas.get(name), self.goal(name), dip)
+        return any(self.write(name, candidate) for candidate in candidates)
+
+    def squeeze(self, name: str) -> bool:
+        """Moves a quota with less min than it has or will have, lowering the quotas below it if that is not enough."""
+        now, target = self.topology.quotas.get(name), self.goal(name)
+        if not (now and target and now.parent != target.parent and (parent := self.topology.parent_of(target))):
+            return False
+        if self.approach(name, dip=True):
+            return True
+        if self.topology.depths([name])[name] < 0:
+            return False
+        room, limit = self.topology.room(parent, name), written_min(parent)
+        short = {key for key, need in self.topology.family(name).min.items() if key not in limit or need > room[key]}
+        length, pending = len(self.writes), set(self.pending)
+        for member in reversed(self.topology.descendants(name)):
+            if lowered := without_min(self.topology.quotas[member], short, keep=limit):
+                self.write(member, lowered)
+        if self.approach(name, dip=True):
+            self.new_depths |= self.topology.depths(self.pending - pending)
+            return True
+        self.rewind(length)
+        self.pending = pending
+        return False
+
+    def trim(self) -> None:
+        """Drops each interim write that the rest of the plan can do without."""
+        best = list(self.writes)
+        for write in reversed(best[:] if len(best) <= MAX_TRIMMED_STEPS else []):
+            if write.after is not None and write.after is not self.targets[write.name]:
+                shorter = [other for other in best if other is not write]
+                if self.replay(shorter):
+                    best = shorter
+        self.replay(best)
+
+    def replay(self, writes: list[Edit]) -> bool:
+        self.rewind(0)
+        return all(self.topology.quotas.get(w.name) is w.after or self.write(w.name, w.after) for w in writes)
+
+    def obstacles(self) -> list[Problem]:
+        refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.goal(name)))]
+        keys = [problem for problem in refusals if problem.code == "max_keys_differ"]
+        if keys and not self.rules.setup.enable_update_resource_key:
+            message = (
+                "No order of steps adds or removes this resource on {} and its family: the webhook requires a parent "
+                "and its children to cap the same resources after every step. Turn on the feature gate "
+                f"{KEY_GATE} of koord-manager, or create a new parent with the new resources and move the leaves to it."
+            )
+            return [Problem("no_order", key.object, key.field, message.format(key.object)) for key in keys]
+        message = "No order of steps passes the webhook. {} Settle that in a change of its own first."
+        return [Problem("no_order", p.object, p.field, message.format(p.message)) for p in refusals]

@@ -1,0 +1,299 @@
+"""The rules of Koordinator's quota webhook, each as a generator of problems.
+
+`Rules` judges a quota that is already in its topology. The same methods serve the final state of a change, each step
+towards it, and the defects of a stored tree.
+"""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from heapq import nsmallest
+
+from koordui.core.problems import Problem
+from koordui.core.quantity import spell
+from koordui.core.resources import Resources, larger, parse_list, subtract, total
+from koordui.core.setup import Setup
+from quotas.engine import records
+from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, Quota, Spec
+from quotas.engine.rules_topology import Topology, written_min
+
+Problems = Iterator[Problem]
+KEY_GATE = "ElasticQuotaEnableUpdateResourceKey"
+ANNOTATION_FIELDS = {
+    records.SHARED_WEIGHT: "shared_weight",
+    records.NAMESPACES: "namespaces",
+    records.STRICT_KEYS: "strict_keys",
+    records.ADMISSION: "admission",
+    records.BUDGETS: "budgets",
+}
+_WEBHOOK_PARSES = (records.SHARED_WEIGHT, records.STRICT_KEYS)
+_EXAMPLES = {records.NAMESPACES: '["team-a"]', records.STRICT_KEYS: '["cpu"]'}
+
+
+@dataclass(frozen=True)
+class Occupied:
+    """Where pods are, in any phase: finished pods block the webhook too."""
+
+    quota_labels: Container[str] = frozenset()
+    namespaces: Container[str] = frozenset()
+
+
+def listed(names: Iterable[str]) -> str:
+    """At most three names, and a count of the rest."""
+    names = list(names)
+    first = ", ".join(nsmallest(3, names))
+    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
+
+
+def spelled(spec: Spec) -> tuple[dict[str, str], ...]:
+    """Min and max as text. The webhook tells ``2Gi`` from ``2147483648``, but not ``4`` from ``"4"``."""
+    return tuple({key: str(value) for key, value in side.items()} for side in (spec.min, spec.max))
+
+
+def is_checked(before: Quota | None, after: Quota) -> bool:
+    """Whether the webhook looks at this write. It waves through an update that leaves these fields as they were."""
+
+    def fields(spec: Spec) -> tuple[object, ...]:
+        labels = [spec.labels.get(key, "") for key in (records.PARENT, records.IS_PARENT, records.TREE_ID)]
+        return spelled(spec), labels, spec.annotations.get(records.NAMESPACES, "")
+
+    return before is None or fields(before.spec) != fields(after.spec)
+
+
+def is_forced(quota: Quota) -> bool:
+    """Whether the quota has one of the labels that exempt its writes from the sums of mins."""
+    return quota.is_root or quota.spec.labels.get(records.ALLOW_FORCE_UPDATE) == "true"
+
+
+def malformed(quota: Quota, key: str) -> Problem:
+    example = _EXAMPLES.get(key, '{"cpu": "4"}')
+    message = f"The annotation {key} of {quota.name} does not parse. It must be JSON such as {example}."
+    return Problem("malformed_annotation", quota.name, ANNOTATION_FIELDS[key], message)
+
+
+def cycle(quota: Quota) -> Problem:
+    message = (
+        f"With {quota.parent} as its parent, the ancestors of {quota.name} form a cycle, which makes the scheduler "
+        "run out of memory. Choose a parent that leads to the root."
+    )
+    return Problem("cycle", quota.name, "parent", message)
+
+
+def _within(amounts: Resources, limit: Resources) -> bool:
+    return all(excess <= 0 for excess in subtract(amounts, limit).values())
+
+
+def _tree(quota: Quota) -> str:
+    return f"tree {quota.tree}" if quota.tree else "the default tree"
+
+
+@dataclass(frozen=True)
+class Rules:
+    topology: Topology
+    occupied: Occupied
+    setup: Setup
+
+    def step(self, before: Quota | None, after: Quota | None) -> Problems:
+        """Why one request would be refused, or would close a cycle. The topology holds its result."""
+        if after is None:
+            yield from self.deletion(before) if before else ()
+            return
+        moved = before is None or before.parent != after.parent
+        if moved and self.topology.children[after.name] and self.topology.depths([after.name]).get(after.name) == -1:
+            yield cycle(after)
+        if is_checked(before, after):
+            yield from self.write(before, after, before.namespaces if before else ())
+
+    def write(self, before: Quota | None, after: Quota, old_namespaces: Iterable[str]) -> Problems:
+        """Every rule for a create or an update that the webhook checks."""
+        if before and after.name in (ROOT, SYSTEM):
+            yield Problem("built_in", after.name, "", f"{after.name} is built in, and cannot be edited.")
+            return
+        yield from self.own_values(after)
+        yield from self.namespaces(after)
+        if after.name == ROOT:
+            return
+        if before:
+            yield from self._transition(before, after, old_namespaces)
+        yield from self.under_parent(after)
+        yield from self._children_tree(after)
+        if after.parent == ROOT and not after.is_parent:
+            return
+        yield from self._children_keys(after)
+        if not is_forced(after):
+            yield from self._share_of_parent(before, after)
+            yield from self.children_min(after)
+            yield from self._guarantee(after)
+
+    def deletion(self, quota: Quota) -> Problems:
+        name = quota.name
+        if name in BUILT_IN:
+            yield Problem("built_in", name, "", f"{name} is built in, and cannot be deleted.")
+            return
+        if children := self.topology.children[name]:
+            message = f"{name} still has children ({listed(children)}). Move or delete them too."
+            yield Problem("has_children", name, "", message)
+        if name in self.occupied.quota_labels:
+            message = f"Pods are still labelled with {name}. Delete or relabel them first, finished ones included."
+            yield Problem("has_pods", name, "", message)
+
+    def own_values(self, quota: Quota) -> Problems:
+        name, least, most = quota.name, written_min(quota), parse_list(quota.spec.max)
+        # A default weight is a copy of the max, and needs no error of its own.
+        weights = {key: weight for key, weight in quota.shared_weight.items() if weight != most.get(key)}
+        for side, amounts in (("max", most), ("min", least), ("shared_weight", weights)):
+            for key in (key for key, amount in amounts.items() if amount < 0):
+                message = f"The {key} {side.replace('_', ' ')} of {name} cannot be negative."
+                yield Problem("negative", name, f"{side}.{key}", message)
+        for key, amount in least.items():
+            if key not in most:
+                message = f"{name} has a min for {key} but no max. Give it a max, or remove the min."
+                yield Problem("min_without_max", name, f"min.{key}", message)
+            elif amount > most[key]:
+                message = f"The {key} min of {name} ({quota.spec.min[key]}) is above its max ({quota.spec.max[key]})."
+                yield Problem("min_above_max", name, f"min.{key}", message)
+        yield from (malformed(quota, key) for key in quota.malformed if key in _WEBHOOK_PARSES)
+        if records.STRICT_KEYS not in quota.malformed:
+            yield from self._strict_max(quota, most)
+
+    def _strict_max(self, quota: Quota, most: Resources) -> Problems:
+        used = quota.observed.used
+        for key in records.names_annotation(quota.spec.annotations.get(records.STRICT_KEYS, "")):
+            if key in used and (key not in most or most[key] < used[key]):
+                message = (
+                    f"{quota.name} uses {spell(used[key], key)} {key}, and its annotation {records.STRICT_KEYS} "
+                    "requires a max of at least that."
+                )
+                yield Problem("max_below_used", quota.name, f"max.{key}", message)
+
+    def namespaces(self, quota: Quota) -> Problems:
+        for namespace in quota.namespaces:
+            holders = self.topology.holders[namespace]
+            if len(holders) > 1:
+                others = listed(holders - {quota.name}) if len(holders) < 100 else f"{len(holders) - 1} other quotas"
+                message = f"Namespace {namespace} is also listed by {others}. It can belong to one quota only."
+                yield Problem("namespace_taken", quota.name, "namespaces", message)
+
+    def bound_pods(self, name: str, namespaces: Iterable[str]) -> str:
+        """The pods that keep a leaf from becoming a parent, in words; empty if there are none."""
+        if name in self.occupied.quota_labels:
+            return "pods are labelled with it"
+        busy = {namespace for namespace in (name, *namespaces) if namespace in self.occupied.namespaces}
+        return f"namespace {listed(busy)} has pods" if busy else ""
+
+    def _transition(self, before: Quota, after: Quota, old_namespaces: Iterable[str]) -> Problems:
+        name = after.name
+        if before.is_parent and not after.is_parent and (children := self.topology.children[name]):
+            message = f"{name} must stay a parent while it has children ({listed(children)})."
+            yield Problem("has_children", name, "is_parent", message)
+        if after.is_parent and not before.is_parent and (pods := self.bound_pods(name, old_namespaces)):
+            message = f"{name} cannot become a parent while {pods}, finished ones included."
+            yield Problem("has_pods", name, "is_parent", message)
+        if before.tree != after.tree:
+            message = (
+                f"{name} is in {_tree(before)}, and its label {records.TREE_ID} can never change. "
+                "Keep the label, or create a new quota in the other tree."
+            )
+            yield Problem("tree_changed", name, "tree", message)
+
+    def under_parent(self, quota: Quota) -> Problems:
+        """The rules between a quota and its parent, but for the sum of mins."""
+        name, parent = quota.name, self.topology.parent_of(quota)
+        if parent is None:
+            if quota.parent not in (ROOT, ""):
+                message = f"The parent of {name}, {quota.parent}, does not exist. Create it, or choose another."
+                yield Problem("parent_missing", name, "parent", message)
+            return
+        if not parent.is_parent:
+            message = f"{parent.name} is not a parent quota, so it cannot hold {name}. Make it one, or choose another."
+            yield Problem("parent_is_leaf", name, "parent", message)
+        if parent.tree != quota.tree:
+            message = f"{name} is in {_tree(quota)} and {parent.name} is in {_tree(parent)}. They must share a tree."
+            yield Problem("tree_differs", name, "parent", message)
+        for key in sorted(quota.spec.max.keys() ^ parent.spec.max.keys()):
+            if key in quota.spec.max:
+                yield self._max_key(name, key, f"{name} has a max for {key}, and its parent {parent.name} has none.")
+            elif not self.setup.enable_update_resource_key:
+                yield self._max_key(name, key, f"{name} has no max for {key}, and its parent {parent.name} has one.")
+        for key in sorted(quota.spec.min.keys() - parent.spec.min.keys()):
+            message = f"{name} has a min for {key}, so its parent {parent.name} needs one too."
+            yield Problem("min_keys_differ", name, f"min.{key}", message)
+
+    def _max_key(self, name: str, key: str, fact: str) -> Problem:
+        rule = f"A parent and its children must cap the same resources, unless koord-manager has {KEY_GATE} on."
+        if self.setup.enable_update_resource_key:
+            rule = "A child can cap only resources that its parent caps."
+        return Problem("max_keys_differ", name, f"max.{key}", f"{fact} {rule}")
+
+    def _children(self, quota: Quota) -> Iterator[Quota]:
+        return (self.topology.quotas[child] for child in self.topology.children[quota.name])
+
+    def _children_tree(self, quota: Quota) -> Problems:
+        if self.topology.family(quota.name).trees[quota.tree] < len(self.topology.children[quota.name]):
+            strays = listed(child.name for child in self._children(quota) if child.tree != quota.tree)
+            message = f"{quota.name} is in {_tree(quota)}, and has children in another ({strays})."
+            yield Problem("tree_differs", quota.name, "tree", message)
+
+    def _children_keys(self, quota: Quota) -> Problems:
+        name, family = quota.name, self.topology.family(quota.name)
+        required = 0 if self.setup.enable_update_resource_key else len(self.topology.children[name])
+        for key in sorted({*family.max_keys, *quota.spec.max}):
+            if key not in quota.spec.max and family.max_keys[key]:
+                others = listed(child.name for child in self._children(quota) if key in child.spec.max)
+                yield self._max_key(name, key, f"{name} has no max for {key}, and children that have one ({others}).")
+            elif key in quota.spec.max and family.max_keys[key] < required:
+                others = listed(child.name for child in self._children(quota) if key not in child.spec.max)
+                yield self._max_key(name, key, f"{name} has a max for {key}, and children with none ({others}).")
+        for key in sorted(key for key, count in family.min_keys.items() if count and key not in quota.spec.min):
+            others = listed(child.name for child in self._children(quota) if key in child.spec.min)
+            message = f"{name} needs a min for {key}, because it has children with one ({others})."
+            yield Problem("min_keys_differ", name, f"min.{key}", message)
+
+    def _share_of_parent(self, before: Quota | None, quota: Quota) -> Problems:
+        if (parent := self.topology.parent_of(quota)) is None:
+            return
+        own = written_min(quota)
+        held = written_min(before) if before and before.parent == quota.parent else {}
+        for key, room in sorted(self.topology.room(parent, quota.name).items()):
+            if room < 0:
+                message = (
+                    f"The other children of {parent.name} already have {spell(-room, key)} {key} more min than it has. "
+                    "Raise its min, or lower theirs."
+                )
+            elif own.get(key, 0) > room and key in parent.spec.min:
+                message = (
+                    f"{parent.name} has {spell(max(room - held.get(key, 0), 0), key)} {key} of min unassigned, so the "
+                    f"min of {quota.name} can be at most {spell(room, key)}, not {quota.spec.min[key]}."
+                )
+            else:
+                continue
+            yield Problem("min_above_parent", quota.name, f"min.{key}", message)
+
+    def children_min(self, quota: Quota) -> Problems:
+        own = written_min(quota)
+        for key, amount in sorted(self.topology.family(quota.name).min.items()):
+            if key in own and amount > own[key]:
+                message = (
+                    f"The children of {quota.name} have {spell(amount, key)} {key} of min between them, which is "
+                    f"{spell(amount - own[key], key)} more than its own ({quota.spec.min[key]})."
+                )
+                yield Problem("min_below_children", quota.name, f"min.{key}", message)
+
+    def _guarantee(self, quota: Quota) -> Problems:
+        """With guaranteed usage, a higher min must fit into what some ancestor is already guaranteed."""
+        if not (self.setup.guarantee_usage and quota.tree):
+            return
+        need, member, seen = larger(written_min(quota), quota.observed.guaranteed), quota, set()
+        while not _within(need, member.observed.guaranteed):
+            seen.add(member.name)
+            parent = self.topology.parent_of(member)
+            if parent is None or parent.name in seen:
+                for key, short in sorted(subtract(need, member.observed.guaranteed).items()):
+                    if short > 0:
+                        message = (
+                            f"{member.name} is {spell(short, key)} {key} short of guaranteeing the min of {quota.name} "
+                            "beside what the other quotas of its tree use or are guaranteed."
+                        )
+                        yield Problem("min_not_guaranteed", quota.name, f"min.{key}", message)
+                return
+            siblings = subtract(self.topology.family(parent.name).guaranteed, member.observed.guaranteed)
+            need, member = larger(written_min(parent), total((need, siblings))), parent
