@@ -1,0 +1,241 @@
+"""The fields of the three policy documents: one table for decoding, checking and forms."""
+
+from typing import Any
+
+from msgspec import Struct
+
+COLOCATION = "colocation"
+AMPLIFICATION = "amplification"
+NORMALIZATION = "cpu-normalization"
+KEYS = {
+    COLOCATION: "colocation-config",
+    AMPLIFICATION: "resource-amplification-config",
+    NORMALIZATION: "cpu-normalization-config",
+}
+"""Each kind of policy, and its key in the ConfigMap."""
+
+
+class AggregatePolicy(Struct):
+    durations: list[str] = []
+
+
+class ModelRatios(Struct, rename="camel"):
+    base_ratio: float | None = None
+    hyper_thread_enabled_ratio: float | None = None
+    turbo_enabled_ratio: float | None = None
+    hyper_thread_turbo_enabled_ratio: float | None = None
+
+
+class Field(Struct, frozen=True):
+    name: str
+    type: Any
+    """`bool`, `int`, `float`, `str`, `AggregatePolicy`, or a dict of floats, of `ModelRatios` or of anything."""
+    default: Any
+    """None if the field is unset by default."""
+    label: str
+    help: str
+    group: str = "General"
+    minimum: float | None = None
+    """With `maximum`, what koord-manager accepts. In a map it applies to each number."""
+    maximum: float | None = None
+    above_minimum: bool = False
+    """Whether the minimum itself is refused."""
+    usual_maximum: float | None = None
+    """koord-manager takes more, but more is probably a mistake."""
+    choices: tuple[str, ...] = ()
+
+    def accepts(self, number: float) -> bool:
+        low = self.minimum is not None and (number <= self.minimum if self.above_minimum else number < self.minimum)
+        return not low and (self.maximum is None or number <= self.maximum)
+
+    @property
+    def range(self) -> str:
+        """Such as ``from 0 to 100``; empty if there is none."""
+        if self.minimum is None:
+            return ""
+        if self.maximum is not None:
+            return f"from {self.minimum:g} to {self.maximum:g}"
+        return f"{'above' if self.above_minimum else 'at least'} {self.minimum:g}"
+
+
+def _percent(name: str, default: int | None, group: str, label: str, help: str, maximum: int | None = None) -> Field:
+    return Field(name, int, default, label, help, group, minimum=0, maximum=maximum, usual_maximum=100)
+
+
+def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, ...]) -> tuple[Field, ...]:
+    """The five settings that cpu and memory each have."""
+    noun = "CPU" if resource == "cpu" else resource
+    return (
+        _percent(
+            f"{resource}ReclaimThresholdPercent",
+            reclaim,
+            "Batch",
+            f"{title} reclaim threshold (%)",
+            f"The share of {noun} capacity that all work together may fill. The rest is a safety margin.",
+        ),
+        Field(
+            f"{resource}CalculatePolicy",
+            str,
+            "usage",
+            f"{title} counted by",
+            f"How the {noun} of prod and mid pods is counted before the rest is offered to batch.",
+            "Batch",
+            choices=policies,
+        ),
+        _percent(
+            f"batch{title}ThresholdPercent",
+            None,
+            "Batch",
+            f"Batch {noun} cap (%)",
+            f"The most batch {noun} that a node offers, as a share of capacity. Unset means no cap.",
+        ),
+        _percent(
+            f"mid{title}ThresholdPercent",
+            100,
+            "Mid",
+            f"Mid {noun} cap (%)",
+            f"The most mid {noun} that a node offers, as a share of capacity.",
+            maximum=100,
+        ),
+        _percent(
+            f"midStatic{title}ReservedPercent",
+            0,
+            "Mid",
+            f"Static mid {noun} (%)",
+            f"In static mode, the share of {noun} capacity that is offered as mid.",
+        ),
+    )
+
+
+_COLOCATION = (
+    Field(
+        "enable",
+        bool,
+        False,
+        "Colocation",
+        "Offer mid and batch resources. Off also stops GPU, RDMA and normalization updates, and amplification.",
+    ),
+    Field(
+        "midReclaimMode",
+        str,
+        None,
+        "Mid mode",
+        "Static offers a fixed share of capacity. Unset offers what prod pods are predicted not to use.",
+        "Mid",
+        choices=("static",),
+    ),
+    _percent(
+        "midUnallocatedPercent",
+        0,
+        "Mid",
+        "Unallocated share (%)",
+        "The share of what no prod pod requests that is added to mid.",
+        maximum=100,
+    ),
+    *_per_resource("cpu", "CPU", 60, ("usage", "maxUsageRequest")),
+    *_per_resource("memory", "Memory", 65, ("usage", "request", "maxUsageRequest")),
+    Field(
+        "degradeTimeMinutes",
+        int,
+        15,
+        "Degrade after (minutes)",
+        "Mid and batch are withdrawn from a node whose metrics are older than this.",
+        "Updates",
+        minimum=1,
+        usual_maximum=525_600,
+    ),
+    Field(
+        "updateTimeThresholdSeconds",
+        int,
+        300,
+        "Rewrite after (seconds)",
+        "A small difference is written to a Node once this long has passed since the last write.",
+        "Updates",
+        minimum=1,
+    ),
+    Field(
+        "resourceDiffThreshold",
+        float,
+        0.1,
+        "Rewrite on a difference of",
+        "A value that moves by more than this fraction is written at once: 0.1 is 10%.",
+        "Updates",
+        minimum=0,
+        above_minimum=True,
+        usual_maximum=1,
+    ),
+    Field(
+        "metricAggregateDurationSeconds",
+        int,
+        300,
+        "Average over (seconds)",
+        "The window over which koordlet averages usage.",
+        "Metrics",
+        minimum=1,
+    ),
+    Field(
+        "metricReportIntervalSeconds",
+        int,
+        60,
+        "Report every (seconds)",
+        "How often koordlet updates the NodeMetric.",
+        "Metrics",
+        minimum=1,
+    ),
+    Field(
+        "metricAggregatePolicy",
+        AggregatePolicy,
+        {"durations": ["5m", "10m", "30m"]},
+        "Percentile windows",
+        "The durations over which koordlet reports usage percentiles, such as 5m or 1h30m.",
+        "Metrics",
+    ),
+    Field(
+        "metricMemoryCollectPolicy",
+        str,
+        "usageWithoutPageCache",
+        "Memory usage is",
+        "Whether page cache counts as used memory.",
+        "Metrics",
+        choices=("usageWithoutPageCache", "usageWithHotPageCache", "usageWithPageCache"),
+    ),
+    Field("extensions", dict[str, Any], None, "Extensions", "Settings for third-party plugins, kept as they are."),
+)
+_AMPLIFICATION = (
+    Field("enable", bool, False, "Amplification", "Let nodes offer more cpu or memory than they have."),
+    Field(
+        "resourceAmplificationRatio",
+        dict[str, float],
+        None,
+        "Ratios",
+        "Allocatable is multiplied by these, to two decimals. One ratio below 1 voids them all.",
+        minimum=1,
+        usual_maximum=10,
+    ),
+)
+_NORMALIZATION = (
+    Field("enable", bool, False, "CPU normalization", "Count the cores of a faster CPU model as more than one."),
+    Field(
+        "defaultRatio",
+        float,
+        None,
+        "Default ratio",
+        "The ratio of a CPU model that has none of its own.",
+        minimum=1,
+        maximum=5,
+    ),
+    Field(
+        "ratioModel",
+        dict[str, ModelRatios],
+        None,
+        "Ratios by CPU model",
+        "For each exact model name, a ratio for each combination of hyper-threading and turbo.",
+        minimum=1,
+        maximum=5,
+    ),
+)
+FIELDS: dict[str, dict[str, Field]] = {
+    kind: {field.name: field for field in fields}
+    for kind, fields in ((COLOCATION, _COLOCATION), (AMPLIFICATION, _AMPLIFICATION), (NORMALIZATION, _NORMALIZATION))
+}
+"""By kind, then by name. A document has these at its top level, and again in each entry of ``nodeConfigs``."""

@@ -1,0 +1,117 @@
+"""Mid and batch for one resource. Each formula returns its terms, so a derivation shows the numbers that were used.
+
+Terms are amounts of plain cpu or memory. A `value` is an amount of the mid or batch resource, whose unit for cpu is the
+milli-core.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from koordui.core.quantity import MILLI, UNIT
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
+from noderesources.engine.arithmetic import share, trunc, wrap
+from noderesources.engine.inputs import Load
+from noderesources.engine.policies import Values
+
+
+class Dimension(NamedTuple):
+    """What differs between cpu and memory: the unit of the arithmetic, and the names of results and settings."""
+
+    name: str
+    unit: int
+    mid: str
+    batch: str
+    mid_cap: str
+    mid_static: str
+    reclaim: str
+    policy: str
+    batch_cap: str
+
+
+def _dimension(name: str, title: str, unit: int, mid: str, batch: str) -> Dimension:
+    return Dimension(
+        name,
+        unit,
+        mid,
+        batch,
+        f"mid{title}ThresholdPercent",
+        f"midStatic{title}ReservedPercent",
+        f"{name}ReclaimThresholdPercent",
+        f"{name}CalculatePolicy",
+        f"batch{title}ThresholdPercent",
+    )
+
+
+CPU = _dimension("cpu", "CPU", MILLI, MID_CPU, BATCH_CPU)
+MEMORY = _dimension("memory", "Memory", UNIT, MID_MEMORY, BATCH_MEMORY)
+
+
+class Mid(Struct, gc=False):
+    value: int
+    uncapped: int
+    static: bool
+    held: int = 0
+    """The larger of the reservation and the system's usage."""
+    unallocated: int = 0
+    unallocated_share: int = 0
+    unused: int = 0
+    reclaimed: int = 0
+
+
+class Batch(Struct, gc=False):
+    value: int
+    policy: str
+    """``usage``, ``request`` or ``maxUsageRequest``: the one that acts, whatever is written."""
+    margin: int
+    held: int
+    pods: int
+    uncapped: int
+    capped: int
+    origin: int
+    """The value before third-party allocations."""
+
+
+def reserved(load: Load, allocatable: int) -> int:
+    """The larger of the kubelet's reservation and the annotation's. Amplified allocatable hides the kubelet's."""
+    return max(load.capacity - allocatable, load.reserved, 0)
+
+
+def mid(of: Dimension, load: Load, reservation: int, settings: Values) -> Mid:
+    unit = of.unit
+    capacity = -(-load.capacity // unit)
+    cap = share(capacity, settings[of.mid_cap])
+    if settings["midReclaimMode"] == "static":
+        fixed = share(capacity, settings[of.mid_static])
+        return Mid(min(fixed, cap) * UNIT, fixed * unit, True)
+    held = max(reservation, load.system_mid)
+    unallocated = max(load.capacity - held - load.prod_request, 0)
+    extra = share(-(-unallocated // unit), settings["midUnallocatedPercent"])
+    unused = 0 if load.used is None else -((load.used - load.capacity) // unit)
+    reclaimed = max(min(-(-load.reclaimable // unit), unused), 0)
+    both = reclaimed + extra
+    return Mid(
+        min(both, cap) * UNIT, both * unit, False, held, unallocated, extra * unit, unused * unit, reclaimed * unit
+    )
+
+
+def batch(of: Dimension, load: Load, reservation: int, settings: Values, normalization: float = 1.0) -> Batch:
+    unit = of.unit
+    capacity = -(-load.capacity // unit)
+    margin = share(capacity, wrap(100 - settings[of.reclaim])) * unit
+    policy, held = settings[of.policy], max(load.system_batch, reservation)
+    if policy == "maxUsageRequest":
+        pods = load.high_max
+    elif policy == "request" and of is MEMORY:
+        held, pods = reservation, load.high_request
+    else:
+        policy, pods = "usage", load.high_used
+    capped = uncapped = max(load.capacity - margin - held - pods, 0)
+    if (percent := settings[of.batch_cap]) is not None:
+        capped = min(uncapped, share(capacity, percent) * unit)
+    count = -(-capped // unit)
+    if normalization > 1:
+        count = -(-trunc(count * 1000 * normalization) // 1000)
+    origin = count * UNIT
+    value = max(origin - load.third_party, 0) if origin >= 0 else origin
+    return Batch(value, policy, margin, held, pods, uncapped, capped, origin)

@@ -1,0 +1,212 @@
+"""Everything about one node that depends on neither policy nor time, with its pods and metrics already summed."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from koordui.core import gojson
+from koordui.core.kinds import Wire
+from koordui.core.nodes import Node, reservation
+from koordui.core.pods import Pod
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_list, total
+from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED, RAW_ALLOCATABLE, THIRD_PARTY
+from noderesources.engine.records import GPU_VENDOR, Device, NodeMetric, Pair, Topology, pair
+
+PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
+_CLASSES = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
+_QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
+_REQUESTED = frozenset(("cpu", "memory", "nvidia.com/gpu", *MANAGED))
+
+
+class Load(Struct, frozen=True, gc=False, array_like=True):
+    """The amounts of one resource, cpu or memory. *High-priority* pods are those of class prod or mid."""
+
+    capacity: int = 0
+    reserved: int = 0
+    """By the reservation annotation."""
+    system_mid: int = 0
+    """What the system and prod host applications use. `system_batch` adds mid host applications."""
+    system_batch: int = 0
+    high_request: int = 0
+    high_used: int = 0
+    high_max: int = 0
+    prod_request: int = 0
+    reclaimable: int = 0
+    used: int | None = None
+    """The whole node's usage, if both cpu and memory are reported."""
+    third_party: int = 0
+    """Batch that another scheduler has taken, as an amount of the batch resource."""
+    raw: int | None = None
+    """Allocatable before amplification, if the Node webhook has saved it."""
+
+
+class CpuInfo(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
+    cpu_model: str = ""
+    hyper_thread_enabled: bool = False
+    turbo_enabled: bool = False
+
+
+class Inputs(Struct, frozen=True, gc=False, omit_defaults=True):
+    """Store it as JSON: amounts do not fit in MessagePack's 64 bits."""
+
+    node: Node
+    cpu: Load
+    memory: Load
+    has_metric: bool = False
+    updated: float | None = None
+    """When the NodeMetric was last reported, in seconds since the epoch."""
+    has_usage: bool = False
+    cpu_info: CpuInfo | None = None
+    gpus: int = 0
+    """Healthy cards, as `rdma` is."""
+    gpu_resources: Resources = {}
+    gpu_labels: dict[str, str] = {}
+    rdma: int = 0
+    requested: Resources = {}
+    """What the node's pods request of cpu, memory, mid, batch, GPUs and RDMA."""
+    pods: int = 0
+
+
+class Consumer(NamedTuple):
+    """A high-priority pod, or a metric that no running pod owns and that counts as one."""
+
+    key: str
+    pod: Pod | None
+    request: Pair
+    usage: Pair | None
+
+    def counted(self, index: int) -> tuple[int, int, int]:
+        """What it counts for by request, by usage and by the larger of the two, in cpu (0) or memory (1)."""
+        request = self.request[index]
+        if self.usage is None:
+            # koord-manager leaves a pod without metrics out of the third sum.
+            return request, request, 0
+        usage = self.usage[index]
+        exclusive = index == 0 and self.pod is not None and qos(self.pod) == "LSE"
+        return request, request if exclusive else usage, max(request, usage)
+
+
+def qos(pod: Pod) -> str:
+    label = pod.labels.get("koordinator.sh/qosClass", "")
+    return label if label in ("LSE", "LSR", "LS", "BE", "SYSTEM") else _QOS.get(pod.qos, "LS")
+
+
+def priority_class(pod: Pod) -> str:
+    label = pod.labels.get("koordinator.sh/priority-class")
+    if label is None:
+        label = _CLASSES.get((pod.priority or 0) // 1000, "")
+    if label in (PROD, MID, BATCH, FREE):
+        return label
+    return BATCH if qos(pod) == "BE" else PROD
+
+
+def active(pods: Iterable[Pod]) -> list[Pod]:
+    return [pod for pod in pods if pod.phase in ("Running", "Pending")]
+
+
+def consumers(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterator[Consumer]:
+    unowned = dict(metric.pods) if metric else {}
+    for pod in active(pods):
+        usage = unowned.pop(pod.key, None)
+        if priority_class(pod) in (PROD, MID):
+            yield Consumer(pod.key, pod, pair(_request(pod)), usage.amounts if usage else None)
+    for key, usage in unowned.items():
+        if usage.priority not in (BATCH, FREE):
+            yield Consumer(key, None, (0, 0), usage.amounts)
+
+
+def build_inputs(
+    node: Node,
+    pods: Iterable[Pod] = (),
+    metric: NodeMetric | None = None,
+    device: Device | None = None,
+    topology: Topology | None = None,
+) -> Inputs:
+    """`pods` are those bound to the node, in any phase and order."""
+    running = active(pods)
+    cpu, memory = _loads(node, running, metric or NodeMetric(node.name))
+    device = device or Device(node.name)
+    healthy = [card for card in device.cards if card.health]
+    gpus = [card.resources for card in healthy if card.type == "gpu"]
+    gpu_resources = mask(total(gpus), GPU_NAMES)
+    if gpus and device.labels.get(GPU_VENDOR, "") in ("", "nvidia"):
+        gpu_resources[GPU] = gpu_resources.get(GPU_CORE, 0)
+    return Inputs(
+        node=node,
+        cpu=cpu,
+        memory=memory,
+        has_metric=metric is not None,
+        updated=metric.updated if metric else None,
+        has_usage=metric is not None and metric.node_usage is not None,
+        cpu_info=_cpu_info(topology),
+        gpus=len(gpus),
+        gpu_resources=gpu_resources,
+        gpu_labels=device.labels if gpus else {},
+        rdma=sum(card.type == "rdma" for card in healthy),
+        requested=mask(total(map(_request, running)), _REQUESTED),
+        pods=len(running),
+    )
+
+
+def _request(pod: Pod) -> Resources:
+    request = pod.request
+    return total((request.containers, request.overhead)) if request.overhead else request.containers
+
+
+def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Load]:
+    high = list(consumers(pods, metric))
+    prod = [c.request for c in high if c.pod and priority_class(c.pod) == PROD]
+    reserved, third_party, raw = reservation(node).resources, _third_party(node), _raw(node)
+    usage = metric.node_usage or {}
+    for index, name in enumerate(("cpu", "memory")):
+        counted = [consumer.counted(index) for consumer in high]
+        hosts = total({app.priority: app.amounts[index]} for app in metric.host_applications)
+        system = metric.system_usage[index] + hosts.get(PROD, 0)
+        yield Load(
+            capacity=node.capacity.get(name, 0),
+            reserved=reserved.get(name, 0),
+            system_mid=system,
+            system_batch=system + hosts.get(MID, 0),
+            high_request=sum(terms[0] for terms in counted),
+            high_used=sum(terms[1] for terms in counted),
+            high_max=sum(terms[2] for terms in counted),
+            prod_request=sum(request[index] for request in prod),
+            reclaimable=metric.reclaimable[index],
+            used=usage[name] if "cpu" in usage and "memory" in usage else None,
+            third_party=third_party.get((BATCH_CPU, BATCH_MEMORY)[index], 0),
+            raw=raw.get(name),
+        )
+
+
+class _Allocation(Wire):
+    name: str = ""
+    priority: str = ""
+    resources: Quantities = {}
+
+
+class _ThirdParty(Wire):
+    allocations: list[_Allocation] = []
+
+
+def _third_party(node: Node) -> Resources:
+    try:
+        allocations = gojson.decode(node.annotations[THIRD_PARTY], _ThirdParty).allocations
+        parsed = [(entry.priority, parse_list(entry.resources)) for entry in allocations]
+    except (KeyError, ValueError):
+        return {}
+    return total(resources for priority, resources in parsed if priority == BATCH)
+
+
+def _raw(node: Node) -> Resources:
+    try:
+        return parse_list(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
+    except (KeyError, ValueError):
+        return {}
+
+
+def _cpu_info(topology: Topology | None) -> CpuInfo | None:
+    try:
+        return gojson.decode(topology.cpu_info, CpuInfo) if topology else None
+    except ValueError:
+        return None

@@ -1,0 +1,223 @@
+"""The three policy documents as koord-manager reads them, and the strategy that they give one node."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from koordui.core import gojson
+from koordui.core.nodes import Node
+from koordui.core.selectors import Selector
+from noderesources.engine.arithmetic import INT64, trunc
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
+from noderesources.engine.names import COLOCATION_STRATEGY, RATIO_LABELS
+
+Values = dict[str, Any]
+"""Settings by their names in the document."""
+
+_NANOSECONDS = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
+_SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})"
+
+
+class Rule(Struct, frozen=True):
+    """An entry of ``nodeConfigs``."""
+
+    title: str
+    """Such as ``rule 2 (big)``."""
+    selector: Selector | None
+    """None if it is absent or invalid, and so matches no node."""
+    values: Values
+    error: str = ""
+    """Why koord-manager drops the rule's values. It still matches, and hides later rules."""
+
+
+class Strategy(Struct, frozen=True):
+    """The settings in force on a node. It is shared between nodes: do not change it."""
+
+    values: Values = {}
+    layers: dict[str, str] = {}
+    """What supplied each setting: ``default``, ``cluster``, a rule's title, ``annotation`` or ``label``.
+
+    An entry of a map has its own, under a path such as ``resourceAmplificationRatio.cpu``.
+    """
+    ignored: tuple[str, ...] = ()
+    """A sentence for each layer that is meant for the node but has no effect."""
+
+    def overlaid(self, values: Values, layer: str) -> "Strategy":
+        merged, layers = dict(self.values), dict(self.layers)
+        for name, value in values.items():
+            if isinstance(value, dict):
+                entries = {key: entry for key, entry in value.items() if entry != []}
+                layers |= {f"{name}.{key}": layer for key in entries}
+                value = (merged[name] or {}) | entries
+            merged[name], layers[name] = value, layer
+        return Strategy(merged, layers, self.ignored)
+
+    def ignoring(self, reason: str) -> "Strategy":
+        return Strategy(self.values, self.layers, (*self.ignored, reason))
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    kind: str
+    values: Values = field(default_factory=dict)
+    """The top-level fields that are set."""
+    rules: tuple[Rule, ...] = ()
+    error: str = ""
+    """Why koord-manager refuses the stored document."""
+    usable: bool = True
+    """False if the document is refused and no earlier version stands in for it."""
+
+    def rule_for(self, labels: Mapping[str, str]) -> int | None:
+        """The position of the first rule that matches."""
+        for index, rule in enumerate(self.rules):
+            if rule.selector is not None and rule.selector.matches(labels):
+                return index
+        return None
+
+    def strategy(self, node: Node) -> Strategy:
+        labels = node.labels
+        rule = self.rule_for(labels) if self.rules else None
+        if self.kind != COLOCATION:
+            return _strategy(self, rule, None, ())
+        ratios = () if labels.keys().isdisjoint(RATIO_LABELS) else tuple(map(labels.get, RATIO_LABELS))
+        return _strategy(self, rule, node.annotations.get(COLOCATION_STRATEGY), ratios)
+
+
+class Policies(NamedTuple):
+    colocation: Policy
+    amplification: Policy
+    normalization: Policy
+
+    def of(self, kind: str) -> Policy:
+        return next(policy for policy in self if policy.kind == kind)
+
+
+def read_policies(data: Mapping[str, str], previous: Policies | None = None) -> Policies:
+    """The policies in the ConfigMap's data, which is ``{}`` if there is no ConfigMap. Never raises.
+
+    A running koord-manager keeps its last good version of a document that it refuses: pass `previous` for that.
+    """
+
+    def read(kind: str) -> Policy:
+        policy = read_policy(kind, data.get(KEYS[kind]))
+        return replace(previous.of(kind), error=policy.error) if previous and not policy.usable else policy
+
+    return Policies(read(COLOCATION), read(AMPLIFICATION), read(NORMALIZATION))
+
+
+@lru_cache(maxsize=32)
+def read_policy(kind: str, text: str | None) -> Policy:
+    """One document, or None for an absent key. Never raises."""
+    if text is None or (not text and kind == COLOCATION):
+        return Policy(kind)
+    reading = read_document(kind, text)
+    for path, reason in reading.errors:
+        return Policy(kind, error=f"{path}: {reason}" if path else reason, usable=False)
+    values = _settings(kind, reading.value)
+    if error := _out_of_range(kind, values):
+        return Policy(kind, error=error, usable=False)
+    entries = reading.value.get("nodeConfigs", ())
+    return Policy(kind, values, tuple(read_rule(kind, index, entry) for index, entry in enumerate(entries)))
+
+
+def read_document(kind: str, text: str) -> gojson.Reading:
+    """The fields that a document sets, with every reason for which it does not decode."""
+    reading = gojson.read(text, _document_type(kind))
+    if text.strip() == "null":
+        reading.errors.append(("", "The document null crashes koord-manager. Write {} for the defaults."))
+    if not reading.errors:
+        for path, values in sections(reading.value):
+            reading.errors += _bad_durations(path, values)
+    return reading
+
+
+def sections(document: Values) -> list[tuple[str, Values]]:
+    """The top level and each rule, with its path."""
+    return [("", document), *((f"nodeConfigs.{i}", rule) for i, rule in enumerate(document.get("nodeConfigs", ())))]
+
+
+def read_rule(kind: str, index: int, entry: Values) -> Rule:
+    selector = msgspec.convert(entry.get("nodeSelector"), Selector | None)
+    values = _settings(kind, entry)
+    title = f"rule {index + 1}" + (f" ({entry['name']})" if entry.get("name") else "")
+    return Rule(title, None if selector is None or selector.error() else selector, values, _out_of_range(kind, values))
+
+
+def _settings(kind: str, section: Values) -> Values:
+    return {name: value for name, value in section.items() if name in FIELDS[kind]}
+
+
+@cache
+def _strategy_type(kind: str) -> type:
+    return msgspec.defstruct("Strategy", [(f.name, f.type | None, None) for f in FIELDS[kind].values()])
+
+
+@cache
+def _document_type(kind: str) -> type:
+    bases = (_strategy_type(kind),)
+    rule = msgspec.defstruct("Rule", [("name", str, ""), ("nodeSelector", Selector | None, None)], bases=bases)
+    return msgspec.defstruct("Document", [("nodeConfigs", list[rule], [])], bases=bases)  # type: ignore[valid-type]
+
+
+def _bad_durations(path: str, values: Values) -> list[tuple[str, str]]:
+    return [
+        (gojson.join(path, f"metricAggregatePolicy.durations.{i}"), f"{text[:40]!r} is not a duration such as 1h30m.")
+        for i, text in enumerate(values.get("metricAggregatePolicy", {}).get("durations", ()))
+        if not re.fullmatch(rf"[+-]?(0|({_SPAN})+)", text)
+        or sum(float(number) * _NANOSECONDS[unit] for number, unit in re.findall(_SPAN, text)) >= INT64
+    ]
+
+
+def _out_of_range(kind: str, values: Values) -> str:
+    """Only colocation is checked when it is loaded. A bad ratio fails later, on each node that uses it."""
+    if kind != COLOCATION:
+        return ""
+    if values.get("metricMemoryCollectPolicy") == "":
+        return "metricMemoryCollectPolicy must not be empty."
+    for name, value in values.items():
+        if not FIELDS[kind][name].accepts(value):
+            return f"{name} must be {FIELDS[kind][name].range}, not {value}."
+    return ""
+
+
+def colocation_error(strategy: Strategy) -> str:
+    """What is out of range in a node's merged settings. Its annotation is applied without that check."""
+    return _out_of_range(COLOCATION, {name: value for name, value in strategy.values.items() if value is not None})
+
+
+@lru_cache(maxsize=4096)
+def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios: tuple[str | None, ...]) -> Strategy:
+    fields = FIELDS[policy.kind]
+    strategy = Strategy({name: f.default for name, f in fields.items()}, dict.fromkeys(fields, "default"))
+    cluster = strategy = strategy.overlaid(policy.values, "cluster")
+    if index is not None:
+        rule = policy.rules[index]
+        if rule.error:
+            strategy = strategy.ignoring(f"All of {rule.title} is ignored: {rule.error}")
+        else:
+            strategy = strategy.overlaid(rule.values, rule.title)
+    if annotation is not None:
+        strategy = _with_annotation(strategy, annotation)
+    for (label, name), text in zip(RATIO_LABELS.items(), ratios, strict=False):
+        if text is None:
+            continue
+        if (ratio := gojson.parse_float(text)) is None or ratio < 0:
+            strategy = strategy.ignoring(f"The label {label} is ignored: {text!r} is not a ratio such as 0.6.")
+        else:
+            strategy = strategy.overlaid({name: trunc(ratio * 100)}, "label")
+    if policy.kind == COLOCATION and strategy.values["enable"] and not cluster.values["enable"]:
+        reason = f"The {strategy.layers['enable']} cannot enable colocation while it is off for the cluster."
+        strategy = strategy.overlaid({"enable": False}, cluster.layers["enable"]).ignoring(reason)
+    return strategy
+
+
+def _with_annotation(strategy: Strategy, text: str) -> Strategy:
+    reading = gojson.read(text, _strategy_type(COLOCATION))
+    for path, reason in reading.errors or _bad_durations("", reading.value):
+        return strategy.ignoring(f"The annotation {COLOCATION_STRATEGY} is ignored. {path and path + ': '}{reason}")
+    return strategy.overlaid(reading.value, "annotation")

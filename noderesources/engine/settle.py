@@ -1,0 +1,188 @@
+"""What koord-manager makes of one node: in a single pass, and once nothing changes any more."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from koordui.core.quantity import UNIT
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, spell_list
+from koordui.core.setup import Setup
+from noderesources.engine import formulas, ratios
+from noderesources.engine.arithmetic import INT64, wrap
+from noderesources.engine.formulas import CPU, MEMORY
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.names import (
+    AMPLIFICATION_RATIO,
+    DEVICE_NAMES,
+    GPU_NAMES,
+    GPU_SHARED,
+    MANAGED,
+    NORMALIZATION_RATIO,
+    RDMA,
+)
+from noderesources.engine.policies import Policies, Values
+from noderesources.engine.records import Pair
+
+State = Literal["active", "degraded", "disabled", "untouched"]
+_TOO_LARGE = INT64 * UNIT
+
+
+class Result(Struct, gc=False, omit_defaults=True):
+    state: State
+    """Only an ``active`` node has mid and batch calculated. An ``untouched`` one is not written at all."""
+    reason: str = ""
+    """Why the node is not active."""
+    resources: Resources = {}
+    """Mid, batch, GPU and RDMA. Zero is offered, and a missing name is withdrawn."""
+    kept: tuple[str, ...] = ()
+    """The names in `resources` that are not calculated, but left as the Node has them."""
+    allocatable: Resources = {}
+    """Cpu and memory."""
+    amplification_text: str | None = None
+    """The ratio annotation, or None if the Node is to have none."""
+    normalization_text: str | None = None
+    origin: Pair = (0, 0)
+    """Batch cpu and memory before third-party allocations."""
+    degrades_at: float | None = None
+    """The time after which this result is out of date, unless a new metric arrives."""
+    failures: dict[str, str] = {}
+    """Why a calculation fails, under ``normalization`` or ``amplification``."""
+
+    @property
+    def amplification(self) -> ratios.Ratios:
+        return dict(ratios.read_ratios(self.amplification_text))
+
+    def figures(self) -> dict[str, object]:
+        """The node as ``koordui evaluate`` and REST give it."""
+        return {
+            "resources": spell_list(self.resources),
+            "amplification": self.amplification,
+            "allocatable": spell_list(self.allocatable),
+        }
+
+
+def settle(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Result:
+    """The values that the node comes to rest at. `now` is in seconds since the epoch.
+
+    koord-manager needs up to three passes, as each reads what the last one stored: normalization feeds amplification,
+    which feeds allocatable, which feeds mid and batch. Nothing feeds back, so one walk in that order ends the same way.
+    """
+    return _calculate(inputs, policies, setup, now, settled=True)
+
+
+def one_pass(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Result:
+    """What koord-manager writes next, from the normalization ratio and the allocatable that the Node has now."""
+    return _calculate(inputs, policies, setup, now, settled=False)
+
+
+def batch_ratio(result: Result) -> float:
+    """What batch cpu is multiplied by. A ratio that is only left over on the Node does not count."""
+    return 1.0 if "normalization" in result.failures else float(result.normalization_text or 1)
+
+
+def _calculate(inputs: Inputs, policies: Policies, setup: Setup, now: float, settled: bool) -> Result:
+    node = inputs.node
+    webhook = settled and setup.node_mutating_webhook
+    if not policies.colocation.usable:
+        return _untouched(inputs, webhook, f"The colocation policy is refused. {policies.colocation.error}")
+    if not node.capacity or not node.allocatable:
+        return _untouched(inputs, webhook, "The Node has no capacity or no allocatable.")
+    strategy = policies.colocation.strategy(node)
+    result = Result("active", normalization_text=node.annotations.get(NORMALIZATION_RATIO))
+    if not strategy.values["enable"]:
+        result.state, result.reason = "disabled", f"Colocation is off ({strategy.layers['enable']} setting)."
+        result.allocatable = _allocatable(inputs, webhook, None)
+        _keep(result, inputs, DEVICE_NAMES)
+        return result
+    _add_ratios(result, inputs, policies, settled)
+    result.allocatable = _allocatable(inputs, webhook, result.amplification_text)
+    if obstacle := _add_colocated(result, inputs, strategy.values, now) or _add_devices(result, inputs, setup):
+        return _untouched(inputs, webhook, obstacle, result.degrades_at)
+    return result
+
+
+def _allocatable(inputs: Inputs, webhook: bool, annotation: str | None) -> Resources:
+    if webhook:
+        return ratios.amplified(inputs, ratios.read_ratios(annotation))
+    stored = inputs.node.allocatable
+    return {name: stored[name] for name in ("cpu", "memory") if name in stored}
+
+
+def _keep(result: Result, inputs: Inputs, names: tuple[str, ...]) -> None:
+    stored = inputs.node.allocatable
+    kept = {name: stored[name] for name in names if name in stored and name not in result.resources}
+    result.resources |= kept
+    result.kept = tuple(kept)
+
+
+def _untouched(inputs: Inputs, webhook: bool, reason: str, degrades_at: float | None = None) -> Result:
+    annotations = inputs.node.annotations
+    result = Result(
+        "untouched",
+        reason,
+        allocatable=_allocatable(inputs, webhook, annotations.get(AMPLIFICATION_RATIO)),
+        amplification_text=annotations.get(AMPLIFICATION_RATIO),
+        normalization_text=annotations.get(NORMALIZATION_RATIO),
+        degrades_at=degrades_at,
+    )
+    _keep(result, inputs, MANAGED)
+    return result
+
+
+def _add_ratios(result: Result, inputs: Inputs, policies: Policies, settled: bool) -> None:
+    stored = result.normalization_text
+    try:
+        result.normalization_text = ratios.normalize(inputs, policies.normalization)[0]
+    except ratios.Failure as failure:
+        result.failures["normalization"] = str(failure)
+    try:
+        normalization = result.normalization_text if settled else stored
+        result.amplification_text = ratios.amplify(inputs, policies.amplification, normalization)
+    except ratios.Failure as failure:
+        result.failures["amplification"] = str(failure)
+
+
+def _add_colocated(result: Result, inputs: Inputs, settings: Values, now: float) -> str:
+    """Returns what stops the Node from being written, if anything does."""
+    if inputs.updated is None:
+        result.state = "degraded"
+        result.reason = "koordlet has not reported yet." if inputs.has_metric else "The node has no NodeMetric."
+        return ""
+    minutes = settings["degradeTimeMinutes"]
+    if now > (deadline := inputs.updated + wrap(minutes * 60 * 10**9) / 10**9):
+        result.state, result.reason = "degraded", f"Its metrics are more than {minutes} min old."
+        return ""
+    result.degrades_at = deadline
+    if not inputs.has_usage:
+        return "Its NodeMetric has an update time but no node usage, which koord-manager cannot handle."
+    cpu, memory = inputs.cpu, inputs.memory
+    reserved_cpu = formulas.reserved(cpu, result.allocatable.get("cpu", 0))
+    reserved_memory = formulas.reserved(memory, result.allocatable.get("memory", 0))
+    batch_cpu = formulas.batch(CPU, cpu, reserved_cpu, settings, batch_ratio(result))
+    batch_memory = formulas.batch(MEMORY, memory, reserved_memory, settings)
+    result.origin = batch_cpu.origin, batch_memory.origin
+    result.resources = {
+        MID_CPU: formulas.mid(CPU, cpu, reserved_cpu, settings).value,
+        MID_MEMORY: formulas.mid(MEMORY, memory, reserved_memory, settings).value,
+        BATCH_CPU: batch_cpu.value,
+        BATCH_MEMORY: batch_memory.value,
+    }
+    for name, amount in result.resources.items():
+        if not 0 <= amount < _TOO_LARGE:
+            return f"Its settings make {name} negative or overflow, and the API server refuses that."
+    return ""
+
+
+def _add_devices(result: Result, inputs: Inputs, setup: Setup) -> str:
+    """Returns what stops the Node from being written, if anything does."""
+    if inputs.rdma:
+        result.resources[RDMA] = inputs.rdma * 100 * UNIT
+    if not inputs.gpus:
+        return ""
+    if inputs.gpu_labels and not inputs.node.labels:
+        return "The Node has no labels at all, so koord-manager fails when it adds the GPU labels."
+    result.resources |= inputs.gpu_resources
+    if setup.sync_gpu_shared_resource:
+        result.resources[GPU_SHARED] = inputs.gpus * 100 * UNIT
+    _keep(result, inputs, GPU_NAMES)
+    return ""
