@@ -8,6 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from koordui.sandbox.processes import write_secret
+
 
 def self_signed(folder: Path, name: str) -> tuple[Path, Path]:
     """The certificate and key files of that name, made if missing. The certificate is its own authority."""
@@ -21,14 +23,6 @@ def self_signed(folder: Path, name: str) -> tuple[Path, Path]:
         )
         write_secret(certificate_file, _certificate(key, name).public_bytes(pem))
     return certificate_file, key_file
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """Replace the file in one step, readable by its owner alone."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 def _certificate(key: ec.EllipticCurvePrivateKey, name: str) -> x509.Certificate:

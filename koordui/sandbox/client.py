@@ -2,15 +2,32 @@
 
 import base64
 import ssl
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 import urllib3
 
 from koordui.sandbox.resources import RESOURCES, Manifest
+
+T = TypeVar("T")
+_CONNECTIONS = 16
+
+
+def concurrently(action: Callable[[T], object], items: Iterable[T]) -> None:
+    """Do `action` to every item on several threads, taking items only as they are needed. Raises the first error."""
+    started: deque[Future[object]] = deque()
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        for item in items:
+            started.append(pool.submit(action, item))
+            if len(started) > 4 * _CONNECTIONS:
+                started.popleft().result()
+        for future in started:
+            future.result()
 
 
 class ApiError(OSError):
@@ -31,7 +48,7 @@ class Client:
         trust = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
         self._headers = {"Authorization": f"Bearer {token}", "User-Agent": manager}
         self._pool = urllib3.connection_from_url(
-            cluster["server"], ssl_context=trust, maxsize=32, retries=False, timeout=120
+            cluster["server"], ssl_context=trust, maxsize=_CONNECTIONS, retries=False, timeout=120
         )
 
     def request(self, method: str, path: str, body: object = None) -> Any:

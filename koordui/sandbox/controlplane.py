@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from koordui.sandbox import programs
-from koordui.sandbox.certificates import self_signed, write_secret
+from koordui.sandbox.certificates import self_signed
 from koordui.sandbox.client import Client
-from koordui.sandbox.processes import Child, Server, free_ports, private_folder
-from koordui.sandbox.resources import CUSTOM, RESOURCES, Manifest, definition, manifest
-
-KOORDINATOR_NAMESPACE = "koordinator-system"
+from koordui.sandbox.processes import Child, Server, free_ports, private_folder, write_secret
+from koordui.sandbox.resources import CUSTOM, KOORDINATOR_NAMESPACE, RESOURCES, Manifest, definition, manifest
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import stat
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -21,9 +22,9 @@ class StartError(Exception):
 class Child:
     """A command in a process group of its own. The whole group ends when it is stopped or this process dies."""
 
-    def __init__(self, command: Sequence[str | Path], log: Path | None = None, **options: Any) -> None:
+    def __init__(self, command: Sequence[str | Path], log: Path | None = None, name: str = "", **options: Any) -> None:
         """Output replaces `log`, or else goes where ours does. `options` are those of Popen."""
-        self.name, self.log = Path(command[0]).name, log
+        self.name, self.log = name or Path(command[0]).name, log
         with log.open("wb") if log else contextlib.nullcontext() as output:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
@@ -97,9 +98,13 @@ class Server:
 
     def start(self) -> None:
         """Returns once it serves. A server that runs already is started afresh."""
+        self.launch().wait_until(self.ready)
+
+    def launch(self) -> Child:
+        """Start without waiting."""
         self.stop()
         self.child = self.spawn()
-        self.child.wait_until(self.ready)
+        return self.child
 
     def stop(self) -> None:
         if self.child:
@@ -114,6 +119,17 @@ class Server:
         self.stop()
 
 
+class Program(Server):
+    """A command that needs no waiting for, and whose output goes where ours does."""
+
+    def __init__(self, name: str, command: Sequence[str | Path]) -> None:
+        super().__init__(name)
+        self.command = command
+
+    def spawn(self) -> Child:
+        return Child(self.command, name=self.name)
+
+
 def free_ports(count: int = 1) -> list[int]:
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -122,5 +138,15 @@ def free_ports(count: int = 1) -> list[int]:
 def private_folder(folder: Path) -> Path:
     """Make `folder` if need be, for its owner alone, and return its absolute path."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & stat.S_ISVTX:
+        raise StartError(f"{folder} is shared between users. Name a folder of its own, such as {folder / 'koordui'}.")
     folder.chmod(0o700)
     return folder.resolve()
+
+
+def write_secret(path: Path, content: bytes) -> None:
+    """Replace the file in one step, readable by its owner alone."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.touch(mode=0o600)
+    draft.write_bytes(content)
+    draft.replace(path)

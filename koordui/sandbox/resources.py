@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 Manifest = dict[str, Any]
+KOORDINATOR_NAMESPACE = "koordinator-system"
 
 
 class Resource(NamedTuple):

@@ -1,0 +1,5 @@
+import sys
+
+from koordui.cli import main
+
+sys.exit(main())

@@ -1,0 +1,35 @@
+"""The ``koordui`` command. Each subcommand is a module with `add_arguments` and `run`, imported only when chosen."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "demo": "Run koordui against a generated cluster on a local control plane.",
+    "up": "Run koordui against your own clusters.",
+    "token": "Print a new API token for a user.",
+    "password": "Give a user a new random password, and print it.",
+    "evaluate": "Compute quota and node figures from manifests, with no cluster.",
+}
+
+
+class CommandError(Exception):
+    """Ends a command with status 1. The message names the cause and the remedy."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="koordui", description="The console for clusters that run Koordinator.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv or ["--help"])
+    try:
+        return int(module.run(args))
+    except CommandError as error:
+        print(f"koordui: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,86 @@
+"""``koordui demo``: the whole console against a generated cluster on a local control plane."""
+
+import argparse
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import msgspec
+
+from koordui.cli import CommandError
+from koordui.cli.address import add_listen_argument
+from koordui.cli.folder import DEMO_FOLDER, DEMO_SIZE, add_folder_argument, forget
+from koordui.cli.supervisor import Supervisor, say, supervising
+from koordui.sandbox.controlplane import ControlPlane
+from koordui.sandbox.demo.fill import fill
+from koordui.sandbox.demo.size import Size
+from koordui.sandbox.processes import Program, write_secret
+
+# Left set, these would lead the demo to a real installation's database, broker or cluster.
+_FOREIGN = ("DATABASE_URL", "REDIS_URL", "KUBECONFIG", "KOORDUI_KUBECONFIG", "KOORDUI_CONTEXTS")
+_SIZES = {
+    "nodes": "10 to 5000 (default: 40)",
+    "pods": "8 to 100 a node (default: 15 a node)",
+    "quotas": "up to 10000 (default: one for every four nodes, and at least the 32 of the story)",
+    "seed": "another seed gives another cluster (default: 1)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_listen_argument(parser)
+    add_folder_argument(parser, DEMO_FOLDER)
+    sizes = parser.add_argument_group("the cluster, which is generated on the first start")
+    for name, summary in _SIZES.items():
+        sizes.add_argument(f"--{name}", type=int, metavar="N", help=summary)
+
+
+def run(args: argparse.Namespace) -> int:
+    forget(*_FOREIGN)
+    os.environ.setdefault("KOORDUI_DECORATORS", "gpu-model")
+    asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
+    with supervising(args.data_dir, args.listen) as supervisor:
+        _start_cluster(supervisor, asked)
+        # Only once, so that a later start respects an admin's choice to observe.
+        controlled = args.data_dir / "demo-was-put-in-control"
+        supervisor.prepare(*([] if controlled.exists() else ["--control"]))
+        controlled.touch()
+        supervisor.serve()
+    return 0
+
+
+def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
+    cluster, generated = supervisor.data / "demo-cluster", supervisor.data / DEMO_SIZE
+    size = _size(generated, asked)
+    if not generated.exists():
+        # Whatever is there was interrupted while it was being filled.
+        shutil.rmtree(cluster, ignore_errors=True)
+    say("Starting a local Kubernetes API server...")
+    plane = ControlPlane(cluster)
+    supervisor.keep(plane.etcd, plane.api_server)
+    plane.start()
+    if not generated.exists():
+        say(f"Generating {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
+        fill(plane.client, size)
+        write_secret(generated, msgspec.json.encode(size))
+    module = "koordui.sandbox.demo.simulator"
+    simulator = Program("simulator", [sys.executable, "-m", module, plane.kubeconfig, generated.read_text()])
+    supervisor.keep(simulator)
+    simulator.start()
+    os.environ["KOORDUI_KUBECONFIG"] = str(plane.kubeconfig)
+    say(f"For kubectl: export KUBECONFIG={plane.kubeconfig}")
+
+
+def _size(generated: Path, asked: dict[str, int]) -> Size:
+    if not generated.exists():
+        try:
+            return msgspec.convert(asked, Size)
+        except ValueError as error:
+            raise CommandError(error) from error
+    size = msgspec.json.decode(generated.read_bytes(), type=Size)
+    if differing := [f"--{name} {getattr(size, name)}" for name in asked if asked[name] != getattr(size, name)]:
+        raise CommandError(
+            f"{generated.parent} already holds a demo made with {' '.join(differing)}. "
+            "Name another folder with --data-dir, or delete that one to start afresh."
+        )
+    return size

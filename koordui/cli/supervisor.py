@@ -1,0 +1,157 @@
+"""Runs koordui's processes, restarts those that die, and stops them all together."""
+
+import contextlib
+import http.client
+import os
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from koordui import environment
+from koordui.cli import CommandError, folder
+from koordui.cli.address import Address
+from koordui.sandbox.processes import Child, Program, Server, StartError, stop
+from koordui.sandbox.redis import Redis
+
+LONGEST_BACKOFF = 30
+
+
+def commands(listen: str) -> dict[str, list[str]]:
+    """The processes of a koordui that serves on HOST:PORT, by name. They take their settings from the environment."""
+    celery = "celery --quiet -A koordui.celery"
+    worker = f"{celery} worker --without-gossip --without-mingle --without-heartbeat"
+    modules = {
+        "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads 12 --preload"
+        " --graceful-timeout 3 --no-control-socket --log-level warning",
+        "watcher": "django watch",
+        "compute": f"{worker} -Q compute -n compute@%h --pool solo",
+        "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 4",
+        "control": f"{worker} -Q control -n control@%h --pool threads --concurrency 4",
+        "beat": f"{celery} beat",
+    }
+    return {name: [sys.executable, "-m", *line.split()] for name, line in modules.items()}
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+@dataclass
+class Kept:
+    """A server that is started again when it dies, after a delay that doubles while it keeps dying."""
+
+    server: Server
+    delay: float = 0
+    started: float = 0
+    due: float = 0
+
+    def tend(self, now: float) -> None:
+        if self.server.running:
+            return
+        if child := self.server.child:
+            steady = now - self.started > LONGEST_BACKOFF
+            self.delay = 0.5 if steady else min(2 * self.delay, LONGEST_BACKOFF)
+            self.due = now + self.delay
+            self.server.stop()
+            status = child.process.returncode
+            cause = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            print(f"koordui: {self.server.name} {cause}; restarting it in {self.delay:g} s.", file=sys.stderr)
+        elif now >= self.due:
+            self.started = now
+            self.server.launch()
+
+
+class Supervisor:
+    def __init__(self, data: Path, address: Address) -> None:
+        self.data, self.address = data, address
+        self._foundations: list[Server] = []
+        self._programs: list[Server] = []
+
+    def keep(self, *servers: Server) -> None:
+        """Look after servers that koordui's processes rely on. They are stopped last, in reverse order."""
+        self._foundations += servers
+
+    def prepare(self, *options: str) -> None:
+        """Start Redis unless there is one, bring the database up to date, and check the clusters."""
+        if not environment.text("REDIS_URL"):
+            redis = Redis(self.data)
+            self.keep(redis)
+            redis.start()
+            os.environ["REDIS_URL"] = redis.url
+        # In a process of its own, so that this one never holds Django in memory.
+        child = Child([sys.executable, "-m", "koordui.cli.prepare", *options])
+        try:
+            if child.process.wait():
+                raise CommandError("Not started.")
+        finally:
+            child.kill()
+
+    def serve(self) -> NoReturn:
+        self._programs = [Program(name, command) for name, command in commands(str(self.address)).items()]
+        web, *_ = [program.launch() for program in self._programs]
+        web.wait_until(self._answers)
+        self._announce()
+        kept = [Kept(server) for server in self._foundations + self._programs]
+        while True:
+            time.sleep(0.25)
+            for server in kept:
+                server.tend(time.monotonic())
+
+    def stop(self) -> None:
+        stop(program.child for program in self._programs if program.child)
+        for server in reversed(self._foundations):
+            server.stop()
+
+    def _answers(self) -> bool:
+        with contextlib.closing(http.client.HTTPConnection(self.address.local, timeout=5)) as connection:
+            connection.request("GET", "/healthz")
+            return bool(connection.getresponse().read())
+
+    def _announce(self) -> None:
+        program = sys.argv[0] if Path(sys.argv[0]).name == "koordui" else f"{sys.executable} -m koordui"
+        arguments = f"admin --data-dir {shlex.quote(str(self.data))}"
+        url = environment.text("KOORDUI_URL", f"http://{self.address.local}/")
+        unshown = self.data / folder.UNSHOWN_PASSWORD
+        if unshown.exists():
+            password = f"Password:   {unshown.read_text()}\n              It is shown only this once."
+        else:
+            password = f"Locked out? {program} password {arguments}"
+        say(
+            f"\nkoordui is serving at {url}\n\n"
+            f"  User:       admin\n"
+            f"  {password}\n"
+            f"  API token:  {program} token {arguments}\n\n"
+            "Ctrl-C stops it."
+        )
+        unshown.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
+    """Hold the data folder for the block, which SIGINT and SIGTERM end quietly, and then stop all that was started."""
+    _on_stop_signals(signal.default_int_handler)
+    try:
+        with folder.locked(data):
+            supervisor = Supervisor(data, listen.checked())
+            folder.use(data)
+            os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
+            try:
+                yield supervisor
+            finally:
+                # A second signal ends this process at once, and with it every child.
+                _on_stop_signals(signal.SIG_DFL)
+                supervisor.stop()
+    except KeyboardInterrupt:
+        pass
+    except StartError as error:
+        raise CommandError(error) from error
+
+
+def _on_stop_signals(handler: "signal._HANDLER") -> None:
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, handler)

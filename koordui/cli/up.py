@@ -1,0 +1,39 @@
+"""``koordui up``: the whole console against the user's own clusters."""
+
+import argparse
+import os
+from pathlib import Path
+
+from koordui.cli import CommandError
+from koordui.cli.address import add_listen_argument
+from koordui.cli.folder import add_folder_argument
+from koordui.cli.supervisor import supervising
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kubeconfig",
+        type=lambda text: Path(text).expanduser().absolute(),
+        metavar="FILE",
+        help="default: $KUBECONFIG, ~/.kube/config, or the service account of the pod",
+    )
+    parser.add_argument(
+        "--context", action="append", metavar="NAME", help="a context to serve; repeatable (default: the current one)"
+    )
+    add_listen_argument(parser)
+    add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.kubeconfig:
+        if not args.kubeconfig.is_file():
+            raise CommandError(
+                f"There is no kubeconfig file at {args.kubeconfig}. Check the path given to --kubeconfig."
+            )
+        os.environ["KOORDUI_KUBECONFIG"] = str(args.kubeconfig)
+    if args.context:
+        os.environ["KOORDUI_CONTEXTS"] = ",".join(args.context)
+    with supervising(args.data_dir, args.listen) as supervisor:
+        supervisor.prepare()
+        supervisor.serve()
+    return 0

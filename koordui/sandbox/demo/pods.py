@@ -1,0 +1,124 @@
+"""Pod manifests, with the bulk of real ones: environment, probes, volumes and a full status."""
+
+import hashlib
+import uuid
+
+from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
+from koordui.core.resources import spell_list
+from koordui.sandbox.demo import teams
+from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, MID, PROD, Job, Machine
+from koordui.sandbox.demo.nodes import GPU_MODEL, address, card, compact, timestamp
+from koordui.sandbox.resources import Manifest, manifest
+from quotas.engine.records import DEFAULT
+
+_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500}
+_GANG = "gang.scheduling.koordinator.sh/"
+_ENVIRONMENT = [
+    {"name": name, "value": value}
+    for name, value in {
+        "LOG_LEVEL": "info",
+        "LOG_FORMAT": "json",
+        "HTTP_LISTEN_ADDRESS": "0.0.0.0:8080",
+        "CONFIG_PATH": "/etc/service/config.yaml",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "http://collector.observability.svc.cluster.local:4317",
+        "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+        "OTEL_RESOURCE_ATTRIBUTES": "deployment.environment=production,k8s.cluster.name=demo",
+        "FEATURE_FLAGS_URL": "http://flags.platform.svc.cluster.local/api/v1/evaluate",
+        "MESSAGE_BROKERS": ",".join(f"broker-{i}.streaming.svc.cluster.local:9092" for i in range(3)),
+        "SHUTDOWN_GRACE_SECONDS": "25",
+    }.items()
+] + [
+    {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+    for name, path in {"POD_NAME": "metadata.name", "POD_IP": "status.podIP", "NODE_NAME": "spec.nodeName"}.items()
+]
+_CONTAINER = {
+    "args": ["--config=/etc/service/config.yaml", "--metrics-address=:9090"],
+    "env": _ENVIRONMENT,
+    "ports": [{"name": "http", "containerPort": 8080}, {"name": "metrics", "containerPort": 9090}],
+    "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "initialDelaySeconds": 10},
+    "readinessProbe": {"httpGet": {"path": "/readyz", "port": "http"}, "periodSeconds": 5},
+    "securityContext": {"runAsNonRoot": True, "allowPrivilegeEscalation": False, "readOnlyRootFilesystem": True},
+    "volumeMounts": [{"name": "config", "mountPath": "/etc/service"}, {"name": "scratch", "mountPath": "/tmp"}],
+}
+
+
+def running_pod(job: Job, machine: Machine, now: float) -> Manifest:
+    pod = pod_manifest(job, machine.name)
+    if job.cards:
+        cards = [{"minor": minor, "resources": card(machine.pool)} for minor in job.cards]
+        pod["metadata"]["annotations"]["scheduling.koordinator.sh/device-allocated"] = compact({"gpu": cards})
+    started = timestamp(now - 600 - job.serial * 7919 % 500_000)
+    image, digest = pod["spec"]["containers"][0]["image"], hashlib.sha256(job.name.encode()).hexdigest()
+    container = {
+        "name": job.app,
+        "image": image,
+        "imageID": f"{image}@sha256:{digest}",
+        "containerID": f"containerd://{digest[::-1]}",
+        "ready": True,
+        "restartCount": 0,
+        "state": {"running": {"startedAt": started}},
+    }
+    conditions = ("PodScheduled", "Initialized", "ContainersReady", "Ready")
+    pod["status"] = {
+        "phase": "Running",
+        "hostIP": address(machine),
+        "startTime": started,
+        "conditions": [{"type": name, "status": "True", "lastTransitionTime": started} for name in conditions],
+        "containerStatuses": [container],
+    }
+    return pod
+
+
+def pending_pod(job: Job, message: str, now: float) -> Manifest:
+    pod = pod_manifest(job)
+    if job.team.name == teams.GANG:
+        gang = {"name": job.app, "min-available": GANG_MEMBERS, "total-number": GANG_MEMBERS, "mode": "Strict"}
+        pod["metadata"]["annotations"] |= {_GANG + key: str(value) for key, value in gang.items()}
+    if job.team.name == teams.WAITS_FOR_VOLUME:
+        pod["spec"]["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": job.app}})
+    refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
+    pod["status"] = {"phase": "Pending", "conditions": [refusal | {"lastTransitionTime": timestamp(now)}]}
+    return pod
+
+
+def _labels(job: Job) -> dict[str, str]:
+    labels = {
+        "app.kubernetes.io/name": job.app,
+        "app.kubernetes.io/part-of": job.team.name,
+        "koordinator.sh/priority-class": job.priority_class,
+        "koordinator.sh/qosClass": "BE" if job.priority_class == BATCH else "LS",
+    }
+    if job.team.labels_pods and job.team.name != DEFAULT:
+        labels[QUOTA_LABEL] = job.team.name
+    if job.team.name in teams.NON_PREEMPTIBLE:
+        labels[PREEMPTIBLE_LABEL] = "false"
+    return labels
+
+
+def pod_manifest(job: Job, node: str = "") -> Manifest:
+    """Without a status."""
+    workload, request = job.name.rpartition("-")[0], spell_list(job.request)
+    # The API server wants a limit equal to the request for every extended resource.
+    limits = {name: quantity for name, quantity in request.items() if name != "cpu"}
+    container = {
+        "name": job.app,
+        "image": f"images.example/{job.team.name}/{job.app}:2.14.0",
+        "resources": {"requests": request, "limits": limits},
+    }
+    spec = {
+        "nodeName": node,
+        "schedulerName": "koord-scheduler",
+        "priority": _PRIORITIES[job.priority_class],
+        "priorityClassName": job.priority_class,
+        "nodeSelector": {GPU_MODEL: job.gpu_model} if job.cards else {},
+        "containers": [container | _CONTAINER],
+        "volumes": [{"name": "config", "configMap": {"name": workload}}, {"name": "scratch", "emptyDir": {}}],
+    }
+    annotations = {"prometheus.io/scrape": "true", "prometheus.io/port": "9090"}
+    pod = manifest("Pod", job.name, job.team.namespace, _labels(job), annotations, spec=spec)
+    api, kind = ("batch/v1", "Job") if job.cards or job.priority_class == BATCH else ("apps/v1", "ReplicaSet")
+    uid = str(uuid.uuid5(uuid.NAMESPACE_URL, workload))
+    pod["metadata"]["ownerReferences"] = [
+        {"apiVersion": api, "kind": kind, "name": workload, "uid": uid, "controller": True}
+    ]
+    return pod

@@ -1,0 +1,137 @@
+"""Quotas sized from the pods that were laid out, so that the story holds at every size and seed."""
+
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from koordui.core.quantity import UNIT
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, mask, spell_list, total
+from koordui.core.setup import BIG
+from koordui.sandbox.demo import teams
+from koordui.sandbox.demo.layout import CARDS, GANG_CARDS, GI, Job, Layout
+from koordui.sandbox.demo.nodes import compact
+from koordui.sandbox.demo.teams import Team
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, Manifest, manifest
+from quotas.engine import records
+from quotas.engine.records import DEFAULT, ROOT, SYSTEM
+
+_STEPS = {"cpu": UNIT, "memory": 4 * GI, CARDS: UNIT, BATCH_CPU: 1000 * UNIT, BATCH_MEMORY: 4 * GI}
+_EXTRA_KEYS = {"research": (CARDS,), "product": (CARDS,), "data": (BATCH_CPU, BATCH_MEMORY)}
+_GANG_ROOM = 2
+"""How many of the gang's pods its quota has room for."""
+
+
+@dataclass
+class Share:
+    """One team's figures."""
+
+    used: Resources = field(default_factory=dict)
+    pending: Resources = field(default_factory=dict)
+    min: Resources = field(default_factory=dict)
+    max: Resources = field(default_factory=dict)
+    cards: Counter[str] = field(default_factory=Counter)
+    """Its budget of each GPU model."""
+
+
+def _scaled(resources: Resources, factor: float) -> Resources:
+    return {name: math.ceil(amount * factor / _STEPS[name]) * _STEPS[name] for name, amount in resources.items()}
+
+
+class Quotas:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.shares: dict[str, Share] = defaultdict(Share)
+        self._random = random.Random(layout.size.seed)
+        for job in layout.running():
+            add_to(self.shares[job.team.name].used, job.request)
+            if job.cards:
+                self.shares[job.team.name].cards[job.gpu_model] += len(job.cards)
+        for job in layout.pending:
+            add_to(self.shares[job.team.name].pending, job.request)
+        keys: dict[str, tuple[str, ...]] = {ROOT: ("cpu", "memory")}
+        for team in layout.teams:
+            keys[team.name] = keys[team.parent] + _EXTRA_KEYS.get(team.name, ())
+            if not team.is_parent:
+                self._size_leaf(self.shares[team.name], keys[team.name])
+        self._tell_story()
+        for team in reversed(layout.teams):
+            share, parent = self.shares[team.name], self.shares[team.parent]
+            add_to(parent.min, share.min)
+            add_to(parent.max, share.max)
+            parent.cards += share.cards
+
+    def _size_leaf(self, share: Share, keys: tuple[str, ...]) -> None:
+        share.used = {name: share.used.get(name, 0) for name in keys}
+        request = mask(total((share.used, share.pending)), keys)
+        # Whole cards are guaranteed exactly, since sharing them out can lose one to the scheduler's rounding.
+        share.min = request | _scaled(mask(request, ("cpu", "memory")), self._random.uniform(1.02, 1.2))
+        share.max = total((_scaled(share.min, self._random.choice((1.5, 2))), mask(_STEPS, ("cpu", "memory"))))
+        share.cards.update(dict.fromkeys(share.cards, 2))
+
+    def _tell_story(self) -> None:
+        borrower, lender = self.shares[teams.BORROWER], self.shares[teams.LENDER]
+        for name in "cpu", "memory":
+            loan = borrower.min[name] - borrower.used[name] // (2 * _STEPS[name]) * _STEPS[name]
+            borrower.min[name] -= loan
+            lender.min[name] += loan
+            lender.max[name] += loan
+
+        over = self.shares[teams.OVER_LIMIT]
+        over.max["cpu"] = int(over.used["cpu"] * 0.8) // UNIT * UNIT or over.used["cpu"] // 2
+        over.min["cpu"] = over.max["cpu"] // (2 * UNIT) * UNIT
+
+        gang = self.shares[teams.GANG]
+        gang.min[CARDS] = gang.max[CARDS] = gang.used[CARDS] + _GANG_ROOM * GANG_CARDS * UNIT
+        gang.cards["H100"] = gang.max[CARDS] // UNIT
+
+        beyond = self.shares[teams.BEYOND_MIN]
+        beyond.min["cpu"] = (beyond.used["cpu"] // UNIT + 2) * UNIT
+
+    def manifests(self) -> Iterator[Manifest]:
+        """Parents first."""
+        labels = {records.IS_PARENT: "true", records.ALLOW_LENT: "false", records.PARENT: ""}
+        yield manifest("ElasticQuota", ROOT, KOORDINATOR_NAMESPACE, labels, spec={})
+        for name in SYSTEM, DEFAULT:
+            yield manifest("ElasticQuota", name, KOORDINATOR_NAMESPACE, spec={"max": {"cpu": BIG, "memory": BIG}})
+        yield from map(self._manifest, self.layout.teams)
+
+    def _manifest(self, team: Team) -> Manifest:
+        share = self.shares[team.name]
+        spec = {"min": spell_list(share.min), "max": spell_list(share.max)}
+        labels = {records.PARENT: team.parent, records.IS_PARENT: compact(team.is_parent)}
+        annotations = {records.SHARED_WEIGHT: compact(spec["max"])}
+        if team.name == teams.KEEPS_ITS_MIN:
+            labels[records.ALLOW_LENT] = "false"
+        if team.name == teams.BORROWER:
+            annotations[records.NAMESPACES] = compact([teams.BORROWER_STAGING])
+        if share.cards:
+            annotations[records.BUDGETS] = compact({model: str(share.cards[model]) for model in sorted(share.cards)})
+        return manifest("ElasticQuota", team.name, team.namespace, labels, annotations, spec=spec)
+
+    def refusal(self, job: Job) -> str:
+        """What the scheduler said about one of the pending jobs."""
+        name, share = job.team.name, self.shares[job.team.name]
+        if name == teams.WAITS_FOR_VOLUME:
+            reason = "pod has unbound immediate PersistentVolumeClaims"
+        elif name == teams.BEYOND_MIN:
+            figures = f"min: {_listed(share.min)}, nonPreemptibleUsed: {_listed(share.used)}"
+            reason = _insufficient("non-preemptible quotas", job, figures, "cpu")
+        else:
+            # The members of the gang that fit count as used while the scheduler tries the next.
+            used = total([share.used, *[job.request] * (_GANG_ROOM if job.cards else 0)])
+            request = total((share.used, share.pending))
+            runtime = {key: min(request[key], limit) for key, limit in share.max.items()}
+            figures = f"runtime: {_listed(runtime)}, used: {_listed(used)}"
+            reason = _insufficient("quotas", job, figures, CARDS if job.cards else "cpu")
+        return f"0/{self.layout.size.nodes} nodes are available: {reason}."
+
+
+def _listed(resources: Resources) -> str:
+    return ",".join(f"{name}:{quantity}" for name, quantity in spell_list(resources).items())
+
+
+def _insufficient(what: str, job: Job, figures: str, key: str) -> str:
+    request = f"pod's request: {_listed(job.request)}"
+    return f"Insufficient {what}, quotaName: {job.team.name}, {figures}, {request}, exceedDimensions: [{key}]"

@@ -1,0 +1,86 @@
+"""The organisation: departments, groups and teams, and the parts that some teams play."""
+
+from typing import NamedTuple
+
+from quotas.engine.records import BUILT_IN, ROOT
+
+DEPARTMENTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "research": {
+        "foundation-models": ("llm-pretraining", "llm-finetuning", "model-evaluation"),
+        "perception": ("vision", "speech"),
+    },
+    "product": {
+        "search": ("search-ranking", "search-indexing"),
+        "commerce": ("checkout", "recommendations"),
+    },
+    "data": {
+        "analytics": ("reporting", "experimentation"),
+        "pipelines": ("nightly-etl", "streaming"),
+    },
+    "platform": {
+        "infrastructure": ("observability", "ci-runners"),
+        "security": ("identity", "threat-detection"),
+    },
+}
+BORROWER, LENDER = "search-ranking", "search-indexing"
+BORROWER_STAGING = "search-staging"
+OVER_LIMIT = "ci-runners"
+GANG = "llm-pretraining"
+BEYOND_MIN = "checkout"
+KEEPS_ITS_MIN = "identity"
+NON_PREEMPTIBLE = (BEYOND_MIN, KEEPS_ITS_MIN)
+WAITS_FOR_VOLUME = "reporting"
+BATCH_TEAM, MID_TEAM = "nightly-etl", "streaming"
+GPU_TEAMS = {
+    "H100": (GANG, "llm-finetuning"),
+    "A100": ("llm-finetuning", "vision", "model-evaluation"),
+    "L4": ("speech", "recommendations", "vision"),
+}
+
+_AREAS = ("billing", "maps", "mail", "video", "ads", "support", "fraud", "mobile", "logistics", "growth", "docs")
+_CRAFTS = ("api", "backend", "insights", "tooling", "storage", "edge", "sync")
+_TREES, _FAN_OUT, _SHARED_NAMESPACES = 4, 3, 100
+
+
+class Team(NamedTuple):
+    """The owner of one quota, at any level."""
+
+    name: str
+    parent: str
+    namespace: str
+    """Of its quota and its pods."""
+    is_parent: bool = False
+
+    @property
+    def labels_pods(self) -> bool:
+        """A quota that lives in the namespace of its own name gets that namespace's pods with no label."""
+        return self.namespace != self.name
+
+
+def _story() -> list[Team]:
+    teams = []
+    for department, groups in DEPARTMENTS.items():
+        teams.append(Team(department, ROOT, department, is_parent=True))
+        for group, names in groups.items():
+            teams.append(Team(group, department, department, is_parent=True))
+            teams += [Team(name, group, "training" if group == "foundation-models" else name) for name in names]
+    return teams
+
+
+STORY = _story()
+STORY_QUOTAS = len(STORY) + len(BUILT_IN)
+
+
+def organisation(quotas: int, deep: bool) -> list[Team]:
+    """The teams of the story, and enough others to make that many quotas. Parents come first."""
+    count = quotas - STORY_QUOTAS
+    names = [f"{_AREAS[i % len(_AREAS)]}-{_CRAFTS[i % len(_CRAFTS)]}-{i + 1}" for i in range(count)]
+    return STORY + [
+        Team(
+            name,
+            parent=names[(i - _TREES) // _FAN_OUT] if deep and i >= _TREES else ROOT,
+            namespace=f"tenant-{i % _SHARED_NAMESPACES + 1}",
+            is_parent=deep and _TREES + i * _FAN_OUT < count,
+        )
+        for i, name in enumerate(names)
+    ]

@@ -1,0 +1,38 @@
+"""The figures that koord-scheduler writes on each quota."""
+
+from collections.abc import Iterator
+
+from koordui.core.nodes import NODE
+from koordui.core.pods import POD
+from koordui.core.resources import spell_list
+from koordui.core.setup import Setup
+from koordui.sandbox.demo.layout import Layout
+from koordui.sandbox.demo.nodes import compact, node
+from koordui.sandbox.demo.pods import pod_manifest
+from koordui.sandbox.resources import Manifest
+from quotas.engine.figures import compute_from
+from quotas.engine.records import ELASTIC_QUOTA
+
+_FIGURES = (
+    "runtime",
+    "request",
+    "child_request",
+    "guaranteed",
+    "allocated",
+    "non_preemptible_request",
+    "non_preemptible_used",
+)
+
+
+def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator[Manifest]:
+    running = (pod_manifest(job, machine.name) for machine in layout.machines for job in machine.jobs)
+    pods = (POD.read(pod) for group in (running, map(pod_manifest, layout.pending)) for pod in group)
+    nodes = (NODE.read(node(machine, now)) for machine in layout.machines)
+    state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, Setup(), now)
+    for quota in quotas:
+        figures = state.figures[quota["metadata"]["name"]]
+        annotations = quota["metadata"].setdefault("annotations", {})
+        for name in _FIGURES:
+            key = "quota.scheduling.koordinator.sh/" + name.replace("_", "-")
+            annotations[key] = compact(spell_list(getattr(figures, name)))
+        yield quota | {"status": {"used": spell_list(figures.used)}}
