@@ -26,8 +26,8 @@ class Plan(Struct, frozen=True):
     """Each quota that differs afterwards, with the webhook's defaults filled in."""
     steps: list[Step]
     """The requests to send, in order. A quota can have several, and so can an unedited one below a quota that moves."""
-    quotas: dict[str, Quota]
-    """The final state, by name."""
+    quotas: list[Quota]
+    """The final state."""
 
 
 def same_spec(left: Spec, right: Spec) -> bool:
@@ -55,7 +55,9 @@ def plan_change(quotas: Iterable[Quota], change: Change, occupied: Occupied, set
     errors += (problem for twin in twins for problem in rules.deletion(twin))
     if errors:
         raise Invalid(sorted(dict.fromkeys(errors), key=lambda problem: problem.object))
-    final = dict(topology.quotas)
+    final = list(topology.quotas.values())
+    for name, namesakes in topology.twins.items():
+        final += (quota for quota in namesakes if quota.namespace != topology.quotas[name].namespace)
     for edit in edits:
         topology.put(edit.name, edit.before)
 
@@ -87,7 +89,7 @@ def _deletions(topology: Topology, change: Change, errors: list[Problem]) -> tup
         elif len(namesakes) > 1:
             twins[name] = found[0]
             topology.twins[name] = [quota for quota in namesakes if quota is not found[0]]
-            topology.put(name, topology.twins[name][0])
+            topology.put(name, min(topology.twins[name], key=lambda quota: quota.namespace))
         else:
             deleted[name] = found[0]
     return deleted, list(twins.values())

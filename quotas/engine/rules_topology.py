@@ -34,7 +34,7 @@ class Family:
 
 
 class Topology:
-    """A mutable index by name. Of quotas that share a name, `quotas` has one and `twins` has all."""
+    """A mutable index by name. Of quotas that share a name, `quotas` has the first by namespace and `twins` has all."""
 
     def __init__(self, quotas: Iterable[Quota]) -> None:
         self.quotas: dict[str, Quota] = {}
@@ -46,7 +46,7 @@ class Topology:
         for quota in quotas:
             if first := self.quotas.get(quota.name):
                 self.twins.setdefault(quota.name, [first]).append(quota)
-            else:
+            if first is None or quota.namespace < first.namespace:
                 self.put(quota.name, quota)
 
     def put(self, name: str, quota: Quota | None) -> Quota | None:

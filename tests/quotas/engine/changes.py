@@ -43,7 +43,7 @@ def refusal(specs, name, spec, setup=PLAIN, occupied=NO_PODS):
 def planned(specs, change, setup=PLAIN, occupied=NO_PODS):
     """The steps of a change, after checking that each passes, that none parks a quota, and where they end."""
     plan = plan_change(stored(specs), change, occupied, setup)
-    final = {name: quota.spec for name, quota in plan.quotas.items()}
+    final = {quota.name: quota.spec for quota in plan.quotas}
     state = dict(specs)
     for step in plan.steps:
         assert state.get(step.name) == step.before

@@ -150,14 +150,14 @@ def test_a_sound_tree_has_no_defects():
 )
 def test_a_defect_is_named_and_repairable(quotas, found, repair):
     assert [(problem.code, problem.object) for problem in defects(quotas, PLAIN)] == found
-    assert defects(plan_change(quotas, repair, NO_PODS, PLAIN).quotas.values(), PLAIN) == []
+    assert defects(plan_change(quotas, repair, NO_PODS, PLAIN).quotas, PLAIN) == []
 
 
 def test_of_two_namesakes_the_one_named_by_namespace_is_deleted():
     quotas = stored({"a": leaf()}) + stored({"a": leaf(namespace="other")})
     plan = plan_change(quotas, {"quotas/a": None}, NO_PODS, PLAIN)
     assert [(step.before.namespace, step.after) for step in plan.steps] == [("quotas", None)]
-    assert plan.quotas["a"].namespace == "other"
+    assert [quota.namespace for quota in plan.quotas] == ["other"]
     with pytest.raises(Invalid, match="name it with its namespace"):
         plan_change(quotas, {"a": None}, NO_PODS, PLAIN)
 

@@ -1,0 +1,194 @@
+"""Manifests from the bytes of a file, as kubectl prints them and as people keep them in git."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from koordui.core.kinds import Kind, R, Wire
+from koordui.core.manifests_yaml import MAX_DEPTH, RESOURCE_LISTS, TOO_DEEP, YamlError, documents
+from koordui.core.problems import Invalid, Problem
+from koordui.core.quantity import QuantityError, parse
+
+MAX_FILE_BYTES = 1024 * 2**20
+MAX_UPLOAD_BYTES = 8 * 2**20
+
+
+class _Identity(Wire):
+    name: str | int | None = None
+    generate_name: str | None = None
+
+
+class _Header(Wire):
+    kind: str | None = None
+    api_version: str | None = None
+    metadata: _Identity | None = None
+    items: Raw = field(default_factory=Raw)
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """One object, still as JSON: reading it into a record skips the fields that koordui has no use for."""
+
+    source: str
+    position: str
+    """Such as ``document 2, item 14``."""
+    kind: str
+    api_version: str
+    name: str
+    json: Raw
+
+    def is_a(self, kind: Kind[Any]) -> bool:
+        """Any version will do, but not a kind of the same name in another API group."""
+        group = self.api_version.rpartition("/")[0]
+        return self.kind == kind.name and (not self.api_version or group == kind.api_version.rpartition("/")[0])
+
+    def content(self) -> dict[str, Any]:
+        """The whole object, without nulls and with scalars as text. Raises Invalid."""
+        try:
+            content: dict[str, Any] = _as_text(_EXACT.decode(self.json), 1)
+        except (ValueError, RecursionError) as error:
+            raise Invalid([self.problem("unreadable", "", _reason(error))]) from None
+        return content
+
+    def read(self, kind: Kind[R]) -> R:
+        """Raises Invalid."""
+        if not self.name:
+            raise Invalid([self.problem("missing_name", "metadata.name", "The object has no name.")])
+        try:
+            return kind.slim(msgspec.json.decode(self.json, type=kind.wire, strict=False))
+        except (ValueError, RecursionError):
+            # Nulls and unquoted labels get here, as do real faults, which only the whole object can locate.
+            content = self.content()
+        try:
+            return kind.read(content)
+        except ValueError as error:
+            raise self.invalid(error) from None
+
+    def invalid(self, error: ValueError) -> Invalid:
+        """Locates the faults behind an error that reading this object's content gave."""
+        message, _, path = str(error).partition(" - at `$.")
+        faults = list(_faults(self.content(), "")) or [("invalid_field", path.rstrip("`"), f"{message.rstrip('.')}.")]
+        return Invalid(self.problem(*fault) for fault in faults)
+
+    def problem(self, code: str, path: str, message: str) -> Problem:
+        place = f"{self.source}, {self.position} ({f'{self.kind} {self.name}'.strip()[:320]})"
+        return Problem(code, self.source, path, f"{place}: {path}: {message}" if path else f"{place}: {message}")
+
+
+def read_manifests(data: bytes, source: str, max_bytes: int, *, skip_others: bool = False) -> list[Manifest]:
+    """Every object in YAML or JSON, with lists flattened. `source` names the input in messages. Raises Invalid.
+
+    `skip_others` passes over documents that are nothing like a manifest, such as a chart's values in a folder.
+    """
+    if len(data) > max_bytes:
+        raise too_large(source, max_bytes)
+    reader = _Reader(source, skip_others)
+    try:
+        for number, document in enumerate(_documents(data), 1):
+            reader.add(document, f"document {number}", _Header(), 1)
+    except (YamlError, RecursionError) as error:
+        separator = ", " if str(error).startswith("line ") else ": "
+        reader.problems.append(Problem("unreadable", source, "", f"{source}{separator}{_reason(error)}"))
+    if reader.problems:
+        raise Invalid(reader.problems)
+    return reader.manifests
+
+
+def too_large(source: str, max_bytes: int) -> Invalid:
+    message = f"{source} is larger than the limit of {max_bytes / 2**20:g} MiB. Split it into several."
+    return Invalid([Problem("too_large", source, "", message)])
+
+
+_EXACT = msgspec.json.Decoder(float_hook=str)
+_HEADER: msgspec.json.Decoder[_Header | list[Raw] | None] = msgspec.json.Decoder(_Header | list[Raw] | None)
+_ITEMS = msgspec.json.Decoder(list[Raw] | None)
+_MAX_PROBLEMS = 100
+
+
+def _reason(error: Exception) -> str:
+    return TOO_DEEP if isinstance(error, RecursionError) else str(error)
+
+
+def _documents(data: bytes) -> Iterator[Raw]:
+    try:
+        yield msgspec.json.decode(data, type=Raw)
+    except msgspec.DecodeError:
+        yield from (Raw(msgspec.json.encode(document)) for document in documents(data))
+
+
+class _Reader(Struct):
+    source: str
+    skip_others: bool
+    manifests: list[Manifest] = []
+    problems: list[Problem] = []
+
+    def add(self, raw: Raw, position: str, outer: _Header, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        try:
+            header = _HEADER.decode(raw)
+            if header is None:
+                return
+            if isinstance(header, list):
+                items, header = header, _Header()
+            elif (header.kind or "").endswith("List") and header.items:
+                items = _ITEMS.decode(header.items) or []
+            else:
+                self.add_object(raw, position, header, outer)
+                return
+        except ValueError as error:
+            if not self.skip_others or b'"kind"' in bytes(raw):
+                self.refuse(position, f"This is not a Kubernetes object: {str(error).replace('$.', '')}.")
+            return
+        for number, item in enumerate(items, 1):
+            if len(self.problems) < _MAX_PROBLEMS:
+                self.add(item, f"{position}, item {number}", header, depth + 1)
+
+    def add_object(self, raw: Raw, position: str, header: _Header, outer: _Header) -> None:
+        # The items of a typed list, such as a PodList, do not repeat their kind.
+        kind = header.kind or (outer.kind or "").removesuffix("List")
+        api_version = header.api_version or ("" if header.kind else outer.api_version) or ""
+        identity = header.metadata or _Identity()
+        if kind:
+            name = str(identity.name or identity.generate_name or "")
+            self.manifests.append(Manifest(self.source, position, kind, api_version, name, raw))
+        elif header.metadata or not (self.skip_others or bytes(raw) == b"{}"):
+            self.refuse(position, "The object has no kind. Add a line such as kind: ElasticQuota.")
+
+    def refuse(self, position: str, message: str) -> None:
+        if len(self.problems) < _MAX_PROBLEMS:
+            self.problems.append(Problem("not_a_manifest", self.source, "", f"{self.source}, {position}: {message}"))
+
+
+def _as_text(value: Any, depth: int) -> Any:
+    if isinstance(value, dict | list) and depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        return {key: _as_text(item, depth + 1) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_text(item, depth + 1) for item in value if item is not None]
+    return value if isinstance(value, str) else str(value).lower()
+
+
+def _faults(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
+    """Code, path and message for each value that should be a quantity or text, and is not."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _faults(item, f"{path}[{index}]")
+    if not isinstance(value, dict):
+        return
+    holder = path.rpartition(".")[2]
+    for key, item in value.items():
+        here = f"{path}.{key}" if path else key
+        if holder in RESOURCE_LISTS:
+            try:
+                parse(str(item))
+            except QuantityError as error:
+                yield "invalid_quantity", here, str(error)
+        elif holder in ("labels", "annotations", "data") and not isinstance(item, str):
+            yield "invalid_field", here, f"This must be text. Quote it: '{msgspec.json.encode(item).decode()[:200]}'."
+        else:
+            yield from _faults(item, here)

@@ -1,0 +1,139 @@
+"""YAML documents as plain data, within limits on nesting and on what aliases expand to.
+
+Scalars stay text, so ``0.1`` and a twenty-digit label keep every digit; the reader of each field knows its type.
+Nulls are dropped, as ``kubectl apply`` drops them.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+MAX_DEPTH = 100
+MAX_ALIASED_VALUES = 1_000_000
+MAX_ALIASED_CHARACTERS = 16 * 2**20
+TOO_DEEP = f"The document is nested too deeply. The limit is {MAX_DEPTH} levels."
+RESOURCE_LISTS = frozenset({"min", "max", "used", "requests", "limits", "overhead", "allocatable", "capacity"})
+
+_PLAIN: dict[str, str | None] = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+_PLAIN |= dict.fromkeys(("", "~", "null", "Null", "NULL"))
+_OCTAL = re.compile(r"0+[1-7][0-7]{1,20}")
+
+
+class YamlError(ValueError):
+    """The message starts with the line, where there is one."""
+
+
+def documents(data: bytes) -> Iterator[Any]:
+    """Each document, None if it is empty. The parser tells the encoding from the bytes. Raises YamlError."""
+    try:
+        yield from _Builder(data).documents()
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise YamlError(f"{line}This is not valid YAML or JSON: {error.problem}. {_advice(error)}".rstrip()) from None
+    except yaml.YAMLError:
+        raise YamlError("This is not text in UTF-8, or in UTF-16 with a byte order mark. Save it as UTF-8.") from None
+
+
+def _advice(error: yaml.MarkedYAMLError) -> str:
+    if "nesting" in str(error.problem):
+        return TOO_DEEP
+    if "document start" in str(error.problem):
+        return "Put a line with --- between documents."
+    return "Indent with spaces, not tabs." if re.search(r"\btab\b|cannot start any", str(error.problem)) else ""
+
+
+def _fault(event: Any, message: str) -> YamlError:
+    return YamlError(f"line {event.start_mark.line + 1}: {message}")
+
+
+class _Builder:
+    """Builds from events and not with a loader, which would compose the whole input before any limit could apply."""
+
+    def __init__(self, data: bytes) -> None:
+        self.next: Any = yaml.CSafeLoader(data).get_event
+        self.anchors: dict[str, tuple[Any, int, int, int]] = {}
+        self.values = self.characters = self.deepest = 0
+        self.aliased_values = self.aliased_characters = 0
+
+    def documents(self) -> Iterator[Any]:
+        while event := self.next():
+            if type(event) is yaml.DocumentStartEvent:
+                self.anchors.clear()
+                yield self.value(self.next(), 1, "")
+
+    def value(self, event: Any, depth: int, field: str) -> Any:
+        if type(event) is yaml.AliasEvent:
+            return self.alias(event, depth)
+        if not event.anchor:
+            return self.node(event, depth, field)
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = depth
+        value = self.node(event, depth, field)
+        self.anchors[event.anchor] = value, self.values - values, self.characters - characters, self.deepest - depth
+        self.deepest = max(self.deepest, deepest)
+        return value
+
+    def node(self, event: Any, depth: int, field: str) -> Any:
+        self.values += 1
+        if type(event) is yaml.ScalarEvent:
+            self.characters += len(event.value)
+            return _PLAIN.get(event.value, event.value) if event.implicit[0] else event.value
+        self.descend(event, depth)
+        if type(event) is yaml.MappingStartEvent:
+            return self.mapping(depth, field)
+        items = []
+        while type(event := self.next()) is not yaml.SequenceEndEvent:
+            if (item := self.value(event, depth + 1, "")) is not None:
+                items.append(item)
+        return items
+
+    def descend(self, event: Any, depth: int) -> None:
+        if depth > self.deepest:
+            self.deepest = depth
+            if depth > MAX_DEPTH:
+                raise _fault(event, TOO_DEEP)
+
+    def mapping(self, depth: int, field: str) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        while type(event := self.next()) is not yaml.MappingEndEvent:
+            key = self.value(event, depth + 1, "")
+            if not isinstance(key, str):
+                raise _fault(event, "A key must be text. If this is a template, render it first.")
+            if key in entries:
+                raise _fault(event, f"The key {key[:80]!r} appears twice. Remove one, or put --- between documents.")
+            entries[key] = value = self.value(event := self.next(), depth + 1, key)
+            if field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent and event.implicit[0]:
+                _refuse_octal(event, value)
+        if "<<" in entries:
+            entries = _merged(event, entries.pop("<<")) | entries
+        return {key: value for key, value in entries.items() if value is not None}
+
+    def alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self.anchors:
+            raise _fault(event, f"The alias *{event.anchor[:80]} names no earlier anchor, or one that contains it.")
+        value, values, characters, height = self.anchors[event.anchor]
+        self.values += values
+        self.characters += characters
+        self.aliased_values += values
+        self.aliased_characters += characters
+        if self.aliased_values > MAX_ALIASED_VALUES or self.aliased_characters > MAX_ALIASED_CHARACTERS:
+            limit = f"{MAX_ALIASED_VALUES:,} values or {MAX_ALIASED_CHARACTERS >> 20} MiB"
+            raise _fault(event, f"The aliases expand to more than the limit of {limit}.")
+        self.descend(event, depth + height)
+        return value
+
+
+def _refuse_octal(event: Any, text: str | None) -> None:
+    if text and _OCTAL.fullmatch(text):
+        raise _fault(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
+
+
+def _merged(event: Any, sources: Any) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for source in reversed(sources) if isinstance(sources, list) else [sources]:
+        if not isinstance(source, dict):
+            raise _fault(event, "Only mappings can be merged with <<.")
+        merged |= source
+    return merged

@@ -1,0 +1,103 @@
+"""Quotas to manifests, and manifests to a change. Importing an export changes nothing."""
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any
+
+import yaml
+
+from koordui.core.manifests import Manifest
+from koordui.core.problems import Invalid, Problem
+from quotas.engine.change import same_spec
+from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec
+from quotas.engine.rules_topology import Topology
+
+_FIELDS = {"": ("apiVersion", "kind", "metadata", "spec", "status"), "spec": ("min", "max")}
+
+
+def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
+    """The object that creates a quota. It has only the fields that operators own."""
+    metadata = {"name": name, "namespace": spec.namespace, "labels": spec.labels, "annotations": spec.annotations}
+    return {
+        "apiVersion": ELASTIC_QUOTA.api_version,
+        "kind": ELASTIC_QUOTA.name,
+        "metadata": {key: value for key, value in metadata.items() if value},
+        "spec": {
+            side: dict(sorted(values.items())) for side, values in (("min", spec.min), ("max", spec.max)) if values
+        },
+    }
+
+
+def export_manifests(quotas: Iterable[Quota]) -> list[dict[str, Any]]:
+    """Parents first, so that the webhook accepts them in this order. The two quotas nobody can edit are left out."""
+    quotas = [quota for quota in quotas if quota.name not in (ROOT, SYSTEM)]
+    depths = Topology(quotas).depths(quota.name for quota in quotas)
+    quotas.sort(key=lambda quota: (depths[quota.name], quota.name, quota.namespace))
+    return [quota_manifest(quota.name, quota.spec) for quota in quotas]
+
+
+class _Dumper(yaml.CSafeDumper):
+    """Quotes all text that could be a number or a boolean: kubectl knows more spellings of those than PyYAML does."""
+
+    def text(self, value: str) -> yaml.ScalarNode:
+        risky = value[:1] in "0123456789+-." or value.lower() in ("y", "n")
+        return self.represent_scalar("tag:yaml.org,2002:str", value, style='"' if risky else None)
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
+def export_yaml(quotas: Iterable[Quota]) -> str:
+    return yaml.dump_all(export_manifests(quotas), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)
+
+
+def import_change(quotas: Iterable[Quota], manifests: Iterable[Manifest], *, prune: bool) -> dict[str, Spec | None]:
+    """The change that applies the ElasticQuotas among `manifests`, without those it would leave as they are.
+
+    `prune` also deletes every quota that the manifests lack, built-ins aside. Raises Invalid.
+    """
+    wanted = _specs(manifest for manifest in manifests if manifest.is_a(ELASTIC_QUOTA))
+    present = {(quota.namespace, quota.name): quota.spec for quota in quotas}
+    change: dict[str, Spec | None] = {}
+    for (namespace, name), spec in wanted.items():
+        if (namespace, name) in present and same_spec(present[namespace, name], spec):
+            continue
+        if change.setdefault(name, spec) is not spec:
+            message = f"The manifests have a quota named {name} in two namespaces. Names are unique across the cluster."
+            raise Invalid([Problem("duplicate_name", name, "name", message)])
+    if prune:
+        change |= {"/".join(key): None for key in present if key not in wanted and key[1] not in BUILT_IN}
+    return change
+
+
+def _specs(manifests: Iterable[Manifest]) -> dict[tuple[str, str], Spec]:
+    specs: dict[tuple[str, str], Spec] = {}
+    problems: list[Problem] = []
+    for manifest in manifests:
+        try:
+            quota = manifest.read(ELASTIC_QUOTA)
+            problems += _unknown_fields(manifest)
+        except Invalid as error:
+            problems += error.problems
+            continue
+        if not same_spec(specs.setdefault((quota.namespace, quota.name), quota.spec), quota.spec):
+            message = "An earlier document gives this quota other values. Keep one of the two."
+            problems.append(manifest.problem("duplicate_manifest", "", message))
+    if problems:
+        raise Invalid(problems)
+    return specs
+
+
+def _unknown_fields(manifest: Manifest) -> Iterator[Problem]:
+    """kubectl refuses these too. Passing over a misspelt ``max`` would remove the limit."""
+    content = manifest.content()
+    for path, known in _FIELDS.items():
+        for key in content.get(path, {}) if path else content:
+            if key not in known:
+                close = get_close_matches(key.lower(), known, n=1)
+                advice = (
+                    f"Write {close[0]}." if close else f"Check its indentation: the fields here are {', '.join(known)}."
+                )
+                yield manifest.problem(
+                    "unknown_field", f"{path}.{key}".lstrip("."), f"There is no such field. {advice}"
+                )
