@@ -17,7 +17,7 @@ from msgspec import Struct, inspect
 T = TypeVar("T")
 _shape: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
+_DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
 _SPECIAL = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE | re.ASCII)
 _EXPECTED: dict[type, tuple[str, Any]] = {
     inspect.BoolType: ("true or false", False),
@@ -88,6 +88,8 @@ def _text(text: str) -> str:
 def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Reading) -> Any:
     if isinstance(shape, inspect.UnionType) and shape.includes_none:
         shape = shape.types[0]
+    if isinstance(shape, inspect.AnyType):
+        shape = _shape({tuple: dict[str, Any], list: list[Any], float: float, str: str}.get(type(value), Any))
     expected, zero = _EXPECTED[type(shape)]
     value = zero if value is None else value
     match shape, value:

@@ -75,6 +75,11 @@ def one_pass(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Re
     return _calculate(inputs, policies, setup, now, settled=False)
 
 
+def as_stored(inputs: Inputs) -> Result:
+    """The Node's present values, in the shape of a result."""
+    return _untouched(inputs, False, "")
+
+
 def batch_ratio(result: Result) -> float:
     """What batch cpu is multiplied by. A ratio that is only left over on the Node does not count."""
     return 1.0 if "normalization" in result.failures else float(result.normalization_text or 1)

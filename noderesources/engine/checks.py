@@ -1,0 +1,164 @@
+"""What is wrong with an edited policy document. Koordinator itself checks almost none of this."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import msgspec
+
+from koordui.core.gojson import Reading, join
+from koordui.core.nodes import Node
+from koordui.core.problems import Problem, Verdict
+from koordui.core.selectors import Selector
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION, Field
+from noderesources.engine.overlaps import check_rules
+from noderesources.engine.policies import Values, read_document, read_policy, read_rule, sections
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_RULES = 500
+
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_OTHER_KEYS = (
+    "resource-threshold-config",
+    "resource-qos-config",
+    "cpu-burst-config",
+    "system-config",
+    "host-application-config",
+)
+
+
+def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterable[Node] = ()) -> Verdict:
+    """Checks `text` as the new document of one kind. `data` is the ConfigMap's data as it is stored now.
+
+    A mistake that the stored document has too is only a warning, unless koord-manager refuses the document for it.
+    """
+    if excess := _excess(text):
+        return Verdict([Problem("too_large", kind, "", excess)])
+    reading = read_document(kind, text)
+    entries = (reading.value or {}).get("nodeConfigs") or []
+    if len(entries) > MAX_RULES:
+        return Verdict([Problem("too_large", kind, "nodeConfigs", f"A policy has at most {MAX_RULES} rules.")])
+    verdict = Verdict([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
+    known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(KEYS[kind], "{}")))))
+    refused = not read_policy(kind, text).usable
+    for problem in _mistakes(kind, reading):
+        known[_identity(problem)] -= 1
+        fatal = refused and problem.code != "unknown_field" and problem.field in FIELDS[kind]
+        (verdict.errors if fatal or known[_identity(problem)] < 0 else verdict.warnings).append(problem)
+    if not reading.errors:
+        verdict.warnings += _advice(kind, reading, data)
+        verdict.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
+    for key, meant in unread_keys(data).items():
+        if meant == kind:
+            message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {KEYS[kind]}."
+            verdict.warnings.append(Problem("unread_key", kind, "", message))
+    return verdict
+
+
+def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
+    """Each ConfigMap key that nothing reads but that looks meant for a policy, with the kind of that policy."""
+    kinds = {key: kind for kind, key in KEYS.items()}
+    found = {}
+    for key in sorted(data.keys() - kinds.keys() - set(_OTHER_KEYS)):
+        close = get_close_matches(key.lower(), [*kinds, *_OTHER_KEYS], 1, 0.75)
+        if close and close[0] in kinds:
+            found[key] = kinds[close[0]]
+    return found
+
+
+def _excess(text: str) -> str:
+    if len(text.encode(errors="replace")) > MAX_BYTES:
+        return f"A policy has at most {MAX_BYTES // 1024} KiB."
+    depth = 0
+    for bracket in re.findall(r"[][{}]", _STRING.sub("", text)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > MAX_DEPTH:
+            return f"A policy is nested at most {MAX_DEPTH} levels deep."
+    return ""
+
+
+def _identity(problem: Problem) -> tuple[str, str]:
+    """The same for a mistake whose rule has only moved."""
+    return re.sub(r"^nodeConfigs\.[0-9]+", "nodeConfigs", problem.field), problem.message
+
+
+def _meant(word: str, names: Iterable[str]) -> str:
+    spellings = {name.lower(): name for name in names}
+    close = get_close_matches(word[:64].lower(), spellings, 1)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
+
+
+def _mistakes(kind: str, reading: Reading) -> Iterator[Problem]:
+    for count, (path, name, names) in enumerate(reading.unknown):
+        if name == "clusterStrategy":
+            hint = " Put its fields at the top level."
+        else:
+            # Finding a near name is slow, and nobody reads a hundred suggestions.
+            hint = _meant(name, names) if count < 100 else ""
+        yield Problem("unknown_field", kind, join(path, name), f"Koordinator ignores the field {name[:64]!r}.{hint}")
+    if reading.errors:
+        return
+    for path, section in sections(reading.value):
+        if error := msgspec.convert(section.get("nodeSelector", {}), Selector).error():
+            yield Problem("invalid_selector", kind, join(path, "nodeSelector"), error)
+        for name in section.get("resourceAmplificationRatio", ()):
+            if name not in ("cpu", "memory") and "/" not in name and (hint := _meant(name, ("cpu", "memory"))):
+                where = join(path, f"resourceAmplificationRatio.{name}")
+                yield Problem("unknown_resource", kind, where, f"Nodes have no resource {name!r}.{hint}")
+    for where, field, value in _leaves(kind, reading.value):
+        if field.choices and value not in field.choices and (value or field.default):
+            choices = ", ".join(field.choices)
+            message = (
+                f"{field.name} cannot be {value[:64]!r}.{_meant(value, field.choices)} The choices are: {choices}."
+            )
+            yield Problem("unknown_choice", kind, where, message)
+        elif field.range and not field.accepts(value):
+            subject = field.name if where.endswith(field.name) else "A ratio"
+            yield Problem("out_of_range", kind, where, f"{subject} must be {field.range}, not {value}.")
+
+
+def _leaves(kind: str, document: Values) -> Iterator[tuple[str, Field, Any]]:
+    """Each value that has a range or choices, with its path and its field."""
+
+    def walk(path: str, field: Field, value: Any) -> Iterator[tuple[str, Field, Any]]:
+        if not isinstance(value, dict):
+            yield path, field, value
+            return
+        for key, entry in value.items():
+            yield from walk(join(path, key), field, entry)
+
+    for path, section in sections(document):
+        for name, field in FIELDS[kind].items():
+            if name in section and (field.range or field.choices):
+                yield from walk(join(path, name), field, section[name])
+
+
+def _advice(kind: str, reading: Reading, data: Mapping[str, str]) -> Iterator[Problem]:
+    document = reading.value
+    for path in reading.repeated:
+        yield Problem("repeated_field", kind, path, "This field is written more than once. The last value wins.")
+    for where, field, value in _leaves(kind, document):
+        if field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
+            message = f"{value} is unusually high: this is normally at most {field.usual_maximum:g}."
+            yield Problem("unusual_value", kind, where, message)
+    for path, section in sections(document):
+        for name in sorted(section.get("resourceAmplificationRatio", {}).keys() - {"cpu", "memory"}):
+            where = join(path, f"resourceAmplificationRatio.{name}")
+            yield Problem("no_effect", kind, where, "Only cpu and memory are amplified in a Node's allocatable.")
+    enabled = [path for path, section in sections(document) if section.get("enable")]
+    if kind == COLOCATION and enabled and not document.get("enable"):
+        message = "A rule cannot enable colocation while it is off for the cluster."
+        yield from (Problem("no_effect", kind, join(path, "enable"), message) for path in enabled)
+    if kind != COLOCATION and enabled and not read_policy(COLOCATION, data.get(KEYS[COLOCATION])).values.get("enable"):
+        yield Problem("no_effect", kind, "enable", "This policy does nothing until colocation is enabled.")
+    if (
+        kind == AMPLIFICATION
+        and not enabled
+        and any(s.get("resourceAmplificationRatio") for _, s in sections(document))
+    ):
+        yield Problem("no_effect", kind, "enable", "The ratios do nothing until amplification is enabled.")
+    if kind == NORMALIZATION and enabled and not any(_leaves(kind, document)):
+        yield Problem("no_effect", kind, "defaultRatio", "Normalization is enabled, but no ratio is set.")

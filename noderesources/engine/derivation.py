@@ -1,0 +1,276 @@
+"""Why a node's figures are what they are. The numbers are the formulas' own terms, laid out for reading."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from koordui.core.pods import Pod
+from koordui.core.quantity import UNIT
+from koordui.core.setup import Setup
+from noderesources.engine import formulas, ratios
+from noderesources.engine.fields import FIELDS
+from noderesources.engine.formulas import CPU, MEMORY, Dimension
+from noderesources.engine.inputs import Inputs, Load, consumers
+from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_ENABLED
+from noderesources.engine.policies import Policies, Policy, Values
+from noderesources.engine.records import NodeMetric, Pair
+from noderesources.engine.settle import Result, batch_ratio, settle
+
+_PODS = {
+    "usage": "Used by prod and mid pods",
+    "request": "Requested by prod and mid pods",
+    "maxUsageRequest": "Prod and mid pods, by the larger of use and request",
+}
+
+
+class Step(Struct, frozen=True):
+    label: str
+    amount: int
+    """A signed change, or for a ``total`` the sum so far. In the unit of the waterfall's resource."""
+    kind: Literal["total", "change"] = "change"
+    setting: str = ""
+    """The colocation field behind the step, if there is one."""
+
+
+class Waterfall(Struct, frozen=True):
+    resource: str
+    steps: list[Step]
+    """From capacity down to the figure. The changes add up exactly."""
+    binding: str
+    """A sentence that names the term which decides the figure."""
+
+
+class Setting(Struct, frozen=True):
+    kind: str
+    name: str
+    """A field, or a path such as ``resourceAmplificationRatio.cpu``."""
+    value: Any
+    layer: str
+
+
+class Amplified(Struct, frozen=True):
+    """Cpu or memory, from the policy to the Node. A ratio of None is not set."""
+
+    resource: str
+    configured: float | None
+    expected: float | None
+    """The ratio that the annotation settles at. For cpu it includes normalization."""
+    annotated: float | None
+    effective: float | None
+    """The Node's allocatable over its raw allocatable."""
+    raw: int
+    allocatable: int
+    """As the Node has it now."""
+
+
+class Unmatched(Struct, frozen=True):
+    pod: str
+    amounts: Pair
+
+
+class Derivation(Struct, frozen=True):
+    result: Result
+    waterfalls: list[Waterfall]
+    """Mid and batch. Empty unless the node is active: `result.reason` then says why."""
+    settings: list[Setting]
+    amplification: list[Amplified]
+    webhook: bool
+    without_metrics: list[Unmatched]
+    """Prod and mid pods that have no metric, with the requests that stand in for their usage."""
+    without_pods: list[Unmatched]
+    """Metrics of pods that no longer run here, whose usage still counts."""
+    notes: list[str]
+    """Failures, ignored settings, and whatever else would surprise a reader."""
+
+
+def derive(
+    inputs: Inputs,
+    policies: Policies,
+    setup: Setup,
+    now: float,
+    pods: Iterable[Pod] = (),
+    metric: NodeMetric | None = None,
+) -> Derivation:
+    """`pods` and `metric` are those that `inputs` was built from. Only the two lists of pods need them."""
+    result = settle(inputs, policies, setup, now)
+    high = sorted(consumers(pods, metric), key=lambda c: c.key) if result.state == "active" else []
+    without_metrics = [Unmatched(c.key, c.request) for c in high if c.usage is None]
+    return Derivation(
+        result=result,
+        waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
+        settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
+        amplification=_amplification(inputs, result, policies),
+        webhook=setup.node_mutating_webhook,
+        without_metrics=without_metrics,
+        without_pods=[Unmatched(c.key, c.usage) for c in high if c.pod is None and c.usage],
+        notes=_notes(inputs, result, policies, setup, bool(without_metrics)),
+    )
+
+
+def version_note(setup: Setup) -> str:
+    """Why an older cluster's mid differs from koordui's; empty from v1.8 on."""
+    if setup.release >= (1, 8):
+        return ""
+    return (
+        f"This cluster runs Koordinator {setup.version}, and koordui calculates mid as v1.8 does. Before v1.8 there is "
+        "no static mode and the cap leaves out the unallocated share, so the Node's mid may differ."
+    )
+
+
+class _Flow:
+    """Builds a waterfall from amounts of plain cpu or memory."""
+
+    def __init__(self, of: Dimension, load: Load) -> None:
+        self.scale = UNIT // of.unit
+        self.level = load.capacity * self.scale
+        self.steps = [Step("Capacity", self.level, "total")]
+
+    def add(self, label: str, amount: int, setting: str = "") -> None:
+        self.level += amount * self.scale
+        self.steps.append(Step(label, amount * self.scale, "change", setting))
+
+    def reach(self, label: str, amount: int, setting: str = "") -> bool:
+        return self.reach_value(label, amount * self.scale, setting)
+
+    def reach_value(self, label: str, value: int, setting: str = "") -> bool:
+        """A step to this amount of the waterfall's own resource, if that is a change."""
+        change, self.level = value - self.level, value
+        if change:
+            self.steps.append(Step(label, change, "change", setting))
+        return bool(change)
+
+    def total(self, label: str) -> None:
+        self.steps.append(Step(label, self.level, "total"))
+
+
+def _waterfalls(inputs: Inputs, result: Result, settings: Values) -> list[Waterfall]:
+    if result.state != "active":
+        return []
+    mids, batches = [], []
+    for of, load, ratio in ((CPU, inputs.cpu, batch_ratio(result)), (MEMORY, inputs.memory, 1.0)):
+        reserved = formulas.reserved(load, result.allocatable.get(of.name, 0))
+        mids.append(_mid(of, load, reserved, settings))
+        batches.append(_batch(of, load, reserved, settings, ratio))
+    return mids + batches
+
+
+def _held(load: Load, held: int, reserved: int) -> str:
+    if held > reserved or not held:
+        return "Used by the system and host applications"
+    return "Reserved by the node's annotation" if held == load.reserved else "Reserved by the kubelet"
+
+
+def _mid(of: Dimension, load: Load, reserved: int, settings: Values) -> Waterfall:
+    terms, flow = formulas.mid(of, load, reserved, settings), _Flow(of, load)
+    if terms.static:
+        flow.reach(f"Outside the static share of {settings[of.mid_static]}%", terms.uncapped, of.mid_static)
+        binding = f"Static mode offers {settings[of.mid_static]}% of capacity."
+    else:
+        percent = settings["midUnallocatedPercent"]
+        flow.add(_held(load, terms.held, reserved), -terms.held)
+        flow.add("Requested by prod pods", -load.prod_request)
+        flow.reach("Not below zero", terms.unallocated)
+        flow.total("Unallocated")
+        flow.reach(f"Outside the unallocated share of {percent}%", terms.unallocated_share, "midUnallocatedPercent")
+        limited = terms.unused < load.reclaimable
+        flow.add("Reclaimable from prod pods" + (", up to what is unused" if limited else ""), terms.reclaimed)
+        binding = _mid_binding(load, limited, percent)
+    if flow.reach_value(f"Above the cap of {settings[of.mid_cap]}%", terms.value, of.mid_cap):
+        binding = f"The cap of {settings[of.mid_cap]}% of capacity binds."
+    flow.total("Mid")
+    return Waterfall(of.mid, flow.steps, binding)
+
+
+def _mid_binding(load: Load, limited: bool, percent: int) -> str:
+    if load.used is None:
+        cause = "Nothing is reclaimed, as the node's usage is not fully reported."
+    elif limited:
+        cause = "What the node leaves unused binds: it is less than prod pods could give up."
+    else:
+        cause = "koordlet's prediction of what prod pods can give up binds."
+    return cause + (f" {percent}% of what is unallocated is added." if percent else "")
+
+
+def _batch(of: Dimension, load: Load, reserved: int, settings: Values, ratio: float) -> Waterfall:
+    terms, flow = formulas.batch(of, load, reserved, settings, ratio), _Flow(of, load)
+    flow.add(f"Safety margin of {100 - settings[of.reclaim]}%", -terms.margin, of.reclaim)
+    flow.add(_held(load, terms.held, reserved), -terms.held)
+    flow.add(_PODS[terms.policy], -terms.pods, of.policy)
+    binding = f"The reclaim threshold of {settings[of.reclaim]}% binds: batch is what the system and pods leave of it."
+    if flow.reach("Not below zero", terms.uncapped):
+        binding = f"The system and pods already take more than the reclaim threshold of {settings[of.reclaim]}%."
+    if flow.reach(f"Above the cap of {settings[of.batch_cap]}%", terms.capped, of.batch_cap):
+        binding = f"The cap of {settings[of.batch_cap]}% of capacity binds."
+    flow.reach_value(f"CPU normalization, × {ratio:.2f}" if ratio > 1 else "Rounded up", terms.origin)
+    if flow.reach_value("Taken by other schedulers", terms.value) and not terms.value:
+        binding = "Other schedulers have taken all of it."
+    flow.total("Batch")
+    return Waterfall(of.batch, flow.steps, binding)
+
+
+def _settings(inputs: Inputs, policy: Policy) -> Iterable[Setting]:
+    strategy = policy.strategy(inputs.node)
+    for name in FIELDS[policy.kind]:
+        value, layer = strategy.values[name], strategy.layers[name]
+        if name in ("resourceAmplificationRatio", "ratioModel") and value:
+            for key, entry in value.items():
+                yield Setting(policy.kind, f"{name}.{key}", entry, strategy.layers[f"{name}.{key}"])
+        elif name != "extensions":
+            yield Setting(policy.kind, name, value, layer)
+
+
+def _amplification(inputs: Inputs, result: Result, policies: Policies) -> list[Amplified]:
+    configured = ratios.configured_ratios(inputs, policies.amplification)
+    annotated = ratios.read_ratios(inputs.node.annotations.get(AMPLIFICATION_RATIO))
+    stored = inputs.node.allocatable
+    return [
+        Amplified(
+            resource=name,
+            configured=configured.get(name),
+            expected=result.amplification.get(name),
+            annotated=annotated.get(name),
+            effective=round(stored[name] / raw, 2) if raw else None,
+            raw=raw,
+            allocatable=stored[name],
+        )
+        for name, raw in ratios.raw_allocatable(inputs).items()
+    ]
+
+
+def _notes(inputs: Inputs, result: Result, policies: Policies, setup: Setup, unmeasured: bool) -> list[str]:
+    notes = [version_note(setup)]
+    notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]
+    for policy in policies:
+        notes += policy.strategy(inputs.node).ignored
+        if policy.error and policy.usable:
+            notes.append(
+                f"The stored {policy.kind} policy is refused, so its last good version applies. {policy.error}"
+            )
+    if result.state in ("active", "degraded") and "normalization" not in result.failures:
+        notes.append(_normalization_note(inputs, policies.normalization))
+    if result.state == "disabled":
+        notes.append("With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated.")
+    if result.amplification_text and not setup.node_mutating_webhook:
+        notes.append("The Node webhook is off, so the ratio is only an annotation and nothing is amplified.")
+    if result.state == "active":
+        settings = policies.colocation.strategy(inputs.node).values
+        raw = ratios.raw_allocatable(inputs)
+        if any(
+            raw[name] < min(amount, inputs.node.capacity.get(name, 0)) for name, amount in result.allocatable.items()
+        ):
+            notes.append("Amplified allocatable hides the kubelet's reservation, which can raise mid and batch.")
+        if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
+            notes.append("Under maxUsageRequest, koord-manager counts a pod without metrics as zero.")
+    return list(filter(None, notes))
+
+
+def _normalization_note(inputs: Inputs, policy: Policy) -> str:
+    ratio, source = ratios.normalize(inputs, policy)
+    label = inputs.node.labels.get(NORMALIZATION_ENABLED)
+    notes = [] if label is None else [f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's switch."]
+    if source != "enable":
+        notes.append(
+            f"The normalization ratio {ratio} comes from {source} ({policy.strategy(inputs.node).layers[source]})."
+        )
+    return " ".join(notes)

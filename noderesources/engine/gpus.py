@@ -1,0 +1,115 @@
+"""The GPUs of one node: each card, who has it, and where the Node and the Device disagree."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from koordui.core import gojson
+from koordui.core.kinds import Wire
+from koordui.core.pods import Pod
+from koordui.core.problems import Problem
+from koordui.core.quantity import UNIT
+from koordui.core.resources import Quantities, Resources, parse_list, renamed, total
+from koordui.core.units import human
+from noderesources.engine.inputs import Inputs, active
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED
+from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
+
+DEVICE_ALLOCATED = "scheduling.koordinator.sh/device-allocated"
+_PLUGIN_GPU = "nvidia.com/gpu"
+
+
+class Gpu(Struct, frozen=True):
+    minor: int | None
+    id: str
+    healthy: bool
+    memory: int
+    core: int
+    """An amount of ``koordinator.sh/gpu-core``: 100 is a whole card."""
+    allocated_memory: int
+    allocated_core: int
+    pods: dict[str, Resources]
+    """What each pod has of the card, by ``namespace/name``."""
+
+
+class Inventory(Struct, frozen=True):
+    vendor: str
+    model: str
+    driver: str
+    cards: list[Gpu]
+    disagreements: list[Problem]
+
+
+class _Allocation(Wire):
+    minor: int = 0
+    resources: Quantities = {}
+
+
+def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = ()) -> Inventory:
+    """`pods` are those bound to the node. A node without GPUs has no cards and no disagreements."""
+    holders = _holders(pods)
+    cards = []
+    for card in device.cards if device else ():
+        if card.type == "gpu":
+            held = holders.pop(card.minor, {})
+            memory, core = _amounts(card.resources)
+            cards.append(Gpu(card.minor, card.id, card.health, memory, core, *_amounts(total(held.values())), held))
+    cards.sort(key=lambda card: card.minor or 0)
+    labels = inputs.node.labels | (device.labels if device else {})
+    found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, holders)]
+    return Inventory(
+        vendor=labels.get(GPU_VENDOR, ""),
+        model=labels.get(GPU_MODEL, ""),
+        driver=labels.get(GPU_DRIVER, ""),
+        cards=cards,
+        disagreements=[Problem(code, inputs.node.name, field, message) for code, field, message in found],
+    )
+
+
+def _amounts(resources: Resources) -> tuple[int, int]:
+    return resources.get(GPU_MEMORY, 0), resources.get(GPU_CORE, 0)
+
+
+def _holders(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
+    holders: dict[int | None, dict[str, Resources]] = defaultdict(dict)
+    for pod in sorted(active(pods), key=lambda pod: pod.key):
+        try:
+            entries = gojson.decode(pod.annotations[DEVICE_ALLOCATED], dict[str, list[_Allocation]]).get("gpu", [])
+            shares = [(entry.minor, renamed(parse_list(entry.resources))) for entry in entries]
+        except (KeyError, ValueError):
+            continue
+        for minor, resources in shares:
+            holders[minor][pod.key] = total((holders[minor].get(pod.key, {}), resources))
+    return holders
+
+
+def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple[str, str, str]]:
+    node = inputs.node
+    reported = dict(inputs.gpu_resources)
+    if GPU_SHARED in node.allocatable:
+        reported.setdefault(GPU_SHARED, inputs.gpus * 100 * UNIT)
+    source = "its Device's healthy cards add up to" if device else "it has no Device, and so"
+    for name in GPU_NAMES:
+        if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
+            message = f"The Node offers {human(offered, name)} of {name}, but {source} {human(expected, name)}."
+            yield "gpu_resource_differs", name, message
+    if device and (plugin := node.allocatable.get(_PLUGIN_GPU, inputs.gpus * UNIT)) != inputs.gpus * UNIT:
+        message = f"The device plugin offers {human(plugin, _PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
+        yield "gpu_count_differs", _PLUGIN_GPU, message
+    for key, value in inputs.gpu_labels.items():
+        if (stored := node.labels.get(key)) != value:
+            has = "has no such label" if stored is None else f"says {stored!r}"
+            yield "gpu_label_differs", key, f"The Device's {key} is {value!r}, but the Node {has}."
+
+
+def _card_disagreements(
+    cards: list[Gpu], missing: dict[int | None, dict[str, Resources]]
+) -> Iterator[tuple[str, str, str]]:
+    for card in cards:
+        if card.pods and not card.healthy:
+            yield "gpu_unhealthy_in_use", "", f"Card {card.minor} is unhealthy, and held by {', '.join(card.pods)}."
+        elif card.allocated_core > card.core or card.allocated_memory > card.memory:
+            yield "gpu_overallocated", "", f"Pods hold more of card {card.minor} than it has."
+    for minor, pods in missing.items():
+        yield "gpu_missing", "", f"The Device has no card {minor}, which is held by {', '.join(pods)}."

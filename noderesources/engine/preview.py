@@ -1,0 +1,172 @@
+"""What a policy change, or a switch of control mode, would do to every node."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct, field, structs
+
+from koordui.core.problems import Problem, Verdict
+from koordui.core.quantity import MILLI, UNIT, is_bytes
+from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
+from koordui.core.setup import Setup
+from koordui.core.units import human
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.names import COLOCATED
+from noderesources.engine.policies import Policies
+from noderesources.engine.settle import Result, as_stored, settle
+from noderesources.engine.sync import write_due
+
+MAX_LISTED = 20
+"""Nodes with a harm of their own in a verdict. One more harm counts the rest."""
+
+_CPU_ROUNDING = {"cpu": 100 * MILLI, MID_CPU: 100 * UNIT, BATCH_CPU: 100 * UNIT}
+_STOPS = "That withdraws mid and batch, removes amplification, and stops GPU, RDMA and normalization updates."
+
+
+class NodeChange(Struct, gc=False):
+    name: str
+    before: Result
+    after: Result
+    zeroed: tuple[str, ...]
+    """The resources that fall to zero or are withdrawn."""
+    short: Resources
+    """What the node's pods request, of each resource that newly falls below that."""
+    shorter: tuple[str, ...]
+    """The resources that were below their requests already, and fall further."""
+
+
+class Preview(Struct):
+    nodes: int = 0
+    before: Resources = {}
+    """Totals over all nodes: allocatable cpu and memory, mid, batch, GPU and RDMA."""
+    after: Resources = {}
+    changes: list[NodeChange] = []
+    """Each node that changes: harmed ones first, then those that fall to zero, then by name."""
+    verdict: Verdict = field(default_factory=Verdict)
+
+
+def preview_policies(nodes: Iterable[Inputs], old: Policies, new: Policies, setup: Setup, now: float) -> Preview:
+    """Compares what the nodes settle at under two sets of policies."""
+    edited = [(was, will) for was, will in zip(old, new, strict=True) if was is not will]
+    repaired = any(was.usable != will.usable for was, will in edited)
+
+    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
+        before, node = settle(inputs, old, setup, now), inputs.node
+        if repaired or any(was.strategy(node).values != will.strategy(node).values for was, will in edited):
+            return inputs, before, settle(inputs, new, setup, now)
+        return inputs, before, before
+
+    preview = _compare(map(outcome, nodes))
+    verdict, changes = preview.verdict, preview.changes
+    stopped = [c.name for c in changes if c.after.state == "disabled" and c.before.state in ("active", "degraded")]
+    everywhere = old.colocation.values.get("enable") and not new.colocation.values.get("enable")
+    if everywhere or stopped:
+        message = f"Colocation is switched off for {'the whole cluster' if everywhere else some(stopped)}. {_STOPS}"
+        verdict.harms.insert(0, Problem("colocation_off", COLOCATION, "enable", message))
+    annotated = [c.name for c in changes if c.after.amplification_text not in (None, c.before.amplification_text)]
+    if annotated and not setup.node_mutating_webhook:
+        message = f"The Node webhook is off, so the ratio on {some(annotated)} will not change allocatable."
+        verdict.warnings.append(Problem("webhook_off", AMPLIFICATION, "", message))
+    return preview
+
+
+def preview_control_on(nodes: Iterable[Inputs], policies: Policies, setup: Setup, now: float) -> Preview:
+    """Compares the Nodes as they are with what control mode would make of them. `changes` are the Nodes it writes."""
+
+    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
+        before, after = as_stored(inputs), settle(inputs, policies, setup, now)
+        return inputs, before, before if write_due(inputs, after, policies, None) is None else after
+
+    return _compare(map(outcome, nodes), only_figures=False)
+
+
+def preview_control_off(nodes: Iterable[Inputs]) -> Preview:
+    """Compares the Nodes as they are with the same Nodes without mid and batch."""
+
+    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
+        before = as_stored(inputs)
+        left = {name: amount for name, amount in before.resources.items() if name not in COLOCATED}
+        return inputs, before, structs.replace(before, resources=left, kept=tuple(left))
+
+    return _compare(map(outcome, nodes))
+
+
+def is_short(resource: str, offered: int, requested: int) -> bool:
+    """Whether pods request more than is offered, by more than the scheduler's rounding."""
+    return requested - offered >= (2**20 * UNIT if is_bytes(resource) else _CPU_ROUNDING.get(resource, 1))
+
+
+def some(names: Sequence[str]) -> str:
+    """Such as ``5 nodes (a, b, c and 2 more)``."""
+    if len(names) == 1:
+        return f"node {names[0]}"
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"{len(names):,} nodes ({', '.join(names[:3])}{more})"
+
+
+def _compare(outcomes: Iterable[tuple[Inputs, Result, Result]], only_figures: bool = True) -> Preview:
+    preview = Preview()
+    for inputs, before, after in outcomes:
+        old = before.resources | before.allocatable
+        new = old if after is before else after.resources | after.allocatable
+        preview.nodes += 1
+        add_to(preview.before, old)
+        add_to(preview.after, new)
+        if after is not before and (not only_figures or old != new or _marks(before) != _marks(after)):
+            preview.changes.append(_change(inputs, before, after, old, new))
+    preview.changes.sort(key=lambda change: (not change.short, not change.zeroed, change.name))
+    preview.verdict = Verdict(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
+    return preview
+
+
+def _marks(result: Result) -> tuple[object, ...]:
+    return result.amplification_text, result.normalization_text, result.failures, result.state == "disabled"
+
+
+def _change(inputs: Inputs, before: Result, after: Result, old: Resources, new: Resources) -> NodeChange:
+    zeroed, shorter, short = [], [], {}
+    for name, was in old.items():
+        if (will := new.get(name, 0)) >= was:
+            continue
+        if not will:
+            zeroed.append(name)
+        if (requested := inputs.requested.get(name)) and is_short(name, will, requested):
+            if is_short(name, was, requested):
+                shorter.append(name)
+            else:
+                short[name] = requested
+    return NodeChange(inputs.node.name, before, after, tuple(zeroed), short, tuple(shorter))
+
+
+def _harms(changes: list[NodeChange]) -> list[Problem]:
+    harmed = [change for change in changes if change.short]
+    harms = []
+    for change in harmed[:MAX_LISTED]:
+        offered = change.after.resources | change.after.allocatable
+        for name, requested in change.short.items():
+            message = (
+                f"{change.name} would offer {human(offered.get(name, 0), name)} of {name}, "
+                f"and its pods request {human(requested, name)}."
+            )
+            harms.append(Problem("below_requested", change.name, name, message))
+    if rest := [change.name for change in harmed[MAX_LISTED:]]:
+        harms.append(Problem("below_requested", "", "", f"The same goes for {some(rest)}."))
+    return harms
+
+
+def _warnings(changes: list[NodeChange]) -> list[Problem]:
+    warnings = []
+    if names := [change.name for change in changes if change.zeroed]:
+        resources = ", ".join(sorted({name for change in changes for name in change.zeroed}))
+        warnings.append(Problem("falls_to_zero", "", "", f"On {some(names)}, one of these falls to zero: {resources}."))
+    if names := [change.name for change in changes if change.shorter]:
+        message = f"On {some(names)}, pods already request more than is offered, and the gap grows."
+        warnings.append(Problem("further_below_requested", "", "", message))
+    failures = Counter(
+        (part, reason) for c in changes for part, reason in c.after.failures.items() if part not in c.before.failures
+    )
+    for (part, reason), count in failures.most_common(MAX_LISTED):
+        message = f"{part.capitalize()} would fail on {count:,} of the nodes. {reason}"
+        warnings.append(Problem("calculation_fails", "", "", message))
+    return warnings

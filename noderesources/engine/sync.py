@@ -1,0 +1,168 @@
+"""Whether a stored Node agrees with its result, and the writes of control mode."""
+
+import json
+from typing import Any
+
+from msgspec import Struct
+
+from koordui.core import gojson
+from koordui.core.kinds import Wire
+from koordui.core.nodes import Node
+from koordui.core.quantity import milli, spell
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_list, spell_list
+from noderesources.engine.fields import COLOCATION, FIELDS
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED, MANAGED, NORMALIZATION_RATIO, ORIGIN
+from noderesources.engine.policies import Policies, colocation_error
+from noderesources.engine.records import Pair
+from noderesources.engine.settle import Result
+
+Patch = dict[str, Any]
+"""A JSON merge patch for ``nodes/NAME/status``, which stores labels and annotations too."""
+
+_COLLECT_POLICY = {
+    "aggregateDurationSeconds": "metricAggregateDurationSeconds",
+    "reportIntervalSeconds": "metricReportIntervalSeconds",
+    "nodeAggregatePolicy": "metricAggregatePolicy",
+    "nodeMemoryCollectPolicy": "metricMemoryCollectPolicy",
+}
+
+
+class Difference(Struct, frozen=True, gc=False):
+    """A resource, label or annotation, with its value on the Node and its calculated one. None is absent."""
+
+    name: str
+    stored: str | None
+    expected: str | None
+
+
+class _Origin(Wire):
+    resources: Quantities = {}
+
+
+def differences(inputs: Inputs, result: Result, policies: Policies) -> list[Difference]:
+    """Where the Node is further from its result than the policy's threshold allows. Empty means that it agrees."""
+    if result.state == "untouched":
+        return []
+    node, stored = inputs.node, inputs.node.allocatable
+    threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
+    names = _moved(stored, result, threshold) + [n for n, amount in result.allocatable.items() if amount != stored[n]]
+    expected = result.resources | result.allocatable
+    found = [Difference(name, _spelled(stored, name), _spelled(expected, name)) for name in names]
+    found += [Difference(key, node.labels.get(key), value) for key, value in _labels(inputs, result).items()]
+    for key, text in _annotations(node, result).items():
+        if key != NORMALIZATION_RATIO or not _near(node.annotations.get(key), text):
+            found.append(Difference(key, node.annotations.get(key), text))
+    return found
+
+
+def write_due(inputs: Inputs, result: Result, policies: Policies, last_written: float | None) -> float | None:
+    """The time after which the Node needs its patch: 0 for at once, None if it holds its result exactly.
+
+    Pass None as `last_written` after a policy change, so that even a small difference is written at once.
+    """
+    node = inputs.node
+    if result.state == "untouched":
+        return None
+    if _annotations(node, result) or _labels(inputs, result):
+        return 0
+    if not _stale(node, result):
+        return None
+    settings = policies.colocation.strategy(node).values
+    if last_written is None or _stale(node, result, settings["resourceDiffThreshold"]):
+        return 0
+    return last_written + float(settings["updateTimeThresholdSeconds"])
+
+
+def node_patch(
+    inputs: Inputs, result: Result, policies: Policies, now: float, last_written: float | None = None
+) -> Patch | None:
+    """The one write that brings the Node to its result, or None if `write_due` says that none is due.
+
+    It never holds cpu or memory: the Node webhook would take amplified values for raw ones, and amplify them again.
+    """
+    due = write_due(inputs, result, policies, last_written)
+    if due is None or now < due:
+        return None
+    node = inputs.node
+    annotations = _annotations(node, result)
+    if result.state != "disabled" or ORIGIN in node.annotations:
+        annotations |= _origin(node, result.origin)
+    resources = {name: _spelled(result.resources, name) for name in _stale(node, result)}
+    return _patch(resources, _labels(inputs, result), annotations)
+
+
+def withdrawal_patch(node: Node) -> Patch | None:
+    """Removes mid and batch, which nothing would keep true once control mode is off. None if the Node has neither."""
+    names = [name for name in COLOCATED if name in node.capacity or name in node.allocatable]
+    if not names:
+        return None
+    return _patch(dict.fromkeys(names), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
+
+
+def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
+    """The ``spec`` of the node's NodeMetric. koordlet reports nothing until that object exists."""
+    strategy = policies.colocation.strategy(node)
+    settings = strategy.values
+    if not settings["enable"] or colocation_error(strategy):
+        settings = {name: field.default for name, field in FIELDS[COLOCATION].items()}
+    return {"metricCollectPolicy": {key: settings[name] for key, name in _COLLECT_POLICY.items()}}
+
+
+def _spelled(resources: dict[str, int], name: str) -> str | None:
+    return spell(resources[name], name) if name in resources else None
+
+
+def _moved(stored: dict[str, int], result: Result, threshold: float) -> list[str]:
+    def moved(old: int | None, new: int | None) -> bool:
+        if old is None or new is None:
+            return True
+        return abs(float(milli(new) - milli(old))) > milli(old) * threshold
+
+    wanted = result.resources
+    return [
+        name
+        for name in MANAGED
+        if (old := stored.get(name)) != (new := wanted.get(name)) and name not in result.kept and moved(old, new)
+    ]
+
+
+def _stale(node: Node, result: Result, threshold: float = 0) -> list[str]:
+    # The kubelet copies capacity over allocatable, so a value holds only if both have it.
+    threshold = max(threshold, 0)
+    return sorted({*_moved(node.capacity, result, threshold), *_moved(node.allocatable, result, threshold)})
+
+
+def _near(stored: str | None, expected: str | None) -> bool:
+    old, new = gojson.parse_float(stored or ""), float(expected or 0)
+    return old is not None and old > 0 and new - 0.01 <= old <= new + 0.01
+
+
+def _labels(inputs: Inputs, result: Result) -> dict[str, str]:
+    wanted = {} if result.state == "disabled" else inputs.gpu_labels
+    return {key: value for key, value in wanted.items() if inputs.node.labels.get(key) != value}
+
+
+def _annotations(node: Node, result: Result) -> dict[str, str | None]:
+    wanted = {AMPLIFICATION_RATIO: result.amplification_text, NORMALIZATION_RATIO: result.normalization_text}
+    return {key: text for key, text in wanted.items() if node.annotations.get(key) != text}
+
+
+def _origin(node: Node, origin: Pair) -> dict[str, str | None]:
+    stored = node.annotations.get(ORIGIN)
+    try:
+        resources = parse_list(gojson.decode(stored or "{}", _Origin).resources)
+    except ValueError:
+        resources = {}
+    resources |= {BATCH_CPU: origin[0], BATCH_MEMORY: origin[1]}
+    text = json.dumps({"resources": spell_list(resources)}, separators=(",", ":"))
+    return {} if text == stored else {ORIGIN: text}
+
+
+def _patch(resources: dict[str, str | None], labels: dict[str, str], annotations: dict[str, str | None]) -> Patch:
+    patch: Patch = {}
+    if metadata := {key: value for key, value in (("labels", labels), ("annotations", annotations)) if value}:
+        patch["metadata"] = metadata
+    if resources:
+        patch["status"] = {"capacity": resources, "allocatable": resources}
+    return patch
