@@ -9,11 +9,10 @@ from koordui.core.quantity import MILLI, UNIT, milli
 from koordui.core.resources import Resources, spell_list, subtract
 from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Job, Machine, Pool
 from koordui.sandbox.resources import Manifest, manifest
+from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, RAW_ALLOCATABLE
 
 _NODE = "node.koordinator.sh/"
 GPU_MODEL = _NODE + "gpu-model"
-RATIO = _NODE + "resource-amplification-ratio"
-RAW_ALLOCATABLE = _NODE + "raw-allocatable"
 POOL_LABEL = "pool"
 _KUBE_RESERVED = {"cpu": 2 * UNIT, "memory": 8 * GI}
 _STALE_SECONDS = 47 * 60
@@ -80,9 +79,9 @@ def node(machine: Machine, now: float) -> Manifest:
         **_gpu_labels(pool),
     }
     raw = subtract(_capacity(pool), _KUBE_RESERVED)
-    annotations = {_NODE + "cpu-normalization-ratio": "1.00"}
+    annotations = {NORMALIZATION_RATIO: "1.00"}
     if pool.ratio > 1:
-        annotations |= {RATIO: f'{{"cpu":{pool.ratio:.2f}}}', RAW_ALLOCATABLE: compact(spell_list(raw))}
+        annotations |= {AMPLIFICATION_RATIO: f'{{"cpu":{pool.ratio:.2f}}}', RAW_ALLOCATABLE: compact(spell_list(raw))}
     capacity = _capacity(pool) | {"pods": 110 * UNIT, "ephemeral-storage": 900 * GI}
     allocatable = capacity | amplified(raw, {"cpu": pool.ratio})
     if pool.cards:

@@ -15,16 +15,17 @@ import msgspec
 from koordui.core.resources import mask, parse_list, spell_list
 from koordui.sandbox.client import ApiError, Client, concurrently
 from koordui.sandbox.demo.layout import Layout, Machine
-from koordui.sandbox.demo.nodes import RATIO, RAW_ALLOCATABLE, amplified, compact, metric_status
+from koordui.sandbox.demo.nodes import amplified, compact, metric_status
 from koordui.sandbox.demo.size import Size
 from koordui.sandbox.resources import Manifest
+from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
 
 
 def amplification_patch(node: Manifest) -> Manifest | None:
     """The status patch that brings allocatable in line with the ratio annotation, if it is not."""
     annotations = node["metadata"].get("annotations", {})
     stored = mask(parse_list(node["status"].get("allocatable", {})), ("cpu", "memory"))
-    saved, ratios = annotations.get(RAW_ALLOCATABLE), annotations.get(RATIO)
+    saved, ratios = annotations.get(RAW_ALLOCATABLE), annotations.get(AMPLIFICATION_RATIO)
     try:
         raw = parse_list(msgspec.json.decode(saved, type=dict[str, str])) if saved else stored
         wanted = amplified(raw, msgspec.json.decode(ratios or "{}", type=dict[str, float]))
