@@ -89,7 +89,7 @@ def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple
     reported = dict(inputs.gpu_resources)
     if GPU_SHARED in node.allocatable:
         reported.setdefault(GPU_SHARED, inputs.gpus * 100 * UNIT)
-    source = "its Device's healthy cards add up to" if device else "it has no Device, and so"
+    source = "its Device's healthy cards add up to" if device else "without a Device it should offer"
     for name in GPU_NAMES:
         if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
             message = f"The Node offers {human(offered, name)} of {name}, but {source} {human(expected, name)}."

@@ -1,0 +1,115 @@
+"""Records for the node engine's tests. A node has 100 cores and 128Gi, of which 98 and 124Gi are allocatable."""
+
+import json
+
+from msgspec import structs
+
+from koordui.core.nodes import Node
+from koordui.core.pods import Pod, Request
+from koordui.core.quantity import parse
+from koordui.core.resources import parse_list, spell_list
+from koordui.core.setup import Setup
+from noderesources.engine.fields import KEYS
+from noderesources.engine.inputs import build_inputs
+from noderesources.engine.policies import read_policies
+from noderesources.engine.records import CPU_BASIC_INFO, TOPOLOGY, Card, Device, NodeMetric, Usage
+from noderesources.engine.settle import settle
+
+NOW = 1_800_000_000.0
+NK = "node.koordinator.sh/"
+PLAIN = Setup()
+WEBHOOK = Setup(node_mutating_webhook=True)
+
+
+def amounts(cpu, memory):
+    return parse(cpu), parse(memory)
+
+
+def node(name="n", labels=None, annotations=None, offers=None):
+    return Node(
+        name,
+        labels={"kubernetes.io/hostname": name, **(labels or {})},
+        annotations=annotations or {},
+        capacity=parse_list({"cpu": 100, "memory": "128Gi", **(offers or {})}),
+        allocatable=parse_list({"cpu": 98, "memory": "124Gi", **(offers or {})}),
+    )
+
+
+def pod(name, requests, phase="Running", **fields):
+    return Pod("ns", name, "n", phase, Request(parse_list(requests)), **fields)
+
+
+def metric(usage=None, age=10, **fields):
+    defaults = {
+        "node_usage": parse_list({"cpu": 30, "memory": "50Gi"}),
+        "system_usage": amounts(3, "2Gi"),
+        "reclaimable": amounts(12, "10Gi"),
+        "pods": {f"ns/{name}": Usage("koord-prod", amounts(*used)) for name, used in (usage or {}).items()},
+    }
+    return NodeMetric("n", NOW - age, **(defaults | fields))
+
+
+def device(*health, labels=None):
+    resources = parse_list({"koordinator.sh/gpu-core": 100, "koordinator.sh/gpu-memory": "80Gi"})
+    return Device("n", labels or {}, tuple(Card("gpu", i, f"id{i}", ok, resources) for i, ok in enumerate(health)))
+
+
+def topology(zones=(), **cpu_info):
+    return TOPOLOGY.read(
+        {
+            "metadata": {"name": "n", "annotations": {CPU_BASIC_INFO: json.dumps(cpu_info)}},
+            "zones": [
+                {"name": f"node-{i}", "resources": [{"name": k, "allocatable": v} for k, v in zone.items()]}
+                for i, zone in enumerate(zones)
+            ],
+        }
+    )
+
+
+def rule(labels, **fields):
+    return {"nodeSelector": {"matchLabels": labels}, **fields}
+
+
+def policies(amplification=None, normalization=None, **colocation):
+    documents = zip(KEYS.values(), ({"enable": True} | colocation, amplification, normalization), strict=True)
+    return read_policies({key: json.dumps(document) for key, document in documents if document is not None})
+
+
+def amplifying(**ratios):
+    return {"enable": True, "resourceAmplificationRatio": ratios}
+
+
+BUSY_PODS = [
+    pod("shared", {"cpu": 20, "memory": "32Gi"}),
+    pod("exclusive", {"cpu": 8, "memory": "8Gi"}, labels={"koordinator.sh/qosClass": "LSE"}),
+    pod("unmeasured", {"cpu": 4, "memory": "4Gi"}),
+    pod("mid", {"kubernetes.io/mid-cpu": "5k"}, priority=7500),
+    pod("batch", {"kubernetes.io/batch-cpu": "20k"}, priority=5500),
+    pod("done", {"cpu": 50}, phase="Succeeded"),
+]
+BUSY_METRIC = metric({"shared": (8, "24Gi"), "exclusive": (2, "6Gi"), "mid": (3, "2Gi"), "gone": (1, "1Gi")})
+
+
+def busy(stored=None, **records):
+    return build_inputs(stored or node(), BUSY_PODS, **({"metric": BUSY_METRIC} | records))
+
+
+def offered(inputs, under, setup=PLAIN):
+    """The settled resources, spelled and without their prefixes."""
+    return {name.split("/")[1]: q for name, q in spell_list(settle(inputs, under, setup, NOW).resources).items()}
+
+
+def patched(stored, patch):
+    """The Node after a merge patch."""
+
+    def merge(old, new, read=str):
+        return {key: value for key, value in old.items() if key not in new} | {
+            key: read(value) for key, value in new.items() if value is not None
+        }
+
+    metadata, status = patch.get("metadata", {}), patch.get("status", {})
+    return structs.replace(
+        stored,
+        **{part: merge(getattr(stored, part), new) for part, new in metadata.items()},
+        **{part: merge(getattr(stored, part), new, parse) for part, new in status.items()},
+    )

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from noderesources.engine.checks import check_document, unread_keys
+from tests.noderesources.engine.builders import amplifying, node, rule
+
+ENABLED = {"colocation-config": '{"enable": true}'}
+NODES = [node("a", {"pool": "a", "zone": "x"}), node("b", {"pool": "b", "zone": "x"})]
+
+
+def check(document, kind="colocation", data=ENABLED):
+    return check_document(kind, document if isinstance(document, str) else json.dumps(document), data, NODES)
+
+
+def found(problems):
+    return [(problem.code, problem.field) for problem in problems]
+
+
+def test_a_sound_document_passes_in_silence():
+    verdict = check({"enable": True, "extensions": {"x": {"y": 1}}, "nodeConfigs": [rule({"pool": "a"}, enable=False)]})
+    assert verdict.errors + verdict.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "document", "code", "field"),
+    [
+        ("colocation", "null", "malformed", ""),
+        ("colocation", "", "malformed", ""),
+        ("colocation", {"nodeConfigs": [rule({}, enable="yes")]}, "malformed", "nodeConfigs.0.enable"),
+        ("colocation", {"midUnallocatedPercent": 101}, "out_of_range", "midUnallocatedPercent"),
+        ("colocation", {"cpuCalculatePolicy": "request"}, "unknown_choice", "cpuCalculatePolicy"),
+        ("colocation", {"nodeConfigs": [rule({"a b": "c"})]}, "invalid_selector", "nodeConfigs.0.nodeSelector"),
+        (
+            "colocation",
+            {"nodeConfigs": [{"nodeSelector": {"a": "b"}}]},
+            "unknown_field",
+            "nodeConfigs.0.nodeSelector.a",
+        ),
+        ("colocation", {"nodeConfigs": [{}] * 501}, "too_large", "nodeConfigs"),
+        ("colocation", {"extensions": {"a": "x" * 300_000}}, "too_large", ""),
+        ("colocation", "[" * 33, "too_large", ""),
+        ("amplification", amplifying(cpu=0.5), "out_of_range", "resourceAmplificationRatio.cpu"),
+        ("amplification", amplifying(cpu=None), "out_of_range", "resourceAmplificationRatio.cpu"),
+        ("amplification", amplifying(CPU=2), "unknown_resource", "resourceAmplificationRatio.CPU"),
+        ("cpu-normalization", {"ratioModel": {"M": {"baseRatio": 6}}}, "out_of_range", "ratioModel.M.baseRatio"),
+    ],
+)
+def test_a_mistake_is_an_error_at_its_field(kind, document, code, field):
+    assert found(check(document, kind).errors) == [(code, field)]
+
+
+def test_every_typo_gets_a_suggestion():
+    messages = [problem.message for problem in check({"enabled": True, "midReclaimMode": "Static"}).errors]
+    assert "Did you mean enable?" in messages[0]
+    assert "Did you mean static?" in messages[1]
+
+
+def test_an_unknown_field_that_was_stored_is_only_a_warning_even_if_its_rule_moves():
+    old = rule({"pool": "a"}, future=1)
+    stored = {"colocation-config": json.dumps({"nodeConfigs": [old]})}
+    verdict = check({"nodeConfigs": [rule({"pool": "b"}), old]}, data=stored)
+    assert (verdict.errors, found(verdict.warnings)) == ([], [("unknown_field", "nodeConfigs.1.future")])
+    assert len(check({"nodeConfigs": [old, old]}, data=stored).errors) == 1
+
+
+def test_a_stored_value_for_which_the_document_is_refused_stays_an_error():
+    text = '{"midUnallocatedPercent": 150}'
+    assert found(check(text, data={"colocation-config": text}).errors) == [("out_of_range", "midUnallocatedPercent")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "code"),
+    [
+        ({"pool": "a"}, {"pool": "c"}, "matches_nothing"),
+        ({"pool": "a"}, {"zone": "x"}, "overlapping_rules"),
+        ({"zone": "x"}, {"pool": "a"}, "shadowed_rule"),
+        ({"pool": "a"}, {"pool": "a", "disk": "ssd"}, "shadowed_rule"),
+    ],
+)
+def test_a_rule_that_misses_nodes_is_a_warning(first, second, code):
+    assert found(check({"nodeConfigs": [rule(first), rule(second)]}).warnings) == [(code, "nodeConfigs.1.nodeSelector")]
+
+
+def test_amplification_without_colocation_is_said_to_do_nothing():
+    assert found(check(amplifying(cpu=2), "amplification", {}).warnings) == [("no_effect", "enable")]
+
+
+def test_a_key_that_nothing_reads_is_traced_to_its_policy():
+    data = ENABLED | dict.fromkeys(("amplification-config", "cpu-burst-config", "resource-qos-confg", "notes"), "{}")
+    assert unread_keys(data) == {"amplification-config": "amplification"}
+    assert found(check({}, "amplification", data).warnings) == [("unread_key", "")]

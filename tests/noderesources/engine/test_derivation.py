@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from koordui.core.quantity import UNIT
+from koordui.core.setup import Setup
+from noderesources.engine.derivation import derive
+from noderesources.engine.gpus import DEVICE_ALLOCATED, gpu_inventory
+from noderesources.engine.inputs import build_inputs
+from tests.noderesources.engine.builders import (
+    BUSY_METRIC,
+    BUSY_PODS,
+    NK,
+    NOW,
+    PLAIN,
+    amplifying,
+    busy,
+    device,
+    metric,
+    node,
+    pod,
+    policies,
+)
+
+
+def waterfall(resource, **settings):
+    derivation = derive(busy(), policies(**settings), PLAIN, NOW)
+    return next(w for w in derivation.waterfalls if w.resource.endswith(resource))
+
+
+def holding(name, minor, core):
+    allocation = {"gpu": [{"minor": minor, "resources": {"koordinator.sh/gpu-core": core}}]}
+    return pod(name, {}, annotations={DEVICE_ALLOCATED: json.dumps(allocation)})
+
+
+def test_batch_falls_from_capacity():
+    assert [step.amount // UNIT for step in waterfall("batch-cpu").steps] == [100000, -40000, -3000, -24000, 33000]
+
+
+@pytest.mark.parametrize(
+    ("resource", "settings", "words"),
+    [
+        ("batch-cpu", {}, "threshold of 60% binds"),
+        ("batch-cpu", {"batchCPUThresholdPercent": 10}, "cap of 10%"),
+        ("batch-cpu", {"cpuReclaimThresholdPercent": 5}, "already take more"),
+        ("mid-cpu", {}, "prediction"),
+        ("mid-cpu", {"midCPUThresholdPercent": 5}, "cap of 5%"),
+        ("mid-memory", {"midReclaimMode": "static"}, "Static"),
+    ],
+)
+def test_the_binding_term_is_named(resource, settings, words):
+    assert words in waterfall(resource, **settings).binding
+
+
+def test_pods_without_metrics_and_metrics_without_pods_are_listed():
+    derivation = derive(busy(), policies(), PLAIN, NOW, BUSY_PODS, BUSY_METRIC)
+    assert [entry.pod for entry in derivation.without_metrics + derivation.without_pods] == ["ns/unmeasured", "ns/gone"]
+
+
+def test_a_degraded_node_has_a_reason_and_no_waterfall():
+    derivation = derive(busy(metric=metric(age=1000)), policies(), PLAIN, NOW)
+    assert (derivation.waterfalls, derivation.result.reason) == ([], "Its metrics are more than 15 min old.")
+
+
+def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():
+    stored = node(annotations={NK + "resource-amplification-ratio": '{"cpu":1.20}'})
+    derivation = derive(busy(stored), policies(amplifying(cpu=1.5)), PLAIN, NOW)
+    cpu = derivation.amplification[0]
+    assert (cpu.configured, cpu.annotated, cpu.effective) == (1.5, 1.2, 1)
+    assert "webhook is off" in derivation.notes[0]
+
+
+def test_an_older_version_is_said_to_have_another_mid():
+    assert derive(busy(), policies(), PLAIN, NOW).notes == []
+    assert "mid may differ" in derive(busy(), policies(), Setup(version="v1.7.0"), NOW).notes[0]
+
+
+def test_each_card_sums_what_pods_hold_of_it():
+    cards = device(True, True)
+    offers = {"koordinator.sh/gpu": 200, "koordinator.sh/gpu-core": 200, "koordinator.sh/gpu-memory": "160Gi"}
+    pods = [holding("a", 1, 30), holding("b", 1, 50), pod("broken", {}, annotations={DEVICE_ALLOCATED: "{"})]
+    inventory = gpu_inventory(build_inputs(node(offers=offers), device=cards), cards, pods)
+    assert [(card.allocated_core // UNIT, list(card.pods)) for card in inventory.cards] == [
+        (0, []),
+        (80, ["ns/a", "ns/b"]),
+    ]
+    assert inventory.disagreements == []
+
+
+def test_disagreements_between_node_device_and_pods_are_found():
+    cards = device(True, False, labels={NK + "gpu-model": "A100"})
+    inputs = build_inputs(node(offers={"koordinator.sh/gpu": 200, "nvidia.com/gpu": 2}), device=cards)
+    inventory = gpu_inventory(inputs, cards, [holding("a", 0, 150), holding("b", 1, 100), holding("c", 7, 100)])
+    assert {problem.code for problem in inventory.disagreements} == {
+        "gpu_resource_differs",
+        "gpu_count_differs",
+        "gpu_label_differs",
+        "gpu_overallocated",
+        "gpu_unhealthy_in_use",
+        "gpu_missing",
+    }
