@@ -12,8 +12,8 @@ from koordui.core.resources import total
 from koordui.core.units import human
 from quotas.engine.admission import Admission, Ask, Shortfall, ask_of, judge, lineage_for, shortfalls
 from quotas.engine.figures import Figures, State
-from quotas.engine.records import BUILT_IN
-from quotas.engine.suggestions import Suggestion, suggest
+from quotas.engine.records import BUILT_IN, SYSTEM
+from quotas.engine.suggestions import MAX_DEPTH, Suggestion, suggest
 from quotas.engine.wording import amounts
 
 Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
@@ -82,7 +82,7 @@ def _refusal(
     if not search:
         return Explanation(admission, pods, fitting, summary, causes)
     suggestion = suggest(state, ask, admission.shortfalls)
-    return Explanation(admission, pods, fitting, summary, causes, suggestion, _remedy(suggestion, causes))
+    return Explanation(admission, pods, fitting, summary, causes, suggestion, _remedy(suggestion, causes, lineage))
 
 
 def _fitting(state: State, pods: Sequence[Pod], lineage: list[Figures]) -> int:
@@ -157,7 +157,7 @@ def _claim(figures: Figures, resource: str) -> int:
     return (figures.limited if figures.quota.name in BUILT_IN else figures.runtime).get(resource, 0)
 
 
-def _remedy(suggestion: Suggestion | None, causes: list[Cause]) -> str:
+def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[Figures]) -> str:
     if suggestion:
         return " ".join(
             f"{'Lower' if each.after < (each.before or 0) else 'Raise'} the {each.field.replace('_', ' ')} "
@@ -170,4 +170,11 @@ def _remedy(suggestion: Suggestion | None, causes: list[Cause]) -> str:
         return "Raise the budget, or ask for less."
     if any(cause.binding == "cluster" for cause in causes):
         return "No quota change can admit it. Ask for less, or add capacity."
-    return "No quota change admits it and keeps the min of others' non-preemptible pods. Ask for less, or add capacity."
+    if lineage[0].quota.name == SYSTEM:
+        return f"{SYSTEM} cannot be edited. Ask for less, or use another quota."
+    if len(lineage) > MAX_DEPTH:
+        return f"koordui does not search for a change more than {MAX_DEPTH} levels deep."
+    return (
+        "No quota change was found that admits it without taking min from non-preemptible pods or editing a profile's "
+        "quota. Ask for less, or add capacity."
+    )

@@ -151,7 +151,8 @@ def _overuse(before: State, after: State, moves: list[Move], fetch: FetchPods, n
     found.sort(key=lambda each: not each[2])
     listed = {name for name, _, _ in found[:MAX_VICTIM_LISTS]}
     running = (each.group for each in after.demand if each.pods > each.pending)
-    groups = [group for group in running if after.tree.place(group).quota in listed] if listed else []
+    revocable = set(filter(after.has_runtime, listed))
+    groups = [group for group in running if after.tree.place(group).quota in revocable] if revocable else []
     taken = victims(after, _fetch(fetch, groups, "assigned"), now)
     return [
         Overuse(name, excess, new, [pod.key for pod in taken.get(name, ())] if name in listed else None)

@@ -23,6 +23,8 @@ from quotas.engine.split import step_of
 Field = Literal["min", "max", "shared_weight"]
 Edits = dict[str, Quota]
 
+MAX_DEPTH = 64
+"""Deeper down, only what is plainly needed is tried: each trial recomputes every level above."""
 _MAX_PRUNED = 8
 _DEPRECATED = {new: old for old, new in BATCH_RENAMES.items()}
 
@@ -84,9 +86,25 @@ class _Search:
         for each, need in self.needs.items():
             if self._get(base, each, "max") < need and self.resource in self.state.tree.quotas[each].max:
                 self._set(base, each, "max", _round_up(need, self.step))
+        self._cover_use(base)
         if not self._shortfalls(base):
             return base if self._mins_fit(base) else None
-        return self._pull_levers(base) if self.state.has_runtime(self.name) else None
+        searchable = self.state.has_runtime(self.name) and len(self.lineage) <= MAX_DEPTH
+        return self._pull_levers(base) if searchable else None
+
+    def _cover_use(self, edits: Edits) -> None:
+        """A tested ancestor gets at most its request, which leaves out what descendants use beyond their max."""
+        starved = [
+            each.quota.name
+            for each in self._retrace(edits, ())[1:]
+            if each.request.get(self.resource, 0) < self.needs.get(each.quota.name, 0)
+        ]
+        below = starved[-1:] if self.state.has_runtime(self.name) else []
+        while below:
+            each = below.pop()
+            below += self.state.tree.children.get(each, ())
+            if (used := self.state.figures[each].used.get(self.resource, 0)) > self._get(edits, each, "max"):
+                self._set(edits, each, "max", _round_up(used, self.step))
 
     def _pull_levers(self, base: Edits) -> Edits | None:
         weighted = self._with_weights(base)

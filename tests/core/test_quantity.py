@@ -1,0 +1,43 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from koordui.core.quantity import UNIT, QuantityError, parse, spell
+from koordui.core.units import UNLIMITED, human
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [("500m", UNIT // 2), ("1.5Ki", 1536 * UNIT), ("2e3", 2000 * UNIT), (0.1, UNIT // 10), ("0.1n", 1), ("-0.1n", -1)],
+)
+def test_a_quantity_is_read_exactly(text, amount):
+    assert parse(text) == amount
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"), [("4GB", "4Gi"), ("1,5", "1.5"), ("8 cores", "Write 8"), ("", "such as"), ("1e999", "range")]
+)
+def test_a_misspelt_quantity_gets_advice(text, advice):
+    with pytest.raises(QuantityError, match=advice):
+        parse(text)
+
+
+@settings(derandomize=True, database=None)
+@given(st.integers(-(10**9), 10**9), st.sampled_from([1, UNIT, UNIT * 2**20]), st.sampled_from(["cpu", "memory"]))
+def test_spelling_loses_nothing(count, size, resource):
+    assert parse(spell(count * size, resource)) == count * size
+
+
+@pytest.mark.parametrize(
+    ("amount", "resource", "text"),
+    [
+        (UNIT, "cpu", "1 core"),
+        (1500 * UNIT, "kubernetes.io/batch-cpu", "1.5 cores"),
+        (1536 * 2**30 * UNIT, "memory", "1.5 TiB"),
+        (200 * UNIT, "koordinator.sh/gpu", "2 cards"),
+        (110 * UNIT, "pods", "110"),
+        (UNLIMITED, "cpu", "unlimited"),
+    ],
+)
+def test_an_amount_reads_in_the_unit_people_count(amount, resource, text):
+    assert human(amount, resource) == text

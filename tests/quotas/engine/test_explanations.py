@@ -1,0 +1,124 @@
+import pytest
+from hypothesis import given
+
+from koordui.core.pods import POD
+from koordui.core.problems import Invalid
+from koordui.core.quantity import UNIT
+from koordui.core.resources import total
+from quotas.engine.admission import admit
+from quotas.engine.derivation import Loan, derive
+from quotas.engine.explanations import explain, explain_new
+from quotas.engine.figures import compute
+from quotas.engine.records import ROOT
+from quotas.engine.workloads import group_pods, pod_of
+from tests.builders import pod, quota
+from tests.quotas.engine.worlds import clusters, quick, read, state_of, with_specs
+
+WAITING = pod("p", quota="a", requests=30)
+RIVAL = pod("r", quota="b", requests=100, node="n")
+
+
+@pytest.mark.parametrize(
+    ("others", "binding", "remedy"),
+    [
+        ([quota("a", max=20)], "own_max", "Raise the max of a for cpu to 30."),
+        ([quota("a", parent="d", max=50), quota("d", max=20)], "ancestor", "Raise the max of d for cpu to 30."),
+        (
+            [quota("a", max=50, weight=1), quota("b", max=100, weight=9999), RIVAL],
+            "sibling",
+            "Raise the min of a for cpu to 29993m.",
+        ),
+        (
+            [quota("a", min=30, max=30), quota("b", min=90, max=90, lends=False)],
+            "sibling",
+            "Lower the min of b for cpu to 70.",
+        ),
+        ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the shared weight of a for cpu to 50."),
+        (
+            [quota("a", max=50), pod("stray", requests=80, node="n")],
+            "cluster",
+            "No quota change can admit it. Ask for less, or add capacity.",
+        ),
+    ],
+)
+def test_the_binding_limit_is_named_with_its_remedy(others, binding, remedy):
+    explanation = explain(state_of(WAITING, *others), [POD.read(WAITING)])
+    assert (explanation.causes[0].binding, explanation.remedy) == (binding, remedy)
+
+
+def test_a_parents_min_grows_only_by_what_it_has_not_got_to_spare():
+    tree = [quota("d", min=10, max=50), quota("a", parent="d", min=2, max=50), quota("b", parent="d", min=5, max=50)]
+    explanation = explain_new(state_of(*tree), POD.read(pod("p", quota="a", requests=8, preemptible=False)))
+    assert {name: spec.min for name, spec in explanation.suggestion.specs.items()} == {
+        "d": {"cpu": "13"},
+        "a": {"cpu": "8"},
+    }
+
+
+def test_each_pod_of_a_job_can_fit_while_the_job_cannot():
+    manifests = [pod(f"p{index}", quota="a", requests=4, owner="Job/train") for index in range(3)]
+    state = state_of(quota("a", max=10), *manifests)
+    [job] = group_pods(read(POD, manifests))
+    assert all(admit(state, each).admitted for each in job.pods)
+    assert explain(state, job.pods).summary.startswith("2 of 3 pods would fit.")
+    assert explain_new(state_of(quota("a", max=10)), job.pods[0], 3).fitting == 2
+
+
+def test_a_pod_that_quota_does_not_block_is_said_to_be_so():
+    assert "Quota is not what blocks it" in explain(state_of(WAITING, quota("a", max=50)), [POD.read(WAITING)]).summary
+
+
+def test_a_gang_outranks_the_owner():
+    gang = {"gang.scheduling.koordinator.sh/name": "g"}
+    pods = read(POD, [pod("a", owner="Job/x", annotations=gang), pod("b", owner="Job/y", annotations=gang), pod("c")])
+    assert [(each.name, len(each.pods)) for each in group_pods(pods)] == [("Gang/g", 2), ("Pod/c", 1)]
+
+
+@quick
+@given(clusters())
+def test_a_suggested_change_is_valid_and_admits_the_pod(cluster):
+    manifests, options = cluster
+    state = state_of(*manifests, **options)
+    for waiting in (each for each in read(POD, manifests) if not each.node):
+        if suggestion := explain(state, [waiting]).suggestion:
+            after = compute(with_specs(state, suggestion.specs), state.demand, state.total, state.setup)
+            assert admit(after, waiting).admitted
+            for name, each in after.tree.quotas.items():
+                promised = total(after.tree.quotas[child].min for child in after.tree.children.get(name, ()))
+                assert name == ROOT or all(
+                    promised.get(key, 0) <= low <= each.max[key] for key, low in each.min.items()
+                )
+
+
+TEMPLATE = {"metadata": {"creationTimestamp": None}, "spec": {"containers": [{"resources": {"limits": {"cpu": 2}}}]}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "replicas"),
+    [
+        ("Pod", TEMPLATE["spec"] | {"nodeName": "n", "overhead": None}, 1),
+        ("Deployment", {"template": TEMPLATE, "replicas": 3}, 3),
+        ("StatefulSet", {"template": TEMPLATE}, 1),
+        ("Job", {"template": TEMPLATE, "parallelism": 8, "completions": 5}, 5),
+        ("CronJob", {"jobTemplate": {"spec": {"template": TEMPLATE, "parallelism": 4}}}, 4),
+    ],
+)
+def test_a_manifest_gives_its_pending_pod_and_replicas(kind, spec, replicas):
+    found, count = pod_of({"kind": kind, "metadata": {"name": "w", "namespace": "ml"}, "spec": spec})
+    assert (found.key, found.node, found.request.containers, count) == ("ml/w", "", {"cpu": 2 * UNIT}, replicas)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [({"kind": "Service"}, "'Service'"), ({"kind": "Job"}, "no containers"), (pod("p", requests="4GB"), "Write 4Gi")],
+)
+def test_an_unusable_manifest_is_refused_with_the_cause(manifest, words):
+    with pytest.raises(Invalid, match=words):
+        pod_of(manifest)
+
+
+def test_a_derivation_runs_from_the_top_and_names_lenders_and_borrowers():
+    tree = [quota("d", min=40, max=40), quota("a", parent="d", min=10, max=40), quota("b", parent="d", min=30, max=40)]
+    top, own = derive(state_of(*tree, WAITING, pod("q", quota="b", requests=10)), "a")["cpu"]
+    assert (top.quota, top.available, own.available) == ("d", 100 * UNIT, 40 * UNIT)
+    assert (own.lenders, own.borrowers) == ([Loan("b", 20 * UNIT)], [Loan("a", 20 * UNIT)])

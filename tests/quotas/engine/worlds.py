@@ -1,0 +1,69 @@
+"""Engine states from manifests, and generated clusters for property tests."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+
+from koordui.core.nodes import NODE
+from koordui.core.pods import POD
+from koordui.core.resources import spell_list
+from koordui.core.setup import Setup
+from quotas.engine.figures import compute_from
+from quotas.engine.records import ELASTIC_QUOTA, quota_from
+from tests.builders import node, pod, quota
+
+NOW = 1_800_000_000.0
+GPU = "nvidia.com/gpu"
+quick = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+
+
+def read(kind, manifests):
+    return [kind.read(manifest) for manifest in manifests if manifest["kind"] == kind.name]
+
+
+def state_of(*manifests, cluster=100, **options):
+    nodes = read(NODE, manifests) or [NODE.read(node("n", allocatable=cluster))]
+    setup = Setup().with_options(options)
+    return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, setup, NOW)
+
+
+def runtimes(state, resource="cpu"):
+    return {name: spell_list(each.runtime)[resource] for name, each in state.figures.items() if each.runtime}
+
+
+def with_specs(state, specs):
+    return [quota_from(name, specs[name]) if name in specs else each for name, each in state.tree.quotas.items()]
+
+
+@st.composite
+def clusters(draw):
+    """The manifests of a valid quota tree with pods, and the scheduler's options."""
+
+    def amounts(top):
+        return {name: draw(st.integers(0, top[name])) for name in ("cpu", GPU)}
+
+    def up_to(number):
+        return {"cpu": number, GPU: number}
+
+    unassigned, manifests, leaves = {None: up_to(40)}, [node("n", allocatable=up_to(draw(st.integers(1, 90))))], []
+    for index in range(draw(st.integers(1, 7))):
+        name, parent = f"q{index}", draw(st.sampled_from(list(unassigned)))
+        low, is_parent = amounts(unassigned[parent]), draw(st.booleans())
+        unassigned[parent] = {key: unassigned[parent][key] - low[key] for key in low}
+        high = {key: low[key] + extra for key, extra in amounts(up_to(30)).items()}
+        weight = amounts(up_to(5)) if draw(st.booleans()) else None
+        lends = draw(st.booleans())
+        manifests.append(quota(name, parent=parent, is_parent=is_parent, min=low, max=high, weight=weight, lends=lends))
+        if is_parent:
+            unassigned[name] = low
+        else:
+            leaves.append(name)
+    for index in range(draw(st.integers(1, 8)) if leaves else 0):
+        where = {"quota": draw(st.sampled_from(leaves)), "node": draw(st.sampled_from([None, "n"]))}
+        manifests.append(pod(f"p{index}", requests=amounts(up_to(15)), preemptible=draw(st.booleans()), **where))
+    options = {
+        "version": draw(st.sampled_from(["v1.8", "main"])),
+        "enableCheckParentQuota": draw(st.booleans()),
+        "enableMinQuotaScale": draw(st.booleans()),
+        "enableRuntimeQuota": draw(st.sampled_from([True, True, True, False])),
+    }
+    return manifests, options
