@@ -112,7 +112,8 @@ def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Rea
             return float(value) if isinstance(shape, inspect.FloatType) else value
         case (inspect.IntType(), int()) | (inspect.FloatType(), int() | float()):
             expected = "a number that fits in 64 bits"
-    found = {tuple: "an object", list: "a list"}.get(type(value)) or json.dumps(value)[:40]
+    containers: dict[type, str] = {tuple: "an object", list: "a list"}
+    found = containers.get(type(value)) or json.dumps(value)[:40]
     reading.errors.append((path, f"Expected {expected}, not {found}."))
     return None
 

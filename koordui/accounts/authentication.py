@@ -1,0 +1,44 @@
+"""How REST callers prove who they are."""
+
+from typing import Any
+
+from django.contrib.auth.models import User
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from rest_framework.authentication import TokenAuthentication
+from rest_framework.exceptions import AuthenticationFailed
+from rest_framework.permissions import SAFE_METHODS, IsAuthenticated
+from rest_framework.request import Request
+
+from koordui.accounts import tokens
+from koordui.accounts.access import access_of
+from koordui.accounts.models import Token
+
+
+class BearerAuthentication(TokenAuthentication):
+    keyword = "Bearer"
+
+    def authenticate_credentials(self, key: str) -> tuple[User, Token]:
+        if token := tokens.find(key):
+            return token.user, token
+        raise AuthenticationFailed("The token is unknown, revoked or expired.")
+
+
+class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+    target_class = BearerAuthentication
+    name = "token"
+
+    def get_security_definition(self, auto_schema: Any) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}
+
+
+class MayUseMethod(IsAuthenticated):
+    """A read-only token may only read, unless the view's ``writes_nothing(request)`` vouches for the request."""
+
+    message = "This token is read-only."
+
+    def has_permission(self, request: Request, view: Any) -> bool:
+        if not super().has_permission(request, view):
+            return False
+        if request.method in SAFE_METHODS or not access_of(request).read_only:
+            return True
+        return hasattr(view, "writes_nothing") and bool(view.writes_nothing(request))

@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+from typing import Any
+
+from koordui.audit.models import Entry
+
+
+@dataclass(frozen=True)
+class Actor:
+    """Who acts, as the history names them."""
+
+    name: str
+    token: str = ""
+    address: str = ""
+
+    def entry(self, action: str, **fields: Any) -> Entry:
+        return Entry(actor=self.name, token=self.token, address=self.address, action=action, **fields)
+
+    def record(self, action: str, **fields: Any) -> None:
+        """Call it inside the transaction that does the deed."""
+        self.entry(action, **fields).save()
+
+
+KOORDUI = Actor("(koordui)")
+"""For what koordui does by itself. No user name can hold brackets."""

@@ -1,0 +1,59 @@
+from typing import Any, NoReturn
+
+from django.db import models
+from django.utils import timezone
+
+from koordui.db.fields import Packed
+
+OPEN_OUTCOMES = ("proposed", "queued")
+
+
+class AppendOnly(models.QuerySet["Entry"]):
+    def update(self, **values: Any) -> NoReturn:
+        raise TypeError("The audit history is append-only.")
+
+    def delete(self) -> NoReturn:
+        raise TypeError("The audit history is append-only.")
+
+    def settle(self, outcome: str, detail: str = "") -> None:
+        """The one write to a stored entry: a change that is still under way gets its outcome."""
+        models.QuerySet.update(self.filter(outcome__in=OPEN_OUTCOMES), outcome=outcome, detail=detail)
+
+
+class Entry(models.Model):
+    """One thing that someone did to one object. It holds names, not keys, so it outlives whatever it names."""
+
+    time = models.DateTimeField(default=timezone.now, db_index=True)
+    actor = models.TextField()
+    """A user or, for an outside edit, a field manager."""
+    token = models.TextField(default="")
+    address = models.TextField(default="")
+    action = models.TextField()
+    """``kind.verb``, such as ``quota.update``."""
+    cluster = models.TextField(default="")
+    object = models.TextField(default="")
+    scope = models.TextField(default="")
+    """For a quota, its path (``/dept/team/``) at the time. A role on a quota in that path may read the entry."""
+    before: Packed[Any] = Packed(null=True)
+    after: Packed[Any] = Packed(null=True)
+    reason = models.TextField(default="")
+    outcome = models.TextField(default="applied")
+    detail = models.TextField(default="")
+    """Why it has that outcome, in the cluster's own words if it refused."""
+    source = models.TextField(default="")
+    change = models.BigIntegerField(null=True, db_index=True)
+
+    objects = AppendOnly.as_manager()
+
+    class Meta:
+        indexes = [models.Index(fields=[column, "id"]) for column in ("cluster", "object", "actor", "action")]
+
+    def __str__(self) -> str:
+        return f"{self.actor} {self.action} {self.object}"
+
+    def save(self, **options: Any) -> None:
+        options["force_insert"] = True
+        super().save(**options)
+
+    def delete(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("The audit history is append-only.")

@@ -1,0 +1,91 @@
+from django.contrib.auth.models import User
+from django.db import models
+from django.utils import timezone
+
+from koordui.changes.operations import Operation
+from koordui.cluster.models import ClusterRow
+from koordui.core.problems import Problem
+from koordui.db.fields import Packed
+
+
+class Change(ClusterRow):
+    class State(models.TextChoices):
+        PROPOSED = "proposed"
+        DECLINED = "declined"
+        QUEUED = "queued"
+        APPLYING = "applying"
+        APPLIED = "applied"
+        CONFLICT = "conflict"
+        FAILED = "failed"
+        PARTIAL = "partial"
+
+    class Source(models.TextChoices):
+        CONSOLE = "console"
+        API = "api"
+        OUTSIDE = "outside"
+        LOAN = "loan"
+        PIN = "pin"
+
+    UNDER_WAY = (State.QUEUED, State.APPLYING)
+
+    created = models.DateTimeField(default=timezone.now)
+    author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    actor = models.TextField()
+    source = models.TextField(choices=Source)
+    reason = models.TextField(default="")
+    operations: Packed[list[Operation]] = Packed(list[Operation])
+    harms: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    """Those that were confirmed."""
+    idempotency_key = models.TextField(default="")
+    fingerprint = models.TextField(default="")
+    """Of the request that came with the key."""
+
+    state = models.TextField(choices=State)
+    progressed = models.DateTimeField(default=timezone.now)
+    """When it was queued, or last got further."""
+    problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    """Why it ended as it did or, while it is under way, what it waits for."""
+    shown = models.BooleanField(default=False)
+    """By the time it ended, the mirror and the figures had taken in its writes."""
+
+    class Meta:
+        indexes = [models.Index(fields=["cluster", "id"]), models.Index(fields=["state", "cluster"])]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["author", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="made_once"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"change {self.pk}"
+
+    @property
+    def under_way(self) -> bool:
+        return self.state in self.UNDER_WAY
+
+
+class Step(models.Model):
+    """One request to the cluster, recorded before it is sent."""
+
+    class State(models.TextChoices):
+        PLANNED = "planned"
+        SENT = "sent"
+        """The cluster may or may not have it."""
+        DONE = "done"
+        REFUSED = "refused"
+
+    change = models.ForeignKey(Change, models.CASCADE, related_name="steps")
+    kind = models.TextField()
+    name = models.TextField()
+    operation: Packed[Operation] = Packed(Operation)
+    """Once it is done, ``after`` is what the cluster stored."""
+    state = models.TextField(choices=State, default=State.PLANNED)
+    awaited = models.BooleanField(default=False)
+    """It was sent, and the watcher has not yet seen its effect."""
+
+    class Meta:
+        ordering = ["id"]
+        indexes = [models.Index(fields=["name"], condition=models.Q(awaited=True), name="awaited_steps")]
+
+    def __str__(self) -> str:
+        return f"{self.operation.verb} {self.name}"

@@ -1,0 +1,44 @@
+"""What a change is made of.
+
+A *document* is the operator-owned part of one object, as plain JSON; None stands for an object that does not exist.
+"""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from koordui.core.problems import Problem, Verdict
+
+Document = dict[str, Any] | None
+
+
+class Operation(Struct, frozen=True):
+    kind: str
+    name: str
+    before: Document
+    """What the author saw. The cluster is written only while it still has this."""
+    after: Document
+
+    @property
+    def verb(self) -> str:
+        return "create" if self.before is None else "delete" if self.after is None else "update"
+
+    def inverse(self) -> "Operation":
+        return Operation(self.kind, self.name, self.after, self.before)
+
+
+class Review(Struct):
+    """A handler's judgement of operations. It holds nothing that the author may not see."""
+
+    operations: list[Operation]
+    """As they would be applied, with defaults filled in."""
+    verdict: Verdict = field(default_factory=Verdict)
+    preview: Any = None
+    """Whatever msgspec can encode, for REST and for the handler's `preview_template`."""
+
+
+def moved_on(operation: Operation) -> Problem:
+    happened = "already exists" if operation.before is None else "was changed or deleted in the meantime"
+    return Problem(
+        "conflict", operation.name, "", f"{operation.name} {happened}. Look at it again before you change it."
+    )

@@ -1,0 +1,82 @@
+"""Telling koordui's own writes from edits made with other tools, which are adopted and go into the history."""
+
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from django.utils import timezone
+
+from koordui.audit.actors import Actor
+from koordui.changes import journal
+from koordui.changes.handlers import HANDLERS, Handler
+from koordui.changes.models import Change, Step
+from koordui.changes.operations import Document, Operation
+from koordui.cluster.client import FIELD_MANAGER
+from koordui.cluster.models import Cluster
+
+UNKNOWN_TOOL = "(unknown tool)"
+
+
+def register(handler: Handler[Any]) -> None:
+    """Plug a kind into the write path. Call it from the app's ``ready``."""
+    HANDLERS[handler.kind] = handler
+    handler.source.observer = partial(_observe, handler)
+
+
+def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
+    if not listed:
+        return False
+    before, after = (handler.documents(record) if record else {} for record in (old, new))
+    edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
+    operations = []
+    for name in edited:
+        explained = _follow_own_steps(handler, cluster, name, before.get(name), after.get(name))
+        if not handler.same(explained, after.get(name)):
+            operations.append(Operation(handler.kind, name, explained, after.get(name)))
+    if operations:
+        tool, time = _attribute(handler, old, new)
+        change = Change(
+            cluster=cluster,
+            created=time,
+            source=Change.Source.OUTSIDE,
+            operations=operations,
+            state=Change.State.APPLIED,
+            shown=True,
+        )
+        journal.store(change, Actor(tool))
+    return bool(edited)
+
+
+def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start: Document, end: Document) -> Document:
+    """How far koordui's own steps take a document towards `end`. After a break in the watch there can be several."""
+    reached = start
+    for step in Step.objects.filter(awaited=True, name=name, kind=handler.kind, change__cluster=cluster):
+        operation = step.operation
+        if not handler.same(operation.before, reached):
+            continue
+        # An admission webhook can amend a new object, and the event can come before the answer that says how.
+        answer_due = step.state == Step.State.SENT and operation.before is None and step.change.under_way
+        if handler.same(operation.after, end) or answer_due:
+            reached = end
+        elif step.state == Step.State.DONE:
+            reached = operation.after
+        else:
+            continue
+        Step.objects.filter(pk=step.pk).update(awaited=False)
+        if reached is end:
+            break
+    return reached
+
+
+def _attribute(handler: Handler[Any], old: Any, new: Any) -> tuple[str, datetime]:
+    """The tool and the time. Kubernetes notes neither for a deletion, nor for an edit that only removes a field."""
+    now = timezone.now()
+    writer = handler.provenance(new).writer if new else None
+    if not writer or not writer.time:
+        return UNKNOWN_TOOL, now
+    time = datetime.fromisoformat(writer.time)
+    unmoved = old is not None and writer == handler.provenance(old).writer
+    just_now = now - time < timedelta(seconds=3)
+    if unmoved and (not just_now or writer.manager == FIELD_MANAGER):
+        return UNKNOWN_TOOL, now
+    return writer.manager, now if just_now else time

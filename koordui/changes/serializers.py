@@ -1,0 +1,49 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from koordui.changes.handlers import presented
+from koordui.changes.models import Change
+from koordui.changes.operations import Operation
+from koordui.changes.submit import MAX_REASON, Assessment
+from koordui.web.schema import ProblemSerializer
+
+
+class WriteOptions(serializers.Serializer[Any]):
+    dry_run = serializers.BooleanField(default=False, help_text="Answer with the preview, and write nothing.")
+    confirm = serializers.BooleanField(default=False, help_text="Accept a harmful change.")
+    propose = serializers.BooleanField(default=False, help_text="Leave the change for someone else to approve.")
+    reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_REASON, help_text="For the history.")
+
+
+class OperationSerializer(serializers.Serializer[Any]):
+    kind = serializers.CharField()
+    name = serializers.CharField()
+    action = serializers.ChoiceField(["create", "update", "delete"])
+    before = serializers.JSONField(allow_null=True)
+    after = serializers.JSONField(allow_null=True)
+
+    def to_representation(self, instance: Operation) -> dict[str, Any]:
+        return {"kind": instance.kind, "name": instance.name, "action": instance.verb, **presented(instance)}
+
+
+class PreviewSerializer(serializers.Serializer[Assessment]):
+    operations = OperationSerializer(many=True)
+    needs_approval = serializers.BooleanField()
+    harms = ProblemSerializer(many=True)
+    warnings = ProblemSerializer(many=True)
+    preview = serializers.DictField(help_text="The effect, for each kind of object that the change touches.")
+
+    def to_representation(self, instance: Assessment) -> dict[str, Any]:
+        operations = OperationSerializer(instance.operations, many=True).data
+        return {"operations": operations, "needs_approval": instance.needs_approval, "errors": []} | instance.details()
+
+
+class ChangeSerializer(serializers.ModelSerializer[Change]):
+    operations = OperationSerializer(many=True)
+    harms = ProblemSerializer(many=True)
+    problems = ProblemSerializer(many=True)
+
+    class Meta:
+        model = Change
+        fields = ["id", "state", "created", "actor", "source", "reason", "operations", "harms", "problems"]

@@ -1,0 +1,130 @@
+"""The front of the write path: authorise, validate, preview, store."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
+from koordui.audit.actors import KOORDUI
+from koordui.changes import journal, tasks
+from koordui.changes.handlers import Handler, by_handler
+from koordui.changes.models import Change
+from koordui.changes.operations import Operation, moved_on
+from koordui.cluster.models import Cluster
+from koordui.cluster.tasks import nudge
+from koordui.core.problems import Problem, Verdict
+from koordui.web.errors import Refused
+
+WAIT_SECONDS = 10
+MAX_REASON = 2000
+
+
+@dataclass
+class Assessment:
+    """What a list of operations would do, as one user may see it."""
+
+    access: Access | None
+    cluster: Cluster
+    operations: list[Operation] = field(default_factory=list)
+    """Without those that change nothing."""
+    verdict: Verdict = field(default_factory=Verdict)
+    previews: dict[Handler[Any], Any] = field(default_factory=dict)
+    forbidden: list[Problem] = field(default_factory=list)
+    """Why the user may only propose the change."""
+    stale: list[Problem] = field(default_factory=list)
+    """The objects that are no longer as the operations found them."""
+
+    @property
+    def needs_approval(self) -> bool:
+        return self.access is not None and (bool(self.forbidden) or self.cluster.require_approval)
+
+    def details(self) -> dict[str, Any]:
+        """The members that a preview and a refusal share."""
+        previews = {handler.kind: preview for handler, preview in self.previews.items()}
+        return {"harms": self.verdict.harms, "warnings": self.verdict.warnings, "preview": previews}
+
+    def check(self) -> None:
+        """Raise Refused unless the operations are current and valid."""
+        if self.stale:
+            raise Refused(409, self.stale)
+        if self.verdict.errors:
+            raise Refused(400, self.verdict.errors, **self.details())
+
+    def accept(self, confirm: bool) -> None:
+        """Raise Refused unless the change can be made now, with its harms confirmed."""
+        if self.cluster.frozen:
+            raise Refused.because(409, "frozen", f"Cluster {self.cluster.name} is frozen until an admin thaws it.")
+        self.check()
+        if self.verdict.harms and not confirm:
+            advice = "The change is harmful, so it needs confirming (confirm=true). " + self.verdict.harms[0].message
+            raise Refused(409, self.verdict.harms, detail=advice, **self.details())
+
+
+def assess(access: Access | None, cluster: Cluster, operations: list[Operation]) -> Assessment:
+    """Writes nothing. Raises Refused if the user may not even see the operations. With no `access`, koordui acts."""
+    if cluster.seen is None:
+        raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
+    assessment = Assessment(access, cluster)
+    for handler, own in by_handler(operations).items():
+        if access:
+            if hidden := handler.authorise(access, cluster, own, Role.VIEWER):
+                raise Refused(403, hidden)
+            assessment.forbidden += handler.authorise(access, cluster, own, Role.EDITOR)
+        _judge(assessment, handler, own)
+    return assessment
+
+
+def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Operation]) -> None:
+    names = {operation.name for operation in operations}
+    if len(names) < len(operations):
+        raise Refused.because(400, "repeated", f"A change names each {handler.kind} once.")
+    records = handler.records(assessment.cluster, names)
+    stored = {name: handler.documents(record).get(name) for name, record in records.items()}
+    assessment.stale += [moved_on(op) for op in operations if not handler.same(stored.get(op.name), op.before)]
+    operations = [operation for operation in operations if not handler.same(operation.before, operation.after)]
+    if assessment.stale or not operations:
+        return
+    review = handler.review(assessment.access, assessment.cluster, operations)
+    assessment.operations += [op for op in review.operations if not handler.same(op.before, op.after)]
+    assessment.verdict.extend(review.verdict)
+    assessment.previews[handler] = review.preview
+    for name in (operation.name for operation in operations if operation.name in records):
+        if tool := handler.provenance(records[name]).gitops:
+            message = f"{tool} manages {name} and will put it back. Change it in git instead."
+            assessment.verdict.harms.append(Problem("gitops", name, "", message))
+
+
+def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = False, **fields: Any) -> Change | None:
+    """Store the change, with these `fields`, and start it. None if it changes nothing. Raises Refused."""
+    access = assessment.access
+    if access and access.read_only:
+        raise Refused.because(403, "read_only", "This token is read-only.")
+    if assessment.forbidden and not propose:
+        raise Refused(403, assessment.forbidden)
+    if len(reason := fields.get("reason", "")) > MAX_REASON or "\0" in reason:
+        raise Refused.because(400, "invalid", f"A reason is text of at most {MAX_REASON} characters.", field="reason")
+    assessment.accept(confirm)
+    if not assessment.operations:
+        return None
+    change = Change(
+        cluster=assessment.cluster,
+        author=access.user if access else None,
+        operations=assessment.operations,
+        harms=assessment.verdict.harms,
+        state=Change.State.PROPOSED if propose or assessment.needs_approval else Change.State.QUEUED,
+        **fields,
+    )
+    journal.store(change, access.actor if access else KOORDUI)
+    if change.under_way:
+        nudge(tasks.apply, change.cluster_id)
+    return change
+
+
+def wait_for(change: Change, seconds: float = WAIT_SECONDS) -> None:
+    """Wait until the change has ended or the time is up, and bring it up to date."""
+    started = time.monotonic()
+    under_way = Change.objects.filter(pk=change.pk, state__in=Change.UNDER_WAY)
+    while under_way.exists() and (waited := time.monotonic() - started) < seconds:
+        time.sleep(0.01 + waited / 50)
+    change.refresh_from_db(fields=["state", "problems", "shown"])

@@ -1,0 +1,134 @@
+"""Following one source: list it, watch it, and list it again whenever the watch cannot go on."""
+
+import logging
+import threading
+from collections import deque
+from typing import Generic, TypeVar
+
+from msgspec import Raw, Struct
+
+from koordui.cluster import client
+from koordui.cluster.client import Api, ApiError
+from koordui.cluster.mirror import Mirror, Update
+from koordui.cluster.models import Feed
+from koordui.cluster.preflight import diagnose
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Struct)
+
+RETRY_SECONDS = (0.5, 1, 2, 2, 3, 5)
+LOOK_AGAIN_SECONDS = 10
+"""For a kind that is absent or forbidden."""
+
+
+class Follower(Generic[R]):
+    """`run` has a thread to itself. Watched events wait in a queue for `flush`, so that they are written in batches."""
+
+    def __init__(self, api: Api, mirror: Mirror[R], stop: threading.Event, urgent: threading.Event) -> None:
+        self.api, self.mirror, self.source, self.stop, self.urgent = api, mirror, mirror.source, stop, urgent
+        self.feed, _ = Feed.objects.get_or_create(cluster=mirror.cluster, source=self.source.name)
+        self.problem = ""
+        """Why the mirror cannot be trusted, if that is this source's fault."""
+        self._events: deque[Update[R]] = deque()
+        self._writing = threading.Lock()
+        self._failures = 0
+        self._report(state=Feed.State.LISTING)
+
+    @property
+    def current(self) -> bool:
+        return self.feed.state != Feed.State.LISTING and not self.problem
+
+    def run(self) -> None:
+        while not self.stop.is_set():
+            try:
+                self._watch(self._list())
+            except ApiError as error:
+                self.stop.wait(self._failed(error))
+
+    def flush(self) -> bool:
+        """Store the events so far. Answers whether one was an edit."""
+        with self._writing:
+            events = [self._events.popleft() for _ in range(len(self._events))]
+            return self.mirror.store(events, self.feed.listed)
+
+    def _list(self) -> str:
+        keys: set[str] = set()
+        version = ""
+        for page in self.api.pages(self.source.path, self.source.query):
+            if self.stop.is_set():
+                return ""
+            updates = [self._read(item)[1] for item in page.items]
+            keys.update(key for key, _ in updates)
+            self._store(updates)
+            self.problem, version = "", page.metadata.resource_version
+            expected = len(keys) + page.metadata.remaining_item_count
+            self._report(state=Feed.State.LISTING, message="", count=len(keys), expected=expected)
+        self._keep_only(keys)
+        self._report(state=Feed.State.WATCHING, listed=True)
+        return version
+
+    def _watch(self, version: str) -> None:
+        while not self.stop.is_set():
+            opened = False
+            try:
+                for event in self.api.watch(self.source.path, self.source.query, version):
+                    if self.stop.is_set():
+                        return
+                    if event is None:
+                        opened = True
+                    else:
+                        version = self._take(event)
+                self._failures = 0
+            except ApiError as error:
+                # A stream that merely broke is resumed. After anything else the version may mean nothing.
+                if error.status or not opened:
+                    raise
+                self.stop.wait(RETRY_SECONDS[0])
+
+    def _take(self, event: client.Event) -> str:
+        if event.type == "BOOKMARK":
+            return client.metadata(event.object).resource_version
+        version, (key, record) = self._read(event.object)
+        self._events.append((key, None if event.type == "DELETED" else record))
+        if self.source.observer:
+            self.urgent.set()
+        return version
+
+    def _read(self, document: Raw) -> tuple[str, Update[R]]:
+        try:
+            live = client.decode(self.source.kind, document)
+        except ValueError as error:
+            metadata = client.metadata(document)
+            log.warning("Leaving out %s %s, which cannot be read: %s", self.source.kind.name, metadata.key, error)
+            return metadata.resource_version, (metadata.key, None)
+        return live.metadata.resource_version, (live.metadata.key, live.record)
+
+    def _store(self, updates: list[Update[R]]) -> None:
+        self._events.extend(updates)
+        self.flush()
+
+    def _keep_only(self, keys: set[str]) -> None:
+        self.flush()
+        self._store([(key, None) for key in self.mirror.stored.keys() - keys])
+
+    def _failed(self, error: ApiError) -> float:
+        """Report a failure, and answer how long to wait."""
+        self._failures += 1
+        wait = max(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS)) - 1], error.retry_after)
+        if error.status == 410:
+            self._report(state=Feed.State.LISTING)
+            return wait if self._failures > 1 else 0
+        problem = diagnose(self.source, error)
+        self.problem = problem.message if problem else ""
+        if not problem:
+            self._keep_only(set())
+        state = {403: Feed.State.FORBIDDEN, 404: Feed.State.ABSENT}.get(error.status, Feed.State.FAILING)
+        self._report(state=state, message=self.problem or str(error))
+        return wait if error.transient else LOOK_AGAIN_SECONDS
+
+    def _report(self, **fields: object) -> None:
+        if not fields.items() <= vars(self.feed).items():
+            Feed.objects.filter(pk=self.feed.pk).update(**fields)
+            vars(self.feed).update(fields)
+            self.urgent.set()

@@ -1,0 +1,25 @@
+import signal
+import threading
+from typing import Any
+
+from django.core.management import BaseCommand
+
+from koordui.cluster.models import Cluster
+from koordui.cluster.watcher import watch
+
+
+class Command(BaseCommand):
+    help = "Mirror the configured clusters until SIGINT or SIGTERM. A second watcher stands by."
+    requires_system_checks = []
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        shutdown = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: shutdown.set())
+        clusters = Cluster.objects.filter(configured=True)
+        threads = [threading.Thread(target=watch, args=(cluster.pk, shutdown)) for cluster in clusters]
+        for thread in threads:
+            thread.start()
+        shutdown.wait()
+        for thread in threads:
+            thread.join()

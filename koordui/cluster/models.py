@@ -1,0 +1,178 @@
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from django.db import models
+from django.utils import timezone
+
+from koordui.core.setup import Setup
+from koordui.db.fields import Packed
+
+STALE_AFTER = timedelta(seconds=15)
+
+
+class Cluster(models.Model):
+    """Several processes write a cluster's row, so each saves only the fields that it owns."""
+
+    class Mode(models.TextChoices):
+        OBSERVE = "observe"
+        CONTROL = "control"
+
+    class Manager(models.TextChoices):
+        UNKNOWN = "unknown"
+        ABSENT = "absent"
+        PRESENT = "present"
+
+    # From the server's configuration.
+    name = models.TextField(unique=True)
+    context = models.TextField()
+    """The kubeconfig context; empty for the in-cluster account."""
+    configured = models.BooleanField(default=True)
+    uid = models.TextField(default="")
+    """Of the ``kube-system`` namespace. Context names repeat, so this is what identifies the cluster."""
+
+    # From admins.
+    mode = models.TextField(choices=Mode, default=Mode.OBSERVE)
+    frozen = models.BooleanField(default=False)
+    require_approval = models.BooleanField(default=False)
+    overrides: Packed[dict[str, Any]] = Packed(dict[str, Any], default=dict)
+
+    # From the watcher.
+    listed = models.BooleanField(default=False)
+    """The watcher has listed everything since it started, so figures can be computed from the mirror."""
+    synced = models.BooleanField(default=False)
+    """They have been."""
+    seen = models.DateTimeField(null=True)
+    """When the mirror was last known to equal the cluster."""
+    error = models.TextField(default="")
+    held = models.BooleanField(default=False)
+    """After a long absence, whatever koordui would write by itself waits for an admin."""
+    detected: Packed[dict[str, Any]] = Packed(dict[str, Any], default=dict)
+    manager = models.TextField(choices=Manager, default=Manager.UNKNOWN)
+    manager_note = models.TextField(default="koordui has not yet looked for koord-manager.")
+
+    # From the computations.
+    pulse = models.BigIntegerField(default=0)
+    """Rises with each computation, so that an open page knows when to look again."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def setup(self) -> Setup:
+        return Setup().with_options(self.detected | self.overrides)
+
+    @property
+    def fresh(self) -> bool:
+        return not self.error and self.seen is not None and timezone.now() - self.seen < STALE_AFTER
+
+    @property
+    def may_automate(self) -> bool:
+        """Whether koordui may write unasked: pins, due loans and control mode."""
+        return self.configured and self.synced and self.fresh and not self.held and not self.frozen
+
+    @property
+    def controls_nodes(self) -> bool:
+        return self.mode == self.Mode.CONTROL and self.manager == self.Manager.ABSENT and self.may_automate
+
+    def progress(self) -> dict[str, int]:
+        """The ``count`` of objects listed so far, out of about ``expected``."""
+        return Feed.objects.filter(cluster=self).aggregate(count=models.Sum("count"), expected=models.Sum("expected"))
+
+    def update(self, **fields: Any) -> None:
+        Cluster.objects.filter(pk=self.pk).update(**fields)
+        vars(self).update(fields)
+        vars(self).pop("setup", None)
+
+
+class ClusterRow(models.Model):
+    # Each table has indexes of its own that begin with the cluster.
+    cluster = models.ForeignKey(Cluster, models.CASCADE, related_name="+", db_index=False)
+
+    class Meta:
+        abstract = True
+
+
+class Feed(ClusterRow):
+    """How the mirroring of one source stands."""
+
+    class State(models.TextChoices):
+        LISTING = "listing"
+        WATCHING = "watching"
+        ABSENT = "absent"
+        FORBIDDEN = "forbidden"
+        FAILING = "failing"
+
+    source = models.TextField()
+    state = models.TextField(choices=State, default=State.LISTING)
+    message = models.TextField(default="")
+    listed = models.BooleanField(default=False)
+    count = models.IntegerField(default=0)
+    """Objects read by the current or latest list, out of about `expected`."""
+    expected = models.IntegerField(default=0)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "source"], name="one_feed")]
+
+    def __str__(self) -> str:
+        return self.source
+
+
+class Mirrored(ClusterRow):
+    """The slim record of any object but a pod."""
+
+    source = models.TextField()
+    key = models.TextField()
+    name = models.TextField()
+    record = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "source", "key"], name="one_object")]
+        indexes = [models.Index(fields=["cluster", "source", "name"])]
+
+    def __str__(self) -> str:
+        return f"{self.source} {self.key}"
+
+
+class Pod(ClusterRow):
+    key = models.TextField()
+    namespace = models.TextField()
+    quota_label = models.TextField()
+    node = models.TextField()
+    finished = models.BooleanField()
+    record = models.TextField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "key"], name="one_pod")]
+        indexes = [
+            models.Index(fields=["cluster", "node"]),
+            models.Index(fields=["cluster", "namespace", "quota_label"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class Dirty(ClusterRow):
+    """Something that a computation has yet to take into account."""
+
+    computation = models.TextField()
+    topic = models.TextField()
+    key = models.TextField()
+    stamp = models.BigIntegerField()
+    """New at each marking, so that a mark set again during a computation outlasts it."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "computation", "topic", "key"], name="one_mark")]
+
+    def __str__(self) -> str:
+        return f"{self.computation} {self.topic} {self.key}"
+
+
+class Lease(models.Model):
+    name = models.TextField(primary_key=True)
+    holder = models.TextField()
+    expires = models.DateTimeField()
+
+    def __str__(self) -> str:
+        return self.name

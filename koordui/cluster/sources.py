@@ -1,0 +1,91 @@
+"""What the watcher mirrors. The apps add their own sources with `register`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from django.conf import settings
+from django.db.models import QuerySet
+from msgspec import Struct
+
+from koordui.cluster.models import Cluster, Mirrored, Pod
+from koordui.core import detect
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.kinds import Kind
+from koordui.core.nodes import NODE
+from koordui.core.pods import POD
+from koordui.db.bulk import batches
+
+R = TypeVar("R", bound=Struct)
+
+
+@dataclass(eq=False)
+class Source(Generic[R]):
+    name: str
+    kind: Kind[R]
+    namespace: str = ""
+    query: dict[str, str] = field(default_factory=dict)
+    required: bool = False
+    """koordui cannot work on a cluster that lacks the kind."""
+    optional: bool = False
+    """koordui can do without permission to read it."""
+    observer: Callable[[Cluster, R | None, R | None, bool], bool] | None = None
+    """Told of each change, with the old record, the new one and whether the source was ever listed in full, inside
+    the transaction that stores it. It answers whether someone edited the object, which is then computed at once."""
+
+    def __post_init__(self) -> None:
+        self.decode: Callable[[str], R] = msgspec.json.Decoder(self.kind.record).decode
+
+    @property
+    def path(self) -> str:
+        return self.kind.path(self.namespace)
+
+    def rows(self, cluster: Cluster) -> QuerySet[Any]:
+        if self.kind is POD:
+            return Pod.objects.filter(cluster=cluster)
+        return Mirrored.objects.filter(cluster=cluster, source=self.name)
+
+    def records(self, cluster: Cluster, keys: Iterable[str] | None = None) -> dict[str, R]:
+        """The mirror's records by key (``name`` or ``namespace/name``): all, or those of `keys` that exist."""
+        rows = self.rows(cluster).values_list("key", "record")
+        parts = [rows] if keys is None else (rows.filter(key__in=batch) for batch in batches(keys))
+        return {key: self.decode(record) for part in parts for key, record in part}
+
+    def named(self, cluster: Cluster, names: Iterable[str]) -> list[R]:
+        """The records with these names, in whichever namespace. Not for pods."""
+        rows = self.rows(cluster).values_list("record", flat=True)
+        return [self.decode(record) for batch in batches(names) for record in rows.filter(name__in=batch)]
+
+    def first(self, cluster: Cluster) -> R | None:
+        """For a source that selects one object."""
+        return next(iter(self.records(cluster).values()), None)
+
+
+SOURCES: dict[str, Source[Any]] = {}
+
+
+def register(source: Source[R]) -> Source[R]:
+    SOURCES[source.name] = source
+    return source
+
+
+def _named(name: str) -> dict[str, str]:
+    return {"fieldSelector": f"metadata.name={name}"}
+
+
+_HOME = settings.KOORDINATOR_NAMESPACE
+
+NODES = register(Source("nodes", NODE))
+PODS = register(Source("pods", POD))
+SLO = register(Source(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG)))
+SCHEDULER = register(Source(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True))
+# koord-manager is looked for in every namespace: by the chart's label, by name and by its Lease.
+COMPONENTS = register(Source("components", detect.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True))
+MANAGERS = register(Source("managers", detect.DEPLOYMENT, query=_named(detect.MANAGER), optional=True))
+MANAGER_LEASES = register(Source("manager-leases", detect.LEASE, query=_named("koordinator-manager"), optional=True))
+WEBHOOKS = register(
+    Source(
+        "webhooks", detect.MUTATING_WEBHOOKS, query=_named("koordinator-mutating-webhook-configuration"), optional=True
+    )
+)

@@ -1,0 +1,164 @@
+"""Reading Koordinator's setup, and whether koord-manager runs, from the objects that its chart installs."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import Struct, field
+
+from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
+from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
+from koordui.core.problems import Invalid
+from koordui.core.setup import OPTIONS, Setup
+
+MANAGER = "koord-manager"
+SCHEDULER = "koord-scheduler"
+NODE_WEBHOOK = "mnode-status.koordinator.sh"
+
+# The gates that only koord-manager reads. Of a gate that both read, the scheduler's value decides the figures.
+_MANAGER_GATES = (
+    "ElasticQuotaEnableUpdateResourceKey",
+    "SupportParentQuotaSubmitPod",
+    "EnableQuotaAdmission",
+    "ElasticQuotaEvaluationTransformPod",
+    "NodeMutatingWebhook",
+    "EnableSyncGPUSharedResource",
+)
+
+
+class Component(Struct, frozen=True):
+    """The Deployment of koord-manager or koord-scheduler."""
+
+    key: str
+    app: str
+    version: str
+    gates: dict[str, bool]
+
+
+class Lease(Struct, frozen=True):
+    key: str
+    expires: float
+
+
+class Webhooks(Struct, frozen=True):
+    names: tuple[str, ...]
+
+
+class _Plugin(Wire):
+    name: str = ""
+    args: dict[str, Any] | None = None
+
+
+class _Profile(Wire):
+    plugin_config: list[_Plugin] = []
+
+
+class _SchedulerConfiguration(Wire):
+    profiles: list[_Profile] = []
+
+
+def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
+    """The ElasticQuota plugin's arguments, as `Setup` options. Empty if a scheduler could not read them either."""
+    try:
+        document = msgspec.convert(yaml.safe_load(config.data.get(SCHEDULER_CONFIG, "{}")), _SchedulerConfiguration)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return {}
+    plugins = (plugin for profile in document.profiles for plugin in profile.plugin_config)
+    return _usable(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
+
+
+def component_options(components: Iterable[Component]) -> dict[str, object]:
+    """The version and feature gates, as `Setup` options."""
+    options: dict[str, object] = {}
+    for component in sorted(components, key=lambda component: component.app == SCHEDULER):
+        is_manager = component.app == MANAGER
+        options |= {gate: on for gate, on in component.gates.items() if (gate in _MANAGER_GATES) == is_manager}
+        if component.version:
+            options["version"] = component.version
+    return _usable(options)
+
+
+def _usable(options: dict[str, Any]) -> dict[str, object]:
+    usable = {}
+    for name in options.keys() & OPTIONS:
+        with suppress(Invalid):
+            Setup().with_options({name: options[name]})
+            usable[name] = options[name]
+    return usable
+
+
+class _Container(Wire):
+    image: str = ""
+    command: list[str] = []
+    args: list[str] = []
+
+
+class _PodSpec(Wire):
+    containers: list[_Container]
+
+
+class _Template(Wire):
+    spec: _PodSpec
+
+
+class _DeploymentSpec(Wire):
+    template: _Template
+
+
+class _Deployment(Wire):
+    metadata: Metadata
+    spec: _DeploymentSpec
+
+
+def _slim_deployment(deployment: _Deployment) -> Component:
+    meta, containers = deployment.metadata, deployment.spec.template.spec.containers
+    app = meta.labels.get("koord-app", meta.name)
+    container = next((container for container in containers if app in container.image), containers[0])
+    flags = re.findall(r"-feature-gates[= ](\S*)", " ".join(container.command + container.args))
+    gates = {name: value.lower() in ("1", "t", "true") for name, value in re.findall(r"(\w+)=(\w+)", ",".join(flags))}
+    version = re.search(r":(v[0-9]+\.[0-9]+(\.[0-9]+)?)[^/]*$", container.image)
+    return Component(meta.key, app, version[1] if version else "", gates)
+
+
+class _LeaseSpec(Wire):
+    holder_identity: str = ""
+    renew_time: Time = None
+    lease_duration_seconds: int = 0
+
+
+class _Lease(Wire):
+    metadata: Metadata
+    spec: _LeaseSpec = field(default_factory=_LeaseSpec)
+
+
+def _slim_lease(lease: _Lease) -> Lease:
+    renewed = seconds(lease.spec.renew_time) if lease.spec.holder_identity else None
+    return Lease(lease.metadata.key, renewed + lease.spec.lease_duration_seconds if renewed else 0)
+
+
+class _Webhook(Wire):
+    name: str
+
+
+class _WebhookConfiguration(Wire):
+    metadata: Metadata
+    webhooks: list[_Webhook] = []
+
+
+def _slim_webhooks(configuration: _WebhookConfiguration) -> Webhooks:
+    return Webhooks(tuple(webhook.name for webhook in configuration.webhooks))
+
+
+DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, Component, _slim_deployment)
+LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, Lease, _slim_lease)
+MUTATING_WEBHOOKS = Kind(
+    "MutatingWebhookConfiguration",
+    "admissionregistration.k8s.io/v1",
+    "mutatingwebhookconfigurations",
+    _WebhookConfiguration,
+    Webhooks,
+    _slim_webhooks,
+)

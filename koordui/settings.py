@@ -1,0 +1,214 @@
+"""Django settings, all from the environment. docs/settings.md lists the variables."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import dj_database_url
+import django_stubs_ext
+import platformdirs
+
+from koordui import environment as env
+
+django_stubs_ext.monkeypatch()
+
+PACKAGE_DIR = Path(__file__).parent
+DATA_DIR = Path(env.text("KOORDUI_DATA_DIR", platformdirs.user_data_dir("koordui")))
+DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
+SECRET_KEY = env.text("KOORDUI_SECRET_KEY") or env.stored_secret(DATA_DIR / "secret-key")
+
+# Clusters
+
+KUBECONFIG = env.text("KOORDUI_KUBECONFIG") or env.text("KUBECONFIG", "~/.kube/config")
+CONTEXTS = env.names("KOORDUI_CONTEXTS")
+KOORDINATOR_NAMESPACE = env.text("KOORDUI_KOORDINATOR_NAMESPACE", "koordinator-system")
+DECORATORS = env.names("KOORDUI_DECORATORS")
+ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
+
+# Address and transport security
+
+_public = urlsplit(env.text("KOORDUI_URL"))
+ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.names("KOORDUI_ALLOWED_HOSTS")]
+if _public.hostname:
+    ALLOWED_HOSTS.append(_public.hostname)
+    CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"]
+_prefix = _public.path.rstrip("/")
+FORCE_SCRIPT_NAME = _prefix or None
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = _prefix or "/"
+SESSION_COOKIE_NAME = "koordui_session"
+CSRF_COOKIE_NAME = "koordui_csrf"
+if _public.scheme == "https":
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_REDIRECT_EXEMPT = [r"^healthz$"]
+    SECURE_HSTS_SECONDS = 365 * 24 * 3600
+    SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
+TRUSTED_PROXIES = int(env.text("KOORDUI_TRUSTED_PROXIES", "0"))
+DATA_UPLOAD_MAX_MEMORY_SIZE = 16 * 2**20
+
+CONTENT_SECURITY_POLICY = {
+    "DIRECTIVES": {
+        "default-src": ["'self'"],
+        "style-src": ["'self'", "'unsafe-inline'"],  # Plotly and the usage bars set styles inline.
+        "img-src": ["'self'", "data:"],
+        "object-src": ["'none'"],
+        "base-uri": ["'none'"],
+        "frame-ancestors": ["'none'"],
+    }
+}
+
+# Django
+
+INSTALLED_APPS = [
+    "koordui.overview",
+    "noderesources",
+    "quotas",
+    "koordui.changes",
+    "koordui.accounts",
+    "koordui.web",
+    "koordui.cluster",
+    "koordui.audit",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "allauth",
+    "allauth.account",
+    "django_filters",
+    "django_htmx",
+    "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "csp.middleware.CSPMiddleware",
+    "koordui.web.middleware.private",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+]
+ROOT_URLCONF = "koordui.urls"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        # Inside the package in a wheel, and beside it in a checkout.
+        "DIRS": [PACKAGE_DIR / "templates", PACKAGE_DIR.parent / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+                "koordui.accounts.scope.console",
+            ],
+            "builtins": [
+                "django.templatetags.static",
+                "django.contrib.humanize.templatetags.humanize",
+                "koordui.web.tags",
+            ],
+        },
+    }
+]
+CSRF_FAILURE_VIEW = "koordui.web.failures.forged"
+MESSAGE_TAGS = {20: "info", 25: "ok", 30: "warn", 40: "bad"}
+TIME_ZONE = "UTC"
+USE_I18N = False
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+STATIC_URL = f"{_prefix}/static/"
+STATIC_ROOT = DATA_DIR / "static"
+_plotly = find_spec("plotly")
+assert _plotly and _plotly.origin
+STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")]
+STORAGES = {"staticfiles": {"BACKEND": "koordui.web.storage.StaticStorage"}}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": env.text("KOORDUI_LOG_LEVEL", "WARNING")},
+    "loggers": {"django.request": {"level": "ERROR"}},
+}
+
+# Database, cache and broker
+
+_database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "koordui.sqlite3"}
+if _database_url := env.text("DATABASE_URL"):
+    _database = dict(dj_database_url.parse(_database_url))
+if "sqlite" in _database["ENGINE"]:
+    _database["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 20, "init_command": "PRAGMA journal_mode=WAL"}
+DATABASES = {"default": _database | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+
+REDIS_URL = env.text("REDIS_URL", f"unix://{DATA_DIR / 'redis.sock'}")
+CACHES = {"default": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": REDIS_URL}}
+
+CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://")
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None
+CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 1, "socket_connect_timeout": 2}
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_TASK_DEFAULT_QUEUE = "compute"
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+CELERY_WORKER_HIJACK_ROOT_LOGGER = False
+CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"
+CELERY_BEAT_SCHEDULE = {
+    task: {"task": task, "schedule": seconds, "options": {"queue": queue, "expires": seconds}}
+    for task, queue, seconds in [
+        ("koordui.changes.tasks.sweep", "apply", 5),
+    ]
+}
+
+# Accounts
+
+AUTHENTICATION_BACKENDS = ["allauth.account.auth_backends.AuthenticationBackend"]
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator", "OPTIONS": {"min_length": 10}},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+LOGIN_URL = "account_login"
+LOGIN_REDIRECT_URL = "home"
+ACCOUNT_ADAPTER = "koordui.accounts.adapters.AccountAdapter"
+ACCOUNT_EMAIL_VERIFICATION = "none"
+
+# REST
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": [
+        "koordui.accounts.authentication.BearerAuthentication",
+        "rest_framework.authentication.SessionAuthentication",
+    ],
+    "DEFAULT_PERMISSION_CLASSES": ["koordui.accounts.authentication.MayUseMethod"],
+    "DEFAULT_RENDERER_CLASSES": ["koordui.web.rest.JSONRenderer"],
+    "DEFAULT_PARSER_CLASSES": ["koordui.web.rest.JSONParser", "koordui.web.rest.MergePatchParser"],
+    "DEFAULT_PAGINATION_CLASS": "koordui.web.rest.Pagination",
+    "DEFAULT_FILTER_BACKENDS": [
+        "django_filters.rest_framework.DjangoFilterBackend",
+        "rest_framework.filters.SearchFilter",
+        "koordui.web.rest.StableOrdering",
+    ],
+    "DEFAULT_SCHEMA_CLASS": "koordui.web.schema.Schema",
+    "EXCEPTION_HANDLER": "koordui.web.errors.problem_response",
+    "URL_FORMAT_OVERRIDE": None,
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "koordui",
+    "DESCRIPTION": "Elastic quotas and node resource policies of Kubernetes clusters that run Koordinator.",
+    "VERSION": "1",
+    "SERVE_PERMISSIONS": ["rest_framework.permissions.IsAuthenticated"],
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SCHEMA_PATH_PREFIX": r"/api/v1(/clusters/\{cluster\}(?=/.))?",
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
+    "COMPONENT_SPLIT_REQUEST": True,
+}

@@ -1,0 +1,26 @@
+from django.urls import include, path
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+
+from koordui.accounts import urls as accounts
+from koordui.changes import urls as changes
+from koordui.overview import urls as overview
+from koordui.web.health import healthz
+from noderesources import urls as noderesources
+from quotas import urls as quotas
+
+_APPS = (overview, quotas, noderesources, changes)
+
+urlpatterns = [
+    path("api/v1/clusters/<str:cluster>/", include([url for app in _APPS for url in app.cluster_api])),
+    path("clusters/<str:cluster>/", include([url for app in _APPS for url in app.cluster_pages])),
+    *overview.urlpatterns,
+    *accounts.urlpatterns,
+    path("healthz", healthz, name="healthz"),
+    path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("api/docs/", SpectacularSwaggerSplitView.as_view(), name="api-docs"),
+]
+
+handler400 = "koordui.web.failures.bad_request"
+handler403 = "koordui.web.failures.forbidden"
+handler404 = "koordui.web.failures.not_found"
+handler500 = "koordui.web.failures.server_error"

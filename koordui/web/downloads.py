@@ -1,0 +1,34 @@
+"""Files to download, streamed."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+
+from django.http import StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from koordui.db.bulk import batches
+
+
+def download(filename: str, content_type: str, chunks: Iterable[str] | Iterable[bytes]) -> StreamingHttpResponse:
+    headers = {"Content-Disposition": content_disposition_header(True, filename)}
+    return StreamingHttpResponse(chunks, content_type=content_type, headers=headers)
+
+
+def csv_download(filename: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> StreamingHttpResponse:
+    def chunks() -> Iterator[str]:
+        yield _lines([header])
+        yield from map(_lines, batches(rows))
+
+    return download(filename, "text/csv; charset=utf-8", chunks())
+
+
+def _lines(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    return text.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """Spreadsheets run text that begins like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell

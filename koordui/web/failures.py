@@ -1,0 +1,45 @@
+"""Errors outside any endpoint: a page for people, a problem document under ``/api/``."""
+
+from http import HTTPStatus
+
+import msgspec
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpRequest, HttpResponse
+from django.template.loader import render_to_string
+
+from koordui.core.problems import Problem
+from koordui.web.errors import MEDIA_TYPE, TOO_LARGE, problem_document
+
+
+def failure(request: HttpRequest, status: int, problem: Problem) -> HttpResponse:
+    if request.path_info.startswith("/api/"):
+        return HttpResponse(msgspec.json.encode(problem_document(status, [problem])), MEDIA_TYPE, status)
+    context = {"title": HTTPStatus(status).phrase, "message": problem.message}
+    # The menu needs the database, which may be what failed.
+    return HttpResponse(render_to_string("failure.html", context, None if status == 500 else request), status=status)
+
+
+def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
+    if isinstance(exception, RequestDataTooBig):
+        return failure(request, 413, TOO_LARGE)
+    message = "koordui cannot accept this request. If the address is right, it may be missing from KOORDUI_URL."
+    return failure(request, 400, Problem("invalid", "", "", message))
+
+
+def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
+    return failure(request, 403, Problem("permission_denied", "", "", str(exception) or "You may not do this."))
+
+
+def forged(request: HttpRequest, reason: str = "") -> HttpResponse:
+    message = f"The form has expired, or came from another site. Go back, reload the page and try again. ({reason})"
+    return failure(request, 403, Problem("csrf", "", "", message))
+
+
+def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
+    # The URL resolver passes its whole table, and a view passes a sentence.
+    said = next((argument for argument in exception.args if isinstance(argument, str)), "")
+    return failure(request, 404, Problem("not_found", "", "", said or "There is nothing at this address."))
+
+
+def server_error(request: HttpRequest) -> HttpResponse:
+    return failure(request, 500, Problem("internal", "", "", "koordui met an internal error. Its log has the details."))

@@ -1,0 +1,58 @@
+"""The conventions of every endpoint: JSON, pages of results and their order."""
+
+from typing import IO, Any
+
+import msgspec
+from django.db.models import QuerySet
+from rest_framework import exceptions, parsers, renderers
+from rest_framework.filters import OrderingFilter
+from rest_framework.pagination import LimitOffsetPagination
+from rest_framework.request import Request
+
+MAX_DEPTH = 32
+
+_encoder = msgspec.json.Encoder(enc_hook=str)
+
+
+class JSONRenderer(renderers.JSONRenderer):
+    """Also takes msgspec structs, and ``msgspec.Raw`` for JSON that was rendered when it was stored."""
+
+    def render(self, data: Any, accepted_media_type: str | None = None, renderer_context: Any = None) -> bytes:
+        return b"" if data is None else _encoder.encode(data)
+
+
+class JSONParser(parsers.JSONParser):
+    def parse(self, stream: IO[bytes], media_type: str | None = None, parser_context: Any = None) -> Any:
+        try:
+            # Django's own body, unlike the stream, is limited in size and can be read again.
+            data = msgspec.json.decode(parser_context["request"].body.decode("utf-8-sig"))
+        except RecursionError:
+            data = None
+        except ValueError as error:
+            raise exceptions.ParseError(f"The body is not JSON: {error}.") from error
+        if not isinstance(data, dict) or _depth_exceeds(data, MAX_DEPTH):
+            raise exceptions.ParseError(f"The body must be a JSON object, nested at most {MAX_DEPTH} deep.")
+        return data
+
+
+def _depth_exceeds(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_depth_exceeds(item, depth - 1) for item in items)
+
+
+class MergePatchParser(JSONParser):
+    media_type = "application/merge-patch+json"
+
+
+class Pagination(LimitOffsetPagination):
+    default_limit = 100
+    max_limit = 1000
+
+
+class StableOrdering(OrderingFilter):
+    """Rows that tie keep the view's default order, which must be total, so that pages never overlap."""
+
+    def get_ordering(self, request: Request, queryset: QuerySet[Any], view: Any) -> list[str]:
+        return [*(super().get_ordering(request, queryset, view) or ()), *(self.get_default_ordering(view) or ())]

@@ -1,0 +1,112 @@
+// Keeps a page current without moving it under the reader.
+//
+// An element with an id and `data-live` is refreshed in place from the page's own URL: whenever the cluster's figures
+// were computed anew or, with `data-live="always"`, at every beat. Links with `data-swap` and forms with `data-filter`
+// change the URL and refresh the same way. Inside, rows keep their identity by `id`, and `data-keep` is left alone.
+
+const BEAT_MS = 1500;
+const QUIET_BEATS = 20;
+
+function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
+  if (old.tagName === "DETAILS") fresh.open = old.open;
+  for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+
+  const wanted = new Set([...fresh.children].map((child) => child.id));
+  for (const child of [...old.children]) if (child.id && !wanted.has(child.id)) child.remove();
+  const named = new Map([...old.children].map((child) => [child.id, child]));
+  let next = old.firstChild;
+  for (const child of [...fresh.childNodes]) {
+    const twin = child.id ? named.get(child.id) : next?.id ? null : next;
+    const kept = twin?.nodeName === child.nodeName ? twin : child;
+    if (kept === next) next = next.nextSibling;
+    else old.insertBefore(kept, next);
+    if (kept !== child) morph(kept, child);
+  }
+  while (next) {
+    const surplus = next;
+    next = next.nextSibling;
+    surplus.remove();
+  }
+}
+
+let latest = 0;
+
+async function pull(url, wanted = () => true) {
+  const response = await fetch(url);
+  // The session has ended. Reloading leads to the sign-in, unless that would lose what was typed.
+  if (response.redirected && !document.querySelector("form[data-editor]")) return location.reload();
+  if (response.status >= 500 || response.redirected) throw new Error(response.statusText);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!wanted()) return;
+  for (const old of document.querySelectorAll(response.ok ? "[data-live]" : "main")) {
+    const fresh = page.getElementById(old.id);
+    if (fresh) morph(old, fresh);
+  }
+  document.dispatchEvent(new Event("koordui:refreshed"));
+}
+
+async function refresh() {
+  const mine = ++latest;
+  await pull(location.href, () => mine === latest);
+}
+
+function visit(url, how = "pushState") {
+  history[how](null, "", url);
+  refresh().catch(() => location.reload());
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-swap]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  visit(link.href);
+});
+
+let typing;
+for (const type of ["input", "submit"]) {
+  document.addEventListener(type, (event) => {
+    const form = event.target.form ?? event.target;
+    if (!form.matches("form[data-filter]")) return;
+    event.preventDefault();
+    const url = new URL(location);
+    url.searchParams.delete("page");
+    for (const { name } of form.elements) url.searchParams.delete(name);
+    for (const [name, value] of new FormData(form)) if (value) url.searchParams.append(name, value);
+    clearTimeout(typing);
+    typing = setTimeout(() => visit(url, "replaceState"), 150);
+  });
+}
+
+let shown = location.search;
+document.addEventListener("koordui:refreshed", () => (shown = location.search));
+addEventListener("popstate", () => shown === location.search || location.reload());
+
+const status = document.getElementById("status");
+let seen = status?.dataset.pulse;
+let quiet = 0;
+
+async function beat() {
+  if (!document.hidden) {
+    try {
+      await pull(status.dataset.url);
+      const region = document.querySelector("main [data-live]");
+      const due = status.dataset.pulse !== seen || ++quiet > QUIET_BEATS;
+      if (region && (due || document.querySelector('[data-live="always"]')) && getSelection().isCollapsed) {
+        [seen, quiet] = [status.dataset.pulse, 0];
+        await refresh();
+      }
+      document.getElementById("offline").hidden = true;
+    } catch {
+      document.getElementById("offline").hidden = false;
+    }
+  }
+  setTimeout(beat, BEAT_MS);
+}
+
+if (status) setTimeout(beat, BEAT_MS);

@@ -1,0 +1,21 @@
+"""Lists on pages. They take the same ``search`` and ``ordering`` as their endpoints do."""
+
+from collections.abc import Collection
+from typing import Any
+
+from django.core.paginator import Page, Paginator
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+PAGE_SIZE = 50
+
+
+def ordered(request: HttpRequest, rows: QuerySet[Any], allowed: Collection[str], *default: str) -> QuerySet[Any]:
+    """`default` breaks ties, so it must be a total order."""
+    asked = [term for term in request.GET.get("ordering", "").split(",") if term.removeprefix("-") in allowed]
+    return rows.order_by(*asked, *default)
+
+
+def paged(request: HttpRequest, rows: Any, size: int = PAGE_SIZE) -> Page[Any]:
+    """For ``parts/pager.html``."""
+    return Paginator(rows, size).get_page(request.GET.get("page"))

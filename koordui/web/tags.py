@@ -1,0 +1,93 @@
+"""Template tags and filters, available everywhere."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from django import template
+from django.template import RequestContext
+from django.templatetags.static import static
+from django.urls import NoReverseMatch, reverse
+from django.utils.html import format_html, json_script
+
+from koordui.core import quantity, units
+from koordui.web.charts import Figure
+
+register = template.Library()
+
+
+@register.filter
+def amount(value: int | None, resource: str) -> str:
+    """Rounded for reading, with the exact quantity on hover. Unset is a dash, which zero is not."""
+    if not isinstance(value, int):
+        return format_html('<span class="muted" title="Not set">{}</span>', "–")
+    return format_html('<span title="{}">{}</span>', quantity.spell(value, resource), units.human(value, resource))
+
+
+@register.filter
+def delta(value: int, resource: str) -> str:
+    if not value:
+        return ""
+    direction, sign = ("up", "+") if value > 0 else ("down", "−")
+    return format_html('<span class="delta {}">{}{}</span>', direction, sign, units.human(abs(value), resource))
+
+
+@register.filter
+def get(mapping: Mapping[Any, Any] | None, key: object) -> Any:
+    return mapping.get(key) if mapping else None
+
+
+def _moment(time: datetime | float) -> datetime:
+    return time if isinstance(time, datetime) else datetime.fromtimestamp(time, UTC)
+
+
+@register.filter
+def age(time: datetime | float | None) -> str:
+    """Such as "3 min ago", which the browser keeps current, with the full time on hover."""
+    if not time:
+        return "never"
+    moment = _moment(time)
+    return format_html('<time data-age datetime="{0}" title="{1}">{1}</time>', moment.isoformat(), stamp(moment))
+
+
+@register.filter
+def stamp(time: datetime | float) -> str:
+    return f"{_moment(time).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+@register.simple_tag
+def icon(name: str) -> str:
+    return format_html(
+        '<svg class="icon" aria-hidden="true"><use href="{}#{}"/></svg>', static("koordui/icons.svg"), name
+    )
+
+
+@register.simple_tag(takes_context=True)
+def link(context: RequestContext, label: str, route: str, *args: object, symbol: str = "", exact: bool = False) -> str:
+    """A link of the menu or of a row of tabs, marked while the reader is on or below its page."""
+    try:
+        url = reverse(route, args=args)
+    except NoReverseMatch:
+        return ""
+    here = context.request.path == url if exact else context.request.path.startswith(url)
+    current = "page" if here else "false"
+    return format_html('<a href="{}" aria-current="{}">{}{}</a>', url, current, symbol and icon(symbol), label)
+
+
+@register.simple_tag(takes_context=True)
+def sortable(context: RequestContext, label: str, field: str, numeric: bool = False) -> str:
+    """A column's heading. Numbers sort largest first."""
+    query = context.request.GET.copy()
+    order = {field: "ascending", f"-{field}": "descending"}.get(query.get("ordering", ""), "none")
+    query["ordering"] = f"-{field}" if order == "ascending" or (numeric and order == "none") else field
+    query.pop("page", None)
+    heading = '<th scope="col" class="{}" aria-sort="{}"><a href="?{}" data-swap>{}</a></th>'
+    return format_html(heading, "num" if numeric else "", order, query.urlencode(), label)
+
+
+@register.simple_tag
+def chart(identifier: str, figure: Figure, description: str) -> str:
+    """`description` stands in for the chart for those who cannot see it."""
+    plot = '<div class="plot" data-keep role="img" aria-label="{}" style="height:{}px"></div>'
+    inner = format_html(plot, description, figure["layout"]["height"])
+    return format_html('<div class="chart" id="{}">{}{}</div>', identifier, json_script(figure), inner)

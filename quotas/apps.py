@@ -1,0 +1,12 @@
+from importlib import import_module
+
+from django.apps import AppConfig
+
+
+class QuotasConfig(AppConfig):
+    name = "quotas"
+
+    def ready(self) -> None:
+        # Each of these registers itself with the watcher or the write path.
+        for module in ("sources",):
+            import_module(f"{self.name}.{module}")

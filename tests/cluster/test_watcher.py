@@ -1,0 +1,84 @@
+from datetime import timedelta
+
+from django.utils import timezone
+
+from koordui.audit.models import Entry
+from koordui.cluster import sources
+from koordui.cluster.models import Cluster, Feed, Pod
+from tests import builders
+from tests.stack import eventually
+
+
+def now(cluster):
+    return Cluster.objects.get(pk=cluster.pk)
+
+
+def test_mirrors_creations_updates_and_deletions(stack, kube, cluster):
+    kube.create(builders.node("n1", allocatable=4))
+    kube.create(builders.node("n2", allocatable=4))
+    eventually(lambda: sources.NODES.records(cluster).keys() == {"n1", "n2"})
+
+    kube.patch("Node", "n1", {"metadata": {"labels": {"pool": "big"}}})
+    kube.delete("Node", "n2")
+
+    eventually(lambda: [node.labels for node in sources.NODES.records(cluster).values()] == [{"pool": "big"}])
+
+
+def test_keeps_no_pod_environment_or_command(stack, kube):
+    container = {"name": "main", "image": "app", "env": [{"name": "KEY", "value": "s3cret"}], "args": ["s3cret"]}
+    applied = {"kubectl.kubernetes.io/last-applied-configuration": "s3cret"}
+    kube.create(builders.pod("web", spec={"containers": [container]}, annotations=applied))
+    stack.settle()
+
+    assert "s3cret" not in Pod.objects.get(key="default/web").record
+
+
+def test_reports_an_outage_and_catches_up_after_it(stack, kube, cluster):
+    kube.create(builders.node("old", allocatable=4))
+    stack.settle()
+
+    stack.plane.api_server.stop()
+    eventually(lambda: "Cannot reach the API server" in now(cluster).error)
+    assert not now(cluster).fresh
+    stack.plane.restart_api_server()
+    kube.delete("Node", "old")
+    kube.create(builders.node("new", allocatable=4))
+
+    eventually(lambda: sources.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
+
+
+def test_lists_again_when_its_version_is_gone(stack, kube, cluster):
+    kube.create(builders.node("old", allocatable=4))
+    stack.settle()
+
+    with stack.paused("watcher"):
+        stack.plane.restart_api_server()
+        kube.delete("Node", "old")
+        kube.create(builders.node("new", allocatable=4))
+        stack.plane.compact()
+        stack.plane.restart_api_server()
+
+    eventually(lambda: sources.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
+
+
+def test_does_without_a_kind_until_it_is_installed(stack, kube, cluster):
+    feed = Feed.objects.filter(cluster=cluster, source="devices")
+    try:
+        kube.delete("CustomResourceDefinition", "devices.scheduling.koordinator.sh")
+        eventually(lambda: feed.get().state == "absent")
+        since = timezone.now()
+        eventually(lambda: now(cluster).seen > since and now(cluster).fresh)
+    finally:
+        stack.plane.install("Device")
+    eventually(lambda: feed.get().state == "watching")
+
+
+def test_holds_automation_after_a_long_absence(stack, cluster):
+    stack.stop("watcher")
+    cluster.update(seen=timezone.now() - timedelta(hours=2))
+    stack.start("watcher")
+
+    eventually(lambda: now(cluster).fresh)
+    assert now(cluster).held
+    assert not now(cluster).may_automate
+    assert Entry.objects.filter(action="cluster.hold").count() == 1

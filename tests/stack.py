@@ -1,0 +1,113 @@
+"""A whole koordui for tests, of real parts: API server, Redis, watcher, Celery workers, beat and web server."""
+
+import contextlib
+import signal
+import time
+from pathlib import Path
+
+from django.conf import settings
+from django.contrib.auth.models import Group, User
+from django.core.cache import cache
+from django.db import connection, transaction
+
+from koordui import bootstrap
+from koordui.audit.models import Entry
+from koordui.changes.models import Change
+from koordui.cli.supervisor import commands
+from koordui.cluster import computations
+from koordui.cluster.models import Cluster, Dirty, Mirrored, Pod
+from koordui.cluster.sources import SOURCES
+from koordui.sandbox.controlplane import ControlPlane
+from koordui.sandbox.processes import Child, free_ports, stop
+from koordui.sandbox.redis import Redis
+
+CLUSTER = "test"
+_ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
+
+
+def eventually(check, timeout=30):
+    """Retry until `check` returns something true without a failed assertion, and return that."""
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(AssertionError):
+            if result := check():
+                return result
+        time.sleep(0.05)
+    result = check()
+    assert result, f"still {result!r} after {timeout} s"
+    return result
+
+
+class Stack:
+    def __init__(self, exits):
+        if settings.POSTGRES:
+            exits.enter_context(settings.POSTGRES)
+        self.redis = exits.enter_context(Redis(settings.SCRATCH))
+        self.plane = exits.enter_context(ControlPlane(settings.SCRATCH / "cluster", context=CLUSTER))
+        bootstrap.prepare()
+        address = f"127.0.0.1:{free_ports()[0]}"
+        self.url, self.commands, self.children = f"http://{address}", commands(address), {}
+        exits.callback(lambda: stop(self.children.values(), grace=0))
+        for name in self.commands:
+            self.start(name)
+
+    def start(self, name):
+        """Start one of `commands`. What it logs appears with a failing test's output."""
+        self.children[name] = Child(self.commands[name], env=settings.ENVIRONMENT, cwd=Path(__file__).parents[1])
+
+    def stop(self, name, grace=10):
+        """With no grace, it is killed. The next test finds it running again."""
+        stop([self.children.pop(name)], grace)
+
+    @contextlib.contextmanager
+    def paused(self, name):
+        process = self.children[name].process
+        # A process that stopped inside a write would lock SQLite for everyone.
+        with transaction.atomic():
+            process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            process.send_signal(signal.SIGCONT)
+
+    def _listed(self, source):
+        return self.plane.client.list(source.kind.name, source.namespace, **source.query)
+
+    def settle(self):
+        """Wait until the mirror equals the cluster, and the figures are computed from it."""
+        cluster = Cluster.objects.get(name=CLUSTER)
+
+        def mirrored(source):
+            expected = [source.kind.read(manifest) for manifest in self._listed(source)]
+            stored = list(source.records(cluster).values())
+            return len(stored) == len(expected) and all(record in stored for record in expected)
+
+        eventually(lambda: (now := Cluster.objects.get(name=CLUSTER)).synced and now.fresh, timeout=90)
+        for source in SOURCES.values():
+            eventually(lambda source=source: mirrored(source))
+        for name in computations.COMPUTATIONS:
+            assert computations.compute(cluster.pk, name, wait=30)
+
+    def reset(self):
+        """An empty cluster in observe mode, and no users or history."""
+        for name in self.commands.keys() - self.children.keys():
+            self.start(name)
+        cluster = Cluster.objects.get(name=CLUSTER)
+        cluster.update(mode="observe", frozen=False, held=False, require_approval=False, overrides={})
+        self._forget()
+        for kind in _ADMISSION:
+            self.plane.client.delete(kind)
+        for source in SOURCES.values():
+            for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
+                self.plane.client.delete(source.kind.name, namespace=namespace)
+        if Mirrored.objects.exists() or Pod.objects.exists() or Dirty.objects.exists():
+            computations.mark(cluster, computations.EVERYTHING)
+        self.settle()
+        self._forget()
+
+    def _forget(self):
+        for model in (Change, User, Group):
+            model.objects.all().delete()
+        with connection.cursor() as cursor:
+            cursor.execute(f"DELETE FROM {Entry._meta.db_table}")
+        cache.clear()
