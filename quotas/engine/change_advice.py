@@ -24,7 +24,7 @@ def advise(plan: Plan, preview: Preview) -> Verdict:
     verdict = Verdict(harms=[*preview.harms, *_put_back(plan)])
     for quota in written.values():
         verdict.warnings += _max_above_parent(state, quota)
-        for check in (_no_weight, _spelling, _forced, _profile_owned):
+        for check in (_no_weight, spelling, _forced, _profile_owned):
             verdict.warnings += check(quota)
     verdict.warnings += _top_mins(state, written)
     verdict.warnings += _captures(preview)
@@ -63,7 +63,8 @@ def _no_weight(quota: Quota) -> Problems:
                 yield Problem("no_shared_weight", quota.name, f"shared_weight.{key}", message)
 
 
-def _spelling(quota: Quota) -> Problems:
+def spelling(quota: Quota) -> Problems:
+    """Values that are valid, but surely not what their author meant."""
     for side, quantities in (("min", quota.spec.min), ("max", quota.spec.max)):
         for key, amount in parse_list(quantities).items():
             text = str(quantities[key])

@@ -3,7 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from koordui.core.resources import Quantities, parse_list, spell_list
+from koordui.core.quantity import parse, spell
+from koordui.core.resources import Quantities
 from quotas.engine.records import PARENT, ROOT, SHARED_WEIGHT, TREE_ID, Quota, Spec, quota_from
 from quotas.engine.rules_topology import Topology
 
@@ -21,15 +22,24 @@ def normalized(spec: Spec) -> Spec:
 
 
 def with_defaults(topology: Topology, quota: Quota) -> Quota:
-    """A new quota as the mutating webhook stores it: with a parent, that parent's tree, and a weight for each max."""
+    """A new quota as the mutating webhook stores it: with a parent, that parent's tree, and a weight for each max.
+
+    The webhook also respells quantities, ``2048Mi`` as ``2Gi``. It leaves this result exactly as it is.
+    """
+    spec = replace(quota.spec, min=_canonical(quota.spec.min), max=_canonical(quota.spec.max))
     if quota.name == ROOT:
-        return quota
-    labels, annotations = quota.spec.labels | {PARENT: quota.parent}, dict(quota.spec.annotations)
+        return quota_from(ROOT, spec)
+    labels, annotations = spec.labels | {PARENT: quota.parent}, dict(spec.annotations)
     parent = topology.parent_of(quota)
     if parent and parent.tree and not quota.tree:
         labels[TREE_ID] = parent.tree
-    complete = annotations.get(SHARED_WEIGHT) and quota.shared_weight.keys() == quota.spec.max.keys()
+    complete = annotations.get(SHARED_WEIGHT) and quota.shared_weight.keys() == spec.max.keys()
     if not complete and SHARED_WEIGHT not in quota.malformed:
-        weights = {key: quota.shared_weight.get(key, amount) for key, amount in parse_list(quota.spec.max).items()}
-        annotations[SHARED_WEIGHT] = msgspec.json.encode(spell_list(weights)).decode()
-    return quota_from(quota.name, replace(quota.spec, labels=labels, annotations=annotations))
+        given = {key: spell(weight, key) for key, weight in quota.shared_weight.items() if key in spec.max}
+        annotations[SHARED_WEIGHT] = msgspec.json.encode(spec.max | given, order="sorted").decode()
+    return quota_from(quota.name, replace(spec, labels=labels, annotations=annotations))
+
+
+def _canonical(quantities: Quantities) -> Quantities:
+    """A binary suffix stays binary, and any other spelling becomes decimal."""
+    return {key: spell(parse(value), key if str(value).endswith("i") else "") for key, value in quantities.items()}

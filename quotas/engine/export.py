@@ -9,7 +9,8 @@ import yaml
 from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.change import same_spec
-from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec
+from quotas.engine.change_defaults import with_defaults
+from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from
 from quotas.engine.rules_topology import Topology
 
 _FIELDS = {"": ("apiVersion", "kind", "metadata", "spec", "status"), "spec": ("min", "max")}
@@ -57,10 +58,13 @@ def import_change(quotas: Iterable[Quota], manifests: Iterable[Manifest], *, pru
     `prune` also deletes every quota that the manifests lack, built-ins aside. Raises Invalid.
     """
     wanted = _specs(manifest for manifest in manifests if manifest.is_a(ELASTIC_QUOTA))
-    present = {(quota.namespace, quota.name): quota.spec for quota in quotas}
+    quotas = list(quotas)
+    present, topology = {(quota.namespace, quota.name): quota.spec for quota in quotas}, Topology(quotas)
     change: dict[str, Spec | None] = {}
     for (namespace, name), spec in wanted.items():
-        if (namespace, name) in present and same_spec(present[namespace, name], spec):
+        stored = present.get((namespace, name))
+        # A quota that this very manifest created differs from it by the webhook's defaults.
+        if stored and (same_spec(stored, spec) or stored == with_defaults(topology, quota_from(name, spec)).spec):
             continue
         if change.setdefault(name, spec) is not spec:
             message = f"The manifests have a quota named {name} in two namespaces. Names are unique across the cluster."

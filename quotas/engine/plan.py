@@ -46,6 +46,10 @@ class Step(Struct, frozen=True):
     clear: tuple[str, ...] = ()
     """Malformed annotations of Koordinator's own, which the patch removes so that Koordinator writes them afresh."""
 
+    @property
+    def action(self) -> str:
+        return "create" if self.before is None else "delete" if self.after is None else "patch"
+
 
 def order(rules: Rules, edits: list[Edit]) -> list[Step]:
     """The topology of `rules` holds the present state, and is used up. Raises Invalid if no order passes."""

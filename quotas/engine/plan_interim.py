@@ -60,7 +60,8 @@ def _closest(rules: Rules, now: Quota | None, target: Quota, place: Quota, cappe
     least: Quantities = {}
     for key, amount in _closest_min(rules, now, target, parent, dip).items():
         if key in most:
-            least[key] = spell(amount, key)
+            written = (spec.min[key] for spec in (target.spec, start.spec) if key in spec.min)
+            least[key] = next((text for text in written if parse(text) == amount), spell(amount, key))
             most[key] = max(most[key], least[key], key=parse)
 
     blocked = now and not now.is_parent and rules.bound_pods(name, now.namespaces)

@@ -71,6 +71,11 @@ def preview(
     `fetch` is called at most once for pending pods and once for assigned ones, and only for groups that are affected.
     """
     after = compute(quotas, before.demand, before.total if cluster is None else cluster, before.setup)
+    return compare(before, after, fetch, now)
+
+
+def compare(before: State, after: State, fetch: FetchPods, now: float) -> Preview:
+    """`preview`, for two states of the same pods that may also differ in their setup."""
     moves, remaps = _moves(before, after), _remaps(before, after)
     admitted, refused = _flips(before, after, moves, remaps, fetch)
     over = _overuse(before, after, moves, fetch, now)

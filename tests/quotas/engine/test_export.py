@@ -7,11 +7,12 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES, read_manifests
 from koordui.core.problems import Invalid
 from koordui.core.setup import Setup
 from quotas.engine import records
+from quotas.engine.change import plan_change
 from quotas.engine.export import export_manifests, export_yaml, import_change
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA
 from quotas.engine.tree import built_in_quotas
 from tests import builders
-from tests.quotas.engine.changes import group, leaf, stored
+from tests.quotas.engine.changes import NO_PODS, PLAIN, group, leaf, stored
 
 QUOTAS = built_in_quotas(Setup()) + stored(
     {
@@ -28,6 +29,14 @@ def imported(text, prune=False):
 @pytest.mark.parametrize("text", [export_yaml(QUOTAS), json.dumps(export_manifests(QUOTAS))], ids=["yaml", "json"])
 def test_importing_an_export_changes_nothing(text):
     assert imported(text, prune=True) == {}
+
+
+def test_importing_the_same_file_again_changes_nothing():
+    top = builders.quota("top", max="4.5", is_parent=True, labels={records.TREE_ID: "1"})
+    manifests = read_manifests(json.dumps([builders.quota("a", max=1, parent="top"), top]).encode(), "q", 10_000)
+    created = plan_change([], import_change([], manifests, prune=False), NO_PODS, PLAIN).quotas
+    assert len(created) == 2
+    assert import_change(created, manifests, prune=True) == {}
 
 
 def test_an_export_has_parents_first_and_only_quotas_that_can_be_edited():

@@ -38,7 +38,7 @@ def test_opposite_shifts_patch_one_quota_twice():
     change = {"a": leaf("dept", cpu=4, memory=6), "b": leaf("dept", cpu=6, memory=4)}
     steps = planned(DEPT, change)
     assert names(steps) == ["a", "b", "a"]
-    assert steps[0].after.min == {"cpu": "4", "memory": "4"}
+    assert steps[0].after.min == {"cpu": 4, "memory": 4}
 
 
 def test_a_parent_grows_before_its_children_and_shrinks_after_them():

@@ -80,6 +80,11 @@ def test_a_new_quota_gets_the_tree_of_its_new_parent_and_a_weight_for_each_max()
     assert spec.annotations[records.SHARED_WEIGHT] == '{"cpu":"7","memory":"100"}'
 
 
+def test_a_new_quota_is_spelled_as_the_webhook_stores_it():
+    (step,) = planned({}, {"a": leaf(max={"cpu": 4.5, "memory": "2048Mi", "ephemeral-storage": "10G", "gpu": 1000})})
+    assert step.after.max == {"cpu": "4500m", "memory": "2Gi", "ephemeral-storage": "10G", "gpu": "1k"}
+
+
 def test_quoting_a_number_is_no_change():
     assert planned(TREE, {"dept": group(cpu="20")}) == []
 
