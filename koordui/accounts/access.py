@@ -15,6 +15,7 @@ from rest_framework.request import Request
 
 from koordui.accounts.models import Grant, Role, Token
 from koordui.audit.actors import Actor
+from koordui.audit.models import Entry
 from koordui.cluster.models import Cluster
 
 NOTHING = Q(pk__in=[])
@@ -73,6 +74,27 @@ class Access:
         if cluster := self.clusters().filter(name=name).first():
             return cluster
         raise Http404("There is no such cluster, or you have no role in it.")
+
+    @cached_property
+    def _clusters(self) -> dict[str, Cluster]:
+        return {cluster.name: cluster for cluster in self.clusters()}
+
+    def history(self) -> list[Q]:
+        """The audit entries that the user may read, in parts that do not overlap. Those of accounts have no cluster."""
+        if self.has(Role.ADMIN):
+            return [Q()]
+        # An earlier user may have had the same name.
+        own = Q(cluster="", time__gte=self.user.date_joined)
+        name = self.user.username
+        parts = [own & Q(object=name), own & Q(actor=name) & ~Q(object=name)]
+        for cluster in self._clusters.values():
+            parts.append(Q(cluster=cluster.name) & self.within(Role.VIEWER, cluster, "scope"))
+        return parts
+
+    def made_or_has(self, role: Role, entry: Entry) -> bool:
+        """Whether the user is the entry's actor, or has the role on all of its cluster."""
+        made = entry.actor == self.user.username and entry.time >= self.user.date_joined
+        return made or self.has(role, self._clusters.get(entry.cluster))
 
 
 def client_address(request: HttpRequest) -> str:
