@@ -1,0 +1,98 @@
+"""``koordui evaluate``: the engines over manifests, with no cluster, database or server."""
+
+import argparse
+import sys
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+
+from koordui.cli.evaluate.evaluation import Request, evaluate
+from koordui.cli.evaluate.files import read_paths
+from koordui.cli.evaluate.layout import printable
+from koordui.cli.evaluate.report import report
+from koordui.cli.evaluate.table import render
+from koordui.core.problems import Invalid, Problem
+
+FINE, REFUSED, UNREADABLE, HARMFUL = range(4)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 fine, 1 the change is refused, 2 unreadable input, 3 the change is valid but harmful."
+    )
+    parser.add_argument("files", nargs="+", metavar="FILE", help="the present state: a file, a folder, or - for stdin")
+    for flag, metavar, text in (
+        ("--apply", "FILE", "manifests that replace or create objects; a Job or Deployment gets a verdict"),
+        ("--delete", "QUOTA", "a quota to delete, as NAME or NAMESPACE/NAME"),
+        ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, or version=v1.8|main"),
+        ("--explain", "NAME", "derive the runtime of a quota, or say why the pod NAMESPACE/NAME waits"),
+        ("--decorator", "NAME", "also judge pending pods on decorated objects, such as with gpu-model"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+    parser.add_argument("--prune", action="store_true", help="delete each quota that no --apply file has")
+    parser.add_argument("--now", metavar="TIME", help="the time of the state, such as 2027-01-01T12:00:00Z")
+    parser.add_argument("-o", "--output", choices=("table", "json"), default="table")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        evaluation = evaluate(_request(args))
+    except Invalid as error:
+        for problem in error.problems:
+            print(f"koordui: {printable(problem.message)}", file=sys.stderr)
+        if args.output == "json":
+            _write(_json({"errors": error.problems, "harms": [], "warnings": []}))
+        return UNREADABLE
+    _write(_json(report(evaluation)) if args.output == "json" else render(evaluation).encode())
+    return REFUSED if evaluation.verdict.errors else HARMFUL if evaluation.verdict.harms else FINE
+
+
+def _request(args: argparse.Namespace) -> Request:
+    options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
+    if [*args.files, *args.apply].count("-") > 1:
+        raise _usage("Standard input can be read only once. Give - in one place.")
+    return Request(
+        present=read_paths(args.files),
+        applied=read_paths(args.apply),
+        delete=args.delete,
+        prune=args.prune,
+        options=options,
+        now=now,
+        explain=args.explain,
+        decorators=args.decorator,
+    )
+
+
+def _option(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise _usage(f"--set takes KEY=VALUE, as in --set {text}=true.")
+    try:
+        return key.strip(), msgspec.json.decode(value) if value.startswith("{") else value.strip()
+    except (ValueError, RecursionError):
+        raise _usage(f'{key}: Write a resource list as JSON, such as {{"cpu": "8"}}.') from None
+
+
+def _time(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise _usage(f"--now: {text!r} is not a time. Write one such as 2027-01-01T12:00:00Z.") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _usage(message: str) -> Invalid:
+    return Invalid([Problem("invalid_option", "", "", message)])
+
+
+def _json(document: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document), indent=2) + b"\n"
+
+
+def _write(output: bytes) -> None:
+    # A reader such as head may leave early. The exit status still tells the verdict.
+    with suppress(BrokenPipeError):
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()

@@ -1,0 +1,176 @@
+"""Runs the engines over a present state and a change to it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from koordui.cli.evaluate.nodes import carried_through, check_policies, policy_defects
+from koordui.cli.evaluate.objects import Objects, kind_of
+from koordui.cli.evaluate.waiting import Waiting, judge_waiting
+from koordui.core.manifests import Manifest
+from koordui.core.nodes import NODE, Node
+from koordui.core.pods import POD, Pod
+from koordui.core.problems import Invalid, Problem, Verdict
+from koordui.core.setup import Setup
+from noderesources.engine import preview as node_preview
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.policies import read_policies
+from noderesources.engine.settle import Result, settle
+from quotas.engine import workloads
+from quotas.engine.change import Change, Plan, plan_change
+from quotas.engine.change_advice import advise, spelling
+from quotas.engine.defects import defects
+from quotas.engine.derivation import Step, derive
+from quotas.engine.export import import_change
+from quotas.engine.figures import State, compute_from
+from quotas.engine.preview import Preview, compare
+from quotas.engine.profiles import with_profiles
+from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Quota
+from quotas.engine.revoking import is_revoking, victims
+from quotas.engine.rules import Occupied
+
+
+@dataclass(frozen=True)
+class Request:
+    present: list[Manifest]
+    applied: list[Manifest]
+    delete: Sequence[str]
+    prune: bool
+    options: Mapping[str, object]
+    now: float
+    explain: Sequence[str]
+    decorators: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What an accepted change does."""
+
+    plan: Plan
+    quotas: Preview
+    nodes: node_preview.Preview
+
+
+@dataclass
+class Evaluation:
+    """The state after the change, or the present one if there is no change or it is refused."""
+
+    state: State
+    verdict: Verdict
+    effect: Effect | None
+    defects: list[Problem]
+    nodes: dict[str, Result]
+    waiting: Waiting
+    revoked: dict[str, list[Pod]]
+    derivations: dict[str, dict[str, list[Step]]]
+
+
+@dataclass(frozen=True)
+class _World:
+    objects: Objects
+    setup: Setup
+    inputs: list[Inputs]
+    nodes: list[Node]
+    quotas: list[Quota]
+    state: State
+
+
+def evaluate(request: Request) -> Evaluation:
+    """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
+    objects, now = Objects(request.present), request.now
+    setup, nodes = objects.setup(request.options), objects.all(NODE)
+    quotas = _with_profiles(objects.all(ELASTIC_QUOTA), objects, nodes)
+    state = compute_from(quotas, objects.all(POD), nodes, setup, now)
+    world = _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
+    verdict, effect = Verdict(warnings=_skipped(request.applied)), None
+    if request.delete or request.prune or any(map(kind_of, request.applied)):
+        world, effect = _change(request, world, verdict)
+
+    state, pods, data = world.state, world.objects.all(POD), world.objects.policy_data()
+    waiting = judge_waiting(state, pods, now, list(filter(_is_workload, request.applied)), request.explain)
+    verdict.warnings += waiting.check_budgets(request.decorators, world.quotas, pods, world.nodes, world.setup, now)
+    found = [*defects(world.quotas, world.setup), *policy_defects(data)]
+    found += (problem for quota in world.quotas for problem in spelling(quota))
+    policies, said = read_policies(data), set(verdict.warnings)
+    return Evaluation(
+        state=state,
+        verdict=verdict,
+        effect=effect,
+        defects=[problem for problem in found if problem not in said],
+        nodes={inputs.node.name: settle(inputs, policies, world.setup, now) for inputs in world.inputs},
+        waiting=waiting,
+        revoked=victims(state, pods, now) if is_revoking(world.setup) else {},
+        derivations={name: derive(state, name) for name in request.explain if name in state.figures},
+    )
+
+
+def _is_workload(manifest: Manifest) -> bool:
+    return (
+        manifest.kind in workloads.KINDS
+        and manifest.api_version in ("", "apps/v1", "batch/v1")
+        and not kind_of(manifest)
+    )
+
+
+def _skipped(applied: list[Manifest]) -> list[Problem]:
+    """Other kinds are skipped in silence, but one that is nearly a quota was surely meant as one."""
+    message = f"It is skipped. Koordinator reads kind {ELASTIC_QUOTA.name} of {ELASTIC_QUOTA.api_version}."
+    near = (each for each in applied if each.kind.lower().rstrip("s") == "elasticquota" and not kind_of(each))
+    return [manifest.problem("skipped", "", message) for manifest in near]
+
+
+def _with_profiles(quotas: list[Quota], objects: Objects, nodes: list[Node]) -> list[Quota]:
+    """Without nodes the size of a tree is unknown, so its stored top quota stands."""
+    names = set() if nodes else {quota.name for quota in quotas}
+    profiles = [profile for profile in objects.all(QUOTA_PROFILE) if profile.quota_name not in names]
+    return with_profiles(quotas, profiles, nodes) if profiles else quotas
+
+
+def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World, Effect | None]:
+    """Adds to `verdict`, and gives `before` back if the change is refused."""
+    others = [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]
+    objects, now = Objects(others, before.objects), request.now
+    setup, pods = objects.setup(request.options), objects.all(POD)
+    inputs = objects.node_inputs() if others else before.inputs
+
+    old, new = before.objects.policy_data(), objects.policy_data()
+    verdict.extend(check_policies(old, new, objects.all(NODE)))
+    moved = node_preview.Preview()
+    if old != new and not verdict.errors:
+        moved = node_preview.preview_policies(inputs, read_policies(old), read_policies(new), setup, now)
+    nodes = carried_through(objects.all(NODE), moved.changes)
+
+    present = _with_profiles(before.quotas, objects, nodes)
+    occupied = Occupied({pod.quota_label for pod in pods}, {pod.namespace for pod in pods})
+    change = _quota_change(request, present, verdict)
+    try:
+        plan = plan_change(present, change, occupied, setup)
+    except Invalid as refusal:
+        verdict.errors += refusal.problems
+    if verdict.errors:
+        return before, None
+
+    quotas = _with_profiles(plan.quotas, objects, nodes)
+    state = compute_from(quotas, pods, nodes, setup, now)
+    # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
+    start = compute_from(before.quotas, pods, before.nodes, before.setup, now) if others else before.state
+    preview = compare(start, state, lambda groups, which: pods, now)
+    verdict.extend(moved.verdict)
+    verdict.extend(advise(plan, preview))
+    return _World(objects, setup, inputs, nodes, quotas, state), Effect(plan, preview, moved)
+
+
+def _quota_change(request: Request, present: list[Quota], verdict: Verdict) -> Change:
+    try:
+        change = import_change(present, request.applied, prune=request.prune)
+    except Invalid as error:
+        if any(problem.code != "duplicate_name" for problem in error.problems):
+            raise
+        verdict.errors += error.problems
+        return {}
+    # An applied profile stands for the quota that its controller keeps.
+    for profile in (each.read(QUOTA_PROFILE) for each in request.applied if each.is_a(QUOTA_PROFILE)):
+        change.pop(f"{profile.namespace}/{profile.quota_name}", None)
+    written = {manifest.name for manifest in request.applied if manifest.is_a(ELASTIC_QUOTA)}
+    for name in sorted(written.intersection(request.delete)):
+        verdict.errors.append(Problem("contradiction", name, "", f"The change both applies and deletes {name}."))
+    return dict.fromkeys(name for name in request.delete if name not in written) | change

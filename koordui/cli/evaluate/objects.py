@@ -1,0 +1,76 @@
+"""The records that a set of manifests amounts to."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.detect import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
+from koordui.core.kinds import Kind, R
+from koordui.core.manifests import Manifest
+from koordui.core.nodes import NODE
+from koordui.core.pods import POD, Pod
+from koordui.core.problems import Invalid, Problem
+from koordui.core.setup import Setup
+from noderesources.engine.inputs import Inputs, build_inputs
+from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
+from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
+
+_NAMESPACED: tuple[Kind[Any], ...] = (POD, ELASTIC_QUOTA, QUOTA_PROFILE)
+_KINDS = {kind.name: kind for kind in (*_NAMESPACED, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)}
+_NAMESPACED_NAMES = {kind.name for kind in _NAMESPACED}
+_ONLY = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
+_MAX_PROBLEMS = 100
+
+
+def kind_of(manifest: Manifest) -> Kind[Any] | None:
+    """None for an object that is no part of the state."""
+    kind = _KINDS.get(manifest.kind)
+    return kind if kind and manifest.is_a(kind) and manifest.name in _ONLY.get(kind.name, (manifest.name,)) else None
+
+
+class Objects:
+    """Records by kind and identity. A later manifest replaces an earlier one, or a record of `base`."""
+
+    def __init__(self, manifests: Iterable[Manifest], base: "Objects | None" = None) -> None:
+        """Raises Invalid."""
+        self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in _KINDS}
+        problems: list[Problem] = []
+        for manifest in manifests:
+            if len(problems) < _MAX_PROBLEMS and (kind := kind_of(manifest)):
+                try:
+                    record = manifest.read(kind)
+                except Invalid as error:
+                    problems += error.problems
+                    continue
+                key = f"{record.namespace}/{record.name}" if kind.name in _NAMESPACED_NAMES else manifest.name
+                self._records[kind.name][key] = record
+        if problems:
+            raise Invalid(problems)
+
+    def all(self, kind: Kind[R]) -> list[R]:
+        return list(self._records[kind.name].values())
+
+    def get(self, kind: Kind[R], key: str) -> R | None:
+        record: R | None = self._records[kind.name].get(key)
+        return record
+
+    def policy_data(self) -> dict[str, str]:
+        config = self.get(CONFIG_MAP, SLO_CONFIG)
+        return config.data if config else {}
+
+    def setup(self, options: Mapping[str, object]) -> Setup:
+        """What Koordinator's own objects say, with `options` on top. Raises Invalid."""
+        config = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
+        found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config) if config else {})
+        return Setup().with_options({**found, **options})
+
+    def node_inputs(self) -> list[Inputs]:
+        bound: dict[str, list[Pod]] = {}
+        for pod in self.all(POD):
+            bound.setdefault(pod.node, []).append(pod)
+        return [
+            build_inputs(
+                node, bound.get(name, ()), self.get(NODE_METRIC, name), self.get(DEVICE, name), self.get(TOPOLOGY, name)
+            )
+            for name, node in sorted(self._records[NODE.name].items())
+        ]
