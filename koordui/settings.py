@@ -166,6 +166,7 @@ CELERY_BEAT_SCHEDULE = {
     task: {"task": task, "schedule": seconds, "options": {"queue": queue, "expires": seconds}}
     for task, queue, seconds in [
         ("koordui.changes.tasks.sweep", "apply", 5),
+        ("noderesources.tasks.expire_metrics", "compute", 5),
     ]
 }
 

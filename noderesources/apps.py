@@ -8,5 +8,8 @@ class NodeResourcesConfig(AppConfig):
 
     def ready(self) -> None:
         # Each of these registers itself with the watcher or the write path.
-        for module in ("sources",):
+        for module in (
+            "sources",
+            "computation",
+        ):
             import_module(f"{self.name}.{module}")

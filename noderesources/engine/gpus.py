@@ -13,11 +13,10 @@ from koordui.core.quantity import UNIT
 from koordui.core.resources import Quantities, Resources, parse_list, renamed, total
 from koordui.core.units import human
 from noderesources.engine.inputs import Inputs, active
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
 
 DEVICE_ALLOCATED = "scheduling.koordinator.sh/device-allocated"
-_PLUGIN_GPU = "nvidia.com/gpu"
 
 
 class Gpu(Struct, frozen=True):
@@ -94,9 +93,9 @@ def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple
         if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
             message = f"The Node offers {human(offered, name)} of {name}, but {source} {human(expected, name)}."
             yield "gpu_resource_differs", name, message
-    if device and (plugin := node.allocatable.get(_PLUGIN_GPU, inputs.gpus * UNIT)) != inputs.gpus * UNIT:
-        message = f"The device plugin offers {human(plugin, _PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
-        yield "gpu_count_differs", _PLUGIN_GPU, message
+    if device and (plugin := node.allocatable.get(PLUGIN_GPU, inputs.gpus * UNIT)) != inputs.gpus * UNIT:
+        message = f"The device plugin offers {human(plugin, PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
+        yield "gpu_count_differs", PLUGIN_GPU, message
     for key, value in inputs.gpu_labels.items():
         if (stored := node.labels.get(key)) != value:
             has = "has no such label" if stored is None else f"says {stored!r}"

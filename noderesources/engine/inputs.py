@@ -10,13 +10,13 @@ from koordui.core.kinds import Wire
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_list, total
-from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED, RAW_ALLOCATABLE, THIRD_PARTY
+from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
 from noderesources.engine.records import GPU_VENDOR, Device, NodeMetric, Pair, Topology, pair
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 _CLASSES = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
-_REQUESTED = frozenset(("cpu", "memory", "nvidia.com/gpu", *MANAGED))
+_REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED))
 
 
 class Load(Struct, frozen=True, gc=False, array_like=True):

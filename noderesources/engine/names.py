@@ -7,6 +7,7 @@ GPU_MEMORY = "koordinator.sh/gpu-memory"
 GPU_MEMORY_RATIO = "koordinator.sh/gpu-memory-ratio"
 GPU_SHARED = "koordinator.sh/gpu.shared"
 RDMA = "koordinator.sh/rdma"
+PLUGIN_GPU = "nvidia.com/gpu"
 
 COLOCATED = (MID_CPU, MID_MEMORY, BATCH_CPU, BATCH_MEMORY)
 GPU_NAMES = (

@@ -3,8 +3,8 @@
 from msgspec import Struct, field
 
 from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
-from koordui.core.quantity import parse
-from koordui.core.resources import Quantities, Resources, parse_list
+from koordui.core.quantity import Quantity, parse
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_list
 
 CPU_BASIC_INFO = "node.koordinator.sh/cpu-basic-info"
 GPU_VENDOR = "node.koordinator.sh/gpu-vendor"
@@ -58,6 +58,11 @@ class Device(Struct, frozen=True, gc=False, omit_defaults=True):
 class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     allocatable: Resources = {}
+    """Cpu and memory."""
+    listed: tuple[str, ...] = ()
+    """The names of all its resources, in their order."""
+    batch: dict[str, tuple[int, int, int]] = {}
+    """The capacity, allocatable and available of each batch resource."""
 
 
 class Topology(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -158,7 +163,9 @@ def _slim_device(device: _Device) -> Device:
 
 class _ZoneResource(Wire):
     name: str = ""
-    allocatable: str | int | float = 0
+    capacity: Quantity = 0
+    allocatable: Quantity = 0
+    available: Quantity = 0
 
 
 class _Zone(Wire):
@@ -171,14 +178,21 @@ class _Topology(Wire):
     zones: list[_Zone] | None = None
 
 
+def _slim_zone(zone: _Zone) -> Zone:
+    batch = [r for r in zone.resources if r.name in (BATCH_CPU, BATCH_MEMORY)]
+    return Zone(
+        name=zone.name,
+        allocatable={r.name: parse(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")},
+        listed=tuple(r.name for r in zone.resources),
+        batch={r.name: (parse(r.capacity), parse(r.allocatable), parse(r.available)) for r in batch},
+    )
+
+
 def _slim_topology(topology: _Topology) -> Topology:
     return Topology(
         name=topology.metadata.name,
         cpu_info=topology.metadata.annotations.get(CPU_BASIC_INFO, ""),
-        zones=tuple(
-            Zone(zone.name, {r.name: parse(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")})
-            for zone in topology.zones or ()
-        ),
+        zones=tuple(map(_slim_zone, topology.zones or ())),
     )
 
 

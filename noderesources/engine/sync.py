@@ -1,6 +1,8 @@
 """Whether a stored Node agrees with its result, and the writes of control mode."""
 
 import json
+from bisect import bisect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -9,12 +11,12 @@ from koordui.core import gojson
 from koordui.core.kinds import Wire
 from koordui.core.nodes import Node
 from koordui.core.quantity import milli, spell
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_list, spell_list
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_list, spell_list
 from noderesources.engine.fields import COLOCATION, FIELDS
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED, MANAGED, NORMALIZATION_RATIO, ORIGIN
 from noderesources.engine.policies import Policies, colocation_error
-from noderesources.engine.records import Pair
+from noderesources.engine.records import Pair, Zone
 from noderesources.engine.settle import Result
 
 Patch = dict[str, Any]
@@ -109,27 +111,56 @@ def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
     return {"metricCollectPolicy": {key: settings[name] for key, name in _COLLECT_POLICY.items()}}
 
 
+def topology_patch(zones: Iterable[Zone], batch: dict[str, Resources], threshold: float) -> list[Patch]:
+    """A JSON Patch that gives zones their batch values, which fails if their lists have moved. Empty if none is due."""
+    patch: list[Patch] = []
+    for position, zone in enumerate(zones):
+        path = f"/zones/{position}"
+        if steps := list(_zone_steps(f"{path}/resources", zone, batch.get(zone.name, {}), threshold)):
+            patch += [{"op": "test", "path": f"{path}/name", "value": zone.name}, *steps]
+    return patch
+
+
+def _zone_steps(path: str, zone: Zone, batch: Resources, threshold: float) -> Iterator[Patch]:
+    listed = list(zone.listed)
+    # From the last name back, so that each new entry goes in front of one that a `test` can name.
+    for name, amount in sorted(batch.items(), reverse=True):
+        stored = zone.batch.get(name)
+        if stored and not any(_exceeds(old, amount, threshold) for old in stored):
+            continue
+        entry = {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), spell(amount, name))
+        if not listed:
+            yield {"op": "add", "path": path, "value": [entry]}
+            listed = [name]
+            continue
+        index = listed.index(name) if stored else min(bisect(listed, name), len(listed) - 1)
+        yield {"op": "test", "path": f"{path}/{index}/name", "value": listed[index]}
+        yield {"op": "replace" if stored else "add", "path": f"{path}/{index}", "value": entry}
+        if not stored:
+            listed.insert(index, name)
+
+
 def _spelled(resources: dict[str, int], name: str) -> str | None:
     return spell(resources[name], name) if name in resources else None
 
 
-def _moved(stored: dict[str, int], result: Result, threshold: float) -> list[str]:
-    def moved(old: int | None, new: int | None) -> bool:
-        if old is None or new is None:
-            return True
-        return abs(float(milli(new) - milli(old))) > milli(old) * threshold
+def _exceeds(old: int, new: int, threshold: float) -> bool:
+    return abs(float(milli(new) - milli(old))) > milli(old) * max(threshold, 0)
 
+
+def _moved(stored: dict[str, int], result: Result, threshold: float) -> list[str]:
     wanted = result.resources
     return [
         name
         for name in MANAGED
-        if (old := stored.get(name)) != (new := wanted.get(name)) and name not in result.kept and moved(old, new)
+        if (old := stored.get(name)) != (new := wanted.get(name))
+        and name not in result.kept
+        and (old is None or new is None or _exceeds(old, new, threshold))
     ]
 
 
 def _stale(node: Node, result: Result, threshold: float = 0) -> list[str]:
     # The kubelet copies capacity over allocatable, so a value holds only if both have it.
-    threshold = max(threshold, 0)
     return sorted({*_moved(node.capacity, result, threshold), *_moved(node.allocatable, result, threshold)})
 
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from msgspec import Struct
+
 from koordui.core import gojson
 from koordui.core.kinds import Wire
 from koordui.core.pods import Pod
@@ -10,13 +12,15 @@ from koordui.core.quantity import MILLI, UNIT, milli
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources
 from noderesources.engine import formulas
 from noderesources.engine.arithmetic import trunc
-from noderesources.engine.formulas import CPU, MEMORY
+from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import Consumer, Inputs, Load, consumers
 from noderesources.engine.policies import Policies
-from noderesources.engine.records import NodeMetric, Pair, Topology
+from noderesources.engine.records import NodeMetric, Pair, Topology, Zone
 from noderesources.engine.settle import Result, batch_ratio
 
 RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
+
+_Terms = tuple[int, int, int]
 
 
 class _Placement(Wire):
@@ -27,38 +31,60 @@ class _ResourceStatus(Wire):
     numa_node_resources: list[_Placement] = []
 
 
-def zone_batch(
-    inputs: Inputs,
-    result: Result,
-    policies: Policies,
-    pods: Iterable[Pod],
-    metric: NodeMetric | None,
-    topology: Topology | None,
-) -> dict[str, Resources]:
-    """Batch cpu and memory by zone name. Empty unless the node is active and a zone lists cpu or memory."""
-    if result.state != "active" or not topology or not any(zone.allocatable for zone in topology.zones):
-        return {}
+class ZoneLoad(Struct, frozen=True, gc=False, array_like=True):
+    """Like a node's inputs, it depends on neither policy nor time."""
+
+    zone: Zone
+    cpu: Load
+    memory: Load
+
+
+def zone_loads(
+    inputs: Inputs, pods: Iterable[Pod], metric: NodeMetric | None, topology: Topology | None
+) -> list[ZoneLoad]:
+    """Empty unless a zone lists cpu or memory."""
+    if not topology or not any(zone.allocatable for zone in topology.zones):
+        return []
     count = len(topology.zones)
-    settings = policies.colocation.strategy(inputs.node).values
-    placed = [(consumer, _positions(consumer.pod, count)) for consumer in consumers(pods, metric)]
+    shares: list[tuple[list[_Terms], list[_Terms]]] = [([], []) for _ in range(count)]
+    for consumer in consumers(pods, metric):
+        positions = _positions(consumer.pod, count)
+        part = _part(consumer, len(positions))
+        cpu, memory = part.counted(0), part.counted(1)
+        for position in set(positions):
+            shares[position][0].append(cpu)
+            shares[position][1].append(memory)
+    return [
+        ZoneLoad(
+            zone,
+            _load(zone.allocatable.get("cpu", 0), _split(inputs.cpu.system_batch, count), cpus),
+            _load(zone.allocatable.get("memory", 0), _split(inputs.memory.system_batch, count), memories),
+        )
+        for zone, (cpus, memories) in zip(topology.zones, shares, strict=True)
+    ]
+
+
+def zone_batch(inputs: Inputs, result: Result, policies: Policies, loads: list[ZoneLoad]) -> dict[str, Resources]:
+    """Batch cpu and memory by zone name. Empty unless the node is active."""
+    if result.state != "active":
+        return {}
+    settings, ratio = policies.colocation.strategy(inputs.node).values, batch_ratio(result)
+
+    def batch(of: Dimension, whole: Load, part: Load) -> int:
+        reserved = _split(formulas.reserved(whole, result.allocatable.get(of.name, 0)), len(loads))
+        return formulas.batch(of, part, reserved, settings).capped
+
     zones = {}
-    for position, zone in enumerate(topology.zones):
-        here = [_part(consumer, len(positions)) for consumer, positions in placed if position in positions]
-        amounts = []
-        for index, (of, whole) in enumerate(((CPU, inputs.cpu), (MEMORY, inputs.memory))):
-            load = _load(zone.allocatable.get(of.name, 0), _split(whole.system_batch, count), here, index)
-            reserved = _split(formulas.reserved(whole, result.allocatable.get(of.name, 0)), count)
-            amounts.append(formulas.batch(of, load, reserved, settings).capped)
-        cpu, ratio = milli(amounts[0]), batch_ratio(result)
-        zones[zone.name] = {
+    for load in loads:
+        cpu = milli(batch(CPU, inputs.cpu, load.cpu))
+        zones[load.zone.name] = {
             BATCH_CPU: trunc(cpu * 1000 * ratio) * MILLI if ratio > 1 else cpu * UNIT,
-            BATCH_MEMORY: amounts[1],
+            BATCH_MEMORY: batch(MEMORY, inputs.memory, load.memory),
         }
     return zones
 
 
-def _load(capacity: int, system: int, here: list[Consumer], index: int) -> Load:
-    counted = [consumer.counted(index) for consumer in here]
+def _load(capacity: int, system: int, counted: list[_Terms]) -> Load:
     return Load(
         capacity=capacity,
         system_batch=system,
@@ -71,11 +97,12 @@ def _load(capacity: int, system: int, here: list[Consumer], index: int) -> Load:
 
 def _positions(pod: Pod | None, count: int) -> list[int]:
     """The zones that a pod is bound to, or else all of them."""
+    text = pod.annotations.get(RESOURCE_STATUS) if pod else None
     try:
-        status = gojson.decode(pod.annotations.get(RESOURCE_STATUS, "{}") if pod else "{}", _ResourceStatus)
+        placements = gojson.decode(text, _ResourceStatus).numa_node_resources if text else []
     except ValueError:
-        status = _ResourceStatus()
-    return [entry.node for entry in status.numa_node_resources if 0 <= entry.node < count] or list(range(count))
+        placements = []
+    return [entry.node for entry in placements if 0 <= entry.node < count] or list(range(count))
 
 
 def _split(amount: int, parts: int) -> int:

@@ -9,7 +9,7 @@ from noderesources.engine.inputs import build_inputs, priority_class
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC
 from noderesources.engine.settle import one_pass, settle
-from noderesources.engine.zones import RESOURCE_STATUS, zone_batch
+from noderesources.engine.zones import RESOURCE_STATUS, zone_batch, zone_loads
 from tests.noderesources.engine.builders import (
     NK,
     NOW,
@@ -156,6 +156,6 @@ def test_a_zone_bears_its_own_pods_and_a_part_of_the_others():
     inputs = build_inputs(node(), records[0], records[1], None, records[2])
     under = policies(cpuCalculatePolicy="maxUsageRequest", memoryReclaimThresholdPercent=50)
     result = settle(inputs, under, PLAIN, NOW)
-    zones = zone_batch(inputs, result, under, *records)
+    zones = zone_batch(inputs, result, under, zone_loads(inputs, *records))
     assert [list(spell_list(zone).values()) for zone in zones.values()] == [["26500", "30Gi"], ["16500", "30Gi"]]
-    assert zone_batch(inputs, structs.replace(result, state="degraded"), under, *records) == {}
+    assert zone_batch(inputs, structs.replace(result, state="degraded"), under, zone_loads(inputs, *records)) == {}

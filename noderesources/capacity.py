@@ -1,0 +1,40 @@
+"""Sums over nodes: of the cluster, of a selection, or by the value of a label."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.db.models import Count, OuterRef, Q, QuerySet, Subquery, Sum
+
+from koordui.cluster.models import Cluster
+from noderesources.figures import FIGURES, Totals
+from noderesources.models import Capacity, Node, NodeLabel
+
+SUMS = {
+    "nodes": Count("*"),
+    "degraded": Count("state", filter=Q(state=Node.State.DEGRADED)),
+    "agreeing": Count("agrees", filter=Q(agrees=True)),
+    **{f"sum_{column}": Sum(column) for column in FIGURES},
+}
+
+
+def totals(cluster: Cluster) -> Totals:
+    """As last computed, in one query."""
+    return Capacity.objects.filter(cluster=cluster).values_list("totals", flat=True).first() or Totals()
+
+
+def read_totals(sums: Mapping[str, Any]) -> Totals:
+    """From the aggregates in `SUMS`."""
+    found = Totals(nodes=sums["nodes"], degraded=sums["degraded"], agreeing=sums["agreeing"])
+    for column, figure in FIGURES.items():
+        getattr(found, figure.part)[figure.resource] = figure.amount(sums[f"sum_{column}"] or 0)
+    return found
+
+
+def label_value(cluster: Cluster, key: str) -> Subquery:
+    """For annotating nodes. None where a node lacks the label."""
+    return Subquery(NodeLabel.objects.filter(cluster=cluster, node=OuterRef("name"), key=key).values("value"))
+
+
+def grouped(cluster: Cluster, nodes: QuerySet[Node], key: str) -> QuerySet[Any]:
+    """`SUMS` for each ``value`` of a label, the largest groups first."""
+    return nodes.values(value=label_value(cluster, key)).annotate(**SUMS).order_by("-nodes", "value")

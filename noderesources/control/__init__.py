@@ -1,0 +1,1 @@
+"""Control mode: where no koord-manager runs, koordui writes what it computes."""

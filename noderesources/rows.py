@@ -1,0 +1,121 @@
+"""From a node's inputs to the values of its row."""
+
+import hashlib
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+
+from koordui.core.quantity import UNIT
+from koordui.core.resources import GPU, Resources, spell_list
+from koordui.db.fields import pack
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
+from noderesources.engine.gpus import Inventory
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.names import (
+    AMPLIFICATION_RATIO,
+    COLOCATED,
+    GPU_CORE,
+    GPU_MEMORY_RATIO,
+    NORMALIZATION_RATIO,
+    PLUGIN_GPU,
+)
+from noderesources.engine.settle import Result
+from noderesources.engine.sync import Difference
+from noderesources.figures import FIGURES, Amounts
+
+AGREEMENT = {
+    COLOCATION: "colocation_agrees",
+    AMPLIFICATION: "amplification_agrees",
+    NORMALIZATION: "normalization_agrees",
+}
+"""Each kind of policy, and the column that says whether a Node has what it gives."""
+
+_POLICY_OF = {NORMALIZATION_RATIO: NORMALIZATION} | dict.fromkeys((AMPLIFICATION_RATIO, "cpu", "memory"), AMPLIFICATION)
+
+
+class Basis(Struct, gc=False):
+    """What is known of a node before any policy is applied."""
+
+    inputs: Inputs
+    gpus: Inventory
+    companions: str
+
+
+def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str, Any]:
+    """Database values by column."""
+    inputs, gpus, node = basis.inputs, basis.gpus, basis.inputs.node
+    amounts = _amounts(basis, result)
+    behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differences}
+    texts = {
+        "rendered": pack(_rendered(inputs, result, amounts, differences)),
+        "result": pack(result),
+        "gpus": pack(gpus),
+        "inputs": pack(inputs),
+        "companions": basis.companions,
+    }
+    return {
+        "state": result.state,
+        "agrees": not differences,
+        **{column: kind not in behind for kind, column in AGREEMENT.items()},
+        "degrades_at": result.degrades_at,
+        "ready": node.ready,
+        "cordoned": node.cordoned,
+        "colocated": any(name in node.capacity or name in node.allocatable for name in COLOCATED),
+        "amplified": any(ratio > 1 for ratio in result.amplification.values()),
+        "failing": bool(result.failures),
+        "pods": inputs.pods,
+        **{column: figure.value(amounts) for column, figure in FIGURES.items()},
+        "gpu_model": gpus.model,
+        "gpu_driver": gpus.driver,
+        "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
+        "gpu_disagreements": len(gpus.disagreements),
+        "digest": _digest("".join(texts.values())),
+        "labels_digest": _digest(pack(node.labels)),
+        **texts,
+    }
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _amounts(basis: Basis, result: Result) -> Amounts:
+    inputs, node = basis.inputs, basis.inputs.node
+    if basis.gpus.cards:
+        cards, healthy = len(basis.gpus.cards) * UNIT, inputs.gpus * UNIT
+    else:
+        cards, healthy = node.capacity.get(PLUGIN_GPU, 0), node.allocatable.get(PLUGIN_GPU, 0)
+    used = {"cpu": inputs.cpu.used or 0, "memory": inputs.memory.used or 0}
+    return Amounts(
+        physical={"cpu": inputs.cpu.capacity, "memory": inputs.memory.capacity, GPU: cards * 100},
+        allocatable=result.resources | result.allocatable | {GPU: healthy * 100},
+        requested=inputs.requested | {GPU: gpu_request(inputs.requested)},
+        used={} if result.state == "degraded" or inputs.cpu.used is None else used,
+    )
+
+
+def gpu_request(requested: Resources) -> int:
+    """Whole cards and shares, however they are asked for, as an amount of ``koordinator.sh/gpu``."""
+    shares = max(requested.get(GPU_CORE, 0), requested.get(GPU_MEMORY_RATIO, 0))
+    return requested.get(PLUGIN_GPU, 0) * 100 + requested.get(GPU, 0) + shares
+
+
+def _rendered(inputs: Inputs, result: Result, amounts: Amounts, differences: list[Difference]) -> dict[str, object]:
+    node = inputs.node
+    return {
+        "name": node.name,
+        "state": result.state,
+        "reason": result.reason,
+        **result.figures(),
+        "physical": spell_list({name: amount for name, amount in amounts.physical.items() if amount}),
+        "requested": spell_list(inputs.requested),
+        "used": spell_list(amounts.used),
+        "pods": inputs.pods,
+        "ready": node.ready,
+        "cordoned": node.cordoned,
+        "reported": None if inputs.updated is None else datetime.fromtimestamp(inputs.updated, UTC),
+        "agrees": not differences,
+        "differences": differences,
+        "labels": node.labels,
+    }
