@@ -116,6 +116,7 @@ TEMPLATES = [
                 "django.templatetags.static",
                 "django.contrib.humanize.templatetags.humanize",
                 "koordui.web.tags",
+                "koordui.changes.tags",
             ],
         },
     }

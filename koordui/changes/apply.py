@@ -6,20 +6,23 @@ live object is read before anything is written.
 
 import logging
 import time
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
+from celery import shared_task
 from django.db import Error, transaction
 from django.utils import timezone
 from msgspec.structs import replace
 
 from koordui.changes import journal
 from koordui.changes.handlers import HANDLERS, Handler, by_handler
-from koordui.changes.models import Change, Step
+from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster import computations
 from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
+from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 
 log = logging.getLogger(__name__)
@@ -31,11 +34,24 @@ RETRY_SECONDS = (0.1, 0.4, 1)
 SHOW_SECONDS = 5
 
 
+def turn(cluster_id: int) -> AbstractContextManager[Held | None]:
+    """While it is held, no other process applies a change to the cluster."""
+    return lease(f"apply/{cluster_id}")
+
+
+def mirror_current(cluster: Cluster) -> bool:
+    """Whether the mirror has taken in all that koordui wrote."""
+    recent = timezone.now() - EXPIRY
+    unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
+    return cluster.fresh and not unseen.exists()
+
+
+@shared_task(queue="apply")
 def apply_pending(cluster_id: int) -> None:
     pending = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY).select_related("cluster")
     # Looking again after the lease is released catches a change whose own task found the lease taken.
     while pending.exists():
-        with lease(f"apply/{cluster_id}") as held:
+        with turn(cluster_id) as held:
             if not held:
                 return
             while change := pending.order_by("state", "pk").first():  # "applying" sorts before "queued".
@@ -100,15 +116,12 @@ class _Application:
             self._take(step)
 
     def _plan(self) -> None:
-        unseen = Step.objects.filter(
-            awaited=True, change__cluster=self.cluster, change__progressed__gt=timezone.now() - EXPIRY
-        )
-        mirror_current = self.cluster.fresh and not unseen.exists()
+        current = mirror_current(self.cluster)
         steps = []
         for handler, operations in by_handler(self.change.operations).items():
             if outstanding := [operation for operation in operations if self._outstanding(handler, operation)]:
                 try:
-                    steps += handler.plan(self.api, self.cluster, outstanding, mirror_current)
+                    steps += handler.plan(self.api, self.cluster, outstanding, current)
                 except Invalid as invalid:
                     raise _Stop(Change.State.CONFLICT, *invalid.problems) from invalid
         with transaction.atomic():
@@ -177,6 +190,17 @@ class _Application:
         with transaction.atomic():
             self.held.confirm()
             journal.conclude(self.change, state, problems)
+            self._move_pins()
+
+    def _move_pins(self) -> None:
+        if self.change.source == Change.Source.PIN and self.change.fell_short:
+            return
+        for pin in Pin.objects.filter(cluster=self.cluster, name__in=self.change.steps.values("name")):
+            if last := self.change.steps.filter(kind=pin.kind, name=pin.name, state=Step.State.DONE).last():
+                if last.operation.after is None:
+                    pin.delete()
+                else:
+                    Pin.objects.filter(pk=pin.pk).update(document=last.operation.after)
 
     def _show(self) -> bool:
         """Wait for the watcher to see the writes, and compute their effect, so that the author's next read has both."""

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 import yaml
+from django import forms
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
@@ -38,6 +40,14 @@ def shown_operations(cluster: Cluster, operations: list[Operation]) -> list[dict
     ]
 
 
+def _typed_expiry(request: ClusterRequest) -> datetime | None:
+    try:
+        expires_at: datetime | None = forms.DateTimeField(required=False).clean(request.POST.get("expires_at"))
+    except forms.ValidationError as error:
+        raise Invalid([Problem("invalid", "", "expires_at", "The end of the loan is not a date and time.")]) from error
+    return expires_at
+
+
 @dataclass
 class Attempt:
     """For ``changes/review.html`` and ``changes/commit.html``."""
@@ -49,11 +59,15 @@ class Attempt:
     """If set, the view returns it. Otherwise it renders its form again, with this attempt."""
 
     @classmethod
-    def of(cls, request: ClusterRequest, operations: Callable[[], list[Operation]]) -> "Attempt":
+    def of(
+        cls, request: ClusterRequest, operations: Callable[[], list[Operation]], expires_at: datetime | None = None
+    ) -> "Attempt":
         """A preview. `operations` may raise Invalid."""
         attempt = cls(request)
         try:
-            attempt.assessment = assess(request.access, request.cluster, operations())
+            attempt.assessment = assess(
+                request.access, request.cluster, operations(), expires_at or _typed_expiry(request)
+            )
             attempt.assessment.check()
         except Invalid as invalid:
             attempt.errors = invalid.problems

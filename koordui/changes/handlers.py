@@ -31,6 +31,8 @@ class Handler(ABC, Generic[R]):
     source: Source[R]
     preview_template: str
     """Renders a review's ``preview``, given ``cluster`` too."""
+    loan_harms: Collection[str] = ()
+    """The codes of harms that belong to taking a loan back, which koordui may therefore accept by itself."""
 
     # Reading
 

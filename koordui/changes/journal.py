@@ -1,5 +1,7 @@
 """Storing a change and its outcome, always together with their audit entries."""
 
+import posixpath
+
 from django.db import transaction
 
 from koordui.audit.actors import Actor
@@ -29,14 +31,29 @@ def store(change: Change, actor: Actor) -> None:
         ]
     with transaction.atomic():
         change.actor = actor.name
+        change.scope = _shared_scope({entry.scope for entry in entries})
         change.save()
         for entry in entries:
             entry.change = change.pk
         Entry.objects.bulk_create(entries, batch_size=500)
 
 
+def _shared_scope(scopes: set[str]) -> str:
+    return "" if "" in scopes else posixpath.commonpath(scopes).rstrip("/") + "/"
+
+
 def conclude(change: Change, state: Change.State, problems: list[Problem]) -> None:
     change.state, change.problems = state, problems
+    if change.expires_at and change.took_effect:
+        change.loan = Change.Loan.RUNNING
     with transaction.atomic():
-        change.save(update_fields=["state", "problems", "shown"])
+        change.save(update_fields=["state", "problems", "shown", "loan"])
+        if change.reverts_id and state == Change.State.APPLIED:
+            Change.objects.filter(pk=change.reverts_id, loan__in=Change.OPEN_LOAN).update(loan=Change.Loan.ENDED)
         Entry.objects.filter(change=change.pk).settle(state, " ".join(problem.message for problem in problems[:10]))
+
+
+def note(change: Change, actor: Actor, verb: str, **fields: str) -> None:
+    """Record something that was done to a change, for those who may read the change."""
+    where = {"cluster": change.cluster.name, "object": str(change), "scope": change.scope, "change": change.pk}
+    actor.record(f"change.{verb}", **where, **fields)

@@ -1,8 +1,10 @@
+from datetime import datetime
+
 from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
-from koordui.changes.operations import Operation
+from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
 from koordui.db.fields import Packed
@@ -26,7 +28,16 @@ class Change(ClusterRow):
         LOAN = "loan"
         PIN = "pin"
 
+    class Loan(models.TextChoices):
+        RUNNING = "running"
+        ENDED = "ended"
+        STUCK = "stuck"
+        """It is due and cannot be reverted."""
+        KEPT = "kept"
+
     UNDER_WAY = (State.QUEUED, State.APPLYING)
+    OPEN_LOAN = (Loan.RUNNING, Loan.STUCK)
+    FELL_SHORT = (State.CONFLICT, State.FAILED, State.PARTIAL)
 
     created = models.DateTimeField(default=timezone.now)
     author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
@@ -36,6 +47,10 @@ class Change(ClusterRow):
     operations: Packed[list[Operation]] = Packed(list[Operation])
     harms: Packed[list[Problem]] = Packed(list[Problem], default=list)
     """Those that were confirmed."""
+    scope = models.TextField(default="")
+    """The quota path that all its operations lie within. A role on a quota in that path may read the change."""
+    reverts = models.ForeignKey("self", models.SET_NULL, null=True, related_name="reverted_by")
+    resumes = models.ForeignKey("self", models.SET_NULL, null=True, related_name="resumed_by")
     idempotency_key = models.TextField(default="")
     fingerprint = models.TextField(default="")
     """Of the request that came with the key."""
@@ -47,9 +62,21 @@ class Change(ClusterRow):
     """Why it ended as it did or, while it is under way, what it waits for."""
     shown = models.BooleanField(default=False)
     """By the time it ended, the mirror and the figures had taken in its writes."""
+    decided_by = models.TextField(default="")
+    """Who approved or declined it."""
+
+    expires_at = models.DateTimeField(null=True)
+    """When koordui is to revert it, which makes it a loan."""
+    loan = models.TextField(choices=Loan, default="")
+    """Empty until the cluster has some of it."""
+    loan_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
 
     class Meta:
-        indexes = [models.Index(fields=["cluster", "id"]), models.Index(fields=["state", "cluster"])]
+        indexes = [
+            models.Index(fields=["cluster", "id"]),
+            models.Index(fields=["state", "cluster"]),
+            models.Index(fields=["loan"]),
+        ]
         constraints = [
             models.UniqueConstraint(
                 fields=["author", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="made_once"
@@ -62,6 +89,14 @@ class Change(ClusterRow):
     @property
     def under_way(self) -> bool:
         return self.state in self.UNDER_WAY
+
+    @property
+    def took_effect(self) -> bool:
+        return self.state in (self.State.APPLIED, self.State.PARTIAL)
+
+    @property
+    def fell_short(self) -> bool:
+        return self.state in self.FELL_SHORT
 
 
 class Step(models.Model):
@@ -89,3 +124,23 @@ class Step(models.Model):
 
     def __str__(self) -> str:
         return f"{self.operation.verb} {self.name}"
+
+
+class Pin(ClusterRow):
+    """An object that koordui puts back when another tool changes it. koordui's own changes move the pin along."""
+
+    kind = models.TextField()
+    name = models.TextField()
+    document: Packed[Document] = Packed(Document)
+    actor = models.TextField()
+    created = models.DateTimeField(default=timezone.now)
+    restores: Packed[list[datetime]] = Packed(list[datetime], default=list)
+    """When it was lately put back."""
+    stopped = models.TextField(default="")
+    """Why koordui no longer puts it back."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "kind", "name"], name="one_pin")]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"

@@ -12,19 +12,18 @@ from koordui.core.problems import Problem, Verdict
 Document = dict[str, Any] | None
 
 
-class Operation(Struct, frozen=True):
+class Operation(Struct, frozen=True, omit_defaults=True):
     kind: str
     name: str
     before: Document
     """What the author saw. The cluster is written only while it still has this."""
     after: Document
+    overwrites: bool = False
+    """It repeats or undoes an earlier change over a later edit of the same fields."""
 
     @property
     def verb(self) -> str:
         return "create" if self.before is None else "delete" if self.after is None else "update"
-
-    def inverse(self) -> "Operation":
-        return Operation(self.kind, self.name, self.after, self.before)
 
 
 class Review(Struct):

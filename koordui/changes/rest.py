@@ -18,6 +18,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import assess, submit, wait_for
+from koordui.core.problems import Invalid
 from koordui.web.errors import Refused
 
 MAX_KEY = 200
@@ -39,8 +40,11 @@ def write_schema(request: Any, responses: dict[int, Any], **more: Any) -> Callab
 
 
 class WriteView(ClusterView):
+    def given_options(self, request: Request) -> dict[str, Any]:
+        return request.query_params.dict()
+
     def options_of(self, request: Request) -> dict[str, Any]:
-        options = WriteOptions(data=request.query_params.dict())
+        options = WriteOptions(data=self.given_options(request))
         options.is_valid(raise_exception=True)
         return dict(options.validated_data)
 
@@ -62,27 +66,22 @@ class WriteView(ClusterView):
         `operations` is not called for a repeated request, whose objects have moved on by then.
         """
         options = self.options_of(self.request)
-        if options.pop("dry_run"):
-            assessment = assess(self.access, self.cluster, operations())
+        dry_run, expires_at = options.pop("dry_run"), options.pop("expires_at")
+        if dry_run:
+            assessment = assess(self.access, self.cluster, operations(), expires_at)
             assessment.check()
             return Response(PreviewSerializer(assessment).data)
         identity = self._identity()
         change = self._earlier(**identity)
         if change is None:
             try:
-                assessment = assess(self.access, self.cluster, operations())
-                change = submit(
-                    assessment, source=Change.Source.API, **options | self.body_options() | identity | fields
-                )
-            except (IntegrityError, Refused):
+                assessment = assess(self.access, self.cluster, operations(), expires_at)
+                change = submit(assessment, source=Change.Source.API, **options | identity | fields)
+            except (IntegrityError, Invalid):
                 # The same request may have been made twice at once.
                 if (change := self._earlier(**identity)) is None:
                     raise
         return self.outcome(change, answer) if change else answer(None)
-
-    def body_options(self) -> dict[str, Any]:
-        """Options that this view takes from the body, over those of the query."""
-        return {}
 
     def outcome(self, change: Change, answer: Callable[[Change], Response]) -> Response:
         wait_for(change)
@@ -90,7 +89,7 @@ class WriteView(ClusterView):
         if change.state == Change.State.APPLIED and change.shown:
             return answer(change)
         if change.under_way or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
-            return Response(ChangeSerializer(change).data, 202, headers=location)
+            return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
         raise Refused(400 if refused else 409, change.problems, location, change=change.pk, state=change.state)
 

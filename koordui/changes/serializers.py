@@ -3,9 +3,10 @@ from typing import Any
 from rest_framework import serializers
 
 from koordui.changes.handlers import presented
-from koordui.changes.models import Change
+from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
 from koordui.changes.submit import MAX_REASON, Assessment
+from koordui.changes.visibility import redacted
 from koordui.web.schema import ProblemSerializer
 
 
@@ -14,6 +15,7 @@ class WriteOptions(serializers.Serializer[Any]):
     confirm = serializers.BooleanField(default=False, help_text="Accept a harmful change.")
     propose = serializers.BooleanField(default=False, help_text="Leave the change for someone else to approve.")
     reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_REASON, help_text="For the history.")
+    expires_at = serializers.DateTimeField(default=None, allow_null=True, help_text="Make it a loan: revert it then.")
 
 
 class OperationSerializer(serializers.Serializer[Any]):
@@ -40,10 +42,34 @@ class PreviewSerializer(serializers.Serializer[Assessment]):
 
 
 class ChangeSerializer(serializers.ModelSerializer[Change]):
+    """Needs the reader's ``access`` in its context."""
+
     operations = OperationSerializer(many=True)
     harms = ProblemSerializer(many=True)
     problems = ProblemSerializer(many=True)
+    loan_problems = ProblemSerializer(many=True)
 
     class Meta:
         model = Change
-        fields = ["id", "state", "created", "actor", "source", "reason", "operations", "harms", "problems"]
+        fields = [
+            *("id", "state", "created", "actor", "source", "reason", "operations", "harms", "problems"),
+            *("decided_by", "reverts", "resumes", "expires_at", "loan", "loan_problems"),
+        ]
+
+    def to_representation(self, instance: Change) -> dict[str, Any]:
+        return super().to_representation(redacted(self.context["access"], instance))
+
+
+class StepSerializer(serializers.ModelSerializer[Step]):
+    operation = OperationSerializer()
+
+    class Meta:
+        model = Step
+        fields = ["state", "operation"]
+
+
+class ChangeDetailSerializer(ChangeSerializer):
+    steps = StepSerializer(many=True)
+
+    class Meta(ChangeSerializer.Meta):
+        fields = [*ChangeSerializer.Meta.fields, "steps"]

@@ -2,12 +2,16 @@
 
 import time
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 from typing import Any
+
+from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI
-from koordui.changes import journal, tasks
+from koordui.changes import journal
+from koordui.changes.apply import apply_pending
 from koordui.changes.handlers import Handler, by_handler
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation, moved_on
@@ -15,9 +19,11 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 from koordui.core.problems import Problem, Verdict
 from koordui.web.errors import Refused
+from koordui.web.tags import stamp
 
 WAIT_SECONDS = 10
 MAX_REASON = 2000
+LONGEST_LOAN = timedelta(days=366)
 
 
 @dataclass
@@ -26,6 +32,7 @@ class Assessment:
 
     access: Access | None
     cluster: Cluster
+    expires_at: datetime | None = None
     operations: list[Operation] = field(default_factory=list)
     """Without those that change nothing."""
     verdict: Verdict = field(default_factory=Verdict)
@@ -61,18 +68,37 @@ class Assessment:
             raise Refused(409, self.verdict.harms, detail=advice, **self.details())
 
 
-def assess(access: Access | None, cluster: Cluster, operations: list[Operation]) -> Assessment:
+def assess(
+    access: Access | None, cluster: Cluster, operations: list[Operation], expires_at: datetime | None = None
+) -> Assessment:
     """Writes nothing. Raises Refused if the user may not even see the operations. With no `access`, koordui acts."""
     if cluster.seen is None:
         raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
-    assessment = Assessment(access, cluster)
+    assessment = Assessment(access, cluster, expires_at)
     for handler, own in by_handler(operations).items():
         if access:
             if hidden := handler.authorise(access, cluster, own, Role.VIEWER):
                 raise Refused(403, hidden)
             assessment.forbidden += handler.authorise(access, cluster, own, Role.EDITOR)
         _judge(assessment, handler, own)
+    if expires_at and assessment.operations:
+        _judge_loan(assessment, expires_at)
     return assessment
+
+
+def _judge_loan(assessment: Assessment, expires_at: datetime) -> None:
+    if not timezone.now() < expires_at < timezone.now() + LONGEST_LOAN:
+        message = f"A loan must end in the future, and within {LONGEST_LOAN.days} days."
+        assessment.verdict.errors.append(Problem("invalid", "", "expires_at", message))
+        return
+    setup = assessment.cluster.setup
+    pods = (
+        "Revoking is on, so the scheduler will then evict preemptible pods that exceed their quota's runtime."
+        if setup.monitor_all_quotas and setup.enable_runtime_quota
+        else "Running pods stay, because revoking is off: what they use comes back only as they end."
+    )
+    message = f"koordui will revert this change at {stamp(expires_at)}. {pods}"
+    assessment.verdict.warnings.append(Problem("loan", "", "expires_at", message))
 
 
 def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Operation]) -> None:
@@ -89,10 +115,19 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
     assessment.operations += [op for op in review.operations if not handler.same(op.before, op.after)]
     assessment.verdict.extend(review.verdict)
     assessment.previews[handler] = review.preview
+    for name in (operation.name for operation in operations if operation.overwrites):
+        message = f"The same fields of {name} were changed again since, and this overwrites that later edit."
+        assessment.verdict.harms.append(Problem("overwrites", name, "", message))
     for name in (operation.name for operation in operations if operation.name in records):
         if tool := handler.provenance(records[name]).gitops:
             message = f"{tool} manages {name} and will put it back. Change it in git instead."
             assessment.verdict.harms.append(Problem("gitops", name, "", message))
+
+
+def checked_reason(reason: str) -> str:
+    if len(reason) > MAX_REASON or "\0" in reason:
+        raise Refused.because(400, "invalid", f"A reason is text of at most {MAX_REASON} characters.", field="reason")
+    return reason
 
 
 def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = False, **fields: Any) -> Change | None:
@@ -102,8 +137,7 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
         raise Refused.because(403, "read_only", "This token is read-only.")
     if assessment.forbidden and not propose:
         raise Refused(403, assessment.forbidden)
-    if len(reason := fields.get("reason", "")) > MAX_REASON or "\0" in reason:
-        raise Refused.because(400, "invalid", f"A reason is text of at most {MAX_REASON} characters.", field="reason")
+    checked_reason(fields.get("reason", ""))
     assessment.accept(confirm)
     if not assessment.operations:
         return None
@@ -112,12 +146,13 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
         author=access.user if access else None,
         operations=assessment.operations,
         harms=assessment.verdict.harms,
+        expires_at=assessment.expires_at,
         state=Change.State.PROPOSED if propose or assessment.needs_approval else Change.State.QUEUED,
         **fields,
     )
     journal.store(change, access.actor if access else KOORDUI)
     if change.under_way:
-        nudge(tasks.apply, change.cluster_id)
+        nudge(apply_pending, change.cluster_id)
     return change
 
 
@@ -127,4 +162,4 @@ def wait_for(change: Change, seconds: float = WAIT_SECONDS) -> None:
     under_way = Change.objects.filter(pk=change.pk, state__in=Change.UNDER_WAY)
     while under_way.exists() and (waited := time.monotonic() - started) < seconds:
         time.sleep(0.01 + waited / 50)
-    change.refresh_from_db(fields=["state", "problems", "shown"])
+    change.refresh_from_db(fields=["state", "problems", "shown", "loan"])

@@ -1,17 +1,31 @@
 from celery import shared_task
 
-from koordui.changes.apply import apply_pending
-from koordui.changes.models import Change
+from koordui.changes import loans, pins
+from koordui.changes.apply import apply_pending, mirror_current, turn
+from koordui.changes.models import Change, Pin
+from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
-
-
-@shared_task(queue="apply")
-def apply(cluster_id: int) -> None:
-    apply_pending(cluster_id)
 
 
 @shared_task(queue="apply")
 def sweep() -> None:
     """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
     for cluster_id in set(Change.objects.filter(state__in=Change.UNDER_WAY).values_list("cluster", flat=True)):
-        nudge(apply, cluster_id)
+        nudge(apply_pending, cluster_id)
+    for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
+        nudge(automate, cluster_id)
+
+
+@shared_task(queue="apply")
+def automate(cluster_id: int) -> None:
+    """Make the changes that koordui makes by itself, one after another, each from a mirror that is up to date."""
+    while _queue_next(Cluster.objects.get(pk=cluster_id)):
+        apply_pending(cluster_id)
+
+
+def _queue_next(cluster: Cluster) -> bool:
+    if not cluster.may_automate or not (loans.due().filter(cluster=cluster).exists() or pins.drifted(cluster)):
+        return False
+    with turn(cluster.pk) as held:
+        idle = held and not Change.objects.filter(cluster=cluster, state__in=Change.UNDER_WAY).exists()
+        return bool(idle and mirror_current(cluster) and (pins.put_back(cluster) or loans.take_back(cluster)))

@@ -1,0 +1,123 @@
+"""Pages for changes and pins."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Count, Q
+from django.http import HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.views.decorators.http import require_POST
+
+from koordui.accounts.models import Role
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.changes import decisions, pins, replay, visibility
+from koordui.changes.editing import Attempt, after_saving, edit, shown_operations
+from koordui.changes.filters import ChangeFilter
+from koordui.changes.handlers import HANDLERS
+from koordui.changes.models import Change, Pin, Step
+from koordui.changes.submit import checked_reason
+from koordui.core.problems import Invalid
+from koordui.web.tables import paged
+
+SHOWN_STEPS = 200
+_VIEWS = {
+    "All": "",
+    "Awaiting approval": "state=proposed",
+    "Fell short": "state=conflict&state=failed&state=partial",
+    "Loans": "loan=running&loan=stuck",
+    "Outside edits": "source=outside",
+}
+
+
+@cluster_page()
+def changes(request: ClusterRequest) -> HttpResponse:
+    rows = ChangeFilter(request.GET, visibility.visible(request.access, request.cluster)).qs.order_by("-pk")
+    query = request.GET.copy()
+    query.pop("page", None)
+    context = {"page": paged(request, rows), "views": _VIEWS, "query": query.urlencode()}
+    return render(request, "changes/list.html", context)
+
+
+@cluster_page()
+def change(request: ClusterRequest, number: int) -> HttpResponse:
+    found = visibility.find(request.access, request.cluster, number)
+    context = _progress(found) | {
+        "change": visibility.redacted(request.access, found),
+        "operations": shown_operations(request.cluster, found.operations),
+        "sequels": visibility.visible(request.access, request.cluster).filter(Q(reverts=found) | Q(resumes=found)),
+        "own": decisions.is_own(request.access, found),
+    }
+    if found.state == Change.State.PROPOSED:
+        context |= {"attempt": _fresh_preview(request, found), "may_make": decisions.may_make(request.access, found)}
+    elif found.loan in Change.OPEN_LOAN:
+        context["may_keep"] = not decisions.why_not_keep(request.access, found)
+    return render(request, "changes/detail.html", context)
+
+
+def _progress(found: Change) -> dict[str, Any]:
+    counts = found.steps.aggregate(total=Count("pk"), done=Count("pk", filter=Q(state=Step.State.DONE)))
+    return {"progress": counts, "steps": found.steps.all()[:SHOWN_STEPS]}
+
+
+def _fresh_preview(request: ClusterRequest, proposal: Change) -> Attempt:
+    return Attempt.of(request, lambda: proposal.operations, proposal.expires_at)
+
+
+@require_POST
+@cluster_page()
+def decide(request: ClusterRequest, number: int) -> HttpResponse:
+    found = visibility.find(request.access, request.cluster, number)
+    here = reverse("change", args=[request.cluster.name, number])
+    try:
+        reason = checked_reason(request.POST.get("reason", "").strip())
+        match request.POST.get("decision"):
+            case "approve":
+                attempt = _fresh_preview(request, found)
+                if not attempt.assessment:
+                    raise Invalid(attempt.errors)
+                decisions.approve(attempt.assessment, found, attempt.confirmed, reason)
+                return after_saving(request, found, here)
+            case "decline":
+                decisions.decline(request.access, found, reason)
+            case "keep":
+                decisions.keep(request.access, found, reason)
+    except Invalid as invalid:
+        messages.error(request, str(invalid))
+    return redirect(here)
+
+
+@cluster_page()
+def again(request: ClusterRequest, number: int, verb: str) -> HttpResponse:
+    """Revert or resume."""
+    found = visibility.find(request.access, request.cluster, number)
+    here = reverse("change", args=[request.cluster.name, number])
+    if verb == "Revert":
+        attempt = edit(request, lambda: replay.reverting(found), lambda: here, reverts=found)
+    else:
+        attempt = edit(request, lambda: replay.resuming(found), lambda: here, resumes=found)
+    context = {"change": found, "attempt": attempt, "verb": verb, "cancel": here}
+    return attempt.response or render(request, "changes/again.html", context)
+
+
+@cluster_page(Role.VIEWER)
+def pin_list(request: ClusterRequest) -> HttpResponse:
+    pinned = Pin.objects.filter(cluster=request.cluster)
+    if request.method == "POST":
+        return _toggle_pin(request, request.POST.get("kind", ""), request.POST.get("name", ""))
+    page = paged(request, pinned.order_by("-stopped", "kind", "name"))
+    rows = [(pin, HANDLERS[pin.kind].url(request.cluster.name, pin.name)) for pin in page]
+    return render(request, "changes/pins.html", {"page": page, "rows": rows})
+
+
+def _toggle_pin(request: ClusterRequest, kind: str, name: str) -> HttpResponse:
+    try:
+        if "unpin" not in request.POST:
+            pins.pin(request.access, request.cluster, kind, name)
+            messages.success(request, f"{name} is pinned. If another tool changes it, koordui puts it back.")
+        elif held := Pin.objects.filter(cluster=request.cluster, kind=kind, name=name).first():
+            pins.unpin(request.access, held)
+            messages.success(request, f"{name} is no longer pinned.")
+    except Invalid as invalid:
+        messages.error(request, str(invalid))
+    return redirect("pins", request.cluster.name)
