@@ -8,5 +8,5 @@ class QuotasConfig(AppConfig):
 
     def ready(self) -> None:
         # Each of these registers itself with the watcher or the write path.
-        for module in ("sources",):
+        for module in ("sources", "compute.run"):
             import_module(f"{self.name}.{module}")

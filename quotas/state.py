@@ -1,0 +1,158 @@
+"""The engine's inputs, from the mirror and the stored sums. Only `pods_of` and `fetcher` read pods."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import TypeVar
+
+import msgspec
+from django.conf import settings
+from django.db.models import Q
+from msgspec.structs import replace
+
+from koordui.cluster.models import Cluster
+from koordui.cluster.sources import PODS
+from koordui.core.pods import Pod
+from koordui.core.resources import Resources
+from koordui.core.setup import Setup
+from koordui.db.bulk import batches
+from quotas.engine import decorators as plugins
+from quotas.engine.demand import Demand, Group
+from quotas.engine.figures import State, compute
+from quotas.engine.preview import FetchPods, Which
+from quotas.engine.records import Quota
+from quotas.engine.rules import Occupied
+from quotas.models import Offer, PodGroup, Summary, Sums
+from quotas.sources import QUOTAS
+
+T = TypeVar("T")
+
+_GROUPS_A_QUERY = 50
+"""The database probes every pair of a query's namespaces and labels."""
+_WHICH = {"pending": Q(node=""), "assigned": ~Q(node=""), None: Q()}
+_decode_sums = msgspec.json.Decoder(Sums).decode
+
+
+@cache
+def decorators() -> plugins.Decorators:
+    return plugins.load(settings.DECORATORS)
+
+
+class _Memo:
+    """What this process last worked out for a cluster. Each result is kept with its inputs, so none can be stale."""
+
+    def __init__(self) -> None:
+        self.quotas: dict[str, Quota] = {}
+        self.decorated_quotas: dict[str, Quota] = {}
+        self.sums: dict[str, Sums] = {}
+        self.states: dict[bool, tuple[list[Quota], State]] = {}
+
+    def state(
+        self, decorated: bool, quotas: list[Quota], demand: list[Demand], total: Resources, setup: Setup
+    ) -> State:
+        old_quotas, old = self.states.get(decorated) or ([], None)
+        # In control mode, batch and mid resources move all the time, whether or not a quota limits them.
+        if (
+            old
+            and (old_quotas, old.demand, old.setup) == (quotas, demand, setup)
+            and all(old.total.get(name) == total.get(name) for name in old.tops[""].resources)
+        ):
+            return replace(old, total=total)
+        state = compute(quotas, demand, total, setup)
+        self.states[decorated] = quotas, state
+        return state
+
+
+@cache
+def _memo(cluster_id: int) -> _Memo:
+    return _Memo()
+
+
+def _reuse(known: dict[str, T], texts: Collection[str], make: Callable[[str], T]) -> dict[str, T]:
+    return {text: known.get(text) or make(text) for text in texts}
+
+
+class Snapshot:
+    """One reading of a cluster. What it holds is shared between threads, so modify none of it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._setup = cluster.setup
+        self._memo = memo = _memo(cluster.pk)
+        texts = QUOTAS.rows(cluster).order_by("key").values_list("record", flat=True)
+        self._quotas = memo.quotas = _reuse(memo.quotas, texts, QUOTAS.decode)
+        self.quotas = list(self._quotas.values())
+        """Every stored quota, with those that share a name or are being deleted."""
+        texts = PodGroup.objects.filter(cluster=cluster).order_by("namespace", "label").values_list("sums", flat=True)
+        self._sums = memo.sums = _reuse(memo.sums, texts, _decode_sums)
+        self._total: Offer = Summary.objects.filter(cluster=cluster).values_list("total", flat=True).first() or Offer()
+
+    @cached_property
+    def state(self) -> State:
+        demand = [each for sums in self._sums.values() for each in sums.plain]
+        return self._memo.state(False, self.quotas, demand, self._total.plain, self._setup)
+
+    @cached_property
+    def decorated(self) -> State | None:
+        """The state of the decorated objects; None without decorators."""
+        if not (active := decorators()):
+            return None
+        memo = self._memo
+        made = _reuse(memo.decorated_quotas, self._quotas, lambda text: active.quota(self._quotas[text]))
+        memo.decorated_quotas, quotas = made, list(made.values())
+        demand = [each for sums in self._sums.values() for each in _decorated(sums)]
+        if (quotas, demand, self._total.decorated) == (self.quotas, self.state.demand, self._total.plain):
+            return self.state
+        return memo.state(True, quotas, demand, self._total.decorated, self._setup)
+
+    @cached_property
+    def decorated_groups(self) -> dict[Group, list[Group]]:
+        """For each group whose pods decorators change, the groups that they are in afterwards."""
+        changed = (sums for sums in self._sums.values() if sums.plain and sums.decorated)
+        return {sums.plain[0].group: [each.group for each in _decorated(sums)] for sums in changed}
+
+
+def _decorated(sums: Sums) -> list[Demand]:
+    return sums.plain if sums.decorated is None else sums.decorated
+
+
+def load(cluster: Cluster) -> State:
+    """The figures now. They include every write that the mirror has, computed or not."""
+    return Snapshot(cluster).state
+
+
+def pods_of(cluster: Cluster, groups: Collection[Group], which: Which | None = None) -> Iterator[Pod]:
+    """The pods of some groups: the unfinished ones that are pending or assigned, or else all."""
+    rows = PODS.rows(cluster).filter(_WHICH[which]).values_list("namespace", "quota_label", "record")
+    if which:
+        rows = rows.filter(finished=False)
+    # Pending pods are few and have an index of their own, so one query serves any number of groups.
+    for batch in batches(sorted(set(groups)), len(groups) if which == "pending" else _GROUPS_A_QUERY):
+        wanted, part = set(batch), rows
+        if len(batch) <= _GROUPS_A_QUERY:
+            part = rows.filter(namespace__in={each[0] for each in batch}, quota_label__in={each[1] for each in batch})
+        yield from (PODS.decode(record) for namespace, label, record in part.iterator() if (namespace, label) in wanted)
+
+
+def fetcher(cluster: Cluster) -> FetchPods:
+    """The `fetch` that a preview takes."""
+    return partial(pods_of, cluster)
+
+
+@dataclass
+class _Present:
+    """The values of a column of the pod groups, read when first asked for."""
+
+    cluster: Cluster
+    column: str
+
+    @cached_property
+    def _values(self) -> set[str]:
+        return set(PodGroup.objects.filter(cluster=self.cluster).values_list(self.column, flat=True))
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._values
+
+
+def occupied(cluster: Cluster) -> Occupied:
+    """Where pods are, for the webhook's rules."""
+    return Occupied(_Present(cluster, "label"), _Present(cluster, "namespace"))

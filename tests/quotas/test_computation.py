@@ -1,0 +1,131 @@
+import random
+import time
+
+from koordui.cluster.sources import NODES, PODS
+from quotas.engine.admission import admit
+from quotas.engine.demand import is_pending
+from quotas.engine.figures import compute_from
+from quotas.engine.gpu_model import MODEL_LABEL
+from quotas.engine.records import BUDGETS, BUILT_IN
+from quotas.models import PodGroup, Quota, Waiting
+from quotas.sources import QUOTAS
+from quotas.state import decorators, fetcher, load, occupied
+from tests.builders import node, pod, quota
+
+GPU = "nvidia.com/gpu"
+
+
+def assert_rows_equal_a_fresh_computation(cluster):
+    quotas, pods, nodes = (list(source.records(cluster).values()) for source in (QUOTAS, PODS, NODES))
+    state = compute_from(quotas, pods, nodes, cluster.setup, time.time())
+    decorated = decorators().compute(quotas, pods, nodes, cluster.setup, time.time())
+    rows = Quota.objects.filter(cluster=cluster)
+    assert {row.name: row.figures for row in rows} == {n: f for n, f in state.figures.items() if n not in BUILT_IN}
+    for row in rows:
+        own = decorated.figures[row.name]
+        assert {each.resource: each.used for each in row.budgets} == {r: own.used.get(r, 0) for r in own.quota.caps}
+    assert (load(cluster).figures, load(cluster).total) == (state.figures, state.total)
+    verdicts = {
+        f"{row.namespace}/{name}": (verdict.admission, verdict.budget)
+        for row in Waiting.objects.all()
+        for verdict in row.verdicts
+        for name in verdict.pods
+    }
+    assert verdicts == {p.key: (admit(state, p), admit(decorated, decorators().pod(p))) for p in pods if is_pending(p)}
+    places = {(p.namespace, p.quota_label): state.tree.place((p.namespace, p.quota_label)).quota for p in pods}
+    assert {(row.namespace, row.label): row.quota for row in PodGroup.objects.all()} == places
+
+
+def random_manifest(dice):
+    kind, number = dice.choice(["quota", "pod", "pod", "node"]), dice.randrange
+    model = {MODEL_LABEL: dice.choice(["A100", "H100"])}
+    if kind == "node":
+        return node(f"n{number(3)}", allocatable={"cpu": number(20)} | dice.choice([{}, {GPU: 4}]), labels=model)
+    if kind == "quota":
+        return quota(
+            f"q{number(5)}",
+            parent=dice.choice([None, "q0", "q1"]),
+            is_parent=True,
+            min=number(6),
+            max={"cpu": number(20), GPU: 4},
+            namespaces=dice.choice([None, ["default"]]),
+            annotations={BUDGETS: f'{{"A100": {number(3)}}}'},
+        )
+    return pod(
+        f"p{number(14)}",
+        requests={"cpu": number(1, 5), GPU: number(2)},
+        quota=dice.choice([None, *(f"q{each}" for each in range(5))]),
+        node=dice.choice([None, None, "n0", "n1", "n2"]),
+        preemptible=number(4) > 0,
+        owner=dice.choice([None, "Job/train"]),
+        phase=dice.choice([None, None, None, "Succeeded"]),
+        spec={"nodeSelector": model},
+    )
+
+
+def test_stored_figures_equal_a_fresh_computation_after_random_churn(stack, kube, cluster):
+    dice, present = random.Random(7), set()
+    for _ in range(8):
+        for manifest in (random_manifest(dice) for _ in range(9)):
+            meta = manifest["metadata"]
+            key = manifest["kind"], meta["name"], meta.get("namespace", "")
+            if key in present:
+                kube.delete(*key)
+                present.remove(key)
+            if dice.random() < 0.8:
+                kube.create(manifest)
+                present.add(key)
+        stack.settle()
+        assert_rows_equal_a_fresh_computation(cluster)
+
+
+def test_a_new_quota_rewrites_no_other_row(stack, kube):
+    for name in "bcd":
+        kube.create(quota(name, min=1, max=4))
+    stack.settle()
+    Quota.objects.update(rendered="untouched")
+    kube.create(quota("a", min=1, max=4))
+    stack.settle()
+    assert [row.name for row in Quota.objects.exclude(rendered="untouched")] == ["a"]
+
+
+def test_broken_quotas_get_rows_that_name_each_problem(stack, kube):
+    leaving = quota("leaving", is_parent=True, max=4)
+    leaving["metadata"]["finalizers"] = ["example.com/hold"]
+    for manifest in (
+        quota("orphan", parent="gone", max=4),
+        quota("hen", parent="egg", is_parent=True, max=4),
+        quota("egg", parent="hen", is_parent=True, max=4),
+        quota("twin", max=4),
+        quota("twin", max=4, namespace="kube-system"),
+        quota("garbled", max=4, annotations={BUDGETS: "{"}),
+        leaving,
+        quota("heir", parent="leaving", max=4),
+    ):
+        kube.create(manifest)
+    kube.delete("ElasticQuota", "leaving", "default")
+    try:
+        stack.settle()
+        found = {row.path: [problem.code for problem in row.defects] for row in Quota.objects.all()}
+    finally:
+        kube.patch("ElasticQuota", "leaving", {"metadata": {"finalizers": None}}, "default")
+    assert found == {
+        "/orphan/": ["parent_missing"],
+        "/egg/": ["cycle"],
+        "/egg/hen/": ["cycle"],
+        "/twin/": ["duplicate_name"],
+        "/garbled/": ["malformed_annotation"],
+        "/leaving/": ["being_deleted"],
+        "/leaving/heir/": [],
+    }
+
+
+def test_previews_get_pods_by_group_and_rules_see_finished_ones(stack, kube, cluster):
+    kube.create(pod("waits", quota="a", requests=1))
+    kube.create(pod("runs", quota="a", requests=1, node="n"))
+    kube.create(pod("done", quota="b", requests=1, node="n", phase="Succeeded"))
+    stack.settle()
+    groups = [("default", "a"), ("default", "b")]
+    assert [each.name for each in fetcher(cluster)(groups, "pending")] == ["waits"]
+    assert [each.name for each in fetcher(cluster)(groups, "assigned")] == ["runs"]
+    assert [label in occupied(cluster).quota_labels for label in "abc"] == [True, True, False]
