@@ -10,6 +10,7 @@ COMMANDS = {
     "up": "Run koordui against your own clusters.",
     "token": "Print a new API token for a user.",
     "password": "Give a user a new random password, and print it.",
+    "rebind": "Accept that a cluster was rebuilt under the same context.",
     "evaluate": "Compute quota and node figures from manifests, with no cluster.",
 }
 

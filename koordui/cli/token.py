@@ -2,14 +2,15 @@
 
 import argparse
 
-from koordui.cli.users import add_user_arguments, find_user
+from koordui.cli import database
 
-add_arguments = add_user_arguments
+add_arguments = database.add_user_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    user = find_user(args)
-    from koordui.accounts import tokens  # Models load only once Django has started.
+    with database.opened(args.data_dir):
+        from koordui.accounts import tokens
 
-    print(tokens.issue(user, "command line"))
+        text = tokens.issue(database.find_user(args.user), "command line")
+    print(text)
     return 0

@@ -1,8 +1,13 @@
+import sys
+
 from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import metric_status
 from koordui.sandbox.demo.simulator import amplification_patch
 from koordui.sandbox.demo.size import Size
+from koordui.sandbox.processes import Program
+from koordui.sandbox.resources import manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
+from tests.stack import eventually
 
 RAW = '{"cpu":"100","memory":"8Gi"}'
 
@@ -37,3 +42,12 @@ def test_a_malformed_ratio_changes_nothing():
 def test_usage_moves_with_time():
     machine = Layout(Size()).machines[0]
     assert metric_status(machine, 0)["nodeMetric"] != metric_status(machine, 60)["nodeMetric"]
+
+
+def test_the_running_simulator_follows_the_ratio_annotation(stack, kube):
+    kube.create(manifest("Node", "n1", status={"allocatable": {"cpu": "100", "memory": "8Gi"}}))
+    command = [sys.executable, "-m", "koordui.sandbox.demo.simulator", stack.plane.kubeconfig, "{}"]
+    with Program("simulator", command):
+        for ratio, cpu in ('{"cpu":1.50}', "150"), ('{"cpu":2.00}', "200"), (None, "100"):
+            kube.patch("Node", "n1", {"metadata": {"annotations": {AMPLIFICATION_RATIO: ratio}}})
+            eventually(lambda cpu=cpu: kube.get("Node", "n1")["status"]["allocatable"]["cpu"] == cpu)

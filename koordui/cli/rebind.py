@@ -1,0 +1,31 @@
+"""``koordui rebind``: lets a cluster's name pass to the cluster that its context now reaches."""
+
+import argparse
+
+from koordui.cli import CommandError, database
+from koordui.cli.folder import add_folder_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("cluster", metavar="CLUSTER", help="its name, as in koordui's URLs")
+    add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with database.opened(args.data_dir):
+        from koordui.accounts.tokens import COMMAND_LINE
+        from koordui.cluster.models import Cluster
+
+        clusters = {cluster.name: cluster for cluster in Cluster.objects.order_by("name")}
+        if not (cluster := clusters.get(args.cluster)):
+            raise CommandError(f"There is no cluster named {args.cluster!r}. The clusters are: {', '.join(clusters)}.")
+        # What was decided for the old cluster must not be written to the new one unasked.
+        after = {"uid": "", "mode": Cluster.Mode.OBSERVE.value, "held": True}
+        before = {name: getattr(cluster, name) for name in after}
+        cluster.update(**after)
+        COMMAND_LINE.record("cluster.rebind", cluster=cluster.name, object=cluster.name, before=before, after=after)
+    print(
+        f"{cluster.name} will be bound to the next cluster that its context reaches. "
+        "It is in observe mode, and pins and loans wait until an admin resumes them."
+    )
+    return 0

@@ -1,0 +1,86 @@
+"""`koordui demo` from end to end. The tests share one demo, and the last ones stop it."""
+
+import contextlib
+import signal
+import sqlite3
+from types import SimpleNamespace
+
+import pytest
+from django.contrib.auth.hashers import check_password
+
+from koordui.sandbox.client import Client
+from tests.stack import eventually
+
+
+@pytest.fixture(scope="module")
+def demo(koordui, tmp_path_factory):
+    data = tmp_path_factory.mktemp("demo") / "data"
+    elsewhere = {"KUBECONFIG": str(data / "none"), "REDIS_URL": f"unix://{data}/none", "DATABASE_URL": "none://"}
+    running = koordui("demo", "--data-dir", data, "--nodes", 10, **elsewhere).serving().synced()
+    issued = koordui("token", "admin", "--data-dir", data)
+    assert issued.end() == 0, issued.output
+    token = issued.output.strip()
+    return SimpleNamespace(running=running, data=data, token=token, kubeconfig=data / "demo-cluster" / "kubeconfig")
+
+
+def child(demo, word):
+    commands = {each: each.as_dict(["cmdline"], ad_value=[])["cmdline"] for each in demo.running.process.children()}
+    return next((each for each, command in commands.items() if word in " ".join(command)), None)
+
+
+def test_it_prints_a_password_and_serves_in_control_mode(demo):
+    assert len(demo.running.password) >= 16
+    assert demo.running.cluster()["mode"] == "control"
+    assert demo.data.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_lost_password_can_be_replaced(demo, koordui):
+    replaced = koordui("password", "admin", "--data-dir", demo.data)
+    assert replaced.end() == 0
+    with contextlib.closing(sqlite3.connect(demo.data / "koordui.sqlite3")) as database:
+        [(stored,)] = database.execute("SELECT password FROM auth_user")
+    assert check_password(replaced.output.strip(), stored)
+
+
+def test_a_token_for_an_unknown_user_is_refused(demo, koordui):
+    refused = koordui("token", "nobody", "--data-dir", demo.data)
+    assert refused.end() == 1
+    assert "no active user named 'nobody'" in refused.output
+
+
+def test_metrics_keep_moving_but_for_the_stale_node(demo):
+    def updated():
+        return [metric["status"]["updateTime"] for metric in Client(demo.kubeconfig).list("NodeMetric")]
+
+    before = updated()
+    eventually(lambda: updated() != before)
+    assert min(updated()) == min(before)
+
+
+def test_a_second_start_on_the_same_folder_is_refused(demo, koordui):
+    second = koordui("demo", "--data-dir", demo.data)
+    assert second.end() == 1
+    assert f"Another koordui (process {demo.running.process.pid}) is running" in second.output
+
+
+@pytest.mark.parametrize(("name", "word"), [("beat", " beat"), ("redis-server", "redis-server"), ("web", "gunicorn")])
+def test_a_killed_process_is_restarted(demo, name, word):
+    killed = child(demo, word)
+    killed.kill()
+    eventually(lambda: f"{name} was killed by signal 9; restarting it" in demo.running.output)
+    eventually(lambda: child(demo, word) not in (None, killed))
+
+
+def test_ctrl_c_leaves_nothing_and_the_next_start_keeps_the_data(demo, koordui):
+    Client(demo.kubeconfig).patch("Node", "general-01", {"metadata": {"labels": {"kept": "yes"}}})
+    assert demo.running.end(signal.SIGINT) == 0
+
+    resized = koordui("demo", "--data-dir", demo.data, "--nodes", 20)
+    assert resized.end() == 1
+    assert "already holds a demo made with --nodes 10" in resized.output
+
+    again = koordui("demo", "--data-dir", demo.data).serving().synced()
+    assert again.get("/api/schema/", demo.token)["info"]["title"] == "koordui"
+    assert again.password is None
+    assert Client(demo.kubeconfig).get("Node", "general-01")["metadata"]["labels"]["kept"] == "yes"
+    assert again.end(signal.SIGTERM) == 0
