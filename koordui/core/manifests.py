@@ -1,6 +1,7 @@
 """Manifests from the bytes of a file, as kubectl prints them and as people keep them in git."""
 
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +98,18 @@ def read_manifests(data: bytes, source: str, max_bytes: int, *, skip_others: boo
     return reader.manifests
 
 
+def misspelt_kinds(manifests: Iterable[Manifest], kinds: Collection[str]) -> Iterator[Problem]:
+    """Objects of other kinds are skipped, but a kind such as ``elasticquotas`` was surely meant as one of `kinds`."""
+    known = {_letters(kind): kind for kind in kinds}
+    for manifest in manifests:
+        if manifest.kind not in kinds and (meant := known.get(_letters(manifest.kind))):
+            yield manifest.problem("unknown_kind", "kind", f"There is no kind {manifest.kind!r}. Write {meant}.")
+
+
+def _letters(kind: str) -> str:
+    return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", kind))).lower().removesuffix("s")
+
+
 def too_large(source: str, max_bytes: int) -> Invalid:
     message = f"{source} is larger than the limit of {max_bytes / 2**20:g} MiB. Split it into several."
     return Invalid([Problem("too_large", source, "", message)])
@@ -183,7 +196,7 @@ def _faults(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
     holder = path.rpartition(".")[2]
     for key, item in value.items():
         here = f"{path}.{key}" if path else key
-        if holder in RESOURCE_LISTS:
+        if holder in RESOURCE_LISTS or (holder == "resources" and isinstance(item, str)):
             try:
                 parse(str(item))
             except QuantityError as error:

@@ -18,6 +18,12 @@ RESOURCE_LISTS = frozenset({"min", "max", "used", "requests", "limits", "overhea
 
 _PLAIN: dict[str, str | None] = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _PLAIN |= dict.fromkeys(("", "~", "null", "Null", "NULL"))
+_ADVICE = {
+    "nesting": TOO_DEEP,
+    "document start": "Put a line with --- between documents.",
+    r"\btab\b|cannot start any": "Indent with spaces and not tabs, and remove or quote a stray ` or @.",
+    "mapping values": "Check the indentation, and that an ordinary space follows each colon. JSON has no comments.",
+}
 _OCTAL = re.compile(r"0+[1-7][0-7]{1,20}")
 
 
@@ -37,11 +43,7 @@ def documents(data: bytes) -> Iterator[Any]:
 
 
 def _advice(error: yaml.MarkedYAMLError) -> str:
-    if "nesting" in str(error.problem):
-        return TOO_DEEP
-    if "document start" in str(error.problem):
-        return "Put a line with --- between documents."
-    return "Indent with spaces, not tabs." if re.search(r"\btab\b|cannot start any", str(error.problem)) else ""
+    return next((advice for words, advice in _ADVICE.items() if re.search(words, str(error.problem))), "")
 
 
 def _fault(event: Any, message: str) -> YamlError:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from koordui.core.manifests import Manifest
+from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.change import same_spec
 from quotas.engine.change_defaults import with_defaults
@@ -52,12 +52,12 @@ def export_yaml(quotas: Iterable[Quota]) -> str:
     return yaml.dump_all(export_manifests(quotas), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)
 
 
-def import_change(quotas: Iterable[Quota], manifests: Iterable[Manifest], *, prune: bool) -> dict[str, Spec | None]:
+def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:
     """The change that applies the ElasticQuotas among `manifests`, without those it would leave as they are.
 
     `prune` also deletes every quota that the manifests lack, built-ins aside. Raises Invalid.
     """
-    wanted = _specs(manifest for manifest in manifests if manifest.is_a(ELASTIC_QUOTA))
+    wanted = _specs(manifests)
     quotas = list(quotas)
     present, topology = {(quota.namespace, quota.name): quota.spec for quota in quotas}, Topology(quotas)
     change: dict[str, Spec | None] = {}
@@ -74,10 +74,10 @@ def import_change(quotas: Iterable[Quota], manifests: Iterable[Manifest], *, pru
     return change
 
 
-def _specs(manifests: Iterable[Manifest]) -> dict[tuple[str, str], Spec]:
+def _specs(manifests: list[Manifest]) -> dict[tuple[str, str], Spec]:
     specs: dict[tuple[str, str], Spec] = {}
-    problems: list[Problem] = []
-    for manifest in manifests:
+    problems = list(misspelt_kinds(manifests, [ELASTIC_QUOTA.name]))
+    for manifest in (each for each in manifests if each.is_a(ELASTIC_QUOTA)):
         try:
             quota = manifest.read(ELASTIC_QUOTA)
             problems += _unknown_fields(manifest)

@@ -20,8 +20,8 @@ from quotas.engine.rules_topology import written_min
 # The searches for a shorter plan are exponential and quadratic, so larger changes do without them.
 MAX_SEARCHED_EDITS = 8
 MAX_TRIMMED_STEPS = 40
-# A long chain, in which each quota waits for the next, gains one write a sweep. Interim writes cut it short.
-MAX_SWEEPS = 16
+# Above this many pending quotas, the planner accepts a few spare steps so that its work stays linear.
+MANY = 64
 
 
 class Edit(Struct, frozen=True):
@@ -54,12 +54,8 @@ class Step(Struct, frozen=True):
 def order(rules: Rules, edits: list[Edit]) -> list[Step]:
     """The topology of `rules` holds the present state, and is used up. Raises Invalid if no order passes."""
     planner = _Planner(rules, edits)
-    planner.write_whole()
-    if planner.pending and len(edits) <= MAX_SEARCHED_EDITS:
-        planner.rewind(0)
-        planner.search(set())
-    if planner.pending:
-        planner.write_in_parts()
+    if not (len(edits) <= MAX_SEARCHED_EDITS and planner.search(set())):
+        planner.advance()
         if planner.pending:
             raise Invalid(planner.obstacles())
         planner.trim()
@@ -119,23 +115,14 @@ class _Planner:
     def finish(self, name: str) -> bool:
         return self.write(name, self.goal(name))
 
-    def sweep(self, attempt: Callable[[str], bool], names: Iterable[str]) -> bool:
+    def sweep(self, attempt: Callable[[str], bool], names: Iterable[str], once: bool = False) -> int:
         """Tries each quota from the leaves up, which suits shrinking, then from the top down, which suits growing."""
         start, names = len(self.writes), sorted(names)
         upwards = sorted((n for n in names if n in self.topology.quotas), key=lambda n: -self.old_depths.get(n, 0))
         for name in upwards + sorted(names, key=lambda name: self.new_depths.get(name, 0)):
-            if name in self.pending:
-                attempt(name)
-        return len(self.writes) > start
-
-    def unforced(self) -> list[str]:
-        """A forced write can overfill a parent, which then refuses every other write. So those wait."""
-        return [name for name in self.pending if not ((target := self.targets[name]) and is_forced(target))]
-
-    def write_whole(self) -> None:
-        for _ in range(MAX_SWEEPS):
-            if not (self.sweep(self.finish, self.unforced()) or self.sweep(self.finish, self.pending)):
-                return
+            if name in self.pending and attempt(name) and once:
+                break
+        return len(self.writes) - start
 
     def search(self, dead_ends: set[frozenset[str]]) -> bool:
         """Tries every order of whole writes. On failure it leaves the state as it found it."""
@@ -147,16 +134,21 @@ class _Planner:
         dead_ends.add(frozenset(self.pending))
         return not self.pending
 
-    def write_in_parts(self) -> None:
-        self.rewind(0)
-        whole_sweeps = 0
+    def advance(self) -> None:
+        """Writes until nothing is pending or nothing passes."""
         while self.pending:
-            if whole_sweeps < MAX_SWEEPS and self.sweep(self.finish, self.unforced()):
-                whole_sweeps += 1
-            elif not (
-                self.sweep(self.approach, self.unforced())
-                or self.sweep(self.approach, self.pending)
-                or self.sweep(self.squeeze, self.pending)
+            few = len(self.pending) <= MANY
+            # A forced write can overfill a parent, which then refuses every other write. So those wait.
+            forced = {name for name in self.pending if (target := self.targets[name]) and is_forced(target)}
+            whole = self.sweep(self.finish, self.pending - forced)
+            # A long chain, in which each quota waits for the next, gains little a sweep. Interim writes cut it short.
+            if whole and (few or whole * 4 >= len(self.pending)):
+                continue
+            if not (
+                self.sweep(self.approach, self.pending - forced)
+                or whole
+                or self.sweep(self.approach, forced)
+                or self.sweep(self.squeeze, self.pending, once=few)
             ):
                 return
 
@@ -190,8 +182,10 @@ class _Planner:
 
     def trim(self) -> None:
         """Drops each interim write that the rest of the plan can do without."""
+        if len(self.writes) > MAX_TRIMMED_STEPS:
+            return
         best = list(self.writes)
-        for write in reversed(best[:] if len(best) <= MAX_TRIMMED_STEPS else []):
+        for write in best[::-1]:
             if write.after is not None and write.after is not self.targets[write.name]:
                 shorter = [other for other in best if other is not write]
                 if self.replay(shorter):

@@ -110,6 +110,10 @@ def test_a_quota_of_another_api_group_is_skipped_aloud(evaluate):
     assert codes(evaluate(STATE, apply=[foreign])[1]["warnings"]) == ["skipped"]
 
 
+def test_an_empty_state_is_pointed_out(evaluate):
+    assert codes(evaluate([], apply=[quota("a")])[1]["warnings"]) == ["empty_state"]
+
+
 def test_a_broken_tree_is_still_evaluated(evaluate):
     state = [quota("x", parent="x", is_parent=True), quota("y", parent="gone", max={"memory": "500m"})]
     status, result = evaluate(state)
@@ -203,6 +207,7 @@ def test_names_cannot_steer_the_terminal(evaluate):
     ("state", "options", "expected"),
     [
         ([quota("a", max={"memory": "4GB"})], [], "Write 4Gi"),
+        ([pod("p") | {"kind": "pods"}], [], "Write Pod."),
         (STATE, ["--apply", "missing.yaml"], "missing.yaml: No such file"),
         (STATE, ["--set", "monitorAllQuotas"], "KEY=VALUE"),
         (STATE, ["--set", "typo=true"], "No such option"),

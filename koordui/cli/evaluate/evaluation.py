@@ -1,6 +1,6 @@
 """Runs the engines over a present state and a change to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from koordui.cli.evaluate.nodes import carried_through, check_policies, policy_defects
@@ -81,8 +81,8 @@ def evaluate(request: Request) -> Evaluation:
     quotas = _with_profiles(objects.all(ELASTIC_QUOTA), objects, nodes)
     state = compute_from(quotas, objects.all(POD), nodes, setup, now)
     world = _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
-    verdict, effect = Verdict(warnings=_skipped(request.applied)), None
-    if request.delete or request.prune or any(map(kind_of, request.applied)):
+    verdict, effect = Verdict(warnings=list(_skipped(request))), None
+    if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
 
     state, pods, data = world.state, world.objects.all(POD), world.objects.policy_data()
@@ -111,11 +111,14 @@ def _is_workload(manifest: Manifest) -> bool:
     )
 
 
-def _skipped(applied: list[Manifest]) -> list[Problem]:
-    """Other kinds are skipped in silence, but one that is nearly a quota was surely meant as one."""
-    message = f"It is skipped. Koordinator reads kind {ELASTIC_QUOTA.name} of {ELASTIC_QUOTA.api_version}."
-    near = (each for each in applied if each.kind.lower().rstrip("s") == "elasticquota" and not kind_of(each))
-    return [manifest.problem("skipped", "", message) for manifest in near]
+def _skipped(request: Request) -> Iterator[Problem]:
+    """What is passed over although the user surely expects it to count."""
+    for manifest in (*request.present, *request.applied):
+        if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
+            message = f"It is skipped, as Koordinator reads only {ELASTIC_QUOTA.api_version}."
+            yield manifest.problem("skipped", "apiVersion", message)
+    if not any(map(kind_of, request.present)):
+        yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
 
 
 def _with_profiles(quotas: list[Quota], objects: Objects, nodes: list[Node]) -> list[Quota]:

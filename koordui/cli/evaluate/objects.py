@@ -1,15 +1,16 @@
 """The records that a set of manifests amounts to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.detect import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
 from koordui.core.kinds import Kind, R
-from koordui.core.manifests import Manifest
+from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import Invalid
 from koordui.core.setup import Setup
 from noderesources.engine.inputs import Inputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
@@ -31,10 +32,10 @@ def kind_of(manifest: Manifest) -> Kind[Any] | None:
 class Objects:
     """Records by kind and identity. A later manifest replaces an earlier one, or a record of `base`."""
 
-    def __init__(self, manifests: Iterable[Manifest], base: "Objects | None" = None) -> None:
+    def __init__(self, manifests: list[Manifest], base: "Objects | None" = None) -> None:
         """Raises Invalid."""
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in _KINDS}
-        problems: list[Problem] = []
+        problems = list(islice(misspelt_kinds(manifests, _KINDS), _MAX_PROBLEMS))
         for manifest in manifests:
             if len(problems) < _MAX_PROBLEMS and (kind := kind_of(manifest)):
                 try:
