@@ -17,7 +17,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation, moved_on
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, Verdict, put_back
 from koordui.web.errors import Refused
 from koordui.web.tags import stamp
 
@@ -120,8 +120,7 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
         assessment.verdict.harms.append(Problem("overwrites", name, "", message))
     for name in (operation.name for operation in operations if operation.name in records):
         if tool := handler.provenance(records[name]).gitops:
-            message = f"{tool} manages {name} and will put it back. Change it in git instead."
-            assessment.verdict.harms.append(Problem("gitops", name, "", message))
+            assessment.verdict.harms.append(put_back(tool, name))
 
 
 def checked_reason(reason: str) -> str:

@@ -16,6 +16,11 @@ class Problem(Struct, frozen=True):
     """One or two plain sentences: the cause and, where there is one, the remedy."""
 
 
+def put_back(tool: str, name: str) -> Problem:
+    """The harm of editing an object that a GitOps tool manages."""
+    return Problem("gitops", name, "", f"{tool} manages {name} and will put it back. Change it in git instead.")
+
+
 class Verdict(Struct):
     """What is wrong with a change. Errors refuse it, harms need confirming, and warnings are advice."""
 

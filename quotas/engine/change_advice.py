@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, Verdict, put_back
 from koordui.core.quantity import UNIT, is_bytes, spell
 from koordui.core.resources import parse_list
 from quotas.engine import records
@@ -38,8 +38,7 @@ def advise(plan: Plan, preview: Preview) -> Verdict:
 def _put_back(plan: Plan) -> Problems:
     for edit in plan.edits:
         if edit.before and (tool := edit.before.observed.gitops):
-            message = f"{tool} manages {edit.name}, and would put it back. Make the change in git instead."
-            yield Problem("gitops_managed", edit.name, "", message)
+            yield put_back(tool, edit.name)
 
 
 def _max_above_parent(state: State, quota: Quota) -> Problems:

@@ -96,6 +96,11 @@ def test_a_harmful_change_has_its_own_status_and_names_the_victims(evaluate):
     assert result["change"]["over_runtime"]["a"]["victims"] == ["default/running"]
 
 
+def test_editing_what_flux_manages_is_a_harm_unless_the_change_goes_through_it(evaluate):
+    state = [quota("a", max=1, labels={"kustomize.toolkit.fluxcd.io/name": "quotas"})]
+    assert [evaluate(state, *flag, apply=[quota("a", max=2)])[0] for flag in ([], ["--gitops"])] == [3, 0]
+
+
 def test_prune_deletes_what_the_files_lack(evaluate):
     status, result = evaluate(STATE, "--prune", apply=STATE[1:3])
     assert (status, "b" in result["quotas"]) == (0, False)

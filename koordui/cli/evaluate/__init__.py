@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     parser.add_argument("--prune", action="store_true", help="delete each quota that no --apply file has")
+    parser.add_argument("--gitops", action="store_true", help="the change goes through Argo CD or Flux itself")
     parser.add_argument("--now", metavar="TIME", help="the time of the state, such as 2027-01-01T12:00:00Z")
     parser.add_argument("-o", "--output", choices=("table", "json"), default="table")
 
@@ -58,6 +59,7 @@ def _request(args: argparse.Namespace) -> Request:
         applied=read_paths(args.apply),
         delete=args.delete,
         prune=args.prune,
+        gitops=args.gitops,
         options=options,
         now=now,
         explain=args.explain,

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from koordui.cli.evaluate.nodes import carried_through, check_policies, policy_defects
 from koordui.cli.evaluate.objects import Objects, kind_of
 from koordui.cli.evaluate.waiting import Waiting, judge_waiting
+from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import Invalid, Problem, Verdict
+from koordui.core.problems import GITOPS_MANAGED, Invalid, Problem, Verdict, put_back
 from koordui.core.setup import Setup
 from noderesources.engine import preview as node_preview
 from noderesources.engine.inputs import Inputs
@@ -35,6 +36,7 @@ class Request:
     applied: list[Manifest]
     delete: Sequence[str]
     prune: bool
+    gitops: bool
     options: Mapping[str, object]
     now: float
     explain: Sequence[str]
@@ -159,6 +161,10 @@ def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World,
     preview = compare(start, state, lambda groups, which: pods, now)
     verdict.extend(moved.verdict)
     verdict.extend(advise(plan, preview))
+    if old != new and (config := before.objects.get(CONFIG_MAP, SLO_CONFIG)) and config.gitops:
+        verdict.harms.append(put_back(config.gitops, SLO_CONFIG))
+    if request.gitops:
+        verdict.harms = [harm for harm in verdict.harms if harm.code != GITOPS_MANAGED]
     return _World(objects, setup, inputs, nodes, quotas, state), Effect(plan, preview, moved)
 
 
