@@ -51,11 +51,14 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
     if not reading.errors:
         verdict.warnings += _advice(kind, reading, data)
         verdict.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
-    for key, meant in unread_keys(data).items():
-        if meant == kind:
-            message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {KEYS[kind]}."
-            verdict.warnings.append(Problem("unread_key", kind, "", message))
+    verdict.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
     return verdict
+
+
+def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
+    for key, kind in unread_keys(data).items():
+        message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {KEYS[kind]}."
+        yield Problem("unread_key", kind, "", message)
 
 
 def unread_keys(data: Mapping[str, str]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from koordui.core.problems import Problem, Verdict, put_back
+from koordui.core.problems import Problem, Verdict
 from koordui.core.quantity import UNIT, is_bytes, spell
 from koordui.core.resources import parse_list
 from quotas.engine import records
@@ -18,10 +18,10 @@ _BOOLEANS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
 
 
 def advise(plan: Plan, preview: Preview) -> Verdict:
-    """All the harms of a change, the preview's included, and its warnings. `preview` is that of `plan.quotas`."""
+    """The harms of the preview, and the warnings. `preview` is that of `plan.quotas`."""
     state = preview.after
     written = {edit.name: edit.after for edit in plan.edits if edit.after and edit.name in state.tree.quotas}
-    verdict = Verdict(harms=[*preview.harms, *_put_back(plan)])
+    verdict = Verdict(harms=list(preview.harms))
     for quota in written.values():
         verdict.warnings += _max_above_parent(state, quota)
         for check in (_no_weight, spelling, _forced, _profile_owned):
@@ -33,12 +33,6 @@ def advise(plan: Plan, preview: Preview) -> Verdict:
     verdict.warnings += _namesakes(plan, state)
     verdict.warnings = list(dict.fromkeys(verdict.warnings))
     return verdict
-
-
-def _put_back(plan: Plan) -> Problems:
-    for edit in plan.edits:
-        if edit.before and (tool := edit.before.observed.gitops):
-            yield put_back(tool, edit.name)
 
 
 def _max_above_parent(state: State, quota: Quota) -> Problems:

@@ -10,7 +10,7 @@ from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import GITOPS_MANAGED, Invalid, Problem, Verdict, put_back
+from koordui.core.problems import Invalid, Problem, Verdict, put_back
 from koordui.core.setup import Setup
 from noderesources.engine import preview as node_preview
 from noderesources.engine.inputs import Inputs
@@ -161,11 +161,15 @@ def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World,
     preview = compare(start, state, lambda groups, which: pods, now)
     verdict.extend(moved.verdict)
     verdict.extend(advise(plan, preview))
-    if old != new and (config := before.objects.get(CONFIG_MAP, SLO_CONFIG)) and config.gitops:
-        verdict.harms.append(put_back(config.gitops, SLO_CONFIG))
-    if request.gitops:
-        verdict.harms = [harm for harm in verdict.harms if harm.code != GITOPS_MANAGED]
+    verdict.harms += () if request.gitops else _put_back(plan, before.objects, objects)
     return _World(objects, setup, inputs, nodes, quotas, state), Effect(plan, preview, moved)
+
+
+def _put_back(plan: Plan, before: Objects, after: Objects) -> list[Problem]:
+    tools = {edit.name: edit.before.observed.gitops for edit in plan.edits if edit.before}
+    if (config := before.get(CONFIG_MAP, SLO_CONFIG)) and config.data != after.policy_data():
+        tools[SLO_CONFIG] = config.gitops
+    return [put_back(tool, name) for name, tool in tools.items() if tool]
 
 
 def _quota_change(request: Request, present: list[Quota], verdict: Verdict) -> Change:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, Verdict
-from noderesources.engine.checks import check_document, unread_keys
+from noderesources.engine.checks import check_document, unread_key_warnings
 from noderesources.engine.fields import KEYS
 from noderesources.engine.policies import read_policies
 from noderesources.engine.preview import NodeChange
@@ -25,9 +25,7 @@ def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
     for policy in read_policies(data):
         if policy.error:
             yield Problem("malformed", policy.kind, "", f"koord-manager refuses the stored policy. {policy.error}")
-    for key, kind in unread_keys(data).items():
-        message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {KEYS[kind]}."
-        yield Problem("unread_key", kind, "", message)
+    yield from unread_key_warnings(data)
 
 
 def carried_through(nodes: Iterable[Node], changes: Iterable[NodeChange]) -> list[Node]:

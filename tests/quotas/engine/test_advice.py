@@ -7,7 +7,6 @@ from quotas.engine.change import plan_change
 from quotas.engine.change_advice import advise
 from quotas.engine.figures import compute_from
 from quotas.engine.preview import preview
-from quotas.engine.records import Observed, quota_from
 from tests import builders
 from tests.quotas.engine.changes import NO_PODS, PLAIN, ROOMY, group, leaf, stored
 
@@ -44,11 +43,6 @@ def advice(change, quotas=TREE):
 )
 def test_warnings(change, expected):
     assert [(problem.code, problem.object, problem.field) for problem in advice(change).warnings] == expected
-
-
-def test_editing_a_quota_that_git_manages_is_a_harm():
-    quotas = [quota_from("solo", leaf(), Observed(gitops="Flux"))]
-    assert [problem.code for problem in advice({"solo": leaf(cpu=1)}, quotas).harms] == ["gitops_managed"]
 
 
 def test_a_min_that_dips_between_steps_is_announced():
