@@ -24,6 +24,7 @@ KUBECONFIG = env.text("KOORDUI_KUBECONFIG") or env.text("KUBECONFIG", "~/.kube/c
 CONTEXTS = env.names("KOORDUI_CONTEXTS")
 KOORDINATOR_NAMESPACE = env.text("KOORDUI_KOORDINATOR_NAMESPACE", "koordinator-system")
 DECORATORS = env.names("KOORDUI_DECORATORS")
+NODE_WRITES_PER_SECOND = max(float(env.text("KOORDUI_NODE_WRITES_PER_SECOND", "200")), 0)
 ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 
 # Address and transport security
@@ -168,6 +169,7 @@ CELERY_BEAT_SCHEDULE = {
     for task, queue, seconds in [
         ("koordui.changes.tasks.sweep", "apply", 5),
         ("noderesources.tasks.expire_metrics", "compute", 5),
+        ("noderesources.control.tasks.sweep", "control", 2),
     ]
 }
 

@@ -37,4 +37,5 @@ def label_value(cluster: Cluster, key: str) -> Subquery:
 
 def grouped(cluster: Cluster, nodes: QuerySet[Node], key: str) -> QuerySet[Any]:
     """`SUMS` for each ``value`` of a label, the largest groups first."""
-    return nodes.values(value=label_value(cluster, key)).annotate(**SUMS).order_by("-nodes", "value")
+    groups: QuerySet[Any] = nodes.values(value=label_value(cluster, key)).annotate(**SUMS)
+    return groups.order_by("-nodes", "value")

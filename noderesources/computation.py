@@ -9,10 +9,11 @@ from django.db.models import Count, Q
 from koordui.cluster.computations import EVERYTHING, POD_NODES, Computation, Touched, register
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, SLO
+from koordui.cluster.tasks import nudge
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from noderesources import capacity, state
-from noderesources.control import plan
+from noderesources.control import plan, tasks
 from noderesources.engine.fields import KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
@@ -89,7 +90,8 @@ def _store(cluster: Cluster, policies: Policies, bases: list[Basis], new_policie
         with transaction.atomic():
             upsert(Node, ("cluster_id", "name"), columns, [(cluster.pk, n, *v.values()) for n, v in changed.items()])
             _relabel(cluster, relabelled)
-    plan.plan_writes(cluster, policies, settled, new_policies)
+    if plan.plan_writes(cluster, policies, settled, new_policies):
+        nudge(tasks.write, cluster.pk)
 
 
 def _relabel(cluster: Cluster, labels: dict[str, dict[str, str]]) -> None:

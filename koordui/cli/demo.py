@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         _start_cluster(supervisor, asked)
         # Only once, so that a later start respects an admin's choice to observe.
         controlled = args.data_dir / "demo-was-put-in-control"
-        supervisor.prepare(*([] if controlled.exists() else ["--control"]))
+        supervisor.prepare("--resume" if controlled.exists() else "--control")
         controlled.touch()
         supervisor.serve()
     return 0

@@ -13,7 +13,7 @@ from koordui.core.problems import Invalid
 from koordui.sandbox.processes import write_secret
 
 
-def prepare(control: bool) -> None:
+def prepare(control: bool, resume: bool) -> None:
     django.setup()
     # Models load only once Django has started.
     from koordui import bootstrap
@@ -32,6 +32,9 @@ def prepare(control: bool) -> None:
     # One cluster that is down must not keep the console from the others.
     if all(findings):
         sys.exit(1)
+    if resume:
+        # Without a time of last contact, the watcher finds no long absence to hold the cluster for.
+        Cluster.objects.update(held=False, seen=None)
     for cluster in clusters if control else ():
         with transaction.atomic():
             modes = {"before": {"mode": cluster.mode}, "after": {"mode": Cluster.Mode.CONTROL.value}}
@@ -42,7 +45,7 @@ def prepare(control: bool) -> None:
 
 if __name__ == "__main__":
     try:
-        prepare(control="--control" in sys.argv)
+        prepare(control="--control" in sys.argv, resume="--resume" in sys.argv)
     except Invalid as error:
         sys.exit(f"koordui: {error}")
     except OperationalError as error:

@@ -1,6 +1,7 @@
 """The computation's half of control mode: what to write for each node, and when. It sends nothing."""
 
 import math
+import time
 from collections.abc import Mapping
 
 import msgspec
@@ -26,7 +27,7 @@ Planned = tuple[float | None, str]
 """When a write is due, and its body."""
 
 _NOTHING: Planned = None, ""
-_KEY = ("cluster_id", "name", "target")
+KEY = ("cluster_id", "name", "target")
 
 
 class Companions(Struct, frozen=True, gc=False):
@@ -60,10 +61,10 @@ def for_this_node(node: Node, patch: sync.Patch) -> sync.Patch:
 
 def plan_writes(
     cluster: Cluster, policies: Policies, settled: Mapping[str, tuple[Basis, Result]], new_policies: bool
-) -> None:
-    """Under `new_policies`, a Node is written however little it differs."""
+) -> bool:
+    """Answers whether a write is newly due. Under `new_policies`, a Node's is, however little it differs."""
     if cluster.mode != Cluster.Mode.CONTROL:
-        return
+        return False
     writes = NodeWrite.objects.filter(cluster=cluster, name__in=settled)
     stored = {row[:2]: row[2:] for row in writes.values_list("name", "target", "due", "body", "written")}
     pending, done = [], []
@@ -72,16 +73,18 @@ def plan_writes(
         for target, planned in _plan(basis, result, policies, written).items():
             if planned == stored.get((name, target), _NOTHING)[:2]:
                 continue
-            if planned == _NOTHING:
+            due, body = planned
+            if due is None:
                 done.append((cluster.pk, name, target.value, None, "", "", "", 0, 0))
             else:
-                pending.append((cluster.pk, name, target.value, *planned))
+                pending.append((cluster.pk, name, target.value, due, body))
     if pending or done or new_policies:
         with transaction.atomic():
-            upsert(NodeWrite, _KEY, ("due", "body"), pending)
-            upsert(NodeWrite, _KEY, ("due", "body", "sent", "error", "attempts", "retry_at"), done)
+            upsert(NodeWrite, KEY, ("due", "body"), pending)
+            upsert(NodeWrite, KEY, ("due", "body", "sent", "error", "attempts", "retry_at"), done)
             if new_policies:
                 writes.filter(target=Target.NODE).update(written=None)
+    return any(due <= time.time() for *_, due, _ in pending)
 
 
 def _plan(basis: Basis, result: Result, policies: Policies, written: float | None) -> dict[Target, Planned]:

@@ -94,12 +94,9 @@ def node_patch(
     return _patch(resources, _labels(inputs, result), annotations)
 
 
-def withdrawal_patch(node: Node) -> Patch | None:
-    """Removes mid and batch, which nothing would keep true once control mode is off. None if the Node has neither."""
-    names = [name for name in COLOCATED if name in node.capacity or name in node.allocatable]
-    if not names:
-        return None
-    return _patch(dict.fromkeys(names), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
+def withdrawal_patch(node: Node) -> Patch:
+    """Removes mid and batch, even any written since `node` was read. Nothing keeps them true outside control mode."""
+    return _patch(dict.fromkeys(COLOCATED), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
 
 
 def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:

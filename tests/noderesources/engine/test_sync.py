@@ -80,8 +80,9 @@ def test_gpus_come_with_their_labels_and_go_with_their_device():
 def test_withdrawal_leaves_gpus_alone():
     stored = node(offers={MID_CPU: "1k", GPU: 100})
     patch = withdrawal_patch(stored)
-    assert patch == {"status": {"capacity": {MID_CPU: None}, "allocatable": {MID_CPU: None}}}
-    assert withdrawal_patch(patched(stored, patch)) is None
+    after = patched(stored, patch)
+    assert stored.capacity.keys() - after.capacity.keys() == {MID_CPU}
+    assert stored.allocatable.keys() - after.allocatable.keys() == {MID_CPU}
 
 
 def test_a_node_metric_gets_the_policy_unless_colocation_is_off():
