@@ -36,7 +36,9 @@ def opened(data: Path) -> Iterator[None]:
 
 def add_user_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("user", metavar="USER", help="a user's name, such as admin")
-    folder.add_folder_argument(parser)
+    installed = folder.USUAL_FOLDER.exists() or environment.text("KOORDUI_DATA_DIR") or environment.text("DATABASE_URL")
+    # Someone who has run nothing but the demo means the demo.
+    folder.add_folder_argument(parser, folder.DEMO_FOLDER if not installed and folder.DEMO_FOLDER.exists() else None)
 
 
 def find_user(name: str) -> Any:

@@ -12,6 +12,7 @@ import platformdirs
 from koordui.cli import CommandError
 from koordui.sandbox.processes import private_folder
 
+USUAL_FOLDER = platformdirs.user_data_path("koordui")
 DEMO_FOLDER = platformdirs.user_data_path("koordui-demo")
 DEMO_SIZE = "demo-size.json"
 """Marks the folder of a demo whose cluster is complete."""
@@ -23,7 +24,7 @@ def add_folder_argument(parser: argparse.ArgumentParser, default: Path | None = 
     parser.add_argument(
         "--data-dir",
         type=lambda text: Path(text).expanduser().absolute(),
-        default=str(default or os.environ.get("KOORDUI_DATA_DIR") or platformdirs.user_data_path("koordui")),
+        default=str(default or os.environ.get("KOORDUI_DATA_DIR") or USUAL_FOLDER),
         metavar="DIR",
         help="where koordui keeps its data (default: %(default)s)",
     )

@@ -27,7 +27,7 @@ def commands(listen: str) -> dict[str, list[str]]:
     worker = f"{celery} worker --without-gossip --without-mingle --without-heartbeat"
     modules = {
         "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads 12 --preload"
-        " --graceful-timeout 3 --no-control-socket --log-level warning",
+        " --graceful-timeout 8 --no-control-socket --log-level warning",
         "watcher": "django watch",
         "compute": f"{worker} -Q compute -n compute@%h --pool solo",
         "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 4",
