@@ -1,4 +1,16 @@
-from django.urls import URLPattern
+from django.urls import URLPattern, path
+
+from quotas.api import pods, reads
 
 cluster_pages: list[URLPattern] = []
-cluster_api: list[URLPattern] = []
+cluster_api = [
+    path("quotas/", reads.QuotaList.as_view(), name="api-quotas"),
+    path("quotas/<str:name>/", reads.QuotaDetail.as_view(), name="api-quota"),
+    path("quotas/<str:name>/derivation/", reads.Derivation.as_view(), name="api-quota-derivation"),
+    path("quota-tree/", reads.QuotaTree.as_view(), name="api-quota-tree"),
+    path("quota-defects/", reads.Defects.as_view(), name="api-quota-defects"),
+    path("pods/", pods.PodList.as_view(), name="api-pods"),
+    path("pending/", pods.PendingList.as_view(), name="api-pending"),
+    path("pending/<int:id>/", pods.PendingDetail.as_view(), name="api-pending-group"),
+    path("admission/", pods.Admission.as_view(), name="api-admission"),
+]

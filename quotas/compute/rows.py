@@ -18,7 +18,7 @@ from koordui.core.setup import Setup
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.compute.digests import digest
-from quotas.engine import records, standing
+from quotas.engine import answers, records, standing
 from quotas.engine.defects import defects
 from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
@@ -27,7 +27,6 @@ from quotas.fields import present
 from quotas.models import Budget, Quota
 from quotas.state import Snapshot
 
-FIGURES = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
 _FLAGS = ("over", "starved", "borrowing", "lending", "defective")
 _COLUMNS = (
     *("namespace", "parent", "path", "depth", "is_parent", *_FLAGS, "differs_since"),
@@ -147,7 +146,7 @@ def _rendered(inputs: _Inputs, states: list[str], differs: datetime | None) -> d
     reported = quota.observed.runtime
     return {
         **present(quota.name, quota.spec),
-        **{name: spell_list(getattr(figures, name)) for name in FIGURES},
+        **answers.sums(figures),
         "pods": figures.pods,
         "pending_pods": figures.pending,
         "states": states,

@@ -109,8 +109,7 @@ def judge(state: State, ask: Ask, lineage: list[Figures]) -> Admission:
     if name is None:
         return Admission(None, rule, True, "No quota applies, so none limits it.")
     if found := shortfalls(state, ask, lineage):
-        first = [each.sentence() for each in found if (each.check, each.quota) == (found[0].check, found[0].quota)]
-        return Admission(name, rule, False, " ".join(first), ask.charge, found)
+        return Admission(name, rule, False, first_failure(found), ask.charge, found)
     if name not in state.tree.detached:
         limited = name != ROOT and state.limit(lineage[0])
         reason = f"It fits within {name}." if limited else f"The scheduler sets no limit on {name}."
@@ -119,6 +118,11 @@ def judge(state: State, ask: Ask, lineage: list[Figures]) -> Admission:
     outcome = "it has no runtime to hold the pod back" if admitted else "the check of its ancestors fails"
     reason = f"{name} is cut off from the root by a missing parent or a cycle, so {outcome}."
     return Admission(name, rule, admitted, reason, ask.charge)
+
+
+def first_failure(found: list[Shortfall]) -> str:
+    """In words, the test that ends the scheduler's check."""
+    return " ".join(each.sentence() for each in found if (each.check, each.quota) == (found[0].check, found[0].quota))
 
 
 def shortfalls(state: State, ask: Ask, lineage: list[Figures]) -> list[Shortfall]:

@@ -16,10 +16,10 @@ class Step(Struct, frozen=True):
     """One quota's share of one resource."""
 
     quota: str
-    available: int
+    available: int | None
     """What it and its siblings share: the parent's runtime or, at the top, what the cluster has for quotas."""
-    promised: int
-    """The sum of their mins."""
+    promised: int | None
+    """The sum of their mins. A caller that hides the parent sets both to None."""
     min: int
     scaled_min: int
     guaranteed: int

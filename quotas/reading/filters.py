@@ -1,0 +1,68 @@
+"""Filters, which mean the same on a page as in REST."""
+
+from typing import Any
+
+import django_filters
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from koordui.cluster.models import Cluster
+from quotas.models import LASTING, Waiting
+from quotas.reading.viewer import in_quotas
+
+STATES = {
+    "over": "Over runtime",
+    "starved": "Under min with demand",
+    "blocked": "Pods wait on quota",
+    "defective": "Has defects",
+    "differs": "Scheduler differs",
+    "borrowing": "Borrowing",
+    "lending": "Lending",
+}
+VERDICTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Not blocked by quota"}
+_VERDICTS = {"quota": Q(admitted=False), "budget": Q(admitted=True, within_budget=False), "other": Q(admitted=True)}
+
+
+def in_state(cluster: Cluster, state: str) -> Q:
+    """The quotas in one of `STATES`."""
+    if state == "blocked":
+        return Q(name__in=Waiting.objects.filter(cluster=cluster, admitted=False).values("quota"))
+    if state == "differs":
+        return Q(differs_since__lte=timezone.now() - LASTING)
+    return Q(**{state: True})
+
+
+def _cluster(filters: django_filters.FilterSet) -> Cluster:
+    cluster: Cluster = filters.request.parser_context["view"].cluster
+    return cluster
+
+
+class QuotaFilter(django_filters.FilterSet):
+    parent = django_filters.CharFilter()
+    namespace = django_filters.CharFilter()
+    state = django_filters.ChoiceFilter(choices=list(STATES.items()), method="by_state")
+
+    def by_state(self, rows: QuerySet[Any], _: str, state: str) -> QuerySet[Any]:
+        return rows.filter(in_state(_cluster(self), state))
+
+
+class PodFilter(django_filters.FilterSet):
+    pending = django_filters.BooleanFilter(method="by_pending", help_text="Unfinished, and without a node.")
+    quota = django_filters.CharFilter(method="by_quota", help_text="The quota that the pod itself lands in.")
+    node = django_filters.CharFilter()
+    namespace = django_filters.CharFilter()
+
+    def by_pending(self, rows: QuerySet[Any], _: str, pending: bool) -> QuerySet[Any]:
+        return (rows.filter if pending else rows.exclude)(node="", finished=False)
+
+    def by_quota(self, rows: QuerySet[Any], _: str, quota: str) -> QuerySet[Any]:
+        return in_quotas(rows, _cluster(self), Q(quota=quota))
+
+
+class WaitingFilter(django_filters.FilterSet):
+    quota = django_filters.CharFilter()
+    namespace = django_filters.CharFilter()
+    verdict = django_filters.ChoiceFilter(choices=list(VERDICTS.items()), method="by_verdict")
+
+    def by_verdict(self, rows: QuerySet[Any], _: str, verdict: str) -> QuerySet[Any]:
+        return rows.filter(_VERDICTS[verdict])

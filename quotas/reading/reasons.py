@@ -1,0 +1,47 @@
+"""The answers that need the engine itself: why pods wait, whether new ones would, and why a runtime is what it is."""
+
+from django.core.exceptions import PermissionDenied
+from django.http import Http404
+from msgspec import Struct
+
+from koordui.core.pods import Pod
+from quotas.engine.admission import Admission, admit_new
+from quotas.engine.derivation import Step, derive
+from quotas.engine.explanations import Explanation, explain, explain_new
+from quotas.engine.workloads import workload_name
+from quotas.models import Waiting
+from quotas.reading import screen
+from quotas.reading.viewer import Viewer
+from quotas.state import Snapshot, decorators, load, pods_of
+
+MAX_REPLICAS = 1_000_000
+
+
+class Answer(Struct, frozen=True):
+    explanation: Explanation
+    budget: Admission | None
+    """The verdict on the decorated objects; None without decorators."""
+
+
+def for_new(viewer: Viewer, pod: Pod, replicas: int) -> Answer:
+    snapshot = Snapshot(viewer.cluster)
+    if not viewer.sees(snapshot.state.tree.place((pod.namespace, pod.quota_label)).quota):
+        raise PermissionDenied("It would land in no quota that you have a role on. Check its namespace and label.")
+    budget = admit_new(snapshot.decorated, decorators().pod(pod), replicas) if snapshot.decorated else None
+    return Answer(screen.explanation(viewer, explain_new(snapshot.state, pod, replicas)), screen.budget(viewer, budget))
+
+
+def for_waiting(viewer: Viewer, row: Waiting) -> Answer:
+    pending = pods_of(viewer.cluster, [(row.namespace, row.label)], "pending")
+    pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
+    # The row may be a moment behind the mirror.
+    if pods and viewer.sees((full := explain(load(viewer.cluster), pods)).admission.quota):
+        return Answer(screen.explanation(viewer, full), screen.budget(viewer, row.budget))
+    raise Http404("These pods no longer wait.")
+
+
+def derivation(viewer: Viewer, name: str) -> dict[str, list[Step]]:
+    """For a quota that the viewer sees."""
+    state = load(viewer.cluster)
+    full = derive(state, name) if name in state.figures else {}
+    return {resource: screen.steps(viewer, steps) for resource, steps in full.items()}

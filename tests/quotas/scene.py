@@ -1,0 +1,39 @@
+"""A small cluster with one of everything that the read side shows."""
+
+from quotas.engine.gpu_model import MODEL_LABEL
+from quotas.engine.records import BUDGETS
+from tests.builders import node, pod, quota
+
+GPU = "nvidia.com/gpu"
+TOTAL = "97"
+"""Cores in the cluster. No other figure has these digits."""
+
+
+def limits(cpu):
+    return {"cpu": cpu, GPU: 8}
+
+
+def build(stack):
+    """`vision` is at its max with a job waiting, `speech` lends, and `ledger` is over its runtime."""
+    a100 = {MODEL_LABEL: "A100"}
+    for manifest in (
+        node("n1", allocatable=limits(TOTAL), labels=a100),
+        quota("research", is_parent=True, min=40, max=limits(60)),
+        quota("vision", parent="research", min=10, max=limits(20), annotations={BUDGETS: '{"A100": 1}'}),
+        quota("speech", parent="research", min=10, max=limits(200)),
+        quota("finance", is_parent=True, min=30, max=limits(50)),
+        quota("ledger", parent="finance", min=5, max=limits(8)),
+        pod("serve", quota="vision", requests=12, node="n1"),
+        pod("pinned", quota="vision", requests=4, node="n1", preemptible=False),
+        *(pod(f"train-{index}", quota="vision", requests=3, owner="Job/train") for index in range(2)),
+        pod("render", quota="vision", requests={GPU: 2}, spec={"nodeSelector": a100}),
+        pod("books", quota="ledger", requests=11, node="n1"),
+        pod("stray", requests=1),
+    ):
+        stack.plane.client.create(manifest)
+    stack.settle()
+
+
+def say_unschedulable(kube, name, message):
+    condition = {"type": "PodScheduled", "status": "False", "message": message}
+    kube.patch_status("Pod", name, {"conditions": [condition]}, "default")
