@@ -17,7 +17,7 @@ from tests.quotas.engine.changes import NO_PODS, PLAIN, group, leaf, stored
 QUOTAS = built_in_quotas(Setup()) + stored(
     {
         "a-team": leaf("y", cpu="1e1", memory=4, namespaces=["x"], labels={records.TREE_ID: "089"}),
-        "y": group(cpu=20, memory="0.5", labels={records.TREE_ID: "089"}),
+        "y": group(cpu=20, memory="4.5", labels={records.TREE_ID: "089"}),
     }
 )
 
