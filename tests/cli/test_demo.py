@@ -9,6 +9,7 @@ import pytest
 from django.contrib.auth.hashers import check_password
 
 from koordui.sandbox.client import Client
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from tests.stack import eventually
 
 
@@ -46,6 +47,13 @@ def test_a_token_for_an_unknown_user_is_refused(demo, koordui):
     refused = koordui("token", "nobody", "--data-dir", demo.data)
     assert refused.end() == 1
     assert "no active user named 'nobody'" in refused.output
+
+
+def test_a_new_ratio_changes_allocatable(demo):
+    client = Client(demo.kubeconfig)
+    policy = {"resource-amplification-config": '{"enable": true, "resourceAmplificationRatio": {"cpu": 2}}'}
+    client.patch("ConfigMap", "slo-controller-config", {"data": policy}, KOORDINATOR_NAMESPACE)
+    eventually(lambda: client.get("Node", "general-01")["status"]["allocatable"]["cpu"] == "124")
 
 
 def test_metrics_keep_moving_but_for_the_stale_node(demo):
