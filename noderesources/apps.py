@@ -11,5 +11,6 @@ class NodeResourcesConfig(AppConfig):
         for module in (
             "sources",
             "computation",
+            "policies.handler",
         ):
             import_module(f"{self.name}.{module}")

@@ -1,4 +1,4 @@
-from django.urls import URLPattern
+from noderesources.policies import urls as policies
 
-cluster_pages: list[URLPattern] = []
-cluster_api: list[URLPattern] = []
+cluster_pages = [*policies.cluster_pages]
+cluster_api = [*policies.cluster_api]

@@ -35,8 +35,8 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
 
     A mistake that the stored document has too is only a warning, unless koord-manager refuses the document for it.
     """
-    if excess := _excess(text):
-        return Verdict([Problem("too_large", kind, "", excess)])
+    if limit := excess(text):
+        return Verdict([Problem("too_large", kind, "", limit)])
     reading = read_document(kind, text)
     entries = (reading.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
@@ -72,7 +72,8 @@ def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def _excess(text: str) -> str:
+def excess(text: str) -> str:
+    """The limit of size or nesting that a text exceeds, if any."""
     if len(text.encode(errors="replace")) > MAX_BYTES:
         return f"A policy has at most {MAX_BYTES // 1024} KiB."
     depth = 0
