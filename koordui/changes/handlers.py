@@ -62,6 +62,27 @@ class Handler(ABC, Generic[R]):
     def same(self, left: Document, right: Document) -> bool:
         return left == right or self.revision(left) == self.revision(right)
 
+    def merge(self, base: dict[str, Any], target: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """`now`, with each field that differs from `base` to `target` set as in `target`; and whether one had moved on.
+
+        A missing field, None and an empty object are all the same.
+        """
+        merged, overwrites = dict(now), False
+        for key in base | target:
+            old, new, current = base.get(key), target.get(key), now.get(key)
+            if old == new:
+                continue
+            if all(isinstance(value, dict | None) for value in (old, new, current)):
+                new, clash = self.merge(old or {}, new or {}, current or {})
+            else:
+                clash = current not in (old, new)
+            overwrites |= clash
+            if new in (None, {}):
+                merged.pop(key, None)
+            else:
+                merged[key] = new
+        return merged, overwrites
+
     @abstractmethod
     def present(self, name: str, document: dict[str, Any]) -> Any:
         """A document as REST and the history show it."""

@@ -58,26 +58,4 @@ def _rebase(handler: Handler[Any], operation: Operation, now: Document) -> Opera
         return Operation(operation.kind, operation.name, now, operation.after)
     if now is None or operation.before is None or operation.after is None:
         return Operation(operation.kind, operation.name, now, operation.after, overwrites=True)
-    return Operation(operation.kind, operation.name, now, *merge(operation.before, operation.after, now))
-
-
-def merge(base: dict[str, Any], target: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """`now`, with each field that differs from `base` to `target` set as in `target`; and whether one had moved on.
-
-    A missing field, None and an empty object are all the same.
-    """
-    merged, overwrites = dict(now), False
-    for key in base | target:
-        old, new, current = base.get(key), target.get(key), now.get(key)
-        if old == new:
-            continue
-        if all(isinstance(value, dict | None) for value in (old, new, current)):
-            new, clash = merge(old or {}, new or {}, current or {})
-        else:
-            clash = current not in (old, new)
-        overwrites |= clash
-        if new in (None, {}):
-            merged.pop(key, None)
-        else:
-            merged[key] = new
-    return merged, overwrites
+    return Operation(operation.kind, operation.name, now, *handler.merge(operation.before, operation.after, now))

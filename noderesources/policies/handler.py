@@ -22,6 +22,7 @@ from noderesources import state
 from noderesources.engine.fields import KEYS
 from noderesources.policies import documents
 from noderesources.policies.documents import KIND, UNREAD, key_of
+from noderesources.policies.merge import merge
 from noderesources.policies.review import review
 
 
@@ -49,6 +50,10 @@ class PolicyHandler(Handler[ConfigMap]):
 
     def comparable(self, document: dict[str, Any]) -> object:
         return documents.meaning(document["kind"], document["text"])
+
+    def merge(self, base: dict[str, Any], target: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        text, overruled = merge(base["text"], target["text"], now["text"])
+        return target if text == target["text"] else {"kind": target["kind"], "text": text}, bool(overruled)
 
     def present(self, name: str, document: dict[str, Any]) -> Any:
         value = documents.plain(document["text"])

@@ -184,6 +184,17 @@ def test_a_malformed_document_is_shown_repaired_and_reverted_to(api, config):
     assert config.data == {"colocation-config": broken}
 
 
+def test_a_revert_keeps_a_later_edit_of_another_field(api, config):
+    config.create(ON)
+    api.put(COLOCATION, {"enable": True, "midUnallocatedPercent": 20})
+    first = Change.objects.get(source="api")
+    api.put(COLOCATION, {"enable": True, "midUnallocatedPercent": 20, "degradeTimeMinutes": 5})
+
+    assert api.post(f"{API}/changes/{first.pk}/revert/").status_code == 201
+
+    assert config.colocation == {"enable": True, "degradeTimeMinutes": 5}
+
+
 def test_an_unread_key_is_listed_and_moved_in_one_change(api, config, nodes):
     ratios = {"enable": True, "resourceAmplificationRatio": {"cpu": 1.5}}
     config.create(ON | {"amplification-config": json.dumps(ratios)})

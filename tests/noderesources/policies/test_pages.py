@@ -1,0 +1,163 @@
+import json
+
+import yaml
+from playwright.sync_api import expect
+
+from koordui.changes.models import Change
+from tests import people
+from tests.browsing import assert_accessible
+from tests.people import PAGES
+
+POLICIES = f"{PAGES}/policies/"
+COLOCATION = f"{POLICIES}colocation/"
+ON = {"colocation-config": '{"enable": true}'}
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def save(page):
+    press(page, "Save")
+    expect(page.get_by_text("Saved. The cluster has it")).to_be_visible()
+
+
+def test_a_rule_is_built_previewed_and_saved(visit, admin, config, nodes):
+    config.create({"colocation-config": '{"enable": true, "extensions": {"kept": 1.0}}'})
+    page = visit(admin)
+    page.goto(POLICIES)
+    expect(page.locator("#policy-colocation")).to_contain_text("0 of 3 nodes agree")
+    assert_accessible(page)
+    page.get_by_role("link", name="Edit Colocation").click()
+
+    press(page, "Add a rule")
+    rule = page.get_by_role("region", name="Rule 1")
+    expect(rule.get_by_label("Name")).to_be_focused()
+    page.keyboard.type("big")
+    expect(page.locator("#label-keys [value=pool]")).to_be_attached()
+    rule.get_by_label("Label", exact=True).fill("pool")
+    expect(rule.locator("datalist [value=small]")).to_be_attached()
+    rule.get_by_label("Value").fill("big")
+    expect(rule).to_contain_text("Matches 2 of 3 nodes")
+    rule.get_by_text("Override a setting").click()
+    press(rule, "CPU reclaim threshold (%)")
+    threshold = rule.get_by_label("CPU reclaim threshold (%)")
+    threshold.fill("-1")
+    expect(rule).to_contain_text("must be at least 0")
+    threshold.fill("40")
+    expect(page.locator("#policy-preview")).to_contain_text("pods request 50 cores")
+    press(page, "JSON")
+    expect(page.get_by_label("Document")).to_contain_text('"cpuReclaimThresholdPercent": 40')
+    press(page, "Form")
+    threshold.fill("70")
+    expect(page.locator("#policy-preview")).to_contain_text("200 cores")
+    expect(page.locator("#policy-preview")).to_contain_text("2 of 3 nodes change")
+    assert_accessible(page)
+    save(page)
+
+    saved = {"name": "big", "nodeSelector": {"matchLabels": {"pool": "big"}}, "cpuReclaimThresholdPercent": 70}
+    assert config.colocation == {"enable": True, "extensions": {"kept": 1.0}, "nodeConfigs": [saved]}
+    page.get_by_role("link", name="History", exact=True).click()
+    expect(page.locator("#history")).to_contain_text("admin")
+
+
+def test_switching_colocation_off_needs_confirming(visit, admin, config, nodes):
+    config.create(ON)
+    page = visit(admin)
+    page.goto(COLOCATION)
+
+    page.get_by_label("Colocation", exact=True).select_option("Off")
+    expect(page.locator("#review")).to_contain_text("stops GPU")
+    press(page, "Save")
+    assert config.data == ON
+    page.get_by_label("I have read this").check()
+    save(page)
+
+    assert config.colocation == {"enable": False}
+
+
+def test_a_malformed_document_is_repaired(visit, admin, config):
+    config.create({"colocation-config": '\n{"enable": true,\r\n}'})
+    page = visit(admin)
+    page.goto(POLICIES)
+    page.get_by_role("link", name="Repair Colocation").click()
+    expect(page.locator("#text-notes")).to_contain_text("This is not JSON")
+    assert_accessible(page)
+
+    press(page, "Form")
+    expect(page.get_by_role("alert").filter(has_text="once the document is well formed")).to_be_visible()
+    page.get_by_label("Document").fill('{\n"enable": true}')
+    expect(page.locator("#text-notes")).to_be_hidden()
+    save(page)
+
+    assert config.data == {"colocation-config": '{\n"enable": true}'}
+
+
+def test_the_second_editor_sees_the_first_and_keeps_both(visit, admin, config):
+    config.create(ON)
+    page = visit(admin)
+    page.goto(COLOCATION)
+    page.get_by_label("Unallocated share").fill("20")
+    expect(page.locator("#review")).to_contain_text("midUnallocatedPercent")
+    config.edit({"colocation-config": '{"enable": true, "degradeTimeMinutes": 5}'})
+
+    press(page, "Save")
+    expect(page.locator("#conflict")).to_contain_text("degradeTimeMinutes")
+    expect(page.get_by_label("Unallocated share")).to_have_value("20")
+    press(page, "Combine with mine")
+    expect(page.get_by_label("Degrade after")).to_have_value("5")
+    save(page)
+
+    assert config.colocation == {"enable": True, "degradeTimeMinutes": 5, "midUnallocatedPercent": 20}
+
+
+def test_an_unread_key_is_moved(visit, admin, config):
+    text = '{"enable": true, "resourceAmplificationRatio": {"cpu": 1.5}}'
+    config.create(ON | {"amplification-config": text})
+    page = visit(admin)
+    page.goto(POLICIES)
+
+    page.get_by_role("link", name="Preview moving it there").click()
+    expect(page.get_by_label("Ratio", exact=True)).to_have_value("1.5")
+    assert_accessible(page)
+    save(page)
+
+    assert config.data == ON | {"resource-amplification-config": text}
+    assert Change.objects.filter(source="console").count() == 1
+
+
+def test_a_managed_config_map_gets_a_manifest_to_commit(visit, admin, config):
+    config.create(ON | {"system-config": "{}"}, labels={"argocd.argoproj.io/instance": "koordinator"})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    expect(page.get_by_text("Argo CD manages this ConfigMap")).to_be_visible()
+
+    page.get_by_label("Unallocated share").fill("20")
+
+    manifest = page.locator("#manifests").text_content()
+    data = yaml.safe_load(manifest)["data"]
+    assert "colocation-config: |" in manifest
+    assert (json.loads(data["colocation-config"])["midUnallocatedPercent"], data["system-config"]) == (20, "{}")
+
+
+def test_a_viewer_proposes_and_a_subtree_admin_sees_nothing(visit, config):
+    config.create(ON)
+    page = visit(people.user("viewer", "viewer"))
+    page.goto(COLOCATION)
+    page.get_by_label("Unallocated share").fill("20")
+    expect(page.locator("#review")).to_contain_text("midUnallocatedPercent")
+
+    with page.expect_navigation():
+        press(page, "Propose")
+
+    assert (Change.objects.get(source="console").state, config.data) == ("proposed", ON)
+    lead = people.session(people.user("dept-lead", "admin", quota="dept"))
+    assert {lead.get(url).status_code for url in (POLICIES, COLOCATION, f"{COLOCATION}history/")} == {403}
+
+
+def test_a_garbled_form_is_refused(admin, config):
+    client = people.session(admin)
+    form = {"base": '{"colocation": null}', "origin": '"{}"', "source": "0"}
+    for wrong in ({"base": "{}"}, {"origin": "{"}, {"source": ["0", "7"]}, {"action": "move 1 2"}, {"action": "x"}):
+        assert client.post(COLOCATION, form | wrong).status_code == 400
+    assert client.get(f"{POLICIES}other/").status_code == 404
