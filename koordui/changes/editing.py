@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-import yaml
 from django import forms
 from django.contrib import messages
 from django.http import HttpResponse
@@ -19,6 +18,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.cluster.models import Cluster
+from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
 
 SHOWN_OPERATIONS = 50
@@ -98,7 +98,7 @@ class Attempt:
             for operation in self.assessment.operations
             if operation.name in managed and operation.after
         ]
-        return yaml.safe_dump_all(manifests, sort_keys=False)
+        return dump(manifests)
 
 
 def edit(

@@ -5,7 +5,7 @@ Nulls are dropped, as ``kubectl apply`` drops them.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import yaml
@@ -139,3 +139,20 @@ def _merged(event: Any, sources: Any) -> dict[str, Any]:
             raise _fault(event, "Only mappings can be merged with <<.")
         merged |= source
     return merged
+
+
+class _Dumper(yaml.CSafeDumper):
+    """Quotes all text that could be a number or a boolean: kubectl knows more spellings of those than PyYAML does."""
+
+    def text(self, value: str) -> yaml.ScalarNode:
+        risky = value[:1] in "0123456789+-." or value.lower() in ("y", "n")
+        return self.represent_scalar(
+            "tag:yaml.org,2002:str", value, style="|" if "\n" in value else '"' if risky else None
+        )
+
+
+_Dumper.add_representer(str, _Dumper.text)
+
+
+def dump(manifests: Iterable[object]) -> str:
+    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)

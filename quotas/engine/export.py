@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Any
 
-import yaml
-
 from koordui.core.manifests import Manifest, misspelt_kinds
+from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.change import same_spec
 from quotas.engine.change_defaults import with_defaults
@@ -37,19 +36,8 @@ def export_manifests(quotas: Iterable[Quota]) -> list[dict[str, Any]]:
     return [quota_manifest(quota.name, quota.spec) for quota in quotas]
 
 
-class _Dumper(yaml.CSafeDumper):
-    """Quotes all text that could be a number or a boolean: kubectl knows more spellings of those than PyYAML does."""
-
-    def text(self, value: str) -> yaml.ScalarNode:
-        risky = value[:1] in "0123456789+-." or value.lower() in ("y", "n")
-        return self.represent_scalar("tag:yaml.org,2002:str", value, style='"' if risky else None)
-
-
-_Dumper.add_representer(str, _Dumper.text)
-
-
 def export_yaml(quotas: Iterable[Quota]) -> str:
-    return yaml.dump_all(export_manifests(quotas), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)
+    return dump(export_manifests(quotas))
 
 
 def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:
