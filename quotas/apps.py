@@ -8,5 +8,5 @@ class QuotasConfig(AppConfig):
 
     def ready(self) -> None:
         # Each of these registers itself with the watcher or the write path.
-        for module in ("sources", "compute.run"):
+        for module in ("sources", "compute.run", "handler.kind"):
             import_module(f"{self.name}.{module}")

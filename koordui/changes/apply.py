@@ -141,7 +141,8 @@ class _Application:
         for pause in (*RETRY_SECONDS, None):
             live = handler.fetch(self.api, self.cluster, operation)
             found = _document(handler, live, step.name)
-            if handler.same(found, operation.after):
+            repairs = operation.before == operation.after and live and handler.damaged(live.record)
+            if handler.same(found, operation.after) and not repairs:
                 return self._done(step, found)
             if not handler.same(found, operation.before):
                 raise _Stop(Change.State.CONFLICT, moved_on(operation))
@@ -160,7 +161,8 @@ class _Application:
         return None
 
     def _record(self, step: Step, state: Step.State) -> None:
-        step.state, step.awaited = state, state == Step.State.SENT
+        # A repair leaves the document as it is, so there is no edit for the watcher to see.
+        step.state, step.awaited = state, state == Step.State.SENT and step.operation.before != step.operation.after
         with transaction.atomic():
             self.held.confirm()
             step.save(update_fields=["state", "awaited"])

@@ -116,15 +116,23 @@ def edit(
     attempt = Attempt.of(request, operations)
     if request.headers.get("HX-Request"):
         attempt.response = render(request, review_template, {"attempt": attempt})
-    elif request.method == "POST" and attempt.assessment and not attempt.errors:
-        fields |= {"reason": request.POST.get("reason", "").strip(), "propose": "propose" in request.POST}
-        try:
-            change = submit(attempt.assessment, confirm=attempt.confirmed, source=Change.Source.CONSOLE, **fields)
-            attempt.response = after_saving(request, change, done())
-        except Invalid as invalid:
-            if invalid.problems != attempt.assessment.verdict.harms:
-                attempt.errors = invalid.problems
+    elif request.method == "POST":
+        save(attempt, done, **fields)
     return attempt
+
+
+def save(attempt: Attempt, done: Callable[[], str], **fields: Any) -> None:
+    """Make the change of an attempt that has no errors. That gives it a response, or else says why not."""
+    request = attempt.request
+    if not attempt.assessment or attempt.errors:
+        return
+    fields |= {"reason": request.POST.get("reason", "").strip(), "propose": "propose" in request.POST}
+    try:
+        change = submit(attempt.assessment, confirm=attempt.confirmed, source=Change.Source.CONSOLE, **fields)
+        attempt.response = after_saving(request, change, done())
+    except Invalid as invalid:
+        if invalid.problems != attempt.assessment.verdict.harms:
+            attempt.errors = invalid.problems
 
 
 def after_saving(request: ClusterRequest, change: Change | None, done: str) -> HttpResponse:

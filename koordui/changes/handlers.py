@@ -47,6 +47,14 @@ class Handler(ABC, Generic[R]):
     def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, R]:
         """From the mirror, the object that holds (or would hold) each named document."""
 
+    def targets(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, R]:
+        """`records`, for operations, which can tell apart two objects that share a name."""
+        return self.records(cluster, {operation.name for operation in operations})
+
+    def damaged(self, record: R) -> bool:
+        """Whether a write would repair the object even if it left the document as it is."""
+        return False
+
     def stored(self, cluster: Cluster, names: Collection[str]) -> dict[str, Document]:
         records = self.records(cluster, names)
         return {name: self.documents(records[name]).get(name) if name in records else None for name in names}

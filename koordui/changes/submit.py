@@ -105,14 +105,17 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
     names = {operation.name for operation in operations}
     if len(names) < len(operations):
         raise Refused.because(400, "repeated", f"A change names each {handler.kind} once.")
-    records = handler.records(assessment.cluster, names)
+    records = handler.targets(assessment.cluster, operations)
     stored = {name: handler.documents(record).get(name) for name, record in records.items()}
     assessment.stale += [moved_on(op) for op in operations if not handler.same(stored.get(op.name), op.before)]
-    operations = [operation for operation in operations if not handler.same(operation.before, operation.after)]
+    damaged = {name for name, record in records.items() if handler.damaged(record)}
+    operations = [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
     if assessment.stale or not operations:
         return
     review = handler.review(assessment.access, assessment.cluster, operations)
-    assessment.operations += [op for op in review.operations if not handler.same(op.before, op.after)]
+    assessment.operations += [
+        op for op in review.operations if op.name in damaged or not handler.same(op.before, op.after)
+    ]
     assessment.verdict.extend(review.verdict)
     assessment.previews[handler] = review.preview
     for name in (operation.name for operation in operations if operation.overwrites):

@@ -159,7 +159,7 @@ class _Quota(Wire):
     status: _QuotaStatus = field(default_factory=_QuotaStatus)
 
 
-_WRITTEN_BACK = tuple(
+WRITTEN_BACK = tuple(
     _Q + name
     for name in (
         "runtime",
@@ -189,7 +189,7 @@ def _slim_quota(quota: _Quota) -> Quota:
         labels={key: meta.labels[key] for key in OWNED_LABELS if key in meta.labels},
         annotations={key: meta.annotations[key] for key in OWNED_ANNOTATIONS if key in meta.annotations},
     )
-    values, malformed = _parsed(meta.annotations, (*_WRITTEN_BACK, TOTAL_RESOURCE))
+    values, malformed = _parsed(meta.annotations, (*WRITTEN_BACK, TOTAL_RESOURCE))
     observed = Observed(
         uid=meta.uid,
         deleting=meta.deletion_timestamp is not None,

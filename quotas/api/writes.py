@@ -1,0 +1,94 @@
+"""Creating, patching and deleting one quota over REST."""
+
+from typing import Any
+
+from django.urls import reverse
+from rest_framework import serializers
+from rest_framework.fields import BooleanField, CharField, DictField, ListField
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from koordui.changes.operations import Operation
+from koordui.changes.rest import etag, write_schema
+from koordui.changes.serializers import PreviewSerializer
+from koordui.web.errors import Refused
+from quotas.api import reads
+from quotas.api.shapes import QuotaFiguresSerializer
+from quotas.fields import WRITABLE
+from quotas.handler.documents import KIND, document
+from quotas.handler.drafts import Wish, operations_for, pick, visible
+
+COMPUTED = QuotaFiguresSerializer().fields.keys() - WRITABLE
+
+
+def _entries(help_text: str) -> DictField:
+    return DictField(child=CharField(allow_null=True), required=False, allow_null=True, help_text=help_text)
+
+
+class QuotaFieldsSerializer(serializers.Serializer[Any]):
+    """A quota's writable fields. A quantity may be a number, and in a patch null removes."""
+
+    name = CharField()
+    namespace = CharField(required=False, help_text="By default its parent's, or else `default`.")
+    is_parent = BooleanField(required=False, allow_null=True)
+    min = _entries("What the quota is guaranteed, if it asks for it.")
+    max = _entries("The most that it can get.")
+    shared_weight = _entries("Its share of what siblings borrow. A new quota gets its max.")
+    allow_lent = BooleanField(required=False, allow_null=True)
+    namespaces = ListField(child=CharField(), required=False, allow_null=True)
+    budgets = _entries("Cards by GPU model.")
+    labels = _entries("Koordinator's other labels for a quota.")
+    annotations = _entries("Koordinator's other annotations for a quota, and any that does not parse.")
+
+    def get_fields(self) -> dict[str, Any]:
+        # Declared here, since a serializer has an attribute of this name.
+        return {**super().get_fields(), "parent": CharField(required=False, allow_null=True, allow_blank=True)}
+
+
+class DeleteOptions(serializers.Serializer[Any]):
+    recursive = BooleanField(default=False, help_text="Also delete every quota below it.")
+    namespace = CharField(default="", help_text="Picks one of two quotas that share the name.")
+
+
+def _written(request: Request) -> dict[str, Any]:
+    """What a GET answered can be edited and sent back."""
+    return {field: value for field, value in dict(request.data).items() if field not in COMPUTED}
+
+
+class QuotaList(reads.QuotaList):
+    @write_schema(QuotaFieldsSerializer, {201: QuotaFiguresSerializer})
+    def post(self, request: Request) -> Response:
+        """Create a quota."""
+        fields = _written(request)
+        if not isinstance(name := fields.get("name"), str) or not name:
+            raise Refused.because(400, "required", "A new quota needs a name, as a string.", field="name")
+        wish = Wish("create", name, fields=fields)
+        return self.write(lambda: operations_for(self.access, self.cluster, [wish]), lambda _: self._created(name))
+
+    def _created(self, name: str) -> Response:
+        response = reads.quota_response(self.viewer.quota(name), 201)
+        response["Location"] = reverse("api-quota", args=[self.cluster.name, name])
+        return response
+
+
+class QuotaDetail(reads.QuotaDetail):
+    @write_schema(QuotaFieldsSerializer, {200: QuotaFiguresSerializer})
+    def patch(self, request: Request, name: str) -> Response:
+        """Apply a JSON merge patch. A dry run answers with the preview instead of the quota."""
+        wish = Wish("update", name, fields=_written(request))
+        return self.write(lambda: self._operations(wish), lambda _: reads.quota_response(self.viewer.quota(name)))
+
+    @write_schema(None, {200: PreviewSerializer, 204: None}, parameters=[DeleteOptions])
+    def delete(self, request: Request, name: str) -> Response:
+        """Delete a quota."""
+        options = DeleteOptions(data=request.query_params.dict())
+        options.is_valid(raise_exception=True)
+        wish = Wish("delete", name, **options.validated_data)
+        return self.write(lambda: self._operations(wish), lambda _: Response(status=204))
+
+    def _operations(self, wish: Wish) -> list[Operation]:
+        quota = pick(wish, visible(self.access, self.cluster, {wish.name}))
+        self.require_match(KIND, document(quota.spec))
+        # The revision ties the operation to the very spec that was matched.
+        wish.revision = etag(KIND, document(quota.spec))
+        return operations_for(self.access, self.cluster, [wish])

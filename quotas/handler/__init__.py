@@ -1,0 +1,1 @@
+"""How quotas plug into the write path."""

@@ -1,0 +1,127 @@
+"""From what people and scripts ask for to operations."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
+from koordui.changes.handlers import HANDLERS
+from koordui.changes.operations import Operation, moved_on
+from koordui.cluster.models import Cluster
+from koordui.core.problems import Invalid, Problem
+from koordui.web.errors import Refused
+from quotas import fields
+from quotas.engine.records import ROOT, Quota, Spec, quota_from
+from quotas.engine.rules import listed
+from quotas.handler.documents import KIND, document, lineage, namesakes, operation, parent_in, paths, spec_of, standing
+from quotas.handler.sight import subtrees
+from quotas.state import Snapshot
+
+
+class Wish(Struct, forbid_unknown_fields=True):
+    """One operation of a change, as ``changes/`` takes it."""
+
+    action: Literal["create", "update", "delete"]
+    name: str
+    kind: str = KIND
+    namespace: str = ""
+    """Picks one of two quotas that share a name."""
+    revision: str | None = None
+    recursive: bool = False
+    fields: dict[str, Any] = {}
+
+
+def visible(access: Access, cluster: Cluster, names: set[str]) -> dict[str, list[Quota]]:
+    """`namesakes`, without the quotas that the user may not see."""
+    found = namesakes(cluster, names)
+    if access.has(Role.VIEWER, cluster):
+        return found
+    places = paths(cluster, {name: quotas[0].parent for name, quotas in found.items()})
+    return {name: quotas for name, quotas in found.items() if access.has(Role.VIEWER, cluster, places[name])}
+
+
+def visible_quotas(access: Access, cluster: Cluster) -> list[Quota]:
+    quotas = standing(Snapshot(cluster).quotas)
+    if access.has(Role.VIEWER, cluster):
+        return quotas
+    tops = access.subtrees(Role.VIEWER, cluster)
+    seen = subtrees(quotas, tops)
+    return [quota for quota in quotas if quota.name in tops or quota.parent in seen]
+
+
+def pick(wish: Wish, found: Mapping[str, list[Quota]]) -> Quota:
+    """The quota that an update or a deletion means. Raises Refused."""
+    name = wish.name
+    candidates = [quota for quota in found.get(name, ()) if wish.namespace in ("", quota.namespace)]
+    if not candidates:
+        raise Refused.because(404, "not_found", f"There is no quota {name} that you have a role on.", object=name)
+    if len(candidates) > 1 and wish.action == "delete":
+        places = listed(quota.namespace for quota in candidates)
+        message = f"Quotas named {name} live in several namespaces ({places}). Give the namespace of the one to delete."
+        raise Refused.because(400, "duplicate_name", message, object=name, field="namespace")
+    return candidates[0]
+
+
+def read_wishes(requests: list[dict[str, Any]]) -> list[Wish]:
+    try:
+        return msgspec.convert(requests, list[Wish])
+    except msgspec.ValidationError as error:
+        raise Invalid(
+            [Problem("invalid", "", "operations", f"Cannot read an operation on a quota: {error}.")]
+        ) from None
+
+
+def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list[Operation]:
+    """Raises Invalid, with the problems of all the wishes."""
+    parents = {parent for wish in wishes if isinstance(parent := wish.fields.get("parent"), str)}
+    found = visible(access, cluster, parents | {wish.name for wish in wishes})
+    operations, problems = [], []
+    for wish in wishes:
+        try:
+            operations.append(_operation(wish, found))
+        except Invalid as invalid:
+            if isinstance(invalid, Refused) and invalid.status == 409:
+                raise
+            problems += invalid.problems
+    if problems:
+        raise Invalid(problems)
+    _settle_namespaces(operations, found)
+    # A namesake that stays keeps the children.
+    felled = {wish.name for wish in wishes if wish.action == "delete" and wish.recursive and len(found[wish.name]) == 1}
+    return operations + (_descendants(cluster, operations, felled) if felled else [])
+
+
+def _operation(wish: Wish, found: Mapping[str, list[Quota]]) -> Operation:
+    if wish.action == "create":
+        return operation(wish.name, None, fields.merge(wish.name, Spec(wish.namespace), wish.fields))
+    before = pick(wish, found).spec
+    after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
+    made = operation(wish.name, before, after)
+    if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(document(before)):
+        raise Refused(409, [moved_on(made)])
+    return made
+
+
+def _settle_namespaces(operations: list[Operation], found: Mapping[str, list[Quota]]) -> None:
+    """A new quota that names no namespace lives in its parent's, which may be new too, or else in ``default``."""
+    written = {op.name: op.after for op in operations if op.after}
+    homes = {name: quotas[0].namespace for name, quotas in found.items() if name != ROOT}
+    homes |= {name: after["namespace"] for name, after in written.items() if after["namespace"]}
+    parents = {name: parent_in(after) for name, after in written.items()}
+    for name, after in written.items():
+        if not after["namespace"]:
+            above = (parents[each] for each in lineage(name, parents))
+            after["namespace"] = next((homes[each] for each in above if each in homes), "default")
+
+
+def _descendants(cluster: Cluster, operations: list[Operation], felled: set[str]) -> list[Operation]:
+    """Deletions of what is still below the felled quotas once the operations have moved others away."""
+    quotas = standing(Snapshot(cluster).quotas)
+    moved = {op.name: quota_from(op.name, spec_of(op.after)) for op in operations if op.after}
+    below = subtrees((moved.get(quota.name, quota) for quota in quotas), felled) - {op.name for op in operations}
+    return [
+        operation(quota.name, quota.spec, None) for quota in sorted(quotas, key=lambda q: q.name) if quota.name in below
+    ]

@@ -1,0 +1,92 @@
+"""The handler of the kind ``quota``, whose document is a `Spec`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from django.urls import reverse
+
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
+from koordui.changes import outside
+from koordui.changes.handlers import Handler, Provenance
+from koordui.changes.operations import Document, Operation, Review
+from koordui.cluster.client import Api, Live
+from koordui.cluster.models import Cluster
+from koordui.core.problems import Problem
+from koordui.core.resources import parse_list, spell_list
+from quotas import authority, fields
+from quotas.engine.export import quota_manifest
+from quotas.engine.records import Quota
+from quotas.handler import drafts, recheck, wire
+from quotas.handler.documents import KIND, document, namesakes, parent_in, paths, spec_of
+from quotas.handler.review import review
+from quotas.sources import QUOTAS
+
+
+class QuotaHandler(Handler[Quota]):
+    kind = KIND
+    source = QUOTAS
+    preview_template = "quotas/editor/preview.html"
+    loan_harms = ("under_use",)
+
+    def documents(self, record: Quota) -> Mapping[str, Document]:
+        return {} if record.observed.deleting else {record.name: document(record.spec)}
+
+    def provenance(self, record: Quota) -> Provenance:
+        return Provenance(record.observed.writer, record.observed.gitops)
+
+    def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, Quota]:
+        return {name: quotas[0] for name, quotas in namesakes(cluster, names).items()}
+
+    def targets(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, Quota]:
+        homes = {op.name: op.before["namespace"] for op in operations if op.before}
+        return {
+            name: next((quota for quota in quotas if quota.namespace == homes.get(name)), quotas[0])
+            for name, quotas in namesakes(cluster, (op.name for op in operations)).items()
+        }
+
+    def damaged(self, record: Quota) -> bool:
+        return bool(record.observed.malformed)
+
+    def comparable(self, document: dict[str, Any]) -> object:
+        return document | {side: spell_list(parse_list(document.get(side, {}))) for side in ("min", "max")}
+
+    def present(self, name: str, document: dict[str, Any]) -> Any:
+        return fields.present(name, spec_of(document))
+
+    def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
+        return quota_manifest(name, spec_of(document))
+
+    def url(self, cluster: str, name: str) -> str:
+        return reverse("quota", args=[cluster, name])
+
+    def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
+        return paths(cluster, {op.name: parent_in(op.after or op.before or {}) for op in operations})
+
+    def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
+        return drafts.operations_for(access, cluster, drafts.read_wishes(requests))
+
+    def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
+        return authority.refusals(access, cluster, operations, role)
+
+    def review(self, access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
+        return review(access, cluster, operations)
+
+    def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
+        homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
+        return next(filter(None, (wire.read(api, namespace, operation.name) for namespace in homes)), None)
+
+    def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+        return recheck.steps(api, cluster, operations, mirror_current)
+
+    def send(self, api: Api, step: Operation, live: Live[Quota] | None) -> Live[Quota] | None:
+        if step.after and not step.before:
+            return wire.create(api, step.name, spec_of(step.after))
+        assert isinstance(live, wire.LiveQuota)
+        if step.after:
+            return wire.update(api, live, spec_of(step.after))
+        wire.delete(api, live)
+        return None
+
+
+outside.register(QuotaHandler())

@@ -1,0 +1,82 @@
+"""Just before a change is made: judging it again, against what the cluster has now, and ordering its steps."""
+
+from koordui.changes.operations import Operation
+from koordui.cluster.client import Api, ApiError, decode, metadata
+from koordui.cluster.models import Cluster
+from koordui.core.problems import Invalid
+from quotas import state
+from quotas.engine.change import plan_change
+from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
+from quotas.handler import wire
+from quotas.handler.documents import change_of, operation, parent_in, recreates, spec_of, standing
+from quotas.handler.sight import Sight
+from quotas.sources import QUOTAS
+
+Quotas = dict[str, Quota]
+"""By ``namespace/name``."""
+
+
+def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+    """Raises Invalid, or ApiError for a namespace that cannot take a new quota."""
+    for namespace in sorted(
+        {op.after["namespace"] for op in operations if op.after and (not op.before or recreates(op))}
+    ):
+        _require_namespace(api, namespace)
+    quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
+    present = standing(quotas.values())
+    try:
+        plan = plan_change(present, change_of(operations), state.occupied(cluster), cluster.setup)
+    except Invalid as invalid:
+        # These are stored with the change, for anyone who may see the quotas that it names.
+        raise Invalid(Sight(present, {op.name for op in operations}).screen(invalid.problems)) from invalid
+    return [operation(step.name, step.before, step.after) for step in plan.steps]
+
+
+def _require_namespace(api: Api, name: str) -> None:
+    """Asked first, so that no step is taken towards a create that must fail."""
+    advice = "Create it with kubectl, or put the quota in another."
+    try:
+        if metadata(api.read(f"/api/v1/namespaces/{name}")).deletion_timestamp:
+            raise ApiError(409, f"Namespace {name} is being deleted. Put the quota in another.")
+    except ApiError as error:
+        if error.status == 404:
+            raise ApiError(404, f"Namespace {name} does not exist. {advice}") from error
+        # Without the permission to look, the create itself will tell.
+        if error.status != 403:
+            raise
+
+
+def _listed(api: Api) -> Quotas:
+    found = (decode(ELASTIC_QUOTA, item) for page in api.pages(QUOTAS.path) for item in page.items)
+    return {live.metadata.key: live.record for live in found}
+
+
+def _from_mirror(api: Api, cluster: Cluster, operations: list[Operation]) -> Quotas:
+    """The mirror can be a moment behind other tools, so what matters most is taken from the cluster."""
+    quotas = {f"{quota.namespace}/{quota.name}": quota for quota in state.Snapshot(cluster).quotas}
+    new_parents = set()
+    for op in operations:
+        if op.before:
+            key = f"{op.before['namespace']}/{op.name}"
+            quotas[key] = quota_from(op.name, spec_of(op.before), quotas[key].observed if key in quotas else None)
+        if op.before and op.after and parent_in(op.before) != parent_in(op.after):
+            new_parents.add(parent_in(op.after))
+    created = {op.name: parent_in(op.after) for op in operations if op.after and not op.before}
+    return quotas if _refresh_ancestors(api, quotas, new_parents, created) else _listed(api)
+
+
+def _refresh_ancestors(api: Api, quotas: Quotas, names: set[str], created: dict[str, str]) -> bool:
+    """The webhook lets a cycle through, and the scheduler dies of it. False if the mirror lacks an ancestor."""
+    homes = {quota.name: quota.namespace for _, quota in sorted(quotas.items(), reverse=True)} if names else {}
+    seen = {ROOT, ""}
+    for name in names:
+        while name not in seen:
+            seen.add(name)
+            if name in created:
+                name = created[name]
+            elif name in homes and (live := wire.read(api, homes[name], name)):
+                quotas[live.metadata.key] = live.record
+                name = live.record.parent
+            else:
+                return False
+    return True

@@ -1,0 +1,105 @@
+"""The requests that read and write one quota.
+
+None is ever a dry run, since Koordinator's webhook remembers each request that it accepts as if it had been made.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from koordui.changes.handlers import pointer
+from koordui.cluster.client import JSON_PATCH, Api, ApiError, Live, decode
+from quotas.engine.export import quota_manifest
+from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
+
+_ABSENT = Raw(b"null")
+"""The API server passes a ``test`` against null where there is no such key."""
+
+
+class _Metadata(Struct):
+    labels: dict[str, Raw] = {}
+    annotations: dict[str, Raw] = {}
+
+
+class _Text(Struct):
+    """An object in the server's own JSON. A ``test`` compares bytes, so a value must go back escaped as it came."""
+
+    metadata: _Metadata
+    spec: Raw = _ABSENT
+
+
+class LiveQuota(Live[Quota]):
+    text: _Text
+
+
+def _decoded(answer: bytes) -> LiveQuota:
+    live = decode(ELASTIC_QUOTA, answer)
+    return LiveQuota(live.metadata, live.record, msgspec.json.decode(answer, type=_Text))
+
+
+def read(api: Api, namespace: str, name: str) -> LiveQuota | None:
+    try:
+        return _decoded(api.read(ELASTIC_QUOTA.path(namespace, name)))
+    except ApiError as error:
+        if error.status == 404:
+            return None
+        raise
+
+
+def create(api: Api, name: str, spec: Spec) -> LiveQuota:
+    return _decoded(api.write("POST", ELASTIC_QUOTA.path(spec.namespace), quota_manifest(name, spec)))
+
+
+def update(api: Api, live: LiveQuota, spec: Spec) -> LiveQuota:
+    """Also removes those of Koordinator's own annotations that do not parse, which it then writes afresh."""
+    quota, meta = live.record, live.text.metadata
+    old, broken = quota.spec, dict.fromkeys(quota.observed.malformed, "")
+    patch = [
+        {"op": "test", "path": "/metadata/uid", "value": live.metadata.uid},
+        {"op": "test", "path": "/spec", "value": live.text.spec},
+        *_tests("labels", meta.labels, OWNED_LABELS),
+        *_tests("annotations", meta.annotations, (*OWNED_ANNOTATIONS, *broken)),
+        *_edits("labels", meta.labels, old.labels, spec.labels),
+        *_edits("annotations", meta.annotations, old.annotations | broken, spec.annotations),
+    ]
+    if sides := {side: getattr(spec, side) for side in ("min", "max") if getattr(spec, side) != getattr(old, side)}:
+        merged = (msgspec.json.decode(live.text.spec) or {}) | sides
+        kept = {key: value for key, value in merged.items() if value or key not in sides}
+        patch.append({"op": "add", "path": "/spec", "value": kept})
+    return _decoded(api.write("PATCH", ELASTIC_QUOTA.path(old.namespace, quota.name), patch, JSON_PATCH))
+
+
+def _tests(section: str, stored: Mapping[str, Raw], keys: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Absent keys are tested too, so that one that someone adds meanwhile stops the patch."""
+    if not stored:
+        return [{"op": "test", "path": pointer("metadata", section), "value": _ABSENT}]
+    return [
+        {"op": "test", "path": pointer("metadata", section, key), "value": stored.get(key, _ABSENT)} for key in keys
+    ]
+
+
+def _edits(
+    section: str, stored: Mapping[str, Raw], old: Mapping[str, str], new: Mapping[str, str]
+) -> Iterator[dict[str, Any]]:
+    if new and not stored:
+        yield {"op": "add", "path": pointer("metadata", section), "value": {}}
+    for key in sorted(old.keys() - new.keys()):
+        yield {"op": "remove", "path": pointer("metadata", section, key)}
+    for key, value in new.items():
+        if old.get(key) != value:
+            yield {"op": "add", "path": pointer("metadata", section, key), "value": value}
+
+
+def delete(api: Api, live: LiveQuota) -> None:
+    """A deletion can test only the UID and the resource version, and the scheduler keeps moving the version."""
+    quota, same_object = live.record, {"uid": live.metadata.uid}
+    path = ELASTIC_QUOTA.path(quota.namespace, quota.name)
+    try:
+        api.write("DELETE", path, {"preconditions": same_object | {"resourceVersion": live.metadata.resource_version}})
+    except ApiError as error:
+        again = read(api, quota.namespace, quota.name) if error.status == 409 else None
+        if again is None or again.record.spec != quota.spec:
+            raise
+        api.write("DELETE", path, {"preconditions": same_object})

@@ -1,0 +1,100 @@
+import pytest
+
+from koordui.changes.models import Change
+from quotas.engine import records
+from tests.builders import pod
+from tests.people import rest
+from tests.quotas.writing.helpers import QUOTAS, codes, cpu, names, stored
+
+pytestmark = pytest.mark.usefixtures("org")
+
+
+def test_a_created_quota_is_in_the_cluster_with_its_defaults_and_can_be_read_at_once(kube, api):
+    made = api.post(QUOTAS, {"name": "new", "parent": "dept", "min": {"cpu": 0.5}, "max": {"cpu": 8}})
+
+    assert made.status_code == 201
+    assert stored(kube, "new")["spec"] == {"min": {"cpu": "500m"}, "max": {"cpu": "8"}}
+    assert (made.json()["namespace"], made.json()["shared_weight"]) == ("default", {"cpu": "8"})
+    read = api.get(made["Location"])
+    assert (read.json(), read["ETag"]) == (made.json(), made["ETag"])
+    assert api.post(QUOTAS, {"name": "new", "max": {"cpu": 9}}).status_code == 409
+    assert api.post(QUOTAS, {"name": "new", "namespace": "spare"}).status_code == 409
+
+
+def test_a_patch_merges_and_what_a_get_gave_can_be_sent_back(kube, api):
+    read = api.get(f"{QUOTAS}ads/").json()
+    assert api.patch(f"{QUOTAS}ads/", read).json() == read
+    assert not Change.objects.filter(source="api").exists()
+
+    body = '{"min": {"cpu": null}, "allow_lent": false, "namespaces": null, "budgets": {"A100": 2}}'
+    patched = api.patch(f"{QUOTAS}ads/", body, content_type="application/merge-patch+json")
+
+    assert (patched.status_code, patched.json()["min"], patched.json()["max"]) == (200, {}, {"cpu": "50"})
+    metadata = stored(kube, "ads")["metadata"]
+    assert metadata["labels"] == {records.PARENT: "dept", records.ALLOW_LENT: "false"}
+    assert metadata["annotations"] == {records.BUDGETS: '{"A100":"2"}'}
+
+
+def test_bad_input_is_refused_with_its_field(kube, api):
+    for body, expected in [
+        ({"min": {"cpu": 31}}, ("min_above_parent", "min.cpu")),
+        ({"max": {"cpu": "4GB"}}, ("invalid_quantity", "max.cpu")),
+        ({"max": {"cpu": True}}, ("invalid", "max")),
+        ({"min": 4}, ("invalid", "min")),
+        ({"is_parent": "yes"}, ("invalid", "is_parent")),
+        ({"maks": {}}, ("unknown_field", "maks")),
+        ({"name": "other"}, ("immutable", "name")),
+        ({"labels": {"team": "x"}}, ("not_owned", "labels.team")),
+        ({"parent": "gone"}, ("parent_missing", "parent")),
+        ({"parent": "a\0b"}, ("invalid_name", "parent")),
+        ({"namespace": "../x"}, ("invalid_name", "namespace")),
+    ]:
+        answer = api.patch(f"{QUOTAS}ads/", body)
+        assert (answer.status_code, codes(answer)[0]) == (400, expected)
+    assert codes(api.patch(f"{QUOTAS}holding/", {"parent": "dept"})) == [("cycle", "parent")]
+    assert codes(api.post(QUOTAS, {"max": {}})) == [("required", "name")]
+    assert codes(api.post(QUOTAS, {"name": "A/b\0"})) == [("invalid_name", "name")]
+    assert api.post(QUOTAS, {"name": "lost", "namespace": "nowhere"}).status_code == 400
+    assert api.patch(f"{QUOTAS}gone/", {}).status_code == api.delete(f"{QUOTAS}gone/").status_code == 404
+    assert (cpu(kube, "ads"), len(names(kube))) == ("20", 5)
+
+
+def test_if_match_refuses_a_write_that_is_based_on_an_old_read(kube, api):
+    read = {"If-Match": api.get(f"{QUOTAS}search/")["ETag"]}
+    first = api.patch(f"{QUOTAS}search/", {"min": {"cpu": 11}}, headers=read)
+
+    assert first.status_code == 200
+    assert api.patch(f"{QUOTAS}search/", {"min": {"cpu": 12}}, headers=read).status_code == 412
+    assert api.delete(f"{QUOTAS}search/", headers=read).status_code == 412
+    assert cpu(kube, "search") == "11"
+    assert api.delete(f"{QUOTAS}search/", headers={"If-Match": first["ETag"]}).status_code == 204
+
+
+def test_a_parent_is_deleted_only_with_its_subtree(kube, api):
+    assert codes(api.delete(f"{QUOTAS}dept/")) == [("has_children", "")]
+    assert api.delete(f"{QUOTAS}dept/?recursive=true").status_code == 204
+    assert names(kube) == {"holding", "secret"}
+    assert api.get(f"{QUOTAS}ads/").status_code == 404
+
+
+def test_a_harm_needs_confirming_and_a_dry_run_writes_nothing(stack, kube, api, admin):
+    kube.create(pod("busy", requests=30, namespace="ads-prod", node="n1"))
+    kube.patch("ElasticQuota", "ads", {"metadata": {"labels": {"argocd.argoproj.io/instance": "x"}}}, "default")
+    stack.settle()
+    smaller, reader = {"max": {"cpu": 25}}, rest(admin, read_only=True)
+
+    foreseen = reader.patch(f"{QUOTAS}ads/?dry_run=true", smaller).json()
+    assert [harm["code"] for harm in foreseen["harms"]] == ["under_use", "under_use", "under_use", "gitops"]
+    assert reader.patch(f"{QUOTAS}ads/?confirm=true", smaller).status_code == 403
+    assert api.patch(f"{QUOTAS}ads/", smaller).status_code == 409
+    assert cpu(kube, "ads", "max") == "50"
+    assert api.patch(f"{QUOTAS}ads/?confirm=true", smaller).json()["runtime"] == {"cpu": "25"}
+
+
+def test_a_write_repeated_with_its_idempotency_key_is_made_once(api):
+    for _ in range(2):
+        assert api.post(QUOTAS, {"name": "once"}, headers={"Idempotency-Key": "a"}).status_code == 201
+    assert api.post(QUOTAS, {"name": "twice"}, headers={"Idempotency-Key": "a"}).status_code == 409
+    for _ in range(2):
+        assert api.delete(f"{QUOTAS}once/", headers={"Idempotency-Key": "b"}).status_code == 204
+    assert Change.objects.filter(source="api").count() == 2
