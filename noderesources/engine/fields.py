@@ -1,5 +1,6 @@
 """The fields of the three policy documents: one table for decoding, checking and forms."""
 
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -107,6 +108,8 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
     )
 
 
+_CPU = _per_resource("cpu", "CPU", 60, ("usage", "maxUsageRequest"))
+_MEMORY = _per_resource("memory", "Memory", 65, ("usage", "request", "maxUsageRequest"))
 _COLOCATION = (
     Field(
         "enable",
@@ -132,8 +135,7 @@ _COLOCATION = (
         "The share of what no prod pod requests that is added to mid.",
         maximum=100,
     ),
-    *_per_resource("cpu", "CPU", 60, ("usage", "maxUsageRequest")),
-    *_per_resource("memory", "Memory", 65, ("usage", "request", "maxUsageRequest")),
+    *chain.from_iterable(zip(_CPU, _MEMORY, strict=True)),
     Field(
         "degradeTimeMinutes",
         int,

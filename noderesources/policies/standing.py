@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from django.template.defaultfilters import pluralize
+
 from koordui.changes.differences import Difference, differences
 from koordui.cluster.models import Cluster
 from koordui.core.selectors import Selector
 from noderesources import state
 from noderesources.engine.checks import unread_keys
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
-from noderesources.engine.policies import Policy
+from noderesources.engine.policies import Policy, Values
 from noderesources.models import NodePolicy
 from noderesources.policies.documents import documents_in
 from noderesources.policies.handler import HANDLER
@@ -52,8 +54,8 @@ class Standing:
     @property
     def layers(self) -> list[tuple[str, str | None, list[Difference], str]]:
         """The cluster and each rule: a title, the selector, what it sets, and why that is ignored."""
-        rules = [(r.title, _spelled(r.selector), differences(None, r.values), r.error) for r in self.policy.rules]
-        return [("the cluster", "", differences(None, self.policy.values), ""), *rules]
+        rules = [(r.title, _spelled(r.selector), _summary(r.values), r.error) for r in self.policy.rules]
+        return [("the cluster", "", _summary(self.policy.values), ""), *rules]
 
     @property
     def rules(self) -> int:
@@ -62,6 +64,12 @@ class Standing:
     @property
     def disagreeing(self) -> int:
         return self.nodes - self.agreeing
+
+
+def _summary(values: Values) -> list[Difference]:
+    if models := len(values.get("ratioModel", ())):
+        values = values | {"ratioModel": f"{models} CPU model{pluralize(models)}"}
+    return differences(None, values)
 
 
 def _spelled(selector: Selector | None) -> str | None:
