@@ -74,14 +74,18 @@ class _Delegation:
 
     def unseen(self) -> Problems:
         """A hidden quota is refused in the same words as one that does not exist."""
-        created = {name for name, before, _ in self.edits if not before}
         for name, before, after in self.edits:
             if before and not self._holds(before):
                 yield _no(name, "", f"There is no quota {name} that you have a role on.")
             elif after and not (before and after.parent in (before.parent, ROOT)) and not self._may_enter(after):
                 yield _no(name, "parent", f"Choose a parent for {name} among the quotas that you have a role on.")
-            elif not before and name in self.old and name not in self.owned:
-                yield _no(name, "name", f"The name {name} is taken. Names are unique across the cluster.")
+        yield from self._taken_names()
+
+    def _taken_names(self) -> Problems:
+        """A new quota takes over whatever already goes by its name: a built-in quota's pods, or orphans."""
+        created = {name for name, before, _ in self.edits if not before}
+        for name in sorted(created & self.old.keys() - self.owned):
+            yield _no(name, "name", f"The name {name} is taken. Names are unique across the cluster.")
         for name in sorted(self.owned_after - self.owned - created):
             if (parent := self.new[name].parent) in created:
                 yield _no(parent, "name", f"The name {parent} is taken: other quotas have it as their parent.")
@@ -102,6 +106,7 @@ class _Delegation:
             if after and not problems:
                 yield from self._escapes(before, after)
                 yield from self._captures(before, after, theirs, homes)
+        yield from self._taken_names()
         yield from self._pods(theirs)
 
     def _above(self, quota: Quota, parents: dict[str, str]) -> set[str]:

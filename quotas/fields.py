@@ -105,7 +105,9 @@ def merge(name: str, spec: Spec, patch: Mapping[str, Any]) -> Spec:
     if problems := [problem for field, value in patch.items() for problem in _problems(name, field, value)]:
         raise Invalid(problems)
     shown = present(name, spec)
-    edited = {field: new for field, value in patch.items() if (new := _merged(shown[field], value)) != shown[field]}
+    edited = {
+        field: new for field, value in patch.items() if (new := _merged(field, shown[field], value)) != shown[field]
+    }
     labels = _rest(spec.labels, shown["labels"], edited.get("labels"))
     annotations = _rest(spec.annotations, shown["annotations"], edited.get("annotations"))
     for field, value in edited.items():
@@ -122,11 +124,12 @@ def merge(name: str, spec: Spec, patch: Mapping[str, Any]) -> Spec:
     return replace(spec, namespace=namespace, labels=labels, annotations=annotations, **bounds)
 
 
-def _merged(shown: Any, value: Any) -> Any:
+def _merged(field: str, shown: Any, value: Any) -> Any:
     if not isinstance(shown, dict):
         return value
     merged = {} if value is None else shown | value
-    return {key: str(inner).strip() for key, inner in merged.items() if inner is not None}
+    kept = {key: inner for key, inner in merged.items() if inner is not None}
+    return kept if _TYPES[field] is _TEXTS else {key: str(quantity).strip() for key, quantity in kept.items()}
 
 
 def _rest(stored: dict[str, str], shown: dict[str, str], edited: dict[str, str] | None) -> dict[str, str]:

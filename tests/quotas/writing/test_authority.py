@@ -1,0 +1,168 @@
+"""What the editor of the subtree `dept` can do, cannot do, and never learns."""
+
+import pytest
+
+from koordui.accounts.models import Grant, Role
+from koordui.audit.models import Entry
+from koordui.changes.models import Change
+from quotas.engine import records
+from tests import people
+from tests.builders import pod, quota
+from tests.people import API
+from tests.quotas.writing.helpers import QUOTAS, change, codes, cpu, create, delete, names, update
+
+pytestmark = pytest.mark.usefixtures("org")
+CHILD = {"parent": "dept", "max": {"cpu": 5}}
+
+
+@pytest.fixture
+def lead_user(org):
+    return people.user("dept-lead", "editor", quota="dept")
+
+
+@pytest.fixture
+def lead(lead_user):
+    return people.rest(lead_user)
+
+
+def assert_forbidden(client, cases):
+    for field, *operations in cases:
+        answer = change(client, *operations, query="confirm=true")
+        assert answer.status_code == 403, (operations, answer.json())
+        assert field in [each for _, each in codes(answer)], (operations, answer.json())
+    assert not Change.objects.filter(source="api").exists()
+
+
+def test_they_divide_their_quota_and_may_give_some_of_it_up(kube, lead):
+    for operations in [
+        [update("ads", min={"cpu": 5}), update("search", min={"cpu": 35}, shared_weight={"cpu": 999})],
+        [create("unit", is_parent=True, **CHILD), create("crew", parent="unit", max={"cpu": 5})],
+        [update("ads", namespaces=[]), update("crew", namespaces=["ads-prod"])],
+        [update("ads", parent="unit", min=None)],
+        [update("dept", min={"cpu": 39}, max={"cpu": 59}, shared_weight={"cpu": 1}, budgets={"A100": 1})],
+        [delete("unit", recursive=True)],
+    ]:
+        answer = change(lead, *operations)
+        assert answer.status_code == 201, answer.json()
+    assert (cpu(kube, "search"), names(kube)) == ("35", {"holding", "secret", "dept", "search"})
+
+
+def test_they_cannot_get_their_own_quota_more(stack, kube, lead):
+    annotations = {records.SHARED_WEIGHT: '{"cpu":"10"}', records.BUDGETS: '{"A100":"4"}'}
+    kube.patch("ElasticQuota", "dept", {"metadata": {"annotations": annotations}}, "default")
+    stack.settle()
+    assert_forbidden(
+        lead,
+        [
+            ("min.cpu", update("dept", min={"cpu": 41})),
+            ("max.cpu", update("dept", max={"cpu": 61})),
+            ("max.cpu", update("dept", max=None, min=None)),
+            ("shared_weight.cpu", update("dept", shared_weight={"cpu": 11})),
+            ("shared_weight.cpu", update("dept", shared_weight=None)),
+            ("shared_weight.cpu", update("dept", shared_weight={"cpu": 0})),
+            ("budgets.A100", update("dept", budgets={"A100": 5})),
+            ("budgets.A100", update("dept", budgets=None)),
+            ("allow_lent", update("dept", allow_lent=False)),
+            (f"annotations.{records.ADMISSION}", update("dept", annotations={records.ADMISSION: '{"cpu":"99"}'})),
+            ("", delete("dept", recursive=True)),
+            ("parent", update("dept", parent=None)),
+            ("namespace", update("dept", namespace="ads-prod")),
+        ],
+    )
+
+
+@pytest.mark.parametrize("viewed", ["secret", ""])
+def test_they_cannot_move_anything_in_or_out(stack, kube, cluster, lead_user, lead, viewed):
+    kube.create(quota("second", max=5, is_parent=True))
+    kube.create(quota("orphan", max=5, parent="missing"))
+    stack.settle()
+    Grant.objects.create(user=lead_user, role=Role.EDITOR, cluster=cluster, quota="second")
+    Grant.objects.create(user=lead_user, role=Role.VIEWER, cluster=cluster, quota=viewed)
+    assert_forbidden(
+        lead,
+        [
+            ("parent", update("search", parent=None)),
+            ("parent", update("search", parent="holding")),
+            ("parent", update("search", parent="second", min=None)),
+            ("parent", update("secret", parent="dept", min=None)),
+            ("", update("secret", min={"cpu": 1})),
+            ("parent" if viewed else "", create("top", max={"cpu": 1})),
+            ("name", create(records.DEFAULT, **CHILD)),
+            ("name", create("missing", is_parent=True, **CHILD)),
+            ("name", create("holding", is_parent=True, **CHILD)),
+        ],
+    )
+
+
+def test_they_cannot_capture_pods_or_let_their_own_escape(stack, kube, cluster, lead):
+    kube.create(pod("own", requests=1, namespace="ads-prod"))
+    kube.create(pod("stray", requests=1, namespace="spare", quota="unborn"))
+    stack.settle()
+    cluster.update(overrides={"ElasticQuotaEnableUpdateResourceKey": True})
+    assert_forbidden(
+        lead,
+        [
+            ("namespaces", update("search", namespaces=["spare"])),
+            ("namespaces", update("dept", namespaces=["vault-prod"])),
+            ("name", create("vault-prod", namespace="vault-prod", **CHILD)),
+            ("name", create("default", **CHILD)),
+            ("name", create("unborn", **CHILD)),
+            ("namespace", create("lodger", namespace="kube-system", **CHILD)),
+            ("", update("ads", namespaces=[])),
+            ("", delete("ads")),
+            ("max.cpu", update("ads", max=None, min=None)),
+        ],
+    )
+
+
+def test_they_cannot_use_escape_labels(stack, kube, lead):
+    kube.patch("ElasticQuota", "search", {"metadata": {"labels": {records.ALLOW_FORCE_UPDATE: "true"}}}, "default")
+    stack.settle()
+    keys = (records.ALLOW_FORCE_UPDATE, records.IS_ROOT, records.TREE_ID, records.PROFILE, records.IGNORE_DEFAULT_TREE)
+    cases = [(f"labels.{key}", update(name, labels={key: "true"})) for key in keys for name in ("ads", "dept")]
+    cases += [(f"labels.{key}", create("new", labels={key: "true"}, **CHILD)) for key in keys]
+    assert_forbidden(lead, [*cases, ("min", update("search", min={"cpu": 50}))])
+
+
+def test_they_propose_what_they_can_see_and_a_hidden_quota_is_like_none(kube, lead, api):
+    assert lead.patch(f"{QUOTAS}secret/", {}).status_code == lead.delete(f"{QUOTAS}secret/").status_code == 404
+    under = [lead.patch(f"{QUOTAS}ads/?dry_run=true", {"parent": parent}).json() for parent in ("secret", "absent")]
+    assert under[0] == under[1]
+
+    proposed = lead.patch(f"{QUOTAS}dept/?propose=true", {"min": {"cpu": 43}})
+    assert (proposed.status_code, cpu(kube, "dept")) == (202, "40")
+    assert api.post(f"{proposed['Location']}approve/").status_code == 200
+    assert cpu(kube, "dept") == "43"
+
+
+def test_no_answer_has_a_name_or_figure_of_a_hidden_quota(stack, kube, lead, api):
+    kube.create(pod("ours", requests=60, namespace="ads-prod"))
+    kube.create(pod("theirs", requests=47, namespace="vault-prod", node="n1"))
+    stack.settle()
+
+    def dry_run(*operations):
+        answer = change(lead, *operations, query="dry_run=true").json()
+        said = str({key: value for key, value in answer.items() if key != "operations"})
+        assert not [word for word in ("secret", "holding", "theirs", "47", "37", "80") if word in said], said
+        return answer
+
+    assert dry_run(update("dept", min={"cpu": 44}))["errors"][0]["code"] == "min_above_parent"
+    assert dry_run(update("dept", max={"cpu": 101}))["warnings"][0]["code"] == "max_above_parent"
+    assert dry_run(update("ads", namespaces=["vault-prod"]))["errors"][0]["code"] == "namespace_taken"
+    capture = dry_run(create("vault-prod", namespace="vault-prod", **CHILD))
+    assert capture["preview"] == {"quota": None}
+
+    assert change(api, update("ads", max={"cpu": 45})).status_code == 201
+    squeeze = dry_run(update("ads", max={"cpu": 60}), update("dept", shared_weight={"cpu": 9000}))
+    assert [(harm["code"], harm["object"]) for harm in squeeze["harms"]] == [("under_use", "")]
+    assert {moved["name"] for moved in squeeze["preview"]["quota"]["quotas"]} == {"dept", "ads"}
+
+
+def test_export_and_prune_reach_only_their_subtree(kube, lead):
+    exported = lead.get(f"{API}/export/", headers={"Accept": "application/json"}).json()
+    assert [item["metadata"]["name"] for item in exported["items"]] == ["dept", "ads", "search"]
+
+    exported["items"].pop()
+    assert lead.post(f"{API}/import/?prune=true", exported).status_code == 200
+    assert names(kube) == {"holding", "secret", "dept", "ads"}
+    assert Entry.objects.get(actor="dept-lead").scope == "/holding/dept/search/"
