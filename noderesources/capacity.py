@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db.models import Count, OuterRef, Q, QuerySet, Subquery, Sum
+from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from koordui.cluster.models import Cluster
-from noderesources.figures import FIGURES, Totals
+from noderesources.engine.names import GPU_MEMORY
+from noderesources.figures import FIGURES, Figure, Totals
 from noderesources.models import Capacity, Node, NodeLabel
 
 SUMS = {
@@ -39,3 +40,22 @@ def grouped(cluster: Cluster, nodes: QuerySet[Node], key: str) -> QuerySet[Any]:
     """`SUMS` for each ``value`` of a label, the largest groups first."""
     groups: QuerySet[Any] = nodes.values(value=label_value(cluster, key)).annotate(**SUMS)
     return groups.order_by("-nodes", "value")
+
+
+def gpu_models(nodes: QuerySet[Node]) -> QuerySet[Any]:
+    """Each row is for `read_gpu_model`."""
+    kinds: QuerySet[Any] = nodes.filter(gpu_physical__gt=0).values(model=F("gpu_model"), driver=F("gpu_driver"))
+    kinds = kinds.annotate(
+        nodes=Count("*"),
+        cards=Sum("gpu_physical"),
+        healthy=Sum("gpu"),
+        allocated=Sum("gpu_requested"),
+        gibibytes=Sum("gpu_memory"),
+        disagreeing=Count("name", filter=Q(gpu_disagreements__gt=0)),
+    )
+    return kinds.order_by("model", "driver")
+
+
+def read_gpu_model(sums: dict[str, Any]) -> dict[str, Any]:
+    memory = Figure("physical", GPU_MEMORY).amount(sums.pop("gibibytes"))
+    return sums | {"memory": memory, "allocated": round(sums["allocated"], 2)}

@@ -59,6 +59,8 @@ class Node(ClusterRow):
 
     gpu_model = models.TextField()
     gpu_driver = models.TextField()
+    gpu_memory = models.FloatField()
+    """Of all cards, in GiB."""
     gpu_unhealthy = models.IntegerField()
     gpu_disagreements = models.IntegerField()
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, Resources, spell_list
+from koordui.core.units import scaled
 from koordui.db.fields import pack
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
 from noderesources.engine.gpus import Inventory
@@ -16,6 +17,7 @@ from noderesources.engine.names import (
     AMPLIFICATION_RATIO,
     COLOCATED,
     GPU_CORE,
+    GPU_MEMORY,
     GPU_MEMORY_RATIO,
     NORMALIZATION_RATIO,
     PLUGIN_GPU,
@@ -68,6 +70,7 @@ def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str
         **{column: figure.value(amounts) for column, figure in FIGURES.items()},
         "gpu_model": gpus.model,
         "gpu_driver": gpus.driver,
+        "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
         "digest": _digest("".join(texts.values())),

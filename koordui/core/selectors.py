@@ -62,3 +62,26 @@ class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
         """Why Kubernetes would refuse this selector; empty if it is valid."""
         expressions = [Expression(key, "In", [value]) for key, value in self.match_labels.items()]
         return next(filter(None, (e.error() for e in expressions + self.match_expressions)), "")
+
+
+_TERM = re.compile(r"(!?) *([^\s!=(),]+)(?: *(!=|==?) *([^\s!=(),]*)| +(in|notin) *\(([^()]*)\))?")
+_OPERATORS = {"=": "In", "==": "In", "in": "In", "!=": "NotIn", "notin": "NotIn"}
+
+
+def parse_selector(text: str) -> list[Expression]:
+    """A selector as ``kubectl -l`` takes it. Raises ValueError with the reason."""
+    expressions = []
+    for term in filter(None, map(str.strip, re.split(r",(?![^()]*\))", text))):
+        match = _TERM.fullmatch(term)
+        if not match or (match[1] and (match[3] or match[5])):
+            raise ValueError(f"{term!r} is not like pool=gpu, pool!=gpu, zone in (a, b), zone notin (a), gpu or !gpu.")
+        absent, key, sign, value, word, listed = match.groups()
+        if sign or word:
+            values = [value] if sign else [item.strip() for item in listed.split(",")]
+            expression = Expression(key, _OPERATORS[sign or word], values)
+        else:
+            expression = Expression(key, "DoesNotExist" if absent else "Exists")
+        if error := expression.error():
+            raise ValueError(error)
+        expressions.append(expression)
+    return expressions

@@ -110,7 +110,7 @@ def consumers(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterator[Consum
     for pod in active(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            yield Consumer(pod.key, pod, pair(_request(pod)), usage.amounts if usage else None)
+            yield Consumer(pod.key, pod, pair(request_of(pod)), usage.amounts if usage else None)
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
             yield Consumer(key, None, (0, 0), usage.amounts)
@@ -144,12 +144,12 @@ def build_inputs(
         gpu_resources=gpu_resources,
         gpu_labels=device.labels if gpus else {},
         rdma=sum(card.type == "rdma" for card in healthy),
-        requested=mask(total(map(_request, running)), _REQUESTED),
+        requested=mask(total(map(request_of, running)), _REQUESTED),
         pods=len(running),
     )
 
 
-def _request(pod: Pod) -> Resources:
+def request_of(pod: Pod) -> Resources:
     request = pod.request
     return total((request.containers, request.overhead)) if request.overhead else request.containers
 

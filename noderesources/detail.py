@@ -1,0 +1,82 @@
+"""Everything about one node, for its page and its endpoint."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from django.http import Http404
+
+from koordui.cluster.models import Cluster
+from koordui.core.pods import Pod
+from koordui.core.quantity import spell
+from koordui.core.resources import spell_list
+from noderesources import state
+from noderesources.engine.derivation import Derivation, Unmatched, Waterfall, derive
+from noderesources.engine.gpus import Gpu, Inventory
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY
+from noderesources.engine.records import NodeMetric
+from noderesources.engine.sync import Difference, differences
+from noderesources.models import Node, NodeWrite
+from noderesources.sources import METRICS
+
+
+class Detail(NamedTuple):
+    row: Node
+    derivation: Derivation
+    differences: list[Difference]
+    pods: list[Pod]
+    metric: NodeMetric | None
+    failed_writes: list[NodeWrite]
+
+
+def load(cluster: Cluster, name: str) -> Detail:
+    row = None if "\0" in name else Node.objects.filter(cluster=cluster, name=name).first()
+    if row is None:
+        raise Http404("The cluster has no such node.")
+    policies, pods = state.policies(cluster), state.pods_on(cluster, [name])[name]
+    metric = METRICS.records(cluster, [name]).get(name)
+    derivation = derive(row.inputs, policies, cluster.setup, state.clock(cluster), pods, metric)
+    failed = NodeWrite.objects.filter(cluster=cluster, name=name).exclude(error="").order_by("target")
+    return Detail(row, derivation, differences(row.inputs, derivation.result, policies), pods, metric, list(failed))
+
+
+def presented(detail: Detail) -> dict[str, Any]:
+    derivation = detail.derivation
+    listed: dict[str, Any] = msgspec.json.decode(detail.row.rendered)
+    return listed | {
+        "derivation": {
+            "waterfalls": [_waterfall(waterfall) for waterfall in derivation.waterfalls],
+            "settings": derivation.settings,
+            "amplification": [
+                _spelled(entry, raw=entry.resource, allocatable=entry.resource) for entry in derivation.amplification
+            ],
+            "webhook": derivation.webhook,
+            "without_metrics": _unmatched(derivation.without_metrics),
+            "without_pods": _unmatched(derivation.without_pods),
+            "notes": derivation.notes,
+        },
+        "gpus": presented_gpus(detail.row.name, detail.row.gpus),
+        "write_errors": [{"kind": w.get_target_display(), "message": w.error} for w in detail.failed_writes],
+    }
+
+
+def presented_gpus(node: str, inventory: Inventory) -> dict[str, Any]:
+    return {"node": node, **msgspec.structs.asdict(inventory), "cards": [_card(card) for card in inventory.cards]}
+
+
+def _spelled(record: msgspec.Struct, **resources: str) -> dict[str, Any]:
+    """The record, with the named fields as quantities of their resources."""
+    fields = msgspec.structs.asdict(record)
+    return fields | {field: spell(fields[field], resource) for field, resource in resources.items()}
+
+
+def _waterfall(waterfall: Waterfall) -> dict[str, Any]:
+    return _spelled(waterfall) | {"steps": [_spelled(step, amount=waterfall.resource) for step in waterfall.steps]}
+
+
+def _card(card: Gpu) -> dict[str, Any]:
+    amounts = _spelled(card, memory=GPU_MEMORY, allocated_memory=GPU_MEMORY, core=GPU_CORE, allocated_core=GPU_CORE)
+    return amounts | {"pods": {pod: spell_list(resources) for pod, resources in card.pods.items()}}
+
+
+def _unmatched(entries: list[Unmatched]) -> dict[str, dict[str, str]]:
+    return {entry.pod: spell_list({"cpu": entry.amounts[0], "memory": entry.amounts[1]}) for entry in entries}

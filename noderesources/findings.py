@@ -1,0 +1,148 @@
+"""What is wrong with a cluster's nodes, for the overview."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
+from urllib.parse import urlencode
+
+from django.db.models import ExpressionWrapper, Q
+from django.db.models.fields import BooleanField
+from django.urls import reverse
+from msgspec import Struct, structs
+
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
+from koordui.cluster.models import Cluster
+from koordui.web.findings import Finding, Severity
+from noderesources.engine.fields import AMPLIFICATION
+from noderesources.engine.preview import some
+from noderesources.filters import CONDITIONS
+from noderesources.models import Node, NodePolicy
+
+
+class _Trouble(Struct):
+    code: str
+    severity: Severity
+    one: str
+    many: str
+    meaning: str
+    page: str
+    condition: str = ""
+    state: str = ""
+
+    @property
+    def test(self) -> Q:
+        return Q(state=self.state) if self.state else CONDITIONS[self.condition][1]
+
+
+_WEBHOOK_OFF = _Trouble(
+    "webhook_off",
+    Severity.WARN,
+    "has a ratio that amplifies nothing",
+    "have a ratio that amplifies nothing",
+    "Koordinator's Node webhook is off. It needs the feature gate NodeMutatingWebhook.",
+    "nodes",
+    "amplified",
+)
+_TROUBLES = (
+    _Trouble(
+        "node_write_fails",
+        Severity.BAD,
+        "cannot be written",
+        "cannot be written",
+        "koordui keeps trying. Each node's page has the cluster's answer.",
+        "nodes",
+        "write_fails",
+    ),
+    _Trouble(
+        "gpu_unhealthy",
+        Severity.BAD,
+        "has an unhealthy GPU",
+        "have unhealthy GPUs",
+        "An unhealthy card is not offered to pods.",
+        "gpus",
+        "gpu_unhealthy",
+    ),
+    _Trouble(
+        "node_degraded",
+        Severity.WARN,
+        "is degraded",
+        "are degraded",
+        "Without current metrics a node offers no mid or batch. Check its koordlet.",
+        "nodes",
+        state=Node.State.DEGRADED,
+    ),
+    _Trouble(
+        "gpu_disagrees",
+        Severity.WARN,
+        "disagrees with its Device",
+        "disagree with their Devices",
+        "The scheduler may count GPUs that are not there, or miss some that are.",
+        "gpus",
+        "gpu_disagrees",
+    ),
+    _Trouble(
+        "ratio_fails",
+        Severity.WARN,
+        "has a ratio that cannot be calculated",
+        "have a ratio that cannot be calculated",
+        "Each node's page says why normalization or amplification fails.",
+        "nodes",
+        "ratio_fails",
+    ),
+)
+
+
+def findings(access: Access, cluster: Cluster) -> list[Finding]:
+    if not access.has(Role.VIEWER, cluster):
+        return []
+    return [*_of_nodes(access, cluster), *_of_policies(access, cluster)]
+
+
+def _of_nodes(access: Access, cluster: Cluster) -> Iterator[Finding]:
+    troubles = _TROUBLES if cluster.setup.node_mutating_webhook else (*_TROUBLES, _WEBHOOK_OFF)
+    troubled = Node.objects.filter(reduce(or_, (trouble.test for trouble in troubles)), cluster=cluster)
+    flags = (ExpressionWrapper(trouble.test, BooleanField()) for trouble in troubles)
+    rows = sorted(troubled.values_list("name", *flags))
+    for index, trouble in enumerate(troubles, 1):
+        if not (names := [row[0] for row in rows if row[index]]):
+            continue
+        title = f"1 node {trouble.one}" if len(names) == 1 else f"{len(names):,} nodes {trouble.many}"
+        query = urlencode({"state": trouble.state} if trouble.state else {"condition": trouble.condition})
+        url = f"{reverse(trouble.page, args=[cluster.name])}?{query}"
+        if len(names) == 1:
+            url = reverse("node", args=[cluster.name, names[0]])
+        detail = f"On {some(names)}. {trouble.meaning}"
+        finding = Finding(trouble.code, trouble.severity, len(names), title, detail, url)
+        yield _with_editor(finding, access, cluster, AMPLIFICATION) if trouble is _WEBHOOK_OFF else finding
+
+
+def _of_policies(access: Access, cluster: Cluster) -> Iterator[Finding]:
+    for policy in NodePolicy.objects.filter(cluster=cluster).defer("document").order_by("kind"):
+        if policy.error:
+            effect = "Its last good version applies until a restart." if policy.usable else "No version of it applies."
+            title, url = f"The {policy.kind} policy is malformed", reverse("policies", args=[cluster.name])
+            finding = Finding("policy_malformed", Severity.BAD, 1, title, f"{policy.error} {effect}", url)
+            yield _with_editor(finding, access, cluster, policy.kind)
+        elif behind := policy.nodes - policy.agreeing:
+            yield _not_in_effect(access, cluster, policy, behind)
+
+
+def _not_in_effect(access: Access, cluster: Cluster, policy: NodePolicy, behind: int) -> Finding:
+    title = f"The {policy.kind} policy is not in effect on {behind:,} node{'s' if behind > 1 else ''}"
+    detail = f"{policy.agreeing:,} of {policy.nodes:,} nodes agree."
+    url = f"{reverse('nodes', args=[cluster.name])}?disagrees={policy.kind}"
+    finding = Finding("policy_not_in_effect", Severity.WARN, behind, title, detail, url)
+    if cluster.mode == Cluster.Mode.CONTROL or cluster.manager != Cluster.Manager.ABSENT:
+        return finding
+    finding = structs.replace(finding, detail=f"{detail} There is no koord-manager, and koordui only observes.")
+    if not access.has(Role.ADMIN, cluster):
+        return finding
+    settings = reverse("cluster-settings", args=[cluster.name])
+    return structs.replace(finding, remedy="Preview control mode", remedy_url=settings)
+
+
+def _with_editor(finding: Finding, access: Access, cluster: Cluster, kind: str) -> Finding:
+    if not access.has(Role.EDITOR, cluster):
+        return finding
+    return structs.replace(finding, remedy="Edit the policy", remedy_url=reverse("policy", args=[cluster.name, kind]))

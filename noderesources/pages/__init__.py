@@ -1,0 +1,1 @@
+"""The pages of capacity, of one node and of GPUs."""

@@ -1,0 +1,50 @@
+"""The heat map's data. The browser draws the cells."""
+
+from typing import Any, NamedTuple
+
+from django.db.models import QuerySet
+
+from koordui.cluster.models import Cluster
+from noderesources.capacity import label_value
+from noderesources.models import Node
+from noderesources.pages.selection import percent
+
+MAX_BANDS = 12
+
+
+class Measure(NamedTuple):
+    label: str
+    part: str
+    whole: str
+    needs_metrics: bool = False
+
+
+MEASURES = {
+    "cpu_used": Measure("CPU used, of physical", "cpu_used", "cpu_physical", True),
+    "cpu_requested": Measure("CPU requested, of allocatable", "cpu_requested", "cpu"),
+    "memory_used": Measure("Memory used, of physical", "memory_used", "memory_physical", True),
+    "memory_requested": Measure("Memory requested, of allocatable", "memory_requested", "memory"),
+    "mid_cpu": Measure("Mid CPU offered, of physical", "mid_cpu", "cpu_physical"),
+    "mid_memory": Measure("Mid memory offered, of physical", "mid_memory", "memory_physical"),
+    "batch_cpu": Measure("Batch CPU offered, of physical", "batch_cpu", "cpu_physical"),
+    "batch_memory": Measure("Batch memory offered, of physical", "batch_memory", "memory_physical"),
+    "batch_cpu_requested": Measure("Batch CPU requested, of offered", "batch_cpu_requested", "batch_cpu"),
+    "gpu_requested": Measure("GPUs requested, of healthy", "gpu_requested", "gpu"),
+}
+
+
+def bands(cluster: Cluster, nodes: QuerySet[Node], measure: Measure, key: str) -> list[dict[str, Any]]:
+    """A band for each of the label's commonest values. Cells go by name, so they keep their places."""
+    groups: dict[str | None, dict[str, int | None]] = {}
+    rows = nodes.values_list("name", measure.part, measure.whole, label_value(cluster, key))
+    for name, part, whole, value in sorted(rows):
+        groups.setdefault(value, {})[name] = percent(part, whole) if part or not measure.needs_metrics else None
+    ranked = sorted(groups.items(), key=lambda group: -len(group[1]))
+    titled = [(group_title(value) if key else "", cells) for value, cells in ranked[:MAX_BANDS]]
+    if rest := ranked[MAX_BANDS:]:
+        titled.append((f"{len(rest):,} other values", {n: v for _, cells in rest for n, v in cells.items()}))
+    return [{"title": title, "names": list(cells), "values": list(cells.values())} for title, cells in titled]
+
+
+def group_title(value: str | None) -> str:
+    return "(no such label)" if value is None else value or "(empty)"

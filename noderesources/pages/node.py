@@ -1,0 +1,111 @@
+"""The page of one node."""
+
+import json
+from typing import Any
+
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from koordui.accounts.models import Role
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.core.pods import Pod
+from koordui.core.quantity import parse
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
+from noderesources import detail
+from noderesources.engine.derivation import Setting, Waterfall
+from noderesources.engine.fields import COLOCATION
+from noderesources.engine.inputs import active, priority_class, qos, request_of
+from noderesources.engine.names import MANAGED
+from noderesources.engine.sync import Difference
+from noderesources.figures import FIGURES, RESOURCES
+from noderesources.pages.capacity import TITLES
+from noderesources.rows import gpu_request
+
+_TITLE_OF = {resource: TITLES[column] for column, resource in RESOURCES.items()}
+
+
+@cluster_page(Role.VIEWER)
+def node(request: ClusterRequest, name: str) -> HttpResponse:
+    found = detail.load(request.cluster, name)
+    derivation, inputs = found.derivation, found.row.inputs
+    layers = {setting.name: setting.layer for setting in derivation.settings if setting.kind == COLOCATION}
+    by_request = {entry.pod for entry in derivation.without_metrics}
+    context = {
+        "node": inputs.node,
+        "inputs": inputs,
+        "row": found.row,
+        "result": derivation.result,
+        "derivation": derivation,
+        "failed_writes": found.failed_writes,
+        "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in FIGURES.items()},
+        "differences": [_difference(difference) for difference in found.differences],
+        "waterfalls": [_bars(waterfall, layers, inputs.requested) for waterfall in derivation.waterfalls],
+        "settings": [_setting(setting) for setting in derivation.settings if setting.layer != "default"],
+        "defaults": [_setting(setting) for setting in derivation.settings if setting.layer == "default"],
+        "labels": sorted(inputs.node.labels.items()),
+        "pods": [_pod(pod, found, by_request) for pod in sorted(active(found.pods), key=lambda pod: pod.key)],
+    }
+    return render(request, "noderesources/node.html", context)
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    texts = difference.stored, difference.expected
+    if difference.name in (*MANAGED, "cpu", "memory"):
+        return {"name": difference.name, "amounts": [None if text is None else parse(text) for text in texts]}
+    return {"name": difference.name, "texts": texts}
+
+
+def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int]) -> dict[str, Any]:
+    spans, level = [], 0
+    for step in waterfall.steps:
+        start = level if step.kind == "change" else 0
+        level = start + step.amount
+        spans.append(sorted((start, level)))
+    low = min(start for start, _ in spans)
+    extent = max(end for _, end in spans) - low or 1
+    bars = [
+        {
+            "step": step,
+            "layer": layers.get(step.setting),
+            "left": f"{100 * (start - low) / extent:.2f}",
+            "width": f"{100 * (end - start) / extent:.2f}",
+        }
+        for step, (start, end) in zip(waterfall.steps, spans, strict=True)
+    ]
+    resource = waterfall.resource
+    return {
+        "title": _TITLE_OF[resource],
+        "resource": resource,
+        "binding": waterfall.binding,
+        "bars": bars,
+        "value": level,
+        "requested": requested.get(resource, 0),
+    }
+
+
+def _setting(setting: Setting) -> dict[str, str]:
+    value = setting.value if isinstance(setting.value, str) else json.dumps(setting.value, ensure_ascii=False)
+    shown = "not set" if setting.value is None else value
+    return {"kind": setting.kind, "name": setting.name, "value": shown, "layer": setting.layer}
+
+
+def _pod(pod: Pod, found: detail.Detail, by_request: set[str]) -> dict[str, Any]:
+    asked = request_of(pod)
+    usage = found.metric.pods.get(pod.key) if found.metric and found.row.state != "degraded" else None
+    cpu = next(filter(asked.get, (MID_CPU, BATCH_CPU)), "cpu")
+    memory = next(filter(asked.get, (MID_MEMORY, BATCH_MEMORY)), "memory")
+    used = usage.amounts if usage else (None, None)
+    return {
+        "key": pod.key,
+        "phase": pod.phase,
+        "priority": priority_class(pod).removeprefix("koord-"),
+        "qos": qos(pod),
+        "by_request": pod.key in by_request,
+        "amounts": [
+            (asked.get(cpu), cpu),
+            (used[0], "cpu"),
+            (asked.get(memory), memory),
+            (used[1], "memory"),
+            (gpu_request(asked) or None, GPU),
+        ],
+    }
