@@ -13,7 +13,10 @@ class Difference(NamedTuple):
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict):
+    if value == {} and "[" in path:
+        # A rule's empty selector matches every node, and a missing one none.
+        yield path, "{}"
+    elif isinstance(value, dict):
         for key, inner in value.items():
             yield from _leaves(inner, f"{path}.{key}" if path else key)
     elif isinstance(value, list) and any(isinstance(inner, dict) for inner in value):

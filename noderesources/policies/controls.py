@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from koordui.core.gojson import parse_float
 from noderesources.engine.fields import FIELDS, AggregatePolicy, Field, ModelRatios
 
@@ -81,13 +83,6 @@ def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _read_choice(rows: list[Row], written: Any) -> Any:
-    value = json.loads(rows[0][0]) if rows[0][0][0] in '"tf' else None
-    if not isinstance(value, bool | str):
-        raise ValueError("Pick one of the choices.")
-    return value
-
-
 def _keyed(entries: list[tuple[str, Any]], noun: str) -> Json:
     result = {}
     for key, value in entries:
@@ -139,8 +134,9 @@ def _read_selector(rows: list[Row], written: Json | None) -> Json:
     return updated(written, {"matchLabels": labels or None, "matchExpressions": expressions or None})
 
 
+_chosen: msgspec.json.Decoder[bool | str] = msgspec.json.Decoder(bool | str)
 _NUMBER = Control("text", ("",), lambda value: [(_text(value),)], lambda rows, _: _number(rows[0][0]))
-_CHOICE = Control("choice", ("",), lambda value: [(json.dumps(value),)], _read_choice)
+_CHOICE = Control("choice", ("",), lambda value: [(json.dumps(value),)], lambda rows, _: _chosen.decode(rows[0][0]))
 _BY_TYPE: dict[Any, Control] = {
     bool: _CHOICE,
     str: _CHOICE,

@@ -6,7 +6,6 @@ cluster also has ``stored``. A policy goes by its kind, and a key that looks mea
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -52,7 +51,6 @@ def pretty(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
 
 
-@lru_cache(maxsize=32)
 def meaning(kind: str, text: str) -> object:
     """Equal for two texts that say the same. ``2.0`` is ``2`` in a ratio, but ``60.0`` spoils a whole number."""
     if (value := plain(text)) is None or (reading := read_document(kind, text)).errors:

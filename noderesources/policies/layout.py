@@ -89,6 +89,10 @@ class Part:
             groups[slot.field.group].append(slot)
         return [(title, slots, title not in _USUAL_GROUPS) for title, slots in groups.items()]
 
+    @property
+    def used_groups(self) -> set[str]:
+        return {slot.field.group for slot in self.settings if slot.value}
+
 
 def parts_of(draft: Draft, nodes: Sequence[Node]) -> list[Part]:
     parts = [_part(draft, place) for place in range(len(draft.sections))]

@@ -10,6 +10,7 @@ from django.template.loader import render_to_string
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from koordui.changes.differences import differences
 from koordui.core.problems import Invalid
 from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios
 from noderesources.policies.controls import MODEL_RATIOS
@@ -152,6 +153,12 @@ def test_what_the_form_cannot_hold_stays_text(text):
     draft = Draft.of("colocation", text)
     assert (draft.sections, draft.text()) == ([], text)
     assert draft.obstacle
+
+
+def test_an_empty_selector_differs_from_none():
+    assert differences({"nodeConfigs": [{"name": "a"}]}, {"nodeConfigs": [{"name": "a", "nodeSelector": {}}]}) == [
+        ("nodeConfigs[0].nodeSelector", None, "{}")
+    ]
 
 
 def merged(base, mine, theirs):
