@@ -1,9 +1,20 @@
-from django.urls import URLPattern, path
+from django.urls import path
 
 from quotas.api import pods, reads, transfer, writes
 from quotas.editor import urls as editor
+from quotas.pages import detail, pending, tree
 
-cluster_pages: list[URLPattern] = [*editor.pages]
+cluster_pages = [
+    path("quotas/", tree.tree, name="quota-tree"),
+    path("quotas/<str:name>/", detail.figures, name="quota"),
+    path("quotas/<str:name>/runtime/", detail.runtime, name="quota-runtime"),
+    path("quotas/<str:name>/pods/", detail.pods, name="quota-pods"),
+    path("quotas/<str:name>/history/", detail.history, name="quota-history"),
+    path("pending/", pending.pending, name="pending"),
+    path("pending/check/", pending.check, name="pending-check"),
+    path("pending/<int:id>/", pending.group, name="pending-group"),
+    *editor.pages,
+]
 cluster_api = [
     path("quotas/", writes.QuotaList.as_view(), name="api-quotas"),
     path("quotas/<str:name>/", writes.QuotaDetail.as_view(), name="api-quota"),

@@ -5,7 +5,6 @@ from typing import Any
 
 from django.db.models import Value
 from django.db.models.functions import StrIndex, Substr
-from django.http import Http404
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -85,9 +84,7 @@ class PendingDetail(ReadView):
     @extend_schema(responses=shapes.PendingExplanationSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
-        if (row := self.viewer.waiting().filter(pk=id).first()) is None:
-            raise Http404("No such group of pods waits.")
-        answer = reasons.for_waiting(self.viewer, row)
+        row, answer = reasons.for_waiting(self.viewer, id)
         pods = sorted(name for verdict in row.verdicts for name in verdict.pods)
         return Response(
             _group(self.viewer, row) | answers.explained(answer.explanation, answer.budget) | {"pods": pods}

@@ -20,7 +20,7 @@ STATES = {
     "lending": "Lending",
 }
 VERDICTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Not blocked by quota"}
-_VERDICTS = {"quota": Q(admitted=False), "budget": Q(admitted=True, within_budget=False), "other": Q(admitted=True)}
+BY_VERDICT = {"quota": Q(admitted=False), "budget": Q(admitted=True, within_budget=False), "other": Q(admitted=True)}
 
 
 def in_state(cluster: Cluster, state: str) -> Q:
@@ -65,4 +65,4 @@ class WaitingFilter(django_filters.FilterSet):
     verdict = django_filters.ChoiceFilter(choices=list(VERDICTS.items()), method="by_verdict")
 
     def by_verdict(self, rows: QuerySet[Any], _: str, verdict: str) -> QuerySet[Any]:
-        return rows.filter(_VERDICTS[verdict])
+        return rows.filter(BY_VERDICT[verdict])

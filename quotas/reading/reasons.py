@@ -5,6 +5,7 @@ from django.http import Http404
 from msgspec import Struct
 
 from koordui.core.pods import Pod
+from koordui.core.problems import Invalid, Problem
 from quotas.engine.admission import Admission, admit_new
 from quotas.engine.derivation import Step, derive
 from quotas.engine.explanations import Explanation, explain, explain_new
@@ -24,6 +25,8 @@ class Answer(Struct, frozen=True):
 
 
 def for_new(viewer: Viewer, pod: Pod, replicas: int) -> Answer:
+    if replicas > MAX_REPLICAS:
+        raise Invalid([Problem("invalid_workload", "", "replicas", f"At most {MAX_REPLICAS:,} pods can be judged.")])
     snapshot = Snapshot(viewer.cluster)
     if not viewer.sees(snapshot.state.tree.place((pod.namespace, pod.quota_label)).quota):
         raise PermissionDenied("It would land in no quota that you have a role on. Check its namespace and label.")
@@ -31,13 +34,14 @@ def for_new(viewer: Viewer, pod: Pod, replicas: int) -> Answer:
     return Answer(screen.explanation(viewer, explain_new(snapshot.state, pod, replicas)), screen.budget(viewer, budget))
 
 
-def for_waiting(viewer: Viewer, row: Waiting) -> Answer:
-    pending = pods_of(viewer.cluster, [(row.namespace, row.label)], "pending")
-    pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
-    # The row may be a moment behind the mirror.
-    if pods and viewer.sees((full := explain(load(viewer.cluster), pods)).admission.quota):
-        return Answer(screen.explanation(viewer, full), screen.budget(viewer, row.budget))
-    raise Http404("These pods no longer wait.")
+def for_waiting(viewer: Viewer, group_id: int) -> tuple[Waiting, Answer]:
+    if row := viewer.waiting().filter(pk=group_id).first():
+        pending = pods_of(viewer.cluster, [(row.namespace, row.label)], "pending")
+        pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
+        # The row may be a moment behind the mirror.
+        if pods and viewer.sees((full := explain(load(viewer.cluster), pods)).admission.quota):
+            return row, Answer(screen.explanation(viewer, full), screen.budget(viewer, row.budget))
+    raise Http404("No such group of pods waits.")
 
 
 def derivation(viewer: Viewer, name: str) -> dict[str, list[Step]]:

@@ -1,0 +1,1 @@
+"""The pages that read quotas and pods."""

@@ -1,0 +1,102 @@
+"""One quota, in tabs."""
+
+import time
+from typing import Any
+
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.changes.history import object_history
+from koordui.core.pods import Pod
+from koordui.web.tables import ordered, paged
+from quotas.engine import standing
+from quotas.engine.derivation import Step
+from quotas.engine.revoking import is_revoking, victims
+from quotas.models import PodGroup, Quota
+from quotas.pages.outline import by_importance
+from quotas.pages.tree import chosen, table_rows
+from quotas.reading import reasons, screen
+from quotas.reading.pods import placed
+from quotas.reading.viewer import Viewer, in_quotas
+from quotas.state import load, pods_of
+
+_CHILDREN_A_PAGE = 25
+
+
+def _open(request: ClusterRequest, name: str) -> tuple[Viewer, Quota]:
+    viewer = Viewer(request.access, request.cluster)
+    return viewer, viewer.quota(name)
+
+
+def _resources(request: ClusterRequest, row: Quota) -> dict[str, Any]:
+    resources = by_importance(row.figures.quota.max or row.figures.used)
+    return {"resources": resources, "resource": chosen(request, "resource", resources, next(iter(resources), "cpu"))}
+
+
+@cluster_page()
+def figures(request: ClusterRequest, name: str) -> HttpResponse:
+    viewer, row = _open(request, name)
+    own, setup = row.figures, request.cluster.setup
+    page = paged(
+        request, viewer.quotas().filter(parent=name).order_by("name").values_list("name", flat=True), _CHILDREN_A_PAGE
+    )
+    children = table_rows(viewer, list(page))
+    context = {
+        "quota": row,
+        "figures": own,
+        **_resources(request, row),
+        "has_page": viewer.linked([row.parent]),
+        "defects": screen.defects(viewer, row),
+        "disputed": standing.disputed(own),
+        "non_preemptible": [
+            (resource, asked, max(asked - own.quota.min.get(resource, asked), 0))
+            for resource in by_importance(own.non_preemptible_request)
+            if (asked := own.non_preemptible_request[resource])
+        ],
+        "blocked": viewer.waiting().filter(viewer.below(row), admitted=False).count(),
+        "page": page,
+        "children": [children[child] for child in sorted(children)],
+        "revoking": is_revoking(setup),
+        "victims": _victims(request, name) if row.over else [],
+    }
+    return render(request, "quotas/figures.html", context)
+
+
+def _victims(request: ClusterRequest, name: str) -> list[Pod]:
+    cluster = request.cluster
+    groups = list(PodGroup.objects.filter(cluster=cluster, quota=name).values_list("namespace", "label"))
+    return victims(load(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, []) if groups else []
+
+
+@cluster_page()
+def runtime(request: ClusterRequest, name: str) -> HttpResponse:
+    viewer, row = _open(request, name)
+    context = _resources(request, row)
+    steps: list[Step] = reasons.derivation(viewer, name).get(context["resource"], [])
+    return render(request, "quotas/runtime.html", context | {"quota": row, "steps": steps})
+
+
+@cluster_page()
+def pods(request: ClusterRequest, name: str) -> HttpResponse:
+    viewer, row = _open(request, name)
+    rows = in_quotas(viewer.pods(), request.cluster, viewer.below(row))
+    if search := request.GET.get("search", "").strip():
+        rows = rows.filter(key__icontains=search)
+    if request.GET.get("pending"):
+        rows = rows.filter(node="", finished=False)
+    page = paged(request, ordered(request, rows, ("key", "node"), "key").values_list("pk", flat=True))
+    shown = placed(viewer, list(page))
+    context = {
+        "quota": row,
+        "page": page,
+        "pods": shown,
+        "resources": by_importance({resource for each in shown for resource in each.request}),
+    }
+    return render(request, "quotas/pods.html", context)
+
+
+@cluster_page()
+def history(request: ClusterRequest, name: str) -> HttpResponse:
+    _, row = _open(request, name)
+    return render(request, "quotas/history.html", {"quota": row, **object_history(request, "quota", name)})

@@ -1,0 +1,135 @@
+"""Why pods wait, and whether new ones would."""
+
+from typing import Any
+
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q, Sum
+from django.http import Http404, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_POST
+
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.core.manifests import Manifest, read_manifests
+from koordui.core.problems import Invalid, Problem
+from koordui.web.tables import ordered, paged
+from quotas.editor.links import change_url
+from quotas.engine.workloads import KINDS, pod_of
+from quotas.models import Summary, Waiting
+from quotas.pages.tree import chosen
+from quotas.reading import reasons, screen
+from quotas.reading.filters import BY_VERDICT, VERDICTS
+from quotas.reading.viewer import Viewer
+
+MAX_PASTED_BYTES = 2**20
+MAX_PASTED_WORKLOADS = 10
+_GROUPS_A_PAGE = 25
+_BINDINGS = {
+    "own_max": "Its own max",
+    "ancestor": "An ancestor",
+    "sibling": "Others' claims",
+    "weight": "No weight",
+    "min": "Min, for non-preemptible pods",
+    "cluster": "The cluster",
+    "budget": "A budget",
+}
+
+
+def _shown(viewer: Viewer, row: Waiting) -> dict[str, Any]:
+    return {
+        "row": row,
+        "admission": screen.admission(viewer, row.admission),
+        "budget": screen.budget(viewer, row.budget),
+        "message": screen.scheduler_message(viewer, row.scheduler_message),
+    }
+
+
+@cluster_page()
+def pending(request: ClusterRequest) -> HttpResponse:
+    viewer = Viewer(request.access, request.cluster)
+    rows = viewer.waiting()
+    if quota := request.GET.get("quota"):
+        rows = rows.filter(Q(quota=quota) | Q(quota__in=viewer.subtree(quota).values("name")))
+    for word in request.GET.get("search", "").split()[:5]:
+        rows = rows.filter(Q(namespace__icontains=word) | Q(name__icontains=word) | Q(quota__icontains=word))
+    counts = rows.aggregate(
+        all_pods=Sum("pods"), **{f"{key}_pods": Sum("pods", filter=where) for key, where in BY_VERDICT.items()}
+    )
+    if verdict := chosen(request, "verdict", VERDICTS):
+        rows = rows.filter(BY_VERDICT[verdict])
+    rows = ordered(request, rows.defer("verdicts"), ("name", "quota", "since"), "admitted", "since", "pk")
+    page = paged(request, rows, _GROUPS_A_PAGE)
+    summary = Summary.objects.filter(cluster=request.cluster).first() if viewer.whole else None
+    context = {
+        "page": page,
+        "groups": [_shown(viewer, row) for row in page],
+        "has_page": viewer.linked(row.quota for row in page),
+        "verdict": verdict,
+        "total": counts["all_pods"] or 0,
+        "verdicts": [(key, words, counts[f"{key}_pods"] or 0) for key, words in VERDICTS.items()],
+        "decorator_problems": summary.decorator_problems if summary else [],
+    }
+    return render(request, "quotas/pending.html", context)
+
+
+def _explained(viewer: Viewer, answer: reasons.Answer) -> dict[str, Any]:
+    """For ``quotas/explanation.html``."""
+    explanation, cluster = answer.explanation, viewer.cluster.name
+    specs = explanation.suggestion.specs if explanation.suggestion else {}
+    return {
+        "explanation": explanation,
+        "admission": explanation.admission,
+        "budget": answer.budget,
+        "causes": [(_BINDINGS[cause.binding], cause) for cause in explanation.causes],
+        "has_page": viewer.linked([explanation.admission.quota]),
+        "editor": change_url(cluster, specs) if specs else "",
+        "may_edit": all(map(viewer.may_edit, viewer.quotas().filter(name__in=specs).only("path"))),
+    }
+
+
+@cluster_page()
+def group(request: ClusterRequest, id: int) -> HttpResponse:
+    viewer = Viewer(request.access, request.cluster)
+    try:
+        row, answer = reasons.for_waiting(viewer, id)
+    except Http404:
+        # This is what the reader hopes for, and a page that is kept open comes to it by itself.
+        return render(request, "quotas/group.html", status=404)
+    context = {
+        "row": row,
+        "message": screen.scheduler_message(viewer, row.scheduler_message),
+        "alike": [(each.pods, screen.admission(viewer, each.admission)) for each in row.verdicts],
+        "answer": _explained(viewer, answer),
+    }
+    return render(request, "quotas/group.html", context)
+
+
+@require_POST
+@cluster_page()
+def check(request: ClusterRequest) -> HttpResponse:
+    """Judge pasted manifests. It writes nothing."""
+    viewer, namespace = Viewer(request.access, request.cluster), request.POST.get("namespace", "").strip()
+    context: dict[str, Any] = {}
+    try:
+        context["answers"] = [_judged(viewer, each, namespace) for each in _workloads(request.POST.get("manifest", ""))]
+    except Invalid as error:
+        context["problems"] = error.problems
+    except PermissionDenied as error:
+        context["problems"] = [Problem("forbidden", "", "", str(error))]
+    return render(request, "quotas/checked.html", context)
+
+
+def _workloads(text: str) -> list[Manifest]:
+    found = [each for each in read_manifests(text.encode(), "The manifest", MAX_PASTED_BYTES) if each.kind in KINDS]
+    if not 0 < len(found) <= MAX_PASTED_WORKLOADS:
+        message = f"Paste from 1 to {MAX_PASTED_WORKLOADS} of these: {', '.join(KINDS)}. There are {len(found)}."
+        raise Invalid([Problem("invalid_workload", "", "", message)])
+    return found
+
+
+def _judged(viewer: Viewer, manifest: Manifest, namespace: str) -> dict[str, Any]:
+    content = manifest.content()
+    if namespace:
+        content["metadata"] = {"namespace": namespace, **content.get("metadata", {})}
+    pod, replicas = pod_of(content)
+    title = f"{manifest.kind} {pod.namespace}/{manifest.name}"
+    return {"title": title} | _explained(viewer, reasons.for_new(viewer, pod, replicas))

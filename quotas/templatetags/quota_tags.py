@@ -1,0 +1,110 @@
+"""Tags for quota pages: ``{% load quota_tags %}``."""
+
+from typing import Any
+
+from django import template
+from django.template import RequestContext
+from django.utils.html import format_html, format_html_join
+
+from koordui.accounts.access import quota_path
+from koordui.accounts.models import Role
+from koordui.accounts.scope import ClusterRequest
+from koordui.web.tags import amount
+from quotas.engine.figures import Figures
+from quotas.engine.records import BUILT_IN, ROOT, SYSTEM
+from quotas.engine.tree import RULES, Rule
+from quotas.models import Quota
+from quotas.pages import bars
+from quotas.reading.viewer import Viewer
+
+register = template.Library()
+
+TERMS = {
+    "min": "What the quota is guaranteed when it asks for it. Min that it leaves idle is lent to others.",
+    "max": "The most that the quota can get, however much is idle elsewhere.",
+    "request": "What its running and pending pods ask for. A parent counts each child up to that child's max.",
+    "runtime": "What it may use now: its request up to min, plus a share of what is idle, up to max.",
+    "used": "What its pods on nodes have requested. This is not measured load.",
+}
+_ROUTINE = ("borrowing", "lending")
+
+
+@register.simple_tag
+def term(name: str) -> str:
+    return format_html('<abbr title="{}">{}</abbr>', TERMS[name], name.capitalize())
+
+
+@register.simple_tag
+def terms() -> str:
+    return format_html_join("", "<dt>{}</dt><dd>{}</dd>", ((name.capitalize(), text) for name, text in TERMS.items()))
+
+
+@register.filter
+def short(resource: str) -> str:
+    """A resource's name without Kubernetes' or Koordinator's own prefix."""
+    return resource.removeprefix("kubernetes.io/").removeprefix("koordinator.sh/")
+
+
+@register.filter
+def rule(name: Rule) -> str:
+    return RULES[name]
+
+
+@register.simple_tag
+def figure_cells(figures: Figures, resource: str) -> str:
+    """The cells under ``quotas/figure_headings.html``."""
+    quota = figures.quota
+    unasked = 0 if resource in quota.max else None
+    used, request = figures.used.get(resource, unasked), figures.request.get(resource, unasked)
+    runtime = figures.runtime.get(resource) if resource in quota.max else None
+    values = used, runtime, request, quota.min.get(resource), quota.max.get(resource)
+    cells = format_html_join("", '<td class="num">{}</td>', ((amount(value, resource),) for value in values))
+    return format_html("<td>{}</td>{}", _bar(figures, resource), cells)
+
+
+@register.simple_tag
+def meter(used: int, limit: int) -> str:
+    """For a row that also gives both numbers."""
+    percent = 100 if used > limit else 100 * used // max(limit, 1)
+    tone = " bad" if used > limit else ""
+    return format_html('<div class="meter{}" aria-hidden="true"><i style="width:{}%"></i></div>', tone, percent)
+
+
+def _bar(figures: Figures, resource: str) -> str:
+    if resource not in figures.quota.max:
+        return format_html('<span class="muted small">Does not limit {}</span>', short(resource))
+    shape = bars.bar(figures, resource)
+    return format_html(
+        '<div class="qbar{0}" role="img" aria-label="{1}" title="{1}">{2}{3}</div>',
+        " far" if shape.far else "",
+        shape.description,
+        format_html_join("", '<i class="{}" style="width:{}%"></i>', ((k, f"{w:.2f}") for k, w in shape.segments)),
+        format_html_join("", '<b class="{}" style="--at:{}%"></b>', ((k, f"{at:.2f}") for k, at in shape.marks)),
+    )
+
+
+@register.simple_tag
+def badges(row: Quota, resource: str = "", wanted: str = "") -> str:
+    """Beside the figures of one `resource`, trouble with another is named, and its loans only if they are `wanted`."""
+    shown = []
+    for state, badge in bars.badges(row).items():
+        names = ", ".join(map(short, badge.resources))
+        if not resource or not names or resource in badge.resources:
+            shown.append((badge.tone, names, badge.words))
+        elif state == wanted or state not in _ROUTINE:
+            shown.append((badge.tone, names, f"{badge.words}: {short(badge.resources[0])}"))
+    return format_html_join(" ", '<span class="badge {}" title="{}">{}</span>', shown)
+
+
+@register.simple_tag(takes_context=True)
+def standpoint(context: RequestContext, row: Quota) -> dict[str, Any]:
+    """The ``ancestors`` of a quota that the reader sees, and what they may do to it."""
+    request: ClusterRequest = context["request"]
+    viewer = Viewer(request.access, request.cluster)
+    above = quota_path(row.ancestors)
+    return {
+        "ancestors": list(filter(viewer.sees, row.ancestors)),
+        "fixed": row.name in (ROOT, SYSTEM),
+        "may_edit": viewer.may_edit(row),
+        "may_delete": row.name not in BUILT_IN and request.access.has(Role.EDITOR, request.cluster, above),
+    }
