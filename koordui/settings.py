@@ -63,6 +63,7 @@ CONTENT_SECURITY_POLICY = {
 
 INSTALLED_APPS = [
     "koordui.overview",
+    "koordui.usage",
     "noderesources",
     "quotas",
     "koordui.changes",
@@ -168,6 +169,7 @@ CELERY_BEAT_SCHEDULE = {
     task: {"task": task, "schedule": seconds, "options": {"queue": queue, "expires": seconds}}
     for task, queue, seconds in [
         ("koordui.changes.tasks.sweep", "apply", 5),
+        ("koordui.usage.tasks.sample", "control", 20),
         ("noderesources.tasks.expire_metrics", "compute", 5),
         ("noderesources.control.tasks.sweep", "control", 2),
     ]

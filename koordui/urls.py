@@ -4,11 +4,12 @@ from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitVie
 from koordui.accounts import urls as accounts
 from koordui.changes import urls as changes
 from koordui.overview import urls as overview
+from koordui.usage import urls as usage
 from koordui.web.health import healthz
 from noderesources import urls as noderesources
 from quotas import urls as quotas
 
-_APPS = (overview, quotas, noderesources, changes)
+_APPS = (overview, usage, quotas, noderesources, changes)
 
 urlpatterns = [
     path("api/v1/clusters/<str:cluster>/", include([url for app in _APPS for url in app.cluster_api])),

@@ -3,13 +3,15 @@ from django.urls import path
 from quotas.api import pods, reads, transfer, writes
 from quotas.editor import urls as editor
 from quotas.pages import detail, pending, tree
+from quotas.pages import pods as pod_pages
 
 cluster_pages = [
     path("quotas/", tree.tree, name="quota-tree"),
     path("quotas/<str:name>/", detail.figures, name="quota"),
     path("quotas/<str:name>/runtime/", detail.runtime, name="quota-runtime"),
-    path("quotas/<str:name>/pods/", detail.pods, name="quota-pods"),
+    path("quotas/<str:name>/pods/", pod_pages.of_quota, name="quota-pods"),
     path("quotas/<str:name>/history/", detail.history, name="quota-history"),
+    path("pods/", pod_pages.everywhere, name="pods"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
     path("pending/<int:id>/", pending.group, name="pending-group"),

@@ -79,5 +79,5 @@ def catch_up(cluster: Cluster, topic: str, wait: float) -> bool:
     return all(
         compute(cluster.pk, name, wait)
         for name, computation in COMPUTATIONS.items()
-        if topic in computation.topics and behind.filter(computation=name).exists()
+        if topic in (EVERYTHING, *computation.topics) and behind.filter(computation=name).exists()
     )

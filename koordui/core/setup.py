@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Struct, field
@@ -65,6 +66,10 @@ class Setup(Struct, frozen=True, rename="camel"):
         """Major and minor version. ``main`` counts as the release after v1.8."""
         return (1, 9) if self.version == "main" else tuple(map(int, self.version[1:].split(".")[:2]))
 
+    def options(self) -> dict[str, Any]:
+        """Every option, by its Koordinator name."""
+        return dict(msgspec.to_builtins(self))
+
     def with_options(self, options: Mapping[str, object]) -> "Setup":
         """A copy with these options set. A boolean may be given as text."""
         setup, problems = self, []
@@ -72,7 +77,7 @@ class Setup(Struct, frozen=True, rename="camel"):
             try:
                 if name not in OPTIONS:
                     raise ValueError(f"No such option. The options are {', '.join(OPTIONS)}")
-                setup = msgspec.convert(msgspec.to_builtins(setup) | {name: value}, Setup, strict=False)
+                setup = msgspec.convert(setup.options() | {name: value}, Setup, strict=False)
             except ValueError as error:
                 problems.append(Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0]}."))
         if problems:

@@ -1,7 +1,7 @@
 """Amounts as people read them: cores, cards and binary sizes, rounded. Never feed these back into an object."""
 
 from koordui.core.quantity import UNIT, is_bytes
-from koordui.core.resources import BATCH_CPU, GPU, GPU_MODEL_PREFIX, MID_CPU
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, GPU_MODEL_PREFIX, MID_CPU, MID_MEMORY
 
 UNLIMITED = 4611686018427387 * UNIT
 """The max that the profile controller gives a tree. The built-in quotas have a larger one."""
@@ -18,6 +18,20 @@ _COUNTED = {
     "nvidia.com/gpu": (1, "card"),
 }
 _SIZES = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_TITLES = {
+    "cpu": "CPU",
+    "memory": "Memory",
+    MID_CPU: "Mid CPU",
+    MID_MEMORY: "Mid memory",
+    BATCH_CPU: "Batch CPU",
+    BATCH_MEMORY: "Batch memory",
+    GPU: "GPUs",
+}
+
+
+def title_of(resource: str) -> str:
+    """For a heading. A resource without a familiar name goes by its own."""
+    return _TITLES.get(resource, resource)
 
 
 def _counted(resource: str) -> tuple[int, str]:

@@ -1,7 +1,25 @@
+from typing import Any, NamedTuple
+
+from django.db.models import Count, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
+from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page, console
+from koordui.changes.visibility import visible
+from koordui.overview.findings import ranked
+from koordui.overview.search import search
+from koordui.usage.pages import capacity_history
+from noderesources import capacity
+from noderesources.figures import RESOURCES, Totals
+from quotas.reading.viewer import Viewer
+
+
+class Gauge(NamedTuple):
+    resource: str
+    whole: int
+    requested: int
+    used: int | None = None
 
 
 def home(request: HttpRequest) -> HttpResponse:
@@ -12,10 +30,42 @@ def home(request: HttpRequest) -> HttpResponse:
 
 @cluster_page()
 def overview(request: ClusterRequest) -> HttpResponse:
-    return render(request, "overview/overview.html")
+    access, cluster = request.access, request.cluster
+    viewer = Viewer(access, cluster)
+    quotas, waiting = viewer.quotas(), viewer.waiting()
+    context: dict[str, Any] = {}
+    if viewer.whole:
+        totals = capacity.totals(cluster)
+        context = {"totals": totals, "gauges": _gauges(totals), **capacity_history(request)}
+    else:
+        context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
+    context |= {
+        "findings": ranked(access, cluster),
+        "quotas": quotas.aggregate(count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))),
+        "pending": waiting.aggregate(
+            count=Sum("pods", default=0), refused=Sum("pods", filter=Q(admitted=False), default=0)
+        ),
+        "changes": visible(access, cluster).order_by("-pk")[:6],
+    }
+    return render(request, "overview/overview.html", context)
+
+
+def _gauges(totals: Totals) -> list[Gauge]:
+    gauges = (
+        Gauge(name, totals.allocatable.get(name, 0), totals.requested.get(name, 0), totals.used.get(name))
+        for name in RESOURCES.values()
+    )
+    return [gauge for gauge in gauges if gauge.whole or gauge.requested]
 
 
 @cluster_page()
 def pulse(request: ClusterRequest) -> HttpResponse:
     """What an open page polls: how the cluster stands, and whether its figures have moved."""
     return render(request, "overview/pulse.html")
+
+
+@cluster_page()
+def find(request: ClusterRequest) -> HttpResponse:
+    text, as_typed = request.GET.get("q", ""), bool(request.headers.get("HX-Request"))
+    context = {"text": text, "hits": search(request.access, request.cluster, text, 5 if as_typed else 25)}
+    return render(request, "overview/hits.html" if as_typed else "overview/search.html", context)

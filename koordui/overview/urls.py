@@ -1,13 +1,21 @@
-from django.urls import URLPattern, path
+from django.urls import path
 
-from koordui.overview import pages
+from koordui.cluster.models import Cluster
+from koordui.overview import api, pages
+from koordui.overview.settings_page import cluster_settings, switch_mode
 
 urlpatterns = [
     path("", pages.home, name="home"),
+    path("api/v1/clusters/", api.ClusterList.as_view(), name="api-clusters"),
 ]
 cluster_pages = [
     path("", pages.overview, name="overview"),
     path("pulse/", pages.pulse, name="pulse"),
-    path("settings/", pages.overview, name="cluster-settings"),
+    path("search/", pages.find, name="search"),
+    path("settings/", cluster_settings, name="cluster-settings"),
+    *(path(f"settings/{mode}/", switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]
-cluster_api: list[URLPattern] = []
+cluster_api = [
+    path("", api.ClusterDetail.as_view(), name="api-cluster"),
+    path("findings/", api.Findings.as_view(), name="api-findings"),
+]

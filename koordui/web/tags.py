@@ -33,6 +33,16 @@ def delta(value: int, resource: str) -> str:
 
 
 @register.filter
+def resource_label(resource: str) -> str:
+    return units.title_of(resource)
+
+
+@register.filter
+def percent_of(part: float, whole: float) -> float:
+    return round(100 * part / whole, 1) if whole else 0
+
+
+@register.filter
 def get(mapping: Mapping[Any, Any] | None, key: object) -> Any:
     return mapping.get(key) if mapping else None
 

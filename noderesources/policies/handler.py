@@ -37,6 +37,7 @@ class PolicyHandler(Handler[ConfigMap]):
     kind = KIND
     source = SLO
     preview_template = "policies/preview.html"
+    loan_harms = ("below_requested",)
 
     def documents(self, record: ConfigMap) -> Mapping[str, Document]:
         return documents.documents_in(record.data)

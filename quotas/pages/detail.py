@@ -9,7 +9,7 @@ from django.shortcuts import render
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.history import object_history
 from koordui.core.pods import Pod
-from koordui.web.tables import ordered, paged
+from koordui.web.tables import paged
 from quotas.engine import standing
 from quotas.engine.derivation import Step
 from quotas.engine.revoking import is_revoking, victims
@@ -17,8 +17,7 @@ from quotas.models import PodGroup, Quota
 from quotas.pages.outline import by_importance
 from quotas.pages.tree import chosen, table_rows
 from quotas.reading import reasons, screen
-from quotas.reading.pods import placed
-from quotas.reading.viewer import Viewer, in_quotas
+from quotas.reading.viewer import Viewer
 from quotas.state import load, pods_of
 
 _CHILDREN_A_PAGE = 25
@@ -75,25 +74,6 @@ def runtime(request: ClusterRequest, name: str) -> HttpResponse:
     context = _resources(request, row)
     steps: list[Step] = reasons.derivation(viewer, name).get(context["resource"], [])
     return render(request, "quotas/runtime.html", context | {"quota": row, "steps": steps})
-
-
-@cluster_page()
-def pods(request: ClusterRequest, name: str) -> HttpResponse:
-    viewer, row = _open(request, name)
-    rows = in_quotas(viewer.pods(), request.cluster, viewer.below(row))
-    if search := request.GET.get("search", "").strip():
-        rows = rows.filter(key__icontains=search)
-    if request.GET.get("pending"):
-        rows = rows.filter(node="", finished=False)
-    page = paged(request, ordered(request, rows, ("key", "node"), "key").values_list("pk", flat=True))
-    shown = placed(viewer, list(page))
-    context = {
-        "quota": row,
-        "page": page,
-        "pods": shown,
-        "resources": by_importance({resource for each in shown for resource in each.request}),
-    }
-    return render(request, "quotas/pods.html", context)
 
 
 @cluster_page()

@@ -51,6 +51,9 @@ class Viewer:
     def waiting(self) -> QuerySet[Waiting]:
         return Waiting.objects.filter(self._in_sight(), cluster=self.cluster)
 
+    def groups(self) -> QuerySet[PodGroup]:
+        return PodGroup.objects.filter(self._in_sight(), cluster=self.cluster)
+
     def pods(self) -> QuerySet[Any]:
         return in_quotas(PODS.rows(self.cluster), self.cluster, self._in_sight())
 

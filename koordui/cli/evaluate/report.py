@@ -1,6 +1,5 @@
 """An evaluation as JSON. Scripts depend on these names: add to them, and change none."""
 
-
 from koordui.cli.evaluate.evaluation import Effect, Evaluation
 from koordui.cli.evaluate.waiting import Group
 from koordui.core.pods import Pod

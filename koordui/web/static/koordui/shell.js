@@ -31,6 +31,15 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") event.target.closest("details.menu[open]")?.querySelector("summary").click();
 });
 
+document.querySelector(".top .search")?.addEventListener("keydown", (event) => {
+  const stops = [...event.currentTarget.querySelectorAll("input, #hits a")];
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (event.key === "Escape") event.target.blur();
+  if (!step) return;
+  event.preventDefault();
+  stops.at((stops.indexOf(event.target) + step) % stops.length).focus();
+});
+
 const SPANS = [[86400 * 2, 86400, "days"], [7200, 3600, "h"], [120, 60, "min"], [0, 1, "s"]];
 
 function showAges() {

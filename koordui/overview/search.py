@@ -1,0 +1,53 @@
+"""Finding quotas, nodes, namespaces and pods by a part of their name."""
+
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+from django.db.models import QuerySet
+from django.db.models.functions import Length
+from django.urls import reverse
+
+from koordui.accounts.access import Access
+from koordui.cluster.models import Cluster
+from noderesources.models import Node
+from quotas.reading.viewer import Viewer
+
+MAX_LENGTH = 320
+
+
+class Hit(NamedTuple):
+    name: str
+    note: str
+    url: str
+
+
+def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, list[Hit]]:
+    """At most `most` hits of each kind."""
+    # Kubernetes names are in lower case.
+    text = text.strip().lower()[:MAX_LENGTH]
+    if not text:
+        return {}
+
+    def best(rows: QuerySet[Any], field: str) -> QuerySet[Any]:
+        return rows.filter(**{f"{field}__contains": text}).order_by(Length(field), field)
+
+    def url(route: str, *args: str, **query: str) -> str:
+        return reverse(route, args=[cluster.name, *args]) + (f"?{urlencode(query)}" if query else "")
+
+    viewer = Viewer(access, cluster)
+    quotas, groups, pods = viewer.quotas(), viewer.groups(), viewer.pods()
+    nodes = Node.objects.filter(cluster=cluster) if viewer.whole else Node.objects.none()
+    namespaces = best(groups, "namespace").values_list("namespace", flat=True).distinct()
+    # Unordered, so that the scan of all pods can stop at the first few.
+    some_pods = pods.filter(key__contains=text).values_list("key", "node")[:most]
+    hits = {
+        "Quotas": [
+            Hit(name, "", url("quota", name)) for name in best(quotas, "name").values_list("name", flat=True)[:most]
+        ],
+        "Nodes": [
+            Hit(name, "", url("node", name)) for name in best(nodes, "name").values_list("name", flat=True)[:most]
+        ],
+        "Namespaces": [Hit(name, "", url("pods", namespace=name)) for name in namespaces[:most]],
+        "Pods": [Hit(key, node or "pending", url("pods", search=key)) for key, node in sorted(some_pods)],
+    }
+    return {kind: found for kind, found in hits.items() if found}

@@ -1,0 +1,74 @@
+"""Taking a sample, and thinning out old ones."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q
+
+from koordui.cluster.models import Cluster
+from koordui.core.units import scaled
+from koordui.usage import counters
+from koordui.usage.counters import Levels, Shard
+from koordui.usage.models import Part, Sample
+from noderesources.capacity import totals
+from quotas.models import Quota
+
+CAPACITY = "/"
+"""The series of the whole cluster, which no quota can be named. It measures requested, used and allocatable.
+A quota's measures own use (up to its min), borrowed use, runtime and min."""
+
+
+def levels(cluster: Cluster) -> dict[str, Levels]:
+    capacity = totals(cluster)
+    parts = (capacity.requested, capacity.used, capacity.allocatable)
+    offered = [resource for resource in capacity.allocatable if any(part.get(resource) for part in parts)]
+    found = {CAPACITY: Levels("", {name: [scaled(part.get(name, 0), name) for part in parts] for name in offered})}
+    for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "figures").iterator():
+        values = {}
+        for resource in figures.quota.max:
+            used, least = figures.used.get(resource, 0), figures.quota.min.get(resource, 0)
+            amounts = min(used, least), max(used - least, 0), figures.runtime.get(resource, 0), least
+            values[resource] = [scaled(amount, resource) for amount in amounts]
+        found[name] = Levels(path, values)
+    return found
+
+
+def series_of(sample: Sample | None) -> Shard:
+    parts = Part.objects.filter(sample=sample).values_list("data", flat=True) if sample else ()
+    return {name: series for data in parts for name, series in counters.unpacked(bytes(data)).items()}
+
+
+def latest(cluster: Cluster) -> Sample | None:
+    return Sample.objects.filter(cluster=cluster).order_by("minute").last()
+
+
+def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
+    """Does nothing for a minute that is not after the latest sample."""
+    previous = latest(cluster)
+    if previous and previous.minute >= minute:
+        return
+    minutes = counters.counted_minutes(previous.minute, minute) if previous else 0
+    shards: dict[int, Shard] = defaultdict(dict)
+    for name, series in counters.advance(series_of(previous), now, minute, minutes).items():
+        shards[counters.shard_of(name)][name] = series
+    packed = {number: counters.packed(shard) for number, shard in shards.items()}
+    # Another worker may be taking the same sample.
+    with suppress(IntegrityError), transaction.atomic():
+        covered = minutes + (previous.covered if previous else 0)
+        sample = Sample.objects.create(cluster=cluster, minute=minute, covered=covered)
+        Part.objects.bulk_create(Part(sample=sample, shard=number, data=data) for number, data in packed.items())
+        if previous:
+            Sample.objects.filter(pk=previous.pk).update(tier=counters.tier_of(previous.minute, minute))
+    _thin(cluster, minute)
+
+
+def _thin(cluster: Cluster, minute: int) -> None:
+    expired = Q()
+    for step, kept in counters.TIERS.items():
+        expired |= Q(tier=step, minute__lt=minute - kept)
+    # The newest of the samples that have outlived every tier stays, because later ones are measured from it.
+    ancient = Sample.objects.filter(cluster=cluster, minute__lt=minute - counters.TIERS[counters.DAY])
+    base = ancient.order_by("-minute").values("pk")[:1]
+    Sample.objects.filter(expired, cluster=cluster).exclude(pk__in=base).delete()

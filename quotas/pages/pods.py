@@ -1,0 +1,40 @@
+"""Lists of pods."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import HttpResponse
+from django.shortcuts import render
+
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.web.tables import ordered, paged
+from quotas.pages.outline import by_importance
+from quotas.reading.pods import placed
+from quotas.reading.viewer import Viewer, in_quotas
+
+
+@cluster_page()
+def everywhere(request: ClusterRequest) -> HttpResponse:
+    viewer = Viewer(request.access, request.cluster)
+    return render(request, "quotas/all_pods.html", _listed(request, viewer, viewer.pods()))
+
+
+@cluster_page()
+def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
+    viewer = Viewer(request.access, request.cluster)
+    row = viewer.quota(name)
+    rows = in_quotas(viewer.pods(), request.cluster, viewer.below(row))
+    return render(request, "quotas/pods.html", {"quota": row, **_listed(request, viewer, rows)})
+
+
+def _listed(request: ClusterRequest, viewer: Viewer, rows: QuerySet[Any]) -> dict[str, Any]:
+    if search := request.GET.get("search", "").strip():
+        rows = rows.filter(key__icontains=search)
+    if namespace := request.GET.get("namespace"):
+        rows = rows.filter(namespace=namespace)
+    if request.GET.get("pending"):
+        rows = rows.filter(node="", finished=False)
+    page = paged(request, ordered(request, rows, ("key", "node"), "key").values_list("pk", flat=True))
+    shown = placed(viewer, list(page))
+    resources = by_importance({resource for each in shown for resource in each.request})
+    return {"page": page, "pods": shown, "resources": resources, "linked": viewer.linked(each.quota for each in shown)}

@@ -1,0 +1,87 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests import builders, people
+from tests.browsing import assert_accessible
+from tests.people import PAGES
+
+
+@pytest.fixture
+def objects(stack, kube):
+    kube.create(builders.node("alpha-node", allocatable=100))
+    for name in ("alpha-team", "beta-team"):
+        kube.create(builders.quota(name, min=4, max=20))
+        kube.create(builders.pod(f"{name}-pod", requests=10, quota=name, node="alpha-node"))
+    stack.settle()
+
+
+def test_a_finding_appears_in_place_and_leads_to_its_cause(objects, kube, admin, visit):
+    page = visit(admin)
+    page.goto("/")
+    expect(page.locator("#beside")).to_contain_text("20 cores of 100 cores")
+    link = page.get_by_role("link", name="All changes")
+    link.focus()
+
+    kube.patch("ElasticQuota", "beta-team", {"spec": {"max": {"cpu": "5"}}}, "default")
+
+    finding = page.locator("#findings li").filter(has_text="beta-team")
+    expect(finding).to_contain_text("runtime")
+    expect(link).to_be_focused()
+    assert_accessible(page)
+    finding.get_by_role("link").first.click()
+    expect(page.locator("main")).to_contain_text("beta-team")
+
+
+def test_slash_searches_and_the_keyboard_follows_a_hit(objects, admin, visit):
+    page = visit(admin)
+    page.goto(f"{PAGES}/changes/")
+
+    page.keyboard.press("/")
+    page.keyboard.type("Alpha")
+    expect(page.locator("#hits a")).to_contain_text(["alpha-team", "alpha-node", "default/alpha-team-pod"])
+    assert_accessible(page)
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+
+    expect(page).to_have_url(re.compile("/quotas/alpha-team/$"))
+
+
+def test_a_subtree_user_finds_only_their_own(objects):
+    lead = people.session(people.user("beta-lead", "viewer", quota="beta-team"))
+
+    found = lead.get(f"{PAGES}/search/?q=a").text
+
+    assert "default/beta-team-pod" in found
+    assert "alpha" not in found
+
+
+def test_a_banner_says_when_the_cluster_is_unreachable(objects, stack, admin, visit):
+    page = visit(admin)
+    page.goto(f"{PAGES}/")
+    try:
+        stack.plane.api_server.stop()
+        expect(page.locator("#banners")).to_contain_text("Cannot reach the API server")
+    finally:
+        stack.plane.restart_api_server()
+    expect(page.locator("#banners .note")).to_have_count(0, timeout=60_000)
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen_and_plotly_waits_for_a_chart(objects, admin, visit):
+    page = visit(admin, color_scheme="dark")
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(f"{PAGES}/changes/")
+    expect(page.locator("html")).to_have_attribute("data-theme", "dark")
+    assert_accessible(page)
+
+    page.get_by_role("button", name="Switch between light and dark").click()
+    page.reload()
+
+    expect(page.locator("html")).to_have_attribute("data-theme", "light")
+    assert not any("plotly" in url for url in requested)
+    with page.expect_response(lambda response: "plotly" in response.url) as plotly:
+        page.goto(f"{PAGES}/nodes/")
+    assert plotly.value.headers["content-encoding"] == "gzip"
+    assert "immutable" in plotly.value.headers["cache-control"]
