@@ -165,13 +165,18 @@ CELERY_TASK_DEFAULT_QUEUE = "compute"
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"
+CELERY_TASK_ROUTES = {
+    "koordui.changes.*": {"queue": "apply"},
+    "koordui.usage.*": {"queue": "control"},
+    "noderesources.control.*": {"queue": "control"},
+}
 CELERY_BEAT_SCHEDULE = {
-    task: {"task": task, "schedule": seconds, "options": {"queue": queue, "expires": seconds}}
-    for task, queue, seconds in [
-        ("koordui.changes.tasks.sweep", "apply", 5),
-        ("koordui.usage.tasks.sample", "control", 20),
-        ("noderesources.tasks.expire_metrics", "compute", 5),
-        ("noderesources.control.tasks.sweep", "control", 2),
+    task: {"task": task, "schedule": seconds, "options": {"expires": seconds}}
+    for task, seconds in [
+        ("koordui.changes.tasks.sweep", 5),
+        ("koordui.usage.tasks.sample", 20),
+        ("noderesources.tasks.expire_metrics", 5),
+        ("noderesources.control.tasks.sweep", 2),
     ]
 }
 
@@ -217,4 +222,8 @@ SPECTACULAR_SETTINGS = {
     "SWAGGER_UI_DIST": "SIDECAR",
     "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
     "COMPONENT_SPLIT_REQUEST": True,
+    "ENUM_NAME_OVERRIDES": {
+        "ChangeState": "koordui.changes.models.Change.State",
+        "StepState": "koordui.changes.models.Step.State",
+    },
 }

@@ -7,7 +7,7 @@ from noderesources.computation import OVERDUE
 from noderesources.models import Node
 
 
-@shared_task(queue="compute")
+@shared_task
 def expire_metrics() -> None:
     """A koordlet that stops reporting causes no event, so only a timer can notice."""
     for cluster in Cluster.objects.filter(configured=True, listed=True):

@@ -46,7 +46,7 @@ def mirror_current(cluster: Cluster) -> bool:
     return cluster.fresh and not unseen.exists()
 
 
-@shared_task(queue="apply")
+@shared_task
 def apply_pending(cluster_id: int) -> None:
     pending = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY).select_related("cluster")
     # Looking again after the lease is released catches a change whose own task found the lease taken.

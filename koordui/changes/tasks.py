@@ -7,7 +7,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 
 
-@shared_task(queue="apply")
+@shared_task
 def sweep() -> None:
     """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
     for cluster_id in set(Change.objects.filter(state__in=Change.UNDER_WAY).values_list("cluster", flat=True)):
@@ -16,7 +16,7 @@ def sweep() -> None:
         nudge(automate, cluster_id)
 
 
-@shared_task(queue="apply")
+@shared_task
 def automate(cluster_id: int) -> None:
     """Make the changes that koordui makes by itself, one after another, each from a mirror that is up to date."""
     while _queue_next(Cluster.objects.get(pk=cluster_id)):

@@ -17,6 +17,6 @@ def nudge(task: "Task[..., Any]", *ids: int | str) -> None:
         log.warning("Redis is unreachable, so %s waits for the next sweep: %s", task.name, error)
 
 
-@shared_task(queue="compute")
+@shared_task
 def compute(cluster_id: int, name: str) -> None:
     computations.compute(cluster_id, name)

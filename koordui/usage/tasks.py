@@ -6,7 +6,7 @@ from koordui.cluster.models import Cluster
 from koordui.usage import sampling
 
 
-@shared_task(queue="control")
+@shared_task
 def sample() -> None:
     """Once a minute for each cluster, and not at all while its figures are stale: that time shows as a gap."""
     minute = int(time.time() // 60)

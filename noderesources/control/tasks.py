@@ -6,12 +6,12 @@ from noderesources.control import writer
 from noderesources.models import NodeWrite
 
 
-@shared_task(queue="control")
+@shared_task
 def write(cluster_id: int) -> None:
     writer.write_due(cluster_id)
 
 
-@shared_task(queue="control")
+@shared_task
 def sweep() -> None:
     """Start what time has made due, and whatever the broker lost or a crash interrupted."""
     for cluster in Cluster.objects.filter(configured=True):

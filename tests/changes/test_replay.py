@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from koordui.changes.replay import merge
+from koordui.changes.handlers import HANDLERS
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
 from tests.quotas.writing.helpers import admit_only
@@ -16,6 +16,7 @@ documents = st.dictionaries(
 @settings(derandomize=True)
 @given(documents, documents, documents)
 def test_merge_sets_what_changed_and_keeps_the_rest(base, target, now):
+    merge = HANDLERS["quota"].merge
     assert merge(base, target, base) == (target, False)
     assert merge(base, base, now) == (now, False)
     merged, _ = merge(base, target, now)
