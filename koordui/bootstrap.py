@@ -1,11 +1,14 @@
 """Making a database and a data folder ready to serve. Safe to run at every start."""
 
+import fcntl
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 
 from koordui.accounts.models import Grant, Role
 from koordui.audit.actors import KOORDUI
@@ -14,16 +17,38 @@ from koordui.cluster.watcher import is_watched
 
 # Large files that the asset packages ship and no page loads.
 _UNUSED_ASSETS = ["*.map", "redoc", "datasets", "templates", "widgetbundle.js", "htm*-4*", "ext", "rest_framework"]
+_ADVISORY_LOCK = int.from_bytes(b"koordui")
 
 
 def prepare() -> str | None:
-    """Answers the password of ``admin`` if it had to generate one. Raises Invalid for an unusable kubeconfig."""
-    call_command("migrate", verbosity=0, skip_checks=True)
-    for cluster in register_clusters():
-        if not is_watched(cluster):
-            cluster.update(listed=False, synced=False)
     collect_static()
-    return create_admin()
+    return prepare_database()
+
+
+def prepare_database() -> str | None:
+    """Answers the password of ``admin`` if it had to generate one. Raises Invalid for an unusable kubeconfig."""
+    with _alone():
+        call_command("migrate", verbosity=0, skip_checks=True)
+        for cluster in register_clusters():
+            if not is_watched(cluster):
+                cluster.update(listed=False, synced=False)
+        return create_admin()
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Replicas start together. A lease cannot keep them apart, since its table may not exist yet."""
+    if connection.vendor == "sqlite":
+        with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_lock(%s)", [_ADVISORY_LOCK])
+    try:
+        yield
+    finally:
+        connection.close()
 
 
 def collect_static() -> None:

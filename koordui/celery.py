@@ -2,8 +2,11 @@
 
 import os
 import warnings
+from typing import Any
 
-from celery import Celery
+from celery import Celery, bootsteps, signals
+
+from koordui import heartbeat
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "koordui.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "true")
@@ -13,3 +16,22 @@ warnings.filterwarnings("ignore", "You're running the worker with superuser priv
 app = Celery("koordui")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
+
+
+@signals.setup_logging.connect
+def _keep_logging(**_: object) -> None:
+    """While this has a receiver, Celery leaves logging as Django set it up."""
+
+
+class _Heartbeat(bootsteps.StartStopStep):
+    """The timer runs in the loop that takes tasks."""
+
+    requires = ("celery.worker.components:Timer",)
+
+    def start(self, worker: Any) -> None:
+        worker.timer.call_repeatedly(2, heartbeat.touch)
+
+
+app.steps["worker"].add(_Heartbeat)
+# For beat, which does nothing else.
+signals.after_task_publish.connect(heartbeat.touch)

@@ -1,5 +1,6 @@
 """Django settings, all from the environment. docs/settings.md lists the variables."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import django_stubs_ext
 import platformdirs
 
 from koordui import environment as env
+from koordui import logs
 
 django_stubs_ext.monkeypatch()
 
@@ -42,7 +44,7 @@ CSRF_COOKIE_NAME = "koordui_csrf"
 if _public.scheme == "https":
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
-    SECURE_REDIRECT_EXEMPT = [r"^healthz$"]
+    SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{_prefix}/healthz'[1:])}$"]
     SECURE_HSTS_SECONDS = 365 * 24 * 3600
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
 TRUSTED_PROXIES = int(env.text("KOORDUI_TRUSTED_PROXIES", "0"))
@@ -86,6 +88,7 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
 ]
 MIDDLEWARE = [
+    "koordui.web.tracing.traced",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "csp.middleware.CSPMiddleware",
@@ -136,14 +139,7 @@ assert _plotly and _plotly.origin
 STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")]
 STORAGES = {"staticfiles": {"BACKEND": "koordui.web.storage.StaticStorage"}}
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": env.text("KOORDUI_LOG_LEVEL", "WARNING")},
-    "loggers": {"django.request": {"level": "ERROR"}},
-}
+LOGGING = logs.configuration(env.text("KOORDUI_LOG_FORMAT", "text"), env.text("KOORDUI_LOG_LEVEL", "WARNING"))
 
 # Database, cache and broker
 
@@ -163,7 +159,6 @@ CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 1, "socket_connect_timeout": 2
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_DEFAULT_QUEUE = "compute"
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
-CELERY_WORKER_HIJACK_ROOT_LOGGER = False
 CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"
 CELERY_TASK_ROUTES = {
     "koordui.changes.*": {"queue": "apply"},

@@ -3,6 +3,7 @@ from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitVie
 
 from koordui.accounts import urls as accounts
 from koordui.changes import urls as changes
+from koordui.operating.metrics import Metrics
 from koordui.overview import urls as overview
 from koordui.usage import urls as usage
 from koordui.web.health import healthz
@@ -17,6 +18,7 @@ urlpatterns = [
     *overview.urlpatterns,
     *accounts.urlpatterns,
     path("healthz", healthz, name="healthz"),
+    path("metrics", Metrics.as_view(), name="metrics"),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
     path("api/docs/", SpectacularSwaggerSplitView.as_view(), name="api-docs"),
 ]

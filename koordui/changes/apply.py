@@ -88,7 +88,7 @@ class _Application:
                 self.change.problems = [Problem("waiting", "", "", str(error))]
                 self.change.save(update_fields=["problems"])
                 return False
-            stop = _failure("expired" if error.transient else "refused", str(error))
+            stop = _failure("expired" if error.transient else "refused", error.explained)
         except (Error, LeaseLost):
             raise
         except Exception:
@@ -154,7 +154,8 @@ class _Application:
                 if not error.transient:
                     self._record(step, Step.State.REFUSED)
                     if pause is None:
-                        raise _failure("refused", f"The cluster refused to {step}: {error}", step.name) from error
+                        message = f"The cluster refused to {step}: {error.explained}"
+                        raise _failure("refused", message, step.name) from error
                 elif pause is None or error.retry_after > SHOW_SECONDS:
                     raise
                 time.sleep(max(pause or 0, error.retry_after))

@@ -1,5 +1,6 @@
 """Storing a change and its outcome, always together with their audit entries."""
 
+import logging
 import posixpath
 
 from django.db import transaction
@@ -9,6 +10,8 @@ from koordui.audit.models import Entry
 from koordui.changes.handlers import by_handler, presented
 from koordui.changes.models import Change
 from koordui.core.problems import Problem
+
+log = logging.getLogger("koordui.change")
 
 
 def store(change: Change, actor: Actor) -> None:
@@ -36,6 +39,20 @@ def store(change: Change, actor: Actor) -> None:
         for entry in entries:
             entry.change = change.pk
         Entry.objects.bulk_create(entries, batch_size=500)
+        _log(change, "change stored")
+
+
+def _log(change: Change, message: str) -> None:
+    fields = {
+        "change": change.pk,
+        "cluster": change.cluster.name,
+        "state": str(change.state),
+        "actor": change.actor,
+        "source": str(change.source),
+        "operations": len(change.operations),
+        "problem": change.problems[0].message if change.problems else "",
+    }
+    transaction.on_commit(lambda: log.info(message, extra={"fields": fields}))
 
 
 def _shared_scope(scopes: set[str]) -> str:
@@ -51,6 +68,7 @@ def conclude(change: Change, state: Change.State, problems: list[Problem]) -> No
         if change.reverts_id and state == Change.State.APPLIED:
             Change.objects.filter(pk=change.reverts_id, loan__in=Change.OPEN_LOAN).update(loan=Change.Loan.ENDED)
         Entry.objects.filter(change=change.pk).settle(state, " ".join(problem.message for problem in problems[:10]))
+        _log(change, "change ended")
 
 
 def note(change: Change, actor: Actor, verb: str, **fields: str) -> None:

@@ -1,7 +1,9 @@
 """The address that the web server listens on."""
 
 import argparse
+import contextlib
 import errno
+import http.client
 import re
 import socket
 from typing import NamedTuple
@@ -28,6 +30,12 @@ class Address(NamedTuple):
     def allowed_hosts(self) -> str:
         """Someone who listens everywhere is reached under names that this machine cannot know."""
         return "*" if self.host in _EVERYWHERE else self.host
+
+    def health(self) -> int:
+        """The status with which the server there answers ``/healthz``. Raises OSError."""
+        with contextlib.closing(http.client.HTTPConnection(self.local, timeout=5)) as connection:
+            connection.request("GET", "/healthz", headers={"Host": "localhost"})
+            return connection.getresponse().status
 
     def checked(self) -> "Address":
         """This address if it is free, with port 0 replaced by a free port."""

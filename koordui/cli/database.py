@@ -1,4 +1,4 @@
-"""For the commands that act on the database of a koordui that has run before."""
+"""For the commands that act on koordui's database."""
 
 import argparse
 import contextlib
@@ -15,23 +15,38 @@ from koordui import environment
 from koordui.cli import CommandError, folder
 
 
-@contextlib.contextmanager
-def opened(data: Path) -> Iterator[None]:
-    """Start Django on the data folder, and run the block as one transaction. Models can be imported only inside."""
-    if (data / folder.DEMO_SIZE).exists():
-        folder.forget("DATABASE_URL")
-    if not environment.text("DATABASE_URL") and not any(data.glob("*.sqlite3")):
+def is_in(data: Path) -> bool:
+    return any(data.glob("*.sqlite3"))
+
+
+def require(data: Path) -> None:
+    if not environment.text("DATABASE_URL") and not is_in(data):
         raise CommandError(
             f"There is no koordui database in {data}. Give the --data-dir that koordui runs with; "
             f"the demo's is {shlex.quote(str(folder.DEMO_FOLDER))}."
         )
+
+
+@contextlib.contextmanager
+def started(data: Path) -> Iterator[None]:
+    """Start Django on the data folder. Models can be imported only inside the block."""
+    if (data / folder.DEMO_SIZE).exists():
+        folder.forget("DATABASE_URL")
     folder.use(data)
     django.setup()
     try:
-        with transaction.atomic():
-            yield
+        yield
     except DatabaseError as error:
-        raise CommandError(f"Cannot use the database: {error}. Check that koordui starts with it.") from error
+        remedy = "DATABASE_URL, and that its server is running" if environment.text("DATABASE_URL") else data
+        raise CommandError(f"Cannot use the database: {error}\nCheck {remedy}.") from error
+
+
+@contextlib.contextmanager
+def opened(data: Path) -> Iterator[None]:
+    """Run the block as one transaction, on a database that exists."""
+    require(data)
+    with started(data), transaction.atomic():
+        yield
 
 
 def add_user_arguments(parser: argparse.ArgumentParser) -> None:

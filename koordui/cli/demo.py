@@ -10,15 +10,13 @@ import msgspec
 
 from koordui.cli import CommandError
 from koordui.cli.address import add_listen_argument
-from koordui.cli.folder import DEMO_FOLDER, DEMO_SIZE, add_folder_argument, forget
+from koordui.cli.folder import DEMO_CLUSTER, DEMO_FOLDER, DEMO_SIZE, FOREIGN_TO_DEMO, add_folder_argument, forget
 from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
 from koordui.sandbox.demo.size import Size
 from koordui.sandbox.processes import Program, write_secret
 
-# Left set, these would lead the demo to a real installation's database, broker or cluster.
-_FOREIGN = ("DATABASE_URL", "REDIS_URL", "KUBECONFIG", "KOORDUI_KUBECONFIG", "KOORDUI_CONTEXTS")
 _SIZES = {
     "nodes": "10 to 5000 (default: 40)",
     "pods": "8 to 100 a node (default: 15 a node)",
@@ -36,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    forget(*_FOREIGN)
+    forget(*FOREIGN_TO_DEMO)
     os.environ.setdefault("KOORDUI_DECORATORS", "gpu-model")
     asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
     with supervising(args.data_dir, args.listen) as supervisor:
@@ -50,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
-    cluster, generated = supervisor.data / "demo-cluster", supervisor.data / DEMO_SIZE
+    cluster, generated = supervisor.data / DEMO_CLUSTER, supervisor.data / DEMO_SIZE
     size = _size(generated, asked)
     if not generated.exists():
         # Whatever is there was interrupted while it was being filled.

@@ -14,6 +14,9 @@ from koordui.sandbox.processes import private_folder
 
 USUAL_FOLDER = platformdirs.user_data_path("koordui")
 DEMO_FOLDER = platformdirs.user_data_path("koordui-demo")
+DEMO_CLUSTER = "demo-cluster"
+FOREIGN_TO_DEMO = ("DATABASE_URL", "REDIS_URL", "KUBECONFIG", "KOORDUI_KUBECONFIG", "KOORDUI_CONTEXTS")
+"""Left set, these would lead the demo to a real installation's database, broker or cluster."""
 DEMO_SIZE = "demo-size.json"
 """Marks the folder of a demo whose cluster is complete."""
 UNSHOWN_PASSWORD = "unshown-password"

@@ -1,7 +1,6 @@
 """Runs koordui's processes, restarts those that die, and stops them all together."""
 
 import contextlib
-import http.client
 import os
 import shlex
 import signal
@@ -94,7 +93,7 @@ class Supervisor:
     def serve(self) -> NoReturn:
         self._programs = [Program(name, command) for name, command in commands(str(self.address)).items()]
         web, *_ = [program.launch() for program in self._programs]
-        web.wait_until(self._answers)
+        web.wait_until(self.address.health)
         self._announce()
         kept = [Kept(server) for server in self._foundations + self._programs]
         while True:
@@ -106,11 +105,6 @@ class Supervisor:
         stop(program.child for program in self._programs if program.child)
         for server in reversed(self._foundations):
             server.stop()
-
-    def _answers(self) -> bool:
-        with contextlib.closing(http.client.HTTPConnection(self.address.local, timeout=5)) as connection:
-            connection.request("GET", "/healthz")
-            return bool(connection.getresponse().read())
 
     def _announce(self) -> None:
         program = sys.argv[0] if Path(sys.argv[0]).name == "koordui" else f"{sys.executable} -m koordui"

@@ -10,7 +10,7 @@ from koordui.cli.folder import add_folder_argument
 from koordui.cli.supervisor import supervising
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kubeconfig",
         type=lambda text: Path(text).expanduser().absolute(),
@@ -20,11 +20,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--context", action="append", metavar="NAME", help="a context to serve; repeatable (default: the current one)"
     )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_cluster_arguments(parser)
     add_listen_argument(parser)
     add_folder_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def choose_clusters(args: argparse.Namespace) -> None:
     if args.kubeconfig:
         if not args.kubeconfig.is_file():
             raise CommandError(
@@ -33,6 +37,10 @@ def run(args: argparse.Namespace) -> int:
         os.environ["KOORDUI_KUBECONFIG"] = str(args.kubeconfig)
     if args.context:
         os.environ["KOORDUI_CONTEXTS"] = ",".join(args.context)
+
+
+def run(args: argparse.Namespace) -> int:
+    choose_clusters(args)
     with supervising(args.data_dir, args.listen) as supervisor:
         supervisor.prepare()
         supervisor.serve()

@@ -1,5 +1,6 @@
 """Raw requests to a cluster's API server. Responses stay bytes, for msgspec to decode only what koordui keeps."""
 
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,16 @@ class ApiError(Exception):
     def transient(self) -> bool:
         """Whether the same request may succeed later. A 401 counts, since credentials are read again after one."""
         return self.status in (0, 401, 408, 429) or self.status >= 500
+
+    @property
+    def explained(self) -> str:
+        """The message, with the remedy if it is RBAC that refused. A webhook's refusal can have the same status."""
+        if self.status != 403 or not (denied := re.search(r'cannot (\w+) resource "([^"]+)"', str(self))):
+            return str(self)
+        return (
+            f"{self}. Grant koordui's account {denied[1]} on {denied[2]}, or raise `access` in the Helm chart. "
+            "`koordui doctor` lists every missing permission."
+        )
 
 
 class Status(Wire):
@@ -80,7 +91,7 @@ def decode(kind: Kind[R], document: bytes | Raw) -> Live[R]:
     return Live(wire.metadata, kind.slim(wire))
 
 
-class _Connection:
+class Connection:
     def __init__(self, context: str) -> None:
         from kubernetes.client.rest import RESTClientObject
 
@@ -137,14 +148,14 @@ class Api:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
         self._connecting = threading.Lock()
 
     @contextmanager
     def _open(self, *request: Any, **options: Any) -> Iterator[urllib3.BaseHTTPResponse]:
         with self._connecting:
             if self._connection is None:
-                self._connection = self._identified(_Connection(self._cluster.context))
+                self._connection = self._identified(Connection(self._cluster.context))
             connection = self._connection
         try:
             with connection.open(*request, **options) as response:
@@ -154,7 +165,7 @@ class Api:
                 self._connection = None
             raise
 
-    def _identified(self, connection: _Connection) -> _Connection:
+    def _identified(self, connection: Connection) -> Connection:
         """Bind the cluster's name to the first cluster that it reaches, and refuse any other from then on."""
         try:
             with connection.open("GET", "/api/v1/namespaces/kube-system") as response:

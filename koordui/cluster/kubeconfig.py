@@ -21,7 +21,7 @@ def _invalid(message: str) -> Invalid:
     return Invalid([Problem("kubeconfig", "", "", message)])
 
 
-def _contexts() -> list[str]:
+def contexts() -> list[str]:
     from kubernetes import config
 
     if not any(Path(file).expanduser().exists() for file in settings.KUBECONFIG.split(os.pathsep)):
@@ -49,7 +49,7 @@ def cluster_name(context: str) -> str:
 def register_clusters() -> list[Cluster]:
     """Make the database's clusters those of the configuration. One that has left it is hidden, and keeps its data."""
     named: dict[str, str] = {}
-    for context in _contexts():
+    for context in contexts():
         if (other := named.setdefault(cluster_name(context), context)) != context:
             raise _invalid(f"The contexts {other!r} and {context!r} give the same name in URLs. Rename one.")
     with transaction.atomic():

@@ -1,6 +1,8 @@
 """What the mirror says about Koordinator itself: how it is set up, and whether koord-manager is there."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 from django.db import transaction
 
@@ -10,30 +12,44 @@ from koordui.cluster.computations import EVERYTHING, mark
 from koordui.cluster.models import Cluster, Feed
 from koordui.core import detect
 
-_LOOKOUTS = (sources.COMPONENTS, sources.MANAGERS, sources.MANAGER_LEASES)
+LOOKOUTS = (sources.COMPONENTS, sources.MANAGERS, sources.MANAGER_LEASES)
+
+Reader = Callable[[sources.Source[Any]], dict[str, Any]]
+"""Gives a source's records by key, from the mirror or from the cluster itself."""
+
+
+def options(read: Reader) -> dict[str, object]:
+    components = read(sources.COMPONENTS) | read(sources.MANAGERS)
+    found = detect.component_options(c for c in components.values() if c.app in (detect.MANAGER, detect.SCHEDULER))
+    for config in read(sources.SCHEDULER).values():
+        found |= detect.scheduler_arguments(config)
+    for webhooks in read(sources.WEBHOOKS).values():
+        found["NodeMutatingWebhook"] = detect.NODE_WEBHOOK in webhooks.names
+    return found
 
 
 def detect_setup(cluster: Cluster) -> None:
-    components = sources.COMPONENTS.records(cluster) | sources.MANAGERS.records(cluster)
-    options = detect.component_options(c for c in components.values() if c.app in (detect.MANAGER, detect.SCHEDULER))
-    if config := sources.SCHEDULER.first(cluster):
-        options |= detect.scheduler_arguments(config)
-    if webhooks := sources.WEBHOOKS.first(cluster):
-        options["NodeMutatingWebhook"] = detect.NODE_WEBHOOK in webhooks.names
-    if options != cluster.detected:
+    if (detected := options(lambda source: source.records(cluster))) != cluster.detected:
         with transaction.atomic():
-            cluster.update(detected=options)
+            cluster.update(detected=detected)
             mark(cluster, EVERYTHING)
 
 
-def _find_manager(cluster: Cluster) -> tuple[Cluster.Manager, str]:
-    for component in (sources.COMPONENTS.records(cluster) | sources.MANAGERS.records(cluster)).values():
+def sign_of_manager(read: Reader) -> str:
+    """A sentence on what gives a koord-manager away; empty if nothing does."""
+    for component in (read(sources.COMPONENTS) | read(sources.MANAGERS)).values():
         if component.app == detect.MANAGER or component.key.endswith(f"/{detect.MANAGER}"):
-            return Cluster.Manager.PRESENT, f"koord-manager is installed (Deployment {component.key})."
-    for lease in sources.MANAGER_LEASES.records(cluster).values():
+            return f"koord-manager is installed (Deployment {component.key})."
+    for lease in read(sources.MANAGER_LEASES).values():
         if lease.expires > time.time():
-            return Cluster.Manager.PRESENT, f"koord-manager is running (it holds the Lease {lease.key})."
-    feeds = Feed.objects.filter(cluster=cluster, source__in=[source.name for source in _LOOKOUTS])
+            return f"koord-manager is running (it holds the Lease {lease.key})."
+    return ""
+
+
+def _find_manager(cluster: Cluster) -> tuple[Cluster.Manager, str]:
+    if sign := sign_of_manager(lambda source: source.records(cluster)):
+        return Cluster.Manager.PRESENT, sign
+    feeds = Feed.objects.filter(cluster=cluster, source__in=[source.name for source in LOOKOUTS])
     if blind := feeds.exclude(state=Feed.State.WATCHING).first():
         plural = sources.SOURCES[blind.source].kind.plural
         cause = (

@@ -10,6 +10,7 @@ from typing import Any
 from django.db import connection, transaction
 from django.utils import timezone
 
+from koordui import heartbeat
 from koordui.audit.actors import KOORDUI
 from koordui.cluster import survey, tasks
 from koordui.cluster.client import ApiError, api_for
@@ -40,6 +41,7 @@ def is_watched(cluster: Cluster) -> bool:
 def watch(cluster_id: int, shutdown: threading.Event) -> None:
     """Until `shutdown`, watch the cluster whenever no other process does."""
     while not shutdown.is_set():
+        heartbeat.touch()
         try:
             with lease(_lease_name(cluster_id)) as held:
                 if held:
@@ -104,6 +106,7 @@ class _Term:
         return not self.unreachable and all(follower.current for follower in self.followers)
 
     def _tick(self) -> None:
+        heartbeat.touch()
         cluster, current = self.cluster, self._current()
         for follower in self.followers:
             # A follower that is listing writes for itself, and waiting for it would hold up edits.

@@ -11,11 +11,15 @@ import platformdirs
 from koordui.sandbox.processes import StartError
 
 PACKAGES = {
+    "docker-compose": "docker-compose",
     "etcd": "etcd",
+    "helm": "kubernetes-helm",
     "kube-apiserver": "kubernetes-server 1.34.*",
     "kubectl": "kubernetes-client 1.34.*",
     "postgres": "postgresql",
+    "promtool": "prometheus",
     "redis-server": "redis-server",
+    "traefik": "traefik",
 }
 
 

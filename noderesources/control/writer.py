@@ -156,4 +156,4 @@ class _Round:
         elif write.target == Target.METRIC and error.status == 409:
             self._succeeded(write)
         else:
-            row.update(written=None, error=str(error))
+            row.update(written=None, error=error.explained)

@@ -1,0 +1,18 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/koordui \
+    && /opt/koordui/bin/pip install --no-cache-dir --constraint requirements.lock .
+
+FROM python:3.11-slim
+COPY --from=build /opt/koordui /opt/koordui
+RUN useradd --uid 10001 --user-group --home-dir /data koordui \
+    && install -d -m 700 -o koordui -g koordui /data
+ENV PATH=/opt/koordui/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    KOORDUI_DATA_DIR=/data \
+    KOORDUI_LOG_FORMAT=json
+USER 10001:10001
+WORKDIR /
+EXPOSE 8000
+CMD ["koordui", "run", "web", "--listen", "0.0.0.0:8000"]

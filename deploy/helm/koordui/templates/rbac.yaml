@@ -1,0 +1,76 @@
+{{- if not (has .Values.access (list "read-only" "editing" "control")) }}
+{{- fail "access must be read-only, editing or control." }}
+{{- end }}
+{{- $editing := ne .Values.access "read-only" }}
+{{- /* These objects are outside the release's namespace, so their name includes it. */}}
+{{- $role := printf "%s:%s" .Release.Namespace (include "koordui.name" .) }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "koordui.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "koordui.labels" . | nindent 4 }}
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ quote $role }}
+  labels: {{- include "koordui.labels" . | nindent 4 }}
+rules:
+  # The UID of kube-system identifies the cluster.
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [list, watch]}
+  - {apiGroups: [quota.koordinator.sh], resources: [elasticquotaprofiles], verbs: [list, watch]}
+  - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
+  - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
+  - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  # Koordinator's version and gates, and whether a koord-manager runs in any namespace.
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [koordinator-manager], verbs: [list, watch]}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [koordinator-mutating-webhook-configuration]
+    verbs: [list, watch]
+  {{- if $editing }}
+  - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [get, create, patch, delete]}
+  # Whether a new quota's namespace exists.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  {{- end }}
+  {{- if eq .Values.access "control" }}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [create, patch]}
+  - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [patch]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ quote $role }}
+  namespace: {{ .Values.koordinatorNamespace }}
+  labels: {{- include "koordui.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [slo-controller-config, koord-scheduler-config]
+    verbs: [list, watch]
+  {{- if $editing }}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [slo-controller-config], verbs: [get, patch]}
+  # For a cluster that lacks slo-controller-config. RBAC cannot limit create to a name.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  {{- end }}
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ quote $role }}
+  {{- if eq $kind "Role" }}
+  namespace: {{ $.Values.koordinatorNamespace }}
+  {{- end }}
+  labels: {{- include "koordui.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ quote $role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "koordui.name" $ }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}

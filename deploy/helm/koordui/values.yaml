@@ -1,0 +1,46 @@
+image:
+  # Required. Build the Dockerfile, and push the image to a registry of yours.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# Required. A Secret in the release's namespace with DATABASE_URL, REDIS_URL and KOORDUI_SECRET_KEY.
+# Any other key, such as KOORDUI_ADMIN_PASSWORD, becomes a setting too.
+secretName: ""
+
+# What the service account may do. Each level includes those before it.
+#   read-only  mirror the cluster, and look for koord-manager
+#   editing    change quotas and node policies
+#   control    write computed resources to Nodes, once an admin turns control mode on
+access: read-only
+
+koordinatorNamespace: koordinator-system
+
+# Where people reach koordui, such as https://ops.example.com/koordui. The Ingress takes its host and path from it.
+url: ""
+# How many proxies in front of koordui append to X-Forwarded-For. Default: 1 with the Ingress, else 0.
+trustedProxies: null
+
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Holds the certificate for an https url. Default: the controller's own.
+  tlsSecretName: ""
+
+# Further settings, such as KOORDUI_DECORATORS: gpu-model.
+settings: {}
+
+# A Deployment each. A second watcher stands by.
+processes:
+  web: {replicas: 2, resources: {requests: {cpu: 200m, memory: 384Mi}}}
+  watcher: {replicas: 1, resources: {requests: {cpu: 100m, memory: 256Mi}}}
+  compute: {replicas: 1, resources: {requests: {cpu: 200m, memory: 256Mi}}}
+  apply: {replicas: 1, resources: {requests: {cpu: 50m, memory: 192Mi}}}
+  control: {replicas: 1, resources: {requests: {cpu: 50m, memory: 128Mi}}}
+  beat: {replicas: 1, resources: {requests: {cpu: 10m, memory: 128Mi}}}
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,41 @@
+"""``koordui backup``: the whole database in one file, while koordui runs."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from koordui.cli import CommandError, database, folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a file that does not exist yet, or - for standard output")
+    folder.add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    target = Path(args.file).expanduser()
+    if args.file == "-" and sys.stdout.isatty():
+        raise CommandError("A backup is compressed, so not for a terminal. Redirect the output, or name a file.")
+    if args.file != "-" and target.exists():
+        raise CommandError(f"{target} exists already. Name another file, or remove that one first.")
+    database.require(args.data_dir)
+    with database.started(args.data_dir):
+        from koordui.operating import backup
+
+        try:
+            if args.file == "-":
+                backup.write(sys.stdout.buffer)
+                return 0
+            # It gets its name only once it is whole.
+            with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.") as draft:
+                rows = backup.write(draft)
+                os.fsync(draft.fileno())
+                os.link(draft.name, target)
+        except backup.Unusable as error:
+            raise CommandError(error) from error
+        except OSError as error:
+            raise CommandError(f"Cannot write {args.file}: {error.strerror}.") from error
+    print(f"Saved {rows:,} rows to {target}.")
+    return 0

@@ -1,0 +1,23 @@
+"""``koordui migrate``: what must happen before `koordui run`. Any number may run at once."""
+
+import argparse
+
+from koordui.cli import CommandError, database, folder
+from koordui.core.problems import Invalid
+
+add_arguments = folder.add_folder_argument
+
+
+def run(args: argparse.Namespace) -> int:
+    with database.started(args.data_dir):
+        from koordui import bootstrap
+
+        try:
+            generated = bootstrap.prepare_database()
+        except Invalid as error:
+            raise CommandError(error) from error
+    print("The database is up to date.")
+    if generated:
+        # This output ends up in a log, which is no place for a password.
+        print("The user admin was created. Give it a password with: koordui password admin")
+    return 0

@@ -1,0 +1,32 @@
+"""``koordui restore``: a backup becomes the database, wholly or not at all."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from koordui.cli import CommandError, database, folder
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="what `koordui backup` wrote, or - for standard input")
+    parser.add_argument("--replace", action="store_true", help="discard what the database holds now")
+    folder.add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        source = sys.stdin.buffer if args.file == "-" else Path(args.file).expanduser().open("rb")
+    except OSError as error:
+        raise CommandError(f"Cannot read {args.file}: {error.strerror}.") from error
+    with source, folder.locked(args.data_dir), database.started(args.data_dir):
+        from koordui.operating import backup, restore
+
+        try:
+            taken = restore.restore(source, args.replace)
+        except backup.Unusable as error:
+            raise CommandError(f"{error} Nothing was changed.") from error
+    print(
+        f"Restored the backup of {taken:%Y-%m-%d %H:%M} UTC. Changes that were under way will not run. "
+        "Pins, loans and control mode wait until an admin resumes each cluster in its settings."
+    )
+    return 0

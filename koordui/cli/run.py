@@ -1,0 +1,38 @@
+"""``koordui run``: become one of koordui's processes, for a container or a service manager to look after."""
+
+import argparse
+import os
+import subprocess
+import sys
+
+from koordui import environment, heartbeat
+from koordui.cli import CommandError, folder
+from koordui.cli.address import add_listen_argument
+from koordui.cli.supervisor import commands
+
+_SHARED = ("DATABASE_URL", "REDIS_URL", "KOORDUI_SECRET_KEY")
+_COLLECT = "import django; django.setup(); from koordui import bootstrap; bootstrap.collect_static()"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("process", choices=list(commands("")))
+    add_listen_argument(parser)
+    folder.add_folder_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if missing := [name for name in _SHARED if not environment.text(name)]:
+        raise CommandError(
+            f"Set {' and '.join(missing)}, to the same for every process. Or use `koordui up`, which runs them all."
+        )
+    folder.use(args.data_dir)
+    os.environ[heartbeat.VARIABLE] = str(heartbeat.file_of(args.data_dir, args.process))
+    defaults = {"KOORDUI_LOG_FORMAT": "json", "KOORDUI_LOG_LEVEL": "INFO"}
+    if not environment.text("KOORDUI_URL"):
+        defaults["KOORDUI_ALLOWED_HOSTS"] = args.listen.allowed_hosts
+    os.environ.update({name: environment.text(name, default) for name, default in defaults.items()})
+    # Replicas share no disk, so each gathers its own static files.
+    if args.process == "web" and subprocess.run([sys.executable, "-c", _COLLECT]).returncode:
+        raise CommandError(f"Cannot gather the static files in {args.data_dir}. Check that it is writable.")
+    command = commands(str(args.listen))[args.process]
+    os.execv(command[0], command)

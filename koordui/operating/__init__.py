@@ -1,0 +1,1 @@
+"""For those who run koordui: metrics, diagnosis, backup and restore."""

@@ -1,0 +1,84 @@
+"""A backup is gzipped JSON lines: a `Header`, then each table's rows in `Batch`es.
+
+It names the migrations that shaped its tables, so a later release can restore it, on either kind of database.
+"""
+
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import IO, Any, Literal
+
+import msgspec
+from django.db import connection, models
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.state import ProjectState
+from django.db.models.functions import Cast
+from django.utils import timezone
+from msgspec import Struct
+
+from koordui.db.bulk import BATCH, batches
+from koordui.db.fields import Packed
+
+# A session's key would let whoever reads the file sign in, and a lease belongs to a process.
+_LEFT_OUT = ("django_session", "cluster_lease")
+
+
+class Unusable(Exception):
+    """The message names the cause and the remedy."""
+
+
+class Header(Struct):
+    format: Literal["koordui backup 1"]
+    time: datetime
+    migrations: list[tuple[str, str]]
+
+
+class Batch(Struct):
+    table: str
+    columns: list[str]
+    rows: list[Any]
+
+
+def tables(state: ProjectState) -> dict[str, type[models.Model]]:
+    return {model._meta.db_table: model for model in state.apps.get_models(include_auto_created=True)}
+
+
+def require_known(migrations: list[tuple[str, str]], loader: MigrationLoader, owner: str) -> None:
+    if unknown := sorted(set(migrations) - loader.graph.nodes.keys()):
+        raise Unusable(f"{owner} is from a later koordui: it has the migration {'.'.join(unknown[0])}. Upgrade first.")
+
+
+def write(file: IO[bytes]) -> int:
+    """Answers the number of rows."""
+    count = 0
+    with _snapshot(), gzip.GzipFile("", "wb", 3, file) as packed:
+        loader = MigrationLoader(connection)
+        if not (applied := sorted(loader.applied_migrations)):
+            raise Unusable("The database is empty. Check DATABASE_URL and --data-dir.")
+        require_known(applied, loader, "The database")
+        packed.write(msgspec.json.encode(Header("koordui backup 1", timezone.now(), applied)) + b"\n")
+        for table, model in tables(loader.project_state(applied)).items():
+            for batch in _batches(model) if table not in _LEFT_OUT else ():
+                packed.write(msgspec.json.encode(batch) + b"\n")
+                count += len(batch.rows)
+    file.flush()
+    return count
+
+
+@contextmanager
+def _snapshot() -> Iterator[None]:
+    """Every read in the block sees the same moment, and no writer waits for it."""
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        try:
+            yield
+        finally:
+            cursor.execute("ROLLBACK")
+
+
+def _batches(model: type[models.Model]) -> Iterator[Batch]:
+    fields = model._meta.concrete_fields
+    values = [Cast(f.attname, models.TextField()) if isinstance(f, Packed) else f.attname for f in fields]
+    for rows in batches(model._base_manager.order_by("pk").values_list(*values).iterator(BATCH)):
+        yield Batch(model._meta.db_table, [field.attname for field in fields], rows)

@@ -1,0 +1,171 @@
+"""``/metrics``: read from the database at each scrape, so every web process gives the same answer.
+
+The text format is written directly: at 150,000 series, prometheus_client's sample objects take most of a scrape.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from django.db.models import Count, Min
+from django.http import HttpResponse
+from django.utils import timezone
+from django.utils.decorators import method_decorator
+from django.views.decorators.gzip import gzip_page
+from drf_spectacular.utils import extend_schema
+from rest_framework.negotiation import DefaultContentNegotiation
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from koordui.accounts.access import Access, access_of
+from koordui.changes.models import Change, Pin
+from koordui.cluster.models import Cluster, Dirty
+from koordui.core.quantity import UNIT
+from noderesources.figures import FIGURES
+from noderesources.models import Node, NodeWrite
+from quotas.reading.viewer import Viewer
+
+_AMOUNTS = "As Kubernetes counts the resource: cpu in cores, memory in bytes."
+FAMILIES = {
+    "cluster_synced": "1 once the first sync and computation are done.",
+    "cluster_sync_age_seconds": "Since the mirror was last known to equal the cluster.",
+    "cluster_control_mode": "1 in control mode, 0 in observe mode.",
+    "cluster_frozen": "1 while an admin has frozen all changes.",
+    "cluster_held": "1 while pins, loans and control mode wait for an admin.",
+    "changes_total": "Changes that have ended, by outcome.",
+    "changes_proposed": "Changes that await approval.",
+    "change_wait_seconds": "The longest that a change under way has gone without progress.",
+    "queue_depth": "Pending work: changes to apply, keys to compute, objects for control mode to write.",
+    "loans_stuck": "Loans that are due and cannot be reverted.",
+    "pins_stopped": "Pins that koordui no longer puts back.",
+    "node_writes_failing": "Objects that control mode cannot write.",
+    "quota_info": "Always 1. Its labels place the quota in the tree.",
+    "quota_min": f"The quota's min. {_AMOUNTS}",
+    "quota_max": f"The quota's max. {_AMOUNTS}",
+    "quota_request": f"What the quota asks for. {_AMOUNTS}",
+    "quota_used": f"What its assigned pods request. {_AMOUNTS}",
+    "quota_runtime": f"What it may use now. {_AMOUNTS}",
+    "quota_pending_pods": "Pods of the quota's subtree that have no node.",
+    "node_allocatable": f"What the node offers. {_AMOUNTS}",
+    "node_requested": f"What the node's pods request. {_AMOUNTS}",
+    "node_used": f"What the node's metrics report. {_AMOUNTS}",
+    "node_degraded": "1 if the node's metrics are too old for mid and batch resources.",
+    "node_agrees": "1 if the stored Node has the computed resources.",
+    "node_unhealthy_gpus": "Cards that report themselves unhealthy, on nodes that have cards.",
+}
+_ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.FELL_SHORT)
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+Series = defaultdict[str, list[tuple[str, float]]]
+"""Labels and values, by family."""
+
+
+def _labels(**values: str) -> str:
+    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items())
+
+
+class _Resources(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        return self.setdefault(name, "," + _labels(resource=name))
+
+
+def _sync(series: Series, cluster: Cluster) -> None:
+    here = _labels(cluster=cluster.name)
+    series["cluster_synced"].append((here, int(cluster.synced)))
+    if cluster.seen:
+        series["cluster_sync_age_seconds"].append((here, (timezone.now() - cluster.seen).total_seconds()))
+
+
+def _work(series: Series, cluster: Cluster) -> None:
+    here, now = _labels(cluster=cluster.name), timezone.now()
+    changes, writes = Change.objects.filter(cluster=cluster), NodeWrite.objects.filter(cluster=cluster)
+    counts = defaultdict(int, changes.values_list("state").annotate(Count("pk")))
+    oldest = changes.filter(state__in=Change.UNDER_WAY).aggregate(time=Min("progressed"))["time"] or now
+    values = {
+        "cluster_control_mode": int(cluster.mode == Cluster.Mode.CONTROL),
+        "cluster_frozen": int(cluster.frozen),
+        "cluster_held": int(cluster.held),
+        "changes_proposed": counts[Change.State.PROPOSED],
+        "change_wait_seconds": (now - oldest).total_seconds(),
+        "loans_stuck": changes.filter(loan=Change.Loan.STUCK).count(),
+        "pins_stopped": Pin.objects.filter(cluster=cluster).exclude(stopped="").count(),
+        "node_writes_failing": writes.filter(due__isnull=False).exclude(error="").count(),
+    }
+    for family, value in values.items():
+        series[family].append((here, value))
+    depths = {
+        "apply": sum(counts[state] for state in Change.UNDER_WAY),
+        "compute": Dirty.objects.filter(cluster=cluster).count(),
+        "control": writes.filter(due__lte=now.timestamp()).count(),
+    }
+    series["queue_depth"] += [(f"{here},{_labels(queue=queue)}", depth) for queue, depth in depths.items()]
+    series["changes_total"] += [(f"{here},{_labels(outcome=state)}", counts[state]) for state in _ENDED]
+
+
+def _quotas(series: Series, viewer: Viewer) -> None:
+    resources = _Resources()
+    for name, parent, is_parent, figures in viewer.quotas().values_list("name", "parent", "is_parent", "figures"):
+        here, quota = _labels(cluster=viewer.cluster.name, quota=name), figures.quota
+        place = _labels(parent=parent if viewer.sees(parent) else "", is_parent=str(is_parent).lower())
+        series["quota_info"].append((f"{here},{place}", 1))
+        series["quota_pending_pods"].append((here, figures.pending))
+        for resource in {**quota.max, **quota.min, **figures.request, **figures.used}:
+            labels = here + resources[resource]
+            series["quota_min"].append((labels, quota.min.get(resource, 0) / UNIT))
+            series["quota_request"].append((labels, figures.request.get(resource, 0) / UNIT))
+            series["quota_used"].append((labels, figures.used.get(resource, 0) / UNIT))
+            # A limit that is absent is not zero.
+            if resource in quota.max:
+                series["quota_max"].append((labels, quota.max[resource] / UNIT))
+            if resource in figures.runtime:
+                series["quota_runtime"].append((labels, figures.runtime[resource] / UNIT))
+
+
+def _nodes(series: Series, cluster: Cluster) -> None:
+    resources = _Resources()
+    shown = {column: figure for column, figure in FIGURES.items() if figure.part != "physical"}
+    for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *FIGURES):
+        here = _labels(cluster=cluster.name, node=row["name"])
+        series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
+        series["node_agrees"].append((here, int(row["agrees"])))
+        if row["gpu_physical"] or row["gpu_unhealthy"]:
+            series["node_unhealthy_gpus"].append((here, row["gpu_unhealthy"]))
+        for column, figure in shown.items():
+            # A resource that the node neither offers nor is asked for has no series, nor has use without metrics.
+            base = column.removesuffix("_requested")
+            if row[base] or row.get(f"{base}_requested"):
+                amount = figure.amount(row[column]) / UNIT
+                series[f"node_{figure.part}"].append((here + resources[figure.resource], amount))
+
+
+def exposition(access: Access) -> str:
+    series: Series = defaultdict(list)
+    for cluster in access.clusters():
+        viewer = Viewer(access, cluster)
+        _sync(series, cluster)
+        _quotas(series, viewer)
+        if viewer.whole:
+            _work(series, cluster)
+            _nodes(series, cluster)
+    lines = []
+    for family, summary in FAMILIES.items():
+        name, kind = f"koordui_{family}", "counter" if family.endswith("_total") else "gauge"
+        lines.append(f"# HELP {name} {summary}\n# TYPE {name} {kind}\n")
+        lines += [f"{name}{{{labels}}} {value}\n" for labels, value in series[family]]
+    return "".join(lines)
+
+
+class _WhateverIsAccepted(DefaultContentNegotiation):
+    """Prometheus offers several formats, and reads whichever the answer's type names."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
+@method_decorator(gzip_page, name="dispatch")
+class Metrics(APIView):
+    content_negotiation_class = _WhateverIsAccepted  # type: ignore[assignment]
+
+    @extend_schema(responses={(200, "text/plain"): str})
+    def get(self, request: Request) -> HttpResponse:
+        """Prometheus metrics of all that you may see."""
+        return HttpResponse(exposition(access_of(request)), "text/plain; version=0.0.4; charset=utf-8")

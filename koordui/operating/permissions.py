@@ -1,0 +1,53 @@
+"""What koordui asks of a cluster's RBAC at each level of access. The Helm chart grants exactly this."""
+
+from typing import Any, NamedTuple
+
+from koordui.cluster import sources
+from koordui.cluster.sources import Source
+from koordui.core.configmaps import SLO_CONFIG
+from noderesources.sources import METRICS, TOPOLOGIES
+from quotas.sources import QUOTAS
+
+
+class Permission(NamedTuple):
+    """The attributes of an access review. With no namespace or name, it is for all."""
+
+    verb: str
+    group: str
+    resource: str
+    subresource: str = ""
+    namespace: str = ""
+    name: str = ""
+
+    @property
+    def target(self) -> str:
+        kind = f"{self.resource}.{self.group}".rstrip(".") + (self.subresource and f"/{self.subresource}")
+        return kind + (self.name and f" named {self.name}") + (self.namespace and f" in namespace {self.namespace}")
+
+
+def _on(source: Source[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
+    group = source.kind.api_version.rpartition("/")[0]
+    return [Permission(verb, group, source.kind.plural, subresource, source.namespace, name) for verb in verbs]
+
+
+def to_mirror(source: Source[Any]) -> list[Permission]:
+    return _on(source, "list", "watch", name=source.query.get("fieldSelector", "").removeprefix("metadata.name="))
+
+
+def by_level() -> dict[str, list[Permission]]:
+    """What each level adds to those before it."""
+    mirroring = [permission for source in sources.SOURCES.values() for permission in to_mirror(source)]
+    return {
+        "read-only": [Permission("get", "", "namespaces", name="kube-system"), *mirroring],
+        "editing": [
+            Permission("get", "", "namespaces"),
+            *_on(QUOTAS, "get", "create", "patch", "delete"),
+            *_on(sources.SLO, "get", "patch", name=SLO_CONFIG),
+            *_on(sources.SLO, "create"),
+        ],
+        "control": [
+            *_on(sources.NODES, "patch", subresource="status"),
+            *_on(METRICS, "create", "patch"),
+            *_on(TOPOLOGIES, "patch"),
+        ],
+    }

@@ -1,0 +1,98 @@
+"""Making a backup the database, in one transaction, in a state in which it writes nothing to any cluster."""
+
+import gzip
+import zlib
+from collections.abc import Iterable
+from datetime import datetime
+from typing import IO, Any
+
+import msgspec
+from django.contrib.auth.models import User
+from django.core.management import call_command
+from django.core.management.color import no_style
+from django.db import connection, models, transaction
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.recorder import MigrationRecorder
+from django.utils import timezone
+
+from koordui.accounts.tokens import COMMAND_LINE
+from koordui.audit.models import Entry
+from koordui.changes import journal
+from koordui.changes.models import Change, Step
+from koordui.cluster.models import Cluster, Lease
+from koordui.core.problems import Problem
+from koordui.db.fields import Packed
+from koordui.operating.backup import Batch, Header, Unusable, require_known, tables
+
+_CUT_OFF = (
+    "The database was restored from a backup taken while this change was under way. Look at what the cluster has."
+)
+
+
+def restore(file: IO[bytes], replace: bool) -> datetime:
+    """Answers when the backup was taken. Raises Unusable."""
+    try:
+        with gzip.open(file) as lines, connection.constraint_checks_disabled(), transaction.atomic():
+            header = msgspec.json.decode(lines.readline(), type=Header)
+            _clear(replace)
+            _load(_create_tables(header), (msgspec.json.decode(line, type=Batch) for line in lines))
+            call_command("migrate", verbosity=0, skip_checks=True)
+            _hold(header.time)
+    except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise Unusable(f"This is not a whole backup from `koordui backup`: {error}.") from error
+    return header.time
+
+
+def _clear(replace: bool) -> None:
+    present = set(connection.introspection.table_names())
+    if Lease._meta.db_table in present and Lease.objects.filter(expires__gt=timezone.now()).exists():
+        raise Unusable("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
+    if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, Entry)):
+        raise Unusable("The database already holds users or history. Back it up, then give --replace to discard them.")
+    ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table}
+    with connection.schema_editor() as editor:
+        for table in sorted(present & ours):
+            editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})
+
+
+def _create_tables(header: Header) -> dict[str, type[models.Model]]:
+    """As they were in the release that took the backup."""
+    executor = MigrationExecutor(connection)
+    require_known(header.migrations, executor.loader, "The backup")
+    everything = executor.migration_plan(executor.loader.graph.leaf_nodes())
+    plan = [step for step in everything if (step[0].app_label, step[0].name) in header.migrations]
+    return tables(executor.migrate(header.migrations, plan))
+
+
+def _load(known: dict[str, type[models.Model]], batches: Iterable[Batch]) -> None:
+    quote = connection.ops.quote_name
+    with connection.cursor() as cursor:
+        for batch in batches:
+            by_name = {f.attname: f for f in known[batch.table]._meta.concrete_fields} if batch.table in known else {}
+            if by_name.keys() != set(batch.columns):
+                raise Unusable(f"The backup's table {batch.table} does not fit the migrations that the backup names.")
+            fields = [by_name[name] for name in batch.columns]
+            columns, places = ", ".join(quote(str(f.column)) for f in fields), ", ".join(["%s"] * len(fields))
+            rows = [list(map(_stored, fields, row)) for row in batch.rows]
+            cursor.executemany(f"INSERT INTO {quote(batch.table)} ({columns}) VALUES ({places})", rows)
+        connection.check_constraints()
+        for statement in connection.ops.sequence_reset_sql(no_style(), list(known.values())):
+            cursor.execute(statement)
+
+
+def _stored(field: "models.Field[Any, Any]", value: Any) -> Any:
+    if value is None or isinstance(field, Packed):
+        return value
+    return field.get_db_prep_save(field.to_python(value), connection)
+
+
+def _hold(taken: datetime) -> None:
+    for change in Change.objects.filter(state__in=Change.UNDER_WAY):
+        begun = change.steps.filter(state=Step.State.DONE).exists()
+        state = Change.State.PARTIAL if begun else Change.State.FAILED
+        journal.conclude(change, state, [Problem("restored", "", "", _CUT_OFF)])
+    Step.objects.filter(awaited=True).update(awaited=False)
+    reason = f"The database was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC."
+    for cluster in Cluster.objects.all():
+        cluster.update(held=True, listed=False, synced=False)
+        COMMAND_LINE.record("cluster.hold", cluster=cluster.name, object=cluster.name, reason=reason)
