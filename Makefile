@@ -4,12 +4,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
 # ARGS goes to the command, as in: make demo ARGS="--nodes 500 --listen 127.0.0.1:8080"
-.PHONY: help demo test lint bench lock
+.PHONY: help demo test lint check-install bench lock
 
 help:
 	@echo "make demo    run koordui against a generated cluster"
 	@echo "make test    run the tests"
 	@echo "make lint    check style, types and layers"
+	@echo "make check-install  install from a wheel and from git, and run the demo with each"
 	@echo "make bench   run the benchmarks"
 	@echo "make lock    bring requirements.lock in line with pyproject.toml (needs uv)"
 
@@ -24,6 +25,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install: .venv/.dev
+	$(BIN)/python -m pytest tests/operations/installs.py $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

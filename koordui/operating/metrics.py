@@ -163,7 +163,7 @@ class _WhateverIsAccepted(DefaultContentNegotiation):
 
 @method_decorator(gzip_page, name="dispatch")
 class Metrics(APIView):
-    content_negotiation_class = _WhateverIsAccepted  # type: ignore[assignment]
+    content_negotiation_class = _WhateverIsAccepted
 
     @extend_schema(responses={(200, "text/plain"): str})
     def get(self, request: Request) -> HttpResponse:

@@ -18,10 +18,12 @@ from tests.stack import eventually
 class Koordui:
     """A `koordui` command running as a user would run it, with none of the test run's own settings."""
 
+    program = (sys.executable, "-m", "koordui")
+
     def __init__(self, *arguments, **settings):
         own = ("KOORDUI_", "DJANGO_", "DATABASE_URL", "REDIS_URL", "KUBE")
         environment = {name: value for name, value in os.environ.items() if not name.startswith(own)} | settings
-        command = [sys.executable, "-m", "koordui", *map(str, arguments)]
+        command = [*self.program, *map(str, arguments)]
         self.process = psutil.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )

@@ -1,0 +1,12 @@
+"""REST over the network, for a koordui that is not the test run's own."""
+
+import urllib3
+
+
+def client(url, token, pool=urllib3):
+    def send(method, path, body=None):
+        address = path if "://" in path else url + path
+        headers = {"Authorization": f"Bearer {token}"}
+        return pool.request(method, address, json=body, headers=headers, retries=False, timeout=60)
+
+    return send

@@ -1,0 +1,85 @@
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+from rest_framework.test import APIClient
+
+from koordui.operating.metrics import FAMILIES
+from tests import people
+from tests.builders import pod, quota
+from tests.noderesources.machines import MID_CPU, add_gpus, add_node, set_policy
+from tests.stack import CLUSTER
+
+PROMETHEUS = "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3"
+
+
+@pytest.fixture
+def scene(stack, kube):
+    set_policy(kube)
+    add_node(kube, "a")
+    add_gpus(kube, "a", True, False)
+    kube.create(quota("dept", min=40, max=80, is_parent=True))
+    kube.create(quota("team", min=10, max={"cpu": 20, "memory": "1Gi"}, parent="dept"))
+    kube.create(quota("other", min=5, max=5))
+    kube.create(pod("running", requests="1500m", quota="team", node="a"))
+    kube.create(pod("waiting", requests=30, quota="team"))
+    stack.settle()
+
+
+class Scrape:
+    def __init__(self, client):
+        response = client.get("/metrics", headers={"Accept": PROMETHEUS, "Accept-Encoding": "gzip"})
+        assert response["Content-Type"].startswith("text/plain; version=0.0.4")
+        self.text = gzip.decompress(response.content).decode()
+        self.samples = [sample for family in text_string_to_metric_families(self.text) for sample in family.samples]
+
+    def __call__(self, name, **labels):
+        labels["cluster"] = CLUSTER
+        (value,) = [s.value for s in self.samples if (s.name, s.labels) == (f"koordui_{name}", labels)]
+        return value
+
+
+def test_figures_are_in_the_units_of_kubernetes(scene, api):
+    value = Scrape(api)
+    figures = {name: value(f"quota_{name}", quota="team", resource="cpu") for name in ("min", "used", "request", "runtime")}
+    assert figures == {"min": 10, "used": 1.5, "request": 31.5, "runtime": 20}
+    assert value("quota_max", quota="team", resource="memory") == 2**30
+    assert value("quota_pending_pods", quota="dept") == value("quota_info", quota="team", parent="dept", is_parent="false") == 1
+    assert value("node_allocatable", node="a", resource="memory") == 124 * 2**30
+    assert value("node_allocatable", node="a", resource=MID_CPU) == 12_000
+    assert value("node_requested", node="a", resource="cpu") == 1.5
+    assert value("node_used", node="a", resource="cpu") == 30
+    assert value("node_unhealthy_gpus", node="a") == 1
+    assert value("cluster_sync_age_seconds") < 15
+
+
+def test_a_change_is_counted_in_the_queue_and_then_by_its_outcome(scene, stack, api, cluster):
+    applied = Scrape(api)("changes_total", outcome="applied")
+    assert api.patch(f"{people.API}/quotas/other/", {"min": {"cpu": 4}}).status_code == 200
+    assert Scrape(api)("changes_total", outcome="applied") == applied + 1
+    stack.stop("apply")
+    assert api.patch(f"{people.API}/quotas/other/", {"min": {"cpu": 3}}).status_code == 202
+    value = Scrape(api)
+    assert value("queue_depth", queue="apply") == 1
+    assert value("change_wait_seconds") > 0
+
+
+def test_it_shows_only_what_the_user_may_see(scene):
+    assert APIClient().get("/metrics", headers={"Accept": PROMETHEUS}).status_code == 401
+    assert not Scrape(people.rest(people.user("outsider"))).samples
+    narrow = Scrape(people.session(people.user("team-lead", "viewer", quota="team")))
+    assert {sample.labels["quota"] for sample in narrow.samples if "quota" in sample.labels} == {"team"}
+    others = {sample.name for sample in narrow.samples if "quota" not in sample.labels}
+    assert others == {"koordui_cluster_synced", "koordui_cluster_sync_age_seconds"}
+    assert "dept" not in narrow.text
+
+
+def test_the_example_alerts_and_the_manual_name_real_metrics():
+    root = Path(__file__).parents[2]
+    rules = [rule for group in yaml.safe_load((root / "deploy/alerts.yml").read_text())["groups"] for rule in group["rules"]]
+    named = {name for rule in rules for name in re.findall(r"koordui_(\w+)", rule["expr"])}
+    assert named and named <= FAMILIES.keys()
+    assert set(re.findall(r"`koordui_(\w+)`", (root / "docs/operating.md").read_text())) == FAMILIES.keys()
