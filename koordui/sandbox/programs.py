@@ -17,7 +17,6 @@ PACKAGES = {
     "kube-apiserver": "kubernetes-server 1.34.*",
     "kubectl": "kubernetes-client 1.34.*",
     "postgres": "postgresql",
-    "promtool": "prometheus",
     "redis-server": "redis-server",
     "traefik": "traefik",
 }

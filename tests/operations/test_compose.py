@@ -86,7 +86,11 @@ def test_the_services_carry_an_edit_to_the_cluster_and_log_it(stack, kube, tmp_p
         exits.callback(stop, children)
         with psycopg.connect(postgres.url, autocommit=True) as connection:
             connection.execute("CREATE DATABASE koordui")
-        secrets = {"POSTGRES_PASSWORD": urlsplit(postgres.url).password, "REDIS_PASSWORD": "r3dis", "KOORDUI_SECRET_KEY": 50 * "k"}
+        secrets = {
+            "POSTGRES_PASSWORD": urlsplit(postgres.url).password,
+            "REDIS_PASSWORD": "r3dis",
+            "KOORDUI_SECRET_KEY": 50 * "k",
+        }
         defined = services(tmp_path, KUBECONFIG_FILE=stack.plane.kubeconfig, **secrets)
         redis, web = free_ports(2)
         local = {

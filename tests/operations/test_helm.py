@@ -71,7 +71,13 @@ def test_each_level_is_enough_and_what_it_lacks_is_reported(stack, kube, koordui
     kube.create(quota("team", min=1, max=10))
     add_node(kube, "a")
     add_node(kube, "silent", metric=False)
-    zones = [{"name": "node-0", "type": "Node", "resources": [{"name": "cpu", "capacity": "98", "allocatable": "98", "available": "98"}]}]
+    zones = [
+        {
+            "name": "node-0",
+            "type": "Node",
+            "resources": [{"name": "cpu", "capacity": "98", "allocatable": "98", "available": "98"}],
+        }
+    ]
     kube.create(manifest("NodeResourceTopology", "a", topologyPolicies=["None"], zones=zones))
     install(stack.plane, "read-only")
     token = kube.request("POST", RESOURCES["ServiceAccount"].path("console", "koordui/token"), {})["status"]["token"]

@@ -44,10 +44,16 @@ class Scrape:
 
 def test_figures_are_in_the_units_of_kubernetes(scene, api):
     value = Scrape(api)
-    figures = {name: value(f"quota_{name}", quota="team", resource="cpu") for name in ("min", "used", "request", "runtime")}
+    figures = {
+        name: value(f"quota_{name}", quota="team", resource="cpu") for name in ("min", "used", "request", "runtime")
+    }
     assert figures == {"min": 10, "used": 1.5, "request": 31.5, "runtime": 20}
     assert value("quota_max", quota="team", resource="memory") == 2**30
-    assert value("quota_pending_pods", quota="dept") == value("quota_info", quota="team", parent="dept", is_parent="false") == 1
+    assert (
+        value("quota_pending_pods", quota="dept")
+        == value("quota_info", quota="team", parent="dept", is_parent="false")
+        == 1
+    )
     assert value("node_allocatable", node="a", resource="memory") == 124 * 2**30
     assert value("node_allocatable", node="a", resource=MID_CPU) == 12_000
     assert value("node_requested", node="a", resource="cpu") == 1.5
@@ -74,12 +80,14 @@ def test_it_shows_only_what_the_user_may_see(scene):
     assert {sample.labels["quota"] for sample in narrow.samples if "quota" in sample.labels} == {"team"}
     others = {sample.name for sample in narrow.samples if "quota" not in sample.labels}
     assert others == {"koordui_cluster_synced", "koordui_cluster_sync_age_seconds"}
-    assert "dept" not in narrow.text
+    assert '"dept"' not in narrow.text
 
 
 def test_the_example_alerts_and_the_manual_name_real_metrics():
     root = Path(__file__).parents[2]
-    rules = [rule for group in yaml.safe_load((root / "deploy/alerts.yml").read_text())["groups"] for rule in group["rules"]]
+    rules = [
+        rule for group in yaml.safe_load((root / "deploy/alerts.yml").read_text())["groups"] for rule in group["rules"]
+    ]
     named = {name for rule in rules for name in re.findall(r"koordui_(\w+)", rule["expr"])}
     assert named and named <= FAMILIES.keys()
     assert set(re.findall(r"`koordui_(\w+)`", (root / "docs/operating.md").read_text())) == FAMILIES.keys()

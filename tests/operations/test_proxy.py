@@ -43,7 +43,12 @@ class Site:
         tls = {"certificates": [{"certFile": str(certificate), "keyFile": str(key)}]}
         (folder / "routes.yml").write_text(json.dumps({"http": routes, "tls": tls}))
         options = [f"--entrypoints.tls.address=127.0.0.1:{port}", f"--providers.file.filename={folder}/routes.yml"]
-        proxy = [programs.find("traefik"), "--global.checknewversion=false", "--global.sendanonymoususage=false", *options]
+        proxy = [
+            programs.find("traefik"),
+            "--global.checknewversion=false",
+            "--global.sendanonymoususage=false",
+            *options,
+        ]
         environment = settings.ENVIRONMENT | {"KOORDUI_URL": self.url, "KOORDUI_TRUSTED_PROXIES": "1"}
         self.children = Child(commands(str(self.web))["web"], env=environment), Child(proxy, folder / "proxy.log")
 
