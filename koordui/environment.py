@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +15,18 @@ def text(name: str, default: str = "") -> str:
     return os.environ.get(name) or default
 
 
+def required(name: str) -> str:
+    return text(name) or sys.exit(f"koordui: {name} must be set.")
+
+
 def names(name: str) -> list[str]:
     return [item.strip() for item in text(name).split(",") if item.strip()]
+
+
+def private_file(path: Path) -> None:
+    """If there is no such file yet, make an empty one that only its owner can read."""
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
 
 
 def stored_secret(path: Path) -> str:

@@ -81,6 +81,8 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "allauth",
     "allauth.account",
+    "allauth.socialaccount",
+    "allauth.socialaccount.providers.openid_connect",
     "django_filters",
     "django_htmx",
     "rest_framework",
@@ -147,6 +149,7 @@ _database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": DAT
 if _database_url := env.text("DATABASE_URL"):
     _database = dict(dj_database_url.parse(_database_url))
 if "sqlite" in _database["ENGINE"]:
+    env.private_file(Path(_database["NAME"]))
     _database["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 20, "init_command": "PRAGMA journal_mode=WAL"}
 DATABASES = {"default": _database | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
@@ -184,8 +187,29 @@ AUTH_PASSWORD_VALIDATORS = [
 ]
 LOGIN_URL = "account_login"
 LOGIN_REDIRECT_URL = "home"
-ACCOUNT_ADAPTER = "koordui.accounts.adapters.AccountAdapter"
+ACCOUNT_ADAPTER = "koordui.accounts.signin.AccountAdapter"
 ACCOUNT_EMAIL_VERIFICATION = "none"
+ACCOUNT_RATE_LIMITS = False  # They live in Redis. koordui.accounts.throttle counts in the database instead.
+ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
+
+OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")
+OIDC_GROUPS_CLAIM = env.text("KOORDUI_OIDC_GROUPS_CLAIM", "groups")
+SOCIALACCOUNT_ADAPTER = "koordui.accounts.oidc.ProviderAdapter"
+if OIDC_ISSUER:
+    _provider = {
+        # A subject means nothing without its issuer, so another issuer's users are other users.
+        "provider_id": OIDC_ISSUER,
+        "name": env.text("KOORDUI_OIDC_LABEL", "Sign in with SSO"),
+        "client_id": env.required("KOORDUI_OIDC_CLIENT_ID"),
+        "secret": env.text("KOORDUI_OIDC_CLIENT_SECRET"),
+        "settings": {
+            "server_url": OIDC_ISSUER,
+            "scope": sorted({"openid", *env.text("KOORDUI_OIDC_SCOPES", "profile,email").replace(",", " ").split()}),
+            "oauth_pkce_enabled": True,
+            "token_auth_method": env.text("KOORDUI_OIDC_AUTH_METHOD", "client_secret_basic"),
+        },
+    }
+    SOCIALACCOUNT_PROVIDERS = {"openid_connect": {"APPS": [_provider]}}
 
 # REST
 
@@ -214,6 +238,7 @@ SPECTACULAR_SETTINGS = {
     "SERVE_PERMISSIONS": ["rest_framework.permissions.IsAuthenticated"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SCHEMA_PATH_PREFIX": r"/api/v1(/clusters/\{cluster\}(?=/.))?",
+    "SWAGGER_UI_SETTINGS": {"validatorUrl": None},
     "SWAGGER_UI_DIST": "SIDECAR",
     "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
     "COMPONENT_SPLIT_REQUEST": True,

@@ -1,7 +1,8 @@
 from django.urls import include, path
-from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+from drf_spectacular.views import SpectacularAPIView
 
 from koordui.accounts import urls as accounts
+from koordui.accounts.api import ApiReference
 from koordui.changes import urls as changes
 from koordui.operating.metrics import Metrics
 from koordui.overview import urls as overview
@@ -17,10 +18,11 @@ urlpatterns = [
     path("clusters/<str:cluster>/", include([url for app in _APPS for url in app.cluster_pages])),
     *overview.urlpatterns,
     *accounts.urlpatterns,
+    *changes.urlpatterns,
     path("healthz", healthz, name="healthz"),
     path("metrics", Metrics.as_view(), name="metrics"),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
-    path("api/docs/", SpectacularSwaggerSplitView.as_view(), name="api-docs"),
+    path("api/docs/", ApiReference.as_view(), name="api-docs"),
 ]
 
 handler400 = "koordui.web.failures.bad_request"

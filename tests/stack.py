@@ -11,6 +11,7 @@ from django.core.cache import cache
 from django.db import connection, transaction
 
 from koordui import bootstrap
+from koordui.accounts.models import Attempt
 from koordui.audit.models import Entry
 from koordui.changes.models import Change
 from koordui.cli.supervisor import commands
@@ -106,7 +107,7 @@ class Stack:
         self._forget()
 
     def _forget(self):
-        for model in (Change, User, Group):
+        for model in (Change, User, Group, Attempt):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {Entry._meta.db_table}")

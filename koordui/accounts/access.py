@@ -6,6 +6,7 @@ A quota's *path* names it and its ancestors from the top down, as ``/dept/team/`
 from collections.abc import Iterable
 from functools import cached_property
 
+from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
@@ -16,6 +17,7 @@ from rest_framework.request import Request
 from koordui.accounts.models import Grant, Role, Token
 from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
+from koordui.audit.search import Part
 from koordui.cluster.models import Cluster
 
 NOTHING = Q(pk__in=[])
@@ -26,18 +28,41 @@ def quota_path(names: Iterable[str]) -> str:
     return "/" + "".join(f"{name}/" for name in names)
 
 
+def quota_paths(names: Iterable[str]) -> dict[tuple[int | None, str], str]:
+    """By cluster id and name, where the quotas of these names are now."""
+    # Asked for by name, because the quota app is built on this one.
+    quotas = apps.get_model("quotas.Quota").objects.filter(name__in=names)
+    return {(cluster, name): path for cluster, name, path in quotas.values_list("cluster", "name", "path")}
+
+
+def in_force(grants: Iterable[Grant]) -> list[Grant]:
+    """Without those whose quota has left the subtree of the admin who gave them, as its name can be used again."""
+    grants = list(grants)
+    delegated = {grant.quota for grant in grants if grant.within}
+    paths = quota_paths(delegated) if delegated else {}
+    return [g for g in grants if not g.within or f"/{g.within}/" in paths.get((g.cluster_id, g.quota), "")]
+
+
 class Access:
     def __init__(self, user: User, token: Token | None = None, address: str = "") -> None:
-        self.user = user
+        self.user, self.token = user, token
         self.read_only = bool(token and token.read_only)
         self.actor = Actor(user.username, token.name if token else "", address)
 
     @cached_property
-    def _grants(self) -> list[tuple[int | None, str, int]]:
+    def grants(self) -> list[Grant]:
         if not self.user.is_active:
             return []
-        grants = Grant.objects.filter(Q(user=self.user) | Q(group__user=self.user))
-        return list(grants.values_list("cluster", "quota", "role"))
+        return in_force(Grant.objects.filter(Q(user=self.user) | Q(group__user=self.user)))
+
+    @cached_property
+    def _grants(self) -> list[tuple[int | None, str, int]]:
+        return [(grant.cluster_id, grant.quota, grant.role) for grant in self.grants]
+
+    @property
+    def may_grant(self) -> bool:
+        """Whether the user is an admin of anything, and so may grant roles there."""
+        return any(grant.role == Role.ADMIN for grant in self.grants)
 
     def has(self, role: Role, cluster: Cluster | None = None, path: str = "") -> bool:
         """Whether the user has the role on everything, on all of `cluster`, or on the quota at `path` there."""
@@ -79,16 +104,18 @@ class Access:
     def _clusters(self) -> dict[str, Cluster]:
         return {cluster.name: cluster for cluster in self.clusters()}
 
-    def history(self) -> list[Q]:
+    def history(self) -> list[Part]:
         """The audit entries that the user may read, in parts that do not overlap. Those of accounts have no cluster."""
         if self.has(Role.ADMIN):
-            return [Q()]
+            return [Part(Q())]
         # An earlier user may have had the same name.
-        own = Q(cluster="", time__gte=self.user.date_joined)
-        name = self.user.username
-        parts = [own & Q(object=name), own & Q(actor=name) & ~Q(object=name)]
+        own, name = Q(cluster="", time__gte=self.user.date_joined), self.user.username
+        parts = [Part(own & Q(object=name)), Part(own & Q(actor=name) & ~Q(object=name))]
+        if self.has(Role.VIEWER):
+            return [*parts, Part(~Q(cluster=""))]
         for cluster in self._clusters.values():
-            parts.append(Q(cluster=cluster.name) & self.within(Role.VIEWER, cluster, "scope"))
+            quotas = () if self.has(Role.VIEWER, cluster) else self.subtrees(Role.VIEWER, cluster)
+            parts.append(Part(Q(cluster=cluster.name), [quota_path([quota]) for quota in quotas]))
         return parts
 
     def made_or_has(self, role: Role, entry: Entry) -> bool:

@@ -21,6 +21,8 @@ class Grant(models.Model):
     role = models.IntegerField(choices=Role)
     cluster = models.ForeignKey(Cluster, models.CASCADE, null=True, blank=True, related_name="+")
     quota = models.CharField(max_length=253, default="", blank=True)
+    within = models.CharField(max_length=253, default="", blank=True)
+    """If the admin of a subtree gave it, that subtree. The grant counts only while `quota` is inside."""
 
     class Meta:
         constraints = [
@@ -29,7 +31,7 @@ class Grant(models.Model):
         ]
 
     def __str__(self) -> str:
-        return f"{self.user or self.group}: {self.get_role_display()}"
+        return f"the {self.get_role_display().lower()} role of {self.user or self.group}"
 
 
 class Token(models.Model):
@@ -43,3 +45,15 @@ class Token(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Attempt(models.Model):
+    """A password that was wrong, or is being checked."""
+
+    time = models.DateTimeField(auto_now_add=True, db_index=True)
+    name = models.CharField(max_length=64)
+    """A keyed digest, since people type passwords into the field for the name."""
+    address = models.TextField()
+
+    def __str__(self) -> str:
+        return f"attempt from {self.address}"

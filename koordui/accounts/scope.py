@@ -74,5 +74,6 @@ def console(request: HttpRequest) -> dict[str, Any]:
         "edit_cluster": access.has(Role.EDITOR, cluster),
         "admin_cluster": access.has(Role.ADMIN, cluster),
         "admin": access.has(Role.ADMIN),
+        "grant": access.may_grant,
     }
     return {"cluster": cluster, "clusters": clusters, "can": can}

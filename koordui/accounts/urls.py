@@ -1,7 +1,29 @@
 from allauth.account import views as allauth
-from django.urls import path
+from django.conf import settings
+from django.urls import include, path
+from rest_framework.routers import SimpleRouter
+
+from koordui.accounts import api, oidc, pages
+
+_router = SimpleRouter()
+for _name, _views in {"user": api.Users, "group": api.Groups, "grant": api.Grants, "token": api.Tokens}.items():
+    _router.register(f"{_name}s", _views, f"api-{_name}")
+_provider = {"provider_id": settings.OIDC_ISSUER or "none"}
 
 urlpatterns = [
     path("sign-in/", allauth.login, name="account_login"),
+    path("sign-in/oidc/", oidc.start, _provider, name="openid_connect_login"),
+    path("sign-in/oidc/callback/", oidc.finish, _provider, name="openid_connect_callback"),
     path("sign-out/", allauth.logout, name="account_logout"),
+    path("account/", pages.account, name="account"),
+    path("tokens/", pages.own_tokens, name="tokens"),
+    path("tokens/<int:number>/revoke/", pages.revoke_token, name="token-revoke"),
+    path("access/", pages.user_list, name="users"),
+    path("access/users/<str:name>/", pages.user_page, name="user"),
+    path("access/groups/", pages.group_list, name="groups"),
+    path("access/groups/<int:number>/delete/", pages.delete_group, name="group-delete"),
+    path("access/roles/", pages.grant_list, name="grants"),
+    path("access/roles/<int:number>/revoke/", pages.revoke_grant, name="grant-revoke"),
+    path("access/tokens/", pages.all_tokens, name="all-tokens"),
+    path("api/v1/", include(_router.urls)),
 ]

@@ -6,6 +6,8 @@ from django.utils import timezone
 from koordui.db.fields import Packed
 
 OPEN_OUTCOMES = ("proposed", "queued")
+FILTERED = ("object", "actor", "action", "outcome", "cluster")
+"""The columns that are filtered by their whole value, from the most values to the fewest."""
 
 
 class AppendOnly(models.QuerySet["Entry"]):
@@ -23,7 +25,7 @@ class AppendOnly(models.QuerySet["Entry"]):
 class Entry(models.Model):
     """One thing that someone did to one object. It holds names, not keys, so it outlives whatever it names."""
 
-    time = models.DateTimeField(default=timezone.now, db_index=True)
+    time = models.DateTimeField(default=timezone.now)
     actor = models.TextField()
     """A user or, for an outside edit, a field manager."""
     token = models.TextField(default="")
@@ -46,7 +48,15 @@ class Entry(models.Model):
     objects = AppendOnly.as_manager()
 
     class Meta:
-        indexes = [models.Index(fields=[column, "id"]) for column in ("cluster", "object", "actor", "action")]
+        # Each also holds the columns with fewer values, so that one index answers any mix of filters by itself.
+        indexes = [
+            models.Index(fields=["time", "id"], name="audit_time"),
+            models.Index(fields=["outcome", "action", "time", "id", "cluster"], name="audit_outcome_action"),
+            *(
+                models.Index(fields=[column, "time", "id", *FILTERED[place + 1 :]], name=f"audit_{column}")
+                for place, column in enumerate(FILTERED)
+            ),
+        ]
 
     def __str__(self) -> str:
         return f"{self.actor} {self.action} {self.object}"

@@ -1,23 +1,23 @@
 """``koordui password``: the way back in for someone who has lost theirs."""
 
 import argparse
-import secrets
 
-from koordui.cli import database
+from koordui.cli import CommandError, database
 from koordui.cli.folder import UNSHOWN_PASSWORD
+from koordui.core.problems import Invalid
 
 add_arguments = database.add_user_arguments
 
 
 def run(args: argparse.Namespace) -> int:
-    password = secrets.token_urlsafe(15)
     with database.opened(args.data_dir):
-        from koordui.accounts.tokens import COMMAND_LINE
+        from koordui.accounts import tokens, users
 
         user = database.find_user(args.user)
-        user.set_password(password)
-        user.save(update_fields=["password"])
-        COMMAND_LINE.record("user.password", object=user.username)
+        try:
+            password = users.set_password(tokens.COMMAND_LINE, user)
+        except Invalid as error:
+            raise CommandError(str(error)) from error
     if user.username == "admin":
         (args.data_dir / UNSHOWN_PASSWORD).unlink(missing_ok=True)
     print(password)

@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
 from koordui.core.problems import Invalid, Problem
+from koordui.web.rest import JSONRenderer
 
 MEDIA_TYPE = "application/problem+json"
 TOO_LARGE = Problem("too_large", "", "", f"A request is at most {settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20} MiB.")
@@ -53,6 +54,8 @@ def problems_of(error: ValidationError) -> list[Problem]:
 
 
 def problem_response(error: Exception, context: dict[str, Any]) -> Response | None:
+    # Also where the answer would have been YAML or HTML.
+    context["request"].accepted_renderer, context["request"].accepted_media_type = JSONRenderer(), MEDIA_TYPE
     if isinstance(error, RequestDataTooBig):
         error = Refused(413, [TOO_LARGE])
     if isinstance(error, Invalid):

@@ -1,16 +1,51 @@
+from collections.abc import Mapping
 from typing import Any
 
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+from django.views.decorators.http import require_safe
+
+from koordui.accounts.access import access_of
 from koordui.accounts.scope import ClusterRequest
 from koordui.changes.differences import differences
-from koordui.changes.history.reading import readable, redacted
-from koordui.web.tables import paged
+from koordui.changes.history.filters import MAX_SEARCH, EntryFilter
+from koordui.changes.history.reading import History, actions
+from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
+TONES = {"applied": "ok", "proposed": "info", "queued": "info", "declined": "", "conflict": "warn"}
+
+
+@require_safe
+def audit(request: HttpRequest) -> HttpResponse:
+    context = {
+        "history": _page(request, request.GET),
+        "filtered": any(request.GET.get(name) for name in EntryFilter.base_filters),
+        "actions": actions(),
+        "outcomes": EntryFilter.base_filters["outcome"].extra["choices"],
+        "max_search": MAX_SEARCH,
+    }
+    return render(request, "audit/audit.html", context)
 
 
 def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, Any]:
     """The context of ``audit/entries.html`` for one object of ``request.cluster``."""
-    entries = readable(request.access).filter(cluster=request.cluster.name, object=name, action__startswith=f"{kind}.")
-    page = paged(request, entries, PAGE_SIZE)
-    rows = [(redacted(request.access, entry), differences(entry.before, entry.after)) for entry in page]
-    return {"history": {"page": page, "rows": rows}}
+    page = _page(request, {"cluster": request.cluster.name, "object": name}, kind)
+    return {"history": page | {"object": name}}
+
+
+def _page(request: HttpRequest, query: Mapping[str, Any], kind: str = "") -> dict[str, Any]:
+    asked = request.GET.get("page", "")[:9]
+    number = max(int(asked), 1) if asked.isdecimal() else 1
+    offset = (number - 1) * PAGE_SIZE
+    try:
+        found = History(access_of(request), query, kind).slice(offset, PAGE_SIZE)
+    except Invalid as error:
+        return {"problems": error.problems}
+    return {
+        "rows": [(e, differences(e.before, e.after), TONES.get(e.outcome, "bad")) for e in found.entries],
+        "found": found,
+        "number": number,
+        "first": offset + 1,
+        "last": offset + len(found.entries),
+    }

@@ -1,25 +1,84 @@
 """Which entries a reader gets, and how much of each."""
 
-from typing import Any
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
 
-from django.db.models import Q
+from django.db import connection
 
-from koordui.accounts.access import NOTHING, Access
+from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.models import Entry
+from koordui.audit.search import SEARCHED, matching
+from koordui.changes.history.filters import EntryFilter
+from koordui.core.problems import Invalid, Problem
+
+COUNTED_AHEAD = 1000
+"""Counting stops this far past the end of a page, since a million entries cannot be counted at once."""
+MAX_OFFSET = 100_000
 
 
-def readable(access: Access) -> Any:
-    allowed = NOTHING
-    for part in access.history():
-        allowed |= part or Q(pk__gt=0)
-    return Entry.objects.filter(allowed).order_by("-time", "-id")
+class Slice(NamedTuple):
+    entries: list[Entry]
+    total: int
+    capped: bool
+    """There are more than `total`."""
 
 
-def redacted(access: Access, entry: Entry) -> Entry:
-    if not access.made_or_has(Role.ADMIN, entry):
-        entry.address = entry.token = ""
-    # It speaks of the whole change, which may reach beyond the reader's subtree.
-    if entry.cluster and not access.made_or_has(Role.VIEWER, entry):
-        entry.detail = ""
-    return entry
+class History:
+    """The entries that match a query and that the user may read. Raises Invalid for a bad query."""
+
+    def __init__(self, access: Access, query: Mapping[str, Any], kind: str = "") -> None:
+        chosen = EntryFilter(query, Entry.objects.filter(action__startswith=f"{kind}.") if kind else Entry.objects)
+        if not chosen.is_valid():
+            raise Invalid(
+                Problem("invalid", "", field, f"{field.capitalize()}: {message}")
+                for field, messages in chosen.errors.items()
+                for message in messages
+            )
+        self.access = access
+        self.newest_first = chosen.form.cleaned_data["ordering"] != "time"
+        entries = chosen.qs.order_by(*(("-time", "-id") if self.newest_first else ("time", "id")))
+        words = chosen.form.cleaned_data["search"].split()
+        known = [chosen.form.cleaned_data.get(column, "") for column in SEARCHED]
+        # Asked one by one, each part can use an index that is already in order.
+        self.parts = [matching(entries, part, words, known) for part in access.history()]
+
+    def slice(self, offset: int, limit: int) -> Slice:
+        if offset > MAX_OFFSET:
+            message = f"Paging ends after {MAX_OFFSET:,} entries. Narrow the time range, or export the history."
+            raise Invalid([Problem("too_deep", "", "offset", message)])
+        counted = offset + limit + COUNTED_AHEAD
+        found = (part.values_list("time", "id")[: counted + 1] for part in self.parts)
+        ids = [pk for _, pk in islice(heapq.merge(*found, reverse=self.newest_first), counted + 1)]
+        shown = ids[offset : offset + limit]
+        entries = Entry.objects.in_bulk(shown)
+        return Slice([self._redacted(entries[pk]) for pk in shown], min(len(ids), counted), len(ids) > counted)
+
+    def __iter__(self) -> Iterator[Entry]:
+        parts = (part.iterator() for part in self.parts)
+        merged = heapq.merge(*parts, key=lambda entry: (entry.time, entry.pk), reverse=self.newest_first)
+        return map(self._redacted, merged)
+
+    def _redacted(self, entry: Entry) -> Entry:
+        if not self.access.made_or_has(Role.ADMIN, entry):
+            entry.address = entry.token = ""
+        # It speaks of the whole change, which may reach beyond the reader's subtree.
+        if entry.cluster and not self.access.made_or_has(Role.VIEWER, entry):
+            entry.detail = ""
+        return entry
+
+
+def actions() -> list[str]:
+    """Every action that occurs, found by hopping through the index rather than reading all of it."""
+    hops = """
+        WITH RECURSIVE found(name) AS (
+            SELECT min(action) FROM audit_entry
+            UNION ALL
+            SELECT (SELECT min(action) FROM audit_entry WHERE action > name) FROM found WHERE name IS NOT NULL
+        ) SELECT name FROM found WHERE name IS NOT NULL
+    """
+    with connection.cursor() as cursor:
+        cursor.execute(hops)
+        return [name for (name,) in cursor.fetchall()]

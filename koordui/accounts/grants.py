@@ -1,0 +1,121 @@
+"""Granting roles, for pages and REST alike. An admin grants any role, but only where they are an admin."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.contrib.auth.models import Group, User
+from django.core.exceptions import PermissionDenied
+from django.db import transaction
+from django.db.models import Q, QuerySet
+
+from koordui.accounts.access import Access, quota_paths
+from koordui.accounts.models import Grant, Role
+from koordui.audit.actors import Actor
+from koordui.cluster.models import Cluster
+from koordui.web.errors import Refused
+
+LAST_ADMIN = (
+    "This would leave nobody as an admin of everything. Grant that role to another active user first. "
+    "A role that depends on the identity provider's groups does not count."
+)
+
+
+def _someone_is_admin() -> bool:
+    direct = Q(grants__role=Role.ADMIN, grants__cluster=None)
+    by_group = Q(groups__grants__role=Role.ADMIN, groups__grants__cluster=None, socialaccount=None)
+    return User.objects.filter(direct | by_group, is_active=True).exists()
+
+
+@contextmanager
+def administering() -> Iterator[None]:
+    """A transaction that runs alone among its kind, and is refused if it removes the last admin."""
+    with transaction.atomic():
+        list(Grant.objects.filter(role=Role.ADMIN, cluster=None).order_by("pk").select_for_update())
+        had_admin = _someone_is_admin()
+        yield
+        if had_admin and not _someone_is_admin():
+            raise Refused.because(409, "last_admin", LAST_ADMIN)
+
+
+def holder_name(holder: User | Group | None) -> str:
+    """As the history has it. No username holds a colon."""
+    return f"group:{holder}" if isinstance(holder, Group) else str(holder)
+
+
+def _described(grant: Grant) -> dict[str, object]:
+    cluster = grant.cluster and grant.cluster.name
+    return {"role": Role(grant.role).name.lower(), "cluster": cluster or "(all)", "quota": grant.quota}
+
+
+def require_any(access: Access) -> None:
+    if not access.may_grant:
+        raise PermissionDenied("This needs the admin role on a quota, on a cluster or on everything.")
+
+
+def managed(access: Access) -> QuerySet[Grant]:
+    """The grants that the user may see and revoke."""
+    require_any(access)
+    grants = Grant.objects.select_related("user", "group", "cluster").order_by("id")
+    if access.has(Role.ADMIN):
+        return grants
+    clusters = {cluster.pk: cluster for cluster in access.clusters()}
+    places = list(grants.filter(cluster__in=clusters).values_list("pk", "cluster", "quota"))
+    paths = quota_paths({quota for _, _, quota in places})
+    mine = (pk for pk, at, quota in places if access.has(Role.ADMIN, clusters[at], paths.get((at, quota), "")))
+    return grants.filter(pk__in=list(mine))
+
+
+def _holder(user: str, group: str) -> User | Group:
+    if bool(user) == bool(group):
+        raise Refused.because(400, "invalid", "Name either a user or a group.")
+    holder = User.objects.filter(username__iexact=user).first() if user else Group.objects.filter(name=group).first()
+    if not holder:
+        field = "user" if user else "group"
+        raise Refused.because(400, "unknown", f"There is no {field} named {user or group}.", field=field)
+    return holder
+
+
+def _place(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
+    """The cluster and, for the admin of a subtree, the quota that their own right comes from."""
+    cluster = access.clusters().filter(name=name).first()
+    if (name or quota) and not cluster:
+        message = f"There is no cluster {name}, or you have no role in it." if name else "Name the quota's cluster."
+        raise Refused.because(400, "unknown", message, field="cluster")
+    if not cluster or not quota:
+        access.require(Role.ADMIN, cluster)
+        return cluster, ""
+    path = quota_paths([quota]).get((cluster.pk, quota), "")
+    if not path or not access.has(Role.ADMIN, cluster, path):
+        message = f"There is no quota {quota} in {name}, or you are not an admin of it."
+        raise Refused.because(400, "unknown", message, field="quota")
+    if access.has(Role.ADMIN, cluster):
+        return cluster, ""
+    own = (g for g in access.grants if g.role == Role.ADMIN and g.cluster_id == cluster.pk and f"/{g.quota}/" in path)
+    return cluster, min((grant.within or grant.quota for grant in own), key=lambda top: path.find(f"/{top}/"))
+
+
+def give(access: Access, role: str, user: str = "", group: str = "", cluster: str = "", quota: str = "") -> Grant:
+    """It replaces the role that the user or group has in that very place."""
+    where, within = _place(access, cluster, quota)
+    with administering():
+        holder = _holder(user, group)
+        grant, created = holder.grants.get_or_create(
+            cluster=where, quota=quota, defaults={"role": Role[role.upper()], "within": within}
+        )
+        before = None if created else _described(grant)
+        grant.role, grant.within = Role[role.upper()], within
+        grant.save()
+        action = "grant.create" if created else "grant.update"
+        access.actor.record(action, object=holder_name(holder), before=before, after=_described(grant))
+    return grant
+
+
+def remove(by: Actor, grant: Grant) -> None:
+    """Call it while `administering`."""
+    by.record("grant.delete", object=holder_name(grant.user or grant.group), before=_described(grant))
+    grant.delete()
+
+
+def revoke(by: Actor, grant: Grant) -> None:
+    with administering():
+        remove(by, grant)

@@ -1,0 +1,93 @@
+"""The REST shapes of users, groups, grants and tokens. The rules are in the modules of those names."""
+
+from typing import Any
+
+from django.contrib.auth.models import Group, User
+from rest_framework import serializers
+
+from koordui.accounts import users
+from koordui.accounts.models import Grant, Role
+
+ROLES = [role.name.lower() for role in Role]
+
+
+class Strict(serializers.Serializer[Any]):
+    """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise give more than was meant."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if unknown := [name for name in data if name not in self.fields]:
+            raise serializers.ValidationError(dict.fromkeys(unknown, "There is no such field."), "unknown_field")
+        return super().to_internal_value(data)
+
+
+class GroupName(serializers.SlugRelatedField[Group]):
+    default_error_messages = {"does_not_exist": "There is no group named {value}."}
+
+    def to_internal_value(self, data: Any) -> Group:
+        return super().to_internal_value(serializers.CharField().run_validation(data))
+
+
+class UserSerializer(Strict):
+    username = serializers.CharField(read_only=True)
+    is_active = serializers.BooleanField(required=False)
+    groups = GroupName("name", many=True, required=False, queryset=Group.objects.all())
+    from_provider = serializers.SerializerMethodField(help_text="The user signs in through OpenID Connect.")
+    last_login = serializers.DateTimeField(read_only=True, allow_null=True)
+
+    def get_from_provider(self, user: User) -> bool:
+        return users.from_provider(user)
+
+
+class PasswordSerializer(Strict):
+    password = serializers.CharField(
+        required=False, trim_whitespace=False, help_text="If none is given, one is generated and answered this once."
+    )
+
+
+class NewUserSerializer(UserSerializer, PasswordSerializer):
+    username = serializers.CharField(max_length=150)
+
+    def to_representation(self, instance: User) -> dict[str, Any]:
+        # A user's own `password` is its hash.
+        return UserSerializer(instance).data
+
+
+class GroupSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    name = serializers.CharField(max_length=150)
+    members: Any = serializers.StringRelatedField(source="user_set", many=True, read_only=True)
+
+
+def _name(help_text: str) -> serializers.CharField:
+    return serializers.CharField(required=False, allow_null=True, max_length=253, help_text=help_text)
+
+
+class GrantSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    role = serializers.ChoiceField(ROLES)
+    user = _name("Give this or `group`.")
+    group = _name("Give this or `user`.")
+    cluster = _name("Without it, the role is on everything.")
+    quota = _name("Without it, the role is on all of the cluster.")
+    within = serializers.CharField(
+        read_only=True, allow_null=True, help_text="The role counts only while `quota` is in this subtree."
+    )
+
+    def to_representation(self, instance: Grant) -> dict[str, Any]:
+        names = {field: getattr(instance, field) for field in ("user", "group", "cluster", "quota", "within")}
+        named = {field: str(value) if value else None for field, value in names.items()}
+        return {"id": instance.pk, "role": Role(instance.role).name.lower(), **named}
+
+
+class TokenSerializer(Strict):
+    id = serializers.IntegerField(read_only=True)
+    user: Any = serializers.StringRelatedField()
+    name = serializers.CharField(max_length=100)
+    read_only = serializers.BooleanField(default=False)  # type: ignore[assignment]
+    created = serializers.DateTimeField(read_only=True)
+    expires = serializers.DateTimeField(required=False, help_text="In 90 days by default, and in a year at most.")
+    last_used = serializers.DateTimeField(read_only=True, allow_null=True)
+
+
+class NewTokenSerializer(TokenSerializer):
+    token = serializers.CharField(read_only=True, help_text="Answered this once.")

@@ -1,0 +1,124 @@
+"""Managing users and groups, for pages and REST alike. Each function checks its input and writes the history."""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from django.contrib.auth.models import Group, User
+from django.contrib.auth.password_validation import validate_password
+from django.core.exceptions import ValidationError
+from django.db import transaction
+from django.db.models import QuerySet
+
+from koordui.accounts import grants, throttle, tokens
+from koordui.audit.actors import Actor
+from koordui.web.errors import Refused
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
+
+
+def everyone() -> QuerySet[User]:
+    return User.objects.prefetch_related("groups", "socialaccount_set").order_by("username")
+
+
+def from_provider(user: User) -> bool:
+    return bool(user.socialaccount_set.all())
+
+
+def is_taken(name: str) -> bool:
+    return User.objects.filter(username__iexact=name).exists()
+
+
+def described(user: User) -> dict[str, object]:
+    groups = Group.objects.filter(user=user).order_by("name").values_list("name", flat=True)
+    return {"username": user.username, "active": user.is_active, "groups": list(groups)}
+
+
+@contextmanager
+def recorded(by: Actor, user: User) -> Iterator[None]:
+    """Put what the block changes about the user into the history."""
+    before = described(user)
+    yield
+    if (after := described(user)) != before:
+        by.record("user.update", object=user.username, before=before, after=after)
+
+
+def _choose_password(user: User, password: str) -> str:
+    password = password or secrets.token_urlsafe(15)
+    try:
+        validate_password(password, user)
+    except ValidationError as error:
+        raise Refused.because(400, "weak_password", " ".join(error.messages), field="password") from error
+    user.set_password(password)
+    return password
+
+
+def create(
+    by: Actor, username: str, password: str = "", groups: Iterable[Group] = (), is_active: bool = True
+) -> tuple[User, str]:
+    """Answers the user and the password, which is generated if none is given."""
+    if not _NAME.fullmatch(username):
+        message = "A username begins with a letter or digit, and holds only a-z, A-Z, digits and _ . @ + -"
+        raise Refused.because(400, "invalid", message, field="username")
+    user = User(username=username, is_active=is_active)
+    password = _choose_password(user, password)
+    with grants.administering():
+        if is_taken(username):
+            raise Refused.because(409, "duplicate", f"There already is a user named {username}.", field="username")
+        user.save()
+        user.groups.set(groups)
+        by.record("user.create", object=username, after=described(user))
+    return user, password
+
+
+def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterable[Group] | None = None) -> None:
+    if groups is not None and from_provider(user) and set(groups) != set(user.groups.all()):
+        message = f"The identity provider sets the groups of {user} at each sign-in. Change them there."
+        raise Refused.because(400, "managed", message, field="groups")
+    with grants.administering(), recorded(by, user):
+        if is_active is not None:
+            user.is_active = is_active
+            user.save(update_fields=["is_active"])
+        if groups is not None:
+            user.groups.set(groups)
+
+
+def set_password(by: Actor, user: User, password: str = "") -> str:
+    """Ends the user's sessions. Answers the password, which is generated if none is given."""
+    if from_provider(user):
+        raise Refused.because(400, "managed", f"{user} signs in through the identity provider, and has no password.")
+    password = _choose_password(user, password)
+    with transaction.atomic():
+        user.save(update_fields=["password"])
+        throttle.forgive(user.username)
+        by.record("user.password", object=user.username)
+    return password
+
+
+def delete(by: Actor, user: User) -> None:
+    with grants.administering():
+        for token in user.tokens.all():
+            tokens.revoke(by, token)
+        for grant in user.grants.all():
+            grants.remove(by, grant)
+        by.record("user.delete", object=user.username, before=described(user))
+        user.delete()
+
+
+def create_group(by: Actor, name: str) -> Group:
+    with grants.administering():
+        group, created = Group.objects.get_or_create(name=name)
+        if not created:
+            raise Refused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
+        by.record("group.create", object=grants.holder_name(group), after={"name": name})
+    return group
+
+
+def delete_group(by: Actor, group: Group) -> None:
+    with grants.administering():
+        for grant in group.grants.all():
+            grants.remove(by, grant)
+        members = sorted(group.user_set.values_list("username", flat=True))
+        by.record("group.delete", object=grants.holder_name(group), before={"name": group.name, "members": members})
+        group.delete()

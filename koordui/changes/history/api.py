@@ -1,0 +1,110 @@
+from typing import Any
+
+from django.http import HttpResponseBase
+from django_filters.rest_framework import DjangoFilterBackend
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.generics import GenericAPIView
+from rest_framework.negotiation import DefaultContentNegotiation
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from koordui.accounts.access import access_of
+from koordui.audit.models import Entry
+from koordui.changes.history.filters import EntryFilter
+from koordui.changes.history.reading import COUNTED_AHEAD, History
+from koordui.db.bulk import batches
+from koordui.db.fields import pack
+from koordui.web.downloads import csv_download, download
+from koordui.web.rest import Pagination
+
+FIELDS = (
+    *("id", "time", "actor", "action", "cluster", "object", "before", "after", "reason", "outcome", "detail"),
+    *("source", "change", "token", "address"),
+)
+
+
+class EntrySerializer(serializers.ModelSerializer[Entry]):
+    before = serializers.JSONField(allow_null=True)
+    after = serializers.JSONField(allow_null=True)
+
+    class Meta:
+        model = Entry
+        fields = read_only_fields = FIELDS
+
+
+class CappedPagination(Pagination):
+    def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any]:
+        self.request, self.limit, self.offset = request, self.get_limit(request), self.get_offset(request)
+        entries, self.count, self.capped = queryset.slice(self.offset, self.limit)
+        return list(entries)
+
+    def get_paginated_response(self, data: Any) -> Response:
+        response = super().get_paginated_response(data)
+        response.data["count_capped"] = self.capped
+        return response
+
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        answer = super().get_paginated_response_schema(schema)
+        meaning = f"There are more entries than `count`: counting stops {COUNTED_AHEAD:,} past the end of the page."
+        answer["properties"]["count_capped"] = {"type": "boolean", "description": meaning}
+        return answer
+
+
+class HistoryView(GenericAPIView[Entry]):
+    queryset = Entry.objects.none()
+    filter_backends = [DjangoFilterBackend]
+    filterset_class = EntryFilter
+
+    def history(self) -> History:
+        return History(access_of(self.request), self.request.query_params)
+
+
+class Entries(HistoryView):
+    """The audit entries that the caller may read, newest first."""
+
+    serializer_class = EntrySerializer
+    pagination_class = CappedPagination
+
+    @extend_schema(responses=EntrySerializer(many=True))
+    def get(self, request: Request) -> Response:
+        pages = CappedPagination()
+        return pages.get_paginated_response([_row(entry) for entry in pages.paginate_queryset(self.history(), request)])
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    return {field: getattr(entry, field) for field in FIELDS}
+
+
+class AnyAccept(DefaultContentNegotiation):
+    """The URL names the format of an export, and its errors are JSON."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
+
+
+class CsvExport(HistoryView):
+    """Every entry that matches, as CSV. `before` and `after` hold JSON."""
+
+    content_negotiation_class = AnyAccept
+
+    @extend_schema(operation_id="audit_export_csv", filters=True, responses={(200, "text/csv"): OpenApiTypes.STR})
+    def get(self, request: Request) -> HttpResponseBase:
+        def cells(entry: Entry) -> list[object]:
+            documents = {side: pack(held) for side in ("before", "after") if (held := getattr(entry, side)) is not None}
+            return [*(_row(entry) | documents | {"time": entry.time.isoformat()}).values()]
+
+        return csv_download("audit.csv", FIELDS, map(cells, self.history()))
+
+
+class LinesExport(HistoryView):
+    """Every entry that matches, as JSON Lines."""
+
+    content_negotiation_class = AnyAccept
+    media_type = "application/jsonl"
+
+    @extend_schema(operation_id="audit_export_jsonl", filters=True, responses={(200, media_type): OpenApiTypes.STR})
+    def get(self, request: Request) -> HttpResponseBase:
+        chunks = ("".join(f"{pack(_row(entry))}\n" for entry in batch) for batch in batches(self.history()))
+        return download("audit.jsonl", self.media_type, chunks)

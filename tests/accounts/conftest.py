@@ -1,0 +1,11 @@
+import pytest
+
+from tests import builders
+
+
+@pytest.fixture
+def tree(stack, kube):
+    """`dept` with its child `team`, and `other` beside it."""
+    for name, options in {"dept": {"is_parent": True}, "team": {"parent": "dept"}, "other": {}}.items():
+        kube.create(builders.quota(name, max={"cpu": "10"}, **options))
+    stack.settle()

@@ -1,0 +1,67 @@
+import re
+
+from playwright.sync_api import expect
+
+from koordui.audit.actors import Actor
+from tests import people
+from tests.browsing import assert_accessible
+from tests.stack import CLUSTER
+
+
+def test_an_admin_makes_a_user_who_signs_in_and_manages_a_token(visit, admin, tree):
+    page = visit(admin)
+    page.goto("/access/")
+    page.get_by_label("Username").fill("dept-lead")
+    page.get_by_role("button", name="Create user").click()
+    password = page.locator("#secret").inner_text()
+    assert_accessible(page)
+    page.get_by_role("link", name="dept-lead").first.click()
+    assert_accessible(page)
+    page.get_by_role("link", name="Grant or revoke").click()
+    page.get_by_label("Role", exact=True).select_option("admin")
+    page.get_by_label("Quota", exact=True).fill("dept")
+    page.get_by_role("button", name="Grant", exact=True).click()
+    expect(page.get_by_role("row", name="dept-lead")).to_contain_text(f"dept in {CLUSTER}")
+    assert_accessible(page)
+
+    page = visit(color_scheme="dark")
+    page.goto("/tokens/")
+    assert_accessible(page)
+    page.get_by_label("Username").fill("dept-lead")
+    page.get_by_label("Password").fill(password)
+    page.keyboard.press("Enter")
+    page.get_by_label("Name", exact=True).fill("<b>reports</b>")
+    page.get_by_role("button", name="Create token").click()
+    expect(page.locator("#secret")).to_have_text(re.compile("^kui_"))
+    page.get_by_role("button", name="Revoke <b>reports</b>").click()
+    assert_accessible(page)
+    page.get_by_role("dialog").get_by_role("button", name="Revoke").click()
+    expect(page.get_by_text("No tokens yet")).to_be_visible()
+    page.get_by_role("link", name="Roles").click()
+    expect(page.locator("#grants tbody tr")).to_have_count(1)
+
+
+def test_the_history_filters_in_place_and_shows_a_diff(visit, admin):
+    sides = {"before": {"max": {"cpu": "4"}}, "after": {"max": {"cpu": "8"}}}
+    for name in ("team", "other"):
+        Actor("editor").record("quota.update", cluster=CLUSTER, object=name, reason="<i>launch</i>", change=7, **sides)
+    page = visit(admin)
+    page.goto("/audit/")
+    page.get_by_label("Object").fill("team")
+
+    expect(page.locator("#history summary")).to_have_text(["max.cpu 4 → 8 <i>launch</i>"])
+    page.locator("#history summary").click()
+    expect(page.locator("#history ins")).to_have_text("8")
+    expect(page.get_by_role("link", name="Change 7")).to_have_attribute("href", f"{people.PAGES}/changes/7/")
+    expect(page.get_by_role("link", name="CSV")).to_have_attribute("href", "/api/v1/audit/export.csv?object=team")
+    assert_accessible(page)
+
+
+def test_the_api_reference_makes_requests_under_the_csp(visit, admin):
+    page = visit(admin)
+    page.goto("/api/docs/")
+    page.locator("#operations-groups-groups_create .opblock-summary-control").click()
+    page.get_by_role("button", name="Try it out").click()
+    with page.expect_response("**/api/v1/groups/") as answer:
+        page.get_by_role("button", name="Execute").click()
+    assert answer.value.status == 201
