@@ -13,6 +13,7 @@ MEASURES = ("used", "runtime", "min")
 _MOST_SIBLINGS = 24
 _MOST_OPENED = 40
 _LEVELS_IN_VIEW = 4
+_LAYOUT = {"margin": {"t": 22, "r": 0, "b": 0, "l": 0}, "uniformtext": {"minsize": 11, "mode": "hide"}}
 _TOP = "/"
 """No quota can have this name."""
 
@@ -58,7 +59,7 @@ def icicle(outline: Outline, cluster: str, resource: str, measure: str) -> chart
                     "surface-soft",
                 )
             )
-    return charts.figure(_trace(boxes, resource), height=190, margin={"t": 22, "r": 0, "b": 0, "l": 0})
+    return charts.figure(_trace(boxes, resource), height=190, **_LAYOUT)
 
 
 def _tone(sizes: Sizes, resource: str) -> str:

@@ -9,6 +9,8 @@ from django.utils.html import format_html, format_html_join
 from koordui.accounts.access import quota_path
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest
+from koordui.core.quantity import is_bytes, spell
+from koordui.core.units import human, unit_of
 from koordui.web.tags import amount
 from quotas.engine.figures import Figures
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM
@@ -50,16 +52,28 @@ def rule(name: Rule) -> str:
     return RULES[name]
 
 
+@register.filter
+def counted_in(resource: str) -> str:
+    """The unit that a heading can give for a whole column. Sizes vary in theirs."""
+    return "" if is_bytes(resource) else unit_of(resource)
+
+
 @register.simple_tag
-def figure_cells(figures: Figures, resource: str) -> str:
-    """The cells under ``quotas/figure_headings.html``."""
+def figure_cells(figures: Figures, resource: str, unit: str = "") -> str:
+    """The cells under ``quotas/figure_headings.html``, without the `unit` if the heading has it."""
     quota = figures.quota
     unasked = 0 if resource in quota.max else None
     used, request = figures.used.get(resource, unasked), figures.request.get(resource, unasked)
     runtime = figures.runtime.get(resource) if resource in quota.max else None
     values = used, runtime, request, quota.min.get(resource), quota.max.get(resource)
-    cells = format_html_join("", '<td class="num">{}</td>', ((amount(value, resource),) for value in values))
+    cells = format_html_join("", '<td class="num">{}</td>', ((_number(each, resource, unit),) for each in values))
     return format_html("<td>{}</td>{}", _bar(figures, resource), cells)
+
+
+def _number(value: int | None, resource: str, unit: str) -> str:
+    if value is None or not unit:
+        return amount(value, resource)
+    return format_html('<span title="{}">{}</span>', spell(value, resource), human(value, resource).split()[0])
 
 
 @register.simple_tag
@@ -87,12 +101,12 @@ def _bar(figures: Figures, resource: str) -> str:
 def badges(row: Quota, resource: str = "", wanted: str = "") -> str:
     """Beside the figures of one `resource`, trouble with another is named, and its loans only if they are `wanted`."""
     shown = []
-    for state, badge in bars.badges(row).items():
-        names = ", ".join(map(short, badge.resources))
-        if not resource or not names or resource in badge.resources:
-            shown.append((badge.tone, names, badge.words))
-        elif state == wanted or state not in _ROUTINE:
-            shown.append((badge.tone, names, f"{badge.words}: {short(badge.resources[0])}"))
+    for state, (tone, words, resources) in bars.badges(row).items():
+        names = [short(name) for name in resources]
+        if not names or resource in resources:
+            shown.append((tone, ", ".join(names), words))
+        elif not resource or state == wanted or state not in _ROUTINE:
+            shown.append((tone, ", ".join(names), f"{words}: {names[0]}{f' +{len(names) - 1}' if names[1:] else ''}"))
     return format_html_join(" ", '<span class="badge {}" title="{}">{}</span>', shown)
 
 
