@@ -29,8 +29,12 @@ class Summary(ClusterRow):
     """A cluster's one row of totals."""
 
     total: Packed[Offer] = Packed(Offer, default=Offer)
+    computed_total: Packed[Offer] = Packed(Offer, default=Offer)
+    """The total that the quotas' rows rest on."""
     offering: Packed[Offer] = Packed(Offer, default=Offer)
     """How many nodes list each resource. One that no node lists is absent from the total, which is not zero."""
+    epoch = models.BigIntegerField(default=0)
+    """Changes when the same pods may sum to something else: the setup, or the labels of their nodes, changed."""
     resources: Packed[list[str]] = Packed(list[str], default=list)
     """Those that some quota limits."""
     decorator_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
@@ -62,6 +66,10 @@ class Sums(Struct, gc=False, omit_defaults=True):
     """Empty if none of the group's pods is counted."""
     decorated: list[Demand] | None = None
     """None if decorators change nothing. They may relabel pods, and so split a group."""
+
+    @property
+    def seen_by_decorators(self) -> list[Demand]:
+        return self.plain if self.decorated is None else self.decorated
 
 
 class PodGroup(ClusterRow):

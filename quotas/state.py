@@ -1,4 +1,4 @@
-"""The engine's inputs, from the mirror and the stored sums. Only `pods_of` and `fetcher` read pods."""
+"""The engine's inputs, from the mirror and the stored sums. A `Snapshot` reads no pods."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -58,7 +58,7 @@ class _Memo:
             and all(old.total.get(name) == total.get(name) for name in old.tops[""].resources)
         ):
             return replace(old, total=total)
-        state = compute(quotas, demand, total, setup)
+        state = compute(quotas, demand, total, setup, self.states[False][1] if decorated else old)
         self.states[decorated] = quotas, state
         return state
 
@@ -99,7 +99,7 @@ class Snapshot:
         memo = self._memo
         made = _reuse(memo.decorated_quotas, self._quotas, lambda text: active.quota(self._quotas[text]))
         memo.decorated_quotas, quotas = made, list(made.values())
-        demand = [each for sums in self._sums.values() for each in _decorated(sums)]
+        demand = [each for sums in self._sums.values() for each in sums.seen_by_decorators]
         if (quotas, demand, self._total.decorated) == (self.quotas, self.state.demand, self._total.plain):
             return self.state
         return memo.state(True, quotas, demand, self._total.decorated, self._setup)
@@ -108,11 +108,7 @@ class Snapshot:
     def decorated_groups(self) -> dict[Group, list[Group]]:
         """For each group whose pods decorators change, the groups that they are in afterwards."""
         changed = (sums for sums in self._sums.values() if sums.plain and sums.decorated)
-        return {sums.plain[0].group: [each.group for each in _decorated(sums)] for sums in changed}
-
-
-def _decorated(sums: Sums) -> list[Demand]:
-    return sums.plain if sums.decorated is None else sums.decorated
+        return {sums.plain[0].group: [each.group for each in sums.seen_by_decorators] for sums in changed}
 
 
 def load(cluster: Cluster) -> State:
@@ -120,8 +116,15 @@ def load(cluster: Cluster) -> State:
     return Snapshot(cluster).state
 
 
-def pods_of(cluster: Cluster, groups: Collection[Group], which: Which | None = None) -> Iterator[Pod]:
-    """The pods of some groups: the unfinished ones that are pending or assigned, or else all."""
+def pods_of(cluster: Cluster, groups: Collection[Group], which: Which) -> Iterator[Pod]:
+    """The unfinished pods of some groups that are pending, or assigned."""
+    return (PODS.decode(record) for _, _, record in pod_records(cluster, groups, which))
+
+
+def pod_records(
+    cluster: Cluster, groups: Collection[Group], which: Which | None = None
+) -> Iterator[tuple[str, str, str]]:
+    """The namespace, label and undecoded record of each pod. With no `which`, finished ones too."""
     rows = PODS.rows(cluster).filter(_WHICH[which]).values_list("namespace", "quota_label", "record")
     if which:
         rows = rows.filter(finished=False)
@@ -130,7 +133,7 @@ def pods_of(cluster: Cluster, groups: Collection[Group], which: Which | None = N
         wanted, part = set(batch), rows
         if len(batch) <= _GROUPS_A_QUERY:
             part = rows.filter(namespace__in={each[0] for each in batch}, quota_label__in={each[1] for each in batch})
-        yield from (PODS.decode(record) for namespace, label, record in part.iterator() if (namespace, label) in wanted)
+        yield from (row for row in part.iterator() if row[:2] in wanted)
 
 
 def fetcher(cluster: Cluster) -> FetchPods:

@@ -1,9 +1,11 @@
 """One pass: the sums of what is dirty, then the tree, then the rows that differ."""
 
+import secrets
+
 from koordui.cluster.computations import EVERYTHING, POD_GROUPS, Computation, Touched, register
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
-from quotas.compute import rows, sums, verdicts
+from quotas.compute import groups, nodes, rows, verdicts
 from quotas.engine.demand import Group
 from quotas.models import NodeShare, PodGroup, Summary
 from quotas.sources import QUOTAS
@@ -13,21 +15,24 @@ from quotas.state import Snapshot, decorators
 def run(cluster: Cluster, touched: Touched) -> None:
     everything = EVERYTHING in touched
     summary, _ = Summary.objects.get_or_create(cluster=cluster)
-    nodes, groups = _all(cluster) if everything else _dirty(touched)
-    totals = summary.total
-    groups |= sums.update_nodes(cluster, summary, nodes)
-    sums.update_groups(cluster, groups)
-    if not (everything or groups or QUOTAS.name in touched or sums.matters(totals, summary)):
-        _note(summary, summary.resources, everything)
-        return
-    snapshot = Snapshot(cluster)
-    sums.place_groups(cluster, snapshot.state.tree)
-    rows.update(cluster, snapshot, rewrite=everything)
-    verdicts.update(cluster, snapshot, groups)
-    states = filter(None, (snapshot.state, snapshot.decorated))
-    _note(
-        summary, sorted({name for each in states for top in each.tops.values() for name in top.resources}), everything
-    )
+    if everything:
+        summary.epoch = secrets.randbits(62)
+        summary.save(update_fields=["epoch"])
+    dirty_nodes, dirty_groups = _all(cluster) if everything else _dirty(touched)
+    dirty_groups |= nodes.update(cluster, summary, dirty_nodes)
+    groups.update(cluster, summary.epoch, dirty_groups)
+    if everything or dirty_groups or QUOTAS.name in touched or nodes.matters(summary):
+        snapshot = Snapshot(cluster)
+        groups.place(cluster, snapshot.state.tree)
+        rows.update(cluster, snapshot, rewrite=everything)
+        verdicts.update(cluster, snapshot, dirty_groups)
+        states = filter(None, (snapshot.state, snapshot.decorated))
+        summary.resources = sorted({name for state in states for name in state.tops[""].resources})
+        summary.computed_total = summary.total
+    # Each process knows only its own decorators' failures, so they add up until everything is computed anew.
+    failures = [*decorators().problems, *([] if everything else summary.decorator_problems)]
+    summary.decorator_problems = list({(each.object, each.field): each for each in failures}.values())
+    summary.save(update_fields=["resources", "computed_total", "decorator_problems"])
 
 
 def _dirty(touched: Touched) -> tuple[set[str], set[Group]]:
@@ -37,20 +42,11 @@ def _dirty(touched: Touched) -> tuple[set[str], set[Group]]:
 
 def _all(cluster: Cluster) -> tuple[set[str], set[Group]]:
     """Those that exist, and those that have left a row behind."""
-    nodes = {*NODES.rows(cluster).values_list("key", flat=True)}
-    nodes.update(NodeShare.objects.filter(cluster=cluster).values_list("name", flat=True))
-    groups = {*PODS.rows(cluster).values_list("namespace", "quota_label").distinct()}
-    groups.update(PodGroup.objects.filter(cluster=cluster).values_list("namespace", "label"))
-    return nodes, groups
-
-
-def _note(summary: Summary, resources: list[str], everything: bool) -> None:
-    """Each process knows only its own decorators' failures, so they add up until everything is computed anew."""
-    known = [*decorators().problems, *([] if everything else summary.decorator_problems)]
-    problems = [problem for _, problem in sorted({(each.object, each.field): each for each in known}.items())]
-    if (resources, problems) != (summary.resources, summary.decorator_problems):
-        summary.resources, summary.decorator_problems = resources, problems
-        summary.save(update_fields=["resources", "decorator_problems"])
+    names = {*NODES.rows(cluster).values_list("key", flat=True)}
+    names.update(NodeShare.objects.filter(cluster=cluster).values_list("name", flat=True))
+    keys = {*PODS.rows(cluster).values_list("namespace", "quota_label").distinct()}
+    keys.update(PodGroup.objects.filter(cluster=cluster).values_list("namespace", "label"))
+    return names, keys
 
 
 register(Computation("quotas", (QUOTAS.name, NODES.name, POD_GROUPS), run))

@@ -78,6 +78,20 @@ def sum_demand(pods: Iterable[Pod], setup: Setup, now: float) -> list[Demand]:
     return list(sums.values())
 
 
+def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
+    """One `Demand` for each group, from the sums of parts of its pods."""
+    sums: dict[Group, Demand] = {}
+    for part in parts:
+        demand = sums.get(part.group) or sums.setdefault(part.group, Demand(*part.group))
+        demand.pods += part.pods
+        demand.pending += part.pending
+        add_to(demand.request, part.request)
+        add_to(demand.used, part.used)
+        add_to(demand.non_preemptible_request, part.non_preemptible_request)
+        add_to(demand.non_preemptible_used, part.non_preemptible_used)
+    return list(sums.values())
+
+
 def node_share(node: Node) -> Resources:
     """What a node adds to the cluster total. Cordoned and unready nodes count in full."""
     if node.deleting:

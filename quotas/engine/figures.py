@@ -88,8 +88,13 @@ class State(Struct, frozen=True):
         return self.setup.enable_runtime_quota and name not in BUILT_IN and name not in self.tree.detached
 
 
-def compute(quotas: Iterable[Quota], demand: Iterable[Demand], cluster: Resources, setup: Setup) -> State:
-    """The state that a freshly started scheduler settles at. `cluster` is the sum of every `node_share`."""
+def compute(
+    quotas: Iterable[Quota], demand: Iterable[Demand], cluster: Resources, setup: Setup, like: State | None = None
+) -> State:
+    """The state that a freshly started scheduler settles at. `cluster` is the sum of every `node_share`.
+
+    `like` changes no result. Splits whose inputs are as in that state are copied from it, which saves time.
+    """
     tree, demand = link(quotas, setup), list(demand)
     figures = {name: Figures(quota) for name, quota in tree.quotas.items()}
     capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
@@ -98,7 +103,7 @@ def compute(quotas: Iterable[Quota], demand: Iterable[Demand], cluster: Resource
     tops = _tops(figures, tree, cluster, setup)
     state = State(setup, tree, demand, cluster, figures, tops, capped, setup.release > (1, 8))
     if setup.enable_runtime_quota:
-        _share_down(state)
+        _share_down(state, like if like and like.setup == setup else None)
     return state
 
 
@@ -226,15 +231,35 @@ def _tops(figures: dict[str, Figures], tree: Tree, cluster: Resources, setup: Se
     return tops
 
 
-def _share_down(state: State) -> None:
+def _share_down(state: State, like: State | None) -> None:
     figures, tree = state.figures, state.tree
     for pool in state.tops.values():
         _share_pool(pool, state)
     for name, own in figures.items():
-        if name in tree.children and state.has_runtime(name):
+        if name in tree.children and state.has_runtime(name) and not (like and _copy_split(name, state, like)):
             _share_pool(Pool(own.runtime, own.quota.max, tree.children[name]), state)
     # The built-in quotas compete for a share, which the scheduler then throws away.
     figures[DEFAULT].runtime, figures[SYSTEM].runtime = {}, {}
+
+
+def _copy_split(parent: str, state: State, like: State) -> bool:
+    """Give a parent's children the runtimes that they have in `like`, if nothing that decides those differs."""
+    children = state.tree.children[parent]
+    if like.tree.children.get(parent) != children or not like.has_runtime(parent):
+        return False
+    own, old = state.figures[parent], like.figures[parent]
+    if own.runtime != old.runtime or own.quota.max != old.quota.max:
+        return False
+    pairs = [(state.figures[name], like.figures[name]) for name in children]
+    if any(_claim(new) != _claim(was) for new, was in pairs):
+        return False
+    for new, was in pairs:
+        new.runtime, new.scaled_min = was.runtime, was.scaled_min
+    return True
+
+
+def _claim(own: Figures) -> tuple[object, ...]:
+    return own.limited, own.quota.min, own.weight, own.guaranteed, own.lends
 
 
 def _share_pool(pool: Pool, state: State) -> None:

@@ -70,7 +70,7 @@ def preview(
 
     `fetch` is called at most once for pending pods and once for assigned ones, and only for groups that are affected.
     """
-    after = compute(quotas, before.demand, before.total if cluster is None else cluster, before.setup)
+    after = compute(quotas, before.demand, before.total if cluster is None else cluster, before.setup, before)
     return compare(before, after, fetch, now)
 
 

@@ -7,10 +7,11 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.cluster.sources import PODS
 from koordui.web.tables import ordered, paged
 from quotas.pages.outline import by_importance
 from quotas.reading.pods import placed
-from quotas.reading.viewer import Viewer, in_quotas
+from quotas.reading.viewer import Viewer, in_quotas, on_node
 
 
 @cluster_page()
@@ -23,7 +24,7 @@ def everywhere(request: ClusterRequest) -> HttpResponse:
 def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
     viewer = Viewer(request.access, request.cluster)
     row = viewer.quota(name)
-    rows = in_quotas(viewer.pods(), request.cluster, viewer.below(row))
+    rows = in_quotas(PODS.rows(request.cluster), request.cluster, viewer.below(row))
     return render(request, "quotas/pods.html", {"quota": row, **_listed(request, viewer, rows)})
 
 
@@ -33,7 +34,7 @@ def _listed(request: ClusterRequest, viewer: Viewer, rows: QuerySet[Any]) -> dic
     if namespace := request.GET.get("namespace"):
         rows = rows.filter(namespace=namespace)
     if request.GET.get("pending"):
-        rows = rows.filter(node="", finished=False)
+        rows = rows.filter(on_node(request.cluster, ""))
     page = paged(request, ordered(request, rows, ("key", "node"), "key").values_list("pk", flat=True))
     shown = placed(viewer, list(page))
     resources = by_importance({resource for each in shown for resource in each.request})

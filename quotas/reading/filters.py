@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from koordui.cluster.models import Cluster
 from quotas.models import LASTING, Waiting
-from quotas.reading.viewer import in_quotas
+from quotas.reading.viewer import in_quotas, on_node
 
 STATES = {
     "over": "Over runtime",
@@ -49,11 +49,14 @@ class QuotaFilter(django_filters.FilterSet):
 class PodFilter(django_filters.FilterSet):
     pending = django_filters.BooleanFilter(method="by_pending", help_text="Unfinished, and without a node.")
     quota = django_filters.CharFilter(method="by_quota", help_text="The quota that the pod itself lands in.")
-    node = django_filters.CharFilter()
+    node = django_filters.CharFilter(method="by_node")
     namespace = django_filters.CharFilter()
 
     def by_pending(self, rows: QuerySet[Any], _: str, pending: bool) -> QuerySet[Any]:
-        return (rows.filter if pending else rows.exclude)(node="", finished=False)
+        return (rows.filter if pending else rows.exclude)(on_node(_cluster(self), ""))
+
+    def by_node(self, rows: QuerySet[Any], _: str, node: str) -> QuerySet[Any]:
+        return rows.filter(on_node(_cluster(self), node))
 
     def by_quota(self, rows: QuerySet[Any], _: str, quota: str) -> QuerySet[Any]:
         return in_quotas(rows, _cluster(self), Q(quota=quota))

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Q, QuerySet
+from django.db.models.expressions import RawSQL
 from django.http import Http404
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.cluster.models import Cluster
+from koordui.cluster.models import Cluster, Pod
 from koordui.cluster.sources import PODS
 from quotas.engine.records import ROOT
 from quotas.models import PodGroup, Quota, Waiting
@@ -71,10 +72,20 @@ def in_quotas(pods: QuerySet[Any], cluster: Cluster, quotas: Q) -> QuerySet[Any]
     """The pods that land in some quotas, given as a condition on ``quota``."""
     if not quotas:
         return pods
-    groups = PodGroup.objects.filter(quotas, cluster=cluster)
-    own = groups.filter(namespace=OuterRef("namespace"), label=OuterRef("quota_label"))
-    # The namespaces let the database start from its index of pods, instead of testing every pod.
-    return pods.filter(Exists(own), namespace__in=groups.values("namespace"))
+    groups = PodGroup.objects.filter(quotas, cluster=cluster).values("namespace", "label")
+    inner, parameters = groups.query.sql_with_params()
+    # The ORM has no join on two columns. CROSS JOIN makes SQLite start from the groups, and not from all pods.
+    members = (
+        f"SELECT pod.id FROM ({inner}) own CROSS JOIN {Pod._meta.db_table} pod"
+        " WHERE pod.cluster_id = %s AND pod.namespace = own.namespace AND pod.quota_label = own.label"
+    )
+    return pods.filter(pk__in=RawSQL(members, (*parameters, cluster.pk)))
+
+
+def on_node(cluster: Cluster, node: str) -> Q:
+    """The pods on a node, or the pending ones for no node. As a subquery it keeps its index in a sorted list."""
+    pods = PODS.rows(cluster).filter(node=node)
+    return Q(pk__in=(pods if node else pods.filter(finished=False)).values("pk"))
 
 
 def parents_first(path: str) -> str:

@@ -1,29 +1,23 @@
-"""The stored sums of nodes and pods, which spare every other reader from looking at either."""
+"""The cluster total, moved by the nodes that changed."""
 
-import time
+import secrets
 from collections.abc import Collection
 
-import msgspec
 from django.db import transaction
 
 from koordui.cluster.computations import POD_GROUPS, mark
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
 from koordui.core.nodes import Node
-from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.engine.demand import Group, group_of, node_share, sum_demand
-from quotas.engine.tree import Tree
-from quotas.models import NodeShare, Offer, PodGroup, Summary, Sums
-from quotas.state import decorators, pods_of
-
-_GROUP_KEY = ("cluster_id", "namespace", "label")
-_decode_labels = msgspec.json.Decoder(dict[str, str]).decode
+from quotas.engine.demand import Group, node_share
+from quotas.models import NodeShare, Offer, PodGroup, Summary
+from quotas.state import decorators
 
 
-def update_nodes(cluster: Cluster, summary: Summary, names: Collection[str]) -> set[Group]:
+def update(cluster: Cluster, summary: Summary, names: Collection[str]) -> set[Group]:
     """Move the total by what these nodes changed. Answers the groups that decorators must now look at again."""
     stale: set[Group] = set()
     shares = NodeShare.objects.filter(cluster=cluster)
@@ -41,11 +35,13 @@ def update_nodes(cluster: Cluster, summary: Summary, names: Collection[str]) -> 
                 _count(total.decorated, offering.decorated, offer.decorated, sign)
         summary.total, summary.offering = total, offering
         groups = _groups_on(cluster, [name for name in changed if old.get(name, absent)[1] != new.get(name, absent)[1]])
+        if groups:
+            summary.epoch = secrets.randbits(62)
         rows = [(cluster.pk, name, pack(new[name][0]), new[name][1]) for name in changed if name in new]
         with transaction.atomic():
             upsert(NodeShare, ("cluster_id", "name"), ("offer", "labels"), rows)
             shares.filter(name__in=old.keys() - new.keys()).delete()
-            summary.save(update_fields=["total", "offering"])
+            summary.save(update_fields=["total", "offering", "epoch"])
             # Should this pass die, the next could no longer tell that the labels changed.
             mark(cluster, POD_GROUPS, map("/".join, groups))
         stale |= groups
@@ -75,45 +71,8 @@ def _groups_on(cluster: Cluster, nodes: list[str]) -> set[Group]:
     return set(PODS.rows(cluster).filter(node__in=nodes).values_list("namespace", "quota_label"))
 
 
-def matters(before: Offer, summary: Summary) -> bool:
-    """Whether the total has moved in a resource that some quota limits."""
-    sides = (before.plain, summary.total.plain), (before.decorated, summary.total.decorated)
+def matters(summary: Summary) -> bool:
+    """Whether the total has moved since the tree was computed, in a resource that some quota limits."""
+    before, now = summary.computed_total, summary.total
+    sides = (before.plain, now.plain), (before.decorated, now.decorated)
     return any(old.get(resource) != new.get(resource) for old, new in sides for resource in summary.resources)
-
-
-def update_groups(cluster: Cluster, groups: Collection[Group]) -> None:
-    labels: dict[str, dict[str, str]] = {}
-    for batch in batches(sorted(groups), 200):
-        members: dict[Group, list[Pod]] = {}
-        for pod in pods_of(cluster, batch):
-            members.setdefault(group_of(pod), []).append(pod)
-        if decorators():
-            labels |= _node_labels(cluster, {pod.node for pods in members.values() for pod in pods} - labels.keys())
-        rows = [(cluster.pk, *group, pack(_sum(cluster, pods, labels))) for group, pods in members.items()]
-        upsert(PodGroup, _GROUP_KEY, ("sums",), rows)
-        for namespace, label in set(batch) - members.keys():
-            PodGroup.objects.filter(cluster=cluster, namespace=namespace, label=label).delete()
-
-
-def _node_labels(cluster: Cluster, names: set[str]) -> dict[str, dict[str, str]]:
-    rows = NodeShare.objects.filter(cluster=cluster).values_list("name", "labels")
-    return {name: _decode_labels(text) for batch in batches(names) for name, text in rows.filter(name__in=batch)}
-
-
-def _sum(cluster: Cluster, pods: list[Pod], labels: dict[str, dict[str, str]]) -> Sums:
-    now, active = time.time(), decorators()
-    live = [pod for pod in pods if not pod.finished]
-    decorated = [active.pod(pod, labels.get(pod.node)) for pod in live] if active else live
-    return Sums(
-        sum_demand(live, cluster.setup, now), None if decorated == live else sum_demand(decorated, cluster.setup, now)
-    )
-
-
-def place_groups(cluster: Cluster, tree: Tree) -> None:
-    rows = PodGroup.objects.filter(cluster=cluster).values_list("namespace", "label", "quota")
-    moved = [
-        (cluster.pk, namespace, label, quota)
-        for namespace, label, old in rows
-        if (quota := tree.place((namespace, label)).quota or "") != old
-    ]
-    upsert(PodGroup, _GROUP_KEY, ("quota",), moved)
