@@ -10,12 +10,12 @@ from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
 from noderesources import detail
 from noderesources.engine.derivation import Setting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active, priority_class, qos, request_of
-from noderesources.engine.names import MANAGED
+from noderesources.engine.names import DEVICE_NAMES, MANAGED
 from noderesources.engine.sync import Difference
 from noderesources.figures import FIGURES, RESOURCES
 from noderesources.pages.capacity import TITLES
@@ -30,6 +30,8 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
     derivation, inputs = found.derivation, found.row.inputs
     layers = {setting.name: setting.layer for setting in derivation.settings if setting.kind == COLOCATION}
     by_request = {entry.pod for entry in derivation.without_metrics}
+    own_model = f"ratioModel.{inputs.cpu_info.cpu_model}" if inputs.cpu_info else ""
+    settings = [_setting(s) for s in derivation.settings if s.name == own_model or not s.name.startswith("ratioModel.")]
     context = {
         "node": inputs.node,
         "inputs": inputs,
@@ -40,8 +42,9 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in FIGURES.items()},
         "differences": [_difference(difference) for difference in found.differences],
         "waterfalls": [_bars(waterfall, layers, inputs.requested) for waterfall in derivation.waterfalls],
-        "settings": [_setting(setting) for setting in derivation.settings if setting.layer != "default"],
-        "defaults": [_setting(setting) for setting in derivation.settings if setting.layer == "default"],
+        "settings": [setting for setting in settings if setting["layer"] != "default"],
+        "defaults": [setting for setting in settings if setting["layer"] == "default"],
+        "devices": mask(derivation.result.resources, DEVICE_NAMES),
         "labels": sorted(inputs.node.labels.items()),
         "pods": [_pod(pod, found, by_request) for pod in sorted(active(found.pods), key=lambda pod: pod.key)],
     }
@@ -84,8 +87,8 @@ def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int
 
 
 def _setting(setting: Setting) -> dict[str, str]:
-    value = setting.value if isinstance(setting.value, str) else json.dumps(setting.value, ensure_ascii=False)
-    shown = "not set" if setting.value is None else value
+    text = json.dumps(setting.value, ensure_ascii=False).strip("{}").replace('"', "")
+    shown = "not set" if setting.value is None else text
     return {"kind": setting.kind, "name": setting.name, "value": shown, "layer": setting.layer}
 
 
