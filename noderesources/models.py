@@ -5,11 +5,17 @@ from koordui.db.fields import Packed
 from noderesources.engine.gpus import Inventory
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.settle import Result
-from noderesources.figures import Totals
+from noderesources.figures import FIGURES, Totals
+
+_SCANNED = (
+    *("state", "agrees", "colocation_agrees", "amplification_agrees", "normalization_agrees"),
+    *("amplified", "failing", "gpu_unhealthy", "gpu_disagreements", "pods", *FIGURES),
+)
+"""What sorts, sums and most filters read. One index has it all, which spares them the long texts of every row."""
 
 
 class Node(ClusterRow):
-    """One node's computed figures. The long texts come last, so that a scan stops short of them."""
+    """One node's computed figures."""
 
     class State(models.TextChoices):
         ACTIVE = "active"
@@ -76,7 +82,10 @@ class Node(ClusterRow):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node")]
-        indexes = [models.Index(fields=["cluster", "degrades_at"])]
+        indexes = [
+            models.Index(fields=["cluster", "degrades_at"]),
+            models.Index(fields=["cluster", "name", *_SCANNED], name="node_figures"),
+        ]
 
     def __str__(self) -> str:
         return self.name

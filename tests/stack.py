@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from koordui import bootstrap
 from koordui.accounts.models import Attempt
 from koordui.audit.models import Entry
-from koordui.changes.models import Change
+from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
 from koordui.cluster import computations
 from koordui.cluster.models import Cluster, Dirty, Mirrored, Pod
@@ -21,6 +21,7 @@ from koordui.cluster.sources import SOURCES
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
+from koordui.usage.models import Sample
 
 CLUSTER = "test"
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
@@ -107,7 +108,7 @@ class Stack:
         self._forget()
 
     def _forget(self):
-        for model in (Change, User, Group, Attempt):
+        for model in (Change, Pin, Sample, User, Group, Attempt):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {Entry._meta.db_table}")

@@ -15,7 +15,7 @@ from noderesources.engine.arithmetic import trunc
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import Consumer, Inputs, Load, consumers
 from noderesources.engine.policies import Policies
-from noderesources.engine.records import NodeMetric, Pair, Topology, Zone
+from noderesources.engine.records import NodeMetric, Topology, Zone
 from noderesources.engine.settle import Result, batch_ratio
 
 RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
@@ -110,7 +110,6 @@ def _split(amount: int, parts: int) -> int:
 
 
 def _part(consumer: Consumer, parts: int) -> Consumer:
-    def split(amounts: Pair) -> Pair:
-        return _split(amounts[0], parts), _split(amounts[1], parts)
-
-    return consumer._replace(request=split(consumer.request), usage=consumer.usage and split(consumer.usage))
+    key, pod, request, usage = consumer
+    used = usage and (_split(usage[0], parts), _split(usage[1], parts))
+    return Consumer(key, pod, (_split(request[0], parts), _split(request[1], parts)), used)

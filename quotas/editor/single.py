@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import yaml
 from django.conf import settings
 from django.http import Http404, HttpResponse, QueryDict
 from django.urls import reverse
@@ -15,7 +14,7 @@ from quotas import fields, models
 from quotas.editor import typed
 from quotas.editor.hints import room_hints
 from quotas.editor.sitting import Seen, Sitting, respond
-from quotas.engine.export import quota_manifest
+from quotas.engine.export import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Spec
 from quotas.handler.drafts import Wish, operations_for, visible, visible_quotas
 from quotas.handler.sight import subtrees
@@ -85,7 +84,7 @@ def edit(request: ClusterRequest, name: str) -> HttpResponse:
         context |= {"quota": quota, "namesakes": namesakes if len(namesakes) > 1 else []}
         context |= {"deletable": name not in BUILT_IN, "malformed": [f"annotations.{key}" for key in quota.malformed]}
         if quota.observed.gitops:
-            context["manifest"] = yaml.safe_dump(quota_manifest(name, quota.spec), sort_keys=False)
+            context["manifest"] = export_yaml([quota])
     return respond(attempt, "quotas/editor/form.html", lambda: _page_of(request, name), context, unseen=sitting.unseen)
 
 

@@ -78,7 +78,7 @@ def test_pinning_in_the_browser(visit, admin):
     page = visit(admin)
     page.goto(f"{PAGES}/quotas/team-a/")
 
-    page.get_by_role("button", name="Pin").click()
+    page.get_by_role("button", name="Pin", exact=True).click()
     expect(page.get_by_role("row").filter(has_text="team-a")).to_contain_text("Holding")
     assert_accessible(page)
     page.get_by_role("button", name="Unpin").click()

@@ -1,6 +1,6 @@
 import pytest
 
-from koordui.core.selectors import Expression, Selector
+from koordui.core.selectors import Expression, Selector, parse_selector
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,21 @@ def test_an_operator_matches_as_in_kubernetes(operator, values, expected):
 )
 def test_an_invalid_selector_says_why(expression, words):
     assert words in Selector(match_expressions=[expression]).error()
+
+
+def test_a_selector_is_read_as_kubectl_takes_it():
+    assert parse_selector(" a = 1,b==2, c!=, x.io/d in (p, q),e notin(r), f, !g,") == [
+        Expression("a", "In", ["1"]),
+        Expression("b", "In", ["2"]),
+        Expression("c", "NotIn", [""]),
+        Expression("x.io/d", "In", ["p", "q"]),
+        Expression("e", "NotIn", ["r"]),
+        Expression("f", "Exists"),
+        Expression("g", "DoesNotExist"),
+    ]
+
+
+@pytest.mark.parametrize("text", ["a b", "!a=1", "a in (b", "=b", "a=b=c", "a=<b>", "a>3"])
+def test_a_bad_selector_is_refused(text):
+    with pytest.raises(ValueError, match="is not"):
+        parse_selector(text)

@@ -1,5 +1,9 @@
+import base64
 import json
+import ssl
 import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 import pytest
@@ -7,6 +11,7 @@ import pytest
 from koordui.cluster.client import MERGE_PATCH, ApiError, api_for
 from koordui.cluster.models import STALE_AFTER, Cluster
 from koordui.core.problems import Invalid
+from koordui.sandbox.certificates import self_signed
 from koordui.sandbox.resources import manifest
 from noderesources.control import switch, tasks, writer
 from noderesources.engine.names import AMPLIFICATION_RATIO
@@ -25,6 +30,8 @@ from tests.noderesources.machines import (
     versions,
 )
 from tests.stack import eventually
+
+STATUS_WRITES = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes/status"]}
 
 
 @pytest.fixture
@@ -149,21 +156,21 @@ def test_a_patch_for_a_replaced_node_is_refused(controlled, stack, kube):
     assert offered(kube, "a") is None
 
 
+def is_refused(kube, name):
+    try:
+        kube.patch_status("Node", name, {})
+    except OSError:
+        return True
+    return False
+
+
 def refuse_node(kube, name):
-    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["nodes/status"]}
     validation = {"expression": f"object.metadata.name != '{name}'", "message": "Under repair."}
-    spec = {"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]}
+    spec = {"matchConstraints": {"resourceRules": [STATUS_WRITES]}, "validations": [validation]}
     kube.create(manifest("ValidatingAdmissionPolicy", "repair", spec=spec))
     binding = {"policyName": "repair", "validationActions": ["Deny"]}
     kube.create(manifest("ValidatingAdmissionPolicyBinding", "repair", spec=binding))
-
-    def refused():
-        try:
-            kube.patch_status("Node", name, {})
-        except OSError:
-            return True
-
-    eventually(refused)
+    eventually(lambda: is_refused(kube, name))
 
 
 def test_a_refused_node_backs_off_holds_up_no_other_and_recovers(controlled, kube):
@@ -178,6 +185,55 @@ def test_a_refused_node_backs_off_holds_up_no_other_and_recovers(controlled, kub
     kube.delete("ValidatingAdmissionPolicyBinding")
     eventually(lambda: offered(kube, "a") == "60500")
     eventually(lambda: not NodeWrite.objects.exclude(error="").exists())
+
+
+@pytest.fixture
+def busy_webhook(controlled, kube, tmp_path):
+    """Makes the API server answer koordui's first write with a 429. Gives the times of its writes."""
+    times = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            review = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            request = review.pop("request")
+            ours = request["options"].get("fieldManager") == "koordui"
+            times.extend([time.monotonic()] if ours else [])
+            status = {"code": 429, "message": "Busy.", "details": {"retryAfterSeconds": 3}}
+            review["response"] = {"uid": request["uid"], "allowed": ours and len(times) > 1, "status": status}
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(review).encode())
+
+    certificate, key = self_signed(tmp_path, "webhook")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        trust = base64.b64encode(certificate.read_bytes()).decode()
+        hook = {
+            "name": "busy.koordui.test",
+            "clientConfig": {"url": f"https://127.0.0.1:{server.server_port}", "caBundle": trust},
+            "rules": [STATUS_WRITES],
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+        }
+        kube.create(manifest("ValidatingWebhookConfiguration", "busy", webhooks=[hook]))
+        eventually(lambda: is_refused(kube, "a"))
+        yield times
+        kube.delete("ValidatingWebhookConfiguration")
+        server.shutdown()
+
+
+def test_a_429_pauses_every_write_for_as_long_as_it_asks(busy_webhook, controlled, stack, kube, settings):
+    stack.stop("control")
+    set_policy(kube, midUnallocatedPercent=50)
+    stack.settle()
+    settings.NODE_WRITES_PER_SECOND = 1
+    writer.write_due(controlled.pk)
+    assert offered(kube, "a") == offered(kube, "b") == "60500"
+    assert busy_webhook[1] - busy_webhook[0] >= 3
 
 
 @pytest.mark.parametrize("guard", ["frozen", "held"])

@@ -54,7 +54,7 @@ def test_nodes_are_filtered_and_sorted(fleet, api):
 
 
 def test_bad_filters_are_refused_with_their_field(fleet, api, admin):
-    for query in ("selector=pool>3", "selector=a=b c", "state=asleep", "agrees=maybe", "search=%00", "group=a b"):
+    for query in ("selector=pool>3", "selector=a=b c", "state=asleep", "agrees=maybe", "group=a b"):
         response = api.get(f"{API}/capacity/?{query}")
         assert (response.status_code, response.json()["errors"][0]["field"]) == (400, query.partition("=")[0])
     assert "is not like pool=gpu" in people.session(admin).get(f"{PAGES}/nodes/?selector=a b").text

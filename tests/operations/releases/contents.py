@@ -1,0 +1,37 @@
+"""Prints what today's code finds in a stored database. It runs as a process of its own, on that database."""
+
+import json
+
+import django
+
+PASSWORD, TOKEN = "a long pass phrase", "kui_example"
+
+
+def contents():
+    from django.contrib.auth.models import User
+
+    from koordui.accounts import tokens
+    from koordui.accounts.models import Grant
+    from koordui.audit.models import Entry
+    from koordui.changes.models import Change, Pin
+    from koordui.usage import sampling
+    from koordui.usage.models import Sample
+
+    change = Change.objects.get(author__username="admin")
+    entry = Entry.objects.get(change=change.pk)
+    return {
+        "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
+        "token": tokens.find(TOKEN).user.username,
+        "grants": {grant.user.username: [grant.get_role_display(), grant.quota] for grant in Grant.objects.all()},
+        "change": [change.state, change.reason, [(each.name, each.after["min"]) for each in change.operations]],
+        "steps": [[str(step), step.state] for step in change.steps.all()],
+        "pins": [[str(pin), pin.document["min"]] for pin in Pin.objects.all()],
+        "entry": [entry.actor, entry.action, entry.before["min"], entry.after["min"], entry.outcome],
+        "history": list(Entry.objects.order_by("pk").values_list("action", flat=True)),
+        "usage": {sample.minute: sampling.series_of(sample)["team"].totals["cpu"] for sample in Sample.objects.all()},
+    }
+
+
+if __name__ == "__main__":
+    django.setup()
+    print(json.dumps(contents()))

@@ -1,0 +1,37 @@
+import contextlib
+import json
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from django.conf import settings
+
+RELEASES = Path(__file__).with_name("releases")
+
+
+@pytest.mark.parametrize("dump", sorted(RELEASES.glob("*.sql")), ids=lambda dump: dump.stem)
+def test_the_database_of_an_earlier_release_opens_whole(dump, finished, tmp_path):
+    """If it fails for a missing column, a released migration was edited. Add a new one instead."""
+    with contextlib.closing(sqlite3.connect(tmp_path / "koordui.sqlite3")) as database:
+        database.executescript(dump.read_text())
+    kubeconfig = {"current-context": "test", "contexts": [{"name": "test", "context": {}}], "clusters": [], "users": []}
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    finished("migrate", "--data-dir", tmp_path, KOORDUI_KUBECONFIG=str(tmp_path / "kubeconfig"))
+    # A backup reads every column of every table.
+    finished("backup", tmp_path / "backup", "--data-dir", tmp_path)
+
+    environment = settings.ENVIRONMENT | {"DATABASE_URL": "", "KOORDUI_DATA_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, RELEASES / "contents.py"], env=environment)
+    assert json.loads(output) == {
+        "users": {"admin": True, "team-lead": False},
+        "token": "admin",
+        "grants": {"admin": ["Admin", ""], "team-lead": ["Editor", "team"]},
+        "change": ["applied", "For the launch", [["team", {"cpu": "2"}]]],
+        "steps": [["update team", "done"]],
+        "pins": [["quota team", {"cpu": "2"}]],
+        "entry": ["admin", "quota.update", {"cpu": "1"}, {"cpu": "2"}, "applied"],
+        "history": ["quota.create", "token.create", "quota.update", "quota.pin"],
+        "usage": {"1000": [0, 0, 0, 0], "1001": [2000, 1000, 4000, 2000], "1002": [4000, 2000, 8000, 4000]},
+    }

@@ -1,0 +1,165 @@
+import json
+import re
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+from playwright.sync_api import expect
+
+from koordui.accounts.access import Access
+from quotas.engine.records import BUDGETS
+from quotas.findings import findings
+from quotas.models import Quota, Waiting
+from tests import people
+from tests.browsing import assert_accessible
+from tests.builders import pod, quota
+from tests.people import API, PAGES
+from tests.quotas import scene
+
+MARKUP = "<img src=x onerror=alert(1)>"
+RUNTIME = "quota.scheduling.koordinator.sh/runtime"
+
+
+@pytest.fixture(autouse=True)
+def built(stack):
+    scene.build(stack)
+
+
+def rows(client, query=""):
+    return re.findall(r'<tr id="quota-([^"]+)"', client.get(f"{PAGES}/quotas/?{query}").text)
+
+
+def every_read(name):
+    job = Waiting.objects.get(name="Job/train").pk
+    tabs = [f"quotas/{name}/{tab}" for tab in ("", "runtime/", "pods/", "history/")]
+    pages = ["quotas/", "quotas/?state=over", *tabs, "pending/", f"pending/{job}/"]
+    lists = ["quota-tree/", "quotas/", "quota-defects/", "pods/", "pending/"]
+    answers = [*lists, f"quotas/{name}/", f"quotas/{name}/derivation/", f"pending/{job}/"]
+    return [f"{PAGES}/{path}" for path in pages] + [f"{API}/{path}" for path in answers]
+
+
+def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kube, visit, admin):
+    scene.say_unschedulable(kube, "train-0", MARKUP)
+    page = visit(admin)
+    page.goto(f"{PAGES}/quotas/")
+    expect(page.locator("#icicle")).to_contain_text("research")
+    expect(page.locator("#quota-ledger .qbar b.max")).to_have_attribute("style", "--at:72.73%")
+    assert_accessible(page)
+
+    page.get_by_label("Children of finance").click()
+    expect(page.locator("#quota-ledger")).to_have_count(0)
+    kube.patch("ElasticQuota", "speech", {"spec": {"max": {"cpu": "123"}}}, "default")
+    expect(page.locator("#quota-speech")).to_contain_text("123")
+    expect(page.locator("#quota-ledger")).to_have_count(0)
+
+    page.get_by_label("Filter quotas by name").fill("vis")
+    expect(page.locator("#tree tbody th")).to_have_text(["research", "vision"])
+    page.locator("#quota-vision").get_by_role("link", name="vision").click()
+    expect(page.locator("#budgets")).to_contain_text("gpu-model/A100")
+    assert_accessible(page)
+    page.get_by_role("link", name="Why this runtime").click()
+    expect(page.locator("#step-vision")).to_contain_text("held to its max")
+    assert_accessible(page)
+    page.get_by_role("link", name="Pending pods").click()
+    expect(page.locator("#groups")).to_contain_text(MARKUP)
+    expect(page.locator("tr", has_text="Pod/render")).to_contain_text("Quota is not what blocks it")
+    assert_accessible(page)
+    page.get_by_role("link", name="What would admit it").click()
+    expect(page.locator("#group")).to_contain_text("1 of 2 pods would fit")
+    assert_accessible(page)
+    page.get_by_role("link", name="Preview it in the editor").click()
+    expect(page.locator('input[value="22"]')).to_be_visible()
+
+
+def test_a_pasted_manifest_is_judged_and_its_markup_stays_text(visit, admin):
+    page = visit(admin)
+    page.goto(f"{PAGES}/pending/")
+    page.get_by_text("Would it be admitted?").click()
+    spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1)}
+    job = json.dumps({"kind": "Job", "metadata": {"name": MARKUP}, "spec": spec})
+    for text, answer in ((job, f"Job default/{MARKUP}"), (job, "Raise the max of ledger"), ("a: [", "line")):
+        page.get_by_label("Manifest, as YAML").fill(text)
+        page.get_by_role("button", name="Check").click()
+        expect(page.locator("#checked")).to_contain_text(answer)
+
+
+def test_the_url_says_which_rows_of_the_tree_are_shown(admin):
+    client = people.session(admin)
+    assert rows(client) == ["finance", "ledger", "research", "speech", "vision"]
+    assert rows(client, "expand=none&toggle=finance") == ["finance", "ledger", "research"]
+    assert rows(client, "state=blocked") == ["research", "vision"]
+    assert rows(client, "root=finance") == ["finance", "ledger"]
+    assert rows(client, "search=nothing&resource=x&measure=x&page=x") == []
+    assert "default/books" in client.get(f"{PAGES}/quotas/ledger/").text
+
+
+def test_findings_count_each_trouble_and_link_to_it(stack, kube, cluster, admin):
+    kube.create(quota("garbled", min=900, max=900, annotations={BUDGETS: "{"}))
+    kube.create(pod("greedy", quota="garbled", requests=500))
+    kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: '{"cpu": "3"}'}}}, "default")
+    stack.settle()
+    assert "scheduler_differs" not in {each.code for each in findings(Access(admin), cluster)}
+    Quota.objects.exclude(differs_since=None).update(differs_since=timezone.now() - timedelta(minutes=2))
+    found = {each.code: each for each in findings(Access(admin), cluster)}
+    assert found.keys() == {"waiting_on_quota", "quota_defects", "over_runtime", "under_min", "scheduler_differs"}
+    assert rows(people.session(admin), found["scheduler_differs"].url.split("?")[1]) == ["research", "speech"]
+    assert found["quota_defects"].remedy == "Repair garbled"
+    assert not any(each.remedy for each in findings(Access(people.user("viewer", "viewer")), cluster))
+
+    kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: "{}"}}}, "default")
+    stack.settle()
+    assert Quota.objects.get(name="speech").differs_since is None
+
+
+def test_a_subtree_user_learns_nothing_of_other_quotas_or_of_the_cluster(stack, kube, cluster):
+    cluster.update(overrides={"enableCheckParentQuota": True})
+    kube.patch("ElasticQuota", "research", {"spec": {"max": {"cpu": "19"}}}, "default")
+    kube.create(quota("team", parent="vision", max=scene.limits(500), namespaces=["shared"]))
+    kube.create(quota("audit", parent="finance", max=scene.limits(1), namespaces=["shared"]))
+    scene.say_unschedulable(kube, "train-0", "Insufficient quotas, quotaNameTopo: [research vision], runtime: cpu:19")
+    stack.settle()
+    lead = people.user("dept-lead", "editor", quota="vision")
+    client = people.session(lead)
+    responses = [client.get(url) for url in (*every_read("vision"), f"{PAGES}/quotas/team/")]
+    for cores in (5, 400):
+        new = pod("new", quota="vision", requests=cores)
+        responses.append(client.post(f"{API}/admission/", {"pod": new}, format="json"))
+        responses.append(client.post(f"{PAGES}/pending/check/", {"manifest": json.dumps(new)}, format="multipart"))
+    assert {response.status_code for response in responses} == {200}
+    own_parent = r'"parent":"research"|<dt>Parent</dt><dd>\s*research|<ins>research'
+    for text in (*(response.text for response in responses), repr(findings(Access(lead), cluster))):
+        leak = re.search(
+            rf"\b(research|speech|finance|ledger|books|stray|{scene.TOTAL} cores)\b|\"{scene.TOTAL}\"|by audit",
+            re.sub(own_parent, "", text),
+        )
+        assert not leak, text[max(leak.start() - 200, 0) : leak.end() + 80]
+
+    stray = Waiting.objects.get(name="Pod/stray").pk
+    for path in ("quotas/ledger/", "quotas/research/", f"pending/{stray}/"):
+        assert client.get(f"{API}/{path}").status_code == client.get(f"{PAGES}/{path}").status_code == 404
+    refused = client.post(f"{API}/admission/", {"pod": pod("new", quota="ledger", requests=1)}, format="json")
+    assert (refused.status_code, "ledger" in refused.text) == (403, False)
+
+
+def test_query_counts_do_not_grow_with_the_cluster(stack, kube, admin):
+    def counts(client):
+        found = {}
+        for url in every_read("research"):
+            with CaptureQueriesContext(connection) as queries:
+                assert client.get(url).status_code == 200
+            found[url] = len(queries)
+        return found
+
+    def grow(indexes):
+        for index in indexes:
+            kube.create(quota(f"team-{index}", parent="research", max=1))
+            kube.create(pod(f"idle-{index}", quota=f"team-{index}", requests=2))
+        stack.settle()
+
+    grow([0])
+    clients = people.session(admin), people.session(people.user("dept-lead", "viewer", quota="research"))
+    before = [counts(client) for client in clients]
+    grow(range(1, 12))
+    assert [counts(client) for client in clients] == before
