@@ -56,6 +56,9 @@ class Client:
         content = self._send(method, path, body).data
         return msgspec.json.decode(content) if content.startswith(b"{") else content.decode()
 
+    def download(self, path: str) -> bytes:
+        return self._send("GET", path).data
+
     def create(self, manifest: Manifest) -> Manifest:
         """Create the object, with its status if it has one."""
         kind, namespace = manifest["kind"], manifest["metadata"].get("namespace", "")

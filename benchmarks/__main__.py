@@ -1,0 +1,69 @@
+"""Times koordui against a generated cluster on a real API server, with that server's own lists as the baseline."""
+
+import argparse
+import time
+from pathlib import Path
+
+import platformdirs
+
+from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report
+from benchmarks.run import Run
+from koordui.sandbox.demo.size import Size
+
+PARTS = {
+    "lists": reads.lists,
+    "pages": browser.pages,
+    "quota-previews": quotas.previews,
+    "policy-previews": policies.previews,
+    "outside-edits": quotas.outside_edits,
+    "writes": quotas.writes,
+    "readers": reads.readers,
+    "churn": reads.churn,
+    "background": footprint.background,
+    "memory": footprint.memory,
+    "evaluate": command.evaluate,
+    "control": policies.control,
+}
+METRICS_LAST = 300
+"""Seconds. Nodes degrade when their metrics are 15 minutes old, and then need far less arithmetic."""
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("make bench ARGS=...", description=__doc__)
+    sizes = "; ".join(f"{name}: {n:,} nodes, {p:,} pods, {q:,} quotas" for name, (n, p, q) in cluster.SIZES.items())
+    parser.add_argument("--size", choices=cluster.SIZES, default="M", help=f"{sizes} (default: M)")
+    parser.add_argument("--shape", choices=["deep", "flat"], default="deep", help="of the quota tree (default: deep)")
+    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    parser.add_argument("--seed", type=int, default=1, help="another seed gives another cluster")
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument(
+        "--clusters",
+        type=Path,
+        default=platformdirs.user_cache_path("koordui") / "benchmarks",
+        metavar="DIR",
+        help="where filled clusters are kept for later runs (default: %(default)s)",
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = _arguments()
+    size = Size(*cluster.SIZES[args.size], args.seed, args.shape, written_back=True)
+    with (
+        cluster.running(args.clusters / f"{args.size}-{args.shape}-{args.seed}", size) as filled,
+        console.prepared(filled, args.database) as own,
+    ):
+        print(f"{size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas, {args.shape}, on {args.database}")
+        run, refreshed = Run(args.size, filled, own), 0.0
+        for part in footprint.start, *(part for name, part in PARTS.items() if name in args.only):
+            if time.time() - refreshed > METRICS_LAST:
+                filled.refresh_metrics()
+                refreshed = time.time()
+            if part is not footprint.start:
+                own.rest()
+            report.heading(part.__doc__ or "")
+            part(run)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""A generated cluster on a real API server, filled once and kept for later runs, and the traffic that it can have."""
+
+import contextlib
+import itertools
+import random
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from koordui.sandbox.client import concurrently
+from koordui.sandbox.controlplane import ControlPlane
+from koordui.sandbox.demo.fill import fill
+from koordui.sandbox.demo.layout import Layout, Machine
+from koordui.sandbox.demo.nodes import metric_status
+from koordui.sandbox.demo.size import Size
+
+T = TypeVar("T")
+NAME = "bench"
+SIZES = {"S": (40, 600, 32), "M": (500, 15_000, 1000), "L": (5000, 150_000, 5000)}
+"""Nodes, pods and quotas."""
+
+
+class Cluster:
+    def __init__(self, plane: ControlPlane, size: Size) -> None:
+        self.plane, self.client, self.size = plane, plane.client, size
+        self.layout = Layout(size)
+        self.machines = [machine for machine in self.layout.machines if not machine.stale]
+
+    def report(self, machine: Machine) -> None:
+        self.client.patch_status("NodeMetric", machine.name, metric_status(machine, time.time()))
+
+    def refresh_metrics(self) -> None:
+        concurrently(self.report, self.machines)
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator["Pace"]:
+        """Every koordlet reports once a minute."""
+        with Pace(self.report, self.machines, len(self.machines) / 60) as pace:
+            yield pace
+
+    @contextlib.contextmanager
+    def churning(self, rate: float) -> Iterator["Pace"]:
+        """Pods all over the cluster finish and run again, which moves the figures of their quotas and nodes."""
+        jobs = list(self.layout.running())
+        jobs, finished = random.Random(self.size.seed).sample(jobs, min(2000, len(jobs))), set[int]()
+
+        def toggle(index: int) -> None:
+            job, phase = jobs[index], "Running" if index in finished else "Succeeded"
+            self.client.patch_status("Pod", job.name, {"phase": phase}, job.team.namespace)
+            finished.symmetric_difference_update({index})
+
+        try:
+            with Pace(toggle, range(len(jobs)), rate) as pace:
+                yield pace
+        finally:
+            concurrently(toggle, list(finished))
+
+
+class Pace:
+    """For the block, does `action` to the items in turn, `rate` times a second. `achieved` is the rate it reached."""
+
+    def __init__(self, action: Callable[[T], object], items: Sequence[T], rate: float) -> None:
+        self._stop, self._rate, self.achieved = threading.Event(), rate, 0.0
+        self._thread = threading.Thread(target=concurrently, args=(action, self._paced(items)))
+
+    def _paced(self, items: Sequence[T]) -> Iterator[T]:
+        start = time.monotonic()
+        for count, item in enumerate(itertools.cycle(items), 1):
+            if self._stop.wait(start + count / self._rate - time.monotonic()):
+                return
+            self.achieved = count / (time.monotonic() - start)
+            yield item
+
+    def __enter__(self) -> "Pace":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+
+@contextlib.contextmanager
+def running(folder: Path, size: Size) -> Iterator[Cluster]:
+    filled = folder / "filled"
+    if not filled.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+    with ControlPlane(folder, context=NAME) as plane:
+        if not filled.exists():
+            print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
+            fill(plane.client, size)
+            filled.touch()
+        yield Cluster(plane, size)

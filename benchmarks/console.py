@@ -1,0 +1,119 @@
+"""A `koordui up` with default settings and an empty database, reached as a user reaches it."""
+
+import contextlib
+import os
+import re
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from http.cookies import SimpleCookie
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+import urllib3
+
+from benchmarks.cluster import NAME, Cluster
+from koordui.sandbox.postgres import Postgres
+from koordui.sandbox.processes import Child, free_ports, stop
+
+API, PAGES = f"/api/v1/clusters/{NAME}", f"/clusters/{NAME}"
+KOORDUI = (sys.executable, "-m", "koordui")
+
+
+def until(check: Callable[[], object], pause: float, timeout: float = 600) -> None:
+    deadline = time.monotonic() + timeout
+    while not check():
+        if time.monotonic() > deadline:
+            raise TimeoutError(check)
+        time.sleep(pause)
+
+
+class Console:
+    def __init__(self, cluster: Cluster, folder: Path, environment: dict[str, str]) -> None:
+        self.folder, self.password = folder, secrets.token_urlsafe()
+        self.url = f"http://127.0.0.1:{free_ports()[0]}"
+        self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, timeout=120)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("KOORDUI_", "REDIS_"))}
+        self.environment = inherited | environment | {"KOORDUI_ADMIN_PASSWORD": self.password}
+        options = ["--kubeconfig", cluster.plane.kubeconfig, "--listen", self.url.removeprefix("http://")]
+        self._command = [*KOORDUI, "up", *options, "--data-dir", folder]
+        self._headers: dict[str, str] = {}
+
+    def start(self, **environment: str) -> float:
+        """Answers the seconds from starting the command until the cluster is synced."""
+        started = time.time()
+        self.child = Child(self._command, self.folder / "up.log", env=self.environment | environment)
+        self.child.wait_until(self._serves)
+        self._headers = self._headers or self._sign_in()
+        until(lambda: (cluster := self.json("GET", f"{API}/"))["synced"] and cluster["fresh"], 0.25)
+        return time.time() - started
+
+    def stop(self) -> None:
+        stop([self.child], grace=30)
+
+    def _serves(self) -> bool:
+        with contextlib.suppress(urllib3.exceptions.HTTPError):
+            return self._pool.request("GET", "/healthz").status == 200
+        return False
+
+    def _sign_in(self) -> dict[str, str]:
+        form = self._pool.request("GET", "/sign-in/")
+        [csrf] = re.findall(r'name="csrfmiddlewaretoken" value="(\w+)"', form.data.decode())
+        fields = {"login": "admin", "password": self.password, "csrfmiddlewaretoken": csrf}
+        headers = {"Cookie": form.headers["Set-Cookie"].partition(";")[0]}
+        answer = self._pool.request("POST", "/sign-in/", fields=fields, headers=headers, redirect=False)
+        self.cookies = {
+            name: cookie.value
+            for header in answer.headers.getlist("Set-Cookie")
+            for name, cookie in SimpleCookie(header).items()
+        }
+        return {
+            "Cookie": "; ".join(map("=".join, self.cookies.items())),
+            "X-CSRFToken": self.cookies["koordui_csrf"],
+        }
+
+    def request(self, method: str, path: str, body: object = None) -> bytes:
+        """The whole answer, which must be a finished success."""
+        content = None if body is None else msgspec.json.encode(body)
+        answer = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": "application/json"})
+        if answer.status not in (200, 201, 204):
+            raise RuntimeError(f"{method} {path}: {answer.status} {answer.data[:500]!r}")
+        return answer.data
+
+    def get(self, path: str) -> bytes:
+        return self.request("GET", path)
+
+    def json(self, method: str, path: str, body: object = None) -> Any:
+        return msgspec.json.decode(self.request(method, path, body))
+
+    def processes(self) -> list[psutil.Process]:
+        """All of koordui's, Redis among them. PostgreSQL is not."""
+        main = psutil.Process(self.child.process.pid)
+        return [main, *main.children(recursive=True)]
+
+    def cpu(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def rest(self) -> None:
+        """Wait until koordui has nothing left to do."""
+
+        def idle() -> bool:
+            before = self.cpu()
+            time.sleep(2)
+            return self.cpu() - before < 0.4
+
+        until(idle, 0)
+
+
+@contextlib.contextmanager
+def prepared(cluster: Cluster, database: str) -> Iterator[Console]:
+    with contextlib.ExitStack() as exits:
+        folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="koordui-bench-")))
+        url = exits.enter_context(Postgres()).url if database == "postgresql" else ""
+        console = Console(cluster, folder, {"DATABASE_URL": url})
+        exits.callback(console.stop)
+        yield console

@@ -1,0 +1,34 @@
+"""What koordui costs: its start, its memory and its work in the background."""
+
+import time
+
+from benchmarks import report
+from benchmarks.run import MIRRORED, Run
+from koordui.sandbox.resources import RESOURCES
+
+
+def start(run: Run) -> None:
+    """Start, with an empty database"""
+    paths = [RESOURCES[kind].path() for kind in MIRRORED]
+    download = min(report.timed(lambda: [len(run.cluster.client.download(path)) for path in paths]) for _ in range(2))
+    report.duration("API server, download of every list that koordui mirrors", download)
+    report.duration("From `koordui up` to synced", run.console.start(), run.at(L=2 * download))
+
+
+def _load(run: Run, seconds: float) -> float:
+    before = run.console.cpu()
+    time.sleep(seconds)
+    return (run.console.cpu() - before) / seconds * 100
+
+
+def background(run: Run) -> None:
+    """Background CPU, as a share of one core, over a minute"""
+    report.line("When nothing changes", _load(run, 60), "%", run.at(L=5))
+    with run.cluster.reporting():
+        report.line("When every NodeMetric reports once a minute", _load(run, 60), "%", run.at(L=30))
+
+
+def memory(run: Run) -> None:
+    """Memory, after the parts above"""
+    total = sum(process.memory_full_info().pss for process in run.console.processes())
+    report.line("PSS of all koordui's processes, Redis among them", total / 1e6, "MB", run.at(L=1100))

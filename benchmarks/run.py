@@ -1,0 +1,35 @@
+"""What the parts of one run share."""
+
+import random
+from dataclasses import dataclass
+from functools import cached_property
+
+from benchmarks import report
+from benchmarks.cluster import Cluster
+from benchmarks.console import Console
+from koordui.sandbox.demo.teams import STORY, Team
+from koordui.sandbox.resources import RESOURCES
+
+MIRRORED = ("ElasticQuota", "ElasticQuotaProfile", "Node", "Pod", "NodeMetric", "Device", "NodeResourceTopology")
+
+
+@dataclass
+class Run:
+    size: str
+    cluster: Cluster
+    console: Console
+
+    def at(self, **targets: float) -> float | None:
+        """The target for this run's size, if it has one."""
+        return targets.get(self.size)
+
+    def baseline(self, kind: str, count: int = 5) -> float:
+        """Seconds for the API server to send the whole list, as uncompressed JSON that nobody decodes."""
+        return report.median(lambda: self.cluster.client.download(RESOURCES[kind].path()), count)
+
+    @cached_property
+    def leaves(self) -> list[Team]:
+        """Quotas to edit and read, in a seeded order. Those of the demo's story serve only if there are no others."""
+        teams = self.cluster.layout.teams
+        leaves = [team for team in teams[len(STORY) :] or teams if not team.is_parent]
+        return random.Random(self.cluster.size.seed).sample(leaves, len(leaves))
