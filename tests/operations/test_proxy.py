@@ -96,7 +96,7 @@ def test_someone_signs_in_edits_and_never_leaves_the_path(site, owner, kube, bro
         for url in {site.url, f"{site.url}/api/docs/", f"{site.url}{people.PAGES}/nodes/a/", page.url, *menu}:
             assert page.goto(url).status == 200, url
             targets = page.locator("a[href], form[action]").evaluate_all(
-                "all => all.map(each => new URL(each.getAttribute('href') ?? each.getAttribute('action'), location).href)"
+                "all => all.map(e => new URL(e.getAttribute('href') ?? e.getAttribute('action'), location).href)"
             )
             assert not [t for t in targets if t.startswith(site.origin) and not t.startswith(site.url)], url
         assert {(cookie["path"].rstrip("/")) for cookie in page.context.cookies()} == {PREFIX}
