@@ -4,9 +4,9 @@ import urllib3
 
 
 def client(url, token, pool=urllib3):
-    def send(method, path, body=None):
+    def send(method, path, body=None, headers=None):
         address = path if "://" in path else url + path
-        headers = {"Authorization": f"Bearer {token}"}
+        headers = {"Authorization": f"Bearer {token}"} | (headers or {})
         return pool.request(method, address, json=body, headers=headers, retries=False, timeout=60)
 
     return send

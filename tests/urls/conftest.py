@@ -1,0 +1,16 @@
+import pytest
+
+from tests.urls import world
+
+
+@pytest.fixture(scope="module")
+def ids(running_stack):
+    with world.world(running_stack) as made:
+        yield made
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    """No worker sees a change that is about to be rolled back, so there is nothing to wait for."""
+    for module in ("rest", "editing"):
+        monkeypatch.setattr(f"koordui.changes.{module}.wait_for", lambda *arguments: None)

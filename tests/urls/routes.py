@@ -1,0 +1,228 @@
+"""Every URL, what can be asked of it, and who is let in. A new URL or method needs a line here."""
+
+import json
+from typing import NamedTuple
+
+from django.urls import URLResolver, get_resolver, reverse
+
+from tests.builders import pod, quota
+from tests.quotas.writing.helpers import update
+from tests.stack import CLUSTER
+from tests.urls.world import ROLES
+
+
+def _holders(role, *places):
+    holders = {f"{place}-{held}" for place in places for held in ROLES[ROLES.index(role) :]}
+    return frozenset({*holders, "read-only"})
+
+
+DEPT, DEPT_EDITORS, DEPT_ADMINS = (_holders(role, "subtree", "cluster", "global") for role in ROLES)
+VIEWERS, EDITORS, ADMINS = (_holders(role, "cluster", "global") for role in ROLES)
+GLOBAL_ADMINS = _holders("admin", "global")
+ANY_ADMIN = DEPT_ADMINS | {"elsewhere-admin"}
+SIGNED_IN = DEPT | _holders("viewer", "elsewhere") | {"nobody"}
+EVERYONE = SIGNED_IN | {"anonymous"}
+
+
+class Case(NamedTuple):
+    route: str
+    method: str
+    path: str
+    body: object
+    allowed: frozenset
+    """The read-only token also stays out of pages, and of whatever `writes`."""
+    writes: bool
+    status: int | None
+    """For those who are let in, if it is not a success."""
+
+
+def known(patterns=None, prefix=""):
+    """The whole pattern of each URL, by name."""
+    found = {}
+    for each in get_resolver().url_patterns if patterns is None else patterns:
+        whole = prefix + str(each.pattern)
+        found |= known(each.url_patterns, whole) if isinstance(each, URLResolver) else {each.name or whole: whole}
+    return found
+
+
+class _Table(list):
+    patterns = known()
+
+    def ask(self, allowed, method, route, *args, query="", body=None, writes=False, status=None):
+        path = reverse(route, args=[CLUSTER, *args] if "<str:cluster>" in self.patterns[route] else args)
+        self.append(Case(route, method, path + (query and f"?{query}"), body, allowed, writes, status))
+
+    def read(self, allowed, routes, *args, **options):
+        for route in routes.split():
+            self.ask(allowed, "GET", route, *args, **options)
+
+    def write(self, allowed, method, route, *args, **options):
+        self.ask(allowed, method, route, *args, writes=True, **options)
+
+
+def cases(ids):
+    table = _Table()
+    for part in (_quotas, _quota_writes, _nodes, _changes, _accounts):
+        part(table, ids)
+    return table
+
+
+def _quotas(table, ids):
+    table.read(DEPT, "overview pulse usage quota-tree pods pending quota-new quota-import quota-export")
+    table.read(DEPT, "api-cluster api-findings api-usage api-usage-csv api-quotas api-quota-tree api-quota-defects")
+    table.read(DEPT, "api-pods api-pending api-export")
+    table.read(DEPT, "usage", query="csv=1")
+    for word in ("hush", "a"):
+        table.read(DEPT, "search", query=f"q={word}")
+        table.read(DEPT, "usage quota-tree pods pending api-quotas api-pods api-pending", query=f"search={word}")
+    for query in ("quota=hush-sibling", "node=shared", "namespace=ads-prod", "parent=holding", "parent=hush-top"):
+        table.read(DEPT, "pods pending quota-new quota-tree api-pods api-pending api-quotas", query=query)
+    for name, allowed in {"dept": DEPT, "ads": DEPT, "holding": VIEWERS, "hush-sibling": VIEWERS}.items():
+        table.read(allowed, "quota quota-runtime quota-pods quota-history quota-usage", name)
+        table.read(allowed, "quota-edit quota-delete quota-rebalance", name)
+        table.read(allowed, "api-quota api-quota-derivation api-quota-usage", name)
+        table.read(DEPT, "quota-adjust", query="suggest=" + json.dumps({name: {"max": {"cpu": "200"}}}))
+    table.read(VIEWERS, "quota quota-runtime api-quota", "koordinator-root-quota", status=404)
+    table.read(DEPT, "quota-rebalance", "koordinator-root-quota")
+    table.read(DEPT, "pending-group api-pending-group", ids["waiting"])
+    table.read(VIEWERS, "pending-group api-pending-group", ids["their_waiting"])
+    for namespace, allowed in {"ads-prod": DEPT, "hush-namespace": VIEWERS}.items():
+        asked = pod("new", requests=58, namespace=namespace)
+        table.ask(allowed, "POST", "api-admission", body={"pod": asked, "replicas": 1})
+        table.ask(DEPT, "POST", "pending-check", body={"manifest": json.dumps(asked), "namespace": "default"})
+
+
+def _quota_writes(table, ids):
+    saved = {"reason": "A reason", "expires_at": ""}
+    for parent, name, sees, edits in (
+        ("dept", "search", DEPT, DEPT_EDITORS),
+        ("holding", "hush-origin", VIEWERS, EDITORS),
+    ):
+        new = {"name": "fresh", "parent": parent, "namespace": "default", "max": {"cpu": "1"}}
+        patch = {"max": {"cpu": "12"}}
+        imported = quota("fresh", parent=parent, max=1)
+        for method, route, args, body in (
+            ("POST", "api-quotas", (), new),
+            ("PATCH", "api-quota", (name,), patch),
+            ("DELETE", "api-quota", (name,), None),
+            ("POST", "api-import", (), imported),
+            ("POST", "api-changes", (), {"operations": [update(name, **patch)]}),
+        ):
+            table.write(edits, method, route, *args, body=body, query="confirm=true&reason=why")
+            table.write(sees, method, route, *args, body=body, query="confirm=true&propose=true")
+            table.ask(sees, method, route, *args, body=body, query="dry_run=true")
+        form = {"namespace": "default", "resource": "cpu", "max": "12", "allow_lent": "on", **saved}
+        cell = {f"{name} max.cpu": "12", **saved}
+        for allowed, extra in ((edits, {}), (sees, {"propose": "1"})):
+            table.write(allowed, "POST", "quota-new", body=new | form | extra)
+            table.write(allowed, "POST", "quota-edit", name, body=form | extra)
+            table.write(allowed, "POST", "quota-delete", name, body=saved | extra)
+            table.write(allowed, "POST", "quota-rebalance", name, body=cell | extra)
+            table.write(allowed, "POST", "quota-adjust", query=f'suggest={{"{name}":{{}}}}', body=cell | extra)
+            table.write(allowed, "POST", "quota-import", body={"text": json.dumps(imported), **saved, **extra})
+    # Previews, errors and harms that come of what lies outside the subtree.
+    table.write(EDITORS, "PATCH", "api-quota", "dept", body={"min": {"cpu": 41}}, query="confirm=true")
+    for name, patch, status in (
+        ("dept", {"max": {"cpu": 9000}, "shared_weight": {"cpu": 1}}, None),
+        ("dept", {"parent": None, "min": {"cpu": 9000}, "max": {"cpu": 9000}}, None),
+        ("dept", {"min": {"cpu": 89}}, 400),
+        ("search", {"namespaces": ["hush-namespace"]}, 400),
+        ("ads", {"namespaces": []}, None),
+    ):
+        table.ask(DEPT, "PATCH", "api-quota", name, body=patch, query="dry_run=true", status=status)
+
+
+def _nodes(table, ids):
+    table.read(VIEWERS, "nodes gpus policies cluster-settings")
+    table.read(VIEWERS, "api-nodes api-nodes-csv api-capacity api-capacity-usage api-gpus api-gpu-models api-policies")
+    table.read(VIEWERS, "node api-node", "shared")
+    table.read(VIEWERS, "policy policy-history api-policy", "colocation")
+    table.ask(VIEWERS, "POST", "api-node-selector", body={"matchLabels": {}})
+    document = {"enable": True, "cpuReclaimThresholdPercent": 50}
+    form = {"base": '{"cpu-normalization": null}', "text": '{"enable": true}', "reason": "A reason"}
+    table.write(EDITORS, "PUT", "api-policy", "colocation", body=document, query="confirm=true")
+    table.write(VIEWERS, "PUT", "api-policy", "colocation", body=document, query="confirm=true&propose=true")
+    table.ask(VIEWERS, "PUT", "api-policy", "colocation", body=document, query="dry_run=true")
+    table.write(EDITORS, "POST", "policy", "cpu-normalization", body=form)
+    table.write(VIEWERS, "POST", "policy", "cpu-normalization", body=form | {"propose": "1"})
+    table.write(ADMINS, "PATCH", "api-cluster", body={"frozen": True})
+    table.ask(ADMINS, "PATCH", "api-cluster", body={"mode": "control", "overrides": {}}, query="dry_run=true")
+    table.write(ADMINS, "POST", "cluster-settings", body={"require_approval": "true", "reason": "A reason"})
+    table.read(ADMINS, "cluster-observe cluster-control")
+    table.write(ADMINS, "POST", "cluster-control", body={"confirm": "1", "reason": "A reason"})
+    table.ask(ADMINS, "POST", "cluster-observe", body={"confirm": "1"})
+
+
+def _changes(table, ids):
+    table.read(DEPT, "changes api-changes")
+    for name in ("harmful", "own_failed"):
+        table.read(DEPT, "change change-revert change-resume api-change", ids[name])
+    for name in ("move", "mixed"):
+        table.read(VIEWERS, "change change-revert api-change", ids[name])
+    for whose, sees, edits in (("", DEPT, DEPT_EDITORS), ("their_", VIEWERS, EDITORS)):
+        loan, proposal, failed = (ids[whose + name] for name in ("loan", "proposal", "failed"))
+        for number in (loan, proposal, failed):
+            table.read(sees, "change change-revert change-resume api-change", number)
+        for verb, number in {"approve": proposal, "decline": proposal, "keep": loan}.items():
+            table.write(edits, "POST", f"api-change-{verb}", number, body={"reason": "A reason", "confirm": True})
+            table.write(edits, "POST", "change-decide", number, body={"decision": verb, "reason": "A reason"})
+        table.ask(sees, "POST", "api-change-approve", proposal, query="dry_run=true")
+        for verb, number in {"revert": loan, "resume": failed}.items():
+            table.write(edits, "POST", f"api-change-{verb}", number, query="confirm=true")
+            table.ask(sees, "POST", f"api-change-{verb}", number, query="dry_run=true")
+            table.write(edits, "POST", f"change-{verb}", number, body={"reason": "A reason"})
+    table.read(VIEWERS, "pins api-pins")
+    table.write(EDITORS, "POST", "api-pins", body={"kind": "quota", "name": "ads"})
+    table.write(EDITORS, "POST", "pins", body={"kind": "quota", "name": "ads"})
+    table.write(EDITORS, "DELETE", "api-pin", "quota", "hush-origin")
+    table.write(EDITORS, "POST", "pins", body={"kind": "quota", "name": "hush-origin", "unpin": "1"})
+    for query in ("", "search=hush", "object=hush-sibling", "object=incomer", "actor=operator", "outcome=failed"):
+        table.read(SIGNED_IN, "audit api-audit api-audit-csv api-audit-jsonl", query=query)
+
+
+def _accounts(table, ids):
+    table.read(EVERYONE, "healthz account_login")
+    table.ask(EVERYONE, "POST", "account_login", body={"login": "", "password": "wrong", "next": "/"})
+    # No provider is set up here.
+    table.ask(EVERYONE, "POST", "openid_connect_login", status=404)
+    table.read(EVERYONE, "openid_connect_callback", status=404)
+    table.read(SIGNED_IN, "home account account_logout tokens api-clusters api-token-list metrics schema api-docs")
+    table.write(SIGNED_IN, "POST", "account_logout")
+    table.ask(SIGNED_IN, "POST", "account", body={"current": "", "password": "a", "again": "b"})
+    table.write(SIGNED_IN, "POST", "tokens", body={"name": "new", "days": 1})
+    table.write(SIGNED_IN, "POST", "api-token-list", body={"name": "new"})
+
+    table.read(GLOBAL_ADMINS, "users groups all-tokens api-user-list api-group-list")
+    table.read(GLOBAL_ADMINS, "user api-user-detail", "colleague")
+    table.read(GLOBAL_ADMINS, "api-group-detail", ids["group"])
+    table.read(GLOBAL_ADMINS, "api-token-detail", ids["their_token"])
+    for method, route, args, body in (
+        ("POST", "users", (), {"username": "new"}),
+        ("POST", "api-user-list", (), {"username": "new", "groups": []}),
+        ("POST", "user", ("colleague",), {"do": "groups", "groups": ids["group"]}),
+        ("POST", "user", ("colleague",), {"do": "delete"}),
+        ("PATCH", "api-user-detail", ("colleague",), {"groups": ["hush-group"]}),
+        ("DELETE", "api-user-detail", ("colleague",), None),
+        ("POST", "api-user-password", ("colleague",), {}),
+        ("POST", "groups", (), {"name": "new"}),
+        ("POST", "api-group-list", (), {"name": "new"}),
+        ("POST", "group-delete", (ids["group"],), None),
+        ("DELETE", "api-group-detail", (ids["group"],), None),
+        ("POST", "token-revoke", (ids["their_token"],), None),
+        ("DELETE", "api-token-detail", (ids["their_token"],), None),
+    ):
+        table.write(GLOBAL_ADMINS, method, route, *args, body=body)
+
+    table.read(ANY_ADMIN, "grants api-grant-list")
+    for grant, allowed in {"grant": DEPT_ADMINS, "their_grant": ADMINS}.items():
+        table.read(allowed, "api-grant-detail", ids[grant])
+        table.write(allowed, "DELETE", "api-grant-detail", ids[grant])
+        table.write(allowed, "POST", "grant-revoke", ids[grant])
+    for allowed, place in (
+        (DEPT_ADMINS, {"cluster": CLUSTER, "quota": "ads"}),
+        (ADMINS, {"cluster": CLUSTER, "quota": "hush-sibling"}),
+        (ADMINS, {"cluster": CLUSTER}),
+        (GLOBAL_ADMINS, {}),
+    ):
+        table.write(allowed, "POST", "api-grant-list", body={"user": "nobody", "role": "editor", **place})
+        table.write(allowed, "POST", "grants", body={"kind": "user", "name": "nobody", "role": "editor", **place})

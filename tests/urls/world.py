@@ -1,0 +1,141 @@
+"""A cluster and a history with one of everything, inside the subtree ``dept`` and outside it.
+
+All that a role on ``dept`` does not reach has a name that begins with ``hush-``. The one exception is ``holding``,
+which ``dept`` names as its parent.
+"""
+
+import contextlib
+import re
+import time
+from datetime import timedelta
+
+from django.contrib.auth.models import Group
+from django.utils import timezone
+
+from koordui.accounts.models import Grant
+from koordui.changes.models import Change
+from koordui.cluster.models import Cluster
+from koordui.sandbox.resources import manifest
+from koordui.usage import sampling
+from koordui.usage.models import Sample
+from quotas.models import Waiting
+from tests import people
+from tests.builders import node, pod, quota
+from tests.people import API
+from tests.quotas.scene import say_unschedulable
+from tests.quotas.writing.helpers import admit_only, change, delete, update
+from tests.stack import CLUSTER
+
+TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])7,?919(?![\w-])")
+"""The number is the cluster's cores."""
+ROLES = ("viewer", "editor", "admin")
+
+
+@contextlib.contextmanager
+def world(stack):
+    """Gives the ids of its objects, by name."""
+    stack.reset()
+    stack.stop("beat")
+    cluster, elsewhere = Cluster.objects.get(name=CLUSTER), Cluster.objects.create(name="elsewhere")
+    try:
+        _objects(stack, stack.plane.client)
+        ids = _people(elsewhere) | _changes(stack, stack.plane.client)
+        Sample.objects.all().delete()
+        for ago in range(5, -1, -1):
+            sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
+        yield ids | {"waiting": Waiting.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
+    finally:
+        elsewhere.delete()
+
+
+def _their_waiting():
+    return Waiting.objects.get(quota="hush-sibling").pk
+
+
+def _objects(stack, kube):
+    for namespace in ("ads-prod", "hush-namespace"):
+        kube.ensure(manifest("Namespace", namespace))
+    theirs = {"namespace": "hush-namespace"}
+    for each in (
+        node("shared", allocatable=7000),
+        node("hush-node", allocatable=919, labels={"pool": "hush-pool"}),
+        quota("hush-top", min=90, max=100, is_parent=True),
+        quota("holding", min=80, max=100, parent="hush-top", is_parent=True),
+        quota("dept", min=40, max=90, parent="holding", is_parent=True),
+        quota("ads", min=20, max=90, parent="dept", namespaces=["ads-prod"]),
+        quota("search", min=5, max=50, parent="dept"),
+        quota("hush-sibling", min=35, max=100, parent="holding", namespaces=["hush-namespace"]),
+        quota("hush-origin", max=10, is_parent=True),
+        quota("incomer", max=10, parent="hush-origin"),
+        quota("hush-gone", max=10),
+        quota("hush-orphan", max=10, parent="hush-missing"),
+        pod("serve", requests=30, namespace="ads-prod", node="shared"),
+        pod("train", requests=55, quota="ads", owner="Job/train"),
+        pod("hush-pod", requests=60, node="hush-node", **theirs),
+        pod("hush-neighbour", requests=1, node="shared", **theirs),
+        pod("hush-pending", requests=70, owner="Job/hush-job", **theirs),
+        pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
+    ):
+        kube.create(each)
+    say_unschedulable(kube, "train", "Insufficient quotas, quotaNameTopo: [hush-top holding dept ads], runtime: cpu:9")
+    stack.settle()
+
+
+def _people(elsewhere):
+    places = {
+        "subtree": {"quota": "dept"},
+        "cluster": {"cluster": Cluster.objects.get(name=CLUSTER)},
+        "elsewhere": {"cluster": elsewhere},
+        "global": {},
+    }
+    for place, where in places.items():
+        for role in ROLES:
+            people.user(f"{place}-{role}", role, **where)
+    people.user("nobody")
+    colleague = people.user("colleague", "viewer", quota="ads")
+    stranger = people.user("hush-user", "editor", quota="hush-sibling")
+    people.rest(stranger)
+    return {
+        "grant": Grant.objects.get(user=colleague).pk,
+        "their_grant": Grant.objects.get(user=stranger).pk,
+        "their_token": stranger.tokens.get().pk,
+        "group": Group.objects.create(name="hush-group").pk,
+    }
+
+
+def _changes(stack, kube):
+    api = people.rest(people.user("operator", "admin"))
+    until = f"expires_at={timezone.now() + timedelta(days=1):%Y-%m-%dT%H:%M:%SZ}"
+
+    def made(state, *operations, query="", client=api):
+        answer = change(client, *operations, query=f"confirm=true&{query}")
+        latest = Change.objects.latest("pk")
+        assert latest.state == state, answer.json()
+        return latest.pk
+
+    reason = "reason=hush-reason"
+    ids = {
+        "loan": made("applied", update("search", max={"cpu": 51}), query=until),
+        "their_loan": made("applied", update("hush-sibling", max={"cpu": 99}), query=f"{until}&{reason}"),
+        "proposal": made("proposed", update("search", min={"cpu": 6}), query="propose=true"),
+        "their_proposal": made("proposed", update("hush-sibling", min={"cpu": 34}), query=f"propose=true&{reason}"),
+        "harmful": made("applied", update("dept", shared_weight={"cpu": 9000})),
+        "move": made("applied", update("incomer", parent="dept")),
+        "mixed": made("applied", update("ads", min={"cpu": 21}), update("hush-sibling", min={"cpu": 36})),
+    }
+    assert [harm.object for harm in Change.objects.get(pk=ids["harmful"]).harms] == ["hush-sibling"]
+    made("applied", delete("hush-gone"))
+    admit_only(kube, "object.spec.max.cpu != '13'", "That would clash with hush-sibling.")
+    ids["failed"] = made("failed", update("incomer", max={"cpu": 13}))
+    ids["their_failed"] = made("failed", update("hush-origin", max={"cpu": 13}))
+    lead = people.rest(Grant.objects.get(user__username="subtree-editor").user)
+    refused = change(lead, update("incomer", max={"cpu": 13}))
+    ids["refusal"] = refused.text
+    ids["own_failed"] = refused.json()["change"]
+
+    rule = {"name": "hush-rule", "nodeSelector": {"matchLabels": {"pool": "hush-pool"}}, "enable": True}
+    assert api.put(f"{API}/node-policies/colocation/", {"nodeConfigs": [rule]}).status_code == 200
+    assert api.post(f"{API}/pins/", {"kind": "quota", "name": "hush-origin"}).status_code == 201
+    kube.patch("ElasticQuota", "hush-top", {"spec": {"min": {"cpu": "91"}}}, "default")
+    stack.settle()
+    return ids
