@@ -11,9 +11,11 @@ import platformdirs
 from koordui.sandbox.processes import StartError
 
 PACKAGES = {
+    "curl": "curl",
     "docker-compose": "docker-compose",
     "etcd": "etcd",
     "helm": "kubernetes-helm",
+    "jq": "jq",
     "kube-apiserver": "kubernetes-server 1.34.*",
     "kubectl": "kubernetes-client 1.34.*",
     "postgres": "postgresql",

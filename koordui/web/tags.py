@@ -7,7 +7,7 @@ from typing import Any
 from django import template
 from django.template import RequestContext
 from django.templatetags.static import static
-from django.urls import NoReverseMatch, reverse
+from django.urls import reverse
 from django.utils.html import format_html, json_script
 
 from koordui.core import quantity, units
@@ -75,10 +75,7 @@ def icon(name: str) -> str:
 @register.simple_tag(takes_context=True)
 def link(context: RequestContext, label: str, route: str, *args: object, symbol: str = "", exact: bool = False) -> str:
     """A link of the menu or of a row of tabs, marked while the reader is on or below its page."""
-    try:
-        url = reverse(route, args=args)
-    except NoReverseMatch:
-        return ""
+    url = reverse(route, args=args)
     here = context.request.path == url if exact else context.request.path.startswith(url)
     current = "page" if here else "false"
     return format_html('<a href="{}" aria-current="{}">{}{}</a>', url, current, symbol and icon(symbol), label)

@@ -54,7 +54,8 @@ def test_a_subtree_user_finds_only_their_own(objects):
     found = lead.get(f"{PAGES}/search/?q=a").text
 
     assert "default/beta-team-pod" in found
-    assert "alpha" not in found
+    assert "alpha-team" not in found
+    assert "/nodes/" not in found
 
 
 def test_a_banner_says_when_the_cluster_is_unreachable(objects, stack, admin, visit):
