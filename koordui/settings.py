@@ -44,6 +44,7 @@ CSRF_COOKIE_NAME = "koordui_csrf"
 if _public.scheme == "https":
     SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
     SECURE_SSL_REDIRECT = SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = True
+    SECURE_SSL_HOST = _public.netloc
     SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{_prefix}/healthz'[1:])}$"]
     SECURE_HSTS_SECONDS = 365 * 24 * 3600
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
@@ -229,12 +230,14 @@ REST_FRAMEWORK = {
     ],
     "DEFAULT_SCHEMA_CLASS": "koordui.web.schema.Schema",
     "EXCEPTION_HANDLER": "koordui.web.errors.problem_response",
+    "DEFAULT_METADATA_CLASS": None,
     "URL_FORMAT_OVERRIDE": None,
 }
 SPECTACULAR_SETTINGS = {
     "TITLE": "koordui",
     "DESCRIPTION": "Elastic quotas and node resource policies of Kubernetes clusters that run Koordinator.",
     "VERSION": "1",
+    "SERVERS": [{"url": _prefix or "/"}],
     "SERVE_PERMISSIONS": ["rest_framework.permissions.IsAuthenticated"],
     "SERVE_INCLUDE_SCHEMA": False,
     "SCHEMA_PATH_PREFIX": r"/api/v1(/clusters/\{cluster\}(?=/.))?",

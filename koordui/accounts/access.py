@@ -3,6 +3,7 @@
 A quota's *path* names it and its ancestors from the top down, as ``/dept/team/``.
 """
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -22,6 +23,7 @@ from koordui.cluster.models import Cluster
 
 NOTHING = Q(pk__in=[])
 EVERYTHING = ~NOTHING
+_NAME = re.compile(r"[a-z0-9](?:[-.a-z0-9]*[a-z0-9])?")
 
 
 def quota_path(names: Iterable[str]) -> str:
@@ -117,6 +119,16 @@ class Access:
             quotas = () if self.has(Role.VIEWER, cluster) else self.subtrees(Role.VIEWER, cluster)
             parts.append(Part(Q(cluster=cluster.name), [quota_path([quota]) for quota in quotas]))
         return parts
+
+    def screened(self, cluster: str, text: str) -> str:
+        """A text from outside koordui, such as a webhook's refusal, unless it names a quota that is out of sight."""
+        where = self._clusters.get(cluster)
+        if not text or self.has(Role.VIEWER, where):
+            return text
+        named = quota_paths(_NAME.findall(text))
+        if where and all(self.has(Role.VIEWER, where, path) for (at, _), path in named.items() if at == where.pk):
+            return text
+        return "The reason names a quota outside your subtree. Someone with a role on the whole cluster can read it."
 
     def made_or_has(self, role: Role, entry: Entry) -> bool:
         """Whether the user is the entry's actor, or has the role on all of its cluster."""

@@ -57,7 +57,7 @@ class NewUserForm(forms.Form):
 
 class MembershipForm(forms.Form):
     groups = forms.ModelMultipleChoiceField(
-        Group.objects.order_by("name"), required=False, widget=forms.CheckboxSelectMultiple
+        Group.objects.order_by("name"), to_field_name="name", required=False, widget=forms.CheckboxSelectMultiple
     )
 
 

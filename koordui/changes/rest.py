@@ -18,6 +18,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import assess, submit, wait_for
+from koordui.changes.visibility import redacted
 from koordui.core.problems import Invalid
 from koordui.web.errors import Refused
 
@@ -91,7 +92,8 @@ class WriteView(ClusterView):
         if change.under_way or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
-        raise Refused(400 if refused else 409, change.problems, location, change=change.pk, state=change.state)
+        problems = redacted(self.access, change).problems
+        raise Refused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _identity(self) -> dict[str, Any]:
         if not (key := self.request.headers.get("Idempotency-Key", "")):

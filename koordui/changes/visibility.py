@@ -4,6 +4,7 @@ from copy import copy
 
 from django.db.models import Q, QuerySet
 from django.http import Http404
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -23,10 +24,11 @@ def find(access: Access, cluster: Cluster, number: int) -> Change:
 
 
 def redacted(access: Access, change: Change) -> Change:
-    """Harms were worded for the author, and a loan's problems for nobody, so they can name any quota."""
+    """Harms were worded for the author, and problems by the cluster or for nobody, so they can name any quota."""
     if access.has(Role.VIEWER, change.cluster):
         return change
     shown = copy(change)
     shown.harms = change.harms if change.author_id == access.user.pk else []
+    shown.problems = [replace(p, message=access.screened(change.cluster.name, p.message)) for p in change.problems]
     shown.loan_problems = []
     return shown

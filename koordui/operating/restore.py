@@ -49,7 +49,8 @@ def _clear(replace: bool) -> None:
         raise Unusable("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
     if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, Entry)):
         raise Unusable("The database already holds users or history. Back it up, then give --replace to discard them.")
-    ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table}
+    # On SQLite, the history's text index is a table without a model.
+    ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table, "audit_text"}
     with connection.schema_editor() as editor:
         for table in sorted(present & ours):
             editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.urls import reverse
 
-from koordui.accounts.access import Access
+from koordui.accounts.access import Access, quota_path
 from koordui.accounts.models import Role
 from koordui.changes import outside
 from koordui.changes.handlers import Handler, Provenance
@@ -61,7 +61,13 @@ class QuotaHandler(Handler[Quota]):
         return reverse("quota", args=[cluster, name])
 
     def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
-        return paths(cluster, {op.name: parent_in(op.after or op.before or {}) for op in operations})
+        """A move names both parents, so only the ancestors that the two places share count."""
+        new = paths(cluster, {op.name: parent_in(op.after or op.before or {}) for op in operations})
+        old = paths(cluster, {op.name: parent_in(op.before or op.after or {}) for op in operations})
+        return {
+            name: quota_path(each for each in path.split("/")[1:-1] if f"/{each}/" in old[name])
+            for name, path in new.items()
+        }
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         return drafts.operations_for(access, cluster, drafts.read_wishes(requests))

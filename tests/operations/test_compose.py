@@ -65,7 +65,9 @@ class Host:
         return self.run(name, *self.defined[name]["healthcheck"]["test"][1:]).returncode == 0
 
     def lines(self, name):
-        return [json.loads(line) for line in (self.folder / f"{name}.log").read_text().splitlines()]
+        # Celery says farewell on standard output, which this file holds too.
+        log = (self.folder / f"{name}.log").read_text().replace("\nworker: Warm shutdown (MainProcess)\n", "")
+        return [json.loads(line) for line in log.splitlines()]
 
 
 def test_the_demo_needs_no_secret_and_nothing_else_starts_without_them(tmp_path):

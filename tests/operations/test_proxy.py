@@ -115,8 +115,8 @@ def test_rest_links_lead_through_the_proxy_and_the_history_has_the_client(site, 
     created = send("POST", "/quotas/", {"name": "new", "namespace": "default", "max": {"cpu": 1}})
     assert send("GET", urljoin(site.url, created.headers["Location"])).json()["name"] == "new"
     assert Entry.objects.get(action="quota.create", actor="admin").address == "127.0.0.2"
-    schema = send("GET", f"{site.url}/api/schema/?format=json").data
-    assert f"{PREFIX}" in str(schema)
+    schema = send("GET", f"{site.url}/api/schema/", headers={"Accept": "application/json"}).json()
+    assert schema["servers"] == [{"url": PREFIX}] and "/api/v1/clusters/" in schema["paths"]
 
 
 def test_plain_http_is_redirected_but_for_the_probe(site):

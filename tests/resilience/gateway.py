@@ -1,4 +1,4 @@
-"""A loopback proxy between koordui and a sandbox's API server. It notes every write, and can meddle with any request."""
+"""A loopback proxy between koordui and a sandbox's API server. It notes every write, and can meddle."""
 
 import contextlib
 import http.client

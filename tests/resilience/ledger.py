@@ -31,7 +31,7 @@ def _steps(changes, state):
 
 
 class Ledger:
-    """`outside` holds the quotas as each edit with kubectl left them. `initial` names those that were there at first."""
+    """`outside` holds the quotas as each edit with kubectl left them. `initial` names the first ones."""
 
     def __init__(self, koordui, scripts, initial, outside=()):
         self.koordui, self.initial, self.outside = koordui, set(initial), outside

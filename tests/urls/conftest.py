@@ -1,6 +1,8 @@
 import pytest
 
-from tests.urls import world
+pytest.register_assert_rewrite("tests.urls.world")
+
+from tests.urls import world  # noqa: E402
 
 
 @pytest.fixture(scope="module")

@@ -199,7 +199,7 @@ def _accounts(table, ids):
     for method, route, args, body in (
         ("POST", "users", (), {"username": "new"}),
         ("POST", "api-user-list", (), {"username": "new", "groups": []}),
-        ("POST", "user", ("colleague",), {"do": "groups", "groups": ids["group"]}),
+        ("POST", "user", ("colleague",), {"do": "groups", "groups": "hush-group"}),
         ("POST", "user", ("colleague",), {"do": "delete"}),
         ("PATCH", "api-user-detail", ("colleague",), {"groups": ["hush-group"]}),
         ("DELETE", "api-user-detail", ("colleague",), None),

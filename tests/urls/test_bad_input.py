@@ -22,7 +22,9 @@ pytestmark = pytest.mark.usefixtures("unhurried")
 
 def test_schemathesis_finds_no_server_error(ids):
     visitor, faults, statuses = Visitor("global-admin"), {}, set()
-    schema = schemathesis.openapi.from_dict(json.loads(visitor.ask("GET", "/api/schema/?format=json").text))
+    schema = schemathesis.openapi.from_dict(
+        json.loads(visitor.ask("GET", "/api/schema/", headers={"Accept": "application/json"}).text)
+    )
     # Generated names would hardly ever get past a 404.
     real = {"name": ["ads", "shared"], "kind": ["colocation", "quota"], "username": ["colleague"]}
     real["id"] = [ids[name] for name in ("loan", "proposal", "failed", "waiting")]

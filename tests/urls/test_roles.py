@@ -70,11 +70,9 @@ def test_no_other_method_gets_further(ids, who):
         admitted = any(may(who, case) for case in listed if case.path.split("?")[0] == path.split("?")[0])
         for method in set(METHODS) - {case.method for case in listed}:
             answer = visitor.ask(method, path)
-            if method == "OPTIONS" and is_rest(path):
-                right = turned_away(answer)
-            elif method == "HEAD" or not is_rest(path):
-                # A page may take any method for a GET.
-                right = turned_away(answer) or (admitted and answer.status < 500)
+            if method == "HEAD" or not is_rest(path):
+                # A page may take any method for a GET, and answer OPTIONS with nothing but its methods.
+                right = turned_away(answer) or ((admitted or not answer.text) and answer.status < 500)
             else:
                 right = turned_away(answer)
             if not right or answer.wrote or (who in OUTSIDERS and told(answer, path)):

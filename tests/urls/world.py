@@ -71,7 +71,7 @@ def _objects(stack, kube):
         quota("hush-orphan", max=10, parent="hush-missing"),
         pod("serve", requests=30, namespace="ads-prod", node="shared"),
         pod("train", requests=55, quota="ads", owner="Job/train"),
-        pod("hush-pod", requests=60, node="hush-node", **theirs),
+        pod("hush-pod", requests=43, node="hush-node", **theirs),
         pod("hush-neighbour", requests=1, node="shared", **theirs),
         pod("hush-pending", requests=70, owner="Job/hush-job", **theirs),
         pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
@@ -118,10 +118,10 @@ def _changes(stack, kube):
         "loan": made("applied", update("search", max={"cpu": 51}), query=until),
         "their_loan": made("applied", update("hush-sibling", max={"cpu": 99}), query=f"{until}&{reason}"),
         "proposal": made("proposed", update("search", min={"cpu": 6}), query="propose=true"),
-        "their_proposal": made("proposed", update("hush-sibling", min={"cpu": 34}), query=f"propose=true&{reason}"),
         "harmful": made("applied", update("dept", shared_weight={"cpu": 9000})),
         "move": made("applied", update("incomer", parent="dept")),
         "mixed": made("applied", update("ads", min={"cpu": 21}), update("hush-sibling", min={"cpu": 36})),
+        "their_proposal": made("proposed", update("hush-sibling", min={"cpu": 34}), query=f"propose=true&{reason}"),
     }
     assert [harm.object for harm in Change.objects.get(pk=ids["harmful"]).harms] == ["hush-sibling"]
     made("applied", delete("hush-gone"))

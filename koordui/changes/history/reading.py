@@ -64,9 +64,10 @@ class History:
     def _redacted(self, entry: Entry) -> Entry:
         if not self.access.made_or_has(Role.ADMIN, entry):
             entry.address = entry.token = ""
-        # It speaks of the whole change, which may reach beyond the reader's subtree.
-        if entry.cluster and not self.access.made_or_has(Role.VIEWER, entry):
-            entry.detail = ""
+        if entry.cluster:
+            # It speaks of the whole change, which may reach beyond the reader's subtree.
+            readable = self.access.made_or_has(Role.VIEWER, entry)
+            entry.detail = self.access.screened(entry.cluster, entry.detail) if readable else ""
         return entry
 
 

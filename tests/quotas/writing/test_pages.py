@@ -76,6 +76,12 @@ def test_typing_shows_the_room_errors_and_effects_and_a_harm_needs_its_tick(stac
     assert stored(kube, "ads")["spec"] == {"min": {"cpu": "26"}, "max": {"cpu": "30"}}
 
 
+def type_cells(page, *texts):
+    for text in texts:
+        page.keyboard.type(text)
+        page.keyboard.press("Tab")
+
+
 def test_rows_come_and_go_and_untouched_values_are_never_rounded(stack, kube, page):
     odd = {"cpu": "1001m", "memory": "1073741825"}
     kube.create(quota("solo", max=odd | {"pods": 9}, annotations={records.NAMESPACES: "[oops"}))
@@ -83,9 +89,9 @@ def test_rows_come_and_go_and_untouched_values_are_never_rounded(stack, kube, pa
     page.goto(f"{QUOTAS}/solo/edit/")
     field(page, "Remove pods").click()
     page.get_by_role("button", name="Add a resource").click()
-    page.keyboard.type("nvidia.com/gpu\t\t8")
+    type_cells(page, "nvidia.com/gpu", "", "8")
     page.get_by_role("button", name="Add a model").click()
-    page.keyboard.type("A100\t2")
+    type_cells(page, "A100", "2")
     page.get_by_label("Does not parse").fill("")
     save(page)
 
@@ -210,5 +216,5 @@ def test_a_subtree_editors_pages_name_no_hidden_quota_and_offer_to_propose(kube,
     expect(page.locator("#review")).to_contain_text("Saving proposes this change")
     assert "holding" not in page.inner_text("main")
     page.click("#save")
-    expect(page.locator("main")).to_contain_text("Proposed")
+    expect(page.locator("main")).to_contain_text("Awaiting approval")
     assert cpu(kube, "dept") == "40"
