@@ -23,7 +23,7 @@ def everyone() -> QuerySet[User]:
 
 
 def from_provider(user: User) -> bool:
-    return bool(user.socialaccount_set.all())
+    return bool(user.socialaccount_set.all())  # type: ignore[attr-defined]
 
 
 def is_taken(name: str) -> bool:

@@ -1,5 +1,7 @@
 """Amounts as people read them: cores, cards and binary sizes, rounded. Never feed these back into an object."""
 
+from collections.abc import Iterable
+
 from koordui.core.quantity import UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, GPU_MODEL_PREFIX, MID_CPU, MID_MEMORY
 
@@ -32,6 +34,10 @@ _TITLES = {
 def title_of(resource: str) -> str:
     """For a heading. A resource without a familiar name goes by its own."""
     return _TITLES.get(resource, resource)
+
+
+def by_importance(resources: Iterable[str]) -> list[str]:
+    return sorted(resources, key=lambda name: (name != "cpu", name != "memory", name))
 
 
 def _counted(resource: str) -> tuple[int, str]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
-from koordui.core.units import unit_of
+from koordui.core.units import by_importance, unit_of
 from koordui.usage import counters
 from koordui.usage.counters import DAY, HOUR
 from koordui.usage.models import Part, Sample
@@ -39,10 +39,6 @@ def moment(minute: int) -> datetime:
 
 def _now() -> int:
     return int(time.time() // 60)
-
-
-def _in_order(resources: Iterable[str]) -> list[str]:
-    return sorted(resources, key=lambda resource: (resource not in ("cpu", "memory"), resource))
 
 
 def _as_of(cluster: Cluster, minutes: Iterable[int]) -> list[Sample]:
@@ -77,7 +73,7 @@ def timeline(cluster: Cluster, name: str, resource: str, span: Span) -> Timeline
     parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=counters.shard_of(name))
     series = {pk: counters.unpacked(bytes(data)).get(name) for pk, data in parts.values_list("sample", "data")}
     newest = series.get(samples[-1].pk)
-    resources = _in_order(newest.totals) if newest else []
+    resources = by_importance(newest.totals) if newest else []
     resource = resource if resource in resources or not resources else resources[0]
     points = []
     for (start, first), (end, last) in pairwise(zip(edges, samples, strict=True)):
@@ -153,4 +149,4 @@ def report(access: Access, cluster: Cluster, first: date, last: date, resource: 
                 own, borrowed, _, least = grown
                 hours = [round(total / 1000 / HOUR, 3) for total in (own, borrowed, own + borrowed, least)]
                 lines.append(Line(name, new[name].path.count("/") - 2, each, units[each], *hours))
-    return Report(days, _in_order(units), lines)
+    return Report(days, by_importance(units), lines)

@@ -9,7 +9,7 @@ from django.shortcuts import render
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.core.units import scaled, unit_of
+from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
 from noderesources import capacity
@@ -21,15 +21,6 @@ from noderesources.pages import heat
 from noderesources.pages.selection import percent, select
 
 MAX_GROUPS = 12
-TITLES = {
-    "cpu": "CPU",
-    "memory": "Memory",
-    "mid_cpu": "Mid CPU",
-    "mid_memory": "Mid memory",
-    "batch_cpu": "Batch CPU",
-    "batch_memory": "Batch memory",
-    "gpu": "GPUs",
-}
 _COLOURS = {"physical": 6, "allocatable": 1, "requested": 3, "used": 2}
 _TABLE_FIGURES = (
     *("cpu", "cpu_requested", "cpu_used", "memory", "memory_requested", "memory_used"),
@@ -70,7 +61,7 @@ def nodes(request: ClusterRequest) -> HttpResponse:
         "note": version_note(cluster.setup),
         "keys": keys,
         "group": key,
-        "titles": TITLES,
+        "titles": {column: title_of(resource) for column, resource in RESOURCES.items()},
         "column": column,
         "measures": heat.MEASURES.values(),
         "measure": measure,
@@ -81,7 +72,7 @@ def nodes(request: ClusterRequest) -> HttpResponse:
 
 
 def _by_resource(totals: Totals) -> dict[str, object]:
-    lines = [Line(TITLES[column], resource, totals) for column, resource in RESOURCES.items()]
+    lines = [Line(title_of(resource), resource, totals) for resource in RESOURCES.values()]
     shares = {
         part: [
             percent(getattr(totals, part).get(r, 0), totals.allocatable.get(r, 0)) or None for r in RESOURCES.values()

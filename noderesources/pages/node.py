@@ -11,17 +11,15 @@ from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
+from koordui.core.units import title_of
 from noderesources import detail
 from noderesources.engine.derivation import Setting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active, priority_class, qos, request_of
 from noderesources.engine.names import DEVICE_NAMES, MANAGED
 from noderesources.engine.sync import Difference
-from noderesources.figures import FIGURES, RESOURCES
-from noderesources.pages.capacity import TITLES
+from noderesources.figures import FIGURES
 from noderesources.rows import gpu_request
-
-_TITLE_OF = {resource: TITLES[column] for column, resource in RESOURCES.items()}
 
 
 @cluster_page(Role.VIEWER)
@@ -77,7 +75,7 @@ def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int
     ]
     resource = waterfall.resource
     return {
-        "title": _TITLE_OF[resource],
+        "title": title_of(resource),
         "resource": resource,
         "binding": waterfall.binding,
         "bars": bars,

@@ -8,6 +8,7 @@ from typing import Any
 from django.http import QueryDict
 
 from koordui.core.problems import Invalid, Problem
+from koordui.core.units import by_importance
 from quotas.engine.records import ROOT
 
 Fields = dict[str, Any]
@@ -17,12 +18,10 @@ SIDES = ("min", "max", "shared_weight")
 RESOURCE_COLUMNS = ("resource", *SIDES)
 BUDGET_COLUMNS = ("model", "budgets")
 _SECTIONS = ("labels", "annotations")
-_FIRST = {"cpu": 0, "memory": 1}
 
 
 def resources_of(*quotas: Fields) -> list[str]:
-    keys = {key for fields in quotas for side in SIDES for key in fields[side]}
-    return sorted(keys, key=lambda key: (_FIRST.get(key, len(_FIRST)), key))
+    return by_importance({key for fields in quotas for side in SIDES for key in fields[side]})
 
 
 def blank_form(shown: Fields, resources: list[str]) -> QueryDict:

@@ -9,12 +9,12 @@ from django.shortcuts import render
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.history import object_history
 from koordui.core.pods import Pod
+from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import standing
 from quotas.engine.derivation import Step
 from quotas.engine.revoking import is_revoking, victims
 from quotas.models import PodGroup, Quota
-from quotas.pages.outline import by_importance
 from quotas.pages.tree import chosen, table_rows
 from quotas.reading import reasons, screen
 from quotas.reading.viewer import Viewer

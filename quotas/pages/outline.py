@@ -1,7 +1,7 @@
 """The shape of the tree that a user sees, and which of its rows a page shows."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
@@ -9,6 +9,7 @@ from django.db.models import ExpressionWrapper, F, QuerySet, TextField
 from msgspec import Struct
 
 from koordui.core.resources import Resources
+from koordui.core.units import by_importance
 from quotas.engine.records import ROOT
 from quotas.models import Quota
 from quotas.reading.viewer import parents_first
@@ -88,7 +89,3 @@ class Outline:
                 kept.add(name)
                 name = self.parents[name]
         return kept
-
-
-def by_importance(resources: Iterable[str]) -> list[str]:
-    return sorted(resources, key=lambda name: (name != "cpu", name != "memory", name))

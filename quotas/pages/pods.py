@@ -8,8 +8,8 @@ from django.shortcuts import render
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.cluster.sources import PODS
+from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
-from quotas.pages.outline import by_importance
 from quotas.reading.pods import placed
 from quotas.reading.viewer import Viewer, in_quotas, on_node
 

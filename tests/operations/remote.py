@@ -2,8 +2,10 @@
 
 import urllib3
 
+_POOL = urllib3.PoolManager(maxsize=16)
 
-def client(url, token, pool=urllib3):
+
+def client(url, token, pool=_POOL):
     def send(method, path, body=None, headers=None):
         address = path if "://" in path else url + path
         headers = {"Authorization": f"Bearer {token}"} | (headers or {})

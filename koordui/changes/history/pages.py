@@ -5,11 +5,13 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
-from koordui.accounts.access import access_of
+from koordui.accounts.access import Access, access_of
 from koordui.accounts.scope import ClusterRequest
+from koordui.audit.models import Entry
 from koordui.changes.differences import differences
 from koordui.changes.history.filters import MAX_SEARCH, EntryFilter
 from koordui.changes.history.reading import History, actions
+from koordui.changes.visibility import visible
 from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
@@ -34,6 +36,13 @@ def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, A
     return {"history": page | {"object": name}}
 
 
+def _readable_changes(access: Access, entries: list[Entry]) -> set[int]:
+    """An entry can be within the reader's subtree when the rest of its change is not."""
+    numbers = {entry.change for entry in entries}
+    clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
+    return {pk for at in clusters for pk in visible(access, at).filter(pk__in=numbers).values_list("pk", flat=True)}
+
+
 def _page(request: HttpRequest, query: Mapping[str, Any], kind: str = "") -> dict[str, Any]:
     asked = request.GET.get("page", "")[:9]
     number = max(int(asked), 1) if asked.isdecimal() else 1
@@ -45,6 +54,7 @@ def _page(request: HttpRequest, query: Mapping[str, Any], kind: str = "") -> dic
     return {
         "rows": [(e, differences(e.before, e.after), TONES.get(e.outcome, "bad")) for e in found.entries],
         "found": found,
+        "readable": _readable_changes(access_of(request), found.entries),
         "number": number,
         "first": offset + 1,
         "last": offset + len(found.entries),
