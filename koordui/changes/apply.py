@@ -176,7 +176,8 @@ class _Application:
 
     def _progress(self, **fields: object) -> None:
         self.held.confirm()
-        fields |= {"progressed": timezone.now(), "problems": []}
+        # Finding that a step landed long ago must not give an expired change leave to send the next.
+        fields |= {"progressed": self.change.progressed if self._expired() else timezone.now(), "problems": []}
         Change.objects.filter(pk=self.change.pk).update(**fields)
         vars(self.change).update(fields)
 

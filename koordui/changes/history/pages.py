@@ -38,7 +38,7 @@ def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, A
 
 def _readable_changes(access: Access, entries: list[Entry]) -> set[int]:
     """An entry can be within the reader's subtree when the rest of its change is not."""
-    numbers = {entry.change for entry in entries}
+    numbers = {entry.change for entry in entries if entry.change}
     clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
     return {pk for at in clusters for pk in visible(access, at).filter(pk__in=numbers).values_list("pk", flat=True)}
 
