@@ -39,8 +39,13 @@ def pages(run: Run) -> None:
         print("  Skipped: it needs Chromium on PATH. On Debian: apt-get install chromium")
         return
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        context = browser.new_context(base_url=run.console.url, viewport={"width": 1440, "height": 900})
+        # With a profile on disk, as a user has. Without one, Chromium compiles Plotly anew for every page.
+        context = playwright.chromium.launch_persistent_context(
+            run.console.folder / "chromium",
+            executable_path=chromium,
+            base_url=run.console.url,
+            viewport={"width": 1440, "height": 900},
+        )
         context.add_cookies([{"name": k, "value": v, "url": run.console.url} for k, v in run.console.cookies.items()])
         page = context.new_page()
         for name, path in ("Overview", "/"), ("Quota tree", "/quotas/"), ("Capacity", "/nodes/"):
@@ -54,3 +59,4 @@ def pages(run: Run) -> None:
             page.goto(PAGES + path, wait_until="networkidle")
             times = [_keystroke(page, field, str(value)) for value in range(91, 100)]
             report.duration(f"The {name} editor's request for a preview", statistics.median(times), target)
+        context.close()

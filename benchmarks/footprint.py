@@ -30,5 +30,6 @@ def background(run: Run) -> None:
 
 def memory(run: Run) -> None:
     """Memory, after the parts above"""
-    total = sum(process.memory_full_info().pss for process in run.console.processes())
-    report.line("PSS of all koordui's processes, Redis among them", total / 1e6, "MB", run.at(L=1100))
+    sizes = [process.memory_full_info().pss / 1e6 for process in run.console.processes()]
+    largest = ", ".join(f"{size:.0f}" for size in sorted(sizes, reverse=True) if size > 10)
+    report.line("PSS of all koordui's processes, Redis among them", sum(sizes), "MB", run.at(L=1100), largest)

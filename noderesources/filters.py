@@ -13,18 +13,13 @@ from noderesources.rows import AGREEMENT
 
 ORDERINGS = ("name", "state", "agrees", "pods", "gpu_model", "gpu_unhealthy", *FIGURES)
 MAX_TERMS = 20
-
-
-def _nodes_in(rows: QuerySet[Any], field: str) -> Q:
-    return Q(Exists(rows.filter(cluster=OuterRef("cluster"), **{field: OuterRef("name")})))
-
-
+_FAILING_WRITES = NodeWrite.objects.exclude(error="").filter(cluster=OuterRef("cluster"), name=OuterRef("name"))
 CONDITIONS = {
     "not_ready": ("Not ready", Q(ready=False)),
     "cordoned": ("Cordoned", Q(cordoned=True)),
     "amplified": ("Amplified", Q(amplified=True)),
     "ratio_fails": ("A ratio cannot be calculated", Q(failing=True)),
-    "write_fails": ("A write fails", _nodes_in(NodeWrite.objects.exclude(error=""), "name")),
+    "write_fails": ("A write fails", Q(Exists(_FAILING_WRITES))),
     "gpu_unhealthy": ("Has an unhealthy GPU", Q(gpu_unhealthy__gt=0)),
     "gpu_disagrees": ("Node and Device disagree", Q(gpu_disagreements__gt=0)),
 }
@@ -47,8 +42,8 @@ class SelectorFilter(django_filters.CharFilter):
 
     def filter(self, nodes: QuerySet[Node], expressions: list[Expression]) -> QuerySet[Node]:
         for term in expressions:
-            labels = NodeLabel.objects.filter(key=term.key)
-            found = _nodes_in(labels.filter(value__in=term.values) if term.values else labels, "node")
+            labels = NodeLabel.objects.filter(cluster=self.parent.request.cluster, key=term.key)
+            found = Q(name__in=(labels.filter(value__in=term.values) if term.values else labels).values("node"))
             nodes = nodes.filter(found if term.operator in ("In", "Exists") else ~found)
         return nodes
 

@@ -16,6 +16,7 @@ from quotas.engine.figures import Figures
 
 LASTING = timedelta(minutes=1)
 """The scheduler's own runtime trails by up to 10 s, so only a difference this old is worth attention."""
+FLAGS = ("over", "starved", "borrowing", "lending", "defective")
 
 
 class Offer(Struct, omit_defaults=True):
@@ -126,7 +127,13 @@ class Quota(ClusterRow):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
-        indexes = [models.Index(fields=["cluster", "parent"])]
+        indexes = [
+            models.Index(fields=["cluster", "parent"]),
+            # Counting and finding by state then skip the long texts of every row.
+            models.Index(
+                fields=["cluster", "name", "depth", "is_parent", *FLAGS, "differs_since"], name="quota_states"
+            ),
+        ]
 
     def __str__(self) -> str:
         return self.name

@@ -56,7 +56,8 @@ class ClusterView(GenericAPIView[Any]):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         self.access = access_of(request)
-        self.cluster = self.access.cluster(self.cluster_name)
+        # On the request too, as for a page, since that is all that a filter set gets.
+        self.cluster = vars(request)["cluster"] = self.access.cluster(self.cluster_name)
         if self.role:
             self.access.require(self.role, self.cluster)
 

@@ -145,8 +145,8 @@ class Pod(ClusterRow):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "key"], name="one_pod")]
         indexes = [
-            models.Index(fields=["cluster", "node"]),
-            models.Index(fields=["cluster", "namespace", "quota_label"]),
+            models.Index(fields=["cluster", "node"], name="pods_by_node"),
+            models.Index(fields=["cluster", "namespace", "quota_label"], name="pods_by_group"),
         ]
 
     def __str__(self) -> str:

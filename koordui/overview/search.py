@@ -8,7 +8,7 @@ from django.db.models.functions import Length
 from django.urls import reverse
 
 from koordui.accounts.access import Access
-from koordui.cluster.models import Cluster
+from koordui.cluster.models import Cluster, Pod
 from noderesources.models import Node
 from quotas.reading.viewer import Viewer
 
@@ -38,8 +38,9 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
     quotas, groups, pods = viewer.quotas(), viewer.groups(), viewer.pods()
     nodes = Node.objects.filter(cluster=cluster) if viewer.whole else Node.objects.none()
     namespaces = best(groups, "namespace").values_list("namespace", flat=True).distinct()
-    # Unordered, so that the scan of all pods can stop at the first few.
-    some_pods = pods.filter(key__contains=text).values_list("key", "node")[:most]
+    # Unordered and from the index of keys alone, so that the scan of all pods is light and can stop at the first few.
+    found = list(pods.filter(key__contains=text).values_list("pk", flat=True)[:most])
+    some_pods = Pod.objects.filter(pk__in=found).values_list("key", "node")
     hits = {
         "Quotas": [
             Hit(name, "", url("quota", name)) for name in best(quotas, "name").values_list("name", flat=True)[:most]
@@ -50,4 +51,4 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
         "Namespaces": [Hit(name, "", url("pods", namespace=name)) for name in namespaces[:most]],
         "Pods": [Hit(key, node or "pending", url("pods", search=key)) for key, node in sorted(some_pods)],
     }
-    return {kind: found for kind, found in hits.items() if found}
+    return {kind: some for kind, some in hits.items() if some}

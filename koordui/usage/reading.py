@@ -147,6 +147,6 @@ def report(access: Access, cluster: Cluster, first: date, last: date, resource: 
         for each in [resource] if resource else sorted(new[name].totals):
             if grown := counters.growth(old.get(name), new[name], each):
                 own, borrowed, _, least = grown
-                hours = [round(total / 1000 / HOUR, 3) for total in (own, borrowed, own + borrowed, least)]
+                hours = [(total + HOUR // 2) // HOUR / 1000 for total in (own, borrowed, own + borrowed, least)]
                 lines.append(Line(name, new[name].path.count("/") - 2, each, units[each], *hours))
     return Report(days, by_importance(units), lines)

@@ -11,7 +11,7 @@ _WITHOUT_CONTROL = {"disagrees": "Lacks policy", "gpu_model": "GPU model", "gpu_
 
 def select(request: ClusterRequest) -> tuple[QuerySet[Node], dict[str, object]]:
     """The nodes that the query string selects, and the context of ``noderesources/filters.html``."""
-    filters = NodeFilter(request.GET, Node.objects.filter(cluster=request.cluster))
+    filters = NodeFilter(request.GET, Node.objects.filter(cluster=request.cluster), request=request)
     chips = []
     for name, label in _WITHOUT_CONTROL.items():
         if value := request.GET.get(name):

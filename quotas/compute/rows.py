@@ -24,12 +24,11 @@ from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
 from quotas.engine.tree import link
 from quotas.fields import present
-from quotas.models import Budget, Quota
+from quotas.models import FLAGS, Budget, Quota
 from quotas.state import Snapshot
 
-_FLAGS = ("over", "starved", "borrowing", "lending", "defective")
 _COLUMNS = (
-    *("namespace", "parent", "path", "depth", "is_parent", *_FLAGS, "differs_since"),
+    *("namespace", "parent", "path", "depth", "is_parent", *FLAGS, "differs_since"),
     *("digest", "defects", "budgets", "rendered", "figures"),
 )
 
@@ -131,7 +130,7 @@ def _row(state: State, inputs: _Inputs, stamp: str, since: dict[str, datetime | 
     found = overuse(state, figures), standing.starved(figures), standing.borrowing(figures), standing.lending(figures)
     flags = [bool(each) for each in (*found, inputs.defects)]
     differs = (since.get(quota.name) or timezone.now()) if standing.disputed(figures) else None
-    rendered = _rendered(inputs, [name for name, flag in zip(_FLAGS, flags, strict=True) if flag], differs)
+    rendered = _rendered(inputs, [name for name, flag in zip(FLAGS, flags, strict=True) if flag], differs)
     depth = 0 if quota.name == records.ROOT else inputs.path.count("/") - 1
     return (
         *(quota.name, quota.namespace, quota.parent, inputs.path, depth, quota.is_parent, *flags),

@@ -93,7 +93,24 @@ class Migration(migrations.Migration):
                 ),
             ],
             options={
-                "indexes": [models.Index(fields=["cluster", "parent"], name="quotas_quot_cluster_18632b_idx")],
+                "indexes": [
+                    models.Index(fields=["cluster", "parent"], name="quotas_quot_cluster_18632b_idx"),
+                    models.Index(
+                        fields=[
+                            "cluster",
+                            "name",
+                            "depth",
+                            "is_parent",
+                            "over",
+                            "starved",
+                            "borrowing",
+                            "lending",
+                            "defective",
+                            "differs_since",
+                        ],
+                        name="quota_states",
+                    ),
+                ],
                 "constraints": [models.UniqueConstraint(fields=("cluster", "name"), name="one_quota")],
             },
         ),

@@ -32,18 +32,13 @@ def in_state(cluster: Cluster, state: str) -> Q:
     return Q(**{state: True})
 
 
-def _cluster(filters: django_filters.FilterSet) -> Cluster:
-    cluster: Cluster = filters.request.parser_context["view"].cluster
-    return cluster
-
-
 class QuotaFilter(django_filters.FilterSet):
     parent = django_filters.CharFilter()
     namespace = django_filters.CharFilter()
     state = django_filters.ChoiceFilter(choices=list(STATES.items()), method="by_state")
 
     def by_state(self, rows: QuerySet[Any], _: str, state: str) -> QuerySet[Any]:
-        return rows.filter(in_state(_cluster(self), state))
+        return rows.filter(in_state(self.request.cluster, state))
 
 
 class PodFilter(django_filters.FilterSet):
@@ -53,13 +48,13 @@ class PodFilter(django_filters.FilterSet):
     namespace = django_filters.CharFilter()
 
     def by_pending(self, rows: QuerySet[Any], _: str, pending: bool) -> QuerySet[Any]:
-        return (rows.filter if pending else rows.exclude)(on_node(_cluster(self), ""))
+        return (rows.filter if pending else rows.exclude)(on_node(self.request.cluster, ""))
 
     def by_node(self, rows: QuerySet[Any], _: str, node: str) -> QuerySet[Any]:
-        return rows.filter(on_node(_cluster(self), node))
+        return rows.filter(on_node(self.request.cluster, node))
 
     def by_quota(self, rows: QuerySet[Any], _: str, quota: str) -> QuerySet[Any]:
-        return in_quotas(rows, _cluster(self), Q(quota=quota))
+        return in_quotas(rows, self.request.cluster, Q(quota=quota))
 
 
 class WaitingFilter(django_filters.FilterSet):

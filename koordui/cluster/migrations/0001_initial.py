@@ -2,8 +2,20 @@
 
 import django.db.models.deletion
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 import koordui.db.fields
+
+
+def describe_pods(apps: object, editor: BaseDatabaseSchemaEditor) -> None:
+    """Without statistics, SQLite takes a cluster to have ten pods, and reads all of them to find a few."""
+    if editor.connection.vendor == "sqlite":
+        editor.execute("ANALYZE cluster_pod")
+        editor.execute(
+            "INSERT INTO sqlite_stat1 VALUES ('cluster_pod', 'sqlite_autoindex_cluster_pod_1', '150000 150000 1')"
+        )
+        editor.execute("INSERT INTO sqlite_stat1 VALUES ('cluster_pod', 'pods_by_node', '150000 150000 30')")
+        editor.execute("INSERT INTO sqlite_stat1 VALUES ('cluster_pod', 'pods_by_group', '150000 150000 1000 50')")
 
 
 class Migration(migrations.Migration):
@@ -154,10 +166,11 @@ class Migration(migrations.Migration):
             ],
             options={
                 "indexes": [
-                    models.Index(fields=["cluster", "node"], name="cluster_pod_cluster_b4f4c1_idx"),
-                    models.Index(fields=["cluster", "namespace", "quota_label"], name="cluster_pod_cluster_8b2a11_idx"),
+                    models.Index(fields=["cluster", "node"], name="pods_by_node"),
+                    models.Index(fields=["cluster", "namespace", "quota_label"], name="pods_by_group"),
                 ],
                 "constraints": [models.UniqueConstraint(fields=("cluster", "key"), name="one_pod")],
             },
         ),
+        migrations.RunPython(describe_pods),
     ]
