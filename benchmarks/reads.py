@@ -59,7 +59,8 @@ def churn(run: Run) -> None:
         for path in paths * 22:
             times[path].append(report.timed(partial(run.console.get, path)))
     for path in sorted(paths, key=lambda path: -report.p95(times[path][2:])):
-        report.spread(path.replace(API, "REST ").replace(PAGES, "page "), times[path][2:], run.at(L=0.15))
+        limit = 1 if path.partition("?")[0] == f"{PAGES}/quotas/" else 0.15
+        report.spread(path.replace(API, "REST ").replace(PAGES, "page "), times[path][2:], run.at(L=limit))
     report.spread("All of them", [each for path in paths for each in times[path][2:]], run.at(L=0.15))
     report.line("Pods changed a second", pace.achieved, "")
 

@@ -36,8 +36,9 @@ def add_folder_argument(parser: argparse.ArgumentParser, default: Path | None = 
 def use(folder: Path) -> None:
     """Point this process, and those it starts, at the folder."""
     os.environ.update(KOORDUI_DATA_DIR=str(folder), DJANGO_SETTINGS_MODULE="koordui.settings")
-    # glibc would give each thread a heap of its own, which stays as large as that thread's largest request.
+    # glibc would give each thread a heap of its own, and keep freed pages of lists and large answers in it.
     os.environ.setdefault("MALLOC_ARENA_MAX", "1")
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
 
 
 def forget(*settings: str) -> None:

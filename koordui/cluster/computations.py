@@ -39,7 +39,7 @@ def register(computation: Computation) -> None:
 
 
 def mark(cluster: Cluster, topic: str, keys: Iterable[str] = ("",)) -> None:
-    """Call it in the transaction that makes them dirty. The watcher starts the computations within a second."""
+    """Call it in the transaction that makes them dirty. The watcher starts the computations at its next tick."""
     names = [name for name, computation in COMPUTATIONS.items() if topic in (EVERYTHING, *computation.topics)]
     stamp = secrets.randbits(62)
     rows = [(cluster.pk, name, topic, key, stamp) for key in sorted(keys) for name in names]

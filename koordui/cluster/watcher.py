@@ -23,8 +23,9 @@ from koordui.cluster.sources import SOURCES
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = 1
-"""Events wait this long, to be stored and computed together. An edit does not wait."""
+TICK_SECONDS = (1, 3)
+"""Events wait to be stored and computed together, longer where a pass costs more. An edit does not wait."""
+OBJECTS_A_SECOND = 60_000
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
@@ -75,13 +76,17 @@ class _Term:
                 edited = sum(follower.flush() for follower in self.followers if follower.source.observer)
                 tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
                 if tick:
-                    next_tick = time.monotonic() + TICK_SECONDS
+                    next_tick = time.monotonic() + self._pause()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
                     for name in due(self.cluster):
                         tasks.nudge(tasks.compute, self.cluster.pk, name)
         finally:
             self.stop.set()
+
+    def _pause(self) -> float:
+        objects = sum(len(follower.mirror.stored) for follower in self.followers)
+        return min(max(objects / OBJECTS_A_SECOND, TICK_SECONDS[0]), TICK_SECONDS[1])
 
     def _work(self, work: Callable[[], None]) -> None:
         try:

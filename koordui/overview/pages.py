@@ -12,6 +12,7 @@ from koordui.overview.search import search
 from koordui.usage.pages import capacity_history
 from noderesources import capacity
 from noderesources.figures import RESOURCES, Totals
+from quotas.engine.records import ROOT
 from quotas.reading.viewer import Viewer
 
 
@@ -41,7 +42,9 @@ def overview(request: ClusterRequest) -> HttpResponse:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
     context |= {
         "findings": ranked(access, cluster),
-        "quotas": quotas.aggregate(count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))),
+        "quotas": quotas.exclude(name=ROOT).aggregate(
+            count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))
+        ),
         "pending": waiting.aggregate(
             count=Sum("pods", default=0), refused=Sum("pods", filter=Q(admitted=False), default=0)
         ),

@@ -22,8 +22,8 @@ class Measure(NamedTuple):
 
 QUOTA = (
     Measure("own", "series-1", area=True),
-    Measure("borrowed", "series-3", area=True),
-    Measure("runtime", "series-2"),
+    Measure("borrowed", "series-2", area=True),
+    Measure("runtime", "series-3"),
     Measure("min", "text-soft", dash="dot"),
 )
 CLUSTER = (

@@ -21,7 +21,7 @@ from noderesources.pages import heat
 from noderesources.pages.selection import percent, select
 
 MAX_GROUPS = 12
-_COLOURS = {"physical": 6, "allocatable": 1, "requested": 3, "used": 2}
+_COLOURS = {"physical": 6, "allocatable": 3, "requested": 1, "used": 2}
 _TABLE_FIGURES = (
     *("cpu", "cpu_requested", "cpu_used", "memory", "memory_requested", "memory_used"),
     *("mid_cpu", "mid_memory", "batch_cpu", "batch_memory", "gpu", "gpu_requested"),
