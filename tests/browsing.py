@@ -36,4 +36,4 @@ class Visits:
 def assert_accessible(page):
     violations = Axe().run(page).response["violations"]
     serious = [(v["id"], v["nodes"][0]["html"]) for v in violations if v["impact"] in ("serious", "critical")]
-    assert not serious, page.url
+    assert not serious, f"{page.url}: {serious}"

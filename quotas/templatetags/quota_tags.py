@@ -48,6 +48,11 @@ def short(resource: str) -> str:
 
 
 @register.filter
+def parts(name: str) -> list[str]:
+    return name.split("/")
+
+
+@register.filter
 def rule(name: Rule) -> str:
     return RULES[name]
 

@@ -1,21 +1,22 @@
-import contextlib
+import gzip
 import json
-import sqlite3
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from django.conf import settings
+from django.core.management import call_command
 
 RELEASES = Path(__file__).with_name("releases")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
-@pytest.mark.parametrize("dump", sorted(RELEASES.glob("*.sql")), ids=lambda dump: dump.stem)
-def test_the_database_of_an_earlier_release_opens_whole(dump, finished, tmp_path):
+@pytest.mark.parametrize("release", re.findall(r"^## (\d\S+)", CHANGELOG.read_text(), re.MULTILINE))
+def test_the_database_of_each_release_opens_whole(release, finished, tmp_path):
     """If it fails for a missing column, a released migration was edited. Add a new one instead."""
-    with contextlib.closing(sqlite3.connect(tmp_path / "koordui.sqlite3")) as database:
-        database.executescript(dump.read_text())
+    (tmp_path / "koordui.sqlite3").write_bytes(gzip.decompress((RELEASES / f"{release}.sqlite3.gz").read_bytes()))
     kubeconfig = {"current-context": "test", "contexts": [{"name": "test", "context": {}}], "clusters": [], "users": []}
     (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
     finished("migrate", "--data-dir", tmp_path, KOORDUI_KUBECONFIG=str(tmp_path / "kubeconfig"))
@@ -35,3 +36,7 @@ def test_the_database_of_an_earlier_release_opens_whole(dump, finished, tmp_path
         "history": ["quota.create", "token.create", "quota.update", "quota.pin"],
         "usage": {"1000": [0, 0, 0, 0], "1001": [2000, 1000, 4000, 2000], "1002": [4000, 2000, 8000, 4000]},
     }
+
+
+def test_the_migrations_describe_the_models(stack):
+    call_command("makemigrations", check_changes=True, dry_run=True)

@@ -1,5 +1,6 @@
 """Stores this release's database, for later releases to open: ``pytest tests/operations/releases/record.py``."""
 
+import gzip
 import tomllib
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +19,7 @@ from tests.operations.releases.contents import PASSWORD, TOKEN
 HERE = Path(__file__).parent
 
 
-def test_record(stack, kube, cluster):
+def test_record(stack, kube, cluster, tmp_path):
     kube.create(quota("team", min=1, max=10))
     stack.settle()
     admin = people.user("admin", "admin", password=PASSWORD)
@@ -33,4 +34,5 @@ def test_record(stack, kube, cluster):
     for minute in 1000, 1001, 1002:
         sampling.store(cluster, minute, {"team": Levels("/team/", {"cpu": [2, 1, 4, 2]})})
     version = tomllib.loads((HERE.parents[2] / "pyproject.toml").read_text())["project"]["version"]
-    (HERE / f"{version}.sql").write_text("\n".join(connection.connection.iterdump()) + "\n")
+    connection.connection.execute("VACUUM INTO ?", [str(tmp_path / "copy")])
+    (HERE / f"{version}.sqlite3.gz").write_bytes(gzip.compress((tmp_path / "copy").read_bytes()))
