@@ -4,6 +4,7 @@ import logging
 import posixpath
 
 from django.db import transaction
+from django.utils import timezone
 
 from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
@@ -60,11 +61,11 @@ def _shared_scope(scopes: set[str]) -> str:
 
 
 def conclude(change: Change, state: Change.State, problems: list[Problem]) -> None:
-    change.state, change.problems = state, problems
+    change.state, change.problems, change.progressed = state, problems, timezone.now()
     if change.expires_at and change.took_effect:
         change.loan = Change.Loan.RUNNING
     with transaction.atomic():
-        change.save(update_fields=["state", "problems", "shown", "loan"])
+        change.save(update_fields=["state", "problems", "progressed", "shown", "loan"])
         if change.reverts_id and state == Change.State.APPLIED:
             Change.objects.filter(pk=change.reverts_id, loan__in=Change.OPEN_LOAN).update(loan=Change.Loan.ENDED)
         Entry.objects.filter(change=change.pk).settle(state, " ".join(problem.message for problem in problems[:10]))

@@ -57,7 +57,7 @@ class Change(ClusterRow):
 
     state = models.TextField(choices=State)
     progressed = models.DateTimeField(default=timezone.now)
-    """When it was queued, or last got further."""
+    """When it was queued, last got further, or ended."""
     problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
     """Why it ended as it did or, while it is under way, what it waits for."""
     shown = models.BooleanField(default=False)

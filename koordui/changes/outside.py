@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
+from django.db.models import F
 from django.utils import timezone
 
 from koordui.audit.actors import Actor
@@ -15,6 +16,8 @@ from koordui.cluster.client import FIELD_MANAGER
 from koordui.cluster.models import Cluster
 
 UNKNOWN_TOOL = "(unknown tool)"
+LONGEST_REQUEST = timedelta(minutes=1)
+"""The API server gives a request up after this long."""
 
 
 def register(handler: Handler[Any]) -> None:
@@ -66,6 +69,13 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
         if reached is end:
             break
     return reached
+
+
+def forget_unseen_steps() -> None:
+    """A write that never landed, or that another undid unwatched, must not pass for a later edit's explanation."""
+    overtaken = Step.objects.filter(awaited=True, change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST)
+    if ids := list(overtaken.exclude(change__state__in=Change.UNDER_WAY).values_list("pk", flat=True)):
+        Step.objects.filter(pk__in=ids).update(awaited=False)
 
 
 def _attribute(handler: Handler[Any], old: Any, new: Any) -> tuple[str, datetime]:

@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from koordui.changes import loans, pins
+from koordui.changes import loans, outside, pins
 from koordui.changes.apply import apply_pending, mirror_current, turn
 from koordui.changes.models import Change, Pin
 from koordui.cluster.models import Cluster
@@ -10,6 +10,7 @@ from koordui.cluster.tasks import nudge
 @shared_task
 def sweep() -> None:
     """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
+    outside.forget_unseen_steps()
     for cluster_id in set(Change.objects.filter(state__in=Change.UNDER_WAY).values_list("cluster", flat=True)):
         nudge(apply_pending, cluster_id)
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:

@@ -3,6 +3,7 @@ import re
 from playwright.sync_api import expect
 
 from koordui.audit.actors import Actor
+from koordui.changes.models import Change
 from tests import people
 from tests.browsing import assert_accessible
 from tests.stack import CLUSTER
@@ -41,10 +42,13 @@ def test_an_admin_makes_a_user_who_signs_in_and_manages_a_token(visit, admin, tr
     expect(page.locator("#grants tbody tr")).to_have_count(1)
 
 
-def test_the_history_filters_in_place_and_shows_a_diff(visit, admin):
+def test_the_history_filters_in_place_and_shows_a_diff(visit, admin, cluster):
+    number = Change.objects.create(cluster=cluster, state="applied", operations=[]).pk
     sides = {"before": {"max": {"cpu": "4"}}, "after": {"max": {"cpu": "8"}}}
     for name in ("team", "other"):
-        Actor("editor").record("quota.update", cluster=CLUSTER, object=name, reason="<i>launch</i>", change=7, **sides)
+        Actor("editor").record(
+            "quota.update", cluster=CLUSTER, object=name, reason="<i>launch</i>", change=number, **sides
+        )
     page = visit(admin)
     page.goto("/audit/")
     page.get_by_label("Object").fill("team")
@@ -52,7 +56,9 @@ def test_the_history_filters_in_place_and_shows_a_diff(visit, admin):
     expect(page.locator("#history summary")).to_have_text(["max.cpu 4 → 8 <i>launch</i>"])
     page.locator("#history summary").click()
     expect(page.locator("#history ins")).to_have_text("8")
-    expect(page.get_by_role("link", name="Change 7")).to_have_attribute("href", f"{people.PAGES}/changes/7/")
+    expect(page.get_by_role("link", name=f"Change {number}")).to_have_attribute(
+        "href", f"{people.PAGES}/changes/{number}/"
+    )
     expect(page.get_by_role("link", name="CSV")).to_have_attribute("href", "/api/v1/audit/export.csv?object=team")
     assert_accessible(page)
 
