@@ -18,10 +18,13 @@ from koordui.cli.supervisor import commands
 from koordui.cluster import computations
 from koordui.cluster.models import Cluster, Dirty, Mirrored, Pod
 from koordui.cluster.sources import SOURCES
+from koordui.sandbox.client import ApiError
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
 from koordui.usage.models import Sample
+from quotas.engine.records import ELASTIC_QUOTA
+from tests.builders import quota
 
 CLUSTER = "test"
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
@@ -38,6 +41,15 @@ def eventually(check, timeout=30):
     result = check()
     assert result, f"still {result!r} after {timeout} s"
     return result
+
+
+def refusal_of_probe(kube):
+    """The API server takes up a new admission policy, and drops a deleted one, a moment after it is told."""
+    try:
+        kube.request("POST", ELASTIC_QUOTA.path("default") + "?dryRun=All", quota("probe"))
+    except ApiError as error:
+        return str(error)
+    return ""
 
 
 class Stack:
@@ -99,6 +111,7 @@ class Stack:
         self._forget()
         for kind in _ADMISSION:
             self.plane.client.delete(kind)
+        eventually(lambda: not refusal_of_probe(self.plane.client))
         for source in SOURCES.values():
             for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
                 self.plane.client.delete(source.kind.name, namespace=namespace)

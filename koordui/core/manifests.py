@@ -100,7 +100,7 @@ def read_manifests(data: bytes, source: str, max_bytes: int, *, skip_others: boo
 
 def misspelt_kinds(manifests: Iterable[Manifest], kinds: Collection[str]) -> Iterator[Problem]:
     """Objects of other kinds are skipped, but a kind such as ``elasticquotas`` was surely meant as one of `kinds`."""
-    known = {_letters(kind): kind for kind in kinds}
+    known = {_letters(kind): kind for kind in (*kinds, *(f"{each}List" for each in ("", *kinds)))}
     for manifest in manifests:
         if manifest.kind not in kinds and (meant := known.get(_letters(manifest.kind))):
             yield manifest.problem("unknown_kind", "kind", f"There is no kind {manifest.kind!r}. Write {meant}.")

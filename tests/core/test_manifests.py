@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.core.manifests import MAX_UPLOAD_BYTES, read_manifests
+from koordui.core.manifests import MAX_UPLOAD_BYTES, misspelt_kinds, read_manifests
 from koordui.core.pods import POD
 from koordui.core.problems import Invalid
 from quotas.engine import records
@@ -130,3 +130,9 @@ def test_damaged_input_is_read_or_refused_with_its_source(text, position, damage
         assert all(quota.name for quota in quotas(text[:position] + damage + text[position:]))
     except Invalid as error:
         assert all(problem.message.startswith("q.yaml") for problem in error.problems)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("elasticquotas", "ElasticQuota"), ("LIST", "List")])
+def test_a_misspelt_kind_is_not_skipped_in_silence(typed, meant):
+    [problem] = misspelt_kinds(manifests(QUOTA.replace("ElasticQuota", typed)), ["ElasticQuota"])
+    assert f"Write {meant}." in problem.message

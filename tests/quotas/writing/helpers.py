@@ -1,8 +1,6 @@
-from koordui.sandbox.client import ApiError
 from koordui.sandbox.resources import manifest
-from tests.builders import quota
 from tests.people import API
-from tests.stack import eventually
+from tests.stack import eventually, refusal_of_probe
 
 QUOTAS = f"{API}/quotas/"
 
@@ -52,13 +50,4 @@ def admit_only(kube, expression, message):
     kube.create(manifest("ValidatingAdmissionPolicy", "gate", spec=policy))
     binding = {"policyName": "gate", "validationActions": ["Deny"]}
     kube.create(manifest("ValidatingAdmissionPolicyBinding", "gate", spec=binding))
-
-    def refused():
-        path = "/apis/scheduling.sigs.k8s.io/v1alpha1/namespaces/default/elasticquotas?dryRun=All"
-        try:
-            kube.request("POST", path, quota("probe"))
-        except ApiError as error:
-            return message in str(error)
-        return False
-
-    eventually(refused)
+    eventually(lambda: message in refusal_of_probe(kube))
