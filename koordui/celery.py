@@ -33,5 +33,3 @@ class _Heartbeat(bootsteps.StartStopStep):
 
 
 app.steps["worker"].add(_Heartbeat)
-# For beat, which does nothing else.
-signals.after_task_publish.connect(heartbeat.touch)

@@ -1,6 +1,5 @@
 """Django settings, all from the environment. docs/settings.md lists the variables."""
 
-import gc
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +14,6 @@ from koordui import environment as env
 from koordui import logs
 
 django_stubs_ext.monkeypatch()
-# A pass over a large cluster makes a great many objects and no cycles, so frequent collections would only slow it.
-gc.set_threshold(50_000)
 
 PACKAGE_DIR = Path(__file__).parent
 DATA_DIR = Path(env.text("KOORDUI_DATA_DIR", platformdirs.user_data_dir("koordui")))

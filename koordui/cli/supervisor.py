@@ -22,8 +22,7 @@ LONGEST_BACKOFF = 30
 
 def commands(listen: str) -> dict[str, list[str]]:
     """The processes of a koordui that serves on HOST:PORT, by name. They take their settings from the environment."""
-    celery = "celery --quiet -A koordui.celery"
-    worker = f"{celery} worker --without-gossip --without-mingle --without-heartbeat"
+    worker = "celery --quiet -A koordui.celery worker --without-gossip --without-mingle --without-heartbeat"
     modules = {
         "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads 12 --preload"
         " --graceful-timeout 8 --no-control-socket --log-level warning",
@@ -31,7 +30,7 @@ def commands(listen: str) -> dict[str, list[str]]:
         "compute": f"{worker} -Q compute -n compute@%h --pool solo",
         "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 4",
         "control": f"{worker} -Q control -n control@%h --pool threads --concurrency 4",
-        "beat": f"{celery} beat",
+        "beat": "celery --quiet -A koordui.beat beat",
     }
     return {name: [sys.executable, "-m", *line.split()] for name, line in modules.items()}
 

@@ -18,8 +18,9 @@ from koordui.cluster.computations import EVERYTHING, due, mark
 from koordui.cluster.follower import Follower
 from koordui.cluster.leases import Held, lease
 from koordui.cluster.mirror import Mirror
-from koordui.cluster.models import Cluster, Dirty, Lease
+from koordui.cluster.models import Cluster, ClusterRow, Dirty, Lease, Mirrored, Pod
 from koordui.cluster.sources import SOURCES
+from koordui.db.bulk import analyze
 
 log = logging.getLogger(__name__)
 
@@ -134,6 +135,12 @@ class _Term:
             cluster.listed = True
             for follower in self.followers:
                 follower.flush()
+            analyze([Mirrored, Pod])
+        computed = (
+            not first and not cluster.synced and not Dirty.objects.filter(cluster=cluster, topic=EVERYTHING).exists()
+        )
+        if computed:
+            analyze(set(ClusterRow.__subclasses__()) - {Mirrored, Pod})
         with transaction.atomic():
             self.held.confirm()
             if first:
@@ -142,5 +149,4 @@ class _Term:
                 cluster.update(held=True)
                 reason = f"koordui had not seen the cluster since {cluster.seen:%Y-%m-%d %H:%M} UTC."
                 KOORDUI.record("cluster.hold", cluster=cluster.name, object=cluster.name, reason=reason)
-            synced = cluster.synced or not Dirty.objects.filter(cluster=cluster, topic=EVERYTHING).exists()
-            cluster.update(seen=now, listed=True, synced=synced)
+            cluster.update(seen=now, listed=True, synced=cluster.synced or computed)

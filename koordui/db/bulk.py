@@ -31,3 +31,10 @@ def upsert(
     for batch in batches(rows):
         with transaction.atomic(savepoint=False), connection.cursor() as cursor:
             cursor.executemany(statement, batch)  # type: ignore[arg-type]
+
+
+def analyze(filled: Iterable[type[models.Model]]) -> None:
+    """After a bulk load. PostgreSQL would plan for empty tables until autovacuum comes round."""
+    if connection.vendor == "postgresql":
+        with connection.cursor() as cursor:
+            cursor.execute(f"ANALYZE {', '.join(connection.ops.quote_name(each._meta.db_table) for each in filled)}")
