@@ -5,12 +5,14 @@ from typing import Any
 
 from django.db.models import Value
 from django.db.models.functions import StrIndex, Substr
+from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.cluster.models import Pod
 from koordui.core.resources import spell_list
+from koordui.web.rest import StableOrdering
 from quotas.api import shapes
 from quotas.api.reads import ReadView
 from quotas.engine import answers
@@ -26,13 +28,13 @@ from quotas.reading.viewer import Viewer
 class PodList(ReadView):
     queryset = Pod.objects.none()
     filterset_class = PodFilter
-    search_fields = ["key"]
+    filter_backends = [DjangoFilterBackend, StableOrdering]
     ordering_fields = ["name", "namespace", "node"]
     ordering = ["key"]
 
     @extend_schema(responses=shapes.PodSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """The pods of the quotas that you may see. `search` looks in `namespace/name`."""
+        """The pods of the quotas that you may see."""
         rows = self.viewer.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
         page = placed(self.viewer, self.page_of(rows.values_list("pk", flat=True)))
         return self.get_paginated_response([self._pod(each) for each in page])

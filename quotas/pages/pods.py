@@ -11,7 +11,7 @@ from koordui.cluster.sources import PODS
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
 from quotas.reading.pods import placed
-from quotas.reading.viewer import Viewer, in_quotas, on_node
+from quotas.reading.viewer import Viewer, in_quotas, named, on_node
 
 
 @cluster_page()
@@ -30,7 +30,7 @@ def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
 
 def _listed(request: ClusterRequest, viewer: Viewer, rows: QuerySet[Any]) -> dict[str, Any]:
     if search := request.GET.get("search", "").strip():
-        rows = rows.filter(key__icontains=search)
+        rows = rows.filter(named(search))
     if namespace := request.GET.get("namespace"):
         rows = rows.filter(namespace=namespace)
     if request.GET.get("pending"):

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from koordui.cluster.models import Cluster
 from quotas.models import LASTING, Waiting
-from quotas.reading.viewer import in_quotas, on_node
+from quotas.reading.viewer import in_quotas, named, on_node
 
 STATES = {
     "over": "Over runtime",
@@ -42,10 +42,14 @@ class QuotaFilter(django_filters.FilterSet):
 
 
 class PodFilter(django_filters.FilterSet):
+    search = django_filters.CharFilter(method="by_name", help_text="Part of `namespace/name`.")
     pending = django_filters.BooleanFilter(method="by_pending", help_text="Unfinished, and without a node.")
     quota = django_filters.CharFilter(method="by_quota", help_text="The quota that the pod itself lands in.")
     node = django_filters.CharFilter(method="by_node")
     namespace = django_filters.CharFilter()
+
+    def by_name(self, rows: QuerySet[Any], _: str, text: str) -> QuerySet[Any]:
+        return rows.filter(named(text))
 
     def by_pending(self, rows: QuerySet[Any], _: str, pending: bool) -> QuerySet[Any]:
         return (rows.filter if pending else rows.exclude)(on_node(self.request.cluster, ""))

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import BooleanField, Q, QuerySet
 from django.db.models.expressions import RawSQL
 from django.http import Http404
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.cluster.models import Cluster, Pod
+from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from quotas.engine.records import ROOT
 from quotas.models import PodGroup, Quota, Waiting
@@ -74,12 +74,13 @@ def in_quotas(pods: QuerySet[Any], cluster: Cluster, quotas: Q) -> QuerySet[Any]
         return pods
     groups = PodGroup.objects.filter(quotas, cluster=cluster).values("namespace", "label")
     inner, parameters = groups.query.sql_with_params()
-    # The ORM has no join on two columns. CROSS JOIN makes SQLite start from the groups, and not from all pods.
-    members = (
-        f"SELECT pod.id FROM ({inner}) own CROSS JOIN {Pod._meta.db_table} pod"
-        " WHERE pod.cluster_id = %s AND pod.namespace = own.namespace AND pod.quota_label = own.label"
-    )
-    return pods.filter(pk__in=RawSQL(members, (*parameters, cluster.pk)))
+    # The ORM has no IN on two columns.
+    return pods.filter(RawSQL(f"(namespace, quota_label) IN ({inner})", parameters, BooleanField()))
+
+
+def named(text: str) -> Q:
+    """The pods with that in ``namespace/name``. Those are in lower case, so the database need not fold each one."""
+    return Q(key__contains=text.lower())
 
 
 def on_node(cluster: Cluster, node: str) -> Q:
