@@ -88,9 +88,10 @@ def running(folder: Path, size: Size) -> Iterator[Cluster]:
     filled = folder / "filled"
     if not filled.exists():
         shutil.rmtree(folder, ignore_errors=True)
-    with ControlPlane(folder, context=NAME) as plane:
-        if not filled.exists():
-            print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
+        print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
+        # Filling leaves the API server bloated and slow, so the one that is measured starts afresh.
+        with ControlPlane(folder, context=NAME) as plane:
             fill(plane.client, size)
-            filled.touch()
+        filled.touch()
+    with ControlPlane(folder, context=NAME) as plane:
         yield Cluster(plane, size)

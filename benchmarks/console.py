@@ -41,6 +41,7 @@ class Console:
         self.environment = inherited | environment | {"KOORDUI_ADMIN_PASSWORD": self.password}
         options = ["--kubeconfig", cluster.plane.kubeconfig, "--listen", self.url.removeprefix("http://")]
         self._command = [*KOORDUI, "up", *options, "--data-dir", folder]
+        self.child: Any = None
         self._headers: dict[str, str] = {}
 
     def start(self, **environment: str) -> float:
@@ -53,7 +54,7 @@ class Console:
         return time.time() - started
 
     def stop(self) -> None:
-        stop([self.child], grace=30)
+        stop(filter(None, [self.child]), grace=30)
 
     def _serves(self) -> bool:
         with contextlib.suppress(urllib3.exceptions.HTTPError):
