@@ -62,8 +62,12 @@ class QuotaHandler(Handler[Quota]):
 
     def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
         """A move names both parents, so only the ancestors that the two places share count."""
-        new = paths(cluster, {op.name: parent_in(op.after or op.before or {}) for op in operations})
-        old = paths(cluster, {op.name: parent_in(op.before or op.after or {}) for op in operations})
+        after = {op.name: parent_in(op.after or op.before or {}) for op in operations}
+        before = {op.name: parent_in(op.before or op.after or {}) for op in operations}
+        new = paths(cluster, after)
+        if before == after:
+            return new
+        old = paths(cluster, before)
         return {
             name: quota_path(each for each in path.split("/")[1:-1] if f"/{each}/" in old[name])
             for name, path in new.items()
