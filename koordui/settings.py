@@ -27,6 +27,7 @@ CONTEXTS = env.names("KOORDUI_CONTEXTS")
 KOORDINATOR_NAMESPACE = env.text("KOORDUI_KOORDINATOR_NAMESPACE", "koordinator-system")
 DECORATORS = env.names("KOORDUI_DECORATORS")
 NODE_WRITES_PER_SECOND = max(float(env.text("KOORDUI_NODE_WRITES_PER_SECOND", "200")), 0)
+TICK_SECONDS = max(float(env.text("KOORDUI_TICK_SECONDS", "1")), 0.05)
 ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 
 # Address and transport security

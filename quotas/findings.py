@@ -14,7 +14,7 @@ from quotas.engine.rules import listed
 from quotas.engine.wording import counted
 from quotas.models import Summary
 from quotas.reading.filters import in_state
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 class _Trouble(NamedTuple):
@@ -68,27 +68,27 @@ _TROUBLES = (
 
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
-    viewer = Viewer(access, cluster)
-    found = [*_waiting(viewer), *(each for trouble in _TROUBLES for each in _quotas(viewer, trouble))]
-    return [*found, *_decorators(cluster)] if viewer.whole else found
+    scope = QuotaScope(access, cluster)
+    found = [*_waiting(scope), *(each for trouble in _TROUBLES for each in _quotas(scope, trouble))]
+    return [*found, *_decorators(cluster)] if scope.whole else found
 
 
-def _quotas(viewer: Viewer, trouble: _Trouble) -> Iterator[Finding]:
-    cluster = viewer.cluster
-    if paths := dict(viewer.quotas().filter(in_state(cluster, trouble.state)).values_list("name", "path")):
+def _quotas(scope: QuotaScope, trouble: _Trouble) -> Iterator[Finding]:
+    cluster = scope.cluster
+    if paths := dict(scope.quotas().filter(in_state(cluster, trouble.state)).values_list("name", "path")):
         first, count = min(paths), len(paths)
         title = f"{counted(count, 'quota')} {trouble.one if count == 1 else trouble.many}"
         url = reverse("quota-tree", args=[cluster.name], query={"state": trouble.state})
         remedy = ["", ""]
-        if trouble.remedy and viewer.access.has(Role.EDITOR, cluster, paths[first]):
+        if trouble.remedy and scope.access.has(Role.EDITOR, cluster, paths[first]):
             remedy = [f"{trouble.remedy} {first}", reverse("quota-edit", args=[cluster.name, first])]
         yield Finding(trouble.code, trouble.severity, count, title, f"{listed(paths)}. {trouble.meaning}", url, *remedy)
 
 
-def _waiting(viewer: Viewer) -> Iterator[Finding]:
-    blocked = viewer.waiting().filter(admitted=False)
+def _waiting(scope: QuotaScope) -> Iterator[Finding]:
+    blocked = scope.waiting().filter(admitted=False)
     if pods := dict(blocked.values_list("quota").annotate(Sum("pods"))):
-        count, cluster = sum(pods.values()), viewer.cluster.name
+        count, cluster = sum(pods.values()), scope.cluster.name
         title = f"{counted(count, 'pod')} {'waits' if count == 1 else 'wait'} on quota"
         detail = f"In {listed(pods)}. Each group shows the limit that binds, and the smallest change that lifts it."
         url = reverse("pending", args=[cluster], query={"verdict": "quota"})

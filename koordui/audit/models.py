@@ -28,6 +28,8 @@ class Entry(models.Model):
     time = models.DateTimeField(default=timezone.now)
     actor = models.TextField()
     """A user or, for an outside edit, a field manager."""
+    approver = models.TextField(db_default="", default="")
+    """Who approved it, if it began as a proposal."""
     token = models.TextField(default="")
     address = models.TextField(default="")
     action = models.TextField()

@@ -20,6 +20,8 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     after: Document
     overwrites: bool = False
     """It repeats or undoes an earlier change over a later edit of the same fields."""
+    exact: bool = False
+    """Its author named a revision, so an edit of any field in the meantime refuses it, with the code ``stale``."""
 
     @property
     def verb(self) -> str:

@@ -28,7 +28,7 @@ def commands(listen: str) -> dict[str, list[str]]:
         " --graceful-timeout 8 --no-control-socket --log-level warning",
         "watcher": "django watch",
         "compute": f"{worker} -Q compute -n compute@%h --pool solo",
-        "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 4",
+        "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 12",
         "control": f"{worker} -Q control -n control@%h --pool threads --concurrency 4",
         "beat": "celery --quiet -A koordui.beat beat",
     }

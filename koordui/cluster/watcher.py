@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from django.conf import settings
 from django.db import connection, transaction
 from django.utils import timezone
 
@@ -24,7 +25,7 @@ from koordui.db.bulk import analyze
 
 log = logging.getLogger(__name__)
 
-TICK_SECONDS = (1, 3)
+LONGEST_TICK_SECONDS = 3
 """Events wait to be stored and computed together, longer where a pass costs more. An edit does not wait."""
 OBJECTS_A_SECOND = 60_000
 PING_SECONDS = 3
@@ -87,7 +88,7 @@ class _Term:
 
     def _pause(self) -> float:
         objects = sum(len(follower.mirror.stored) for follower in self.followers)
-        return min(max(objects / OBJECTS_A_SECOND, TICK_SECONDS[0]), TICK_SECONDS[1])
+        return max(min(objects / OBJECTS_A_SECOND, LONGEST_TICK_SECONDS), settings.TICK_SECONDS)
 
     def _work(self, work: Callable[[], None]) -> None:
         try:

@@ -22,7 +22,7 @@ from koordui.cluster.models import Cluster, Dirty
 from koordui.core.quantity import UNIT
 from noderesources.figures import FIGURES
 from noderesources.models import Node, NodeWrite
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 _AMOUNTS = "As Kubernetes counts the resource: cpu in cores, memory in bytes."
 FAMILIES = {
@@ -101,11 +101,11 @@ def _work(series: Series, cluster: Cluster) -> None:
     series["changes_total"] += [(f"{here},{_labels(outcome=state)}", counts[state]) for state in _ENDED]
 
 
-def _quotas(series: Series, viewer: Viewer) -> None:
+def _quotas(series: Series, scope: QuotaScope) -> None:
     resources = _Resources()
-    for name, parent, is_parent, figures in viewer.quotas().values_list("name", "parent", "is_parent", "figures"):
-        here, quota = _labels(cluster=viewer.cluster.name, quota=name), figures.quota
-        place = _labels(parent=parent if viewer.sees(parent) else "", is_parent=str(is_parent).lower())
+    for name, parent, is_parent, figures in scope.quotas().values_list("name", "parent", "is_parent", "figures"):
+        here, quota = _labels(cluster=scope.cluster.name, quota=name), figures.quota
+        place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
         series["quota_info"].append((f"{here},{place}", 1))
         series["quota_pending_pods"].append((here, figures.pending))
         for resource in {**quota.max, **quota.min, **figures.request, **figures.used}:
@@ -140,10 +140,10 @@ def _nodes(series: Series, cluster: Cluster) -> None:
 def exposition(access: Access) -> str:
     series: Series = defaultdict(list)
     for cluster in access.clusters():
-        viewer = Viewer(access, cluster)
+        scope = QuotaScope(access, cluster)
         _sync(series, cluster)
-        _quotas(series, viewer)
-        if viewer.whole:
+        _quotas(series, scope)
+        if scope.whole:
             _work(series, cluster)
             _nodes(series, cluster)
     lines = []

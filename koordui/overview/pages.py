@@ -13,7 +13,7 @@ from koordui.usage.pages import capacity_history
 from noderesources import capacity
 from noderesources.figures import RESOURCES, Totals
 from quotas.engine.records import ROOT
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 class Gauge(NamedTuple):
@@ -32,10 +32,10 @@ def home(request: HttpRequest) -> HttpResponse:
 @cluster_page()
 def overview(request: ClusterRequest) -> HttpResponse:
     access, cluster = request.access, request.cluster
-    viewer = Viewer(access, cluster)
-    quotas, waiting = viewer.quotas(), viewer.waiting()
+    scope = QuotaScope(access, cluster)
+    quotas, waiting = scope.quotas(), scope.waiting()
     context: dict[str, Any] = {}
-    if viewer.whole:
+    if scope.whole:
         totals = capacity.totals(cluster)
         context = {"totals": totals, "gauges": _gauges(totals), **capacity_history(request)}
     else:

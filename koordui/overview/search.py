@@ -10,7 +10,7 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster, Pod
 from noderesources.models import Node
-from quotas.reading.viewer import Viewer, named
+from quotas.scope import QuotaScope, named
 
 MAX_LENGTH = 320
 
@@ -34,9 +34,9 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
     def url(route: str, *args: str, **query: str) -> str:
         return reverse(route, args=[cluster.name, *args]) + (f"?{urlencode(query)}" if query else "")
 
-    viewer = Viewer(access, cluster)
-    quotas, groups, pods = viewer.quotas(), viewer.groups(), viewer.pods()
-    nodes = Node.objects.filter(cluster=cluster) if viewer.whole else Node.objects.none()
+    scope = QuotaScope(access, cluster)
+    quotas, groups, pods = scope.quotas(), scope.groups(), scope.pods()
+    nodes = Node.objects.filter(cluster=cluster) if scope.whole else Node.objects.none()
     namespaces = best(groups, "namespace").values_list("namespace", flat=True).distinct()
     # Unordered and from the index of keys alone, so that the scan of all pods is light and can stop at the first few.
     found = list(pods.filter(named(text)).values_list("pk", flat=True)[:most])

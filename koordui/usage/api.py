@@ -14,7 +14,7 @@ from koordui.usage import charts
 from koordui.usage.queries import ReportQuery, TimelineQuery, as_csv, run_report, valid
 from koordui.usage.reading import SPANS, timeline
 from koordui.usage.sampling import CAPACITY
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 class UsageLineSerializer(serializers.Serializer[Any]):
@@ -70,7 +70,7 @@ class QuotaUsage(_TimelineView):
     @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)
     def get(self, request: Request, name: str) -> Response:
         """A quota's own and borrowed use, runtime and min over time."""
-        return self.answer(Viewer(self.access, self.cluster).quota(name).name, charts.QUOTA)
+        return self.answer(QuotaScope(self.access, self.cluster).quota(name).name, charts.QUOTA)
 
 
 class CapacityUsage(_TimelineView):

@@ -15,7 +15,7 @@ from koordui.usage.reading import SPANS, timeline
 from koordui.usage.sampling import CAPACITY
 from koordui.web.errors import problems_of
 from koordui.web.tables import paged
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 def _history(
@@ -36,7 +36,7 @@ def capacity_history(request: ClusterRequest) -> dict[str, Any]:
 
 @cluster_page()
 def quota_usage(request: ClusterRequest, name: str) -> HttpResponse:
-    quota = Viewer(request.access, request.cluster).quota(name)
+    quota = QuotaScope(request.access, request.cluster).quota(name)
     context = _history(request, name, charts.QUOTA, Entry.objects.filter(object=name, action__startswith="quota."))
     return render(request, "usage/quota.html", context | {"quota": quota})
 

@@ -22,7 +22,7 @@ from quotas.models import Waiting
 from quotas.reading import reasons, screen
 from quotas.reading.filters import PodFilter, WaitingFilter
 from quotas.reading.pods import Placed, placed
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 class PodList(ReadView):
@@ -35,8 +35,8 @@ class PodList(ReadView):
     @extend_schema(responses=shapes.PodSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The pods of the quotas that you may see."""
-        rows = self.viewer.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
-        page = placed(self.viewer, self.page_of(rows.values_list("pk", flat=True)))
+        rows = self.scope.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
+        page = placed(self.scope, self.page_of(rows.values_list("pk", flat=True)))
         return self.get_paginated_response([self._pod(each) for each in page])
 
     def _pod(self, each: Placed) -> dict[str, Any]:
@@ -52,19 +52,19 @@ class PodList(ReadView):
             "request": spell_list(each.request),
             "quota": each.quota or None,
             **(answers.verdict(each.admission, each.budget) if each.admission else {"admitted": None, "reason": ""}),
-            "scheduler_message": screen.scheduler_message(self.viewer, pod.unscheduled),
+            "scheduler_message": screen.scheduler_message(self.scope, pod.unscheduled),
         }
 
 
-def _group(viewer: Viewer, row: Waiting) -> dict[str, Any]:
+def _group(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
     return {
         "id": row.pk,
         "namespace": row.namespace,
         "name": row.name,
         "count": row.pods,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
-        **answers.verdict(screen.admission(viewer, row.admission), screen.budget(viewer, row.budget)),
-        "scheduler_message": screen.scheduler_message(viewer, row.scheduler_message),
+        **answers.verdict(screen.admission(scope, row.admission), screen.budget(scope, row.budget)),
+        "scheduler_message": screen.scheduler_message(scope, row.scheduler_message),
     }
 
 
@@ -78,19 +78,17 @@ class PendingList(ReadView):
     @extend_schema(responses=shapes.PendingGroupSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Pending pods by gang or owner, each group judged as a whole."""
-        page = self.page_of(self.viewer.waiting().defer("verdicts"))
-        return self.get_paginated_response([_group(self.viewer, row) for row in page])
+        page = self.page_of(self.scope.waiting().defer("verdicts"))
+        return self.get_paginated_response([_group(self.scope, row) for row in page])
 
 
 class PendingDetail(ReadView):
     @extend_schema(responses=shapes.PendingExplanationSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
-        row, answer = reasons.for_waiting(self.viewer, id)
+        row, answer = reasons.for_waiting(self.scope, id)
         pods = sorted(name for verdict in row.verdicts for name in verdict.pods)
-        return Response(
-            _group(self.viewer, row) | answers.explained(answer.explanation, answer.budget) | {"pods": pods}
-        )
+        return Response(_group(self.scope, row) | answers.explained(answer.explanation, answer.budget) | {"pods": pods})
 
 
 class Admission(ReadView):
@@ -103,5 +101,5 @@ class Admission(ReadView):
         question = shapes.AdmissionQuestionSerializer(data=request.data)
         question.is_valid(raise_exception=True)
         pod, replicas = pod_of(question.validated_data["pod"])
-        answer = reasons.for_new(self.viewer, pod, question.validated_data.get("replicas", replicas))
+        answer = reasons.for_new(self.scope, pod, question.validated_data.get("replicas", replicas))
         return Response(answers.explained(answer.explanation, answer.budget))

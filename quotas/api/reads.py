@@ -17,13 +17,13 @@ from quotas.engine import answers
 from quotas.models import Quota
 from quotas.reading import reasons, screen
 from quotas.reading.filters import QuotaFilter
-from quotas.reading.viewer import Viewer, parents_first
+from quotas.scope import QuotaScope, parents_first
 
 
 class ReadView(ClusterView):
     @cached_property
-    def viewer(self) -> Viewer:
-        return Viewer(self.access, self.cluster)
+    def scope(self) -> QuotaScope:
+        return QuotaScope(self.access, self.cluster)
 
     def page_of(self, rows: QuerySet[Any]) -> list[Any]:
         return list(self.paginate_queryset(self.filter_queryset(rows)) or ())
@@ -44,7 +44,7 @@ class QuotaList(ReadView, WriteView):
     @extend_schema(responses=shapes.QuotaFiguresSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The quotas that you may see, with their figures."""
-        page = self.page_of(self.viewer.quotas().values_list("rendered", flat=True))
+        page = self.page_of(self.scope.quotas().values_list("rendered", flat=True))
         return self.get_paginated_response(list(map(msgspec.Raw, page)))
 
 
@@ -52,14 +52,14 @@ class QuotaDetail(ReadView, WriteView):
     @extend_schema(responses=shapes.QuotaFiguresSerializer)
     def get(self, request: Request, name: str) -> Response:
         """One quota. Its `ETag` is the revision that `If-Match` takes."""
-        return quota_response(self.viewer.quota(name))
+        return quota_response(self.scope.quota(name))
 
 
 class QuotaTree(ReadView):
     @extend_schema(responses=shapes.QuotaTreeSerializer)
     def get(self, request: Request) -> Response:
         """Every quota that you may see, parents first, each followed by its subtree."""
-        rows = sorted(self.viewer.quotas().values_list("path", "rendered"), key=lambda row: parents_first(row[0]))
+        rows = sorted(self.scope.quotas().values_list("path", "rendered"), key=lambda row: parents_first(row[0]))
         return Response({"results": [msgspec.Raw(rendered) for _, rendered in rows]})
 
 
@@ -67,7 +67,7 @@ class Derivation(ReadView):
     @extend_schema(responses=shapes.RuntimeDerivationSerializer)
     def get(self, request: Request, name: str) -> Response:
         """Why a quota's runtime is what it is, and who lends and borrows at each level."""
-        return Response({"resources": answers.derived(reasons.derivation(self.viewer, self.viewer.quota(name).name))})
+        return Response({"resources": answers.derived(reasons.derivation(self.scope, self.scope.quota(name).name))})
 
 
 class Defects(ReadView):
@@ -76,6 +76,6 @@ class Defects(ReadView):
     @extend_schema(responses=ProblemSerializer(many=True))
     def get(self, request: Request) -> Response:
         """What is wrong with the quotas as they are stored: orphans, cycles, duplicates and broken rules."""
-        rows = self.viewer.quotas().filter(defective=True).only("parent", "defects").order_by("name")
-        problems = [problem for row in rows for problem in screen.defects(self.viewer, row)]
+        rows = self.scope.quotas().filter(defective=True).only("parent", "defects").order_by("name")
+        problems = [problem for row in rows for problem in screen.defects(self.scope, row)]
         return self.get_paginated_response(self.paginate_queryset(problems))

@@ -66,7 +66,7 @@ class QuotaList(reads.QuotaList):
         return self.write(lambda: operations_for(self.access, self.cluster, [wish]), lambda _: self._created(name))
 
     def _created(self, name: str) -> Response:
-        response = reads.quota_response(self.viewer.quota(name), 201)
+        response = reads.quota_response(self.scope.quota(name), 201)
         response["Location"] = reverse("api-quota", args=[self.cluster.name, name])
         return response
 
@@ -76,7 +76,7 @@ class QuotaDetail(reads.QuotaDetail):
     def patch(self, request: Request, name: str) -> Response:
         """Apply a JSON merge patch. A dry run answers with the preview instead of the quota."""
         wish = Wish("update", name, fields=_written(request))
-        return self.write(lambda: self._operations(wish), lambda _: reads.quota_response(self.viewer.quota(name)))
+        return self.write(lambda: self._operations(wish), lambda _: reads.quota_response(self.scope.quota(name)))
 
     @write_schema(None, {200: PreviewSerializer, 204: None}, parameters=[DeleteOptions])
     def delete(self, request: Request, name: str) -> Response:

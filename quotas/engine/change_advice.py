@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from koordui.core.problems import Problem, Verdict
-from koordui.core.quantity import UNIT, is_bytes, spell
+from koordui.core.quantity import spell
 from koordui.core.resources import parse_list
 from quotas.engine import records
 from quotas.engine.change import Plan
@@ -11,10 +11,10 @@ from quotas.engine.figures import State
 from quotas.engine.preview import Preview
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota
 from quotas.engine.rules import is_forced
+from quotas.engine.spelling import spelling
 from quotas.engine.wording import amounts, counted
 
 Problems = Iterator[Problem]
-_BOOLEANS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
 
 
 def advise(plan: Plan, preview: Preview) -> Verdict:
@@ -54,21 +54,6 @@ def _no_weight(quota: Quota) -> Problems:
             if not quota.shared_weight.get(key) and amount > quota.min.get(key, 0):
                 message = f"{quota.name} has no shared weight for {key}, so it can never borrow any. Give it one."
                 yield Problem("no_shared_weight", quota.name, f"shared_weight.{key}", message)
-
-
-def spelling(quota: Quota) -> Problems:
-    """Values that are valid, but surely not what their author meant."""
-    for side, quantities in (("min", quota.spec.min), ("max", quota.spec.max)):
-        for key, amount in parse_list(quantities).items():
-            text = str(quantities[key])
-            if is_bytes(key) and text.endswith("m") and 0 < amount < 2**20 * UNIT:
-                message = f"A {key} {side} of {text} means thousandths of a byte. Did you mean {text[:-1]}Mi?"
-                yield Problem("suspicious_quantity", quota.name, f"{side}.{key}", message)
-    for label, field in _BOOLEANS.items():
-        if (value := quota.spec.labels.get(label, "true")) not in ("true", "false"):
-            read = str(getattr(quota, field)).lower()
-            message = f"Koordinator reads {value!r} in the label {label} as {read}. Write true or false."
-            yield Problem("suspicious_label", quota.name, field, message)
 
 
 def _forced(quota: Quota) -> Problems:

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.urls import reverse
 
-from koordui.accounts.access import Access, quota_path
+from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import outside
 from koordui.changes.handlers import Handler, Provenance
@@ -17,8 +17,8 @@ from koordui.core.resources import parse_list, spell_list
 from quotas import authority, fields
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota
-from quotas.handler import drafts, recheck, wire
-from quotas.handler.documents import KIND, document, namesakes, parent_in, paths, spec_of
+from quotas.handler import drafts, history, recheck, wire
+from quotas.handler.documents import KIND, document, namesakes, spec_of
 from quotas.handler.review import review
 from quotas.sources import QUOTAS
 
@@ -61,17 +61,7 @@ class QuotaHandler(Handler[Quota]):
         return reverse("quota", args=[cluster, name])
 
     def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
-        """A move names both parents, so only the ancestors that the two places share count."""
-        after = {op.name: parent_in(op.after or op.before or {}) for op in operations}
-        before = {op.name: parent_in(op.before or op.after or {}) for op in operations}
-        new = paths(cluster, after)
-        if before == after:
-            return new
-        old = paths(cluster, before)
-        return {
-            name: quota_path(each for each in path.split("/")[1:-1] if f"/{each}/" in old[name])
-            for name, path in new.items()
-        }
+        return history.scopes(cluster, operations)
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         return drafts.operations_for(access, cluster, drafts.read_wishes(requests))

@@ -17,15 +17,15 @@ from quotas.engine.revoking import is_revoking, victims
 from quotas.models import PodGroup, Quota
 from quotas.pages.tree import chosen, table_rows
 from quotas.reading import reasons, screen
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 from quotas.state import load, pods_of
 
 _CHILDREN_A_PAGE = 25
 
 
-def _open(request: ClusterRequest, name: str) -> tuple[Viewer, Quota]:
-    viewer = Viewer(request.access, request.cluster)
-    return viewer, viewer.quota(name)
+def _open(request: ClusterRequest, name: str) -> tuple[QuotaScope, Quota]:
+    scope = QuotaScope(request.access, request.cluster)
+    return scope, scope.quota(name)
 
 
 def _resources(request: ClusterRequest, row: Quota) -> dict[str, Any]:
@@ -35,25 +35,25 @@ def _resources(request: ClusterRequest, row: Quota) -> dict[str, Any]:
 
 @cluster_page()
 def figures(request: ClusterRequest, name: str) -> HttpResponse:
-    viewer, row = _open(request, name)
+    scope, row = _open(request, name)
     own, setup = row.figures, request.cluster.setup
     page = paged(
-        request, viewer.quotas().filter(parent=name).order_by("name").values_list("name", flat=True), _CHILDREN_A_PAGE
+        request, scope.quotas().filter(parent=name).order_by("name").values_list("name", flat=True), _CHILDREN_A_PAGE
     )
-    children = table_rows(viewer, list(page))
+    children = table_rows(scope, list(page))
     context = {
         "quota": row,
         "figures": own,
         **_resources(request, row),
-        "has_page": viewer.linked([row.parent]),
-        "defects": screen.defects(viewer, row),
+        "has_page": scope.linked([row.parent]),
+        "defects": screen.defects(scope, row),
         "disputed": standing.disputed(own),
         "non_preemptible": [
             (resource, asked, max(asked - own.quota.min.get(resource, asked), 0))
             for resource in by_importance(own.non_preemptible_request)
             if (asked := own.non_preemptible_request[resource])
         ],
-        "blocked": viewer.waiting().filter(viewer.below(row), admitted=False).count(),
+        "blocked": scope.waiting().filter(scope.below(row), admitted=False).count(),
         "page": page,
         "children": [children[child] for child in sorted(children)],
         "revoking": is_revoking(setup),
@@ -70,9 +70,9 @@ def _victims(request: ClusterRequest, name: str) -> list[Pod]:
 
 @cluster_page()
 def runtime(request: ClusterRequest, name: str) -> HttpResponse:
-    viewer, row = _open(request, name)
+    scope, row = _open(request, name)
     context = _resources(request, row)
-    steps: list[Step] = reasons.derivation(viewer, name).get(context["resource"], [])
+    steps: list[Step] = reasons.derivation(scope, name).get(context["resource"], [])
     return render(request, "quotas/runtime.html", context | {"quota": row, "steps": steps})
 
 

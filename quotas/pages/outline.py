@@ -12,7 +12,7 @@ from koordui.core.resources import Resources
 from koordui.core.units import by_importance
 from quotas.engine.records import ROOT
 from quotas.models import Quota
-from quotas.reading.viewer import parents_first
+from quotas.scope import parents_first
 
 OPEN_ROWS = 60
 """Levels start open for as long as they add up to no more rows than this."""

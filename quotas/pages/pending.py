@@ -18,7 +18,7 @@ from quotas.models import Summary, Waiting
 from quotas.pages.tree import chosen
 from quotas.reading import reasons, screen
 from quotas.reading.filters import BY_VERDICT, VERDICTS
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 MAX_PASTED_BYTES = 2**20
 MAX_PASTED_WORKLOADS = 10
@@ -34,21 +34,21 @@ _BINDINGS = {
 }
 
 
-def _shown(viewer: Viewer, row: Waiting) -> dict[str, Any]:
+def _shown(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
     return {
         "row": row,
-        "admission": screen.admission(viewer, row.admission),
-        "budget": screen.budget(viewer, row.budget),
-        "message": screen.scheduler_message(viewer, row.scheduler_message),
+        "admission": screen.admission(scope, row.admission),
+        "budget": screen.budget(scope, row.budget),
+        "message": screen.scheduler_message(scope, row.scheduler_message),
     }
 
 
 @cluster_page()
 def pending(request: ClusterRequest) -> HttpResponse:
-    viewer = Viewer(request.access, request.cluster)
-    rows = viewer.waiting()
+    scope = QuotaScope(request.access, request.cluster)
+    rows = scope.waiting()
     if quota := request.GET.get("quota"):
-        rows = rows.filter(Q(quota=quota) | Q(quota__in=viewer.subtree(quota).values("name")))
+        rows = rows.filter(Q(quota=quota) | Q(quota__in=scope.subtree(quota).values("name")))
     for word in request.GET.get("search", "").split()[:5]:
         rows = rows.filter(Q(namespace__icontains=word) | Q(name__icontains=word) | Q(quota__icontains=word))
     counts = rows.aggregate(
@@ -58,11 +58,11 @@ def pending(request: ClusterRequest) -> HttpResponse:
         rows = rows.filter(BY_VERDICT[verdict])
     rows = ordered(request, rows.defer("verdicts"), ("name", "quota", "since"), "admitted", "since", "pk")
     page = paged(request, rows, _GROUPS_A_PAGE)
-    summary = Summary.objects.filter(cluster=request.cluster).first() if viewer.whole else None
+    summary = Summary.objects.filter(cluster=request.cluster).first() if scope.whole else None
     context = {
         "page": page,
-        "groups": [_shown(viewer, row) for row in page],
-        "has_page": viewer.linked(row.quota for row in page),
+        "groups": [_shown(scope, row) for row in page],
+        "has_page": scope.linked(row.quota for row in page),
         "verdict": verdict,
         "total": counts["all_pods"] or 0,
         "verdicts": [(key, words, counts[f"{key}_pods"] or 0) for key, words in VERDICTS.items()],
@@ -71,34 +71,34 @@ def pending(request: ClusterRequest) -> HttpResponse:
     return render(request, "quotas/pending.html", context)
 
 
-def _explained(viewer: Viewer, answer: reasons.Answer) -> dict[str, Any]:
+def _explained(scope: QuotaScope, answer: reasons.Answer) -> dict[str, Any]:
     """For ``quotas/explanation.html``."""
-    explanation, cluster = answer.explanation, viewer.cluster.name
+    explanation, cluster = answer.explanation, scope.cluster.name
     specs = explanation.suggestion.specs if explanation.suggestion else {}
     return {
         "explanation": explanation,
         "admission": explanation.admission,
         "budget": answer.budget,
         "causes": [(_BINDINGS[cause.binding], cause) for cause in explanation.causes],
-        "has_page": viewer.linked([explanation.admission.quota]),
+        "has_page": scope.linked([explanation.admission.quota]),
         "editor": change_url(cluster, specs) if specs else "",
-        "may_edit": all(map(viewer.may_edit, viewer.quotas().filter(name__in=specs).only("path"))),
+        "may_edit": all(map(scope.may_edit, scope.quotas().filter(name__in=specs).only("path"))),
     }
 
 
 @cluster_page()
 def group(request: ClusterRequest, id: int) -> HttpResponse:
-    viewer = Viewer(request.access, request.cluster)
+    scope = QuotaScope(request.access, request.cluster)
     try:
-        row, answer = reasons.for_waiting(viewer, id)
+        row, answer = reasons.for_waiting(scope, id)
     except Http404:
         # This is what the reader hopes for, and a page that is kept open comes to it by itself.
         return render(request, "quotas/group.html", status=404)
     context = {
         "row": row,
-        "message": screen.scheduler_message(viewer, row.scheduler_message),
-        "alike": [(each.pods, screen.admission(viewer, each.admission)) for each in row.verdicts],
-        "answer": _explained(viewer, answer),
+        "message": screen.scheduler_message(scope, row.scheduler_message),
+        "alike": [(each.pods, screen.admission(scope, each.admission)) for each in row.verdicts],
+        "answer": _explained(scope, answer),
     }
     return render(request, "quotas/group.html", context)
 
@@ -107,10 +107,10 @@ def group(request: ClusterRequest, id: int) -> HttpResponse:
 @cluster_page()
 def check(request: ClusterRequest) -> HttpResponse:
     """Judge pasted manifests. It writes nothing."""
-    viewer, namespace = Viewer(request.access, request.cluster), request.POST.get("namespace", "").strip()
+    scope, namespace = QuotaScope(request.access, request.cluster), request.POST.get("namespace", "").strip()
     context: dict[str, Any] = {}
     try:
-        context["answers"] = [_judged(viewer, each, namespace) for each in _workloads(request.POST.get("manifest", ""))]
+        context["answers"] = [_judged(scope, each, namespace) for each in _workloads(request.POST.get("manifest", ""))]
     except Invalid as error:
         context["problems"] = error.problems
     except PermissionDenied as error:
@@ -126,10 +126,10 @@ def _workloads(text: str) -> list[Manifest]:
     return found
 
 
-def _judged(viewer: Viewer, manifest: Manifest, namespace: str) -> dict[str, Any]:
+def _judged(scope: QuotaScope, manifest: Manifest, namespace: str) -> dict[str, Any]:
     content = manifest.content()
     if namespace:
         content["metadata"] = {"namespace": namespace, **content.get("metadata", {})}
     pod, replicas = pod_of(content)
     title = f"{manifest.kind} {pod.namespace}/{manifest.name}"
-    return {"title": title} | _explained(viewer, reasons.for_new(viewer, pod, replicas))
+    return {"title": title} | _explained(scope, reasons.for_new(scope, pod, replicas))

@@ -11,24 +11,24 @@ from koordui.cluster.sources import PODS
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
 from quotas.reading.pods import placed
-from quotas.reading.viewer import Viewer, in_quotas, named, on_node
+from quotas.scope import QuotaScope, in_quotas, named, on_node
 
 
 @cluster_page()
 def everywhere(request: ClusterRequest) -> HttpResponse:
-    viewer = Viewer(request.access, request.cluster)
-    return render(request, "quotas/all_pods.html", _listed(request, viewer, viewer.pods()))
+    scope = QuotaScope(request.access, request.cluster)
+    return render(request, "quotas/all_pods.html", _listed(request, scope, scope.pods()))
 
 
 @cluster_page()
 def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
-    viewer = Viewer(request.access, request.cluster)
-    row = viewer.quota(name)
-    rows = in_quotas(PODS.rows(request.cluster), request.cluster, viewer.below(row))
-    return render(request, "quotas/pods.html", {"quota": row, **_listed(request, viewer, rows)})
+    scope = QuotaScope(request.access, request.cluster)
+    row = scope.quota(name)
+    rows = in_quotas(PODS.rows(request.cluster), request.cluster, scope.below(row))
+    return render(request, "quotas/pods.html", {"quota": row, **_listed(request, scope, rows)})
 
 
-def _listed(request: ClusterRequest, viewer: Viewer, rows: QuerySet[Any]) -> dict[str, Any]:
+def _listed(request: ClusterRequest, scope: QuotaScope, rows: QuerySet[Any]) -> dict[str, Any]:
     if search := request.GET.get("search", "").strip():
         rows = rows.filter(named(search))
     if namespace := request.GET.get("namespace"):
@@ -36,6 +36,6 @@ def _listed(request: ClusterRequest, viewer: Viewer, rows: QuerySet[Any]) -> dic
     if request.GET.get("pending"):
         rows = rows.filter(on_node(request.cluster, ""))
     page = paged(request, ordered(request, rows, ("key", "node"), "key").values_list("pk", flat=True))
-    shown = placed(viewer, list(page))
+    shown = placed(scope, list(page))
     resources = by_importance({resource for each in shown for resource in each.request})
-    return {"page": page, "pods": shown, "resources": resources, "linked": viewer.linked(each.quota for each in shown)}
+    return {"page": page, "pods": shown, "resources": resources, "linked": scope.linked(each.quota for each in shown)}

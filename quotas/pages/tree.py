@@ -13,7 +13,7 @@ from quotas.engine.records import ROOT
 from quotas.pages.icicle import MEASURES, icicle
 from quotas.pages.outline import Line, Outline
 from quotas.reading.filters import STATES, in_state
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 PAGE_SIZE = 100
 _MOST_TOGGLED = 40
@@ -25,19 +25,19 @@ def chosen(request: ClusterRequest, parameter: str, choices: Any, default: str =
     return value if value in choices else default
 
 
-def table_rows(viewer: Viewer, names: list[str]) -> dict[str, dict[str, Any]]:
+def table_rows(scope: QuotaScope, names: list[str]) -> dict[str, dict[str, Any]]:
     """What ``quotas/figure_cells.html`` needs, by quota."""
-    refused = viewer.waiting().filter(admitted=False, quota__in=names)
+    refused = scope.waiting().filter(admitted=False, quota__in=names)
     blocked = dict(refused.values_list("quota").annotate(Sum("pods")))
-    rows = viewer.quotas().filter(name__in=names).defer("rendered", "defects", "budgets")
+    rows = scope.quotas().filter(name__in=names).defer("rendered", "defects", "budgets")
     return {row.name: {"row": row, "blocked": blocked.get(row.name, 0)} for row in rows}
 
 
 @cluster_page()
 def tree(request: ClusterRequest) -> HttpResponse:
-    viewer, cluster = Viewer(request.access, request.cluster), request.cluster
-    root = viewer.quota(request.GET["root"]) if request.GET.get("root", ROOT) not in ("", ROOT) else None
-    rows = viewer.subtree(root.name) if root else viewer.quotas()
+    scope, cluster = QuotaScope(request.access, request.cluster), request.cluster
+    root = scope.quota(request.GET["root"]) if request.GET.get("root", ROOT) not in ("", ROOT) else None
+    rows = scope.subtree(root.name) if root else scope.quotas()
     outline = Outline(rows)
     resources = outline.resources()
     resource = chosen(request, "resource", resources, resources[0] if resources else "cpu")
@@ -50,7 +50,7 @@ def tree(request: ClusterRequest) -> HttpResponse:
     expand = chosen(request, "expand", ("all", "none"), "" if matches is None else "all")
     levels = {"all": len(outline.sizes), "none": 0, "": outline.open_levels()}[expand]
     page = paged(request, outline.lines(levels, toggled, matches), PAGE_SIZE)
-    stored = table_rows(viewer, [line.name for line in page])
+    stored = table_rows(scope, [line.name for line in page])
     counts = rows.aggregate(**{f"{key}_count": Count("pk", filter=in_state(cluster, key)) for key in STATES})
     context = {
         "root": root,

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from koordui.cluster.models import Cluster
 from quotas.models import LASTING, Waiting
-from quotas.reading.viewer import in_quotas, named, on_node
+from quotas.scope import in_quotas, named, on_node
 
 STATES = {
     "over": "Over runtime",

@@ -13,7 +13,7 @@ from quotas.engine.demand import group_of, is_pending, request_of
 from quotas.engine.workloads import workload_name
 from quotas.models import PodGroup, Waiting
 from quotas.reading import screen
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 
 class Placed(Struct):
@@ -25,9 +25,9 @@ class Placed(Struct):
     budget: Admission | None = None
 
 
-def placed(viewer: Viewer, ids: Sequence[int]) -> list[Placed]:
-    """For rows of `Viewer.pods`. Paging ids, and not whole rows, lets the database sort within an index."""
-    cluster = viewer.cluster
+def placed(scope: QuotaScope, ids: Sequence[int]) -> list[Placed]:
+    """For rows of `QuotaScope.pods`. Paging ids, and not whole rows, lets the database sort within an index."""
+    cluster = scope.cluster
     records = dict(models.Pod.objects.filter(pk__in=ids).values_list("pk", "record"))
     pods = [PODS.decode(records[pk]) for pk in ids if pk in records]
     groups = PodGroup.objects.filter(cluster=cluster, namespace__in={pod.namespace for pod in pods})
@@ -35,15 +35,15 @@ def placed(viewer: Viewer, ids: Sequence[int]) -> list[Placed]:
         (namespace, label): quota for namespace, label, quota in groups.values_list("namespace", "label", "quota")
     }
     page = [Placed(pod, quotas.get(group_of(pod), ""), request_of(pod, cluster.setup)) for pod in pods]
-    _add_verdicts(viewer, [each for each in page if is_pending(each.pod)])
+    _add_verdicts(scope, [each for each in page if is_pending(each.pod)])
     return page
 
 
-def _add_verdicts(viewer: Viewer, pending: list[Placed]) -> None:
+def _add_verdicts(scope: QuotaScope, pending: list[Placed]) -> None:
     by_name = {(each.pod.namespace, each.pod.name): each for each in pending}
     names = {workload_name(each.pod) for each in pending}
-    for row in viewer.waiting().filter(namespace__in={namespace for namespace, _ in by_name}, name__in=names):
+    for row in scope.waiting().filter(namespace__in={namespace for namespace, _ in by_name}, name__in=names):
         for verdict in row.verdicts:
             for each in filter(None, (by_name.get((row.namespace, name)) for name in verdict.pods)):
-                each.waiting, each.admission = row, screen.admission(viewer, verdict.admission)
-                each.budget = screen.budget(viewer, verdict.budget)
+                each.waiting, each.admission = row, screen.admission(scope, verdict.admission)
+                each.budget = screen.budget(scope, verdict.budget)

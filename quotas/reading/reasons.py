@@ -12,7 +12,7 @@ from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.workloads import workload_name
 from quotas.models import Waiting
 from quotas.reading import screen
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 from quotas.state import Snapshot, decorators, load, pods_of
 
 MAX_REPLICAS = 1_000_000
@@ -24,28 +24,28 @@ class Answer(Struct, frozen=True):
     """The verdict on the decorated objects; None without decorators."""
 
 
-def for_new(viewer: Viewer, pod: Pod, replicas: int) -> Answer:
+def for_new(scope: QuotaScope, pod: Pod, replicas: int) -> Answer:
     if replicas > MAX_REPLICAS:
         raise Invalid([Problem("invalid_workload", "", "replicas", f"At most {MAX_REPLICAS:,} pods can be judged.")])
-    snapshot = Snapshot(viewer.cluster)
-    if not viewer.sees(snapshot.state.tree.place((pod.namespace, pod.quota_label)).quota):
+    snapshot = Snapshot(scope.cluster)
+    if not scope.sees(snapshot.state.tree.place((pod.namespace, pod.quota_label)).quota):
         raise PermissionDenied("It would land in no quota that you have a role on. Check its namespace and label.")
     budget = admit_new(snapshot.decorated, decorators().pod(pod), replicas) if snapshot.decorated else None
-    return Answer(screen.explanation(viewer, explain_new(snapshot.state, pod, replicas)), screen.budget(viewer, budget))
+    return Answer(screen.explanation(scope, explain_new(snapshot.state, pod, replicas)), screen.budget(scope, budget))
 
 
-def for_waiting(viewer: Viewer, group_id: int) -> tuple[Waiting, Answer]:
-    if row := viewer.waiting().filter(pk=group_id).first():
-        pending = pods_of(viewer.cluster, [(row.namespace, row.label)], "pending")
+def for_waiting(scope: QuotaScope, group_id: int) -> tuple[Waiting, Answer]:
+    if row := scope.waiting().filter(pk=group_id).first():
+        pending = pods_of(scope.cluster, [(row.namespace, row.label)], "pending")
         pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
         # The row may be a moment behind the mirror.
-        if pods and viewer.sees((full := explain(load(viewer.cluster), pods)).admission.quota):
-            return row, Answer(screen.explanation(viewer, full), screen.budget(viewer, row.budget))
+        if pods and scope.sees((full := explain(load(scope.cluster), pods)).admission.quota):
+            return row, Answer(screen.explanation(scope, full), screen.budget(scope, row.budget))
     raise Http404("No such group of pods waits.")
 
 
-def derivation(viewer: Viewer, name: str) -> dict[str, list[Step]]:
-    """For a quota that the viewer sees."""
-    state = load(viewer.cluster)
+def derivation(scope: QuotaScope, name: str) -> dict[str, list[Step]]:
+    """For a quota in the scope."""
+    state = load(scope.cluster)
     full = derive(state, name) if name in state.figures else {}
-    return {resource: screen.steps(viewer, steps) for resource, steps in full.items()}
+    return {resource: screen.steps(scope, steps) for resource, steps in full.items()}

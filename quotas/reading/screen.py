@@ -9,7 +9,7 @@ from quotas.engine.admission import Admission, first_failure
 from quotas.engine.derivation import Step
 from quotas.engine.explanations import Cause, Explanation
 from quotas.models import Quota
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 _NAMED = re.compile(r"quotaName: ([^\s,]+)|quotaNameTopo: \[([^\]]*)")
 _BINDINGS = {
@@ -30,60 +30,60 @@ _DEFECTS = {
 }
 
 
-def admission(viewer: Viewer, verdict: Admission) -> Admission:
-    shown = [each for each in verdict.shortfalls if viewer.sees(each.quota)]
-    if viewer.sees(verdict.quota) and shown == verdict.shortfalls:
+def admission(scope: QuotaScope, verdict: Admission) -> Admission:
+    shown = [each for each in verdict.shortfalls if scope.sees(each.quota)]
+    if scope.sees(verdict.quota) and shown == verdict.shortfalls:
         return verdict
-    if not viewer.sees(verdict.quota):
+    if not scope.sees(verdict.quota):
         return Admission(None, verdict.rule, verdict.admitted, "It is charged to a quota outside your subtree.")
     reason = first_failure(shown) if shown else _ABOVE.format(verdict.shortfalls[0].resource)
     return replace(verdict, reason=reason, shortfalls=shown)
 
 
-def budget(viewer: Viewer, verdict: Admission | None) -> Admission | None:
-    return admission(viewer, verdict) if verdict else None
+def budget(scope: QuotaScope, verdict: Admission | None) -> Admission | None:
+    return admission(scope, verdict) if verdict else None
 
 
-def explanation(viewer: Viewer, full: Explanation) -> Explanation:
-    if viewer.whole:
+def explanation(scope: QuotaScope, full: Explanation) -> Explanation:
+    if scope.whole:
         return full
-    verdict = admission(viewer, full.admission)
+    verdict = admission(scope, full.admission)
     shown = replace(
         full,
         admission=verdict,
         summary=full.summary.replace(full.admission.reason, verdict.reason),
-        causes=[_cause(viewer, cause) for cause in full.causes if viewer.sees(cause.shortfall.quota)],
+        causes=[_cause(scope, cause) for cause in full.causes if scope.sees(cause.shortfall.quota)],
     )
-    if full.suggestion and not all(map(viewer.sees, full.suggestion.specs)):
+    if full.suggestion and not all(map(scope.sees, full.suggestion.specs)):
         remedy = "Admitting it takes a change outside your subtree. Ask someone with a role on the whole cluster."
         return replace(shown, suggestion=None, remedy=remedy)
     return shown
 
 
-def _cause(viewer: Viewer, cause: Cause) -> Cause:
-    cause = replace(cause, rivals=[rival for rival in cause.rivals if viewer.sees(rival.quota)])
-    if viewer.sees(cause.quota):
+def _cause(scope: QuotaScope, cause: Cause) -> Cause:
+    cause = replace(cause, rivals=[rival for rival in cause.rivals if scope.sees(rival.quota)])
+    if scope.sees(cause.quota):
         return cause
     return replace(cause, quota="", message=_BINDINGS.get(cause.binding, _ABOVE).format(cause.shortfall.resource))
 
 
-def steps(viewer: Viewer, full: list[Step]) -> list[Step]:
+def steps(scope: QuotaScope, full: list[Step]) -> list[Step]:
     """The derivation of a visible quota, from the highest ancestor in sight."""
-    if viewer.whole:
+    if scope.whole:
         return full
-    top, *rest = (step for step in full if viewer.sees(step.quota))
+    top, *rest = (step for step in full if scope.sees(step.quota))
     return [replace(top, available=None, promised=None, lenders=[], borrowers=[]), *rest]
 
 
-def scheduler_message(viewer: Viewer, message: str) -> str:
+def scheduler_message(scope: QuotaScope, message: str) -> str:
     named = (name for one, several in _NAMED.findall(message) for name in (one or several).split())
-    return message if all(map(viewer.sees, named)) else "The scheduler's message is about a quota outside your subtree."
+    return message if all(map(scope.sees, named)) else "The scheduler's message is about a quota outside your subtree."
 
 
-def defects(viewer: Viewer, row: Quota) -> list[Problem]:
-    if viewer.whole or not row.defects:
+def defects(scope: QuotaScope, row: Quota) -> list[Problem]:
+    if scope.whole or not row.defects:
         return row.defects
-    safe = _ABOUT_ITSELF | _ABOUT_PARENT if viewer.sees(row.parent) else _ABOUT_ITSELF
+    safe = _ABOUT_ITSELF | _ABOUT_PARENT if scope.sees(row.parent) else _ABOUT_ITSELF
     return list(dict.fromkeys(problem if problem.code in safe else _plain(problem) for problem in row.defects))
 
 

@@ -17,7 +17,7 @@ from quotas.engine.records import BUILT_IN, ROOT, SYSTEM
 from quotas.engine.tree import RULES, Rule
 from quotas.models import Quota
 from quotas.pages import bars
-from quotas.reading.viewer import Viewer
+from quotas.scope import QuotaScope
 
 register = template.Library()
 
@@ -119,11 +119,11 @@ def badges(row: Quota, resource: str = "", wanted: str = "") -> str:
 def standpoint(context: RequestContext, row: Quota) -> dict[str, Any]:
     """The ``ancestors`` of a quota that the reader sees, and what they may do to it."""
     request: ClusterRequest = context["request"]
-    viewer = Viewer(request.access, request.cluster)
+    scope = QuotaScope(request.access, request.cluster)
     above = quota_path(row.ancestors)
     return {
-        "ancestors": list(filter(viewer.sees, row.ancestors)),
+        "ancestors": list(filter(scope.sees, row.ancestors)),
         "fixed": row.name in (ROOT, SYSTEM),
-        "may_edit": viewer.may_edit(row),
+        "may_edit": scope.may_edit(row),
         "may_delete": row.name not in BUILT_IN and request.access.has(Role.EDITOR, request.cluster, above),
     }

@@ -18,7 +18,7 @@ from noderesources.engine.policies import read_policies
 from noderesources.engine.settle import Result, settle
 from quotas.engine import workloads
 from quotas.engine.change import Change, Plan, plan_change
-from quotas.engine.change_advice import advise, spelling
+from quotas.engine.change_advice import advise
 from quotas.engine.defects import defects
 from quotas.engine.derivation import Step, derive
 from quotas.engine.export import import_change
@@ -28,6 +28,7 @@ from quotas.engine.profiles import with_profiles
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Quota
 from quotas.engine.revoking import is_revoking, victims
 from quotas.engine.rules import Occupied
+from quotas.engine.spelling import spelling
 
 
 @dataclass(frozen=True)

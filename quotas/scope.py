@@ -16,7 +16,7 @@ from quotas.engine.records import ROOT
 from quotas.models import PodGroup, Quota, Waiting
 
 
-class Viewer:
+class QuotaScope:
     def __init__(self, access: Access, cluster: Cluster) -> None:
         self.access, self.cluster = access, cluster
         self.whole = access.has(Role.VIEWER, cluster)
