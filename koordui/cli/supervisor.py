@@ -14,6 +14,7 @@ from typing import NoReturn
 from koordui import environment
 from koordui.cli import CommandError, folder
 from koordui.cli.address import Address
+from koordui.cluster.waiting import WEB_THREADS
 from koordui.sandbox.processes import Child, Program, Server, StartError, stop
 from koordui.sandbox.redis import Redis
 
@@ -24,8 +25,8 @@ def commands(listen: str) -> dict[str, list[str]]:
     """The processes of a koordui that serves on HOST:PORT, by name. They take their settings from the environment."""
     worker = "celery --quiet -A koordui.celery worker --without-gossip --without-mingle --without-heartbeat"
     modules = {
-        "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads 12 --preload"
-        " --graceful-timeout 8 --no-control-socket --log-level warning",
+        "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads {WEB_THREADS}"
+        " --preload --graceful-timeout 8 --no-control-socket --log-level warning",
         "watcher": "django watch",
         "compute": f"{worker} -Q compute -n compute@%h --pool solo",
         "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 12",
