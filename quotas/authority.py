@@ -11,16 +11,15 @@ from koordui.accounts.models import Role
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
-from koordui.core.resources import Resources
+from koordui.core.resources import Resources, add_to, larger
 from quotas import state
 from quotas.engine import records
 from quotas.engine.figures import State
 from quotas.engine.gpu_model import budgets
 from quotas.engine.records import ROOT, Quota, quota_from
 from quotas.engine.rules import is_forced
-from quotas.engine.tree import link
+from quotas.engine.tree import link, subtrees
 from quotas.handler.documents import lineage, spec_of
-from quotas.handler.sight import subtrees
 
 Problems = Iterator[Problem]
 ESCAPE_LABELS = (
@@ -38,6 +37,13 @@ def refusals(access: Access, cluster: Cluster, operations: list[Operation], role
         return []
     delegation = _Delegation(state.load(cluster), access.subtrees(role, cluster), operations)
     return list(dict.fromkeys(delegation.unseen() if role == Role.VIEWER else delegation.overreach()))
+
+
+def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation]) -> bool:
+    """Whether the operations take more than the quotas that the user sees can give among themselves."""
+    if access.has(Role.VIEWER, cluster):
+        return False
+    return any(_Delegation(state.load(cluster), access.subtrees(Role.VIEWER, cluster), operations).overreach())
 
 
 def _no(name: str, field: str, message: str) -> Problem:
@@ -59,6 +65,18 @@ def _weights(quota: Quota) -> Resources:
 
 def _raised(before: Resources, after: Resources) -> list[str]:
     return sorted(key for key, amount in after.items() if amount > before.get(key, 0))
+
+
+def _unlent(quotas: dict[str, Quota], names: set[str]) -> dict[str, Resources]:
+    """For each of these quotas, how much it asks for even when it has no pods."""
+    parents = {name: quotas[name].parent for name in names}
+    asked: dict[str, Resources] = {name: {} for name in names}
+    for name in sorted(names, key=lambda name: -len(lineage(name, parents))):
+        if not quotas[name].allow_lent:
+            asked[name] = larger(asked[name], quotas[name].min)
+        if parents[name] in asked and parents[name] != name:
+            add_to(asked[parents[name]], asked[name])
+    return asked
 
 
 class _Delegation:
@@ -95,7 +113,7 @@ class _Delegation:
         return quota.name in self.tops or quota.parent in self.owned
 
     def _may_enter(self, quota: Quota) -> bool:
-        return quota.name in self.tops or quota.parent in self.owned or quota.parent in self.owned_after
+        return quota.parent in self.owned or quota.parent in self.owned_after - self.old.keys()
 
     def overreach(self) -> Problems:
         theirs = self._namespaces()
@@ -108,6 +126,16 @@ class _Delegation:
                 yield from self._captures(before, after, theirs, homes)
         yield from self._taken_names()
         yield from self._pods(theirs)
+        yield from self._withheld_min()
+
+    def _withheld_min(self) -> Problems:
+        """A quota that does not lend asks for all of its min, and so keeps its ancestors from lending that much."""
+        before, after = _unlent(self.old, self.owned), _unlent(self.new, self.owned_after)
+        for name in sorted(self.tops & before.keys() & after.keys()):
+            if not self._above(self.new[name], self.new_parents) and self.new[name].allow_lent:
+                for key in _raised(before[name], after[name]):
+                    message = f"A quota that does not lend would keep more of the {key} min of {name} from being lent."
+                    yield _no(name, "allow_lent", message)
 
     def _above(self, quota: Quota, parents: dict[str, str]) -> set[str]:
         """The granted quotas that this one is below."""
@@ -182,8 +210,9 @@ def _growth(before: Quota, after: Quota) -> Problems:
         return (_no(name, f"{field}.{key}", f"{top} {deed.format(key)}.") for key in keys)
 
     top = f"{name} is the top of your subtree, so you cannot"
-    yield from each("min", _raised(before.min, after.min), "raise its {} min")
+    yield from each("min", grown := _raised(before.min, after.min), "raise its {} min")
     yield from each("max", raised := _raised(before.max, after.max), "raise its {} max")
+    yield from each("max", sorted(after.max.keys() - before.max.keys() - {*raised}), "give it a max for {}")
     yield from each("max", sorted(before.max.keys() - after.max.keys()), "lift its limit on {}")
     weights = (key for key in _raised(_weights(before), _weights(after)) if key not in raised)
     yield from each("shared_weight", weights, "raise its {} weight")
@@ -191,6 +220,7 @@ def _growth(before: Quota, after: Quota) -> Problems:
     yield from each("budgets", (key for key in old if key not in new or new[key] > old[key]), "raise its {} budget")
     if before.allow_lent and not after.allow_lent:
         yield _no(name, "allow_lent", f"{top} stop it from lending.")
+    yield from each("min", sorted(after.min.keys() - before.min.keys() - {*grown}), "give it a min for {}")
     for field in ("parent", "namespace"):
         if getattr(before, field) != getattr(after, field):
             yield _no(name, field, f"{top} move it.")

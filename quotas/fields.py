@@ -1,6 +1,7 @@
 """A quota's spec as the fields that REST, forms and the history use, and back."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -104,6 +105,19 @@ def merge(name: str, spec: Spec, patch: Mapping[str, Any]) -> Spec:
     """
     if problems := [problem for field, value in patch.items() for problem in _problems(name, field, value)]:
         raise Invalid(problems)
+    return patched(name, spec, patch)
+
+
+def amount_at(path: str, value: Any) -> object:
+    """The amount, if `path` is that of a quantity among the fields of `present`. Any other value stays as it is."""
+    field, dot, _ = path.partition(".")
+    with suppress(QuantityError):
+        return parse(value) if dot and _TYPES[field] is _LIST else value
+    return value
+
+
+def patched(name: str, spec: Spec, patch: Mapping[str, Any]) -> Spec:
+    """`merge`, for a patch that was made from stored quotas and so needs no checks."""
     shown = present(name, spec)
     edited = {
         field: new for field, value in patch.items() if (new := _merged(field, shown[field], value)) != shown[field]

@@ -1,4 +1,4 @@
-"""The rows that one user may see."""
+"""What one user may see of a cluster's quotas: the only way from a request to rows, records, figures and messages."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,8 +12,31 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
+from koordui.core.problems import Problem, redact
+from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
+from quotas.engine.records import Quota as Record
+from quotas.engine.tree import subtrees
+from quotas.handler.documents import namesakes, paths, standing
 from quotas.models import PodGroup, Quota, Waiting
+from quotas.state import Snapshot
+
+WITHHELD = {
+    "cycle": "The ancestors of {} form a cycle, which the scheduler cannot follow.",
+    "duplicate_name": "More than one quota is named {}. Names must be unique across the cluster.",
+    "max_keys_differ": "{} must cap the same resources as its parent.",
+    "min_above_parent": "{} would have more min than its parent has left to assign.",
+    "min_keys_differ": "{} can have a min only for resources that its parent has one for.",
+    "min_not_guaranteed": "{} would have more min than its tree can guarantee.",
+    "namespace_taken": "{} lists a namespace that another quota lists too.",
+    "no_order": "{} cannot be changed like this: no order of steps passes the webhook.",
+    "parent_is_leaf": "The parent of {} cannot hold other quotas.",
+    "parent_request_miscounted": "{} asks for more than its max, so the scheduler would miscount its old parent.",
+    "pods_escape": "{} would lose pods to a place where its limits no longer apply.",
+    "tree_differs": "{} must be in the same tree as its parent.",
+    "under_use": "{} would be left with less than it uses.",
+}
+"""What a reader is told in place of a problem that mentions a quota outside their scope."""
 
 
 class QuotaScope:
@@ -39,6 +62,51 @@ class QuotaScope:
     def sees(self, name: str | None) -> bool:
         return self.whole or name in self._names
 
+    def redact(self, problems: Iterable[Problem]) -> list[Problem]:
+        return list(problems) if self.whole else redact(problems, self.sees, WITHHELD)
+
+    def outside_text(self, text: str) -> str:
+        """Such as the scheduler's message, which can name any quota or node."""
+        return text if self.whole or not text else "Reading this message needs a role on the whole cluster."
+
+    @cached_property
+    def roots(self) -> set[str]:
+        """The quotas that the user has a role on by name."""
+        return self.access.subtrees(Role.VIEWER, self.cluster)
+
+    def records(self) -> list[Record]:
+        """From the mirror, which is never behind the rows."""
+        quotas = standing(Snapshot(self.cluster).quotas)
+        if self.whole:
+            return quotas
+        inside = subtrees(quotas, self.roots)
+        return [quota for quota in quotas if quota.name in self.roots or quota.parent in inside]
+
+    def named(self, names: Iterable[str]) -> dict[str, list[Record]]:
+        """Those of `records` that have these names, without reading the others."""
+        found = namesakes(self.cluster, names)
+        if self.whole:
+            return found
+        parents = namesakes(self.cluster, {quota.parent for quotas in found.values() for quota in quotas} - {ROOT})
+        places = paths(self.cluster, {name: quotas[0].parent for name, quotas in parents.items()})
+        inside = {name for name, path in places.items() if self.access.has(Role.VIEWER, self.cluster, path)}
+        kept = {name: [q for q in quotas if name in self.roots or q.parent in inside] for name, quotas in found.items()}
+        return {name: quotas for name, quotas in kept.items() if quotas}
+
+    @cached_property
+    def _figures(self) -> dict[str, Figures]:
+        return Snapshot(self.cluster).state.figures
+
+    def figures(self, name: str) -> Figures | None:
+        return self._figures.get(name) if self.sees(name) else None
+
+    def with_records(self, names: Iterable[str]) -> "QuotaScope":
+        """For judging a change: a scope that sees the `records` as they are now, and the new quotas of these names."""
+        scope = QuotaScope(self.access, self.cluster)
+        if not self.whole:
+            scope._names = {*names, *(quota.name for quota in self.records())} - {ROOT}
+        return scope
+
     def linked(self, names: Iterable[str | None]) -> set[str]:
         """Those of a few names that have a page for this user. A built-in quota whose object is missing has none."""
         return set(self.quotas().filter(name__in=set(names)).values_list("name", flat=True))
@@ -57,6 +125,9 @@ class QuotaScope:
 
     def pods(self) -> QuerySet[Any]:
         return in_quotas(PODS.rows(self.cluster), self.cluster, self._in_sight())
+
+    def pods_below(self, row: Quota) -> QuerySet[Any]:
+        return in_quotas(PODS.rows(self.cluster), self.cluster, self.below(row))
 
     def below(self, row: Quota) -> Q:
         """For rows that have a ``quota``: those of this quota's subtree."""

@@ -23,7 +23,7 @@ from koordui.cluster import computations
 from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class _Stop(Exception):
 
 
 def _failure(code: str, message: str, name: str = "") -> _Stop:
-    return _Stop(Change.State.FAILED, Problem(code, name, "", message))
+    return _Stop(Change.State.FAILED, Problem(code, name, "", message, (WHOLE_CLUSTER,)))
 
 
 def _document(handler: Handler[Any], live: Live[Any] | None, name: str) -> Document:
@@ -85,7 +85,7 @@ class _Application:
             stop = stopped
         except ApiError as error:
             if error.transient and not self._expired():
-                self.change.problems = [Problem("waiting", "", "", str(error))]
+                self.change.problems = [Problem("waiting", "", "", str(error), (WHOLE_CLUSTER,))]
                 self.change.save(update_fields=["problems"])
                 return False
             stop = _failure("expired" if error.transient else "refused", error.explained)

@@ -1,19 +1,19 @@
 """How a kind of object plugs into the write path."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.operations import Document, Operation, Review
+from koordui.changes.operations import Document, Operation, Review, moved_on
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import Source
+from koordui.core.digests import digest
 from koordui.core.kinds import Writer
 from koordui.core.problems import Problem
 
@@ -33,6 +33,9 @@ class Handler(ABC, Generic[R]):
     """Renders a review's ``preview``, given ``cluster`` too."""
     loan_harms: Collection[str] = ()
     """The codes of harms that belong to taking a loan back, which koordui may therefore accept by itself."""
+
+    withheld: Mapping[str, str] = {}
+    """By code, what to say in place of a problem that mentions a quota which the reader may not see."""
 
     # Reading
 
@@ -64,32 +67,36 @@ class Handler(ABC, Generic[R]):
         return document
 
     def revision(self, document: Document) -> str:
-        text = msgspec.json.encode(document and self.comparable(document), order="sorted")
-        return hashlib.sha256(text).hexdigest()[:20]
+        return digest(document and self.comparable(document))
 
     def same(self, left: Document, right: Document) -> bool:
         return left == right or self.revision(left) == self.revision(right)
 
-    def merge(self, base: dict[str, Any], target: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-        """`now`, with each field that differs from `base` to `target` set as in `target`; and whether one had moved on.
+    def rebase(self, operation: Operation, now: Document) -> tuple[Operation, list[str]]:
+        """The operation on top of `now`, changing only what its author changed, and the fields in conflict.
 
-        A missing field, None and an empty object are all the same.
+        Where both changed a field, the result has the author's version. An empty path stands for the whole object.
         """
-        merged, overwrites = dict(now), False
-        for key in base | target:
-            old, new, current = base.get(key), target.get(key), now.get(key)
-            if old == new:
-                continue
-            if all(isinstance(value, dict | None) for value in (old, new, current)):
-                new, clash = self.merge(old or {}, new or {}, current or {})
-            else:
-                clash = current not in (old, new)
-            overwrites |= clash
-            if new in (None, {}):
-                merged.pop(key, None)
-            else:
-                merged[key] = new
-        return merged, overwrites
+        after, conflicts = operation.after, list[str]()
+        if not self.same(now, operation.before):
+            unedited = self.same(operation.before, after)
+            after, conflicts = (now, []) if unedited or self.same(now, after) else self.merge(operation, now)
+        return replace(operation, before=now, after=after), conflicts
+
+    @abstractmethod
+    def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
+        """For `rebase`, when all three documents differ."""
+
+    def catch_up(self, operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
+        """`rebase`, and why the operation must not be made now, if it must not."""
+        rebased, conflicts = self.rebase(operation, now)
+        if operation.exact and not self.same(now, operation.before):
+            message = f"{operation.name} has changed since you read it. Read it again for its ETag."
+            return rebased, Problem("stale", operation.name, "", message)
+        return rebased, self.conflict(operation, now, conflicts) if conflicts else None
+
+    def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
+        return moved_on(operation, fields)
 
     @abstractmethod
     def present(self, name: str, document: dict[str, Any]) -> Any:

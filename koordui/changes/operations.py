@@ -3,6 +3,7 @@
 A *document* is the operator-owned part of one object, as plain JSON; None stands for an object that does not exist.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -16,7 +17,7 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     kind: str
     name: str
     before: Document
-    """What the author saw. The cluster is written only while it still has this."""
+    """What the author saw. Only the fields in which `after` differs from it are written."""
     after: Document
     overwrites: bool = False
     """It repeats or undoes an earlier change over a later edit of the same fields."""
@@ -38,8 +39,12 @@ class Review(Struct):
     """Whatever msgspec can encode, for REST and for the handler's `preview_template`."""
 
 
-def moved_on(operation: Operation) -> Problem:
-    happened = "already exists" if operation.before is None else "was changed or deleted in the meantime"
-    return Problem(
-        "conflict", operation.name, "", f"{operation.name} {happened}. Look at it again before you change it."
-    )
+def moved_on(operation: Operation, fields: Sequence[str] = ()) -> Problem:
+    name = operation.name
+    if named := [field for field in fields if field]:
+        message = f"Someone else has changed {', '.join(named[:5])} of {name} in the meantime."
+    else:
+        message = (
+            f"{name} {'already exists' if operation.before is None else 'was changed or deleted in the meantime'}."
+        )
+    return Problem("conflict", name, named[0] if named else "", f"{message} Look at it again before you change it.")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from koordui.changes.handlers import Handler, by_handler
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Operation
@@ -54,8 +56,5 @@ def _rebased(cluster: Cluster, operations: list[Operation]) -> list[Operation]:
 
 
 def _rebase(handler: Handler[Any], operation: Operation, now: Document) -> Operation:
-    if handler.same(now, operation.before) or handler.same(now, operation.after):
-        return Operation(operation.kind, operation.name, now, operation.after)
-    if now is None or operation.before is None or operation.after is None:
-        return Operation(operation.kind, operation.name, now, operation.after, overwrites=True)
-    return Operation(operation.kind, operation.name, now, *handler.merge(operation.before, operation.after, now))
+    rebased, conflicts = handler.rebase(operation, now)
+    return replace(rebased, overwrites=bool(conflicts), exact=False)

@@ -12,11 +12,13 @@ from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI
 from koordui.changes import journal
 from koordui.changes.apply import apply_pending
-from koordui.changes.handlers import Handler, by_handler
+from koordui.changes.differences import differences
+from koordui.changes.handlers import Handler, by_handler, presented
 from koordui.changes.models import Change
-from koordui.changes.operations import Operation, moved_on
+from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
+from koordui.core.digests import digest
 from koordui.core.problems import Problem, Verdict, put_back
 from koordui.web.errors import Refused
 from koordui.web.tags import stamp
@@ -76,11 +78,9 @@ def assess(
         raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
     assessment = Assessment(access, cluster, expires_at)
     for handler, own in by_handler(operations).items():
-        if access:
-            if hidden := handler.authorise(access, cluster, own, Role.VIEWER):
-                raise Refused(403, hidden)
-            assessment.forbidden += handler.authorise(access, cluster, own, Role.EDITOR)
         _judge(assessment, handler, own)
+    if assessment.verdict.harms:
+        assessment.verdict.edit = digest([(op.name, differences(**presented(op))) for op in assessment.operations])
     if expires_at and assessment.operations:
         _judge_loan(assessment, expires_at)
     return assessment
@@ -107,7 +107,15 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
         raise Refused.because(400, "repeated", f"A change names each {handler.kind} once.")
     records = handler.targets(assessment.cluster, operations)
     stored = {name: handler.documents(record).get(name) for name, record in records.items()}
-    assessment.stale += [moved_on(op) for op in operations if not handler.same(stored.get(op.name), op.before)]
+    caught_up = [_catch_up(handler, operation, stored.get(operation.name)) for operation in operations]
+    # Both what the author saw and what is there now must be theirs to see, before they hear of any conflict.
+    asked, operations = operations, [operation for operation, _ in caught_up]
+    if access := assessment.access:
+        for version in (asked,) if asked == operations else (asked, operations):
+            if hidden := handler.authorise(access, assessment.cluster, version, Role.VIEWER):
+                raise Refused(403, hidden)
+        assessment.forbidden += handler.authorise(access, assessment.cluster, operations, Role.EDITOR)
+    assessment.stale += [problem for _, problem in caught_up if problem]
     damaged = {name for name, record in records.items() if handler.damaged(record)}
     operations = [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
     if assessment.stale or not operations:
@@ -124,6 +132,13 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
     for name in (operation.name for operation in operations if operation.name in records):
         if tool := handler.provenance(records[name]).gitops:
             assessment.verdict.harms.append(put_back(tool, name))
+
+
+def _catch_up(handler: Handler[Any], operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
+    rebased, conflict = handler.catch_up(operation, now)
+    if operation.before is None and now and (conflict or handler.same(now, operation.after)):
+        return operation, conflict or moved_on(operation)
+    return rebased, conflict
 
 
 def checked_reason(reason: str) -> str:

@@ -4,12 +4,13 @@ from copy import copy
 
 from django.db.models import Q, QuerySet
 from django.http import Http404
-from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
+from koordui.core.problems import redact
 
 
 def visible(access: Access, cluster: Cluster) -> QuerySet[Change]:
@@ -24,11 +25,12 @@ def find(access: Access, cluster: Cluster, number: int) -> Change:
 
 
 def redacted(access: Access, change: Change) -> Change:
-    """Harms were worded for the author, and problems by the cluster or for nobody, so they can name any quota."""
+    """Whoever may read a change sees the objects that it names, as they were. Other names may have changed hands."""
     if access.has(Role.VIEWER, change.cluster):
         return change
+    names = {operation.name for operation in change.operations}
+    sentences = {code: text for handler in HANDLERS.values() for code, text in handler.withheld.items()}
     shown = copy(change)
-    shown.harms = change.harms if change.author_id == access.user.pk else []
-    shown.problems = [replace(p, message=access.screened(change.cluster.name, p.message)) for p in change.problems]
-    shown.loan_problems = []
+    for field in ("harms", "problems", "loan_problems"):
+        setattr(shown, field, redact(getattr(change, field), names.__contains__, sentences))
     return shown

@@ -1,11 +1,17 @@
 """The one shape of an error, a harm or a warning, from the engines to forms, REST and ``evaluate``."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, field
 
+from koordui.core.digests import digest
 
-class Problem(Struct, frozen=True):
+WHOLE_CLUSTER = "*"
+"""Among a problem's mentions: it holds a figure of the whole cluster, or text from outside koordui."""
+_WITHHELD = "The reason lies outside your subtree. Someone with a role on the whole cluster can read it."
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
     code: str
     """Stable and snake_case, for scripts."""
     object: str
@@ -14,6 +20,23 @@ class Problem(Struct, frozen=True):
     """A dotted path such as ``min.cpu``; empty if it is about the whole object."""
     message: str
     """One or two plain sentences: the cause and, where there is one, the remedy."""
+    mentions: tuple[str, ...] = ()
+    """The other quotas whose names or figures went into it. Whoever sees a quota sees all below it, so those of a
+    subtree need no mention beside its top."""
+
+    def is_within(self, sees: Callable[[str], bool]) -> bool:
+        return all(map(sees, filter(None, (self.object, *self.mentions))))
+
+
+def redact(problems: Iterable[Problem], sees: Callable[[str], bool], sentences: Mapping[str, str]) -> list[Problem]:
+    """For a reader who sees only some quotas. A problem about any other keeps just its code, and gets the sentence
+    that `sentences` has for that code."""
+
+    def plain(problem: Problem) -> Problem:
+        name = problem.object if sees(problem.object) else ""
+        return Problem(problem.code, name, "", sentences.get(problem.code, _WITHHELD).format(name or "Another quota"))
+
+    return list(dict.fromkeys(problem if problem.is_within(sees) else plain(problem) for problem in problems))
 
 
 def put_back(tool: str, name: str) -> Problem:
@@ -27,6 +50,16 @@ class Verdict(Struct):
     errors: list[Problem] = field(default_factory=list)
     harms: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
+    edit: str = ""
+    """A digest of the edit that was judged."""
+
+    @property
+    def digest(self) -> str:
+        """What a confirmation names, so that it covers these harms of this edit and no others.
+
+        The messages are left out, as the use that they quote moves with every pod.
+        """
+        return digest([sorted({(harm.code, harm.object, harm.field) for harm in self.harms}), self.edit])
 
     def extend(self, other: "Verdict") -> None:
         self.errors += other.errors

@@ -11,6 +11,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import outside
 from koordui.changes.handlers import Handler, Provenance, pointer
+from koordui.changes.merge import Merge
 from koordui.changes.operations import Document, Operation, Review, moved_on
 from koordui.cluster.client import JSON_PATCH, Api, Live, decode
 from koordui.cluster.models import Cluster
@@ -22,7 +23,7 @@ from noderesources import state
 from noderesources.engine.fields import KEYS
 from noderesources.policies import documents
 from noderesources.policies.documents import KIND, UNREAD, key_of
-from noderesources.policies.merge import merge
+from noderesources.policies.draft import RULES
 from noderesources.policies.review import review
 
 
@@ -52,9 +53,18 @@ class PolicyHandler(Handler[ConfigMap]):
     def comparable(self, document: dict[str, Any]) -> object:
         return documents.meaning(document["kind"], document["text"])
 
-    def merge(self, base: dict[str, Any], target: dict[str, Any], now: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-        text, overruled = merge(base["text"], target["text"], now["text"])
-        return target if text == target["text"] else {"kind": target["kind"], "text": text}, bool(overruled)
+    def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
+        """A policy that is not stored is an empty one. Rules go by their name or, without one, by their selector."""
+        sides = (operation.before, operation.after, now)
+        versions = [documents.plain(documents.text_of(operation.name, side)) for side in sides]
+        if operation.name not in KEYS or None in versions:
+            return operation.after, [""]
+        merged = Merge(versions, {RULES: lambda rule: str(rule.get("name") or rule.get("nodeSelector"))})
+        # A text that says the same is kept as it was written.
+        for side, version in ((now, versions[2]), (operation.after, versions[1])):
+            if merged.value == version:
+                return side, merged.conflicts
+        return {"kind": operation.name, "text": documents.pretty(merged.value)}, merged.conflicts
 
     def present(self, name: str, document: dict[str, Any]) -> Any:
         value = documents.plain(document["text"])

@@ -52,7 +52,7 @@ class PodList(ReadView):
             "request": spell_list(each.request),
             "quota": each.quota or None,
             **(answers.verdict(each.admission, each.budget) if each.admission else {"admitted": None, "reason": ""}),
-            "scheduler_message": screen.scheduler_message(self.scope, pod.unscheduled),
+            "scheduler_message": self.scope.outside_text(pod.unscheduled),
         }
 
 
@@ -64,7 +64,7 @@ def _group(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
         "count": row.pods,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
         **answers.verdict(screen.admission(scope, row.admission), screen.budget(scope, row.budget)),
-        "scheduler_message": screen.scheduler_message(scope, row.scheduler_message),
+        "scheduler_message": scope.outside_text(row.scheduler_message),
     }
 
 

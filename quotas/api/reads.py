@@ -15,7 +15,7 @@ from koordui.web.schema import ProblemSerializer
 from quotas.api import shapes
 from quotas.engine import answers
 from quotas.models import Quota
-from quotas.reading import reasons, screen
+from quotas.reading import reasons
 from quotas.reading.filters import QuotaFilter
 from quotas.scope import QuotaScope, parents_first
 
@@ -77,5 +77,5 @@ class Defects(ReadView):
     def get(self, request: Request) -> Response:
         """What is wrong with the quotas as they are stored: orphans, cycles, duplicates and broken rules."""
         rows = self.scope.quotas().filter(defective=True).only("parent", "defects").order_by("name")
-        problems = [problem for row in rows for problem in screen.defects(self.scope, row)]
+        problems = [problem for row in rows for problem in self.scope.redact(row.defects)]
         return self.get_paginated_response(self.paginate_queryset(problems))

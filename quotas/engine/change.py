@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 from koordui.core.setup import Setup
 from quotas.engine.change_defaults import normalized, with_defaults
 from quotas.engine.plan import Edit, Step, order
@@ -66,6 +66,14 @@ def plan_change(quotas: Iterable[Quota], change: Change, occupied: Occupied, set
     return Plan(edits + [Edit(twin.name, twin, None) for twin in twins], steps, final)
 
 
+def name_taken(name: str, namespace: str) -> Problem:
+    message = (
+        f"A quota named {name} already exists in namespace {namespace}. "
+        "Names are unique across the cluster, and a quota cannot change its namespace."
+    )
+    return Problem("duplicate_name", name, "name", message)
+
+
 def _namesakes(topology: Topology, name: str) -> list[Quota]:
     return topology.twins.get(name) or ([topology.quotas[name]] if name in topology.quotas else [])
 
@@ -85,7 +93,7 @@ def _deletions(topology: Topology, change: Change, errors: list[Problem]) -> tup
                 f"Several quotas are named {name} ({listed(f'{quota.namespace}/{name}' for quota in namesakes)}). "
                 "Delete one in a change, and name it with its namespace."
             )
-            errors.append(Problem("duplicate_name", name, "namespace", message))
+            errors.append(Problem("duplicate_name", name, "namespace", message, (WHOLE_CLUSTER,)))
         elif len(namesakes) > 1:
             twins[name] = found[0]
             topology.twins[name] = [quota for quota in namesakes if quota is not found[0]]
@@ -113,11 +121,7 @@ def _writes(topology: Topology, change: Change, deleted: dict[str, Quota], error
             if not same_spec(before.spec, spec) or before.observed.malformed:
                 edits.append(Edit(name, before, quota_from(name, normalized(spec), before.observed)))
         elif namesakes and name not in deleted:
-            message = (
-                f"A quota named {name} already exists in namespace {namesakes[0].namespace}. "
-                "Names are unique across the cluster, and a quota cannot change its namespace."
-            )
-            errors.append(Problem("duplicate_name", name, "name", message))
+            errors.append(name_taken(name, namesakes[0].namespace))
         else:
             edits.append(Edit(name, deleted.pop(name, None), quota_from(name, normalized(spec))))
     # The tree cannot be judged fairly with a quota left out.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import WHOLE_CLUSTER, Problem, Verdict
 from koordui.core.quantity import spell
 from koordui.core.resources import parse_list
 from quotas.engine import records
@@ -45,7 +45,7 @@ def _max_above_parent(state: State, quota: Quota) -> Problems:
                 message = (
                     f"The {key} max of {name} ({own}) is above that of {parent.name} ({above}), which binds first."
                 )
-                yield Problem("max_above_parent", name, f"max.{key}", message)
+                yield Problem("max_above_parent", name, f"max.{key}", message, (parent.name,))
 
 
 def _no_weight(quota: Quota) -> Problems:
@@ -83,7 +83,7 @@ def _top_mins(state: State, written: dict[str, Quota]) -> Problems:
         if culprit and promised > size:
             total, have = amounts(key, promised, size)
             message = f"The top-level mins add up to {total} of {key}, and the cluster has {have}. Not all can be met."
-            yield Problem("min_above_cluster", culprit, f"min.{key}", message)
+            yield Problem("min_above_cluster", culprit, f"min.{key}", message, (WHOLE_CLUSTER,))
 
 
 def _captures(preview: Preview) -> Problems:
@@ -91,7 +91,8 @@ def _captures(preview: Preview) -> Problems:
         if remap.after and remap.after != DEFAULT and not remap.label:
             source = f", which are in {remap.before} now" if remap.before else ""
             message = f"{remap.after} would capture namespace {remap.namespace} and its {counted(remap.pods, 'pod')}"
-            yield Problem("captures_namespace", remap.after, "namespaces", f"{message}{source}.")
+            owner = remap.before or WHOLE_CLUSTER
+            yield Problem("captures_namespace", remap.after, "namespaces", f"{message}{source}.", (owner,))
 
 
 def _uncapped_gpus(state: State, written: dict[str, Quota]) -> Problems:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from koordui.core.problems import Problem
+from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.setup import Setup
 from quotas.engine.records import ROOT, Quota
 from quotas.engine.rules import Occupied, Rules, cycle, listed, malformed
@@ -31,7 +31,7 @@ def _duplicates(topology: Topology) -> Iterator[Problem]:
             f"{len(keys)} quotas are named {name} ({listed(keys)}), and the scheduler follows whichever was written "
             f"last. Keep one and delete the rest, naming each with its namespace, as in {keys[-1]}."
         )
-        yield Problem("duplicate_name", name, "name", message)
+        yield Problem("duplicate_name", name, "name", message, (WHOLE_CLUSTER,))
 
 
 def _cycles(topology: Topology) -> Iterator[Problem]:

@@ -117,13 +117,18 @@ def _cause(state: State, lineage: list[Figures], short: Shortfall) -> Cause:
         need, limit = amounts(resource, short.need, available)
         return Cause(short, "cluster", "", f"It takes {need} of {resource}, and the cluster has {limit} for quotas.")
     start = next(index for index, each in enumerate(lineage) if each.quota.name == name)
-    for each in lineage[start:]:
-        if short.need > (ceiling := each.quota.max.get(resource, short.need)):
-            need, limit = amounts(resource, short.need, ceiling)
-            binding: Binding = "own_max" if each is lineage[0] else "ancestor"
-            message = f"It takes {need} of {resource}, and the max of {each.quota.name} is {limit}."
-            return Cause(short, binding, each.quota.name, message)
-    return _contention(state, lineage[start:], short, available)
+    return beyond_max(lineage, short, start) or _contention(state, lineage[start:], short, available)
+
+
+def beyond_max(lineage: list[Figures], short: Shortfall, start: int = 0) -> Cause | None:
+    """The nearest max, from `start` upwards, that is below what is needed."""
+    for figures in lineage[start:]:
+        if short.need > (ceiling := figures.quota.max.get(short.resource, short.need)):
+            need, limit = amounts(short.resource, short.need, ceiling)
+            binding: Binding = "own_max" if figures is lineage[0] else "ancestor"
+            message = f"It takes {need} of {short.resource}, and the max of {figures.quota.name} is {limit}."
+            return Cause(short, binding, figures.quota.name, message)
+    return None
 
 
 def _contention(state: State, lineage: list[Figures], short: Shortfall, available: int) -> Cause:

@@ -88,4 +88,4 @@ def _miscounts(before: State, after: State) -> Iterator[Problem]:
                     f"{human(min(excess, others), resource)} too much off that quota's request, which starves the "
                     f"remaining children until the scheduler restarts. First bring its request within its max."
                 )
-                yield Problem("parent_request_miscounted", name, "parent", message)
+                yield Problem("parent_request_miscounted", name, "parent", message, (parent,))

@@ -10,6 +10,7 @@ The planner escalates only as far as it must:
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.plan_interim import interim, without_min
@@ -205,6 +206,6 @@ class _Planner:
                 "and its children to cap the same resources after every step. Turn on the feature gate "
                 f"{KEY_GATE} of koord-manager, or create a new parent with the new resources and move the leaves to it."
             )
-            return [Problem("no_order", key.object, key.field, message.format(key.object)) for key in keys]
+            return [replace(key, code="no_order", message=message.format(key.object)) for key in keys]
         message = "No order of steps passes the webhook. {} Settle that in a change of its own first."
-        return [Problem("no_order", p.object, p.field, message.format(p.message)) for p in refusals]
+        return [replace(refusal, code="no_order", message=message.format(refusal.message)) for refusal in refusals]

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from koordui.core.problems import Problem
+from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.quantity import spell
 from koordui.core.resources import Resources, larger, parse_list, subtract, total
 from koordui.core.setup import Setup
@@ -75,7 +75,7 @@ def cycle(quota: Quota) -> Problem:
         f"With {quota.parent} as its parent, the ancestors of {quota.name} form a cycle, which makes the scheduler "
         "run out of memory. Choose a parent that leads to the root."
     )
-    return Problem("cycle", quota.name, "parent", message)
+    return Problem("cycle", quota.name, "parent", message, (WHOLE_CLUSTER,))
 
 
 def _within(amounts: Resources, limit: Resources) -> bool:
@@ -169,9 +169,10 @@ class Rules:
         for namespace in quota.namespaces:
             holders = self.topology.holders[namespace]
             if len(holders) > 1:
-                others = listed(holders - {quota.name}) if len(holders) < 100 else f"{len(holders) - 1} other quotas"
+                few = sorted(holders - {quota.name}) if len(holders) < 100 else []
+                others = listed(few) or f"{len(holders) - 1} other quotas"
                 message = f"Namespace {namespace} is also listed by {others}. It can belong to one quota only."
-                yield Problem("namespace_taken", quota.name, "namespaces", message)
+                yield Problem("namespace_taken", quota.name, "namespaces", message, tuple(few) or (WHOLE_CLUSTER,))
 
     def bound_pods(self, name: str, namespaces: Iterable[str]) -> str:
         """The pods that keep a leaf from becoming a parent, in words; empty if there are none."""
@@ -203,26 +204,29 @@ class Rules:
                 message = f"The parent of {name}, {quota.parent}, does not exist. Create it, or choose another."
                 yield Problem("parent_missing", name, "parent", message)
             return
+        above = (parent.name,)
         if not parent.is_parent:
             message = f"{parent.name} is not a parent quota, so it cannot hold {name}. Make it one, or choose another."
-            yield Problem("parent_is_leaf", name, "parent", message)
+            yield Problem("parent_is_leaf", name, "parent", message, above)
         if parent.tree != quota.tree:
             message = f"{name} is in {_tree(quota)} and {parent.name} is in {_tree(parent)}. They must share a tree."
-            yield Problem("tree_differs", name, "parent", message)
+            yield Problem("tree_differs", name, "parent", message, above)
         for key in sorted(quota.spec.max.keys() ^ parent.spec.max.keys()):
             if key in quota.spec.max:
-                yield self._max_key(name, key, f"{name} has a max for {key}, and its parent {parent.name} has none.")
+                fact = f"{name} has a max for {key}, and its parent {parent.name} has none."
+                yield self._max_key(name, key, fact, above)
             elif not self.setup.enable_update_resource_key:
-                yield self._max_key(name, key, f"{name} has no max for {key}, and its parent {parent.name} has one.")
+                fact = f"{name} has no max for {key}, and its parent {parent.name} has one."
+                yield self._max_key(name, key, fact, above)
         for key in sorted(quota.spec.min.keys() - parent.spec.min.keys()):
             message = f"{name} has a min for {key}, so its parent {parent.name} needs one too."
-            yield Problem("min_keys_differ", name, f"min.{key}", message)
+            yield Problem("min_keys_differ", name, f"min.{key}", message, above)
 
-    def _max_key(self, name: str, key: str, fact: str) -> Problem:
+    def _max_key(self, name: str, key: str, fact: str, mentions: tuple[str, ...] = ()) -> Problem:
         rule = f"A parent and its children must cap the same resources, unless koord-manager has {KEY_GATE} on."
         if self.setup.enable_update_resource_key:
             rule = "A child can cap only resources that its parent caps."
-        return Problem("max_keys_differ", name, f"max.{key}", f"{fact} {rule}")
+        return Problem("max_keys_differ", name, f"max.{key}", f"{fact} {rule}", mentions)
 
     def _children(self, quota: Quota) -> Iterator[Quota]:
         return (self.topology.quotas[child] for child in self.topology.children[quota.name])
@@ -266,7 +270,7 @@ class Rules:
                 )
             else:
                 continue
-            yield Problem("min_above_parent", quota.name, f"min.{key}", message)
+            yield Problem("min_above_parent", quota.name, f"min.{key}", message, (parent.name,))
 
     def children_min(self, quota: Quota) -> Problems:
         own = written_min(quota)
@@ -293,7 +297,7 @@ class Rules:
                             f"{member.name} is {spell(short, key)} {key} short of guaranteeing the min of {quota.name} "
                             "beside what the other quotas of its tree use or are guaranteed."
                         )
-                        yield Problem("min_not_guaranteed", quota.name, f"min.{key}", message)
+                        yield Problem("min_not_guaranteed", quota.name, f"min.{key}", message, (member.name,))
                 return
             siblings = subtract(self.topology.family(parent.name).guaranteed, member.observed.guaranteed)
             need, member = larger(written_min(parent), total((need, siblings))), parent

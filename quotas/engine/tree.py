@@ -132,3 +132,15 @@ def _namespaces(stored: list[Quota], known: dict[str, Quota]) -> dict[str, Place
 
     listed = {namespace: claim(q.name, "namespace_list") for q in stored for namespace in q.namespaces}
     return listed | {q.name: claim(q.name, "namespace_name") for q in stored if q.name == q.spec.namespace}
+
+
+def subtrees(quotas: Iterable[Quota], tops: Iterable[str]) -> set[str]:
+    """These quotas, as far as they exist, and all below them."""
+    parents = {quota.name: quota.parent for quota in sorted(quotas, key=lambda quota: quota.namespace, reverse=True)}
+    children: dict[str, list[str]] = {}
+    for name, parent in parents.items():
+        children.setdefault(parent, []).append(name)
+    found = [name for name in tops if name in parents and name != ROOT]
+    for name in found:
+        found += children.pop(name, ())
+    return set(found)

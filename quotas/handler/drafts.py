@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
-from koordui.accounts.models import Role
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.operations import Operation, moved_on
 from koordui.cluster.models import Cluster
@@ -16,9 +16,9 @@ from koordui.web.errors import Refused
 from quotas import fields
 from quotas.engine.records import ROOT, Quota, Spec, quota_from
 from quotas.engine.rules import listed
-from quotas.handler.documents import KIND, document, lineage, namesakes, operation, parent_in, paths, spec_of, standing
-from quotas.handler.sight import subtrees
-from quotas.state import Snapshot
+from quotas.engine.tree import subtrees
+from quotas.handler.documents import KIND, document, lineage, operation, parent_in, spec_of
+from quotas.scope import QuotaScope
 
 
 class Wish(Struct, forbid_unknown_fields=True):
@@ -35,21 +35,11 @@ class Wish(Struct, forbid_unknown_fields=True):
 
 
 def visible(access: Access, cluster: Cluster, names: set[str]) -> dict[str, list[Quota]]:
-    """`namesakes`, without the quotas that the user may not see."""
-    found = namesakes(cluster, names)
-    if access.has(Role.VIEWER, cluster):
-        return found
-    places = paths(cluster, {name: quotas[0].parent for name, quotas in found.items()})
-    return {name: quotas for name, quotas in found.items() if access.has(Role.VIEWER, cluster, places[name])}
+    return QuotaScope(access, cluster).named(names)
 
 
 def visible_quotas(access: Access, cluster: Cluster) -> list[Quota]:
-    quotas = standing(Snapshot(cluster).quotas)
-    if access.has(Role.VIEWER, cluster):
-        return quotas
-    tops = access.subtrees(Role.VIEWER, cluster)
-    seen = subtrees(quotas, tops)
-    return [quota for quota in quotas if quota.name in tops or quota.parent in seen]
+    return QuotaScope(access, cluster).records()
 
 
 def pick(wish: Wish, found: Mapping[str, list[Quota]]) -> Quota:
@@ -77,7 +67,8 @@ def read_wishes(requests: list[dict[str, Any]]) -> list[Wish]:
 def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list[Operation]:
     """Raises Invalid, with the problems of all the wishes."""
     parents = {parent for wish in wishes if isinstance(parent := wish.fields.get("parent"), str)}
-    found = visible(access, cluster, parents | {wish.name for wish in wishes})
+    scope = QuotaScope(access, cluster)
+    found = scope.named(parents | {wish.name for wish in wishes})
     operations, problems = [], []
     for wish in wishes:
         try:
@@ -91,7 +82,7 @@ def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list
     _settle_namespaces(operations, found)
     # A namesake that stays keeps the children.
     felled = {wish.name for wish in wishes if wish.action == "delete" and wish.recursive and len(found[wish.name]) == 1}
-    return operations + (_descendants(cluster, operations, felled) if felled else [])
+    return operations + (_descendants(scope, operations, felled) if felled else [])
 
 
 def _operation(wish: Wish, found: Mapping[str, list[Quota]]) -> Operation:
@@ -99,7 +90,7 @@ def _operation(wish: Wish, found: Mapping[str, list[Quota]]) -> Operation:
         return operation(wish.name, None, fields.merge(wish.name, Spec(wish.namespace), wish.fields))
     before = pick(wish, found).spec
     after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
-    made = operation(wish.name, before, after)
+    made = replace(operation(wish.name, before, after), exact=wish.revision is not None)
     if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(document(before)):
         raise Refused(409, [moved_on(made)])
     return made
@@ -117,9 +108,9 @@ def _settle_namespaces(operations: list[Operation], found: Mapping[str, list[Quo
             after["namespace"] = next((homes[each] for each in above if each in homes), "default")
 
 
-def _descendants(cluster: Cluster, operations: list[Operation], felled: set[str]) -> list[Operation]:
+def _descendants(scope: QuotaScope, operations: list[Operation], felled: set[str]) -> list[Operation]:
     """Deletions of what is still below the felled quotas once the operations have moved others away."""
-    quotas = standing(Snapshot(cluster).quotas)
+    quotas = scope.records()
     moved = {op.name: quota_from(op.name, spec_of(op.after)) for op in operations if op.after}
     below = subtrees((moved.get(quota.name, quota) for quota in quotas), felled) - {op.name for op in operations}
     return [

@@ -1,6 +1,6 @@
 """A change's preview as REST gives it and the editors show it, narrowed to what its reader may see."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -14,10 +14,10 @@ from quotas.engine.harms import Remap
 from quotas.engine.plan import Step
 from quotas.engine.preview import Flip, Preview
 from quotas.fields import present
-from quotas.handler.sight import Sight
 
 SHOWN_QUOTAS = 40
 List = dict[str, str]
+Sees = Callable[[str | None], bool]
 
 
 class Standing(Struct, gc=False):
@@ -95,19 +95,19 @@ def _rows(moved: Moved) -> Iterator[Row]:
             yield Row(resource, before, after, parse(own.used.get(resource, 0)))
 
 
-def effect(plan: Plan, preview: Preview, sight: Sight) -> Effect:
+def effect(plan: Plan, preview: Preview, sees: Sees) -> Effect:
     def verdicts(flips: list[Flip]) -> list[Verdict]:
-        seen = (flip for flip in flips if sight.holds(flip.admission.quota))
-        return [Verdict(flip.pod, flip.admission.quota, _reason(flip, sight)) for flip in seen]
+        seen = (flip for flip in flips if sees(flip.admission.quota))
+        return [Verdict(flip.pod, flip.admission.quota, _reason(flip, sees)) for flip in seen]
 
     return Effect(
-        quotas=[Moved(m.quota, _standing(m.before), _standing(m.after)) for m in preview.moves if sight.sees(m.quota)],
+        quotas=[Moved(m.quota, _standing(m.before), _standing(m.after)) for m in preview.moves if sees(m.quota)],
         admitted=verdicts(preview.admitted),
         refused=verdicts(preview.refused),
-        remaps=[each for each in preview.remaps if sight.holds(each.before) and sight.holds(each.after)],
-        overuse=[Over(o.quota, spell_list(o.excess), o.new, o.victims) for o in preview.overuse if sight.sees(o.quota)],
+        remaps=[each for each in preview.remaps if sees(each.before) and sees(each.after)],
+        overuse=[Over(o.quota, spell_list(o.excess), o.new, o.victims) for o in preview.overuse if sees(o.quota)],
         revoking=preview.revoking,
-        steps=[_request(step) for step in plan.steps if sight.sees(step.name)],
+        steps=[_request(step) for step in plan.steps if sees(step.name)],
     )
 
 
@@ -117,8 +117,8 @@ def _standing(figures: Figures | None) -> Standing | None:
     return Standing(*map(spell_list, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
 
 
-def _reason(flip: Flip, sight: Sight) -> str:
-    if all(sight.sees(shortfall.quota) for shortfall in flip.admission.shortfalls):
+def _reason(flip: Flip, sees: Sees) -> str:
+    if all(sees(shortfall.quota) for shortfall in flip.admission.shortfalls):
         return flip.admission.reason
     return "A quota further up has no room for it."
 

@@ -9,17 +9,20 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import outside
 from koordui.changes.handlers import Handler, Provenance
+from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Operation, Review
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
 from quotas import authority, fields
+from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota
 from quotas.handler import drafts, history, recheck, wire
 from quotas.handler.documents import KIND, document, namesakes, spec_of
 from quotas.handler.review import review
+from quotas.scope import WITHHELD, QuotaScope
 from quotas.sources import QUOTAS
 
 
@@ -28,6 +31,7 @@ class QuotaHandler(Handler[Quota]):
     source = QUOTAS
     preview_template = "quotas/editor/preview.html"
     loan_harms = ("under_use",)
+    withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
         return {} if record.observed.deleting else {record.name: document(record.spec)}
@@ -51,6 +55,19 @@ class QuotaHandler(Handler[Quota]):
     def comparable(self, document: dict[str, Any]) -> object:
         return document | {side: spell_list(parse_list(document.get(side, {}))) for side in ("min", "max")}
 
+    def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
+        name = operation.name
+        if not (operation.before and operation.after and now):
+            return operation.after, [""]
+        versions = [self.present(name, side) for side in (operation.before, operation.after, now)]
+        merged = Merge(versions, normalize=fields.amount_at)
+        return document(fields.patched(name, spec_of(now), merge_patch(versions[2], merged.value))), merged.conflicts
+
+    def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
+        if now and operation.after and not operation.before and now["namespace"] != operation.after["namespace"]:
+            return name_taken(operation.name, now["namespace"])
+        return super().conflict(operation, now, fields)
+
     def present(self, name: str, document: dict[str, Any]) -> Any:
         return fields.present(name, spec_of(document))
 
@@ -70,7 +87,7 @@ class QuotaHandler(Handler[Quota]):
         return authority.refusals(access, cluster, operations, role)
 
     def review(self, access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
-        return review(access, cluster, operations)
+        return review(QuotaScope(access, cluster) if access else None, cluster, operations)
 
     def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)

@@ -3,13 +3,11 @@
 from koordui.changes.operations import Operation
 from koordui.cluster.client import Api, ApiError, decode, metadata
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid
 from quotas import state
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
 from quotas.handler import wire
 from quotas.handler.documents import change_of, operation, parent_in, recreates, spec_of, standing
-from quotas.handler.sight import Sight
 from quotas.sources import QUOTAS
 
 Quotas = dict[str, Quota]
@@ -23,12 +21,7 @@ def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_curren
     ):
         _require_namespace(api, namespace)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
-    present = standing(quotas.values())
-    try:
-        plan = plan_change(present, change_of(operations), state.occupied(cluster), cluster.setup)
-    except Invalid as invalid:
-        # These are stored with the change, for anyone who may see the quotas that it names.
-        raise Invalid(Sight(present, {op.name for op in operations}).screen(invalid.problems)) from invalid
+    plan = plan_change(standing(quotas.values()), change_of(operations), state.occupied(cluster), cluster.setup)
     return [operation(step.name, step.before, step.after) for step in plan.steps]
 
 

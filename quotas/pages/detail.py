@@ -1,6 +1,5 @@
 """One quota, in tabs."""
 
-import time
 from typing import Any
 
 from django.http import HttpResponse
@@ -8,17 +7,15 @@ from django.shortcuts import render
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.history import object_history
-from koordui.core.pods import Pod
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import standing
 from quotas.engine.derivation import Step
-from quotas.engine.revoking import is_revoking, victims
-from quotas.models import PodGroup, Quota
+from quotas.engine.revoking import is_revoking
+from quotas.models import Quota
 from quotas.pages.tree import chosen, table_rows
-from quotas.reading import reasons, screen
+from quotas.reading import reasons
 from quotas.scope import QuotaScope
-from quotas.state import load, pods_of
 
 _CHILDREN_A_PAGE = 25
 
@@ -46,7 +43,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
         "figures": own,
         **_resources(request, row),
         "has_page": scope.linked([row.parent]),
-        "defects": screen.defects(scope, row),
+        "defects": scope.redact(row.defects),
         "disputed": standing.disputed(own),
         "non_preemptible": [
             (resource, asked, max(asked - own.quota.min.get(resource, asked), 0))
@@ -57,15 +54,9 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
         "page": page,
         "children": [children[child] for child in sorted(children)],
         "revoking": is_revoking(setup),
-        "victims": _victims(request, name) if row.over else [],
+        "victims": reasons.victims(scope, name) if row.over else [],
     }
     return render(request, "quotas/figures.html", context)
-
-
-def _victims(request: ClusterRequest, name: str) -> list[Pod]:
-    cluster = request.cluster
-    groups = list(PodGroup.objects.filter(cluster=cluster, quota=name).values_list("namespace", "label"))
-    return victims(load(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, []) if groups else []
 
 
 @cluster_page()

@@ -39,7 +39,7 @@ def _shown(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
         "row": row,
         "admission": screen.admission(scope, row.admission),
         "budget": screen.budget(scope, row.budget),
-        "message": screen.scheduler_message(scope, row.scheduler_message),
+        "message": scope.outside_text(row.scheduler_message),
     }
 
 
@@ -96,7 +96,7 @@ def group(request: ClusterRequest, id: int) -> HttpResponse:
         return render(request, "quotas/group.html", status=404)
     context = {
         "row": row,
-        "message": screen.scheduler_message(scope, row.scheduler_message),
+        "message": scope.outside_text(row.scheduler_message),
         "alike": [(each.pods, screen.admission(scope, each.admission)) for each in row.verdicts],
         "answer": _explained(scope, answer),
     }

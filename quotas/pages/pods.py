@@ -7,11 +7,10 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.cluster.sources import PODS
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
 from quotas.reading.pods import placed
-from quotas.scope import QuotaScope, in_quotas, named, on_node
+from quotas.scope import QuotaScope, named, on_node
 
 
 @cluster_page()
@@ -24,7 +23,7 @@ def everywhere(request: ClusterRequest) -> HttpResponse:
 def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
     row = scope.quota(name)
-    rows = in_quotas(PODS.rows(request.cluster), request.cluster, scope.below(row))
+    rows = scope.pods_below(row)
     return render(request, "quotas/pods.html", {"quota": row, **_listed(request, scope, rows)})
 
 

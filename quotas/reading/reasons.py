@@ -1,11 +1,14 @@
 """The answers that need the engine itself: why pods wait, whether new ones would, and why a runtime is what it is."""
 
+import time
+
 from django.core.exceptions import PermissionDenied
 from django.http import Http404
 from msgspec import Struct
 
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
+from quotas.engine import revoking
 from quotas.engine.admission import Admission, admit_new
 from quotas.engine.derivation import Step, derive
 from quotas.engine.explanations import Explanation, explain, explain_new
@@ -31,7 +34,10 @@ def for_new(scope: QuotaScope, pod: Pod, replicas: int) -> Answer:
     if not scope.sees(snapshot.state.tree.place((pod.namespace, pod.quota_label)).quota):
         raise PermissionDenied("It would land in no quota that you have a role on. Check its namespace and label.")
     budget = admit_new(snapshot.decorated, decorators().pod(pod), replicas) if snapshot.decorated else None
-    return Answer(screen.explanation(scope, explain_new(snapshot.state, pod, replicas)), screen.budget(scope, budget))
+    return Answer(
+        screen.explanation(scope, snapshot.state, explain_new(snapshot.state, pod, replicas)),
+        screen.budget(scope, budget),
+    )
 
 
 def for_waiting(scope: QuotaScope, group_id: int) -> tuple[Waiting, Answer]:
@@ -39,8 +45,9 @@ def for_waiting(scope: QuotaScope, group_id: int) -> tuple[Waiting, Answer]:
         pending = pods_of(scope.cluster, [(row.namespace, row.label)], "pending")
         pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
         # The row may be a moment behind the mirror.
-        if pods and scope.sees((full := explain(load(scope.cluster), pods)).admission.quota):
-            return row, Answer(screen.explanation(scope, full), screen.budget(scope, row.budget))
+        state = load(scope.cluster)
+        if pods and scope.sees((full := explain(state, pods)).admission.quota):
+            return row, Answer(screen.explanation(scope, state, full), screen.budget(scope, row.budget))
     raise Http404("No such group of pods waits.")
 
 
@@ -49,3 +56,11 @@ def derivation(scope: QuotaScope, name: str) -> dict[str, list[Step]]:
     state = load(scope.cluster)
     full = derive(state, name) if name in state.figures else {}
     return {resource: screen.steps(scope, steps) for resource, steps in full.items()}
+
+
+def victims(scope: QuotaScope, name: str) -> list[Pod]:
+    """The pods of a quota that revoking would evict."""
+    cluster, groups = scope.cluster, list(scope.groups().filter(quota=name).values_list("namespace", "label"))
+    if not groups:
+        return []
+    return revoking.victims(load(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, [])

@@ -1,26 +1,9 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from koordui.changes.handlers import HANDLERS
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
 from tests.quotas.writing.helpers import admit_only
-
-documents = st.dictionaries(
-    st.sampled_from("ab"), st.dictionaries(st.sampled_from("xyz"), st.integers(1, 3), min_size=1)
-)
-
-
-@settings(derandomize=True)
-@given(documents, documents, documents)
-def test_merge_sets_what_changed_and_keeps_the_rest(base, target, now):
-    merge = HANDLERS["quota"].merge
-    assert merge(base, target, base) == (target, False)
-    assert merge(base, base, now) == (now, False)
-    merged, _ = merge(base, target, now)
-    assert merge(base, target, merged) == (merged, False)
 
 
 def latest(api):

@@ -14,7 +14,7 @@ from quotas.engine import records
 from quotas.handler import recheck, wire
 from quotas.handler.documents import operation
 from tests.builders import pod, quota
-from tests.people import API, rest
+from tests.people import API, rest, user
 from tests.quotas.writing.helpers import admit_only, change, codes, cpu, create, delete, names, stored, update
 from tests.stack import eventually
 
@@ -187,7 +187,8 @@ def test_of_two_changes_that_are_valid_only_apart_one_applies(stack, kube, admin
     assert int(cpu(kube, "ads")) + int(cpu(kube, "search")) == 38
     lost = Change.objects.get(state="conflict")
     assert [problem.code for problem in lost.problems] == ["min_above_parent"]
-    assert "dept" not in lost.problems[0].message
+    viewer = rest(user("leaf-viewer", "viewer", quota=lost.operations[0].name))
+    assert "dept" not in str(viewer.get(f"{API}/changes/{lost.pk}/").json()["problems"])
 
 
 def test_a_move_never_closes_a_cycle_that_the_mirror_does_not_show_yet(stack, kube, cluster):

@@ -7,9 +7,9 @@ from koordui.audit.models import Entry
 from koordui.changes.models import Change
 from quotas.engine import records
 from tests import people
-from tests.builders import pod, quota
+from tests.builders import node, pod, quota
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, change, codes, cpu, create, delete, names, update
+from tests.quotas.writing.helpers import QUOTAS, admit_only, change, codes, cpu, create, delete, names, update
 
 pytestmark = pytest.mark.usefixtures("org")
 CHILD = {"parent": "dept", "max": {"cpu": 5}}
@@ -146,16 +146,71 @@ def test_no_answer_has_a_name_or_figure_of_a_hidden_quota(stack, kube, lead, api
         assert not [word for word in ("secret", "holding", "theirs", "47", "37", "80") if word in said], said
         return answer
 
-    assert dry_run(update("dept", min={"cpu": 44}))["errors"][0]["code"] == "min_above_parent"
-    assert dry_run(update("dept", max={"cpu": 101}))["warnings"][0]["code"] == "max_above_parent"
-    assert dry_run(update("ads", namespaces=["vault-prod"]))["errors"][0]["code"] == "namespace_taken"
-    capture = dry_run(create("vault-prod", namespace="vault-prod", **CHILD))
-    assert capture["preview"] == {"quota": None}
+    for operation in (
+        update("dept", min={"cpu": 44}),
+        update("dept", max={"cpu": 101}),
+        update("dept", shared_weight={"cpu": 9000}),
+        update("ads", namespaces=["vault-prod"]),
+        create("vault-prod", namespace="vault-prod", **CHILD),
+    ):
+        answer = dry_run(operation)
+        assert (answer["needs_approval"], answer["preview"], answer["harms"]) == (True, {"quota": None}, [])
+        assert [warning["code"] for warning in answer["warnings"]] == ["preview_withheld"]
 
-    assert change(api, update("ads", max={"cpu": 45})).status_code == 201
-    squeeze = dry_run(update("ads", max={"cpu": 60}), update("dept", shared_weight={"cpu": 9000}))
+    assert change(api, update("ads", max={"cpu": 45}), update("dept", shared_weight={"cpu": 9000})).status_code == 201
+    squeeze = dry_run(update("ads", max={"cpu": 60}))
     assert [(harm["code"], harm["object"]) for harm in squeeze["harms"]] == [("under_use", "")]
     assert {moved["name"] for moved in squeeze["preview"]["quota"]["quotas"]} == {"dept", "ads"}
+
+
+def test_no_answer_depends_on_a_quota_that_they_cannot_see(stack, kube, cluster):
+    viewer = people.rest(people.user("leaf-viewer", "viewer", quota="search"))
+    probes = [update("search", parent=parent, min={"cpu": 1}) for parent in ("holding", "secret", "absent")]
+    probes += [update("search", **{side: {"cpu": cpu}}) for side in ("min", "max") for cpu in (21, 45, 99)]
+    probes += [update("search", max={"memory": "1Gi"}), update("search", namespaces=["vault-prod"])]
+    asks = [{"pod": pod("new", requests=cpu, quota="search")} for cpu in (51, 61, 99, 101, 1000)]
+
+    def answers():
+        edits = [change(viewer, probe, query="dry_run=true").json() for probe in probes]
+        verdicts = [viewer.post(f"{API}/admission/", ask).json() for ask in asks]
+        return edits, verdicts
+
+    before = answers()
+    assert before[0][0] == before[0][1] == before[0][2]
+    wider = {"spec": {"min": {"cpu": "75"}, "max": {"cpu": "700"}}}
+    for name in ("holding", "dept"):
+        kube.patch("ElasticQuota", name, wider, "default")
+    kube.patch("ElasticQuota", "secret", {"metadata": {"annotations": None}}, "default")
+    kube.create(node("n2", allocatable=5000))
+    stack.settle()
+    assert answers() == before
+
+
+def test_their_own_error_reads_the_same_whatever_other_quotas_are_called(stack, kube, lead):
+    for name in ("memory", "cpu", "min"):
+        kube.create(quota(name, max=1))
+    stack.settle()
+    errors = change(lead, update("search", max={"cpu": 9})).json()["errors"]
+    assert [error["message"] for error in errors] == ["The cpu min of search (10) is above its max (9)."]
+
+
+def test_a_withheld_refusal_stays_withheld_when_the_quota_that_it_names_is_gone(stack, kube, lead, api):
+    admit_only(kube, "object.metadata.name != 'search'", "That would clash with secret.")
+    number = change(lead, update("search", min={"cpu": 11})).json()["change"]
+    kube.delete("ElasticQuota", "secret", "default")
+    stack.settle()
+    for path in (f"{API}/changes/{number}/", f"/api/v1/audit/?change={number}"):
+        assert ("secret" in lead.get(path).text, "secret" in api.get(path).text) == (False, True)
+
+
+def test_they_cannot_turn_lending_off_through_a_child(stack, kube, lead):
+    keeper = create("keeper", allow_lent=False, min={"cpu": 5}, **CHILD)
+    assert_forbidden(lead, [("allow_lent", update("ads", allow_lent=False)), ("allow_lent", keeper)])
+
+    kube.patch("ElasticQuota", "ads", {"metadata": {"labels": {records.ALLOW_LENT: "false"}}}, "default")
+    stack.settle()
+    assert_forbidden(lead, [("allow_lent", update("ads", min={"cpu": 21}))])
+    assert change(lead, update("ads", min={"cpu": 15}), keeper).status_code == 201
 
 
 def test_export_and_prune_reach_only_their_subtree(kube, lead):

@@ -1,0 +1,85 @@
+"""Putting one person's edit of a JSON value on top of another's, field by field."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from koordui.core.gojson import join
+
+_ABSENT: Any = object()
+
+Versions = list[Any]
+"""What the author saw, what they made of it, and what is there now."""
+
+
+class Merge:
+    """The `value` that has both edits, and the `conflicts`: fields that both changed, where the author's version wins.
+
+    A list is one field, unless `keyed` has its path, with a function that tells its items apart. `normalize` gives
+    equal results for two spellings of a field's value.
+    """
+
+    def __init__(
+        self,
+        versions: Versions,
+        keyed: Mapping[str, Callable[[dict[str, Any]], str]] | None = None,
+        normalize: Callable[[str, Any], object] = lambda path, value: value,
+    ) -> None:
+        self.keyed, self.normalize = keyed or {}, normalize
+        self.conflicts: list[str] = []
+        self.value = self._merge(versions, "")
+
+    def _merge(self, versions: Versions, path: str) -> Any:
+        base, mine, theirs = (value if value is _ABSENT else self.normalize(path, value) for value in versions)
+        if mine in (base, theirs):
+            return versions[2]
+        if theirs == base:
+            return versions[1]
+        if path in self.keyed and (items := _by_key(versions, self.keyed[path])):
+            return self._items(items, path)
+        if isinstance(mine, dict) and isinstance(theirs, dict):
+            return self._members([base if isinstance(base, dict) else {}, mine, theirs], path)
+        self.conflicts.append(path)
+        return versions[1]
+
+    def _members(self, versions: Versions, path: str) -> dict[str, Any]:
+        _, mine, theirs = versions
+        merged = {
+            key: self._merge([version.get(key, _ABSENT) for version in versions], join(path, key))
+            for key in theirs | mine
+        }
+        return {key: value for key, value in merged.items() if value is not _ABSENT}
+
+    def _items(self, versions: Versions, path: str) -> list[Any]:
+        base, mine, theirs = versions
+
+        def reorders(items: dict[str, Any]) -> bool:
+            kept = [key for key in base if key in items]
+            return list(items)[: len(kept)] != kept
+
+        if reorders(mine) and reorders(theirs):
+            self.conflicts.append(f"the order of {path}")
+        merged = self._members(versions, path)
+        return [merged[key] for key in (mine | theirs if reorders(mine) else theirs | mine) if key in merged]
+
+
+def _by_key(versions: Versions, key_of: Callable[[dict[str, Any]], str]) -> Versions | None:
+    """Each list as a mapping. None if the keys do not tell the items apart."""
+    keyed = []
+    for version in versions:
+        items = [] if version is _ABSENT else version
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            return None
+        keyed.append({key_of(item): item for item in items})
+        if len(keyed[-1]) < len(items):
+            return None
+    return keyed
+
+
+def merge_patch(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The JSON merge patch that turns one object into the other."""
+    patch = {}
+    for key in {**old, **new}:
+        was, now = old.get(key), new.get(key)
+        if was != now:
+            patch[key] = merge_patch(was, now) if isinstance(was, dict) and isinstance(now, dict) else now
+    return patch
