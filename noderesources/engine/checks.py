@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -19,6 +19,7 @@ from noderesources.engine.policies import Values, read_document, read_policy, re
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_RULES = 500
+MAX_PROBLEMS = 100
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _OTHER_KEYS = (
@@ -28,6 +29,32 @@ _OTHER_KEYS = (
     "system-config",
     "host-application-config",
 )
+
+
+def check_change(
+    stored: Mapping[str, str], final: Mapping[str, str], nodes: Sequence[Node], restored: Collection[str] = ()
+) -> Verdict:
+    """Checks each policy that differs between two versions of the ConfigMap's data.
+
+    The keys in `restored` get back a text that the cluster once had, flaws included. Only null is too dangerous.
+    """
+    verdict = Verdict()
+    for kind, key in KEYS.items():
+        if final.get(key) == stored.get(key):
+            continue
+        text = _text(kind, final)
+        found = check_document(kind, text, {**final, key: _text(kind, stored)}, nodes)
+        if key in restored and text.strip() != "null":
+            (found.warnings if read_policy(kind, text).usable else found.harms).extend(found.errors[:MAX_PROBLEMS])
+            found.errors = []
+        verdict.extend(found)
+    return Verdict(verdict.errors[:MAX_PROBLEMS], verdict.harms, verdict.warnings[:MAX_PROBLEMS])
+
+
+def _text(kind: str, data: Mapping[str, str]) -> str:
+    """With ``{}`` for each way in which Koordinator is told to use the defaults."""
+    text = data.get(KEYS[kind], "{}")
+    return "{}" if kind == COLOCATION and not text else text
 
 
 def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterable[Node] = ()) -> Verdict:
@@ -53,6 +80,14 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
         verdict.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
     verdict.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
     return verdict
+
+
+def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
+    """What is wrong with the policies as they are stored."""
+    for kind, key in KEYS.items():
+        if error := read_policy(kind, data.get(key)).error:
+            yield Problem("malformed", kind, "", f"koord-manager refuses the stored policy. {error}")
+    yield from unread_key_warnings(data)
 
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:

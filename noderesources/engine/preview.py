@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field, structs
 
+from koordui.core.nodes import Node
 from koordui.core.problems import Problem, Verdict
 from koordui.core.quantity import MILLI, UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
@@ -90,6 +91,19 @@ def preview_control_off(nodes: Iterable[Inputs]) -> Preview:
         return inputs, before, structs.replace(before, resources=left, kept=tuple(left))
 
     return _compare(map(outcome, nodes))
+
+
+def carried_through(nodes: Iterable[Node], changes: Iterable[NodeChange]) -> list[Node]:
+    """The nodes with each amount that the change moves at its new value. Every other amount stays as stored."""
+    by_name = {change.name: change for change in changes}
+    return [_moved(node, by_name[node.name]) if node.name in by_name else node for node in nodes]
+
+
+def _moved(node: Node, change: NodeChange) -> Node:
+    old, new = (result.resources | result.allocatable for result in (change.before, change.after))
+    kept = {name: amount for name, amount in node.allocatable.items() if name in new or name not in old}
+    moved = {name: amount for name, amount in new.items() if amount != old.get(name)}
+    return structs.replace(node, allocatable=kept | moved)
 
 
 def is_short(resource: str, offered: int, requested: int) -> bool:

@@ -1,31 +1,31 @@
 """Runs the engines over a present state and a change to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from koordui.cli.evaluate.nodes import carried_through, check_policies, policy_defects
 from koordui.cli.evaluate.objects import Objects, kind_of
 from koordui.cli.evaluate.waiting import Waiting, judge_waiting
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import Invalid, Problem, Verdict, put_back
+from koordui.core.problems import Invalid, Problem, Verdict
 from koordui.core.setup import Setup
 from noderesources.engine import preview as node_preview
+from noderesources.engine.checks import policy_defects
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.settle import Result, settle
 from quotas.engine import workloads
-from quotas.engine.change import Change, Plan, plan_change
-from quotas.engine.change_advice import advise
+from quotas.engine.assessment import ClusterChange, ClusterState, assess
+from quotas.engine.change import Change, Plan
 from quotas.engine.defects import defects
 from quotas.engine.derivation import Step, derive
 from quotas.engine.export import import_change
 from quotas.engine.figures import State, compute_from
-from quotas.engine.preview import Preview, compare
+from quotas.engine.preview import Preview
 from quotas.engine.profiles import with_profiles
-from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Quota
+from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Profile, Quota
 from quotas.engine.revoking import is_revoking, victims
 from quotas.engine.rules import Occupied
 from quotas.engine.spelling import spelling
@@ -80,10 +80,7 @@ class _World:
 def evaluate(request: Request) -> Evaluation:
     """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
     objects, now = Objects(request.present), request.now
-    setup, nodes = objects.setup(request.options), objects.all(NODE)
-    quotas = _with_profiles(objects.all(ELASTIC_QUOTA), objects, nodes)
-    state = compute_from(quotas, objects.all(POD), nodes, setup, now)
-    world = _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
+    world = _world(objects, objects.all(ELASTIC_QUOTA), request)
     verdict, effect = Verdict(warnings=list(_skipped(request))), None
     if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
@@ -124,53 +121,53 @@ def _skipped(request: Request) -> Iterator[Problem]:
         yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
 
 
-def _with_profiles(quotas: list[Quota], objects: Objects, nodes: list[Node]) -> list[Quota]:
+def _profiles(objects: Objects, quotas: list[Quota]) -> list[Profile]:
     """Without nodes the size of a tree is unknown, so its stored top quota stands."""
-    names = set() if nodes else {quota.name for quota in quotas}
-    profiles = [profile for profile in objects.all(QUOTA_PROFILE) if profile.quota_name not in names]
-    return with_profiles(quotas, profiles, nodes) if profiles else quotas
+    names = set() if objects.all(NODE) else {quota.name for quota in quotas}
+    return [profile for profile in objects.all(QUOTA_PROFILE) if profile.quota_name not in names]
+
+
+def _world(objects: Objects, stored: list[Quota], request: Request) -> _World:
+    setup, nodes = objects.setup(request.options), objects.all(NODE)
+    quotas = with_profiles(stored, _profiles(objects, stored), nodes)
+    state = compute_from(quotas, objects.all(POD), nodes, setup, request.now)
+    return _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
 
 
 def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World, Effect | None]:
     """Adds to `verdict`, and gives `before` back if the change is refused."""
-    others = [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]
-    objects, now = Objects(others, before.objects), request.now
-    setup, pods = objects.setup(request.options), objects.all(POD)
-    inputs = objects.node_inputs() if others else before.inputs
-
-    old, new = before.objects.policy_data(), objects.policy_data()
-    verdict.extend(check_policies(old, new, objects.all(NODE)))
-    moved = node_preview.Preview()
-    if old != new and not verdict.errors:
-        moved = node_preview.preview_policies(inputs, read_policies(old), read_policies(new), setup, now)
-    nodes = carried_through(objects.all(NODE), moved.changes)
-
-    present = _with_profiles(before.quotas, objects, nodes)
-    occupied = Occupied({pod.quota_label for pod in pods}, {pod.namespace for pod in pods})
-    change = _quota_change(request, present, verdict)
-    try:
-        plan = plan_change(present, change, occupied, setup)
-    except Invalid as refusal:
-        verdict.errors += refusal.problems
-    if verdict.errors:
+    world, baseline = before, before.state
+    if others := [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]:
+        world = _world(Objects(others, before.objects), before.quotas, request)
+        # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
+        baseline = compute_from(before.quotas, world.objects.all(POD), before.nodes, before.setup, request.now)
+    pods, old, new = world.objects.all(POD), before.objects.policy_data(), world.objects.policy_data()
+    present = ClusterState(
+        setup=world.setup,
+        now=request.now,
+        quotas=world.quotas,
+        occupied=Occupied({pod.quota_label for pod in pods}, {pod.namespace for pod in pods}),
+        fetch=lambda groups, which: pods,
+        figures=lambda: world.state,
+        config=lambda: before.objects.get(CONFIG_MAP, SLO_CONFIG),
+        policies=lambda: read_policies(old),
+        nodes=lambda: world.inputs,
+        profiles=lambda: _profiles(world.objects, before.quotas),
+    )
+    change = ClusterChange(
+        quotas=_quota_change(request, [quota for quota in world.quotas if not quota.observed.deleting], verdict),
+        policies=dict.fromkeys(old) | new,
+        through_gitops=request.gitops,
+    )
+    assessment = assess(present, change, baseline)
+    plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.Preview()
+    if verdict.errors or plan is None or quotas is None:
+        verdict.errors += assessment.verdict.errors
+        verdict.warnings += [] if plan else assessment.verdict.warnings
         return before, None
-
-    quotas = _with_profiles(plan.quotas, objects, nodes)
-    state = compute_from(quotas, pods, nodes, setup, now)
-    # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
-    start = compute_from(before.quotas, pods, before.nodes, before.setup, now) if others else before.state
-    preview = compare(start, state, lambda groups, which: pods, now)
-    verdict.extend(moved.verdict)
-    verdict.extend(advise(plan, preview))
-    verdict.harms += () if request.gitops else _put_back(plan, before.objects, objects)
-    return _World(objects, setup, inputs, nodes, quotas, state), Effect(plan, preview, moved)
-
-
-def _put_back(plan: Plan, before: Objects, after: Objects) -> list[Problem]:
-    tools = {edit.name: edit.before.observed.gitops for edit in plan.edits if edit.before}
-    if (config := before.get(CONFIG_MAP, SLO_CONFIG)) and config.data != after.policy_data():
-        tools[SLO_CONFIG] = config.gitops
-    return [put_back(tool, name) for name, tool in tools.items() if tool]
+    verdict.extend(assessment.verdict)
+    moved = node_preview.carried_through(world.nodes, nodes.changes)
+    return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), Effect(plan, quotas, nodes)
 
 
 def _quota_change(request: Request, present: list[Quota], verdict: Verdict) -> Change:

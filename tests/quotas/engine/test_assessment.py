@@ -1,0 +1,142 @@
+import json
+
+import pytest
+
+from koordui.core.configmaps import SLO_CONFIG, ConfigMap
+from koordui.core.nodes import NODE
+from koordui.core.pods import POD
+from koordui.core.quantity import UNIT
+from koordui.core.selectors import Selector
+from koordui.core.setup import Setup
+from noderesources.engine.checks import MAX_PROBLEMS
+from noderesources.engine.inputs import build_inputs
+from noderesources.engine.policies import read_policies
+from noderesources.engine.records import NODE_METRIC
+from quotas.engine.assessment import ClusterChange, ClusterState, assess
+from quotas.engine.figures import compute_from
+from quotas.engine.records import ELASTIC_QUOTA, Profile
+from quotas.engine.rules import Occupied
+from tests.builders import node, pod, quota
+
+BATCH = "kubernetes.io/batch-cpu"
+KEY = "colocation-config"
+NOW = 1798804800
+N1 = NODE.read(node("n1", allocatable={"cpu": 100, "memory": "100Gi", BATCH: 60000}))
+USAGE = {"nodeUsage": {"resources": {"cpu": "1", "memory": "1Gi"}}}
+METRIC = NODE_METRIC.read(
+    {"metadata": {"name": "n1"}, "status": {"updateTime": "2027-01-01T12:00:00Z", "nodeMetric": USAGE}}
+)
+PODS = [POD.read(pod("p", quota="batch", requests={BATCH: 50000}, node="n1", priority=5000))]
+BATCH_QUOTA = quota("batch", max={BATCH: 100000})
+
+
+def colocation(**settings):
+    return {KEY: json.dumps({"enable": True, **settings})}
+
+
+def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
+    quotas = [ELASTIC_QUOTA.read(manifest) for manifest in manifests]
+    config = ConfigMap("koordinator-system", SLO_CONFIG, data=colocation(), gitops=gitops)
+    fields = {
+        "setup": Setup(),
+        "now": NOW,
+        "quotas": quotas,
+        "occupied": Occupied(),
+        "fetch": lambda groups, which: PODS,
+        "figures": lambda: compute_from(quotas, PODS, counted_nodes, Setup(), NOW),
+        "config": lambda: config,
+        "policies": lambda: read_policies(config.data),
+        "nodes": lambda: [build_inputs(N1, PODS, METRIC)],
+        "profiles": list,
+    }
+    return ClusterState(**fields | overrides)
+
+
+def spec(name, **fields):
+    return {name: ELASTIC_QUOTA.read(quota(name, **fields)).spec}
+
+
+def codes(problems):
+    return [problem.code for problem in problems]
+
+
+def unread():
+    pytest.fail("The change does not need this.")
+
+
+def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful():
+    result = assess(cluster(BATCH_QUOTA), ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
+    assert codes(result.verdict.harms) == ["below_requested", "under_use"]
+    assert result.quotas.after.figures["batch"].runtime[BATCH] == 30000 * UNIT
+
+
+def test_only_the_difference_is_added_to_a_total_that_was_summed_at_another_moment():
+    other = NODE.read(node("n2", allocatable={BATCH: 5000}))
+    present = cluster(BATCH_QUOTA, counted_nodes=[N1, other])
+    result = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
+    assert result.quotas.after.total[BATCH] == 35000 * UNIT
+
+
+def test_a_resource_that_no_node_offers_any_more_leaves_the_total():
+    assert BATCH not in assess(cluster(BATCH_QUOTA), ClusterChange(policies={KEY: None})).quotas.after.total
+
+
+def test_the_top_quota_of_a_profile_follows_what_a_policy_does_to_its_nodes():
+    profile = Profile("default", "pool", "top", Selector(), resource_keys=json.dumps([BATCH]))
+    present = cluster(quota("top", min={BATCH: 60000}, max={BATCH: 10**6}), profiles=lambda: [profile])
+    result = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
+    assert result.quotas.after.figures["top"].quota.min == {BATCH: 30000 * UNIT}
+
+
+def test_a_change_of_quotas_reads_no_nodes_and_no_policies():
+    present = cluster(quota("a", max=1), nodes=unread, profiles=unread, config=unread, policies=unread)
+    result = assess(present, ClusterChange(quotas=spec("a", max=2)))
+    assert ([move.quota for move in result.quotas.moves], result.nodes) == (["a"], None)
+
+
+def test_a_policy_that_moves_nothing_that_a_quota_limits_needs_no_figures():
+    present = cluster(quota("a", max=1), figures=unread)
+    result = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=70)))
+    assert ([change.name for change in result.nodes.changes], result.quotas) == (["n1"], None)
+
+
+def test_a_refusal_has_the_errors_of_both_kinds_and_no_preview():
+    change = ClusterChange(quotas=spec("a", min=2, max=1), policies=colocation(cpuReclaimThresholdPercent=-1))
+    result = assess(cluster(), change)
+    assert [error.object for error in result.verdict.errors] == ["colocation", "a"]
+    assert (result.plan, result.quotas, result.nodes) == (None, None, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "side"), [('{"enable": true, "enabled": 1}', "warnings"), ("{", "harms"), ("null", "errors")]
+)
+def test_flawed_text_may_be_put_back_but_not_written_anew(text, side):
+    errors = assess(cluster(), ClusterChange(policies={KEY: text})).verdict.errors
+    restored = assess(cluster(), ClusterChange(policies={KEY: text}, restored={KEY})).verdict
+    assert errors
+    assert getattr(restored, side) == errors
+    assert side == "errors" or not restored.errors
+
+
+def test_the_problems_of_a_policy_are_capped():
+    flawed = colocation(**{f"field{number}": 1 for number in range(150)})
+    assert len(assess(cluster(), ClusterChange(policies=flawed)).verdict.errors) == MAX_PROBLEMS
+
+
+def test_each_object_that_a_gitops_tool_manages_is_one_harm():
+    present = cluster(quota("a", max=1, labels={"argocd.argoproj.io/instance": "x"}), gitops="Flux")
+    edits = {"quotas": spec("a", max=2), "policies": colocation(cpuReclaimThresholdPercent=70)}
+    harms = assess(present, ClusterChange(**edits)).verdict.harms
+    assert [(harm.code, harm.object) for harm in harms] == [("gitops", "a"), ("gitops", "colocation")]
+    assert assess(present, ClusterChange(**edits, through_gitops=True)).verdict.harms == []
+
+
+def test_moving_a_quota_to_another_namespace_is_harmful():
+    change = ClusterChange(quotas={"default/a": None} | spec("a", max=1, namespace="other"))
+    assert codes(assess(cluster(quota("a", max=1)), change).verdict.harms) == ["recreated"]
+
+
+def test_a_name_is_taken_while_a_finalizer_holds_its_quota():
+    held = quota("a", max=1)
+    held["metadata"]["deletionTimestamp"] = "2027-01-01T11:00:00Z"
+    assert codes(assess(cluster(held), ClusterChange(quotas=spec("a", max=2))).verdict.errors) == ["terminating"]
