@@ -106,6 +106,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
+    "koordui.web.resubmission.submit_once",
 ]
 ROOT_URLCONF = "koordui.urls"
 TEMPLATES = [
@@ -196,6 +197,7 @@ ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
 
 OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")
 OIDC_GROUPS_CLAIM = env.text("KOORDUI_OIDC_GROUPS_CLAIM", "groups")
+OIDC_TOKEN_DAYS = max(int(env.text("KOORDUI_OIDC_TOKEN_DAYS", "30")), 1)
 SOCIALACCOUNT_ADAPTER = "koordui.accounts.oidc.ProviderAdapter"
 if OIDC_ISSUER:
     _provider = {

@@ -4,7 +4,6 @@ import django_filters as filters
 from django.contrib.auth.models import Group
 from django.contrib.auth.views import redirect_to_login
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema
 from drf_spectacular.views import SpectacularSwaggerSplitView
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
@@ -15,6 +14,8 @@ from rest_framework.response import Response
 from koordui.accounts import grants, serializers, tokens, users
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Grant, Role, Token
+from koordui.accounts.writes import database_write
+from koordui.web.rest import Strict
 
 
 class ApiReference(SpectacularSwaggerSplitView):
@@ -35,10 +36,14 @@ class Managed(mixins.ListModelMixin, mixins.RetrieveModelMixin, mixins.DestroyMo
     def authorise(self) -> None:
         self.access.require(Role.ADMIN)
 
-    def valid(self, shape: type[serializers.Strict]) -> dict[str, Any]:
+    def valid(self, shape: type[Strict]) -> dict[str, Any]:
         body = shape(data=self.request.data)
         body.is_valid(raise_exception=True)
         return {field: value for field, value in body.validated_data.items() if value is not None}
+
+    @database_write(None, {204: None})
+    def destroy(self, request: Request, *args: Any, **kwargs: Any) -> Response:
+        return super().destroy(request, *args, **kwargs)
 
 
 def _generated(body: dict[str, Any], password: str) -> dict[str, str]:
@@ -53,12 +58,13 @@ class Users(Managed):
     lookup_field, lookup_value_regex = "username", "[^/]+"
     search_fields, ordering, ordering_fields = ["username"], ["username"], ["username", "last_login"]
 
-    @extend_schema(request=serializers.NewUserSerializer, responses={201: serializers.NewUserSerializer})
+    @database_write(serializers.NewUserSerializer, {201: serializers.NewUserSerializer})
     def create(self, request: Request) -> Response:
         body = self.valid(serializers.NewUserSerializer)
         user, password = users.create(self.access.actor, **body)
         return Response(self.get_serializer(user).data | _generated(body, password), 201)
 
+    @database_write(serializers.UserSerializer, {200: serializers.UserSerializer})
     def partial_update(self, request: Request, username: str) -> Response:
         user = self.get_object()
         users.update(self.access.actor, user, **self.valid(serializers.UserSerializer))
@@ -67,7 +73,8 @@ class Users(Managed):
     def perform_destroy(self, instance: Any) -> None:
         users.delete(self.access.actor, instance)
 
-    @action(["POST"], detail=True, serializer_class=serializers.PasswordSerializer)
+    @database_write(serializers.PasswordSerializer, {200: serializers.PasswordSerializer})
+    @action(["POST"], detail=True)
     def password(self, request: Request, username: str) -> Response:
         """Reset the user's password, which ends their sessions."""
         user, body = self.get_object(), self.valid(serializers.PasswordSerializer)
@@ -81,6 +88,7 @@ class Groups(Managed):
     serializer_class = serializers.GroupSerializer
     search_fields = ordering = ordering_fields = ["name"]
 
+    @database_write(serializers.GroupSerializer, {201: serializers.GroupSerializer})
     def create(self, request: Request) -> Response:
         group = users.create_group(self.access.actor, **self.valid(serializers.GroupSerializer))
         return Response(self.get_serializer(group).data, 201)
@@ -114,6 +122,7 @@ class Grants(Managed):
     def get_queryset(self) -> QuerySet[Grant]:
         return grants.managed(self.access) if hasattr(self, "access") else self.queryset
 
+    @database_write(serializers.GrantSerializer, {201: serializers.GrantSerializer})
     def create(self, request: Request) -> Response:
         grant = grants.give(self.access, **self.valid(serializers.GrantSerializer))
         return Response(self.get_serializer(grant).data, 201)
@@ -137,7 +146,7 @@ class Tokens(Managed):
     def get_queryset(self) -> QuerySet[Token]:
         return tokens.revocable(self.access) if hasattr(self, "access") else self.queryset
 
-    @extend_schema(responses={201: serializers.NewTokenSerializer})
+    @database_write(serializers.TokenSerializer, {201: serializers.NewTokenSerializer})
     def create(self, request: Request) -> Response:
         token, text = tokens.create(self.access, **self.valid(serializers.TokenSerializer))
         return Response(self.get_serializer(token).data | {"token": text}, 201)

@@ -12,6 +12,7 @@ from rest_framework.request import Request
 from koordui.accounts import tokens
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Token
+from koordui.web.options import only_reads, options_of
 
 
 class BearerAuthentication(TokenAuthentication):
@@ -32,13 +33,13 @@ class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-c
 
 
 class MayUseMethod(IsAuthenticated):
-    """A read-only token may only read, unless the view's ``writes_nothing(request)`` vouches for the request."""
+    """Refuses any option that a write would not honour. A read-only token may only read and make dry runs."""
 
     message = "This token is read-only."
 
     def has_permission(self, request: Request, view: Any) -> bool:
         if not super().has_permission(request, view):
             return False
-        if request.method in SAFE_METHODS or not access_of(request).read_only:
+        if request.method in SAFE_METHODS or request.method not in view.allowed_methods:
             return True
-        return hasattr(view, "writes_nothing") and bool(view.writes_nothing(request))
+        return options_of(request).get("dry_run") or only_reads(view) or not access_of(request).read_only

@@ -7,17 +7,9 @@ from rest_framework import serializers
 
 from koordui.accounts import users
 from koordui.accounts.models import Grant, Role
+from koordui.web.rest import Strict
 
 ROLES = [role.name.lower() for role in Role]
-
-
-class Strict(serializers.Serializer[Any]):
-    """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise give more than was meant."""
-
-    def to_internal_value(self, data: Any) -> Any:
-        if unknown := [name for name in data if name not in self.fields]:
-            raise serializers.ValidationError(dict.fromkeys(unknown, "There is no such field."), "unknown_field")
-        return super().to_internal_value(data)
 
 
 class GroupName(serializers.SlugRelatedField[Group]):

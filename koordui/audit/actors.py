@@ -3,6 +3,8 @@ from typing import Any
 
 from koordui.audit.models import Entry
 
+MAX_REASON = 2000
+
 
 @dataclass(frozen=True)
 class Actor:
@@ -11,8 +13,11 @@ class Actor:
     name: str
     token: str = ""
     address: str = ""
+    reason: str = ""
+    """Why, for the entries that give no reason of their own."""
 
     def entry(self, action: str, **fields: Any) -> Entry:
+        fields.setdefault("reason", self.reason)
         return Entry(actor=self.name, token=self.token, address=self.address, action=action, **fields)
 
     def record(self, action: str, **fields: Any) -> None:

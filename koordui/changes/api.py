@@ -5,7 +5,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
 from django.urls import reverse
-from drf_spectacular.utils import extend_schema
+from msgspec.structs import replace
 from rest_framework import serializers
 from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
@@ -13,15 +13,18 @@ from rest_framework.response import Response
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterView
+from koordui.accounts.writes import database_write, once
 from koordui.changes import decisions, pins, replay, visibility
 from koordui.changes.filters import ChangeFilter
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
-from koordui.changes.rest import WriteView, write_schema
-from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, PreviewSerializer, WriteOptions
-from koordui.changes.submit import assess
+from koordui.changes.rest import WriteView, change_write, preview
+from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, WriteOptions
+from koordui.changes.submit import Assessment, assess
 from koordui.web.errors import Refused
+from koordui.web.options import Options, options_of
+from koordui.web.rest import Strict
 
 MAX_OPERATIONS = 10_000
 
@@ -36,16 +39,11 @@ class NewChangeSerializer(WriteOptions):
 
 
 class _ChangeView(WriteView):
-    """Its options may be given in the body as well as in the query."""
-
     serializer_class: type[ChangeSerializer] = ChangeDetailSerializer
     queryset = Change.objects.none()
 
     def get_serializer_context(self) -> dict[str, Any]:
         return {"access": getattr(self, "access", None)}
-
-    def given_options(self, request: Request) -> dict[str, Any]:
-        return super().given_options(request) | dict(request.data)
 
     def change(self) -> Change:
         return visibility.find(self.access, self.cluster, self.kwargs["id"])
@@ -77,23 +75,33 @@ class ChangeList(ListModelMixin, _ChangeView):
         """The changes that you may read, newest first."""
         return self.list(request)
 
-    @write_schema(NewChangeSerializer, _CREATES)
+    @change_write(NewChangeSerializer, _CREATES, if_match=True)
     def post(self, request: Request) -> Response:
-        """Make several operations as one change. 204 means that they change nothing."""
+        """Make several operations as one change. 204 means that they change nothing.
+
+        `If-Match` is for a change of one existing object. For several, give each operation its `revision`.
+        """
         return self.write(self._operations, self.created)
 
     def _operations(self) -> list[Operation]:
         body = NewChangeSerializer(data=self.request.data)
         body.is_valid(raise_exception=True)
-        if unknown := sorted(set(self.request.data) - body.fields.keys()):
-            raise Refused.because(400, "unknown_field", f"A change has no field {unknown[0]!r}.", field=unknown[0])
+        asked = body.validated_data["operations"]
+        if "If-Match" in self.request.headers and (len(asked) > 1 or asked[0].get("action") == "create"):
+            message = (
+                "If-Match is for a change of one existing object. Give each operation its ETag as revision instead."
+            )
+            raise Refused.because(400, "unsupported_option", message, field="If-Match")
         requests: dict[str, list[dict[str, Any]]] = {}
-        for index, operation in enumerate(body.validated_data["operations"]):
+        for index, operation in enumerate(asked):
             if (kind := str(operation.get("kind"))) not in HANDLERS:
                 message = f"An operation's kind is {' or '.join(HANDLERS)}."
                 raise Refused.because(400, "invalid", message, field=f"operations.{index}.kind")
             requests.setdefault(kind, []).append(operation)
-        return [op for kind, own in requests.items() for op in HANDLERS[kind].parse(self.access, self.cluster, own)]
+        parsed = [op for kind, own in requests.items() for op in HANDLERS[kind].parse(self.access, self.cluster, own)]
+        exact = {(request["kind"], request["name"]) for request in asked if request.get("revision") is not None}
+        parsed = [replace(op, exact=True) if (op.kind, op.name) in exact else op for op in parsed]
+        return [self.matched(op) if op.name == asked[0]["name"] else op for op in parsed]
 
 
 class ChangeDetail(_ChangeView):
@@ -103,7 +111,7 @@ class ChangeDetail(_ChangeView):
 
 
 class Revert(_ChangeView):
-    @write_schema(None, _CREATES)
+    @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
         """Undo what stands of a change, as a new change. Later edits of other fields stay."""
         change = self.change()
@@ -111,56 +119,57 @@ class Revert(_ChangeView):
 
 
 class Resume(_ChangeView):
-    @write_schema(None, _CREATES)
+    @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
         """Make the rest of a partial, failed or conflicting change, as a new change."""
         change = self.change()
         return self.write(lambda: replay.resuming(change), self.created, resumes=change)
 
 
+class ApprovalOptions(Options):
+    expires_at = serializers.DateTimeField(
+        default=None, allow_null=True, help_text="Make it a loan until then, whatever end the proposal has."
+    )
+
+
 class Approve(_ChangeView):
-    @write_schema(None, {200: ChangeDetailSerializer})
+    @change_write(ApprovalOptions, {200: ChangeDetailSerializer}, ApprovalOptions)
     def post(self, request: Request, id: int) -> Response:
         """Check a proposal against the present state, and apply it. A dry run gives its fresh preview."""
-        change, options = self.change(), self.options_of(request)
-        decisions.require_proposed(change)
-        assessment = assess(self.access, self.cluster, change.operations, change.expires_at)
+        change, options = self.change(), options_of(request)
+
+        def assessed() -> Assessment:
+            decisions.require_proposed(change)
+            return assess(self.access, self.cluster, change.operations, options["expires_at"] or change.expires_at)
+
+        def approve() -> Response:
+            decisions.approve(assessed(), change, options["confirm"], options["reason"])
+            return Response()
+
         if options["dry_run"]:
-            assessment.check()
-            return Response(PreviewSerializer(assessment).data)
-        decisions.approve(assessment, change, options["confirm"], options["reason"])
-        return self.outcome(change, self.show)
+            return preview(assessed())
+        once(request, approve)
+        # A repeated request gets the outcome as it is by then.
+        return self.outcome(self.change(), self.show)
 
 
-class ReasonSerializer(serializers.Serializer[Any]):
-    reason = WriteOptions().fields["reason"]
-
-
-class _Decision(_ChangeView):
-    def reason(self) -> str:
-        options = self.options_of(self.request)
-        if options["dry_run"]:
-            raise Refused.because(400, "invalid", "This decision has no preview.", field="dry_run")
-        return str(options["reason"])
-
-
-class Decline(_Decision):
-    @extend_schema(request=ReasonSerializer)
+class Decline(_ChangeView):
+    @database_write(Options, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Decline a proposal, or withdraw your own."""
-        decisions.decline(self.access, change := self.change(), self.reason())
+        decisions.decline(self.access, change := self.change(), options_of(request)["reason"])
         return self.show(change)
 
 
-class Keep(_Decision):
-    @extend_schema(request=ReasonSerializer)
+class Keep(_ChangeView):
+    @database_write(Options, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Call off the return of a loan."""
-        decisions.keep(self.access, change := self.change(), self.reason())
+        decisions.keep(self.access, change := self.change(), options_of(request)["reason"])
         return self.show(change)
 
 
-class PinSerializer(serializers.ModelSerializer[Pin]):
+class PinSerializer(Strict, serializers.ModelSerializer[Pin]):
     class Meta:
         model = Pin
         fields = ["kind", "name", "actor", "created", "stopped"]
@@ -185,7 +194,7 @@ class PinList(ListModelMixin, _PinView):
         """The objects that koordui puts back when another tool changes them."""
         return self.list(request)
 
-    @extend_schema(responses={201: PinSerializer})
+    @database_write(PinSerializer, {201: PinSerializer})
     def post(self, request: Request) -> Response:
         """Pin a `quota` or a `policy` as it is now."""
         body = PinSerializer(data=request.data)
@@ -194,6 +203,7 @@ class PinList(ListModelMixin, _PinView):
 
 
 class PinDetail(_PinView):
+    @database_write(None, {204: None})
     def delete(self, request: Request, kind: str, name: str) -> Response:
         """Unpin."""
         pins.unpin(self.access, get_object_or_404(self.get_queryset(), kind=kind, name=name))

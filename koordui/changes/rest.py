@@ -1,4 +1,4 @@
-"""What every REST write shares: its options, its idempotency and its answers."""
+"""What the REST writes that make a change share: preconditions, idempotency and answers."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,57 +7,62 @@ from typing import Any
 from django.db import IntegrityError
 from django.urls import reverse
 from django.utils.http import parse_etags
-from drf_spectacular.utils import OpenApiParameter, extend_schema
-from rest_framework import serializers
-from rest_framework.request import Request
+from msgspec.structs import replace
 from rest_framework.response import Response
 
 from koordui.accounts.scope import ClusterView
+from koordui.accounts.writes import Method, write
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
-from koordui.changes.submit import assess, submit, wait_for
+from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.changes.visibility import redacted
 from koordui.core.problems import Invalid
 from koordui.web.errors import Refused
-
-MAX_KEY = 200
+from koordui.web.options import Options, fingerprint, options_of
+from koordui.web.submissions import key_reused
 
 
 def etag(kind: str, document: Document) -> str:
     return f'"{HANDLERS[kind].revision(document)}"'
 
 
-def write_schema(request: Any, responses: dict[int, Any], **more: Any) -> Callable[[Any], Any]:
-    """`extend_schema` for a method that calls `WriteView.write`."""
-    headers = [
-        OpenApiParameter("Idempotency-Key", str, "header", description="A write repeated with its key is made once."),
-        OpenApiParameter("If-Match", str, "header", description="The `ETag` that the write is based on."),
-    ]
-    responses = {200: PreviewSerializer, 202: ChangeSerializer} | responses
-    parameters: list[Any] = [WriteOptions, *headers, *more.pop("parameters", ())]
-    return extend_schema(request=request, responses=responses, parameters=parameters, **more)
+def change_write(
+    body: Any, responses: dict[int, Any], options: type[Options] = WriteOptions, **more: Any
+) -> Callable[[Method], Method]:
+    """`write` for a method that makes a change, usually with `WriteView.write`."""
+    return write(body, {200: PreviewSerializer, 202: ChangeSerializer} | responses, options, **more)
+
+
+def preview(assessment: Assessment) -> Response:
+    assessment.check()
+    return Response(PreviewSerializer(assessment).data)
+
+
+def _lost_race(refused: Refused) -> bool:
+    """Whether nothing was written because another edit came first."""
+    overtaken = any(problem.code in ("stale", "conflict") for problem in refused.problems)
+    return overtaken and refused.status == 409 and refused.members.get("state") != Change.State.PARTIAL
 
 
 class WriteView(ClusterView):
-    def given_options(self, request: Request) -> dict[str, Any]:
-        return request.query_params.dict()
-
-    def options_of(self, request: Request) -> dict[str, Any]:
-        options = WriteOptions(data=self.given_options(request))
-        options.is_valid(raise_exception=True)
-        return dict(options.validated_data)
-
-    def writes_nothing(self, request: Request) -> bool:
-        return bool(self.options_of(request)["dry_run"])
-
     def require_match(self, kind: str, document: Document) -> None:
-        """Honour ``If-Match`` against the document that an operation will be based on."""
+        """Raise Refused unless ``If-Match``, if there is one, names this document."""
         if header := self.request.headers.get("If-Match"):
             given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
             if given.isdisjoint({"*", etag(kind, document)}):
                 raise Refused.because(412, "stale", "It has changed since you read it. Read it again for its ETag.")
+
+    def matched(self, operation: Operation) -> Operation:
+        """Honour ``If-Match``, now and when the operation is applied."""
+        self.require_match(operation.kind, operation.before)
+        return replace(operation, exact=True) if self.request.headers.get("If-Match", "*") != "*" else operation
+
+    def handle_exception(self, exc: Exception) -> Response:
+        if isinstance(exc, Refused) and "If-Match" in self.request.headers and _lost_race(exc):
+            exc.status = 412
+        return super().handle_exception(exc)
 
     def write(
         self, operations: Callable[[], list[Operation]], answer: Callable[[Change | None], Response], **fields: Any
@@ -66,18 +71,16 @@ class WriteView(ClusterView):
 
         `operations` is not called for a repeated request, whose objects have moved on by then.
         """
-        options = self.options_of(self.request)
-        dry_run, expires_at = options.pop("dry_run"), options.pop("expires_at")
-        if dry_run:
-            assessment = assess(self.access, self.cluster, operations(), expires_at)
-            assessment.check()
-            return Response(PreviewSerializer(assessment).data)
+        options = options_of(self.request)
+        if options["dry_run"]:
+            return preview(assess(self.access, self.cluster, operations(), options["expires_at"]))
         identity = self._identity()
         change = self._earlier(**identity)
         if change is None:
+            fields |= identity | {name: options[name] for name in ("confirm", "propose", "reason")}
             try:
-                assessment = assess(self.access, self.cluster, operations(), expires_at)
-                change = submit(assessment, source=Change.Source.API, **options | identity | fields)
+                assessment = assess(self.access, self.cluster, operations(), options["expires_at"])
+                change = submit(assessment, source=Change.Source.API, **fields)
             except (IntegrityError, Invalid):
                 # The same request may have been made twice at once.
                 if (change := self._earlier(**identity)) is None:
@@ -96,17 +99,15 @@ class WriteView(ClusterView):
         raise Refused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _identity(self) -> dict[str, Any]:
-        if not (key := self.request.headers.get("Idempotency-Key", "")):
+        """A change holds its own key, in the transaction that stores it, so not even a crash can repeat it."""
+        if not (key := self.request.headers.get("Idempotency-Key")):
             return {}
-        if len(key) > MAX_KEY or not key.isprintable():
-            raise serializers.ValidationError(f"An Idempotency-Key is text of at most {MAX_KEY} characters.")
-        request = f"{self.request.method} {self.request.path}\n".encode() + self.request.body
-        return {"idempotency_key": key, "fingerprint": hashlib.sha256(request).hexdigest()}
+        return {"idempotency_key": key, "fingerprint": hashlib.sha256(fingerprint(self.request)).hexdigest()}
 
     def _earlier(self, idempotency_key: str = "", fingerprint: str = "") -> Change | None:
         if not idempotency_key:
             return None
         change = Change.objects.filter(author=self.access.user, idempotency_key=idempotency_key).first()
         if change and change.fingerprint != fingerprint:
-            raise Refused.because(409, "key_reused", "This Idempotency-Key was already used for another request.")
+            raise key_reused()
         return change

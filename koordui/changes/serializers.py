@@ -5,16 +5,14 @@ from rest_framework import serializers
 from koordui.changes.handlers import presented
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
-from koordui.changes.submit import MAX_REASON, Assessment
+from koordui.changes.submit import Assessment
 from koordui.changes.visibility import redacted
+from koordui.web.options import Options
 from koordui.web.schema import ProblemSerializer
 
 
-class WriteOptions(serializers.Serializer[Any]):
-    dry_run = serializers.BooleanField(default=False, help_text="Answer with the preview, and write nothing.")
-    confirm = serializers.BooleanField(default=False, help_text="Accept a harmful change.")
+class WriteOptions(Options):
     propose = serializers.BooleanField(default=False, help_text="Leave the change for someone else to approve.")
-    reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_REASON, help_text="For the history.")
     expires_at = serializers.DateTimeField(default=None, allow_null=True, help_text="Make it a loan: revert it then.")
 
 

@@ -20,8 +20,8 @@ from msgspec import Struct
 from koordui.db.bulk import BATCH, batches
 from koordui.db.fields import Packed
 
-# A session's key would let whoever reads the file sign in, and a lease belongs to a process.
-_LEFT_OUT = ("django_session", "cluster_lease")
+# A session's key would let whoever reads the file sign in, a lease belongs to a process, and a submission to a day.
+_LEFT_OUT = ("django_session", "cluster_lease", "web_submission")
 
 
 class Unusable(Exception):

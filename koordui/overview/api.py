@@ -10,15 +10,15 @@ from rest_framework.response import Response
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterView
-from koordui.changes.rest import WriteView
-from koordui.changes.serializers import WriteOptions
+from koordui.accounts.writes import once, write
 from koordui.cluster.models import Cluster
 from koordui.overview import administration
 from koordui.overview.findings import ranked
-from koordui.web.errors import Refused
+from koordui.web.options import options_of
+from koordui.web.rest import Strict
 
 
-class ClusterSerializer(serializers.ModelSerializer[Cluster]):
+class ClusterSerializer(Strict, serializers.ModelSerializer[Cluster]):
     fresh = serializers.BooleanField(read_only=True, help_text="The mirror equalled the cluster within the last 15 s.")
     error = serializers.SerializerMethodField()
     setup = serializers.SerializerMethodField(help_text="Koordinator's version, arguments and gates, as in force.")
@@ -61,28 +61,30 @@ class ClusterList(ListAPIView[Cluster]):
         return access_of(self.request).clusters()
 
 
-class ClusterDetail(WriteView):
+class ClusterDetail(ClusterView):
     serializer_class = ClusterSerializer
 
     def get(self, request: Request) -> Response:
         """One cluster."""
         return Response(self.get_serializer(self.cluster).data)
 
-    @extend_schema(parameters=[WriteOptions])
+    @write(ClusterSerializer, {200: ClusterSerializer})
     def patch(self, request: Request) -> Response:
         """Switch mode, freeze or thaw, require approval, resume held automation, or override detected options."""
-        options, body = self.options_of(request), ClusterSerializer(data=request.data, partial=True)
+        options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
-        if unknown := sorted(set(request.data) - body.fields.keys()):
-            raise Refused.because(400, "unknown_field", f"A cluster has no field {unknown[0]!r}.", field=unknown[0])
-        if options["propose"] or options["expires_at"]:
-            raise Refused.because(400, "invalid", "A cluster's settings cannot be proposed or lent.")
-        update = administration.plan(self.access, self.cluster, dict(body.validated_data))
+
+        def planned() -> administration.Update:
+            return administration.plan(self.access, self.cluster, dict(body.validated_data))
+
+        def make() -> Response:
+            planned().make(self.access, options["confirm"], options["reason"])
+            return self.get(request)
+
         if options["dry_run"]:
-            update.check()
+            (update := planned()).check()
             return Response({"after": update.fields, "errors": [], **update.details()})
-        update.make(self.access, options["confirm"], options["reason"])
-        return self.get(request)
+        return once(request, make)
 
 
 class FindingSerializer(serializers.Serializer[Any]):

@@ -4,7 +4,7 @@ from typing import IO, Any
 
 import msgspec
 from django.db.models import QuerySet
-from rest_framework import exceptions, parsers, renderers
+from rest_framework import exceptions, parsers, renderers, serializers
 from rest_framework.filters import OrderingFilter
 from rest_framework.pagination import LimitOffsetPagination
 from rest_framework.request import Request
@@ -44,6 +44,15 @@ def _depth_exceeds(value: object, depth: int) -> bool:
 
 class MergePatchParser(JSONParser):
     media_type = "application/merge-patch+json"
+
+
+class Strict(serializers.Serializer[Any]):
+    """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise give more than was meant."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if unknown := [name for name in data if name not in self.fields]:
+            raise serializers.ValidationError(dict.fromkeys(unknown, "There is no such field."), "unknown_field")
+        return super().to_internal_value(data)
 
 
 class Pagination(LimitOffsetPagination):

@@ -13,7 +13,7 @@ from rest_framework.response import Response
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterView
 from koordui.changes.operations import Document, Operation
-from koordui.changes.rest import WriteView, etag, write_schema
+from koordui.changes.rest import WriteView, change_write, etag
 from koordui.cluster.sources import NODES
 from koordui.core.selectors import Selector
 from koordui.web.errors import Refused
@@ -68,7 +68,7 @@ class PolicyDetail(WriteView):
             raise Refused(409, problems, headers, text=text)
         return Response(msgspec.Raw(text), headers=headers)
 
-    @write_schema(OpenApiTypes.OBJECT, {200: OpenApiTypes.OBJECT}, parameters=[_KIND])
+    @change_write(OpenApiTypes.OBJECT, {200: OpenApiTypes.OBJECT}, if_match=True, parameters=[_KIND])
     def put(self, request: Request, kind: str) -> Response:
         """Replace the document. The body is stored exactly as it is sent."""
         before = self._stored(kind)
@@ -76,7 +76,7 @@ class PolicyDetail(WriteView):
         def operations() -> list[Operation]:
             self.require_match(KIND, before)
             try:
-                return [replacement(kind, before, request.body.decode("utf-8-sig"))]
+                return [self.matched(replacement(kind, before, request.body.decode("utf-8-sig")))]
             except UnicodeDecodeError as error:
                 raise Refused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
 

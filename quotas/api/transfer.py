@@ -11,8 +11,9 @@ from rest_framework.response import Response
 
 from koordui.accounts.scope import ClusterView
 from koordui.changes.models import Change
-from koordui.changes.rest import WriteView, write_schema
-from koordui.changes.serializers import OperationSerializer
+from koordui.changes.rest import WriteView, change_write
+from koordui.changes.serializers import OperationSerializer, WriteOptions
+from koordui.web.options import options_of
 from koordui.web.schema import ProblemSerializer
 from quotas.engine.export import export_manifests, export_yaml
 from quotas.handler.drafts import visible_quotas
@@ -30,7 +31,7 @@ class _Unparsed(parsers.BaseParser):
         return {}
 
 
-class ImportOptions(serializers.Serializer[Any]):
+class ImportOptions(WriteOptions):
     prune = serializers.BooleanField(default=False, help_text="Also delete the quotas that the manifests lack.")
 
 
@@ -43,14 +44,10 @@ class ImportedSerializer(serializers.Serializer[Any]):
 class ImportView(WriteView):
     parser_classes = [_Unparsed]
 
-    @write_schema(
-        {YAML: OpenApiTypes.STR, JSON: OpenApiTypes.OBJECT}, {200: ImportedSerializer}, parameters=[ImportOptions]
-    )
+    @change_write({YAML: OpenApiTypes.STR, JSON: OpenApiTypes.OBJECT}, {200: ImportedSerializer}, ImportOptions)
     def post(self, request: Request) -> Response:
         """Apply ElasticQuota manifests, in any order, as one change. A dry run answers with the preview."""
-        options = ImportOptions(data=request.query_params.dict())
-        options.is_valid(raise_exception=True)
-        job = Import(self.access, self.cluster, **options.validated_data)
+        job = Import(self.access, self.cluster, prune=options_of(request)["prune"])
         response = self.write(lambda: job.operations({"the request body": request.body}), _imported)
         if "warnings" in response.data:
             response.data["warnings"] += job.warnings

@@ -9,9 +9,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.changes.operations import Operation
-from koordui.changes.rest import etag, write_schema
-from koordui.changes.serializers import PreviewSerializer
+from koordui.changes.rest import change_write
+from koordui.changes.serializers import WriteOptions
 from koordui.web.errors import Refused
+from koordui.web.options import options_of
 from quotas.api import reads
 from quotas.api.shapes import QuotaFiguresSerializer
 from quotas.fields import WRITABLE
@@ -45,7 +46,7 @@ class QuotaFieldsSerializer(serializers.Serializer[Any]):
         return {**super().get_fields(), "parent": CharField(required=False, allow_null=True, allow_blank=True)}
 
 
-class DeleteOptions(serializers.Serializer[Any]):
+class DeleteOptions(WriteOptions):
     recursive = BooleanField(default=False, help_text="Also delete every quota below it.")
     namespace = CharField(default="", help_text="Picks one of two quotas that share the name.")
 
@@ -56,7 +57,7 @@ def _written(request: Request) -> dict[str, Any]:
 
 
 class QuotaList(reads.QuotaList):
-    @write_schema(QuotaFieldsSerializer, {201: QuotaFiguresSerializer})
+    @change_write(QuotaFieldsSerializer, {201: QuotaFiguresSerializer})
     def post(self, request: Request) -> Response:
         """Create a quota."""
         fields = _written(request)
@@ -72,23 +73,21 @@ class QuotaList(reads.QuotaList):
 
 
 class QuotaDetail(reads.QuotaDetail):
-    @write_schema(QuotaFieldsSerializer, {200: QuotaFiguresSerializer})
+    @change_write(QuotaFieldsSerializer, {200: QuotaFiguresSerializer}, if_match=True)
     def patch(self, request: Request, name: str) -> Response:
         """Apply a JSON merge patch. A dry run answers with the preview instead of the quota."""
         wish = Wish("update", name, fields=_written(request))
         return self.write(lambda: self._operations(wish), lambda _: reads.quota_response(self.scope.quota(name)))
 
-    @write_schema(None, {200: PreviewSerializer, 204: None}, parameters=[DeleteOptions])
+    @change_write(None, {204: None}, DeleteOptions, if_match=True)
     def delete(self, request: Request, name: str) -> Response:
         """Delete a quota."""
-        options = DeleteOptions(data=request.query_params.dict())
-        options.is_valid(raise_exception=True)
-        wish = Wish("delete", name, **options.validated_data)
+        options = options_of(request)
+        wish = Wish("delete", name, namespace=options["namespace"], recursive=options["recursive"])
         return self.write(lambda: self._operations(wish), lambda _: Response(status=204))
 
     def _operations(self, wish: Wish) -> list[Operation]:
         quota = pick(wish, visible(self.access, self.cluster, {wish.name}))
         self.require_match(KIND, document(quota.spec))
-        # The revision ties the operation to the very spec that was matched.
-        wish.revision = etag(KIND, document(quota.spec))
-        return operations_for(self.access, self.cluster, [wish])
+        operations = operations_for(self.access, self.cluster, [wish])
+        return [self.matched(operation) if operation.name == wish.name else operation for operation in operations]

@@ -1,0 +1,157 @@
+"""The options of a REST write. Each is honoured or refused, and never ignored.
+
+The default permission class reads the options of every write. A method that declares no `Contract` takes none.
+"""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from rest_framework import exceptions, serializers
+from rest_framework.request import Request
+
+from koordui.audit.actors import MAX_REASON
+from koordui.core.problems import Invalid, Problem
+
+MAX_KEY = 200
+MAX_PROBLEMS = 20
+KNOWN = ("dry_run", "confirm", "reason", "propose", "expires_at", "recursive", "prune")
+"""The options that some write takes."""
+PRECONDITIONS = ("If-Match", "If-None-Match", "If-Unmodified-Since")
+
+
+class LengthRequired(exceptions.APIException):
+    """Django would take a chunked body for an empty one."""
+
+    status_code, default_code = 411, "length_required"
+    default_detail = "Send the body with a Content-Length, and not in chunks."
+
+
+class Options(serializers.Serializer[Any]):
+    """What every write takes."""
+
+    dry_run = serializers.BooleanField(default=False, help_text="Answer with the preview, and write nothing.")
+    confirm = serializers.BooleanField(default=False, help_text="Accept the harms of the write, if it has any.")
+    reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_REASON, help_text="For the history.")
+
+
+@dataclass(frozen=True)
+class Contract:
+    """What one method of an endpoint takes."""
+
+    options: type[serializers.Serializer[Any]] = serializers.Serializer
+    body: Any = object
+    """None if it takes no body. If this is a kind of `Options`, then options may be given in the body too."""
+    headers: Collection[str] = ()
+
+
+def options_of(request: Request) -> dict[str, Any]:
+    """The options of a write, with defaults, worked out once. Raises an error for any that would not be honoured."""
+    if "options" not in vars(request):
+        assert request.parser_context and request.method
+        view = request.parser_context["view"]
+        # What never writes is safe to repeat.
+        undeclared = Contract(headers=["Idempotency-Key"] if only_reads(view) else [])
+        vars(request)["options"] = _read(
+            request, getattr(getattr(view, request.method.lower()), "contract", undeclared)
+        )
+    return dict(vars(request)["options"])
+
+
+def only_reads(view: object) -> bool:
+    """Whether the view takes a POST only because its question needs a body. It says so with ``writes_nothing``."""
+    return hasattr(view, "writes_nothing")
+
+
+def fingerprint(request: Request) -> bytes:
+    """Equal for two requests that ask for the same."""
+    query = urlencode(sorted(request.query_params.items()))
+    return f"{request.method} {request.path}{query and '?'}{query}\n".encode() + request.body
+
+
+def _read(request: Request, contract: Contract) -> dict[str, Any]:
+    if "Transfer-Encoding" in request.headers and not request.headers.get("Content-Length"):
+        raise LengthRequired
+    fields = contract.options().fields
+    given: dict[str, list[Any]] = dict(request.query_params.lists())
+    problems = [*_header_problems(request, contract), *(_refusal(name, fields) for name in given if name not in fields)]
+    if isinstance(contract.body, type) and issubclass(contract.body, Options):
+        own = contract.body().fields
+        for name, value in dict(request.data).items():
+            if name in fields:
+                given[name] = [*given.get(name, ()), value]
+            elif name not in own and len(problems) < MAX_PROBLEMS:
+                problems.append(_refusal(name, own, "field"))
+    else:
+        problems += _body_problems(request.body, contract)
+    if problems:
+        raise Invalid(problems[:MAX_PROBLEMS])
+    options = contract.options(data={name: values[0] for name, values in given.items()})
+    options.is_valid(raise_exception=True)
+    for name, values in given.items():
+        if not all(_means(fields[name], value, options.validated_data[name]) for value in values[1:]):
+            message = f"The option {name} is given more than once, with different values."
+            raise Invalid([Problem("repeated_option", "", name, message)])
+    return dict(options.validated_data)
+
+
+def _means(field: "serializers.Field[Any, Any, Any, Any]", text: object, value: object) -> bool:
+    try:
+        return bool(field.run_validation(text) == value)
+    except serializers.ValidationError:
+        return False
+
+
+def _known_as(name: str) -> str | None:
+    """The option that a name stands for, whatever its case and punctuation."""
+    letters = re.sub("[^a-z]", "", name.lower())
+    return next((option for option in KNOWN if option.replace("_", "") == letters), None)
+
+
+def _refusal(name: str, taken: Collection[str], noun: str = "option") -> Problem:
+    name = name[:100]
+    if name in KNOWN:
+        return Problem("unsupported_option", "", name, f"This request does not take the option {name}.")
+    if meant := difflib.get_close_matches(_known_as(name) or name.lower(), list(taken), 1, 0.75):
+        advice = f"Did you mean {meant[0]}?"
+    else:
+        advice = f"This request takes {', '.join(taken) or 'none'}."
+    return Problem(f"unknown_{noun}", "", name, f"There is no {noun} {name!r}. {advice}")
+
+
+def _header_problems(request: Request, contract: Contract) -> Iterator[Problem]:
+    for name in (*PRECONDITIONS, "Idempotency-Key"):
+        if (value := request.headers.get(name)) is None:
+            continue
+        if name not in contract.headers:
+            yield Problem("unsupported_option", "", name, f"This request cannot honour the header {name}.")
+        elif not value.strip():
+            yield Problem("invalid", "", name, f"The header {name} is empty.")
+        elif name == "Idempotency-Key" and (len(value) > MAX_KEY or not value.isprintable()):
+            yield Problem("invalid", "", name, f"An Idempotency-Key is text of at most {MAX_KEY} characters.")
+
+
+def _body_problems(body: bytes, contract: Contract) -> Iterator[Problem]:
+    """Of a body that holds no options. The endpoint itself judges the rest of one that it reads."""
+    try:
+        names = list(
+            msgspec.json.decode(body.decode("utf-8-sig").strip() or "{}", type=dict[str, msgspec.Raw] | None) or ()
+        )
+    except (ValueError, RecursionError):
+        if contract.body is None:
+            yield Problem("unknown_field", "", "", "This request takes no body. Give its options in the query.")
+        return
+    for name in names:
+        if (option := _known_as(name)) and option in contract.options().fields:
+            message = f"The body cannot hold {name[:100]!r}. Give the option in the query, as ?{option}=…"
+            yield Problem("unknown_field", "", name[:100], message)
+        elif option:
+            yield Problem("unknown_field", "", name[:100], f"This request does not take the option {option}.")
+        elif contract.body is None:
+            yield Problem(
+                "unknown_field", "", name[:100], f"This request takes no body, so it cannot hold {name[:100]!r}."
+            )

@@ -1,0 +1,106 @@
+"""Making a write once, however often it is sent: the first request makes it, and the others get its answer.
+
+The answer is encrypted with the write's own key, which is stored only as a digest. So the database reveals no secret.
+"""
+
+import time
+import zlib
+from base64 import urlsafe_b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import accumulate
+
+from cryptography.fernet import Fernet
+from django.contrib.auth.models import User
+from django.db.models import Q
+from django.db.models.functions import Length
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+
+from koordui.cluster.waiting import waiting_slot
+from koordui.web.errors import Refused
+from koordui.web.models import Submission
+
+KEPT_FOR = timedelta(hours=24)
+ABANDONED_AFTER = timedelta(minutes=2)
+"""A write that has no answer by then died with its process."""
+WAIT_SECONDS = 30
+MOST_PER_USER = 1000
+MOST_BYTES_PER_USER = 8 * 2**20
+_NO_CLUSTER = 0
+
+
+def digest(purpose: str, value: str | bytes) -> str:
+    return salted_hmac(f"koordui.submission.{purpose}", value, algorithm="sha256").hexdigest()
+
+
+@dataclass
+class Claim:
+    submission: Submission
+    cipher: Fernet
+
+    @property
+    def answer(self) -> bytes | None:
+        """What the write was answered, or None if the caller is to make it."""
+        return zlib.decompress(self.cipher.decrypt(self.submission.answer)) if self.submission.answer else None
+
+    def keep(self, answer: bytes) -> None:
+        self.submission.answer = self.cipher.encrypt(zlib.compress(answer)).decode()
+        Submission.objects.filter(pk=self.submission.pk).update(answer=self.submission.answer)
+        _trim(self.submission.user)
+
+    def forget(self) -> None:
+        Submission.objects.filter(pk=self.submission.pk).delete()
+
+    def forget_others(self) -> None:
+        """Forget the user's other answered writes that have this fingerprint."""
+        alike = Submission.objects.filter(user=self.submission.user, fingerprint=self.submission.fingerprint)
+        alike.exclude(pk=self.submission.pk).exclude(answer="").delete()
+
+
+@contextmanager
+def claim(user: User, key: str, fingerprint: str) -> Iterator[Claim]:
+    """Wait while another request makes the write. If the block keeps no answer, the write can be sent again."""
+    key = f"{user.pk} {key}"
+    submission = _first_or_answered(user, digest("key", key), digest("fingerprint", fingerprint))
+    try:
+        yield Claim(submission, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
+    finally:
+        if not submission.answer:
+            Submission.objects.filter(pk=submission.pk).delete()
+
+
+def _first_or_answered(user: User, key: str, fingerprint: str) -> Submission:
+    now, deadline = timezone.now(), time.monotonic() + WAIT_SECONDS
+    Submission.objects.filter(
+        Q(created__lt=now - KEPT_FOR) | Q(key=key, answer="", created__lt=now - ABANDONED_AFTER)
+    ).delete()
+    while True:
+        submission, first = Submission.objects.get_or_create(
+            key=key, defaults={"user": user, "fingerprint": fingerprint}
+        )
+        if submission.fingerprint != fingerprint:
+            raise key_reused()
+        if first or submission.answer:
+            return submission
+        with waiting_slot(_NO_CLUSTER) as may_wait:
+            if not may_wait or time.monotonic() > deadline:
+                message = "The same request was sent before, and is still being made. Try again shortly for its answer."
+                raise Refused.because(409, "in_progress", message)
+            time.sleep(0.1)
+
+
+def key_reused() -> Refused:
+    return Refused.because(409, "key_reused", "This Idempotency-Key was already used for another request.")
+
+
+def _trim(user: User) -> None:
+    """Drop the user's oldest answers beyond the limits."""
+    answered = Submission.objects.filter(user=user).exclude(answer="").order_by("-pk")
+    sizes = dict(answered.values_list("pk", Length("answer")))
+    for newer, (pk, newer_bytes) in enumerate(zip(sizes, accumulate(sizes.values(), initial=0), strict=False)):
+        if newer >= MOST_PER_USER or newer_bytes >= MOST_BYTES_PER_USER:
+            answered.filter(pk__lte=pk).delete()
+            return
