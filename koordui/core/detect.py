@@ -53,6 +53,7 @@ class _Plugin(Wire):
 
 
 class _Profile(Wire):
+    scheduler_name: str = ""
     plugin_config: list[_Plugin] = []
 
 
@@ -60,13 +61,22 @@ class _SchedulerConfiguration(Wire):
     profiles: list[_Profile] = []
 
 
-def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
-    """The ElasticQuota plugin's arguments, as `Setup` options. Empty if a scheduler could not read them either."""
+def _scheduler_profiles(config: ConfigMap) -> list[_Profile]:
     try:
         document = msgspec.convert(yaml.safe_load(config.data.get(SCHEDULER_CONFIG, "{}")), _SchedulerConfiguration)
     except (yaml.YAMLError, ValueError, RecursionError):
-        return {}
-    plugins = (plugin for profile in document.profiles for plugin in profile.plugin_config)
+        return []
+    return document.profiles
+
+
+def scheduler_names(config: ConfigMap) -> list[str]:
+    """The values of a pod's ``schedulerName`` that the configuration says koord-scheduler answers to."""
+    return [profile.scheduler_name for profile in _scheduler_profiles(config) if profile.scheduler_name]
+
+
+def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
+    """The ElasticQuota plugin's arguments, as `Setup` options. Empty if a scheduler could not read them either."""
+    plugins = (plugin for profile in _scheduler_profiles(config) for plugin in profile.plugin_config)
     return _usable(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 
 

@@ -1,15 +1,18 @@
 """Manifests from the bytes of a file, as kubectl prints them and as people keep them in git."""
 
+import json
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
 
 from koordui.core.kinds import Kind, R, Wire
-from koordui.core.manifests_yaml import MAX_DEPTH, RESOURCE_LISTS, TOO_DEEP, YamlError, documents
+from koordui.core.manifests_yaml import MAX_DEPTH, RESOURCE_LISTS, TEXT_MAPS, TOO_DEEP, YamlError, documents
 from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import QuantityError, parse
 
@@ -18,7 +21,7 @@ MAX_UPLOAD_BYTES = 8 * 2**20
 
 
 class _Identity(Wire):
-    name: str | int | None = None
+    name: str | int | float | bool | None = None
     generate_name: str | None = None
 
 
@@ -40,6 +43,8 @@ class Manifest:
     api_version: str
     name: str
     json: Raw
+    in_bare_list: bool = False
+    """Whether it is an item of an array, or of a list without an ``apiVersion``."""
 
     def is_a(self, kind: Kind[Any]) -> bool:
         """Any version will do, but not a kind of the same name in another API group."""
@@ -71,7 +76,10 @@ class Manifest:
     def invalid(self, error: ValueError) -> Invalid:
         """Locates the faults behind an error that reading this object's content gave."""
         message, _, path = str(error).partition(" - at `$.")
-        faults = list(_faults(self.content(), "")) or [("invalid_field", path.rstrip("`"), f"{message.rstrip('.')}.")]
+        self.content()  # Refuses what is nested too deeply to search.
+        faults = list(_faults(_DECIMALS.decode(self.json), "")) or [
+            ("invalid_field", path.rstrip("`"), f"{message.rstrip('.')}.")
+        ]
         return Invalid(self.problem(*fault) for fault in faults)
 
     def problem(self, code: str, path: str, message: str) -> Problem:
@@ -79,17 +87,20 @@ class Manifest:
         return Problem(code, self.source, path, f"{place}: {path}: {message}" if path else f"{place}: {message}")
 
 
-def read_manifests(data: bytes, source: str, max_bytes: int, *, skip_others: bool = False) -> list[Manifest]:
+def read_manifests(
+    data: bytes, source: str, max_bytes: int, *, skip_others: bool = False, typed: bool = False
+) -> list[Manifest]:
     """Every object in YAML or JSON, with lists flattened. `source` names the input in messages. Raises Invalid.
 
     `skip_others` passes over documents that are nothing like a manifest, such as a chart's values in a folder.
+    `typed` is for checking what kubectl would send: unquoted scalars keep their types, and JSON may repeat no key.
     """
     if len(data) > max_bytes:
         raise too_large(source, max_bytes)
     reader = _Reader(source, skip_others)
     try:
-        for number, document in enumerate(_documents(data), 1):
-            reader.add(document, f"document {number}", _Header(), 1)
+        for number, document in enumerate(_documents(data, typed), 1):
+            reader.add(document, f"document {number}", _NO_LIST, 1)
     except (YamlError, RecursionError) as error:
         separator = ", " if str(error).startswith("line ") else ": "
         reader.problems.append(Problem("unreadable", source, "", f"{source}{separator}{_reason(error)}"))
@@ -116,20 +127,34 @@ def too_large(source: str, max_bytes: int) -> Invalid:
 
 
 _EXACT = msgspec.json.Decoder(float_hook=str)
+_DECIMALS = msgspec.json.Decoder(float_hook=Decimal)
+_AS_JSON = msgspec.json.Encoder(decimal_format="number").encode
 _HEADER: msgspec.json.Decoder[_Header | list[Raw] | None] = msgspec.json.Decoder(_Header | list[Raw] | None)
 _ITEMS = msgspec.json.Decoder(list[Raw] | None)
+_NO_LIST = _Header()
 _MAX_PROBLEMS = 100
+_MAX_PASTE = 2000
 
 
 def _reason(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else str(error)
 
 
-def _documents(data: bytes) -> Iterator[Raw]:
+def _documents(data: bytes, typed: bool) -> Iterator[Raw]:
     try:
-        yield msgspec.json.decode(data, type=Raw)
+        whole = msgspec.json.decode(data, type=Raw)
     except msgspec.DecodeError:
-        yield from (Raw(msgspec.json.encode(document)) for document in documents(data))
+        yield from (Raw(msgspec.json.encode(document)) for document in documents(data, typed=typed))
+        return
+    if typed:
+        json.loads(data.decode(errors="replace"), object_pairs_hook=_refuse_repeats, parse_int=str)
+    yield whole
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise YamlError(f"The key {key[:80]!r} appears twice in one object. Remove one.")
 
 
 class _Reader(Struct):
@@ -167,7 +192,8 @@ class _Reader(Struct):
         identity = header.metadata or _Identity()
         if kind:
             name = str(identity.name or identity.generate_name or "")
-            self.manifests.append(Manifest(self.source, position, kind, api_version, name, raw))
+            bare = outer is not _NO_LIST and not outer.api_version
+            self.manifests.append(Manifest(self.source, position, kind, api_version, name, raw, bare))
         elif header.metadata or not (self.skip_others or bytes(raw) == b"{}"):
             self.refuse(position, "The object has no kind. Add a line such as kind: ElasticQuota.")
 
@@ -196,12 +222,16 @@ def _faults(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
     holder = path.rpartition(".")[2]
     for key, item in value.items():
         here = f"{path}.{key}" if path else key
-        if holder in RESOURCE_LISTS or (holder == "resources" and isinstance(item, str)):
+        if item is None:
+            continue
+        if holder in RESOURCE_LISTS or (holder == "resources" and not isinstance(item, dict | list)):
             try:
                 parse(str(item))
             except QuantityError as error:
                 yield "invalid_quantity", here, str(error)
-        elif holder in ("labels", "annotations", "data") and not isinstance(item, str):
-            yield "invalid_field", here, f"This must be text. Quote it: '{msgspec.json.encode(item).decode()[:200]}'."
+        elif holder in TEXT_MAPS and isinstance(item, dict | list):
+            text = _AS_JSON(item).decode().replace("'", "''")
+            advice = f"Quote it: '{text}'." if len(text) <= _MAX_PASTE else "Write it as JSON, in single quotes."
+            yield "invalid_field", here, f"This must be text. {advice}"
         else:
             yield from _faults(item, here)

@@ -1,9 +1,11 @@
 """YAML documents as plain data, within limits on nesting and on what aliases expand to.
 
 Scalars stay text, so ``0.1`` and a twenty-digit label keep every digit; the reader of each field knows its type.
+Read `typed`, they have the types that kubectl gives them instead.
 Nulls are dropped, as ``kubectl apply`` drops them.
 """
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +17,16 @@ MAX_ALIASED_VALUES = 1_000_000
 MAX_ALIASED_CHARACTERS = 16 * 2**20
 TOO_DEEP = f"The document is nested too deeply. The limit is {MAX_DEPTH} levels."
 RESOURCE_LISTS = frozenset({"min", "max", "used", "requests", "limits", "overhead", "allocatable", "capacity"})
+TEXT_MAPS = frozenset({"labels", "annotations", "data"})
 
+_BOOLEANS = {
+    spelling: word in ("true", "yes", "y", "on")
+    for word in ("true", "yes", "y", "on", "false", "no", "n", "off")
+    for spelling in (word, word.title(), word.upper())
+}
+_INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]{1,16}|0[oO][0-7]{1,22}|0[bB][01]{1,64}|0|[1-9][0-9]{0,19})")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_TYPED_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float")}
 _PLAIN: dict[str, str | None] = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _PLAIN |= dict.fromkeys(("", "~", "null", "Null", "NULL"))
 _ADVICE = {
@@ -24,6 +35,9 @@ _ADVICE = {
     r"\btab\b|cannot start any": "Indent with spaces and not tabs, and remove or quote a stray ` or @.",
     "mapping values": "Check the indentation, and that an ordinary space follows each colon. JSON has no comments.",
 }
+_KEY = "\0key"
+"""Stands in for the name of the field while a key is read."""
+_UNSPACED = re.compile(r"([^:]+):(.+)")
 _OCTAL = re.compile(r"0+[1-7][0-7]{1,20}")
 
 
@@ -31,10 +45,10 @@ class YamlError(ValueError):
     """The message starts with the line, where there is one."""
 
 
-def documents(data: bytes) -> Iterator[Any]:
+def documents(data: bytes, *, typed: bool = False) -> Iterator[Any]:
     """Each document, None if it is empty. The parser tells the encoding from the bytes. Raises YamlError."""
     try:
-        yield from _Builder(data).documents()
+        yield from _Builder(data, typed).documents()
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise YamlError(f"{line}This is not valid YAML or JSON: {error.problem}. {_advice(error)}".rstrip()) from None
@@ -53,7 +67,10 @@ def _fault(event: Any, message: str) -> YamlError:
 class _Builder:
     """Builds from events and not with a loader, which would compose the whole input before any limit could apply."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, typed: bool) -> None:
+        self.typed = typed
+        self.in_text = False
+        """Whether it is inside a value that must be text, such as an annotation's, but that lacks its quotes."""
         self.next: Any = yaml.CSafeLoader(data).get_event
         self.anchors: dict[str, tuple[Any, int, int, int]] = {}
         self.values = self.characters = self.deepest = 0
@@ -81,6 +98,8 @@ class _Builder:
         self.values += 1
         if type(event) is yaml.ScalarEvent:
             self.characters += len(event.value)
+            if (self.typed or self.in_text) and field != _KEY and (event.implicit[0] or event.tag in _TYPED_TAGS):
+                return _typed(event.value)
             return _PLAIN.get(event.value, event.value) if event.implicit[0] else event.value
         self.descend(event, depth)
         if type(event) is yaml.MappingStartEvent:
@@ -100,12 +119,22 @@ class _Builder:
     def mapping(self, depth: int, field: str) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         while type(event := self.next()) is not yaml.MappingEndEvent:
-            key = self.value(event, depth + 1, "")
+            key = self.value(event, depth + 1, _KEY)
             if not isinstance(key, str):
                 raise _fault(event, "A key must be text. If this is a template, render it first.")
             if key in entries:
                 raise _fault(event, f"The key {key[:80]!r} appears twice. Remove one, or put --- between documents.")
-            entries[key] = value = self.value(event := self.next(), depth + 1, key)
+            event, was_in_text = self.next(), self.in_text
+            self.in_text |= field in TEXT_MAPS and type(event) is not yaml.ScalarEvent
+            value, self.in_text = self.value(event, depth + 1, key), was_in_text
+            if value is None and (pair := _UNSPACED.fullmatch(key)):
+                # Inside text, this keeps the entry in the JSON that the error then offers to paste.
+                if self.in_text:
+                    key, value = pair[1], _typed(pair[2])
+                elif field in RESOURCE_LISTS or field in TEXT_MAPS:
+                    advice = f"Put a space after the colon: {pair[1][:80]}: {pair[2][:80]}."
+                    raise _fault(event, f"YAML reads {key[:80]} as a key with no value. {advice}")
+            entries[key] = value
             if field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent and event.implicit[0]:
                 _refuse_octal(event, value)
         if "<<" in entries:
@@ -127,8 +156,18 @@ class _Builder:
         return value
 
 
-def _refuse_octal(event: Any, text: str | None) -> None:
-    if text and _OCTAL.fullmatch(text):
+def _typed(text: str) -> str | bool | int | float | None:
+    """An unquoted scalar as kubectl reads it, which is by YAML 1.1."""
+    digits = text if text.startswith("_") else text.replace("_", "")
+    if _INTEGER.fullmatch(digits):
+        return int(digits, 0)
+    if _FLOAT.fullmatch(digits) and math.isfinite(float(digits)):
+        return float(digits)
+    return _BOOLEANS.get(text, _PLAIN.get(text, text))
+
+
+def _refuse_octal(event: Any, text: object) -> None:
+    if isinstance(text, str) and _OCTAL.fullmatch(text):
         raise _fault(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
 
 

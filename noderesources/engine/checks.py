@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from koordui.core.configmaps import SLO_CONFIG
 from koordui.core.gojson import Reading, join
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, Verdict
@@ -48,7 +49,21 @@ def check_change(
             (found.warnings if read_policy(kind, text).usable else found.harms).extend(found.errors[:MAX_PROBLEMS])
             found.errors = []
         verdict.extend(found)
+    for key in sorted(final.keys() - KEYS.values() - unread_keys(final).keys()):
+        if final[key] != stored.get(key):
+            verdict.warnings.append(_other_key(key, final[key]))
     return Verdict(verdict.errors[:MAX_PROBLEMS], verdict.harms, verdict.warnings[:MAX_PROBLEMS])
+
+
+def _other_key(key: str, text: str) -> Problem:
+    if key in _OTHER_KEYS:
+        try:
+            msgspec.json.decode(text, type=dict[str, msgspec.Raw] | None)
+        except (ValueError, RecursionError):
+            message = f"{key} is not a JSON object. koord-manager cannot read it, and keeps the old value."
+            return Problem("malformed", SLO_CONFIG, f"data.{key}", message)
+    message = f"koordui does not model {key[:253]}, so its settings and their effect on nodes are not checked."
+    return Problem("unchecked_key", SLO_CONFIG, f"data.{key[:253]}", message)
 
 
 def _text(kind: str, data: Mapping[str, str]) -> str:

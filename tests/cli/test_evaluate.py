@@ -152,8 +152,8 @@ def test_a_profile_makes_the_top_of_a_tree_that_the_same_change_can_fill(evaluat
         "spec": {
             "quotaName": "top",
             "nodeSelector": {},
-            "resourceRatio": 0.5,
-            "quotaLabels": {records.IS_PARENT: True},
+            "resourceRatio": "0.5",
+            "quotaLabels": {records.IS_PARENT: "true"},
         },
     }
     child = quota("team", parent="top", min=50, max={"cpu": 50, "memory": "1Gi"})

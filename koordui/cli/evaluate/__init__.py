@@ -13,6 +13,8 @@ from koordui.cli.evaluate.files import read_paths
 from koordui.cli.evaluate.layout import printable
 from koordui.cli.evaluate.report import report
 from koordui.cli.evaluate.table import render
+from koordui.cli.evaluate.validation import refusals
+from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 
 FINE, REFUSED, UNREADABLE, HARMFUL = range(4)
@@ -54,9 +56,11 @@ def _request(args: argparse.Namespace) -> Request:
     options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
     if [*args.files, *args.apply].count("-") > 1:
         raise _usage("Standard input can be read only once. Give - in one place.")
+    typed: list[Manifest] = []
     return Request(
         present=read_paths(args.files),
-        applied=read_paths(args.apply),
+        applied=read_paths(args.apply, typed.extend),
+        refusals=refusals(typed),
         delete=args.delete,
         prune=args.prune,
         gitops=args.gitops,

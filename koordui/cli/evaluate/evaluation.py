@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from koordui.cli.evaluate.objects import Objects, kind_of
+from koordui.cli.evaluate import omissions
+from koordui.cli.evaluate.caveats import Caveats, unchecked_parents
+from koordui.cli.evaluate.objects import Objects, is_used, is_workload
+from koordui.cli.evaluate.validation import bare_lists
 from koordui.cli.evaluate.waiting import Waiting, judge_waiting
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
@@ -16,16 +19,17 @@ from noderesources.engine.checks import policy_defects
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.settle import Result, settle
-from quotas.engine import workloads
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import Change, Plan
+from quotas.engine.change_advice import _uncapped_gpus as uncapped_gpus
 from quotas.engine.defects import defects
 from quotas.engine.derivation import Step, derive
 from quotas.engine.export import import_change
 from quotas.engine.figures import State, compute_from
+from quotas.engine.metadata_keys import unread_metadata
 from quotas.engine.preview import Preview
 from quotas.engine.profiles import with_profiles
-from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Profile, Quota
+from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Profile, Quota
 from quotas.engine.revoking import is_revoking, victims
 from quotas.engine.rules import Occupied
 from quotas.engine.spelling import spelling
@@ -35,6 +39,8 @@ from quotas.engine.spelling import spelling
 class Request:
     present: list[Manifest]
     applied: list[Manifest]
+    refusals: list[Problem]
+    """What kubectl or the API server would refuse in the applied files."""
     delete: Sequence[str]
     prune: bool
     gitops: bool
@@ -81,14 +87,23 @@ def evaluate(request: Request) -> Evaluation:
     """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
     objects, now = Objects(request.present), request.now
     world = _world(objects, objects.all(ELASTIC_QUOTA), request)
-    verdict, effect = Verdict(warnings=list(_skipped(request))), None
+    verdict, effect = Verdict(warnings=list(omissions.skipped(request.present, request.applied))), None
     if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
+    verdict.warnings += bare_lists(request.applied)
+    verdict.warnings += unread_metadata(filter(is_used, request.applied))
+    verdict.warnings += omissions.missing_pods(objects, effect.plan if effect else None)
 
     state, pods, data = world.state, world.objects.all(POD), world.objects.policy_data()
-    waiting = judge_waiting(state, pods, now, list(filter(_is_workload, request.applied)), request.explain)
+    waiting = judge_waiting(state, pods, now, list(filter(is_workload, request.applied)), request.explain)
     verdict.warnings += waiting.check_budgets(request.decorators, world.quotas, pods, world.nodes, world.setup, now)
-    found = [*defects(world.quotas, world.setup), *policy_defects(data)]
+    caveats = Caveats.of(state, world.objects, [*request.present, *request.applied])
+    verdict.warnings += dict.fromkeys(
+        problem for group in (*waiting.workloads, *waiting.groups) for problem in caveats.amend(group)
+    )
+    found = [*defects(world.quotas, world.setup), *policy_defects(data), *unchecked_parents(state)]
+    found += dict.fromkeys(uncapped_gpus(state, {n: q for n, q in state.tree.quotas.items() if n not in BUILT_IN}))
+    found += unread_metadata(_kept_quotas(request, state))
     found += (problem for quota in world.quotas for problem in spelling(quota))
     policies, said = read_policies(data), set(verdict.warnings)
     return Evaluation(
@@ -103,22 +118,10 @@ def evaluate(request: Request) -> Evaluation:
     )
 
 
-def _is_workload(manifest: Manifest) -> bool:
-    return (
-        manifest.kind in workloads.KINDS
-        and manifest.api_version in ("", "apps/v1", "batch/v1")
-        and not kind_of(manifest)
-    )
-
-
-def _skipped(request: Request) -> Iterator[Problem]:
-    """What is passed over although the user surely expects it to count."""
-    for manifest in (*request.present, *request.applied):
-        if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
-            message = f"It is skipped, as Koordinator reads only {ELASTIC_QUOTA.api_version}."
-            yield manifest.problem("skipped", "apiVersion", message)
-    if not any(map(kind_of, request.present)):
-        yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
+def _kept_quotas(request: Request, state: State) -> Iterator[Manifest]:
+    """The manifests of the present quotas that the change neither replaces nor deletes."""
+    kept = state.tree.quotas.keys() - {manifest.name for manifest in request.applied if manifest.is_a(ELASTIC_QUOTA)}
+    return (manifest for manifest in request.present if manifest.is_a(ELASTIC_QUOTA) and manifest.name in kept)
 
 
 def _profiles(objects: Objects, quotas: list[Quota]) -> list[Profile]:
@@ -159,6 +162,9 @@ def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World,
         policies=dict.fromkeys(old) | new,
         through_gitops=request.gitops,
     )
+    if request.refusals:
+        verdict.errors += request.refusals
+        return before, None
     assessment = assess(present, change, baseline)
     plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.Preview()
     if verdict.errors or plan is None or quotas is None:
@@ -166,6 +172,7 @@ def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World,
         verdict.warnings += [] if plan else assessment.verdict.warnings
         return before, None
     verdict.extend(assessment.verdict)
+    omissions.explain_dropped_keys(verdict, old, new)
     moved = node_preview.carried_through(world.nodes, nodes.changes)
     return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), Effect(plan, quotas, nodes)
 

@@ -1,8 +1,9 @@
 """The manifests in the files and folders of a command line."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from koordui.core.manifests import MAX_FILE_BYTES, Manifest, read_manifests, too_large
@@ -11,8 +12,8 @@ from koordui.core.problems import Invalid, Problem
 _SUFFIXES = (".yaml", ".yml", ".json")
 
 
-def read_paths(paths: Iterable[str]) -> list[Manifest]:
-    """Raises Invalid with the faults of every file."""
+def read_paths(paths: Iterable[str], check: Callable[[list[Manifest]], None] | None = None) -> list[Manifest]:
+    """Raises Invalid with the faults of every file. `check` gets the manifests of each file as kubectl reads them."""
     manifests: list[Manifest] = []
     problems: list[Problem] = []
     for path in paths:
@@ -21,7 +22,10 @@ def read_paths(paths: Iterable[str]) -> list[Manifest]:
             # Bytes of a name that are not UTF-8 cannot go into JSON as they are.
             source = "standard input" if file == "-" else file.encode(errors="replace").decode()
             try:
-                manifests += read_manifests(_read(file, source), source, MAX_FILE_BYTES, skip_others=is_folder)
+                read = partial(read_manifests, _read(file, source), source, MAX_FILE_BYTES, skip_others=is_folder)
+                manifests += read()
+                if check:
+                    check(read(typed=True))
             except Invalid as error:
                 problems += error.problems
             except OSError as error:

@@ -17,16 +17,29 @@ from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 
 _NAMESPACED: tuple[Kind[Any], ...] = (POD, ELASTIC_QUOTA, QUOTA_PROFILE)
-_KINDS = {kind.name: kind for kind in (*_NAMESPACED, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)}
+KINDS = {kind.name: kind for kind in (*_NAMESPACED, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)}
 _NAMESPACED_NAMES = {kind.name for kind in _NAMESPACED}
 _ONLY = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
+WORKLOAD_VERSIONS = dict.fromkeys(("Job", "CronJob"), "batch/v1") | dict.fromkeys(
+    ("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"
+)
 _MAX_PROBLEMS = 100
 
 
 def kind_of(manifest: Manifest) -> Kind[Any] | None:
     """None for an object that is no part of the state."""
-    kind = _KINDS.get(manifest.kind)
+    kind = KINDS.get(manifest.kind)
     return kind if kind and manifest.is_a(kind) and manifest.name in _ONLY.get(kind.name, (manifest.name,)) else None
+
+
+def is_workload(manifest: Manifest) -> bool:
+    """Whether it gets a verdict when it is applied."""
+    served = WORKLOAD_VERSIONS.get(manifest.kind)
+    return served is not None and manifest.api_version in ("", served) and not kind_of(manifest)
+
+
+def is_used(manifest: Manifest) -> bool:
+    return kind_of(manifest) is not None or is_workload(manifest)
 
 
 class Objects:
@@ -34,8 +47,8 @@ class Objects:
 
     def __init__(self, manifests: list[Manifest], base: "Objects | None" = None) -> None:
         """Raises Invalid."""
-        self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in _KINDS}
-        problems = list(islice(misspelt_kinds(manifests, _KINDS), _MAX_PROBLEMS))
+        self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
+        problems = list(islice(misspelt_kinds(manifests, KINDS), _MAX_PROBLEMS))
         for manifest in manifests:
             if len(problems) < _MAX_PROBLEMS and (kind := kind_of(manifest)):
                 try:

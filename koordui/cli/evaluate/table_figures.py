@@ -76,7 +76,9 @@ def _standing(state: State, figures: Figures, resource: str) -> str:
         ("lends", lent(figures, resource)),
     ):
         if amount:
-            return f"{word} {human(amount, resource)}"
+            unchecked = figures.quota.name in state.tree.children and not state.setup.enable_check_parent_quota
+            note = " (enableCheckParentQuota is off)" if word == "over by" and unchecked else ""
+            return f"{word} {human(amount, resource)}{note}"
     return ""
 
 

@@ -30,6 +30,8 @@ class Group:
     explanation: Explanation
     asked: bool = False
     budget: Admission | None = None
+    manifest: Manifest | None = None
+    """Of an applied workload. None for pods that exist."""
 
 
 @dataclass
@@ -84,4 +86,5 @@ def _workload(state: State, pods: list[Pod], now: float, manifest: Manifest) -> 
     others = [other for other in pods if other.namespace != pod.namespace or not owner.fullmatch(other.owner)]
     if len(others) < len(pods):
         state = compute(state.tree.quotas.values(), sum_demand(others, state.setup, now), state.total, state.setup)
-    return Group(f"{pod.namespace}/{manifest.kind}/{manifest.name}", [pod], explain_new(state, pod, replicas))
+    title = f"{pod.namespace}/{manifest.kind}/{manifest.name}"
+    return Group(title, [pod], explain_new(state, pod, replicas), manifest=manifest)

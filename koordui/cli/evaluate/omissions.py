@@ -1,0 +1,86 @@
+"""Warnings about what the input has and ``evaluate`` passes over, and about what the input lacks."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from koordui.cli.evaluate.objects import KINDS, Objects, is_used, is_workload, kind_of
+from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
+from koordui.core.manifests import Manifest
+from koordui.core.pods import POD
+from koordui.core.problems import Problem, Verdict
+from noderesources.engine.fields import COLOCATION, KEYS
+from quotas.engine.change import Plan
+from quotas.engine.harms import beyond
+from quotas.engine.records import ELASTIC_QUOTA
+from quotas.engine.rules import listed
+from quotas.engine.wording import amounts
+
+_MAX_KINDS = 20
+
+
+def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Problem]:
+    for manifest in (*present, *applied):
+        if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
+            message = f"It is skipped, as Koordinator reads only {ELASTIC_QUOTA.api_version}."
+            yield manifest.problem("skipped", "apiVersion", message)
+    names: dict[str, list[str]] = {}
+    for manifest in applied:
+        if manifest.kind != ELASTIC_QUOTA.name and not is_used(manifest):
+            names.setdefault(_title(manifest), []).append(manifest.name[:253] or "without a name")
+    if names:
+        objects = _some([f"{title} {listed(names[title])}" for title in sorted(names)])
+        yield Problem("skipped", "", "", f"These applied objects are skipped, and get no verdict: {objects}.")
+    # A dump has many other ConfigMaps, and a workload counts through its pods.
+    others = (manifest for manifest in present if manifest.kind not in KINDS and not is_workload(manifest))
+    if counts := Counter(title for title in map(_title, others) if title not in names):
+        kinds = _some([f"{count:,} {title}" for title, count in sorted(counts.items())])
+        yield Problem("skipped", "", "", f"These objects of the present state are skipped: {kinds}.")
+    if not any(map(kind_of, present)):
+        yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
+
+
+def _title(manifest: Manifest) -> str:
+    group = manifest.api_version.rpartition("/")[0]
+    return (f"{manifest.kind} ({group})" if "." in group else manifest.kind)[:320]
+
+
+def _some(parts: list[str]) -> str:
+    more = f"; and {len(parts) - _MAX_KINDS:,} more kinds" if len(parts) > _MAX_KINDS else ""
+    return "; ".join(parts[:_MAX_KINDS]) + more
+
+
+def missing_pods(objects: Objects, plan: Plan | None) -> Iterator[Problem]:
+    """A dump of quotas alone still says, in their status, what the scheduler counts as used."""
+    busy = [quota.name for quota in objects.all(ELASTIC_QUOTA) if any(quota.observed.used.values())]
+    if not busy or objects.all(POD):
+        return
+    message = (
+        f"The state has no pods, although status.used shows use in {listed(busy)}. "
+        "Use counts as zero, so harm to pods cannot be judged. Add the pods to the state."
+    )
+    yield Problem("no_pods", "", "", message)
+    for edit in plan.edits if plan else ():
+        if edit.before and edit.after:
+            for resource in sorted(beyond(edit.before.observed.used, edit.after.max)):
+                used, most = amounts(resource, edit.before.observed.used[resource], edit.after.max[resource])
+                message = f"By its status, {edit.name} uses {used} of {resource}, and its max would be {most}."
+                yield Problem("below_reported_use", edit.name, f"max.{resource}", message)
+
+
+def explain_dropped_keys(verdict: Verdict, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    """Koordinator's manual gives ConfigMaps with one key, which are meant for ``kubectl patch``."""
+    if not (dropped := sorted(old.keys() - new.keys())):
+        return
+    message = (
+        f"The applied {CONFIG_MAP.name} lacks {listed(dropped)}, and evaluate replaces the whole object. kubectl patch "
+        "keeps such keys, and kubectl apply keeps those that it did not write. To keep them here, add them to the file."
+    )
+    verdict.warnings.append(Problem("keys_dropped", SLO_CONFIG, "data", message))
+    if KEYS[COLOCATION] in dropped:
+        cause = f"The file lacks {KEYS[COLOCATION]}. If it replaces the whole {CONFIG_MAP.name}, c"
+        verdict.harms = [
+            replace(harm, message=cause + harm.message[1:]) if harm.code == "colocation_off" else harm
+            for harm in verdict.harms
+        ]

@@ -1,0 +1,255 @@
+"""What ``kubectl apply`` and the API server refuse in a manifest that koordui can read.
+
+Quotas, profiles and ConfigMaps are checked against their whole schema. Other objects are checked in their metadata, and
+workloads also in the fields that decide their verdict.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from koordui.cli.evaluate.objects import KINDS, WORKLOAD_VERSIONS, is_used
+from koordui.core.manifests import Manifest
+from koordui.core.problems import Problem
+from koordui.core.selectors import is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name
+
+MAX_ANNOTATION_BYTES = 256 * 1024
+MAX_CONFIG_BYTES = 1024 * 1024
+_MAX_PROBLEMS = 100
+_BUILT_IN_GROUPS = ("", "apps", "batch", "extensions")
+
+Faults = Iterator[tuple[str, str, str]]
+"""A code, a path and a message for each fault."""
+Schema = Callable[[Any, str], Faults]
+"""Finds the faults of the value at a path."""
+
+
+def refusals(manifests: Iterable[Manifest]) -> list[Problem]:
+    """The manifests must have been read with their types."""
+    return list(islice((problem for manifest in manifests for problem in _refusals(manifest)), _MAX_PROBLEMS))
+
+
+def bare_lists(manifests: Iterable[Manifest]) -> Iterator[Problem]:
+    """Only a warning, as scripts hand objects to ``evaluate`` in this way."""
+    for source in dict.fromkeys(manifest.source for manifest in manifests if manifest.in_bare_list):
+        message = f"{source}: kubectl takes a list of objects only with kind: List and apiVersion: v1."
+        yield Problem("bare_list", source, "", message)
+
+
+def _refusals(manifest: Manifest) -> Iterator[Problem]:
+    try:
+        content = msgspec.json.decode(manifest.json)
+    except (ValueError, RecursionError) as error:
+        yield manifest.problem("invalid_field", "", f"{error}.")
+        return
+    used = is_used(manifest)
+    # Files such as kustomization.yaml lie among manifests, and never reach the API server.
+    if used or "metadata" in content:
+        yield from _version(manifest)
+        schema = _SCHEMAS.get(manifest.kind, _ANY_OBJECT) if used else _ANY_OBJECT
+        yield from (manifest.problem(*fault) for fault in schema(content, ""))
+
+
+def _version(manifest: Manifest) -> Iterator[Problem]:
+    written = manifest.api_version
+    served = KINDS[manifest.kind].api_version if manifest.kind in KINDS else WORKLOAD_VERSIONS.get(manifest.kind, "")
+    if not written:
+        advice = f" Add apiVersion: {served}." if served else ""
+        yield manifest.problem("invalid_api_version", "apiVersion", f"kubectl needs this field.{advice}")
+    # Another API group may have a kind of the same name.
+    elif served and written != served and written.rpartition("/")[0] in (*_BUILT_IN_GROUPS, served.rpartition("/")[0]):
+        message = f"The API server has no {manifest.kind} in {written[:320]}. Write {served}."
+        yield manifest.problem("invalid_api_version", "apiVersion", message)
+
+
+def _anything(value: Any, path: str) -> Faults:
+    yield from ()
+
+
+def _text(value: Any, path: str) -> Faults:
+    if isinstance(value, dict | list):
+        yield "invalid_field", path, "This must be text. Put it in quotes."
+    elif not isinstance(value, str):
+        read = f"the boolean {str(value).lower()}" if isinstance(value, bool) else "a number"
+        yield "invalid_field", path, f"kubectl reads this as {read}, and refuses it where text belongs. Quote it."
+
+
+def _is_integer(value: Any) -> bool:
+    """kubectl sends 2.0 as 2."""
+    return type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
+
+
+def _integer(value: Any, path: str) -> Faults:
+    if not _is_integer(value):
+        yield "invalid_field", path, "This must be a whole number, without quotes."
+
+
+def _quantity(value: Any, path: str) -> Faults:
+    """As a CRD takes it. Built-in kinds also take a fraction."""
+    if isinstance(value, str):
+        if value != value.strip():
+            yield "invalid_quantity", path, "The API server refuses spaces around a quantity. Remove them."
+    elif not _is_integer(value):
+        yield (
+            "invalid_quantity",
+            path,
+            f'Without quotes, the API server takes only a 64-bit whole number. Write "{value}".',
+        )
+
+
+def _text_that(accepts: Callable[[str], bool], rule: str) -> Schema:
+    def check(value: Any, path: str) -> Faults:
+        yield from _text(value, path)
+        if isinstance(value, str) and not accepts(value):
+            yield "invalid_name", path, f"The API server refuses {value[:80]!r}. {rule}"
+
+    return check
+
+
+def _list_of(item_schema: Schema) -> Schema:
+    def check(value: Any, path: str) -> Faults:
+        if not isinstance(value, list):
+            yield "invalid_field", path, "This must be a list."
+            return
+        for index, item in enumerate(value):
+            yield from () if item is None else item_schema(item, f"{path}[{index}]")
+
+    return check
+
+
+def _entries(value: Any, path: str) -> Iterator[tuple[str, Any, str]]:
+    """Each key with its value and path. ``kubectl apply`` drops nulls."""
+    for key, item in value.items():
+        if item is not None:
+            yield key, item, f"{path}.{key[:320]}".lstrip(".")
+
+
+def _map_of(value_schema: Schema, key_schema: Schema = _anything, max_bytes: int | None = None) -> Schema:
+    def check(value: Any, path: str) -> Faults:
+        if not isinstance(value, dict):
+            yield "invalid_field", path, "This must be a mapping of keys to values."
+            return
+        for key, item, here in _entries(value, path):
+            yield from key_schema(key, here)
+            yield from value_schema(item, here)
+        if max_bytes and sum(len(f"{key}{item}".encode()) for key, item in value.items()) > max_bytes:
+            yield "too_large", path, f"The API server takes at most {max_bytes // 1024:,} KiB here."
+
+    return check
+
+
+@dataclass(frozen=True)
+class _Object:
+    fields: Mapping[str, Schema]
+    required: tuple[str, ...] = ()
+    partial: bool = False
+    """Whether it has more fields than these. An unknown field is then a fault only if it is one of these, misspelt."""
+
+    def __call__(self, value: Any, path: str) -> Faults:
+        if not isinstance(value, dict):
+            yield "invalid_field", path, "This must be a mapping of fields to values."
+            return
+        for key, item, here in _entries(value, path):
+            if key in self.fields:
+                yield from self.fields[key](item, here)
+            elif close := get_close_matches(key[:64], self.fields, 1, 0.9 if self.partial else 0.6):
+                yield "unknown_field", here, f"There is no such field. Write {close[0]}."
+            elif not self.partial:
+                yield "unknown_field", here, "There is no such field. Check its spelling and its indentation."
+        for key in self.required:
+            if value.get(key) is None:
+                yield "missing_field", f"{path}.{key}".lstrip("."), "The API server needs this field."
+
+
+_ENDS = "and starts and ends with a letter or digit."
+_KEY_RULE = f"After an optional prefix such as example.com/, a key has up to 63 letters, digits, -, _ and ., {_ENDS}"
+_LABELS = _map_of(
+    _text_that(is_label_value, f"A label's value has up to 63 letters, digits, dashes, dots and underscores, {_ENDS}"),
+    _text_that(is_qualified_name, _KEY_RULE),
+)
+_METADATA_FIELDS: dict[str, Schema] = {
+    **dict.fromkeys(("name", "generateName", "uid", "resourceVersion", "selfLink"), _text),
+    **dict.fromkeys(("creationTimestamp", "deletionTimestamp"), _text),
+    **dict.fromkeys(("generation", "deletionGracePeriodSeconds"), _integer),
+    **dict.fromkeys(("ownerReferences", "managedFields"), _list_of(_anything)),
+    "namespace": _text_that(
+        lambda text: not text or is_dns_label(text),
+        f"A namespace has up to 63 lower-case letters, digits and dashes, {_ENDS}",
+    ),
+    "labels": _LABELS,
+    "annotations": _map_of(
+        _text, _text_that(lambda key: is_qualified_name(key.lower()), _KEY_RULE), MAX_ANNOTATION_BYTES
+    ),
+    "finalizers": _list_of(_text),
+}
+_NAME = _text_that(is_dns_subdomain, f"A name has up to 253 lower-case letters, digits, dashes and dots, {_ENDS}")
+_HEADER: dict[str, Schema] = {
+    "apiVersion": _text,
+    "kind": _text,
+    "metadata": _Object(_METADATA_FIELDS | {"name": _NAME}, required=("name",)),
+}
+_ANY_OBJECT = _Object({"metadata": _Object(_METADATA_FIELDS)}, partial=True)
+
+_QUANTITIES = _map_of(_quantity)
+_EXPRESSION = _Object({"key": _text, "operator": _text, "values": _list_of(_text)}, required=("key", "operator"))
+_SELECTOR = _Object({"matchLabels": _map_of(_text), "matchExpressions": _list_of(_EXPRESSION)})
+_PROFILE_SPEC = _Object(
+    {"quotaName": _text, "nodeSelector": _SELECTOR, "quotaLabels": _map_of(_text), "resourceRatio": _text},
+    required=("quotaName", "nodeSelector"),
+)
+_CONFIG_KEY = _text_that(
+    lambda key: len(key) <= 253 and key.isascii() and key.translate(str.maketrans("-._", "aaa")).isalnum(),
+    "A ConfigMap's key has up to 253 letters, digits, dashes, dots and underscores.",
+)
+
+_CONTAINER = _Object(
+    {
+        "resources": _Object({"requests": _map_of(_anything), "limits": _map_of(_anything), "claims": _anything}),
+        "env": _list_of(_Object({"value": _text}, partial=True)),
+        **dict.fromkeys(("command", "args"), _list_of(_text)),
+    },
+    partial=True,
+)
+_POD_SPEC = _Object(
+    {
+        **dict.fromkeys(("containers", "initContainers"), _list_of(_CONTAINER)),
+        "nodeSelector": _LABELS,
+        "schedulerName": _text,
+        "priority": _integer,
+    },
+    partial=True,
+)
+_WORKLOAD_FIELDS: dict[str, Schema] = {
+    **dict.fromkeys(("replicas", "parallelism", "completions"), _integer),
+    "selector": _SELECTOR,
+    "template": _Object({"metadata": _Object(_METADATA_FIELDS), "spec": _POD_SPEC}, partial=True),
+}
+_JOB_TEMPLATE = _Object({"metadata": _Object(_METADATA_FIELDS), "spec": _Object(_WORKLOAD_FIELDS, partial=True)})
+# A Job is often made with generateName and kubectl create, so it needs no name.
+_WORKLOAD_HEADER: dict[str, Schema] = _HEADER | {
+    "metadata": _Object(_METADATA_FIELDS | {"name": _NAME}),
+    "status": _anything,
+}
+_WORKLOAD = _Object(
+    _WORKLOAD_HEADER | {"spec": _Object(_WORKLOAD_FIELDS | {"jobTemplate": _JOB_TEMPLATE}, partial=True)}
+)
+
+_CONFIG_FIELDS: dict[str, Schema] = {
+    "data": _map_of(_text, _CONFIG_KEY, MAX_CONFIG_BYTES),
+    "binaryData": _map_of(_text),
+    "immutable": _anything,
+}
+
+_SCHEMAS: dict[str, Schema] = {
+    "ElasticQuota": _Object(
+        _HEADER | {"spec": _Object({"min": _QUANTITIES, "max": _QUANTITIES}), "status": _Object({"used": _QUANTITIES})}
+    ),
+    "ElasticQuotaProfile": _Object(_HEADER | {"spec": _PROFILE_SPEC, "status": _Object({})}),
+    "ConfigMap": _Object(_HEADER | _CONFIG_FIELDS),
+    "Pod": _Object(_WORKLOAD_HEADER | {"spec": _POD_SPEC}),
+    **dict.fromkeys(WORKLOAD_VERSIONS, _WORKLOAD),
+}
