@@ -6,6 +6,8 @@ or reach a quota, a namespace or a pod that is someone else's.
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.operations import Document, Operation
@@ -16,7 +18,7 @@ from quotas import state
 from quotas.engine import records
 from quotas.engine.figures import State
 from quotas.engine.gpu_model import budgets
-from quotas.engine.records import ROOT, Quota, quota_from
+from quotas.engine.records import ROOT, Quota, is_users_key, quota_from
 from quotas.engine.rules import is_forced
 from quotas.engine.tree import link, subtrees
 from quotas.handler.documents import lineage, spec_of
@@ -37,6 +39,17 @@ def refusals(access: Access, cluster: Cluster, operations: list[Operation], role
         return []
     delegation = _Delegation(state.load(cluster), access.subtrees(role, cluster), operations)
     return list(dict.fromkeys(delegation.unseen() if role == Role.VIEWER else delegation.overreach()))
+
+
+def undo_refusals(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    """Why the user may not undo the operations once they are made, which is what the end of a loan does."""
+    if access.has(Role.EDITOR, cluster):
+        return []
+    present, tops = state.load(cluster), access.subtrees(Role.EDITOR, cluster)
+    lent = replace(present, tree=link(_Delegation(present, tops, operations).new.values(), present.setup))
+    found = _Delegation(lent, tops, [operation.inverse for operation in operations]).overreach()
+    reason = "A loan also needs the role to undo it."
+    return [replace(problem, message=f"{reason} {problem.message}") for problem in dict.fromkeys(found)]
 
 
 def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation]) -> bool:
@@ -226,4 +239,5 @@ def _growth(before: Quota, after: Quota) -> Problems:
             yield _no(name, field, f"{top} move it.")
     for section, keys in (("labels", ESCAPE_LABELS), ("annotations", (records.ADMISSION, records.STRICT_KEYS))):
         was, now = getattr(before.spec, section), getattr(after.spec, section)
-        yield from each(section, (key for key in keys if was.get(key) != now.get(key)), "change {}")
+        guarded = (*keys, *filter(is_users_key, was | now))
+        yield from each(section, (key for key in guarded if was.get(key) != now.get(key)), "change {}")

@@ -21,6 +21,7 @@ from quotas.engine.records import (
     ROOT,
     SHARED_WEIGHT,
     Spec,
+    is_users_key,
     names_annotation,
     resource_annotation,
 )
@@ -52,7 +53,7 @@ WRITABLE = tuple(_TYPES)
 def present(name: str, spec: Spec) -> dict[str, Any]:
     """Quantities are strings, spelt as stored.
 
-    ``labels`` and ``annotations`` hold the owned keys that no other field shows, malformed ones among them.
+    ``labels`` and ``annotations`` hold the keys that no other field shows: the users' own, and malformed ones too.
     """
     labels, annotations = dict(spec.labels), dict(spec.annotations)
     return {
@@ -179,9 +180,9 @@ def _problems(name: str, field: str, value: Any) -> list[Problem]:
 
 def _entry(name: str, field: str, key: str, value: Quantity) -> Problem | None:
     if field in ("labels", "annotations"):
-        if key in (OWNED_LABELS if field == "labels" else OWNED_ANNOTATIONS):
+        if is_users_key(key) or key in (OWNED_LABELS if field == "labels" else OWNED_ANNOTATIONS):
             return None
-        message = f"koordui writes only the {field} that set up a quota, and {key} is not one. Use kubectl for it."
+        message = f"{key} belongs to a controller and is no setting of a quota, so koordui does not write it."
         return Problem("not_owned", name, f"{field}.{key}", message)
     try:
         parse(value)

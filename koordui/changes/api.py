@@ -20,8 +20,8 @@ from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.rest import WriteView, change_write, preview
-from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, WriteOptions
-from koordui.changes.submit import Assessment, assess
+from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
+from koordui.changes.submit import Assessment
 from koordui.web.errors import Refused
 from koordui.web.options import Options, options_of
 from koordui.web.rest import Strict
@@ -62,7 +62,7 @@ _CREATES = {201: ChangeDetailSerializer, 204: None}
 
 
 class ChangeList(ListModelMixin, _ChangeView):
-    serializer_class = ChangeSerializer
+    serializer_class = ListedChangeSerializer
     filterset_class = ChangeFilter
     search_fields = ["actor", "reason"]
     ordering_fields = ["id", "created", "state", "actor", "expires_at"]
@@ -121,9 +121,9 @@ class Revert(_ChangeView):
 class Resume(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
-        """Make the rest of a partial, failed or conflicting change, as a new change."""
+        """Make the rest of a partial, failed or cancelled change, as a new change. A loan keeps its end time."""
         change = self.change()
-        return self.write(lambda: replay.resuming(change), self.created, resumes=change)
+        return self.write(lambda: replay.resuming(change), self.created, change.own_end, resumes=change)
 
 
 class ApprovalOptions(Options):
@@ -140,7 +140,7 @@ class Approve(_ChangeView):
 
         def assessed() -> Assessment:
             decisions.require_proposed(change)
-            return assess(self.access, self.cluster, change.operations, options["expires_at"] or change.expires_at)
+            return decisions.assess_proposal(self.access, change, options["expires_at"])
 
         def approve() -> Response:
             decisions.approve(assessed(), change, options["confirm"], options["reason"])
@@ -166,6 +166,27 @@ class Keep(_ChangeView):
     def post(self, request: Request, id: int) -> Response:
         """Call off the return of a loan."""
         decisions.keep(self.access, change := self.change(), options_of(request)["reason"])
+        return self.show(change)
+
+
+class Cancel(_ChangeView):
+    @database_write(Options, {200: ChangeDetailSerializer})
+    def post(self, request: Request, id: int) -> Response:
+        """Stop a change that is under way. One that a worker has begun ends before its next step, a moment later."""
+        decisions.cancel(self.access, change := self.change(), options_of(request)["reason"])
+        return self.show(change)
+
+
+class ExtensionOptions(Options):
+    expires_at = serializers.DateTimeField(help_text="The new end of the loan.")
+
+
+class Extend(_ChangeView):
+    @database_write(ExtensionOptions, {200: ChangeDetailSerializer}, ExtensionOptions)
+    def post(self, request: Request, id: int) -> Response:
+        """Give a loan another end time."""
+        change, options = self.change(), options_of(request)
+        decisions.extend(self.access, change, options["expires_at"], options["reason"])
         return self.show(change)
 
 

@@ -1,4 +1,4 @@
-"""The back of the write path: a worker takes a cluster's changes to it, one at a time.
+"""The back of the write path: workers take changes to the cluster, side by side unless they touch the same things.
 
 Everything here is safe to run again after a crash at any point, because a step is recorded before it is sent, and the
 live object is read before anything is written.
@@ -6,23 +6,28 @@ live object is read before anything is written.
 
 import logging
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 from celery import shared_task
 from django.db import Error, transaction
+from django.db.models import QuerySet
 from django.utils import timezone
 from msgspec.structs import replace
 
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
 from koordui.changes import journal
-from koordui.changes.handlers import HANDLERS, Handler, by_handler
-from koordui.changes.models import Change, Pin, Step
-from koordui.changes.operations import Document, Operation, moved_on
+from koordui.changes.handlers import HANDLERS, Handler, by_handler, refusals
+from koordui.changes.locks import held_by, hold, overlap
+from koordui.changes.models import Change, Step
+from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster import computations
 from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
 from koordui.cluster.models import Cluster
+from koordui.cluster.tasks import nudge
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 
 log = logging.getLogger(__name__)
@@ -34,29 +39,73 @@ RETRY_SECONDS = (0.1, 0.4, 1)
 SHOW_SECONDS = 5
 
 
-def turn(cluster_id: int) -> AbstractContextManager[Held | None]:
-    """While it is held, no other process applies a change to the cluster."""
-    return lease(f"apply/{cluster_id}")
-
-
 def mirror_current(cluster: Cluster) -> bool:
-    """Whether the mirror has taken in all that koordui wrote."""
+    """Whether the mirror has taken in the writes of every change that has ended."""
     recent = timezone.now() - EXPIRY
     unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
-    return cluster.fresh and not unseen.exists()
+    return cluster.fresh and not unseen.exclude(change__state__in=Change.UNDER_WAY).exists()
 
 
 @shared_task
 def apply_pending(cluster_id: int) -> None:
-    pending = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY).select_related("cluster")
-    # Looking again after the lease is released catches a change whose own task found the lease taken.
-    while pending.exists():
-        with turn(cluster_id) as held:
-            if not held:
-                return
-            while change := pending.order_by("state", "pk").first():  # "applying" sorts before "queued".
-                if not _Application(change, held).run():
-                    return
+    """Apply the changes that can go ahead. Several of these tasks share them out."""
+    _apply(cluster_id, waiting=False)
+
+
+@shared_task
+def retry_waiting(cluster_id: int) -> None:
+    """Changes that the cluster did not answer share one thread, so that they leave the others to new changes."""
+    with lease(f"retry/{cluster_id}") as held:
+        if held and _apply(cluster_id, waiting=True):
+            nudge(apply_pending, cluster_id)
+
+
+def _apply(cluster_id: int, waiting: bool) -> bool:
+    """Answers whether a change ended."""
+    tried, ended = set[int](), False
+    while ready := [number for number in _unblocked(cluster_id, waiting) if number not in tried]:
+        with lease(f"change/{ready[0]}") as held:
+            if held and (change := _claim(cluster_id, ready[0])):
+                if ended and ready[1:]:
+                    nudge(apply_pending, cluster_id)
+                if _Application(change, held).run():
+                    tried, ended = set(), True
+        tried.add(ready[0])
+    return ended
+
+
+def _unblocked(cluster_id: int, waiting: bool) -> Iterator[int]:
+    under_way = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY)
+    ahead: Locks = {}
+    # "applying" sorts before "queued".
+    for change in under_way.order_by("state", "progressed", "pk").defer("operations", "harms"):
+        must_end = change.cancelled_by or _is_expired(change)
+        if must_end or (waiting == bool(change.problems) and not overlap(ahead, change.locks)):
+            yield change.pk
+        hold(ahead, change.locks)
+
+
+def _claim(cluster_id: int, number: int) -> Change | None:
+    """Mark the change as applying, unless it has ended or another that touches the same things got there first."""
+    with transaction.atomic():
+        cluster = Cluster.objects.select_for_update(no_key=True).get(pk=cluster_id)
+        change = Change.objects.select_for_update().filter(pk=number, state__in=Change.UNDER_WAY).first()
+        if change and change.state == Change.State.QUEUED and not _is_expired(change):
+            applying = Change.objects.filter(cluster=cluster, state=Change.State.APPLYING)
+            if overlap(change.locks, held_by(applying.values_list("locks", flat=True))):
+                return None
+        if change:
+            change.cluster, change.state = cluster, Change.State.APPLYING
+            change.save(update_fields=["state"])
+        return change
+
+
+def _is_expired(change: Change) -> bool:
+    return timezone.now() - change.progressed > EXPIRY
+
+
+def cancellation(change: Change) -> Problem:
+    return Problem("cancelled", "", "", f"{change.cancelled_by} cancelled the change.")
 
 
 class _Stop(Exception):
@@ -64,12 +113,22 @@ class _Stop(Exception):
         self.state, self.problems = state, list(problems)
 
 
-def _failure(code: str, message: str, name: str = "") -> _Stop:
-    return _Stop(Change.State.FAILED, Problem(code, name, "", message, (WHOLE_CLUSTER,)))
+def _failure(code: str, message: str) -> _Stop:
+    return _Stop(Change.State.FAILED, Problem(code, "", "", message))
+
+
+def _in_the_clusters_words(code: str, message: str, name: str = "") -> Problem:
+    return Problem(code, name, "", message, (WHOLE_CLUSTER,))
 
 
 def _document(handler: Handler[Any], live: Live[Any] | None, name: str) -> Document:
     return handler.documents(live.record).get(name) if live else None
+
+
+def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: Live[Any] | None) -> bool:
+    """Whether the cluster lacks some of an operation. One that edits nothing is there to repair the object."""
+    repairs = asked.before == asked.after and live and handler.damaged(live.record)
+    return bool(repairs) or not handler.same(rebased.before, rebased.after)
 
 
 class _Application:
@@ -84,11 +143,10 @@ class _Application:
         except _Stop as stopped:
             stop = stopped
         except ApiError as error:
-            if error.transient and not self._expired():
-                self.change.problems = [Problem("waiting", "", "", str(error), (WHOLE_CLUSTER,))]
-                self.change.save(update_fields=["problems"])
+            if error.transient and self._wait(error):
                 return False
-            stop = _failure("expired" if error.transient else "refused", error.explained)
+            problem = _in_the_clusters_words("expired" if error.transient else "refused", error.explained)
+            stop = self._cancelled() or _Stop(Change.State.FAILED, problem)
         except (Error, LeaseLost):
             raise
         except Exception:
@@ -97,56 +155,91 @@ class _Application:
         self._conclude(stop)
         return True
 
-    def _expired(self) -> bool:
-        return timezone.now() - self.change.progressed > EXPIRY
+    def _wait(self, error: ApiError) -> bool:
+        """Leave the change for another try, unless it must end. One with no steps yet goes back into the queue."""
+        if _is_expired(self.change) or self._cancelled():
+            return False
+        state = Change.State.APPLYING if self.change.steps.exists() else Change.State.QUEUED
+        with transaction.atomic():
+            self.held.confirm()
+            self._row.update(state=state, problems=[_in_the_clusters_words("waiting", str(error))])
+        return True
+
+    @property
+    def _row(self) -> QuerySet[Change]:
+        return Change.objects.filter(pk=self.change.pk)
+
+    def _cancelled(self) -> _Stop | None:
+        self.change.cancelled_by = self._row.values_list("cancelled_by", flat=True).get()
+        return _Stop(Change.State.CANCELLED, cancellation(self.change)) if self.change.cancelled_by else None
 
     def _check_allowed(self) -> None:
-        if self._expired():
-            raise _failure(
-                "expired", f"The change got no further for {EXPIRY.seconds // 60} minutes, so it was given up."
-            )
+        if cancelled := self._cancelled():
+            raise cancelled
+        if _is_expired(self.change):
+            minutes = EXPIRY.seconds // 60
+            raise _failure("expired", f"The change got no further for {minutes} minutes, so it was given up.")
         if self.cluster.frozen:
             raise _failure("frozen", f"Cluster {self.cluster.name} was frozen before the change was made.")
 
+    def _check_role(self) -> None:
+        """Whoever set the change going must still be allowed to. Halfway, only their account can be judged."""
+        change = self.change
+        if change.source not in (Change.Source.CONSOLE, Change.Source.API):
+            return
+        user = change.approver if change.decided_by else change.author
+        if user and user.is_active:
+            begun = change.steps.filter(state=Step.State.DONE).exists()
+            if begun or not refusals(Access(user), self.cluster, change.operations, Role.EDITOR):
+                return
+        who = change.decided_by or change.actor
+        raise _failure("permission_denied", f"{who} may no longer make this change, so it was not completed.")
+
     def _advance(self) -> None:
-        if self.change.state == Change.State.QUEUED:
+        if not self.change.steps.exists():
             self._check_allowed()
             self._plan()
+        self._check_role()
         for step in self.change.steps.exclude(state=Step.State.DONE):
             self._take(step)
 
     def _plan(self) -> None:
         current = mirror_current(self.cluster)
-        steps = []
-        for handler, operations in by_handler(self.change.operations).items():
-            if outstanding := [operation for operation in operations if self._outstanding(handler, operation)]:
-                try:
-                    steps += handler.plan(self.api, self.cluster, outstanding, current)
-                except Invalid as invalid:
-                    raise _Stop(Change.State.CONFLICT, *invalid.problems) from invalid
+        operations, steps = [], []
+        for handler, own in by_handler(self.change.operations).items():
+            outstanding = []
+            for operation in own:
+                live = handler.fetch(self.api, self.cluster, operation)
+                rebased = self._caught_up(handler, operation, live)
+                # One that the cluster has already stays in the change as it was asked for.
+                remains = _remains(handler, operation, rebased, live)
+                outstanding += [rebased] if remains else []
+                operations.append(rebased if remains else operation)
+            try:
+                steps += handler.plan(self.api, self.cluster, outstanding, current) if outstanding else []
+            except Invalid as invalid:
+                refused = invalid.problems[0].code == "refused"
+                raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
         with transaction.atomic():
-            self._progress(state=Change.State.APPLYING)
+            self._progress(operations=operations)
             Step.objects.bulk_create(Step(change=self.change, kind=s.kind, name=s.name, operation=s) for s in steps)
 
-    def _outstanding(self, handler: Handler[Any], operation: Operation) -> bool:
-        found = _document(handler, handler.fetch(self.api, self.cluster, operation), operation.name)
-        if handler.same(found, operation.before):
-            return True
-        if handler.same(found, operation.after):
-            return False
-        raise _Stop(Change.State.CONFLICT, moved_on(operation))
+    def _caught_up(self, handler: Handler[Any], operation: Operation, live: Live[Any] | None) -> Operation:
+        rebased, conflict = handler.catch_up(operation, _document(handler, live, operation.name))
+        if conflict:
+            raise _Stop(Change.State.CONFLICT, conflict)
+        return replace(rebased, exact=False)
 
     def _take(self, step: Step) -> None:
-        handler, operation = HANDLERS[step.kind], step.operation
+        handler, planned = HANDLERS[step.kind], step.operation
         for pause in (*RETRY_SECONDS, None):
-            live = handler.fetch(self.api, self.cluster, operation)
-            found = _document(handler, live, step.name)
-            repairs = operation.before == operation.after and live and handler.damaged(live.record)
-            if handler.same(found, operation.after) and not repairs:
-                return self._done(step, found)
-            if not handler.same(found, operation.before):
-                raise _Stop(Change.State.CONFLICT, moved_on(operation))
+            started = time.monotonic()
+            live = handler.fetch(self.api, self.cluster, planned)
+            operation = self._caught_up(handler, planned, live)
+            if not _remains(handler, planned, operation, live):
+                return self._done(step, step.operation.after)
             self._check_allowed()
+            step.operation = operation
             self._record(step, Step.State.SENT)
             try:
                 return self._done(step, _document(handler, handler.send(self.api, operation, live), step.name))
@@ -155,8 +248,9 @@ class _Application:
                     self._record(step, Step.State.REFUSED)
                     if pause is None:
                         message = f"The cluster refused to {step}: {error.explained}"
-                        raise _failure("refused", message, step.name) from error
-                elif pause is None or error.retry_after > SHOW_SECONDS:
+                        problem = _in_the_clusters_words("refused", message, step.name)
+                        raise _Stop(Change.State.FAILED, problem) from error
+                elif pause is None or max(error.retry_after, time.monotonic() - started) > SHOW_SECONDS:
                     raise
                 time.sleep(max(pause or 0, error.retry_after))
         return None
@@ -166,7 +260,7 @@ class _Application:
         step.state, step.awaited = state, state == Step.State.SENT and step.operation.before != step.operation.after
         with transaction.atomic():
             self.held.confirm()
-            step.save(update_fields=["state", "awaited"])
+            step.save(update_fields=["state", "awaited", "operation"])
 
     def _done(self, step: Step, stored: Document) -> None:
         step.state, step.operation = Step.State.DONE, replace(step.operation, after=stored)
@@ -177,8 +271,8 @@ class _Application:
     def _progress(self, **fields: object) -> None:
         self.held.confirm()
         # Finding that a step landed long ago must not give an expired change leave to send the next.
-        fields |= {"progressed": self.change.progressed if self._expired() else timezone.now(), "problems": []}
-        Change.objects.filter(pk=self.change.pk).update(**fields)
+        fields |= {"progressed": self.change.progressed if _is_expired(self.change) else timezone.now(), "problems": []}
+        self._row.update(**fields)
         vars(self.change).update(fields)
 
     def _conclude(self, stop: _Stop) -> None:
@@ -194,17 +288,6 @@ class _Application:
         with transaction.atomic():
             self.held.confirm()
             journal.conclude(self.change, state, problems)
-            self._move_pins()
-
-    def _move_pins(self) -> None:
-        if self.change.source == Change.Source.PIN and self.change.fell_short:
-            return
-        for pin in Pin.objects.filter(cluster=self.cluster, name__in=self.change.steps.values("name")):
-            if last := self.change.steps.filter(kind=pin.kind, name=pin.name, state=Step.State.DONE).last():
-                if last.operation.after is None:
-                    pin.delete()
-                else:
-                    Pin.objects.filter(pk=pin.pk).update(document=last.operation.after)
 
     def _show(self) -> bool:
         """Wait for the watcher to see the writes, and compute their effect, so that the author's next read has both."""

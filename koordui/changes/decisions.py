@@ -1,33 +1,37 @@
-"""What a second person does with a change: approve it, decline it, or let a loan stand for good."""
+"""What people do with a stored change: approve, decline or cancel it, and keep or extend a loan."""
+
+from datetime import datetime
+from functools import partial
 
 from django.db import transaction
 from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.audit.models import Entry
-from koordui.changes import journal
-from koordui.changes.apply import apply_pending
-from koordui.changes.handlers import by_handler
+from koordui.changes import journal, loan_checks, loans
+from koordui.changes.apply import apply_pending, cancellation
+from koordui.changes.handlers import refusals
 from koordui.changes.models import Change
-from koordui.changes.submit import Assessment
+from koordui.changes.submit import Assessment, assess
 from koordui.cluster.tasks import nudge
 from koordui.web.errors import Refused
 
 
 def may_make(access: Access, change: Change) -> bool:
-    return not any(
-        handler.authorise(access, change.cluster, operations, Role.EDITOR)
-        for handler, operations in by_handler(change.operations).items()
-    )
+    return not refusals(access, change.cluster, change.operations, Role.EDITOR)
 
 
 def is_own(access: Access, change: Change) -> bool:
     return change.author_id == access.user.pk
 
 
+def assess_proposal(access: Access, change: Change, expires_at: datetime | None = None) -> Assessment:
+    """Against the present state. An approver's `expires_at` takes the place of the author's."""
+    return assess(access, change.cluster, change.operations, expires_at or change.own_end)
+
+
 def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) -> None:
-    """`assessment` is the approver's own, of the change's operations against the present state."""
+    """`assessment` is the approver's own, from `assess_proposal`."""
     access = assessment.access
     assert access
     if is_own(access, change):
@@ -36,15 +40,19 @@ def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) 
         raise Refused(403, assessment.forbidden)
     require_proposed(change)
     assessment.accept(confirm)
-    _decide(access, change, Change.State.QUEUED, "approve", reason)
+    with transaction.atomic():
+        require_proposed(Change.objects.select_for_update().get(pk=change.pk))
+        assessment.fill(change)
+        journal.approve(change, access, reason)
     nudge(apply_pending, change.cluster_id)
 
 
 def decline(access: Access, change: Change, reason: str) -> None:
     """An author may withdraw their own proposal."""
-    if not is_own(access, change) and not may_make(access, change):
-        raise Refused.because(403, "permission_denied", "Only someone who may make this change can decline it.")
-    _decide(access, change, Change.State.DECLINED, "decline", reason)
+    _require_say(access, change, "decline")
+    with transaction.atomic():
+        require_proposed(Change.objects.select_for_update().get(pk=change.pk))
+        journal.decline(change, access.actor, reason)
 
 
 def require_proposed(change: Change) -> None:
@@ -52,29 +60,82 @@ def require_proposed(change: Change) -> None:
         raise Refused.because(409, "decided", f"Change {change.pk} is {change.state}, and awaits no decision.")
 
 
-def _decide(access: Access, change: Change, state: Change.State, verb: str, reason: str) -> None:
+def may_stop(access: Access, change: Change) -> bool:
+    """Stopping what koordui does by itself, such as a loan's return, needs a role on the whole cluster."""
+    if change.source in (Change.Source.LOAN, Change.Source.PIN):
+        return access.has(Role.EDITOR, change.cluster)
+    return is_own(access, change) or may_make(access, change)
+
+
+def _require_say(access: Access, change: Change, verb: str) -> None:
+    if not may_stop(access, change):
+        raise Refused.because(403, "permission_denied", f"Only someone who may make this change can {verb} it.")
+
+
+def cancel(access: Access, change: Change, reason: str) -> None:
+    """Stop a change that is under way. Steps that the cluster already has stay, and leave it partial."""
+    _require_say(access, change, "cancel")
     with transaction.atomic():
-        require_proposed(Change.objects.select_for_update().get(pk=change.pk))
-        change.state, change.decided_by, change.progressed = state, access.actor.name, timezone.now()
-        change.save(update_fields=["state", "decided_by", "progressed"])
-        Entry.objects.filter(change=change.pk).settle(state)
-        journal.note(change, access.actor, verb, reason=reason)
+        change.state = Change.objects.select_for_update().get(pk=change.pk).state
+        if not change.under_way:
+            raise Refused.because(
+                409, "not_under_way", f"Change {change.pk} is {change.state}, so it cannot be cancelled."
+            )
+        change.cancelled_by = access.actor.name
+        change.save(update_fields=["cancelled_by"])
+        journal.note(change, access.actor, "cancel", reason=reason)
+        if change.state == Change.State.QUEUED:
+            journal.conclude(change, Change.State.CANCELLED, [cancellation(change)])
+        transaction.on_commit(partial(nudge, apply_pending, change.cluster_id))
 
 
 def why_not_keep(access: Access, change: Change) -> str:
-    if not may_make(access, change):
-        return "Only someone who may make this change can keep it."
-    if change.cluster.require_approval and is_own(access, change):
-        return "This cluster requires a second person, so someone else must keep the loan."
+    """The same goes for extending it."""
+    cluster = change.cluster
+    lent = [row.undo.inverse for row in change.lent.all()]
+    if not may_make(access, change) or refusals(access, cluster, lent, Role.EDITOR):
+        return "Only someone who may make this change can keep or extend it."
+    if cluster.require_approval and is_own(access, change):
+        return "This cluster requires a second person, so someone else must keep or extend the loan."
+    needed = loan_checks.dependency(access, cluster, lent, loan_checks.lent_near(access, cluster, lent))
+    if needed and needed.binding:
+        return "This change depends on another loan, so only someone who may keep that one can keep or extend it."
     return ""
+
+
+def _lock_loan(access: Access, change: Change) -> None:
+    if refusal := why_not_keep(access, change):
+        raise Refused.because(403, "permission_denied", refusal)
+    if Change.objects.select_for_update().get(pk=change.pk).loan not in Change.OPEN_LOAN:
+        raise Refused.because(409, "no_loan", f"Change {change.pk} is not a running loan.")
+    if change.reverted_by.filter(state__in=Change.UNDER_WAY).exists():
+        raise Refused.because(409, "returning", f"The loan of change {change.pk} is being undone right now.")
 
 
 def keep(access: Access, change: Change, reason: str) -> None:
     """Call off the return of a loan."""
-    if refusal := why_not_keep(access, change):
-        raise Refused.because(403, "permission_denied", refusal)
     with transaction.atomic():
-        if not Change.objects.filter(pk=change.pk, loan__in=Change.OPEN_LOAN).update(loan=Change.Loan.KEPT):
-            raise Refused.because(409, "no_loan", f"Change {change.pk} is not a running loan.")
-        change.loan = Change.Loan.KEPT
+        _lock_loan(access, change)
+        loans.keep(change)
         journal.note(change, access.actor, "keep", reason=reason)
+    change.refresh_from_db()
+
+
+def extend(access: Access, change: Change, expires_at: datetime, reason: str) -> None:
+    """Give a loan another end. One that is stuck is tried again then."""
+    if errors := loan_checks.end_errors(expires_at):
+        raise Refused(400, errors)
+    with transaction.atomic():
+        _lock_loan(access, change)
+        # Ending it sooner is an undo, which can need more of a role than the loan did.
+        undos = [row.undo for row in change.lent.all()]
+        if expires_at < (change.expires_at or timezone.now()) and (
+            forbidden := refusals(access, change.cluster, undos, Role.EDITOR)
+        ):
+            raise Refused(403, forbidden)
+        moved = Change.objects.filter(pk__in=loans.with_dependents([change.pk]))
+        moved.update(expires_at=expires_at, loan=Change.Loan.RUNNING, loan_problems=[])
+        moved.filter(pk=change.pk).update(ends_with=None)
+        ends = {"before": {"expires_at": change.expires_at}, "after": {"expires_at": expires_at}}
+        journal.note(change, access.actor, "extend", reason=reason, **ends)
+    change.refresh_from_db()

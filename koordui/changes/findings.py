@@ -48,7 +48,7 @@ def findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
     yield from about(
         stuck, "stuck_loans", Severity.BAD, "{count} due loan{s} cannot be taken back", "loan=stuck", "Revert or keep"
     )
-    failed = failed.exclude(state=Change.State.PARTIAL)
+    failed = failed.exclude(state__in=(Change.State.PARTIAL, Change.State.CANCELLED))
     yield from about(
         failed,
         "failed_changes",

@@ -1,7 +1,7 @@
 """How a kind of object plugs into the write path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.operations import Document, Operation, Review, moved_on
+from koordui.changes.operations import Document, Locks, Operation, Review, moved_on
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import Source
@@ -98,6 +98,10 @@ class Handler(ABC, Generic[R]):
     def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
         return moved_on(operation, fields)
 
+    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+        """What a pin of `document` makes of the object as it is now."""
+        return document
+
     @abstractmethod
     def present(self, name: str, document: dict[str, Any]) -> Any:
         """A document as REST and the history show it."""
@@ -124,9 +128,20 @@ class Handler(ABC, Generic[R]):
     def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
         """Why the user may not preview or propose them (`role` is viewer), or may not make them (editor)."""
 
-    @abstractmethod
-    def review(self, access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
-        """Validate the final state and preview it. `access` is None when koordui acts by itself."""
+    def authorise_undo(self, access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+        """Why someone who may make the operations may not undo them afterwards."""
+        return []
+
+    def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
+        """Those of the objects that the user may see."""
+        return names if access.has(Role.VIEWER, cluster) else ()
+
+    def errors(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+        """What other objects have against the operations, without the cost of a preview."""
+        return []
+
+    def locks(self, operation: Operation) -> Locks:
+        return {f"{self.kind}/{operation.name}": True}
 
     # Applying, in a worker
 
@@ -147,7 +162,14 @@ class Handler(ABC, Generic[R]):
         """Make one request, which must fail unless the owned fields are still those of `live`. Answers the result."""
 
 
+class Reviewer:
+    review: Callable[[Access | None, Cluster, list[Operation]], Review]
+    """Validates and previews operations of all kinds together. The access is None when koordui acts by itself."""
+
+
 HANDLERS: dict[str, Handler[Any]] = {}
+REVIEWER = Reviewer()
+"""The app that knows every kind sets it up."""
 
 
 def by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:
@@ -155,6 +177,12 @@ def by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Opera
     for operation in operations:
         groups.setdefault(HANDLERS[operation.kind], []).append(operation)
     return groups
+
+
+def refusals(access: Access, cluster: Cluster, operations: Iterable[Operation], role: Role) -> list[Problem]:
+    """`Handler.authorise`, for operations of any kinds."""
+    groups = by_handler(operations).items()
+    return [problem for handler, own in groups for problem in handler.authorise(access, cluster, own, role)]
 
 
 def presented(operation: Operation) -> dict[str, Any]:

@@ -2,27 +2,51 @@
 
 import logging
 import posixpath
+from datetime import datetime
+from typing import Any
 
 from django.db import transaction
 from django.utils import timezone
 
+from koordui.accounts.access import Access
 from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
-from koordui.changes.handlers import by_handler, presented
-from koordui.changes.models import Change
+from koordui.changes import loans
+from koordui.changes.handlers import HANDLERS, by_handler, presented
+from koordui.changes.models import Change, Pin, Step
+from koordui.changes.operations import Operation
 from koordui.core.problems import Problem
 
 log = logging.getLogger("koordui.change")
 
+LARGE_PROPOSAL = 2**16
+"""Bytes. The history gets the objects of a larger proposal only if it is approved."""
+
 
 def store(change: Change, actor: Actor) -> None:
+    entries = _entries(change, actor, change.created)
+    with transaction.atomic():
+        change.actor = actor.name
+        change.scope = _shared_scope({entry.scope for entry in entries})
+        change.save()
+        if change.state == Change.State.PROPOSED and change.size > LARGE_PROPOSAL:
+            note(change, actor, "propose", reason=change.reason, outcome=change.state, source=change.source)
+        else:
+            _save(entries, change)
+        if change.took_effect:
+            _follow(change)
+        _log(change, "change stored")
+
+
+def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
     entries = []
     for handler, operations in by_handler(change.operations).items():
         scopes = handler.scopes(change.cluster, operations)
         entries += [
             actor.entry(
                 f"{operation.kind}.{operation.verb}",
-                time=change.created,
+                time=time,
+                approver=change.decided_by,
                 cluster=change.cluster.name,
                 object=operation.name,
                 scope=scopes.get(operation.name, ""),
@@ -33,14 +57,37 @@ def store(change: Change, actor: Actor) -> None:
             )
             for operation in operations
         ]
-    with transaction.atomic():
-        change.actor = actor.name
-        change.scope = _shared_scope({entry.scope for entry in entries})
-        change.save()
-        for entry in entries:
-            entry.change = change.pk
-        Entry.objects.bulk_create(entries, batch_size=500)
-        _log(change, "change stored")
+    return entries
+
+
+def _save(entries: list[Entry], change: Change) -> None:
+    for entry in entries:
+        entry.change = change.pk
+    Entry.objects.bulk_create(entries, batch_size=500)
+
+
+def approve(change: Change, access: Access, reason: str) -> None:
+    """The proposal stays in the history at its own time, and the edit enters it now. Call it in a transaction."""
+    proposed = Entry.objects.filter(change=change.pk)
+    token, address = proposed.values_list("token", "address").first() or ("", "")
+    proposed.settle("approved")
+    change.approver = access.user
+    _decide(change, access.actor, Change.State.QUEUED, "approve", reason)
+    _save(_entries(change, Actor(change.actor, token, address), change.progressed), change)
+
+
+def decline(change: Change, actor: Actor, reason: str) -> None:
+    """Call it in a transaction."""
+    Entry.objects.filter(change=change.pk).settle(Change.State.DECLINED)
+    change.locks = {}
+    _decide(change, actor, Change.State.DECLINED, "decline", reason)
+
+
+def _decide(change: Change, actor: Actor, state: Change.State, verb: str, reason: str) -> None:
+    change.state, change.decided_by = state, actor.name
+    change.decided_at = change.progressed = timezone.now()
+    change.save()
+    note(change, actor, verb, reason=reason)
 
 
 def _log(change: Change, message: str) -> None:
@@ -61,18 +108,57 @@ def _shared_scope(scopes: set[str]) -> str:
 
 
 def conclude(change: Change, state: Change.State, problems: list[Problem]) -> None:
-    change.state, change.problems, change.progressed = state, problems, timezone.now()
+    change.state, change.problems, change.progressed, change.locks = state, problems, timezone.now(), {}
     if change.expires_at and change.took_effect:
         change.loan = Change.Loan.RUNNING
     with transaction.atomic():
-        change.save(update_fields=["state", "problems", "progressed", "shown", "loan"])
-        if change.reverts_id and state == Change.State.APPLIED:
-            Change.objects.filter(pk=change.reverts_id, loan__in=Change.OPEN_LOAN).update(loan=Change.Loan.ENDED)
+        change.save(update_fields=["state", "problems", "progressed", "shown", "loan", "locks"])
+        if change.took_effect:
+            _follow(change)
         Entry.objects.filter(change=change.pk).settle(state, " ".join(problem.message for problem in problems[:10]))
         _log(change, "change ended")
 
 
-def note(change: Change, actor: Actor, verb: str, **fields: str) -> None:
+def _follow(change: Change) -> None:
+    """Bring loans and pins in line with what a change did."""
+    applied = change.applied_operations()
+    if change.source == Change.Source.OUTSIDE:
+        # koordui is about to put a pinned object back, with whatever is lent to it.
+        for pin in Pin.objects.filter(cluster=change.cluster, stopped="", name__in=[name for _, name in applied]):
+            _remember(pin, applied.pop((pin.kind, pin.name), None))
+    else:
+        _move_pins(change)
+    if change.reverts and change.reverts.loan in Change.OPEN_LOAN and any(op.returns for op in change.operations):
+        if change.state == Change.State.APPLIED:
+            loans.end(change.reverts)
+    elif change.expires_at:
+        loans.start(change, applied.values())
+    elif change.source != Change.Source.PIN:
+        loans.make_permanent(change.cluster, applied.values())
+
+
+def _remember(pin: Pin, edit: Operation | None) -> None:
+    """A deleted object comes back with all that it had, also what the pin does not hold."""
+    if edit and edit.after is None and pin.document:
+        Pin.objects.filter(pk=pin.pk).update(document=HANDLERS[pin.kind].pinned(pin.document, edit.before))
+
+
+def _move_pins(change: Change) -> None:
+    if change.source == Change.Source.PIN and change.fell_short:
+        return
+    for pin in Pin.objects.filter(cluster=change.cluster, name__in=change.steps.values("name")):
+        document = pin.document
+        for step in change.steps.filter(kind=pin.kind, name=pin.name, state=Step.State.DONE):
+            document = HANDLERS[pin.kind].rebase(step.operation, document)[0].after
+        if document is None:
+            pin.delete()
+            reason = f"Change {change.pk} deleted it."
+            Actor(change.actor).record(f"{pin.kind}.unpin", cluster=change.cluster.name, object=pin.name, reason=reason)
+        else:
+            Pin.objects.filter(pk=pin.pk).update(document=document)
+
+
+def note(change: Change, actor: Actor, verb: str, **fields: Any) -> None:
     """Record something that was done to a change, for those who may read the change."""
     where = {"cluster": change.cluster.name, "object": str(change), "scope": change.scope, "change": change.pk}
     actor.record(f"change.{verb}", **where, **fields)

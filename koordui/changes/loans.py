@@ -1,44 +1,132 @@
-"""Taking loans back when they are due."""
+"""What is on loan, so that once all loans on a field have ended, it holds what the last permanent edit set.
 
-from django.db import transaction
+Each loan keeps an undo for every object that it changed. The undos of one object form a stack. A permanent edit takes
+its fields out of all of them, and a loan that ends is taken out of the stack wherever it lies.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from koordui.audit.actors import KOORDUI
-from koordui.changes import journal
-from koordui.changes.models import Change
-from koordui.changes.replay import reverting
-from koordui.changes.submit import assess, submit
+from koordui.changes.handlers import HANDLERS, Handler
+from koordui.changes.models import Change, LentObject
+from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem
+
+Stacks = dict[tuple[str, str], list[LentObject]]
+"""By kind and name, the oldest loan first."""
 
 
 def due() -> QuerySet[Change]:
-    return Change.objects.filter(loan=Change.Loan.RUNNING, expires_at__lte=timezone.now())
+    """Without the changes that are undone together with another loan."""
+    running = Change.objects.filter(loan=Change.Loan.RUNNING, expires_at__lte=timezone.now())
+    return running.exclude(ends_with__loan__in=Change.OPEN_LOAN)
 
 
-def take_back(cluster: Cluster) -> bool:
-    """Queue the return of one due loan, and answer whether there was one. The latest goes first, as in any undo."""
-    for loan in due().filter(cluster=cluster).select_related("cluster").order_by("-pk"):
-        if tried := loan.reverted_by.filter(source=Change.Source.LOAN).first():
-            _give_up(loan, tried.problems)
-            continue
-        try:
-            assessment = assess(None, cluster, reverting(loan))
-            assessment.check()
-            expected = {code for handler in assessment.previews for code in handler.loan_harms}
-            if unexpected := [harm for harm in assessment.verdict.harms if harm.code not in expected]:
-                raise Invalid(unexpected)
-            reason = f"The loan of change {loan.pk} has ended."
-            if submit(assessment, confirm=True, source=Change.Source.LOAN, reason=reason, reverts=loan):
-                return True
-            Change.objects.filter(pk=loan.pk).update(loan=Change.Loan.ENDED)
-        except Invalid as invalid:
-            _give_up(loan, invalid.problems)
-    return False
+def stacks(cluster: Cluster) -> Stacks:
+    found: Stacks = {}
+    for row in LentObject.objects.filter(change__cluster=cluster).order_by("pk"):
+        found.setdefault((row.kind, row.name), []).append(row)
+    return found
 
 
-def _give_up(loan: Change, problems: list[Problem]) -> None:
-    with transaction.atomic():
-        Change.objects.filter(pk=loan.pk).update(loan=Change.Loan.STUCK, loan_problems=problems)
-        journal.note(loan, KOORDUI, "expire", outcome="failed", detail="The loan is due and can no longer be reverted.")
+def with_dependents(loans: Iterable[int]) -> set[int]:
+    ids = set(loans)
+    return ids | set(Change.objects.filter(ends_with__in=ids, loan__in=Change.OPEN_LOAN).values_list("pk", flat=True))
+
+
+def _without(stack: list[LentObject], ending: Collection[int], now: Document) -> tuple[Operation, list[Operation]]:
+    """The operation that takes some loans out of a stack, and the undos of the loans that remain."""
+    handler, name = HANDLERS[stack[0].kind], stack[0].name
+    document, overwrites, undos = now, False, []
+    for row in reversed(stack):
+        undone, conflicts = handler.rebase(row.undo, document)
+        document, overwrites = undone.after, overwrites or bool(conflicts)
+    for row in stack:
+        if row.change_id not in ending:
+            redone, _ = handler.rebase(row.undo.inverse, document)
+            document = redone.after
+            undos.append(redone.inverse)
+    return Operation(handler.kind, name, now, document, overwrites=overwrites, returns=True), undos
+
+
+def returning(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[Operation]:
+    """The operations that end these loans, on the objects as they are now."""
+    affected = [key for key, stack in lent.items() if any(row.change_id in ending for row in stack)]
+    operations = []
+    for kind, handler in HANDLERS.items():
+        names = [name for of_kind, name in affected if of_kind == kind]
+        for name, now in handler.stored(cluster, names).items() if names else ():
+            operations.append(_without(lent[kind, name], ending, now)[0])
+    return operations
+
+
+# The functions below write, inside the transaction that records why.
+
+
+def start(loan: Change, applied: Iterable[Operation]) -> None:
+    LentObject.objects.bulk_create(
+        LentObject(change=loan, kind=op.kind, name=op.name, undo=op.inverse) for op in applied
+    )
+
+
+def end(loan: Change) -> None:
+    ending = with_dependents([loan.pk])
+    for stack in stacks(loan.cluster).values():
+        remaining = [row for row in stack if row.change_id not in ending]
+        if remaining and len(remaining) < len(stack):
+            for row, undo in zip(remaining, _without(stack, ending, _top(stack))[1], strict=True):
+                _rewrite(row, undo)
+    _close(ending, Change.Loan.ENDED)
+
+
+def _top(stack: list[LentObject]) -> Document:
+    """The object with all its loans, as far as they tell."""
+    handler, document = HANDLERS[stack[0].kind], stack[0].undo.after
+    for row in stack:
+        document = handler.rebase(row.undo.inverse, document)[0].after
+    return document
+
+
+def keep(loan: Change) -> None:
+    """A kept loan is a permanent edit that was made when it was lent, so later loans stay on top of it."""
+    kept = with_dependents([loan.pk])
+    for stack in stacks(loan.cluster).values():
+        for place, row in enumerate(stack):
+            if row.change_id in kept:
+                _take_out([earlier for earlier in stack[:place] if earlier.change_id not in kept], row.undo.inverse)
+    _close(kept, Change.Loan.KEPT)
+
+
+def make_permanent(cluster: Cluster, applied: Iterable[Operation]) -> None:
+    lent = stacks(cluster)
+    for operation in applied:
+        _take_out(lent.get((operation.kind, operation.name), []), operation)
+
+
+def _take_out(stack: list[LentObject], edit: Operation) -> None:
+    handler = HANDLERS[edit.kind]
+    for row in stack:
+        sides = (row.undo.before, row.undo.after) if edit.verb == "update" else (None, None)
+        _rewrite(row, Operation(edit.kind, edit.name, *(_edited(handler, edit, side) for side in sides)))
+
+
+def _edited(handler: Handler[Any], edit: Operation, side: Document) -> Document:
+    """An object that exists only on loan is not made permanent by an edit of it."""
+    rebased, conflicts = handler.rebase(edit, side)
+    return None if side is None and (conflicts or edit.verb != "update") else rebased.after
+
+
+def _rewrite(row: LentObject, undo: Operation) -> None:
+    row.undo, rows = undo, LentObject.objects.filter(pk=row.pk)
+    if HANDLERS[row.kind].same(undo.before, undo.after):
+        rows.delete()
+    else:
+        rows.update(undo=undo)
+
+
+def _close(ids: Collection[int], state: Change.Loan) -> None:
+    LentObject.objects.filter(change__in=ids).delete()
+    Change.objects.filter(pk__in=ids, loan__in=Change.OPEN_LOAN).update(loan=state, loan_problems=[])

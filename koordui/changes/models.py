@@ -4,7 +4,8 @@ from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
-from koordui.changes.operations import Document, Operation
+from koordui.audit.models import Entry
+from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
 from koordui.db.fields import Packed
@@ -20,6 +21,7 @@ class Change(ClusterRow):
         CONFLICT = "conflict"
         FAILED = "failed"
         PARTIAL = "partial"
+        CANCELLED = "cancelled"
 
     class Source(models.TextChoices):
         CONSOLE = "console"
@@ -37,7 +39,7 @@ class Change(ClusterRow):
 
     UNDER_WAY = (State.QUEUED, State.APPLYING)
     OPEN_LOAN = (Loan.RUNNING, Loan.STUCK)
-    FELL_SHORT = (State.CONFLICT, State.FAILED, State.PARTIAL)
+    FELL_SHORT = (State.CONFLICT, State.FAILED, State.PARTIAL, State.CANCELLED)
 
     created = models.DateTimeField(default=timezone.now)
     author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
@@ -45,6 +47,10 @@ class Change(ClusterRow):
     source = models.TextField(choices=Source)
     reason = models.TextField(default="")
     operations: Packed[list[Operation]] = Packed(list[Operation])
+    size = models.IntegerField(default=0)
+    """Of the operations, in bytes."""
+    locks: Packed[Locks] = Packed(Locks, default=dict)
+    """Emptied when it ends."""
     harms: Packed[list[Problem]] = Packed(list[Problem], default=list)
     """Those that were confirmed."""
     scope = models.TextField(default="")
@@ -64,9 +70,14 @@ class Change(ClusterRow):
     """By the time it ended, the mirror and the figures had taken in its writes."""
     decided_by = models.TextField(default="")
     """Who approved or declined it."""
+    decided_at = models.DateTimeField(null=True)
+    approver = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    cancelled_by = models.TextField(default="")
 
     expires_at = models.DateTimeField(null=True)
     """When koordui is to revert it, which makes it a loan."""
+    ends_with = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
+    """The loan that it depends on, if that alone makes it a loan too."""
     loan = models.TextField(choices=Loan, default="")
     """Empty until the cluster has some of it."""
     loan_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
@@ -97,6 +108,38 @@ class Change(ClusterRow):
     @property
     def fell_short(self) -> bool:
         return self.state in self.FELL_SHORT
+
+    @property
+    def own_end(self) -> datetime | None:
+        """The end time that was asked for, which holds for its approval and for another try."""
+        return None if self.ends_with_id or self.loan == self.Loan.KEPT else self.expires_at
+
+    @property
+    def decisions(self) -> models.QuerySet[Entry]:
+        """Its approval and the like, with their comments, oldest first."""
+        return Entry.objects.filter(change=self.pk, object=str(self)).exclude(action="change.propose").order_by("pk")
+
+    def applied_operations(self) -> dict[tuple[str, str], Operation]:
+        """What it did to the cluster, by kind and name."""
+        if self.state == self.State.APPLIED:
+            return {(operation.kind, operation.name): operation for operation in self.operations}
+        done: dict[tuple[str, str], Operation] = {}
+        for step in self.steps.filter(state=Step.State.DONE):
+            first = done.get((step.kind, step.name), step.operation)
+            done[step.kind, step.name] = Operation(step.kind, step.name, first.before, step.operation.after)
+        return done
+
+
+class LentObject(models.Model):
+    """What a running loan has yet to undo on one object."""
+
+    change = models.ForeignKey(Change, models.CASCADE, related_name="lent")
+    kind = models.TextField()
+    name = models.TextField()
+    undo: Packed[Operation] = Packed(Operation)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
 
 
 class Step(models.Model):

@@ -11,6 +11,8 @@ from msgspec import Struct, field
 from koordui.core.problems import Problem, Verdict
 
 Document = dict[str, Any] | None
+Locks = dict[str, bool]
+"""The names of what a change relies on, each with whether it also alters it."""
 
 
 class Operation(Struct, frozen=True, omit_defaults=True):
@@ -23,6 +25,14 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     """It repeats or undoes an earlier change over a later edit of the same fields."""
     exact: bool = False
     """Its author named a revision, so an edit of any field in the meantime refuses it, with the code ``stale``."""
+    returns: bool = False
+    """It ends a loan."""
+    imported: tuple[str, Document] | None = None
+    """If it comes from an edited export: the revision that was exported, and the document in the file."""
+
+    @property
+    def inverse(self) -> "Operation":
+        return Operation(self.kind, self.name, self.after, self.before)
 
     @property
     def verb(self) -> str:
@@ -30,13 +40,13 @@ class Operation(Struct, frozen=True, omit_defaults=True):
 
 
 class Review(Struct):
-    """A handler's judgement of operations. It holds nothing that the author may not see."""
+    """The judgement of a change's operations. It holds nothing that the author may not see."""
 
     operations: list[Operation]
     """As they would be applied, with defaults filled in."""
     verdict: Verdict = field(default_factory=Verdict)
-    preview: Any = None
-    """Whatever msgspec can encode, for REST and for the handler's `preview_template`."""
+    previews: dict[str, Any] = {}
+    """By kind, whatever msgspec can encode, for REST and for that handler's `preview_template`."""
 
 
 def moved_on(operation: Operation, fields: Sequence[str] = ()) -> Problem:

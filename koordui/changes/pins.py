@@ -9,6 +9,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, Actor
 from koordui.changes.handlers import HANDLERS
+from koordui.changes.locks import is_busy
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.submit import assess, submit
@@ -55,8 +56,9 @@ def drifted(cluster: Cluster) -> dict[Pin, Operation]:
         pins = list(Pin.objects.filter(cluster=cluster, kind=kind, stopped=""))
         stored = handler.stored(cluster, [held.name for held in pins]) if pins else {}
         for held in pins:
-            if not handler.same(stored[held.name], held.document):
-                found[held] = Operation(kind, held.name, stored[held.name], held.document)
+            now = stored[held.name]
+            if held.document and not handler.same(now, wanted := handler.pinned(held.document, now)):
+                found[held] = Operation(kind, held.name, now, wanted)
     return found
 
 
@@ -64,6 +66,9 @@ def put_back(cluster: Cluster) -> bool:
     """Queue one change that restores drifted pins, and answer whether there was one."""
     candidates = {}
     for held, operation in drifted(cluster).items():
+        # koordui's own write looks like drift until its change ends and moves the pin along.
+        if is_busy(cluster.pk, [operation]) or not Pin.objects.filter(pk=held.pk, document=held.document).exists():
+            continue
         held.restores = [time for time in held.restores if timezone.now() - time < WINDOW]
         if len(held.restores) < MOST_RESTORES:
             candidates[held] = operation

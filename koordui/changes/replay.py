@@ -4,22 +4,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from koordui.changes import loans
 from koordui.changes.handlers import Handler, by_handler
-from koordui.changes.models import Change, Step
+from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
 from koordui.web.errors import Refused
-
-
-def standing(change: Change) -> dict[tuple[str, str], Operation]:
-    """What the change did to the cluster, by kind and name."""
-    if change.state == Change.State.APPLIED:
-        return {(operation.kind, operation.name): operation for operation in change.operations}
-    done: dict[tuple[str, str], Operation] = {}
-    for step in change.steps.filter(state=Step.State.DONE):
-        first = done.get((step.kind, step.name), step.operation)
-        done[step.kind, step.name] = Operation(step.kind, step.name, first.before, step.operation.after)
-    return done
 
 
 def reverting(change: Change) -> list[Operation]:
@@ -27,8 +17,9 @@ def reverting(change: Change) -> list[Operation]:
         raise Refused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
-    inverses = [Operation(op.kind, op.name, op.after, op.before) for op in standing(change).values()]
-    return _rebased(change.cluster, inverses)
+    if change.loan in Change.OPEN_LOAN:
+        return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents([change.pk]))
+    return _rebased(change.cluster, [operation.inverse for operation in change.applied_operations().values()])
 
 
 def resuming(change: Change) -> list[Operation]:
@@ -36,7 +27,9 @@ def resuming(change: Change) -> list[Operation]:
         raise Refused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."
         )
-    done = standing(change)
+    if change.reverts and change.reverts.loan in Change.OPEN_LOAN:
+        return reverting(change.reverts)
+    done = change.applied_operations()
     # An object that only an interim step touched goes back to what it was.
     goals = {key: Operation(op.kind, op.name, op.before, op.before) for key, op in done.items()}
     goals |= {(op.kind, op.name): op for op in change.operations}
@@ -57,4 +50,4 @@ def _rebased(cluster: Cluster, operations: list[Operation]) -> list[Operation]:
 
 def _rebase(handler: Handler[Any], operation: Operation, now: Document) -> Operation:
     rebased, conflicts = handler.rebase(operation, now)
-    return replace(rebased, overwrites=bool(conflicts), exact=False)
+    return replace(rebased, overwrites=bool(conflicts), exact=False, returns=False)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from django.db import IntegrityError
@@ -65,21 +66,26 @@ class WriteView(ClusterView):
         return super().handle_exception(exc)
 
     def write(
-        self, operations: Callable[[], list[Operation]], answer: Callable[[Change | None], Response], **fields: Any
+        self,
+        operations: Callable[[], list[Operation]],
+        answer: Callable[[Change | None], Response],
+        expires_at: datetime | None = None,
+        **fields: Any,
     ) -> Response:
         """Make a change, and give `answer` once the cluster has it (or with None, if there is nothing to change).
 
         `operations` is not called for a repeated request, whose objects have moved on by then.
         """
         options = options_of(self.request)
+        expires_at = options["expires_at"] or expires_at
         if options["dry_run"]:
-            return preview(assess(self.access, self.cluster, operations(), options["expires_at"]))
+            return preview(assess(self.access, self.cluster, operations(), expires_at))
         identity = self._identity()
         change = self._earlier(**identity)
         if change is None:
             fields |= identity | {name: options[name] for name in ("confirm", "propose", "reason")}
             try:
-                assessment = assess(self.access, self.cluster, operations(), options["expires_at"])
+                assessment = assess(self.access, self.cluster, operations(), expires_at)
                 change = submit(assessment, source=Change.Source.API, **fields)
             except (IntegrityError, Invalid):
                 # The same request may have been made twice at once.

@@ -1,7 +1,9 @@
+from copy import copy
 from typing import Any
 
 from rest_framework import serializers
 
+from koordui.audit.models import Entry
 from koordui.changes.handlers import presented
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
@@ -9,6 +11,8 @@ from koordui.changes.submit import Assessment
 from koordui.changes.visibility import redacted
 from koordui.web.options import Options
 from koordui.web.schema import ProblemSerializer
+
+LISTED_OPERATIONS = 20
 
 
 class WriteOptions(Options):
@@ -51,11 +55,31 @@ class ChangeSerializer(serializers.ModelSerializer[Change]):
         model = Change
         fields = [
             *("id", "state", "created", "actor", "source", "reason", "operations", "harms", "problems"),
-            *("decided_by", "reverts", "resumes", "expires_at", "loan", "loan_problems"),
+            *("decided_by", "decided_at", "reverts", "resumes", "expires_at", "ends_with", "loan", "loan_problems"),
         ]
 
     def to_representation(self, instance: Change) -> dict[str, Any]:
         return super().to_representation(redacted(self.context["access"], instance))
+
+
+class ListedChangeSerializer(ChangeSerializer):
+    operation_count = serializers.IntegerField(
+        read_only=True, default=0, help_text=f"A list has only the first {LISTED_OPERATIONS} operations of a change."
+    )
+
+    class Meta(ChangeSerializer.Meta):
+        fields = [*ChangeSerializer.Meta.fields, "operation_count"]
+
+    def to_representation(self, instance: Change) -> dict[str, Any]:
+        listed = copy(instance)
+        listed.operations, listed.harms = instance.operations[:LISTED_OPERATIONS], instance.harms[:LISTED_OPERATIONS]
+        return super().to_representation(listed) | {"operation_count": len(instance.operations)}
+
+
+class DecisionSerializer(serializers.ModelSerializer[Entry]):
+    class Meta:
+        model = Entry
+        fields = ["time", "actor", "action", "reason"]
 
 
 class StepSerializer(serializers.ModelSerializer[Step]):
@@ -68,6 +92,7 @@ class StepSerializer(serializers.ModelSerializer[Step]):
 
 class ChangeDetailSerializer(ChangeSerializer):
     steps = StepSerializer(many=True)
+    decisions = DecisionSerializer(many=True)
 
     class Meta(ChangeSerializer.Meta):
-        fields = [*ChangeSerializer.Meta.fields, "steps"]
+        fields = [*ChangeSerializer.Meta.fields, "steps", "decisions"]

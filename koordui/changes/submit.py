@@ -2,30 +2,32 @@
 
 import time
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
+from django.db import transaction
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI
-from koordui.changes import journal
+from koordui.changes import journal, loan_checks, loans, proposals
 from koordui.changes.apply import apply_pending
 from koordui.changes.differences import differences
-from koordui.changes.handlers import Handler, by_handler, presented
-from koordui.changes.models import Change
+from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, by_handler, presented, refusals
+from koordui.changes.locks import locks_of
+from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
+from koordui.cluster.waiting import waiting_slot
 from koordui.core.digests import digest
-from koordui.core.problems import Problem, Verdict, put_back
+from koordui.core.problems import Problem, Verdict
+from koordui.db.fields import pack
 from koordui.web.errors import Refused
 from koordui.web.tags import stamp
 
 WAIT_SECONDS = 10
 MAX_REASON = 2000
-LONGEST_LOAN = timedelta(days=366)
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Assessment:
     forbidden: list[Problem] = field(default_factory=list)
     """Why the user may only propose the change."""
     stale: list[Problem] = field(default_factory=list)
-    """The objects that are no longer as the operations found them."""
+    """The fields that someone else has changed since the author saw them."""
+    ends_with: Change | None = None
+    """The loan that the operations depend on, and from which they have their `expires_at`."""
 
     @property
     def needs_approval(self) -> bool:
@@ -52,6 +56,11 @@ class Assessment:
         """The members that a preview and a refusal share."""
         previews = {handler.kind: preview for handler, preview in self.previews.items()}
         return {"harms": self.verdict.harms, "warnings": self.verdict.warnings, "preview": previews}
+
+    def fill(self, change: Change) -> None:
+        change.operations, change.harms = self.operations, self.verdict.harms
+        change.size, change.locks = len(pack(self.operations)), locks_of(self.operations)
+        change.expires_at, change.ends_with = self.expires_at, self.ends_with
 
     def check(self) -> None:
         """Raise Refused unless the operations are current and valid."""
@@ -77,31 +86,59 @@ def assess(
     if cluster.seen is None:
         raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
     assessment = Assessment(access, cluster, expires_at)
-    for handler, own in by_handler(operations).items():
-        _judge(assessment, handler, own)
+    current = [op for handler, own in by_handler(operations).items() for op in _current(assessment, handler, own)]
+    if current and not assessment.stale:
+        _review(assessment, current)
     if assessment.verdict.harms:
         assessment.verdict.edit = digest([(op.name, differences(**presented(op))) for op in assessment.operations])
-    if expires_at and assessment.operations:
-        _judge_loan(assessment, expires_at)
+    if assessment.operations and not assessment.verdict.errors:
+        _judge_loans(assessment)
+        assessment.verdict.warnings += _pin_warnings(cluster, assessment.operations)
     return assessment
 
 
-def _judge_loan(assessment: Assessment, expires_at: datetime) -> None:
-    if not timezone.now() < expires_at < timezone.now() + LONGEST_LOAN:
-        message = f"A loan must end in the future, and within {LONGEST_LOAN.days} days."
-        assessment.verdict.errors.append(Problem("invalid", "", "expires_at", message))
+def _judge_loans(assessment: Assessment) -> None:
+    access, cluster, operations = assessment.access, assessment.cluster, assessment.operations
+    verdict, expires_at = assessment.verdict, assessment.expires_at
+    if any(operation.returns for operation in operations):
+        if expires_at:
+            verdict.errors.append(Problem("invalid", "", "expires_at", "The end of a loan cannot itself be a loan."))
         return
-    setup = assessment.cluster.setup
-    pods = (
-        "Revoking is on, so the scheduler will then evict preemptible pods that exceed their quota's runtime."
-        if setup.monitor_all_quotas and setup.enable_runtime_quota
-        else "Running pods stay, because revoking is off: what they use comes back only as they end."
-    )
-    message = f"koordui will revert this change at {stamp(expires_at)}. {pods}"
-    assessment.verdict.warnings.append(Problem("loan", "", "expires_at", message))
+    if expires_at:
+        verdict.errors += loan_checks.end_errors(expires_at)
+    if not access or verdict.errors:
+        return
+    for handler, own in by_handler(operations).items() if expires_at else ():
+        assessment.forbidden += handler.authorise_undo(access, cluster, own)
+    lent = loan_checks.lent_near(access, cluster, operations)
+    needed = None if assessment.forbidden or not lent else loan_checks.dependency(access, cluster, operations, lent)
+    if needed and (end := needed.loan.expires_at) and not (expires_at and expires_at <= end):
+        depends = f"This change is possible only while a loan runs, until {stamp(end)}."
+        if not needed.binding:
+            message = f"{depends} If it still stands then, koordui cannot take that loan back."
+            verdict.warnings.append(Problem("blocks_return", "", "", message))
+        elif expires_at:
+            verdict.errors.append(Problem("outlasts_loan", "", "expires_at", f"{depends} It must end by then."))
+        else:
+            assessment.expires_at, assessment.ends_with = end, needed.loan
+            verdict.warnings.append(Problem("ends_with_loan", "", "", f"{depends} It is undone when that loan ends."))
+    if assessment.expires_at:
+        verdict.warnings.append(loan_checks.end_warning(cluster, assessment.expires_at))
+    elif not assessment.forbidden:
+        verdict.warnings += loan_checks.lent_field_warnings(operations, lent)
 
 
-def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Operation]) -> None:
+def _pin_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    deleted = {(operation.kind, operation.name) for operation in operations if operation.after is None}
+    pinned = Pin.objects.filter(cluster=cluster).values_list("kind", "name") if deleted else ()
+    return [
+        Problem("unpins", name, "", f"{name} is pinned. Deleting it removes the pin too.")
+        for _, name in sorted(deleted.intersection(pinned))
+    ]
+
+
+def _current(assessment: Assessment, handler: Handler[Any], operations: list[Operation]) -> list[Operation]:
+    """The operations on top of the objects as they are now, without those that change nothing. Checks the role too."""
     names = {operation.name for operation in operations}
     if len(names) < len(operations):
         raise Refused.because(400, "repeated", f"A change names each {handler.kind} once.")
@@ -117,21 +154,16 @@ def _judge(assessment: Assessment, handler: Handler[Any], operations: list[Opera
         assessment.forbidden += handler.authorise(access, assessment.cluster, operations, Role.EDITOR)
     assessment.stale += [problem for _, problem in caught_up if problem]
     damaged = {name for name, record in records.items() if handler.damaged(record)}
-    operations = [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
-    if assessment.stale or not operations:
-        return
-    review = handler.review(assessment.access, assessment.cluster, operations)
-    assessment.operations += [
-        op for op in review.operations if op.name in damaged or not handler.same(op.before, op.after)
-    ]
-    assessment.verdict.extend(review.verdict)
-    assessment.previews[handler] = review.preview
+    return [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
+
+
+def _review(assessment: Assessment, operations: list[Operation]) -> None:
+    review = REVIEWER.review(assessment.access, assessment.cluster, operations)
+    assessment.operations, assessment.verdict = review.operations, review.verdict
+    assessment.previews = {HANDLERS[kind]: preview for kind, preview in review.previews.items()}
     for name in (operation.name for operation in operations if operation.overwrites):
         message = f"The same fields of {name} were changed again since, and this overwrites that later edit."
         assessment.verdict.harms.append(Problem("overwrites", name, "", message))
-    for name in (operation.name for operation in operations if operation.name in records):
-        if tool := handler.provenance(records[name]).gitops:
-            assessment.verdict.harms.append(put_back(tool, name))
 
 
 def _catch_up(handler: Handler[Any], operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
@@ -156,27 +188,39 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
         raise Refused(403, assessment.forbidden)
     checked_reason(fields.get("reason", ""))
     assessment.accept(confirm)
+    if resumed := fields.get("resumes"):
+        fields["reverts"] = resumed.reverts
     if not assessment.operations:
+        _end_spent_loan(assessment, fields.get("reverts"))
         return None
-    change = Change(
-        cluster=assessment.cluster,
-        author=access.user if access else None,
-        operations=assessment.operations,
-        harms=assessment.verdict.harms,
-        expires_at=assessment.expires_at,
-        state=Change.State.PROPOSED if propose or assessment.needs_approval else Change.State.QUEUED,
-        **fields,
-    )
+    state = Change.State.PROPOSED if propose or assessment.needs_approval else Change.State.QUEUED
+    change = Change(cluster=assessment.cluster, author=access.user if access else None, state=state, **fields)
+    assessment.fill(change)
+    if access and state == Change.State.PROPOSED:
+        proposals.require_room(access, change)
     journal.store(change, access.actor if access else KOORDUI)
     if change.under_way:
         nudge(apply_pending, change.cluster_id)
     return change
 
 
+def _end_spent_loan(assessment: Assessment, loan: Change | None) -> None:
+    """A loan has nothing to undo once later edits or loans have replaced all of it."""
+    access = assessment.access
+    if not loan or loan.loan not in Change.OPEN_LOAN or assessment.needs_approval:
+        return
+    if not access or not refusals(access, loan.cluster, [row.undo for row in loan.lent.all()], Role.EDITOR):
+        with transaction.atomic():
+            loans.end(loan)
+            reason = "There was nothing left to undo."
+            journal.note(loan, access.actor if access else KOORDUI, "expire", reason=reason)
+
+
 def wait_for(change: Change, seconds: float = WAIT_SECONDS) -> None:
     """Wait until the change has ended or the time is up, and bring it up to date."""
     started = time.monotonic()
     under_way = Change.objects.filter(pk=change.pk, state__in=Change.UNDER_WAY)
-    while under_way.exists() and (waited := time.monotonic() - started) < seconds:
-        time.sleep(0.01 + waited / 50)
-    change.refresh_from_db(fields=["state", "problems", "shown", "loan"])
+    with waiting_slot(change.cluster_id) as may_wait:
+        while may_wait and under_way.exists() and (waited := time.monotonic() - started) < seconds:
+            time.sleep(0.01 + waited / 50)
+    change.refresh_from_db(fields=["state", "problems", "shown", "loan", "operations"])

@@ -6,7 +6,11 @@ from django import template
 from django.template import RequestContext
 from django.utils.html import format_html
 
-from koordui.changes.models import Change, Pin
+from koordui.accounts.access import access_of
+from koordui.changes.differences import Difference, differences
+from koordui.changes.handlers import presented
+from koordui.changes.models import Change, LentObject, Pin
+from koordui.changes.visibility import visible
 
 register = template.Library()
 
@@ -19,6 +23,7 @@ _STATES = {
     Change.State.CONFLICT: ("bad", "Conflict"),
     Change.State.FAILED: ("bad", "Failed"),
     Change.State.PARTIAL: ("bad", "Partial"),
+    Change.State.CANCELLED: ("", "Cancelled"),
 }
 
 
@@ -32,3 +37,23 @@ def pin_button(context: RequestContext, kind: str, name: str) -> dict[str, Any]:
     cluster, can = context["cluster"], context["can"]
     pin = Pin.objects.filter(cluster=cluster, kind=kind, name=name).first() if can["view_cluster"] else None
     return {"cluster": cluster, "can": can, "kind": kind, "name": name, "pin": pin}
+
+
+@register.inclusion_tag("changes/loan_notice.html", takes_context=True)
+def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]:
+    """The running loans of an object that the reader sees. The rest of such a change may be hidden from them."""
+    cluster, access = context["cluster"], access_of(context["request"])
+    rows = LentObject.objects.filter(change__cluster=cluster, kind=kind, name=name).select_related("change")
+    lent = list(rows.defer("change__operations").order_by("pk"))
+    readable = visible(access, cluster).filter(pk__in=[row.change_id for row in lent]).values_list("pk", flat=True)
+    loans = [
+        {"change": row.change, "verb": row.undo.verb, "fields": _lent_fields(row, context["can"]["view_cluster"])}
+        for row in lent
+    ]
+    return {"cluster": cluster, "name": name, "loans": loans, "readable": set(readable)}
+
+
+def _lent_fields(row: LentObject, sees_all: bool) -> list[Difference]:
+    """A quota may go back under a parent that the reader does not see."""
+    fields = differences(**presented(row.undo))
+    return [lent if sees_all or lent.field != "parent" else lent._replace(after="what it was") for lent in fields]

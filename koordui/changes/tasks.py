@@ -1,9 +1,11 @@
 from celery import shared_task
+from django.utils import timezone
 
-from koordui.changes import loans, outside, pins
-from koordui.changes.apply import apply_pending, mirror_current, turn
+from koordui.changes import loans, outside, pins, proposals, returns
+from koordui.changes.apply import apply_pending, mirror_current, retry_waiting
 from koordui.changes.models import Change, Pin
-from koordui.cluster.models import Cluster
+from koordui.cluster.leases import lease
+from koordui.cluster.models import Cluster, Lease
 from koordui.cluster.tasks import nudge
 
 
@@ -13,8 +15,12 @@ def sweep() -> None:
     outside.forget_unseen_steps()
     for cluster_id in set(Change.objects.filter(state__in=Change.UNDER_WAY).values_list("cluster", flat=True)):
         nudge(apply_pending, cluster_id)
+        nudge(retry_waiting, cluster_id)
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
         nudge(automate, cluster_id)
+    proposals.prune()
+    if (spent := Lease.objects.filter(name__startswith="change/", holder="", expires__lte=timezone.now())).exists():
+        spent.delete()
 
 
 @shared_task
@@ -27,6 +33,5 @@ def automate(cluster_id: int) -> None:
 def _queue_next(cluster: Cluster) -> bool:
     if not cluster.may_automate or not (loans.due().filter(cluster=cluster).exists() or pins.drifted(cluster)):
         return False
-    with turn(cluster.pk) as held:
-        idle = held and not Change.objects.filter(cluster=cluster, state__in=Change.UNDER_WAY).exists()
-        return bool(idle and mirror_current(cluster) and (pins.put_back(cluster) or loans.take_back(cluster)))
+    with lease(f"automate/{cluster.pk}") as held:
+        return bool(held and mirror_current(cluster) and (pins.put_back(cluster) or returns.take_back(cluster)))

@@ -26,6 +26,8 @@ cluster_api = [
     path("changes/<int:id>/revert/", api.Revert.as_view(), name="api-change-revert"),
     path("changes/<int:id>/resume/", api.Resume.as_view(), name="api-change-resume"),
     path("changes/<int:id>/keep/", api.Keep.as_view(), name="api-change-keep"),
+    path("changes/<int:id>/extend/", api.Extend.as_view(), name="api-change-extend"),
+    path("changes/<int:id>/cancel/", api.Cancel.as_view(), name="api-change-cancel"),
     path("pins/", api.PinList.as_view(), name="api-pins"),
     path("pins/<str:kind>/<str:name>/", api.PinDetail.as_view(), name="api-pin"),
 ]

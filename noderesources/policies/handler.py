@@ -12,7 +12,7 @@ from koordui.accounts.models import Role
 from koordui.changes import outside
 from koordui.changes.handlers import Handler, Provenance, pointer
 from koordui.changes.merge import Merge
-from koordui.changes.operations import Document, Operation, Review, moved_on
+from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster.client import JSON_PATCH, Api, Live, decode
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import SLO
@@ -24,7 +24,6 @@ from noderesources.engine.fields import KEYS
 from noderesources.policies import documents
 from noderesources.policies.documents import KIND, UNREAD, key_of
 from noderesources.policies.draft import RULES
-from noderesources.policies.review import review
 
 
 class _Request(Struct, forbid_unknown_fields=True):
@@ -102,9 +101,6 @@ class PolicyHandler(Handler[ConfigMap]):
     def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
         message = f"Node policies need the {role.label.lower()} role on all of cluster {cluster.name}."
         return [] if access.has(role, cluster) else [Problem("forbidden", "", "", message)]
-
-    def review(self, access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
-        return review(cluster, operations)
 
     def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[ConfigMap] | None:
         return api.get(CONFIG_MAP, SLO.namespace, SLO_CONFIG)

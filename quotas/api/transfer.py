@@ -13,11 +13,12 @@ from koordui.accounts.scope import ClusterView
 from koordui.changes.models import Change
 from koordui.changes.rest import WriteView, change_write
 from koordui.changes.serializers import OperationSerializer, WriteOptions
+from koordui.core.manifests_yaml import dump
 from koordui.web.options import options_of
 from koordui.web.schema import ProblemSerializer
-from quotas.engine.export import export_manifests, export_yaml
-from quotas.handler.drafts import visible_quotas
+from quotas.handler.exports import exported
 from quotas.handler.imports import Import
+from quotas.scope import QuotaScope
 
 YAML, JSON = "application/yaml", "application/json"
 
@@ -67,7 +68,7 @@ class ExportView(ClusterView):
     @extend_schema(responses={(200, YAML): OpenApiTypes.STR, (200, JSON): OpenApiTypes.OBJECT})
     def get(self, request: Request) -> HttpResponseBase:
         """The quotas that you may see, parents first, as manifests that `kubectl apply` accepts."""
-        quotas = visible_quotas(self.access, self.cluster)
+        manifests = exported(QuotaScope(self.access, self.cluster))
         if request.get_preferred_type([YAML, JSON]) == JSON:
-            return Response({"apiVersion": "v1", "kind": "List", "items": export_manifests(quotas)})
-        return HttpResponse(export_yaml(quotas), f"{YAML}; charset=utf-8")
+            return Response({"apiVersion": "v1", "kind": "List", "items": manifests})
+        return HttpResponse(dump(manifests), f"{YAML}; charset=utf-8")

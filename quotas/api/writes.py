@@ -17,7 +17,7 @@ from quotas.api import reads
 from quotas.api.shapes import QuotaFiguresSerializer
 from quotas.fields import WRITABLE
 from quotas.handler.documents import KIND, document
-from quotas.handler.drafts import Wish, operations_for, pick, visible
+from quotas.handler.drafts import Wish, operations_for, pick
 
 COMPUTED = QuotaFiguresSerializer().fields.keys() - WRITABLE
 
@@ -38,8 +38,8 @@ class QuotaFieldsSerializer(serializers.Serializer[Any]):
     allow_lent = BooleanField(required=False, allow_null=True)
     namespaces = ListField(child=CharField(), required=False, allow_null=True)
     budgets = _entries("Cards by GPU model.")
-    labels = _entries("Koordinator's other labels for a quota.")
-    annotations = _entries("Koordinator's other annotations for a quota, and any that does not parse.")
+    labels = _entries("Your own labels, and Koordinator's other labels for a quota.")
+    annotations = _entries("Your own annotations, Koordinator's other ones, and any that does not parse.")
 
     def get_fields(self) -> dict[str, Any]:
         # Declared here, since a serializer has an attribute of this name.
@@ -87,7 +87,7 @@ class QuotaDetail(reads.QuotaDetail):
         return self.write(lambda: self._operations(wish), lambda _: Response(status=204))
 
     def _operations(self, wish: Wish) -> list[Operation]:
-        quota = pick(wish, visible(self.access, self.cluster, {wish.name}))
+        quota = pick(wish, self.scope.named([wish.name]))
         self.require_match(KIND, document(quota.spec))
         operations = operations_for(self.access, self.cluster, [wish])
         return [self.matched(operation) if operation.name == wish.name else operation for operation in operations]

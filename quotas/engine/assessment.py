@@ -1,27 +1,4 @@
-"""The one judgement of a change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`.
-
-The console's call::
-
-    snapshot = quotas.state.Snapshot(cluster)
-    present = ClusterState(
-        setup=cluster.setup,
-        now=noderesources.state.clock(cluster),
-        quotas=snapshot.quotas,
-        occupied=quotas.state.occupied(cluster),
-        fetch=quotas.state.fetcher(cluster),
-        figures=lambda: snapshot.state,
-        config=lambda: SLO.first(cluster),
-        policies=lambda: noderesources.state.policies(cluster),
-        nodes=lambda: noderesources.state.all_inputs(cluster),
-        profiles=lambda: map(PROFILES.decode, PROFILES.rows(cluster).values_list("record", flat=True)),
-    )
-    change = ClusterChange(
-        quotas=change_of(quota_operations),
-        policies={key_of(op.name): op.after["text"] if op.after else None for op in policy_operations},
-        restored={key_of(op.name) for op in policy_operations if op.after and op.after.get("stored")},
-    )
-    assessment = assess(present, change)
-"""
+"""The one judgement of a change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

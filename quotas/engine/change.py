@@ -11,7 +11,7 @@ from quotas.engine.change_defaults import normalized, with_defaults
 from quotas.engine.plan import Edit, Step, order
 from quotas.engine.records import Quota, Spec, quota_from
 from quotas.engine.rules import Occupied, Rules, cycle, is_checked, is_forced, listed, malformed, spelled
-from quotas.engine.rules_syntax import syntax, unreadable_quantities
+from quotas.engine.rules_syntax import oversize, syntax, unreadable_quantities
 from quotas.engine.rules_topology import Topology
 
 Change = Mapping[str, Spec | None]
@@ -109,7 +109,8 @@ def _writes(topology: Topology, change: Change, deleted: dict[str, Quota], error
     for name, spec in sorted(change.items()):
         if spec is None:
             continue
-        if unreadable := list(unreadable_quantities(name, spec)):
+        stored = topology.quotas[name].spec if name in topology.quotas else None
+        if unreadable := list(oversize(name, spec, stored)) or list(unreadable_quantities(name, spec)):
             errors += unreadable
             continue
         namesakes = _namesakes(topology, name)
@@ -125,7 +126,7 @@ def _writes(topology: Topology, change: Change, deleted: dict[str, Quota], error
         else:
             edits.append(Edit(name, deleted.pop(name, None), quota_from(name, normalized(spec))))
     # The tree cannot be judged fairly with a quota left out.
-    if any(error.code == "invalid_quantity" for error in errors):
+    if any(error.code in ("invalid_quantity", "too_large") for error in errors):
         raise Invalid(errors + [p for edit in edits if edit.after and edit.creates for p in syntax(edit.after)])
     return edits
 

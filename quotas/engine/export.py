@@ -9,14 +9,22 @@ from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.change import same_spec
 from quotas.engine.change_defaults import with_defaults
-from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from
+from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from, with_users_keys
 from quotas.engine.rules_topology import Topology
 
-_FIELDS = {"": ("apiVersion", "kind", "metadata", "spec", "status"), "spec": ("min", "max")}
+_FIELDS = {
+    "": ("apiVersion", "kind", "metadata", "spec", "status"),
+    "metadata": (
+        *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName", "generation"),
+        *("uid", "resourceVersion", "selfLink", "managedFields"),
+        *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+    ),
+    "spec": ("min", "max"),
+}
 
 
 def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
-    """The object that creates a quota. It has only the fields that operators own."""
+    """The object that creates a quota. It has only what people write."""
     metadata = {"name": name, "namespace": spec.namespace, "labels": spec.labels, "annotations": spec.annotations}
     return {
         "apiVersion": ELASTIC_QUOTA.api_version,
@@ -43,7 +51,8 @@ def export_yaml(quotas: Iterable[Quota]) -> str:
 def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:
     """The change that applies the ElasticQuotas among `manifests`, without those it would leave as they are.
 
-    `prune` also deletes every quota that the manifests lack, built-ins aside. Raises Invalid.
+    As with kubectl, the users' own labels and annotations stay if a manifest lacks them. `prune` also deletes every
+    quota that the manifests lack, built-ins aside. Raises Invalid.
     """
     wanted = _specs(manifests)
     quotas = list(quotas)
@@ -51,6 +60,7 @@ def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: 
     change: dict[str, Spec | None] = {}
     for (namespace, name), spec in wanted.items():
         stored = present.get((namespace, name))
+        spec = with_users_keys(spec, stored or topology.quotas[name].spec) if name in topology.quotas else spec
         # A quota that this very manifest created differs from it by the webhook's defaults.
         if stored and (same_spec(stored, spec) or stored == with_defaults(topology, quota_from(name, spec)).spec):
             continue
@@ -88,7 +98,9 @@ def _unknown_fields(manifest: Manifest) -> Iterator[Problem]:
             if key not in known:
                 close = get_close_matches(key.lower(), known, n=1)
                 advice = (
-                    f"Write {close[0]}." if close else f"Check its indentation: the fields here are {', '.join(known)}."
+                    f"Write {close[0]}."
+                    if close
+                    else f"Check its indentation: the fields here are {', '.join(known[:5])}."
                 )
                 yield manifest.problem(
                     "unknown_field", f"{path}.{key}".lstrip("."), f"There is no such field. {advice}"

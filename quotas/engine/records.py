@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from koordui.core.kinds import Kind, ManagedMetadata, Metadata, Wire, Writer
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, parse_list, renamed
@@ -33,10 +34,23 @@ BUDGETS = "koordui/budgets"
 
 OWNED_LABELS = (PARENT, IS_PARENT, ALLOW_LENT, ALLOW_FORCE_UPDATE, TREE_ID, IS_ROOT, PROFILE, IGNORE_DEFAULT_TREE)
 OWNED_ANNOTATIONS = (SHARED_WEIGHT, NAMESPACES, STRICT_KEYS, ADMISSION, BUDGETS)
+EXPORTED, ON_LOAN = "koordui/exported", "koordui/loan"
+"""Notes in an export, which are no part of a quota."""
+_BOOKKEEPING = (
+    *(EXPORTED, ON_LOAN, "kubectl.kubernetes.io/last-applied-configuration", "applyset.kubernetes.io/"),
+    *("argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "argocd.argoproj.io/installation-id"),
+    *("kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name"),
+    *("kapp.k14s.io/", "kopf.zalando.org/", "objectset.rio.cattle.io/"),
+)
+
+
+def is_users_key(key: str) -> bool:
+    """Whether a label or annotation is the users' own, such as ``cost-centre``: no setting, and no tool's record."""
+    return "koordinator.sh/" not in key and key != BUDGETS and not key.startswith(_BOOKKEEPING)
 
 
 class Spec(Struct, frozen=True, gc=False, omit_defaults=True):
-    """The operator-owned fields of a quota, exactly as written. koordui changes nothing else."""
+    """What people write in a quota, exactly as written, without what controllers add. koordui changes nothing else."""
 
     namespace: str
     min: Quantities = {}
@@ -177,7 +191,25 @@ _OWNED_FIELDS = frozenset(f"f:{key}" for key in OWNED_LABELS + OWNED_ANNOTATIONS
 def _owns_spec(fields: dict[str, Any]) -> bool:
     metadata = fields.get("f:metadata", {})
     keys = [*metadata.get("f:labels", ()), *metadata.get("f:annotations", ())]
-    return "f:spec" in fields or not _OWNED_FIELDS.isdisjoint(keys)
+    return "f:spec" in fields or any(key in _OWNED_FIELDS or (key != "." and is_users_key(key[2:])) for key in keys)
+
+
+def _authored(entries: dict[str, str], owned: tuple[str, ...]) -> dict[str, str]:
+    return {key: entries[key] for key in owned if key in entries} | _users_entries(entries)
+
+
+def _users_entries(entries: dict[str, str]) -> dict[str, str]:
+    return {key: entries[key] for key in sorted(entries) if is_users_key(key)}
+
+
+def with_users_keys(spec: Spec, other: Spec) -> Spec:
+    """`spec`, with the users' own labels and annotations of `other` wherever it has none of that key."""
+
+    def filled(own: dict[str, str], others: dict[str, str]) -> dict[str, str]:
+        return own | {key: value for key, value in _users_entries(others).items() if key not in own}
+
+    labels, annotations = filled(spec.labels, other.labels), filled(spec.annotations, other.annotations)
+    return replace(spec, labels=labels, annotations=annotations)
 
 
 def _slim_quota(quota: _Quota) -> Quota:
@@ -186,8 +218,8 @@ def _slim_quota(quota: _Quota) -> Quota:
         namespace=meta.namespace or "default",
         min=quota.spec.min,
         max=quota.spec.max,
-        labels={key: meta.labels[key] for key in OWNED_LABELS if key in meta.labels},
-        annotations={key: meta.annotations[key] for key in OWNED_ANNOTATIONS if key in meta.annotations},
+        labels=_authored(meta.labels, OWNED_LABELS),
+        annotations=_authored(meta.annotations, OWNED_ANNOTATIONS),
     )
     values, malformed = _parsed(meta.annotations, (*WRITTEN_BACK, TOTAL_RESOURCE))
     observed = Observed(

@@ -3,18 +3,36 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from koordui.accounts.access import Access
+from koordui.changes.handlers import HANDLERS
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.export import import_change
-from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, WRITTEN_BACK, Quota, Spec
+from quotas.engine.records import (
+    ELASTIC_QUOTA,
+    EXPORTED,
+    OWNED_ANNOTATIONS,
+    OWNED_LABELS,
+    TOTAL_RESOURCE,
+    WRITTEN_BACK,
+    Quota,
+    Spec,
+)
 from quotas.engine.rules import listed
-from quotas.handler.documents import operation
-from quotas.handler.drafts import visible_quotas
+from quotas.handler.documents import KIND, document, operation
+from quotas.handler.exports import exported_revision, revision_of, starting_points
+from quotas.scope import QuotaScope
 
-_EXPECTED = {*OWNED_LABELS, *OWNED_ANNOTATIONS, *WRITTEN_BACK, "kubectl.kubernetes.io/last-applied-configuration"}
+_EXPECTED = {*OWNED_LABELS, *OWNED_ANNOTATIONS, *WRITTEN_BACK, TOTAL_RESOURCE}
+_LEFT_ALONE = (
+    "Some quotas were changed or deleted after this file was exported, and the file does not edit them, so they stay "
+    f"as they are: {{}}. To go back to the file's version of one, remove its annotation {EXPORTED}."
+)
+_RECREATED = "Some quotas were deleted after this file was exported, and it creates them again: {}."
 
 
 @dataclass
@@ -33,10 +51,57 @@ class Import:
         if not own:
             message = f"There is no {ELASTIC_QUOTA.name} of {ELASTIC_QUOTA.api_version} in {' or '.join(sources)}."
             raise Invalid([Problem("no_quotas", "", "", message)])
-        quotas = visible_quotas(self.access, self.cluster)
+        quotas = QuotaScope(self.access, self.cluster).records()
         change = import_change(quotas, own, prune=self.prune)
         self.warnings = [*_skipped(manifests), *_unwritten(own)]
-        return _operations(quotas, change)
+        edits, outdated = self._exported(own, quotas)
+        named = {operation.name for operation in (*edits, *outdated)}
+        rest = {key: spec for key, spec in change.items() if key not in named}
+        edits += _operations(quotas, rest)
+        # A file in which nothing was edited is a backup, and importing it is meant to go back to it.
+        if not edits and all(op.imported and op.imported[0] == HANDLERS[KIND].revision(op.after) for op in outdated):
+            self.warnings += _notice([op for op in outdated if not op.before], _RECREATED)
+            return [replace(op, overwrites=bool(op.before)) for op in outdated]
+        self.warnings += _notice(outdated, _LEFT_ALONE)
+        return edits
+
+    def _exported(self, manifests: list[Manifest], quotas: list[Quota]) -> tuple[list[Operation], list[Operation]]:
+        """For manifests that this cluster exported: the edits made in the file, on top of the quotas as they are now,
+        and apart from them what would put back each unedited quota that has changed since."""
+        handler, edits, outdated = HANDLERS[KIND], [], []
+        files = {
+            manifest.name: (revision, manifest.read(ELASTIC_QUOTA).spec)
+            for manifest in manifests
+            if (revision := exported_revision(self.cluster, manifest))
+        }
+        stored = {quota.name: quota.spec for quota in quotas}
+        # A name in two namespaces is judged like that of any other manifest.
+        for quota in quotas:
+            if quota.name in files and files[quota.name][1].namespace != quota.namespace:
+                del files[quota.name]
+        moved_on = {
+            name: revision
+            for name, (revision, _) in files.items()
+            if name not in stored or revision_of(stored[name]) != revision
+        }
+        bases = starting_points(self.cluster, self.access.user, moved_on)
+        for name, (revision, spec) in files.items():
+            now, wanted = document(stored.get(name)), document(spec)
+            whole = Operation(KIND, name, now, wanted, imported=(revision, wanted))
+            base = bases.get(name, wanted if revision_of(spec) == revision else None) if name in moved_on else now
+            if handler.same(now, wanted):
+                continue
+            if handler.same(base, wanted):
+                outdated.append(whole)
+            else:
+                edit, conflicts = handler.rebase(replace(whole, before=base), now)
+                edits.append(replace(edit, overwrites=bool(conflicts and now)))
+        return edits, outdated
+
+
+def _notice(operations: list[Operation], sentence: str) -> list[Problem]:
+    names = listed(operation.name for operation in operations)
+    return [Problem("changed_since_export", "", "", sentence.format(names))] if names else []
 
 
 def _operations(quotas: list[Quota], change: Mapping[str, Spec | None]) -> list[Operation]:
@@ -76,10 +141,11 @@ def _unwritten(manifests: list[Manifest]) -> Iterator[Problem]:
         metadata = manifest.content()["metadata"]
         for section in ("labels", "annotations"):
             for key in metadata.get(section, {}).keys() - _EXPECTED:
-                holders.setdefault((section, key), set()).add(manifest.name)
+                if "koordinator.sh/" in key:
+                    holders.setdefault((section, key), set()).add(manifest.name)
     for (section, key), names in sorted(holders.items()):
         message = (
-            f"The {section[:-1]} {key} on {listed(names)} is not one that koordui owns, so it is not written and "
-            "whatever the cluster has stays. Set it with kubectl."
+            f"The {section[:-1]} {key} on {listed(names)} is no setting of a quota, so it is not written. "
+            "Check its spelling, or set it with kubectl."
         )
         yield Problem("not_owned", "", f"{section}.{key}", message)

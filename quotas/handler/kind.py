@@ -3,14 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import msgspec
 from django.urls import reverse
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import outside
-from koordui.changes.handlers import Handler, Provenance
+from koordui.changes.handlers import REVIEWER, Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
-from koordui.changes.operations import Document, Operation, Review
+from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
@@ -18,10 +19,11 @@ from koordui.core.resources import parse_list, spell_list
 from quotas import authority, fields
 from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
-from quotas.engine.records import Quota
+from quotas.engine.records import Quota, with_users_keys
 from quotas.handler import drafts, history, recheck, wire
 from quotas.handler.documents import KIND, document, namesakes, spec_of
-from quotas.handler.review import review
+from quotas.handler.locks import tree_locks
+from quotas.handler.review import errors, review
 from quotas.scope import WITHHELD, QuotaScope
 from quotas.sources import QUOTAS
 
@@ -68,6 +70,10 @@ class QuotaHandler(Handler[Quota]):
             return name_taken(operation.name, now["namespace"])
         return super().conflict(operation, now, fields)
 
+    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+        """Other tools may add labels and annotations to a pinned quota."""
+        return msgspec.to_builtins(with_users_keys(spec_of(document), spec_of(now))) if now else document
+
     def present(self, name: str, document: dict[str, Any]) -> Any:
         return fields.present(name, spec_of(document))
 
@@ -86,8 +92,17 @@ class QuotaHandler(Handler[Quota]):
     def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
         return authority.refusals(access, cluster, operations, role)
 
-    def review(self, access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
-        return review(QuotaScope(access, cluster) if access else None, cluster, operations)
+    def authorise_undo(self, access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+        return authority.undo_refusals(access, cluster, operations)
+
+    def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
+        return QuotaScope(access, cluster).named(names).keys()
+
+    def errors(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+        return errors(cluster, operations)
+
+    def locks(self, operation: Operation) -> Locks:
+        return super().locks(operation) | tree_locks(operation)
 
     def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
@@ -107,3 +122,4 @@ class QuotaHandler(Handler[Quota]):
 
 
 outside.register(QuotaHandler())
+REVIEWER.review = review

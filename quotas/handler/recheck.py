@@ -3,6 +3,7 @@
 from koordui.changes.operations import Operation
 from koordui.cluster.client import Api, ApiError, decode, metadata
 from koordui.cluster.models import Cluster
+from koordui.core.problems import Invalid, Problem
 from quotas import state
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
@@ -15,7 +16,7 @@ Quotas = dict[str, Quota]
 
 
 def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
-    """Raises Invalid, or ApiError for a namespace that cannot take a new quota."""
+    """Raises Invalid."""
     for namespace in sorted(
         {op.after["namespace"] for op in operations if op.after and (not op.before or recreates(op))}
     ):
@@ -27,16 +28,20 @@ def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_curren
 
 def _require_namespace(api: Api, name: str) -> None:
     """Asked first, so that no step is taken towards a create that must fail."""
-    advice = "Create it with kubectl, or put the quota in another."
     try:
         if metadata(api.read(f"/api/v1/namespaces/{name}")).deletion_timestamp:
-            raise ApiError(409, f"Namespace {name} is being deleted. Put the quota in another.")
+            raise Invalid([Problem("refused", "", "namespace", f"Namespace {name} is being deleted. Choose another.")])
     except ApiError as error:
         if error.status == 404:
-            raise ApiError(404, f"Namespace {name} does not exist. {advice}") from error
+            raise Invalid([missing_namespace("refused", "", name)]) from error
         # Without the permission to look, the create itself will tell.
         if error.status != 403:
             raise
+
+
+def missing_namespace(code: str, quota: str, name: str) -> Problem:
+    message = f"Namespace {name} does not exist. Create it with kubectl, or put the quota in another."
+    return Problem(code, quota, "namespace", message)
 
 
 def _listed(api: Api) -> Quotas:

@@ -1,45 +1,83 @@
-"""Judging operations on quotas from the mirror: errors, harms, warnings and the preview."""
+"""The console's call of the one assessment: its inputs from the mirror, and its result as the reader may see it."""
 
-import time
-from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
+from koordui.accounts.access import Access
 from koordui.changes.operations import Operation, Review
 from koordui.cluster.models import Cluster
+from koordui.cluster.sources import SLO
 from koordui.core.problems import Invalid, Problem, Verdict
+from noderesources import state as node_state
+from noderesources.policies import documents as policies
+from noderesources.policies.effect import effect as node_effect
 from quotas import state
 from quotas.authority import reaches_outside
+from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import plan_change
-from quotas.engine.change_advice import advise
-from quotas.engine.preview import preview
-from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
+from quotas.engine.records import PARENT, ROOT, Spec, quota_from
 from quotas.engine.spelling import spelling
-from quotas.handler.documents import change_of, document, recreates, standing
+from quotas.handler.documents import KIND, change_of, document, standing
 from quotas.handler.effect import effect
 from quotas.scope import QuotaScope
+from quotas.sources import PROFILES
 
 
-def review(scope: QuotaScope | None, cluster: Cluster, operations: list[Operation]) -> Review:
-    """With no `scope`, nothing is hidden."""
-    if scope and reaches_outside(scope.access, cluster, operations):
+def review(access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:
+    """With no `access`, nothing is hidden."""
+    of_quotas = [operation for operation in operations if operation.kind == KIND]
+    scope = QuotaScope(access, cluster) if access else None
+    if scope and reaches_outside(scope.access, cluster, of_quotas):
         return _review_inside(scope, operations)
-    scope = scope and scope.with_records(operation.name for operation in operations)
-    sees, redact = (scope.sees, scope.redact) if scope else (lambda name: True, list[Problem])
+    assessed = assess(_present(cluster), _change(operations))
+    verdict, previews = assessed.verdict, dict[str, Any].fromkeys(operation.kind for operation in operations)
+    if scope and not scope.whole:
+        scope = scope.with_records(operation.name for operation in operations)
+        # Advice that rests on a hidden figure would only help to measure it.
+        warnings = [warning for warning in verdict.warnings if warning.is_within(scope.sees)]
+        verdict = Verdict(scope.redact(verdict.errors), scope.redact(verdict.harms), warnings)
+    if assessed.nodes:
+        previews[policies.KIND] = node_effect(assessed.nodes)
+    if assessed.plan and assessed.quotas:
+        previews[KIND] = effect(assessed.plan, assessed.quotas, scope.sees if scope else lambda name: True)
+        final = {(KIND, edit.name): document(edit.after.spec) for edit in assessed.plan.edits if edit.after}
+        operations = [replace(op, after=op.after and final.get((op.kind, op.name), op.after)) for op in operations]
+    return Review(operations, verdict, previews)
+
+
+def _present(cluster: Cluster) -> ClusterState:
     snapshot = state.Snapshot(cluster)
+    return ClusterState(
+        setup=cluster.setup,
+        now=node_state.clock(cluster),
+        quotas=snapshot.quotas,
+        occupied=state.occupied(cluster),
+        fetch=state.fetcher(cluster),
+        figures=lambda: snapshot.state,
+        config=lambda: SLO.first(cluster),
+        policies=lambda: node_state.policies(cluster),
+        nodes=lambda: node_state.all_inputs(cluster),
+        profiles=lambda: PROFILES.records(cluster).values(),
+    )
+
+
+def _change(operations: list[Operation]) -> ClusterChange:
+    documents = {policies.key_of(op.name): op.after for op in operations if op.kind == policies.KIND}
+    return ClusterChange(
+        quotas=change_of(operation for operation in operations if operation.kind == KIND),
+        policies={key: after["text"] if after else None for key, after in documents.items()},
+        restored={key for key, after in documents.items() if after and after.get("stored")},
+    )
+
+
+def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    quotas = standing(state.Snapshot(cluster).quotas)
     try:
-        if lingering := list(_lingering(snapshot.quotas, operations)):
-            raise Invalid(lingering)
-        plan = plan_change(standing(snapshot.quotas), change_of(operations), state.occupied(cluster), cluster.setup)
+        plan_change(quotas, change_of(operations), state.occupied(cluster), cluster.setup)
     except Invalid as invalid:
-        return Review(operations, Verdict(errors=redact(invalid.problems)))
-    foreseen = preview(snapshot.state, plan.quotas, state.fetcher(cluster), time.time())
-    advice = advise(plan, foreseen)
-    harms = redact([*advice.harms, *_recreations(operations)])
-    verdict = Verdict([], harms, [warning for warning in advice.warnings if warning.is_within(sees)])
-    final = {edit.name: document(edit.after.spec) for edit in plan.edits if edit.after}
-    operations = [replace(op, after=op.after and final.get(op.name, op.after)) for op in operations]
-    return Review(operations, verdict, effect(plan, foreseen, sees))
+        return invalid.problems
+    return []
 
 
 def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
@@ -56,29 +94,10 @@ def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
     try:
         plan = plan_change(quotas, change, state.occupied(scope.cluster), setup)
     except Invalid as invalid:
-        return Review(operations, Verdict(errors=invalid.problems))
+        return Review(operations, Verdict(errors=invalid.problems), {KIND: None})
     message = (
         "This change depends on quotas or pods that you cannot see, so it has no preview and is checked only against "
         "your own quotas. Whoever approves it sees the rest."
     )
     warnings = [problem for edit in plan.edits if edit.after for problem in spelling(edit.after)]
-    return Review(operations, Verdict(warnings=[Problem("preview_withheld", "", "", message), *warnings]))
-
-
-def _lingering(stored: list[Quota], operations: list[Operation]) -> Iterator[Problem]:
-    held = {(quota.namespace, quota.name) for quota in stored if quota.observed.deleting}
-    for op in operations:
-        if op.after and (op.after["namespace"], op.name) in held:
-            message = (
-                f"{op.name} was deleted, but a finalizer still holds the object. Its name is free once it is gone."
-            )
-            yield Problem("terminating", op.name, "name", message)
-
-
-def _recreations(operations: list[Operation]) -> Iterator[Problem]:
-    for op in filter(recreates, operations):
-        message = (
-            f"To change its namespace, {op.name} is deleted and created again. In between its pods have no quota, "
-            "and labels and annotations that koordui does not own are lost."
-        )
-        yield Problem("recreated", op.name, "namespace", message)
+    return Review(operations, Verdict(warnings=[Problem("preview_withheld", "", "", message), *warnings]), {KIND: None})

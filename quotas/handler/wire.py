@@ -59,8 +59,8 @@ def update(api: Api, live: LiveQuota, spec: Spec) -> LiveQuota:
     patch = [
         {"op": "test", "path": "/metadata/uid", "value": live.metadata.uid},
         {"op": "test", "path": "/spec", "value": live.text.spec},
-        *_tests("labels", meta.labels, OWNED_LABELS),
-        *_tests("annotations", meta.annotations, (*OWNED_ANNOTATIONS, *broken)),
+        *_tests("labels", meta.labels, {*OWNED_LABELS, *old.labels, *spec.labels}),
+        *_tests("annotations", meta.annotations, {*OWNED_ANNOTATIONS, *broken, *old.annotations, *spec.annotations}),
         *_edits("labels", meta.labels, old.labels, spec.labels),
         *_edits("annotations", meta.annotations, old.annotations | broken, spec.annotations),
     ]
@@ -71,12 +71,13 @@ def update(api: Api, live: LiveQuota, spec: Spec) -> LiveQuota:
     return _decoded(api.write("PATCH", ELASTIC_QUOTA.path(old.namespace, quota.name), patch, JSON_PATCH))
 
 
-def _tests(section: str, stored: Mapping[str, Raw], keys: tuple[str, ...]) -> list[dict[str, Any]]:
+def _tests(section: str, stored: Mapping[str, Raw], keys: set[str]) -> list[dict[str, Any]]:
     """Absent keys are tested too, so that one that someone adds meanwhile stops the patch."""
     if not stored:
         return [{"op": "test", "path": pointer("metadata", section), "value": _ABSENT}]
     return [
-        {"op": "test", "path": pointer("metadata", section, key), "value": stored.get(key, _ABSENT)} for key in keys
+        {"op": "test", "path": pointer("metadata", section, key), "value": stored.get(key, _ABSENT)}
+        for key in sorted(keys)
     ]
 
 

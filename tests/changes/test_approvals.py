@@ -30,7 +30,11 @@ def test_a_viewer_proposes_and_an_editor_approves(spec):
     assert (approved["state"], approved["actor"], approved["decided_by"]) == ("applied", "viewer", "editor")
     assert spec("team-a")["max"] == {"cpu": "30"}
     history = Entry.objects.filter(change=approved["id"]).order_by("pk").values_list("action", "actor", "outcome")
-    assert list(history) == [("quota.update", "viewer", "applied"), ("change.approve", "editor", "applied")]
+    assert list(history) == [
+        ("quota.update", "viewer", "approved"),
+        ("change.approve", "editor", "applied"),
+        ("quota.update", "viewer", "applied"),
+    ]
     assert editor.post(f"{change}approve/").status_code == 409
 
 
@@ -45,7 +49,7 @@ def test_only_someone_who_may_make_it_decides(spec):
         assert peer.post(f"{change}{decision}/").status_code == 403
         assert outsider.post(f"{change}{decision}/").status_code == 404
         assert reader.post(f"{change}{decision}/").status_code == 403
-    assert reader.post(f"{change}decline/?dry_run=true").status_code == 400
+    assert reader.post(f"{change}decline/?dry_run=true").json()["dry_run"]
     assert outsider.get(f"{API}/changes/").json()["count"] == 1  # The creation of their own quota.
 
     assert lead.post(f"{change}decline/").json()["state"] == "declined"
@@ -70,7 +74,7 @@ def test_approval_checks_the_present_state(stack, kube, api, spec, kubectl_edit)
     outgrown = propose(viewer, min={"cpu": "15"})
     overtaken = propose(viewer, "team-b")
     now_harmful = propose(viewer, "other", max={"cpu": "6"})
-    kubectl_edit("team-b", min={"cpu": "10"})
+    kubectl_edit("team-b", min={"cpu": "10"}, max={"cpu": "25"})
     kube.create(builders.pod("busy", requests=10, quota="other", node="n1"))
     stack.settle()
 
@@ -78,7 +82,7 @@ def test_approval_checks_the_present_state(stack, kube, api, spec, kubectl_edit)
     assert api.post(f"{overtaken}approve/").json()["errors"][0]["code"] == "conflict"
     assert api.post(f"{now_harmful}approve/").json()["errors"][0]["code"] == "under_use"
     assert api.post(f"{now_harmful}approve/?confirm=true").status_code == 200
-    assert [spec(name)["max"]["cpu"] for name in ("team-a", "team-b", "other")] == ["20", "20", "6"]
+    assert [spec(name)["max"]["cpu"] for name in ("team-a", "team-b", "other")] == ["20", "25", "6"]
 
 
 def test_a_frozen_cluster_refuses_every_change_until_thawed(api, spec):

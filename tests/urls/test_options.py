@@ -37,6 +37,8 @@ SAMPLES = {
     "POST C/changes/{proposal}/approve/": None,
     "POST C/changes/{proposal}/decline/": None,
     "POST C/changes/{loan}/keep/": None,
+    "POST C/changes/{loan}/extend/": {"expires_at": LATER},
+    "POST C/changes/{queued}/cancel/": None,
     "POST C/changes/{harmful}/revert/": None,
     "POST C/changes/{failed}/resume/": None,
     "POST C/pins/": {"kind": "quota", "name": "ads"},

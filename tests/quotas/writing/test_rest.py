@@ -44,7 +44,7 @@ def test_bad_input_is_refused_with_its_field(kube, api):
         ({"is_parent": "yes"}, ("invalid", "is_parent")),
         ({"maks": {}}, ("unknown_field", "maks")),
         ({"name": "other"}, ("immutable", "name")),
-        ({"labels": {"team": "x"}}, ("not_owned", "labels.team")),
+        ({"labels": {"koordinator.sh/team": "x"}}, ("not_owned", "labels.koordinator.sh/team")),
         ({"parent": "gone"}, ("parent_missing", "parent")),
         ({"parent": "a\0b"}, ("invalid_name", "parent")),
         ({"namespace": "../x"}, ("invalid_name", "namespace")),

@@ -63,13 +63,20 @@ def test_an_import_takes_any_order_and_deletes_only_when_asked(kube, api):
 def test_an_import_tells_of_what_it_does_not_write_and_leaves_the_clusters_own(stack, kube, api):
     kube.patch("ElasticQuota", "search", {"metadata": {"labels": {"team": "old", "cost": "7"}}}, "default")
     stack.settle()
-    manifests = [quota("search", min=11, max=50, parent="dept", labels={"team": "new"}), node("n2")]
+    manifests = [
+        quota("search", min=11, max=50, parent="dept", labels={"team": "new", "koordinator.sh/x": "y"}),
+        node("n2"),
+    ]
 
     for query in ("dry_run=true", ""):
         warnings = send(api, manifests, query).json()["warnings"]
-        assert [(each["code"], each["field"]) for each in warnings] == [("skipped", ""), ("not_owned", "labels.team")]
+        assert [(each["code"], each["field"]) for each in warnings] == [
+            ("skipped", ""),
+            ("not_owned", "labels.koordinator.sh/x"),
+        ]
     labels = stored(kube, "search")["metadata"]["labels"]
-    assert (cpu(kube, "search"), labels["team"], labels["cost"]) == ("11", "old", "7")
+    assert (cpu(kube, "search"), labels["team"], labels["cost"]) == ("11", "new", "7")
+    assert "koordinator.sh/x" not in labels
 
 
 def test_a_quota_changes_its_namespace_only_by_a_confirmed_prune(kube, api):

@@ -1,26 +1,14 @@
-"""The checks and the preview of a change to policies."""
-
-from collections.abc import Mapping
+"""What a change of policies does to the nodes, as REST gives it and the editor shows it."""
 
 from msgspec import Struct
 
-from koordui.changes.operations import Operation, Review
-from koordui.cluster.models import Cluster
-from koordui.core.nodes import Node
-from koordui.core.problems import Verdict
 from koordui.core.quantity import parse
 from koordui.core.resources import parse_list, spell_list
 from koordui.core.units import human
-from noderesources import state
-from noderesources.engine.checks import check_document
-from noderesources.engine.fields import KEYS
-from noderesources.engine.policies import read_policy
-from noderesources.engine.preview import NodeChange, Preview, preview_policies
+from noderesources.engine.preview import NodeChange, Preview
 from noderesources.engine.settle import Result
-from noderesources.policies.documents import key_of, text_of
 
 MAX_NODES = 200
-MAX_PROBLEMS = 100
 
 
 class Figures(Struct):
@@ -83,36 +71,7 @@ class Effect(Struct):
         return [(name, was, will, will - was) for name, was, will in rows if was != will]
 
 
-def review(cluster: Cluster, operations: list[Operation]) -> Review:
-    stored = state.documents(cluster)
-    touched = {key_of(operation.name) for operation in operations}
-    final = {key: text for key, text in stored.items() if key not in touched}
-    final |= {key_of(operation.name): operation.after["text"] for operation in operations if operation.after}
-    inputs = list(state.all_inputs(cluster))
-    verdict, nodes = Verdict(), [each.node for each in inputs]
-    for operation in operations:
-        if operation.name in KEYS:
-            verdict.extend(_check(operation, final, nodes))
-    if verdict.errors:
-        return Review(operations, Verdict(verdict.errors[:MAX_PROBLEMS], [], verdict.warnings[:MAX_PROBLEMS]))
-    old, new = state.policies(cluster, stored), state.policies(cluster, final)
-    preview = preview_policies(inputs, old, new, cluster.setup, state.clock(cluster))
-    del verdict.warnings[MAX_PROBLEMS:]
-    verdict.extend(preview.verdict)
-    return Review(operations, verdict, _effect(preview))
-
-
-def _check(operation: Operation, final: Mapping[str, str], nodes: list[Node]) -> Verdict:
-    kind, text = operation.name, text_of(operation.name, operation.after)
-    verdict = check_document(kind, text, {**final, KEYS[kind]: text_of(kind, operation.before)}, nodes)
-    # A revert, a due loan or a pin may put back what the cluster had, flaws included. Only null is too dangerous.
-    if operation.after and operation.after.get("stored") and text.strip() != "null":
-        (verdict.warnings if read_policy(kind, text).usable else verdict.harms).extend(verdict.errors[:MAX_PROBLEMS])
-        verdict.errors = []
-    return verdict
-
-
-def _effect(preview: Preview) -> Effect:
+def effect(preview: Preview) -> Effect:
     changes = preview.changes
     return Effect(
         nodes=preview.nodes,

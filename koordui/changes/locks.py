@@ -1,0 +1,35 @@
+"""Which changes must wait for each other. Those that touch nothing in common are applied side by side."""
+
+from collections.abc import Iterable
+
+from koordui.changes.handlers import HANDLERS
+from koordui.changes.models import Change
+from koordui.changes.operations import Locks, Operation
+
+
+def locks_of(operations: Iterable[Operation]) -> Locks:
+    locks: Locks = {}
+    for operation in operations:
+        hold(locks, HANDLERS[operation.kind].locks(operation))
+    return locks
+
+
+def hold(held: Locks, more: Locks) -> None:
+    held.update({key: exclusive or held.get(key, False) for key, exclusive in more.items()})
+
+
+def overlap(left: Locks, right: Locks) -> bool:
+    return any(left[key] or right[key] for key in left.keys() & right.keys())
+
+
+def held_by(changes: Iterable[Locks]) -> Locks:
+    held: Locks = {}
+    for locks in changes:
+        hold(held, locks)
+    return held
+
+
+def is_busy(cluster_id: int, operations: Iterable[Operation]) -> bool:
+    """Whether a change that is under way touches what these operations do."""
+    under_way = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY)
+    return overlap(locks_of(operations), held_by(under_way.values_list("locks", flat=True)))

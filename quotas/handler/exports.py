@@ -1,0 +1,80 @@
+"""Exports, which note what each quota was, so that importing one later changes only what was edited in it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.contrib.auth.models import User
+
+from koordui.audit.models import Entry
+from koordui.changes.differences import differences
+from koordui.changes.handlers import HANDLERS, presented
+from koordui.changes.models import Change, LentObject
+from koordui.changes.operations import Document
+from koordui.cluster.models import Cluster
+from koordui.core.manifests import Manifest
+from koordui.db.bulk import batches
+from koordui.web.tags import stamp
+from quotas.engine.export import export_manifests
+from quotas.engine.records import EXPORTED, ON_LOAN, Spec
+from quotas.handler.documents import KIND, document
+from quotas.scope import QuotaScope
+
+
+def revision_of(spec: Spec) -> str:
+    return HANDLERS[KIND].revision(document(spec))
+
+
+def _origin(cluster: Cluster) -> str:
+    return f"{cluster.uid[:8]}/"
+
+
+def exported(scope: QuotaScope) -> list[dict[str, Any]]:
+    """The manifests of the quotas in the scope, parents first."""
+    quotas, loans = scope.records(), _loans(scope.cluster)
+    specs = {(quota.namespace, quota.name): quota.spec for quota in quotas}
+    manifests = export_manifests(quotas)
+    for metadata in (manifest["metadata"] for manifest in manifests):
+        notes = {EXPORTED: _origin(scope.cluster) + revision_of(specs[metadata["namespace"], metadata["name"]])}
+        if metadata["name"] in loans:
+            notes[ON_LOAN] = " ".join(loans[metadata["name"]])
+        metadata["annotations"] = metadata.get("annotations", {}) | notes
+    return manifests
+
+
+def _loans(cluster: Cluster) -> dict[str, list[str]]:
+    lent = LentObject.objects.filter(change__cluster=cluster, kind=KIND).order_by("pk")
+    sentences: dict[str, list[str]] = {}
+    for name, undo, end in lent.values_list("name", "undo", "change__expires_at"):
+        fields = ", ".join(field.field for field in differences(**presented(undo))) if undo.after else "the quota"
+        sentences.setdefault(name, []).append(f"A loan of {fields} ends at {stamp(end or 0)}.")
+    return sentences
+
+
+def exported_revision(cluster: Cluster, manifest: Manifest) -> str:
+    """The revision at which this cluster exported the manifest, if it did. One read with kubectl is no export."""
+    metadata = manifest.content()["metadata"]
+    note = "" if "uid" in metadata else metadata.get("annotations", {}).get(EXPORTED, "")
+    return note.removeprefix(_origin(cluster)) if note.startswith(_origin(cluster)) else ""
+
+
+def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:
+    """What each exported manifest said before its present edits: at its export, or when this user last imported it."""
+    history = Entry.objects.filter(cluster=cluster.name, outcome="applied", change__isnull=False)
+    ids = {
+        pk for names in batches(revisions) for pk in history.filter(object__in=names).values_list("change", flat=True)
+    }
+    found: dict[str, Document] = {}
+    for batch in batches(sorted(filter(None, ids), reverse=True), 50):
+        for author, operations in (
+            Change.objects.filter(pk__in=batch).order_by("-pk").values_list("author", "operations")
+        ):
+            for op in operations:
+                if op.kind != KIND or op.name in found or not (revision := revisions.get(op.name)):
+                    continue
+                if op.imported and op.imported[0] == revision and author == user.pk:
+                    found[op.name] = op.imported[1]
+                elif sides := [side for side in (op.before, op.after) if HANDLERS[KIND].revision(side) == revision]:
+                    found[op.name] = sides[0]
+        if len(found) == len(revisions):
+            break
+    return found
