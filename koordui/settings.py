@@ -197,7 +197,7 @@ ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
 
 OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")
 OIDC_GROUPS_CLAIM = env.text("KOORDUI_OIDC_GROUPS_CLAIM", "groups")
-OIDC_TOKEN_DAYS = max(int(env.text("KOORDUI_OIDC_TOKEN_DAYS", "30")), 1)
+OIDC_TOKEN_DAYS = max(int(env.text("KOORDUI_OIDC_TOKEN_DAYS", "7")), 1)
 SOCIALACCOUNT_ADAPTER = "koordui.accounts.oidc.ProviderAdapter"
 if OIDC_ISSUER:
     _provider = {

@@ -47,7 +47,7 @@ class Managed(mixins.ListModelMixin, mixins.RetrieveModelMixin, mixins.DestroyMo
 
 
 def _generated(body: dict[str, Any], password: str) -> dict[str, str]:
-    return {} if "password" in body else {"password": password}
+    return {"password": password} if password and "password" not in body else {}
 
 
 class Users(Managed):
@@ -132,7 +132,7 @@ class Grants(Managed):
 
 
 class Tokens(Managed):
-    """The caller's tokens or, for an admin of everything, everyone's. A new token is always the caller's."""
+    """The caller's tokens or, for an admin of everything, everyone's."""
 
     queryset = Token.objects.none()
     serializer_class = serializers.TokenSerializer

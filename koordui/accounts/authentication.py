@@ -12,6 +12,7 @@ from rest_framework.request import Request
 from koordui.accounts import tokens
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Token
+from koordui.core.problems import Invalid
 from koordui.web.options import only_reads, options_of
 
 
@@ -19,9 +20,11 @@ class BearerAuthentication(TokenAuthentication):
     keyword = "Bearer"
 
     def authenticate_credentials(self, key: str) -> tuple[User, Token]:
-        if token := tokens.find(key):
-            return token.user, token
-        raise AuthenticationFailed("The token is unknown, revoked or expired.")
+        try:
+            token = tokens.find(key)
+        except Invalid as invalid:
+            raise AuthenticationFailed(str(invalid), invalid.problems[0].code) from invalid
+        return token.user, token
 
 
 class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]

@@ -53,6 +53,7 @@ class OwnPasswordForm(forms.Form):
 class NewUserForm(forms.Form):
     username = forms.CharField(max_length=150, widget=forms.TextInput({"autocomplete": "off"}))
     password = _password("Password", "Leave it empty to have one generated.", required=False)
+    service_account = forms.BooleanField(label="Service account: it is for scripts, and cannot sign in", required=False)
 
 
 class MembershipForm(forms.Form):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.models import Group, User
@@ -60,14 +61,21 @@ def account(request: HttpRequest) -> HttpResponse:
     return render(request, "accounts/account.html", {"form": form, **_about(access.user)})
 
 
-def own_tokens(request: HttpRequest) -> HttpResponse:
-    access, form, secret = access_of(request), forms.TokenForm(request.POST or None), None
+def _tokens(request: HttpRequest, owner: User, data: Any) -> dict[str, Any]:
+    """The owner's tokens, with a new one if `data` asks for it."""
+    access, form, secret = access_of(request), forms.TokenForm(data), None
     if form.is_valid():
         expires = timezone.now() + timedelta(days=form.cleaned_data.pop("days"))
-        _, secret = tokens.create(access, expires=expires, **form.cleaned_data)
+        _, secret = tokens.create(access, expires=expires, user=owner.username, **form.cleaned_data)
         form = forms.TokenForm()
-    page = paged(request, tokens.revocable(access).filter(user=access.user))
-    context = {"form": form, "secret": secret, "page": page, "now": timezone.now()}
+    page = paged(request, tokens.revocable(access).filter(user=owner))
+    return {"token_form": form, "secret": secret, "page": page, "now": timezone.now()}
+
+
+def own_tokens(request: HttpRequest) -> HttpResponse:
+    user = access_of(request).user
+    sign_in_days = users.from_provider(user) and settings.OIDC_TOKEN_DAYS
+    context = _tokens(request, user, request.POST or None) | {"sign_in_days": sign_in_days}
     return render(request, "accounts/tokens.html", context)
 
 
@@ -81,7 +89,9 @@ def all_tokens(request: HttpRequest) -> HttpResponse:
 def revoke_token(request: HttpRequest, number: int) -> HttpResponse:
     token = get_object_or_404(tokens.revocable(access_of(request)), pk=number)
     _attempt(request, f"Token {token} is revoked.", tokens.revoke, token)
-    return redirect("all-tokens" if "everyone" in request.POST else "tokens")
+    if "everyone" in request.POST:
+        return redirect("all-tokens")
+    return redirect("user", token.user) if tokens.is_service_account(token.user) else redirect("tokens")
 
 
 def user_list(request: HttpRequest) -> HttpResponse:
@@ -89,7 +99,7 @@ def user_list(request: HttpRequest) -> HttpResponse:
     if form.is_valid():
         with reporting(form):
             user, password = users.create(access.actor, **form.cleaned_data)
-            if form.cleaned_data["password"]:
+            if form.cleaned_data["password"] or tokens.is_service_account(user):
                 messages.success(request, f"{user} is created, and has no role yet.")
                 return redirect("user", user)
             form, made = forms.NewUserForm(), {"person": user, "secret": password}
@@ -101,12 +111,14 @@ def user_list(request: HttpRequest) -> HttpResponse:
 def user_page(request: HttpRequest, name: str) -> HttpResponse:
     access, secret = _admin(request), None
     user = get_object_or_404(User, username=name)
-    form = forms.MembershipForm(request.POST or None, initial={"groups": user.groups.all()})
-    match request.POST.get("do"):
+    do = request.POST.get("do")
+    form = forms.MembershipForm(request.POST if do == "groups" else None, initial={"groups": user.groups.all()})
+    match do:
         case "password":
             with reporting(form := forms.MembershipForm({"groups": user.groups.all()})):
                 secret = users.set_password(access.actor, user)
-                update_session_auth_hash(request, user)
+                if user == access.user:
+                    update_session_auth_hash(request, user)
         case "activate" | "deactivate" as verb:
             _attempt(request, f"{user} is {verb}d.", users.update, user, is_active=verb == "activate")
             return redirect("user", name)
@@ -116,7 +128,9 @@ def user_page(request: HttpRequest, name: str) -> HttpResponse:
         case "groups" if form.is_valid():
             _attempt(request, f"The groups of {user} are saved.", users.update, user, **form.cleaned_data)
             return redirect("user", name)
-    context = {"person": user, "form": form, "secret": secret, **_about(user)}
+    context = {"person": user, "form": form, "secret": secret, "service_account": False, **_about(user)}
+    if tokens.is_service_account(user):
+        context |= _tokens(request, user, request.POST if do == "token" else None) | {"service_account": True}
     return render(request, "accounts/user.html", context)
 
 

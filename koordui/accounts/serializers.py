@@ -5,7 +5,7 @@ from typing import Any
 from django.contrib.auth.models import Group, User
 from rest_framework import serializers
 
-from koordui.accounts import users
+from koordui.accounts import tokens, users
 from koordui.accounts.models import Grant, Role
 from koordui.web.rest import Strict
 
@@ -24,10 +24,14 @@ class UserSerializer(Strict):
     is_active = serializers.BooleanField(required=False)
     groups = GroupName("name", many=True, required=False, queryset=Group.objects.all())
     from_provider = serializers.SerializerMethodField(help_text="The user signs in through OpenID Connect.")
+    service_account = serializers.SerializerMethodField(help_text="It cannot sign in, and has only tokens.")
     last_login = serializers.DateTimeField(read_only=True, allow_null=True)
 
     def get_from_provider(self, user: User) -> bool:
         return users.from_provider(user)
+
+    def get_service_account(self, user: User) -> bool:
+        return tokens.is_service_account(user)
 
 
 class PasswordSerializer(Strict):
@@ -38,6 +42,9 @@ class PasswordSerializer(Strict):
 
 class NewUserSerializer(UserSerializer, PasswordSerializer):
     username = serializers.CharField(max_length=150)
+    service_account: Any = serializers.BooleanField(
+        required=False, help_text="Make a user for automation, named `serviceaccount:NAME`, that has no password."
+    )
 
     def to_representation(self, instance: User) -> dict[str, Any]:
         # A user's own `password` is its hash.
@@ -73,7 +80,9 @@ class GrantSerializer(Strict):
 
 class TokenSerializer(Strict):
     id = serializers.IntegerField(read_only=True)
-    user: Any = serializers.StringRelatedField()
+    user = serializers.CharField(
+        required=False, max_length=150, help_text="The caller, unless an admin of everything names a service account."
+    )
     name = serializers.CharField(max_length=100)
     read_only = serializers.BooleanField(default=False)  # type: ignore[assignment]
     created = serializers.DateTimeField(read_only=True)

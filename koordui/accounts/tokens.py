@@ -4,9 +4,11 @@ import hashlib
 import secrets
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 from django.utils import timezone
 
 from koordui.accounts.access import Access
@@ -18,6 +20,12 @@ from koordui.web.tags import stamp
 LIFETIME = timedelta(days=90)
 LONGEST = timedelta(days=366)
 COMMAND_LINE = Actor("(command line)")
+SERVICE_ACCOUNT = "serviceaccount:"
+"""Begins the name of a user that has only tokens, and cannot sign in. No other username holds a colon."""
+
+
+def is_service_account(user: User) -> bool:
+    return user.username.startswith(SERVICE_ACCOUNT)
 
 
 def _digest(text: str) -> str:
@@ -39,8 +47,26 @@ def _described(token: Token) -> dict[str, object]:
     return {"id": token.pk, "name": token.name, "expires": token.expires, "read_only": token.read_only}
 
 
-def create(access: Access, name: str, expires: datetime | None = None, read_only: bool = False) -> tuple[Token, str]:
-    """A token for the caller, and its text. One that is made with a token gets no more than that token has."""
+def _owner(access: Access, name: str) -> User:
+    if not name and not is_service_account(access.user):
+        return access.user
+    if not access.has(Role.ADMIN):
+        raise PermissionDenied("Only an admin of everything makes tokens for a service account.")
+    owner = User.objects.filter(username=name).first() if name else access.user
+    if not owner or not is_service_account(owner):
+        message = f"There is no service account {name}. People make their own tokens."
+        raise Invalid([Problem("invalid", "", "user", message)])
+    return owner
+
+
+def create(
+    access: Access, name: str, expires: datetime | None = None, read_only: bool = False, user: str = ""
+) -> tuple[Token, str]:
+    """A token for the caller or for the service account `user`, and its text.
+
+    One that is made with a token lasts no longer than that token.
+    """
+    owner = _owner(access, "" if user == access.user.username else user)
     now = timezone.now()
     latest = min(now + LONGEST, access.token.expires) if access.token else now + LONGEST
     expires = expires or min(now + LIFETIME, latest)
@@ -48,7 +74,7 @@ def create(access: Access, name: str, expires: datetime | None = None, read_only
         limit = "A token lasts at most a year, and no longer than the token that makes it."
         message = f"Choose a time between now and {stamp(latest)}. {limit}"
         raise Invalid([Problem("invalid", "", "expires", message)])
-    text = issue(access.user, name, expires=expires, read_only=read_only or access.read_only, by=access.actor)
+    text = issue(owner, name, expires=expires, read_only=read_only or access.read_only, by=access.actor)
     return Token.objects.get(digest=_digest(text)), text
 
 
@@ -63,11 +89,25 @@ def revoke(by: Actor, token: Token) -> None:
     token.delete()
 
 
-def find(text: str) -> Token | None:
-    """The live token with this text. Its last use is noted, to the minute."""
+def lapsed(user: User) -> bool:
+    """Whether a provider's user must sign in again. Only a sign-in tells koordui that the provider still has them."""
+    return not user.last_login or timezone.now() - user.last_login > timedelta(days=settings.OIDC_TOKEN_DAYS)
+
+
+def find(text: str) -> Token:
+    """The live token with this text. Its last use is noted, to the minute. Raises Invalid."""
     now = timezone.now()
     live = Token.objects.filter(digest=_digest(text), expires__gt=now, user__is_active=True)
-    token = live.select_related("user").first()
-    if token and (not token.last_used or now - token.last_used > timedelta(minutes=1)):
+    token = live.select_related("user").annotate(providers=Count("user__socialaccount")).first()
+    if not token:
+        raise Invalid([Problem("authentication_failed", "", "", "The token is unknown, revoked or expired.")])
+    if token.providers and lapsed(token.user):
+        message = (
+            f"The tokens of {token.user} work only for {settings.OIDC_TOKEN_DAYS} days after a sign-in through the "
+            "identity provider. Sign in to the console again, and this token works again. "
+            "For automation, ask an admin for a service account."
+        )
+        raise Invalid([Problem("sign_in_again", "", "", message)])
+    if not token.last_used or now - token.last_used > timedelta(minutes=1):
         Token.objects.filter(pk=token.pk).update(last_used=now)
     return token

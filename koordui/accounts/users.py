@@ -15,6 +15,7 @@ from koordui.accounts import grants, throttle, tokens
 from koordui.audit.actors import Actor
 from koordui.web.errors import Refused
 
+MAX_NAME = 150
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
 
 
@@ -45,6 +46,9 @@ def recorded(by: Actor, user: User) -> Iterator[None]:
 
 
 def _choose_password(user: User, password: str) -> str:
+    if tokens.is_service_account(user):
+        message = "A service account cannot sign in, so it has no password. Make a token for it instead."
+        raise Refused.because(400, "service_account", message, field="password")
     password = password or secrets.token_urlsafe(15)
     try:
         validate_password(password, user)
@@ -55,14 +59,27 @@ def _choose_password(user: User, password: str) -> str:
 
 
 def create(
-    by: Actor, username: str, password: str = "", groups: Iterable[Group] = (), is_active: bool = True
+    by: Actor,
+    username: str,
+    password: str = "",
+    groups: Iterable[Group] = (),
+    is_active: bool = True,
+    service_account: bool = False,
 ) -> tuple[User, str]:
-    """Answers the user and the password, which is generated if none is given."""
-    if not _NAME.fullmatch(username):
+    """Answers the user and the password, which is generated if none is given. A service account has none."""
+    name = username.removeprefix(tokens.SERVICE_ACCOUNT)
+    username = tokens.SERVICE_ACCOUNT + name if service_account else username
+    if not _NAME.fullmatch(name):
         message = "A username begins with a letter or digit, and holds only a-z, A-Z, digits and _ . @ + -"
         raise Refused.because(400, "invalid", message, field="username")
+    if len(username) > MAX_NAME:
+        message = f"A username has at most {MAX_NAME} characters, and {tokens.SERVICE_ACCOUNT} is part of it."
+        raise Refused.because(400, "invalid", message, field="username")
     user = User(username=username, is_active=is_active)
-    password = _choose_password(user, password)
+    if tokens.is_service_account(user) and not password:
+        user.set_unusable_password()
+    else:
+        password = _choose_password(user, password)
     with grants.administering():
         if is_taken(username):
             raise Refused.because(409, "duplicate", f"There already is a user named {username}.", field="username")

@@ -68,6 +68,6 @@ def test_the_api_reference_makes_requests_under_the_csp(visit, admin):
     page.goto("/api/docs/")
     page.locator("#operations-groups-groups_create .opblock-summary-control").click()
     page.get_by_role("button", name="Try it out").click()
-    with page.expect_response("**/api/v1/groups/") as answer:
+    with page.expect_response("**/api/v1/groups/?*") as answer:
         page.get_by_role("button", name="Execute").click()
     assert answer.value.status == 201

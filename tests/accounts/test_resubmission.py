@@ -1,0 +1,158 @@
+"""Forms that are sent twice, to the real web server."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from html import unescape
+
+import pytest
+import requests
+from django.contrib.auth.models import Group, User
+from django.utils import timezone
+
+from koordui.accounts.models import Grant, Token
+from koordui.audit.models import Entry
+from koordui.changes.models import Change
+from koordui.web import submissions
+from koordui.web.errors import Refused
+from koordui.web.models import Submission
+from tests import people
+
+
+class Page:
+    """One rendering of a page, whose forms can be sent any number of times."""
+
+    def __init__(self, stack, user, path):
+        self.url, self.browser = stack.url, requests.Session()
+        session = people.session(user).cookies["koordui_session"].value
+        self.browser.cookies.set("koordui_session", session, domain="127.0.0.1")
+        self.open(path)
+
+    def open(self, path):
+        self.path, text = path, self.browser.get(self.url + path).text
+        hidden = re.findall(r'<input type="hidden" name="(csrfmiddlewaretoken|base)" value="([^"]*)"', text)
+        self.hidden = {name: unescape(value) for name, value in hidden}
+
+    def send(self, path=None, **fields):
+        return self.browser.post(self.url + (path or self.path), self.hidden | fields)
+
+    def click_twice(self, path=None, **fields):
+        """Neither request has the cookies that the other is given."""
+
+        def send(_):
+            browser = requests.Session()
+            browser.cookies.update(self.browser.cookies)
+            return browser.post(self.url + (path or self.path), self.hidden | fields)
+
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(send, range(2)))
+
+
+def secret(answer):
+    return re.search(r'id="secret">([^<]+)', answer.text)[1]
+
+
+def test_a_token_is_made_once_and_its_text_is_not_stored(stack, admin):
+    page = Page(stack, admin, "/tokens/")
+    answers = [*page.click_twice(name="ci", days=1), page.send(name="ci", days=1)]
+
+    [text] = set(map(secret, answers))
+    assert Token.objects.count() == 1
+    assert text not in str(list(Submission.objects.values()))
+    page.open("/tokens/")
+    assert secret(page.send(name="ci", days=1)) != text
+
+
+def test_a_generated_password_is_the_one_that_works(stack, admin):
+    page = Page(stack, admin, "/access/")
+    [first] = set(map(secret, page.click_twice(username="new")))
+    assert User.objects.get(username="new").check_password(first)
+
+    for name in ("new", "admin"):
+        page.open(f"/access/users/{name}/")
+        answers = page.click_twice(do="password")
+        [reset] = set(map(secret, answers))
+        assert User.objects.get(username=name).check_password(reset)
+    # A reset of one's own password replaces the session, and either answer keeps the user signed in.
+    for answer in answers:
+        assert requests.get(f"{stack.url}/access/", cookies=answer.cookies, allow_redirects=False).status_code == 200
+
+
+def test_a_revoke_that_is_sent_twice_says_that_it_was_made(stack, admin):
+    grant = Grant.objects.get(user=people.user("viewer", "viewer"))
+    page, path = Page(stack, admin, "/access/roles/"), f"/access/roles/{grant.pk}/revoke/"
+
+    for answer in (*page.click_twice(path), page.send(path)):
+        assert (answer.status_code, answer.text.count("The role of viewer is revoked.")) == (200, 1)
+    assert Entry.objects.filter(action="grant.delete").count() == 1
+
+
+def test_a_double_click_makes_one_proposal(stack, admin, tree):
+    page = Page(stack, admin, f"{people.PAGES}/quotas/other/delete/")
+    answers = page.click_twice(propose="1", reason="Unused", expires_at="")
+
+    proposal = Change.objects.get(state="proposed")
+    assert {answer.url for answer in answers} == {f"{stack.url}{people.PAGES}/changes/{proposal.pk}/"}
+
+
+def test_a_form_is_made_again_after_its_opposite(stack, admin, api):
+    people.user("viewer")
+    page = Page(stack, admin, "/access/users/viewer/")
+    for undo in (lambda: page.send(do="activate"), lambda: api.patch("/api/v1/users/viewer/", {"is_active": True})):
+        page.send(do="deactivate")
+        undo()
+        assert User.objects.get(username="viewer").is_active
+        page.send(do="deactivate")
+        assert not User.objects.get(username="viewer").is_active
+
+    first = secret(page.send("/tokens/", name="ci", days=1))
+    page.send(f"/tokens/{Token.objects.get(name='ci').pk}/revoke/")
+    assert secret(page.send("/tokens/", name="ci", days=1)) != first
+
+
+def test_a_form_that_was_refused_can_be_sent_again(stack, admin):
+    page = Page(stack, admin, "/access/groups/")
+    Group.objects.create(name="platform")
+    assert "There already is a group" in page.send(name="platform").text
+    Group.objects.all().delete()
+    assert "Group platform is created" in page.send(name="platform").text
+
+
+def test_a_reload_shows_the_same_token(visit, admin):
+    page = visit(admin)
+    page.goto("/tokens/")
+    page.get_by_label("Name", exact=True).fill("ci")
+    page.get_by_role("button", name="Create token").dblclick()
+    text = page.locator("#secret").inner_text()
+    page.reload()
+    assert (page.locator("#secret").inner_text(), Token.objects.count()) == (text, 1)
+
+
+def answer(user, key):
+    with submissions.claim(user, key, "") as claim:
+        if (earlier := claim.answer) is None:
+            claim.keep(key.encode())
+        return earlier
+
+
+def test_the_store_keeps_only_the_newest_answers_of_a_user_and_only_for_a_day(admin, monkeypatch):
+    monkeypatch.setattr(submissions, "MOST_PER_USER", 2)
+    other = people.user("other")
+    assert [answer(other, "a"), *(answer(admin, key) for key in "abcca")] == [None, None, None, None, b"c", None]
+    assert answer(other, "a") == b"a"
+
+    monkeypatch.setattr(submissions, "MOST_BYTES_PER_USER", 1)
+    answer(admin, "d")
+    assert Submission.objects.filter(user=admin).count() == 1
+    Submission.objects.update(created=timezone.now() - timedelta(hours=25))
+    assert (answer(admin, "d"), Submission.objects.count()) == (None, 1)
+
+
+def test_a_write_that_has_no_answer_holds_its_key_until_it_is_abandoned(admin, monkeypatch):
+    monkeypatch.setattr(submissions, "WAIT_SECONDS", 0)
+    with submissions.claim(admin, "a", ""):
+        with pytest.raises(Refused, match="still being made"):
+            answer(admin, "a")
+        Submission.objects.update(created=timezone.now() - timedelta(minutes=3))
+        assert answer(admin, "a") is None
+    assert answer(admin, "a") == b"a"
