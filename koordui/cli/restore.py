@@ -10,6 +10,9 @@ from koordui.cli import CommandError, database, folder
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="what `koordui backup` wrote, or - for standard input")
     parser.add_argument("--replace", action="store_true", help="discard what the database holds now")
+    parser.add_argument(
+        "--keep-access", action="store_true", help="bring back every token, role and user, even those revoked since"
+    )
     folder.add_folder_argument(parser)
 
 
@@ -22,11 +25,12 @@ def run(args: argparse.Namespace) -> int:
         from koordui.operating import backup, restore
 
         try:
-            taken = restore.restore(source, args.replace)
+            taken, notes = restore.restore(source, args.replace, args.keep_access)
         except backup.Unusable as error:
             raise CommandError(f"{error} Nothing was changed.") from error
     print(
         f"Restored the backup of {taken:%Y-%m-%d %H:%M} UTC. Changes that were under way will not run. "
         "Pins, loans and control mode wait until an admin resumes each cluster in its settings."
     )
+    print(*notes, sep="\n")
     return 0

@@ -22,6 +22,7 @@ from koordui.changes.models import Change, Step
 from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
 from koordui.db.fields import Packed
+from koordui.operating import revocations
 from koordui.operating.backup import Batch, Header, Unusable, require_known, tables
 
 _CUT_OFF = (
@@ -29,18 +30,25 @@ _CUT_OFF = (
 )
 
 
-def restore(file: IO[bytes], replace: bool) -> datetime:
-    """Answers when the backup was taken. Raises Unusable."""
+def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[datetime, list[str]]:
+    """Answers when the backup was taken, and what became of its accounts. Raises Unusable."""
     try:
         with gzip.open(file) as lines, connection.constraint_checks_disabled(), transaction.atomic():
             header = msgspec.json.decode(lines.readline(), type=Header)
+            replaced = revocations.present()
             _clear(replace)
             _load(_create_tables(header), (msgspec.json.decode(line, type=Batch) for line in lines))
             call_command("migrate", verbosity=0, skip_checks=True)
+            if keep_access:
+                notes = ["Users, passwords, roles and tokens are as in the backup, even those that were revoked since."]
+            elif replaced and revocations.knows_what_followed(replaced):
+                notes = revocations.repeat(replaced)
+            else:
+                notes = revocations.revoke_all_tokens()
             _hold(header.time)
     except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise Unusable(f"This is not a whole backup from `koordui backup`: {error}.") from error
-    return header.time
+    return header.time, notes
 
 
 def _clear(replace: bool) -> None:

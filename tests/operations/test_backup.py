@@ -56,10 +56,10 @@ def test_a_backup_moves_to_postgresql_and_on_to_sqlite_with_every_row(back_up, f
     assert first.stat().st_mode & 0o777 == 0o600
     with Postgres() as postgres:
         there = "--data-dir", tmp_path / "postgresql"
-        finished("restore", first, *there, DATABASE_URL=postgres.url)
-        finished("restore", first, "--replace", *there, DATABASE_URL=postgres.url)
+        finished("restore", first, "--keep-access", *there, DATABASE_URL=postgres.url)
+        finished("restore", first, "--replace", "--keep-access", *there, DATABASE_URL=postgres.url)
         finished("backup", second, *there, DATABASE_URL=postgres.url)
-    finished("restore", second, "--data-dir", tmp_path / "sqlite")
+    finished("restore", second, "--keep-access", "--data-dir", tmp_path / "sqlite")
     finished("backup", third, "--data-dir", tmp_path / "sqlite")
 
     before, after = tables(first), tables(third)
