@@ -1,0 +1,91 @@
+"""REST and ``koordui evaluate`` judge every recorded change alike."""
+
+import json
+
+import pytest
+from django.utils import timezone
+
+from koordui.cli import main
+from koordui.cluster import computations
+from koordui.cluster.leases import lease
+from koordui.cluster.mirror import Mirror
+from koordui.cluster.models import Cluster
+from koordui.cluster.sources import NODES, PODS
+from koordui.core.configmaps import SLO_CONFIG
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from quotas.sources import QUOTAS
+from tests import people
+from tests.builders import pod, quota
+from tests.conformance.test_recorded import CASES, arguments
+from tests.noderesources import machines
+from tests.people import API
+from tests.quotas.writing.helpers import delete
+
+CHANGES = {name: case for name, case in CASES.items() if "apply" in case or "delete" in case}
+
+
+@pytest.fixture(scope="module")
+def client(running_stack):
+    running_stack.reset()
+    return people.rest(people.user("admin", "admin"))
+
+
+@pytest.fixture
+def recorded(request, client):
+    """A cluster that nothing watches, whose mirror holds the objects of a case."""
+    case = CHANGES[request.param]
+    cluster = Cluster.objects.create(name="recorded", listed=True, seen=timezone.now(), overrides=case["settings"])
+    with lease("recorded") as held:
+        for source in (NODES, PODS, QUOTAS):
+            found = [manifest for manifest in case["objects"] if manifest["kind"] == source.kind.name]
+            keys = ("/".join(filter(None, map(each["metadata"].get, ("namespace", "name")))) for each in found)
+            Mirror(cluster, source, held).store(
+                list(zip(keys, map(source.kind.read, found), strict=True)), listed=False
+            )
+    computations.mark(cluster, computations.EVERYTHING)
+    assert computations.compute(cluster.pk, "quotas", wait=30)
+    yield case
+    cluster.delete()
+
+
+def judgement(answer):
+    return {side: {(found["code"], found["object"]) for found in answer.get(side, ())} for side in ("errors", "harms")}
+
+
+@pytest.mark.parametrize("recorded", CHANGES, indirect=True)
+def test_rest_and_evaluate_agree_with_and_without_pruning(recorded, client, tmp_path, capsys):
+    base = "/api/v1/clusters/recorded"
+    for prune in (False, True) if "apply" in recorded else (False,):
+        main([*arguments(recorded, tmp_path), *["--prune"] * prune])
+        evaluated = json.loads(capsys.readouterr().out)
+        if "apply" in recorded:
+            manifests = {"kind": "List", "items": recorded["apply"]}
+            answer = client.post(f"{base}/import/?dry_run=true&prune={str(prune).lower()}", manifests)
+        else:
+            answer = client.post(f"{base}/changes/?dry_run=true", {"operations": [*map(delete, recorded["delete"])]})
+        assert judgement(answer.json()) == judgement(evaluated), f"prune={prune}"
+
+
+def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful_in_both(stack, kube, api, tmp_path, capsys):
+    batch = machines.BATCH_CPU
+    machines.set_policy(kube)
+    machines.add_node(kube, "n1", offers={batch: "57k"})
+    kube.create(quota("borrower", max={batch: "99k"}))
+    kube.create(quota("owner", min={batch: "20k"}, max={batch: "99k"}))
+    kube.create(pod("runs", requests={batch: "20k"}, quota="borrower", node="n1", priority=5500))
+    kube.create(pod("waits", requests={batch: "20k"}, quota="owner", priority=5500))
+    stack.settle()
+    document = {"enable": True, "cpuReclaimThresholdPercent": 30}
+    state = [
+        item | {"kind": kind} for kind in ("Node", "NodeMetric", "ElasticQuota", "Pod") for item in kube.list(kind)
+    ]
+    config = kube.get("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE)
+    edited = config | {"data": {"colocation-config": json.dumps(document)}}
+    case = {"objects": [*state, config], "apply": [edited], "settings": {}, "now": timezone.now().isoformat()}
+
+    assert main(arguments(case, tmp_path)) == 3
+    answer = api.put(f"{API}/node-policies/colocation/", document)
+
+    assert answer.status_code == 409
+    assert judgement(json.loads(capsys.readouterr().out))["harms"] == judgement(answer.json())["harms"]
+    assert judgement(answer.json())["harms"] == {("under_use", "borrower")}
