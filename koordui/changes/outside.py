@@ -14,6 +14,7 @@ from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.client import FIELD_MANAGER
 from koordui.cluster.models import Cluster
+from koordui.core.kinds import Writer
 
 UNKNOWN_TOOL = "(unknown tool)"
 LONGEST_REQUEST = timedelta(minutes=1)
@@ -37,7 +38,7 @@ def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed
         if not handler.same(explained, after.get(name)):
             operations.append(Operation(handler.kind, name, explained, after.get(name)))
     if operations:
-        tool, time = _attribute(handler, old, new)
+        tool, time = _attribute(handler, old, new, operations)
         change = Change(
             cluster=cluster,
             created=time,
@@ -78,15 +79,23 @@ def forget_unseen_steps() -> None:
         Step.objects.filter(pk__in=ids).update(awaited=False)
 
 
-def _attribute(handler: Handler[Any], old: Any, new: Any) -> tuple[str, datetime]:
-    """The tool and the time. Kubernetes notes neither for a deletion, nor for an edit that only removes a field."""
+def _attribute(handler: Handler[Any], old: Any, new: Any, operations: list[Operation]) -> tuple[str, datetime]:
+    """The tool and the time, where Kubernetes tells them. It notes who set a field, and not who removed one."""
     now = timezone.now()
-    writer = handler.provenance(new).writer if new else None
-    if not writer or not writer.time:
+    earlier, writer = (handler.provenance(record).writer if record else Writer() for record in (old, new))
+    if not writer.time or not (tool := writer.since(earlier)):
         return UNKNOWN_TOOL, now
     time = datetime.fromisoformat(writer.time)
-    unmoved = old is not None and writer == handler.provenance(old).writer
     just_now = now - time < timedelta(seconds=3)
-    if unmoved and (not just_now or writer.manager == FIELD_MANAGER):
-        return UNKNOWN_TOOL, now
-    return writer.manager, now if just_now else time
+    if any(_sets_a_field(operation.before, operation.after) for operation in operations):
+        certain = writer != earlier or (just_now and tool != FIELD_MANAGER)
+    else:
+        # `kubectl apply` does leave its time on a removal. An older time may be that of an edit which koordui missed.
+        certain = just_now and writer.time > earlier.time and tool != FIELD_MANAGER
+    return (tool, now if just_now else time) if certain else (UNKNOWN_TOOL, now)
+
+
+def _sets_a_field(before: object, after: object) -> bool:
+    if isinstance(before, dict) and isinstance(after, dict):
+        return any(_sets_a_field(before.get(key), value) for key, value in after.items())
+    return after is not None and after != before

@@ -77,9 +77,11 @@ class ManagedMetadata(Metadata):
     def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "Writer":
         """The most recent manager whose set of fields passes `owns`."""
         entries = [entry for entry in self.managed_fields if owns(entry.fields_v1)]
-        # Times are whole seconds. koordui knows its own writes, so a tie goes to the other tool.
-        last = max(entries, key=lambda entry: (entry.time, entry.manager != "koordui"), default=ManagedFields())
-        return Writer(last.manager, last.time)
+        time = max((entry.time for entry in entries), default="")
+        # Times are whole seconds. koordui knows its own writes, so a tie with it goes to the other tool.
+        managers = {entry.manager for entry in entries if entry.time == time}
+        first, *tied = sorted(managers - {"koordui"} or managers) or [""]
+        return Writer(first, time, tuple(tied))
 
 
 class Writer(Struct, frozen=True, omit_defaults=True):
@@ -87,6 +89,15 @@ class Writer(Struct, frozen=True, omit_defaults=True):
 
     manager: str = ""
     time: str = ""
+    tied: tuple[str, ...] = ()
+    """Other managers that wrote in the same second."""
+
+    def since(self, earlier: "Writer") -> str:
+        """The manager that wrote after `earlier`, given that one did. It is empty if the times cannot tell which."""
+        managers = {self.manager, *self.tied}
+        if self.time == earlier.time and len(managers) > 1:
+            managers -= {earlier.manager, *earlier.tied}
+        return managers.pop() if len(managers) == 1 and self.time >= earlier.time else ""
 
 
 @dataclass(frozen=True)

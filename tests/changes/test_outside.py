@@ -1,9 +1,12 @@
 from datetime import timedelta
 
+import pytest
 from django.utils import timezone
 
 from koordui.audit.models import Entry
 from koordui.changes.models import Change, Step
+from koordui.core.kinds import ManagedFields, ManagedMetadata
+from koordui.sandbox.client import Client
 from tests.people import API
 from tests.stack import eventually
 
@@ -20,3 +23,38 @@ def test_a_write_that_was_never_seen_does_not_hide_the_same_edit_made_later_with
 
     entry = eventually(Entry.objects.filter(action="quota.update", source="outside").first)
     assert entry.after["max"] == {"cpu": "21"}
+
+
+def test_an_edit_that_only_removes_a_field_is_blamed_on_no_tool(family, stack):
+    helm, kubectl = (Client(stack.plane.kubeconfig, manager) for manager in ("helm", "kubectl-edit"))
+
+    def actor(client, **spec):
+        client.patch("ElasticQuota", "other", {"spec": spec}, "default")
+        stack.settle()
+        return Entry.objects.latest("pk").actor
+
+    assert actor(helm, max={"memory": "1Gi", "nvidia.com/gpu": "1"}) == "helm"
+    assert actor(kubectl, max={"memory": None}) == "(unknown tool)"
+    # Now helm owns nothing, and the creator's older entry is the latest.
+    assert actor(kubectl, max={"nvidia.com/gpu": None}) == "(unknown tool)"
+    assert actor(kubectl, max={"cpu": "21"}) == "kubectl-edit"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "manager"),
+    [
+        ({"helm": 1}, {"helm": 1, "kubectl": 2}, "kubectl"),
+        ({"helm": 1}, {"helm": 1, "kubectl": 1}, "kubectl"),
+        ({"helm": 1}, {"helm": 1}, "helm"),
+        ({"koordui": 1, "helm": 1}, {"koordui": 1, "helm": 1}, "helm"),
+        ({"helm": 1, "kubectl": 1}, {"helm": 1, "kubectl": 1}, ""),
+        ({"helm": 1}, {"helm": 2, "kubectl": 2}, ""),
+        ({"helm": 1, "kubectl": 2}, {"helm": 1}, ""),
+    ],
+)
+def test_a_manager_is_named_only_if_the_times_single_it_out(before, after, manager):
+    def writer(seconds):
+        entries = [ManagedFields(name, f"2026-01-01T00:00:0{second}Z") for name, second in seconds.items()]
+        return ManagedMetadata(managed_fields=entries).last_writer(lambda fields: True)
+
+    assert writer(after).since(writer(before)) == manager
