@@ -1,3 +1,4 @@
+from functools import partial
 from importlib import import_module
 
 from django.apps import AppConfig
@@ -7,6 +8,11 @@ class QuotasConfig(AppConfig):
     name = "quotas"
 
     def ready(self) -> None:
+        from quotas import identities
+        from quotas.sources import QUOTAS
+
         # Each of these registers itself with the watcher or the write path.
-        for module in ("sources", "compute.run", "handler.kind"):
+        for module in ("compute.run", "handler.kind"):
             import_module(f"{self.name}.{module}")
+        assert QUOTAS.observer
+        QUOTAS.observer = partial(identities.observe, QUOTAS.observer)

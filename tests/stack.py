@@ -11,7 +11,7 @@ from django.core.cache import cache
 from django.db import connection, transaction
 
 from koordui import bootstrap
-from koordui.accounts.models import Attempt
+from koordui.accounts.models import Attempt, QuotaIdentity
 from koordui.audit.models import Entry
 from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
@@ -121,7 +121,7 @@ class Stack:
         self._forget()
 
     def _forget(self):
-        for model in (Change, Pin, Sample, User, Group, Attempt):
+        for model in (Change, Pin, Sample, User, Group, Attempt, QuotaIdentity):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {Entry._meta.db_table}")

@@ -1,9 +1,9 @@
 """The one place that decides what a user may see and do.
 
-A quota's *path* names it and its ancestors from the top down, as ``/dept/team/``.
+A quota's *path* names it and its ancestors from the top down, as ``/dept/team/``. A *scope* is a path that is
+stored with something of the past. A name can pass to another quota, so a scope holds `QuotaIdentity.key`s instead.
 """
 
-import re
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -11,7 +11,8 @@ from django.apps import apps
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, TextField, Value
+from django.db.models.functions import Concat
 from django.http import Http404, HttpRequest
 from rest_framework.request import Request
 
@@ -23,7 +24,6 @@ from koordui.cluster.models import Cluster
 
 NOTHING = Q(pk__in=[])
 EVERYTHING = ~NOTHING
-_NAME = re.compile(r"[a-z0-9](?:[-.a-z0-9]*[a-z0-9])?")
 
 
 def quota_path(names: Iterable[str]) -> str:
@@ -37,12 +37,21 @@ def quota_paths(names: Iterable[str]) -> dict[tuple[int | None, str], str]:
     return {(cluster, name): path for cluster, name, path in quotas.values_list("cluster", "name", "path")}
 
 
+def with_lapsed(grants: QuerySet[Grant]) -> QuerySet[Grant]:
+    """Each says whether it has ``lapsed``: its quota was replaced, or left the subtree of the admin who gave it."""
+    subtree = Concat(Value("/"), OuterRef("within"), Value("/"), output_field=TextField())
+    quotas = apps.get_model("quotas.Quota").objects
+    inside = Exists(quotas.filter(cluster=OuterRef("cluster"), name=OuterRef("quota"), path__contains=subtree))
+    return grants.annotate(lapsed=Q(replaced=True) | ~Q(inside, within="", _connector=Q.OR))
+
+
 def in_force(grants: Iterable[Grant]) -> list[Grant]:
-    """Without those whose quota has left the subtree of the admin who gave them, as its name can be used again."""
-    grants = list(grants)
-    delegated = {grant.quota for grant in grants if grant.within}
-    paths = quota_paths(delegated) if delegated else {}
-    return [g for g in grants if not g.within or f"/{g.within}/" in paths.get((g.cluster_id, g.quota), "")]
+    """Without those that have lapsed. Only a grant that a subtree's admin gave takes a query."""
+    grants = [grant for grant in grants if not grant.replaced]
+    if delegated := [grant.pk for grant in grants if grant.within]:
+        lapsed = set(with_lapsed(Grant.objects.filter(pk__in=delegated)).filter(Q(lapsed=True)))
+        return [grant for grant in grants if grant not in lapsed]
+    return grants
 
 
 class Access:
@@ -80,14 +89,21 @@ class Access:
 
     def subtrees(self, role: Role, cluster: Cluster) -> set[str]:
         """The quotas on which the role was granted by name."""
-        return {quota for where, quota, held in self._grants if quota and where == cluster.pk and held >= role}
+        return {grant.quota for grant in self._on_subtrees(role, cluster)}
+
+    def subtree_keys(self, role: Role, cluster: Cluster) -> set[str]:
+        """The keys of those quotas, which is how scopes name them."""
+        return {grant.quota_key for grant in self._on_subtrees(role, cluster)}
+
+    def _on_subtrees(self, role: Role, cluster: Cluster) -> list[Grant]:
+        return [grant for grant in self.grants if grant.quota and grant.cluster_id == cluster.pk and grant.role >= role]
 
     def within(self, role: Role, cluster: Cluster, field: str = "path") -> Q:
-        """`has` as a filter, for rows whose `field` holds a quota's path."""
+        """`has` as a filter, for rows whose `field` holds a quota's path or, if the field is named so, a scope."""
         if self.has(role, cluster):
             return EVERYTHING
         allowed = NOTHING
-        for quota in self.subtrees(role, cluster):
+        for quota in (self.subtree_keys if field.endswith("scope") else self.subtrees)(role, cluster):
             allowed |= Q(**{f"{field}__contains": f"/{quota}/"})
         return allowed
 
@@ -116,24 +132,15 @@ class Access:
         if self.has(Role.VIEWER):
             return [*parts, Part(~Q(cluster=""))]
         for cluster in self._clusters.values():
-            quotas = () if self.has(Role.VIEWER, cluster) else self.subtrees(Role.VIEWER, cluster)
+            quotas = () if self.has(Role.VIEWER, cluster) else self.subtree_keys(Role.VIEWER, cluster)
             parts.append(Part(Q(cluster=cluster.name), [quota_path([quota]) for quota in quotas]))
         return parts
 
-    def screened(self, cluster: str, text: str) -> str:
-        """A text from outside koordui, such as a webhook's refusal, unless it names a quota that is out of sight."""
-        where = self._clusters.get(cluster)
-        if not text or self.has(Role.VIEWER, where):
-            return text
-        named = quota_paths(_NAME.findall(text))
-        if where and all(self.has(Role.VIEWER, where, path) for (at, _), path in named.items() if at == where.pk):
-            return text
-        return "The reason names a quota outside your subtree. Someone with a role on the whole cluster can read it."
+    def has_on_cluster_of(self, role: Role, entry: Entry) -> bool:
+        return self.has(role, self._clusters.get(entry.cluster))
 
-    def made_or_has(self, role: Role, entry: Entry) -> bool:
-        """Whether the user is the entry's actor, or has the role on all of its cluster."""
-        made = entry.actor == self.user.username and entry.time >= self.user.date_joined
-        return made or self.has(role, self._clusters.get(entry.cluster))
+    def made(self, entry: Entry) -> bool:
+        return entry.actor == self.user.username and entry.time >= self.user.date_joined
 
 
 def client_address(request: HttpRequest) -> str:

@@ -8,10 +8,11 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
-from koordui.accounts.access import Access, quota_paths
-from koordui.accounts.models import Grant, Role
-from koordui.audit.actors import Actor
+from koordui.accounts.access import Access, quota_paths, with_lapsed
+from koordui.accounts.models import Grant, QuotaIdentity, Role
+from koordui.audit.actors import KOORDUI, Actor
 from koordui.cluster.models import Cluster
+from koordui.db.bulk import batches
 from koordui.web.errors import Refused
 
 LAST_ADMIN = (
@@ -53,16 +54,45 @@ def require_any(access: Access) -> None:
 
 
 def managed(access: Access) -> QuerySet[Grant]:
-    """The grants that the user may see and revoke."""
+    """The grants that the user may see and revoke, `with_lapsed`."""
     require_any(access)
-    grants = Grant.objects.select_related("user", "group", "cluster").order_by("id")
+    grants = with_lapsed(Grant.objects.select_related("user", "group", "cluster").order_by("id"))
     if access.has(Role.ADMIN):
         return grants
-    clusters = {cluster.pk: cluster for cluster in access.clusters()}
-    places = list(grants.filter(cluster__in=clusters).values_list("pk", "cluster", "quota"))
-    paths = quota_paths({quota for _, _, quota in places})
-    mine = (pk for pk, at, quota in places if access.has(Role.ADMIN, clusters[at], paths.get((at, quota), "")))
-    return grants.filter(pk__in=list(mine))
+    mine = Q(pk__in=[])
+    for cluster in access.clusters():
+        if access.has(Role.ADMIN, cluster):
+            mine |= Q(cluster=cluster)
+        elif access.subtrees(Role.ADMIN, cluster):
+            mine |= Q(cluster=cluster, quota_key__in=_administered(access, cluster))
+    return grants.filter(mine)
+
+
+def _administered(access: Access, cluster: Cluster) -> list[str]:
+    """The keys of the quotas that have grants and are in the user's subtrees, or were there when they ended."""
+    granted = set(Grant.objects.filter(cluster=cluster).exclude(quota="").values_list("quota_key", flat=True))
+    identities = QuotaIdentity.objects.filter(cluster=cluster)
+    parents: dict[str, str | None] = {}
+    existing, wanted = {}, granted
+    while wanted:
+        parents |= dict.fromkeys(wanted)
+        for identity in (row for batch in batches(wanted) for row in identities.filter(key__in=batch)):
+            parents[identity.key] = identity.parent_key
+            if identity.current and identity.namespaces and identity.key in granted:
+                existing[identity.key] = identity.name
+        wanted = set(filter(None, parents.values())) - parents.keys()
+    paths, own = quota_paths(existing.values()), access.subtree_keys(Role.ADMIN, cluster)
+
+    def administered(key: str | None) -> bool:
+        if key in existing:
+            return access.has(Role.ADMIN, cluster, paths.get((cluster.pk, existing[key]), ""))
+        lineage = set()
+        while key and key not in lineage:
+            lineage.add(key)
+            key = parents[key]
+        return not own.isdisjoint(lineage)
+
+    return list(filter(administered, granted))
 
 
 def _holder(user: str, group: str) -> User | Group:
@@ -96,18 +126,42 @@ def _place(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
 
 def give(access: Access, role: str, user: str = "", group: str = "", cluster: str = "", quota: str = "") -> Grant:
     """It replaces the role that the user or group has in that very place."""
-    where, within = _place(access, cluster, quota)
     with administering():
-        holder = _holder(user, group)
-        grant, created = holder.grants.get_or_create(
-            cluster=where, quota=quota, defaults={"role": Role[role.upper()], "within": within}
+        # The lock keeps the name from passing to another quota between this check and the grant.
+        named = QuotaIdentity.objects.filter(cluster__name=cluster, name=quota).order_by("pk")
+        list(named.select_for_update(of=["self"]))
+        where, within = _place(access, cluster, quota)
+        quota_key, within_key = (
+            QuotaIdentity.of(where, name).key if where and name else "" for name in (quota, within)
         )
+        holder = _holder(user, group)
+        place = {"cluster": where, "quota": quota or "", "quota_key": quota_key}
+        grant, created = holder.grants.get_or_create(**place, defaults={"role": Role[role.upper()]})
         before = None if created else _described(grant)
-        grant.role, grant.within = Role[role.upper()], within
+        grant.role, grant.within, grant.within_key, grant.replaced = Role[role.upper()], within, within_key, False
         grant.save()
         action = "grant.create" if created else "grant.update"
         access.actor.record(action, object=holder_name(holder), before=before, after=_described(grant))
-    return grant
+        return with_lapsed(Grant.objects.filter(pk=grant.pk)).get()
+
+
+def follow_name(cluster: Cluster, name: str) -> None:
+    """Call it in the transaction that passes a name to another quota. Roles lapse, or count again, to match."""
+    naming = Grant.objects.filter(Q(quota=name) | Q(within=name), cluster=cluster)
+    grants = list(naming.select_related("user", "group", "cluster"))
+    names = {named for grant in grants for named in (grant.quota, grant.within)}
+    superseded = QuotaIdentity.objects.filter(cluster=cluster, name__in=names, current=False)
+    keys = set(superseded.values_list("key", flat=True))
+    for grant in grants:
+        if (replaced := not keys.isdisjoint([grant.quota_key, grant.within_key])) != grant.replaced:
+            Grant.objects.filter(pk=grant.pk).update(replaced=replaced)
+            holder, role = holder_name(grant.user or grant.group), _described(grant)
+            if replaced:
+                reason = f"The name {name} now belongs to another quota, so this role no longer counts."
+                KOORDUI.record("grant.lapse", object=holder, before=role, reason=reason)
+            else:
+                reason = f"The earlier quota {name} is back, so this role counts again."
+                KOORDUI.record("grant.resume", object=holder, after=role, reason=reason)
 
 
 def remove(by: Actor, grant: Grant) -> None:

@@ -37,7 +37,7 @@ class Entry(models.Model):
     cluster = models.TextField(default="")
     object = models.TextField(default="")
     scope = models.TextField(default="")
-    """For a quota, its path (``/dept/team/``) at the time. A role on a quota in that path may read the entry."""
+    """For a quota, its path at the time, as keys (``/dept/team~2/``). A role on one of those may read the entry."""
     before: Packed[Any] = Packed(null=True)
     after: Packed[Any] = Packed(null=True)
     reason = models.TextField(default="")

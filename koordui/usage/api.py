@@ -7,7 +7,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.models import Role
+from koordui.accounts.models import QuotaIdentity, Role
 from koordui.accounts.scope import ClusterView
 from koordui.core.units import unit_of
 from koordui.usage import charts
@@ -26,12 +26,15 @@ class UsageLineSerializer(serializers.Serializer[Any]):
     borrowed = serializers.FloatField(help_text="Use above min.")
     used = serializers.FloatField()
     min = serializers.FloatField()
+    deleted = serializers.BooleanField(help_text="The quota no longer exists, and another may have its name.")
 
 
 class TimelineSerializer(serializers.Serializer[Any]):
     resource = serializers.CharField()
     unit = serializers.CharField(allow_blank=True)
-    points = serializers.ListField(child=serializers.DictField(), help_text="Averages, which are null in a gap.")
+    points = serializers.ListField(
+        child=serializers.DictField(), help_text="Averages, null where nothing was measured."
+    )
 
 
 class Usage(ClusterView):
@@ -57,9 +60,9 @@ class UsageFile(ClusterView):
 
 
 class _TimelineView(ClusterView):
-    def answer(self, name: str, measures: tuple[charts.Measure, ...]) -> Response:
+    def answer(self, key: str, measures: tuple[charts.Measure, ...]) -> Response:
         query = valid(TimelineQuery, self.request.query_params)
-        found = timeline(self.cluster, name, query["resource"], SPANS[query["span"]])
+        found = timeline(self.cluster, key, query["resource"], SPANS[query["span"]])
         if found.resource != query["resource"]:
             raise serializers.ValidationError({"resource": f"It has samples of {', '.join(found.resources)} only."})
         points = charts.measured(found, measures)
@@ -70,7 +73,8 @@ class QuotaUsage(_TimelineView):
     @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)
     def get(self, request: Request, name: str) -> Response:
         """A quota's own and borrowed use, runtime and min over time."""
-        return self.answer(QuotaScope(self.access, self.cluster).quota(name).name, charts.QUOTA)
+        quota = QuotaScope(self.access, self.cluster).quota(name)
+        return self.answer(QuotaIdentity.of(self.cluster, quota.name).key, charts.QUOTA)
 
 
 class CapacityUsage(_TimelineView):

@@ -8,6 +8,7 @@ A total is in thousandths of a core, GiB or card, times minutes.
 
 import zlib
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import msgspec
@@ -28,6 +29,7 @@ Totals = dict[str, list[int]]
 
 class Series(Struct, array_like=True, gc=False):
     path: str
+    """A scope: the keys of the quota and its ancestors."""
     born: int
     seen: int
     totals: Totals
@@ -72,17 +74,21 @@ def advance(series: Shard, levels: Mapping[str, Levels], now: int, minutes: int)
         old = series.get(name) or Series(path, now, now, {})
         totals = dict(old.totals)
         for resource, measures in values.items():
-            before = totals.get(resource) or [0] * len(measures)
+            # An earlier release may have kept fewer measures.
+            before = totals.get(resource, [])
             totals[resource] = [
                 total + round(min(max(level * 1000, 0), _HIGHEST_LEVEL)) * minutes
-                for total, level in zip(before, measures, strict=True)
+                for total, level in zip_longest(before, measures, fillvalue=0)
             ]
         series[name] = Series(path, old.born, now, totals)
     return series
 
 
 def growth(start: Series | None, end: Series | None, resource: str) -> list[int] | None:
-    """Of a resource's totals between two samples. None if the series never had that resource."""
+    """Of a resource's totals between two samples. None if the series never had that resource.
+
+    It has only the measures that both samples kept.
+    """
     after = end.totals.get(resource) if end else None
     before = start.totals.get(resource) if start and end and start.born == end.born else None
-    return [new - old for new, old in zip(after, before, strict=True)] if after and before else after
+    return [new - old for new, old in zip(after, before, strict=False)] if after and before else after

@@ -5,9 +5,10 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from rest_framework.exceptions import ValidationError
 
-from koordui.accounts.models import Role
+from koordui.accounts.models import QuotaIdentity, Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.audit.models import Entry
+from koordui.changes.history.reading import about
 from koordui.core.units import unit_of
 from koordui.usage import charts
 from koordui.usage.queries import ReportQuery, as_csv, run_report, valid
@@ -19,11 +20,11 @@ from quotas.scope import QuotaScope
 
 
 def _history(
-    request: ClusterRequest, name: str, measures: tuple[charts.Measure, ...], changes: QuerySet[Entry]
+    request: ClusterRequest, key: str, measures: tuple[charts.Measure, ...], changes: QuerySet[Entry]
 ) -> dict[str, Any]:
     """The context of ``usage/timeline.html``."""
     span = request.GET["span"] if request.GET.get("span") in SPANS else "1h"
-    found = timeline(request.cluster, name, request.GET.get("resource", "cpu"), SPANS[span])
+    found = timeline(request.cluster, key, request.GET.get("resource", "cpu"), SPANS[span])
     changes = changes.filter(request.access.within(Role.VIEWER, request.cluster, "scope"), cluster=request.cluster.name)
     figure = charts.figure(found, measures, changes) if any(point.averages for point in found.points) else None
     return {"timeline": found, "figure": figure, "span": span, "spans": list(SPANS)}
@@ -37,7 +38,8 @@ def capacity_history(request: ClusterRequest) -> dict[str, Any]:
 @cluster_page()
 def quota_usage(request: ClusterRequest, name: str) -> HttpResponse:
     quota = QuotaScope(request.access, request.cluster).quota(name)
-    context = _history(request, name, charts.QUOTA, Entry.objects.filter(object=name, action__startswith="quota."))
+    identity = QuotaIdentity.of(request.cluster, name)
+    context = _history(request, identity.key, charts.QUOTA, Entry.objects.filter(about(identity)))
     return render(request, "usage/quota.html", context | {"quota": quota})
 
 

@@ -61,8 +61,8 @@ def as_csv(cluster: Cluster, query: dict[str, Any], found: Report) -> StreamingH
     header = ["start", "end", "period_hours", "sampled_hours", "quota", "resource", "unit"]
     period = [query["start"], query["end"], found.hours, found.sampled_hours]
     rows = (
-        [*period, line.quota, line.resource, line.unit, line.own, line.borrowed, line.used, line.min]
+        [*period, line.quota, line.resource, line.unit, line.own, line.borrowed, line.used, line.min, line.deleted]
         for line in found.lines
     )
-    hours = ["own_hours", "borrowed_hours", "used_hours", "min_hours"]
-    return csv_download(f"usage-{cluster.name}-{query['start']}-{query['end']}.csv", header + hours, rows)
+    header += ["own_hours", "borrowed_hours", "used_hours", "min_hours", "deleted"]
+    return csv_download(f"usage-{cluster.name}-{query['start']}-{query['end']}.csv", header, rows)

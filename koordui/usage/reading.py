@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from koordui.accounts.access import Access
-from koordui.accounts.models import Role
+from koordui.accounts.models import QuotaIdentity, Role
 from koordui.cluster.models import Cluster
 from koordui.core.units import by_importance, unit_of
 from koordui.usage import counters
@@ -55,8 +55,8 @@ class Point(Struct):
     end: datetime
     coverage: float
     """The share of the interval that was sampled."""
-    averages: list[float] | None
-    """Over the time that was sampled; None in a gap."""
+    averages: list[float | None] | None
+    """Over the time that was sampled; None in a gap. One of them is None if it alone was not measured."""
 
 
 class Timeline(Struct):
@@ -65,13 +65,13 @@ class Timeline(Struct):
     points: list[Point]
 
 
-def timeline(cluster: Cluster, name: str, resource: str, span: Span) -> Timeline:
+def timeline(cluster: Cluster, key: str, resource: str, span: Span) -> Timeline:
     """Of `resource` or, if the series lacks it, of the first that it has."""
     now = _now()
     edges = [*range((now - span.minutes) // span.step * span.step, now, span.step), now]
     samples = _as_of(cluster, edges)
-    parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=counters.shard_of(name))
-    series = {pk: counters.unpacked(bytes(data)).get(name) for pk, data in parts.values_list("sample", "data")}
+    parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=counters.shard_of(key))
+    series = {pk: counters.unpacked(bytes(data)).get(key) for pk, data in parts.values_list("sample", "data")}
     newest = series.get(samples[-1].pk)
     resources = by_importance(newest.totals) if newest else []
     resource = resource if resource in resources or not resources else resources[0]
@@ -79,9 +79,22 @@ def timeline(cluster: Cluster, name: str, resource: str, span: Span) -> Timeline
     for (start, first), (end, last) in pairwise(zip(edges, samples, strict=True)):
         covered = last.covered - first.covered
         grown = counters.growth(series.get(first.pk), series.get(last.pk), resource)
-        averages = [round(total / covered / 1000, 3) for total in grown] if covered and grown else None
+        averages = _averages(key, grown, covered) if covered and grown else None
         points.append(Point(moment(start), moment(end), round(min(covered / (end - start), 1), 3), averages))
     return Timeline(resource, resources, points)
+
+
+def _averages(key: str, grown: list[int], minutes: int) -> list[float | None]:
+    whole = minutes * 1000
+    if key != CAPACITY:
+        return [round(total / whole, 3) for total in grown]
+    # Samples of 0.1.0 do not say for how long use was measured.
+    requested, used, allocatable, measured = [*grown, whole][:4]
+    return [
+        round(requested / whole, 3),
+        round(used / measured, 3) if used and measured else None,
+        round(allocatable / whole, 3),
+    ]
 
 
 class Line(Struct, gc=False):
@@ -95,6 +108,8 @@ class Line(Struct, gc=False):
     borrowed: float
     used: float
     min: float
+    deleted: bool
+    """The quota no longer exists, and another may have its name."""
 
 
 class Day(Struct):
@@ -135,18 +150,37 @@ def report(access: Access, cluster: Cluster, first: date, last: date, resource: 
     ]
     old, new = (series_of(sample if sample.pk else None) for sample in (samples[0], samples[-1]))
     new.pop(CAPACITY, None)
-    everything = access.has(Role.VIEWER, cluster)
+    everything, own_keys = access.has(Role.VIEWER, cluster), access.subtree_keys(Role.VIEWER, cluster)
     shown = sorted(
-        (series.path.split("/"), name)
-        for name, series in new.items()
-        if series.seen > start and (everything or access.has(Role.VIEWER, cluster, series.path))
+        (series.path.split("/"), key)
+        for key, series in new.items()
+        if series.seen > start and (everything or not own_keys.isdisjoint(series.path.split("/")))
     )
-    units = {each: unit_of(each) for each in {each for _, name in shown for each in new[name].totals}}
+    ended = QuotaIdentity.objects.filter(cluster=cluster).exclude(current=True, deleted=None)
+    deleted = set(ended.values_list("key", flat=True))
+    units = {name: unit_of(name) for name in {name for _, key in shown for name in new[key].totals}}
     lines = []
-    for _, name in shown:
-        for each in [resource] if resource else sorted(new[name].totals):
-            if grown := counters.growth(old.get(name), new[name], each):
+    for _, key in shown:
+        quota, depth = QuotaIdentity.name_in(key), new[key].path.count("/") - 2
+        for name in [resource] if resource else sorted(new[key].totals):
+            if grown := counters.growth(old.get(key), new[key], name):
                 own, borrowed, _, least = grown
-                hours = [(total + HOUR // 2) // HOUR / 1000 for total in (own, borrowed, own + borrowed, least)]
-                lines.append(Line(name, new[name].path.count("/") - 2, each, units[each], *hours))
+                own_hours, borrowed_hours, used_hours, min_hours = map(_hours, (own, borrowed, own + borrowed, least))
+                lines.append(
+                    Line(
+                        quota,
+                        depth,
+                        name,
+                        units[name],
+                        own_hours,
+                        borrowed_hours,
+                        used_hours,
+                        min_hours,
+                        key in deleted,
+                    )
+                )
     return Report(days, by_importance(units), lines)
+
+
+def _hours(total: int) -> float:
+    return (total + HOUR // 2) // HOUR / 1000

@@ -7,6 +7,8 @@ from contextlib import suppress
 from django.db import IntegrityError, transaction
 from django.db.models import Q
 
+from koordui.accounts.access import quota_path
+from koordui.accounts.models import QuotaIdentity
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled
 from koordui.usage import counters
@@ -16,23 +18,33 @@ from noderesources.capacity import totals
 from quotas.models import Quota
 
 CAPACITY = "/"
-"""The series of the whole cluster, which no quota can be named. It measures requested, used and allocatable.
-A quota's measures own use (up to its min), borrowed use, runtime and min."""
+"""The series of the whole cluster. It measures requested, used, allocatable, and 1 while metrics told what was used.
+A quota's series has the quota's key, and measures own use (up to its min), borrowed use, runtime and min."""
 
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
     capacity = totals(cluster)
     parts = (capacity.requested, capacity.used, capacity.allocatable)
-    offered = [resource for resource in capacity.allocatable if any(part.get(resource) for part in parts)]
-    found = {CAPACITY: Levels("", {name: [scaled(part.get(name, 0), name) for part in parts] for name in offered})}
+    offered = {}
+    for resource in capacity.allocatable:
+        requested, in_use, allocatable = (scaled(part.get(resource, 0), resource) for part in parts)
+        if requested or in_use or allocatable:
+            offered[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
+    found = {CAPACITY: Levels("", offered)}
+    keys = _keys(cluster)
     for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "figures").iterator():
         values = {}
         for resource in figures.quota.max:
             used, least = figures.used.get(resource, 0), figures.quota.min.get(resource, 0)
             amounts = min(used, least), max(used - least, 0), figures.runtime.get(resource, 0), least
             values[resource] = [scaled(amount, resource) for amount in amounts]
-        found[name] = Levels(path, values)
-    return found
+        found[keys.get(name, name)] = Levels(quota_path(keys.get(part, part) for part in path.split("/")[1:-1]), values)
+    # If a name passed on meanwhile, one quota's figures may have got the other's key.
+    return found if keys.items() <= _keys(cluster).items() else levels(cluster)
+
+
+def _keys(cluster: Cluster) -> dict[str, str]:
+    return dict(QuotaIdentity.objects.filter(cluster=cluster, current=True).values_list("name", "key"))
 
 
 def series_of(sample: Sample | None) -> Shard:

@@ -12,6 +12,7 @@ from koordui.audit import search
 from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
 from koordui.changes.history import object_history
+from koordui.changes.models import Change
 from tests import people
 from tests.stack import CLUSTER
 
@@ -122,7 +123,7 @@ def test_csv_keeps_text_as_text(api):
 
 
 def test_an_objects_history_has_only_that_object(cluster, admin):
-    edit("colocation", reason="the quota")
+    edit("colocation", "/colocation/", reason="the quota")
     edit("colocation", reason="the policy", action="policy.update")
     edit("colocation", reason="another cluster", cluster="elsewhere")
     request = RequestFactory().get("/")
@@ -141,3 +142,46 @@ def test_the_history_is_append_only(api):
             write()
     Entry.objects.all().settle("failed")
     assert Entry.objects.get().outcome == "applied"
+
+
+def test_the_clusters_own_words_are_withheld_even_from_the_author(cluster, api):
+    author = people.user("editor", "editor", quota="team")
+    edit("team", "/team/", outcome="failed", detail="the webhook counted 37 cores")
+
+    assert listed(people.rest(author), "detail") == [""]
+    assert "37 cores" not in people.session(author).get("/audit/").text
+    assert listed(api, "detail") == ["the webhook counted 37 cores"]
+
+
+def test_the_approver_is_shown_everywhere_and_every_outcome_can_be_asked_for(api, admin):
+    edit("team", approver="second-person")
+    for outcome in ("approved", "expired", *Change.State.values):
+        edit(outcome, outcome=outcome)
+        assert listed(api, outcome=outcome)[0] == outcome
+
+    assert listed(api, "approver", object="team") == ["second-person"]
+    for ending in ("csv", "jsonl"):
+        assert "second-person" in text(api.get(f"{AUDIT}export.{ending}"))
+    assert "Approved by second-person" in people.session(admin).get("/audit/?object=team").text
+
+
+def test_a_borrower_sees_the_loan_without_seeing_the_change(cluster):
+    borrower = people.session(people.user("borrower", "viewer", quota="team"))
+    end = datetime(2099, 3, 1, tzinfo=UTC)
+    loan = Change.objects.create(
+        cluster=cluster, operations=[], scope="/", state="applied", expires_at=end, loan="running"
+    )
+    edit("team", "/team/", change=loan.pk)
+
+    page = borrower.get("/audit/").text
+    assert "Loan until 2099-03-01 00:00:00 UTC" in page and "Running" in page and f"Change {loan.pk}" not in page
+    Change.objects.update(loan="ended")
+    assert "Ended" in borrower.get("/audit/").text
+
+
+@pytest.mark.parametrize("query", [{"since": "0001-01-01T00:00:00+12:00"}, {"until": "9999-12-31T23:59:59-12:00"}])
+def test_a_time_beyond_the_calendar_is_refused(api, admin, query):
+    for path in (AUDIT, f"{AUDIT}export.csv", f"{AUDIT}export.jsonl"):
+        refused = api.get(path, query)
+        assert (refused.status_code, [error["field"] for error in refused.json()["errors"]]) == (400, [*query])
+    assert "between the years 1 and 9999" in people.session(admin).get("/audit/", query).text

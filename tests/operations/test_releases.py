@@ -1,8 +1,10 @@
 import gzip
 import json
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,19 +15,28 @@ RELEASES = Path(__file__).with_name("releases")
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
+def migrate(finished, folder):
+    kubeconfig = {"current-context": "test", "contexts": [{"name": "test", "context": {}}], "clusters": [], "users": []}
+    (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+    finished("migrate", "--data-dir", folder, KOORDUI_KUBECONFIG=str(folder / "kubeconfig"))
+
+
 @pytest.mark.parametrize("release", re.findall(r"^## (\d\S+)", CHANGELOG.read_text(), re.MULTILINE))
 def test_the_database_of_each_release_opens_whole(release, finished, tmp_path):
     """If it fails for a missing column, a released migration was edited. Add a new one instead."""
     (tmp_path / "koordui.sqlite3").write_bytes(gzip.decompress((RELEASES / f"{release}.sqlite3.gz").read_bytes()))
-    kubeconfig = {"current-context": "test", "contexts": [{"name": "test", "context": {}}], "clusters": [], "users": []}
-    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
-    finished("migrate", "--data-dir", tmp_path, KOORDUI_KUBECONFIG=str(tmp_path / "kubeconfig"))
+    migrate(finished, tmp_path)
     # A backup reads every column of every table.
     finished("backup", tmp_path / "backup", "--data-dir", tmp_path)
 
     environment = settings.ENVIRONMENT | {"DATABASE_URL": "", "KOORDUI_DATA_DIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, RELEASES / "contents.py"], env=environment)
     assert json.loads(output) == {
+        "identity": ["team", "", ["default"], True],
+        "the lead's subtrees": ["team"],
+        "the lead's history": ["quota.update", "quota.create"],
+        "the lead's changes": 2,
+        "the lead's usage": [["team", 0.1, False]],
         "users": {"admin": True, "team-lead": False},
         "token": "admin",
         "grants": {"admin": ["Admin", ""], "team-lead": ["Editor", "team"]},
@@ -36,6 +47,23 @@ def test_the_database_of_each_release_opens_whole(release, finished, tmp_path):
         "history": ["quota.create", "token.create", "quota.update", "quota.pin"],
         "usage": {"1000": [0, 0, 0, 0], "1001": [2000, 1000, 4000, 2000], "1002": [4000, 2000, 8000, 4000]},
     }
+
+
+def test_a_quota_that_0_1_0_saw_deleted_keeps_its_name_and_parent(finished, tmp_path):
+    """So its roles lapse if the name is used elsewhere after the upgrade."""
+    path = tmp_path / "koordui.sqlite3"
+    path.write_bytes(gzip.decompress((RELEASES / "0.1.0.sqlite3.gz").read_bytes()))
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM cluster_mirrored")
+        database.execute(
+            "UPDATE audit_entry SET action = 'quota.delete', after = NULL,"
+            " before = json_set(before, '$.parent', 'north') WHERE action = 'quota.update'"
+        )
+    migrate(finished, tmp_path)
+
+    with closing(sqlite3.connect(path)) as database:
+        found = database.execute("SELECT key, parent_key, current, deleted IS NOT NULL FROM accounts_quotaidentity")
+        assert found.fetchall() == [("team", "north", True, True)]
 
 
 def test_the_migrations_describe_the_models(stack):

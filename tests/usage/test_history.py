@@ -41,7 +41,8 @@ def test_the_report_counts_own_and_borrowed_hours_and_names_the_gap(busy, cluste
     report = api.get(f"{API}/usage/?{period}&search=team").json()
 
     assert report["results"] == [
-        {"quota": "team", "depth": 0, "resource": "cpu", "unit": "cores", "own": 4, "borrowed": 6, "used": 10, "min": 4}
+        {"quota": "team", "depth": 0, "resource": "cpu", "unit": "cores", "deleted": False}
+        | {"own": 4, "borrowed": 6, "used": 10, "min": 4}
     ]
     assert report["gaps"] == [{"date": str(day), "hours": 24, "sampled_hours": 1}]
     rows = list(csv.DictReader(api.get(f"{API}/usage.csv?{period}").getvalue().decode().splitlines()))
@@ -103,3 +104,26 @@ def test_the_chart_marks_a_change_and_the_report_downloads(busy, cluster, api, a
     page.get_by_role("link", name="team").click()
     expect(page.locator("#timeline-chart .scatterlayer .point")).to_have_count(2)
     assert_accessible(page)
+
+
+def test_use_that_was_not_measured_is_a_gap_and_does_not_dilute_the_average(busy, cluster, api):
+    now = int(time.time() // 60)
+    sample(cluster, range(now - 50, now - 39))
+    assert {point["used"] for point in api.get(f"{API}/capacity/usage/").json()["points"]} == {None}
+
+    # 0.1.0 stored three measures. Then come metrics for every other minute.
+    Sample.objects.all().delete()
+    start = now // 10 * 10 - 40
+    for minute in range(start, start + 41):
+        measures = [10, 8, 100] if minute <= start + 20 else [10, 8, 100, 1] if minute % 2 else [10, 0, 100, 0]
+        sampling.store(cluster, minute, {sampling.CAPACITY: Levels("", {"cpu": measures})})
+    points = [point for point in api.get(f"{API}/capacity/usage/?span=24h").json()["points"] if point["coverage"]]
+    assert [points[index]["used"] for index in (0, 1, 3)] == [8, 8, 8]
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "status"),
+    [("0001-01-01", "", 400), ("", "0001-01-01", 400), ("9999-12-31", "9999-12-31", 200), ("", "9999-12-31", 200)],
+)
+def test_the_report_takes_dates_at_the_ends_of_the_calendar(api, start, end, status):
+    assert api.get(f"{API}/usage/?start={start}&end={end}").status_code == status

@@ -21,7 +21,7 @@ from koordui.web.rest import Pagination
 
 FIELDS = (
     *("id", "time", "actor", "action", "cluster", "object", "before", "after", "reason", "outcome", "detail"),
-    *("source", "change", "token", "address"),
+    *("source", "change", "token", "address", "approver"),
 )
 
 

@@ -1,14 +1,29 @@
 """The query string of the history, which means the same on its page, in REST and in an export."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 import django_filters as filters
+from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
 from koordui.audit.models import Entry
 from koordui.changes.models import Change
 
 MAX_SEARCH = 100
+OUTCOMES = dict.fromkeys([*Change.State.values, "approved", "expired"])
+
+
+def _within_calendar(time: datetime) -> None:
+    try:
+        time.astimezone(UTC)
+    except OverflowError:
+        raise ValidationError("Enter a time that falls between the years 1 and 9999 in UTC.") from None
+
+
+def _time_filter(lookup: str, label: str, meaning: str) -> filters.IsoDateTimeFilter:
+    help_text = f"{meaning} UTC by default."
+    return filters.IsoDateTimeFilter("time", lookup, label=label, help_text=help_text, validators=[_within_calendar])
 
 
 class EntryFilter(filters.FilterSet):
@@ -21,10 +36,10 @@ class EntryFilter(filters.FilterSet):
     object = filters.CharFilter(help_text="The name of a quota, policy, cluster or user, or `group:NAME`.")
     action = filters.CharFilter(help_text="Such as `quota.update`.")
     cluster = filters.CharFilter()
-    outcome = filters.ChoiceFilter(choices=[state for state in Change.State.choices if state[0] != "applying"])
+    outcome = filters.ChoiceFilter(choices=[(outcome, outcome.capitalize()) for outcome in OUTCOMES])
     change = filters.NumberFilter(min_value=0, max_value=2**63 - 1, decimal_places=0, help_text="The id of a change.")
-    since = filters.IsoDateTimeFilter("time", "gte", label="Since", help_text="From this time on. UTC by default.")
-    until = filters.IsoDateTimeFilter("time", "lt", label="Until", help_text="Before this time. UTC by default.")
+    since = _time_filter("gte", "Since", "From this time on.")
+    until = _time_filter("lt", "Until", "Before this time.")
     ordering = filters.ChoiceFilter(method="leave", choices=[("-time", "Newest first"), ("time", "Oldest first")])
 
     def leave(self, entries: QuerySet[Entry], name: str, value: Any) -> QuerySet[Entry]:

@@ -1,21 +1,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
 from koordui.accounts.access import Access, access_of
+from koordui.accounts.models import QuotaIdentity
 from koordui.accounts.scope import ClusterRequest
 from koordui.audit.models import Entry
 from koordui.changes.differences import differences
 from koordui.changes.history.filters import MAX_SEARCH, EntryFilter
-from koordui.changes.history.reading import History, actions
+from koordui.changes.history.reading import History, about, actions
+from koordui.changes.models import Change
 from koordui.changes.visibility import visible
 from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
-TONES = {"applied": "ok", "proposed": "info", "queued": "info", "declined": "", "conflict": "warn"}
+TONES = {"applied": "ok", "proposed": "info", "queued": "info", "conflict": "warn", "expired": "warn"}
+TONES |= {"approved": "info", "applying": "info", "declined": "", "cancelled": ""}
 
 
 @require_safe
@@ -32,7 +36,8 @@ def audit(request: HttpRequest) -> HttpResponse:
 
 def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, Any]:
     """The context of ``audit/entries.html`` for one object of ``request.cluster``."""
-    page = _page(request, {"cluster": request.cluster.name, "object": name}, kind)
+    own = about(QuotaIdentity.of(request.cluster, name)) if kind == "quota" else Q(action__startswith=f"{kind}.")
+    page = _page(request, {"cluster": request.cluster.name, "object": name}, own)
     return {"history": page | {"object": name}}
 
 
@@ -43,18 +48,25 @@ def _readable_changes(access: Access, entries: list[Entry]) -> set[int]:
     return {pk for at in clusters for pk in visible(access, at).filter(pk__in=numbers).values_list("pk", flat=True)}
 
 
-def _page(request: HttpRequest, query: Mapping[str, Any], kind: str = "") -> dict[str, Any]:
+def _loans(entries: list[Entry]) -> dict[int, Change]:
+    """Whoever may read an entry learns that its change is a loan, even if they may not read the rest of the change."""
+    loans = Change.objects.filter(pk__in={entry.change for entry in entries if entry.change}, expires_at__isnull=False)
+    return {loan.pk: loan for loan in loans.only("expires_at", "loan")}
+
+
+def _page(request: HttpRequest, query: Mapping[str, Any], *conditions: Q) -> dict[str, Any]:
     asked = request.GET.get("page", "")[:9]
     number = max(int(asked), 1) if asked.isdecimal() else 1
     offset = (number - 1) * PAGE_SIZE
     try:
-        found = History(access_of(request), query, kind).slice(offset, PAGE_SIZE)
+        found = History(access_of(request), query, *conditions).slice(offset, PAGE_SIZE)
     except Invalid as error:
         return {"problems": error.problems}
     return {
         "rows": [(e, differences(e.before, e.after), TONES.get(e.outcome, "bad")) for e in found.entries],
         "found": found,
         "readable": _readable_changes(access_of(request), found.entries),
+        "loans": _loans(found.entries),
         "number": number,
         "first": offset + 1,
         "last": offset + len(found.entries),

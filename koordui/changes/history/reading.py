@@ -6,9 +6,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from django.db import connection
+from django.db.models import Q
 
 from koordui.accounts.access import Access
-from koordui.accounts.models import Role
+from koordui.accounts.models import QuotaIdentity, Role
 from koordui.audit.models import Entry
 from koordui.audit.search import SEARCHED, matching
 from koordui.changes.history.filters import EntryFilter
@@ -29,8 +30,8 @@ class Slice(NamedTuple):
 class History:
     """The entries that match a query and that the user may read. Raises Invalid for a bad query."""
 
-    def __init__(self, access: Access, query: Mapping[str, Any], kind: str = "") -> None:
-        chosen = EntryFilter(query, Entry.objects.filter(action__startswith=f"{kind}.") if kind else Entry.objects)
+    def __init__(self, access: Access, query: Mapping[str, Any], *conditions: Q) -> None:
+        chosen = EntryFilter(query, Entry.objects.filter(*conditions))
         if not chosen.is_valid():
             raise Invalid(
                 Problem("invalid", "", field, f"{field.capitalize()}: {message}")
@@ -62,13 +63,18 @@ class History:
         return map(self._redacted, merged)
 
     def _redacted(self, entry: Entry) -> Entry:
-        if not self.access.made_or_has(Role.ADMIN, entry):
+        if not self.access.made(entry) and not self.access.has_on_cluster_of(Role.ADMIN, entry):
             entry.address = entry.token = ""
-        if entry.cluster:
-            # It speaks of the whole change, which may reach beyond the reader's subtree.
-            readable = self.access.made_or_has(Role.VIEWER, entry)
-            entry.detail = self.access.screened(entry.cluster, entry.detail) if readable else ""
+        if entry.cluster and not self.access.has_on_cluster_of(Role.VIEWER, entry):
+            # These can be the cluster's own words, which may name any quota.
+            entry.detail = ""
         return entry
+
+
+def about(quota: QuotaIdentity) -> Q:
+    """The entries of one quota, and not those of others that have had its name. A pin's entries have no scope."""
+    unscoped = Q(scope="") if quota.key == quota.name else Q(scope="", time__gte=quota.created)
+    return Q(object=quota.name, action__startswith="quota.") & (Q(scope__endswith=f"/{quota.key}/") | unscoped)
 
 
 def actions() -> list[str]:

@@ -1,6 +1,7 @@
 """Prints what today's code finds in a stored database. It runs as a process of its own, on that database."""
 
 import json
+from datetime import date
 
 import django
 
@@ -11,15 +12,26 @@ def contents():
     from django.contrib.auth.models import User
 
     from koordui.accounts import tokens
-    from koordui.accounts.models import Grant
+    from koordui.accounts.access import Access
+    from koordui.accounts.models import Grant, QuotaIdentity, Role
     from koordui.audit.models import Entry
+    from koordui.changes.history.reading import History, about
     from koordui.changes.models import Change, Pin
-    from koordui.usage import sampling
+    from koordui.changes.visibility import visible
+    from koordui.usage import reading, sampling
     from koordui.usage.models import Sample
 
     change = Change.objects.get(author__username="admin")
     entry = Entry.objects.get(change=change.pk)
+    cluster, lead = change.cluster, Access(User.objects.get(username="team-lead"))
+    team = QuotaIdentity.objects.get(name="team", current=True)
+    report = reading.report(lead, cluster, date(1970, 1, 1), date(1970, 1, 1))
     return {
+        "identity": [team.key, team.parent_key, team.namespaces, bool(team.uid)],
+        "the lead's subtrees": sorted(lead.subtrees(Role.EDITOR, cluster)),
+        "the lead's history": [entry.action for entry in History(lead, {}, about(team))],
+        "the lead's changes": visible(lead, cluster).count(),
+        "the lead's usage": [[line.quota, line.used, line.deleted] for line in report.lines],
         "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
         "token": tokens.find(TOKEN).user.username,
         "grants": {grant.user.username: [grant.get_role_display(), grant.quota] for grant in Grant.objects.all()},

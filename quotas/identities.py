@@ -1,0 +1,185 @@
+"""Which quota an ElasticQuota is, given that names are used again and that a move can replace the object.
+
+An object is a quota that koordui already knows if it has the same UID, if koordui moved or restored it, or if it has
+that quota's name and parent. Any other is a new quota. This is decided in the transaction that writes the mirror, so
+no request finds the new quota together with the old one's roles.
+"""
+
+from collections.abc import Callable, Iterable
+
+from django.utils import timezone
+
+from koordui.accounts import grants
+from koordui.accounts.models import QuotaIdentity
+from koordui.audit.actors import KOORDUI
+from koordui.audit.models import Entry
+from koordui.changes import journal
+from koordui.changes.models import Change, LentObject, Pin, Step
+from koordui.cluster.computations import mark
+from koordui.cluster.models import Cluster, Feed
+from koordui.db.bulk import batches
+from quotas import models
+from quotas.engine.records import ROOT, Quota
+from quotas.handler.documents import KIND, parent_in
+from quotas.sources import QUOTAS
+
+Observer = Callable[[Cluster, Quota | None, Quota | None, bool], bool]
+
+
+class Identities:
+    """A cluster's identities by name, read as they are needed."""
+
+    def __init__(self, cluster: Cluster, names: Iterable[str]) -> None:
+        self.cluster = cluster
+        self._named: dict[str, list[QuotaIdentity]] = {}
+        self.load(names)
+
+    def load(self, names: Iterable[str]) -> None:
+        for batch in batches(set(names) - self._named.keys()):
+            self._named |= {name: [] for name in batch}
+            for identity in QuotaIdentity.objects.filter(cluster=self.cluster, name__in=batch):
+                self._named[identity.name].append(identity)
+
+    def named(self, name: str) -> list[QuotaIdentity]:
+        """The current one first, and then the newest."""
+        self.load([name])
+        return sorted(self._named[name], key=lambda identity: (identity.current, identity.created), reverse=True)
+
+    def current(self, name: str) -> QuotaIdentity | None:
+        return next((identity for identity in self.named(name) if identity.current), None)
+
+    def at(self, namespace: str, name: str) -> QuotaIdentity | None:
+        return next((identity for identity in self.named(name) if namespace in identity.namespaces), None)
+
+    def parent_key(self, parent: str) -> str:
+        """For a quota whose label names that parent."""
+        if parent in (ROOT, ""):
+            return ""
+        return identity.key if (identity := self.current(parent)) else parent
+
+    def under(self, parent_key: str, name: str) -> QuotaIdentity:
+        """The quota that a new object of that name and parent is. A new quota is not saved yet."""
+        known = self.named(name)
+        if returning := next((identity for identity in known if identity.parent_key == parent_key), None):
+            return returning
+        key = f"{name}~{len(known) + 1}" if known else name
+        self._named[name].append(QuotaIdentity(cluster=self.cluster, name=name, key=key, parent_key=parent_key))
+        return self._named[name][-1]
+
+
+def observe(record_edit: Observer, cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:
+    """Wraps the observer that writes the history, so that each entry is written while its quota is known."""
+    # A deleted quota that a finalizer holds is gone, for Koordinator and for koordui.
+    before, after = (quota if quota and not quota.observed.deleting else None for quota in (old, new))
+    if before and after and (before.observed.uid, before.parent) == (after.observed.uid, after.parent):
+        return record_edit(cluster, old, new, listed)
+    identities = Identities(cluster, (name for quota in (old, new) if quota for name in (quota.name, quota.parent)))
+    previous = before and identities.at(before.namespace, before.name)
+    relabelled = before and after and before.observed.uid == after.observed.uid
+    identity = previous if previous and relabelled else after and _identify(identities, after, listed)
+    edited = False
+    if before and previous and previous is not identity:
+        edited, old = record_edit(cluster, old, None, listed), None
+        _remove(identities, previous, before)
+    if after and identity:
+        identity.namespaces = sorted({*identity.namespaces, after.namespace})
+        identity.uid, identity.parent_key = after.observed.uid, identities.parent_key(after.parent)
+        identity.deleted = None
+        identity.current |= len(identities.named(after.name)) == 1
+        identity.save()
+    if quota := before or after:
+        _assign_name(identities, quota.name)
+    return record_edit(cluster, old, new, listed) | edited
+
+
+def _identify(identities: Identities, quota: Quota, listed: bool) -> QuotaIdentity:
+    known = identities.named(quota.name)
+    if same_object := next((identity for identity in known if identity.uid == quota.observed.uid), None):
+        return same_object
+    if known and listed and (key := _moved_or_restored(identities, quota)):
+        for identity in known:
+            if identity.key == key:
+                identity.returned = None
+                return identity
+    identity = identities.under(identities.parent_key(quota.parent), quota.name)
+    identity.returned = timezone.now() if identity.pk else None
+    return identity
+
+
+def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
+    """The key of the quota, if koordui created this object to move it or to bring it back."""
+    awaited = Step.objects.filter(awaited=True, kind=KIND, name=quota.name, change__cluster=identities.cluster)
+    steps = [step for step in awaited if (step.operation.after or {}).get("namespace") == quota.namespace]
+    creation = next((step for step in reversed(steps) if step.operation.before is None), None)
+    if not creation or quota.parent not in {parent_in(step.operation.after or {}) for step in steps}:
+        return None
+    change = creation.change
+    if _edits_existing(change, quota.name) or change.source == Change.Source.PIN:
+        return current.key if (current := identities.current(quota.name)) else None
+    # A revert, or the rest of a change that stopped halfway, is about the quota that the first change was about.
+    while earlier := change.reverts or change.resumes:
+        change = earlier
+    entries = Entry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.").exclude(scope="")
+    entry = entries.order_by("pk").last() if change is not creation.change else None
+    return entry.scope.split("/")[-2] if entry else None
+
+
+def _remove(identities: Identities, identity: QuotaIdentity, quota: Quota) -> None:
+    identity.namespaces.remove(quota.namespace)
+    if not identity.namespaces:
+        cluster = identities.cluster
+        if Feed.objects.filter(cluster=cluster, source=QUOTAS.name, state=Feed.State.WATCHING).exists():
+            identity.deleted, identity.parent_key = timezone.now(), identities.parent_key(quota.parent)
+        else:
+            # A list does not tell when it went, nor whether that was before its parent was replaced.
+            identity.deleted = cluster.seen or timezone.now()
+    identity.save()
+
+
+def _assign_name(identities: Identities, name: str) -> None:
+    """Of several objects with one name, the figures follow the first by namespace, and so does the name."""
+    existing = [identity for identity in identities.named(name) if identity.namespaces]
+    first = min(existing, key=lambda identity: identity.namespaces[0], default=None)
+    cluster, previous = identities.cluster, identities.current(name)
+    if not first or first is previous:
+        return
+    for identity in filter(None, (previous, first)):
+        identity.current = identity is first
+        identity.save(update_fields=["current"])
+    grants.follow_name(cluster, name)
+    _call_off_writes(cluster, name)
+    # Until the next computation, the row would show the old quota's place and figures as those of the new one.
+    models.Quota.objects.filter(cluster=cluster, name=name).delete()
+    mark(cluster, QUOTAS.name, [name])
+    if previous:
+        _replace_children(identities, previous, first)
+
+
+def _call_off_writes(cluster: Cluster, name: str) -> None:
+    """The old quota's pin, loans and proposals must not be written to the new one."""
+    why = f"Another quota has taken the name {name}, so this no longer applies."
+    if Pin.objects.filter(cluster=cluster, kind=KIND, name=name, stopped="").update(stopped=why):
+        KOORDUI.record(f"{KIND}.restore", cluster=cluster.name, object=name, outcome="failed", detail=why)
+    LentObject.objects.filter(change__cluster=cluster, kind=KIND, name=name).delete()
+    for proposal in Change.objects.filter(cluster=cluster, state=Change.State.PROPOSED).select_for_update():
+        if _edits_existing(proposal, name):
+            journal.decline(proposal, KOORDUI, why)
+
+
+def _edits_existing(change: Change, name: str) -> bool:
+    return any(op.before for op in change.operations if (op.kind, op.name) == (KIND, name))
+
+
+def _replace_children(identities: Identities, previous: QuotaIdentity, parent: QuotaIdentity) -> None:
+    """A child can be seen before its parent. If it seemed to return to one that was already gone, it is new too."""
+    cluster = identities.cluster
+    last_seen = previous.deleted or cluster.seen or timezone.now()
+    mistaken = QuotaIdentity.objects.filter(cluster=cluster, parent_key=previous.key, returned__gt=last_seen)
+    for name, key in list(mistaken.filter(deleted=None).values_list("name", "key")):
+        old = next(identity for identity in identities.named(name) if identity.key == key)
+        new = identities.under(parent.key, name)
+        new.uid, new.namespaces, new.deleted = old.uid, sorted({*new.namespaces, *old.namespaces}), None
+        old.uid, old.namespaces, old.deleted, old.returned = "", [], last_seen, None
+        old.save()
+        new.save()
+        _assign_name(identities, name)
