@@ -17,7 +17,7 @@ from quotas.engine.rules_topology import Topology
 PLAIN = Setup()
 KEY_GATE = Setup(enable_update_resource_key=True)
 NO_PODS = Occupied()
-ROOMY = {"cpu": 100, "memory": 100}
+ROOMY = {"cpu": 100, "memory": "100Gi"}
 
 
 def leaf(parent=ROOT, *, max=ROOMY, namespaces=(), labels=(), annotations=(), namespace="quotas", **min):

@@ -77,7 +77,7 @@ def test_a_new_quota_gets_the_tree_of_its_new_parent_and_a_weight_for_each_max()
     child = leaf("top", annotations={records.SHARED_WEIGHT: '{"cpu": "7", "gpu": 1}'})
     spec = planned({}, {"child": child, "top": group(labels=IN_TREE)})[1].after
     assert spec.labels[records.TREE_ID] == "7"
-    assert spec.annotations[records.SHARED_WEIGHT] == '{"cpu":"7","memory":"100"}'
+    assert spec.annotations[records.SHARED_WEIGHT] == '{"cpu":"7","memory":"100Gi"}'
 
 
 def test_a_new_quota_is_spelled_as_the_webhook_stores_it():
