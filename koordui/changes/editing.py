@@ -1,29 +1,38 @@
-"""What every editor page shares: previewing as the user types, and saving."""
+"""The protocol of every page that makes a change. ``koordui/editor.js`` is its other half.
 
-import hashlib
-from collections.abc import Callable
+- A GET opens the form, with its preview.
+- A POST from htmx gives the preview alone. With ``restore`` it gives the whole page, to bring back a kept draft.
+- Any other POST saves and redirects. If nothing was saved, the form comes back with what was typed and the reason.
+"""
+
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from functools import cached_property
+from typing import Any, Generic, TypeVar
 
-from django import forms
 from django.contrib import messages
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
+from django.views import View
 
 from koordui.accounts.scope import ClusterRequest
+from koordui.changes import visibility
 from koordui.changes.differences import differences
+from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS, presented
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.cluster.models import Cluster
+from koordui.core.digests import digest
 from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
 
 SHOWN_OPERATIONS = 50
 PAGE_WAIT_SECONDS = 3
 """After this the browser goes to the change's own page, which shows its progress."""
+
+F = TypeVar("F", bound=ChangeForm)
 
 
 def shown_operations(cluster: Cluster, operations: list[Operation]) -> list[dict[str, Any]]:
@@ -40,107 +49,154 @@ def shown_operations(cluster: Cluster, operations: list[Operation]) -> list[dict
     ]
 
 
-def _typed_expiry(request: ClusterRequest) -> datetime | None:
-    try:
-        expires_at: datetime | None = forms.DateTimeField(required=False).clean(request.POST.get("expires_at"))
-    except forms.ValidationError as error:
-        raise Invalid([Problem("invalid", "", "expires_at", "The end of the loan is not a date and time.")]) from error
-    return expires_at
-
-
 @dataclass
-class Attempt:
-    """For ``changes/review.html`` and ``changes/commit.html``."""
+class ChangePreview:
+    """What a change would do. Templates have it as ``change_preview``."""
 
     request: ClusterRequest
     assessment: Assessment | None = None
     errors: list[Problem] = field(default_factory=list)
-    response: HttpResponse | None = None
-    """If set, the view returns it. Otherwise it renders its form again, with this attempt."""
 
     @classmethod
-    def of(
-        cls, request: ClusterRequest, operations: Callable[[], list[Operation]], expires_at: datetime | None = None
-    ) -> "Attempt":
-        """A preview. `operations` may raise Invalid."""
-        attempt = cls(request)
+    def of(cls, request: ClusterRequest, operations: list[Operation], expires_at: datetime | None) -> "ChangePreview":
+        preview = cls(request)
         try:
-            attempt.assessment = assess(
-                request.access, request.cluster, operations(), expires_at or _typed_expiry(request)
-            )
-            attempt.assessment.check()
+            preview.assessment = assess(request.access, request.cluster, operations, expires_at)
+            preview.assessment.check()
         except Invalid as invalid:
-            attempt.errors = invalid.problems
-        return attempt
+            preview.errors = invalid.problems
+        return preview
 
     @property
-    def harms_digest(self) -> str:
-        """A confirmation names the harms that it was given for, so that it does not cover one that arose since."""
-        harms = self.assessment.verdict.harms if self.assessment else []
-        return hashlib.sha256(repr(sorted({(harm.code, harm.object) for harm in harms})).encode()).hexdigest()[:16]
+    def operations(self) -> list[Operation]:
+        return self.assessment.operations if self.assessment else []
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return self.assessment.verdict.warnings if self.assessment else []
+
+    @property
+    def shown_operations(self) -> list[dict[str, Any]]:
+        return shown_operations(self.request.cluster, self.operations)
+
+    @property
+    def digest(self) -> str:
+        """Of what the operations change."""
+        return digest([(operation.name, differences(**presented(operation))) for operation in self.operations])
 
     @property
     def confirmed(self) -> bool:
-        return self.request.POST.get("confirm") == self.harms_digest
+        """Whether the request has a tick for exactly these harms."""
+        return self.assessment is not None and self.request.POST.get("confirm") == self.assessment.verdict.digest
 
-    @property
-    def operations(self) -> list[dict[str, Any]]:
-        return shown_operations(self.request.cluster, self.assessment.operations if self.assessment else [])
-
-    @property
+    @cached_property
     def manifests(self) -> str:
         """Of the edited objects that a GitOps tool manages."""
-        if not self.assessment:
-            return ""
-        managed = {harm.object for harm in self.assessment.verdict.harms if harm.code == "gitops"}
+        harms = self.assessment.verdict.harms if self.assessment else []
+        managed = {harm.object for harm in harms if harm.code == "gitops"}
         manifests = [
             HANDLERS[operation.kind].manifest(self.request.cluster, operation.name, operation.after)
-            for operation in self.assessment.operations
+            for operation in self.operations
             if operation.name in managed and operation.after
         ]
-        return dump(manifests)
+        return dump(manifests) if manifests else ""
 
 
-def edit(
-    request: ClusterRequest,
-    operations: Callable[[], list[Operation]],
-    done: Callable[[], str],
-    review_template: str = "changes/review.html",
-    **fields: Any,
-) -> Attempt:
-    """Preview for a GET or for htmx. Save for any other POST, and then lead to the URL that `done` gives.
+class Editor(View, Generic[F]):
+    """Route it as ``cluster_page()(SomeEditor.as_view())``. Its template includes ``changes/commit.html``."""
 
-    An editor with messages beside its fields names a `review_template` that includes the default one and swaps them
-    out of band.
-    """
-    attempt = Attempt.of(request, operations)
-    if request.headers.get("HX-Request"):
-        attempt.response = render(request, review_template, {"attempt": attempt})
-    elif request.method == "POST":
-        save(attempt, done, **fields)
-    return attempt
+    request: ClusterRequest
+    form_class: type[F]
+    """It is made from the request and the arguments of the URL."""
+    template_name: str
+    notes_template = ""
+    """What this editor adds to each preview, such as the messages beside its fields."""
+
+    def get_cancel_url(self) -> str:
+        raise NotImplementedError
+
+    def get_success_url(self) -> str:
+        return self.get_cancel_url()
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        """For `notes_template`. The page has it too."""
+        return {}
+
+    def get_page_context(self) -> dict[str, Any]:
+        return {}
+
+    def get_form(self) -> F:
+        return self.form_class(self.request, **self.kwargs)
+
+    @cached_property
+    def form(self) -> F:
+        return self.get_form()
+
+    def get(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
+        return self._page(self._preview())
+
+    def post(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
+        preview = self._preview()
+        if "restore" in request.POST:
+            return self._page(preview)
+        if request.headers.get("HX-Request"):
+            return render(request, "changes/previewed.html", self._context(preview))
+        return self._save(preview)
+
+    def _preview(self) -> ChangePreview:
+        try:
+            operations = self.form.operations()
+        except Invalid as invalid:
+            return ChangePreview(self.request, errors=invalid.problems)
+        preview = ChangePreview.of(self.request, operations, self.form.cleaned_data["expires_at"])
+        preview.warnings.extend(self.form.warnings)
+        return preview
+
+    def _save(self, preview: ChangePreview) -> HttpResponse:
+        if not preview.assessment or preview.errors:
+            return self._page(preview)
+        if advice := self._still_to_do(preview, preview.assessment):
+            return self._page(preview, held=advice)
+        try:
+            fields = self.form.change_fields()
+            change = submit(preview.assessment, confirm=preview.confirmed, source=Change.Source.CONSOLE, **fields)
+        except Invalid as invalid:
+            return self._page(preview, refusal=invalid.problems)
+        if change:
+            wait_for(change, PAGE_WAIT_SECONDS)
+            if change.fell_short and not change.took_effect:
+                # The cluster may be why, so the form is judged afresh.
+                self.form = self.get_form()
+                problems = visibility.redacted(self.request.access, change).problems
+                return self._page(self._preview(), refusal=problems, failed=change)
+        return redirect_after(self.request, change, self.get_success_url())
+
+    def _still_to_do(self, preview: ChangePreview, assessment: Assessment) -> str:
+        """A save can overtake its preview, and so lack what that would have asked for."""
+        if self.form.unacknowledged:
+            return "Look at what has changed since you began, then save again."
+        if self.form.follows_cluster and (seen := self.request.POST.get("seen")) and seen != preview.digest:
+            return "This is not what the last preview showed. Look at it, then save again."
+        if assessment.forbidden and not self.form.cleaned_data["propose"]:
+            return "You may propose this change, but not make it. Send it again to propose it."
+        if assessment.verdict.harms and not preview.confirmed:
+            return "Read the harm that this change does, tick the box, then save again."
+        return ""
+
+    def _context(self, preview: ChangePreview) -> dict[str, Any]:
+        return {"view": self, "form": self.form, "change_preview": preview} | self.get_preview_context(preview)
+
+    def _page(self, preview: ChangePreview, **outcome: Any) -> HttpResponse:
+        context = self._context(preview) | {"cancel": self.get_cancel_url()} | self.get_page_context() | outcome
+        return render(self.request, self.template_name, context)
 
 
-def save(attempt: Attempt, done: Callable[[], str], **fields: Any) -> None:
-    """Make the change of an attempt that has no errors. That gives it a response, or else says why not."""
-    request = attempt.request
-    if not attempt.assessment or attempt.errors:
-        return
-    fields |= {"reason": request.POST.get("reason", "").strip(), "propose": "propose" in request.POST}
-    try:
-        change = submit(attempt.assessment, confirm=attempt.confirmed, source=Change.Source.CONSOLE, **fields)
-        attempt.response = after_saving(request, change, done())
-    except Invalid as invalid:
-        if invalid.problems != attempt.assessment.verdict.harms:
-            attempt.errors = invalid.problems
-
-
-def after_saving(request: ClusterRequest, change: Change | None, done: str) -> HttpResponse:
+def redirect_after(request: ClusterRequest, change: Change | None, done: str) -> HttpResponse:
+    """To `done` if the cluster has the change, and otherwise to the change's own page."""
     if change is None:
         messages.info(request, "There was nothing to change.")
-        return redirect(done)
-    wait_for(change, PAGE_WAIT_SECONDS)
-    if change.state == Change.State.APPLIED and change.shown:
+    elif change.state == Change.State.APPLIED and change.shown:
         messages.success(request, f"Saved. The cluster has it, as change {change.pk}.")
-        return redirect(done)
-    return redirect("change", request.cluster.name, change.pk)
+    else:
+        return redirect("change", request.cluster.name, change.pk)
+    return redirect(done)

@@ -12,11 +12,13 @@ from django.views.decorators.http import require_POST
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes import decisions, pins, replay, visibility
-from koordui.changes.editing import Attempt, after_saving, edit, shown_operations
+from koordui.changes.editing import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
 from koordui.changes.filters import ChangeFilter
+from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin, Step
-from koordui.changes.submit import checked_reason
+from koordui.changes.operations import Operation
+from koordui.changes.submit import checked_reason, wait_for
 from koordui.core.problems import Invalid
 from koordui.web.tables import paged
 
@@ -49,7 +51,12 @@ def change(request: ClusterRequest, number: int) -> HttpResponse:
         "own": decisions.is_own(request.access, found),
     }
     if found.state == Change.State.PROPOSED:
-        context |= {"attempt": _fresh_preview(request, found), "may_make": decisions.may_make(request.access, found)}
+        preview = _fresh_preview(request, found)
+        context |= {
+            "attempt": preview,
+            "change_preview": preview,
+            "may_make": decisions.may_make(request.access, found),
+        }
     elif found.loan in Change.OPEN_LOAN:
         context["may_keep"] = not decisions.why_not_keep(request.access, found)
     return render(request, "changes/detail.html", context)
@@ -60,8 +67,8 @@ def _progress(found: Change) -> dict[str, Any]:
     return {"progress": counts, "steps": found.steps.all()[:SHOWN_STEPS]}
 
 
-def _fresh_preview(request: ClusterRequest, proposal: Change) -> Attempt:
-    return Attempt.of(request, lambda: proposal.operations, proposal.expires_at)
+def _fresh_preview(request: ClusterRequest, proposal: Change) -> ChangePreview:
+    return ChangePreview.of(request, proposal.operations, proposal.expires_at)
 
 
 @require_POST
@@ -73,11 +80,12 @@ def decide(request: ClusterRequest, number: int) -> HttpResponse:
         reason = checked_reason(request.POST.get("reason", "").strip())
         match request.POST.get("decision"):
             case "approve":
-                attempt = _fresh_preview(request, found)
-                if not attempt.assessment:
-                    raise Invalid(attempt.errors)
-                decisions.approve(attempt.assessment, found, attempt.confirmed, reason)
-                return after_saving(request, found, here)
+                preview = _fresh_preview(request, found)
+                if not preview.assessment:
+                    raise Invalid(preview.errors)
+                decisions.approve(preview.assessment, found, preview.confirmed, reason)
+                wait_for(found, PAGE_WAIT_SECONDS)
+                return redirect_after(request, found, here)
             case "decline":
                 decisions.decline(request.access, found, reason)
             case "keep":
@@ -87,17 +95,37 @@ def decide(request: ClusterRequest, number: int) -> HttpResponse:
     return redirect(here)
 
 
-@cluster_page()
-def again(request: ClusterRequest, number: int, verb: str) -> HttpResponse:
-    """Revert or resume."""
-    found = visibility.find(request.access, request.cluster, number)
-    here = reverse("change", args=[request.cluster.name, number])
-    if verb == "Revert":
-        attempt = edit(request, lambda: replay.reverting(found), lambda: here, reverts=found)
-    else:
-        attempt = edit(request, lambda: replay.resuming(found), lambda: here, resumes=found)
-    context = {"change": found, "attempt": attempt, "verb": verb, "cancel": here}
-    return attempt.response or render(request, "changes/again.html", context)
+class ReplayForm(ChangeForm):
+    """Reverts or resumes a change."""
+
+    follows_cluster = True
+
+    def __init__(self, request: ClusterRequest, number: int, verb: str) -> None:
+        super().__init__(request)
+        self.change, self.verb = visibility.find(request.access, request.cluster, number), verb
+
+    def build_operations(self) -> list[Operation]:
+        return replay.reverting(self.change) if self.verb == "Revert" else replay.resuming(self.change)
+
+    def change_fields(self) -> dict[str, Any]:
+        return super().change_fields() | {"reverts" if self.verb == "Revert" else "resumes": self.change}
+
+
+class ReplayEditor(Editor[ReplayForm]):
+    form_class = ReplayForm
+    template_name = "changes/again.html"
+
+    def get_cancel_url(self) -> str:
+        return reverse("change", args=[self.request.cluster.name, self.form.change.pk])
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        return {"nothing": "The cluster is already as this would leave it."}
+
+    def get_page_context(self) -> dict[str, Any]:
+        return {"change": self.form.change, "verb": self.form.verb}
+
+
+again = cluster_page()(ReplayEditor.as_view())
 
 
 @cluster_page(Role.VIEWER)

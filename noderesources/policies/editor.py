@@ -1,7 +1,6 @@
-"""One request to the policy editor: the draft, and the stored documents that it is based on."""
+"""The policy editor's form: the draft, and the stored documents that it is based on."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -9,45 +8,40 @@ from django.http import Http404
 
 from koordui.accounts.scope import ClusterRequest
 from koordui.changes.differences import differences
-from koordui.changes.editing import Attempt
+from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import presented
 from koordui.changes.operations import Document, Operation
-from koordui.cluster.sources import NODES
 from koordui.core.problems import Invalid
 from noderesources import state
 from noderesources.engine.fields import NORMALIZATION
-from noderesources.policies import layout
 from noderesources.policies.documents import KIND, UNREAD, documents_in, replacement, text_of
 from noderesources.policies.draft import Draft
 from noderesources.policies.handler import HANDLER
-from noderesources.policies.merge import Merged, merge
 
 
-@dataclass
-class Editor:
-    request: ClusterRequest
-    draft: Draft
-    stored: dict[str, Document]
+class PolicyForm(ChangeForm):
     base: dict[str, str | None]
     """The texts that the author started from, by name: the policy's, and that of an unread key being moved."""
-    focus: str = ""
-    notice: str = ""
+    focus = ""
+    notice = ""
 
-    @classmethod
-    def of(cls, request: ClusterRequest, kind: str) -> "Editor":
+    def __init__(self, request: ClusterRequest, kind: str) -> None:
         """Raises ValueError for what no page of the editor sends."""
-        stored = documents_in(state.documents(request.cluster))
+        super().__init__(request)
+        self.stored = documents_in(state.documents(request.cluster))
         if request.method == "POST":
-            base = msgspec.json.decode(request.POST.get("base", ""), type=dict[str, str | None])
-            if [name for name in base if not name.startswith(UNREAD)] != [kind]:
+            self.base = msgspec.json.decode(request.POST.get("base", ""), type=dict[str, str | None])
+            if [name for name in self.base if not name.startswith(UNREAD)] != [kind]:
                 raise ValueError("The form is not this policy's")
-            return cls(request, Draft.posted(kind, request.POST), stored, base)
+            self.draft = Draft.posted(kind, request.POST)
+            return
         names = [kind]
         if "move" in request.GET:
             names.append(UNREAD + request.GET["move"])
-            if (stored.get(names[-1]) or {}).get("kind") != kind:
+            if (self.stored.get(names[-1]) or {}).get("kind") != kind:
                 raise Http404("The ConfigMap has no such unread key. It may have been moved already.")
-        return cls(request, Draft.of(kind, text_of(kind, stored.get(names[-1]))), stored, _texts(stored, names))
+        self.base = _texts(self.stored, names)
+        self.draft = Draft.of(kind, text_of(kind, self.stored.get(names[-1])))
 
     @property
     def kind(self) -> str:
@@ -61,7 +55,7 @@ class Editor:
         seen, stored = {"kind": self.kind, "text": text}, self.stored.get(name)
         return stored if HANDLER.same(seen, stored) else seen
 
-    def operations(self) -> list[Operation]:
+    def build_operations(self) -> list[Operation]:
         removals = [Operation(KIND, name, self._based_on(name), None) for name in self.base if name != self.kind]
         return [replacement(self.kind, self._based_on(self.kind), self.draft.text()), *removals]
 
@@ -85,12 +79,14 @@ class Editor:
             self.notice = "The policy has changed once more. Look at what is different before you go on."
             return
         view = Draft.of if self.draft.sections else Draft
-        self.draft = view(self.kind, self._merged().text)
+        self.draft = view(self.kind, self._merged()[0])
         self.base = _texts(self.stored, [name for name in self.base if name == self.kind or name in self.stored])
 
-    def _merged(self) -> Merged:
-        base, theirs = (text_of(self.kind, side) for side in (self._based_on(self.kind), self.stored.get(self.kind)))
-        return merge(base, self.draft.text(), theirs)
+    def _merged(self) -> tuple[str, list[str]]:
+        """The draft on top of the stored policy, and the fields that both changed."""
+        mine = Operation(KIND, self.kind, self._based_on(self.kind), {"kind": self.kind, "text": self.draft.text()})
+        merged, conflicts = HANDLER.rebase(mine, self.stored.get(self.kind))
+        return text_of(self.kind, merged.after), conflicts
 
     def conflict(self) -> dict[str, Any] | None:
         """What someone else has changed since the author began."""
@@ -99,25 +95,15 @@ class Editor:
             return None
         found = [difference for edit in edits for difference in differences(**presented(edit))]
         try:
-            overruled = self._merged().overruled
+            overruled = [field or "the whole document" for field in self._merged()[1]]
         except Invalid:
             overruled = []
         return {"differences": found, "overruled": overruled, "revision": HANDLER.revision(self.stored.get(self.kind))}
 
-    def context(self, attempt: Attempt | None = None) -> dict[str, Any]:
-        nodes = list(NODES.records(self.request.cluster).values()) if len(self.draft.sections) > 1 else []
-        parts = layout.parts_of(self.draft, nodes)
-        errors = attempt.errors if attempt else []
-        layout.place_messages(
-            parts, errors, attempt.assessment.verdict.warnings if attempt and attempt.assessment else []
-        )
-        context = {"editor": self, "attempt": attempt, "parts": parts, "errors": errors, "nodes": len(nodes)}
-        return context | {"labels": layout.label_keys(nodes)}
-
     def cpu_models(self) -> list[str]:
         if self.kind != NORMALIZATION:
             return []
-        return sorted({each.cpu_info.cpu_model for each in state.all_inputs(self.request.cluster) if each.cpu_info})
+        return sorted({node.cpu_info.cpu_model for node in state.all_inputs(self.request.cluster) if node.cpu_info})
 
     @property
     def moved_keys(self) -> list[str]:

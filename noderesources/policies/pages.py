@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from django.http import Http404, HttpResponse
+from django.http import Http404, HttpResponse, HttpResponseBase
 from django.shortcuts import render
-from django.template.loader import render_to_string
 from django.urls import reverse
-from django.views.decorators.http import require_GET, require_http_methods
+from django.views.decorators.http import require_GET
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.changes.editing import edit
+from koordui.changes.editing import ChangePreview, Editor
 from koordui.changes.history import object_history
-from koordui.cluster.sources import SLO
+from koordui.cluster.sources import NODES, SLO
 from koordui.core.problems import Problem
 from koordui.web.failures import failure
 from noderesources.engine.fields import COLOCATION, KEYS
+from noderesources.policies import layout
 from noderesources.policies.documents import KIND
-from noderesources.policies.editor import Editor
+from noderesources.policies.editor import PolicyForm
 from noderesources.policies.standing import standings
 
 
@@ -45,27 +45,44 @@ def history(request: ClusterRequest, kind: str) -> HttpResponse:
     return render(request, "policies/history.html", _heading(request, kind) | object_history(request, KIND, kind))
 
 
-@require_http_methods(["GET", "POST"])
-@cluster_page(Role.VIEWER)
-def policy(request: ClusterRequest, kind: str) -> HttpResponse:
-    _require_kind(kind)
-    try:
-        editor = Editor.of(request, kind)
-        if action := request.POST.get("action"):
-            editor.act(action)
-    except (LookupError, ValueError):
-        return failure(request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page."))
-    if action:
+class PolicyEditor(Editor[PolicyForm]):
+    form_class = PolicyForm
+    template_name = "policies/policy.html"
+    notes_template = "policies/notes.html"
+
+    def post(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
+        try:
+            form = self.form
+            if action := request.POST.get("action"):
+                form.act(action)
+        except (LookupError, ValueError):
+            return failure(request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page."))
+        if not action:
+            return super().post(request, **kwargs)
         # The preview follows by itself, so that a button answers at once however many nodes there are.
-        response = render(request, "policies/draft.html", editor.context())
+        context = {"form": form} | self.get_preview_context(ChangePreview(request))
+        response = render(request, "policies/draft.html", context)
         response["HX-Trigger-After-Swap"] = "preview"
         return response
-    done = reverse("policy", args=[request.cluster.name, kind])
-    attempt = edit(request, editor.operations, lambda: done)
-    if attempt.response and not request.headers.get("HX-Request"):
-        return attempt.response
-    context = editor.context(attempt)
-    if attempt.response:
-        attempt.response.write(render_to_string("policies/notes.html", context, request))
-        return attempt.response
-    return render(request, "policies/policy.html", context | _heading(request, kind))
+
+    def get_cancel_url(self) -> str:
+        return reverse("policies", args=[self.request.cluster.name])
+
+    def get_success_url(self) -> str:
+        return reverse("policy", args=[self.request.cluster.name, self.form.kind])
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        draft = self.form.draft
+        nodes = list(NODES.records(self.request.cluster).values()) if len(draft.sections) > 1 else []
+        parts = layout.parts_of(draft, nodes)
+        layout.place_messages(parts, preview.errors, preview.warnings)
+        return {"parts": parts, "errors": preview.errors, "nodes": len(nodes), "labels": layout.label_keys(nodes)}
+
+    def get_page_context(self) -> dict[str, Any]:
+        return _heading(self.request, self.form.kind)
+
+
+@cluster_page(Role.VIEWER)
+def policy(request: ClusterRequest, kind: str) -> HttpResponseBase:
+    _require_kind(kind)
+    return PolicyEditor.as_view()(request, kind=kind)

@@ -1,19 +1,53 @@
-"""Links into the editors."""
+"""The link that opens an editor with a suggestion filled in."""
 
 from collections.abc import Mapping
+from typing import Any, Literal
 
 import msgspec
+from django.http import Http404, QueryDict
 from django.urls import reverse
 
+from koordui.core.quantity import Quantity, parse, spell
+from koordui.core.resources import BATCH_RENAMES
 from quotas.engine.records import Spec
+from quotas.engine.suggestions import Suggestion
 from quotas.fields import present
 
-SUGGESTED = ("min", "max", "shared_weight")
-"""The fields that a link can fill in."""
+_Amounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[str, Quantity | None]]]
+"""By quota, side and resource."""
+
+
+def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
+    """It carries only the suggested fields, with the values that they had, so a later edit of one is a conflict."""
+    suggested: _Amounts = {}
+    made_from: _Amounts = {}
+    for adjustment in suggestion.adjustments:
+        name, side, resource = adjustment.quota, adjustment.field, adjustment.resource
+        written = present(name, suggestion.specs[name])[side]
+        # The quota may have the resource under a deprecated name.
+        key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)
+        for amounts, amount in ((suggested, adjustment.after), (made_from, adjustment.before)):
+            amounts.setdefault(name, {}).setdefault(side, {})[key] = None if amount is None else spell(amount, resource)
+    query = {"suggest": msgspec.json.encode(suggested).decode(), "from": msgspec.json.encode(made_from).decode()}
+    return reverse("quota-adjust", args=[cluster_name], query=query)
+
+
+def read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The suggested values, and those that they were made from."""
+    try:
+        suggested = msgspec.json.decode(str(query.get("suggest", "")), type=_Amounts)
+        made_from = msgspec.json.decode(str(query.get("from", "{}")), type=_Amounts)
+        for sides in made_from.values():
+            for quantity in (quantity for amounts in sides.values() for quantity in amounts.values()):
+                parse(0 if quantity is None else quantity)
+    except ValueError:
+        raise Http404("This link holds no suggestion. It may have been cut short.") from None
+    return suggested, made_from
 
 
 def change_url(cluster_name: str, change: Mapping[str, Spec]) -> str:
-    """An editor that opens with these existing quotas' new min, max and weights filled in, and saves nothing yet."""
+    """Superseded by `suggestion_url`, as it carries the unchanged values too."""
     shown = {name: present(name, spec) for name, spec in change.items()}
-    suggestion = {name: {field: fields[field] for field in SUGGESTED} for name, fields in shown.items()}
+    sides = ("min", "max", "shared_weight")
+    suggestion = {name: {side: fields[side] for side in sides} for name, fields in shown.items()}
     return reverse("quota-adjust", args=[cluster_name], query={"suggest": msgspec.json.encode(suggestion).decode()})

@@ -1,4 +1,4 @@
-// Rows that come and go, and each message of the preview beside the field that it is about.
+// Rows that come and go, the chosen file, and each message of the preview beside the field that it is about.
 
 const form = document.querySelector("form[data-editor]");
 
@@ -6,25 +6,29 @@ const form = document.querySelector("form[data-editor]");
 function label(row) {
   const key = row.querySelector("[data-key]").value.trim();
   for (const input of row.querySelectorAll("[data-side]")) {
-    input.dataset.field = `${input.dataset.side}.${key}`;
-    input.ariaLabel = `${key} ${input.dataset.side.replace("_", " ")}`;
+    const section = row.querySelector("select")?.value;
+    input.dataset.field = `${section ?? input.dataset.side}.${key}`;
+    if (!section) input.ariaLabel = `${key} ${input.dataset.side.replace("_", " ")}`;
   }
   row.querySelector("[data-remove]").ariaLabel = `Remove ${key}`;
 }
 
 function showNotes() {
-  const notes = JSON.parse(document.getElementById("field-notes").textContent);
+  const notes = JSON.parse(document.getElementById("field-notes")?.textContent ?? "[]");
   form.querySelectorAll("[data-noted]").forEach((group, index) => {
     if (group.querySelector("[data-key]")) label(group);
     const slot = group.querySelector("[data-notes]");
     slot.id = `notes-${index}`;
     slot.replaceChildren();
+    for (const meaning of group.querySelectorAll(".meaning")) meaning.remove();
     for (const input of group.querySelectorAll("[data-field]")) {
       const own = notes.filter(({ field, quota }) => field === input.dataset.field && quota === (group.dataset.quota ?? quota));
       const invalid = own.some(({ tone }) => tone === "bad");
       input.ariaInvalid = invalid;
       input.setAttribute("aria-describedby", slot.id);
-      for (const { tone, message } of own.filter(({ tone }) => !invalid || tone === "bad").slice(0, 3)) {
+      const meaning = own.find(({ tone }) => tone === "meaning");
+      if (meaning) input.after(Object.assign(document.createElement("div"), { className: "meaning", textContent: meaning.message }));
+      for (const { tone, message } of own.filter(({ tone }) => (invalid ? tone === "bad" : tone !== "meaning")).slice(0, 3)) {
         slot.append(Object.assign(document.createElement("p"), { className: tone, textContent: message }));
       }
     }
@@ -42,7 +46,7 @@ form.addEventListener("click", ({ target }) => {
   const table = target.closest("[data-add]")?.dataset.add;
   if (table) {
     document.getElementById(table).append(document.getElementById(`${table}-row`).content.cloneNode(true));
-    document.querySelector(`#${table} tbody:last-child input`).focus();
+    document.querySelector(`#${table} tbody:last-child :is(select, input)`).focus();
   }
   const row = target.closest("[data-remove]")?.closest("tbody");
   if (row) {
@@ -52,7 +56,30 @@ form.addEventListener("click", ({ target }) => {
   }
 });
 
+// A browser refuses to send a file that has changed since it was chosen, so the form carries what the file held then.
+form.addEventListener("change", ({ target }) => {
+  const [file] = target.files ?? [];
+  if (!file) return;
+  const reader = new FileReader();
+  reader.onloadend = () => {
+    const { kept, kept_name: name } = form.elements;
+    Object.assign(kept, { value: reader.result?.split("base64,")[1] ?? "", checked: true });
+    const problem = reader.error ? " (it could not be read)" : file.size ? "" : " (it is empty)";
+    document.querySelector("#kept strong").textContent = (name.value = file.name) + problem;
+    document.getElementById("kept").hidden = false;
+    // Choosing the same file again is then a change too.
+    target.value = "";
+    document.body.dispatchEvent(new Event("preview"));
+  };
+  // One byte too many is enough for the server to say that the file is too large.
+  reader.readAsDataURL(file.slice(0, Number(target.dataset.limit) + 1));
+});
+
+function annotate() {
+  markEdits();
+  showNotes();
+}
+
 form.addEventListener("input", markEdits);
-form.addEventListener("htmx:afterSwap", showNotes);
-markEdits();
-showNotes();
+form.addEventListener("editor:previewed", annotate);
+annotate();

@@ -37,8 +37,8 @@ class Inputs(HTMLParser):
 
 
 def submitted(draft, typed=None):
-    editor = SimpleNamespace(draft=draft, hidden={"origin": json.dumps(draft.origin)})
-    data = Inputs(render_to_string("policies/draft.html", {"editor": editor, "parts": parts_of(draft, [])})).data
+    form = SimpleNamespace(draft=draft, hidden={"origin": json.dumps(draft.origin)})
+    data = Inputs(render_to_string("policies/draft.html", {"form": form, "parts": parts_of(draft, [])})).data
     for name, value in (typed or {}).items():
         assert name in data
         data.setlist(name, value if isinstance(value, list) else [value])

@@ -93,17 +93,32 @@ def test_a_malformed_document_is_repaired(visit, admin, config):
     assert config.data == {"colocation-config": '{\n"enable": true}'}
 
 
-def test_the_second_editor_sees_the_first_and_keeps_both(visit, admin, config):
+def test_the_second_editor_keeps_the_first_ones_edit_of_another_setting(visit, admin, config):
+    config.create(ON)
+    page = visit(admin)
+    page.goto(COLOCATION)
+    config.edit({"colocation-config": '{"enable": true, "degradeTimeMinutes": 5}'})
+    page.get_by_label("Unallocated share").fill("20")
+    expect(page.locator("#conflict")).to_contain_text("degradeTimeMinutes")
+
+    save(page)
+
+    assert config.colocation == {"enable": True, "degradeTimeMinutes": 5, "midUnallocatedPercent": 20}
+
+
+def test_the_second_editor_of_one_setting_sees_the_first_and_combines(visit, admin, config):
     config.create(ON)
     page = visit(admin)
     page.goto(COLOCATION)
     page.get_by_label("Unallocated share").fill("20")
     expect(page.locator("#review")).to_contain_text("midUnallocatedPercent")
-    config.edit({"colocation-config": '{"enable": true, "degradeTimeMinutes": 5}'})
+    config.edit({"colocation-config": '{"enable": true, "degradeTimeMinutes": 5, "midUnallocatedPercent": 9}'})
 
     press(page, "Save")
     expect(page.locator("#conflict")).to_contain_text("degradeTimeMinutes")
+    expect(page.locator("#conflict")).to_contain_text("You both changed midUnallocatedPercent")
     expect(page.get_by_label("Unallocated share")).to_have_value("20")
+    assert config.colocation["midUnallocatedPercent"] == 9
     press(page, "Combine with mine")
     expect(page.get_by_label("Degrade after")).to_have_value("5")
     save(page)

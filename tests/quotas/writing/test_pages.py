@@ -4,9 +4,13 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from koordui.accounts.access import Access
 from koordui.audit.models import Entry
-from quotas.editor.links import change_url
+from koordui.cluster.models import Cluster
+from quotas.editor.links import suggestion_url
 from quotas.engine import records
+from quotas.reading import reasons
+from quotas.scope import QuotaScope
 from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import pod, quota
@@ -155,20 +159,44 @@ def test_a_family_is_rebalanced_as_one_change(kube, page):
     field(page, "ads min.cpu").fill("5")
     field(page, "dept min.cpu").fill("43")
     expect(page.locator("#review")).to_contain_text("3 steps")
-    expect(field(page, "dept min.cpu")).to_have_accessible_description("dept has no cpu of min unassigned.")
+    expect(field(page, "dept min.cpu")).to_have_accessible_description(
+        "All of dept's cpu min is assigned to its children."
+    )
     assert_accessible(page)
     save(page)
     assert [cpu(kube, name) for name in ("dept", "ads", "search")] == ["43", "5", "38"]
     assert len({entry.change for entry in Entry.objects.filter(actor="admin", action="quota.update")}) == 1
 
 
-def test_a_link_fills_in_a_suggestion_and_saves_nothing_by_itself(kube, page):
-    suggested = {name: records.Spec("default", max={"cpu": "70"}) for name in ("dept", "ads")}
-    page.goto(change_url("test", suggested))
-    expect(field(page, "ads max.cpu")).to_have_value("70")
+def suggested_link(stack, kube):
+    """A pod of 55 cores waits in ads, whose max is 50."""
+    kube.create(pod("big", requests=55, namespace="ads-prod"))
+    stack.settle()
+    scope = QuotaScope(Access(people.user("reader", "viewer")), Cluster.objects.get(name="test"))
+    _, answer = reasons.for_waiting(scope, scope.waiting().get().pk)
+    return suggestion_url("test", answer.explanation.suggestion)
+
+
+def test_a_suggestion_saves_nothing_by_itself_and_leaves_later_edits_of_other_fields(stack, kube, page):
+    link = suggested_link(stack, kube)
+    kube.patch("ElasticQuota", "ads", {"spec": {"min": {"cpu": "25"}}}, "default")
+    stack.settle()
+    page.goto(link)
+    expect(field(page, "ads max.cpu")).to_have_value("55")
     assert cpu(kube, "ads", "max") == "50"
     save(page)
-    assert (cpu(kube, "dept", "max"), cpu(kube, "ads", "max"), cpu(kube, "ads")) == ("70", "70", "20")
+    assert stored(kube, "ads")["spec"] == {"min": {"cpu": "25"}, "max": {"cpu": "55"}}
+
+
+def test_a_suggestion_conflicts_with_a_later_edit_of_the_same_field(stack, kube, page):
+    link = suggested_link(stack, kube)
+    kube.patch("ElasticQuota", "ads", {"spec": {"max": {"cpu": "58"}}}, "default")
+    stack.settle()
+    page.goto(link)
+    expect(page.locator("#meanwhile tr", has_text="max.cpu")).to_contain_text("Yours replaces it")
+    page.click("#save")
+    expect(page.get_by_label("I have seen this")).to_be_focused()
+    assert cpu(kube, "ads", "max") == "58"
 
 
 def test_the_editor_of_a_gitops_object_leads_with_the_manifest_to_commit(stack, kube, page):

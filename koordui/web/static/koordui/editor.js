@@ -1,0 +1,178 @@
+// The browser's half of the editors' protocol, which koordui/changes/editing.py describes.
+//
+// The form hears "editor:previewed" whenever the preview was replaced or taken away.
+
+// A draft is what was typed and is not saved yet. It stays in this tab, by user and address.
+// It has the form's `entries` and a `state`:
+// - "typed" is where it starts.
+// - "sent" lasts from a save until the next page, which tells how that went.
+// - "interrupted" is a draft whose save never arrived, or whose author had to sign in again.
+// - "pending" became the change at the address `change`, which was still under way and so may yet fail.
+
+const PREFIX = "koordui-draft ";
+const user = document.body.dataset.user;
+const own = `${PREFIX}${user} `;
+const here = () => own + location.pathname + location.search;
+
+const [arrival] = performance.getEntriesByType("navigation");
+
+const readDraft = (key = here()) => JSON.parse(sessionStorage.getItem(key));
+const dropDraft = (key = here()) => sessionStorage.removeItem(key);
+
+/** Returns false if the browser has no room for it. */
+function keepDraft(draft, key = here()) {
+  try {
+    sessionStorage.setItem(key, JSON.stringify(draft));
+    return true;
+  } catch {
+    dropDraft(key);
+    return false;
+  }
+}
+
+for (const key of Object.keys(sessionStorage).filter((key) => key.startsWith(PREFIX))) {
+  const draft = readDraft(key);
+  if (user && !key.startsWith(own)) dropDraft(key);
+  else if (draft.state !== "sent") continue;
+  // Only a save that was taken redirects to a page of someone who is signed in.
+  else if (!user || !arrival?.redirectCount) keepDraft({ ...draft, state: "interrupted" }, key);
+  else if (document.querySelector("#change progress")) keepDraft({ ...draft, state: "pending", change: location.href }, key);
+  else dropDraft(key);
+}
+
+// No htmx request is ever redirected, except to the sign-in page, which does not belong inside another page.
+const signedOut = (xhr, path) => Boolean(xhr.responseURL) && new URL(xhr.responseURL).pathname !== new URL(path, location).pathname;
+document.addEventListener("htmx:beforeSwap", ({ detail }) => {
+  if (signedOut(detail.xhr, detail.requestConfig.path)) detail.shouldSwap = false;
+});
+
+const form = document.querySelector("form[data-editor]");
+const NOT_KEPT = ["csrfmiddlewaretoken", "confirm", "acknowledged", "propose", "seen"];
+const byId = (id) => document.getElementById(id);
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+const button = (textContent, onclick) => element("button", { type: "button", className: "small", textContent, onclick });
+
+let edited = false;
+let unkept = false;
+let saving = false;
+
+function notify(tone, heading, text, ...actions) {
+  const notice = Object.assign(byId("editor-notice"), { className: `note row ${tone}`, hidden: false });
+  const words = element("span");
+  words.append(element("strong", { textContent: heading }), ` ${text}`);
+  notice.replaceChildren(words, ...actions);
+}
+
+function keep(state = "typed") {
+  const entries = [...new FormData(form)].filter(([name, value]) => typeof value === "string" && !NOT_KEPT.includes(name));
+  edited = true;
+  unkept = !keepDraft({ entries, state });
+}
+
+function discard() {
+  dropDraft();
+  edited = unkept = false;
+}
+
+function startAgain() {
+  discard();
+  location.reload();
+}
+
+const previewed = () => form.dispatchEvent(new Event("editor:previewed"));
+
+function signInAgain() {
+  if (edited) keep("interrupted");
+  location.reload();
+}
+
+function showFailure(xhr, path) {
+  // Without `seen` a save would not be held to what was last previewed.
+  byId("verdict").replaceChildren(...byId("verdict").querySelectorAll("[name=seen]"));
+  for (const slot of [byId("effects"), ...form.querySelectorAll("[id$=-notes]")]) slot.replaceChildren();
+  previewed();
+  const kept = unkept ? "Copy what you typed before you leave this page." : "What you typed is kept.";
+  if (signedOut(xhr, path)) return notify("bad", "Your session has ended.", kept, button("Sign in again", signInAgain));
+  const page = new DOMParser().parseFromString(xhr.responseText, "text/html");
+  const said = page.querySelector("[data-failure]")?.textContent ?? `koordui returned status ${xhr.status}.`;
+  const retry = xhr.status === 403 ? button("Reload", signInAgain) : button("Try again", () => htmx.trigger(document.body, "preview"));
+  notify("bad", "The preview failed.", `${xhr.status ? said : "koordui is not answering."} ${kept}`, retry);
+}
+
+async function restore(draft) {
+  const body = new FormData();
+  for (const [name, value] of draft.entries) body.append(name, value);
+  body.set("csrfmiddlewaretoken", form.elements.csrfmiddlewaretoken.value);
+  body.set("restore", "true");
+  form.inert = true;
+  const response = await fetch(location.href, { method: "POST", body, headers: { "HX-Request": "true" } }).catch(() => null);
+  const page = new DOMParser().parseFromString(response?.ok ? await response.text() : "", "text/html");
+  const restored = page.querySelector("form[data-editor]");
+  form.inert = false;
+  const drop = button("Discard it", startAgain);
+  if (!restored) return notify("bad", "Your draft could not be restored.", "It is still kept.", button("Try again", () => restore(draft)), drop);
+  form.replaceChildren(...restored.children);
+  htmx.process(form);
+  previewed();
+  keep();
+  notify("info", "This is your draft.", "It is not saved yet.", drop);
+}
+
+function offer(draft) {
+  const actions = [button("Restore it", () => restore(draft)), button("Discard it", () => {
+    if (!edited) dropDraft();
+    byId("editor-notice").hidden = true;
+  })];
+  if (draft.state !== "pending") return notify("info", "You have an unsaved draft of this form.", "", ...actions);
+  const link = element("a", { href: draft.change, textContent: "See how it ended" });
+  notify("info", "Your last change from this form was still under way.", "What you typed is kept in case it failed.", link, ...actions);
+}
+
+function setSaving(now) {
+  saving = now;
+  byId("save").disabled = now;
+}
+
+function start() {
+  form.addEventListener("input", ({ target }) => {
+    keep();
+    if (!target.closest("#review") || target.closest("end-time")) htmx.trigger(byId("review"), "edited");
+  });
+  // Adding and removing rows asks for a preview, and fires no input event.
+  document.body.addEventListener("preview", () => keep());
+
+  form.addEventListener("htmx:afterSwap", ({ detail }) => {
+    if (detail.target.id !== "verdict") return;
+    if (byId("editor-notice").matches(".bad")) byId("editor-notice").hidden = true;
+    previewed();
+  });
+  for (const type of ["htmx:responseError", "htmx:sendError", "htmx:timeout", "htmx:beforeSwap"]) {
+    form.addEventListener(type, ({ detail }) => {
+      const path = detail.requestConfig.path;
+      if (type !== "htmx:beforeSwap" || signedOut(detail.xhr, path)) showFailure(detail.xhr, path);
+    });
+  }
+
+  form.addEventListener("click", ({ target }) => target.closest("[data-discard]") && discard());
+  form.addEventListener("submit", (event) => {
+    if (saving) return event.preventDefault();
+    if (edited) keep("sent");
+    saving = true;
+    // Not at once, since a disabled button's own name is left out of what is posted.
+    setTimeout(() => setSaving(true));
+  });
+  addEventListener("pageshow", () => setSaving(false));
+  // Stopping the browser leaves this page as it is.
+  window.navigation?.addEventListener("navigateerror", () => setSaving(false));
+  addEventListener("beforeunload", (event) => unkept && !saving && event.preventDefault());
+
+  const draft = readDraft();
+  if ("posted" in byId("review").dataset) {
+    // Now a reload, or going back to this page, does not post again.
+    history.replaceState(null, "", location.href);
+    keep();
+  } else if (draft?.state === "interrupted" || (draft?.state === "typed" && arrival?.type !== "navigate")) restore(draft);
+  else if (draft) offer(draft);
+}
+
+if (form && byId("review")) start();

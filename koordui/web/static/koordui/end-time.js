@@ -1,0 +1,40 @@
+// changes/end_time.html in the browser's time zone. The server gets a time that says which zone it is in.
+
+const UNITS = [["day", 1440], ["hour", 60], ["minute", 1]];
+
+/** The two largest units, such as "3 days 2 hours". */
+function duration(minutes) {
+  const first = UNITS.findIndex(([, size]) => minutes >= size);
+  const [[large, largeSize], [small, smallSize] = ["", 1]] = UNITS.slice(first);
+  const rounded = Math.round(minutes / smallSize) * smallSize;
+  const counts = [[Math.floor(rounded / largeSize), large], [(rounded % largeSize) / smallSize, small]];
+  return counts.filter(([count]) => count).map(([count, unit]) => `${count} ${unit}${count > 1 ? "s" : ""}`).join(" ");
+}
+
+class EndTime extends HTMLElement {
+  connectedCallback() {
+    if (this.posted) return;
+    const input = this.querySelector("input");
+    const slot = this.querySelector("[data-duration]");
+    const help = slot.textContent;
+    this.posted = Object.assign(document.createElement("input"), { type: "hidden", name: input.name });
+    this.append(this.posted);
+    input.removeAttribute("name");
+
+    const given = input.getAttribute("value") ?? "";
+    const time = new Date(/(Z|[+-]\d\d:\d\d)$/.test(given) ? given : `${given}Z`);
+    if (given && !isNaN(time)) input.value = new Date(time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+    this.querySelector("[data-zone]").textContent = `The time is in ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`;
+
+    const update = () => {
+      const end = new Date(input.value);
+      const minutes = Math.ceil((end - Date.now()) / 60_000);
+      this.posted.value = isNaN(end) ? input.value : end.toISOString();
+      slot.textContent = isNaN(end) ? help : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
+    };
+    input.addEventListener("input", update);
+    update();
+  }
+}
+
+customElements.define("end-time", EndTime);

@@ -1,0 +1,57 @@
+"""What ``quotas/editor.js`` puts beside the fields."""
+
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+
+from koordui.changes.editing import ChangePreview
+from koordui.core.problems import Problem
+from koordui.core.quantity import QuantityError, spell
+from koordui.core.resources import subtract, total
+from quotas.engine.records import ROOT, quota_from
+from quotas.engine.rules_topology import written_min
+from quotas.engine.spelling import meaning
+from quotas.forms import Amount, ScopedForm
+from quotas.handler.documents import spec_of
+from quotas.scope import QuotaScope
+
+MOST_NOTES = 200
+
+
+def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tuple[str, str]]) -> list[dict[str, str]]:
+    """`parents` pairs each parent whose unassigned min is of interest with the quota whose field tells of it."""
+    forbidden = preview.assessment.forbidden if preview.assessment else []
+    groups = {
+        "bad": preview.errors[:MOST_NOTES],
+        "warn": [*forbidden, *preview.warnings][:MOST_NOTES],
+        "hint": _unassigned(form.scope, preview, parents) if parents else (),
+        "meaning": _meanings(form.amounts()),
+    }
+    return [
+        {"tone": tone, "quota": problem.object, "field": problem.field, "message": problem.message}
+        for tone, problems in groups.items()
+        for problem in problems
+        if problem.field
+    ]
+
+
+def _meanings(amounts: Iterable[Amount]) -> Iterator[Problem]:
+    for name, side, key, text in amounts:
+        with suppress(QuantityError):
+            # A budget is in whole cards.
+            if (words := meaning("nvidia.com/gpu" if side == "budgets" else key, text)) != text:
+                yield Problem("meaning", name, f"{side}.{key}", words)
+
+
+def _unassigned(scope: QuotaScope, preview: ChangePreview, parents: Iterable[tuple[str, str]]) -> Iterator[Problem]:
+    quotas = {quota.name: quota for quota in scope.records()}
+    quotas |= {op.name: quota_from(op.name, spec_of(op.after)) for op in preview.operations if op.after}
+    for parent, name in parents:
+        if parent == ROOT or parent not in quotas or not quotas[parent].is_parent:
+            continue
+        own = written_min(quotas[parent])
+        assigned = total(written_min(quota) for quota in quotas.values() if quota.parent == parent)
+        for key, room in subtract(own, assigned).items():
+            if room > 0 and key in own:
+                yield Problem("room", name, f"min.{key}", f"{parent} has {spell(room, key)} {key} of min unassigned.")
+            elif room == 0 and key in own:
+                yield Problem("room", name, f"min.{key}", f"All of {parent}'s {key} min is assigned to its children.")

@@ -1,0 +1,181 @@
+"""The pages that change quotas, and the export."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any, TypeVar
+
+from django.conf import settings
+from django.core.paginator import Page, Paginator
+from django.http import Http404, StreamingHttpResponse
+from django.urls import reverse
+
+from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.changes.editing import ChangePreview, Editor
+from koordui.core.manifests import MAX_UPLOAD_BYTES
+from koordui.web.downloads import download
+from quotas import forms
+from quotas.editor.links import read_suggestion
+from quotas.editor.notes import field_notes
+from quotas.engine.export import export_yaml
+from quotas.engine.records import BUILT_IN, ROOT, Quota
+from quotas.engine.tree import subtrees
+from quotas.fields import present
+from quotas.scope import QuotaScope
+
+PARENT_CHOICES = 20
+MOST_ROWS = 40
+_OTHER_FIELDS = 20
+
+F = TypeVar("F", bound=forms.ScopedForm)
+Q = TypeVar("Q", bound=forms.QuotaForm)
+
+
+class QuotaEditor(Editor[F]):
+    notes_template = "quotas/editor/notes.html"
+
+    def page_of(self, name: str) -> str:
+        """A quota's page or, for no quota, the tree."""
+        cluster = self.request.cluster.name
+        return reverse("quota", args=[cluster, name]) if name else reverse("quota-tree", args=[cluster])
+
+    def get_cancel_url(self) -> str:
+        return self.page_of(self.kwargs.get("name", ""))
+
+    def get_parents(self) -> Collection[tuple[str, str]]:
+        """As `field_notes` takes them."""
+        return ()
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        return {"field_notes": field_notes(self.form, preview, self.get_parents())}
+
+
+class SingleQuotaEditor(QuotaEditor[Q]):
+    template_name = "quotas/editor/form.html"
+
+    @property
+    def parent(self) -> str:
+        return str(self.form.data.get("parent", "")).strip().replace("\0", "")
+
+    def get_parents(self) -> Collection[tuple[str, str]]:
+        return [(self.parent, self.form.name), (self.form.name, self.form.name)]
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        parents = self.form.scope.quotas().filter(is_parent=True, name__contains=self.parent.lower()).exclude(name=ROOT)
+        parents = parents.exclude(path__contains=f"/{self.form.name}/".replace("\0", "")).order_by("depth", "name")
+        choices = parents.values_list("name", flat=True)[:PARENT_CHOICES]
+        return super().get_preview_context(preview) | {"parents": choices}
+
+    def get_page_context(self) -> dict[str, Any]:
+        return {"has_budgets": "gpu-model" in settings.DECORATORS or bool(self.form.budget_rows)}
+
+
+class Create(SingleQuotaEditor[forms.QuotaCreateForm]):
+    form_class = forms.QuotaCreateForm
+
+    def get_success_url(self) -> str:
+        return self.page_of(self.form.name)
+
+    def get_page_context(self) -> dict[str, Any]:
+        return super().get_page_context() | {"creating": True}
+
+
+class Edit(SingleQuotaEditor[forms.QuotaEditForm]):
+    form_class = forms.QuotaEditForm
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        context = super().get_preview_context(preview)
+        if duplicates := self.form.found.get(self.form.name):
+            quota = duplicates[0]
+            context |= {"quota": quota, "duplicates": duplicates, "deletable": quota.name not in BUILT_IN}
+            context["malformed"] = [f"annotations.{key}" for key in quota.malformed]
+            if quota.observed.gitops:
+                context["manifest"] = export_yaml([quota])
+        return context
+
+
+class Delete(QuotaEditor[forms.QuotaDeleteForm]):
+    form_class = forms.QuotaDeleteForm
+    template_name = "quotas/editor/delete.html"
+
+    def get_success_url(self) -> str:
+        return self.page_of("")
+
+    def get_page_context(self) -> dict[str, Any]:
+        return {"below": sorted(subtrees(self.form.scope.records(), [self.form.name]) - {self.form.name})}
+
+
+class Table(QuotaEditor[forms.QuotaTableForm]):
+    template_name = "quotas/editor/table.html"
+
+    def get_page_context(self) -> dict[str, Any]:
+        form = self.form
+        figures = {name: form.scope.figures(name) for name in form.found}
+        groups = {
+            key: [{"name": name, "figures": figures.get(name), "cells": form.cells(name, key)} for name in form.shown]
+            for key in form.resources
+        }
+        return {"groups": groups}
+
+
+class Rebalance(Table):
+    """A parent with its children, or the root's children alone."""
+
+    @property
+    def parent(self) -> str:
+        return "" if self.kwargs["name"] == ROOT else str(self.kwargs["name"])
+
+    @cached_property
+    def family(self) -> tuple[list[Quota], list[Quota]]:
+        """The quotas that have the parent's name, and the children."""
+        name, quotas = self.kwargs["name"], QuotaScope(self.request.access, self.request.cluster).records()
+        heads = [quota for quota in quotas if quota.name == self.parent]
+        if self.parent and not heads:
+            raise Http404(forms.NO_SUCH_QUOTA)
+        return heads, [quota for quota in quotas if quota.parent == name and quota.name not in (*BUILT_IN, name)]
+
+    @cached_property
+    def page(self) -> "Page[str]":
+        heads, children = self.family
+        terms = self.request.GET.get("search", "").lower().replace(",", " ").split() or [""]
+        matching = sorted({child.name for child in children if any(term in child.name for term in terms)})
+        # Django limits the number of fields in a form.
+        resources = forms.resources_of(*(present(quota.name, quota.spec) for quota in heads or children))
+        rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (len(forms.SIDES) * len(resources) or 1)
+        return Paginator(matching, max(min(MOST_ROWS, rows - 1), 1)).get_page(self.request.GET.get("page"))
+
+    def get_form(self) -> forms.QuotaTableForm:
+        return forms.QuotaTableForm(self.request, filter(None, [self.parent, *self.page]))
+
+    def get_cancel_url(self) -> str:
+        return self.page_of(self.parent)
+
+    def get_parents(self) -> Collection[tuple[str, str]]:
+        return [(self.parent, self.parent)] if self.parent else []
+
+    def get_page_context(self) -> dict[str, Any]:
+        context = {"head": self.parent, "rebalancing": True, "page": self.page, "children": len(self.family[1])}
+        return super().get_page_context() | context
+
+
+class Adjust(Table):
+    """The quotas of a suggested change, with the suggestion filled in."""
+
+    def get_form(self) -> forms.QuotaTableForm:
+        return forms.SuggestionForm(self.request, *read_suggestion(self.request.GET))
+
+    def get_parents(self) -> Collection[tuple[str, str]]:
+        return [(name, name) for name, shown in self.form.shown.items() if shown["is_parent"]]
+
+
+class Import(QuotaEditor[forms.ImportForm]):
+    form_class = forms.ImportForm
+    template_name = "quotas/editor/import.html"
+
+    def get_page_context(self) -> dict[str, Any]:
+        return {"limit": MAX_UPLOAD_BYTES}
+
+
+@cluster_page()
+def export(request: ClusterRequest) -> StreamingHttpResponse:
+    manifests = export_yaml(QuotaScope(request.access, request.cluster).records())
+    return download(f"{request.cluster.name}-quotas.yaml", "application/yaml; charset=utf-8", [manifests])
