@@ -1,5 +1,6 @@
 """Pages for changes and pins."""
 
+from datetime import datetime
 from typing import Any
 
 from django.contrib import messages
@@ -21,6 +22,7 @@ from koordui.changes.operations import Operation
 from koordui.changes.submit import checked_reason, wait_for
 from koordui.core.problems import Invalid
 from koordui.web.tables import paged
+from koordui.web.tags import stamp
 
 SHOWN_STEPS = 200
 _VIEWS = {
@@ -103,6 +105,13 @@ class ReplayForm(ChangeForm):
     def __init__(self, request: ClusterRequest, number: int, verb: str) -> None:
         super().__init__(request)
         self.change, self.verb = visibility.find(request.access, request.cluster, number), verb
+        self.own_end = self.change.own_end if verb == "Resume" else None
+        if self.own_end:
+            self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {stamp(self.own_end)}."
+
+    def clean_expires_at(self) -> datetime | None:
+        typed: datetime | None = self.cleaned_data["expires_at"]
+        return typed or self.own_end
 
     def build_operations(self) -> list[Operation]:
         return replay.reverting(self.change) if self.verb == "Revert" else replay.resuming(self.change)

@@ -11,6 +11,7 @@ from django.urls import reverse
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.editing import ChangePreview, Editor
+from koordui.changes.models import LentObject
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.web.downloads import download
 from quotas import forms
@@ -20,6 +21,7 @@ from quotas.engine.export import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.fields import present
+from quotas.handler.documents import KIND
 from quotas.scope import QuotaScope
 
 PARENT_CHOICES = 20
@@ -114,7 +116,8 @@ class Table(QuotaEditor[forms.QuotaTableForm]):
             key: [{"name": name, "figures": figures.get(name), "cells": form.cells(name, key)} for name in form.shown]
             for key in form.resources
         }
-        return {"groups": groups}
+        lent = LentObject.objects.filter(change__cluster=self.request.cluster, kind=KIND, name__in=form.found)
+        return {"groups": groups, "lent": sorted(set(lent.values_list("name", flat=True)))}
 
 
 class Rebalance(Table):

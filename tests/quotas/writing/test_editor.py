@@ -287,6 +287,38 @@ class TestOtherEdits:
             assert client.get(f"{QUOTAS}/-/adjust/?{query}").status_code == 404
 
 
+def test_labels_and_annotations_are_added_edited_and_removed(stack, kube, page):
+    labels = {"cost-centre": "7", "old": "x", "marker": ""}
+    kube.create(quota("solo", max=1, labels=labels, annotations={"note": "two\nlines\n"}))
+    stack.settle()
+    page.goto(f"{QUOTAS}/solo/edit/")
+    field(page, "Label cost-centre").fill("8")
+    field(page, "Remove old").check()
+    press(page, "Add a label or annotation")
+    field(page, "Label or annotation").select_option("Annotation")
+    field(page, "Key").fill("note")
+    expect(page.locator("#metadata")).to_contain_text("Two rows are for note")
+    field(page, "Key").fill("example.com/owner")
+    field(page, "Value").fill("Ada")
+    expect(page.locator("#effects")).to_contain_text("Ada")
+    assert_accessible(page)
+    save(page)
+
+    metadata = stored(kube, "solo")["metadata"]
+    assert {key: text for key, text in metadata["labels"].items() if "/" not in key} == {
+        "cost-centre": "8",
+        "marker": "",
+    }
+    assert metadata["annotations"].items() >= {"note": "two\nlines\n", "example.com/owner": "Ada"}.items()
+
+
+def test_a_script_that_posts_no_labels_removes_none(stack, kube, admin):
+    kube.create(quota("solo", max=1, labels={"cost-centre": "7"}))
+    stack.settle()
+    people.session(admin).post(f"{QUOTAS}/solo/edit/", {"resource": "cpu", "max": "2", "allow_lent": "on"})
+    assert (cpu(kube, "solo", "max"), stored(kube, "solo")["metadata"]["labels"]["cost-centre"]) == ("2", "7")
+
+
 class TestEndTime:
     def test_it_is_typed_in_the_browsers_zone_and_shows_its_duration(self, visit, admin):
         page = visit(admin, timezone_id="Asia/Tokyo")
@@ -310,3 +342,18 @@ class TestEndTime:
         assert "not a date and time" in client.post(url, form | {"expires_at": "soon"}).text
         client.post(url, form)
         assert Change.objects.get(source="console").expires_at == end
+
+    def test_trying_a_loan_again_keeps_its_end(self, kube, admin, api):
+        end = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
+        admit_only(kube, "object.metadata.name != 'ads'", "Not now")
+        api.patch(f"{people.API}/quotas/ads/?expires_at={end:%Y-%m-%dT%H:%M:%SZ}", {"min": {"cpu": 22}})
+        failed = Change.objects.get(source="api", state="failed")
+        people.session(admin).post(f"{PAGES}/changes/{failed.pk}/resume/", {"expires_at": ""})
+        assert Change.objects.get(resumes=failed).expires_at == end
+
+    def test_the_editors_show_a_running_loan(self, admin, api):
+        end = datetime.now(UTC) + timedelta(days=1)
+        api.patch(f"{people.API}/quotas/ads/?expires_at={end:%Y-%m-%dT%H:%M:%SZ}", {"min": {"cpu": 22}})
+        link = f'href="{PAGES}/changes/{Change.objects.get(source="api").pk}/"'
+        for path in ("ads/edit", "ads/delete", "dept/rebalance"):
+            assert link in people.session(admin).get(f"{QUOTAS}/{path}/").text
