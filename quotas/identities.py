@@ -35,7 +35,7 @@ class Identities:
         self.load(names)
 
     def load(self, names: Iterable[str]) -> None:
-        for batch in batches(set(names) - self._named.keys()):
+        for batch in batches({name for name in names if name not in self._named}):
             self._named |= {name: [] for name in batch}
             for identity in QuotaIdentity.objects.filter(cluster=self.cluster, name__in=batch):
                 self._named[identity.name].append(identity)
