@@ -93,6 +93,7 @@ class Capacity(_Selection):
 
     def _presented(self, group: dict[str, Any]) -> dict[str, Any]:
         totals = msgspec.structs.asdict(capacity.read_totals(group))
+        del totals["stored"]
         return {"value": group["value"], **totals, **{p: spell_list(totals[p]) for p in Amounts.__struct_fields__}}
 
 

@@ -7,15 +7,18 @@ from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from koordui.cluster.models import Cluster
 from noderesources.engine.names import GPU_MEMORY
-from noderesources.figures import FIGURES, Figure, Totals
+from noderesources.figures import FIGURES, STORED, Figure, Totals
 from noderesources.models import Capacity, Node, NodeLabel
 
 SUMS = {
     "nodes": Count("*"),
     "degraded": Count("state", filter=Q(state=Node.State.DEGRADED)),
     "agreeing": Count("agrees", filter=Q(agrees=True)),
+    "measured": Count("cpu_used", filter=Q(cpu_used__gt=0) | Q(memory_used__gt=0)),
     **{f"sum_{column}": Sum(column) for column in FIGURES},
 }
+STORED_SUMS = {f"sum_{column}": Sum(column) for column in STORED}
+"""Apart from `SUMS`, which one index answers."""
 
 
 def totals(cluster: Cluster) -> Totals:
@@ -23,12 +26,23 @@ def totals(cluster: Cluster) -> Totals:
     return Capacity.objects.filter(cluster=cluster).values_list("totals", flat=True).first() or Totals()
 
 
+def is_unwritten(cluster: Cluster) -> bool:
+    """Whether, as far as koordui knows, nothing puts what the policies give on the Nodes."""
+    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.Manager.ABSENT
+
+
 def read_totals(sums: Mapping[str, Any]) -> Totals:
-    """From the aggregates in `SUMS`."""
-    found = Totals(nodes=sums["nodes"], degraded=sums["degraded"], agreeing=sums["agreeing"])
-    for column, figure in FIGURES.items():
-        getattr(found, figure.part)[figure.resource] = figure.amount(sums[f"sum_{column}"] or 0)
+    """From the aggregates in `SUMS`, with or without those in `STORED_SUMS`."""
+    found = Totals(nodes=sums["nodes"], degraded=sums["degraded"], agreeing=sums["agreeing"], measured=sums["measured"])
+    for column, figure in (FIGURES | STORED).items():
+        if f"sum_{column}" in sums:
+            getattr(found, figure.part)[figure.resource] = figure.amount(sums[f"sum_{column}"] or 0)
     return found
+
+
+def offered(cluster: Cluster) -> Totals:
+    """The totals with the mid and batch that the Nodes have, which is all that pods can get."""
+    return totals(cluster).on_nodes()
 
 
 def label_value(cluster: Cluster, key: str) -> Subquery:

@@ -111,6 +111,7 @@ def _remove(cluster: Cluster, names: set[str]) -> None:
 def _sum_up(cluster: Cluster) -> None:
     counts = {f"count_{column}": Count(column, filter=Q(**{column: True})) for column in AGREEMENT.values()}
     sums = Node.objects.filter(cluster=cluster).aggregate(**capacity.SUMS, **counts)
+    sums |= Node.objects.filter(cluster=cluster).aggregate(**capacity.STORED_SUMS)
     with transaction.atomic():
         upsert(Capacity, ("cluster_id",), ("totals",), [(cluster.pk, pack(capacity.read_totals(sums)))])
         for kind, column in AGREEMENT.items():

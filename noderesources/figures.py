@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, Resources
@@ -25,11 +26,24 @@ class Totals(Amounts):
     nodes: int = 0
     degraded: int = 0
     agreeing: int = 0
+    measured: int = 0
+    """The nodes that count in `used`."""
+    stored: Resources = {}
+    """Mid and batch as the Nodes have them, where `allocatable` has what the policy gives."""
+
+    def on_nodes(self) -> "Totals":
+        """With the mid and batch that pods can really get."""
+        return replace(self, allocatable=self.allocatable | self.stored)
+
+    def shown(self, part: str, resource: str) -> int | None:
+        """One amount for a page. Use that was not measured is unknown, which zero is not."""
+        amount: int | None = getattr(self, part).get(resource)
+        return None if part == "used" and not amount else amount
 
 
 class Figure(NamedTuple):
     part: str
-    """A field of `Amounts`."""
+    """A field of `Totals`."""
     resource: str
 
     def value(self, amounts: Amounts) -> float:
@@ -58,3 +72,9 @@ FIGURES = {
     **{f"{column}_physical": Figure("physical", RESOURCES[column]) for column in ("cpu", "memory", "gpu")},
     **{f"{column}_used": Figure("used", column) for column in ("cpu", "memory")},
 }
+
+STORED = {
+    f"{column}_stored": Figure("stored", RESOURCES[column])
+    for column in ("mid_cpu", "mid_memory", "batch_cpu", "batch_memory")
+}
+"""What the Node object has. It is only summed."""

@@ -14,10 +14,12 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.web.findings import Finding, Severity
+from noderesources.capacity import is_unwritten
 from noderesources.engine.fields import AMPLIFICATION
 from noderesources.engine.preview import some
 from noderesources.filters import CONDITIONS
-from noderesources.models import Node, NodePolicy
+from noderesources.models import Node
+from noderesources.policies.standing import Standing, standings
 
 
 class _Trouble(Struct):
@@ -118,22 +120,41 @@ def _of_nodes(access: Access, cluster: Cluster) -> Iterator[Finding]:
 
 
 def _of_policies(access: Access, cluster: Cluster) -> Iterator[Finding]:
-    for policy in NodePolicy.objects.filter(cluster=cluster).defer("document").order_by("kind"):
-        if policy.error:
-            effect = "Its last good version applies until a restart." if policy.usable else "No version of it applies."
-            title, url = f"The {policy.kind} policy is malformed", reverse("policies", args=[cluster.name])
-            finding = Finding("policy_malformed", Severity.BAD, 1, title, f"{policy.error} {effect}", url)
-            yield _with_editor(finding, access, cluster, policy.kind)
-        elif behind := policy.nodes - policy.agreeing:
-            yield _not_in_effect(access, cluster, policy, behind)
+    for kind, standing in sorted(standings(cluster).items()):
+        url = f"{reverse('policies', args=[cluster.name])}#policy-{kind}"
+        for code, severity, trouble, detail in _faults(standing):
+            finding = Finding(code, severity, 1, f"The {kind} policy {trouble}", detail, url)
+            yield _with_editor(finding, access, cluster, kind)
+        if standing.disagreeing and not standing.policy.error:
+            yield _not_in_effect(access, cluster, standing)
 
 
-def _not_in_effect(access: Access, cluster: Cluster, policy: NodePolicy, behind: int) -> Finding:
+def _faults(standing: Standing) -> Iterator[tuple[str, Severity, str, str]]:
+    """The code, severity, end of the title and detail of each finding about the stored document."""
+    policy = standing.policy
+    if policy.error:
+        effect = "Its last good version applies until a restart." if policy.usable else "No version of it applies."
+        yield "policy_malformed", Severity.BAD, "is malformed", f"{policy.error} {effect}"
+    if standing.removed:
+        yield "policy_removed", Severity.BAD, "was deleted", standing.removal
+    if flaws := standing.located_flaws:
+        detail = " ".join(flaws[:2]) + (f" Its page lists {len(flaws) - 2:,} more." if len(flaws) > 2 else "")
+        if standing.has_mistakes:
+            yield "policy_flawed", Severity.BAD, "has a mistake", detail
+        else:
+            yield "policy_no_effect", Severity.WARN, "has a setting that does nothing", detail
+    if keys := standing.unread_keys:
+        detail = f"Koordinator reads {standing.key}, and not {' or '.join(keys[:3])}."
+        yield "policy_unread_key", Severity.WARN, "is under the wrong key", detail
+
+
+def _not_in_effect(access: Access, cluster: Cluster, policy: Standing) -> Finding:
+    behind = policy.disagreeing
     title = f"The {policy.kind} policy is not in effect on {behind:,} node{'s' if behind > 1 else ''}"
     detail = f"{policy.agreeing:,} of {policy.nodes:,} nodes agree."
     url = f"{reverse('nodes', args=[cluster.name])}?disagrees={policy.kind}"
     finding = Finding("policy_not_in_effect", Severity.WARN, behind, title, detail, url)
-    if cluster.mode == Cluster.Mode.CONTROL or cluster.manager != Cluster.Manager.ABSENT:
+    if not is_unwritten(cluster):
         return finding
     finding = structs.replace(finding, detail=f"{detail} There is no koord-manager, and koordui only observes.")
     if not access.has(Role.ADMIN, cluster):

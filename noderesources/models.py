@@ -5,7 +5,7 @@ from koordui.db.fields import Packed
 from noderesources.engine.gpus import Inventory
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.settle import Result
-from noderesources.figures import FIGURES, Totals
+from noderesources.figures import FIGURES, STORED, Totals
 
 _SCANNED = (
     *("state", "agrees", "colocation_agrees", "amplification_agrees", "normalization_agrees"),
@@ -62,6 +62,11 @@ class Node(ClusterRow):
     gpu = models.FloatField()
     gpu_physical = models.FloatField()
     gpu_requested = models.FloatField()
+    # See `figures.STORED`.
+    mid_cpu_stored = models.FloatField(db_default=0)
+    mid_memory_stored = models.FloatField(db_default=0)
+    batch_cpu_stored = models.FloatField(db_default=0)
+    batch_memory_stored = models.FloatField(db_default=0)
 
     gpu_model = models.TextField()
     gpu_driver = models.TextField()
@@ -85,6 +90,8 @@ class Node(ClusterRow):
         indexes = [
             models.Index(fields=["cluster", "degrades_at"]),
             models.Index(fields=["cluster", "name", *_SCANNED], name="node_figures"),
+            # An index of PostgreSQL has at most 32 columns.
+            models.Index(fields=["cluster", *STORED], name="node_stored"),
         ]
 
     def __str__(self) -> str:

@@ -24,7 +24,7 @@ from noderesources.engine.names import (
 )
 from noderesources.engine.settle import Result
 from noderesources.engine.sync import Difference
-from noderesources.figures import FIGURES, Amounts
+from noderesources.figures import FIGURES, STORED, Amounts
 
 AGREEMENT = {
     COLOCATION: "colocation_agrees",
@@ -68,6 +68,7 @@ def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str
         "failing": bool(result.failures),
         "pods": inputs.pods,
         **{column: figure.value(amounts) for column, figure in FIGURES.items()},
+        **{column: scaled(node.allocatable.get(name, 0), name) for column, (_, name) in STORED.items()},
         "gpu_model": gpus.model,
         "gpu_driver": gpus.driver,
         "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),

@@ -123,6 +123,7 @@ class CapacitySerializer(Shape):
     allocatable = _quantities("Amplified cpu and memory, mid, batch and healthy GPUs.")
     requested = _quantities()
     used = _quantities()
+    measured = IntegerField(help_text="The nodes that count in `used`.")
 
 
 class GpuModelSerializer(Shape):

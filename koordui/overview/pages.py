@@ -1,3 +1,4 @@
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from django.db.models import Count, Q, Sum
@@ -20,7 +21,8 @@ class Gauge(NamedTuple):
     resource: str
     whole: int
     requested: int
-    used: int | None = None
+    used: int | None
+    """None unless it is measured."""
 
 
 def home(request: HttpRequest) -> HttpResponse:
@@ -36,8 +38,8 @@ def overview(request: ClusterRequest) -> HttpResponse:
     quotas, waiting = scope.quotas(), scope.waiting()
     context: dict[str, Any] = {}
     if scope.whole:
-        totals = capacity.totals(cluster)
-        context = {"totals": totals, "gauges": _gauges(totals), **capacity_history(request)}
+        totals = capacity.offered(cluster)
+        context = {"totals": totals, "gauges": list(_gauges(totals)), **capacity_history(request)}
     else:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
     context |= {
@@ -53,12 +55,11 @@ def overview(request: ClusterRequest) -> HttpResponse:
     return render(request, "overview/overview.html", context)
 
 
-def _gauges(totals: Totals) -> list[Gauge]:
-    gauges = (
-        Gauge(name, totals.allocatable.get(name, 0), totals.requested.get(name, 0), totals.used.get(name))
-        for name in RESOURCES.values()
-    )
-    return [gauge for gauge in gauges if gauge.whole or gauge.requested]
+def _gauges(totals: Totals) -> Iterator[Gauge]:
+    for resource in RESOURCES.values():
+        whole, requested = totals.allocatable.get(resource, 0), totals.requested.get(resource, 0)
+        if whole or requested:
+            yield Gauge(resource, whole, requested, totals.shown("used", resource))
 
 
 @cluster_page()

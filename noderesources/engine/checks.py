@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -102,7 +104,24 @@ def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
     for kind, key in KEYS.items():
         if error := read_policy(kind, data.get(key)).error:
             yield Problem("malformed", kind, "", f"koord-manager refuses the stored policy. {error}")
+        yield from stored_flaws(kind, data)
     yield from unread_key_warnings(data)
+
+
+def stored_flaws(kind: str, data: Mapping[str, str]) -> tuple[Problem, ...]:
+    """The parts of a stored policy that do nothing, although koord-manager accepts the document."""
+    text = _text(kind, data)
+    return _flaws(kind, text, _is_colocated(data)) if read_policy(kind, text).usable else ()
+
+
+@lru_cache(maxsize=32)
+def _flaws(kind: str, text: str, colocated: bool) -> tuple[Problem, ...]:
+    reading = read_document(kind, text)
+    idle = _without_effect(kind, reading.value, colocated)
+    if reading.value.get("enable") is False:
+        # Settings that someone switched off on purpose are no flaw.
+        idle = (problem for problem in idle if kind != COLOCATION and problem.field.startswith("nodeConfigs"))
+    return tuple(islice(chain(_mistakes(kind, reading), idle), MAX_PROBLEMS))
 
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
@@ -198,6 +217,14 @@ def _advice(kind: str, reading: Reading, data: Mapping[str, str]) -> Iterator[Pr
         if field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
             message = f"{value} is unusually high: this is normally at most {field.usual_maximum:g}."
             yield Problem("unusual_value", kind, where, message)
+    yield from _without_effect(kind, document, _is_colocated(data))
+
+
+def _is_colocated(data: Mapping[str, str]) -> bool:
+    return bool(read_policy(COLOCATION, data.get(KEYS[COLOCATION])).values.get("enable"))
+
+
+def _without_effect(kind: str, document: Values, colocated: bool) -> Iterator[Problem]:
     for path, section in sections(document):
         for name in sorted(section.get("resourceAmplificationRatio", {}).keys() - {"cpu", "memory"}):
             where = join(path, f"resourceAmplificationRatio.{name}")
@@ -206,13 +233,14 @@ def _advice(kind: str, reading: Reading, data: Mapping[str, str]) -> Iterator[Pr
     if kind == COLOCATION and enabled and not document.get("enable"):
         message = "A rule cannot enable colocation while it is off for the cluster."
         yield from (Problem("no_effect", kind, join(path, "enable"), message) for path in enabled)
-    if kind != COLOCATION and enabled and not read_policy(COLOCATION, data.get(KEYS[COLOCATION])).values.get("enable"):
+    if kind != COLOCATION and enabled and not colocated:
         yield Problem("no_effect", kind, "enable", "This policy does nothing until colocation is enabled.")
-    if (
-        kind == AMPLIFICATION
-        and not enabled
-        and any(s.get("resourceAmplificationRatio") for _, s in sections(document))
-    ):
-        yield Problem("no_effect", kind, "enable", "The ratios do nothing until amplification is enabled.")
+    if kind == AMPLIFICATION and not document.get("enable"):
+        if not enabled and document.get("resourceAmplificationRatio"):
+            yield Problem("no_effect", kind, "enable", "The ratios do nothing until amplification is enabled.")
+        for path, rule in sections(document)[1:]:
+            if rule.get("resourceAmplificationRatio") and "enable" not in rule:
+                message = "The ratios of this rule do nothing until amplification is enabled, in it or for the cluster."
+                yield Problem("no_effect", kind, join(path, "enable"), message)
     if kind == NORMALIZATION and enabled and not any(_leaves(kind, document)):
         yield Problem("no_effect", kind, "defaultRatio", "Normalization is enabled, but no ratio is set.")

@@ -72,6 +72,12 @@ class Policy:
     usable: bool = True
     """False if the document is refused and no earlier version stands in for it."""
 
+    @property
+    def is_on(self) -> bool:
+        """For the cluster or, where a rule can enable it, for some nodes."""
+        by_rule = self.kind != COLOCATION and any(rule.values.get("enable") for rule in self.rules)
+        return bool(self.values.get("enable")) or by_rule
+
     def rule_for(self, labels: Mapping[str, str]) -> int | None:
         """The position of the first rule that matches."""
         for index, rule in enumerate(self.rules):

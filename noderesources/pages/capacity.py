@@ -3,12 +3,14 @@
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from django.db.models import QuerySet
+from django.db.models import QuerySet, Sum
 from django.http import HttpResponse
 from django.shortcuts import render
+from msgspec.structs import replace
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.cluster.models import Cluster
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
@@ -38,7 +40,13 @@ class Line(NamedTuple):
 
     @property
     def amounts(self) -> list[int | None]:
-        return [getattr(self.totals, part).get(self.resource) for part in Amounts.__struct_fields__]
+        return [self.totals.on_nodes().shown(part, self.resource) for part in Amounts.__struct_fields__]
+
+    @property
+    def unwritten(self) -> int | None:
+        """What the policy gives, if the Nodes have something else."""
+        given = self.totals.allocatable.get(self.resource, 0)
+        return None if self.totals.stored.get(self.resource, given) == given else given
 
 
 @cluster_page(Role.VIEWER)
@@ -50,14 +58,18 @@ def nodes(request: ClusterRequest) -> HttpResponse:
     column = asked if (asked := request.GET.get("resource", "")) in RESOURCES else "cpu"
     measure = heat.MEASURES.get(request.GET.get("measure", ""), heat.MEASURES["cpu_used"])
     totals = capacity.totals(cluster)
+    if not capacity.is_unwritten(cluster):
+        totals = replace(totals, stored={})
     if key:
         context |= _by_label(request, selected, key, column)
     else:
-        context |= _by_resource(
-            capacity.read_totals(selected.aggregate(**capacity.SUMS)) if context["filtered"] else totals
-        )
+        summed = totals
+        if context["filtered"]:
+            summed = capacity.read_totals(selected.aggregate(**capacity.SUMS, **_stored_sums(cluster)))
+        context |= _by_resource(summed) | {"summed": summed}
     context |= {
         "totals": totals,
+        "unwritten": totals.on_nodes().allocatable != totals.allocatable,
         "note": version_note(cluster.setup),
         "keys": keys,
         "group": key,
@@ -71,12 +83,16 @@ def nodes(request: ClusterRequest) -> HttpResponse:
     return render(request, "noderesources/capacity.html", context)
 
 
+def _stored_sums(cluster: Cluster) -> dict[str, Sum]:
+    """What the policy gives is on offer only if something writes it. Otherwise the Nodes' own amounts count."""
+    return capacity.STORED_SUMS if capacity.is_unwritten(cluster) else {}
+
+
 def _by_resource(totals: Totals) -> dict[str, object]:
     lines = [Line(title_of(resource), resource, totals) for resource in RESOURCES.values()]
+    offered = totals.on_nodes().allocatable
     shares = {
-        part: [
-            percent(getattr(totals, part).get(r, 0), totals.allocatable.get(r, 0)) or None for r in RESOURCES.values()
-        ]
+        part: [percent(getattr(totals, part).get(r, 0), offered.get(r, 0)) or None for r in RESOURCES.values()]
         for part in ("requested", "used")
     }
     return {"lines": lines, "figure": _bars(lines, shares, "% of allocatable")}
@@ -84,15 +100,22 @@ def _by_resource(totals: Totals) -> dict[str, object]:
 
 def _by_label(request: ClusterRequest, selected: QuerySet[Node], key: str, column: str) -> dict[str, object]:
     resource = RESOURCES[column]
-    groups = list(capacity.grouped(request.cluster, selected, key)[: MAX_GROUPS + 1])
+    groups = list(
+        capacity.grouped(request.cluster, selected, key).annotate(**_stored_sums(request.cluster))[: MAX_GROUPS + 1]
+    )
     lines = [
-        Line(heat.group_title(g["value"]), resource, capacity.read_totals(g), _narrowed(request, key, g["value"]))
-        for g in groups[:MAX_GROUPS]
+        Line(
+            heat.group_title(group["value"]),
+            resource,
+            capacity.read_totals(group),
+            _narrowed(request, key, group["value"]),
+        )
+        for group in groups[:MAX_GROUPS]
     ]
     series: dict[str, list[Any]] = {
-        part: [round(scaled(getattr(line.totals, part)[resource], resource), 1) for line in lines]
-        for part in Amounts.__struct_fields__
-        if lines and resource in getattr(lines[0].totals, part)
+        part: [None if amount is None else round(scaled(amount, resource), 1) for amount in amounts]
+        for part, *amounts in zip(Amounts.__struct_fields__, *(line.amounts for line in lines), strict=True)
+        if any(amount is not None for amount in amounts)
     }
     return {"lines": lines, "more": len(groups) > MAX_GROUPS, "figure": _bars(lines, series, unit_of(resource))}
 

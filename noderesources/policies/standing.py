@@ -1,18 +1,23 @@
 """How each of the three policies stands in a cluster."""
 
+import re
 from dataclasses import dataclass
 
 from django.template.defaultfilters import pluralize
 
+from koordui.audit.models import Entry
 from koordui.changes.differences import Difference, differences
+from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
+from koordui.cluster.sources import SLO
+from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from noderesources import state
-from noderesources.engine.checks import unread_keys
+from noderesources.engine.checks import stored_flaws, unread_keys
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
-from noderesources.engine.policies import Policy, Values
-from noderesources.models import NodePolicy
-from noderesources.policies.documents import documents_in
+from noderesources.engine.policies import Policy, Values, read_policy
+from noderesources.models import Node, NodePolicy
+from noderesources.policies.documents import KIND, documents_in, pretty
 from noderesources.policies.handler import HANDLER
 
 _PURPOSES = {
@@ -32,6 +37,10 @@ class Standing:
     policy: Policy
     """The version in force, which is not the stored one if that has an error."""
     unread_keys: list[str]
+    flaws: tuple[Problem, ...]
+    """The parts of the stored document that do nothing."""
+    removed: bool
+    """Whether it is off only because its key, or the whole ConfigMap, is gone."""
     nodes: int
     agreeing: int
 
@@ -40,8 +49,21 @@ class Standing:
         return bool(self.policy.values.get("enable"))
 
     @property
-    def enabled_by_rule(self) -> bool:
-        return self.kind != COLOCATION and any(rule.values.get("enable") for rule in self.policy.rules)
+    def has_mistakes(self) -> bool:
+        """Flaws other than a setting that waits for a switch."""
+        return any(flaw.code != "no_effect" for flaw in self.flaws)
+
+    @property
+    def located_flaws(self) -> list[str]:
+        return [_located(flaw, self.policy) for flaw in self.flaws]
+
+    @property
+    def removal(self) -> str:
+        loss = " Nodes lose their mid and batch resources." if self.kind == COLOCATION else ""
+        return (
+            f"The key {self.key} or its whole ConfigMap was deleted, so the policy is off.{loss} "
+            "Restore it, or save it as off."
+        )
 
     @property
     def title(self) -> str:
@@ -66,6 +88,15 @@ class Standing:
         return self.nodes - self.agreeing
 
 
+def _located(flaw: Problem, policy: Policy) -> str:
+    """The flaw in a sentence that names its rule."""
+    place = re.match(r"nodeConfigs\.([0-9]+)\.", flaw.field)
+    if not place:
+        return flaw.message
+    rule = policy.rules[int(place[1])]
+    return f"In {rule.title}: {flaw.message}" + (" Koordinator ignores the whole rule." if rule.error else "")
+
+
 def _summary(values: Values) -> list[Difference]:
     if models := len(values.get("ratioModel", ())):
         values = values | {"ratioModel": f"{models} CPU model{pluralize(models)}"}
@@ -80,6 +111,18 @@ def _spelled(selector: Selector | None) -> str | None:
     return ", ".join([*(f"{key}={value}" for key, value in selector.match_labels.items()), *terms])
 
 
+def _was_removed(cluster: Cluster, kind: str) -> bool:
+    """Whether another tool removed the policy while it was on. When koordui does, to revert a change, that is meant."""
+    actions = [f"{KIND}.{verb}" for verb in ("create", "update", "delete")]
+    history = Entry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
+    if last := history.order_by("-time", "-id").first():
+        by_other = last.action == f"{KIND}.delete" and last.source == Change.Source.OUTSIDE
+        return by_other and read_policy(kind, pretty(last.before)).is_on
+    # After a deletion that koordui did not see, the Nodes may still tell.
+    colocated = Node.objects.filter(cluster=cluster, colocated=True)
+    return kind == COLOCATION and SLO.first(cluster) is None and colocated.exists()
+
+
 def standings(cluster: Cluster) -> dict[str, Standing]:
     data = state.documents(cluster)
     documents, unread, policies = documents_in(data), unread_keys(data), state.policies(cluster, data)
@@ -92,6 +135,8 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
             revision=HANDLER.revision(documents.get(kind)),
             policy=policies.of(kind),
             unread_keys=[name for name, meant in unread.items() if meant == kind],
+            flaws=stored_flaws(kind, data),
+            removed=key not in data and _was_removed(cluster, kind),
             nodes=rows.get(kind, NodePolicy()).nodes,
             agreeing=rows.get(kind, NodePolicy()).agreeing,
         )

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from noderesources.engine.checks import check_document, unread_keys
+from noderesources.engine.checks import check_document, stored_flaws, unread_keys
+from noderesources.engine.fields import KEYS
 from tests.noderesources.engine.builders import amplifying, node, rule
 
 ENABLED = {"colocation-config": '{"enable": true}'}
@@ -84,6 +85,29 @@ def test_a_rule_that_misses_nodes_is_a_warning(first, second, code):
 
 def test_amplification_without_colocation_is_said_to_do_nothing():
     assert found(check(amplifying(cpu=2), "amplification", {}).warnings) == [("no_effect", "enable")]
+
+
+def test_each_amplification_rule_needs_a_switch_of_its_own_or_of_the_cluster():
+    ratios = {"resourceAmplificationRatio": {"cpu": 2}}
+    rules = [rule({"pool": "a"}, enable=True, **ratios), rule({"pool": "b"}, **ratios)]
+    assert found(check({"nodeConfigs": rules}, "amplification").warnings) == [("no_effect", "nodeConfigs.1.enable")]
+    assert check({"enable": True, "nodeConfigs": rules}, "amplification").warnings == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "document", "expected"),
+    [
+        ("colocation", {"enabled": True}, ["unknown_field"]),
+        ("colocation", {"enable": True, "nodeConfigs": [rule({}, cpuReclaimThresholdPercent=-1)]}, ["out_of_range"]),
+        ("colocation", {"enable": False, "nodeConfigs": [rule({}, enable=True)]}, []),
+        ("colocation", {"enable": "yes"}, []),
+        ("amplification", {"resourceAmplificationRatio": {"cpu": 2}}, ["no_effect"]),
+        ("amplification", {"enable": False, "resourceAmplificationRatio": {"cpu": 2}}, []),
+        ("amplification", {"nodeConfigs": [rule({}, enable=False, resourceAmplificationRatio={"cpu": 2})]}, []),
+    ],
+)
+def test_a_stored_flaw_is_what_koord_manager_accepts_and_nobody_meant(kind, document, expected):
+    assert [flaw.code for flaw in stored_flaws(kind, ENABLED | {KEYS[kind]: json.dumps(document)})] == expected
 
 
 def test_a_key_that_nothing_reads_is_traced_to_its_policy():

@@ -1,0 +1,107 @@
+"""The pages say what the cluster has: broken policies are marked, and nothing is totalled that no Node offers."""
+
+import html
+import re
+
+import pytest
+
+from koordui.accounts.access import Access
+from koordui.changes.models import Change
+from koordui.cluster.models import Cluster
+from koordui.core.configmaps import SLO_CONFIG
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from noderesources.findings import findings
+from noderesources.models import NodePolicy
+from tests import builders, people
+from tests.noderesources.machines import BATCH_CPU, add_node, set_policy
+from tests.people import API, PAGES
+from tests.stack import eventually
+
+
+@pytest.fixture
+def read(admin):
+    client = people.session(admin)
+    return lambda path: " ".join(html.unescape(re.sub("<[^>]*>", " ", client.get(f"{PAGES}/{path}").text)).split())
+
+
+@pytest.fixture
+def faults(stack, admin, cluster):
+    def look():
+        stack.settle()
+        found = findings(Access(admin), cluster)
+        return [finding.code for finding in found if re.match("policy_(?!not_in_effect)", finding.code)]
+
+    return look
+
+
+def test_a_flawed_policy_has_a_finding_and_opens_marked(kube, faults, read):
+    rule = {"name": "big", "nodeSelector": {}}
+    for kind, settings, code, words in (
+        ("colocation", {"text": '{"enabled": true}'}, "policy_flawed", "Did you mean enable?"),
+        ("colocation", {"nodeConfigs": [rule | {"midCPUThresholdPercent": 101}]}, "policy_flawed", "In rule 1 (big):"),
+        (
+            "amplification",
+            {"enable": False, "nodeConfigs": [rule | {"resourceAmplificationRatio": {"cpu": 2}}]},
+            "policy_no_effect",
+            "The ratios of this rule do nothing",
+        ),
+    ):
+        set_policy(kube)
+        set_policy(kube, kind, **settings)
+        assert faults() == [code]
+        assert [path for path in ("", "policies/", f"policies/{kind}/") if words not in read(path)] == []
+
+
+def test_a_deleted_config_map_is_a_finding_until_the_policy_is_saved(kube, faults, read):
+    set_policy(kube)
+    add_node(kube, "a")
+    assert faults() == []
+    kube.delete("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE)
+    assert faults() == ["policy_removed"]
+    assert [path for path in ("policies/", "policies/colocation/") if "This policy was deleted" not in read(path)] == []
+    set_policy(kube, enable=False)
+    assert faults() == []
+
+
+def test_nodes_with_batch_tell_of_a_deletion_that_koordui_did_not_see(kube, faults):
+    add_node(kube, "a")
+    assert faults() == []
+    add_node(kube, "b", offers={BATCH_CPU: "5k"})
+    assert faults() == ["policy_removed"]
+
+
+def test_reverting_the_change_that_added_a_policy_is_no_deletion(api, faults):
+    assert api.put(f"{API}/node-policies/colocation/", {"enable": True}).status_code == 200
+    assert faults() == []
+    assert api.post(f"{API}/changes/{Change.objects.get().pk}/revert/?confirm=true").status_code in (200, 201)
+    assert faults() == []
+    assert NodePolicy.objects.get(kind="colocation").document is None
+
+
+def test_batch_that_no_node_has_is_not_totalled(stack, kube, read):
+    set_policy(kube)
+    add_node(kube, "a", {"pool": "x"})
+    kube.create(builders.pod("job", node="a", requests={BATCH_CPU: "141k"}, priority=5500))
+    stack.settle()
+    eventually(lambda: Cluster.objects.filter(manager=Cluster.Manager.ABSENT).exists())
+    assert "141 cores requested, but no node offers any" in read("")
+    assert "Batch memory" not in read("").partition("Latest changes")[0]
+    assert "Nothing writes mid and batch to the Nodes" in read("nodes/")
+    for query in ("", "?search=a", "?group=pool&resource=batch_cpu"):
+        assert "– 0 cores 57 cores by policy 141 cores" in read(f"nodes/{query}")
+
+    add_node(kube, "b", offers={BATCH_CPU: "200k"})
+    stack.settle()
+    assert "141 cores of 200 cores" in read("")
+
+
+def test_use_that_is_not_measured_is_not_zero(stack, kube, read):
+    add_node(kube, "a", metric=False)
+    stack.settle()
+    assert "% used" not in read("")
+    assert "Use is not measured" in read("")
+    assert "CPU 100 cores 98 cores 0 cores –" in read("nodes/")
+
+    add_node(kube, "b")
+    stack.settle()
+    assert [path for path in ("", "nodes/") if "Use is measured on only 1 of 2 nodes" not in read(path)] == []
