@@ -1,7 +1,9 @@
+from django.apps.registry import Apps
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 
-def forget_digests(apps, schema_editor):
+def forget_digests(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """So that the computation at the next start writes every row again, with the new columns."""
     apps.get_model("noderesources", "Node").objects.using(schema_editor.connection.alias).update(digest="")
 

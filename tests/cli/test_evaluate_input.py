@@ -122,6 +122,11 @@ def test_the_present_state_may_leave_out_quotes(evaluate):
     )
 
 
+def test_an_empty_file_is_no_order_to_prune_everything(evaluate):
+    status, result = evaluate([NODE, TEAM], "", "--prune")
+    assert (status, result["errors"][0]["message"].startswith("--apply has no objects")) == (2, True)
+
+
 def test_an_array_is_read_with_a_warning(evaluate):
     assert codes(evaluate([NODE], f"[{JSON}]")[1]["warnings"]) == ["bare_list"]
 

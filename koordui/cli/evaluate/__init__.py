@@ -57,9 +57,12 @@ def _request(args: argparse.Namespace) -> Request:
     if [*args.files, *args.apply].count("-") > 1:
         raise _usage("Standard input can be read only once. Give - in one place.")
     typed: list[Manifest] = []
+    present, applied = read_paths(args.files), read_paths(args.apply, typed.extend)
+    if args.apply and not applied and not args.delete:
+        raise _usage("--apply has no objects, which kubectl refuses too. Did the command that wrote them fail?")
     return Request(
-        present=read_paths(args.files),
-        applied=read_paths(args.apply, typed.extend),
+        present=present,
+        applied=applied,
         refusals=refusals(typed),
         delete=args.delete,
         prune=args.prune,
