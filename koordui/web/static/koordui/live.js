@@ -36,14 +36,16 @@ function morph(old, fresh) {
 }
 
 let latest = 0;
+const editor = document.querySelector("form[data-editor]");
 
 async function pull(url, wanted = () => true) {
   const response = await fetch(url);
   // The session has ended. Reloading leads to the sign-in, unless that would lose what was typed.
-  if (response.redirected && !document.querySelector("form[data-editor]")) return location.reload();
+  if (response.redirected && !editor) return location.reload();
   if (response.status >= 500 || response.redirected) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!wanted()) return;
+  // An error page must not take the place of what was typed.
+  if (!wanted() || (editor && !response.ok)) return;
   for (const old of document.querySelectorAll(response.ok ? "[data-live]" : "main")) {
     const fresh = page.getElementById(old.id);
     if (fresh) morph(old, fresh);
@@ -97,7 +99,8 @@ async function beat() {
       await pull(status.dataset.url);
       const region = document.querySelector("main [data-live]");
       const due = status.dataset.pulse !== seen || ++quiet > QUIET_BEATS;
-      if (region && (due || document.querySelector('[data-live="always"]')) && getSelection().isCollapsed) {
+      const busy = !getSelection().isCollapsed || editor?.querySelector("#save:disabled");
+      if (region && (due || document.querySelector('[data-live="always"]')) && !busy) {
         [seen, quiet] = [status.dataset.pulse, 0];
         await refresh();
       }
