@@ -13,6 +13,7 @@ from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.editing import ChangePreview, Editor
 from koordui.changes.models import LentObject
 from koordui.core.manifests import MAX_UPLOAD_BYTES
+from koordui.core.manifests_yaml import dump
 from koordui.web.downloads import download
 from quotas import forms
 from quotas.editor.links import read_suggestion
@@ -22,6 +23,7 @@ from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.fields import present
 from quotas.handler.documents import KIND
+from quotas.handler.exports import exported
 from quotas.scope import QuotaScope
 
 PARENT_CHOICES = 20
@@ -180,5 +182,5 @@ class Import(QuotaEditor[forms.ImportForm]):
 
 @cluster_page()
 def export(request: ClusterRequest) -> StreamingHttpResponse:
-    manifests = export_yaml(QuotaScope(request.access, request.cluster).records())
+    manifests = dump(exported(QuotaScope(request.access, request.cluster)))
     return download(f"{request.cluster.name}-quotas.yaml", "application/yaml; charset=utf-8", [manifests])

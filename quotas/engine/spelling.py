@@ -30,12 +30,13 @@ def spelling(quota: Quota) -> Iterator[Problem]:
     for resource in quota.spec.max | quota.spec.min:
         if meant := _meant_resource(resource):
             field = f"{'max' if resource in quota.spec.max else 'min'}.{resource}"
-            message = f"Pods do not request a resource named {resource}, so it limits nothing. Did you mean {meant}?"
+            message = f"{quota.name} limits {resource}, which pods do not request by that name. Did you mean {meant}?"
             yield Problem("suspicious_resource", quota.name, field, message)
     for side, quantities in (("min", quota.spec.min), ("max", quota.spec.max)):
         for resource, quantity in quantities.items():
             if doubt := _doubt(BATCH_RENAMES.get(resource, resource), str(quantity).strip()):
-                message = f"A {resource} {side} of {quantity} means {meaning(resource, quantity)}. {doubt}"
+                words = meaning(resource, quantity)
+                message = f"The {resource} {side} of {quota.name} is {quantity}, which means {words}. {doubt}"
                 yield Problem("suspicious_quantity", quota.name, f"{side}.{resource}", message)
     for label, field in _BOOLEANS.items():
         if (value := quota.spec.labels.get(label, "true")) not in ("true", "false"):

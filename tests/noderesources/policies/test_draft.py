@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from koordui.changes.differences import differences
+from koordui.changes.operations import Operation
 from koordui.core.problems import Invalid
 from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios
 from noderesources.policies.controls import MODEL_RATIOS
 from noderesources.policies.draft import Draft
+from noderesources.policies.handler import HANDLER
 from noderesources.policies.layout import parts_of
-from noderesources.policies.merge import merge
 
 
 class Inputs(HTMLParser):
@@ -162,8 +163,9 @@ def test_an_empty_selector_differs_from_none():
 
 
 def merged(base, mine, theirs):
-    text, overruled = merge(*map(json.dumps, (base, mine, theirs)))
-    return json.loads(text), overruled
+    before, after, now = ({"kind": "colocation", "text": json.dumps(value)} for value in (base, mine, theirs))
+    operation, conflicts = HANDLER.rebase(Operation("policy", "colocation", before, after), now)
+    return json.loads(operation.after["text"]), conflicts
 
 
 def test_a_merge_keeps_both_edits_and_names_the_clashes():

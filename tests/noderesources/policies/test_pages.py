@@ -61,6 +61,29 @@ def test_a_rule_is_built_previewed_and_saved(visit, admin, config, nodes):
     expect(page.locator("#history")).to_contain_text("admin")
 
 
+def test_a_draft_outlasts_a_link_in_its_preview(visit, admin, config, nodes):
+    config.create(ON)
+    page = visit(admin)
+    page.goto(COLOCATION)
+    press(page, "Add a rule")
+    rule = page.get_by_role("region", name="Rule 1")
+    rule.get_by_label("Name").fill("big")
+    rule.get_by_label("Label", exact=True).fill("pool")
+    rule.get_by_label("Value").fill("big")
+    page.get_by_label("CPU reclaim threshold (%)").fill("70")
+    page.locator("#policy-preview").get_by_role("link", name="big-2").click()
+    page.wait_for_url("**/nodes/big-2/")
+
+    page.go_back()
+
+    expect(rule).to_contain_text("Matches 2 of 3 nodes")
+    expect(page.locator("#policy-preview")).to_contain_text("3 of 3 nodes change")
+    press(page, "JSON")
+    expect(page.get_by_label("Document")).to_contain_text('"cpuReclaimThresholdPercent": 70')
+    save(page)
+    assert [rule["name"] for rule in config.colocation["nodeConfigs"]] == ["big"]
+
+
 def test_switching_colocation_off_needs_confirming(visit, admin, config, nodes):
     config.create(ON)
     page = visit(admin)
@@ -139,6 +162,22 @@ def test_an_unread_key_is_moved(visit, admin, config):
 
     assert config.data == ON | {"resource-amplification-config": text}
     assert Change.objects.filter(source="console").count() == 1
+
+
+def test_a_refresh_that_finds_the_page_gone_leaves_the_form(visit, admin, config):
+    config.create(ON | {"amplification-config": '{"resourceAmplificationRatio": {"cpu": 1.5}}'})
+    page = visit(admin)
+    page.goto(f"{POLICIES}amplification/?move=amplification-config")
+    page.get_by_label("Ratio", exact=True).fill("2")
+
+    with page.expect_response(lambda response: response.status == 404):
+        config.edit({"amplification-config": None})
+    # The next beat starts only once that response has been dealt with.
+    page.wait_for_event("response")
+
+    expect(page.get_by_label("Ratio", exact=True)).to_have_value("2")
+    assert all("404" in fault for fault in visit.faults)
+    visit.faults.clear()
 
 
 def test_a_managed_config_map_gets_a_manifest_to_commit(visit, admin, config):

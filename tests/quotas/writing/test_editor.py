@@ -16,6 +16,7 @@ from tests.browsing import assert_accessible
 from tests.builders import pod, quota
 from tests.people import PAGES
 from tests.quotas.writing.helpers import admit_only, cpu, names, stored
+from tests.stack import eventually
 
 pytestmark = pytest.mark.usefixtures("org")
 QUOTAS = f"{PAGES}/quotas"
@@ -163,6 +164,19 @@ class TestDrafts:
         page.get_by_role("link", name="Cancel").click()
         page.wait_for_url(f"{QUOTAS}/ads/")
         assert not drafts(page)
+
+    def test_one_is_kept_if_its_change_is_slow_and_so_may_yet_fail(self, stack, page):
+        page.goto(ADS)
+        type_min(page, "22")
+        with stack.paused("apply"):
+            page.click("#save")
+            expect(page.locator("#change progress")).to_be_visible()
+            page.wait_for_load_state()
+            page.goto(ADS)
+            expect(page.locator("#editor-notice")).to_contain_text("was still under way")
+            press(page, "Restore it")
+            expect(field(page, "cpu min")).to_have_value("22")
+        eventually(Change.objects.filter(source="console", state="applied").exists)
 
 
 class TestSaving:

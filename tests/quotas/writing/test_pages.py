@@ -209,7 +209,7 @@ def test_the_editor_of_a_gitops_object_leads_with_the_manifest_to_commit(stack, 
     assert yaml.safe_load(page.inner_text("#manifests"))["spec"]["min"] == {"cpu": "23"}
 
 
-def test_an_exported_file_is_edited_and_uploaded_and_outlasts_a_refused_save(kube, page):
+def test_an_exported_file_is_edited_and_uploaded_and_undoes_no_later_edit(kube, page):
     page.goto(f"{QUOTAS}/-/import/")
     with page.expect_download() as download:
         page.get_by_role("link", name="Export").click()
@@ -224,10 +224,21 @@ def test_an_exported_file_is_edited_and_uploaded_and_outlasts_a_refused_save(kub
     assert_accessible(page)
     kube.patch("ElasticQuota", "search", {"spec": {"min": {"cpu": "9"}}}, "default")
     people.rest(people.user("other", "editor")).patch(f"{people.API}/quotas/secret/", {"min": {"cpu": 1}})
+    save(page)
+    assert [cpu(kube, name) for name in ("ads", "search", "secret")] == ["21", "9", "1"]
+
+
+def test_an_upload_outlasts_a_save_that_is_held_because_the_cluster_changed(stack, kube, page):
+    page.goto(f"{QUOTAS}/-/import/")
+    manifest = yaml.safe_dump(quota("search", min=11, max=50, parent="dept")).encode()
+    page.set_input_files("#file", {"name": "search.yaml", "mimeType": "text/plain", "buffer": manifest})
+    expect(page.locator("#review")).to_contain_text("min.cpu")
+    kube.patch("ElasticQuota", "search", {"spec": {"max": {"cpu": "49"}}}, "default")
+    stack.settle()
     page.click("#save")
     expect(page.locator("#review")).to_contain_text("Nothing was saved yet")
     save(page)
-    assert [cpu(kube, name) for name in ("ads", "search", "secret")] == ["21", "10", "37"]
+    assert stored(kube, "search")["spec"] == {"min": {"cpu": "11"}, "max": {"cpu": "50"}}
 
 
 def test_a_subtree_editors_pages_name_no_hidden_quota_and_offer_to_propose(kube, visit):
