@@ -3,13 +3,19 @@
 An *amount* is a whole number of nano-units, the finest that Kubernetes keeps: one core is ``UNIT``, and so is one byte.
 """
 
+import math
 import re
+from decimal import MAX_EMAX, MIN_EMIN, ROUND_UP, Context, Decimal
 from functools import lru_cache
 
 UNIT = 10**9
 MILLI = 10**6
 MAX_LENGTH = 64
 MAX_EXPONENT = 64
+"""These two limit what people give koordui. What a cluster has stored is read whatever its size."""
+_LARGEST_POWER = 128
+LARGEST = 10**_LARGEST_POWER * UNIT
+"""A larger quantity is read as this. Sums and products of such amounts still fit a float."""
 
 Quantity = str | int | float
 """A quantity as JSON spells it."""
@@ -17,6 +23,7 @@ Quantity = str | int | float
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "Ei": 2**60}
 _BINARY_CAP = (2**63 - 1) * UNIT
+_ROUNDING_UP = Context(prec=2 * _LARGEST_POWER, rounding=ROUND_UP, Emin=MIN_EMIN, Emax=MAX_EMAX)
 _GRAMMAR = re.compile(r"([+-]?)([0-9]*)(?:\.([0-9]*))?(?:([KMGTPE]i|[numkMGTPE]?)|[eE]([+-]?[0-9]+))")
 
 
@@ -24,24 +31,44 @@ class QuantityError(ValueError):
     """Text that is not a quantity. The message suggests the right spelling where there is an obvious one."""
 
 
-@lru_cache(maxsize=16384, typed=True)
 def parse(quantity: Quantity) -> int:
-    """The amount that a quantity stands for, rounded away from zero as Kubernetes does."""
+    """The amount that a quantity stands for, rounded away from zero as Kubernetes does, and at most `LARGEST`."""
+    text = str(quantity)
+    return _remembered(text) if len(text) <= MAX_LENGTH else _amount(text)
+
+
+def parse_input(quantity: Quantity) -> int:
+    """`parse`, for a quantity that koordui is asked to write. A huge exponent can stall the Go code that reads it."""
     text = str(quantity).strip()
     if len(text) > MAX_LENGTH:
         raise QuantityError(f"A quantity has at most {MAX_LENGTH} characters.")
-    match = _GRAMMAR.fullmatch(text)
-    if not match or not text:
-        raise QuantityError(f"{text!r} is not a quantity. {_advice(text)}")
-    sign, whole, fraction, suffix, exponent = match.groups("")
-    if exponent and abs(int(exponent)) > MAX_EXPONENT:
+    if abs(_exponent(_parts(text)[-1])) > MAX_EXPONENT:
         raise QuantityError(f"{text!r} is out of range: an exponent is at most {MAX_EXPONENT}.")
-    digits = int(whole + fraction or 0) * _BINARY.get(suffix, 1)
-    shift = 9 - len(fraction) + (int(exponent) if exponent else _DECIMAL.get(suffix, 0))
-    amount: int = digits * 10**shift if shift >= 0 else -(-digits // 10**-shift)
-    if suffix in _BINARY:
-        amount = min(amount, _BINARY_CAP)
+    return parse(text)
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    if not text or not (match := _GRAMMAR.fullmatch(text)):
+        raise QuantityError(f"{text[:MAX_LENGTH]!r} is not a quantity. {_advice(text[:MAX_LENGTH])}")
+    return match.groups("")
+
+
+def _exponent(text: str) -> int:
+    """Its first ten digits, which are enough to put any number out of range."""
+    size = int(text.lstrip("+-0")[:10] or 0)
+    return -size if text.startswith("-") else size
+
+
+def _amount(text: str) -> int:
+    sign, whole, fraction, suffix, exponent = _parts(text.strip())
+    power = 9 + (_exponent(exponent) if exponent else _DECIMAL.get(suffix, 0))
+    # A Decimal keeps its exponent apart, so no huge number is built before it is compared.
+    nanos = _ROUNDING_UP.multiply(Decimal(f"0{whole}.{fraction}e{power}"), _BINARY.get(suffix, 1))
+    amount = math.ceil(min(nanos, _BINARY_CAP if suffix in _BINARY else LARGEST))
     return -amount if sign == "-" else amount
+
+
+_remembered = lru_cache(maxsize=16384)(_amount)
 
 
 def _advice(text: str) -> str:
@@ -82,6 +109,9 @@ def spell(amount: int, resource: str = "") -> str:
     """The exact quantity for an amount, with the largest suffix that loses nothing."""
     if amount == 0:
         return "0"
+    if abs(amount) >= 10**36 * UNIT and amount % (1000 * UNIT) == 0:
+        digits = str(amount // UNIT)
+        return f"{digits.rstrip('0')}e{len(digits) - len(digits.rstrip('0'))}"
     if is_bytes(resource):
         for suffix, size in reversed(_BINARY.items()):
             if amount % (size * UNIT) == 0:

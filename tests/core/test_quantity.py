@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.core.quantity import UNIT, QuantityError, parse, spell
+from koordui.core.quantity import LARGEST, UNIT, QuantityError, parse, parse_input, spell
 from koordui.core.units import UNLIMITED, human
 
 
@@ -19,7 +19,28 @@ def test_a_quantity_is_read_exactly(text, amount):
 )
 def test_a_misspelt_quantity_gets_advice(text, advice):
     with pytest.raises(QuantityError, match=advice):
-        parse(text)
+        parse_input(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("1e99", 10**99 * UNIT),
+        ("1e999999999", LARGEST),
+        ("-1e" + "9" * 5000, -LARGEST),
+        ("9" * 100_000, LARGEST),
+        ("9" * 100 + "Ki", (2**63 - 1) * UNIT),
+        ("1e-999999999", 1),
+        ("0e999999999", 0),
+        ("0" * 5000 + "8", 8 * UNIT),
+        ("1." + "0" * 5000 + "1", UNIT + 1),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_whatever_a_cluster_stores_is_read_though_it_is_refused_as_input(text, amount):
+    assert parse(text) == parse(spell(amount, "memory" if "Ki" not in text else "")) == amount
+    with pytest.raises(QuantityError, match="at most 64"):
+        parse_input(text)
 
 
 @settings(derandomize=True, database=None)
