@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,8 +10,7 @@ from msgspec import Struct, field
 
 from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
-from koordui.core.problems import Invalid
-from koordui.core.setup import OPTIONS, Setup
+from koordui.core.setup import usable_options
 
 MANAGER = "koord-manager"
 SCHEDULER = "koord-scheduler"
@@ -77,7 +75,7 @@ def scheduler_names(config: ConfigMap) -> list[str]:
 def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
     """The ElasticQuota plugin's arguments, as `Setup` options. Empty if a scheduler could not read them either."""
     plugins = (plugin for profile in _scheduler_profiles(config) for plugin in profile.plugin_config)
-    return _usable(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
+    return usable_options(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 
 
 def component_options(components: Iterable[Component]) -> dict[str, object]:
@@ -88,16 +86,7 @@ def component_options(components: Iterable[Component]) -> dict[str, object]:
         options |= {gate: on for gate, on in component.gates.items() if (gate in _MANAGER_GATES) == is_manager}
         if component.version:
             options["version"] = component.version
-    return _usable(options)
-
-
-def _usable(options: dict[str, Any]) -> dict[str, object]:
-    usable = {}
-    for name in options.keys() & OPTIONS:
-        with suppress(Invalid):
-            Setup().with_options({name: options[name]})
-            usable[name] = options[name]
-    return usable
+    return usable_options(options)
 
 
 class _Container(Wire):

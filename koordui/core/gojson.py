@@ -19,6 +19,8 @@ _shape: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
 _SPECIAL = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE | re.ASCII)
+_NANOSECONDS = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
+_SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})"
 _EXPECTED: dict[type, tuple[str, Any]] = {
     inspect.BoolType: ("true or false", False),
     inspect.IntType: ("a whole number, with no point or exponent", 0),
@@ -71,6 +73,16 @@ def parse_float(text: str) -> float | None:
     if _SPECIAL.fullmatch(text) or (_DECIMAL.fullmatch(text) and math.isfinite(float(text))):
         return float(text)
     return None
+
+
+def parse_duration(text: str) -> float | None:
+    """The nanoseconds in a duration such as ``1h30m``, or None if Go would refuse it."""
+    if not re.fullmatch(rf"[+-]?(0|({_SPAN})+)", text):
+        return None
+    nanoseconds = sum(float(number) * _NANOSECONDS[unit] for number, unit in re.findall(_SPAN, text))
+    if nanoseconds >= 2**63:
+        return None
+    return -nanoseconds if text.startswith("-") else nanoseconds
 
 
 def join(path: str, name: object) -> str:

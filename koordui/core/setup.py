@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
 
+from koordui.core.gojson import parse_duration
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import Quantities, parse_list
+from koordui.core.selectors import is_dns_label
 
 BIG = "1844674407370955161"
 
@@ -58,8 +61,22 @@ class Setup(Struct, frozen=True, rename="camel"):
     def __post_init__(self) -> None:
         if not re.fullmatch(r"main|v[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?", self.version):
             raise ValueError("Expected `main` or a release such as `v1.8`")
-        parse_list(self.default_quota_group_max)
-        parse_list(self.system_quota_group_max)
+        for text in (self.delay_evict_time, self.revoke_pod_interval):
+            if (nanoseconds := parse_duration(text)) is None or nanoseconds < 0:
+                raise ValueError("Expected a duration that is not negative, such as `120s` or `1h30m`")
+        for quantities in (self.default_quota_group_max, self.system_quota_group_max):
+            if any(amount < 0 for amount in parse_list(quantities).values()):
+                raise ValueError("Expected amounts that are not negative")
+        if not is_dns_label(self.quota_group_namespace):
+            raise ValueError("Expected the name of a namespace, such as `koordinator-system`")
+
+    @classmethod
+    def tolerating(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "Setup":
+        """From stored options. One that is invalid is ignored, since an earlier release may have accepted it."""
+        try:
+            return cls().with_options({**detected, **overrides})
+        except Invalid:
+            return cls().with_options(usable_options(detected) | usable_options(overrides))
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -79,10 +96,22 @@ class Setup(Struct, frozen=True, rename="camel"):
                     raise ValueError(f"No such option. The options are {', '.join(OPTIONS)}")
                 setup = msgspec.convert(setup.options() | {name: value}, Setup, strict=False)
             except ValueError as error:
-                problems.append(Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0]}."))
+                problems.append(
+                    Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0].rstrip('.')}.")
+                )
         if problems:
             raise Invalid(problems)
         return setup
 
 
 OPTIONS = Setup.__struct_encode_fields__
+
+
+def usable_options(options: Mapping[str, object]) -> dict[str, object]:
+    """Without those that koordui does not know, and those whose value is invalid."""
+    usable = {}
+    for name in options.keys() & OPTIONS:
+        with suppress(Invalid):
+            Setup().with_options({name: options[name]})
+            usable[name] = options[name]
+    return usable

@@ -9,6 +9,27 @@ def test_options_go_by_their_koordinator_names():
     assert (setup.enable_runtime_quota, setup.multi_quota_tree, setup.release) == (False, True, (1, 7))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("delayEvictTime", "abc"),
+        ("delayEvictTime", "120"),
+        ("delayEvictTime", "-1s"),
+        ("revokePodInterval", "9999999h"),
+        ("quotaGroupNamespace", "No/Such"),
+        ("defaultQuotaGroupMax", {"cpu": "-1"}),
+    ],
+)
+def test_a_value_that_koordinator_refuses_is_refused_and_ignored_if_it_is_stored(name, value):
+    with pytest.raises(Invalid, match=name):
+        Setup().with_options({name: value})
+    assert Setup.tolerating({name: value}, {name: value, "version": "main"}) == Setup(version="main")
+
+
+def test_an_invalid_override_leaves_what_was_detected_in_force():
+    assert Setup.tolerating({"delayEvictTime": "1h30m"}, {"delayEvictTime": "abc"}).delay_evict_time == "1h30m"
+
+
 def test_every_bad_option_is_reported():
     with pytest.raises(Invalid) as caught:
         Setup().with_options({"multiQuotaTree": True, "version": "latest", "monitorAllQuotas": "maybe"})
