@@ -14,6 +14,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: koordui is out of step with {{ $labels.cluster }}. Run koordui doctor.
+      - alert: KoorduiFiguresOld
+        expr: koordui_cluster_figures_age_seconds > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The figures of {{ $labels.cluster }} are out of date. Run koordui doctor.
+      - alert: KoorduiRedisDown
+        expr: koordui_redis_down == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis does not answer, so changes to {{ $labels.cluster }} and its Node writes wait.
+      - alert: KoorduiClockSkew
+        expr: koordui_cluster_clock_skew_seconds != 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: koordui's clock is {{ $value }} s from that of {{ $labels.cluster }}.
+      - alert: KoorduiUnreadableObjects
+        expr: koordui_cluster_unreadable_objects > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: koordui cannot read some objects in {{ $labels.cluster }}. Its settings page names them.
       - alert: KoorduiHeld
         expr: koordui_cluster_held == 1
         for: 15m

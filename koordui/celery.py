@@ -1,6 +1,7 @@
 """The Celery app. Pending work lives in the database, so a task only says where to look, and the sweeps look again."""
 
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -21,6 +22,12 @@ app.autodiscover_tasks()
 @signals.setup_logging.connect
 def _keep_logging(**_: object) -> None:
     """While this has a receiver, Celery leaves logging as Django set it up."""
+
+
+@signals.worker_init.connect
+def _switch_threads_often(**_: object) -> None:
+    """A thread waits this long for its turn after each row that it reads, while another thread computes."""
+    sys.setswitchinterval(0.0002)
 
 
 class _Heartbeat(bootsteps.StartStopStep):

@@ -1,6 +1,7 @@
 """How a process that serves no requests shows that its main loop still turns: it keeps touching a file."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 VARIABLE = "KOORDUI_HEARTBEAT"
@@ -11,7 +12,8 @@ def file_of(data: Path, process: str) -> Path:
     return data / f"{process}.heartbeat"
 
 
-def touch(**_: object) -> None:
-    """Also a receiver for Celery's signals."""
+def touch() -> None:
     if file := os.environ.get(VARIABLE):
-        Path(file).touch()
+        # On a full disk the file may not be made, and the process must outlast that.
+        with suppress(OSError):
+            Path(file).touch()

@@ -1,6 +1,5 @@
 """The engine's arguments for a cluster, from the database."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -33,7 +32,7 @@ def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:
 
 def clock(cluster: Cluster) -> float:
     """The engine's `now`. It stops while the mirror is stale, when metrics would only seem to have grown old."""
-    return cluster.seen.timestamp() if cluster.seen else time.time()
+    return cluster.clock
 
 
 def pods_on(cluster: Cluster, names: Collection[str]) -> defaultdict[str, list[Pod]]:

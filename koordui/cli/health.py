@@ -8,7 +8,7 @@ from koordui.cli import CommandError
 from koordui.cli import run as running
 
 LONGEST_SILENCE = 180
-"""Seconds. The compute worker is silent for as long as one computation takes."""
+"""Seconds. A heartbeat that far in the future is one from before the clock was set back."""
 
 add_arguments = running.add_arguments
 
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
             if (status := args.listen.health()) != 200:
                 raise CommandError(f"web answers /healthz with status {status}. Check its database.")
         elif (
-            silence := time.time() - heartbeat.file_of(args.data_dir, args.process).stat().st_mtime
+            silence := abs(time.time() - heartbeat.file_of(args.data_dir, args.process).stat().st_mtime)
         ) > LONGEST_SILENCE:
             raise CommandError(f"{args.process} has shown no sign of life for {silence:.0f} s. Restart it.")
     except OSError as error:

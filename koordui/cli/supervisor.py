@@ -28,7 +28,7 @@ def commands(listen: str) -> dict[str, list[str]]:
         "web": f"gunicorn koordui.wsgi --bind {listen} --worker-class gthread --workers 2 --threads {WEB_THREADS}"
         " --preload --graceful-timeout 8 --no-control-socket --log-level warning",
         "watcher": "django watch",
-        "compute": f"{worker} -Q compute -n compute@%h --pool solo",
+        "compute": f"{worker} -Q compute -n compute@%h --pool threads --concurrency 8",
         "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 12",
         "control": f"{worker} -Q control -n control@%h --pool threads --concurrency 4",
         "beat": "celery --quiet -A koordui.beat beat",

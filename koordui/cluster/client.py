@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from urllib.parse import urlencode
 
 import msgspec
 import urllib3
+from django.utils.http import parse_http_date_safe
 from msgspec import Raw, Struct
 
 from koordui.cluster import kubeconfig
@@ -50,6 +52,14 @@ class ApiError(Exception):
         )
 
 
+class Unreadable(ApiError, ValueError):
+    """An object that the API server stores, with a value that koordui cannot read."""
+
+    def __init__(self, kind: str, document: bytes | Raw, cause: ValueError) -> None:
+        self.metadata = Metadata(**msgspec.structs.asdict(msgspec.json.decode(document, type=_Named).metadata))
+        super().__init__(422, f"{kind} {self.metadata.key} cannot be read: {str(cause)[:300]}")
+
+
 class Status(Wire):
     code: int = 0
     message: str = ""
@@ -71,6 +81,16 @@ class Event(Wire):
     object: Raw
 
 
+class _Name(Wire):
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+
+
+class _Named(Wire):
+    metadata: _Name
+
+
 class _Object(Wire):
     metadata: Metadata
 
@@ -87,8 +107,11 @@ class Live(Struct, Generic[R]):
 
 
 def decode(kind: Kind[R], document: bytes | Raw) -> Live[R]:
-    wire: Any = msgspec.json.decode(document, type=kind.wire)
-    return Live(wire.metadata, kind.slim(wire))
+    try:
+        wire: Any = msgspec.json.decode(document, type=kind.wire)
+        return Live(wire.metadata, kind.slim(wire))
+    except ValueError as error:
+        raise Unreadable(kind.name, document, error) from error
 
 
 class Connection:
@@ -150,6 +173,11 @@ class Api:
         self._cluster = cluster
         self._connection: Connection | None = None
         self._connecting = threading.Lock()
+        self._server_epoch: float | None = None
+
+    def server_time(self) -> float | None:
+        """The time by the API server's clock, counted on from its latest answer."""
+        return self._server_epoch and self._server_epoch + time.monotonic()
 
     @contextmanager
     def _open(self, *request: Any, **options: Any) -> Iterator[urllib3.BaseHTTPResponse]:
@@ -159,6 +187,8 @@ class Api:
             connection = self._connection
         try:
             with connection.open(*request, **options) as response:
+                if sent := parse_http_date_safe(response.headers.get("Date", "")):
+                    self._server_epoch = sent - time.monotonic()
                 yield response
         except ApiError as error:
             if error.status in (0, 401):

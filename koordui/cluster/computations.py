@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from django.db import transaction
 from django.db.models import F
+from django.utils import timezone
 
 from koordui.cluster.leases import lease
-from koordui.cluster.models import Cluster, Dirty
+from koordui.cluster.models import Cluster, Computed, Dirty
 from koordui.db.bulk import batches, upsert
 
 EVERYTHING = "everything"
@@ -58,6 +59,7 @@ def compute(cluster_id: int, name: str, wait: float = 0) -> bool:
     with lease(f"compute/{cluster_id}/{name}", wait) as held:
         if not held:
             return False
+        started = timezone.now()
         marks = list(dirty.values_list("pk", "stamp", "topic", "key"))
         cluster = Cluster.objects.get(pk=cluster_id)
         if marks and cluster.listed:
@@ -69,7 +71,9 @@ def compute(cluster_id: int, name: str, wait: float = 0) -> bool:
                 with transaction.atomic():
                     held.confirm()
                     Dirty.objects.filter(pk__in=[m[0] for m in batch], stamp__in={m[1] for m in batch}).delete()
-            Cluster.objects.filter(pk=cluster_id).update(pulse=F("pulse") + 1)
+            with transaction.atomic():
+                Cluster.objects.filter(pk=cluster_id).update(pulse=F("pulse") + 1)
+                Computed.objects.update_or_create({"until": started}, cluster=cluster, computation=name)
     return True
 
 

@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 from msgspec import Raw, Struct
 
 from koordui.cluster import client
-from koordui.cluster.client import Api, ApiError
+from koordui.cluster.client import Api, ApiError, Unreadable
 from koordui.cluster.mirror import Mirror, Update
 from koordui.cluster.models import Feed
 from koordui.cluster.preflight import diagnose
+from koordui.core.kinds import Metadata
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class Follower(Generic[R]):
         self.feed, _ = Feed.objects.get_or_create(cluster=mirror.cluster, source=self.source.name)
         self.problem = ""
         """Why the mirror cannot be trusted, if that is this source's fault."""
+        self.unreadable: dict[str, str] = {}
+        """Why an object cannot be read, by key. The mirror keeps its last good record, if there was one."""
         self._events: deque[Update[R]] = deque()
         self._writing = threading.Lock()
         self._failures = 0
@@ -58,9 +61,9 @@ class Follower(Generic[R]):
         for page in self.api.pages(self.source.path, self.source.query):
             if self.stop.is_set():
                 return ""
-            updates = [self._read(item)[1] for item in page.items]
-            keys.update(key for key, _ in updates)
-            self._store(updates)
+            records = {metadata.key: record for metadata, record in map(self._read, page.items)}
+            keys.update(records)
+            self._store([(key, record) for key, record in records.items() if record is not None])
             self.problem, version = "", page.metadata.resource_version
             expected = len(keys) + page.metadata.remaining_item_count
             self._report(state=Feed.State.LISTING, message="", count=len(keys), expected=expected)
@@ -89,26 +92,33 @@ class Follower(Generic[R]):
     def _take(self, event: client.Event) -> str:
         if event.type == "BOOKMARK":
             return client.metadata(event.object).resource_version
-        version, (key, record) = self._read(event.object)
-        self._events.append((key, None if event.type == "DELETED" else record))
+        metadata, record = self._read(event.object)
+        if event.type == "DELETED":
+            self.unreadable.pop(metadata.key, None)
+            self._events.append((metadata.key, None))
+        elif record is not None:
+            self._events.append((metadata.key, record))
         if self.source.observer:
             self.urgent.set()
-        return version
+        return metadata.resource_version
 
-    def _read(self, document: Raw) -> tuple[str, Update[R]]:
+    def _read(self, document: Raw) -> tuple[Metadata, R | None]:
         try:
             live = client.decode(self.source.kind, document)
-        except ValueError as error:
-            metadata = client.metadata(document)
-            log.warning("Leaving out %s %s, which cannot be read: %s", self.source.kind.name, metadata.key, error)
-            return metadata.resource_version, (metadata.key, None)
-        return live.metadata.resource_version, (live.metadata.key, live.record)
+        except Unreadable as error:
+            if self.unreadable.get(error.metadata.key) != str(error):
+                log.warning("Cluster %s: %s", self.mirror.cluster.name, error)
+            self.unreadable[error.metadata.key] = str(error)
+            return error.metadata, None
+        self.unreadable.pop(live.metadata.key, None)
+        return live.metadata, live.record
 
     def _store(self, updates: list[Update[R]]) -> None:
         self._events.extend(updates)
         self.flush()
 
     def _keep_only(self, keys: set[str]) -> None:
+        self.unreadable = {key: reason for key, reason in self.unreadable.items() if key in keys}
         self.flush()
         self._store([(key, None) for key in self.mirror.stored.keys() - keys])
 

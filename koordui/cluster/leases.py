@@ -1,4 +1,8 @@
-"""Locks in the database that free themselves when their holder dies."""
+"""Locks in the database that free themselves when their holder dies.
+
+A clock can be set back or forward, and two machines' clocks can differ. So, as with Kubernetes' own Leases, a holder
+counts as dead only once a contender has watched its lease go unrenewed.
+"""
 
 import logging
 import threading
@@ -6,7 +10,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db import Error, connection
 from django.utils import timezone
@@ -17,9 +21,22 @@ log = logging.getLogger(__name__)
 
 TERM = timedelta(seconds=15)
 
+_sightings: dict[tuple[str, datetime], float] = {}
+"""When this process first saw a holder with an expiry, by the monotonic clock."""
+
 
 class LeaseLost(Exception):
     """Another process has taken over, so this one must write no more."""
+
+
+def _abandoned(lease: Lease) -> bool:
+    now, term = time.monotonic(), TERM.total_seconds()
+    unrenewed = now - _sightings.setdefault((lease.holder, lease.expires), now)
+    for sighting, seen in _sightings.copy().items():
+        if now - seen > 100 * term:
+            _sightings.pop(sighting, None)
+    # A live holder renews three times a term, so half a term is proof enough if the clock agrees.
+    return not lease.holder or unrenewed >= (term / 2 if lease.expires <= timezone.now() else term)
 
 
 class Held:
@@ -29,12 +46,12 @@ class Held:
         self.released = threading.Event()
 
     def take(self) -> bool:
-        now = timezone.now()
-        lease, created = Lease.objects.get_or_create(
-            name=self.name, defaults={"holder": self.holder, "expires": now + TERM}
-        )
-        free = Lease.objects.filter(name=self.name, expires__lte=now)
-        return created or (lease.expires <= now and free.update(holder=self.holder, expires=now + TERM) == 1)
+        row, expires = Lease.objects.filter(name=self.name), timezone.now() + TERM
+        if not (lease := row.first()):
+            Lease.objects.bulk_create([Lease(self.name, self.holder, expires)], ignore_conflicts=True)
+            return row.filter(holder=self.holder).exists()
+        unchanged = row.filter(holder=lease.holder, expires=lease.expires)
+        return _abandoned(lease) and unchanged.update(holder=self.holder, expires=expires) == 1
 
     def confirm(self) -> None:
         """Renew, or raise LeaseLost. Inside a transaction, this fences off a holder that was too slow."""
@@ -54,7 +71,7 @@ class Held:
 
     def release(self) -> None:
         self.released.set()
-        Lease.objects.filter(name=self.name, holder=self.holder).update(holder="", expires=timezone.now())
+        Lease.objects.filter(name=self.name, holder=self.holder).delete()
 
 
 @contextmanager

@@ -1,4 +1,5 @@
-from datetime import timedelta
+import time
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,11 @@ from koordui.core.setup import Setup
 from koordui.db.fields import Packed
 
 STALE_AFTER = timedelta(seconds=15)
+
+
+def _recent(moment: datetime) -> bool:
+    """A time in the future was noted before the clock was set back, so its age is unknown."""
+    return abs(timezone.now() - moment) < STALE_AFTER
 
 
 class Cluster(models.Model):
@@ -44,7 +50,14 @@ class Cluster(models.Model):
     """They have been."""
     seen = models.DateTimeField(null=True)
     """When the mirror was last known to equal the cluster."""
+    behind_since = models.DateTimeField(null=True)
+    """The figures lack what the mirror has taken in since then. Null if they lack nothing."""
     error = models.TextField(default="")
+    unreadable: Packed[list[str]] = Packed(list[str], default=list)
+    """A sentence for each of the first objects that koordui cannot read."""
+    clock_skew = models.IntegerField(default=0)
+    """How many seconds koordui's clock is ahead of the API server's. 0 if they are close."""
+    redis_down = models.BooleanField(default=False)
     held = models.BooleanField(default=False)
     """After a long absence, whatever koordui would write by itself waits for an admin."""
     detected: Packed[dict[str, Any]] = Packed(dict[str, Any], default=dict)
@@ -60,16 +73,31 @@ class Cluster(models.Model):
 
     @cached_property
     def setup(self) -> Setup:
-        return Setup().with_options(self.detected | self.overrides)
+        return Setup.tolerating(self.detected, self.overrides)
+
+    @property
+    def mirror_fresh(self) -> bool:
+        return not self.error and self.seen is not None and _recent(self.seen)
 
     @property
     def fresh(self) -> bool:
-        return not self.error and self.seen is not None and timezone.now() - self.seen < STALE_AFTER
+        """Whether both the mirror and the figures computed from it are current."""
+        return self.mirror_fresh and (self.behind_since is None or _recent(self.behind_since))
+
+    @property
+    def as_of(self) -> datetime | None:
+        """The moment that the figures show."""
+        return self.behind_since or self.seen
+
+    @property
+    def clock(self) -> float:
+        """`seen` by the cluster's own clock, which is what the times in its objects compare with."""
+        return self.seen.timestamp() - self.clock_skew if self.seen else time.time()
 
     @property
     def may_automate(self) -> bool:
         """Whether koordui may write unasked: pins, due loans and control mode."""
-        return self.configured and self.synced and self.fresh and not self.held and not self.frozen
+        return self.configured and self.synced and self.mirror_fresh and not self.held and not self.frozen
 
     @property
     def controls_nodes(self) -> bool:
@@ -81,6 +109,10 @@ class Cluster(models.Model):
 
     def update(self, **fields: Any) -> None:
         Cluster.objects.filter(pk=self.pk).update(**fields)
+        self.assign(**fields)
+
+    def assign(self, **fields: Any) -> None:
+        """Set fields without saving them."""
         vars(self).update(fields)
         vars(self).pop("setup", None)
 
@@ -167,6 +199,20 @@ class Dirty(ClusterRow):
 
     def __str__(self) -> str:
         return f"{self.computation} {self.topic} {self.key}"
+
+
+class Computed(ClusterRow):
+    """How far a computation has come."""
+
+    computation = models.TextField()
+    until = models.DateTimeField()
+    """It has taken in all that was marked before then."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "computation"], name="one_computed")]
+
+    def __str__(self) -> str:
+        return self.computation
 
 
 class Lease(models.Model):

@@ -35,19 +35,19 @@ def detect_setup(cluster: Cluster) -> None:
             mark(cluster, EVERYTHING)
 
 
-def sign_of_manager(read: Reader) -> str:
+def sign_of_manager(read: Reader, now: float | None = None) -> str:
     """A sentence on what gives a koord-manager away; empty if nothing does."""
     for component in (read(sources.COMPONENTS) | read(sources.MANAGERS)).values():
         if component.app == detect.MANAGER or component.key.endswith(f"/{detect.MANAGER}"):
             return f"koord-manager is installed (Deployment {component.key})."
     for lease in read(sources.MANAGER_LEASES).values():
-        if lease.expires > time.time():
+        if lease.expires > (now or time.time()):
             return f"koord-manager is running (it holds the Lease {lease.key})."
     return ""
 
 
-def _find_manager(cluster: Cluster) -> tuple[Cluster.Manager, str]:
-    if sign := sign_of_manager(lambda source: source.records(cluster)):
+def _find_manager(cluster: Cluster, now: float | None) -> tuple[Cluster.Manager, str]:
+    if sign := sign_of_manager(lambda source: source.records(cluster), now):
         return Cluster.Manager.PRESENT, sign
     feeds = Feed.objects.filter(cluster=cluster, source__in=[source.name for source in LOOKOUTS])
     if blind := feeds.exclude(state=Feed.State.WATCHING).first():
@@ -59,9 +59,9 @@ def _find_manager(cluster: Cluster) -> tuple[Cluster.Manager, str]:
     return Cluster.Manager.ABSENT, "There is no koord-manager Deployment or live Lease."
 
 
-def guard(cluster: Cluster) -> None:
+def guard(cluster: Cluster, now: float | None = None) -> None:
     """Two writers would fight over Nodes, so control mode ends when a koord-manager appears, and stays off."""
-    manager, note = _find_manager(cluster)
+    manager, note = _find_manager(cluster, now)
     if (manager, note) != (cluster.manager, cluster.manager_note):
         cluster.update(manager=manager, manager_note=note)
     if manager == Cluster.Manager.PRESENT and cluster.mode == Cluster.Mode.CONTROL:

@@ -4,22 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
+from django.core.cache import cache
 from django.db import connection, transaction
 from django.utils import timezone
+from redis import RedisError
 
 from koordui import heartbeat
 from koordui.audit.actors import KOORDUI
 from koordui.cluster import survey, tasks
 from koordui.cluster.client import ApiError, api_for
-from koordui.cluster.computations import EVERYTHING, due, mark
+from koordui.cluster.computations import COMPUTATIONS, EVERYTHING, due, mark
 from koordui.cluster.follower import Follower
 from koordui.cluster.leases import Held, lease
 from koordui.cluster.mirror import Mirror
-from koordui.cluster.models import Cluster, ClusterRow, Dirty, Lease, Mirrored, Pod
+from koordui.cluster.models import Cluster, ClusterRow, Computed, Dirty, Lease, Mirrored, Pod
 from koordui.cluster.sources import SOURCES
 from koordui.db.bulk import analyze
 
@@ -31,6 +33,8 @@ OBJECTS_A_SECOND = 60_000
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
+TOLERATED_SKEW_SECONDS = 30
+NAMED_UNREADABLE = 20
 
 
 def _lease_name(cluster_id: int) -> str:
@@ -64,11 +68,12 @@ class _Term:
         self.followers: list[Follower[Any]] = [
             Follower(self.api, Mirror(cluster, source, held), self.stop, self.urgent) for source in SOURCES.values()
         ]
-        self.unreachable = ""
+        self.unreachable, self.redis_down = "", False
+        self.computed_until = dict.fromkeys(COMPUTATIONS, cluster.as_of or timezone.now())
         cluster.update(listed=False, synced=False)
 
     def run(self, shutdown: threading.Event) -> None:
-        for work in (self._ping, *(follower.run for follower in self.followers)):
+        for work in (self._ping, self._ping_redis, *(follower.run for follower in self.followers)):
             threading.Thread(target=self._work, args=(work,), daemon=True).start()
         try:
             next_tick = 0.0
@@ -109,6 +114,17 @@ class _Term:
             except ApiError as error:
                 self.unreachable = str(error) if error.transient else ""
 
+    def _ping_redis(self) -> None:
+        """Without Redis no worker hears of anything, so it is for the watcher to tell."""
+        while not self.stop.wait(PING_SECONDS):
+            try:
+                cache.get("ping")
+                self.redis_down = False
+            except RedisError as error:
+                if not self.redis_down:
+                    log.warning("Redis does not answer, so all work on %s waits: %s", self.cluster.name, error)
+                self.redis_down = True
+
     def _current(self) -> bool:
         return not self.unreachable and all(follower.current for follower in self.followers)
 
@@ -121,16 +137,37 @@ class _Term:
                 follower.flush()
         cluster.refresh_from_db()
         survey.detect_setup(cluster)
-        survey.guard(cluster)
+        survey.guard(cluster, self.api.server_time())
         error = self.unreachable or next((follower.problem for follower in self.followers if follower.problem), "")
         if error != cluster.error:
             log.warning("Cluster %s: %s", cluster.name, error or "in touch again")
             cluster.update(error=error)
+        reasons = (reason for follower in self.followers for reason in follower.unreadable.copy().values())
+        unreadable = sorted(reasons)[:NAMED_UNREADABLE]
+        if (unreadable, self.redis_down) != (cluster.unreadable, cluster.redis_down):
+            cluster.update(unreadable=unreadable, redis_down=self.redis_down)
         if current:
             self._heartbeat()
 
+    def _clock_skew(self, now: datetime) -> int:
+        server_time = self.api.server_time()
+        skew = round(now.timestamp() - server_time) if server_time else 0
+        skew = skew if abs(skew) > TOLERATED_SKEW_SECONDS else 0
+        if skew and not self.cluster.clock_skew:
+            log.warning("Cluster %s: this machine's clock is %+d s from the API server's", self.cluster.name, skew)
+        return skew
+
+    def _behind_since(self, now: datetime) -> datetime | None:
+        """A computation was last current when it had nothing to do, or else when its latest finished run began."""
+        behind = due(self.cluster)
+        runs = dict(Computed.objects.filter(cluster=self.cluster).values_list("computation", "until"))
+        for name, until in self.computed_until.items():
+            self.computed_until[name] = min(max(until, runs.get(name, until)), now) if name in behind else now
+        return min((self.computed_until[name] for name in behind), default=None)
+
     def _heartbeat(self) -> None:
         cluster, now = self.cluster, timezone.now()
+        skew = self._clock_skew(now)
         if first := not cluster.listed:
             # Before the marks: a follower that stores an event from here on marks it itself.
             cluster.listed = True
@@ -148,6 +185,8 @@ class _Term:
                 mark(cluster, EVERYTHING)
             if cluster.seen and now - cluster.seen > LONG_ABSENCE and not cluster.held:
                 cluster.update(held=True)
-                reason = f"koordui had not seen the cluster since {cluster.seen:%Y-%m-%d %H:%M} UTC."
+                since = f"{cluster.seen:%Y-%m-%d %H:%M} UTC"
+                reason = f"koordui had not seen the cluster since {since}, or its clock was set forward."
                 KOORDUI.record("cluster.hold", cluster=cluster.name, object=cluster.name, reason=reason)
-            cluster.update(seen=now, listed=True, synced=cluster.synced or computed)
+            synced, behind_since = cluster.synced or computed, self._behind_since(now)
+            cluster.update(seen=now, clock_skew=skew, listed=True, synced=synced, behind_since=behind_since)

@@ -17,7 +17,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.sources import SOURCES, Source
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.setup import Setup, usable_options
 from koordui.operating import permissions
 from koordui.operating.permissions import Permission
 from koordui.sandbox.redis import Redis
@@ -94,6 +94,8 @@ def _mirror(cluster: Cluster) -> Result:
         )
     if cluster.fresh:
         return Result(OK, "mirror", "It is in step with the cluster.")
+    if cluster.mirror_fresh:
+        return Result(NOTE, "mirror", "The figures lag behind it. Check that the compute worker and Redis are running.")
     return Result(NOTE, "mirror", f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
 
 
@@ -166,7 +168,7 @@ class _Visit:
                 yield Result(NOTE, subject, "Not installed. koordui does without it; Koordinator's chart installs it.")
 
     def setup(self) -> Iterator[Result]:
-        options = survey.options(self._records) | self.cluster.overrides
+        options = survey.options(self._records) | usable_options(self.cluster.overrides)
         setup, usual = Setup().with_options(options), Setup()
         if "version" in options:
             note = version_note(setup)

@@ -39,7 +39,12 @@ def due(cluster: Cluster) -> QuerySet[NodeWrite]:
     now = time.time()
     # A new body does not wait for the mirror to show the last one, but it does wait after a failure.
     ready = Q(retry_at__lte=now) | (Q(error="") & ~Q(sent=F("body")))
-    return NodeWrite.objects.filter(ready, cluster=cluster, target__in=allowed(cluster), due__lte=now)
+    # Only a write that follows a recent one waits until it is `due`.
+    ripe = Q(due__lte=now) | Q(due__isnull=False, written=None)
+    # No wait ends that late unless it began before the clock was set back.
+    ready |= Q(retry_at__gt=now + max(RETRY_SECONDS) + LONGEST_PAUSE)
+    ripe |= Q(due__isnull=False, written__gt=now + LONGEST_PAUSE)
+    return NodeWrite.objects.filter(ready, ripe, cluster=cluster, target__in=allowed(cluster))
 
 
 def write_due(cluster_id: int) -> None:
