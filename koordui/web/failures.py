@@ -1,5 +1,6 @@
 """Errors outside any endpoint: a page for people, a problem document under ``/api/``."""
 
+import sys
 from http import HTTPStatus
 
 import msgspec
@@ -9,6 +10,7 @@ from django.template.loader import render_to_string
 
 from koordui.core.problems import Problem
 from koordui.web.errors import MEDIA_TYPE, TOO_LARGE, problem_document
+from koordui.web.outages import outage
 
 
 def failure(request: HttpRequest, status: int, problem: Problem) -> HttpResponse:
@@ -16,7 +18,7 @@ def failure(request: HttpRequest, status: int, problem: Problem) -> HttpResponse
         return HttpResponse(msgspec.json.encode(problem_document(status, [problem])), MEDIA_TYPE, status)
     context = {"title": HTTPStatus(status).phrase, "message": problem.message}
     # The menu needs the database, which may be what failed.
-    return HttpResponse(render_to_string("failure.html", context, None if status == 500 else request), status=status)
+    return HttpResponse(render_to_string("failure.html", context, None if status >= 500 else request), status=status)
 
 
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
@@ -42,4 +44,8 @@ def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
+    if known := outage(sys.exception()):
+        response = failure(request, *known)
+        response["Retry-After"] = "10"
+        return response
     return failure(request, 500, Problem("internal", "", "", "koordui met an internal error. Its log has the details."))

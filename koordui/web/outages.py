@@ -1,0 +1,83 @@
+"""Telling a database that is full or out of service from a fault in koordui."""
+
+import errno
+import shutil
+import sqlite3
+import time
+from contextvars import ContextVar
+from pathlib import Path
+
+from django.core.signals import request_started
+from django.db import Error, InterfaceError, OperationalError, connection, transaction
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+
+from koordui.audit.models import Entry
+from koordui.core.problems import Problem
+
+FULL, UNAVAILABLE = "disk_full", "database_unavailable"
+LEAST_FREE_BYTES = 2**18
+REMEMBERED_SECONDS = 10
+
+_SQLITE_OUTAGES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY)
+# The connection failed, the server lacks resources or is shutting down, or it is a read-only standby.
+_POSTGRES_OUTAGES = ("08", "53", "57P", "25006")
+_POSTGRES_FULL = "53100"
+
+_saved: ContextVar[bool] = ContextVar("saved", default=False)
+_last_full = float("-inf")
+
+
+@receiver(request_started)
+def _nothing_saved_yet(**_: object) -> None:
+    _saved.set(False)
+
+
+@receiver(post_save)
+def _note_saving(sender: type, **_: object) -> None:
+    """Whatever a request writes comes with an entry in the history or is a change, and it may fail afterwards."""
+    if sender is Entry or sender.__name__ == "Change":
+        transaction.on_commit(lambda: _saved.set(True))
+
+
+def is_full() -> bool:
+    """PostgreSQL's disk is out of sight, so there only a request that has just failed can tell."""
+    if time.monotonic() - _last_full < REMEMBERED_SECONDS:
+        return True
+    folder = Path(connection.settings_dict["NAME"]).parent
+    return connection.vendor == "sqlite" and shutil.disk_usage(folder).free < LEAST_FREE_BYTES
+
+
+def _code(error: BaseException | None) -> str:
+    if isinstance(error, OSError):
+        return FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    if not isinstance(error, Error):
+        return ""
+    if isinstance(cause := error.__cause__, sqlite3.Error):
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+        if code in _SQLITE_OUTAGES:
+            # A write-ahead log that cannot be set up is reported as an I/O error.
+            return FULL if code != sqlite3.SQLITE_BUSY and is_full() else UNAVAILABLE
+        return FULL if code == sqlite3.SQLITE_FULL else ""
+    if state := getattr(cause, "sqlstate", None):
+        return FULL if state == _POSTGRES_FULL else UNAVAILABLE if state.startswith(_POSTGRES_OUTAGES) else ""
+    return UNAVAILABLE if isinstance(error, OperationalError | InterfaceError) else ""
+
+
+def outage(error: BaseException | None) -> tuple[int, Problem] | None:
+    """The status and the problem to answer with, if an outage is what caused the error."""
+    global _last_full
+    if not (code := _code(error)):
+        return None
+    if _saved.get():
+        outcome = "Your request was saved before that, and goes on. Look in the history before you send it again."
+    elif code == UNAVAILABLE and connection.vendor != "sqlite":
+        outcome = "Nothing was written, unless the connection broke just as it was saved. The history will tell."
+    else:
+        outcome = "Nothing was written."
+    if code == UNAVAILABLE:
+        cause = "koordui's database is unreachable, busy or read-only."
+        return 503, Problem(code, "", "", f"{cause} {outcome} Try again shortly.")
+    _last_full = time.monotonic()
+    remedy = "Whoever runs koordui must free some space. It then carries on by itself."
+    return 507, Problem(code, "", "", f"The disk that holds koordui's data is full. {outcome} {remedy}")
