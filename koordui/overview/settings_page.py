@@ -1,77 +1,72 @@
-"""The page on which an admin runs a cluster."""
+"""The page on which an admin runs a cluster. Whatever can make koordui write to the cluster is reviewed first."""
 
 from typing import Any
 
-import msgspec
 from django.contrib import messages
-from django.http import HttpResponse, QueryDict
+from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.submit import checked_reason
 from koordui.cluster.models import Cluster, Feed
-from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.problems import Invalid, Problem
 from koordui.overview import administration
+from koordui.overview.forms import OptionsForm, SwitchesForm
 
-_SWITCHES = ("frozen", "require_approval", "held")
+_UNCONFIRMED = "These harms have not been confirmed. They may have changed since you last saw them."
 
 
 @cluster_page(Role.VIEWER)
 def cluster_settings(request: ClusterRequest) -> HttpResponse:
     cluster, problems = request.cluster, []
+    form = OptionsForm(cluster, disabled=not request.access.has(Role.ADMIN, cluster))
     if request.method == "POST":
-        try:
-            return _save(request, administration.plan(request.access, cluster, _wanted(request.POST)))
-        except Invalid as invalid:
-            problems = invalid.problems
+        request.access.require(Role.ADMIN, cluster)
+        wanted: dict[str, Any] = SwitchesForm(request.POST).wanted()
+        if not wanted and (form := OptionsForm(cluster, request.POST)).is_valid():
+            wanted = {"overrides": form.cleaned_data}
+        if wanted:
+            update = administration.plan(request.access, cluster, wanted)
+            return _review(request, update, save="reviewed" in request.POST or not update.needs_review)
+        problems = [Problem("invalid_option", "", name, str(errors[0])) for name, errors in form.errors.items()]
     feeds = Feed.objects.filter(cluster=cluster).order_by("pk")
-    context = {"problems": problems, "feeds": feeds, "options": _options(cluster, request.POST)}
-    return render(request, "overview/settings.html", context)
+    return render(request, "overview/settings.html", {"problems": problems, "feeds": feeds, "options": form.rows()})
 
 
 @cluster_page(Role.ADMIN)
 def switch_mode(request: ClusterRequest, mode: Cluster.Mode) -> HttpResponse:
     update = administration.plan(request.access, request.cluster, {"mode": mode.value})
+    return _review(request, update, save=request.method == "POST")
+
+
+def _review(request: ClusterRequest, update: administration.Update, save: bool) -> HttpResponse:
+    """Save the update, or show what it would do with a form that sends the same request again."""
     problems = update.verdict.errors
-    if request.method == "POST":
+    if save:
         try:
-            return _save(request, update)
+            confirmed = request.POST.get("confirm") == update.verdict.digest
+            update.make(request.access, confirmed, checked_reason(request.POST.get("reason", "").strip()))
+            messages.success(request, "Saved." if update.fields else "There was nothing to change.")
+            return redirect("cluster-settings", request.cluster.name)
         except Invalid as invalid:
-            problems = [problem for problem in invalid.problems if problem not in update.verdict.harms]
-    context = {"mode": mode, "update": update, "preview": update.preview, "problems": problems}
-    return render(request, "overview/mode.html", context)
+            unconfirmed = invalid.problems == update.verdict.harms
+            problems = [Problem("unconfirmed", "", "confirm", _UNCONFIRMED)] if unconfirmed else invalid.problems
+    carried = SwitchesForm.base_fields.keys() | {
+        name for field in OptionsForm(request.cluster) for name in (field.html_name, field.html_initial_name)
+    }
+    context = {
+        "update": update,
+        "preview": update.preview,
+        "problems": problems,
+        "action": _action(update),
+        "options": [(name, request.POST.get(name)) for name in update.options],
+        "sent": [(name, value) for name, value in request.POST.items() if name in carried],
+    }
+    return render(request, "overview/review.html", context)
 
 
-def _save(request: ClusterRequest, update: administration.Update) -> HttpResponse:
-    update.make(request.access, "confirm" in request.POST, checked_reason(request.POST.get("reason", "").strip()))
-    messages.success(request, "Saved." if update.fields else "There was nothing to change.")
-    return redirect("cluster-settings", request.cluster.name)
-
-
-def _wanted(form: QueryDict) -> dict[str, Any]:
-    wanted: dict[str, Any] = {name: form[name] == "true" for name in _SWITCHES if name in form}
-    wanted["overrides"] = {name: form[name] or None for name in _typed_options() if name in form}
-    return wanted
-
-
-def _typed_options() -> dict[str, Any]:
-    """The defaults of the options that a form can set. Resource lists are left to REST."""
-    return {name: value for name, value in Setup().options().items() if not isinstance(value, dict)}
-
-
-def _options(cluster: Cluster, form: QueryDict) -> list[dict[str, Any]]:
-    def spelt(value: object) -> str:
-        return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-    return [
-        {
-            "name": name,
-            "found": spelt(cluster.detected.get(name, default)),
-            "detected": name in cluster.detected,
-            "override": form.get(name, spelt(cluster.overrides.get(name, ""))),
-            "is_switch": isinstance(default, bool),
-        }
-        for name, default in _typed_options().items()
-    ]
+def _action(update: administration.Update) -> str:
+    if mode := update.fields.get("mode"):
+        return f"Switch to {mode} mode"
+    return "Resume" if update.resumes else "Thaw" if update.thaws else "Save options" if update.options else "Save"

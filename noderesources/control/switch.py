@@ -37,11 +37,15 @@ class ModePreview(Struct):
         return structs.asdict(self) | {"before": spell_list(self.before), "after": spell_list(self.after)}
 
 
+def has_writes(cluster: Cluster) -> bool:
+    """Whether koordui writes Nodes once nothing holds it back."""
+    withdrawals = NodeWrite.objects.filter(cluster=cluster, target=Target.WITHDRAWAL)
+    return cluster.mode == Cluster.Mode.CONTROL or withdrawals.exists()
+
+
 def preview(cluster: Cluster, mode: str) -> tuple[Verdict, ModePreview | None]:
-    """There is no preview if the switch is refused, or if the cluster is in that mode already."""
-    if mode == cluster.mode:
-        return Verdict(), None
-    if errors := _obstacles(cluster, mode):
+    """What koordui would do in that mode to the Nodes as they are. There is no preview if a switch to it is refused."""
+    if mode != cluster.mode and (errors := _obstacles(cluster, mode)):
         return Verdict(errors=errors), None
     inputs = state.all_inputs(cluster)
     if mode == Cluster.Mode.CONTROL:
@@ -64,7 +68,7 @@ def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:
         code, message = "manager_present", f"{cluster.manager_note} Two controllers would fight over the Nodes."
     elif cluster.manager == Cluster.Manager.UNKNOWN:
         code, message = "manager_unknown", cluster.manager_note
-    elif not (cluster.synced and cluster.fresh):
+    elif not (cluster.synced and cluster.mirror_fresh):
         code, message = "manager_unknown", "koordui is not in step with the cluster, so a koord-manager may be there."
     else:
         return []

@@ -94,7 +94,8 @@ def test_a_week_old_database_changes_nothing_until_an_admin_resumes(koordui):
     assert ended(interrupted.result()) == ("partial", ["expired"])
     assert koordui.get("").json().items() >= {"held": True, "mode": "control"}.items()
 
-    write(koordui, "PATCH", "", {"held": False})
+    eventually(lambda: koordui.get("").json().items() >= {"synced": True, "fresh": True}.items(), PATIENCE)
+    write(koordui, "PATCH", "?confirm=true", {"held": False})
     eventually(lambda: cpu(kube, "pinned", "max") == cpu(kube, "lent", "max") == "10", PATIENCE)
     eventually(lambda: offered(kube, "a") == "20k", PATIENCE)
     assert names(kube) == {"pinned", "lent", "doomed", "team-a", "team-b", "team-c", "unknown"}
