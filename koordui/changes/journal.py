@@ -71,9 +71,11 @@ def approve(change: Change, access: Access, reason: str) -> None:
     proposed = Entry.objects.filter(change=change.pk)
     token, address = proposed.values_list("token", "address").first() or ("", "")
     proposed.settle("approved")
-    change.approver = access.user
+    change.approver, change.decided_by = access.user, access.actor.name
+    entries = _entries(change, Actor(change.actor, token, address), timezone.now())
+    change.scope = _shared_scope({entry.scope for entry in entries})
     _decide(change, access.actor, Change.State.QUEUED, "approve", reason)
-    _save(_entries(change, Actor(change.actor, token, address), change.progressed), change)
+    _save(entries, change)
 
 
 def decline(change: Change, actor: Actor, reason: str) -> None:
@@ -132,7 +134,9 @@ def _follow(change: Change) -> None:
         if change.state == Change.State.APPLIED:
             loans.end(change.reverts)
     elif change.expires_at:
-        loans.start(change, applied.values())
+        # What the cluster had already is someone else's edit, and not this loan's to undo.
+        written = set(change.steps.values_list("kind", "name"))
+        loans.start(change, [operation for key, operation in applied.items() if key in written])
     elif change.source != Change.Source.PIN:
         loans.make_permanent(change.cluster, applied.values())
 

@@ -110,7 +110,8 @@ def _take_out(stack: list[LentObject], edit: Operation) -> None:
     handler = HANDLERS[edit.kind]
     for row in stack:
         sides = (row.undo.before, row.undo.after) if edit.verb == "update" else (None, None)
-        _rewrite(row, Operation(edit.kind, edit.name, *(_edited(handler, edit, side) for side in sides)))
+        lent, permanent = (_edited(handler, edit, side) for side in sides)
+        _rewrite(row, Operation(edit.kind, edit.name, lent, permanent))
 
 
 def _edited(handler: Handler[Any], edit: Operation, side: Document) -> Document:

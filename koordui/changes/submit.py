@@ -58,8 +58,9 @@ class Assessment:
         return {"harms": self.verdict.harms, "warnings": self.verdict.warnings, "preview": previews}
 
     def fill(self, change: Change) -> None:
-        change.operations, change.harms = self.operations, self.verdict.harms
-        change.size, change.locks = len(pack(self.operations)), locks_of(self.operations)
+        """A proposal that has nothing left to change keeps the operations that it asked for."""
+        change.operations, change.harms = self.operations or change.operations, self.verdict.harms
+        change.size, change.locks = len(pack(change.operations)), locks_of(change.operations)
         change.expires_at, change.ends_with = self.expires_at, self.ends_with
 
     def check(self) -> None:

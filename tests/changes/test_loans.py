@@ -228,3 +228,11 @@ def test_once_all_loans_have_ended_a_field_holds_the_last_permanent_edit(api, bo
         end(cluster, random.choice(loans))
 
     assert {(name, side): int(spec(name)[side]["cpu"]) for name, side in permanent} == permanent
+
+
+def test_a_loan_does_not_undo_the_same_edit_that_someone_made_permanently_first(api, cluster, spec):
+    proposal = lend(people.rest(people.user("viewer", "viewer")), query="&propose=true")["Location"]
+    api.patch(f"{API}/quotas/team-a/", {"max": {"cpu": "40"}})
+    assert api.post(f"{proposal}approve/").json()["state"] == "applied"
+    end(cluster, last_loan())
+    assert spec("team-a")["max"] == {"cpu": "40"}

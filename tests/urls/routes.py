@@ -1,9 +1,11 @@
 """Every URL, what can be asked of it, and who is let in. A new URL or method needs a line here."""
 
 import json
+from datetime import timedelta
 from typing import NamedTuple
 
 from django.urls import URLResolver, get_resolver, reverse
+from django.utils import timezone
 
 from tests.builders import pod, quota
 from tests.quotas.writing.helpers import update
@@ -125,11 +127,14 @@ def _quota_writes(table, ids):
     for name, patch, status in (
         ("dept", {"max": {"cpu": 9000}, "shared_weight": {"cpu": 1}}, None),
         ("dept", {"parent": None, "min": {"cpu": 9000}, "max": {"cpu": 9000}}, None),
-        ("dept", {"min": {"cpu": 89}}, 400),
+        ("dept", {"min": {"cpu": 89}}, None),
         ("search", {"namespaces": ["hush-namespace"]}, 400),
         ("ads", {"namespaces": []}, None),
     ):
         table.ask(DEPT, "PATCH", "api-quota", name, body=patch, query="dry_run=true", status=status)
+    table.ask(VIEWERS, "PATCH", "api-quota", "dept", body={"parent": "hush-vault"}, query="dry_run=true", status=400)
+    base = json.dumps({"hush-sibling": {"namespace": "default", "max": {"cpu": "1"}}})
+    table.write(frozenset(), "POST", "quota-adjust", query="suggest={}", body={"base": base})
 
 
 def _nodes(table, ids):
@@ -166,11 +171,17 @@ def _changes(table, ids):
         for verb, number in {"approve": proposal, "decline": proposal, "keep": loan}.items():
             table.write(edits, "POST", f"api-change-{verb}", number, body={"reason": "A reason", "confirm": True})
             table.write(edits, "POST", "change-decide", number, body={"decision": verb, "reason": "A reason"})
+        later = {"expires_at": f"{timezone.now() + timedelta(days=2):%Y-%m-%dT%H:%M}"}
+        table.write(edits, "POST", "api-change-extend", loan, body=later)
+        table.write(edits, "POST", "change-decide", loan, body={"decision": "extend", **later})
         table.ask(sees, "POST", "api-change-approve", proposal, query="dry_run=true")
         for verb, number in {"revert": loan, "resume": failed}.items():
             table.write(edits, "POST", f"api-change-{verb}", number, query="confirm=true")
             table.ask(sees, "POST", f"api-change-{verb}", number, query="dry_run=true")
             table.write(edits, "POST", f"change-{verb}", number, body={"reason": "A reason"})
+    table.read(DEPT, "change api-change", ids["queued"])
+    table.write(DEPT_EDITORS, "POST", "api-change-cancel", ids["queued"])
+    table.write(DEPT_EDITORS, "POST", "change-decide", ids["queued"], body={"decision": "cancel"})
     table.read(VIEWERS, "pins api-pins")
     table.write(EDITORS, "POST", "api-pins", body={"kind": "quota", "name": "ads"})
     table.write(EDITORS, "POST", "pins", body={"kind": "quota", "name": "ads"})

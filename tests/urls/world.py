@@ -15,6 +15,7 @@ from django.utils import timezone
 from koordui.accounts.models import Grant
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
+from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
@@ -26,8 +27,8 @@ from tests.quotas.scene import say_unschedulable
 from tests.quotas.writing.helpers import admit_only, change, delete, update
 from tests.stack import CLUSTER
 
-TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])7,?919(?![\w-])")
-"""The number is the cluster's cores."""
+TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
+"""The numbers are the cluster's cores, and the limits and use of hidden quotas."""
 ROLES = ("viewer", "editor", "admin")
 
 
@@ -59,19 +60,20 @@ def _objects(stack, kube):
     for each in (
         node("shared", allocatable=7000),
         node("hush-node", allocatable=919, labels={"pool": "hush-pool"}),
-        quota("hush-top", min=90, max=100, is_parent=True),
-        quota("holding", min=80, max=100, parent="hush-top", is_parent=True),
+        quota("hush-vault", min={"cpu": 1}, max={"cpu": 6133, "example.com/hush-resource": 6133}, is_parent=True),
+        quota("hush-top", min="90713m", max=100, is_parent=True),
+        quota("holding", min="80713m", max=100, parent="hush-top", is_parent=True),
         quota("dept", min=40, max=90, parent="holding", is_parent=True),
         quota("ads", min=20, max=90, parent="dept", namespaces=["ads-prod"]),
         quota("search", min=5, max=50, parent="dept"),
-        quota("hush-sibling", min=35, max=100, parent="holding", namespaces=["hush-namespace"]),
+        quota("hush-sibling", min="35713m", max=100, parent="holding", namespaces=["hush-namespace"]),
         quota("hush-origin", max=10, is_parent=True),
         quota("incomer", max=10, parent="hush-origin"),
         quota("hush-gone", max=10),
         quota("hush-orphan", max=10, parent="hush-missing"),
         pod("serve", requests=30, namespace="ads-prod", node="shared"),
         pod("train", requests=55, quota="ads", owner="Job/train"),
-        pod("hush-pod", requests=43, node="hush-node", **theirs),
+        pod("hush-pod", requests="43713m", node="hush-node", **theirs),
         pod("hush-neighbour", requests=1, node="shared", **theirs),
         pod("hush-pending", requests=70, owner="Job/hush-job", **theirs),
         pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
@@ -138,4 +140,11 @@ def _changes(stack, kube):
     assert api.post(f"{API}/pins/", {"kind": "quota", "name": "hush-origin"}).status_code == 201
     kube.patch("ElasticQuota", "hush-top", {"spec": {"min": {"cpu": "91"}}}, "default")
     stack.settle()
-    return ids
+    return ids | {"queued": _queued(made("proposed", update("search", max={"cpu": 49}), query="propose=true"))}
+
+
+def _queued(proposal):
+    """It stays queued, as it seems to wait for another try and no sweep runs."""
+    waiting = Problem("waiting", "", "", "hush-webhook does not answer.", (WHOLE_CLUSTER,))
+    Change.objects.filter(pk=proposal).update(state="queued", problems=[waiting], locks={})
+    return proposal
