@@ -21,6 +21,10 @@ class EndTimeField(forms.DateTimeField):
         super().__init__(**defaults | options)
 
 
+class ExtensionForm(forms.Form):
+    expires_at = EndTimeField(label="New end of the loan")
+
+
 class ChangeForm(forms.Form):
     """What was typed into an editor. It is always bound: a page that has just opened has its `opening_data`."""
 

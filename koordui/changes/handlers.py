@@ -118,6 +118,14 @@ class Handler(ABC, Generic[R]):
         """By name, the quota path within which a role suffices to read an operation. The default is the cluster."""
         return {}
 
+    def replaced(self, cluster: Cluster, change_id: int) -> Collection[str]:
+        """The names in a stored change that now belong to another object."""
+        return ()
+
+    def with_same_fields(self, old: R, new: R) -> R:
+        """`old`, filled in from `new` where the release that mirrored it kept less."""
+        return old
+
     # Judging, from the mirror alone
 
     @abstractmethod

@@ -30,6 +30,7 @@ def register(handler: Handler[Any]) -> None:
 def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
     if not listed:
         return False
+    old = handler.with_same_fields(old, new) if old and new else old
     before, after = (handler.documents(record) if record else {} for record in (old, new))
     edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
     operations = []

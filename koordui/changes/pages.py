@@ -15,12 +15,13 @@ from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes import decisions, pins, replay, visibility
 from koordui.changes.editing import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
 from koordui.changes.filters import ChangeFilter
-from koordui.changes.forms import ChangeForm
+from koordui.changes.forms import ChangeForm, ExtensionForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.changes.submit import checked_reason, wait_for
 from koordui.core.problems import Invalid
+from koordui.web.errors import Refused
 from koordui.web.tables import paged
 from koordui.web.tags import stamp
 
@@ -28,7 +29,7 @@ SHOWN_STEPS = 200
 _VIEWS = {
     "All": "",
     "Awaiting approval": "state=proposed",
-    "Fell short": "state=conflict&state=failed&state=partial",
+    "Failed": "state=conflict&state=failed&state=partial&state=cancelled",
     "Loans": "loan=running&loan=stuck",
     "Outside edits": "source=outside",
 }
@@ -54,13 +55,12 @@ def change(request: ClusterRequest, number: int) -> HttpResponse:
     }
     if found.state == Change.State.PROPOSED:
         preview = _fresh_preview(request, found)
-        context |= {
-            "attempt": preview,
-            "change_preview": preview,
-            "may_make": decisions.may_make(request.access, found),
-        }
+        context |= {"change_preview": preview, "may_make": preview.assessment and not preview.assessment.forbidden}
+        context["may_stop"] = decisions.may_stop(request.access, found)
+    elif found.under_way:
+        context["may_stop"] = not found.cancelled_by and decisions.may_stop(request.access, found)
     elif found.loan in Change.OPEN_LOAN:
-        context["may_keep"] = not decisions.why_not_keep(request.access, found)
+        context |= {"may_keep": not decisions.why_not_keep(request.access, found), "extension": ExtensionForm()}
     return render(request, "changes/detail.html", context)
 
 
@@ -70,7 +70,7 @@ def _progress(found: Change) -> dict[str, Any]:
 
 
 def _fresh_preview(request: ClusterRequest, proposal: Change) -> ChangePreview:
-    return ChangePreview.of(request, proposal.operations, proposal.expires_at)
+    return ChangePreview.of(request, proposal.operations, proposal.own_end)
 
 
 @require_POST
@@ -92,6 +92,12 @@ def decide(request: ClusterRequest, number: int) -> HttpResponse:
                 decisions.decline(request.access, found, reason)
             case "keep":
                 decisions.keep(request.access, found, reason)
+            case "extend":
+                if not (form := ExtensionForm(request.POST)).is_valid():
+                    raise Refused.because(400, "invalid", "Give the new end of the loan, as a date and time.")
+                decisions.extend(request.access, found, form.cleaned_data["expires_at"], reason)
+            case "cancel":
+                decisions.cancel(request.access, found, reason)
     except Invalid as invalid:
         messages.error(request, str(invalid))
     return redirect(here)

@@ -8,7 +8,6 @@ from koordui.changes import loans
 from koordui.changes.handlers import Handler, by_handler
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
-from koordui.cluster.models import Cluster
 from koordui.web.errors import Refused
 
 
@@ -19,7 +18,7 @@ def reverting(change: Change) -> list[Operation]:
         )
     if change.loan in Change.OPEN_LOAN:
         return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents([change.pk]))
-    return _rebased(change.cluster, [operation.inverse for operation in change.applied_operations().values()])
+    return _rebased(change, [operation.inverse for operation in change.applied_operations().values()])
 
 
 def resuming(change: Change) -> list[Operation]:
@@ -37,13 +36,16 @@ def resuming(change: Change) -> list[Operation]:
         Operation(goal.kind, goal.name, done[key].after if key in done else goal.before, goal.after)
         for key, goal in goals.items()
     ]
-    return _rebased(change.cluster, rest)
+    return _rebased(change, rest)
 
 
-def _rebased(cluster: Cluster, operations: list[Operation]) -> list[Operation]:
+def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
     rebased = []
     for handler, own in by_handler(operations).items():
-        stored = handler.stored(cluster, [operation.name for operation in own])
+        if taken := sorted(handler.replaced(change.cluster, change.pk)):
+            message = f"The name {taken[0]} now belongs to another {handler.kind} than the one in change {change.pk}."
+            raise Refused.because(409, "replaced", message, object=taken[0])
+        stored = handler.stored(change.cluster, [operation.name for operation in own])
         rebased += [_rebase(handler, operation, stored[operation.name]) for operation in own]
     return rebased
 

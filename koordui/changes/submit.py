@@ -9,7 +9,7 @@ from django.db import transaction
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.audit.actors import KOORDUI
+from koordui.audit.actors import KOORDUI, MAX_REASON
 from koordui.changes import journal, loan_checks, loans, proposals
 from koordui.changes.apply import apply_pending
 from koordui.changes.differences import differences
@@ -27,7 +27,6 @@ from koordui.web.errors import Refused
 from koordui.web.tags import stamp
 
 WAIT_SECONDS = 10
-MAX_REASON = 2000
 
 
 @dataclass

@@ -7,6 +7,7 @@ from django.template import RequestContext
 from django.utils.html import format_html
 
 from koordui.accounts.access import access_of
+from koordui.audit.models import Entry
 from koordui.changes.differences import Difference, differences
 from koordui.changes.handlers import presented
 from koordui.changes.models import Change, LentObject, Pin
@@ -14,6 +15,14 @@ from koordui.changes.visibility import visible
 
 register = template.Library()
 
+_DECISIONS = {
+    "approve": "Approved by",
+    "decline": "Declined by",
+    "cancel": "Cancelled by",
+    "extend": "End changed by",
+    "keep": "Kept by",
+    "expire": "Loan ended by",
+}
 _STATES = {
     Change.State.PROPOSED: ("warn", "Awaiting approval"),
     Change.State.DECLINED: ("", "Declined"),
@@ -30,6 +39,12 @@ _STATES = {
 @register.filter
 def state_badge(state: Change.State) -> str:
     return format_html('<span class="badge {}">{}</span>', *_STATES[state])
+
+
+@register.filter
+def decision_label(decision: Entry) -> str:
+    verb = decision.action.removeprefix("change.")
+    return "Return failed" if decision.outcome == "failed" else _DECISIONS.get(verb, verb.capitalize())
 
 
 @register.inclusion_tag("changes/pin_button.html", takes_context=True)

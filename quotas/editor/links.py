@@ -1,6 +1,5 @@
 """The link that opens an editor with a suggestion filled in."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -9,7 +8,6 @@ from django.urls import reverse
 
 from koordui.core.quantity import Quantity, parse, spell
 from koordui.core.resources import BATCH_RENAMES
-from quotas.engine.records import Spec
 from quotas.engine.suggestions import Suggestion
 from quotas.fields import present
 
@@ -43,11 +41,3 @@ def read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
     except ValueError:
         raise Http404("This link holds no suggestion. It may have been cut short.") from None
     return suggested, made_from
-
-
-def change_url(cluster_name: str, change: Mapping[str, Spec]) -> str:
-    """Superseded by `suggestion_url`, as it carries the unchanged values too."""
-    shown = {name: present(name, spec) for name, spec in change.items()}
-    sides = ("min", "max", "shared_weight")
-    suggestion = {name: {side: fields[side] for side in sides} for name, fields in shown.items()}
-    return reverse("quota-adjust", args=[cluster_name], query={"suggest": msgspec.json.encode(suggestion).decode()})

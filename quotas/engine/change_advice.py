@@ -28,7 +28,7 @@ def advise(plan: Plan, preview: Preview) -> Verdict:
             verdict.warnings += check(quota)
     verdict.warnings += _top_mins(state, written)
     verdict.warnings += _captures(preview)
-    verdict.warnings += _uncapped_gpus(state, written)
+    verdict.warnings += uncapped_gpus(state, written)
     verdict.warnings += _dips(plan)
     verdict.warnings += _namesakes(plan, state)
     verdict.warnings = list(dict.fromkeys(verdict.warnings))
@@ -95,7 +95,7 @@ def _captures(preview: Preview) -> Problems:
             yield Problem("captures_namespace", remap.after, "namespaces", f"{message}{source}.", (owner,))
 
 
-def _uncapped_gpus(state: State, written: dict[str, Quota]) -> Problems:
+def uncapped_gpus(state: State, written: dict[str, Quota]) -> Problems:
     for demand in state.demand if written else ():
         if quota := written.get(state.tree.place(demand.group).quota or ""):
             for key, amount in demand.request.items():

@@ -73,6 +73,8 @@ class Observed(Struct, frozen=True, gc=False, omit_defaults=True):
     guaranteed: Resources = {}
     malformed: tuple[str, ...] = ()
     """Annotations of the scheduler or the profile controller that do not parse."""
+    has_users_keys: bool = False
+    """False in a record that 0.1.0 mirrored, whose spec lacks the users' own labels and annotations."""
 
 
 class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -232,6 +234,7 @@ def _slim_quota(quota: _Quota) -> Quota:
         used=parse_list(quota.status.used),
         guaranteed=values.get(_Q + "guaranteed", {}),
         malformed=malformed,
+        has_users_keys=True,
     )
     return quota_from(meta.name, spec, observed)
 

@@ -34,14 +34,6 @@ class Wish(Struct, forbid_unknown_fields=True):
     fields: dict[str, Any] = {}
 
 
-def visible(access: Access, cluster: Cluster, names: set[str]) -> dict[str, list[Quota]]:
-    return QuotaScope(access, cluster).named(names)
-
-
-def visible_quotas(access: Access, cluster: Cluster) -> list[Quota]:
-    return QuotaScope(access, cluster).records()
-
-
 def pick(wish: Wish, found: Mapping[str, list[Quota]]) -> Quota:
     """The quota that an update or a deletion means. Raises Refused."""
     name = wish.name

@@ -2,11 +2,12 @@
 
 from koordui.accounts.access import quota_path
 from koordui.accounts.models import QuotaIdentity
+from koordui.audit.models import Entry
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
 from quotas.engine.records import ROOT
-from quotas.handler.documents import parent_in
+from quotas.handler.documents import KIND, parent_in
 from quotas.identities import Identities
 
 
@@ -60,3 +61,13 @@ def _lineages(identities: Identities, parents: dict[str, str]) -> dict[str, dict
             lineage[member], member = None, known[member]
         lineages[name] = lineage
     return lineages
+
+
+def replaced(cluster: Cluster, change_id: int) -> set[str]:
+    """The quotas of a change whose name another existing quota has now. An entry's scope ends with its quota's key."""
+    entries = Entry.objects.filter(change=change_id, action__startswith=f"{KIND}.").exclude(scope="").order_by("pk")
+    keys = {name: scope.split("/")[-2] for name, scope in entries.values_list("object", "scope")}
+    identities = Identities(cluster, keys)
+    return {
+        name for name, key in keys.items() if (now := identities.current(name)) and now.namespaces and now.key != key
+    }

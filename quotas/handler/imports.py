@@ -12,13 +12,10 @@ from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.export import import_change
+from quotas.engine.metadata_keys import unread_metadata
 from quotas.engine.records import (
     ELASTIC_QUOTA,
     EXPORTED,
-    OWNED_ANNOTATIONS,
-    OWNED_LABELS,
-    TOTAL_RESOURCE,
-    WRITTEN_BACK,
     Quota,
     Spec,
 )
@@ -27,7 +24,6 @@ from quotas.handler.documents import KIND, document, operation
 from quotas.handler.exports import exported_revision, revision_of, starting_points
 from quotas.scope import QuotaScope
 
-_EXPECTED = {*OWNED_LABELS, *OWNED_ANNOTATIONS, *WRITTEN_BACK, TOTAL_RESOURCE}
 _LEFT_ALONE = (
     "Some quotas were changed or deleted after this file was exported, and the file does not edit them, so they stay "
     f"as they are: {{}}. To go back to the file's version of one, remove its annotation {EXPORTED}."
@@ -53,7 +49,7 @@ class Import:
             raise Invalid([Problem("no_quotas", "", "", message)])
         quotas = QuotaScope(self.access, self.cluster).records()
         change = import_change(quotas, own, prune=self.prune)
-        self.warnings = [*_skipped(manifests), *_unwritten(own)]
+        self.warnings = [*_skipped(manifests), *unread_metadata(own)]
         edits, outdated = self._exported(own, quotas)
         named = {operation.name for operation in (*edits, *outdated)}
         rest = {key: spec for key, spec in change.items() if key not in named}
@@ -133,19 +129,3 @@ def _skipped(manifests: list[Manifest]) -> Iterator[Problem]:
             f"Only {ELASTIC_QUOTA.name} objects of {ELASTIC_QUOTA.api_version} are imported, not {listed(others)}."
         )
         yield Problem("skipped", "", "", message)
-
-
-def _unwritten(manifests: list[Manifest]) -> Iterator[Problem]:
-    holders: dict[tuple[str, str], set[str]] = {}
-    for manifest in manifests:
-        metadata = manifest.content()["metadata"]
-        for section in ("labels", "annotations"):
-            for key in metadata.get(section, {}).keys() - _EXPECTED:
-                if "koordinator.sh/" in key:
-                    holders.setdefault((section, key), set()).add(manifest.name)
-    for (section, key), names in sorted(holders.items()):
-        message = (
-            f"The {section[:-1]} {key} on {listed(names)} is no setting of a quota, so it is not written. "
-            "Check its spelling, or set it with kubectl."
-        )
-        yield Problem("not_owned", "", f"{section}.{key}", message)

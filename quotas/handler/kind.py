@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from django.urls import reverse
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -85,6 +86,12 @@ class QuotaHandler(Handler[Quota]):
 
     def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
         return history.scopes(cluster, operations)
+
+    def replaced(self, cluster: Cluster, change_id: int) -> Collection[str]:
+        return history.replaced(cluster, change_id)
+
+    def with_same_fields(self, old: Quota, new: Quota) -> Quota:
+        return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         return drafts.operations_for(access, cluster, drafts.read_wishes(requests))

@@ -12,7 +12,7 @@ from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
-from quotas.editor.links import change_url
+from quotas.editor.links import suggestion_url
 from quotas.engine.workloads import KINDS, pod_of
 from quotas.models import Summary, Waiting
 from quotas.pages.tree import chosen
@@ -81,7 +81,7 @@ def _explained(scope: QuotaScope, answer: reasons.Answer) -> dict[str, Any]:
         "budget": answer.budget,
         "causes": [(_BINDINGS[cause.binding], cause) for cause in explanation.causes],
         "has_page": scope.linked([explanation.admission.quota]),
-        "editor": change_url(cluster, specs) if specs else "",
+        "editor": suggestion_url(cluster, explanation.suggestion) if explanation.suggestion else "",
         "may_edit": all(map(scope.may_edit, scope.quotas().filter(name__in=specs).only("path"))),
     }
 

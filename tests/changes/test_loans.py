@@ -3,10 +3,12 @@ from random import Random
 
 import pytest
 from django.utils import timezone
+from playwright.sync_api import expect
 
 from koordui.changes.models import Change, Pin
 from koordui.changes.tasks import automate
 from tests import builders, people
+from tests.browsing import assert_accessible
 from tests.people import API, PAGES
 from tests.quotas.writing.helpers import admit_only
 from tests.stack import eventually, refusal_of_probe
@@ -236,3 +238,16 @@ def test_a_loan_does_not_undo_the_same_edit_that_someone_made_permanently_first(
     assert api.post(f"{proposal}approve/").json()["state"] == "applied"
     end(cluster, last_loan())
     assert spec("team-a")["max"] == {"cpu": "40"}
+
+
+def test_extending_a_loan_in_the_browser(api, admin, visit):
+    lend(api)
+    page = visit(admin, timezone_id="Asia/Tokyo")
+    page.goto(f"{PAGES}/changes/{last_loan().pk}/")
+    page.get_by_label("New end of the loan").fill(f"{later(9)[:10]}T09:00")
+    page.get_by_label("Comment").fill("The run needs a week more")
+    page.get_by_role("button", name="Change the end").click()
+
+    expect(page.locator("#change")).to_contain_text("The run needs a week more")
+    assert f"{last_loan().expires_at:%Y-%m-%dT%H:%M}" == f"{later(9)[:10]}T00:00"
+    assert_accessible(page)

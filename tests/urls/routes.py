@@ -34,8 +34,8 @@ class Case(NamedTuple):
     allowed: frozenset
     """The read-only token also stays out of pages, and of whatever `writes`."""
     writes: bool
-    status: int | None
-    """For those who are let in, if it is not a success."""
+    status: int | dict | None
+    """For those who are let in, if it is not a success: for all of them, or for each."""
 
 
 def known(patterns=None, prefix=""):
@@ -127,11 +127,13 @@ def _quota_writes(table, ids):
     for name, patch, status in (
         ("dept", {"max": {"cpu": 9000}, "shared_weight": {"cpu": 1}}, None),
         ("dept", {"parent": None, "min": {"cpu": 9000}, "max": {"cpu": 9000}}, None),
-        ("dept", {"min": {"cpu": 89}}, None),
-        ("search", {"namespaces": ["hush-namespace"]}, 400),
         ("ads", {"namespaces": []}, None),
     ):
         table.ask(DEPT, "PATCH", "api-quota", name, body=patch, query="dry_run=true", status=status)
+    # A subtree's user hears nothing of these errors, which only the approver of their proposal will see.
+    for name, patch in (("dept", {"min": {"cpu": 89}}), ("search", {"namespaces": ["hush-namespace"]})):
+        statuses = {who: 400 if who in VIEWERS else 200 for who in DEPT}
+        table.ask(DEPT, "PATCH", "api-quota", name, body=patch, query="dry_run=true", status=statuses)
     table.ask(VIEWERS, "PATCH", "api-quota", "dept", body={"parent": "hush-vault"}, query="dry_run=true", status=400)
     base = json.dumps({"hush-sibling": {"namespace": "default", "max": {"cpu": "1"}}})
     table.write(frozenset(), "POST", "quota-adjust", query="suggest={}", body={"base": base})

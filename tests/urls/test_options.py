@@ -190,7 +190,9 @@ def test_the_reason_goes_into_the_history(write):
     with undone():
         last = Entry.objects.latest("pk").pk
         assert write.send({"reason": "Ticket 7"}).status_code < 300
-        assert set(Entry.objects.filter(pk__gt=last).values_list("reason", flat=True)) == {"Ticket 7"}
+        # An approval also enters the edit itself, under its author and with their reason.
+        own = Entry.objects.filter(pk__gt=last, actor="global-admin")
+        assert set(own.values_list("reason", flat=True)) == {"Ticket 7"}
 
 
 @every_write

@@ -45,7 +45,8 @@ def test_a_role_gets_in_only_where_it_may_and_learns_nothing_else(ids, who):
         if case.writes:
             right = answer.wrote == may(who, case) and answer.status < 500
         elif may(who, case):
-            right = answer.status == case.status if case.status else answer.status < 400 and not turned_away(answer)
+            status = case.status[who] if isinstance(case.status, dict) else case.status
+            right = answer.status == status if status else answer.status < 400 and not turned_away(answer)
         else:
             # A change to a quota that is out of sight is one to a quota that does not exist.
             right = turned_away(answer) or (answer.status == 400 and '"not_found"' in answer.text)

@@ -21,7 +21,7 @@ from noderesources.engine.policies import read_policies
 from noderesources.engine.settle import Result, settle
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import Change, Plan
-from quotas.engine.change_advice import _uncapped_gpus as uncapped_gpus
+from quotas.engine.change_advice import uncapped_gpus
 from quotas.engine.defects import defects
 from quotas.engine.derivation import Step, derive
 from quotas.engine.export import import_change

@@ -1,10 +1,14 @@
 """The users' own labels and annotations, and exports that are imported after others have edited."""
 
 import pytest
+from msgspec.structs import replace
 
 from koordui.audit.models import Entry
 from koordui.changes.models import Change
 from koordui.changes.tasks import automate
+from koordui.db.fields import pack
+from quotas.engine.records import PARENT
+from quotas.sources import QUOTAS as QUOTA_SOURCE
 from tests import people
 from tests.builders import quota
 from tests.people import API
@@ -116,3 +120,26 @@ def test_deleting_a_pinned_quota_says_that_the_pin_goes_too(api):
     assert [w["code"] for w in api.delete(f"{QUOTAS}search/?dry_run=true").json()["warnings"]] == ["unpins"]
     assert api.delete(f"{QUOTAS}search/").status_code == 204
     assert Entry.objects.get(action="quota.unpin").actor == "admin"
+
+
+@pytest.mark.usefixtures("labelled")
+def test_labels_that_an_earlier_release_did_not_mirror_are_no_outside_edit(stack, kube, api, cluster):
+    stack.stop("watcher")
+    record = QUOTA_SOURCE.records(cluster)["default/search"]
+    bare = replace(record.spec, labels={PARENT: "dept"}, annotations={})
+    old = replace(record, spec=bare, observed=replace(record.observed, has_users_keys=False))
+    QUOTA_SOURCE.rows(cluster).filter(name="search").update(record=pack(old))
+    edits = Change.objects.count()
+    stack.start("watcher")
+    stack.settle()
+    assert (Change.objects.count(), api.get(f"{QUOTAS}search/").json()["labels"]) == (edits, {"cost-centre": "cc-7"})
+
+
+def test_an_old_change_is_not_reverted_on_another_quota_that_has_its_name(stack, kube, api):
+    edit, deletion = (
+        change(api, operation).json()["id"] for operation in (update("search", max={"cpu": 49}), delete("search"))
+    )
+    kube.create(quota("search", max=49, parent="holding"))
+    stack.settle()
+    for number in (edit, deletion):
+        assert codes(api.post(f"{API}/changes/{number}/revert/?confirm=true")) == [("replaced", "")]

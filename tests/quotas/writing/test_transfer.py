@@ -72,7 +72,7 @@ def test_an_import_tells_of_what_it_does_not_write_and_leaves_the_clusters_own(s
         warnings = send(api, manifests, query).json()["warnings"]
         assert [(each["code"], each["field"]) for each in warnings] == [
             ("skipped", ""),
-            ("not_owned", "labels.koordinator.sh/x"),
+            ("unread_metadata", "metadata.labels.koordinator.sh/x"),
         ]
     labels = stored(kube, "search")["metadata"]["labels"]
     assert (cpu(kube, "search"), labels["team"], labels["cost"]) == ("11", "new", "7")

@@ -1,3 +1,0 @@
-from quotas.engine.tree import subtrees
-
-__all__ = ["subtrees"]
