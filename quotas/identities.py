@@ -15,6 +15,7 @@ from koordui.audit.actors import KOORDUI
 from koordui.audit.models import Entry
 from koordui.changes import journal
 from koordui.changes.models import Change, LentObject, Pin, Step
+from koordui.changes.operations import Operation
 from koordui.cluster.computations import mark
 from koordui.cluster.models import Cluster, Feed
 from koordui.db.bulk import batches
@@ -65,6 +66,14 @@ class Identities:
         key = f"{name}~{len(known) + 1}" if known else name
         self._named[name].append(QuotaIdentity(cluster=self.cluster, name=name, key=key, parent_key=parent_key))
         return self._named[name][-1]
+
+
+def is_another(cluster: Cluster, operation: Operation, live: Quota) -> bool:
+    """Whether the quota that an operation edits was replaced by `live`, which the watcher may not have seen yet."""
+    parents = {parent_in(side) for side in (operation.before, operation.after) if side}
+    if not operation.before or (live.parent or ROOT) in parents:
+        return False
+    return QuotaIdentity.of(cluster, live.name).uid != live.observed.uid
 
 
 def observe(record_edit: Observer, cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:

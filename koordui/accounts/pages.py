@@ -15,7 +15,7 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
 from koordui.accounts import forms, grants, tokens, users
-from koordui.accounts.access import Access, access_of, in_force
+from koordui.accounts.access import Access, access_of, with_lapsed
 from koordui.accounts.forms import reporting
 from koordui.accounts.models import Grant, Role
 from koordui.core.problems import Invalid
@@ -46,7 +46,7 @@ def _attempt(request: HttpRequest, done: str, deed: Callable[..., None], *args: 
 
 def _about(user: User) -> dict[str, Any]:
     held = Grant.objects.filter(Q(user=user) | Q(group__user=user)).select_related("cluster", "group")
-    return {"roles": in_force(held.order_by("-role", "id")), "from_provider": users.from_provider(user)}
+    return {"roles": with_lapsed(held).order_by("-role", "id"), "from_provider": users.from_provider(user)}
 
 
 def account(request: HttpRequest) -> HttpResponse:
@@ -166,7 +166,7 @@ def grant_list(request: HttpRequest) -> HttpResponse:
             messages.success(request, f"{asked['name']} has the {asked['role']} role there now.")
             return redirect("grants")
     page = paged(request, rows)
-    context = {"form": form, "page": page, "in_force": in_force(page), "holders": []}
+    context = {"form": form, "page": page, "holders": []}
     if access.has(Role.ADMIN):
         context["holders"] = User.objects.values_list("username").union(Group.objects.values_list("name"))[:1000]
     return render(request, "accounts/grants.html", context)

@@ -6,7 +6,7 @@ from django.contrib.auth.models import Group, User
 from rest_framework import serializers
 
 from koordui.accounts import tokens, users
-from koordui.accounts.models import Grant, Role
+from koordui.accounts.models import Role
 from koordui.web.rest import Strict
 
 ROLES = [role.name.lower() for role in Role]
@@ -71,11 +71,14 @@ class GrantSerializer(Strict):
     within = serializers.CharField(
         read_only=True, allow_null=True, help_text="The role counts only while `quota` is in this subtree."
     )
+    lapsed = serializers.BooleanField(
+        read_only=True, help_text="The role does not count: another quota has the name, or `quota` has left `within`."
+    )
 
-    def to_representation(self, instance: Grant) -> dict[str, Any]:
+    def to_representation(self, instance: Any) -> dict[str, Any]:
         names = {field: getattr(instance, field) for field in ("user", "group", "cluster", "quota", "within")}
         named = {field: str(value) if value else None for field, value in names.items()}
-        return {"id": instance.pk, "role": Role(instance.role).name.lower(), **named}
+        return {"id": instance.pk, "role": Role(instance.role).name.lower(), **named, "lapsed": instance.lapsed}
 
 
 class TokenSerializer(Strict):

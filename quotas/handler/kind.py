@@ -17,7 +17,7 @@ from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
-from quotas import authority, fields
+from quotas import authority, fields, identities
 from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota, with_users_keys
@@ -113,7 +113,8 @@ class QuotaHandler(Handler[Quota]):
 
     def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
-        return next(filter(None, (wire.read(api, namespace, operation.name) for namespace in homes)), None)
+        live = next(filter(None, (wire.read(api, namespace, operation.name) for namespace in homes)), None)
+        return None if live and identities.is_another(cluster, operation, live.record) else live
 
     def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
         return recheck.steps(api, cluster, operations, mirror_current)

@@ -111,6 +111,9 @@ def test_a_name_used_elsewhere_takes_no_role_or_history_along(stack, editor, rep
     assert (holders(north), holders(south)) == (["ml-editor"], ["newcomer"])
     assert "Lapsed" in people.session(north).get("/access/roles/").text
     assert "Lapsed" not in people.session(south).get("/access/roles/").text
+    assert "Lapsed" in people.session(editor).get("/account/").text
+    lapsed = {grant["user"]: grant["lapsed"] for grant in people.rest(admin).get(GRANTS).json()["results"]}
+    assert (lapsed["ml-editor"], lapsed["newcomer"], given.json()["lapsed"]) == (True, False, False)
     (lapse,) = people.rest(editor).get(AUDIT, {"action": "grant.lapse"}).json()["results"]
     assert lapse["before"] == {"role": "editor", "cluster": CLUSTER, "quota": "ml"}
 
@@ -124,6 +127,17 @@ def test_the_role_lapses_with_the_mirrors_write_and_before_any_computation(stack
 
     assert Access(editor).subtrees(Role.VIEWER, cluster) == set()
     assert not sees_ml(north)
+
+
+def test_an_edit_does_not_reach_a_new_quota_that_the_watcher_has_not_seen(stack, kube, editor, replace, api):
+    north = people.rest(people.user("north", "editor", quota="north"))
+    stack.stop("watcher")
+    replace(ml("south"))
+
+    for client in (north, api):
+        assert client.patch(f"{ML}?confirm=true", {"min": {"cpu": 0}}).status_code == 409
+    assert '"23"' not in north.get(f"{API}/changes/").text
+    assert kube.get("ElasticQuota", "ml", "default")["spec"]["min"] == {"cpu": "1"}
 
 
 def test_usage_stays_with_the_quota_that_had_it(stack, kube, cluster, editor, replace, api):
