@@ -179,7 +179,7 @@ CELERY_TASK_ROUTES = {
     "noderesources.control.*": {"queue": "control"},
 }
 CELERY_BEAT_SCHEDULE = {
-    task: {"task": task, "schedule": seconds, "options": {"expires": seconds}}
+    task: {"task": task, "schedule": seconds}
     for task, seconds in [
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),

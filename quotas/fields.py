@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from koordui.core.problems import Invalid, Problem
-from koordui.core.quantity import Quantity, QuantityError, parse
+from koordui.core.quantity import Quantity, QuantityError, parse, parse_input
 from quotas.engine.records import (
     ALLOW_LENT,
     BUDGETS,
@@ -185,7 +185,7 @@ def _entry(name: str, field: str, key: str, value: Quantity) -> Problem | None:
         message = f"{key} belongs to a controller and is no setting of a quota, so koordui does not write it."
         return Problem("not_owned", name, f"{field}.{key}", message)
     try:
-        parse(value)
+        parse_input(value)
     except QuantityError as error:
         return Problem("invalid_quantity", name, f"{field}.{key}", str(error))
     return None

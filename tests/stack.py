@@ -24,6 +24,7 @@ from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
 from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
+from quotas.sources import NAMESPACES
 from tests.builders import quota
 
 CLUSTER = "test"
@@ -112,10 +113,11 @@ class Stack:
         for kind in _ADMISSION:
             self.plane.client.delete(kind)
         eventually(lambda: not refusal_of_probe(self.plane.client))
-        for source in SOURCES.values():
+        # With no controller to empty it, a deleted namespace would never go away.
+        for source in (source for source in SOURCES.values() if source is not NAMESPACES):
             for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
                 self.plane.client.delete(source.kind.name, namespace=namespace)
-        if Mirrored.objects.exists() or Pod.objects.exists() or Dirty.objects.exists():
+        if Mirrored.objects.exclude(source=NAMESPACES.name).exists() or Pod.objects.exists() or Dirty.objects.exists():
             computations.mark(cluster, computations.EVERYTHING)
         self.settle()
         self._forget()

@@ -10,6 +10,7 @@ from django.db.models import Q, QuerySet
 
 from koordui.accounts.access import Access, quota_paths, with_lapsed
 from koordui.accounts.models import Grant, QuotaIdentity, Role
+from koordui.accounts.tokens import SERVICE_ACCOUNT
 from koordui.audit.actors import KOORDUI, Actor
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import batches
@@ -17,14 +18,14 @@ from koordui.web.errors import Refused
 
 LAST_ADMIN = (
     "This would leave nobody as an admin of everything. Grant that role to another active user first. "
-    "A role that depends on the identity provider's groups does not count."
+    "A service account does not count, nor does a role that depends on the identity provider's groups."
 )
 
 
 def _someone_is_admin() -> bool:
     direct = Q(grants__role=Role.ADMIN, grants__cluster=None)
     by_group = Q(groups__grants__role=Role.ADMIN, groups__grants__cluster=None, socialaccount=None)
-    return User.objects.filter(direct | by_group, is_active=True).exists()
+    return User.objects.filter(direct | by_group, is_active=True).exclude(username__startswith=SERVICE_ACCOUNT).exists()
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def administering() -> Iterator[None]:
 
 
 def holder_name(holder: User | Group | None) -> str:
-    """As the history has it. No username holds a colon."""
+    """As the history has it. No username begins with ``group:``."""
     return f"group:{holder}" if isinstance(holder, Group) else str(holder)
 
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import secrets
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.exceptions import PermissionDenied
-from django.db import transaction
+from django.db import OperationalError, transaction
 from django.db.models import Count, QuerySet
 from django.utils import timezone
 
@@ -109,5 +110,7 @@ def find(text: str) -> Token:
         )
         raise Invalid([Problem("sign_in_again", "", "", message)])
     if not token.last_used or now - token.last_used > timedelta(minutes=1):
-        Token.objects.filter(pk=token.pk).update(last_used=now)
+        # Reading goes on while the disk is full.
+        with suppress(OperationalError):
+            Token.objects.filter(pk=token.pk).update(last_used=now)
     return token

@@ -43,7 +43,7 @@ def mirror_current(cluster: Cluster) -> bool:
     """Whether the mirror has taken in the writes of every change that has ended."""
     recent = timezone.now() - EXPIRY
     unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
-    return cluster.fresh and not unseen.exclude(change__state__in=Change.UNDER_WAY).exists()
+    return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.UNDER_WAY).exists()
 
 
 @shared_task

@@ -42,7 +42,7 @@ def shown_operations(cluster: Cluster, operations: list[Operation]) -> list[dict
             "kind": operation.kind,
             "name": operation.name,
             "verb": operation.verb,
-            "url": HANDLERS[operation.kind].url(cluster.name, operation.name),
+            "url": operation.verb == "update" and HANDLERS[operation.kind].url(cluster.name, operation.name),
             "differences": differences(**presented(operation)),
         }
         for operation in operations[:SHOWN_OPERATIONS]

@@ -1,11 +1,10 @@
 from celery import shared_task
-from django.utils import timezone
 
 from koordui.changes import loans, outside, pins, proposals, returns
 from koordui.changes.apply import apply_pending, mirror_current, retry_waiting
 from koordui.changes.models import Change, Pin
 from koordui.cluster.leases import lease
-from koordui.cluster.models import Cluster, Lease
+from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 
 
@@ -19,8 +18,6 @@ def sweep() -> None:
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
         nudge(automate, cluster_id)
     proposals.prune()
-    if (spent := Lease.objects.filter(name__startswith="change/", holder="", expires__lte=timezone.now())).exists():
-        spent.delete()
 
 
 @shared_task

@@ -19,7 +19,7 @@ from koordui.web.rest import Strict
 
 
 class ClusterSerializer(Strict, serializers.ModelSerializer[Cluster]):
-    fresh = serializers.BooleanField(read_only=True, help_text="The mirror equalled the cluster within the last 15 s.")
+    fresh = serializers.BooleanField(read_only=True, help_text="The mirror and the figures are at most 15 s old.")
     error = serializers.SerializerMethodField()
     setup = serializers.SerializerMethodField(help_text="Koordinator's version, arguments and gates, as in force.")
     overrides = serializers.DictField(

@@ -14,7 +14,7 @@ from koordui.core.units import scaled
 from koordui.usage import counters
 from koordui.usage.counters import Levels, Shard
 from koordui.usage.models import Part, Sample
-from noderesources.capacity import totals
+from noderesources.capacity import offered
 from quotas.models import Quota
 
 CAPACITY = "/"
@@ -23,14 +23,14 @@ A quota's series has the quota's key, and measures own use (up to its min), borr
 
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
-    capacity = totals(cluster)
+    capacity = offered(cluster)
     parts = (capacity.requested, capacity.used, capacity.allocatable)
-    offered = {}
+    totals = {}
     for resource in capacity.allocatable:
         requested, in_use, allocatable = (scaled(part.get(resource, 0), resource) for part in parts)
         if requested or in_use or allocatable:
-            offered[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
-    found = {CAPACITY: Levels("", offered)}
+            totals[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
+    found = {CAPACITY: Levels("", totals)}
     keys = _keys(cluster)
     for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "figures").iterator():
         values = {}

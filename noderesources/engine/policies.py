@@ -1,6 +1,5 @@
 """The three policy documents as koord-manager reads them, and the strategy that they give one node."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
@@ -12,15 +11,12 @@ from msgspec import Struct
 from koordui.core import gojson
 from koordui.core.nodes import Node
 from koordui.core.selectors import Selector
-from noderesources.engine.arithmetic import INT64, trunc
+from noderesources.engine.arithmetic import trunc
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
 from noderesources.engine.names import COLOCATION_STRATEGY, RATIO_LABELS
 
 Values = dict[str, Any]
 """Settings by their names in the document."""
-
-_NANOSECONDS = {"ns": 1, "us": 1e3, "µs": 1e3, "μs": 1e3, "ms": 1e6, "s": 1e9, "m": 60e9, "h": 3600e9}
-_SPAN = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_NANOSECONDS)})"
 
 
 class Rule(Struct, frozen=True):
@@ -174,8 +170,7 @@ def _bad_durations(path: str, values: Values) -> list[tuple[str, str]]:
     return [
         (gojson.join(path, f"metricAggregatePolicy.durations.{i}"), f"{text[:40]!r} is not a duration such as 1h30m.")
         for i, text in enumerate(values.get("metricAggregatePolicy", {}).get("durations", ()))
-        if not re.fullmatch(rf"[+-]?(0|({_SPAN})+)", text)
-        or sum(float(number) * _NANOSECONDS[unit] for number, unit in re.findall(_SPAN, text)) >= INT64
+        if gojson.parse_duration(text) is None
     ]
 
 

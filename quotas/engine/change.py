@@ -110,7 +110,7 @@ def _writes(topology: Topology, change: Change, deleted: dict[str, Quota], error
         if spec is None:
             continue
         stored = topology.quotas[name].spec if name in topology.quotas else None
-        if unreadable := list(oversize(name, spec, stored)) or list(unreadable_quantities(name, spec)):
+        if unreadable := list(oversize(name, spec, stored)) or list(unreadable_quantities(name, spec, stored)):
             errors += unreadable
             continue
         namesakes = _namesakes(topology, name)

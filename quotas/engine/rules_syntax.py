@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from koordui.core.problems import Problem
-from koordui.core.quantity import QuantityError, parse
+from koordui.core.quantity import QuantityError, parse_input
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec
 
@@ -30,11 +30,13 @@ def _namespace(name: str, field: str, namespace: str) -> Iterator[Problem]:
         yield Problem("invalid_name", name, field, f"{namespace[:80]!r} is not a namespace name. {rule}")
 
 
-def unreadable_quantities(name: str, spec: Spec) -> Iterator[Problem]:
+def unreadable_quantities(name: str, spec: Spec, stored: Spec | None) -> Iterator[Problem]:
     for side, quantities in (("min", spec.min), ("max", spec.max)):
         for key, quantity in quantities.items():
             try:
-                parse(quantity)
+                if stored and getattr(stored, side).get(key) == quantity:
+                    continue
+                parse_input(quantity)
                 # Kubernetes' parser reads a bare suffix as zero, but the schema of ElasticQuota refuses it.
                 if not re.match(r"\s*[-+]?\.?[0-9]", str(quantity)):
                     raise QuantityError(f"{quantity!r} is not a quantity. Start it with a number.")

@@ -1,14 +1,13 @@
 """Just before a change is made: judging it again, against what the cluster has now, and ordering its steps."""
 
 from koordui.changes.operations import Operation
-from koordui.cluster.client import Api, ApiError, decode, metadata
+from koordui.cluster.client import Api, decode
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem
 from quotas import state
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
-from quotas.handler import wire
-from quotas.handler.documents import change_of, operation, parent_in, recreates, spec_of, standing
+from quotas.handler import namespaces, wire
+from quotas.handler.documents import change_of, operation, parent_in, spec_of, standing
 from quotas.sources import QUOTAS
 
 Quotas = dict[str, Quota]
@@ -17,31 +16,10 @@ Quotas = dict[str, Quota]
 
 def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
     """Raises Invalid."""
-    for namespace in sorted(
-        {op.after["namespace"] for op in operations if op.after and (not op.before or recreates(op))}
-    ):
-        _require_namespace(api, namespace)
+    namespaces.require(api, operations)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
     plan = plan_change(standing(quotas.values()), change_of(operations), state.occupied(cluster), cluster.setup)
     return [operation(step.name, step.before, step.after) for step in plan.steps]
-
-
-def _require_namespace(api: Api, name: str) -> None:
-    """Asked first, so that no step is taken towards a create that must fail."""
-    try:
-        if metadata(api.read(f"/api/v1/namespaces/{name}")).deletion_timestamp:
-            raise Invalid([Problem("refused", "", "namespace", f"Namespace {name} is being deleted. Choose another.")])
-    except ApiError as error:
-        if error.status == 404:
-            raise Invalid([missing_namespace("refused", "", name)]) from error
-        # Without the permission to look, the create itself will tell.
-        if error.status != 403:
-            raise
-
-
-def missing_namespace(code: str, quota: str, name: str) -> Problem:
-    message = f"Namespace {name} does not exist. Create it with kubectl, or put the quota in another."
-    return Problem(code, quota, "namespace", message)
 
 
 def _listed(api: Api) -> Quotas:

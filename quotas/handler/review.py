@@ -18,6 +18,7 @@ from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import plan_change
 from quotas.engine.records import PARENT, ROOT, Spec, quota_from
 from quotas.engine.spelling import spelling
+from quotas.handler import namespaces
 from quotas.handler.documents import KIND, change_of, document, standing
 from quotas.handler.effect import effect
 from quotas.scope import QuotaScope
@@ -32,6 +33,7 @@ def review(access: Access | None, cluster: Cluster, operations: list[Operation])
         return _review_inside(scope, operations)
     assessed = assess(_present(cluster), _change(operations))
     verdict, previews = assessed.verdict, dict[str, Any].fromkeys(operation.kind for operation in operations)
+    verdict.errors = verdict.errors or namespaces.errors(cluster, of_quotas)
     if scope and not scope.whole:
         scope = scope.with_records(operation.name for operation in operations)
         # Advice that rests on a hidden figure would only help to measure it.

@@ -13,7 +13,7 @@ from koordui.core.quantity import is_bytes, spell
 from koordui.core.units import human, unit_of
 from koordui.web.tags import amount
 from quotas.engine.figures import Figures
-from quotas.engine.records import BUILT_IN, ROOT, SYSTEM
+from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
 from quotas.engine.tree import RULES, Rule
 from quotas.models import Quota
 from quotas.pages import bars
@@ -50,6 +50,11 @@ def short(resource: str) -> str:
 @register.filter
 def parts(name: str) -> list[str]:
     return name.split("/")
+
+
+@register.filter
+def users_own(labels: dict[str, str]) -> list[tuple[str, str]]:
+    return [(key, value) for key, value in labels.items() if is_users_key(key)]
 
 
 @register.filter

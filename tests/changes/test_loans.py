@@ -76,7 +76,7 @@ def test_a_due_loan_waits_for_an_admin(api, cluster, spec, pause):
     automate(cluster.pk)
     assert (loan.get().loan, spec("team-a")["max"]) == ("running", {"cpu": "40"})
 
-    api.patch(f"{API}/", {pause: False})
+    assert api.patch(f"{API}/?confirm=true", {pause: False}).status_code == 200
     automate(cluster.pk)
 
     eventually(lambda: spec("team-a")["max"] == {"cpu": "20"})

@@ -66,5 +66,24 @@ def test_a_quota_that_0_1_0_saw_deleted_keeps_its_name_and_parent(finished, tmp_
         assert found.fetchall() == [("team", "north", True, True)]
 
 
+def test_a_loan_and_a_refusal_that_0_1_0_stored_stay_a_loan_and_stay_withheld(finished, tmp_path):
+    path = tmp_path / "koordui.sqlite3"
+    path.write_bytes(gzip.decompress((RELEASES / "0.1.0.sqlite3.gz").read_bytes()))
+    refusal = {"code": "refused", "object": "", "field": "", "message": "It clashes with another team."}
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute(
+            "UPDATE changes_change SET loan = 'running', expires_at = created, problems = ? WHERE source = 'api'",
+            [json.dumps([refusal])],
+        )
+    migrate(finished, tmp_path)
+
+    with closing(sqlite3.connect(path)) as database:
+        [(name, undo)] = database.execute("SELECT name, undo FROM changes_lentobject")
+        [(problems,)] = database.execute("SELECT problems FROM changes_change WHERE source = 'api'")
+    undo = json.loads(undo)
+    assert (name, undo["before"]["min"], undo["after"]["min"]) == ("team", {"cpu": "2"}, {"cpu": "1"})
+    assert json.loads(problems) == [refusal | {"mentions": ["*"]}]
+
+
 def test_the_migrations_describe_the_models(stack):
     call_command("makemigrations", check_changes=True, dry_run=True)

@@ -1,9 +1,13 @@
+import json
+
 import pytest
 
 from koordui.changes.models import Change
+from koordui.sandbox.resources import manifest
 from quotas.engine import records
-from tests.builders import pod
-from tests.people import rest
+from tests import people
+from tests.builders import pod, quota
+from tests.people import API, PAGES, rest
 from tests.quotas.writing.helpers import QUOTAS, codes, cpu, names, stored
 
 pytestmark = pytest.mark.usefixtures("org")
@@ -98,3 +102,28 @@ def test_a_write_repeated_with_its_idempotency_key_is_made_once(api):
     for _ in range(2):
         assert api.delete(f"{QUOTAS}once/", headers={"Idempotency-Key": "b"}).status_code == 204
     assert Change.objects.filter(source="api").count() == 2
+
+
+def test_a_missing_namespace_fails_the_preview_and_a_new_one_can_be_used_at_once(kube, api):
+    body = {"name": "lab", "namespace": "just-made", "max": {"cpu": 1}}
+    assert codes(api.post(f"{QUOTAS}?dry_run=true", body)) == [("namespace_missing", "namespace")]
+    kube.ensure(manifest("Namespace", "just-made"))
+    assert api.post(QUOTAS, body).status_code == 201
+
+
+def test_a_huge_quantity_is_refused_unless_the_quota_has_it_already(stack, kube, api):
+    kube.create(quota("huge", min=1, max="1e99"))
+    stack.settle()
+    assert api.patch(f"{QUOTAS}huge/", {"min": {"cpu": 2}}).status_code == 200
+    for field in ("max", "shared_weight"):
+        assert codes(api.patch(f"{QUOTAS}huge/", {field: {"cpu": "1e999999999"}})) == [
+            ("invalid_quantity", f"{field}.cpu")
+        ]
+    assert codes(api.post(f"{API}/import/", quota("other", max="1e999"))) == [("invalid_quantity", "max.cpu")]
+
+
+def test_a_name_with_a_slash_is_an_error_in_the_forms_too(admin):
+    form = {"name": "a/b", "namespace": "default", "resource": "cpu", "max": "1"}
+    for page, body in (("new", form), ("import", {"text": json.dumps(quota("a/b", max=1))})):
+        answer = people.session(admin).post(f"{PAGES}/quotas/-/{page}/", body)
+        assert (answer.status_code, "is not a quota name" in answer.text) == (200, True)

@@ -20,7 +20,7 @@ metadata:
 rules:
   # The UID of kube-system identifies the cluster.
   - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
-  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces, nodes, pods], verbs: [list, watch]}
   - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [list, watch]}
   - {apiGroups: [quota.koordinator.sh], resources: [elasticquotaprofiles], verbs: [list, watch]}
   - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}

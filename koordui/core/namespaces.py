@@ -1,0 +1,21 @@
+"""The slim record of a Namespace."""
+
+from msgspec import Struct
+
+from koordui.core.kinds import Kind, Metadata, Wire
+
+
+class Namespace(Struct, frozen=True, omit_defaults=True):
+    name: str
+    terminating: bool = False
+
+
+class _Namespace(Wire):
+    metadata: Metadata
+
+
+def _slim(namespace: _Namespace) -> Namespace:
+    return Namespace(namespace.metadata.name, namespace.metadata.deletion_timestamp is not None)
+
+
+NAMESPACE = Kind("Namespace", "v1", "namespaces", _Namespace, Namespace, _slim)
