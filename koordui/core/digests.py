@@ -5,4 +5,4 @@ import msgspec
 
 def digest(value: object) -> str:
     """A short hash of whatever msgspec can encode. It is the same in every process, unlike `hash`."""
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:20]
+    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:20]

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
+from koordui.core.digests import digest
 from koordui.core.problems import Problem
 from koordui.core.quantity import spell
 from koordui.core.resources import spell_list
 from koordui.core.setup import Setup
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.compute.digests import digest
 from quotas.engine import answers, records, standing
 from quotas.engine.defects import defects
 from quotas.engine.figures import Figures, State

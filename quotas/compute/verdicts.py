@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from koordui.cluster.models import Cluster
+from koordui.core.digests import digest
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.compute.digests import digest
 from quotas.engine.admission import Admission, ask_of, judge, lineage_for
 from quotas.engine.demand import Group, group_of, request_of
 from quotas.engine.figures import State
