@@ -14,12 +14,12 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from noderesources import capacity, state
 from noderesources.control import plan, tasks
+from noderesources.engine.eviction import read_thresholds
 from noderesources.engine.fields import KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
-from noderesources.engine.policies import Policies
+from noderesources.engine.policies import Policies, Policy
 from noderesources.engine.settle import settle
-from noderesources.engine.sync import differences
 from noderesources.models import Capacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.rows import AGREEMENT, Basis, row
 from noderesources.sources import DEVICES, METRICS, TOPOLOGIES
@@ -35,6 +35,7 @@ def run(cluster: Cluster, touched: Touched) -> None:
     everything = EVERYTHING in touched
     new_policies = everything or SLO.name in touched
     policies = _adopt_policies(cluster) if new_policies else state.policies(cluster)
+    thresholds = read_thresholds(state.documents(cluster))
     dirty = {name for topic in _BY_NODE for name in touched[topic]}
     known = set(Node.objects.filter(cluster=cluster).values_list("name", flat=True)) if new_policies else set()
     if everything:
@@ -42,11 +43,11 @@ def run(cluster: Cluster, touched: Touched) -> None:
         plan.forget_unless_controlling(cluster)
     for names in batches(sorted(dirty), _NODES_AT_ONCE):
         bases = list(_from_mirror(cluster, names))
-        _store(cluster, policies, bases, new_policies)
+        _store(cluster, policies, thresholds, bases, new_policies)
         _remove(cluster, set(names) - {basis.inputs.node.name for basis in bases})
     for names in batches(sorted(known - dirty), _NODES_AT_ONCE):
         stored = Node.objects.filter(cluster=cluster, name__in=names).values_list("inputs", "gpus", "companions")
-        _store(cluster, policies, [Basis(*values) for values in stored], new_policies)
+        _store(cluster, policies, thresholds, [Basis(*values) for values in stored], new_policies)
     _sum_up(cluster)
 
 
@@ -72,14 +73,14 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[Basis]:
         yield Basis(inputs, gpu_inventory(inputs, device, pods[name]), companions)
 
 
-def _store(cluster: Cluster, policies: Policies, bases: list[Basis], new_policies: bool) -> None:
+def _store(cluster: Cluster, policies: Policies, thresholds: Policy, bases: list[Basis], new_policies: bool) -> None:
     now = state.clock(cluster)
     settled = {b.inputs.node.name: (b, settle(b.inputs, policies, cluster.setup, now)) for b in bases}
     stored = Node.objects.filter(cluster=cluster, name__in=settled).values_list("name", "digest", "labels_digest")
     digests = {name: pair for name, *pair in stored}
     changed, relabelled = {}, {}
     for name, (basis, result) in settled.items():
-        values = row(basis, result, differences(basis.inputs, result, policies))
+        values = row(basis, result, policies, thresholds, now)
         digest, labels_digest = digests.get(name, ("", ""))
         if values["digest"] != digest:
             changed[name] = values

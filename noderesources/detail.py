@@ -11,8 +11,10 @@ from koordui.core.quantity import spell
 from koordui.core.resources import spell_list
 from noderesources import state
 from noderesources.engine.derivation import Derivation, Unmatched, Waterfall, derive
+from noderesources.engine.eviction import Eviction, eviction, read_thresholds
 from noderesources.engine.gpus import Gpu, Inventory
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY
+from noderesources.engine.pinning import spell_pinned
 from noderesources.engine.records import NodeMetric
 from noderesources.engine.sync import Difference, differences
 from noderesources.models import Node, NodeWrite
@@ -26,23 +28,31 @@ class Detail(NamedTuple):
     pods: list[Pod]
     metric: NodeMetric | None
     failed_writes: list[NodeWrite]
+    eviction: Eviction | None
 
 
 def load(cluster: Cluster, name: str) -> Detail:
     row = None if "\0" in name else Node.objects.filter(cluster=cluster, name=name).first()
     if row is None:
         raise Http404("The cluster has no such node.")
-    policies, pods = state.policies(cluster), state.pods_on(cluster, [name])[name]
+    data, now = state.documents(cluster), state.clock(cluster)
+    policies, thresholds = state.policies(cluster, data), read_thresholds(data)
+    pods = state.pods_on(cluster, [name])[name]
     metric = METRICS.records(cluster, [name]).get(name)
-    derivation = derive(row.inputs, policies, cluster.setup, state.clock(cluster), pods, metric)
+    derivation = derive(row.inputs, policies, cluster.setup, now, pods, metric)
+    if thresholds.error:
+        derivation.notes.append(thresholds.error)
     failed = NodeWrite.objects.filter(cluster=cluster, name=name).exclude(error="").order_by("target")
-    return Detail(row, derivation, differences(row.inputs, derivation.result, policies), pods, metric, list(failed))
+    differing = differences(row.inputs, derivation.result, policies)
+    evicting = eviction(row.inputs, thresholds, policies, now)
+    return Detail(row, derivation, differing, pods, metric, list(failed), evicting)
 
 
 def presented(detail: Detail) -> dict[str, Any]:
     derivation = detail.derivation
     listed: dict[str, Any] = msgspec.json.decode(detail.row.rendered)
     return listed | {
+        "eviction": detail.eviction,
         "derivation": {
             "waterfalls": [_waterfall(waterfall) for waterfall in derivation.waterfalls],
             "settings": derivation.settings,
@@ -52,6 +62,7 @@ def presented(detail: Detail) -> dict[str, Any]:
             "webhook": derivation.webhook,
             "without_metrics": _unmatched(derivation.without_metrics),
             "without_pods": _unmatched(derivation.without_pods),
+            "pinned_pods": spell_pinned(derivation.pinned),
             "notes": derivation.notes,
         },
         "gpus": presented_gpus(detail.row.name, detail.row.gpus),

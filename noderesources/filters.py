@@ -19,6 +19,7 @@ CONDITIONS = {
     "cordoned": ("Cordoned", Q(cordoned=True)),
     "amplified": ("Amplified", Q(amplified=True)),
     "ratio_fails": ("A ratio cannot be calculated", Q(failing=True)),
+    "at_eviction_threshold": ("At the memory eviction threshold", Q(at_eviction_threshold=True)),
     "write_fails": ("A write fails", Q(Exists(_FAILING_WRITES))),
     "gpu_unhealthy": ("Has an unhealthy GPU", Q(gpu_unhealthy__gt=0)),
     "gpu_disagrees": ("Node and Device disagree", Q(gpu_disagreements__gt=0)),

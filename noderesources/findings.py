@@ -15,6 +15,7 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.web.findings import Finding, Severity
 from noderesources.capacity import is_unwritten
+from noderesources.engine.eviction import GATES
 from noderesources.engine.fields import AMPLIFICATION
 from noderesources.engine.preview import some
 from noderesources.filters import CONDITIONS
@@ -73,6 +74,15 @@ _TROUBLES = (
         "Without current metrics a node offers no mid or batch. Check its koordlet.",
         "nodes",
         state=Node.State.DEGRADED,
+    ),
+    _Trouble(
+        "at_eviction_threshold",
+        Severity.WARN,
+        "has reached the memory eviction threshold",
+        "have reached the memory eviction threshold",
+        GATES,
+        "nodes",
+        "at_eviction_threshold",
     ),
     _Trouble(
         "gpu_disagrees",

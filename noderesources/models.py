@@ -9,9 +9,12 @@ from noderesources.figures import FIGURES, STORED, Totals
 
 _SCANNED = (
     *("state", "agrees", "colocation_agrees", "amplification_agrees", "normalization_agrees"),
-    *("amplified", "failing", "gpu_unhealthy", "gpu_disagreements", "pods", *FIGURES),
+    *("amplified", "failing", "at_eviction_threshold", "gpu_unhealthy", "gpu_disagreements", "pods", *FIGURES),
 )
-"""What sorts, sums and most filters read. One index has it all, which spares them the long texts of every row."""
+"""What sorts, sums and most filters read. One index has it all, which spares them the long texts of every row.
+
+With the cluster and the name it has 32 columns, which is the most that PostgreSQL allows.
+"""
 
 
 class Node(ClusterRow):
@@ -31,7 +34,7 @@ class Node(ClusterRow):
     amplification_agrees = models.BooleanField()
     normalization_agrees = models.BooleanField()
     degrades_at = models.FloatField(null=True)
-    """Seconds since the epoch."""
+    """When the metrics that the row relies on become too old, in seconds since the epoch."""
     ready = models.BooleanField()
     cordoned = models.BooleanField()
     colocated = models.BooleanField()
@@ -40,6 +43,8 @@ class Node(ClusterRow):
     """Whether it is to have a ratio above 1."""
     failing = models.BooleanField()
     """Whether its normalization or amplification cannot be calculated."""
+    at_eviction_threshold = models.BooleanField(db_default=False)
+    """Whether its memory use has reached the threshold at which koordlet evicts."""
     pods = models.IntegerField()
 
     # See `figures.FIGURES`.

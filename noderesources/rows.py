@@ -10,6 +10,7 @@ from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, Resources, spell_list
 from koordui.core.units import scaled
 from koordui.db.fields import pack
+from noderesources.engine.eviction import Eviction, eviction, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
 from noderesources.engine.gpus import Inventory
 from noderesources.engine.inputs import Inputs
@@ -22,8 +23,9 @@ from noderesources.engine.names import (
     NORMALIZATION_RATIO,
     PLUGIN_GPU,
 )
+from noderesources.engine.policies import Policies, Policy
 from noderesources.engine.settle import Result
-from noderesources.engine.sync import Difference
+from noderesources.engine.sync import Difference, differences
 from noderesources.figures import FIGURES, STORED, Amounts
 
 AGREEMENT = {
@@ -44,13 +46,15 @@ class Basis(Struct, gc=False):
     companions: str
 
 
-def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str, Any]:
+def row(basis: Basis, result: Result, policies: Policies, thresholds: Policy, now: float) -> dict[str, Any]:
     """Database values by column."""
     inputs, gpus, node = basis.inputs, basis.gpus, basis.inputs.node
     amounts = _amounts(basis, result)
-    behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differences}
+    differing, evicting = differences(inputs, result, policies), eviction(inputs, thresholds, policies, now)
+    degrades_at = measured_until(inputs, policies) if evicting else result.degrades_at
+    behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differing}
     texts = {
-        "rendered": pack(_rendered(inputs, result, amounts, differences)),
+        "rendered": pack(_rendered(inputs, result, amounts, differing, evicting)),
         "result": pack(result),
         "gpus": pack(gpus),
         "inputs": pack(inputs),
@@ -58,14 +62,15 @@ def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str
     }
     return {
         "state": result.state,
-        "agrees": not differences,
+        "agrees": not differing,
         **{column: kind not in behind for kind, column in AGREEMENT.items()},
-        "degrades_at": result.degrades_at,
+        "degrades_at": degrades_at,
         "ready": node.ready,
         "cordoned": node.cordoned,
         "colocated": any(name in node.capacity or name in node.allocatable for name in COLOCATED),
         "amplified": any(ratio > 1 for ratio in result.amplification.values()),
         "failing": bool(result.failures),
+        "at_eviction_threshold": evicting is not None,
         "pods": inputs.pods,
         **{column: figure.value(amounts) for column, figure in FIGURES.items()},
         **{column: scaled(node.allocatable.get(name, 0), name) for column, (_, name) in STORED.items()},
@@ -74,7 +79,7 @@ def row(basis: Basis, result: Result, differences: list[Difference]) -> dict[str
         "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
-        "digest": _digest("".join(texts.values())),
+        "digest": _digest("".join(texts.values()) + str(degrades_at)),
         "labels_digest": _digest(pack(node.labels)),
         **texts,
     }
@@ -105,7 +110,9 @@ def gpu_request(requested: Resources) -> int:
     return requested.get(PLUGIN_GPU, 0) * 100 + requested.get(GPU, 0) + shares
 
 
-def _rendered(inputs: Inputs, result: Result, amounts: Amounts, differences: list[Difference]) -> dict[str, object]:
+def _rendered(
+    inputs: Inputs, result: Result, amounts: Amounts, differing: list[Difference], evicting: Eviction | None
+) -> dict[str, object]:
     node = inputs.node
     return {
         "name": node.name,
@@ -119,7 +126,8 @@ def _rendered(inputs: Inputs, result: Result, amounts: Amounts, differences: lis
         "ready": node.ready,
         "cordoned": node.cordoned,
         "reported": None if inputs.updated is None else datetime.fromtimestamp(inputs.updated, UTC),
-        "agrees": not differences,
-        "differences": differences,
+        "agrees": not differing,
+        "differences": differing,
+        "eviction": evicting,
         "labels": node.labels,
     }

@@ -21,6 +21,13 @@ class NodeDifferenceSerializer(Shape):
     expected = CharField(allow_null=True)
 
 
+class NodeEvictionSerializer(Shape):
+    used_percent = IntegerField(help_text="Memory use as a share of capacity, rounded down.")
+    threshold_percent = IntegerField()
+    layer = CharField(help_text="What supplied the threshold: `default`, `cluster` or a rule.")
+    message = CharField()
+
+
 class NodeSerializer(Shape):
     name = CharField()
     state = CharField(help_text=f"One of {', '.join(Node.State.values)}.")
@@ -37,6 +44,7 @@ class NodeSerializer(Shape):
     reported = serializers.DateTimeField(allow_null=True)
     agrees = BooleanField()
     differences = NodeDifferenceSerializer(many=True)
+    eviction = NodeEvictionSerializer(allow_null=True, help_text="Set if memory use is at the eviction threshold.")
     labels = DictField(child=CharField())
 
 
@@ -80,6 +88,9 @@ class NodeDerivationSerializer(Shape):
     webhook = BooleanField()
     without_metrics = DictField(child=_quantities(), help_text="Pods that count by their requests.")
     without_pods = DictField(child=_quantities(), help_text="Usage that counts though its pod is gone.")
+    pinned_pods = DictField(
+        child=_quantities(), help_text="On an amplified node, each pinned `cpu` and its `amplified` amount."
+    )
     notes = serializers.ListField(child=CharField())
 
 
@@ -87,6 +98,8 @@ class GpuCardSerializer(Shape):
     minor = IntegerField(allow_null=True)
     id = CharField()
     healthy = BooleanField()
+    reason = CharField(help_text="Why it is unhealthy, in the Device's words. It may be empty, as `message` may.")
+    message = CharField()
     memory = CharField()
     core = CharField(help_text="100 is a whole card.")
     allocated_memory = CharField()

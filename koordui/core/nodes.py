@@ -46,20 +46,25 @@ def reservation(node: Node) -> Reservation:
         written = gojson.decode(text, _Reservation)
         resources = parse_list(written.resources)
         if written.reserved_cpus:
-            resources["cpu"] = _count_cpus(written.reserved_cpus) * UNIT
+            resources["cpu"] = count_cpus(written.reserved_cpus) * UNIT
     except ValueError:
         return Reservation()
     return Reservation(resources, written.apply_policy)
 
 
-def _count_cpus(cpu_list: str) -> int:
-    ids: set[int] = set()
+def count_cpus(cpu_list: str) -> int:
+    """How many CPUs a list such as ``0-3,8`` names. Raises ValueError."""
+    spans = []
     for part in cpu_list.split(","):
         match = _CPU_RANGE.fullmatch(part)
         if not match or int(match[2] or 0) > 4096:
             raise ValueError(f"{part!r} is not a CPU id or range")
-        ids.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return len(ids)
+        spans.append((int(match[1]), int(match[2] or match[1]) + 1))
+    count = reached = 0
+    for start, end in sorted(spans):
+        count += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return count
 
 
 class _Condition(Wire):

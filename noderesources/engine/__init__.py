@@ -4,6 +4,7 @@
 
 - `settle.settle` gives the node's figures, `zones.zone_batch` those of its NUMA zones;
 - `derivation.derive` and `gpus.gpu_inventory` explain them;
+- `eviction.eviction` and `pinning.pinned_pods` tell what the figures leave out;
 - `checks.check_document` and `preview` judge a change, and `fields.FIELDS` describes what can be changed;
 - `sync` compares a Node with its figures, and builds the patches of control mode.
 """

@@ -15,6 +15,7 @@ from koordui.core.gojson import Reading, join
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, Verdict
 from koordui.core.selectors import Selector
+from noderesources.engine.eviction import THRESHOLD_KEY
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION, Field
 from noderesources.engine.overlaps import check_rules
 from noderesources.engine.policies import Values, read_document, read_policy, read_rule, sections
@@ -26,7 +27,7 @@ MAX_PROBLEMS = 100
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _OTHER_KEYS = (
-    "resource-threshold-config",
+    THRESHOLD_KEY,
     "resource-qos-config",
     "cpu-burst-config",
     "system-config",
@@ -65,6 +66,8 @@ def _other_key(key: str, text: str) -> Problem:
             message = f"{key} is not a JSON object. koord-manager cannot read it, and keeps the old value."
             return Problem("malformed", SLO_CONFIG, f"data.{key}", message)
     message = f"koordui does not model {key[:253]}, so its settings and their effect on nodes are not checked."
+    if key == THRESHOLD_KEY:
+        message = f"koordui reads only the memory eviction threshold in {key}, so its other settings are not checked."
     return Problem("unchecked_key", SLO_CONFIG, f"data.{key[:253]}", message)
 
 

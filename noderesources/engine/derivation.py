@@ -1,6 +1,6 @@
 """Why a node's figures are what they are. The numbers are the formulas' own terms, laid out for reading."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from noderesources.engine.fields import FIELDS
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import Inputs, Load, consumers
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_ENABLED
+from noderesources.engine.pinning import Pinned, pinned_pods, pinning_note
 from noderesources.engine.policies import Policies, Policy, Values
 from noderesources.engine.records import NodeMetric, Pair
 from noderesources.engine.settle import Result, batch_ratio, settle
@@ -80,6 +81,8 @@ class Derivation(Struct, frozen=True):
     """Prod and mid pods that have no metric, with the requests that stand in for their usage."""
     without_pods: list[Unmatched]
     """Metrics of pods that no longer run here, whose usage still counts."""
+    pinned: list[Pinned]
+    """On an amplified node, the pods with pinned cores."""
     notes: list[str]
     """Failures, ignored settings, and whatever else would surprise a reader."""
 
@@ -89,13 +92,14 @@ def derive(
     policies: Policies,
     setup: Setup,
     now: float,
-    pods: Iterable[Pod] = (),
+    pods: Sequence[Pod] = (),
     metric: NodeMetric | None = None,
 ) -> Derivation:
-    """`pods` and `metric` are those that `inputs` was built from. Only the two lists of pods need them."""
+    """`pods` and `metric` are those that `inputs` was built from. Only the lists of pods need them."""
     result = settle(inputs, policies, setup, now)
     high = sorted(consumers(pods, metric), key=lambda c: c.key) if result.state == "active" else []
     without_metrics = [Unmatched(c.key, c.request) for c in high if c.usage is None]
+    pinned = pinned_pods(inputs.node, pods, result)
     return Derivation(
         result=result,
         waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
@@ -104,7 +108,8 @@ def derive(
         webhook=setup.node_mutating_webhook,
         without_metrics=without_metrics,
         without_pods=[Unmatched(c.key, c.usage) for c in high if c.pod is None and c.usage],
-        notes=_notes(inputs, result, policies, setup, bool(without_metrics)),
+        pinned=pinned,
+        notes=_notes(inputs, result, policies, setup, bool(without_metrics), pinned),
     )
 
 
@@ -238,7 +243,9 @@ def _amplification(inputs: Inputs, result: Result, policies: Policies) -> list[A
     ]
 
 
-def _notes(inputs: Inputs, result: Result, policies: Policies, setup: Setup, unmeasured: bool) -> list[str]:
+def _notes(
+    inputs: Inputs, result: Result, policies: Policies, setup: Setup, unmeasured: bool, pinned: list[Pinned]
+) -> list[str]:
     notes = [version_note(setup)]
     notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]
     for policy in policies:
@@ -252,7 +259,7 @@ def _notes(inputs: Inputs, result: Result, policies: Policies, setup: Setup, unm
     if result.state == "disabled":
         notes.append("With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated.")
     if result.amplification_text and not setup.node_mutating_webhook:
-        notes.append("The Node webhook is off, so the ratio is only an annotation and nothing is amplified.")
+        notes.append("The Node webhook is off, so the ratio is only an annotation and allocatable stays as it is.")
     if result.state == "active":
         settings = policies.colocation.strategy(inputs.node).values
         raw = ratios.raw_allocatable(inputs)
@@ -262,7 +269,7 @@ def _notes(inputs: Inputs, result: Result, policies: Policies, setup: Setup, unm
             notes.append("Amplified allocatable hides the kubelet's reservation, which can raise mid and batch.")
         if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
             notes.append("Under maxUsageRequest, koord-manager counts a pod without metrics as zero.")
-    return list(filter(None, notes))
+    return list(filter(None, (*notes, pinning_note(pinned, result))))
 
 
 def _normalization_note(inputs: Inputs, policy: Policy) -> str:

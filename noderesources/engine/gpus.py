@@ -30,6 +30,13 @@ class Gpu(Struct, frozen=True):
     allocated_core: int
     pods: dict[str, Resources]
     """What each pod has of the card, by ``namespace/name``."""
+    reason: str = ""
+    """Why it is unhealthy, in the Device's words, as `message` is."""
+    message: str = ""
+
+    @property
+    def cause(self) -> str:
+        return ": ".join(filter(None, (self.reason, self.message)))
 
 
 class Inventory(Struct, frozen=True):
@@ -52,8 +59,8 @@ def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = (
     for card in device.cards if device else ():
         if card.type == "gpu":
             held = holders.pop(card.minor, {})
-            memory, core = _amounts(card.resources)
-            cards.append(Gpu(card.minor, card.id, card.health, memory, core, *_amounts(total(held.values())), held))
+            amounts = *_amounts(card.resources), *_amounts(total(held.values()))
+            cards.append(Gpu(card.minor, card.id, card.health, *amounts, held, card.reason, card.message))
     cards.sort(key=lambda card: card.minor or 0)
     labels = inputs.node.labels | (device.labels if device else {})
     found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, holders)]
@@ -64,6 +71,11 @@ def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = (
         cards=cards,
         disagreements=[Problem(code, inputs.node.name, field, message) for code, field, message in found],
     )
+
+
+def health_note(card: Gpu) -> str:
+    name = "A GPU card" if card.minor is None else f"GPU card {card.minor}"
+    return f"{name} is unhealthy ({card.cause})." if card.cause else f"{name} is unhealthy."
 
 
 def _amounts(resources: Resources) -> tuple[int, int]:

@@ -14,8 +14,10 @@ from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED, PLUGIN_GPU,
 from noderesources.engine.records import GPU_VENDOR, Device, NodeMetric, Pair, Topology, pair
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
+QOS_LABEL = "koordinator.sh/qosClass"
 _CLASSES = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
+_WITH_PAGE_CACHE = ("usageWithPageCache", "usageWithHotPageCache")
 _REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED))
 
 
@@ -57,6 +59,8 @@ class Inputs(Struct, frozen=True, gc=False, omit_defaults=True):
     updated: float | None = None
     """When the NodeMetric was last reported, in seconds since the epoch."""
     has_usage: bool = False
+    counts_page_cache: bool = False
+    """Whether koordlet is told to report memory use with page cache in it."""
     cpu_info: CpuInfo | None = None
     gpus: int = 0
     """Healthy cards, as `rdma` is."""
@@ -88,7 +92,7 @@ class Consumer(NamedTuple):
 
 
 def qos(pod: Pod) -> str:
-    label = pod.labels.get("koordinator.sh/qosClass", "")
+    label = pod.labels.get(QOS_LABEL, "")
     return label if label in ("LSE", "LSR", "LS", "BE", "SYSTEM") else _QOS.get(pod.qos, "LS")
 
 
@@ -132,6 +136,7 @@ def build_inputs(
     gpu_resources = mask(total(gpus), GPU_NAMES)
     if gpus and device.labels.get(GPU_VENDOR, "") in ("", "nvidia"):
         gpu_resources[GPU] = gpu_resources.get(GPU_CORE, 0)
+    collected = metric.collect_policy.get("nodeMemoryCollectPolicy") if metric else None
     return Inputs(
         node=node,
         cpu=cpu,
@@ -139,6 +144,7 @@ def build_inputs(
         has_metric=metric is not None,
         updated=metric.updated if metric else None,
         has_usage=metric is not None and metric.node_usage is not None,
+        counts_page_cache=collected in _WITH_PAGE_CACHE,
         cpu_info=_cpu_info(topology),
         gpus=len(gpus),
         gpu_resources=gpu_resources,

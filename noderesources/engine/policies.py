@@ -144,10 +144,17 @@ def sections(document: Values) -> list[tuple[str, Values]]:
 
 
 def read_rule(kind: str, index: int, entry: Values) -> Rule:
-    selector = msgspec.convert(entry.get("nodeSelector"), Selector | None)
     values = _settings(kind, entry)
-    title = f"rule {index + 1}" + (f" ({entry['name']})" if entry.get("name") else "")
-    return Rule(title, None if selector is None or selector.error() else selector, values, _out_of_range(kind, values))
+    return Rule(rule_title(index, entry), rule_selector(entry), values, _out_of_range(kind, values))
+
+
+def rule_title(index: int, entry: Values) -> str:
+    return f"rule {index + 1}" + (f" ({entry['name']})" if entry.get("name") else "")
+
+
+def rule_selector(entry: Values) -> Selector | None:
+    selector: Selector | None = msgspec.convert(entry.get("nodeSelector"), Selector | None)
+    return None if selector is None or selector.error() else selector
 
 
 def _settings(kind: str, section: Values) -> Values:

@@ -11,6 +11,7 @@ GPU_VENDOR = "node.koordinator.sh/gpu-vendor"
 GPU_MODEL = "node.koordinator.sh/gpu-model"
 GPU_DRIVER = "node.koordinator.sh/gpu-driver-version"
 GPU_LABELS = (GPU_VENDOR, GPU_MODEL, GPU_DRIVER)
+MAX_REASON, MAX_MESSAGE = 64, 256
 
 Pair = tuple[int, int]
 """Amounts of cpu and of memory."""
@@ -46,6 +47,9 @@ class Card(Struct, frozen=True, gc=False, omit_defaults=True):
     id: str = ""
     health: bool = False
     resources: Resources = {}
+    reason: str = ""
+    """Why it is unhealthy, from its ``Healthy`` condition, as `message` is. Each is one line of bounded length."""
+    message: str = ""
 
 
 class Device(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -136,11 +140,19 @@ def _slim_metric(metric: _NodeMetric) -> NodeMetric:
     )
 
 
+class _Condition(Wire):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
 class _Card(_Amounts):
     type: str = ""
     minor: int | None = None
     id: str = ""
     health: bool = False
+    conditions: list[_Condition] = []
 
 
 class _DeviceSpec(Wire):
@@ -152,12 +164,24 @@ class _Device(Wire):
     spec: _DeviceSpec = field(default_factory=_DeviceSpec)
 
 
+def _line(text: str, limit: int) -> str:
+    kept = " ".join("".join(char if char.isprintable() else " " for char in text[:limit]).split())
+    return kept[: limit - 1] + "…" if len(text) > limit else kept
+
+
+def _slim_card(card: _Card) -> Card:
+    failed = (c for c in card.conditions if not card.health and c.type == "Healthy" and c.status != "True")
+    condition = next(failed, _Condition())
+    reason, message = _line(condition.reason, MAX_REASON), _line(condition.message, MAX_MESSAGE)
+    return Card(card.type, card.minor, card.id, card.health, card.read(), reason, message)
+
+
 def _slim_device(device: _Device) -> Device:
     labels = device.metadata.labels
     return Device(
         name=device.metadata.name,
         labels={key: labels[key] for key in GPU_LABELS if key in labels},
-        cards=tuple(Card(c.type, c.minor, c.id, c.health, c.read()) for c in device.spec.devices),
+        cards=tuple(map(_slim_card, device.spec.devices)),
     )
 
 

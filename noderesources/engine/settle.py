@@ -85,6 +85,14 @@ def batch_ratio(result: Result) -> float:
     return 1.0 if "normalization" in result.failures else float(result.normalization_text or 1)
 
 
+def metrics_deadline(inputs: Inputs, settings: Values) -> float | None:
+    """The time after which the node's metrics are too old under these colocation settings. None if it has none."""
+    if inputs.updated is None:
+        return None
+    minutes: int = settings["degradeTimeMinutes"]
+    return inputs.updated + wrap(minutes * 60 * 10**9) / 10**9
+
+
 def _calculate(inputs: Inputs, policies: Policies, setup: Setup, now: float, settled: bool) -> Result:
     node = inputs.node
     webhook = settled and setup.node_mutating_webhook
@@ -149,13 +157,12 @@ def _add_ratios(result: Result, inputs: Inputs, policies: Policies, settled: boo
 
 def _add_colocated(result: Result, inputs: Inputs, settings: Values, now: float) -> str:
     """Returns what stops the Node from being written, if anything does."""
-    if inputs.updated is None:
+    if (deadline := metrics_deadline(inputs, settings)) is None:
         result.state = "degraded"
         result.reason = "koordlet has not reported yet." if inputs.has_metric else "The node has no NodeMetric."
         return ""
-    minutes = settings["degradeTimeMinutes"]
-    if now > (deadline := inputs.updated + wrap(minutes * 60 * 10**9) / 10**9):
-        result.state, result.reason = "degraded", f"Its metrics are more than {minutes} min old."
+    if now > deadline:
+        result.state, result.reason = "degraded", f"Its metrics are more than {settings['degradeTimeMinutes']} min old."
         return ""
     result.degrades_at = deadline
     if not inputs.has_usage:

@@ -36,6 +36,8 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         "row": found.row,
         "result": derivation.result,
         "derivation": derivation,
+        "eviction": found.eviction,
+        "pinned": {entry.pod: entry for entry in derivation.pinned},
         "failed_writes": found.failed_writes,
         "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in FIGURES.items()},
         "differences": [_difference(difference) for difference in found.differences],

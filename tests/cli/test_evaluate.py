@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 from koordui.cli import main
+from koordui.sandbox.resources import manifest
+from noderesources.engine.pinning import RESOURCE_STATUS
 from quotas.engine import records
 from quotas.engine.gpu_model import MODEL_LABEL
 from tests.builders import node, pod, quota
@@ -246,3 +248,42 @@ def test_it_reads_standard_input_and_imports_no_server_code():
     done = subprocess.run(command, input=yaml.dump_all(STATE), capture_output=True, text=True, check=True)
     assert done.stdout.endswith("3 quotas, 1 node and 2 pending pods.\n")
     assert [name for name in ("django", "celery", "kubernetes") if f" {name}\n" in done.stderr] == []
+
+
+def with_threshold(percent, **settings):
+    config = colocation(**settings)
+    strategy = {"enable": True, "memoryEvictThresholdPercent": percent}
+    config["data"]["resource-threshold-config"] = json.dumps({"clusterStrategy": strategy})
+    return config
+
+
+def test_the_eviction_threshold_is_flagged_and_moves_no_figure(evaluate):
+    plain, flagged = ([STATE[0], METRIC, with_threshold(percent)] for percent in (2, 1))
+    under, over = (evaluate(state)[1]["nodes"]["n1"] for state in (plain, flagged))
+    assert (over["eviction"]["used_percent"], over["eviction"]["threshold_percent"]) == (1, 1)
+    assert over | {"eviction": None} == under
+    assert "It has reached the memory eviction threshold." in evaluate(flagged, output="table")[1]
+
+    def is_noted(state, change):
+        return "[n1] Memory use is 1% of capacity" in evaluate(state, apply=[change], output="table")[1]
+
+    assert is_noted(plain, with_threshold(1))
+    assert is_noted(flagged, with_threshold(1, midUnallocatedPercent=30))
+    assert not is_noted(flagged, quota("new", min=1, max=2))
+    assert codes(evaluate([STATE[0], METRIC, with_threshold("1")])[1]["warnings"]) == ["malformed"]
+
+
+def test_pinned_cores_and_unhealthy_cards_are_noted(evaluate):
+    config = colocation()
+    config["data"]["resource-amplification-config"] = '{"enable": true, "resourceAmplificationRatio": {"cpu": 1.5}}'
+    pinned = pod("db", requests=2, node="n1", annotations={RESOURCE_STATUS: '{"cpuset": "4-5"}'})
+    cause = {"reason": "Xid48", "message": "ECC error"}
+    cards = [{"type": "gpu", "minor": 3, "id": "x", "conditions": [{"type": "Healthy", "status": "False", **cause}]}]
+    state = [STATE[0], config, pinned, manifest("Device", "n1", spec={"devices": cards})]
+
+    result = evaluate(state)[1]["nodes"]["n1"]
+    assert result["pinned_pods"] == {"default/db": {"cpu": "2", "amplified": "3"}}
+    assert result["unhealthy_gpus"] == [{"minor": 3, "id": "x", **cause}]
+    table = " ".join(evaluate(state, "--set", "NodeMutatingWebhook=true", output="table")[1].split())
+    assert "takes 3 cores of the node's 150 cores." in table
+    assert "[n1] GPU card 3 is unhealthy (Xid48: ECC error)." in table

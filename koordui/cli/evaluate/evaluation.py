@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from koordui.cli.evaluate import omissions
 from koordui.cli.evaluate.caveats import Caveats, unchecked_parents
+from koordui.cli.evaluate.nodes import SettledNode, settle_nodes
 from koordui.cli.evaluate.objects import Objects, is_used, is_workload
 from koordui.cli.evaluate.validation import bare_lists
 from koordui.cli.evaluate.waiting import Waiting, judge_waiting
@@ -16,9 +17,9 @@ from koordui.core.problems import Invalid, Problem, Verdict
 from koordui.core.setup import Setup
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import policy_defects
+from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
 from noderesources.engine.inputs import Inputs
 from noderesources.engine.policies import read_policies
-from noderesources.engine.settle import Result, settle
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import Change, Plan
 from quotas.engine.change_advice import uncapped_gpus
@@ -67,7 +68,9 @@ class Evaluation:
     verdict: Verdict
     effect: Effect | None
     defects: list[Problem]
-    nodes: dict[str, Result]
+    nodes: dict[str, SettledNode]
+    node_notes: dict[str, list[str]]
+    """With a change, only of the nodes whose figures or notes it alters."""
     waiting: Waiting
     revoked: dict[str, list[Pod]]
     derivations: dict[str, dict[str, list[Step]]]
@@ -86,7 +89,7 @@ class _World:
 def evaluate(request: Request) -> Evaluation:
     """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
     objects, now = Objects(request.present), request.now
-    world = _world(objects, objects.all(ELASTIC_QUOTA), request)
+    world = before = _world(objects, objects.all(ELASTIC_QUOTA), request)
     verdict, effect = Verdict(warnings=list(omissions.skipped(request.present, request.applied))), None
     if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
@@ -105,17 +108,32 @@ def evaluate(request: Request) -> Evaluation:
     found += dict.fromkeys(uncapped_gpus(state, {n: q for n, q in state.tree.quotas.items() if n not in BUILT_IN}))
     found += unread_metadata(_kept_quotas(request, state))
     found += (problem for quota in world.quotas for problem in spelling(quota))
-    policies, said = read_policies(data), set(verdict.warnings)
+    if error := read_thresholds(data).error:
+        found.append(Problem("malformed", SLO_CONFIG, f"data.{THRESHOLD_KEY}", error))
+    nodes, said = settle_nodes(world.objects, world.inputs, world.setup, now), set(verdict.warnings)
     return Evaluation(
         state=state,
         verdict=verdict,
         effect=effect,
         defects=[problem for problem in found if problem not in said],
-        nodes={inputs.node.name: settle(inputs, policies, world.setup, now) for inputs in world.inputs},
+        nodes=nodes,
+        node_notes=_node_notes(nodes, before, effect, now),
         waiting=waiting,
         revoked=victims(state, pods, now) if is_revoking(world.setup) else {},
         derivations={name: derive(state, name) for name in request.explain if name in state.figures},
     )
+
+
+def _node_notes(
+    nodes: dict[str, SettledNode], before: _World, effect: Effect | None, now: float
+) -> dict[str, list[str]]:
+    noted = {name: notes for name, node in nodes.items() if (notes := node.notes)}
+    if effect is None or not noted:
+        return noted
+    moved = {change.name for change in effect.nodes.changes}
+    unmoved = (inputs for inputs in before.inputs if inputs.node.name in noted and inputs.node.name not in moved)
+    earlier = settle_nodes(before.objects, unmoved, before.setup, now)
+    return {name: notes for name, notes in noted.items() if name not in earlier or earlier[name].notes != notes}
 
 
 def _kept_quotas(request: Request, state: State) -> Iterator[Manifest]:

@@ -78,10 +78,14 @@ class Objects:
         found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config) if config else {})
         return Setup().with_options({**found, **options})
 
-    def node_inputs(self) -> list[Inputs]:
+    def pods_by_node(self) -> dict[str, list[Pod]]:
         bound: dict[str, list[Pod]] = {}
         for pod in self.all(POD):
             bound.setdefault(pod.node, []).append(pod)
+        return bound
+
+    def node_inputs(self) -> list[Inputs]:
+        bound = self.pods_by_node()
         return [
             build_inputs(
                 node, bound.get(name, ()), self.get(NODE_METRIC, name), self.get(DEVICE, name), self.get(TOPOLOGY, name)

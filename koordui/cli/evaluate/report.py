@@ -1,9 +1,11 @@
 """An evaluation as JSON. Scripts depend on these names: add to them, and change none."""
 
 from koordui.cli.evaluate.evaluation import Effect, Evaluation
+from koordui.cli.evaluate.nodes import SettledNode
 from koordui.cli.evaluate.waiting import Group
 from koordui.core.pods import Pod
 from koordui.core.resources import spell_list
+from noderesources.engine.pinning import spell_pinned
 from quotas.engine import answers
 from quotas.engine.admission import Admission
 from quotas.engine.answers import Json
@@ -20,10 +22,7 @@ def report(evaluation: Evaluation) -> Json:
         "pending": [_group(group) | {"pods": [pod.key for pod in group.pods]} for group in waiting.groups],
         "workloads": [_group(group) for group in waiting.workloads],
         "revoked": {name: [pod.key for pod in pods] for name, pods in evaluation.revoked.items()},
-        "nodes": {
-            name: result.figures() | {"state": result.state, "reason": result.reason}
-            for name, result in evaluation.nodes.items()
-        },
+        "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
         "derivations": {name: answers.derived(each) for name, each in evaluation.derivations.items()},
         "change": _effect(evaluation.effect) if evaluation.effect else None,
         "errors": verdict.errors,
@@ -41,6 +40,19 @@ def _quota(figures: Figures) -> Json:
         "min": spell_list(quota.min),
         "max": spell_list(quota.max),
         **answers.sums(figures),
+    }
+
+
+def _node(node: SettledNode) -> Json:
+    return node.result.figures() | {
+        "state": node.result.state,
+        "reason": node.result.reason,
+        "eviction": node.eviction,
+        "pinned_pods": spell_pinned(node.pinned),
+        "unhealthy_gpus": [
+            {"minor": card.minor, "id": card.id, "reason": card.reason, "message": card.message}
+            for card in node.unhealthy
+        ],
     }
 
 

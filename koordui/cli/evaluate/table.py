@@ -23,6 +23,7 @@ def render(evaluation: Evaluation) -> str:
         sections = {
             "Quotas": quota_lines(evaluation.state, effect.quotas.moves if effect else None),
             "Nodes": node_lines(evaluation.nodes, effect.nodes.changes if effect else None),
+            "Notes on nodes": _node_notes(evaluation),
             "Pods": _flips(effect) if effect else _revoked(evaluation),
             "Pending pods": _each(_group, _concerned(evaluation)),
             "Workloads": _each(_group, waiting.workloads),
@@ -64,6 +65,12 @@ def _problem(problem: Problem) -> list[str]:
     place = " ".join(filter(None, (problem.object, problem.field)))
     located = not place or problem.message.startswith(f"{problem.object},")
     return paragraph(problem.message if located else f"[{place}] {problem.message}", "- ")
+
+
+def _node_notes(evaluation: Evaluation) -> Lines:
+    for name, notes in evaluation.node_notes.items():
+        for note in notes:
+            yield from paragraph(f"[{name}] {note}", "- ")
 
 
 def _flips(effect: Effect) -> Lines:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from koordui.cli.evaluate.layout import columns
+from koordui.cli.evaluate.nodes import SettledNode
 from koordui.core.resources import Resources
 from koordui.core.units import human
 from noderesources.engine.preview import NodeChange
@@ -90,18 +91,19 @@ def _ratios(result: Result) -> str:
     return ", ".join(f"{resource} ×{ratio:g}" for resource, ratio in sorted(result.amplification.items()))
 
 
-def node_lines(nodes: dict[str, Result], changes: list[NodeChange] | None) -> list[str]:
+def node_lines(nodes: dict[str, SettledNode], changes: list[NodeChange] | None) -> list[str]:
     """A row for each node or, with `changes`, for each resource of a node that moves."""
     if changes is not None:
         rows = [["" if i else each.name, *row] for each in changes for i, row in enumerate(_node_moves(each))]
         return columns(("NODE", "RESOURCE", "BEFORE", "AFTER"), rows, (2, 3))
-    present = {resource.rpartition("/")[2]: resource for result in nodes.values() for resource in _offered(result)}
+    present = {resource.rpartition("/")[2]: resource for node in nodes.values() for resource in _offered(node.result)}
     shown = {title: present[title] for title in (*_NODE_ORDER, "gpu", "rdma") if title in present}
     rows = []
-    for name, result in nodes.items():
-        offered = _offered(result)
+    for name, node in nodes.items():
+        offered = _offered(node.result)
         cells = [_cell(resource, offered.get(resource), offered.get(resource)) for resource in shown.values()]
-        rows.append([name, *cells, _ratios(result), result.reason])
+        flag = "It has reached the memory eviction threshold." if node.eviction else ""
+        rows.append([name, *cells, _ratios(node.result), f"{node.result.reason} {flag}".strip()])
     return columns(("NODE", *map(str.upper, shown), "AMPLIFIED", "NOTE"), rows, range(1, len(shown) + 1))
 
 

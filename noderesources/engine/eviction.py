@@ -1,0 +1,94 @@
+"""Whether a node's memory use has reached the threshold at which koordlet evicts pods. It changes no figure."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from msgspec import Struct
+
+from koordui.core import gojson
+from koordui.core.kinds import Wire
+from koordui.core.selectors import Selector
+from noderesources.engine.inputs import Inputs
+from noderesources.engine.policies import Policies, Policy, Rule, Strategy, rule_selector, rule_title
+from noderesources.engine.settle import metrics_deadline
+
+THRESHOLD_KEY = "resource-threshold-config"
+GATES = "koordlet can evict pods at that point, if its feature gate BEMemoryEvict or MemoryEvict is on."
+_THRESHOLD, _LOWER = "memoryEvictThresholdPercent", "memoryEvictLowerPercent"
+_DEFAULTS: dict[str, Any] = {"enable": False, _THRESHOLD: 70, _LOWER: None}
+
+
+class _Strategy(Wire):
+    enable: bool | None = None
+    memory_evict_threshold_percent: int | None = None
+    memory_evict_lower_percent: int | None = None
+
+
+class _Rule(_Strategy):
+    name: str = ""
+    node_selector: Selector | None = None
+
+
+class _Document(Wire):
+    cluster_strategy: _Strategy | None = None
+    node_strategies: list[_Rule] = []
+
+
+class Eviction(Struct, frozen=True):
+    used_percent: int
+    """Of capacity, rounded down as koordlet does."""
+    threshold_percent: int
+    layer: str
+    """What supplied the threshold: ``default``, ``cluster`` or a rule's title."""
+    message: str
+
+
+def read_thresholds(data: Mapping[str, str]) -> Policy:
+    """The thresholds in the ConfigMap's data. Never raises: a malformed document has an `error` and flags no node."""
+    return _read(data.get(THRESHOLD_KEY, "{}"))
+
+
+@lru_cache(maxsize=8)
+def _read(text: str) -> Policy:
+    reading = gojson.read(text, _Document)
+    for path, reason in reading.errors:
+        error = (
+            f"{THRESHOLD_KEY} is malformed, so koordui cannot tell where koordlet evicts. "
+            f"koord-manager keeps its last good version. {path and path + ': '}{reason}"
+        )
+        return Policy(THRESHOLD_KEY, error=error, usable=False)
+    rules = tuple(
+        Rule(rule_title(index, entry), rule_selector(entry), {name: entry[name] for name in _DEFAULTS if name in entry})
+        for index, entry in enumerate(reading.value.get("nodeStrategies", ()))
+    )
+    return Policy(THRESHOLD_KEY, reading.value.get("clusterStrategy", {}), rules)
+
+
+@lru_cache(maxsize=1024)
+def _strategy(thresholds: Policy, index: int | None) -> Strategy:
+    cluster = Strategy().overlaid(_DEFAULTS, "default").overlaid(thresholds.values, "cluster")
+    return cluster if index is None else cluster.overlaid(thresholds.rules[index].values, thresholds.rules[index].title)
+
+
+def measured_until(inputs: Inputs, policies: Policies) -> float | None:
+    """When the node's reported use becomes too old to go by. koordlet evicts with colocation off too."""
+    return metrics_deadline(inputs, policies.colocation.strategy(inputs.node).values)
+
+
+def eviction(inputs: Inputs, thresholds: Policy, policies: Policies, now: float) -> Eviction | None:
+    """None if use is under the threshold, the switch is off, or the metrics cannot tell."""
+    memory = inputs.memory
+    # koordlet's own comparison leaves out the page cache, whatever it reports.
+    if memory.used is None or memory.capacity <= 0 or inputs.counts_page_cache:
+        return None
+    strategy = _strategy(thresholds, thresholds.rule_for(inputs.node.labels))
+    threshold, lower = strategy.values[_THRESHOLD], strategy.values[_LOWER]
+    if not strategy.values["enable"] or threshold < 0 or (lower is not None and lower >= threshold):
+        return None
+    used = memory.used * 100 // memory.capacity
+    if used < threshold or (until := measured_until(inputs, policies)) is None or now > until:
+        return None
+    layer = strategy.layers[_THRESHOLD]
+    message = f"Memory use is {used}% of capacity, and {_THRESHOLD} is {threshold} ({layer} setting). {GATES}"
+    return Eviction(used, threshold, layer, message)

@@ -1,0 +1,87 @@
+"""Pods with pinned cores on an amplified node. The scheduler counts each such core at the node's cpu ratio."""
+
+import math
+from collections.abc import Iterable
+
+from msgspec import Struct, field
+
+from koordui.core import gojson
+from koordui.core.kinds import Wire
+from koordui.core.nodes import Node, count_cpus
+from koordui.core.pods import Pod
+from koordui.core.quantity import MILLI, UNIT, milli, spell
+from koordui.core.units import human
+from noderesources.engine.arithmetic import INT64
+from noderesources.engine.inputs import PROD, QOS_LABEL, active, priority_class, request_of
+from noderesources.engine.settle import Result
+
+RESOURCE_SPEC = "scheduling.koordinator.sh/resource-spec"
+RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
+NODE_BIND_POLICY = "node.koordinator.sh/cpu-bind-policy"
+_NAMED = 3
+
+
+class Pinned(Struct, frozen=True):
+    pod: str
+    cpu: int
+    """The cores that it is pinned to."""
+    amplified: int
+    """What they take of the node's allocatable cpu."""
+
+
+class _Spec(Wire):
+    required: str = field(default="", name="requiredCPUBindPolicy")
+    preferred: str = field(default="", name="preferredCPUBindPolicy")
+
+
+class _Status(Wire):
+    cpuset: str = ""
+
+
+def pinned_pods(node: Node, pods: Iterable[Pod], result: Result) -> list[Pinned]:
+    """By name. There are none unless the node settles at a cpu ratio above 1."""
+    if (ratio := result.amplification.get("cpu", 1)) <= 1:
+        return []
+    pinned = sorted((pod.key, cpu) for pod in active(pods) if (cpu := _pinned_cpu(node, pod)))
+    return [Pinned(key, cpu, math.ceil(min(milli(cpu) * ratio, INT64)) * MILLI) for key, cpu in pinned]
+
+
+def pinning_note(pinned: list[Pinned], result: Result) -> str:
+    if not pinned:
+        return ""
+    names = ", ".join(entry.pod for entry in pinned[:_NAMED])
+    more = f" and {len(pinned) - _NAMED:,} more" if len(pinned) > _NAMED else ""
+    subject = f"The pod {names} has" if len(pinned) == 1 else f"The pods {names}{more} have"
+    cpu, amplified = sum(entry.cpu for entry in pinned), sum(entry.amplified for entry in pinned)
+    return (
+        f"{subject} {human(cpu, 'cpu')} pinned. The scheduler amplifies pinned cores too, so that takes "
+        f"{human(amplified, 'cpu')} of the node's {human(result.allocatable.get('cpu', 0), 'cpu')}."
+    )
+
+
+def spell_pinned(pinned: list[Pinned]) -> dict[str, dict[str, str]]:
+    """As ``koordui evaluate`` and REST give them."""
+    return {entry.pod: {"cpu": spell(entry.cpu, "cpu"), "amplified": spell(entry.amplified, "cpu")} for entry in pinned}
+
+
+def _pinned_cpu(node: Node, pod: Pod) -> int:
+    """The cpuset that the scheduler recorded or, where it recorded nothing, the cores that it would pin."""
+    try:
+        if RESOURCE_STATUS in pod.annotations:
+            cpuset = gojson.decode(pod.annotations[RESOURCE_STATUS], _Status).cpuset
+            return count_cpus(cpuset) * UNIT if cpuset else 0
+        cpu = request_of(pod).get("cpu", 0)
+        return cpu if cpu % UNIT == 0 and _would_pin(node, pod) else 0
+    except ValueError:
+        return 0
+
+
+def _would_pin(node: Node, pod: Pod) -> bool:
+    """Raises ValueError for a malformed annotation, as the scheduler refuses such a pod."""
+    if pod.scheduler in ("", "default-scheduler"):
+        return False
+    spec = gojson.decode(text, _Spec) if (text := pod.annotations.get(RESOURCE_SPEC)) is not None else _Spec()
+    if node.labels.get(NODE_BIND_POLICY) in ("FullPCPUsOnly", "SpreadByPCPUs"):
+        return True
+    binds = (spec.required or spec.preferred) in ("", "Default", "FullPCPUs", "SpreadByPCPUs")
+    return binds and pod.labels.get(QOS_LABEL) in ("LSE", "LSR") and priority_class(pod) == PROD
