@@ -79,6 +79,9 @@ class Create(SingleQuotaEditor[forms.QuotaCreateForm]):
     def get_success_url(self) -> str:
         return self.page_of(self.form.name)
 
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        return super().get_preview_context(preview) | {"taken": bool(self.form.scope.named([self.form.name]))}
+
     def get_page_context(self) -> dict[str, Any]:
         return super().get_page_context() | {"creating": True}
 

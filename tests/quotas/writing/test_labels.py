@@ -11,7 +11,7 @@ from quotas.engine.records import PARENT
 from quotas.sources import QUOTAS as QUOTA_SOURCE
 from tests import people
 from tests.builders import quota
-from tests.people import API
+from tests.people import API, PAGES
 from tests.quotas.writing.helpers import QUOTAS, change, codes, cpu, delete, names, stored, update
 from tests.stack import eventually
 
@@ -109,10 +109,12 @@ def test_a_misspelt_field_of_the_metadata_is_refused(api, kube):
     assert "Write labels." in answer.json()["detail"]
 
 
-def test_a_name_that_another_namespace_holds_is_refused_with_that_namespace(api):
+def test_a_name_that_another_namespace_holds_is_refused_with_that_namespace(api, admin):
     answer = api.post(QUOTAS, {"name": "search", "namespace": "spare", "max": {"cpu": 1}})
     assert (answer.status_code, codes(answer)) == (409, [("duplicate_name", "name")])
     assert "already exists in namespace default" in answer.json()["detail"]
+    page = people.session(admin).post(f"{PAGES}/quotas/-/new/", {"name": "search", "namespace": "spare"}).text
+    assert ("already exists in namespace default" in page, f'href="{PAGES}/quotas/search/"' in page) == (True, True)
 
 
 def test_deleting_a_pinned_quota_says_that_the_pin_goes_too(api):
