@@ -4,7 +4,7 @@ A subtree's editor divides its top quota among the quotas below it. Nothing they
 or reach a quota, a namespace or a pod that is someone else's.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -33,23 +33,17 @@ ESCAPE_LABELS = (
 )
 
 
-def refusals(access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
+def refusals(
+    access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
+) -> list[Problem]:
     """Why the user may not preview or propose the operations (`role` is viewer), or may not make them (editor)."""
     if access.has(role, cluster):
         return []
-    delegation = _Delegation(state.load(cluster), access.subtrees(role, cluster), operations)
+    present, tops = state.load(cluster), access.subtrees(role, cluster)
+    if after:
+        present = replace(present, tree=link(_Delegation(present, tops, list(after)).new.values(), present.setup))
+    delegation = _Delegation(present, tops, operations)
     return list(dict.fromkeys(delegation.unseen() if role == Role.VIEWER else delegation.overreach()))
-
-
-def undo_refusals(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    """Why the user may not undo the operations once they are made, which is what the end of a loan does."""
-    if access.has(Role.EDITOR, cluster):
-        return []
-    present, tops = state.load(cluster), access.subtrees(Role.EDITOR, cluster)
-    lent = replace(present, tree=link(_Delegation(present, tops, operations).new.values(), present.setup))
-    found = _Delegation(lent, tops, [operation.inverse for operation in operations]).overreach()
-    reason = "A loan also needs the role to undo it."
-    return [replace(problem, message=f"{reason} {problem.message}") for problem in dict.fromkeys(found)]
 
 
 def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation]) -> bool:
@@ -107,7 +101,7 @@ class _Delegation:
         """A hidden quota is refused in the same words as one that does not exist."""
         for name, before, after in self.edits:
             if before and not self._holds(before):
-                yield _no(name, "", f"There is no quota {name} that you have a role on.")
+                yield _no("", "", "The change names a quota that does not exist, or that you have no role on.")
             elif after and not (before and after.parent in (before.parent, ROOT)) and not self._may_enter(after):
                 yield _no(name, "parent", f"Choose a parent for {name} among the quotas that you have a role on.")
         yield from self._taken_names()

@@ -8,6 +8,7 @@ no request finds the new quota together with the old one's roles.
 from collections.abc import Callable, Iterable
 
 from django.utils import timezone
+from msgspec.structs import replace
 
 from koordui.accounts import grants
 from koordui.accounts.models import QuotaIdentity
@@ -20,7 +21,7 @@ from koordui.cluster.computations import mark
 from koordui.cluster.models import Cluster, Feed
 from koordui.db.bulk import batches
 from quotas import models
-from quotas.engine.records import ROOT, Quota
+from quotas.engine.records import PARENT, ROOT, Quota
 from quotas.handler.documents import KIND, parent_in
 from quotas.sources import QUOTAS
 
@@ -171,8 +172,28 @@ def _call_off_writes(cluster: Cluster, name: str) -> None:
         KOORDUI.record(f"{KIND}.restore", cluster=cluster.name, object=name, outcome="failed", detail=why)
     LentObject.objects.filter(change__cluster=cluster, kind=KIND, name=name).delete()
     for proposal in Change.objects.filter(cluster=cluster, state=Change.State.PROPOSED).select_for_update():
-        if _edits_existing(proposal, name):
+        if _edits_existing(proposal, name) or any(_enters(op, name) for op in proposal.operations):
             journal.decline(proposal, KOORDUI, why)
+    for lent in LentObject.objects.filter(change__cluster=cluster, kind=KIND):
+        if _enters(lent.undo, name):
+            _stay_in_place(lent, why)
+
+
+def _enters(operation: Operation, parent: str) -> bool:
+    """Whether it puts a quota under that parent."""
+    before, after = (side and parent_in(side) for side in (operation.before, operation.after))
+    return operation.kind == KIND and after == parent != before
+
+
+def _stay_in_place(lent: LentObject, why: str) -> None:
+    """The end of the loan no longer moves the quota, or brings it back. It still undoes the quota's other fields."""
+    now, wanted = lent.undo.before, lent.undo.after
+    if now and wanted:
+        lent.undo = replace(lent.undo, after=wanted | {"labels": wanted["labels"] | {PARENT: parent_in(now)}})
+        lent.save()
+    else:
+        lent.delete()
+    journal.note(lent.change, KOORDUI, "expire", outcome="failed", detail=f"{lent.name} cannot go back. {why}")
 
 
 def _edits_existing(change: Change, name: str) -> bool:

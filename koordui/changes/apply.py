@@ -6,7 +6,7 @@ live object is read before anything is written.
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -20,9 +20,10 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal
 from koordui.changes.handlers import HANDLERS, Handler, by_handler, refusals
+from koordui.changes.loan_checks import binding_loan
 from koordui.changes.locks import held_by, hold, overlap
 from koordui.changes.models import Change, Step
-from koordui.changes.operations import Document, Locks, Operation
+from koordui.changes.operations import Document, Locks, Operation, moved_on
 from koordui.cluster import computations
 from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
@@ -44,6 +45,12 @@ def mirror_current(cluster: Cluster) -> bool:
     recent = timezone.now() - EXPIRY
     unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
     return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.UNDER_WAY).exists()
+
+
+def has_seen(cluster: Cluster, names: Collection[str]) -> bool:
+    """Whether the mirror has taken in what ended changes wrote to the objects of these names."""
+    unseen = Step.objects.filter(awaited=True, state=Step.State.DONE, change__cluster=cluster)
+    return set(unseen.exclude(change__state__in=Change.UNDER_WAY).values_list("name", flat=True)).isdisjoint(names)
 
 
 @shared_task
@@ -182,24 +189,35 @@ class _Application:
         if self.cluster.frozen:
             raise _failure("frozen", f"Cluster {self.cluster.name} was frozen before the change was made.")
 
-    def _check_role(self) -> None:
+    def _check_role(self, operations: list[Operation]) -> Access | None:
         """Whoever set the change going must still be allowed to. Halfway, only their account can be judged."""
         change = self.change
         if change.source not in (Change.Source.CONSOLE, Change.Source.API):
-            return
+            return None
         user = change.approver if change.decided_by else change.author
         if user and user.is_active:
-            begun = change.steps.filter(state=Step.State.DONE).exists()
-            if begun or not refusals(Access(user), self.cluster, change.operations, Role.EDITOR):
-                return
+            access, begun = Access(user), change.steps.filter(state=Step.State.DONE).exists()
+            if begun or not refusals(access, self.cluster, operations, Role.EDITOR):
+                return access
         who = change.decided_by or change.actor
         raise _failure("permission_denied", f"{who} may no longer make this change, so it was not completed.")
 
+    def _loan_fields(self, access: Access | None, operations: list[Operation]) -> dict[str, object]:
+        """A loan that was still being applied when this change was judged counts now."""
+        change = self.change
+        if not access or change.ends_with_id or any(operation.returns for operation in operations):
+            return {}
+        loan = binding_loan(access, change, operations)
+        if not (loan and loan.expires_at) or (change.expires_at and change.expires_at <= loan.expires_at):
+            return {}
+        return {"expires_at": loan.expires_at, "ends_with_id": loan.pk}
+
     def _advance(self) -> None:
-        if not self.change.steps.exists():
+        if self.change.steps.exists():
+            self._check_role(self.change.operations)
+        else:
             self._check_allowed()
             self._plan()
-        self._check_role()
         for step in self.change.steps.exclude(state=Step.State.DONE):
             self._take(step)
 
@@ -211,6 +229,9 @@ class _Application:
             for operation in own:
                 live = handler.fetch(self.api, self.cluster, operation)
                 rebased = self._caught_up(handler, operation, live)
+                # Of two people who create the same thing, only one has made it.
+                if self.change.author_id and operation.before is None and handler.same(rebased.before, operation.after):
+                    raise _Stop(Change.State.CONFLICT, moved_on(operation))
                 # One that the cluster has already stays in the change as it was asked for.
                 remains = _remains(handler, operation, rebased, live)
                 outstanding += [rebased] if remains else []
@@ -220,8 +241,9 @@ class _Application:
             except Invalid as invalid:
                 refused = invalid.problems[0].code == "refused"
                 raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
+        loan_fields = self._loan_fields(self._check_role(operations), operations)
         with transaction.atomic():
-            self._progress(operations=operations)
+            self._progress(operations=operations, **loan_fields)
             Step.objects.bulk_create(Step(change=self.change, kind=s.kind, name=s.name, operation=s) for s in steps)
 
     def _caught_up(self, handler: Handler[Any], operation: Operation, live: Live[Any] | None) -> Operation:
@@ -278,6 +300,8 @@ class _Application:
     def _conclude(self, stop: _Stop) -> None:
         steps = self.change.steps
         state, problems = stop.state, stop.problems
+        if state == Change.State.APPLIED and not steps.exists():
+            problems = [Problem("unchanged", "", "", "Another edit had made this already, so nothing was written.")]
         if state != Change.State.APPLIED:
             if steps.filter(state=Step.State.DONE).exists():
                 state = Change.State.PARTIAL

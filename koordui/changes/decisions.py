@@ -27,7 +27,7 @@ def is_own(access: Access, change: Change) -> bool:
 
 def assess_proposal(access: Access, change: Change, expires_at: datetime | None = None) -> Assessment:
     """Against the present state. An approver's `expires_at` takes the place of the author's."""
-    return assess(access, change.cluster, change.operations, expires_at or change.own_end)
+    return assess(access, change.cluster, change.operations, expires_at or change.own_end, change.ends_with)
 
 
 def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) -> None:
@@ -40,6 +40,15 @@ def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) 
         raise Refused(403, assessment.forbidden)
     require_proposed(change)
     assessment.accept(confirm)
+    if (
+        change.author
+        and change.author.is_active
+        and refusals(Access(change.author), change.cluster, assessment.operations, Role.VIEWER)
+    ):
+        message = (
+            f"{change.actor} can no longer see what they proposed to change. Decline it, and make the change anew."
+        )
+        raise Refused.because(409, "conflict", message)
     with transaction.atomic():
         require_proposed(Change.objects.select_for_update().get(pk=change.pk))
         assessment.fill(change)
@@ -97,8 +106,7 @@ def why_not_keep(access: Access, change: Change) -> str:
         return "Only someone who may make this change can keep or extend it."
     if cluster.require_approval and is_own(access, change):
         return "This cluster requires a second person, so someone else must keep or extend the loan."
-    needed = loan_checks.dependency(access, cluster, lent, loan_checks.lent_near(access, cluster, lent))
-    if needed and needed.binding:
+    if loan_checks.binding_loan(access, change, lent, loans.with_dependents([change.pk])):
         return "This change depends on another loan, so only someone who may keep that one can keep or extend it."
     return ""
 
@@ -112,11 +120,25 @@ def _lock_loan(access: Access, change: Change) -> None:
         raise Refused.because(409, "returning", f"The loan of change {change.pk} is being undone right now.")
 
 
+def _settle_dependents(kept: Change) -> None:
+    """What depended on a kept loan is kept too, unless it depends on another loan as well."""
+    for dependent in Change.objects.filter(ends_with=kept, loan__in=Change.OPEN_LOAN).order_by("pk"):
+        # Without an author there is no role to judge by, so it stays a loan with the end that it has.
+        if not dependent.author:
+            continue
+        lent = [row.undo.inverse for row in dependent.lent.all()]
+        if other := loan_checks.binding_loan(Access(dependent.author), dependent, lent, {dependent.pk}):
+            Change.objects.filter(pk=dependent.pk).update(ends_with=other, expires_at=other.expires_at)
+        else:
+            loans.keep(dependent)
+
+
 def keep(access: Access, change: Change, reason: str) -> None:
     """Call off the return of a loan."""
     with transaction.atomic():
         _lock_loan(access, change)
         loans.keep(change)
+        _settle_dependents(change)
         journal.note(change, access.actor, "keep", reason=reason)
     change.refresh_from_db()
 

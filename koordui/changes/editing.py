@@ -58,10 +58,16 @@ class ChangePreview:
     errors: list[Problem] = field(default_factory=list)
 
     @classmethod
-    def of(cls, request: ClusterRequest, operations: list[Operation], expires_at: datetime | None) -> "ChangePreview":
+    def of(
+        cls,
+        request: ClusterRequest,
+        operations: list[Operation],
+        expires_at: datetime | None,
+        ends_with: Change | None = None,
+    ) -> "ChangePreview":
         preview = cls(request)
         try:
-            preview.assessment = assess(request.access, request.cluster, operations, expires_at)
+            preview.assessment = assess(request.access, request.cluster, operations, expires_at, ends_with)
             preview.assessment.check()
         except Invalid as invalid:
             preview.errors = invalid.problems

@@ -1,7 +1,7 @@
 """How a kind of object plugs into the write path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -133,12 +133,17 @@ class Handler(ABC, Generic[R]):
         """The operations of a change posted over REST. Raises Invalid."""
 
     @abstractmethod
-    def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
-        """Why the user may not preview or propose them (`role` is viewer), or may not make them (editor)."""
+    def authorise(
+        self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
+    ) -> list[Problem]:
+        """Why the user may not preview or propose them (`role` is viewer), or may not make them (editor).
 
-    def authorise_undo(self, access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-        """Why someone who may make the operations may not undo them afterwards."""
-        return []
+        The answer is for the cluster as it would be `after` some other operations.
+        """
+
+    def emptied(self, document: dict[str, Any]) -> Document:
+        """What is left of a new object when the loan that it was made from ends."""
+        return None
 
     def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
         """Those of the objects that the user may see."""
@@ -187,10 +192,16 @@ def by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Opera
     return groups
 
 
-def refusals(access: Access, cluster: Cluster, operations: Iterable[Operation], role: Role) -> list[Problem]:
+def refusals(
+    access: Access, cluster: Cluster, operations: Iterable[Operation], role: Role, after: Iterable[Operation] = ()
+) -> list[Problem]:
     """`Handler.authorise`, for operations of any kinds."""
-    groups = by_handler(operations).items()
-    return [problem for handler, own in groups for problem in handler.authorise(access, cluster, own, role)]
+    earlier = by_handler(after)
+    return [
+        problem
+        for handler, own in by_handler(operations).items()
+        for problem in handler.authorise(access, cluster, own, role, earlier.get(handler, []))
+    ]
 
 
 def presented(operation: Operation) -> dict[str, Any]:

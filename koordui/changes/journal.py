@@ -112,7 +112,7 @@ def _shared_scope(scopes: set[str]) -> str:
 def conclude(change: Change, state: Change.State, problems: list[Problem]) -> None:
     change.state, change.problems, change.progressed, change.locks = state, problems, timezone.now(), {}
     if change.expires_at and change.took_effect:
-        change.loan = Change.Loan.RUNNING
+        change.loan = Change.Loan.RUNNING if change.steps.exists() else Change.Loan.ENDED
     with transaction.atomic():
         change.save(update_fields=["state", "problems", "progressed", "shown", "loan", "locks"])
         if change.took_effect:
@@ -138,7 +138,9 @@ def _follow(change: Change) -> None:
         written = set(change.steps.values_list("kind", "name"))
         loans.start(change, [operation for key, operation in applied.items() if key in written])
     elif change.source != Change.Source.PIN:
-        loans.make_permanent(change.cluster, applied.values())
+        loans.make_permanent(change, applied.values())
+    if change.state == Change.State.APPLIED:
+        loans.try_again(change.cluster, applied.values())
 
 
 def _remember(pin: Pin, edit: Operation | None) -> None:

@@ -1,9 +1,11 @@
 """How a change stands to loans: its own end time, and the running loans that it edits or depends on."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.utils import timezone
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -45,43 +47,79 @@ def end_warning(cluster: Cluster, expires_at: datetime) -> Problem:
     return Problem("loan", "", "expires_at", f"koordui will undo this change at {stamp(expires_at)}. {pods}")
 
 
+def undo_refusals(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    found = refusals(access, cluster, [operation.inverse for operation in operations], Role.EDITOR, after=operations)
+    return [replace(problem, message=f"A loan also needs the role to undo it. {problem.message}") for problem in found]
+
+
 def lent_near(access: Access, cluster: Cluster, operations: list[Operation]) -> loans.Stacks:
-    """The lent objects that the user sees, of the loans that have to do with these operations."""
+    """The lent objects that may bear on these operations: for a role on a subtree, all that it sees."""
     if not (lent := loans.stacks(cluster)):
         return {}
-    locks = locks_of(operations)
-    near = {row.change_id for stack in lent.values() for row in stack if overlap(locks, locks_of([row.undo]))}
-    keys = [key for key, stack in lent.items() if any(row.change_id in near for row in stack)]
+    if access.has(Role.EDITOR, cluster):
+        locks = locks_of(operations)
+        near = {row.change_id for stack in lent.values() for row in stack if overlap(locks, locks_of([row.undo]))}
+        return {key: stack for key, stack in lent.items() if any(row.change_id in near for row in stack)}
     seen = {
         (kind, name)
-        for kind in {kind for kind, _ in keys}
-        for name in HANDLERS[kind].visible(access, cluster, {name for of_kind, name in keys if of_kind == kind})
+        for kind in {kind for kind, _ in lent}
+        for name in HANDLERS[kind].visible(access, cluster, {name for of_kind, name in lent if of_kind == kind})
     }
-    return {key: lent[key] for key in keys if key in seen}
+    return {key: stack for key, stack in lent.items() if key in seen}
 
 
-def dependency(access: Access, cluster: Cluster, operations: list[Operation], lent: loans.Stacks) -> Dependency | None:
-    """Ends the loans in thought, the earliest first, and tries the operations after each."""
-    running = Change.objects.filter(pk__in={row.change_id for stack in lent.values() for row in stack})
-    ended, first = set[int](), None
-    for loan in running.exclude(ends_with__loan__in=Change.OPEN_LOAN).defer("operations").order_by("expires_at", "-pk"):
+def dependency(
+    access: Access, cluster: Cluster, operations: list[Operation], ended: Collection[int] = ()
+) -> Dependency | None:
+    """Ends the loans in thought, the earliest first, and tries the operations after each.
+
+    `ended` has the loans that lent these very operations, if they are made already.
+    """
+    lent = lent_near(access, cluster, operations)
+    lenders = {row.change_id for stack in lent.values() for row in stack}.difference(ended)
+    if not lenders or _trouble(access, cluster, operations, loans.returning(cluster, lent, {*lenders, *ended})) is None:
+        return None
+    leaders = Change.objects.filter(pk__in=lenders, ends_with__loan__in=Change.OPEN_LOAN).values_list("pk", "ends_with")
+    ids = lenders - {pk for pk, _ in leaders} | {leader for _, leader in leaders}
+    ended, first = set(ended), None
+    for loan in Change.objects.filter(pk__in=ids).defer("operations").order_by("expires_at", "-pk"):
         ended |= loans.with_dependents([loan.pk])
-        returns = {(op.kind, op.name): op for op in loans.returning(cluster, lent, ended)}
-        afterwards = [
-            HANDLERS[op.kind].rebase(op, returns[key].after)[0] if (key := (op.kind, op.name)) in returns else op
-            for op in operations
-        ]
-        if refusals(access, cluster, afterwards, Role.EDITOR):
+        binding = _trouble(access, cluster, operations, loans.returning(cluster, lent, ended))
+        if binding:
             return Dependency(loan, binding=True)
-        both = returns | {
-            (op.kind, op.name): Operation(op.kind, op.name, returns.get((op.kind, op.name), op).before, op.after)
-            for op in afterwards
-        }
-        if (errors := _errors(cluster, list(both.values()))) and errors - _errors(cluster, list(returns.values())):
-            if refusals(access, cluster, [operation.inverse for operation in returns.values()], Role.EDITOR):
-                return Dependency(loan, binding=True)
-            first = first or Dependency(loan, binding=False)
+        first = first or (None if binding is None else Dependency(loan, binding=False))
     return first
+
+
+def _trouble(access: Access, cluster: Cluster, operations: list[Operation], returns: list[Operation]) -> bool | None:
+    """None if the operations would be fine after these returns. Otherwise, whether that is beyond the user's role."""
+    returned = {(op.kind, op.name): op for op in returns}
+    afterwards = [
+        HANDLERS[op.kind].rebase(op, returned[key].after)[0] if (key := (op.kind, op.name)) in returned else op
+        for op in operations
+    ]
+    if refusals(access, cluster, afterwards, Role.EDITOR, after=returns):
+        return True
+    both = returned | {
+        (op.kind, op.name): Operation(op.kind, op.name, returned.get((op.kind, op.name), op).before, op.after)
+        for op in afterwards
+    }
+    # An operation that ends a loan is among the returns itself, and its errors are its own.
+    own = {(op.kind, op.name) for op in operations if op.returns}
+    others = [op for key, op in returned.items() if key not in own]
+    if not (errors := _errors(cluster, list(both.values()))) or not errors - _errors(cluster, others):
+        return None
+    return bool(refusals(access, cluster, [op.inverse for op in returns], Role.EDITOR, after=returns))
+
+
+def binding_loan(
+    access: Access, change: Change, operations: list[Operation], ended: Collection[int] = ()
+) -> Change | None:
+    """The loan that a stored change must end with, if there is one."""
+    if access.has(Role.EDITOR, change.cluster):
+        return None
+    needed = dependency(access, change.cluster, operations, ended)
+    return needed.loan if needed and needed.binding else None
 
 
 def _errors(cluster: Cluster, operations: list[Operation]) -> set[tuple[str, str, str]]:
@@ -89,9 +127,9 @@ def _errors(cluster: Cluster, operations: list[Operation]) -> set[tuple[str, str
     return {(problem.code, problem.object, problem.field) for problem in found}
 
 
-def lent_field_warnings(operations: list[Operation], lent: loans.Stacks) -> list[Problem]:
+def lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     """For a permanent change."""
-    warnings = []
+    lent, warnings = loans.stacks(cluster), []
     for operation in operations:
         if stack := lent.get((operation.kind, operation.name)):
             on_loan = {difference.field for row in stack for difference in differences(**presented(row.undo))}
@@ -101,3 +139,17 @@ def lent_field_warnings(operations: list[Operation], lent: loans.Stacks) -> list
                 )
                 warnings.append(Problem("ends_loan", operation.name, field, message))
     return warnings
+
+
+def repetition_errors(cluster: Cluster, operations: list[Operation], expires_at: datetime) -> list[Problem]:
+    """For a loan that would change nothing, as its values are lent already. Its author surely means another end."""
+    lent = loans.stacks(cluster)
+    for operation in operations:
+        stack = lent.get((operation.kind, operation.name))
+        if stack and (end := stack[-1].change.expires_at) and end != expires_at:
+            message = (
+                f"{operation.name} has these values already, and a loan until {stamp(end)}. "
+                "To give that loan another end, extend it."
+            )
+            return [Problem("already_lent", operation.name, "expires_at", message)]
+    return []

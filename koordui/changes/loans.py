@@ -9,8 +9,10 @@ from typing import Any
 
 from django.db.models import QuerySet
 from django.utils import timezone
+from msgspec.structs import replace
 
 from koordui.changes.handlers import HANDLERS, Handler
+from koordui.changes.locks import locks_of, overlap
 from koordui.changes.models import Change, LentObject
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
@@ -67,9 +69,12 @@ def returning(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[O
 
 
 def start(loan: Change, applied: Iterable[Operation]) -> None:
-    LentObject.objects.bulk_create(
-        LentObject(change=loan, kind=op.kind, name=op.name, undo=op.inverse) for op in applied
-    )
+    def undo(operation: Operation) -> Operation:
+        if loan.ends_with_id and operation.after and not operation.before:
+            return replace(operation.inverse, after=HANDLERS[operation.kind].emptied(operation.after))
+        return operation.inverse
+
+    LentObject.objects.bulk_create(LentObject(change=loan, kind=op.kind, name=op.name, undo=undo(op)) for op in applied)
 
 
 def end(loan: Change) -> None:
@@ -92,18 +97,31 @@ def _top(stack: list[LentObject]) -> Document:
 
 def keep(loan: Change) -> None:
     """A kept loan is a permanent edit that was made when it was lent, so later loans stay on top of it."""
-    kept = with_dependents([loan.pk])
     for stack in stacks(loan.cluster).values():
         for place, row in enumerate(stack):
-            if row.change_id in kept:
-                _take_out([earlier for earlier in stack[:place] if earlier.change_id not in kept], row.undo.inverse)
-    _close(kept, Change.Loan.KEPT)
+            if row.change_id == loan.pk:
+                _take_out(stack[:place], row.undo.inverse)
+    _close([loan.pk], Change.Loan.KEPT)
 
 
-def make_permanent(cluster: Cluster, applied: Iterable[Operation]) -> None:
-    lent = stacks(cluster)
+def make_permanent(change: Change, applied: Iterable[Operation]) -> None:
+    """The change remembers what lay beneath the loans, so that reverting it does not make a lent value permanent."""
+    lent, beneath = stacks(change.cluster), {}
     for operation in applied:
-        _take_out(lent.get((operation.kind, operation.name), []), operation)
+        if stack := lent.get(key := (operation.kind, operation.name)):
+            beneath[key] = _without(stack, {row.change_id for row in stack}, operation.before)[0].after
+            _take_out(stack, operation)
+    if any(beneath.values()):
+        change.operations = [replace(op, without_loans=beneath.get((op.kind, op.name))) for op in change.operations]
+        change.save(update_fields=["operations"])
+
+
+def try_again(cluster: Cluster, applied: Iterable[Operation]) -> None:
+    """An edit may have cleared the way for the return of a stuck loan."""
+    if stuck := list(LentObject.objects.filter(change__cluster=cluster, change__loan=Change.Loan.STUCK)):
+        locks = locks_of(applied)
+        near = {row.change_id for row in stuck if overlap(locks, locks_of([row.undo]))}
+        Change.objects.filter(pk__in=near).update(loan=Change.Loan.RUNNING, loan_problems=[])
 
 
 def _take_out(stack: list[LentObject], edit: Operation) -> None:

@@ -27,6 +27,8 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     """Its author named a revision, so an edit of any field in the meantime refuses it, with the code ``stale``."""
     returns: bool = False
     """It ends a loan."""
+    without_loans: Document = None
+    """What `before` would have been without the loans that were running, if there were any."""
     imported: tuple[str, Document] | None = None
     """If it comes from an edited export: the revision that was exported, and the document in the file."""
 

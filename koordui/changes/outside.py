@@ -57,11 +57,14 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
     reached = start
     for step in Step.objects.filter(awaited=True, name=name, kind=handler.kind, change__cluster=cluster):
         operation = step.operation
-        if not handler.same(operation.before, reached):
-            continue
         # An admission webhook can amend a new object, and the event can come before the answer that says how.
         answer_due = step.state == Step.State.SENT and operation.before is None and step.change.under_way
-        if handler.same(operation.after, end) or answer_due:
+        if not handler.same(operation.before, reached):
+            # Another tool's edit came first, unwatched. The step counts if its fields have arrived since.
+            if not _has(handler, end, operation) or _has(handler, reached, operation):
+                continue
+            reached = handler.rebase(operation, reached)[0].after
+        elif handler.same(operation.after, end) or answer_due:
             reached = end
         elif step.state == Step.State.DONE:
             reached = operation.after
@@ -71,6 +74,10 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
         if reached is end:
             break
     return reached
+
+
+def _has(handler: Handler[Any], document: Document, operation: Operation) -> bool:
+    return handler.same(handler.rebase(operation, document)[0].after, document)
 
 
 def forget_unseen_steps() -> None:

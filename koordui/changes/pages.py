@@ -70,7 +70,7 @@ def _progress(found: Change) -> dict[str, Any]:
 
 
 def _fresh_preview(request: ClusterRequest, proposal: Change) -> ChangePreview:
-    return ChangePreview.of(request, proposal.operations, proposal.own_end)
+    return ChangePreview.of(request, proposal.operations, proposal.own_end, proposal.ends_with)
 
 
 @require_POST

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from koordui.changes import loans
-from koordui.changes.handlers import Handler, by_handler
+from koordui.changes.handlers import HANDLERS, Handler, by_handler
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.web.errors import Refused
@@ -18,7 +18,14 @@ def reverting(change: Change) -> list[Operation]:
         )
     if change.loan in Change.OPEN_LOAN:
         return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents([change.pk]))
-    return _rebased(change, [operation.inverse for operation in change.applied_operations().values()])
+    return _rebased(change, [_undo(operation) for operation in change.applied_operations().values()])
+
+
+def _undo(operation: Operation) -> Operation:
+    """An edit that replaced a lent value goes back to the permanent one."""
+    if operation.without_loans:
+        return HANDLERS[operation.kind].rebase(operation, operation.without_loans)[0].inverse
+    return operation.inverse
 
 
 def resuming(change: Change) -> list[Operation]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from django.db import IntegrityError
 from django.urls import reverse
 from django.utils.http import parse_etags
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from koordui.changes.operations import Document, Operation
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.changes.visibility import redacted
-from koordui.core.problems import Invalid
+from koordui.web import submissions
 from koordui.web.errors import Refused
 from koordui.web.options import Options, fingerprint, options_of
 from koordui.web.submissions import key_reused
@@ -84,14 +83,21 @@ class WriteView(ClusterView):
         change = self._earlier(**identity)
         if change is None:
             fields |= identity | {name: options[name] for name in ("confirm", "propose", "reason")}
-            try:
-                assessment = assess(self.access, self.cluster, operations(), expires_at)
-                change = submit(assessment, source=Change.Source.API, **fields)
-            except (IntegrityError, Invalid):
-                # The same request may have been made twice at once.
-                if (change := self._earlier(**identity)) is None:
-                    raise
+            if not identity:
+                change = self._submit(operations, expires_at, fields)
+            else:
+                # A write that changes nothing stores no change to hold its key.
+                with submissions.claim(self.access.user, identity["idempotency_key"], identity["fingerprint"]) as claim:
+                    if not claim.answer:
+                        change = self._earlier(**identity) or self._submit(operations, expires_at, fields)
+                    if not (change or claim.answer):
+                        claim.keep(b"unchanged")
         return self.outcome(change, answer) if change else answer(None)
+
+    def _submit(
+        self, operations: Callable[[], list[Operation]], expires_at: datetime | None, fields: dict[str, Any]
+    ) -> Change | None:
+        return submit(assess(self.access, self.cluster, operations(), expires_at), source=Change.Source.API, **fields)
 
     def outcome(self, change: Change, answer: Callable[[Change], Response]) -> Response:
         wait_for(change)

@@ -11,9 +11,10 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, MAX_REASON
 from koordui.changes import journal, loan_checks, loans, proposals
-from koordui.changes.apply import apply_pending
+from koordui.changes.apply import apply_pending, has_seen
 from koordui.changes.differences import differences
 from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, by_handler, presented, refusals
+from koordui.changes.loan_checks import Dependency
 from koordui.changes.locks import locks_of
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Document, Operation, moved_on
@@ -46,6 +47,8 @@ class Assessment:
     """The fields that someone else has changed since the author saw them."""
     ends_with: Change | None = None
     """The loan that the operations depend on, and from which they have their `expires_at`."""
+    names: list[str] = field(default_factory=list)
+    """Of all the objects that were asked for, changed or not."""
 
     @property
     def needs_approval(self) -> bool:
@@ -74,23 +77,32 @@ class Assessment:
         if self.cluster.frozen:
             raise Refused.because(409, "frozen", f"Cluster {self.cluster.name} is frozen until an admin thaws it.")
         self.check()
+        if not has_seen(self.cluster, self.names) or not (self.operations or self.cluster.mirror_fresh):
+            message = "koordui has not yet read back what the cluster has, so it cannot tell what this would change."
+            raise Refused.because(409, "not_current", f"{message} Try again shortly.")
         if self.verdict.harms and not confirm:
             advice = "The change is harmful, so it needs confirming (confirm=true). " + self.verdict.harms[0].message
             raise Refused(409, self.verdict.harms, detail=advice, **self.details())
 
 
 def assess(
-    access: Access | None, cluster: Cluster, operations: list[Operation], expires_at: datetime | None = None
+    access: Access | None,
+    cluster: Cluster,
+    operations: list[Operation],
+    expires_at: datetime | None = None,
+    ends_with: Change | None = None,
 ) -> Assessment:
     """Writes nothing. Raises Refused if the user may not even see the operations. With no `access`, koordui acts."""
     if cluster.seen is None:
         raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
-    assessment = Assessment(access, cluster, expires_at)
+    assessment = Assessment(access, cluster, expires_at, ends_with=ends_with, names=[op.name for op in operations])
     current = [op for handler, own in by_handler(operations).items() for op in _current(assessment, handler, own)]
     if current and not assessment.stale:
         _review(assessment, current)
     if assessment.verdict.harms:
         assessment.verdict.edit = digest([(op.name, differences(**presented(op))) for op in assessment.operations])
+    if expires_at and not current:
+        assessment.verdict.errors += loan_checks.repetition_errors(cluster, operations, expires_at)
     if assessment.operations and not assessment.verdict.errors:
         _judge_loans(assessment)
         assessment.verdict.warnings += _pin_warnings(cluster, assessment.operations)
@@ -100,32 +112,38 @@ def assess(
 def _judge_loans(assessment: Assessment) -> None:
     access, cluster, operations = assessment.access, assessment.cluster, assessment.operations
     verdict, expires_at = assessment.verdict, assessment.expires_at
-    if any(operation.returns for operation in operations):
-        if expires_at:
-            verdict.errors.append(Problem("invalid", "", "expires_at", "The end of a loan cannot itself be a loan."))
-        return
-    if expires_at:
+    returned = any(operation.returns for operation in operations)
+    if expires_at and returned:
+        verdict.errors.append(Problem("invalid", "", "expires_at", "The end of a loan cannot itself be a loan."))
+    elif expires_at:
         verdict.errors += loan_checks.end_errors(expires_at)
     if not access or verdict.errors:
         return
-    for handler, own in by_handler(operations).items() if expires_at else ():
-        assessment.forbidden += handler.authorise_undo(access, cluster, own)
-    lent = loan_checks.lent_near(access, cluster, operations)
-    needed = None if assessment.forbidden or not lent else loan_checks.dependency(access, cluster, operations, lent)
+    if expires_at:
+        assessment.forbidden += loan_checks.undo_refusals(access, cluster, operations)
+    # An approval lends its author no role that they did not need, so their change still ends with the loan.
+    if (loan := assessment.ends_with) and loan.loan in Change.OPEN_LOAN and not expires_at:
+        needed: Dependency | None = Dependency(loan, binding=True)
+    else:
+        needed = None if assessment.forbidden else loan_checks.dependency(access, cluster, operations)
+    assessment.ends_with = None
     if needed and (end := needed.loan.expires_at) and not (expires_at and expires_at <= end):
         depends = f"This change is possible only while a loan runs, until {stamp(end)}."
         if not needed.binding:
             message = f"{depends} If it still stands then, koordui cannot take that loan back."
             verdict.warnings.append(Problem("blocks_return", "", "", message))
-        elif expires_at:
-            verdict.errors.append(Problem("outlasts_loan", "", "expires_at", f"{depends} It must end by then."))
+        elif expires_at or returned:
+            verdict.errors.append(Problem("outlasts_loan", "", "expires_at", f"{depends} It must not outlast that."))
         else:
             assessment.expires_at, assessment.ends_with = end, needed.loan
-            verdict.warnings.append(Problem("ends_with_loan", "", "", f"{depends} It is undone when that loan ends."))
+            undone = "It is undone when that loan ends, but a new quota stays, with no min and no namespaces."
+            creates = any(operation.before is None for operation in operations)
+            message = f"{depends} {undone if creates else 'It is undone when that loan ends.'}"
+            verdict.warnings.append(Problem("ends_with_loan", "", "", message))
     if assessment.expires_at:
         verdict.warnings.append(loan_checks.end_warning(cluster, assessment.expires_at))
-    elif not assessment.forbidden:
-        verdict.warnings += loan_checks.lent_field_warnings(operations, lent)
+    elif not (assessment.forbidden or returned):
+        verdict.warnings += loan_checks.lent_field_warnings(cluster, operations)
 
 
 def _pin_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:

@@ -1,6 +1,6 @@
 """Policies in the write path."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -37,7 +37,7 @@ class PolicyHandler(Handler[ConfigMap]):
     kind = KIND
     source = SLO
     preview_template = "policies/preview.html"
-    loan_harms = ("below_requested",)
+    loan_harms = ("below_requested", "colocation_off")
 
     def documents(self, record: ConfigMap) -> Mapping[str, Document]:
         return documents.documents_in(record.data)
@@ -98,7 +98,9 @@ class PolicyHandler(Handler[ConfigMap]):
             raise Refused(409, [moved_on(operation)])
         return operation
 
-    def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
+    def authorise(
+        self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
+    ) -> list[Problem]:
         message = f"Node policies need the {role.label.lower()} role on all of cluster {cluster.name}."
         return [] if access.has(role, cluster) else [Problem("forbidden", "", "", message)]
 

@@ -33,6 +33,15 @@ class Wish(Struct, forbid_unknown_fields=True):
     recursive: bool = False
     fields: dict[str, Any] = {}
 
+    def __post_init__(self) -> None:
+        needless = {
+            "revision": self.revision is not None and self.action == "create",
+            "fields": self.fields and self.action == "delete",
+            "recursive": self.recursive and self.action != "delete",
+        }
+        if member := next((member for member, given in needless.items() if given), None):
+            raise ValueError(f"To {self.action} a quota takes no `{member}`")
+
 
 def pick(wish: Wish, found: Mapping[str, list[Quota]]) -> Quota:
     """The quota that an update or a deletion means. Raises Refused."""

@@ -55,7 +55,11 @@ class Import:
         rest = {key: spec for key, spec in change.items() if key not in named}
         edits += _operations(quotas, rest)
         # A file in which nothing was edited is a backup, and importing it is meant to go back to it.
-        if not edits and all(op.imported and op.imported[0] == HANDLERS[KIND].revision(op.after) for op in outdated):
+        if (
+            outdated
+            and not edits
+            and all(exported_revision(self.cluster, manifest) == _revision(manifest) for manifest in own)
+        ):
             self.warnings += _notice([op for op in outdated if not op.before], _RECREATED)
             return [replace(op, overwrites=bool(op.before)) for op in outdated]
         self.warnings += _notice(outdated, _LEFT_ALONE)
@@ -93,6 +97,10 @@ class Import:
                 edit, conflicts = handler.rebase(replace(whole, before=base), now)
                 edits.append(replace(edit, overwrites=bool(conflicts and now)))
         return edits, outdated
+
+
+def _revision(manifest: Manifest) -> str:
+    return revision_of(manifest.read(ELASTIC_QUOTA).spec)
 
 
 def _notice(operations: list[Operation], sentence: str) -> list[Problem]:

@@ -1,6 +1,6 @@
 """The handler of the kind ``quota``, whose document is a `Spec`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -33,7 +33,7 @@ class QuotaHandler(Handler[Quota]):
     kind = KIND
     source = QUOTAS
     preview_template = "quotas/editor/preview.html"
-    loan_harms = ("under_use",)
+    loan_harms = ("under_use", "pods_escape", "recreated")
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
@@ -96,11 +96,17 @@ class QuotaHandler(Handler[Quota]):
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         return drafts.operations_for(access, cluster, drafts.read_wishes(requests))
 
-    def authorise(self, access: Access, cluster: Cluster, operations: list[Operation], role: Role) -> list[Problem]:
-        return authority.refusals(access, cluster, operations, role)
+    def authorise(
+        self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
+    ) -> list[Problem]:
+        return authority.refusals(access, cluster, operations, role, after)
 
-    def authorise_undo(self, access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-        return authority.undo_refusals(access, cluster, operations)
+    def emptied(self, document: dict[str, Any]) -> Document:
+        """It may have pods by then, which would keep it from being deleted."""
+        spec = spec_of(document)
+        patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
+        emptied: Document = msgspec.to_builtins(fields.patched("", spec, patch))
+        return emptied
 
     def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
         return QuotaScope(access, cluster).named(names).keys()

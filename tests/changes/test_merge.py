@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from koordui.audit.models import Entry
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.merge import Merge
 from koordui.changes.models import Change
@@ -14,7 +15,7 @@ from koordui.changes.operations import Operation
 from quotas.engine.records import SHARED_WEIGHT
 from tests import people
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, change, codes, update
+from tests.quotas.writing.helpers import QUOTAS, change, codes, create, delete, update
 from tests.stack import eventually
 
 documents = st.fixed_dictionaries({side: st.dictionaries(st.sampled_from("xyz"), st.integers(1, 3)) for side in "ab"})
@@ -93,3 +94,27 @@ class TestInTheCluster:
         assert client.get(f"{API}/changes/{answer.result().json()['id']}/").json()["operations"][0]["after"]["min"] == {
             "cpu": "6"
         }
+
+    def test_of_identical_writes_only_one_is_recorded_as_written(self, stack, admin):
+        clients = [people.rest(admin) for _ in range(4)]
+        operations = [update("other", max={"cpu": 21})] * 2 + [create("new", max={"cpu": 1})] * 2
+        with ThreadPoolExecutor(4) as pool:
+            with stack.paused("apply"):
+                answers = pool.map(change, clients, operations)
+                eventually(lambda: Change.objects.filter(state="queued").count() == 4)
+            assert sorted(answer.status_code for answer in answers) == [201, 201, 201, 409]
+        details = Entry.objects.filter(object="other", actor="admin").values_list("detail", flat=True)
+        assert sorted(details) == ["", "Another edit had made this already, so nothing was written."]
+
+    def test_a_write_that_changed_nothing_is_not_made_when_it_is_repeated(self, api, spec):
+        for amount, headers in ((20, {"Idempotency-Key": "a"}), (25, {}), (20, {"Idempotency-Key": "a"})):
+            assert api.patch(f"{QUOTAS}other/", {"max": {"cpu": amount}}, headers=headers).status_code == 200
+        assert spec("other")["max"] == {"cpu": "25"}
+
+    def test_a_member_that_an_operation_would_ignore_is_refused(self, api):
+        for operation in (
+            create("new") | {"revision": "a"},
+            delete("other", fields={"min": {}}),
+            update("other") | {"recursive": True},
+        ):
+            assert codes(change(api, operation)) == [("invalid", "operations")]

@@ -83,7 +83,7 @@ def test_an_import_changes_only_what_was_edited_in_the_export(api, kube):
     exported = export(api)
     assert change(api, update("search", min={"cpu": 11}), update("ads", min={"cpu": 21})).status_code == 201
 
-    for amount in ("44", "45", "50"):
+    for amount in ("44", "44", "45", "50"):
         edited(exported, "ads", max=amount)
         answer = api.post(f"{API}/import/", exported).json()
         assert [cpu(kube, "search"), cpu(kube, "ads"), cpu(kube, "ads", "max")] == ["11", "21", amount]
