@@ -131,6 +131,9 @@ class Editor(View, Generic[F]):
     def get_page_context(self) -> dict[str, Any]:
         return {}
 
+    def get_unchanged_message(self) -> str:
+        return "There was nothing to change."
+
     def get_form(self) -> F:
         return self.form_class(self.request, **self.kwargs)
 
@@ -168,13 +171,15 @@ class Editor(View, Generic[F]):
             change = submit(preview.assessment, confirm=preview.confirmed, source=Change.Source.CONSOLE, **fields)
         except Invalid as invalid:
             return self._page(preview, refusal=invalid.problems)
-        if change:
-            wait_for(change, PAGE_WAIT_SECONDS)
-            if change.fell_short and not change.took_effect:
-                # The cluster may be why, so the form is judged afresh.
-                self.form = self.get_form()
-                problems = visibility.redacted(self.request.access, change).problems
-                return self._page(self._preview(), refusal=problems, failed=change)
+        if change is None:
+            messages.info(self.request, self.get_unchanged_message())
+            return redirect(self.get_success_url())
+        wait_for(change, PAGE_WAIT_SECONDS)
+        if change.fell_short and not change.took_effect:
+            # The cluster may be why, so the form is judged afresh.
+            self.form = self.get_form()
+            problems = visibility.redacted(self.request.access, change).problems
+            return self._page(self._preview(), refusal=problems, failed=change)
         return redirect_after(self.request, change, self.get_success_url())
 
     def _still_to_do(self, preview: ChangePreview, assessment: Assessment) -> str:
@@ -197,12 +202,9 @@ class Editor(View, Generic[F]):
         return render(self.request, self.template_name, context)
 
 
-def redirect_after(request: ClusterRequest, change: Change | None, done: str) -> HttpResponse:
+def redirect_after(request: ClusterRequest, change: Change, done: str) -> HttpResponse:
     """To `done` if the cluster has the change, and otherwise to the change's own page."""
-    if change is None:
-        messages.info(request, "There was nothing to change.")
-    elif change.state == Change.State.APPLIED and change.shown:
+    if change.state == Change.State.APPLIED and change.shown:
         messages.success(request, f"Saved. The cluster has it, as change {change.pk}.")
-    else:
-        return redirect("change", request.cluster.name, change.pk)
-    return redirect(done)
+        return redirect(done)
+    return redirect("change", request.cluster.name, change.pk)

@@ -65,6 +65,20 @@ def returning(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[O
     return operations
 
 
+def schedule(stack: list[LentObject]) -> list[tuple[list[Change], Operation]]:
+    """The loans of one object that end together, the earliest first, and what their end will write."""
+    document = top = _top(stack)
+    ended: set[int] = set()
+    ends = []
+    for expires_at in sorted({row.change.expires_at for row in stack if row.change.expires_at}):
+        together = [row.change for row in stack if row.change.expires_at == expires_at]
+        ended.update(loan.pk for loan in together)
+        ending = replace(_without(stack, ended, top)[0], before=document)
+        ends.append((together, ending))
+        document = ending.after
+    return ends
+
+
 # The functions below write, inside the transaction that records why.
 
 

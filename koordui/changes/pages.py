@@ -1,6 +1,6 @@
 """Pages for changes and pins."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.contrib import messages
@@ -8,6 +8,7 @@ from django.db.models import Count, Q
 from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
+from django.utils import timezone
 from django.views.decorators.http import require_POST
 
 from koordui.accounts.models import Role
@@ -54,9 +55,7 @@ def change(request: ClusterRequest, number: int) -> HttpResponse:
         "own": decisions.is_own(request.access, found),
     }
     if found.state == Change.State.PROPOSED:
-        preview = _fresh_preview(request, found)
-        context |= {"change_preview": preview, "may_make": preview.assessment and not preview.assessment.forbidden}
-        context["may_stop"] = decisions.may_stop(request.access, found)
+        context |= _decision(request, found)
     elif found.under_way:
         context["may_stop"] = not found.cancelled_by and decisions.may_stop(request.access, found)
     elif found.loan in Change.OPEN_LOAN:
@@ -69,8 +68,27 @@ def _progress(found: Change) -> dict[str, Any]:
     return {"progress": counts, "steps": found.steps.all()[:SHOWN_STEPS]}
 
 
-def _fresh_preview(request: ClusterRequest, proposal: Change) -> ChangePreview:
-    return ChangePreview.of(request, proposal.operations, proposal.own_end, proposal.ends_with)
+def _decision(request: ClusterRequest, proposal: Change) -> dict[str, Any]:
+    """A proposed loan whose end has passed is offered for as long again."""
+    end, context = proposal.own_end, {}
+    if end and end <= timezone.now():
+        end = timezone.now() + max(end - proposal.created, timedelta(hours=1))
+        context["extension"] = ExtensionForm(initial={"expires_at": end})
+    preview = ChangePreview.of(request, proposal.operations, end, proposal.ends_with)
+    assessment = preview.assessment
+    return context | {
+        "change_preview": preview,
+        "may_make": assessment and not assessment.forbidden,
+        "may_stop": decisions.may_stop(request.access, proposal),
+        "overwriting": shown_operations(request.cluster, assessment.overwriting if assessment else []),
+    }
+
+
+def _typed_end(request: ClusterRequest) -> datetime:
+    if not (form := ExtensionForm(request.POST)).is_valid():
+        raise Refused.because(400, "invalid", "Give the new end of the loan, as a date and time.")
+    end: datetime = form.cleaned_data["expires_at"]
+    return end
 
 
 @require_POST
@@ -82,7 +100,8 @@ def decide(request: ClusterRequest, number: int) -> HttpResponse:
         reason = checked_reason(request.POST.get("reason", "").strip())
         match request.POST.get("decision"):
             case "approve":
-                preview = _fresh_preview(request, found)
+                end = _typed_end(request) if "expires_at" in request.POST else found.own_end
+                preview = ChangePreview.of(request, found.operations, end, found.ends_with)
                 if not preview.assessment:
                     raise Invalid(preview.errors)
                 decisions.approve(preview.assessment, found, preview.confirmed, reason)
@@ -93,9 +112,7 @@ def decide(request: ClusterRequest, number: int) -> HttpResponse:
             case "keep":
                 decisions.keep(request.access, found, reason)
             case "extend":
-                if not (form := ExtensionForm(request.POST)).is_valid():
-                    raise Refused.because(400, "invalid", "Give the new end of the loan, as a date and time.")
-                decisions.extend(request.access, found, form.cleaned_data["expires_at"], reason)
+                decisions.extend(request.access, found, _typed_end(request), reason)
             case "cancel":
                 decisions.cancel(request.access, found, reason)
     except Invalid as invalid:
@@ -134,7 +151,14 @@ class ReplayEditor(Editor[ReplayForm]):
         return reverse("change", args=[self.request.cluster.name, self.form.change.pk])
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        if self.form.verb == "Revert" and self.form.change.loan in Change.OPEN_LOAN:
+            return {"nothing": "A later edit or loan has replaced its values. Reverting ends this loan all the same."}
         return {"nothing": "The cluster is already as this would leave it."}
+
+    def get_unchanged_message(self) -> str:
+        self.form.change.refresh_from_db(fields=["loan"])
+        ended = self.form.change.loan == Change.Loan.ENDED
+        return "The loan has ended, and no value had to change." if ended else super().get_unchanged_message()
 
     def get_page_context(self) -> dict[str, Any]:
         return {"change": self.form.change, "verb": self.form.verb}

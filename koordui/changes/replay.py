@@ -18,6 +18,8 @@ def reverting(change: Change) -> list[Operation]:
         )
     if change.loan in Change.OPEN_LOAN:
         return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents([change.pk]))
+    if change.loan == Change.Loan.ENDED:
+        return []
     return _rebased(change, [_undo(operation) for operation in change.applied_operations().values()])
 
 

@@ -45,6 +45,8 @@ class Assessment:
     """Why the user may only propose the change."""
     stale: list[Problem] = field(default_factory=list)
     """The fields that someone else has changed since the author saw them."""
+    overwriting: list[Operation] = field(default_factory=list)
+    """The operations with such fields, from the values that are there now."""
     ends_with: Change | None = None
     """The loan that the operations depend on, and from which they have their `expires_at`."""
     names: list[str] = field(default_factory=list)
@@ -171,6 +173,7 @@ def _current(assessment: Assessment, handler: Handler[Any], operations: list[Ope
                 raise Refused(403, hidden)
         assessment.forbidden += handler.authorise(access, assessment.cluster, operations, Role.EDITOR)
     assessment.stale += [problem for _, problem in caught_up if problem]
+    assessment.overwriting += [operation for operation, problem in caught_up if problem]
     damaged = {name for name, record in records.items() if handler.damaged(record)}
     return [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
 

@@ -8,9 +8,11 @@ from django.utils.html import format_html
 
 from koordui.accounts.access import access_of
 from koordui.audit.models import Entry
+from koordui.changes import loans
 from koordui.changes.differences import Difference, differences
 from koordui.changes.handlers import presented
 from koordui.changes.models import Change, LentObject, Pin
+from koordui.changes.operations import Operation
 from koordui.changes.visibility import visible
 
 register = template.Library()
@@ -61,14 +63,20 @@ def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]
     rows = LentObject.objects.filter(change__cluster=cluster, kind=kind, name=name).select_related("change")
     lent = list(rows.defer("change__operations").order_by("pk"))
     readable = visible(access, cluster).filter(pk__in=[row.change_id for row in lent]).values_list("pk", flat=True)
-    loans = [
-        {"change": row.change, "verb": row.undo.verb, "fields": _lent_fields(row, context["can"]["view_cluster"])}
-        for row in lent
+    ends = [
+        {
+            "time": together[0].expires_at,
+            "stuck": any(loan.loan == Change.Loan.STUCK for loan in together),
+            "readable": [loan.pk for loan in together if loan.pk in readable],
+            "verb": ending.verb if ending.before or ending.after else "update",
+            "fields": _lent_fields(ending, context["can"]["view_cluster"]),
+        }
+        for together, ending in (loans.schedule(lent) if lent else ())
     ]
-    return {"cluster": cluster, "name": name, "loans": loans, "readable": set(readable)}
+    return {"cluster": cluster, "name": name, "ends": ends}
 
 
-def _lent_fields(row: LentObject, sees_all: bool) -> list[Difference]:
+def _lent_fields(ending: Operation, sees_all: bool) -> list[Difference]:
     """A quota may go back under a parent that the reader does not see."""
-    fields = differences(**presented(row.undo))
+    fields = differences(**presented(ending))
     return [lent if sees_all or lent.field != "parent" else lent._replace(after="what it was") for lent in fields]

@@ -3,6 +3,7 @@ from random import Random
 
 import pytest
 from django.utils import timezone
+from django.utils.html import strip_tags
 from playwright.sync_api import expect
 
 from koordui.changes.models import Change, Pin
@@ -10,7 +11,7 @@ from koordui.changes.tasks import automate
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
-from tests.quotas.writing.helpers import admit_only
+from tests.quotas.writing.helpers import QUOTAS, admit_only
 from tests.stack import eventually, refusal_of_probe
 
 pytestmark = pytest.mark.usefixtures("family")
@@ -251,3 +252,63 @@ def test_extending_a_loan_in_the_browser(api, admin, visit):
     expect(page.locator("#change")).to_contain_text("The run needs a week more")
     assert f"{last_loan().expires_at:%Y-%m-%dT%H:%M}" == f"{later(9)[:10]}T00:00"
     assert_accessible(page)
+
+
+def page_text(user, path):
+    return " ".join(strip_tags(people.session(user).get(f"{PAGES}/{path}").text).split())
+
+
+@pytest.fixture
+def boss():
+    return people.user("boss", "admin")
+
+
+def test_the_notice_says_what_each_end_will_write(api, boss):
+    api.patch(f"{QUOTAS}team-a/?expires_at={later(1)}", {"max": {"cpu": 25}})
+    api.patch(f"{QUOTAS}team-a/?expires_at={later(3)}", {"max": {"cpu": 28}})
+    text = page_text(boss, "quotas/team-a/")
+    assert text.index("Its end changes nothing") < text.index("goes from 28 back to 20")
+    assert text.count("back to") == 1
+
+
+def test_the_notice_counts_a_borrowers_edit_as_part_of_the_loan(api, boss):
+    lend(api, "dept", max={"cpu": 80})
+    people.rest(people.user("lead", "editor", quota="dept")).patch(f"{QUOTAS}dept/", {"max": {"cpu": 75}})
+    text = page_text(boss, "quotas/dept/")
+    assert "goes from 75 back to 50" in text
+    assert text.count("has a loan until") == 1
+
+
+def test_a_loan_that_has_ended_has_nothing_to_revert(api, boss, spec):
+    lend(api)
+    loan = last_loan()
+    api.patch(f"{QUOTAS}team-a/", {"max": {"cpu": 30}})
+    answer = people.session(boss).post(f"{PAGES}/changes/{loan.pk}/revert/", follow=True)
+    assert "The loan has ended" in answer.text
+    assert "/revert/" not in answer.text
+    assert api.post(f"{API}/changes/{loan.pk}/revert/?confirm=true").status_code == 204
+    assert spec("team-a")["max"] == {"cpu": "30"}
+
+
+def test_a_proposed_loan_whose_end_has_passed_is_approved_with_another(api, boss, spec):
+    api.patch(f"{QUOTAS}team-a/?propose=true&expires_at={later(1)}", {"max": {"cpu": 25}})
+    proposal = Change.objects.get(state="proposed")
+    past = timezone.now() - timedelta(days=1)
+    Change.objects.filter(pk=proposal.pk).update(expires_at=past, created=past - timedelta(days=2))
+    browser, page = people.session(boss), f"{PAGES}/changes/{proposal.pk}/"
+    opened = browser.get(page)
+    assert "The proposed end has passed" in opened.text
+    assert " disabled" not in opened.text
+    offered = opened.context["extension"].initial["expires_at"]
+    assert offered > timezone.now() + timedelta(days=1)
+    browser.post(f"{page}decide/", {"decision": "approve", "expires_at": offered.isoformat()})
+    eventually(lambda: last_loan().pk == proposal.pk and last_loan().loan == "running")
+    assert (last_loan().expires_at, spec("team-a")["max"]) == (offered, {"cpu": "25"})
+
+
+def test_an_overtaken_proposal_shows_the_value_that_it_would_overwrite(api, boss):
+    api.patch(f"{QUOTAS}team-a/?propose=true", {"max": {"cpu": 22}})
+    api.patch(f"{QUOTAS}team-a/", {"max": {"cpu": 19}})
+    text = page_text(boss, f"changes/{Change.objects.get(state='proposed').pk}/")
+    assert "This cannot be approved" in text
+    assert "19" in text.partition("What it would overwrite now")[2]
