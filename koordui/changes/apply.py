@@ -29,6 +29,7 @@ from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
+from koordui.cluster.waiting import applying_slot
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,9 @@ def has_seen(cluster: Cluster, names: Collection[str]) -> bool:
 @shared_task
 def apply_pending(cluster_id: int) -> None:
     """Apply the changes that can go ahead. Several of these tasks share them out."""
-    _apply(cluster_id, waiting=False)
+    with applying_slot(cluster_id) as granted:
+        if granted:
+            _apply(cluster_id, waiting=False)
 
 
 @shared_task

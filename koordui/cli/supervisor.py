@@ -14,7 +14,7 @@ from typing import NoReturn
 from koordui import environment
 from koordui.cli import CommandError, folder
 from koordui.cli.address import Address
-from koordui.cluster.waiting import WEB_THREADS
+from koordui.cluster.waiting import APPLY_THREADS, WEB_THREADS
 from koordui.sandbox.processes import Child, Program, Server, StartError, stop
 from koordui.sandbox.redis import Redis
 
@@ -29,7 +29,7 @@ def commands(listen: str) -> dict[str, list[str]]:
         " --preload --graceful-timeout 8 --no-control-socket --log-level warning",
         "watcher": "django watch",
         "compute": f"{worker} -Q compute -n compute@%h --pool threads --concurrency 8",
-        "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency 12",
+        "apply": f"{worker} -Q apply -n apply@%h --pool threads --concurrency {APPLY_THREADS}",
         "control": f"{worker} -Q control -n control@%h --pool threads --concurrency 4",
         "beat": "celery --quiet -A koordui.beat beat",
     }

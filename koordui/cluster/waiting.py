@@ -1,4 +1,4 @@
-"""A request that waits for a cluster holds a thread of the web server, so only some may wait at once."""
+"""Whatever waits for a cluster holds a thread, so one cluster that does not answer may have only some of them."""
 
 import threading
 from collections import Counter
@@ -7,21 +7,29 @@ from contextlib import contextmanager
 
 WEB_THREADS = 20
 """Of each web process."""
-MOST_WAITING = 14
-MOST_WAITING_FOR_ONE_CLUSTER = 10
-
-_waiting: Counter[int] = Counter()
-_counting = threading.Lock()
+APPLY_THREADS = 12
 
 
-@contextmanager
-def waiting_slot(cluster_id: int) -> Iterator[bool]:
-    """Gives whether this request may wait during the block. One that may not must answer at once."""
-    with _counting:
-        granted = _waiting.total() < MOST_WAITING and _waiting[cluster_id] < MOST_WAITING_FOR_ONE_CLUSTER
-        _waiting[cluster_id] += granted
-    try:
-        yield granted
-    finally:
-        with _counting:
-            _waiting[cluster_id] -= granted
+class Slots:
+    """How many threads of this process may wait at once, in all and for one cluster."""
+
+    def __init__(self, total: int, per_cluster: int) -> None:
+        self.total, self.per_cluster = total, per_cluster
+        self._taken, self._counting = Counter[int](), threading.Lock()
+
+    @contextmanager
+    def __call__(self, cluster_id: int) -> Iterator[bool]:
+        """Gives whether this thread may wait during the block. One that may not must return at once."""
+        with self._counting:
+            granted = self._taken.total() < self.total and self._taken[cluster_id] < self.per_cluster
+            self._taken[cluster_id] += granted
+        try:
+            yield granted
+        finally:
+            with self._counting:
+                self._taken[cluster_id] -= granted
+
+
+waiting_slot = Slots(total=14, per_cluster=10)
+"""For requests."""
+applying_slot = Slots(total=APPLY_THREADS, per_cluster=6)

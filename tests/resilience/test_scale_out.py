@@ -96,22 +96,22 @@ def test_a_cluster_that_never_answers_does_not_hold_up_another(koordui):
         return stranded.repeat(Sent(f"far-{team}", []), *request)
 
     def within_one_wait_for_far():
-        waiting = koordui.holder("apply", far)
+        waiting = koordui.holder("retry", far)
         edit_and_see_a_pod()
-        return waiting and koordui.holder("apply", far) == waiting
+        return waiting and koordui.holder("retry", far) == waiting
 
     measure("Both clusters answer")
     far.gateway.silent = True
     teams = sorted(names(far.kube) - {*DEPARTMENTS})
     with ThreadPoolExecutor(len(teams)) as pool:
-        # There are more of them than the worker has threads.
+        # There are more of them than one cluster may have threads.
         assert {answer.status for answer in pool.map(strand, teams)} == {202}
     eventually(lambda: "Cannot reach the API server" in koordui.get("", far).json()["error"], PATIENCE)
 
     eventually(within_one_wait_for_far, PATIENCE)
     measure("One never answers")
     assert koordui.get("", near).json()["error"] == ""
-    assert {change["state"] for change in koordui.listed("changes/", far)} == {"queued"}
+    assert {change["state"] for change in koordui.listed("changes/", far)} <= {"queued", "applying"}
 
     far.gateway.silent = False
     eventually(lambda: {cpu(far.kube, team, "max") for team in teams} == {"55"}, PATIENCE)
