@@ -135,7 +135,7 @@ def _of_policies(access: Access, cluster: Cluster) -> Iterator[Finding]:
         for code, severity, trouble, detail in _faults(standing):
             finding = Finding(code, severity, 1, f"The {kind} policy {trouble}", detail, url)
             yield _with_editor(finding, access, cluster, kind)
-        if standing.disagreeing and not standing.policy.error:
+        if standing.stored and standing.disagreeing and not standing.policy.error:
             yield _not_in_effect(access, cluster, standing)
 
 

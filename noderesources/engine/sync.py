@@ -53,7 +53,8 @@ def differences(inputs: Inputs, result: Result, policies: Policies) -> list[Diff
     found = [Difference(name, _spelled(stored, name), _spelled(expected, name)) for name in names]
     found += [Difference(key, node.labels.get(key), value) for key, value in _labels(inputs, result).items()]
     for key, text in _annotations(node, result).items():
-        if key != NORMALIZATION_RATIO or not _near(node.annotations.get(key), text):
+        # A Node without a normalization ratio is treated as one whose ratio is 1.
+        if key != NORMALIZATION_RATIO or not _near(node.annotations.get(key, "1.00"), text):
             found.append(Difference(key, node.annotations.get(key), text))
     return found
 

@@ -10,6 +10,7 @@ from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from noderesources.engine.names import NORMALIZATION_RATIO
 from noderesources.findings import findings
 from noderesources.models import NodePolicy
 from tests import builders, people
@@ -105,3 +106,15 @@ def test_use_that_is_not_measured_is_not_zero(stack, kube, read):
     add_node(kube, "b")
     stack.settle()
     assert [path for path in ("", "nodes/") if "Use is measured on only 1 of 2 nodes" not in read(path)] == []
+
+
+def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(stack, kube, read):
+    set_policy(kube)
+    add_node(kube, "a")
+    stack.settle()
+    assert re.findall(r"The (\S+) policy is not in effect", read("")) == ["colocation"]
+    assert read("policies/").count("1 of 1 node agrees") == 2
+    kube.patch("Node", "a", {"metadata": {"annotations": {NORMALIZATION_RATIO: "2.00"}}})
+    set_policy(kube, "cpu-normalization", enable=False)
+    stack.settle()
+    assert sorted(re.findall(r"The (\S+) policy is not in effect", read(""))) == ["colocation", "cpu-normalization"]
