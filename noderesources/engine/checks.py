@@ -161,10 +161,15 @@ def _identity(problem: Problem) -> tuple[str, str]:
     return re.sub(r"^nodeConfigs\.[0-9]+", "nodeConfigs", problem.field), problem.message
 
 
-def _meant(word: str, names: Iterable[str]) -> str:
+def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+    """The name that a word may be a misspelling of, if there is one."""
     spellings = {name.lower(): name for name in names}
-    close = get_close_matches(word[:64].lower(), spellings, 1)
-    return f" Did you mean {spellings[close[0]]}?" if close else ""
+    close = get_close_matches(word[:64].lower(), spellings, 1, cutoff)
+    return spellings[close[0]] if close else ""
+
+
+def _meant(word: str, names: Iterable[str]) -> str:
+    return f" Did you mean {name}?" if (name := nearest(word, names)) else ""
 
 
 def _mistakes(kind: str, reading: Reading) -> Iterator[Problem]:

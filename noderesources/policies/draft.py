@@ -1,7 +1,8 @@
 """A policy document while it is edited, as JSON text or as the rows of a form.
 
 The form remembers the text that it was opened from, and writes back only the members whose rows have changed. So it
-loses nothing that it does not show: unknown fields, nulls, order and spelling.
+loses nothing that it does not show: unknown fields, nulls, order and spelling. The one exception is a plain
+misspelling of a field, such as ``enabled``, which goes when that field is set.
 """
 
 import json
@@ -14,7 +15,7 @@ from django.http import QueryDict
 
 from koordui.core.gojson import join
 from koordui.core.problems import Invalid, Problem
-from noderesources.engine.checks import excess
+from noderesources.engine.checks import MAX_PROBLEMS, excess, nearest
 from noderesources.engine.policies import read_document, sections
 from noderesources.policies.controls import (
     CONTROLS,
@@ -24,6 +25,7 @@ from noderesources.policies.controls import (
     Json,
     Row,
     member,
+    spelling,
     updated,
 )
 from noderesources.policies.documents import plain, pretty
@@ -31,6 +33,7 @@ from noderesources.policies.documents import plain, pretty
 RULES = "nodeConfigs"
 MAX_INPUTS = 900
 """A browser may post 1,000 fields."""
+_PLAIN_MISSPELLING = 0.9
 
 
 @dataclass
@@ -110,10 +113,32 @@ class Draft:
         document = plain(self.origin)
         return [document, *(member(document, RULES) or ())]
 
-    def kept(self, place: int) -> list[str]:
-        """The members of a section that the form does not show."""
+    @cached_property
+    def _unknown(self) -> list[tuple[str, str, tuple[str, ...]]]:
+        return read_document(self.kind, self.origin).unknown[:MAX_PROBLEMS]
+
+    def ignored(self, place: int) -> dict[str, str]:
+        """The members of a section that Koordinator does not know, each with the field that it may stand for."""
         source = self.sections[place].source
-        shown = {name.casefold() for name in (*self.controls(place), *(() if place else (RULES,)))}
+        path = None if source is None else path_of(source)
+        return {name: nearest(name, names) for where, name, names in self._unknown if where == path}
+
+    def repaired(self, place: int, index: int, rename: bool) -> "Draft":
+        """Without one of the `ignored` members. Raises Invalid or LookupError."""
+        name, meant = list(self.ignored(place).items())[index]
+        document = json.loads(self.text())
+        section = [document, *(member(document, RULES) or ())][place]
+        value = section.pop(name, None)
+        if rename and meant and value is not None and member(section, meant) is None:
+            section[spelling(section, meant)] = value
+        return Draft.of(self.kind, pretty(document))
+
+    def kept(self, place: int) -> list[str]:
+        """The other members of a section that the form does not show."""
+        source = self.sections[place].source
+        shown = {
+            name.casefold() for name in (*self.controls(place), *self.ignored(place), *(() if place else (RULES,)))
+        }
         return [] if source is None else [name for name in self._written[source] or () if name.casefold() not in shown]
 
     def text(self) -> str:
@@ -130,6 +155,10 @@ class Draft:
         source = self.sections[place].source
         written = {} if source is None else self._written[source]
         changes = dict(self._changes(place, written))
+        first_set = [name for name, value in changes.items() if value is not None and member(written, name) is None]
+        for name, meant in self.ignored(place).items() if first_set else ():
+            if meant in first_set and nearest(name, [meant], _PLAIN_MISSPELLING):
+                changes[name] = None
         return updated(written, changes) if changes else written
 
     def _changes(self, place: int, written: Json | None) -> Iterator[tuple[str, Any]]:

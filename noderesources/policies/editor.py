@@ -14,9 +14,10 @@ from koordui.changes.operations import Document, Operation
 from koordui.core.problems import Invalid
 from noderesources import state
 from noderesources.engine.fields import NORMALIZATION
-from noderesources.policies.documents import KIND, UNREAD, documents_in, replacement, text_of
+from noderesources.policies.documents import KIND, UNREAD, documents_in, plain, pretty, replacement, text_of
 from noderesources.policies.draft import Draft
 from noderesources.policies.handler import HANDLER
+from noderesources.policies.standing import standings
 
 
 class PolicyForm(ChangeForm):
@@ -57,7 +58,11 @@ class PolicyForm(ChangeForm):
 
     def build_operations(self) -> list[Operation]:
         removals = [Operation(KIND, name, self._based_on(name), None) for name in self.base if name != self.kind]
-        return [replacement(self.kind, self._based_on(self.kind), self.draft.text()), *removals]
+        before, text = self._based_on(self.kind), self.draft.text()
+        # An empty policy is not written, but a deleted one needs a document to show that it is off on purpose.
+        if before is None and plain(text) == {} and standings(self.request.cluster)[self.kind].removed:
+            text = pretty({"enable": False})
+        return [replacement(self.kind, before, text), *removals]
 
     def act(self, action: str) -> None:
         """Do what a button asks. Raises LookupError or ValueError for an action that no button has."""
@@ -69,6 +74,9 @@ class PolicyForm(ChangeForm):
                 self.notice = self.draft.obstacle
             elif action.startswith("merge "):
                 self._rebase(action.removeprefix("merge "))
+            elif action.startswith(("rename ", "drop ")):
+                verb, place, index = action.split()
+                self.draft = self.draft.repaired(int(place), int(index), rename=verb == "rename")
             else:
                 self.focus = self.draft.act(action)
         except Invalid as invalid:

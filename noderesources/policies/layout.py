@@ -70,6 +70,7 @@ class Part:
     source: int | None
     slots: dict[str, Slot]
     kept: list[str]
+    ignored: dict[str, str]
     more: list[Field]
     """What a rule could override too."""
     matches: list[str] | None = None
@@ -113,7 +114,8 @@ def _part(draft: Draft, place: int) -> Part:
         name: Slot(place, fields[name], controls[name], section.rows.get(name) or [controls[name].blank])
         for name in shown
     }
-    return Part(place, section.source, slots, draft.kept(place), [fields[n] for n in controls if n not in slots])
+    more = [fields[name] for name in controls if name not in slots]
+    return Part(place, section.source, slots, draft.kept(place), draft.ignored(place), more)
 
 
 def _selector(slot: Slot) -> dict[str, object]:

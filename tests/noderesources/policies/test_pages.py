@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import yaml
 from playwright.sync_api import expect
 
@@ -215,3 +216,43 @@ def test_a_garbled_form_is_refused(admin, config):
     for wrong in ({"base": "{}"}, {"origin": "{"}, {"source": ["0", "7"]}, {"action": "move 1 2"}, {"action": "x"}):
         assert client.post(COLOCATION, form | wrong).status_code == 400
     assert client.get(f"{POLICIES}other/").status_code == 404
+
+
+@pytest.mark.parametrize("repair", ["choose On", "rename"])
+def test_a_misspelt_field_is_repaired_in_the_form(visit, admin, config, repair):
+    config.create({"colocation-config": '{"enabled": true, "extensions": {"kept": 1}}'})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    assert_accessible(page)
+    if repair == "rename":
+        press(page, "Rename it to enable")
+        expect(page.get_by_label("Colocation", exact=True)).to_have_value("true")
+    else:
+        page.get_by_label("Colocation", exact=True).select_option("On")
+    save(page)
+
+    assert config.colocation == {"enable": True, "extensions": {"kept": 1}}
+    expect(page.locator("main")).not_to_contain_text("Did you mean")
+
+
+def test_an_unknown_field_of_a_rule_is_removed_and_the_rest_is_in_the_json_view(visit, admin, config):
+    rule = {"name": "big", "nodeSelector": {"matchLabel": {}}}
+    config.create({"colocation-config": json.dumps({"enable": True, "nodeConfigs": [rule | {"zzz": 1}]})})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    press(page.get_by_role("region", name="Rule 1"), "Remove it")
+    expect(page.locator("#effects")).to_contain_text("zzz")
+    press(page, "JSON view")
+    assert json.loads(page.get_by_label("Document").input_value())["nodeConfigs"] == [rule]
+
+
+def test_a_deleted_policy_is_saved_as_off(visit, admin, config):
+    config.create(ON)
+    config.edit({"colocation-config": None})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    expect(page.locator("main")).to_contain_text("save it as off")
+    save(page)
+
+    assert config.colocation == {"enable": False}
+    expect(page.locator("main")).not_to_contain_text("This policy was deleted")
