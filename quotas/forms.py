@@ -28,6 +28,7 @@ from quotas.engine.records import ROOT, Spec
 from quotas.handler.documents import KIND, document, operation
 from quotas.handler.drafts import Wish, operations_for, pick
 from quotas.handler.imports import Import
+from quotas.identities import Identities
 from quotas.scope import QuotaScope
 
 Fields = dict[str, Any]
@@ -35,7 +36,6 @@ Fields = dict[str, Any]
 
 SIDES = ("min", "max", "shared_weight")
 SECTIONS = ("labels", "annotations")
-NO_SUCH_QUOTA = "There is no such quota, or you have no role on it."
 _RESOURCE_COLUMNS = ("resource", *SIDES)
 _BUDGET_COLUMNS = ("model", "budgets")
 _METADATA_COLUMNS = ("new_section", "new_key", "new_value")
@@ -63,9 +63,39 @@ def resources_of(*quotas: Fields) -> list[str]:
 
 
 class ScopedForm(ChangeForm):
+    """It carries, in ``identities``, which quota each of its names meant when the form first showed that name."""
+
+    replaced = False
+    """Whether another quota has taken one of those names since."""
+
     def __init__(self, request: ClusterRequest) -> None:
         self.scope = QuotaScope(request.access, request.cluster)
+        try:
+            self._first_keys = msgspec.json.decode(request.POST.get("identities", "{}"), type=dict[str, str])
+        except ValueError as error:
+            raise BadRequest from error
         super().__init__(request)
+
+    def names(self) -> list[str]:
+        """Of the existing quotas that the form is about."""
+        return []
+
+    @cached_property
+    def _keys(self) -> dict[str, str]:
+        visible = self.scope.named(self.names())
+        identities = Identities(self.scope.cluster, visible)
+        return {name: identity.key for name in visible if (identity := identities.current(name))}
+
+    @property
+    def identities(self) -> str:
+        keys = self._keys | self._first_keys
+        return msgspec.json.encode({name: keys[name] for name in self.names() if name in keys}).decode()
+
+    def _require_same(self, name: str, field: str = "") -> None:
+        if name in self._keys and self._first_keys.get(name, self._keys[name]) != self._keys[name]:
+            self.replaced = True
+            message = f"Another quota has taken the name {name} since you began, so this edit is not for that quota."
+            raise Invalid([Problem("replaced", "", field, message)])
 
     def amounts(self) -> Iterable[Amount]:
         return ()
@@ -88,6 +118,9 @@ class UpdateForm(ScopedForm):
         self.found = QuotaScope(request.access, request.cluster).named(self._names)
         self.meanwhile: list[OtherEdit] = []
         super().__init__(request)
+
+    def names(self) -> list[str]:
+        return [*self._names, *super().names()]
 
     @cached_property
     def bases(self) -> dict[str, Spec]:
@@ -120,7 +153,8 @@ class UpdateForm(ScopedForm):
         return operations
 
     def _rebased(self, name: str, patch: Fields) -> Operation:
-        now, base = pick(Wish("update", name), self.found).spec, self.bases[name]
+        self._require_same(name)
+        now, base = pick(Wish("update", name), self.found, self.scope.whole).spec, self.bases[name]
         typed = operation(name, base, fields.merge(name, base, patch))
         rebased, conflicts = HANDLERS[KIND].rebase(typed, document(now))
         for difference in differences(self.shown[name], fields.present(name, now)):
@@ -177,6 +211,13 @@ class QuotaForm(ScopedForm):
         data.setlist("budgets", list(shown["budgets"].values()))
         return data
 
+    @property
+    def typed_parent(self) -> str:
+        return str(self.data.get("parent", "")).strip().replace("\0", "")
+
+    def names(self) -> list[str]:
+        return [self.typed_parent] if self.typed_parent not in ("", self.opened["parent"]) else []
+
     def _rows(self, columns: tuple[str, ...]) -> list[dict[str, str]]:
         rows = zip_longest(*map(self.data.getlist, columns), fillvalue="")
         return [dict(zip(columns, map(_tidy, row), strict=True)) for row in rows]
@@ -214,6 +255,7 @@ class QuotaForm(ScopedForm):
         typed = {name: self.cleaned_data[name] for name in ("namespace", "is_parent", "allow_lent")}
         # A page leaves out a parent that its reader may not see.
         if "parent" in self.data:
+            self._require_same(self.typed_parent, "parent")
             typed["parent"] = self.cleaned_data["parent"] or ("" if self.name == ROOT else ROOT)
         names = _names_in(self.cleaned_data["namespaces"])
         if names != _names_in(", ".join(self.opened["namespaces"])):
@@ -287,7 +329,7 @@ class QuotaEditForm(UpdateForm, QuotaForm):
 
     def _opened(self) -> Fields:
         if self.name not in self.shown:
-            raise Http404(NO_SUCH_QUOTA)
+            raise Http404(self.scope.no_such_quota)
         return self.shown[self.name]
 
     def opening_data(self) -> QueryDict:
@@ -370,7 +412,10 @@ class QuotaDeleteForm(ScopedForm):
         super().__init__(request)
         self.name, self.duplicates = name, self.scope.named([name]).get(name, [])
         if not self.duplicates:
-            raise Http404(NO_SUCH_QUOTA)
+            raise Http404(self.scope.no_such_quota)
+
+    def names(self) -> list[str]:
+        return [self.name]
 
     def opening_data(self) -> QueryDict:
         data = QueryDict(mutable=True)
@@ -379,6 +424,7 @@ class QuotaDeleteForm(ScopedForm):
         return data
 
     def build_operations(self) -> list[Operation]:
+        self._require_same(self.name)
         namespace, recursive = self.cleaned_data["namespace"], self.cleaned_data["recursive"]
         return self._operations_for(Wish("delete", self.name, namespace=namespace, recursive=recursive))
 

@@ -53,7 +53,12 @@ class QuotaScope:
     def quota(self, name: str) -> Quota:
         if row := self.quotas().filter(name=name).first():
             return row
-        raise Http404("There is no such quota, or you have no role on it.")
+        raise Http404(self.no_such_quota)
+
+    @property
+    def no_such_quota(self) -> str:
+        """For the user of a subtree it is the same whether the quota is hidden or missing."""
+        return "There is no such quota." if self.whole else "There is no such quota, or you have no role on it."
 
     @cached_property
     def _names(self) -> set[str]:

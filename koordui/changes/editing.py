@@ -15,6 +15,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
 
+from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest
 from koordui.changes import visibility
 from koordui.changes.differences import differences
@@ -140,6 +141,13 @@ class Editor(View, Generic[F]):
     @cached_property
     def form(self) -> F:
         return self.get_form()
+
+    @property
+    def only_proposes(self) -> bool:
+        """Whether every change that this user makes in the cluster needs approval."""
+        access, cluster = self.request.access, self.request.cluster
+        edits = access.has(Role.EDITOR, cluster) or access.subtrees(Role.EDITOR, cluster)
+        return cluster.require_approval or not edits
 
     def get(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
         return self._page(self._preview())

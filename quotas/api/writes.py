@@ -87,7 +87,7 @@ class QuotaDetail(reads.QuotaDetail):
         return self.write(lambda: self._operations(wish), lambda _: Response(status=204))
 
     def _operations(self, wish: Wish) -> list[Operation]:
-        quota = pick(wish, self.scope.named([wish.name]))
+        quota = pick(wish, self.scope.named([wish.name]), self.scope.whole)
         self.require_match(KIND, document(quota.spec))
         operations = operations_for(self.access, self.cluster, [wish])
         return [self.matched(operation) if operation.name == wish.name else operation for operation in operations]

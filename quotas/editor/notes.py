@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from koordui.changes.editing import ChangePreview
 from koordui.core.problems import Problem
 from koordui.core.quantity import QuantityError, spell
 from koordui.core.resources import subtract, total
-from quotas.engine.records import ROOT, quota_from
+from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.rules_topology import written_min
-from quotas.engine.spelling import meaning
+from quotas.engine.spelling import meaning, spelling_in
 from quotas.forms import Amount, ScopedForm
 from quotas.handler.documents import spec_of
 from quotas.scope import QuotaScope
@@ -19,10 +21,10 @@ MOST_NOTES = 200
 
 def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tuple[str, str]]) -> list[dict[str, str]]:
     """`parents` pairs each parent whose unassigned min is of interest with the quota whose field tells of it."""
-    forbidden = preview.assessment.forbidden if preview.assessment else []
+    warnings = [*preview.assessment.forbidden, *preview.warnings] if preview.assessment else [*_doubts(form.amounts())]
     groups = {
         "bad": preview.errors[:MOST_NOTES],
-        "warn": [*forbidden, *preview.warnings][:MOST_NOTES],
+        "warn": warnings[:MOST_NOTES],
         "hint": _unassigned(form.scope, preview, parents) if parents else (),
         "meaning": _meanings(form.amounts()),
     }
@@ -32,6 +34,13 @@ def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tu
         for problem in problems
         if problem.field
     ]
+
+
+def _doubts(amounts: Iterable[Amount]) -> Iterator[Problem]:
+    """Judges each amount alone, for a form that cannot be read as a whole."""
+    for name, side, key, text in amounts:
+        if side in ("min", "max"):
+            yield from spelling_in({name: replace(Spec(""), **{side: {key: text}})})
 
 
 def _meanings(amounts: Iterable[Amount]) -> Iterator[Problem]:
@@ -52,6 +61,7 @@ def _unassigned(scope: QuotaScope, preview: ChangePreview, parents: Iterable[tup
         assigned = total(written_min(quota) for quota in quotas.values() if quota.parent == parent)
         for key, room in subtract(own, assigned).items():
             if room > 0 and key in own:
-                yield Problem("room", name, f"min.{key}", f"{parent} has {spell(room, key)} {key} of min unassigned.")
+                message = f"The {key} min of {parent} has {spell(room, key)} left for its children."
+                yield Problem("room", name, f"min.{key}", message)
             elif room == 0 and key in own:
                 yield Problem("room", name, f"min.{key}", f"All of {parent}'s {key} min is assigned to its children.")

@@ -12,6 +12,8 @@ from django.urls import reverse
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.editing import ChangePreview, Editor
 from koordui.changes.models import LentObject
+from koordui.changes.submit import Assessment
+from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.manifests_yaml import dump
 from koordui.web.downloads import download
@@ -50,21 +52,31 @@ class QuotaEditor(Editor[F]):
         return ()
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
-        return {"field_notes": field_notes(self.form, preview, self.get_parents())}
+        notes = field_notes(self.form, preview, self.get_parents())
+        return {"field_notes": notes, "warned": " ".join(sorted(_typing_mistakes(preview)))}
+
+    def _still_to_do(self, preview: ChangePreview, assessment: Assessment) -> str:
+        if advice := super()._still_to_do(preview, assessment):
+            return advice
+        if not _typing_mistakes(preview) <= set(self.request.POST.get("warned", "").split()):
+            return "This may have a typing mistake. Read the warning, then correct it or save again."
+        return ""
+
+
+def _typing_mistakes(preview: ChangePreview) -> set[str]:
+    """A digest of each warning about a unit or a spelling."""
+    return {digest(warning.message) for warning in preview.warnings if warning.code.startswith("suspicious_")}
 
 
 class SingleQuotaEditor(QuotaEditor[Q]):
     template_name = "quotas/editor/form.html"
 
-    @property
-    def parent(self) -> str:
-        return str(self.form.data.get("parent", "")).strip().replace("\0", "")
-
     def get_parents(self) -> Collection[tuple[str, str]]:
-        return [(self.parent, self.form.name), (self.form.name, self.form.name)]
+        return [(self.form.typed_parent, self.form.name), (self.form.name, self.form.name)]
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
-        parents = self.form.scope.quotas().filter(is_parent=True, name__contains=self.parent.lower()).exclude(name=ROOT)
+        typed = self.form.typed_parent.lower()
+        parents = self.form.scope.quotas().filter(is_parent=True, name__contains=typed).exclude(name=ROOT)
         parents = parents.exclude(path__contains=f"/{self.form.name}/".replace("\0", "")).order_by("depth", "name")
         choices = parents.values_list("name", flat=True)[:PARENT_CHOICES]
         return super().get_preview_context(preview) | {"parents": choices}
@@ -135,10 +147,11 @@ class Rebalance(Table):
     @cached_property
     def family(self) -> tuple[list[Quota], list[Quota]]:
         """The quotas that have the parent's name, and the children."""
-        name, quotas = self.kwargs["name"], QuotaScope(self.request.access, self.request.cluster).records()
+        scope = QuotaScope(self.request.access, self.request.cluster)
+        name, quotas = self.kwargs["name"], scope.records()
         heads = [quota for quota in quotas if quota.name == self.parent]
         if self.parent and not heads:
-            raise Http404(forms.NO_SUCH_QUOTA)
+            raise Http404(scope.no_such_quota)
         return heads, [quota for quota in quotas if quota.parent == name and quota.name not in (*BUILT_IN, name)]
 
     @cached_property

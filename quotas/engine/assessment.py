@@ -23,6 +23,7 @@ from quotas.engine.preview import FetchPods, Preview, compare
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, Profile, Quota
 from quotas.engine.rules import Occupied
+from quotas.engine.spelling import spelling_in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: State | None 
     except Invalid as refusal:
         verdict.errors += refusal.problems
     if verdict.errors:
-        return Assessment(Verdict(verdict.errors, [], verdict.warnings))
+        return Assessment(Verdict(verdict.errors, [], [*verdict.warnings, *spelling_in(change.quotas)]))
     if profiles:
         # The profile controller soon undoes an edit of the quotas that it keeps.
         plan = replace(plan, quotas=with_profiles(plan.quotas, profiles, new_nodes))
@@ -112,6 +113,8 @@ def assess(present: ClusterState, change: ClusterChange, baseline: State | None 
     verdict.harms += _recreations(plan)
     if not change.through_gitops:
         verdict.harms += _managed(plan, config, edits)
+    edited = {edit.name for edit in plan.edits}
+    verdict.harms.sort(key=lambda harm: harm.object not in edited)
     return Assessment(verdict, plan, quotas, nodes)
 
 

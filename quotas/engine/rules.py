@@ -264,9 +264,10 @@ class Rules:
                     "Raise its min, or lower theirs."
                 )
             elif own.get(key, 0) > room and key in parent.spec.min:
+                left = spell(max(room - held.get(key, 0), 0), key)
                 message = (
-                    f"{parent.name} has {spell(max(room - held.get(key, 0), 0), key)} {key} of min unassigned, so the "
-                    f"min of {quota.name} can be at most {spell(room, key)}, not {quota.spec.min[key]}."
+                    f"The {key} min of {parent.name} has {left} left for its children, so the min of {quota.name} "
+                    f"can be at most {spell(room, key)}, not {quota.spec.min[key]}."
                 )
             else:
                 continue

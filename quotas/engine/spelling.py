@@ -1,13 +1,14 @@
 """What a quantity means, and values that are valid but surely not what their author meant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from koordui.core.problems import Problem
-from koordui.core.quantity import UNIT, Quantity, is_bytes, parse, spell
+from koordui.core.quantity import UNIT, Quantity, QuantityError, is_bytes, parse, spell
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, GPU, MID_CPU, MID_MEMORY, RENAMES
 from koordui.core.units import human, scaled, unit_of
 from quotas.engine import records
-from quotas.engine.records import Quota
+from quotas.engine.records import Quota, Spec, quota_from
 
 _BOOLEANS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
 _NVIDIA_GPU = "nvidia.com/gpu"
@@ -43,6 +44,13 @@ def spelling(quota: Quota) -> Iterator[Problem]:
             read = str(getattr(quota, field)).lower()
             message = f"Koordinator reads {value!r} in the label {label} as {read}. Write true or false."
             yield Problem("suspicious_label", quota.name, field, message)
+
+
+def spelling_in(specs: Mapping[str, Spec | None]) -> Iterator[Problem]:
+    """For a change that may be refused, since a typing mistake is often the reason."""
+    for name, spec in specs.items():
+        with suppress(QuantityError):
+            yield from spelling(quota_from(name, spec)) if spec else ()
 
 
 def meaning(resource: str, quantity: Quantity) -> str:

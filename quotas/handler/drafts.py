@@ -43,12 +43,14 @@ class Wish(Struct, forbid_unknown_fields=True):
             raise ValueError(f"To {self.action} a quota takes no `{member}`")
 
 
-def pick(wish: Wish, found: Mapping[str, list[Quota]]) -> Quota:
-    """The quota that an update or a deletion means. Raises Refused."""
+def pick(wish: Wish, found: Mapping[str, list[Quota]], whole: bool) -> Quota:
+    """The quota that an update or a deletion means. `whole` is that of the user's scope. Raises Refused."""
     name = wish.name
     candidates = [quota for quota in found.get(name, ()) if wish.namespace in ("", quota.namespace)]
     if not candidates:
-        raise Refused.because(404, "not_found", f"There is no quota {name} that you have a role on.", object=name)
+        place = f" in namespace {wish.namespace}" if wish.namespace else ""
+        message = f"The quota {name} does not exist{place}{'' if whole else ', or you have no role on it'}."
+        raise Refused.because(404, "not_found", message, object=name)
     if len(candidates) > 1 and wish.action == "delete":
         places = listed(quota.namespace for quota in candidates)
         message = f"Quotas named {name} live in several namespaces ({places}). Give the namespace of the one to delete."
@@ -73,7 +75,7 @@ def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list
     operations, problems = [], []
     for wish in wishes:
         try:
-            operations.append(_operation(wish, found))
+            operations.append(_operation(wish, found, scope.whole))
         except Invalid as invalid:
             if isinstance(invalid, Refused) and invalid.status == 409:
                 raise
@@ -86,10 +88,10 @@ def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list
     return operations + (_descendants(scope, operations, felled) if felled else [])
 
 
-def _operation(wish: Wish, found: Mapping[str, list[Quota]]) -> Operation:
+def _operation(wish: Wish, found: Mapping[str, list[Quota]], whole: bool) -> Operation:
     if wish.action == "create":
         return operation(wish.name, None, fields.merge(wish.name, Spec(wish.namespace), wish.fields))
-    before = pick(wish, found).spec
+    before = pick(wish, found, whole).spec
     after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
     made = replace(operation(wish.name, before, after), exact=wish.revision is not None)
     if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(document(before)):

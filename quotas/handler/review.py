@@ -17,7 +17,7 @@ from quotas.authority import reaches_outside
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import plan_change
 from quotas.engine.records import PARENT, ROOT, Spec, quota_from
-from quotas.engine.spelling import spelling
+from quotas.engine.spelling import spelling_in
 from quotas.handler import namespaces
 from quotas.handler.documents import KIND, change_of, document, standing
 from quotas.handler.effect import effect
@@ -93,13 +93,13 @@ def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
     change = {key: spec and cut_loose(spec) for key, spec in change_of(operations).items()}
     quotas = [quota_from(quota.name, cut_loose(quota.spec), quota.observed) for quota in quotas]
     setup = replace(scope.cluster.setup, guarantee_usage=False)
+    warnings = list(spelling_in(change))
     try:
-        plan = plan_change(quotas, change, state.occupied(scope.cluster), setup)
+        plan_change(quotas, change, state.occupied(scope.cluster), setup)
     except Invalid as invalid:
-        return Review(operations, Verdict(errors=invalid.problems), {KIND: None})
+        return Review(operations, Verdict(errors=invalid.problems, warnings=warnings), {KIND: None})
     message = (
         "This change depends on quotas or pods that you cannot see, so it has no preview and is checked only against "
         "your own quotas. Whoever approves it sees the rest."
     )
-    warnings = [problem for edit in plan.edits if edit.after for problem in spelling(edit.after)]
     return Review(operations, Verdict(warnings=[Problem("preview_withheld", "", "", message), *warnings]), {KIND: None})

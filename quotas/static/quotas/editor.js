@@ -28,7 +28,7 @@ function showNotes() {
       input.setAttribute("aria-describedby", slot.id);
       const meaning = own.find(({ tone }) => tone === "meaning");
       if (meaning) input.after(Object.assign(document.createElement("div"), { className: "meaning", textContent: meaning.message }));
-      for (const { tone, message } of own.filter(({ tone }) => (invalid ? tone === "bad" : tone !== "meaning")).slice(0, 3)) {
+      for (const { tone, message } of own.filter(({ tone }) => tone !== "meaning" && !(invalid && tone === "hint")).slice(0, 3)) {
         slot.append(Object.assign(document.createElement("p"), { className: tone, textContent: message }));
       }
     }

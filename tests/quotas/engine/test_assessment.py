@@ -140,3 +140,17 @@ def test_a_name_is_taken_while_a_finalizer_holds_its_quota():
     held = quota("a", max=1)
     held["metadata"]["deletionTimestamp"] = "2027-01-01T11:00:00Z"
     assert codes(assess(cluster(held), ClusterChange(quotas=spec("a", max=2))).verdict.errors) == ["terminating"]
+
+
+def test_the_harms_to_an_edited_quota_come_before_those_to_its_ancestors():
+    parent = quota("dept", max={BATCH: 100000}, is_parent=True)
+    present = cluster(parent, quota("batch", max={BATCH: 100000}, parent="dept"))
+    harms = assess(present, ClusterChange(quotas=spec("batch", max={BATCH: 1000}, parent="dept"))).verdict.harms
+    assert [harm.object for harm in harms] == ["batch", "dept"]
+
+
+def test_a_refusal_still_tells_of_typing_mistakes():
+    present = cluster(quota("dept", max={"memory": "9Gi"}, is_parent=True))
+    verdict = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).verdict
+    assert codes(verdict.errors) == ["max_keys_differ"]
+    assert codes(verdict.warnings) == ["suspicious_resource", "suspicious_quantity"]

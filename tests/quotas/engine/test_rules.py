@@ -65,7 +65,9 @@ def test_each_rule_names_its_field(name, spec, code, field):
 
 def test_the_message_gives_the_room_that_is_left():
     (problem,) = errors(TREE, {"a": leaf("dept", cpu=21)})
-    assert problem.message == "dept has 12 cpu of min unassigned, so the min of a can be at most 20, not 21."
+    assert problem.message == (
+        "The cpu min of dept has 12 left for its children, so the min of a can be at most 20, not 21."
+    )
 
 
 def test_every_error_is_reported():

@@ -82,7 +82,7 @@ class TestPreview:
 
         expect(page.locator("#editor-notice")).to_contain_text(words)
         expect(page.locator("#review")).not_to_contain_text("min.cpu")
-        expect(page.locator("#resources")).not_to_contain_text(re.compile("unassigned|22 cores"))
+        expect(page.locator("#resources")).not_to_contain_text(re.compile("left for its children|22 cores"))
         page.unroute("**/edit/")
         press(page, "Try again")
         expect(page.locator("#effects ins")).to_have_text("23")
@@ -246,11 +246,11 @@ class TestSaving:
 
     def test_the_button_is_below_the_harms_and_folded_ones_are_counted(self, stack, kube, page):
         managed = {"kustomize.toolkit.fluxcd.io/name": "x"}
-        for number in range(6):
+        for number in range(22):
             kube.create(quota(f"team-{number}", max=1, parent="dept", labels=managed))
         stack.settle()
         page.goto(f"{QUOTAS}/dept/delete/?recursive")
-        expect(page.locator("#verdict summary")).to_have_text("Show 2 more, of 6 in all")
+        expect(page.locator("#verdict summary")).to_have_text("Show 2 more, of 22 in all")
         assert page.locator("[name=confirm]").bounding_box()["y"] < page.locator("#save").bounding_box()["y"]
 
     def test_an_uploaded_file_is_fixed_and_sent_again(self, kube, page, tmp_path):
@@ -299,6 +299,124 @@ class TestOtherEdits:
         assert client.post(ADS, {"base": base}).status_code == 400
         for query in ('suggest={"ads":{"labels":{}}}', 'suggest={"ads":{}}&from={"ads":{"max":{"cpu":"many"}}}'):
             assert client.get(f"{QUOTAS}/-/adjust/?{query}").status_code == 404
+
+
+class TestAnotherQuotaOfTheSameName:
+    @pytest.fixture(autouse=True)
+    def ml(self, org, stack, kube):
+        kube.create(quota("ml", max=50, parent="dept", is_parent=True))
+        stack.settle()
+
+    @pytest.fixture
+    def recreate(self, stack, kube):
+        def under(parent):
+            kube.delete("ElasticQuota", "ml", "default")
+            kube.create(quota("ml", max=50, parent=parent, is_parent=True))
+            stack.settle()
+
+        return under
+
+    def test_no_open_editor_writes_to_it(self, kube, visit, admin, recreate):
+        typed = {
+            "ml/edit/": {"cpu max": "1"},
+            "ml/delete/": {},
+            "dept/rebalance/": {"ml max.cpu": "1"},
+            '-/adjust/?suggest={"ml":{"max":{"cpu":"1"}}}': {},
+            "-/new/?parent=ml": {"Name": "new"},
+            "search/edit/": {"cpu min": "0", "Parent": "ml"},
+        }
+        pages = {path: visit(admin) for path in typed}
+        for path, page in pages.items():
+            page.goto(f"{QUOTAS}/{path}")
+            for label, text in typed[path].items():
+                field(page, label).fill(text)
+            expect(page.locator("#effects .diff")).to_be_visible()
+            expect(page.locator("[name=identities]")).to_have_value(re.compile('"ml"'))
+        recreate("holding")
+
+        for page in pages.values():
+            page.click("#save")
+            expect(page.locator("#verdict")).to_contain_text("Another quota has taken the name ml")
+        assert not Change.objects.filter(source="console").exists()
+
+    def test_a_draft_is_not_for_it_either_but_one_can_start_again(self, kube, page, recreate):
+        page.goto(f"{QUOTAS}/ml/edit/")
+        field(page, "cpu max").fill("1")
+        recreate("holding")
+        page.reload()
+        expect(page.locator("#verdict")).to_contain_text("Another quota has taken the name ml")
+
+        page.get_by_role("link", name="Start again").click()
+        expect(field(page, "Parent")).to_have_value("holding")
+        field(page, "cpu max").fill("2")
+        save(page)
+        assert cpu(kube, "ml", "max") == "2"
+
+    def test_one_that_came_back_or_was_moved_is_the_same(self, kube, page, api, recreate):
+        page.goto(f"{QUOTAS}/ml/edit/")
+        field(page, "cpu max").fill("1")
+        recreate("dept")
+        moved = api.patch(f"{people.API}/quotas/ml/?confirm=true", {"parent": "holding", "namespace": "spare"})
+        assert moved.status_code == 200
+        save(page)
+        assert stored(kube, "ml", "spare")["spec"]["max"] == {"cpu": "1"}
+
+    def test_a_deleted_one_is_said_not_to_exist(self, stack, kube, admin):
+        clients = [people.session(user) for user in (admin, people.user("dept-lead", "editor", quota="dept"))]
+        form = {"base": posted_value(clients[0].get(f"{QUOTAS}/ml/edit/"), "base")}
+        kube.delete("ElasticQuota", "ml", "default")
+        stack.settle()
+        whole, subtree = (client.post(f"{QUOTAS}/ml/edit/", form).text for client in clients)
+        assert "The quota ml does not exist." in whole
+        assert "The quota ml does not exist, or you have no role on it." in subtree
+
+
+class TestTypingMistakes:
+    def test_a_save_waits_until_their_warning_was_shown(self, kube, admin):
+        client, url = people.session(admin), f"{QUOTAS}/-/new/"
+        form = {"name": "new", "resource": "memory", "max": "64"}
+        held = client.post(url, form)
+        assert "Did you mean 64Gi" in held.text
+        warned = {"warned": posted_value(held, "warned")}
+        assert "Nothing was saved yet" in client.post(url, form | warned | {"max": "32"}).text
+        assert "new" not in names(kube)
+        assert client.post(url, form | warned).status_code == 302
+        assert client.post(url, form | {"name": "other", "max": "64Gi"}).status_code == 302
+
+    def test_their_advice_stands_beside_errors(self, page):
+        page.goto(f"{QUOTAS}/-/new/?parent=dept")
+        field(page, "Name").fill("new")
+        for resource, text in (("gpu", "1"), ("memory", "64")):
+            press(page, "Add a resource")
+            page.locator("[name=resource]").last.fill(resource)
+            page.locator("[name=max]").last.fill(text)
+        expect(field(page, "gpu max")).to_have_accessible_description(re.compile("dept.*Did you mean nvidia.com/gpu"))
+        expect(field(page, "memory max")).to_have_accessible_description(re.compile("Did you mean 64Gi"))
+        field(page, "cpu max").fill("many")
+        expect(page.locator("#verdict")).to_contain_text("many")
+        expect(field(page, "memory max")).to_have_accessible_description(re.compile("Did you mean 64Gi"))
+
+
+def test_the_button_says_when_it_proposes(visit):
+    page = visit(people.user("reader", "viewer"))
+    for path in ("ads/edit", "ads/delete", "dept/rebalance"):
+        page.goto(f"{QUOTAS}/{path}/")
+        expect(page.locator("#save")).to_have_text("Propose")
+    page = visit(people.user("dept-lead", "editor", quota="dept"))
+    page.goto(f"{QUOTAS}/dept/edit/")
+    for text, verb in (("42", "Propose"), ("39", "Save")):
+        type_min(page, text)
+        expect(page.locator("#save")).to_have_text(verb)
+
+
+def test_tables_fit_a_laptop_screen(visit, admin, api):
+    page = visit(admin, viewport={"width": 1280, "height": 800})
+    page.goto(f"{QUOTAS}/dept/rebalance/")
+    assert page.locator(".scroll:has(.family)").evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.goto(ADS)
+    api.patch(f"{people.API}/quotas/ads/", {"min": {"cpu": "20500m"}, "labels": {"cost-centre-of-the-team": "7"}})
+    type_min(page, "22")
+    assert page.locator("#meanwhile ins", has_text="20500m").evaluate("amount => amount.getClientRects().length") == 1
 
 
 def test_labels_and_annotations_are_added_edited_and_removed(stack, kube, page):
@@ -364,6 +482,16 @@ class TestEndTime:
         failed = Change.objects.get(source="api", state="failed")
         people.session(admin).post(f"{PAGES}/changes/{failed.pk}/resume/", {"expires_at": ""})
         assert Change.objects.get(resumes=failed).expires_at == end
+
+    def test_an_edit_that_ends_with_a_loan_is_not_called_permanent(self, stack, visit, api):
+        end = datetime.now(UTC) + timedelta(days=1)
+        api.patch(f"{people.API}/quotas/dept/?expires_at={end:%Y-%m-%dT%H:%M:%SZ}", {"min": {"cpu": 43}})
+        stack.settle()
+        page = visit(people.user("dept-lead", "editor", quota="dept"))
+        page.goto(ADS)
+        for text, words in (("33", "the change ends with the loan"), ("22", "make the change permanent")):
+            type_min(page, text)
+            expect(page.locator("end-time")).to_contain_text(words)
 
     def test_the_editors_show_a_running_loan(self, admin, api):
         end = datetime.now(UTC) + timedelta(days=1)

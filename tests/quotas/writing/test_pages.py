@@ -60,14 +60,14 @@ def test_typing_shows_the_room_errors_and_effects_and_a_harm_needs_its_tick(stac
     stack.settle()
     page.goto(f"{QUOTAS}/ads/edit/")
     least, review = field(page, "cpu min"), page.locator("#review")
-    expect(least).to_have_accessible_description("dept has 10 cpu of min unassigned.")
+    expect(least).to_have_accessible_description("The cpu min of dept has 10 left for its children.")
 
     least.fill("31")
     expect(least).to_have_attribute("aria-invalid", "true")
     expect(page.locator("#resources")).to_contain_text("can be at most 30")
     assert_accessible(page)
     least.fill("26")
-    expect(least).to_have_accessible_description("dept has 4 cpu of min unassigned.")
+    expect(least).to_have_accessible_description("The cpu min of dept has 4 left for its children.")
 
     field(page, "cpu max").fill("30")
     for words in ("This change does harm", "moves for 3 quotas", "Revoking is off", "ads-prod/busy"):

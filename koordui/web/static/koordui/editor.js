@@ -47,7 +47,7 @@ document.addEventListener("htmx:beforeSwap", ({ detail }) => {
 });
 
 const form = document.querySelector("form[data-editor]");
-const NOT_KEPT = ["csrfmiddlewaretoken", "confirm", "acknowledged", "propose", "seen"];
+const NOT_KEPT = ["csrfmiddlewaretoken", "confirm", "acknowledged", "propose", "seen", "warned"];
 const byId = (id) => document.getElementById(id);
 const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
 const button = (textContent, onclick) => element("button", { type: "button", className: "small", textContent, onclick });
@@ -79,7 +79,10 @@ function startAgain() {
   location.reload();
 }
 
-const previewed = () => form.dispatchEvent(new Event("editor:previewed"));
+function previewed() {
+  byId("save").textContent = byId("verdict").querySelector("[name=propose]") ? "Propose" : byId("save").dataset.verb;
+  form.dispatchEvent(new Event("editor:previewed"));
+}
 
 function signInAgain() {
   if (edited) keep("interrupted");
@@ -87,8 +90,8 @@ function signInAgain() {
 }
 
 function showFailure(xhr, path) {
-  // Without `seen` a save would not be held to what was last previewed.
-  byId("verdict").replaceChildren(...byId("verdict").querySelectorAll("[name=seen]"));
+  // Without these a save would not be held to what was last previewed.
+  byId("verdict").replaceChildren(...byId("verdict").querySelectorAll("[name=seen], [name=identities]"));
   for (const slot of [byId("effects"), ...form.querySelectorAll("[id$=-notes]")]) slot.replaceChildren();
   previewed();
   const kept = unkept ? "Copy what you typed before you leave this page." : "What you typed is kept.";
@@ -145,6 +148,8 @@ function start() {
     if (detail.target.id !== "verdict") return;
     if (byId("editor-notice").matches(".bad")) byId("editor-notice").hidden = true;
     previewed();
+    // A preview has hidden inputs that belong in the draft.
+    if (edited && !saving) keep();
   });
   for (const type of ["htmx:responseError", "htmx:sendError", "htmx:timeout", "htmx:beforeSwap"]) {
     form.addEventListener(type, ({ detail }) => {
@@ -166,6 +171,7 @@ function start() {
   window.navigation?.addEventListener("navigateerror", () => setSaving(false));
   addEventListener("beforeunload", (event) => unkept && !saving && event.preventDefault());
 
+  previewed();
   const draft = readDraft();
   if ("posted" in byId("review").dataset) {
     // Now a reload, or going back to this page, does not post again.

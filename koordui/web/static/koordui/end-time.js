@@ -30,9 +30,12 @@ class EndTime extends HTMLElement {
       const end = new Date(input.value);
       const minutes = Math.ceil((end - Date.now()) / 60_000);
       this.posted.value = isNaN(end) ? input.value : end.toISOString();
-      slot.textContent = isNaN(end) ? help : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
+      const withLoan = input.form?.querySelector("[data-code=ends_with_loan]");
+      const ifEmpty = withLoan ? "If you leave it empty, the change ends with the loan." : help;
+      slot.textContent = isNaN(end) ? ifEmpty : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
     };
     input.addEventListener("input", update);
+    input.form?.addEventListener("editor:previewed", update);
     update();
   }
 }
