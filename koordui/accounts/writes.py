@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from rest_framework.response import Response
 
 from koordui.accounts.access import access_of
 from koordui.web import submissions
+from koordui.web.errors import Refused
 from koordui.web.options import Contract, Options, fingerprint, options_of
 from koordui.web.rest import JSONRenderer
 
@@ -86,7 +88,12 @@ def once(request: Request, make: Callable[[], Response]) -> Response:
     with submissions.claim(access.user, f"Idempotency-Key {key}", asked) as claim:
         if earlier := claim.answer:
             status, data = msgspec.json.decode(earlier)
+            if status == HTTPStatus.GONE:
+                message = "This was already done, and was not done again. Its token or password is no longer kept."
+                raise Refused.because(status, "secret_gone", message)
             return Response(data, status)
         response = make()
-        claim.keep(JSONRenderer().render([response.status_code, response.data]))
+        has_secret = any((response.data or {}).get(name) for name in SECRETS)
+        later = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
+        claim.keep(JSONRenderer().render([response.status_code, response.data]), later)
         return response

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db import transaction
+from django.urls import reverse
 from django.utils import timezone
 
 from koordui.accounts.access import Access
@@ -16,6 +17,7 @@ from koordui.changes.handlers import HANDLERS, by_handler, presented
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.core.problems import Problem
+from koordui.web.resubmission import shown_at
 
 log = logging.getLogger("koordui.change")
 
@@ -35,7 +37,13 @@ def store(change: Change, actor: Actor) -> None:
             _save(entries, change)
         if change.took_effect:
             _follow(change)
+        if change.source == Change.Source.CONSOLE:
+            _tie_to_form(change)
         _log(change, "change stored")
+
+
+def _tie_to_form(change: Change) -> None:
+    shown_at(reverse("change", args=[change.cluster.name, change.pk]))
 
 
 def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
@@ -76,6 +84,7 @@ def approve(change: Change, access: Access, reason: str) -> None:
     change.scope = _shared_scope({entry.scope for entry in entries})
     _decide(change, access.actor, Change.State.QUEUED, "approve", reason)
     _save(entries, change)
+    _tie_to_form(change)
 
 
 def decline(change: Change, actor: Actor, reason: str) -> None:

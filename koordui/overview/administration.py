@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.db import transaction
+from django.urls import reverse
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -17,6 +18,7 @@ from koordui.core.problems import Problem, Verdict
 from koordui.core.setup import Setup
 from koordui.overview import automation
 from koordui.web.errors import Refused
+from koordui.web.resubmission import shown_at
 from noderesources.control import switch
 
 
@@ -72,6 +74,7 @@ class Update:
             cluster.update(**self.fields)
             where = {"cluster": cluster.name, "object": cluster.name}
             access.actor.record("cluster.update", before=before, after=self.fields, reason=reason, **where)
+            shown_at(reverse("cluster-settings", args=[cluster.name]))
 
     def _compute(self) -> None:
         """So that the next read shows the effect. A worker does it if too many requests are waiting already."""

@@ -14,6 +14,10 @@ class Submission(models.Model):
     created = models.DateTimeField(default=timezone.now, db_index=True)
     answer = models.TextField(default="")
     """Encrypted, as it may hold a password or a token. It is empty while the write is being made."""
+    later_answer = models.TextField(default="")
+    """If the answer holds a secret, this soon takes its place."""
+    location = models.TextField(default="")
+    """The page that shows the write. It is stored with the write itself, for a request that dies before its answer."""
 
     def __str__(self) -> str:
         return f"submission {self.pk}"

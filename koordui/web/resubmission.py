@@ -5,21 +5,28 @@ Every write adds to the history. A form that added nothing was refused, and can 
 """
 
 import hashlib
+from contextvars import ContextVar
 
 import msgspec
 from django.contrib import messages
 from django.contrib.auth.models import User
 from django.db.models import Max
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseRedirect
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.audit.models import Entry
 from koordui.web import submissions
 from koordui.web.errors import Refused
 from koordui.web.failures import failure
 from koordui.web.middleware import Handler
+from koordui.web.models import Submission
 
 MOST_OBJECTS = 100
+SECRET_GONE = "This was already done, and was not done again. Its token or password is no longer shown."
+
+_submission: ContextVar[int | None] = ContextVar("submission", default=None)
+"""Of the form that is being handled."""
 
 
 class _Answer(Struct):
@@ -44,6 +51,18 @@ class _Answer(Struct):
         return "Location" in self.headers and not set(later.values_list("cluster", "object")).isdisjoint(self.written)
 
 
+def shown_at(location: str) -> None:
+    """Call it in a write's transaction. Should the server die before it answers, the form then leads to this page."""
+    if pk := _submission.get():
+        Submission.objects.filter(pk=pk).update(location=location)
+
+
+def with_secret(response: HttpResponse) -> HttpResponse:
+    """Mark a page that shows a new token or password, so that it is kept only briefly."""
+    vars(response)["has_secret"] = True
+    return response
+
+
 def submit_once(get_response: Handler) -> Handler:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if request.method != "POST" or request.path_info.startswith("/api/") or "HX-Request" in request.headers:
@@ -53,7 +72,8 @@ def submit_once(get_response: Handler) -> Handler:
         try:
             with submissions.claim(user, f"{page} {_content(request)}", page) as claim:
                 if claim.answer is None:
-                    return _submit(get_response, request, claim)
+                    location = claim.submission.location
+                    return HttpResponseRedirect(location) if location else _submit(get_response, request, claim)
                 if not (answer := msgspec.json.decode(claim.answer, type=_Answer)).outdated:
                     return _replay(request, answer)
                 claim.forget()
@@ -87,7 +107,11 @@ def _last_entry() -> int:
 
 def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Claim) -> HttpResponseBase:
     name, session, before = request.user.get_username(), request.session.session_key, _last_entry()
-    response = get_response(request)
+    handling = _submission.set(claim.submission.pk)
+    try:
+        response = get_response(request)
+    finally:
+        _submission.reset(handling)
     own = Entry.objects.filter(pk__gt=before).exclude(outcome__in=("failed", "conflict"))
     # Filtered here, so that the database reads only the newest rows and not all of the user's.
     written = [
@@ -105,7 +129,12 @@ def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Clai
             written=written[:MOST_OBJECTS],
             last_entry=_last_entry(),
         )
-        claim.keep(msgspec.json.encode(answer))
+        later = replace(answer, new_session=None)
+        if "has_secret" in vars(response):
+            # With nothing written, it is never outdated.
+            told = [(messages.INFO, SECRET_GONE)]
+            later = _Answer(302, {"Location": request.get_full_path()}, b"", told, None, written=[], last_entry=0)
+        claim.keep(msgspec.json.encode(answer), msgspec.json.encode(later) if later != answer else b"")
         # A script may send all of its forms with one token. Only its latest can be a repeat.
         claim.forget_others()
     return response

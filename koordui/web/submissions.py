@@ -1,6 +1,7 @@
 """Making a write once, however often it is sent: the first request makes it, and the others get its answer.
 
 The answer is encrypted with the write's own key, which is stored only as a digest. So the database reveals no secret.
+Even so, an answer that holds one is kept only for minutes.
 """
 
 import time
@@ -14,7 +15,7 @@ from itertools import accumulate
 
 from cryptography.fernet import Fernet
 from django.contrib.auth.models import User
-from django.db.models import Q
+from django.db.models import F
 from django.db.models.functions import Length
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
@@ -24,8 +25,11 @@ from koordui.web.errors import Refused
 from koordui.web.models import Submission
 
 KEPT_FOR = timedelta(hours=24)
+SECRETS_KEPT_FOR = timedelta(minutes=5)
+ANSWER_DUE_AFTER = timedelta(seconds=5)
+"""From then on, the repeat of a write that has a location goes there, and waits no longer for the answer."""
 ABANDONED_AFTER = timedelta(minutes=2)
-"""A write that has no answer by then died with its process."""
+"""A write that has no answer or location by then died with its process."""
 WAIT_SECONDS = 30
 MOST_PER_USER = 1000
 MOST_BYTES_PER_USER = 8 * 2**20
@@ -43,13 +47,18 @@ class Claim:
 
     @property
     def answer(self) -> bytes | None:
-        """What the write was answered, or None if the caller is to make it."""
+        """What the write was answered, if it was. With no answer and no location, the caller is to make it."""
         return zlib.decompress(self.cipher.decrypt(self.submission.answer)) if self.submission.answer else None
 
-    def keep(self, answer: bytes) -> None:
-        self.submission.answer = self.cipher.encrypt(zlib.compress(answer)).decode()
-        Submission.objects.filter(pk=self.submission.pk).update(answer=self.submission.answer)
+    def keep(self, answer: bytes, later: bytes = b"") -> None:
+        """If the answer holds a secret, give one for `later` that does not."""
+        self.submission.answer = self._encrypted(answer)
+        answers = {"answer": self.submission.answer, "later_answer": self._encrypted(later) if later else ""}
+        Submission.objects.filter(pk=self.submission.pk).update(**answers)
         _trim(self.submission.user)
+
+    def _encrypted(self, answer: bytes) -> str:
+        return self.cipher.encrypt(zlib.compress(answer)).decode()
 
     def forget(self) -> None:
         Submission.objects.filter(pk=self.submission.pk).delete()
@@ -68,22 +77,29 @@ def claim(user: User, key: str, fingerprint: str) -> Iterator[Claim]:
     try:
         yield Claim(submission, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
     finally:
-        if not submission.answer:
+        if not (submission.answer or submission.location):
             Submission.objects.filter(pk=submission.pk).delete()
 
 
+def expire() -> None:
+    now = timezone.now()
+    Submission.objects.filter(created__lt=now - KEPT_FOR).delete()
+    with_secrets = Submission.objects.filter(created__lt=now - SECRETS_KEPT_FOR).exclude(later_answer="")
+    with_secrets.update(answer=F("later_answer"), later_answer="")
+
+
 def _first_or_answered(user: User, key: str, fingerprint: str) -> Submission:
-    now, deadline = timezone.now(), time.monotonic() + WAIT_SECONDS
-    Submission.objects.filter(
-        Q(created__lt=now - KEPT_FOR) | Q(key=key, answer="", created__lt=now - ABANDONED_AFTER)
-    ).delete()
+    deadline = time.monotonic() + WAIT_SECONDS
+    expire()
+    Submission.objects.filter(key=key, answer="", location="", created__lt=timezone.now() - ABANDONED_AFTER).delete()
     while True:
         submission, first = Submission.objects.get_or_create(
             key=key, defaults={"user": user, "fingerprint": fingerprint}
         )
         if submission.fingerprint != fingerprint:
             raise key_reused()
-        if first or submission.answer:
+        overdue = timezone.now() > submission.created + ANSWER_DUE_AFTER
+        if first or submission.answer or (submission.location and overdue):
             return submission
         with waiting_slot(_NO_CLUSTER) as may_wait:
             if not may_wait or time.monotonic() > deadline:
