@@ -37,6 +37,10 @@ def quota_paths(names: Iterable[str]) -> dict[tuple[int | None, str], str]:
     return {(cluster, name): path for cluster, name, path in quotas.values_list("cluster", "name", "path")}
 
 
+def grants_of(user: User) -> QuerySet[Grant]:
+    return Grant.objects.filter(Q(user=user) | Q(group__user=user))
+
+
 def with_lapsed(grants: QuerySet[Grant]) -> QuerySet[Grant]:
     """Each says whether it has ``lapsed``: its quota was replaced, or left the subtree of the admin who gave it."""
     subtree = Concat(Value("/"), OuterRef("within"), Value("/"), output_field=TextField())
@@ -64,7 +68,7 @@ class Access:
     def grants(self) -> list[Grant]:
         if not self.user.is_active:
             return []
-        return in_force(Grant.objects.filter(Q(user=self.user) | Q(group__user=self.user)))
+        return in_force(grants_of(self.user))
 
     @cached_property
     def _grants(self) -> list[tuple[int | None, str, int]]:

@@ -58,8 +58,18 @@ class NewUserForm(forms.Form):
 
 class MembershipForm(forms.Form):
     groups = forms.ModelMultipleChoiceField(
-        Group.objects.order_by("name"), to_field_name="name", required=False, widget=forms.CheckboxSelectMultiple
+        Group.objects.order_by("name"),
+        to_field_name="name",
+        required=False,
+        show_hidden_initial=True,
+        widget=forms.CheckboxSelectMultiple,
     )
+
+    def changes(self) -> tuple[set[str], set[str]]:
+        """The names of the groups that the author ticked, and of those that they unticked."""
+        field = self["groups"]
+        shown = set(field.field.widget.value_from_datadict(self.data, {}, field.html_initial_name))
+        return set(field.data) - shown, shown - set(field.data)
 
 
 class GroupForm(forms.Form):

@@ -15,10 +15,11 @@ from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
 from koordui.accounts import forms, grants, tokens, users
-from koordui.accounts.access import Access, access_of, with_lapsed
+from koordui.accounts.access import Access, access_of, grants_of, with_lapsed
 from koordui.accounts.forms import reporting
-from koordui.accounts.models import Grant, Role
+from koordui.accounts.models import Role
 from koordui.core.problems import Invalid
+from koordui.web.resubmission import with_secret
 from koordui.web.tables import ordered, paged
 
 
@@ -44,8 +45,14 @@ def _attempt(request: HttpRequest, done: str, deed: Callable[..., None], *args: 
     return True
 
 
+def _render(request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
+    """For a page that may show a new token or password."""
+    response = render(request, template, context)
+    return with_secret(response) if context.get("secret") else response
+
+
 def _about(user: User) -> dict[str, Any]:
-    held = Grant.objects.filter(Q(user=user) | Q(group__user=user)).select_related("cluster", "group")
+    held = grants_of(user).select_related("cluster", "group")
     return {"roles": with_lapsed(held).order_by("-role", "id"), "from_provider": users.from_provider(user)}
 
 
@@ -76,7 +83,7 @@ def own_tokens(request: HttpRequest) -> HttpResponse:
     user = access_of(request).user
     sign_in_days = users.from_provider(user) and settings.OIDC_TOKEN_DAYS
     context = _tokens(request, user, request.POST or None) | {"sign_in_days": sign_in_days}
-    return render(request, "accounts/tokens.html", context)
+    return _render(request, "accounts/tokens.html", context)
 
 
 @require_safe
@@ -105,14 +112,14 @@ def user_list(request: HttpRequest) -> HttpResponse:
             form, made = forms.NewUserForm(), {"person": user, "secret": password}
     rows = _searched(request, users.everyone(), "username").prefetch_related("grants__cluster")
     page = paged(request, ordered(request, rows, ("username", "last_login"), "username"))
-    return render(request, "accounts/users.html", {"form": form, "page": page, **made})
+    return _render(request, "accounts/users.html", {"form": form, "page": page, **made})
 
 
 def user_page(request: HttpRequest, name: str) -> HttpResponse:
     access, secret = _admin(request), None
     user = get_object_or_404(User, username=name)
     do = request.POST.get("do")
-    form = forms.MembershipForm(request.POST if do == "groups" else None, initial={"groups": user.groups.all()})
+    form = forms.MembershipForm(initial={"groups": user.groups.all()})
     match do:
         case "password":
             with reporting(form := forms.MembershipForm({"groups": user.groups.all()})):
@@ -125,13 +132,14 @@ def user_page(request: HttpRequest, name: str) -> HttpResponse:
         case "delete":
             gone = _attempt(request, f"{user} is deleted.", users.delete, user)
             return redirect("users") if gone else redirect("user", name)
-        case "groups" if form.is_valid():
-            _attempt(request, f"The groups of {user} are saved.", users.update, user, **form.cleaned_data)
+        case "groups":
+            changes = forms.MembershipForm(request.POST).changes()
+            _attempt(request, f"The groups of {user} are saved.", users.change_groups, user, *changes)
             return redirect("user", name)
     context = {"person": user, "form": form, "secret": secret, "service_account": False, **_about(user)}
     if tokens.is_service_account(user):
         context |= _tokens(request, user, request.POST if do == "token" else None) | {"service_account": True}
-    return render(request, "accounts/user.html", context)
+    return _render(request, "accounts/user.html", context)
 
 
 def group_list(request: HttpRequest) -> HttpResponse:

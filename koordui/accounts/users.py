@@ -101,6 +101,16 @@ def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterabl
             user.groups.set(groups)
 
 
+def change_groups(by: Actor, user: User, joined: set[str], left: set[str]) -> None:
+    """The user's other groups stay as they are now, whoever set them."""
+    with grants.administering():
+        groups = {group.name: group for group in Group.objects.all()}
+        if gone := joined - groups.keys():
+            raise Refused.because(400, "unknown", f"There is no group named {min(gone)}, so nothing was saved.")
+        names = set(user.groups.values_list("name", flat=True)) - left | joined
+        update(by, user, groups=[groups[name] for name in names])
+
+
 def set_password(by: Actor, user: User, password: str = "") -> str:
     """Ends the user's sessions. Answers the password, which is generated if none is given."""
     if from_provider(user):

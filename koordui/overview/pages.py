@@ -5,6 +5,7 @@ from django.db.models import Count, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
+from koordui.accounts.access import access_of, grants_of, with_lapsed
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page, console
 from koordui.changes.visibility import visible
@@ -28,7 +29,8 @@ class Gauge(NamedTuple):
 def home(request: HttpRequest) -> HttpResponse:
     if cluster := console(request)["cluster"]:
         return redirect("overview", cluster.name)
-    return render(request, "overview/no_cluster.html")
+    lapsed = with_lapsed(grants_of(access_of(request).user)).filter(Q(lapsed=True)).order_by("replaced", "within")
+    return render(request, "overview/no_cluster.html", {"lapsed": lapsed})
 
 
 @cluster_page()

@@ -1,3 +1,4 @@
+import pytest
 from django.contrib.auth.models import User
 
 from koordui.accounts.access import Access
@@ -107,3 +108,17 @@ def test_a_subtree_admins_grant_does_not_follow_a_name_out_of_the_subtree(stack,
     kube.create(builders.quota("team", max={"cpu": "10"}))
     stack.settle()
     assert not Access(member).has(Role.VIEWER, cluster, "/team/")
+
+
+@pytest.mark.parametrize(
+    ("lapse", "why"), [({"replaced": True}, "replaced by another"), ({"within": "hush"}, "has left the subtree")]
+)
+def test_the_home_page_says_why_a_role_has_lapsed_and_names_no_quota(stack, lapse, why):
+    client = people.session(people.user("lead", "editor", quota="hush-team"))
+    Grant.objects.update(**lapse)
+    text = client.get("/").text
+    assert "Your role has lapsed" in text
+    assert why in text
+    assert "hush" not in text
+    Grant.objects.all().delete()
+    assert "You have no role yet" in client.get("/").text
