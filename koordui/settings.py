@@ -101,7 +101,7 @@ MIDDLEWARE = [
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "django.contrib.auth.middleware.LoginRequiredMiddleware",
+    "koordui.web.middleware.SignInRequired",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
@@ -183,6 +183,7 @@ CELERY_BEAT_SCHEDULE = {
     for task, seconds in [
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),
+        ("koordui.web.tasks.expire_submissions", 30),
         ("noderesources.tasks.expire_metrics", 5),
         ("noderesources.control.tasks.sweep", 2),
     ]

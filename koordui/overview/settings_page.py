@@ -1,9 +1,10 @@
 """The page on which an admin runs a cluster. Whatever can make koordui write to the cluster is reviewed first."""
 
 from typing import Any
+from urllib.parse import urlencode
 
 from django.contrib import messages
-from django.http import HttpResponse
+from django.http import HttpResponse, QueryDict
 from django.shortcuts import redirect, render
 
 from koordui.accounts.models import Role
@@ -21,14 +22,19 @@ _UNCONFIRMED = "These harms have not been confirmed. They may have changed since
 def cluster_settings(request: ClusterRequest) -> HttpResponse:
     cluster, problems = request.cluster, []
     form = OptionsForm(cluster, disabled=not request.access.has(Role.ADMIN, cluster))
-    if request.method == "POST":
+    if request.method == "POST" or "preview" in request.GET:
         request.access.require(Role.ADMIN, cluster)
-        wanted: dict[str, Any] = SwitchesForm(request.POST).wanted()
-        if not wanted and (form := OptionsForm(cluster, request.POST)).is_valid():
+        wanted: dict[str, Any] = SwitchesForm(_sent(request)).wanted()
+        if not wanted and (form := OptionsForm(cluster, _sent(request))).is_valid():
             wanted = {"overrides": form.cleaned_data}
         if wanted:
             update = administration.plan(request.access, cluster, wanted)
-            return _review(request, update, save="reviewed" in request.POST or not update.needs_review)
+            if request.method == "POST":
+                return _review(request, update, save="reviewed" in request.POST or not update.needs_review)
+            # A preview explains one setting, so a link must not carry another along.
+            if update.needs_review and len(update.fields) == 1:
+                return _review(request, update, save=False)
+            return redirect("cluster-settings", cluster.name)
         problems = [Problem("invalid_option", "", name, str(errors[0])) for name, errors in form.errors.items()]
     feeds = Feed.objects.filter(cluster=cluster).order_by("pk")
     return render(request, "overview/settings.html", {"problems": problems, "feeds": feeds, "options": form.rows()})
@@ -38,6 +44,11 @@ def cluster_settings(request: ClusterRequest) -> HttpResponse:
 def switch_mode(request: ClusterRequest, mode: Cluster.Mode) -> HttpResponse:
     update = administration.plan(request.access, request.cluster, {"mode": mode.value})
     return _review(request, update, save=request.method == "POST")
+
+
+def _sent(request: ClusterRequest) -> QueryDict:
+    """A preview has an address, so that the browser can return to it."""
+    return request.POST if request.method == "POST" else request.GET
 
 
 def _review(request: ClusterRequest, update: administration.Update, save: bool) -> HttpResponse:
@@ -52,16 +63,21 @@ def _review(request: ClusterRequest, update: administration.Update, save: bool) 
         except Invalid as invalid:
             unconfirmed = invalid.problems == update.verdict.harms
             problems = [Problem("unconfirmed", "", "confirm", _UNCONFIRMED)] if unconfirmed else invalid.problems
-    carried = SwitchesForm.base_fields.keys() | {
-        name for field in OptionsForm(request.cluster) for name in (field.html_name, field.html_initial_name)
+    form = OptionsForm(request.cluster)
+    carried = {
+        *SwitchesForm.base_fields,
+        *update.options,
+        *(form[name].html_initial_name for name in update.options),
     }
+    sent = {name: value for name, value in _sent(request).items() if name in carried}
     context = {
         "update": update,
         "preview": update.preview,
         "problems": problems,
         "action": _action(update),
-        "options": [(name, request.POST.get(name)) for name in update.options],
-        "sent": [(name, value) for name, value in request.POST.items() if name in carried],
+        "options": [(name, sent.get(name)) for name in update.options],
+        "sent": sent.items(),
+        "address": f"?preview&{urlencode(sent)}" if sent else "",
     }
     return render(request, "overview/review.html", context)
 

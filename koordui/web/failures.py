@@ -16,7 +16,8 @@ from koordui.web.outages import outage
 def failure(request: HttpRequest, status: int, problem: Problem) -> HttpResponse:
     if request.path_info.startswith("/api/"):
         return HttpResponse(msgspec.json.encode(problem_document(status, [problem])), MEDIA_TYPE, status)
-    context = {"title": HTTPStatus(status).phrase, "message": problem.message}
+    # While a form's first request is still being made, a reload must send it again to get the answer.
+    context = {"title": HTTPStatus(status).phrase, "message": problem.message, "resend": problem.code == "in_progress"}
     # The menu needs the database, which may be what failed.
     return HttpResponse(render_to_string("failure.html", context, None if status >= 500 else request), status=status)
 

@@ -1,7 +1,12 @@
 import re
 from collections.abc import Callable
+from typing import Any
 
-from django.http import HttpRequest, HttpResponseBase
+from django.contrib import messages
+from django.contrib.auth.middleware import LoginRequiredMiddleware
+from django.contrib.auth.views import redirect_to_login
+from django.http import HttpRequest, HttpResponseBase, HttpResponseNotAllowed, HttpResponseRedirect
+from django.urls import reverse
 from django.utils.cache import add_never_cache_headers
 
 from koordui.core.problems import Problem
@@ -31,7 +36,25 @@ def private(get_response: Handler) -> Handler:
         if problem := _unfit(request):
             return failure(request, 400, problem)
         response = get_response(request)
+        if isinstance(response, HttpResponseNotAllowed):
+            # Django's own answer is empty, so a browser would show its error page.
+            allowed, message = response["Allow"], f"This address takes no {request.method} request. Nothing was done."
+            response = failure(request, 405, Problem("method_not_allowed", "", "", message))
+            response["Allow"] = allowed
         add_never_cache_headers(response)
         return response
 
     return middleware
+
+
+class SignInRequired(LoginRequiredMiddleware):
+    """A form cannot be sent on after the sign-in, so its author hears that, and returns to the page that held it."""
+
+    def handle_no_permission(self, request: HttpRequest, view_func: Any) -> HttpResponseRedirect:
+        if request.method != "POST":
+            return super().handle_no_permission(request, view_func)
+        if "HX-Request" not in request.headers and request.path != reverse("account_logout"):
+            messages.warning(request, "Your session had ended, so nothing was done. Sign in, then try again.")
+        # Only the path, so the way back stays on this site.
+        page = re.fullmatch(r"https?://[^/]+(/(?![/\\]).*)", request.headers.get("Referer", ""))
+        return redirect_to_login(page[1] if page else reverse("home"))

@@ -1,5 +1,6 @@
 import re
 
+from django.contrib.auth.models import Group
 from playwright.sync_api import expect
 
 from koordui.audit.actors import Actor
@@ -71,3 +72,39 @@ def test_the_api_reference_makes_requests_under_the_csp(visit, admin):
     with page.expect_response("**/api/v1/groups/?*") as answer:
         page.get_by_role("button", name="Execute").click()
     assert answer.value.status == 201
+
+
+def test_saving_groups_changes_only_what_its_author_ticked(visit, admin):
+    bob = people.user("bob")
+    admins, _, _, old = (Group.objects.create(name=name) for name in ("admins", "auditors", "readers", "old"))
+    bob.groups.set([admins, old])
+    first, second = visit(admin), visit(admin)
+    for page in (first, second):
+        page.goto("/access/users/bob/")
+
+    def save(page, says="The groups of bob are saved."):
+        page.get_by_role("button", name="Save groups").click()
+        expect(page.get_by_text(says)).to_be_visible()
+        return {group.name for group in bob.groups.all()}
+
+    second.get_by_label("admins").uncheck()
+    second.get_by_label("auditors").check()
+    assert save(second) == {"auditors", "old"}
+    old.delete()
+    first.get_by_label("readers").check()
+    assert save(first) == {"auditors", "readers"}
+
+    first.get_by_label("admins").check()
+    admins.delete()
+    assert save(first, "There is no group named admins") == {"auditors", "readers"}
+
+
+def test_going_back_to_a_form_that_was_refused_opens_its_page(visit, admin):
+    page = visit(admin)
+    page.goto("/access/")
+    page.get_by_label("Username").fill("admin")
+    page.get_by_role("button", name="Create user").click()
+    expect(page.get_by_text("There already is a user")).to_be_visible()
+    page.get_by_role("link", name="Audit history").click()
+    page.go_back()
+    expect(page.get_by_role("button", name="Create user")).to_be_visible()

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from html import unescape
 
@@ -9,14 +10,17 @@ import pytest
 import requests
 from django.contrib.auth.models import Group, User
 from django.utils import timezone
+from playwright.sync_api import expect
 
 from koordui.accounts.models import Grant, Token
+from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
 from koordui.changes.models import Change
 from koordui.web import submissions
 from koordui.web.errors import Refused
 from koordui.web.models import Submission
 from tests import people
+from tests.stack import eventually
 
 
 class Page:
@@ -118,14 +122,87 @@ def test_a_form_that_was_refused_can_be_sent_again(stack, admin):
     assert "Group platform is created" in page.send(name="platform").text
 
 
-def test_a_reload_shows_the_same_token(visit, admin):
+def test_a_token_is_not_shown_again_by_a_reload_or_by_going_back(visit, admin):
     page = visit(admin)
     page.goto("/tokens/")
     page.get_by_label("Name", exact=True).fill("ci")
     page.get_by_role("button", name="Create token").dblclick()
-    text = page.locator("#secret").inner_text()
-    page.reload()
-    assert (page.locator("#secret").inner_text(), Token.objects.count()) == (text, 1)
+    expect(page.locator("#secret")).to_contain_text("kui_")
+    page.get_by_role("link", name="Audit history").click()
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(page.get_by_role("rowheader", name="ci")).to_be_visible()
+        assert (page.locator("#secret").count(), Token.objects.count()) == (0, 1)
+
+
+def grow_old(**age):
+    Submission.objects.update(created=timezone.now() - timedelta(**age))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/tokens/", {"name": "ci", "days": 1}),
+        ("/access/", {"username": "new"}),
+        ("/access/users/bob/", {"do": "password"}),
+    ],
+)
+def test_after_five_minutes_a_secret_is_dropped_and_its_form_is_still_not_repeated(stack, admin, path, fields):
+    people.user("bob")
+    page = Page(stack, admin, path)
+    text = secret(page.send(**fields))
+    grow_old(minutes=4)
+    assert secret(page.send(**fields)) == text
+    kept = Submission.objects.get()
+    Actor("colleague").record("user.update", object="bob")
+    entries = Entry.objects.count()
+
+    grow_old(minutes=6)
+    again = page.send(**fields).text
+    assert "This was already done" in again
+    assert text not in again
+    assert Entry.objects.count() == entries
+    assert kept.answer not in str(list(Submission.objects.values()))
+
+
+def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(api):
+    def create():
+        return api.post("/api/v1/tokens/", {"name": "ci"}, headers={"Idempotency-Key": "a"})
+
+    assert create().json()["token"] == create().json()["token"]
+    kept = Submission.objects.get().answer
+    grow_old(minutes=6)
+    eventually(lambda: kept not in str(list(Submission.objects.values())), timeout=60)
+    gone = create()
+    assert (gone.status_code, gone.json()["errors"][0]["code"]) == (410, "secret_gone")
+    assert Token.objects.filter(name="ci").count() == 1
+
+
+@pytest.mark.parametrize("approving", [False, True])
+def test_a_form_whose_server_died_after_storing_the_change_leads_to_that_change(stack, admin, tree, approving):
+    path, fields = f"{people.PAGES}/quotas/other/delete/", {"reason": "Unused", "expires_at": ""}
+    page = Page(stack, admin, path)
+    if approving:
+        Page(stack, people.user("viewer", "viewer"), path).send(propose="1", **fields)
+        path, fields = (
+            f"{people.PAGES}/changes/{Change.objects.get(source='console').pk}/decide/",
+            {"decision": "approve"},
+        )
+    with stack.paused("apply"), ThreadPoolExecutor() as pool:
+        lost = pool.submit(page.send, path, **fields)
+        change = eventually(lambda: Change.objects.filter(state="queued").first())
+        stack.stop("web", grace=0)
+        assert isinstance(lost.exception(), requests.ConnectionError)
+    stack.start("web")
+
+    def resend():
+        with suppress(requests.ConnectionError):
+            return page.send(path, **fields).url
+
+    assert eventually(resend) == f"{stack.url}{people.PAGES}/changes/{change.pk}/"
+    grow_old(minutes=3)
+    assert resend() == f"{stack.url}{people.PAGES}/changes/{change.pk}/"
+    assert Change.objects.filter(source="console").count() == 1
 
 
 def answer(user, key):

@@ -88,6 +88,9 @@ def test_options_are_previewed_in_control_mode(stack, kube, cluster, admin, api,
     page.get_by_label("EnableSyncGPUSharedResource").select_option("true")
     page.get_by_role("button", name="Preview", exact=True).click()
     expect(page.get_by_text("would write 1 of 1 Node")).to_be_visible()
+    page.get_by_role("link", name="Cancel").click()
+    page.go_back()
+    expect(page.get_by_text("would write 1 of 1 Node")).to_be_visible()
     assert stored().overrides == {}
     page.get_by_role("button", name="Save options").click()
     eventually(lambda: offered(kube, "a", SHARED_GPU) == "200")
@@ -156,6 +159,42 @@ def test_resuming_waits_until_the_preview_can_be_true(stack, cluster, api):
         cluster.update(held=True, synced=False)
         refused = api.patch(f"{API}/?confirm=true", {"held": False})
     assert (refused.status_code, refused.json()["errors"][0]["code"]) == (409, "not_synced")
+
+
+def test_going_back_to_a_preview_shows_it_again(waiting, admin, visit):
+    page = visit(admin)
+    page.goto(SETTINGS)
+    page.get_by_role("button", name="Preview resuming").click()
+    page.get_by_role("link", name="Keep it").click()
+    expect(page.get_by_role("button", name="Keep it for good")).to_be_visible()
+    page.go_back()
+    preview = page.url
+
+    page.get_by_label("I have read this").check()
+    page.get_by_role("button", name="Resume").click()
+    expect(page.get_by_text("Saved.", exact=True)).to_be_visible()
+    assert not stored().held
+    page.goto(preview)
+    expect(page).to_have_url(SETTINGS)
+
+
+def test_the_address_of_a_preview_saves_nothing_and_carries_nothing_else_along(cluster, admin):
+    cluster.update(frozen=True)
+    client = people.session(admin)
+    assert client.get(f"{SETTINGS}?preview&frozen=false&reviewed=true").status_code == 200
+    for query in ("require_approval=true", "frozen=false&require_approval=true"):
+        assert client.get(f"{SETTINGS}?preview&{query}").url == SETTINGS
+    assert (stored().frozen, stored().require_approval) == (True, False)
+    assert people.session(people.user("viewer", "viewer")).get(f"{SETTINGS}?preview&frozen=false").status_code == 403
+
+
+def test_each_option_name_fits_on_one_line(admin, visit):
+    page = visit(admin, viewport={"width": 1280, "height": 800})
+    page.goto(SETTINGS)
+    assert set(page.locator("label code").evaluate_all("names => names.map(name => name.getClientRects().length)")) == {
+        1
+    }
+    assert page.locator("form .scroll").evaluate("table => table.scrollWidth <= table.clientWidth")
 
 
 def test_a_confirmation_covers_only_the_harms_that_were_shown(waiting, stack, kube, admin, visit):

@@ -173,11 +173,8 @@ function start() {
 
   previewed();
   const draft = readDraft();
-  if ("posted" in byId("review").dataset) {
-    // Now a reload, or going back to this page, does not post again.
-    history.replaceState(null, "", location.href);
-    keep();
-  } else if (draft?.state === "interrupted" || (draft?.state === "typed" && arrival?.type !== "navigate")) restore(draft);
+  if ("posted" in byId("review").dataset) keep();
+  else if (draft?.state === "interrupted" || (draft?.state === "typed" && arrival?.type !== "navigate")) restore(draft);
   else if (draft) offer(draft);
 }
 

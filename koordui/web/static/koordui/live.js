@@ -38,11 +38,31 @@ function morph(old, fresh) {
 let latest = 0;
 const editor = document.querySelector("form[data-editor]");
 
+// What was typed into a form waits in this tab while its author signs in again. An editor keeps a draft of its own.
+const TYPED = "koordui-typed";
+const place = `${document.body.dataset.user} ${location.pathname}`;
+const fields = () => [...document.querySelectorAll("form:is([method=post], [hx-post]):not([data-editor]) :is(textarea, input)")];
+const typed = () => fields().filter((field) => /^text/.test(field.type) && field.value !== field.defaultValue);
+const keyOf = (field) => `${field.name} ${field.id} ${field.ariaLabel}`;
+const left = JSON.parse(sessionStorage.getItem(TYPED));
+
+if (document.body.dataset.user) {
+  sessionStorage.removeItem(TYPED);
+  if (left?.signedOut && left.place === place) {
+    for (const field of fields()) if (keyOf(field) in left.values) field.value = left.values[keyOf(field)];
+  }
+  addEventListener("pagehide", () => {
+    const values = Object.fromEntries(typed().map((field) => [keyOf(field), field.value]));
+    if (typed().length) sessionStorage.setItem(TYPED, JSON.stringify({ place, values }));
+  });
+} else if (left) sessionStorage.setItem(TYPED, JSON.stringify({ ...left, signedOut: true }));
+
 async function pull(url, wanted = () => true) {
-  const response = await fetch(url);
-  // The session has ended. Reloading leads to the sign-in, unless that would lose what was typed.
-  if (response.redirected && !editor) return location.reload();
-  if (response.status >= 500 || response.redirected) throw new Error(response.statusText);
+  const response = await fetch(url, { redirect: "manual" });
+  const signedOut = response.type === "opaqueredirect";
+  // Reloading leads to the sign-in. Someone who is filling in a form is told instead, and goes there when they choose.
+  if (signedOut && !editor && !typed().length) return location.reload();
+  if (response.status >= 500 || signedOut) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   // An error page must not take the place of what was typed.
   if (!wanted() || (editor && !response.ok)) return;

@@ -6,6 +6,9 @@ if (document.body.dataset.cluster) {
   document.cookie = `koordui_cluster=${document.body.dataset.cluster}; path=${document.body.dataset.home}; samesite=lax`;
 }
 
+// This page answers a form. From now on a reload, or going back to it, opens its address and does not post again.
+if ("address" in document.body.dataset) history.replaceState(null, "", document.body.dataset.address || location.href);
+
 document.addEventListener("click", async ({ target }) => {
   for (const menu of document.querySelectorAll("details.menu[open]")) menu.open = menu.contains(target);
   if (target.closest("[data-theme-switch]")) {
