@@ -94,7 +94,7 @@ class ScopedForm(ChangeForm):
     def _require_same(self, name: str, field: str = "") -> None:
         if name in self._keys and self._first_keys.get(name, self._keys[name]) != self._keys[name]:
             self.replaced = True
-            message = f"Another quota has taken the name {name} since you began, so this edit is not for that quota."
+            message = f"Another quota has taken the name {name} since you began. It is not the one that you meant."
             raise Invalid([Problem("replaced", "", field, message)])
 
     def amounts(self) -> Iterable[Amount]:

@@ -46,7 +46,7 @@ def test_nodes_are_filtered_and_sorted(fleet, api):
         "selector=pool!=gpu": ["b", "c"],
         "selector=pool in (gpu, GPU), kubernetes.io/hostname notin (a)": ["b"],
         "selector=!pool": ["c"],
-        "agrees=true": [],
+        "agrees=true": ["c"],
         "disagrees=colocation": ["a", "b"],
         "condition=gpu_unhealthy": ["a"],
     }

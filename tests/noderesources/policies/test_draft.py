@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from django.http import QueryDict
 from django.template.loader import render_to_string
+from django.test import override_settings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,15 @@ from noderesources.policies.controls import MODEL_RATIOS
 from noderesources.policies.draft import Draft
 from noderesources.policies.handler import HANDLER
 from noderesources.policies.layout import parts_of
+
+
+@pytest.fixture(autouse=True, scope="module")
+def uncollected_static_files():
+    """These tests start no stack, so nothing has collected them."""
+    with override_settings(
+        STORAGES={"staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"}}
+    ):
+        yield
 
 
 class Inputs(HTMLParser):

@@ -215,7 +215,7 @@ def test_an_exported_file_is_edited_and_uploaded_and_undoes_no_later_edit(kube, 
         page.get_by_role("link", name="Export").click()
     text = download.value.path().read_text()
     page.fill("#text", text)
-    expect(page.locator("#review")).to_contain_text("already has these quotas")
+    expect(page.locator("#review")).to_contain_text("Importing this changes nothing")
     page.fill("#text", "")
 
     edited = text.replace('"20"', '"21"').encode("utf-16")

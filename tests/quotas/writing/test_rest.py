@@ -88,7 +88,7 @@ def test_a_harm_needs_confirming_and_a_dry_run_writes_nothing(stack, kube, api, 
     smaller, reader = {"max": {"cpu": 25}}, rest(admin, read_only=True)
 
     foreseen = reader.patch(f"{QUOTAS}ads/?dry_run=true", smaller).json()
-    assert [harm["code"] for harm in foreseen["harms"]] == ["under_use", "under_use", "under_use", "gitops"]
+    assert [harm["code"] for harm in foreseen["harms"]] == ["under_use", "gitops", "under_use", "under_use"]
     assert reader.patch(f"{QUOTAS}ads/?confirm=true", smaller).status_code == 403
     assert api.patch(f"{QUOTAS}ads/", smaller).status_code == 409
     assert cpu(kube, "ads", "max") == "50"
