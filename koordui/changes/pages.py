@@ -129,6 +129,7 @@ class ReplayForm(ChangeForm):
         super().__init__(request)
         self.change, self.verb = visibility.find(request.access, request.cluster, number), verb
         self.own_end = self.change.own_end if verb == "Resume" else None
+        self.ends_loan = verb == "Revert" and self.change.loan in Change.OPEN_LOAN
         if self.own_end:
             self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {stamp(self.own_end)}."
 
@@ -151,7 +152,7 @@ class ReplayEditor(Editor[ReplayForm]):
         return reverse("change", args=[self.request.cluster.name, self.form.change.pk])
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
-        if self.form.verb == "Revert" and self.form.change.loan in Change.OPEN_LOAN:
+        if self.form.ends_loan:
             return {"nothing": "A later edit or loan has replaced its values. Reverting ends this loan all the same."}
         return {"nothing": "The cluster is already as this would leave it."}
 

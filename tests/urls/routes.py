@@ -153,7 +153,7 @@ def _nodes(table, ids):
     table.write(EDITORS, "POST", "policy", "cpu-normalization", body=form)
     table.write(VIEWERS, "POST", "policy", "cpu-normalization", body=form | {"propose": "1"})
     table.write(ADMINS, "PATCH", "api-cluster", body={"frozen": True})
-    table.ask(ADMINS, "PATCH", "api-cluster", body={"require_approval": True, "overrides": {}}, query="dry_run=true")
+    table.ask(ADMINS, "PATCH", "api-cluster", body={"mode": "control", "overrides": {}}, query="dry_run=true")
     table.write(ADMINS, "POST", "cluster-settings", body={"require_approval": "true", "reason": "A reason"})
     table.read(ADMINS, "cluster-observe cluster-control")
     table.write(ADMINS, "POST", "cluster-control", body={"confirm": "1", "reason": "A reason"})

@@ -7,9 +7,11 @@ from urllib.parse import urlencode
 from django.contrib.auth.models import User
 from django.db import transaction
 from django.test import Client
+from django.utils import timezone
 
 from koordui.accounts import tokens
 from koordui.audit.models import Entry
+from koordui.cluster.models import Cluster
 
 FORM = "application/x-www-form-urlencoded"
 
@@ -49,6 +51,8 @@ class Visitor:
         headers = (self.token if rest else self.always) | (headers or {})
         content_type = content_type or ("application/json" if rest else FORM)
         with transaction.atomic():
+            # On SQLite, one transaction after another can keep the watcher from noting that it is alive.
+            Cluster.objects.exclude(seen=None).update(seen=timezone.now())
             before = Entry.objects.count()
             response = self.client.generic(method, path, body or b"", content_type, headers=headers)
             text, location = response.getvalue().decode(), response.get("Location", "")
