@@ -27,8 +27,8 @@ from tests.quotas.scene import say_unschedulable
 from tests.quotas.writing.helpers import admit_only, change, delete, update
 from tests.stack import CLUSTER
 
-TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
-"""The numbers are the cluster's cores, and the limits and use of hidden quotas."""
+TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?<!\d:)(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
+"""The numbers are the cluster's cores, and the limits and use of hidden quotas, but not the seconds of a time."""
 ROLES = ("viewer", "editor", "admin")
 
 
