@@ -8,6 +8,7 @@ import msgspec
 from benchmarks import report
 from benchmarks.console import KOORDUI
 from benchmarks.run import MIRRORED, Run
+from koordui.core.manifests import MAX_FILE_BYTES
 
 
 def evaluate(run: Run) -> None:
@@ -25,6 +26,9 @@ def evaluate(run: Run) -> None:
             "items": [msgspec.Raw(msgspec.json.encode(item)) for item in items],
         }
         size = dump.write_bytes(msgspec.json.format(msgspec.json.encode(listing), indent=4))
+        if size > MAX_FILE_BYTES:
+            print(f"  {work}, {size / 1e6:,.1f} MB, is past the limit for one file")
+            continue
         command = partial(subprocess.run, [*KOORDUI, "evaluate", dump, "-o", "json"], check=True, capture_output=True)
         report.duration(f"{work}, {size / 1e6:,.1f} MB", min(report.timed(command) for _ in range(3)), target)
     dump.unlink()
