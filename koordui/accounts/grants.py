@@ -8,7 +8,7 @@ from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
-from koordui.accounts.access import Access, quota_paths, with_lapsed
+from koordui.accounts.access import NOTHING, Access, quota_paths, with_lapsed
 from koordui.accounts.models import Grant, QuotaIdentity, Role
 from koordui.accounts.tokens import SERVICE_ACCOUNT
 from koordui.audit.actors import KOORDUI, Actor
@@ -60,7 +60,7 @@ def managed(access: Access) -> QuerySet[Grant]:
     grants = with_lapsed(Grant.objects.select_related("user", "group", "cluster").order_by("id"))
     if access.has(Role.ADMIN):
         return grants
-    mine = Q(pk__in=[])
+    mine = NOTHING
     for cluster in access.clusters():
         if access.has(Role.ADMIN, cluster):
             mine |= Q(cluster=cluster)

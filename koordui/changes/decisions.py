@@ -106,7 +106,7 @@ def why_not_keep(access: Access, change: Change) -> str:
         return "Only someone who may make this change can keep or extend it."
     if cluster.require_approval and is_own(access, change):
         return "This cluster requires a second person, so someone else must keep or extend the loan."
-    if loan_checks.binding_loan(access, change, lent, loans.with_dependents([change.pk])):
+    if loan_checks.binding_loan(access, change, lent, loans.with_dependents(change)):
         return "This change depends on another loan, so only someone who may keep that one can keep or extend it."
     return ""
 
@@ -155,7 +155,7 @@ def extend(access: Access, change: Change, expires_at: datetime, reason: str) ->
             forbidden := refusals(access, change.cluster, undos, Role.EDITOR)
         ):
             raise Refused(403, forbidden)
-        moved = Change.objects.filter(pk__in=loans.with_dependents([change.pk]))
+        moved = Change.objects.filter(pk__in=loans.with_dependents(change))
         moved.update(expires_at=expires_at, loan=Change.Loan.RUNNING, loan_problems=[])
         moved.filter(pk=change.pk).update(ends_with=None)
         ends = {"before": {"expires_at": change.expires_at}, "after": {"expires_at": expires_at}}

@@ -18,14 +18,12 @@ from django.views import View
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest
 from koordui.changes import visibility
-from koordui.changes.differences import differences
 from koordui.changes.forms import ChangeForm
-from koordui.changes.handlers import HANDLERS, presented
+from koordui.changes.handlers import HANDLERS, differences_of, edit_digest
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.cluster.models import Cluster
-from koordui.core.digests import digest
 from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
 
@@ -44,7 +42,7 @@ def shown_operations(cluster: Cluster, operations: list[Operation]) -> list[dict
             "name": operation.name,
             "verb": operation.verb,
             "url": operation.verb == "update" and HANDLERS[operation.kind].url(cluster.name, operation.name),
-            "differences": differences(**presented(operation)),
+            "differences": differences_of(operation),
         }
         for operation in operations[:SHOWN_OPERATIONS]
     ]
@@ -88,8 +86,7 @@ class ChangePreview:
 
     @property
     def digest(self) -> str:
-        """Of what the operations change."""
-        return digest([(operation.name, differences(**presented(operation))) for operation in self.operations])
+        return edit_digest(self.operations)
 
     @property
     def confirmed(self) -> bool:

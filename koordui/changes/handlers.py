@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes.differences import Difference, differences
 from koordui.changes.operations import Document, Locks, Operation, Review, moved_on
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
@@ -214,3 +215,12 @@ def presented(operation: Operation) -> dict[str, Any]:
 def pointer(*keys: str) -> str:
     """A JSON Pointer, for a JSON Patch."""
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
+
+
+def differences_of(operation: Operation) -> list[Difference]:
+    return differences(**presented(operation))
+
+
+def edit_digest(operations: Iterable[Operation]) -> str:
+    """Of what the operations change."""
+    return digest([(operation.name, differences_of(operation)) for operation in operations])

@@ -10,8 +10,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loans
-from koordui.changes.differences import differences
-from koordui.changes.handlers import HANDLERS, by_handler, presented, refusals
+from koordui.changes.handlers import HANDLERS, by_handler, differences_of, refusals
 from koordui.changes.locks import locks_of, overlap
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
@@ -41,7 +40,7 @@ def end_errors(expires_at: datetime) -> list[Problem]:
 def end_warning(cluster: Cluster, expires_at: datetime) -> Problem:
     pods = (
         "Revoking is on, so the scheduler will then evict preemptible pods that exceed their quota's runtime."
-        if cluster.setup.monitor_all_quotas and cluster.setup.enable_runtime_quota
+        if cluster.setup.revoking
         else "Running pods stay, because revoking is off: what they use comes back only as they end."
     )
     return Problem("loan", "", "expires_at", f"koordui will undo this change at {stamp(expires_at)}. {pods}")
@@ -83,7 +82,7 @@ def dependency(
     ids = lenders - {pk for pk, _ in leaders} | {leader for _, leader in leaders}
     ended, first = set(ended), None
     for loan in Change.objects.filter(pk__in=ids).defer("operations").order_by("expires_at", "-pk"):
-        ended |= loans.with_dependents([loan.pk])
+        ended |= loans.with_dependents(loan)
         binding = _trouble(access, cluster, operations, loans.returning(cluster, lent, ended))
         if binding:
             return Dependency(loan, binding=True)
@@ -132,8 +131,8 @@ def lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[P
     lent, warnings = loans.stacks(cluster), []
     for operation in operations:
         if stack := lent.get((operation.kind, operation.name)):
-            on_loan = {difference.field for row in stack for difference in differences(**presented(row.undo))}
-            for field in sorted(on_loan & {difference.field for difference in differences(**presented(operation))}):
+            on_loan = {difference.field for row in stack for difference in differences_of(row.undo)}
+            for field in sorted(on_loan & {difference.field for difference in differences_of(operation)}):
                 message = (
                     f"{field} of {operation.name} is on loan. This edit is permanent, so it stays when the loan ends."
                 )

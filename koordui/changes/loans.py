@@ -34,9 +34,8 @@ def stacks(cluster: Cluster) -> Stacks:
     return found
 
 
-def with_dependents(loans: Iterable[int]) -> set[int]:
-    ids = set(loans)
-    return ids | set(Change.objects.filter(ends_with__in=ids, loan__in=Change.OPEN_LOAN).values_list("pk", flat=True))
+def with_dependents(loan: Change) -> set[int]:
+    return {loan.pk, *Change.objects.filter(ends_with=loan, loan__in=Change.OPEN_LOAN).values_list("pk", flat=True)}
 
 
 def _without(stack: list[LentObject], ending: Collection[int], now: Document) -> tuple[Operation, list[Operation]]:
@@ -92,7 +91,7 @@ def start(loan: Change, applied: Iterable[Operation]) -> None:
 
 
 def end(loan: Change) -> None:
-    ending = with_dependents([loan.pk])
+    ending = with_dependents(loan)
     for stack in stacks(loan.cluster).values():
         remaining = [row for row in stack if row.change_id not in ending]
         if remaining and len(remaining) < len(stack):

@@ -8,10 +8,7 @@ from koordui.changes.operations import Locks, Operation
 
 
 def locks_of(operations: Iterable[Operation]) -> Locks:
-    locks: Locks = {}
-    for operation in operations:
-        hold(locks, HANDLERS[operation.kind].locks(operation))
-    return locks
+    return held_by(HANDLERS[operation.kind].locks(operation) for operation in operations)
 
 
 def hold(held: Locks, more: Locks) -> None:

@@ -17,7 +17,7 @@ def reverting(change: Change) -> list[Operation]:
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
     if change.loan in Change.OPEN_LOAN:
-        return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents([change.pk]))
+        return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents(change))
     if change.loan == Change.Loan.ENDED:
         return []
     return _rebased(change, [_undo(operation) for operation in change.applied_operations().values()])

@@ -12,8 +12,7 @@ from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, MAX_REASON
 from koordui.changes import journal, loan_checks, loans, proposals
 from koordui.changes.apply import apply_pending, has_seen
-from koordui.changes.differences import differences
-from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, by_handler, presented, refusals
+from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, by_handler, edit_digest, refusals
 from koordui.changes.loan_checks import Dependency
 from koordui.changes.locks import locks_of
 from koordui.changes.models import Change, Pin
@@ -21,7 +20,6 @@ from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 from koordui.cluster.waiting import waiting_slot
-from koordui.core.digests import digest
 from koordui.core.problems import Problem, Verdict
 from koordui.db.fields import pack
 from koordui.web.errors import Refused
@@ -102,7 +100,7 @@ def assess(
     if current and not assessment.stale:
         _review(assessment, current)
     if assessment.verdict.harms:
-        assessment.verdict.edit = digest([(op.name, differences(**presented(op))) for op in assessment.operations])
+        assessment.verdict.edit = edit_digest(assessment.operations)
     if expires_at and not current:
         assessment.verdict.errors += loan_checks.repetition_errors(cluster, operations, expires_at)
     if assessment.operations and not assessment.verdict.errors:

@@ -9,8 +9,8 @@ from django.utils.html import format_html
 from koordui.accounts.access import access_of
 from koordui.audit.models import Entry
 from koordui.changes import loans
-from koordui.changes.differences import Difference, differences
-from koordui.changes.handlers import presented
+from koordui.changes.differences import Difference
+from koordui.changes.handlers import differences_of
 from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.visibility import visible
@@ -78,5 +78,5 @@ def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]
 
 def _lent_fields(ending: Operation, sees_all: bool) -> list[Difference]:
     """A quota may go back under a parent that the reader does not see."""
-    fields = differences(**presented(ending))
+    fields = differences_of(ending)
     return [lent if sees_all or lent.field != "parent" else lent._replace(after="what it was") for lent in fields]

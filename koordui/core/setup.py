@@ -70,6 +70,11 @@ class Setup(Struct, frozen=True, rename="camel"):
         if not is_dns_label(self.quota_group_namespace):
             raise ValueError("Expected the name of a namespace, such as `koordinator-system`")
 
+    @property
+    def revoking(self) -> bool:
+        """Whether the scheduler evicts pods of a quota that uses more than its runtime."""
+        return self.monitor_all_quotas and self.enable_runtime_quota
+
     @classmethod
     def tolerating(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "Setup":
         """From stored options. One that is invalid is ignored, since an earlier release may have accepted it."""

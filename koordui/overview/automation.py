@@ -1,8 +1,7 @@
 """What koordui will put back by itself once an admin resumes or thaws a cluster."""
 
 from koordui.changes import loans, pins
-from koordui.changes.differences import differences
-from koordui.changes.handlers import presented
+from koordui.changes.handlers import differences_of
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.replay import reverting
@@ -60,6 +59,6 @@ def _described(operations: list[Operation]) -> str:
             continue
         parts += [
             f"change {field} of {operation.name} from {before or 'unset'} to {after or 'unset'}"
-            for field, before, after in differences(**presented(operation))
+            for field, before, after in differences_of(operation)
         ]
     return _listed(parts, "; ")

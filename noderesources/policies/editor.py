@@ -7,9 +7,8 @@ import msgspec
 from django.http import Http404
 
 from koordui.accounts.scope import ClusterRequest
-from koordui.changes.differences import differences
 from koordui.changes.forms import ChangeForm
-from koordui.changes.handlers import presented
+from koordui.changes.handlers import differences_of
 from koordui.changes.operations import Document, Operation
 from koordui.core.problems import Invalid
 from noderesources import state
@@ -101,7 +100,7 @@ class PolicyForm(ChangeForm):
         edits = [Operation(KIND, name, self._based_on(name), self.stored.get(name)) for name in self.base]
         if all(edit.before == edit.after for edit in edits):
             return None
-        found = [difference for edit in edits for difference in differences(**presented(edit))]
+        found = [difference for edit in edits for difference in differences_of(edit)]
         try:
             overruled = [field or "the whole document" for field in self._merged()[1]]
         except Invalid:

@@ -10,7 +10,6 @@ from koordui.core.resources import BATCH_CPU, MID_CPU, Resources
 from koordui.core.units import human
 from quotas.engine.figures import Figures, State
 from quotas.engine.records import DEFAULT, ROOT
-from quotas.engine.revoking import is_revoking
 from quotas.engine.wording import amounts, counted
 
 _CPU_TOLERANCES = {"cpu": 100 * MILLI, BATCH_CPU: 100 * UNIT, MID_CPU: 100 * UNIT}
@@ -51,7 +50,7 @@ def _under_use(before: State, after: State, name: str) -> Iterator[Problem]:
     already = overuse(before, before.figures[name]) if name in before.figures else {}
     if name in after.tree.children:
         outcome = "Its children share less than they use."
-    elif is_revoking(after.setup):
+    elif after.setup.revoking:
         outcome = "Revoking is on, so the scheduler would evict its preemptible pods."
     else:
         outcome = "Its pods keep running, as revoking is off, but new ones wait."

@@ -13,7 +13,7 @@ from quotas.engine.demand import Group, group_of, is_pending
 from quotas.engine.figures import Figures, State, compute
 from quotas.engine.harms import Remap, find_harms, overuse
 from quotas.engine.records import ROOT, Quota
-from quotas.engine.revoking import fits, is_revoking, victims
+from quotas.engine.revoking import fits, victims
 
 Which = Literal["pending", "assigned"]
 FetchPods = Callable[[Sequence[Group], Which], Iterable[Pod]]
@@ -80,7 +80,7 @@ def compare(before: State, after: State, fetch: FetchPods, now: float) -> Previe
     admitted, refused = _flips(before, after, moves, remaps, fetch)
     over = _overuse(before, after, moves, fetch, now)
     harms = find_harms(before, after, [each.quota for each in over if each.new], remaps)
-    return Preview(after, moves, remaps, admitted, refused, over, is_revoking(after.setup), harms)
+    return Preview(after, moves, remaps, admitted, refused, over, after.setup.revoking, harms)
 
 
 def _moves(before: State, after: State) -> list[Move]:

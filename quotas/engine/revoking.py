@@ -12,10 +12,6 @@ from quotas.engine.figures import State
 _CLASS_PRIORITIES = {"koord-prod": 9500, "koord-mid": 7500, "koord-batch": 5500, "koord-free": 3500}
 
 
-def is_revoking(setup: Setup) -> bool:
-    return setup.monitor_all_quotas and setup.enable_runtime_quota
-
-
 def fits(used: Resources, limit: Resources) -> bool:
     """The scheduler's comparison, which looks only at resources that both lists have."""
     return all(amount <= limit.get(resource, amount) for resource, amount in used.items())

@@ -6,8 +6,7 @@ from typing import Any
 from django.contrib.auth.models import User
 
 from koordui.audit.models import Entry
-from koordui.changes.differences import differences
-from koordui.changes.handlers import HANDLERS, presented
+from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.models import Change, LentObject
 from koordui.changes.operations import Document
 from koordui.cluster.models import Cluster
@@ -45,7 +44,7 @@ def _loans(cluster: Cluster) -> dict[str, list[str]]:
     lent = LentObject.objects.filter(change__cluster=cluster, kind=KIND).order_by("pk")
     sentences: dict[str, list[str]] = {}
     for name, undo, end in lent.values_list("name", "undo", "change__expires_at"):
-        fields = ", ".join(field.field for field in differences(**presented(undo))) if undo.after else "the quota"
+        fields = ", ".join(field.field for field in differences_of(undo)) if undo.after else "the quota"
         sentences.setdefault(name, []).append(f"A loan of {fields} ends at {stamp(end or 0)}.")
     return sentences
 

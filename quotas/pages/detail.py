@@ -11,7 +11,6 @@ from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import standing
 from quotas.engine.derivation import Step
-from quotas.engine.revoking import is_revoking
 from quotas.models import Quota
 from quotas.pages.tree import chosen, table_rows
 from quotas.reading import reasons
@@ -53,7 +52,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
         "blocked": scope.waiting().filter(scope.below(row), admitted=False).count(),
         "page": page,
         "children": [children[child] for child in sorted(children)],
-        "revoking": is_revoking(setup),
+        "revoking": setup.revoking,
         "victims": reasons.victims(scope, name) if row.over else [],
     }
     return render(request, "quotas/figures.html", context)

@@ -21,7 +21,6 @@ from koordui.core.units import human
 from quotas.engine.figures import State
 from quotas.engine.harms import overuse
 from quotas.engine.records import BUILT_IN, ROOT
-from quotas.engine.revoking import is_revoking
 from quotas.engine.rules import listed
 from quotas.engine.wording import counted
 
@@ -164,7 +163,7 @@ class Caveats:
 
     def _borrowers(self, group: Group) -> Iterator[Problem]:
         admission, state = group.explanation.admission, self.state
-        if is_revoking(state.setup):
+        if state.setup.revoking:
             return
         for shortfall in admission.shortfalls:
             resource = shortfall.resource

@@ -31,7 +31,7 @@ from quotas.engine.metadata_keys import unread_metadata
 from quotas.engine.preview import Preview
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Profile, Quota
-from quotas.engine.revoking import is_revoking, victims
+from quotas.engine.revoking import victims
 from quotas.engine.rules import Occupied
 from quotas.engine.spelling import spelling
 
@@ -119,7 +119,7 @@ def evaluate(request: Request) -> Evaluation:
         nodes=nodes,
         node_notes=_node_notes(nodes, before, effect, now),
         waiting=waiting,
-        revoked=victims(state, pods, now) if is_revoking(world.setup) else {},
+        revoked=victims(state, pods, now) if world.setup.revoking else {},
         derivations={name: derive(state, name) for name in request.explain if name in state.figures},
     )
 
