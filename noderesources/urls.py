@@ -1,8 +1,8 @@
 from django.urls import path
 
-from noderesources import api
-from noderesources.pages import capacity, gpus, node
+from noderesources.api import views
 from noderesources.policies import urls as policies
+from noderesources.views import capacity, gpus, node
 
 cluster_pages = [
     path("nodes/", capacity.nodes, name="nodes"),
@@ -11,11 +11,11 @@ cluster_pages = [
     *policies.cluster_pages,
 ]
 cluster_api = [
-    path("nodes/", api.Nodes.as_view(), name="api-nodes"),
-    path("nodes.csv", api.NodesCsv.as_view(), name="api-nodes-csv"),
-    path("nodes/<str:name>/", api.NodeDetail.as_view(), name="api-node"),
-    path("capacity/", api.Capacity.as_view(), name="api-capacity"),
-    path("gpus/", api.Gpus.as_view(), name="api-gpus"),
-    path("gpu-models/", api.GpuModels.as_view(), name="api-gpu-models"),
+    path("nodes/", views.Nodes.as_view(), name="api-nodes"),
+    path("nodes.csv", views.NodesCsv.as_view(), name="api-nodes-csv"),
+    path("nodes/<str:name>/", views.NodeDetail.as_view(), name="api-node"),
+    path("capacity/", views.Capacity.as_view(), name="api-capacity"),
+    path("gpus/", views.Gpus.as_view(), name="api-gpus"),
+    path("gpu-models/", views.GpuModels.as_view(), name="api-gpu-models"),
     *policies.cluster_api,
 ]

@@ -12,7 +12,7 @@ class QuotasConfig(AppConfig):
         from quotas.sources import QUOTAS
 
         # Each of these registers itself with the watcher or the write path.
-        for module in ("compute.run", "handler.kind"):
+        for module in ("reconcile.run", "changes.handler"):
             import_module(f"{self.name}.{module}")
         assert QUOTAS.observer
         QUOTAS.observer = partial(identities.observe, QUOTAS.observer)

@@ -12,8 +12,8 @@ from koordui.cluster.models import Cluster
 from koordui.web.findings import Finding, Severity
 from quotas.engine.rules import listed
 from quotas.engine.wording import counted
+from quotas.filters import in_state
 from quotas.models import Summary
-from quotas.reading.filters import in_state
 from quotas.scope import QuotaScope
 
 

@@ -24,10 +24,10 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import parse_list
 from koordui.core.units import by_importance
 from quotas import fields
+from quotas.changes.documents import KIND, document, operation
+from quotas.changes.imports import Import
+from quotas.changes.operations import Wish, operations_for, pick
 from quotas.engine.records import ROOT, Spec
-from quotas.handler.documents import KIND, document, operation
-from quotas.handler.drafts import Wish, operations_for, pick
-from quotas.handler.imports import Import
 from quotas.identities import Identities
 from quotas.scope import QuotaScope
 

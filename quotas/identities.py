@@ -21,8 +21,8 @@ from koordui.cluster.computations import mark
 from koordui.cluster.models import Cluster, Feed
 from koordui.db.bulk import batches
 from quotas import models
+from quotas.changes.documents import KIND, parent_in
 from quotas.engine.records import PARENT, ROOT, Quota
-from quotas.handler.documents import KIND, parent_in
 from quotas.sources import QUOTAS
 
 Observer = Callable[[Cluster, Quota | None, Quota | None, bool], bool]

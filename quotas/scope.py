@@ -13,11 +13,11 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.problems import Problem, redact
+from quotas.changes.documents import namesakes, paths, standing
 from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
 from quotas.engine.tree import subtrees
-from quotas.handler.documents import namesakes, paths, standing
 from quotas.models import PodGroup, Quota, Waiting
 from quotas.state import Snapshot
 

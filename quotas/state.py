@@ -14,7 +14,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
 from quotas.engine.demand import Demand, Group
@@ -48,7 +48,7 @@ class _Memo:
         self.states: dict[bool, tuple[list[Quota], State]] = {}
 
     def state(
-        self, decorated: bool, quotas: list[Quota], demand: list[Demand], total: Resources, setup: Setup
+        self, decorated: bool, quotas: list[Quota], demand: list[Demand], total: Resources, setup: KoordinatorConfig
     ) -> State:
         old_quotas, old = self.states.get(decorated) or ([], None)
         # In control mode, batch and mid resources move all the time, whether or not a quota limits them.

@@ -2,8 +2,8 @@ from django.urls import path
 
 from quotas.api import pods, reads, transfer, writes
 from quotas.editor import urls as editor
-from quotas.pages import detail, pending, tree
-from quotas.pages import pods as pod_pages
+from quotas.views import detail, pending, tree
+from quotas.views import pods as pod_pages
 
 cluster_pages = [
     path("quotas/", tree.tree, name="quota-tree"),

@@ -3,7 +3,7 @@ from django.conf import settings
 from django.urls import include, path
 from rest_framework.routers import SimpleRouter
 
-from koordui.accounts import api, oidc, pages
+from koordui.accounts import api, oidc, views
 
 _router = SimpleRouter()
 for _name, _views in {"user": api.Users, "group": api.Groups, "grant": api.Grants, "token": api.Tokens}.items():
@@ -15,15 +15,15 @@ urlpatterns = [
     path("sign-in/oidc/", oidc.start, _provider, name="openid_connect_login"),
     path("sign-in/oidc/callback/", oidc.finish, _provider, name="openid_connect_callback"),
     path("sign-out/", allauth.logout, name="account_logout"),
-    path("account/", pages.account, name="account"),
-    path("tokens/", pages.own_tokens, name="tokens"),
-    path("tokens/<int:number>/revoke/", pages.revoke_token, name="token-revoke"),
-    path("access/", pages.user_list, name="users"),
-    path("access/users/<str:name>/", pages.user_page, name="user"),
-    path("access/groups/", pages.group_list, name="groups"),
-    path("access/groups/<int:number>/delete/", pages.delete_group, name="group-delete"),
-    path("access/roles/", pages.grant_list, name="grants"),
-    path("access/roles/<int:number>/revoke/", pages.revoke_grant, name="grant-revoke"),
-    path("access/tokens/", pages.all_tokens, name="all-tokens"),
+    path("account/", views.account, name="account"),
+    path("tokens/", views.own_tokens, name="tokens"),
+    path("tokens/<int:number>/revoke/", views.revoke_token, name="token-revoke"),
+    path("access/", views.user_list, name="users"),
+    path("access/users/<str:name>/", views.user_page, name="user"),
+    path("access/groups/", views.group_list, name="groups"),
+    path("access/groups/<int:number>/delete/", views.delete_group, name="group-delete"),
+    path("access/roles/", views.grant_list, name="grants"),
+    path("access/roles/<int:number>/revoke/", views.revoke_grant, name="grant-revoke"),
+    path("access/tokens/", views.all_tokens, name="all-tokens"),
     path("api/v1/", include(_router.urls)),
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, ValidationResult
 
 Document = dict[str, Any] | None
 Locks = dict[str, bool]
@@ -46,7 +46,7 @@ class Review(Struct):
 
     operations: list[Operation]
     """As they would be applied, with defaults filled in."""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: ValidationResult = field(default_factory=ValidationResult)
     previews: dict[str, Any] = {}
     """By kind, whatever msgspec can encode, for REST and for that handler's `preview_template`."""
 

@@ -20,7 +20,7 @@ from koordui.changes.operations import Document, Operation, moved_on
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 from koordui.cluster.waiting import waiting_slot
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, ValidationResult
 from koordui.db.fields import pack
 from koordui.web.errors import Refused
 from koordui.web.tags import stamp
@@ -37,7 +37,7 @@ class Assessment:
     expires_at: datetime | None = None
     operations: list[Operation] = field(default_factory=list)
     """Without those that change nothing."""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: ValidationResult = field(default_factory=ValidationResult)
     previews: dict[Handler[Any], Any] = field(default_factory=dict)
     forbidden: list[Problem] = field(default_factory=list)
     """Why the user may only propose the change."""

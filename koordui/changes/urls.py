@@ -1,6 +1,6 @@
 from django.urls import path
 
-from koordui.changes import api, pages
+from koordui.changes import api, views
 from koordui.changes.history import api as history_api
 from koordui.changes.history.pages import audit
 
@@ -11,12 +11,12 @@ urlpatterns = [
     path("api/v1/audit/export.jsonl", history_api.LinesExport.as_view(), name="api-audit-jsonl"),
 ]
 cluster_pages = [
-    path("changes/", pages.changes, name="changes"),
-    path("changes/<int:number>/", pages.change, name="change"),
-    path("changes/<int:number>/decide/", pages.decide, name="change-decide"),
-    path("changes/<int:number>/revert/", pages.again, {"verb": "Revert"}, name="change-revert"),
-    path("changes/<int:number>/resume/", pages.again, {"verb": "Resume"}, name="change-resume"),
-    path("changes/pins/", pages.pin_list, name="pins"),
+    path("changes/", views.changes, name="changes"),
+    path("changes/<int:number>/", views.change, name="change"),
+    path("changes/<int:number>/decide/", views.decide, name="change-decide"),
+    path("changes/<int:number>/revert/", views.again, {"verb": "Revert"}, name="change-revert"),
+    path("changes/<int:number>/resume/", views.again, {"verb": "Resume"}, name="change-resume"),
+    path("changes/pins/", views.pin_list, name="pins"),
 ]
 cluster_api = [
     path("changes/", api.ChangeList.as_view(), name="api-changes"),

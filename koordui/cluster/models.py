@@ -6,7 +6,7 @@ from typing import Any
 from django.db import models
 from django.utils import timezone
 
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.db.fields import Packed
 
 STALE_AFTER = timedelta(seconds=15)
@@ -72,8 +72,8 @@ class Cluster(models.Model):
         return self.name
 
     @cached_property
-    def setup(self) -> Setup:
-        return Setup.tolerating(self.detected, self.overrides)
+    def setup(self) -> KoordinatorConfig:
+        return KoordinatorConfig.tolerating(self.detected, self.overrides)
 
     @property
     def mirror_fresh(self) -> bool:

@@ -44,7 +44,7 @@ def put_back(tool: str, name: str) -> Problem:
     return Problem("gitops", name, "", f"{tool} manages {name} and will put it back. Change it in git instead.")
 
 
-class Verdict(Struct):
+class ValidationResult(Struct):
     """What is wrong with a change. Errors refuse it, harms need confirming, and warnings are advice."""
 
     errors: list[Problem] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Verdict(Struct):
         """
         return digest([sorted({(harm.code, harm.object, harm.field) for harm in self.harms}), self.edit])
 
-    def extend(self, other: "Verdict") -> None:
+    def extend(self, other: "ValidationResult") -> None:
         self.errors += other.errors
         self.harms += other.harms
         self.warnings += other.warnings

@@ -25,7 +25,7 @@ def _gate(name: str) -> bool:
     return gate
 
 
-class Setup(Struct, frozen=True, rename="camel"):
+class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     """In JSON, and in `with_options`, every field goes by its Koordinator name."""
 
     version: str = "v1.8"
@@ -76,7 +76,7 @@ class Setup(Struct, frozen=True, rename="camel"):
         return self.monitor_all_quotas and self.enable_runtime_quota
 
     @classmethod
-    def tolerating(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "Setup":
+    def tolerating(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "KoordinatorConfig":
         """From stored options. One that is invalid is ignored, since an earlier release may have accepted it."""
         try:
             return cls().with_options({**detected, **overrides})
@@ -92,14 +92,14 @@ class Setup(Struct, frozen=True, rename="camel"):
         """Every option, by its Koordinator name."""
         return dict(msgspec.to_builtins(self))
 
-    def with_options(self, options: Mapping[str, object]) -> "Setup":
+    def with_options(self, options: Mapping[str, object]) -> "KoordinatorConfig":
         """A copy with these options set. A boolean may be given as text."""
         setup, problems = self, []
         for name, value in options.items():
             try:
                 if name not in OPTIONS:
                     raise ValueError(f"No such option. The options are {', '.join(OPTIONS)}")
-                setup = msgspec.convert(setup.options() | {name: value}, Setup, strict=False)
+                setup = msgspec.convert(setup.options() | {name: value}, KoordinatorConfig, strict=False)
             except ValueError as error:
                 problems.append(
                     Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0].rstrip('.')}.")
@@ -109,7 +109,7 @@ class Setup(Struct, frozen=True, rename="camel"):
         return setup
 
 
-OPTIONS = Setup.__struct_encode_fields__
+OPTIONS = KoordinatorConfig.__struct_encode_fields__
 
 
 def usable_options(options: Mapping[str, object]) -> dict[str, object]:
@@ -117,6 +117,6 @@ def usable_options(options: Mapping[str, object]) -> dict[str, object]:
     usable = {}
     for name in options.keys() & OPTIONS:
         with suppress(Invalid):
-            Setup().with_options({name: options[name]})
+            KoordinatorConfig().with_options({name: options[name]})
             usable[name] = options[name]
     return usable

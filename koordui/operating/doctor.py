@@ -17,7 +17,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.sources import SOURCES, Source
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup, usable_options
+from koordui.core.setup import KoordinatorConfig, usable_options
 from koordui.operating import permissions
 from koordui.operating.permissions import Permission
 from koordui.sandbox.redis import Redis
@@ -169,7 +169,7 @@ class _Visit:
 
     def setup(self) -> Iterator[Result]:
         options = survey.options(self._records) | usable_options(self.cluster.overrides)
-        setup, usual = Setup().with_options(options), Setup()
+        setup, usual = KoordinatorConfig().with_options(options), KoordinatorConfig()
         if "version" in options:
             note = version_note(setup)
             yield Result(

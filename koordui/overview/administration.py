@@ -14,8 +14,8 @@ from koordui.cluster.computations import EVERYTHING, catch_up, mark
 from koordui.cluster.models import Cluster
 from koordui.cluster.waiting import waiting_slot
 from koordui.core.digests import digest
-from koordui.core.problems import Problem, Verdict
-from koordui.core.setup import Setup
+from koordui.core.problems import Problem, ValidationResult
+from koordui.core.setup import KoordinatorConfig
 from koordui.overview import automation
 from koordui.web.errors import Refused
 from koordui.web.resubmission import shown_at
@@ -29,7 +29,7 @@ class Update:
     """The new values of those that change."""
     options: dict[str, Any] = field(default_factory=dict)
     """The overrides that change. None removes one."""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: ValidationResult = field(default_factory=ValidationResult)
     preview: switch.ModePreview | None = None
     """Of the Nodes that koordui would then write."""
 
@@ -87,7 +87,9 @@ def plan(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> Update:
     """Writes nothing. In ``overrides``, None removes an option. Raises Invalid."""
     access.require(Role.ADMIN, cluster)
     asked = wanted.get("overrides", {})
-    typed = Setup().with_options({name: value for name, value in asked.items() if value is not None}).options()
+    typed = (
+        KoordinatorConfig().with_options({name: value for name, value in asked.items() if value is not None}).options()
+    )
     options = {name: None if value is None else typed[name] for name, value in asked.items()}
     options = {name: value for name, value in options.items() if value != cluster.overrides.get(name)}
     wanted = wanted | {"overrides": _merged(cluster.overrides, options)}

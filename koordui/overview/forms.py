@@ -8,7 +8,7 @@ from django.http import QueryDict
 
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup, usable_options
+from koordui.core.setup import KoordinatorConfig, usable_options
 
 _LIST = 'It is JSON, such as {"cpu": "100", "memory": "1Ti"}.'
 HELP = {
@@ -58,12 +58,12 @@ class SwitchesForm(forms.Form):
 
 
 class OptionsForm(forms.Form):
-    """A field for each option of `Setup`. An empty one leaves the option as it was found."""
+    """A field for each option of `KoordinatorConfig`. An empty one leaves the option as it was found."""
 
     def __init__(self, cluster: Cluster, data: QueryDict | None = None, disabled: bool = False) -> None:
         initial = {name: _spelt(value) for name, value in cluster.overrides.items()}
         super().__init__(None if data is None else data.copy(), auto_id="option-%s", initial=initial)
-        self.cluster, self.defaults = cluster, Setup().options()
+        self.cluster, self.defaults = cluster, KoordinatorConfig().options()
         choices = [("", "As found"), ("true", "true"), ("false", "false")]
         for name, default in self.defaults.items():
             text = forms.TextInput({"size": 12, "placeholder": "As found"})
@@ -99,7 +99,7 @@ class OptionsForm(forms.Form):
             return None
         try:
             value = msgspec.json.decode(text) if isinstance(self.defaults[name], dict) else text
-            return Setup().with_options({name: value}).options()[name]
+            return KoordinatorConfig().with_options({name: value}).options()[name]
         except (msgspec.DecodeError, RecursionError) as error:
             raise forms.ValidationError(f"{name} cannot be read. {_LIST}") from error
         except Invalid as invalid:

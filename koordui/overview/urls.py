@@ -1,17 +1,17 @@
 from django.urls import path
 
 from koordui.cluster.models import Cluster
-from koordui.overview import api, pages
+from koordui.overview import api, views
 from koordui.overview.settings_page import cluster_settings, switch_mode
 
 urlpatterns = [
-    path("", pages.home, name="home"),
+    path("", views.home, name="home"),
     path("api/v1/clusters/", api.ClusterList.as_view(), name="api-clusters"),
 ]
 cluster_pages = [
-    path("", pages.overview, name="overview"),
-    path("pulse/", pages.pulse, name="pulse"),
-    path("search/", pages.find, name="search"),
+    path("", views.overview, name="overview"),
+    path("pulse/", views.pulse, name="pulse"),
+    path("search/", views.find, name="search"),
     path("settings/", cluster_settings, name="cluster-settings"),
     *(path(f"settings/{mode}/", switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]

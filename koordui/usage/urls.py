@@ -1,10 +1,10 @@
 from django.urls import path
 
-from koordui.usage import api, pages
+from koordui.usage import api, views
 
 cluster_pages = [
-    path("usage/", pages.usage, name="usage"),
-    path("quotas/<str:name>/usage/", pages.quota_usage, name="quota-usage"),
+    path("usage/", views.usage, name="usage"),
+    path("quotas/<str:name>/usage/", views.quota_usage, name="quota-usage"),
 ]
 cluster_api = [
     path("usage/", api.Usage.as_view(), name="api-usage"),

@@ -4,7 +4,7 @@ from msgspec import Struct, structs
 
 from koordui.cluster.computations import EVERYTHING, mark
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem, Verdict
+from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.resources import Resources, spell_list, subtract
 from koordui.db.bulk import upsert
 from noderesources import state
@@ -43,10 +43,10 @@ def has_writes(cluster: Cluster) -> bool:
     return cluster.mode == Cluster.Mode.CONTROL or withdrawals.exists()
 
 
-def preview(cluster: Cluster, mode: str) -> tuple[Verdict, ModePreview | None]:
+def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview | None]:
     """What koordui would do in that mode to the Nodes as they are. There is no preview if a switch to it is refused."""
     if mode != cluster.mode and (errors := _obstacles(cluster, mode)):
-        return Verdict(errors=errors), None
+        return ValidationResult(errors=errors), None
     inputs = state.all_inputs(cluster)
     if mode == Cluster.Mode.CONTROL:
         effect = preview_control_on(inputs, state.policies(cluster), cluster.setup, state.clock(cluster))

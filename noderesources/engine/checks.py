@@ -13,7 +13,7 @@ import msgspec
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.core.gojson import Reading, join
 from koordui.core.nodes import Node
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, ValidationResult
 from koordui.core.selectors import Selector
 from noderesources.engine.eviction import THRESHOLD_KEY
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION, Field
@@ -37,12 +37,12 @@ _OTHER_KEYS = (
 
 def check_change(
     stored: Mapping[str, str], final: Mapping[str, str], nodes: Sequence[Node], restored: Collection[str] = ()
-) -> Verdict:
+) -> ValidationResult:
     """Checks each policy that differs between two versions of the ConfigMap's data.
 
     The keys in `restored` get back a text that the cluster once had, flaws included. Only null is too dangerous.
     """
-    verdict = Verdict()
+    verdict = ValidationResult()
     for kind, key in KEYS.items():
         if final.get(key) == stored.get(key):
             continue
@@ -55,7 +55,7 @@ def check_change(
     for key in sorted(final.keys() - KEYS.values() - unread_keys(final).keys()):
         if final[key] != stored.get(key):
             verdict.warnings.append(_other_key(key, final[key]))
-    return Verdict(verdict.errors[:MAX_PROBLEMS], verdict.harms, verdict.warnings[:MAX_PROBLEMS])
+    return ValidationResult(verdict.errors[:MAX_PROBLEMS], verdict.harms, verdict.warnings[:MAX_PROBLEMS])
 
 
 def _other_key(key: str, text: str) -> Problem:
@@ -77,18 +77,18 @@ def _text(kind: str, data: Mapping[str, str]) -> str:
     return "{}" if kind == COLOCATION and not text else text
 
 
-def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterable[Node] = ()) -> Verdict:
+def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterable[Node] = ()) -> ValidationResult:
     """Checks `text` as the new document of one kind. `data` is the ConfigMap's data as it is stored now.
 
     A mistake that the stored document has too is only a warning, unless koord-manager refuses the document for it.
     """
     if limit := excess(text):
-        return Verdict([Problem("too_large", kind, "", limit)])
+        return ValidationResult([Problem("too_large", kind, "", limit)])
     reading = read_document(kind, text)
     entries = (reading.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
-        return Verdict([Problem("too_large", kind, "nodeConfigs", f"A policy has at most {MAX_RULES} rules.")])
-    verdict = Verdict([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
+        return ValidationResult([Problem("too_large", kind, "nodeConfigs", f"A policy has at most {MAX_RULES} rules.")])
+    verdict = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
     known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(KEYS[kind], "{}")))))
     refused = not read_policy(kind, text).usable
     for problem in _mistakes(kind, reading):

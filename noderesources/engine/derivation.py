@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import formulas, ratios
 from noderesources.engine.fields import FIELDS
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
@@ -90,7 +90,7 @@ class Derivation(Struct, frozen=True):
 def derive(
     inputs: Inputs,
     policies: Policies,
-    setup: Setup,
+    setup: KoordinatorConfig,
     now: float,
     pods: Sequence[Pod] = (),
     metric: NodeMetric | None = None,
@@ -113,7 +113,7 @@ def derive(
     )
 
 
-def version_note(setup: Setup) -> str:
+def version_note(setup: KoordinatorConfig) -> str:
     """Why an older cluster's mid differs from koordui's; empty from v1.8 on."""
     if setup.release >= (1, 8):
         return ""
@@ -244,7 +244,7 @@ def _amplification(inputs: Inputs, result: Result, policies: Policies) -> list[A
 
 
 def _notes(
-    inputs: Inputs, result: Result, policies: Policies, setup: Setup, unmeasured: bool, pinned: list[Pinned]
+    inputs: Inputs, result: Result, policies: Policies, setup: KoordinatorConfig, unmeasured: bool, pinned: list[Pinned]
 ) -> list[str]:
     notes = [version_note(setup)]
     notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct, field, structs
 
 from koordui.core.nodes import Node
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, ValidationResult
 from koordui.core.quantity import MILLI, UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.core.units import human
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION
 from noderesources.engine.inputs import Inputs
@@ -44,10 +44,12 @@ class Preview(Struct):
     after: Resources = {}
     changes: list[NodeChange] = []
     """Each node that changes: harmed ones first, then those that fall to zero, then by name."""
-    verdict: Verdict = field(default_factory=Verdict)
+    verdict: ValidationResult = field(default_factory=ValidationResult)
 
 
-def preview_policies(nodes: Iterable[Inputs], old: Policies, new: Policies, setup: Setup, now: float) -> Preview:
+def preview_policies(
+    nodes: Iterable[Inputs], old: Policies, new: Policies, setup: KoordinatorConfig, now: float
+) -> Preview:
     """Compares what the nodes settle at under two sets of policies."""
     edited = [(was, will) for was, will in zip(old, new, strict=True) if was is not will]
     repaired = any(was.usable != will.usable for was, will in edited)
@@ -72,7 +74,7 @@ def preview_policies(nodes: Iterable[Inputs], old: Policies, new: Policies, setu
     return preview
 
 
-def preview_control_on(nodes: Iterable[Inputs], policies: Policies, setup: Setup, now: float) -> Preview:
+def preview_control_on(nodes: Iterable[Inputs], policies: Policies, setup: KoordinatorConfig, now: float) -> Preview:
     """Compares the Nodes as they are with what control mode would make of them. `changes` are the Nodes it writes."""
 
     def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
@@ -130,7 +132,7 @@ def _compare(outcomes: Iterable[tuple[Inputs, Result, Result]], only_figures: bo
         if after is not before and (not only_figures or old != new or _marks(before) != _marks(after)):
             preview.changes.append(_change(inputs, before, after, old, new))
     preview.changes.sort(key=lambda change: (not change.short, not change.zeroed, change.name))
-    preview.verdict = Verdict(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
+    preview.verdict = ValidationResult(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
     return preview
 
 

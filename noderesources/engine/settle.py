@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import formulas, ratios
 from noderesources.engine.arithmetic import INT64, wrap
 from noderesources.engine.formulas import CPU, MEMORY
@@ -61,7 +61,7 @@ class Result(Struct, gc=False, omit_defaults=True):
         }
 
 
-def settle(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Result:
+def settle(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float) -> Result:
     """The values that the node comes to rest at. `now` is in seconds since the epoch.
 
     koord-manager needs up to three passes, as each reads what the last one stored: normalization feeds amplification,
@@ -70,7 +70,7 @@ def settle(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Resu
     return _calculate(inputs, policies, setup, now, settled=True)
 
 
-def one_pass(inputs: Inputs, policies: Policies, setup: Setup, now: float) -> Result:
+def one_pass(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float) -> Result:
     """What koord-manager writes next, from the normalization ratio and the allocatable that the Node has now."""
     return _calculate(inputs, policies, setup, now, settled=False)
 
@@ -93,7 +93,7 @@ def metrics_deadline(inputs: Inputs, settings: Values) -> float | None:
     return inputs.updated + wrap(minutes * 60 * 10**9) / 10**9
 
 
-def _calculate(inputs: Inputs, policies: Policies, setup: Setup, now: float, settled: bool) -> Result:
+def _calculate(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float, settled: bool) -> Result:
     node = inputs.node
     webhook = settled and setup.node_mutating_webhook
     if not policies.colocation.usable:
@@ -185,7 +185,7 @@ def _add_colocated(result: Result, inputs: Inputs, settings: Values, now: float)
     return ""
 
 
-def _add_devices(result: Result, inputs: Inputs, setup: Setup) -> str:
+def _add_devices(result: Result, inputs: Inputs, setup: KoordinatorConfig) -> str:
     """Returns what stops the Node from being written, if anything does."""
     if inputs.rdma:
         result.resources[RDMA] = inputs.rdma * 100 * UNIT

@@ -13,14 +13,14 @@ from rest_framework.response import Response
 from koordui.cluster.models import Pod
 from koordui.core.resources import spell_list
 from koordui.web.rest import StableOrdering
-from quotas.api import shapes
+from quotas.api import serializers
 from quotas.api.reads import ReadView
 from quotas.engine import answers
 from quotas.engine.demand import is_pending
 from quotas.engine.workloads import pod_of, workload_name
+from quotas.filters import PodFilter, WaitingFilter
 from quotas.models import Waiting
 from quotas.reading import reasons, screen
-from quotas.reading.filters import PodFilter, WaitingFilter
 from quotas.reading.pods import Placed, placed
 from quotas.scope import QuotaScope
 
@@ -32,7 +32,7 @@ class PodList(ReadView):
     ordering_fields = ["name", "namespace", "node"]
     ordering = ["key"]
 
-    @extend_schema(responses=shapes.PodSerializer(many=True))
+    @extend_schema(responses=serializers.PodSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The pods of the quotas that you may see."""
         rows = self.scope.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
@@ -75,7 +75,7 @@ class PendingList(ReadView):
     ordering_fields = ["namespace", "name", "quota", "since"]
     ordering = ["namespace", "name", "label"]
 
-    @extend_schema(responses=shapes.PendingGroupSerializer(many=True))
+    @extend_schema(responses=serializers.PendingGroupSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Pending pods by gang or owner, each group judged as a whole."""
         page = self.page_of(self.scope.waiting().defer("verdicts"))
@@ -83,7 +83,7 @@ class PendingList(ReadView):
 
 
 class PendingDetail(ReadView):
-    @extend_schema(responses=shapes.PendingExplanationSerializer)
+    @extend_schema(responses=serializers.PendingExplanationSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
         row, answer = reasons.for_waiting(self.scope, id)
@@ -95,10 +95,10 @@ class Admission(ReadView):
     def writes_nothing(self, request: Request) -> bool:
         return True
 
-    @extend_schema(request=shapes.AdmissionQuestionSerializer, responses=shapes.ExplanationSerializer)
+    @extend_schema(request=serializers.AdmissionQuestionSerializer, responses=serializers.ExplanationSerializer)
     def post(self, request: Request) -> Response:
         """Whether quota would admit a workload that does not exist yet. This writes nothing."""
-        question = shapes.AdmissionQuestionSerializer(data=request.data)
+        question = serializers.AdmissionQuestionSerializer(data=request.data)
         question.is_valid(raise_exception=True)
         pod, replicas = pod_of(question.validated_data["pod"])
         answer = reasons.for_new(self.scope, pod, question.validated_data.get("replicas", replicas))

@@ -12,11 +12,11 @@ from rest_framework.response import Response
 from koordui.accounts.scope import ClusterView
 from koordui.changes.rest import WriteView, etag
 from koordui.web.schema import ProblemSerializer
-from quotas.api import shapes
+from quotas.api import serializers
 from quotas.engine import answers
+from quotas.filters import QuotaFilter
 from quotas.models import Quota
 from quotas.reading import reasons
-from quotas.reading.filters import QuotaFilter
 from quotas.scope import QuotaScope, parents_first
 
 
@@ -41,7 +41,7 @@ class QuotaList(ReadView, WriteView):
     ordering_fields = ["name", "namespace", "parent"]
     ordering = ["name"]
 
-    @extend_schema(responses=shapes.QuotaFiguresSerializer(many=True))
+    @extend_schema(responses=serializers.QuotaFiguresSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The quotas that you may see, with their figures."""
         page = self.page_of(self.scope.quotas().values_list("rendered", flat=True))
@@ -49,14 +49,14 @@ class QuotaList(ReadView, WriteView):
 
 
 class QuotaDetail(ReadView, WriteView):
-    @extend_schema(responses=shapes.QuotaFiguresSerializer)
+    @extend_schema(responses=serializers.QuotaFiguresSerializer)
     def get(self, request: Request, name: str) -> Response:
         """One quota. Its `ETag` is the revision that `If-Match` takes."""
         return quota_response(self.scope.quota(name))
 
 
 class QuotaTree(ReadView):
-    @extend_schema(responses=shapes.QuotaTreeSerializer)
+    @extend_schema(responses=serializers.QuotaTreeSerializer)
     def get(self, request: Request) -> Response:
         """Every quota that you may see, parents first, each followed by its subtree."""
         rows = sorted(self.scope.quotas().values_list("path", "rendered"), key=lambda row: parents_first(row[0]))
@@ -64,7 +64,7 @@ class QuotaTree(ReadView):
 
 
 class Derivation(ReadView):
-    @extend_schema(responses=shapes.RuntimeDerivationSerializer)
+    @extend_schema(responses=serializers.RuntimeDerivationSerializer)
     def get(self, request: Request, name: str) -> Response:
         """Why a quota's runtime is what it is, and who lends and borrows at each level."""
         return Response({"resources": answers.derived(reasons.derivation(self.scope, self.scope.quota(name).name))})

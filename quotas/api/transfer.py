@@ -16,8 +16,8 @@ from koordui.changes.serializers import OperationSerializer, WriteOptions
 from koordui.core.manifests_yaml import dump
 from koordui.web.options import options_of
 from koordui.web.schema import ProblemSerializer
-from quotas.handler.exports import exported
-from quotas.handler.imports import Import
+from quotas.changes.exports import exported
+from quotas.changes.imports import Import
 from quotas.scope import QuotaScope
 
 YAML, JSON = "application/yaml", "application/json"

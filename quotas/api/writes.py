@@ -14,10 +14,10 @@ from koordui.changes.serializers import WriteOptions
 from koordui.web.errors import Refused
 from koordui.web.options import options_of
 from quotas.api import reads
-from quotas.api.shapes import QuotaFiguresSerializer
+from quotas.api.serializers import QuotaFiguresSerializer
+from quotas.changes.documents import KIND, document
+from quotas.changes.operations import Wish, operations_for, pick
 from quotas.fields import WRITABLE
-from quotas.handler.documents import KIND, document
-from quotas.handler.drafts import Wish, operations_for, pick
 
 COMPUTED = QuotaFiguresSerializer().fields.keys() - WRITABLE
 

@@ -9,11 +9,11 @@ from koordui.changes.editing import ChangePreview
 from koordui.core.problems import Problem
 from koordui.core.quantity import QuantityError, spell
 from koordui.core.resources import subtract, total
+from quotas.changes.documents import spec_of
 from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.rules_topology import written_min
 from quotas.engine.spelling import meaning, spelling_in
 from quotas.forms import Amount, ScopedForm
-from quotas.handler.documents import spec_of
 from quotas.scope import QuotaScope
 
 MOST_NOTES = 200

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.nodes import Node
-from koordui.core.problems import Invalid, Problem, Verdict, put_back
+from koordui.core.problems import Invalid, Problem, ValidationResult, put_back
 from koordui.core.resources import Resources
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import check_change, unread_keys
 from noderesources.engine.fields import KEYS
@@ -30,7 +30,7 @@ from quotas.engine.spelling import spelling_in
 class ClusterState:
     """The cluster as a change finds it. Each function is called only if the change needs its answer."""
 
-    setup: Setup
+    setup: KoordinatorConfig
     now: float
     quotas: Sequence[Quota]
     """Every stored quota, with those that share a name or are being deleted."""
@@ -61,7 +61,7 @@ class ClusterChange:
 class Assessment:
     """A refused change has only its verdict."""
 
-    verdict: Verdict
+    verdict: ValidationResult
     plan: Plan | None = None
     quotas: Preview | None = None
     """None if the change edits no quota, and moves no cluster total that a quota limits."""
@@ -95,7 +95,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: State | None 
     except Invalid as refusal:
         verdict.errors += refusal.problems
     if verdict.errors:
-        return Assessment(Verdict(verdict.errors, [], [*verdict.warnings, *spelling_in(change.quotas)]))
+        return Assessment(ValidationResult(verdict.errors, [], [*verdict.warnings, *spelling_in(change.quotas)]))
     if profiles:
         # The profile controller soon undoes an edit of the quotas that it keeps.
         plan = replace(plan, quotas=with_profiles(plan.quotas, profiles, new_nodes))

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.change_defaults import normalized, with_defaults
 from quotas.engine.plan import Edit, Step, order
 from quotas.engine.records import Quota, Spec, quota_from
@@ -35,7 +35,7 @@ def same_spec(left: Spec, right: Spec) -> bool:
     return spelled(left) == spelled(right) and replace(left, min=right.min, max=right.max) == right
 
 
-def plan_change(quotas: Iterable[Quota], change: Change, occupied: Occupied, setup: Setup) -> Plan:
+def plan_change(quotas: Iterable[Quota], change: Change, occupied: Occupied, setup: KoordinatorConfig) -> Plan:
     """Validates the final state and orders the steps. Raises Invalid with every error.
 
     A defect that the quotas already have is no error, unless the webhook would refuse a step because of it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from koordui.core.problems import WHOLE_CLUSTER, Problem, Verdict
+from koordui.core.problems import WHOLE_CLUSTER, Problem, ValidationResult
 from koordui.core.quantity import spell
 from koordui.core.resources import parse_list
 from quotas.engine import records
@@ -17,11 +17,11 @@ from quotas.engine.wording import amounts, counted
 Problems = Iterator[Problem]
 
 
-def advise(plan: Plan, preview: Preview) -> Verdict:
+def advise(plan: Plan, preview: Preview) -> ValidationResult:
     """The harms of the preview, and the warnings. `preview` is that of `plan.quotas`."""
     state = preview.after
     written = {edit.name: edit.after for edit in plan.edits if edit.after and edit.name in state.tree.quotas}
-    verdict = Verdict(harms=list(preview.harms))
+    verdict = ValidationResult(harms=list(preview.harms))
     for quota in written.values():
         verdict.warnings += _max_above_parent(state, quota)
         for check in (_no_weight, spelling, _forced, _profile_owned):

@@ -11,7 +11,7 @@ import msgspec
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.figures import State, compute_from
 from quotas.engine.records import Quota
 
@@ -74,7 +74,7 @@ class Decorators:
         return self._decorate("decorate_quota", quota)
 
     def compute(
-        self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: Setup, now: float
+        self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
     ) -> State:
         """The state of the decorated objects. `within_budget` is ``admit(state, decorators.pod(pod)).admitted``."""
         stored = list(nodes)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 from koordui.core.problems import WHOLE_CLUSTER, Problem
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.records import ROOT, Quota
 from quotas.engine.rules import Occupied, Rules, cycle, listed, malformed
 from quotas.engine.rules_topology import Topology
 
 
-def defects(quotas: Iterable[Quota], setup: Setup) -> list[Problem]:
+def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
     """Orphans, cycles, duplicate names, malformed annotations and broken rules, by quota. A change can repair each."""
     topology = Topology(quotas)
     rules = Rules(topology, Occupied(), setup)

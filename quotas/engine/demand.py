@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, renamed, subtract, total
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 
 Group = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods of a group land in the same quota."""
@@ -35,7 +35,7 @@ def group_of(pod: Pod) -> Group:
     return pod.namespace, pod.quota_label
 
 
-def request_of(pod: Pod, setup: Setup) -> Resources:
+def request_of(pod: Pod, setup: KoordinatorConfig) -> Resources:
     """The pod's effective request, as the scheduler reads it. Do not modify the result."""
     request = pod.replaced if pod.replaced and setup.replace_resources else pod.request
     if request.overhead and not setup.ignore_pod_overhead:
@@ -43,7 +43,7 @@ def request_of(pod: Pod, setup: Setup) -> Resources:
     return request.containers
 
 
-def is_counted(pod: Pod, setup: Setup, now: float) -> bool:
+def is_counted(pod: Pod, setup: KoordinatorConfig, now: float) -> bool:
     """Whether the pod is charged to its quota. `now` matters only under ``ElasticQuotaIgnoreTerminatingPod``."""
     if pod.deleted is not None and (
         setup.immediate_ignore_terminating_pod or (setup.ignore_terminating_pod and now > pod.deleted + pod.grace)
@@ -56,7 +56,7 @@ def is_pending(pod: Pod) -> bool:
     return not pod.node and not pod.finished
 
 
-def sum_demand(pods: Iterable[Pod], setup: Setup, now: float) -> list[Demand]:
+def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> list[Demand]:
     """One `Demand` for each group that has a counted pod. Sum again when a pod of the group, or the setup, changes."""
     sums: dict[Group, Demand] = {}
     for pod in pods:

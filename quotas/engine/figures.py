@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, add_to, larger, subtract, total
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.demand import Demand, cluster_total, sum_demand
 from quotas.engine.records import BUILT_IN, DEFAULT, IGNORE_DEFAULT_TREE, ROOT, SYSTEM, Quota
 from quotas.engine.split import divide, scale_mins, step_of, to_steps
@@ -52,7 +52,7 @@ class Pool(Struct, frozen=True):
 
 
 class State(Struct, frozen=True):
-    setup: Setup
+    setup: KoordinatorConfig
     tree: Tree
     demand: list[Demand]
     total: Resources
@@ -89,7 +89,11 @@ class State(Struct, frozen=True):
 
 
 def compute(
-    quotas: Iterable[Quota], demand: Iterable[Demand], cluster: Resources, setup: Setup, like: State | None = None
+    quotas: Iterable[Quota],
+    demand: Iterable[Demand],
+    cluster: Resources,
+    setup: KoordinatorConfig,
+    like: State | None = None,
 ) -> State:
     """The state that a freshly started scheduler settles at. `cluster` is the sum of every `node_share`.
 
@@ -108,7 +112,7 @@ def compute(
 
 
 def compute_from(
-    quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: Setup, now: float
+    quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
 ) -> State:
     """`compute`, for a caller that holds the pods and nodes themselves."""
     return compute(quotas, sum_demand(pods, setup, now), cluster_total(nodes), setup)
@@ -152,7 +156,9 @@ def _counted(quota: Quota, capped: Resources) -> Resources:
     return quota.max | capped if capped else quota.max
 
 
-def _charge(figures: dict[str, Figures], tree: Tree, demand: list[Demand], capped: Resources, setup: Setup) -> None:
+def _charge(
+    figures: dict[str, Figures], tree: Tree, demand: list[Demand], capped: Resources, setup: KoordinatorConfig
+) -> None:
     for group in demand:
         name = tree.place((group.namespace, group.label)).quota
         if name is None:
@@ -176,7 +182,7 @@ def _add_counted(target: Resources, more: Resources, counted: Resources) -> None
             target[resource] = target.get(resource, 0) + amount
 
 
-def _sum_up(figures: dict[str, Figures], tree: Tree, setup: Setup) -> None:
+def _sum_up(figures: dict[str, Figures], tree: Tree, setup: KoordinatorConfig) -> None:
     for name, own in reversed(figures.items()):
         _settle(own, setup)
         above = tree.parents.get(name)
@@ -194,7 +200,7 @@ def _sum_up(figures: dict[str, Figures], tree: Tree, setup: Setup) -> None:
             add_to(parent.allocated, own.guaranteed)
 
 
-def _settle(own: Figures, setup: Setup) -> None:
+def _settle(own: Figures, setup: KoordinatorConfig) -> None:
     """Derive what a quota asks of its parent from what is asked of it."""
     quota = own.quota
     # The scheduler first looks at a built-in quota's min when a pod is charged to it.
@@ -213,7 +219,7 @@ def _settle(own: Figures, setup: Setup) -> None:
             own.limited = own.limited | {resource: ceiling}
 
 
-def _tops(figures: dict[str, Figures], tree: Tree, cluster: Resources, setup: Setup) -> dict[str, Pool]:
+def _tops(figures: dict[str, Figures], tree: Tree, cluster: Resources, setup: KoordinatorConfig) -> dict[str, Pool]:
     totals = {"": subtract(cluster, total((figures[DEFAULT].used, figures[SYSTEM].used)))}
     resources: dict[str, set[str]] = {"": set()}
     for name, quota in tree.quotas.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, mask, subtract, total
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.demand import group_of, is_counted, request_of
 from quotas.engine.figures import State
 
@@ -53,7 +53,7 @@ def _choose(state: State, name: str, pods: list[Pod]) -> list[Pod]:
     return evicted[::-1]
 
 
-def _priority(pod: Pod, setup: Setup) -> int:
+def _priority(pod: Pod, setup: KoordinatorConfig) -> int:
     if pod.priority or not setup.priority_transformer:
         return pod.priority or 0
     qos = pod.labels.get("koordinator.sh/qosClass")

@@ -11,7 +11,7 @@ from heapq import nsmallest
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.quantity import spell
 from koordui.core.resources import Resources, larger, parse_list, subtract, total
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, Quota, Spec
 from quotas.engine.rules_topology import Topology, written_min
@@ -90,7 +90,7 @@ def _tree(quota: Quota) -> str:
 class Rules:
     topology: Topology
     occupied: Occupied
-    setup: Setup
+    setup: KoordinatorConfig
 
     def step(self, before: Quota | None, after: Quota | None) -> Problems:
         """Why one request would be refused, or would close a cycle. The topology holds its result."""

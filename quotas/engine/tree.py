@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.demand import Group
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
 
@@ -56,12 +56,12 @@ class Tree(Struct, frozen=True):
         return names
 
 
-def tree_id(quota: Quota, setup: Setup) -> str:
+def tree_id(quota: Quota, setup: KoordinatorConfig) -> str:
     """The separate calculation that a quota belongs to; empty for the default one."""
     return quota.tree if setup.multi_quota_tree and quota.name not in BUILT_IN else ""
 
 
-def built_in_quotas(setup: Setup) -> list[Quota]:
+def built_in_quotas(setup: KoordinatorConfig) -> list[Quota]:
     """The quotas that the scheduler creates when it starts."""
     namespace = setup.quota_group_namespace
     return [
@@ -71,7 +71,7 @@ def built_in_quotas(setup: Setup) -> list[Quota]:
     ]
 
 
-def link(quotas: Iterable[Quota], setup: Setup) -> Tree:
+def link(quotas: Iterable[Quota], setup: KoordinatorConfig) -> Tree:
     """Quotas that are being deleted are left out. Of those that share a name, the first by namespace counts."""
     stored = sorted(quotas, key=lambda quota: (quota.name, quota.spec.namespace), reverse=True)
     known = {quota.name: quota for quota in built_in_quotas(setup) + stored if not quota.observed.deleting}
@@ -92,7 +92,7 @@ def link(quotas: Iterable[Quota], setup: Setup) -> Tree:
     return Tree(ordered, parents, children, depths, detached, _namespaces(stored, known), DEFAULT)
 
 
-def _parents(known: dict[str, Quota], setup: Setup) -> dict[str, str]:
+def _parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str]:
     parents = {}
     for name, quota in known.items():
         parent = None if quota.parent in BUILT_IN else known.get(quota.parent)

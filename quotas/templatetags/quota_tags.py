@@ -16,8 +16,8 @@ from quotas.engine.figures import Figures
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
 from quotas.engine.tree import RULES, Rule
 from quotas.models import Quota
-from quotas.pages import bars
 from quotas.scope import QuotaScope
+from quotas.views import bars
 
 register = template.Library()
 

@@ -1,11 +1,13 @@
 import pytest
 
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 
 
 def test_options_go_by_their_koordinator_names():
-    setup = Setup().with_options({"enableRuntimeQuota": "false", "MultiQuotaTree": True, "version": "v1.7.2"})
+    setup = KoordinatorConfig().with_options(
+        {"enableRuntimeQuota": "false", "MultiQuotaTree": True, "version": "v1.7.2"}
+    )
     assert (setup.enable_runtime_quota, setup.multi_quota_tree, setup.release) == (False, True, (1, 7))
 
 
@@ -22,15 +24,19 @@ def test_options_go_by_their_koordinator_names():
 )
 def test_a_value_that_koordinator_refuses_is_refused_and_ignored_if_it_is_stored(name, value):
     with pytest.raises(Invalid, match=name):
-        Setup().with_options({name: value})
-    assert Setup.tolerating({name: value}, {name: value, "version": "main"}) == Setup(version="main")
+        KoordinatorConfig().with_options({name: value})
+    assert KoordinatorConfig.tolerating({name: value}, {name: value, "version": "main"}) == KoordinatorConfig(
+        version="main"
+    )
 
 
 def test_an_invalid_override_leaves_what_was_detected_in_force():
-    assert Setup.tolerating({"delayEvictTime": "1h30m"}, {"delayEvictTime": "abc"}).delay_evict_time == "1h30m"
+    assert (
+        KoordinatorConfig.tolerating({"delayEvictTime": "1h30m"}, {"delayEvictTime": "abc"}).delay_evict_time == "1h30m"
+    )
 
 
 def test_every_bad_option_is_reported():
     with pytest.raises(Invalid) as caught:
-        Setup().with_options({"multiQuotaTree": True, "version": "latest", "monitorAllQuotas": "maybe"})
+        KoordinatorConfig().with_options({"multiQuotaTree": True, "version": "latest", "monitorAllQuotas": "maybe"})
     assert [problem.field for problem in caught.value.problems] == ["multiQuotaTree", "version", "monitorAllQuotas"]

@@ -10,7 +10,7 @@ from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import total
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.fill import manifests
 from koordui.sandbox.demo.size import Size
@@ -24,7 +24,7 @@ from quotas.engine.figures import compute_from
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 
 NOW = 1_800_000_000
-SETUP = Setup(node_mutating_webhook=True)
+SETUP = KoordinatorConfig(node_mutating_webhook=True)
 SIZES = {
     "default": Size(),
     "smallest": Size(nodes=10, pods=80, seed=2),

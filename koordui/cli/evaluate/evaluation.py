@@ -13,8 +13,8 @@ from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import Invalid, Problem, Verdict
-from koordui.core.setup import Setup
+from koordui.core.problems import Invalid, Problem, ValidationResult
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import policy_defects
 from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
@@ -65,7 +65,7 @@ class Evaluation:
     """The state after the change, or the present one if there is no change or it is refused."""
 
     state: State
-    verdict: Verdict
+    verdict: ValidationResult
     effect: Effect | None
     defects: list[Problem]
     nodes: dict[str, SettledNode]
@@ -79,7 +79,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class _World:
     objects: Objects
-    setup: Setup
+    setup: KoordinatorConfig
     inputs: list[Inputs]
     nodes: list[Node]
     quotas: list[Quota]
@@ -90,7 +90,7 @@ def evaluate(request: Request) -> Evaluation:
     """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
     objects, now = Objects(request.present), request.now
     world = before = _world(objects, objects.all(ELASTIC_QUOTA), request)
-    verdict, effect = Verdict(warnings=list(omissions.skipped(request.present, request.applied))), None
+    verdict, effect = ValidationResult(warnings=list(omissions.skipped(request.present, request.applied))), None
     if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
     verdict.warnings += bare_lists(request.applied)
@@ -155,7 +155,7 @@ def _world(objects: Objects, stored: list[Quota], request: Request) -> _World:
     return _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
 
 
-def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World, Effect | None]:
+def _change(request: Request, before: _World, verdict: ValidationResult) -> tuple[_World, Effect | None]:
     """Adds to `verdict`, and gives `before` back if the change is refused."""
     world, baseline = before, before.state
     if others := [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]:
@@ -195,7 +195,7 @@ def _change(request: Request, before: _World, verdict: Verdict) -> tuple[_World,
     return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), Effect(plan, quotas, nodes)
 
 
-def _quota_change(request: Request, present: list[Quota], verdict: Verdict) -> Change:
+def _quota_change(request: Request, present: list[Quota], verdict: ValidationResult) -> Change:
     try:
         change = import_change(present, request.applied, prune=request.prune)
     except Invalid as error:

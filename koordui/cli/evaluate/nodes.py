@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from koordui.cli.evaluate.objects import Objects
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.eviction import Eviction, eviction, read_thresholds
 from noderesources.engine.gpus import Gpu, gpu_inventory, health_note
 from noderesources.engine.inputs import Inputs
@@ -27,7 +27,9 @@ class SettledNode:
         return [*filter(None, notes), *map(health_note, self.unhealthy)]
 
 
-def settle_nodes(objects: Objects, nodes: Iterable[Inputs], setup: Setup, now: float) -> dict[str, SettledNode]:
+def settle_nodes(
+    objects: Objects, nodes: Iterable[Inputs], setup: KoordinatorConfig, now: float
+) -> dict[str, SettledNode]:
     data, bound = objects.policy_data(), objects.pods_by_node()
     policies, thresholds = read_policies(data), read_thresholds(data)
     settled = {}

@@ -11,7 +11,7 @@ from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.inputs import Inputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
@@ -72,11 +72,11 @@ class Objects:
         config = self.get(CONFIG_MAP, SLO_CONFIG)
         return config.data if config else {}
 
-    def setup(self, options: Mapping[str, object]) -> Setup:
+    def setup(self, options: Mapping[str, object]) -> KoordinatorConfig:
         """What Koordinator's own objects say, with `options` on top. Raises Invalid."""
         config = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
         found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config) if config else {})
-        return Setup().with_options({**found, **options})
+        return KoordinatorConfig().with_options({**found, **options})
 
     def pods_by_node(self) -> dict[str, list[Pod]]:
         bound: dict[str, list[Pod]] = {}

@@ -9,7 +9,7 @@ from koordui.cli.evaluate.objects import KINDS, Objects, is_used, is_workload, k
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.pods import POD
-from koordui.core.problems import Problem, Verdict
+from koordui.core.problems import Problem, ValidationResult
 from noderesources.engine.fields import COLOCATION, KEYS
 from quotas.engine.change import Plan
 from quotas.engine.harms import beyond
@@ -69,7 +69,7 @@ def missing_pods(objects: Objects, plan: Plan | None) -> Iterator[Problem]:
                 yield Problem("below_reported_use", edit.name, f"max.{resource}", message)
 
 
-def explain_dropped_keys(verdict: Verdict, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+def explain_dropped_keys(verdict: ValidationResult, old: Mapping[str, str], new: Mapping[str, str]) -> None:
     """Koordinator's manual gives ConfigMaps with one key, which are meant for ``kubectl patch``."""
     if not (dropped := sorted(old.keys() - new.keys())):
         return

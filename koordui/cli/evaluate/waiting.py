@@ -8,7 +8,7 @@ from koordui.core.manifests import Manifest
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import decorators
 from quotas.engine.admission import Admission, admit, admit_new
 from quotas.engine.demand import is_pending, sum_demand
@@ -43,7 +43,13 @@ class Waiting:
     """By pod, the verdict on the decorated objects."""
 
     def check_budgets(
-        self, names: Sequence[str], quotas: list[Quota], pods: list[Pod], nodes: list[Node], setup: Setup, now: float
+        self,
+        names: Sequence[str],
+        quotas: list[Quota],
+        pods: list[Pod],
+        nodes: list[Node],
+        setup: KoordinatorConfig,
+        now: float,
     ) -> list[Problem]:
         """Adds the second verdict, if there are decorators, and returns their failures."""
         chain = decorators.load(names)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.resources import spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import compact, node
 from koordui.sandbox.demo.pods import pod_manifest
@@ -28,7 +28,7 @@ def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator
     running = (pod_manifest(job, machine.name) for machine in layout.machines for job in machine.jobs)
     pods = (POD.read(pod) for group in (running, map(pod_manifest, layout.pending)) for pod in group)
     nodes = (NODE.read(node(machine, now)) for machine in layout.machines)
-    state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, Setup(), now)
+    state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, KoordinatorConfig(), now)
     for quota in quotas:
         figures = state.figures[quota["metadata"]["name"]]
         annotations = quota["metadata"].setdefault("annotations", {})

@@ -8,7 +8,7 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod, Request
 from koordui.core.quantity import parse
 from koordui.core.resources import parse_list, spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.fields import KEYS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
@@ -17,8 +17,8 @@ from noderesources.engine.settle import settle
 
 NOW = 1_800_000_000.0
 NK = "node.koordinator.sh/"
-PLAIN = Setup()
-WEBHOOK = Setup(node_mutating_webhook=True)
+PLAIN = KoordinatorConfig()
+WEBHOOK = KoordinatorConfig(node_mutating_webhook=True)
 
 
 def amounts(cpu, memory):

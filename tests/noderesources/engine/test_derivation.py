@@ -3,7 +3,7 @@ import json
 import pytest
 
 from koordui.core.quantity import UNIT
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.derivation import derive
 from noderesources.engine.gpus import DEVICE_ALLOCATED, gpu_inventory
 from noderesources.engine.inputs import build_inputs
@@ -72,7 +72,7 @@ def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():
 
 def test_an_older_version_is_said_to_have_another_mid():
     assert derive(busy(), policies(), PLAIN, NOW).notes == []
-    assert "mid may differ" in derive(busy(), policies(), Setup(version="v1.7.0"), NOW).notes[0]
+    assert "mid may differ" in derive(busy(), policies(), KoordinatorConfig(version="v1.7.0"), NOW).notes[0]
 
 
 def test_each_card_sums_what_pods_hold_of_it():

@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from koordui.core.resources import spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.inputs import build_inputs, priority_class
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC
@@ -98,7 +98,7 @@ def test_a_node_that_cannot_be_calculated_keeps_what_it_has(annotations, report,
 def test_only_healthy_cards_count():
     inputs = build_inputs(node(), device=device(True, False, True))
     expected = {"gpu": "200", "gpu-core": "200", "gpu-memory": "160Gi", "gpu.shared": "200"}
-    assert offered(inputs, policies(), Setup(sync_gpu_shared_resource=True)) == expected
+    assert offered(inputs, policies(), KoordinatorConfig(sync_gpu_shared_resource=True)) == expected
 
 
 def test_another_vendor_gets_no_whole_gpu_resource():

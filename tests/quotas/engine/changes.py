@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.change_defaults import with_defaults
@@ -14,8 +14,8 @@ from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.rules import Occupied, Rules
 from quotas.engine.rules_topology import Topology
 
-PLAIN = Setup()
-KEY_GATE = Setup(enable_update_resource_key=True)
+PLAIN = KoordinatorConfig()
+KEY_GATE = KoordinatorConfig(enable_update_resource_key=True)
 NO_PODS = Occupied()
 ROOMY = {"cpu": 100, "memory": "100Gi"}
 

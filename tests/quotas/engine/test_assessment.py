@@ -7,7 +7,7 @@ from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
 from koordui.core.selectors import Selector
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.checks import MAX_PROBLEMS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
@@ -38,12 +38,12 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
     quotas = [ELASTIC_QUOTA.read(manifest) for manifest in manifests]
     config = ConfigMap("koordinator-system", SLO_CONFIG, data=colocation(), gitops=gitops)
     fields = {
-        "setup": Setup(),
+        "setup": KoordinatorConfig(),
         "now": NOW,
         "quotas": quotas,
         "occupied": Occupied(),
         "fetch": lambda groups, which: PODS,
-        "figures": lambda: compute_from(quotas, PODS, counted_nodes, Setup(), NOW),
+        "figures": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
         "config": lambda: config,
         "policies": lambda: read_policies(config.data),
         "nodes": lambda: [build_inputs(N1, PODS, METRIC)],

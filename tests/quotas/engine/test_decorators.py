@@ -4,7 +4,7 @@ import pytest
 
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.core.units import human
 from quotas.engine.admission import admit
 from quotas.engine.decorators import Decorator, Decorators, load
@@ -26,7 +26,9 @@ def wanting(model, requests):
 
 def within_budget(waiting, *others):
     manifests, decorators = [waiting, *others, *NODES], load(["gpu-model"])
-    state = decorators.compute(*(read(kind, manifests) for kind in (ELASTIC_QUOTA, POD, NODE)), Setup(), NOW)
+    state = decorators.compute(
+        *(read(kind, manifests) for kind in (ELASTIC_QUOTA, POD, NODE)), KoordinatorConfig(), NOW
+    )
     assert admit(state_of(*manifests), POD.read(waiting)).admitted
     assert not decorators.problems
     return admit(state, decorators.pod(POD.read(waiting))).admitted

@@ -5,7 +5,7 @@ import yaml
 
 from koordui.core.manifests import MAX_UPLOAD_BYTES, read_manifests
 from koordui.core.problems import Invalid
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.export import export_manifests, export_yaml, import_change
@@ -14,7 +14,7 @@ from quotas.engine.tree import built_in_quotas
 from tests import builders
 from tests.quotas.engine.changes import NO_PODS, PLAIN, group, leaf, stored
 
-QUOTAS = built_in_quotas(Setup()) + stored(
+QUOTAS = built_in_quotas(KoordinatorConfig()) + stored(
     {
         "a-team": leaf("y", cpu="1e1", memory=4, namespaces=["x"], labels={records.TREE_ID: "089"}),
         "y": group(cpu=20, memory="4.5", labels={records.TREE_ID: "089"}),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from koordui.core.nodes import NODE, RESERVATION
 from koordui.core.pods import POD
 from koordui.core.resources import parse_list, spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.demand import node_share, sum_demand
 from quotas.engine.figures import compute
@@ -95,7 +95,7 @@ def test_a_very_deep_chain_is_computed():
 def test_a_terminating_pod_stops_counting_after_its_grace_period():
     manifest = pod("p", requests=1, node="n")
     manifest["metadata"] |= {"deletionTimestamp": "2027-01-15T08:00:00Z", "deletionGracePeriodSeconds": 30}
-    pods, setup = [POD.read(manifest)], Setup(ignore_terminating_pod=True)
+    pods, setup = [POD.read(manifest)], KoordinatorConfig(ignore_terminating_pod=True)
     assert [len(sum_demand(pods, setup, NOW + delay)) for delay in (30, 31)] == [1, 0]
 
 
@@ -112,7 +112,7 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
     quotas = read(
         ELASTIC_QUOTA, [quota("in", parent="pool", max=99, labels={records.TREE_ID: "t"}), quota("out", max=99)]
     )
-    setup = Setup(multi_quota_tree=True)
+    setup = KoordinatorConfig(multi_quota_tree=True)
     demand = sum_demand([POD.read(pod(name, quota=name, requests=99)) for name in ("in", "out")], setup, NOW)
     state = compute(with_profiles(quotas, [profile], nodes), demand, parse_list({"cpu": 100}), setup)
     assert runtimes(state) == {"out": "80", "pool": "20", "in": "20"}

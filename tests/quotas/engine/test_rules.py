@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.defects import defects
@@ -119,7 +119,7 @@ def test_with_guaranteed_usage_a_min_must_fit_beside_what_siblings_use():
         quota("a", leaf("top", cpu=2, labels=IN_TREE), 2),
         quota("b", leaf("top", cpu=2, labels=IN_TREE), 15),
     ]
-    setup = Setup(guarantee_usage=True)
+    setup = KoordinatorConfig(guarantee_usage=True)
     assert plan_change(quotas, {"a": leaf("top", cpu=5, labels=IN_TREE)}, NO_PODS, setup).steps
     with pytest.raises(Invalid, match="top is 1 cpu short"):
         plan_change(quotas, {"a": leaf("top", cpu=6, labels=IN_TREE)}, NO_PODS, setup)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.resources import spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from quotas.engine.figures import compute_from
 from quotas.engine.records import ELASTIC_QUOTA, quota_from
 from tests.builders import node, pod, quota
@@ -22,7 +22,7 @@ def read(kind, manifests):
 
 def state_of(*manifests, cluster=100, **options):
     nodes = read(NODE, manifests) or [NODE.read(node("n", allocatable=cluster))]
-    setup = Setup().with_options(options)
+    setup = KoordinatorConfig().with_options(options)
     return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, setup, NOW)
 
 

@@ -10,9 +10,9 @@ from koordui.changes.models import Change, Step
 from koordui.cluster.client import ApiError, api_for
 from koordui.core.problems import Invalid
 from koordui.sandbox.client import Client
+from quotas.changes import client, recheck
+from quotas.changes.documents import operation
 from quotas.engine import records
-from quotas.handler import recheck, wire
-from quotas.handler.documents import operation
 from tests.builders import pod, quota
 from tests.people import API, rest, user
 from tests.quotas.writing.helpers import admit_only, change, codes, cpu, create, delete, names, stored, update
@@ -56,24 +56,24 @@ def test_a_write_leaves_foreign_keys_and_untouched_values_as_they_were(stack, ku
 def test_a_request_fails_if_an_owned_key_was_added_since_the_read(kube, cluster, meddling):
     api = api_for(cluster)
     for name in ("ads", "search"):
-        live = wire.read(api, "default", name)
+        live = client.read(api, "default", name)
         patch(kube, name, meddling)
         with pytest.raises(ApiError):
-            wire.update(api, live, replace(live.record.spec, max={"cpu": "49"}))
+            client.update(api, live, replace(live.record.spec, max={"cpu": "49"}))
         with pytest.raises(ApiError):
-            wire.delete(api, live)
+            client.delete(api, live)
         assert cpu(kube, name, "max") == "50"
 
 
 def test_a_request_fails_on_another_object_of_the_same_name(kube, cluster):
     api = api_for(cluster)
-    live = wire.read(api, "default", "search")
+    live = client.read(api, "default", "search")
     kube.delete("ElasticQuota", "search", "default")
     kube.create(quota("search", min=10, max=50, parent="dept"))
     with pytest.raises(ApiError):
-        wire.update(api, live, replace(live.record.spec, max={"cpu": "49"}))
+        client.update(api, live, replace(live.record.spec, max={"cpu": "49"}))
     with pytest.raises(ApiError):
-        wire.delete(api, live)
+        client.delete(api, live)
     assert cpu(kube, "search", "max") == "50"
 
 

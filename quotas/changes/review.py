@@ -8,19 +8,19 @@ from koordui.accounts.access import Access
 from koordui.changes.operations import Operation, Review
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import SLO
-from koordui.core.problems import Invalid, Problem, Verdict
+from koordui.core.problems import Invalid, Problem, ValidationResult
 from noderesources import state as node_state
 from noderesources.policies import documents as policies
 from noderesources.policies.effect import effect as node_effect
 from quotas import state
-from quotas.authority import reaches_outside
+from quotas.changes import namespaces
+from quotas.changes.documents import KIND, change_of, document, standing
+from quotas.changes.preview import effect
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import plan_change
 from quotas.engine.records import PARENT, ROOT, Spec, quota_from
 from quotas.engine.spelling import spelling_in
-from quotas.handler import namespaces
-from quotas.handler.documents import KIND, change_of, document, standing
-from quotas.handler.effect import effect
+from quotas.permissions import reaches_outside
 from quotas.scope import QuotaScope
 from quotas.sources import PROFILES
 
@@ -38,7 +38,7 @@ def review(access: Access | None, cluster: Cluster, operations: list[Operation])
         scope = scope.with_records(operation.name for operation in operations)
         # Advice that rests on a hidden figure would only help to measure it.
         warnings = [warning for warning in verdict.warnings if warning.is_within(scope.sees)]
-        verdict = Verdict(scope.redact(verdict.errors), scope.redact(verdict.harms), warnings)
+        verdict = ValidationResult(scope.redact(verdict.errors), scope.redact(verdict.harms), warnings)
     if assessed.nodes:
         previews[policies.KIND] = node_effect(assessed.nodes)
     if assessed.plan and assessed.quotas:
@@ -97,9 +97,11 @@ def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
     try:
         plan_change(quotas, change, state.occupied(scope.cluster), setup)
     except Invalid as invalid:
-        return Review(operations, Verdict(errors=invalid.problems, warnings=warnings), {KIND: None})
+        return Review(operations, ValidationResult(errors=invalid.problems, warnings=warnings), {KIND: None})
     message = (
         "This change depends on quotas or pods that you cannot see, so it has no preview and is checked only against "
         "your own quotas. Whoever approves it sees the rest."
     )
-    return Review(operations, Verdict(warnings=[Problem("preview_withheld", "", "", message), *warnings]), {KIND: None})
+    return Review(
+        operations, ValidationResult(warnings=[Problem("preview_withheld", "", "", message), *warnings]), {KIND: None}
+    )

@@ -11,6 +11,8 @@ from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
+from quotas.changes.documents import KIND, document, operation
+from quotas.changes.exports import exported_revision, revision_of, starting_points
 from quotas.engine.export import import_change
 from quotas.engine.metadata_keys import unread_metadata
 from quotas.engine.records import (
@@ -20,8 +22,6 @@ from quotas.engine.records import (
     Spec,
 )
 from quotas.engine.rules import listed
-from quotas.handler.documents import KIND, document, operation
-from quotas.handler.exports import exported_revision, revision_of, starting_points
 from quotas.scope import QuotaScope
 
 _LEFT_ALONE = (

@@ -12,9 +12,9 @@ from koordui.web.tables import paged
 from quotas.engine import standing
 from quotas.engine.derivation import Step
 from quotas.models import Quota
-from quotas.pages.tree import chosen, table_rows
 from quotas.reading import reasons
 from quotas.scope import QuotaScope
+from quotas.views.tree import chosen, table_rows
 
 _CHILDREN_A_PAGE = 25
 

@@ -5,9 +5,9 @@ import secrets
 from koordui.cluster.computations import EVERYTHING, POD_GROUPS, Computation, Touched, register
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
-from quotas.compute import groups, nodes, rows, verdicts
 from quotas.engine.demand import Group
 from quotas.models import NodeShare, PodGroup, Summary
+from quotas.reconcile import groups, nodes, rows, verdicts
 from quotas.sources import QUOTAS
 from quotas.state import Snapshot, decorators
 

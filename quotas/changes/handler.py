@@ -17,14 +17,15 @@ from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
-from quotas import authority, fields, identities
+from quotas import fields, identities, permissions
+from quotas.changes import client, history, recheck
+from quotas.changes import operations as drafts
+from quotas.changes.documents import KIND, document, namesakes, spec_of
+from quotas.changes.locks import tree_locks
+from quotas.changes.review import errors, review
 from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota, with_users_keys
-from quotas.handler import drafts, history, recheck, wire
-from quotas.handler.documents import KIND, document, namesakes, spec_of
-from quotas.handler.locks import tree_locks
-from quotas.handler.review import errors, review
 from quotas.scope import WITHHELD, QuotaScope
 from quotas.sources import QUOTAS
 
@@ -99,7 +100,7 @@ class QuotaHandler(Handler[Quota]):
     def authorise(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
-        return authority.refusals(access, cluster, operations, role, after)
+        return permissions.refusals(access, cluster, operations, role, after)
 
     def emptied(self, document: dict[str, Any]) -> Document:
         """It may have pods by then, which would keep it from being deleted."""
@@ -119,7 +120,7 @@ class QuotaHandler(Handler[Quota]):
 
     def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
-        live = next(filter(None, (wire.read(api, namespace, operation.name) for namespace in homes)), None)
+        live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in homes)), None)
         return None if live and identities.is_another(cluster, operation, live.record) else live
 
     def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
@@ -127,11 +128,11 @@ class QuotaHandler(Handler[Quota]):
 
     def send(self, api: Api, step: Operation, live: Live[Quota] | None) -> Live[Quota] | None:
         if step.after and not step.before:
-            return wire.create(api, step.name, spec_of(step.after))
-        assert isinstance(live, wire.LiveQuota)
+            return client.create(api, step.name, spec_of(step.after))
+        assert isinstance(live, client.LiveQuota)
         if step.after:
-            return wire.update(api, live, spec_of(step.after))
-        wire.delete(api, live)
+            return client.update(api, live, spec_of(step.after))
+        client.delete(api, live)
         return None
 
 

@@ -7,7 +7,7 @@ from django.urls import reverse
 from koordui.core.units import human, scaled
 from koordui.web import charts
 from quotas.engine.harms import beyond
-from quotas.pages.outline import Outline, Sizes
+from quotas.views.outline import Outline, Sizes
 
 MEASURES = ("used", "runtime", "min")
 _MOST_SIBLINGS = 24

@@ -19,8 +19,8 @@ from noderesources.engine.derivation import version_note
 from noderesources.figures import RESOURCES, Amounts, Totals
 from noderesources.filters import ORDERINGS
 from noderesources.models import Node, NodeLabel, NodeWrite
-from noderesources.pages import heat
-from noderesources.pages.selection import percent, select
+from noderesources.views import heat
+from noderesources.views.selection import percent, select
 
 MAX_GROUPS = 12
 _COLOURS = {"physical": 6, "allocatable": 3, "requested": 1, "used": 2}

@@ -4,10 +4,10 @@ from koordui.changes.operations import Operation
 from koordui.cluster.client import Api, decode
 from koordui.cluster.models import Cluster
 from quotas import state
+from quotas.changes import client, namespaces
+from quotas.changes.documents import change_of, operation, parent_in, spec_of, standing
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
-from quotas.handler import namespaces, wire
-from quotas.handler.documents import change_of, operation, parent_in, spec_of, standing
 from quotas.sources import QUOTAS
 
 Quotas = dict[str, Quota]
@@ -50,7 +50,7 @@ def _refresh_ancestors(api: Api, quotas: Quotas, names: set[str], created: dict[
             seen.add(name)
             if name in created:
                 name = created[name]
-            elif name in homes and (live := wire.read(api, homes[name], name)):
+            elif name in homes and (live := client.read(api, homes[name], name)):
                 quotas[live.metadata.key] = live.record
                 name = live.record.parent
             else:

@@ -1,8 +1,8 @@
 """What an operation on a quota relies on beyond that quota, by the rules of the webhook."""
 
 from koordui.changes.operations import Locks, Operation
+from quotas.changes.documents import spec_of
 from quotas.engine.records import ROOT, Quota, quota_from
-from quotas.handler.documents import spec_of
 
 
 def tree_locks(operation: Operation) -> Locks:

@@ -6,8 +6,8 @@ from koordui.audit.models import Entry
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
+from quotas.changes.documents import KIND, parent_in
 from quotas.engine.records import ROOT
-from quotas.handler.documents import KIND, parent_in
 from quotas.identities import Identities
 
 

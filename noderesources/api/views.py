@@ -17,7 +17,8 @@ from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
 from koordui.web.errors import Refused
 from koordui.web.rest import StableOrdering
-from noderesources import capacity, detail, serializers
+from noderesources import capacity, detail
+from noderesources.api import serializers
 from noderesources.engine.names import GPU_MEMORY
 from noderesources.figures import FIGURES, Amounts
 from noderesources.filters import ORDERINGS, WITH_GPUS, NodeFilter

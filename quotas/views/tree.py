@@ -10,10 +10,10 @@ from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.web.tables import paged
 from quotas.engine.records import ROOT
-from quotas.pages.icicle import MEASURES, icicle
-from quotas.pages.outline import Line, Outline
-from quotas.reading.filters import STATES, in_state
+from quotas.filters import STATES, in_state
 from quotas.scope import QuotaScope
+from quotas.views.icicle import MEASURES, icicle
+from quotas.views.outline import Line, Outline
 
 PAGE_SIZE = 100
 _MOST_TOGGLED = 40

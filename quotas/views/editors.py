@@ -18,14 +18,14 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.manifests_yaml import dump
 from koordui.web.downloads import download
 from quotas import forms
+from quotas.changes.documents import KIND
+from quotas.changes.exports import exported
 from quotas.editor.links import read_suggestion
 from quotas.editor.notes import field_notes
 from quotas.engine.export import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.fields import present
-from quotas.handler.documents import KIND
-from quotas.handler.exports import exported
 from quotas.scope import QuotaScope
 
 PARENT_CHOICES = 20

@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from koordui.cluster.models import Cluster
 from noderesources.capacity import label_value
 from noderesources.models import Node
-from noderesources.pages.selection import percent
+from noderesources.views.selection import percent
 
 MAX_BANDS = 12
 

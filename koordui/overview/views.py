@@ -11,7 +11,7 @@ from koordui.accounts.scope import ClusterRequest, cluster_page, console
 from koordui.changes.visibility import visible
 from koordui.overview.findings import ranked
 from koordui.overview.search import search
-from koordui.usage.pages import capacity_history
+from koordui.usage.views import capacity_history
 from noderesources import capacity
 from noderesources.figures import RESOURCES, Totals
 from quotas.engine.records import ROOT

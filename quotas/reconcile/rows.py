@@ -15,7 +15,7 @@ from koordui.core.digests import digest
 from koordui.core.problems import Problem
 from koordui.core.quantity import spell
 from koordui.core.resources import spell_list
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine import answers, records, standing
@@ -112,7 +112,7 @@ def _deletions(quotas: list[records.Quota]) -> Iterator[Problem]:
             yield Problem("being_deleted", quota.name, "", message)
 
 
-def _paths(snapshot: Snapshot, setup: Setup) -> dict[str, str]:
+def _paths(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, str]:
     """A quota that is being deleted keeps its place, and so stays in sight of whoever has its subtree."""
     tree = snapshot.state.tree
     if leaving := [quota for quota in snapshot.quotas if quota.name not in tree.quotas]:

@@ -14,10 +14,10 @@ from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import Refused
 from quotas import fields
+from quotas.changes.documents import KIND, document, lineage, operation, parent_in, spec_of
 from quotas.engine.records import ROOT, Quota, Spec, quota_from
 from quotas.engine.rules import listed
 from quotas.engine.tree import subtrees
-from quotas.handler.documents import KIND, document, lineage, operation, parent_in, spec_of
 from quotas.scope import QuotaScope
 
 

@@ -8,7 +8,7 @@ from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.web.tables import ordered, paged
 from noderesources import capacity
 from noderesources.filters import ORDERINGS, WITH_GPUS
-from noderesources.pages.selection import select
+from noderesources.views.selection import select
 
 NODES_A_PAGE = 25
 

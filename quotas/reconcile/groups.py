@@ -13,7 +13,7 @@ import msgspec
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.pods import Pod
-from koordui.core.setup import Setup
+from koordui.core.setup import KoordinatorConfig
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine.demand import Group, merge_demand, sum_demand
@@ -78,7 +78,7 @@ def _node_labels(cluster: Cluster, names: set[str]) -> Labels:
     return {name: _decode_labels(text) for batch in batches(names) for name, text in rows.filter(name__in=batch)}
 
 
-def _sum(pods: list[Pod], labels: Labels, setup: Setup) -> Sums:
+def _sum(pods: list[Pod], labels: Labels, setup: KoordinatorConfig) -> Sums:
     now, active = time.time(), decorators()
     decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
     return Sums(sum_demand(pods, setup, now), None if decorated == pods else sum_demand(decorated, setup, now))

@@ -14,11 +14,11 @@ from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
 from quotas.editor.links import suggestion_url
 from quotas.engine.workloads import KINDS, pod_of
+from quotas.filters import BY_VERDICT, VERDICTS
 from quotas.models import Summary, Waiting
-from quotas.pages.tree import chosen
 from quotas.reading import reasons, screen
-from quotas.reading.filters import BY_VERDICT, VERDICTS
 from quotas.scope import QuotaScope
+from quotas.views.tree import chosen
 
 MAX_PASTED_BYTES = 2**20
 MAX_PASTED_WORKLOADS = 10
