@@ -9,7 +9,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 help:
 	@echo "make demo    run koordui against a generated cluster"
 	@echo "make test    run the tests"
-	@echo "make lint    check style, types and layers"
+	@echo "make lint    check the style and types of Python, templates, JavaScript and CSS (needs npm)"
 	@echo "make check-install  install from a wheel and from git, and run the demo with each"
 	@echo "make bench   run the benchmarks"
 	@echo "make lock    bring requirements.lock in line with pyproject.toml (needs uv)"
@@ -20,11 +20,14 @@ demo: .venv/.run
 test: .venv/.dev
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.dev
+lint: .venv/.dev node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/djlint --lint templates
+	node_modules/.bin/biome lint --error-on-warnings
+	node_modules/.bin/tsc
 
 check-install: .venv/.dev
 	$(BIN)/python -m pytest tests/operations/installs.py $(ARGS)
@@ -51,3 +54,7 @@ lock:
 	@echo "Installing koordui and its development tools into .venv..."
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.run
+
+node_modules/.installed: package.json package-lock.json
+	npm ci --no-audit --no-fund --loglevel=error
+	@touch $@

@@ -1,5 +1,7 @@
 // Draws the heat map: a cell for each node, shaded by the data beside it. A refresh only reshades the cells.
 
+/** @typedef {HTMLElement & { node?: string, percent?: number | null }} Cell */
+
 const map = document.getElementById("heat-cells");
 const tip = document.getElementById("heat-tip");
 let layout;
@@ -30,15 +32,15 @@ function draw() {
     map.style.setProperty("--cell", `${values.length > 2000 ? 9 : values.length > 300 ? 14 : 24}px`);
     map.replaceChildren(...bands.map(band));
   }
-  map.querySelectorAll("i").forEach((cell, index) => {
+  map.querySelectorAll("i").forEach((/** @type {Cell} */ cell, index) => {
     if (cell.percent !== values[index]) Object.assign(cell, { percent: values[index], className: shade(values[index]) });
   });
 }
 
-map.addEventListener("pointerover", ({ target }) => {
+map.addEventListener("pointerover", (/** @type {{ target: Cell }} */ { target }) => {
   if (target.node) tip.textContent = `${target.node}: ${target.percent === null ? "no figure" : `${target.percent}%`}`;
 });
 map.addEventListener("pointerleave", () => (tip.textContent = ""));
-map.addEventListener("click", ({ target }) => target.node && location.assign(`${encodeURIComponent(target.node)}/`));
+map.addEventListener("click", (/** @type {{ target: Cell }} */ { target }) => target.node && location.assign(`${encodeURIComponent(target.node)}/`));
 document.addEventListener("koordui:refreshed", draw);
 draw();

@@ -24,7 +24,7 @@ function showNotes() {
     for (const input of group.querySelectorAll("[data-field]")) {
       const own = notes.filter(({ field, quota }) => field === input.dataset.field && quota === (group.dataset.quota ?? quota));
       const invalid = own.some(({ tone }) => tone === "bad");
-      input.ariaInvalid = invalid;
+      input.ariaInvalid = String(invalid);
       input.setAttribute("aria-describedby", slot.id);
       const meaning = own.find(({ tone }) => tone === "meaning");
       if (meaning) input.after(Object.assign(document.createElement("div"), { className: "meaning", textContent: meaning.message }));
@@ -36,7 +36,7 @@ function showNotes() {
 }
 
 function markEdits() {
-  for (const input of form.querySelectorAll("[data-was]")) {
+  for (const input of /** @type {NodeListOf<HTMLInputElement>} */ (form.querySelectorAll("[data-was]"))) {
     const edited = input.classList.toggle("edited", input.value.trim() !== input.dataset.was);
     input.title = edited ? `Was ${input.dataset.was || "not set"}` : "";
   }
@@ -45,7 +45,8 @@ function markEdits() {
 form.addEventListener("click", ({ target }) => {
   const table = target.closest("[data-add]")?.dataset.add;
   if (table) {
-    document.getElementById(table).append(document.getElementById(`${table}-row`).content.cloneNode(true));
+    const template = /** @type {HTMLTemplateElement} */ (document.getElementById(`${table}-row`));
+    document.getElementById(table).append(template.content.cloneNode(true));
     document.querySelector(`#${table} tbody:last-child :is(select, input)`).focus();
   }
   const row = target.closest("[data-remove]")?.closest("tbody");
@@ -57,15 +58,18 @@ form.addEventListener("click", ({ target }) => {
 });
 
 // A browser refuses to send a file that has changed since it was chosen, so the form carries what the file held then.
-form.addEventListener("change", ({ target }) => {
+form.addEventListener("change", (event) => {
+  const target = /** @type {HTMLInputElement} */ (event.target);
   const [file] = target.files ?? [];
   if (!file) return;
   const reader = new FileReader();
   reader.onloadend = () => {
-    const { kept, kept_name: name } = form.elements;
-    Object.assign(kept, { value: reader.result?.split("base64,")[1] ?? "", checked: true });
+    const kept = form.querySelector("input[name=kept]");
+    const name = form.querySelector("input[name=kept_name]");
+    Object.assign(kept, { value: String(reader.result).split("base64,")[1] ?? "", checked: true });
     const problem = reader.error ? " (it could not be read)" : file.size ? "" : " (it is empty)";
-    document.querySelector("#kept strong").textContent = (name.value = file.name) + problem;
+    name.value = file.name;
+    document.querySelector("#kept strong").textContent = file.name + problem;
     document.getElementById("kept").hidden = false;
     // Choosing the same file again is then a change too.
     target.value = "";

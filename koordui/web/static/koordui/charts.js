@@ -3,11 +3,12 @@
 let loading;
 
 function plotly() {
-  return (loading ??= new Promise((resolve) => {
+  loading ??= new Promise((resolve) => {
     const script = Object.assign(document.createElement("script"), { src: document.body.dataset.plotly });
     script.onload = () => resolve(window.Plotly);
     document.head.append(script);
-  }));
+  });
+  return loading;
 }
 
 const AXIS = { gridcolor: "var(--line)", linecolor: "var(--line)", zerolinecolor: "var(--line)", automargin: true };

@@ -14,7 +14,7 @@ const user = document.body.dataset.user;
 const own = `${PREFIX}${user} `;
 const here = () => own + location.pathname + location.search;
 
-const [arrival] = performance.getEntriesByType("navigation");
+const [arrival] = /** @type {PerformanceNavigationTiming[]} */ (performance.getEntriesByType("navigation"));
 
 const readDraft = (key = here()) => JSON.parse(sessionStorage.getItem(key));
 const dropDraft = (key = here()) => sessionStorage.removeItem(key);
@@ -41,7 +41,7 @@ for (const key of Object.keys(sessionStorage).filter((key) => key.startsWith(PRE
 }
 
 // No htmx request is ever redirected, except to the sign-in page, which does not belong inside another page.
-const signedOut = (xhr, path) => Boolean(xhr.responseURL) && new URL(xhr.responseURL).pathname !== new URL(path, location).pathname;
+const signedOut = (xhr, path) => Boolean(xhr.responseURL) && new URL(xhr.responseURL).pathname !== new URL(path, location.href).pathname;
 document.addEventListener("htmx:beforeSwap", ({ detail }) => {
   if (signedOut(detail.xhr, detail.requestConfig.path)) detail.shouldSwap = false;
 });
@@ -105,7 +105,7 @@ function showFailure(xhr, path) {
 async function restore(draft) {
   const body = new FormData();
   for (const [name, value] of draft.entries) body.append(name, value);
-  body.set("csrfmiddlewaretoken", form.elements.csrfmiddlewaretoken.value);
+  body.set("csrfmiddlewaretoken", new FormData(form).get("csrfmiddlewaretoken"));
   body.set("restore", "true");
   form.inert = true;
   const response = await fetch(location.href, { method: "POST", body, headers: { "HX-Request": "true" } }).catch(() => null);
@@ -133,7 +133,7 @@ function offer(draft) {
 
 function setSaving(now) {
   saving = now;
-  byId("save").disabled = now;
+  byId("save").toggleAttribute("disabled", now);
 }
 
 function start() {
@@ -151,7 +151,7 @@ function start() {
     // A preview has hidden inputs that belong in the draft.
     if (edited && !saving) keep();
   });
-  for (const type of ["htmx:responseError", "htmx:sendError", "htmx:timeout", "htmx:beforeSwap"]) {
+  for (const type of /** @type {const} */ (["htmx:responseError", "htmx:sendError", "htmx:timeout", "htmx:beforeSwap"])) {
     form.addEventListener(type, ({ detail }) => {
       const path = detail.requestConfig.path;
       if (type !== "htmx:beforeSwap" || signedOut(detail.xhr, path)) showFailure(detail.xhr, path);

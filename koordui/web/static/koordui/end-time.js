@@ -1,5 +1,6 @@
 // changes/end_time.html in the browser's time zone. The server gets a time that says which zone it is in.
 
+/** @type {[name: string, minutes: number][]} */
 const UNITS = [["day", 1440], ["hour", 60], ["minute", 1]];
 
 /** The two largest units, such as "3 days 2 hours". */
@@ -7,6 +8,7 @@ function duration(minutes) {
   const first = UNITS.findIndex(([, size]) => minutes >= size);
   const [[large, largeSize], [small, smallSize] = ["", 1]] = UNITS.slice(first);
   const rounded = Math.round(minutes / smallSize) * smallSize;
+  /** @type {[count: number, unit: string][]} */
   const counts = [[Math.floor(rounded / largeSize), large], [(rounded % largeSize) / smallSize, small]];
   return counts.filter(([count]) => count).map(([count, unit]) => `${count} ${unit}${count > 1 ? "s" : ""}`).join(" ");
 }
@@ -23,16 +25,16 @@ class EndTime extends HTMLElement {
 
     const given = input.getAttribute("value") ?? "";
     const time = new Date(/(Z|[+-]\d\d:\d\d)$/.test(given) ? given : `${given}Z`);
-    if (given && !isNaN(time)) input.value = new Date(time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+    if (given && !Number.isNaN(time.getTime())) input.value = new Date(time.getTime() - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
     this.querySelector("[data-zone]").textContent = `The time is in ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`;
 
     const update = () => {
       const end = new Date(input.value);
-      const minutes = Math.ceil((end - Date.now()) / 60_000);
-      this.posted.value = isNaN(end) ? input.value : end.toISOString();
+      const minutes = Math.ceil((end.getTime() - Date.now()) / 60_000);
+      this.posted.value = Number.isNaN(minutes) ? input.value : end.toISOString();
       const withLoan = input.form?.querySelector("[data-code=ends_with_loan]");
       const ifEmpty = withLoan ? "If you leave it empty, the change ends with the loan." : help;
-      slot.textContent = isNaN(end) ? ifEmpty : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
+      slot.textContent = Number.isNaN(minutes) ? ifEmpty : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
     };
     input.addEventListener("input", update);
     input.form?.addEventListener("editor:previewed", update);

@@ -41,7 +41,8 @@ const editor = document.querySelector("form[data-editor]");
 // What was typed into a form waits in this tab while its author signs in again. An editor keeps a draft of its own.
 const TYPED = "koordui-typed";
 const place = `${document.body.dataset.user} ${location.pathname}`;
-const fields = () => [...document.querySelectorAll("form:is([method=post], [hx-post]):not([data-editor]) :is(textarea, input)")];
+const FIELDS = "form:is([method=post], [hx-post]):not([data-editor]) :is(textarea, input)";
+const fields = () => /** @type {(HTMLInputElement | HTMLTextAreaElement)[]} */ ([...document.querySelectorAll(FIELDS)]);
 const typed = () => fields().filter((field) => /^text/.test(field.type) && field.value !== field.defaultValue);
 const keyOf = (field) => `${field.name} ${field.id} ${field.ariaLabel}`;
 const left = JSON.parse(sessionStorage.getItem(TYPED));
@@ -93,13 +94,13 @@ document.addEventListener("click", (event) => {
 let typing;
 for (const type of ["input", "submit"]) {
   document.addEventListener(type, (event) => {
-    const form = event.target.form ?? event.target;
-    if (!form.matches("form[data-filter]")) return;
+    const form = /** @type {HTMLInputElement} */ (event.target).form ?? event.target.closest("form");
+    if (!form?.matches("form[data-filter]")) return;
     event.preventDefault();
-    const url = new URL(location);
+    const url = new URL(location.href);
     url.searchParams.delete("page");
-    for (const { name } of form.elements) url.searchParams.delete(name);
-    for (const [name, value] of new FormData(form)) if (value) url.searchParams.append(name, value);
+    for (const field of form.elements) url.searchParams.delete(field.getAttribute("name"));
+    for (const [name, value] of new FormData(form)) if (value) url.searchParams.append(name, String(value));
     clearTimeout(typing);
     typing = setTimeout(() => visit(url, "replaceState"), 150);
   });

@@ -17,7 +17,7 @@ document.addEventListener("click", async ({ target }) => {
     document.dispatchEvent(new Event("koordui:refreshed"));
   }
   const opener = target.closest("[data-nav-switch]");
-  opener?.setAttribute("aria-expanded", document.body.classList.toggle("nav-open"));
+  opener?.setAttribute("aria-expanded", String(document.body.classList.toggle("nav-open")));
   const copier = target.closest("[data-copy]");
   if (copier) {
     const source = document.getElementById(copier.dataset.copy);
@@ -29,7 +29,7 @@ document.addEventListener("click", async ({ target }) => {
 document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !event.target.closest("input, textarea, select")) {
     event.preventDefault();
-    document.getElementById("search")?.select();
+    document.querySelector("input#search")?.select();
   }
   if (event.key === "Escape") event.target.closest("details.menu[open]")?.querySelector("summary").click();
 });
@@ -43,6 +43,7 @@ document.querySelector(".top .search")?.addEventListener("keydown", (event) => {
   stops.at((stops.indexOf(event.target) + step) % stops.length).focus();
 });
 
+/** @type {[fromSeconds: number, secondsInUnit: number, unit: string][]} */
 const SPANS = [[86400 * 2, 86400, "days"], [7200, 3600, "h"], [120, 60, "min"], [0, 1, "s"]];
 
 function showAges() {
