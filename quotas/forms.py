@@ -13,26 +13,25 @@ from django.core.exceptions import BadRequest
 from django.http import Http404, QueryDict
 
 from koordui.accounts.scope import ClusterRequest
-from koordui.changes.differences import Difference, differences
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS
-from koordui.changes.merge import merge_patch
+from koordui.changes.merge import Difference, differences, merge_patch
 from koordui.changes.operations import Operation
 from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import parse_list
 from koordui.core.units import by_importance
-from quotas import fields
-from quotas.changes.documents import KIND, document, operation
-from quotas.changes.imports import Import
-from quotas.changes.operations import Wish, operations_for, pick
+from quotas.changes.documents import KIND, operation, to_document
+from quotas.changes.imports import ManifestImport
+from quotas.changes.operations import QuotaEdit, find_target, operations_for
+from quotas.engine import fields
 from quotas.engine.records import ROOT, Spec
 from quotas.identities import Identities
 from quotas.scope import QuotaScope
 
 Fields = dict[str, Any]
-"""As `quotas.fields.present` gives them, or a merge patch of those."""
+"""As `quotas.engine.fields.present` gives them, or a merge patch of those."""
 
 SIDES = ("min", "max", "shared_weight")
 SECTIONS = ("labels", "annotations")
@@ -100,7 +99,7 @@ class ScopedForm(ChangeForm):
     def amounts(self) -> Iterable[Amount]:
         return ()
 
-    def _operations_for(self, wish: Wish) -> list[Operation]:
+    def _operations_for(self, wish: QuotaEdit) -> list[Operation]:
         return operations_for(self.scope.access, self.scope.cluster, [wish])
 
 
@@ -154,9 +153,9 @@ class UpdateForm(ScopedForm):
 
     def _rebased(self, name: str, patch: Fields) -> Operation:
         self._require_same(name)
-        now, base = pick(Wish("update", name), self.found, self.scope.whole).spec, self.bases[name]
+        now, base = find_target(QuotaEdit("update", name), self.found, self.scope.whole).spec, self.bases[name]
         typed = operation(name, base, fields.merge(name, base, patch))
-        rebased, conflicts = HANDLERS[KIND].rebase(typed, document(now))
+        rebased, conflicts = HANDLERS[KIND].rebase(typed, to_document(now))
         for difference in differences(self.shown[name], fields.present(name, now)):
             self.meanwhile.append(OtherEdit(name, difference, difference.field in conflicts))
         return rebased
@@ -318,7 +317,7 @@ class QuotaCreateForm(QuotaForm):
         return self._data_for(shown, resources_of(shown) or ["cpu", "memory"])
 
     def build_operations(self) -> list[Operation]:
-        return self._operations_for(Wish("create", self.name, fields=self.patch())) if self.name else []
+        return self._operations_for(QuotaEdit("create", self.name, fields=self.patch())) if self.name else []
 
 
 class QuotaEditForm(UpdateForm, QuotaForm):
@@ -426,7 +425,7 @@ class QuotaDeleteForm(ScopedForm):
     def build_operations(self) -> list[Operation]:
         self._require_same(self.name)
         namespace, recursive = self.cleaned_data["namespace"], self.cleaned_data["recursive"]
-        return self._operations_for(Wish("delete", self.name, namespace=namespace, recursive=recursive))
+        return self._operations_for(QuotaEdit("delete", self.name, namespace=namespace, recursive=recursive))
 
 
 class ImportForm(ScopedForm):
@@ -457,7 +456,7 @@ class ImportForm(ScopedForm):
         return dict([self.file] if self.file else []) | ({"the pasted text": text.encode()} if text.strip() else {})
 
     def build_operations(self) -> list[Operation]:
-        job = Import(self.scope.access, self.scope.cluster, self.cleaned_data["prune"])
+        job = ManifestImport(self.scope.access, self.scope.cluster, self.cleaned_data["prune"])
         operations = job.operations(self.sources) if self.sources else []
         self.warnings = job.warnings
         return operations

@@ -33,7 +33,7 @@ ESCAPE_LABELS = (
 )
 
 
-def refusals(
+def check_write(
     access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
 ) -> list[Problem]:
     """Why the user may not preview or propose the operations (`role` is viewer), or may not make them (editor)."""

@@ -13,7 +13,7 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.problems import Problem, redact
-from quotas.changes.documents import namesakes, paths, standing
+from quotas.changes.documents import exclude_terminating, paths, quotas_by_name
 from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
@@ -81,7 +81,7 @@ class QuotaScope:
 
     def records(self) -> list[Record]:
         """From the mirror, which is never behind the rows."""
-        quotas = standing(Snapshot(self.cluster).quotas)
+        quotas = exclude_terminating(Snapshot(self.cluster).quotas)
         if self.whole:
             return quotas
         inside = subtrees(quotas, self.roots)
@@ -89,10 +89,10 @@ class QuotaScope:
 
     def named(self, names: Iterable[str]) -> dict[str, list[Record]]:
         """Those of `records` that have these names, without reading the others."""
-        found = namesakes(self.cluster, names)
+        found = quotas_by_name(self.cluster, names)
         if self.whole:
             return found
-        parents = namesakes(self.cluster, {quota.parent for quotas in found.values() for quota in quotas} - {ROOT})
+        parents = quotas_by_name(self.cluster, {quota.parent for quotas in found.values() for quota in quotas} - {ROOT})
         places = paths(self.cluster, {name: quotas[0].parent for name, quotas in parents.items()})
         inside = {name for name, path in places.items() if self.access.has(Role.VIEWER, self.cluster, path)}
         kept = {name: [q for q in quotas if name in self.roots or q.parent in inside] for name, quotas in found.items()}

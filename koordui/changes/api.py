@@ -14,12 +14,12 @@ from rest_framework.response import Response
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterView
 from koordui.accounts.writes import database_write, once
-from koordui.changes import decisions, pins, replay, visibility
+from koordui.changes import decisions, pins, revert, visibility
+from koordui.changes.api_base import WriteView, change_write, preview
 from koordui.changes.filters import ChangeFilter
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
-from koordui.changes.rest import WriteView, change_write, preview
 from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
 from koordui.changes.submit import Assessment
 from koordui.web.errors import Refused
@@ -61,7 +61,7 @@ class _ChangeView(WriteView):
 _CREATES = {201: ChangeDetailSerializer, 204: None}
 
 
-class ChangeList(ListModelMixin, _ChangeView):
+class ChangeListView(ListModelMixin, _ChangeView):
     serializer_class = ListedChangeSerializer
     filterset_class = ChangeFilter
     search_fields = ["actor", "reason"]
@@ -104,26 +104,26 @@ class ChangeList(ListModelMixin, _ChangeView):
         return [self.matched(op) if op.name == asked[0]["name"] else op for op in parsed]
 
 
-class ChangeDetail(_ChangeView):
+class ChangeDetailView(_ChangeView):
     def get(self, request: Request, id: int) -> Response:
         """One change, with the steps that were sent to the cluster."""
         return self.show(self.change())
 
 
-class Revert(_ChangeView):
+class RevertView(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
         """Undo what stands of a change, as a new change. Later edits of other fields stay."""
         change = self.change()
-        return self.write(lambda: replay.reverting(change), self.created, reverts=change)
+        return self.write(lambda: revert.operations_to_revert(change), self.created, reverts=change)
 
 
-class Resume(_ChangeView):
+class ResumeView(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
         """Make the rest of a partial, failed or cancelled change, as a new change. A loan keeps its end time."""
         change = self.change()
-        return self.write(lambda: replay.resuming(change), self.created, change.own_end, resumes=change)
+        return self.write(lambda: revert.operations_to_resume(change), self.created, change.own_end, resumes=change)
 
 
 class ApprovalOptions(Options):
@@ -132,7 +132,7 @@ class ApprovalOptions(Options):
     )
 
 
-class Approve(_ChangeView):
+class ApproveView(_ChangeView):
     @change_write(ApprovalOptions, {200: ChangeDetailSerializer}, ApprovalOptions)
     def post(self, request: Request, id: int) -> Response:
         """Check a proposal against the present state, and apply it. A dry run gives its fresh preview."""
@@ -153,7 +153,7 @@ class Approve(_ChangeView):
         return self.outcome(self.change(), self.show)
 
 
-class Decline(_ChangeView):
+class DeclineView(_ChangeView):
     @database_write(Options, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Decline a proposal, or withdraw your own."""
@@ -161,7 +161,7 @@ class Decline(_ChangeView):
         return self.show(change)
 
 
-class Keep(_ChangeView):
+class KeepView(_ChangeView):
     @database_write(Options, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Call off the return of a loan."""
@@ -169,7 +169,7 @@ class Keep(_ChangeView):
         return self.show(change)
 
 
-class Cancel(_ChangeView):
+class CancelView(_ChangeView):
     @database_write(Options, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Stop a change that is under way. One that a worker has begun ends before its next step, a moment later."""
@@ -181,7 +181,7 @@ class ExtensionOptions(Options):
     expires_at = serializers.DateTimeField(help_text="The new end of the loan.")
 
 
-class Extend(_ChangeView):
+class ExtendView(_ChangeView):
     @database_write(ExtensionOptions, {200: ChangeDetailSerializer}, ExtensionOptions)
     def post(self, request: Request, id: int) -> Response:
         """Give a loan another end time."""
@@ -206,7 +206,7 @@ class _PinView(ClusterView):
         return Pin.objects.filter(cluster=self.cluster) if hasattr(self, "access") else self.queryset
 
 
-class PinList(ListModelMixin, _PinView):
+class PinListView(ListModelMixin, _PinView):
     search_fields = ["name"]
     ordering_fields = ["kind", "name", "created"]
     ordering = ["kind", "name"]
@@ -223,7 +223,7 @@ class PinList(ListModelMixin, _PinView):
         return Response(PinSerializer(pins.pin(self.access, self.cluster, **body.validated_data)).data, 201)
 
 
-class PinDetail(_PinView):
+class PinDetailView(_PinView):
     @database_write(None, {204: None})
     def delete(self, request: Request, kind: str, name: str) -> Response:
         """Unpin."""

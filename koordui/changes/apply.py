@@ -19,11 +19,11 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal
-from koordui.changes.handlers import HANDLERS, Handler, by_handler, refusals
+from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler
 from koordui.changes.loan_checks import binding_loan
-from koordui.changes.locks import held_by, hold, overlap
+from koordui.changes.locks import hold, merge_locks, overlap
 from koordui.changes.models import Change, Step
-from koordui.changes.operations import Document, Locks, Operation, moved_on
+from koordui.changes.operations import Document, Locks, Operation, conflict_problem
 from koordui.cluster import computations
 from koordui.cluster.client import ApiError, Live, api_for
 from koordui.cluster.leases import Held, LeaseLost, lease
@@ -45,13 +45,13 @@ def mirror_current(cluster: Cluster) -> bool:
     """Whether the mirror has taken in the writes of every change that has ended."""
     recent = timezone.now() - EXPIRY
     unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
-    return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.UNDER_WAY).exists()
+    return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.IN_PROGRESS).exists()
 
 
 def has_seen(cluster: Cluster, names: Collection[str]) -> bool:
     """Whether the mirror has taken in what ended changes wrote to the objects of these names."""
     unseen = Step.objects.filter(awaited=True, state=Step.State.DONE, change__cluster=cluster)
-    return set(unseen.exclude(change__state__in=Change.UNDER_WAY).values_list("name", flat=True)).isdisjoint(names)
+    return set(unseen.exclude(change__state__in=Change.IN_PROGRESS).values_list("name", flat=True)).isdisjoint(names)
 
 
 @shared_task
@@ -78,17 +78,17 @@ def _apply(cluster_id: int, waiting: bool) -> bool:
             if held and (change := _claim(cluster_id, ready[0])):
                 if ended and ready[1:]:
                     nudge(apply_pending, cluster_id)
-                if _Application(change, held).run():
+                if _Applier(change, held).run():
                     tried, ended = set(), True
         tried.add(ready[0])
     return ended
 
 
 def _unblocked(cluster_id: int, waiting: bool) -> Iterator[int]:
-    under_way = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY)
+    in_progress = Change.objects.filter(cluster=cluster_id, state__in=Change.IN_PROGRESS)
     ahead: Locks = {}
     # "applying" sorts before "queued".
-    for change in under_way.order_by("state", "progressed", "pk").defer("operations", "harms"):
+    for change in in_progress.order_by("state", "progressed", "pk").defer("operations", "harms"):
         must_end = change.cancelled_by or _is_expired(change)
         if must_end or (waiting == bool(change.problems) and not overlap(ahead, change.locks)):
             yield change.pk
@@ -99,10 +99,10 @@ def _claim(cluster_id: int, number: int) -> Change | None:
     """Mark the change as applying, unless it has ended or another that touches the same things got there first."""
     with transaction.atomic():
         cluster = Cluster.objects.select_for_update(no_key=True).get(pk=cluster_id)
-        change = Change.objects.select_for_update().filter(pk=number, state__in=Change.UNDER_WAY).first()
+        change = Change.objects.select_for_update().filter(pk=number, state__in=Change.IN_PROGRESS).first()
         if change and change.state == Change.State.QUEUED and not _is_expired(change):
             applying = Change.objects.filter(cluster=cluster, state=Change.State.APPLYING)
-            if overlap(change.locks, held_by(applying.values_list("locks", flat=True))):
+            if overlap(change.locks, merge_locks(applying.values_list("locks", flat=True))):
                 return None
         if change:
             change.cluster, change.state = cluster, Change.State.APPLYING
@@ -141,7 +141,7 @@ def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: 
     return bool(repairs) or not handler.same(rebased.before, rebased.after)
 
 
-class _Application:
+class _Applier:
     def __init__(self, change: Change, held: Held) -> None:
         self.change, self.cluster, self.held, self.api = change, change.cluster, held, api_for(change.cluster)
 
@@ -200,7 +200,7 @@ class _Application:
         user = change.approver if change.decided_by else change.author
         if user and user.is_active:
             access, begun = Access(user), change.steps.filter(state=Step.State.DONE).exists()
-            if begun or not refusals(access, self.cluster, operations, Role.EDITOR):
+            if begun or not check_write(access, self.cluster, operations, Role.EDITOR):
                 return access
         who = change.decided_by or change.actor
         raise _failure("permission_denied", f"{who} may no longer make this change, so it was not completed.")
@@ -227,14 +227,14 @@ class _Application:
     def _plan(self) -> None:
         current = mirror_current(self.cluster)
         operations, steps = [], []
-        for handler, own in by_handler(self.change.operations).items():
+        for handler, own in group_by_handler(self.change.operations).items():
             outstanding = []
             for operation in own:
                 live = handler.fetch(self.api, self.cluster, operation)
                 rebased = self._caught_up(handler, operation, live)
                 # Of two people who create the same thing, only one has made it.
                 if self.change.author_id and operation.before is None and handler.same(rebased.before, operation.after):
-                    raise _Stop(Change.State.CONFLICT, moved_on(operation))
+                    raise _Stop(Change.State.CONFLICT, conflict_problem(operation))
                 # One that the cluster has already stays in the change as it was asked for.
                 remains = _remains(handler, operation, rebased, live)
                 outstanding += [rebased] if remains else []
@@ -324,7 +324,7 @@ class _Application:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
-        topics = [handler.source.name for handler in by_handler(self.change.operations)]
+        topics = [handler.source.name for handler in group_by_handler(self.change.operations)]
         try:
             return all(computations.catch_up(self.cluster, topic, SHOW_SECONDS) for topic in topics)
         except Exception:

@@ -10,7 +10,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal, loan_checks, loans
 from koordui.changes.apply import apply_pending, cancellation
-from koordui.changes.handlers import refusals
+from koordui.changes.handlers import check_write
 from koordui.changes.models import Change
 from koordui.changes.submit import Assessment, assess
 from koordui.cluster.tasks import nudge
@@ -18,7 +18,7 @@ from koordui.web.errors import Refused
 
 
 def may_make(access: Access, change: Change) -> bool:
-    return not refusals(access, change.cluster, change.operations, Role.EDITOR)
+    return not check_write(access, change.cluster, change.operations, Role.EDITOR)
 
 
 def is_own(access: Access, change: Change) -> bool:
@@ -43,7 +43,7 @@ def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) 
     if (
         change.author
         and change.author.is_active
-        and refusals(Access(change.author), change.cluster, assessment.operations, Role.VIEWER)
+        and check_write(Access(change.author), change.cluster, assessment.operations, Role.VIEWER)
     ):
         message = (
             f"{change.actor} can no longer see what they proposed to change. Decline it, and make the change anew."
@@ -86,7 +86,7 @@ def cancel(access: Access, change: Change, reason: str) -> None:
     _require_say(access, change, "cancel")
     with transaction.atomic():
         change.state = Change.objects.select_for_update().get(pk=change.pk).state
-        if not change.under_way:
+        if not change.in_progress:
             raise Refused.because(
                 409, "not_under_way", f"Change {change.pk} is {change.state}, so it cannot be cancelled."
             )
@@ -102,7 +102,7 @@ def why_not_keep(access: Access, change: Change) -> str:
     """The same goes for extending it."""
     cluster = change.cluster
     lent = [row.undo.inverse for row in change.lent.all()]
-    if not may_make(access, change) or refusals(access, cluster, lent, Role.EDITOR):
+    if not may_make(access, change) or check_write(access, cluster, lent, Role.EDITOR):
         return "Only someone who may make this change can keep or extend it."
     if cluster.require_approval and is_own(access, change):
         return "This cluster requires a second person, so someone else must keep or extend the loan."
@@ -116,7 +116,7 @@ def _lock_loan(access: Access, change: Change) -> None:
         raise Refused.because(403, "permission_denied", refusal)
     if Change.objects.select_for_update().get(pk=change.pk).loan not in Change.OPEN_LOAN:
         raise Refused.because(409, "no_loan", f"Change {change.pk} is not a running loan.")
-    if change.reverted_by.filter(state__in=Change.UNDER_WAY).exists():
+    if change.reverted_by.filter(state__in=Change.IN_PROGRESS).exists():
         raise Refused.because(409, "returning", f"The loan of change {change.pk} is being undone right now.")
 
 
@@ -152,7 +152,7 @@ def extend(access: Access, change: Change, expires_at: datetime, reason: str) ->
         # Ending it sooner is an undo, which can need more of a role than the loan did.
         undos = [row.undo for row in change.lent.all()]
         if expires_at < (change.expires_at or timezone.now()) and (
-            forbidden := refusals(access, change.cluster, undos, Role.EDITOR)
+            forbidden := check_write(access, change.cluster, undos, Role.EDITOR)
         ):
             raise Refused(403, forbidden)
         moved = Change.objects.filter(pk__in=loans.with_dependents(change))

@@ -20,7 +20,7 @@ RECENT = timedelta(days=1)
 def findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
     changes = visible(access, cluster)
     unsettled = changes.exclude(resumed_by__state=Change.State.APPLIED).exclude(reverted_by__state=Change.State.APPLIED)
-    failed = unsettled.filter(state__in=Change.FELL_SHORT, progressed__gt=timezone.now() - RECENT)
+    failed = unsettled.filter(state__in=Change.UNSUCCESSFUL, progressed__gt=timezone.now() - RECENT)
 
     def about(
         rows: QuerySet[Change], code: str, severity: Severity, words: str, query: str, remedy: str

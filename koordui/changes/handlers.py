@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.differences import Difference, differences
-from koordui.changes.operations import Document, Locks, Operation, Review, moved_on
+from koordui.changes.merge import Difference, differences
+from koordui.changes.operations import Document, Locks, Operation, Review, conflict_problem
 from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import Source
@@ -97,7 +97,7 @@ class Handler(ABC, Generic[R]):
         return rebased, self.conflict(operation, now, conflicts) if conflicts else None
 
     def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
-        return moved_on(operation, fields)
+        return conflict_problem(operation, fields)
 
     def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
         """What a pin of `document` makes of the object as it is now."""
@@ -186,39 +186,39 @@ REVIEWER = Reviewer()
 """The app that knows every kind sets it up."""
 
 
-def by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:
+def group_by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:
     groups: dict[Handler[Any], list[Operation]] = {}
     for operation in operations:
         groups.setdefault(HANDLERS[operation.kind], []).append(operation)
     return groups
 
 
-def refusals(
+def check_write(
     access: Access, cluster: Cluster, operations: Iterable[Operation], role: Role, after: Iterable[Operation] = ()
 ) -> list[Problem]:
     """`Handler.authorise`, for operations of any kinds."""
-    earlier = by_handler(after)
+    earlier = group_by_handler(after)
     return [
         problem
-        for handler, own in by_handler(operations).items()
+        for handler, own in group_by_handler(operations).items()
         for problem in handler.authorise(access, cluster, own, role, earlier.get(handler, []))
     ]
 
 
-def presented(operation: Operation) -> dict[str, Any]:
+def before_and_after(operation: Operation) -> dict[str, Any]:
     """``before`` and ``after`` as people and scripts read them."""
     handler = HANDLERS[operation.kind]
     documents = {"before": operation.before, "after": operation.after}
     return {key: None if doc is None else handler.present(operation.name, doc) for key, doc in documents.items()}
 
 
-def pointer(*keys: str) -> str:
+def json_pointer(*keys: str) -> str:
     """A JSON Pointer, for a JSON Patch."""
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
 
 
 def differences_of(operation: Operation) -> list[Difference]:
-    return differences(**presented(operation))
+    return differences(**before_and_after(operation))
 
 
 def edit_digest(operations: Iterable[Operation]) -> str:

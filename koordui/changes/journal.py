@@ -13,7 +13,7 @@ from koordui.accounts.access import Access
 from koordui.audit.actors import Actor
 from koordui.audit.models import Entry
 from koordui.changes import loans
-from koordui.changes.handlers import HANDLERS, by_handler, presented
+from koordui.changes.handlers import HANDLERS, before_and_after, group_by_handler
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.core.problems import Problem
@@ -48,7 +48,7 @@ def _tie_to_form(change: Change) -> None:
 
 def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
     entries = []
-    for handler, operations in by_handler(change.operations).items():
+    for handler, operations in group_by_handler(change.operations).items():
         scopes = handler.scopes(change.cluster, operations)
         entries += [
             actor.entry(
@@ -61,7 +61,7 @@ def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
                 reason=change.reason,
                 outcome=change.state,
                 source=change.source,
-                **presented(operation),
+                **before_and_after(operation),
             )
             for operation in operations
         ]
@@ -159,7 +159,7 @@ def _remember(pin: Pin, edit: Operation | None) -> None:
 
 
 def _move_pins(change: Change) -> None:
-    if change.source == Change.Source.PIN and change.fell_short:
+    if change.source == Change.Source.PIN and change.unsuccessful:
         return
     for pin in Pin.objects.filter(cluster=change.cluster, name__in=change.steps.values("name")):
         document = pin.document

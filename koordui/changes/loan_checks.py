@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loans
-from koordui.changes.handlers import HANDLERS, by_handler, differences_of, refusals
+from koordui.changes.handlers import HANDLERS, check_write, differences_of, group_by_handler
 from koordui.changes.locks import locks_of, overlap
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
@@ -47,13 +47,13 @@ def end_warning(cluster: Cluster, expires_at: datetime) -> Problem:
 
 
 def undo_refusals(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    found = refusals(access, cluster, [operation.inverse for operation in operations], Role.EDITOR, after=operations)
+    found = check_write(access, cluster, [operation.inverse for operation in operations], Role.EDITOR, after=operations)
     return [replace(problem, message=f"A loan also needs the role to undo it. {problem.message}") for problem in found]
 
 
 def lent_near(access: Access, cluster: Cluster, operations: list[Operation]) -> loans.Stacks:
     """The lent objects that may bear on these operations: for a role on a subtree, all that it sees."""
-    if not (lent := loans.stacks(cluster)):
+    if not (lent := loans.lent_objects(cluster)):
         return {}
     if access.has(Role.EDITOR, cluster):
         locks = locks_of(operations)
@@ -76,14 +76,17 @@ def dependency(
     """
     lent = lent_near(access, cluster, operations)
     lenders = {row.change_id for stack in lent.values() for row in stack}.difference(ended)
-    if not lenders or _trouble(access, cluster, operations, loans.returning(cluster, lent, {*lenders, *ended})) is None:
+    if (
+        not lenders
+        or _trouble(access, cluster, operations, loans.operations_to_end(cluster, lent, {*lenders, *ended})) is None
+    ):
         return None
     leaders = Change.objects.filter(pk__in=lenders, ends_with__loan__in=Change.OPEN_LOAN).values_list("pk", "ends_with")
     ids = lenders - {pk for pk, _ in leaders} | {leader for _, leader in leaders}
     ended, first = set(ended), None
     for loan in Change.objects.filter(pk__in=ids).defer("operations").order_by("expires_at", "-pk"):
         ended |= loans.with_dependents(loan)
-        binding = _trouble(access, cluster, operations, loans.returning(cluster, lent, ended))
+        binding = _trouble(access, cluster, operations, loans.operations_to_end(cluster, lent, ended))
         if binding:
             return Dependency(loan, binding=True)
         first = first or (None if binding is None else Dependency(loan, binding=False))
@@ -97,7 +100,7 @@ def _trouble(access: Access, cluster: Cluster, operations: list[Operation], retu
         HANDLERS[op.kind].rebase(op, returned[key].after)[0] if (key := (op.kind, op.name)) in returned else op
         for op in operations
     ]
-    if refusals(access, cluster, afterwards, Role.EDITOR, after=returns):
+    if check_write(access, cluster, afterwards, Role.EDITOR, after=returns):
         return True
     both = returned | {
         (op.kind, op.name): Operation(op.kind, op.name, returned.get((op.kind, op.name), op).before, op.after)
@@ -108,7 +111,7 @@ def _trouble(access: Access, cluster: Cluster, operations: list[Operation], retu
     others = [op for key, op in returned.items() if key not in own]
     if not (errors := _errors(cluster, list(both.values()))) or not errors - _errors(cluster, others):
         return None
-    return bool(refusals(access, cluster, [op.inverse for op in returns], Role.EDITOR, after=returns))
+    return bool(check_write(access, cluster, [op.inverse for op in returns], Role.EDITOR, after=returns))
 
 
 def binding_loan(
@@ -122,13 +125,15 @@ def binding_loan(
 
 
 def _errors(cluster: Cluster, operations: list[Operation]) -> set[tuple[str, str, str]]:
-    found = (problem for handler, own in by_handler(operations).items() for problem in handler.errors(cluster, own))
+    found = (
+        problem for handler, own in group_by_handler(operations).items() for problem in handler.errors(cluster, own)
+    )
     return {(problem.code, problem.object, problem.field) for problem in found}
 
 
 def lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     """For a permanent change."""
-    lent, warnings = loans.stacks(cluster), []
+    lent, warnings = loans.lent_objects(cluster), []
     for operation in operations:
         if stack := lent.get((operation.kind, operation.name)):
             on_loan = {difference.field for row in stack for difference in differences_of(row.undo)}
@@ -142,7 +147,7 @@ def lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[P
 
 def repetition_errors(cluster: Cluster, operations: list[Operation], expires_at: datetime) -> list[Problem]:
     """For a loan that would change nothing, as its values are lent already. Its author surely means another end."""
-    lent = loans.stacks(cluster)
+    lent = loans.lent_objects(cluster)
     for operation in operations:
         stack = lent.get((operation.kind, operation.name))
         if stack and (end := stack[-1].change.expires_at) and end != expires_at:

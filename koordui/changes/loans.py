@@ -27,7 +27,7 @@ def due() -> QuerySet[Change]:
     return running.exclude(ends_with__loan__in=Change.OPEN_LOAN)
 
 
-def stacks(cluster: Cluster) -> Stacks:
+def lent_objects(cluster: Cluster) -> Stacks:
     found: Stacks = {}
     for row in LentObject.objects.filter(change__cluster=cluster).order_by("pk"):
         found.setdefault((row.kind, row.name), []).append(row)
@@ -53,7 +53,7 @@ def _without(stack: list[LentObject], ending: Collection[int], now: Document) ->
     return Operation(handler.kind, name, now, document, overwrites=overwrites, returns=True), undos
 
 
-def returning(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[Operation]:
+def operations_to_end(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[Operation]:
     """The operations that end these loans, on the objects as they are now."""
     affected = [key for key, stack in lent.items() if any(row.change_id in ending for row in stack)]
     operations = []
@@ -92,7 +92,7 @@ def start(loan: Change, applied: Iterable[Operation]) -> None:
 
 def end(loan: Change) -> None:
     ending = with_dependents(loan)
-    for stack in stacks(loan.cluster).values():
+    for stack in lent_objects(loan.cluster).values():
         remaining = [row for row in stack if row.change_id not in ending]
         if remaining and len(remaining) < len(stack):
             for row, undo in zip(remaining, _without(stack, ending, _top(stack))[1], strict=True):
@@ -110,7 +110,7 @@ def _top(stack: list[LentObject]) -> Document:
 
 def keep(loan: Change) -> None:
     """A kept loan is a permanent edit that was made when it was lent, so later loans stay on top of it."""
-    for stack in stacks(loan.cluster).values():
+    for stack in lent_objects(loan.cluster).values():
         for place, row in enumerate(stack):
             if row.change_id == loan.pk:
                 _take_out(stack[:place], row.undo.inverse)
@@ -119,7 +119,7 @@ def keep(loan: Change) -> None:
 
 def make_permanent(change: Change, applied: Iterable[Operation]) -> None:
     """The change remembers what lay beneath the loans, so that reverting it does not make a lent value permanent."""
-    lent, beneath = stacks(change.cluster), {}
+    lent, beneath = lent_objects(change.cluster), {}
     for operation in applied:
         if stack := lent.get(key := (operation.kind, operation.name)):
             beneath[key] = _without(stack, {row.change_id for row in stack}, operation.before)[0].after

@@ -8,7 +8,7 @@ from koordui.changes.operations import Locks, Operation
 
 
 def locks_of(operations: Iterable[Operation]) -> Locks:
-    return held_by(HANDLERS[operation.kind].locks(operation) for operation in operations)
+    return merge_locks(HANDLERS[operation.kind].locks(operation) for operation in operations)
 
 
 def hold(held: Locks, more: Locks) -> None:
@@ -19,7 +19,7 @@ def overlap(left: Locks, right: Locks) -> bool:
     return any(left[key] or right[key] for key in left.keys() & right.keys())
 
 
-def held_by(changes: Iterable[Locks]) -> Locks:
+def merge_locks(changes: Iterable[Locks]) -> Locks:
     held: Locks = {}
     for locks in changes:
         hold(held, locks)
@@ -28,5 +28,5 @@ def held_by(changes: Iterable[Locks]) -> Locks:
 
 def is_busy(cluster_id: int, operations: Iterable[Operation]) -> bool:
     """Whether a change that is under way touches what these operations do."""
-    under_way = Change.objects.filter(cluster=cluster_id, state__in=Change.UNDER_WAY)
-    return overlap(locks_of(operations), held_by(under_way.values_list("locks", flat=True)))
+    in_progress = Change.objects.filter(cluster=cluster_id, state__in=Change.IN_PROGRESS)
+    return overlap(locks_of(operations), merge_locks(in_progress.values_list("locks", flat=True)))

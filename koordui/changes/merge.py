@@ -1,7 +1,9 @@
 """Putting one person's edit of a JSON value on top of another's, field by field."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
 
 from koordui.core.gojson import join
 
@@ -83,3 +85,30 @@ def merge_patch(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any
         if was != now:
             patch[key] = merge_patch(was, now) if isinstance(was, dict) and isinstance(now, dict) else now
     return patch
+
+
+class Difference(NamedTuple):
+    field: str
+    before: str | None
+    after: str | None
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if value == {} and "[" in path:
+        # A rule's empty selector matches every node, and a missing one none.
+        yield path, "{}"
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves(inner, f"{path}.{key}" if path else key)
+    elif isinstance(value, list) and any(isinstance(inner, dict) for inner in value):
+        for index, inner in enumerate(value):
+            yield from _leaves(inner, f"{path}[{index}]")
+    elif value not in (None, [], ""):
+        yield path or "value", value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def differences(before: Any, after: Any) -> list[Difference]:
+    old, new = dict(_leaves(before)), dict(_leaves(after))
+    return [
+        Difference(field, old.get(field), new.get(field)) for field in old | new if old.get(field) != new.get(field)
+    ]

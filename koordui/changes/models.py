@@ -37,9 +37,9 @@ class Change(ClusterRow):
         """It is due and cannot be reverted."""
         KEPT = "kept"
 
-    UNDER_WAY = (State.QUEUED, State.APPLYING)
+    IN_PROGRESS = (State.QUEUED, State.APPLYING)
     OPEN_LOAN = (Loan.RUNNING, Loan.STUCK)
-    FELL_SHORT = (State.CONFLICT, State.FAILED, State.PARTIAL, State.CANCELLED)
+    UNSUCCESSFUL = (State.CONFLICT, State.FAILED, State.PARTIAL, State.CANCELLED)
 
     created = models.DateTimeField(default=timezone.now)
     author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
@@ -98,16 +98,16 @@ class Change(ClusterRow):
         return f"change {self.pk}"
 
     @property
-    def under_way(self) -> bool:
-        return self.state in self.UNDER_WAY
+    def in_progress(self) -> bool:
+        return self.state in self.IN_PROGRESS
 
     @property
     def took_effect(self) -> bool:
         return self.state in (self.State.APPLIED, self.State.PARTIAL)
 
     @property
-    def fell_short(self) -> bool:
-        return self.state in self.FELL_SHORT
+    def unsuccessful(self) -> bool:
+        return self.state in self.UNSUCCESSFUL
 
     @property
     def own_end(self) -> datetime | None:

@@ -51,7 +51,7 @@ class Review(Struct):
     """By kind, whatever msgspec can encode, for REST and for that handler's `preview_template`."""
 
 
-def moved_on(operation: Operation, fields: Sequence[str] = ()) -> Problem:
+def conflict_problem(operation: Operation, fields: Sequence[str] = ()) -> Problem:
     name = operation.name
     if named := [field for field in fields if field]:
         message = f"Someone else has changed {', '.join(named[:5])} of {name} in the meantime."

@@ -62,7 +62,7 @@ def drifted(cluster: Cluster) -> dict[Pin, Operation]:
     return found
 
 
-def put_back(cluster: Cluster) -> bool:
+def restore_drifted(cluster: Cluster) -> bool:
     """Queue one change that restores drifted pins, and answer whether there was one."""
     candidates = {}
     for held, operation in drifted(cluster).items():

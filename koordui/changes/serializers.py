@@ -4,7 +4,7 @@ from typing import Any
 from rest_framework import serializers
 
 from koordui.audit.models import Entry
-from koordui.changes.handlers import presented
+from koordui.changes.handlers import before_and_after
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment
@@ -28,7 +28,7 @@ class OperationSerializer(serializers.Serializer[Any]):
     after = serializers.JSONField(allow_null=True)
 
     def to_representation(self, instance: Operation) -> dict[str, Any]:
-        return {"kind": instance.kind, "name": instance.name, "action": instance.verb, **presented(instance)}
+        return {"kind": instance.kind, "name": instance.name, "action": instance.verb, **before_and_after(instance)}
 
 
 class PreviewSerializer(serializers.Serializer[Assessment]):

@@ -12,11 +12,11 @@ from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, MAX_REASON
 from koordui.changes import journal, loan_checks, loans, proposals
 from koordui.changes.apply import apply_pending, has_seen
-from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, by_handler, edit_digest, refusals
+from koordui.changes.handlers import HANDLERS, REVIEWER, Handler, check_write, edit_digest, group_by_handler
 from koordui.changes.loan_checks import Dependency
 from koordui.changes.locks import locks_of
 from koordui.changes.models import Change, Pin
-from koordui.changes.operations import Document, Operation, moved_on
+from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import nudge
 from koordui.cluster.waiting import waiting_slot
@@ -96,7 +96,7 @@ def assess(
     if cluster.seen is None:
         raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
     assessment = Assessment(access, cluster, expires_at, ends_with=ends_with, names=[op.name for op in operations])
-    current = [op for handler, own in by_handler(operations).items() for op in _current(assessment, handler, own)]
+    current = [op for handler, own in group_by_handler(operations).items() for op in _current(assessment, handler, own)]
     if current and not assessment.stale:
         _review(assessment, current)
     if assessment.verdict.harms:
@@ -188,7 +188,7 @@ def _review(assessment: Assessment, operations: list[Operation]) -> None:
 def _catch_up(handler: Handler[Any], operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
     rebased, conflict = handler.catch_up(operation, now)
     if operation.before is None and now and (conflict or handler.same(now, operation.after)):
-        return operation, conflict or moved_on(operation)
+        return operation, conflict or conflict_problem(operation)
     return rebased, conflict
 
 
@@ -218,7 +218,7 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
     if access and state == Change.State.PROPOSED:
         proposals.require_room(access, change)
     journal.store(change, access.actor if access else KOORDUI)
-    if change.under_way:
+    if change.in_progress:
         nudge(apply_pending, change.cluster_id)
     return change
 
@@ -228,7 +228,7 @@ def _end_spent_loan(assessment: Assessment, loan: Change | None) -> None:
     access = assessment.access
     if not loan or loan.loan not in Change.OPEN_LOAN or assessment.needs_approval:
         return
-    if not access or not refusals(access, loan.cluster, [row.undo for row in loan.lent.all()], Role.EDITOR):
+    if not access or not check_write(access, loan.cluster, [row.undo for row in loan.lent.all()], Role.EDITOR):
         with transaction.atomic():
             loans.end(loan)
             reason = "There was nothing left to undo."
@@ -238,8 +238,8 @@ def _end_spent_loan(assessment: Assessment, loan: Change | None) -> None:
 def wait_for(change: Change, seconds: float = WAIT_SECONDS) -> None:
     """Wait until the change has ended or the time is up, and bring it up to date."""
     started = time.monotonic()
-    under_way = Change.objects.filter(pk=change.pk, state__in=Change.UNDER_WAY)
+    in_progress = Change.objects.filter(pk=change.pk, state__in=Change.IN_PROGRESS)
     with waiting_slot(change.cluster_id) as may_wait:
-        while may_wait and under_way.exists() and (waited := time.monotonic() - started) < seconds:
+        while may_wait and in_progress.exists() and (waited := time.monotonic() - started) < seconds:
             time.sleep(0.01 + waited / 50)
     change.refresh_from_db(fields=["state", "problems", "shown", "loan", "operations"])

@@ -9,8 +9,8 @@ from django.utils.html import format_html
 from koordui.accounts.access import access_of
 from koordui.audit.models import Entry
 from koordui.changes import loans
-from koordui.changes.differences import Difference
 from koordui.changes.handlers import differences_of
+from koordui.changes.merge import Difference
 from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.visibility import visible

@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from koordui.changes import loans, outside, pins, proposals, returns
+from koordui.changes import loan_expiry, loans, outside_edits, pins, proposals
 from koordui.changes.apply import apply_pending, mirror_current, retry_waiting
 from koordui.changes.models import Change, Pin
 from koordui.cluster.leases import lease
@@ -11,8 +11,8 @@ from koordui.cluster.tasks import nudge
 @shared_task
 def sweep() -> None:
     """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
-    outside.forget_unseen_steps()
-    for cluster_id in set(Change.objects.filter(state__in=Change.UNDER_WAY).values_list("cluster", flat=True)):
+    outside_edits.forget_unseen_steps()
+    for cluster_id in set(Change.objects.filter(state__in=Change.IN_PROGRESS).values_list("cluster", flat=True)):
         nudge(apply_pending, cluster_id)
         nudge(retry_waiting, cluster_id)
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
@@ -31,4 +31,6 @@ def _queue_next(cluster: Cluster) -> bool:
     if not cluster.may_automate or not (loans.due().filter(cluster=cluster).exists() or pins.drifted(cluster)):
         return False
     with lease(f"automate/{cluster.pk}") as held:
-        return bool(held and mirror_current(cluster) and (pins.put_back(cluster) or returns.take_back(cluster)))
+        return bool(
+            held and mirror_current(cluster) and (pins.restore_drifted(cluster) or loan_expiry.undo_due_loan(cluster))
+        )

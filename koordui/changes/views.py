@@ -13,8 +13,8 @@ from django.views.decorators.http import require_POST
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.changes import decisions, pins, replay, visibility
-from koordui.changes.editing import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
+from koordui.changes import decisions, pins, revert, visibility
+from koordui.changes.editors import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
 from koordui.changes.filters import ChangeFilter
 from koordui.changes.forms import ChangeForm, ExtensionForm
 from koordui.changes.handlers import HANDLERS
@@ -56,7 +56,7 @@ def change(request: ClusterRequest, number: int) -> HttpResponse:
     }
     if found.state == Change.State.PROPOSED:
         context |= _decision(request, found)
-    elif found.under_way:
+    elif found.in_progress:
         context["may_stop"] = not found.cancelled_by and decisions.may_stop(request.access, found)
     elif found.loan in Change.OPEN_LOAN:
         context |= {"may_keep": not decisions.why_not_keep(request.access, found), "extension": ExtensionForm()}
@@ -138,7 +138,11 @@ class ReplayForm(ChangeForm):
         return typed or self.own_end
 
     def build_operations(self) -> list[Operation]:
-        return replay.reverting(self.change) if self.verb == "Revert" else replay.resuming(self.change)
+        return (
+            revert.operations_to_revert(self.change)
+            if self.verb == "Revert"
+            else revert.operations_to_resume(self.change)
+        )
 
     def change_fields(self) -> dict[str, Any]:
         return super().change_fields() | {"reverts" if self.verb == "Revert" else "resumes": self.change}

@@ -56,7 +56,7 @@ FAMILIES = {
     "node_agrees": "1 if the stored Node has the computed resources.",
     "node_unhealthy_gpus": "Cards that report themselves unhealthy, on nodes that have cards.",
 }
-_ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.FELL_SHORT)
+_ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.UNSUCCESSFUL)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Series = defaultdict[str, list[tuple[str, float]]]
@@ -83,7 +83,7 @@ def _work(series: Series, cluster: Cluster) -> None:
     here, now = _labels(cluster=cluster.name), timezone.now()
     changes, writes = Change.objects.filter(cluster=cluster), NodeWrite.objects.filter(cluster=cluster)
     counts = defaultdict(int, changes.values_list("state").annotate(Count("pk")))
-    oldest = changes.filter(state__in=Change.UNDER_WAY).aggregate(time=Min("progressed"))["time"] or now
+    oldest = changes.filter(state__in=Change.IN_PROGRESS).aggregate(time=Min("progressed"))["time"] or now
     values = {
         "cluster_control_mode": int(cluster.mode == Cluster.Mode.CONTROL),
         "cluster_frozen": int(cluster.frozen),
@@ -101,7 +101,7 @@ def _work(series: Series, cluster: Cluster) -> None:
     for family, value in values.items():
         series[family].append((here, value))
     depths = {
-        "apply": sum(counts[state] for state in Change.UNDER_WAY),
+        "apply": sum(counts[state] for state in Change.IN_PROGRESS),
         "compute": Dirty.objects.filter(cluster=cluster).count(),
         "control": writes.filter(due__lte=now.timestamp()).count(),
     }

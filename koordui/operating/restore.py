@@ -96,7 +96,7 @@ def _stored(field: "models.Field[Any, Any]", value: Any) -> Any:
 
 
 def _hold(taken: datetime) -> None:
-    for change in Change.objects.filter(state__in=Change.UNDER_WAY):
+    for change in Change.objects.filter(state__in=Change.IN_PROGRESS):
         begun = change.steps.filter(state=Step.State.DONE).exists()
         state = Change.State.PARTIAL if begun else Change.State.FAILED
         journal.conclude(change, state, [Problem("restored", "", "", _CUT_OFF)])

@@ -4,7 +4,7 @@ from koordui.changes import loans, pins
 from koordui.changes.handlers import differences_of
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
-from koordui.changes.replay import reverting
+from koordui.changes.revert import operations_to_revert
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tags import stamp
@@ -24,7 +24,7 @@ def waiting_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
         operations.append(operation)
     for loan in loans.due().filter(cluster=cluster).select_related("cluster").order_by("pk"):
         try:
-            reverts = reverting(loan)
+            reverts = operations_to_revert(loan)
         except Invalid:
             reverts = []
         assert loan.expires_at

@@ -12,8 +12,8 @@ from rest_framework.response import Response
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterView
+from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.operations import Document, Operation
-from koordui.changes.rest import WriteView, change_write, etag
 from koordui.cluster.sources import NODES
 from koordui.core.selectors import Selector
 from koordui.web.errors import Refused

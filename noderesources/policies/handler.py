@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes import outside
-from koordui.changes.handlers import Handler, Provenance, pointer
+from koordui.changes import outside_edits
+from koordui.changes.handlers import Handler, Provenance, json_pointer
 from koordui.changes.merge import Merge
-from koordui.changes.operations import Document, Operation, moved_on
+from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.client import JSON_PATCH, Api, Live, decode
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import SLO
@@ -95,7 +95,7 @@ class PolicyHandler(Handler[ConfigMap]):
             message = f"Give a document to one of {', '.join(KEYS)}, or null to {UNREAD}KEY to remove an unread key."
             raise Invalid([Problem("invalid", name[:100], "name", message)])
         if request.revision is not None and request.revision.strip('"') != self.revision(before):
-            raise Refused(409, [moved_on(operation)])
+            raise Refused(409, [conflict_problem(operation)])
         return operation
 
     def authorise(
@@ -126,7 +126,7 @@ def _config_map(data: Mapping[str, str | None]) -> dict[str, Any]:
 
 
 def _patch(live: Live[ConfigMap], key: str, text: str | None) -> list[dict[str, Any]]:
-    data, path = live.record.data, pointer("data", key)
+    data, path = live.record.data, json_pointer("data", key)
     # A patch cannot test that a key is absent, so then nothing at all may have changed.
     expected = {path: data[key]} if key in data else {"/metadata/resourceVersion": live.metadata.resource_version}
     expected["/metadata/uid"] = live.metadata.uid
@@ -137,4 +137,4 @@ def _patch(live: Live[ConfigMap], key: str, text: str | None) -> list[dict[str, 
 
 
 HANDLER = PolicyHandler()
-outside.register(HANDLER)
+outside_edits.register(HANDLER)

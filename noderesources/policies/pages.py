@@ -9,7 +9,7 @@ from django.views.decorators.http import require_GET
 
 from koordui.accounts.models import Role
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.changes.editing import ChangePreview, Editor
+from koordui.changes.editors import ChangePreview, Editor
 from koordui.changes.history import object_history
 from koordui.cluster.sources import NODES, SLO
 from koordui.core.problems import Problem

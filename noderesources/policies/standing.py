@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from django.template.defaultfilters import pluralize
 
 from koordui.audit.models import Entry
-from koordui.changes.differences import Difference, differences
+from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import SLO

@@ -10,7 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.scope import ClusterView
-from koordui.changes.rest import WriteView, etag
+from koordui.changes.api_base import WriteView, etag
 from koordui.web.schema import ProblemSerializer
 from quotas.api import serializers
 from quotas.engine import answers

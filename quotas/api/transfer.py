@@ -10,14 +10,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.scope import ClusterView
+from koordui.changes.api_base import WriteView, change_write
 from koordui.changes.models import Change
-from koordui.changes.rest import WriteView, change_write
 from koordui.changes.serializers import OperationSerializer, WriteOptions
 from koordui.core.manifests_yaml import dump
 from koordui.web.options import options_of
 from koordui.web.schema import ProblemSerializer
 from quotas.changes.exports import exported
-from quotas.changes.imports import Import
+from quotas.changes.imports import ManifestImport
 from quotas.scope import QuotaScope
 
 YAML, JSON = "application/yaml", "application/json"
@@ -48,7 +48,7 @@ class ImportView(WriteView):
     @change_write({YAML: OpenApiTypes.STR, JSON: OpenApiTypes.OBJECT}, {200: ImportedSerializer}, ImportOptions)
     def post(self, request: Request) -> Response:
         """Apply ElasticQuota manifests, in any order, as one change. A dry run answers with the preview."""
-        job = Import(self.access, self.cluster, prune=options_of(request)["prune"])
+        job = ManifestImport(self.access, self.cluster, prune=options_of(request)["prune"])
         response = self.write(lambda: job.operations({"the request body": request.body}), _imported)
         if "warnings" in response.data:
             response.data["warnings"] += job.warnings

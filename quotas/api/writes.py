@@ -8,16 +8,16 @@ from rest_framework.fields import BooleanField, CharField, DictField, ListField
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.changes.api_base import change_write
 from koordui.changes.operations import Operation
-from koordui.changes.rest import change_write
 from koordui.changes.serializers import WriteOptions
 from koordui.web.errors import Refused
 from koordui.web.options import options_of
 from quotas.api import reads
 from quotas.api.serializers import QuotaFiguresSerializer
-from quotas.changes.documents import KIND, document
-from quotas.changes.operations import Wish, operations_for, pick
-from quotas.fields import WRITABLE
+from quotas.changes.documents import KIND, to_document
+from quotas.changes.operations import QuotaEdit, find_target, operations_for
+from quotas.engine.fields import WRITABLE
 
 COMPUTED = QuotaFiguresSerializer().fields.keys() - WRITABLE
 
@@ -63,7 +63,7 @@ class QuotaList(reads.QuotaList):
         fields = _written(request)
         if not isinstance(name := fields.get("name"), str) or not name:
             raise Refused.because(400, "required", "A new quota needs a name, as a string.", field="name")
-        wish = Wish("create", name, fields=fields)
+        wish = QuotaEdit("create", name, fields=fields)
         return self.write(lambda: operations_for(self.access, self.cluster, [wish]), lambda _: self._created(name))
 
     def _created(self, name: str) -> Response:
@@ -76,18 +76,18 @@ class QuotaDetail(reads.QuotaDetail):
     @change_write(QuotaFieldsSerializer, {200: QuotaFiguresSerializer}, if_match=True)
     def patch(self, request: Request, name: str) -> Response:
         """Apply a JSON merge patch. A dry run answers with the preview instead of the quota."""
-        wish = Wish("update", name, fields=_written(request))
+        wish = QuotaEdit("update", name, fields=_written(request))
         return self.write(lambda: self._operations(wish), lambda _: reads.quota_response(self.scope.quota(name)))
 
     @change_write(None, {204: None}, DeleteOptions, if_match=True)
     def delete(self, request: Request, name: str) -> Response:
         """Delete a quota."""
         options = options_of(request)
-        wish = Wish("delete", name, namespace=options["namespace"], recursive=options["recursive"])
+        wish = QuotaEdit("delete", name, namespace=options["namespace"], recursive=options["recursive"])
         return self.write(lambda: self._operations(wish), lambda _: Response(status=204))
 
-    def _operations(self, wish: Wish) -> list[Operation]:
-        quota = pick(wish, self.scope.named([wish.name]), self.scope.whole)
-        self.require_match(KIND, document(quota.spec))
+    def _operations(self, wish: QuotaEdit) -> list[Operation]:
+        quota = find_target(wish, self.scope.named([wish.name]), self.scope.whole)
+        self.require_match(KIND, to_document(quota.spec))
         operations = operations_for(self.access, self.cluster, [wish])
         return [self.matched(operation) if operation.name == wish.name else operation for operation in operations]

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from koordui.changes.handlers import pointer
+from koordui.changes.handlers import json_pointer
 from koordui.cluster.client import JSON_PATCH, Api, ApiError, Live, decode
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
@@ -74,9 +74,9 @@ def update(api: Api, live: LiveQuota, spec: Spec) -> LiveQuota:
 def _tests(section: str, stored: Mapping[str, Raw], keys: set[str]) -> list[dict[str, Any]]:
     """Absent keys are tested too, so that one that someone adds meanwhile stops the patch."""
     if not stored:
-        return [{"op": "test", "path": pointer("metadata", section), "value": _ABSENT}]
+        return [{"op": "test", "path": json_pointer("metadata", section), "value": _ABSENT}]
     return [
-        {"op": "test", "path": pointer("metadata", section, key), "value": stored.get(key, _ABSENT)}
+        {"op": "test", "path": json_pointer("metadata", section, key), "value": stored.get(key, _ABSENT)}
         for key in sorted(keys)
     ]
 
@@ -85,12 +85,12 @@ def _edits(
     section: str, stored: Mapping[str, Raw], old: Mapping[str, str], new: Mapping[str, str]
 ) -> Iterator[dict[str, Any]]:
     if new and not stored:
-        yield {"op": "add", "path": pointer("metadata", section), "value": {}}
+        yield {"op": "add", "path": json_pointer("metadata", section), "value": {}}
     for key in sorted(old.keys() - new.keys()):
-        yield {"op": "remove", "path": pointer("metadata", section, key)}
+        yield {"op": "remove", "path": json_pointer("metadata", section, key)}
     for key, value in new.items():
         if old.get(key) != value:
-            yield {"op": "add", "path": pointer("metadata", section, key), "value": value}
+            yield {"op": "add", "path": json_pointer("metadata", section, key), "value": value}
 
 
 def delete(api: Api, live: LiveQuota) -> None:

@@ -14,17 +14,17 @@ from quotas.sources import QUOTAS
 KIND = "quota"
 
 
-def document(spec: Spec | None) -> Document:
+def to_document(spec: Spec | None) -> Document:
     built: Document = msgspec.to_builtins(spec)
     return built
 
 
-def spec_of(document: dict[str, Any]) -> Spec:
-    return msgspec.convert(document, Spec)
+def spec_of(to_document: dict[str, Any]) -> Spec:
+    return msgspec.convert(to_document, Spec)
 
 
 def operation(name: str, before: Spec | None, after: Spec | None) -> Operation:
-    return Operation(KIND, name, document(before), document(after))
+    return Operation(KIND, name, to_document(before), to_document(after))
 
 
 def recreates(operation: Operation) -> bool:
@@ -42,23 +42,23 @@ def change_of(operations: Iterable[Operation]) -> dict[str, Spec | None]:
     return change
 
 
-def standing(quotas: Iterable[Quota]) -> list[Quota]:
+def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:
     """A deleted quota that a finalizer holds is gone, for Koordinator and for koordui."""
     return [quota for quota in quotas if not quota.observed.deleting]
 
 
-def namesakes(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quota]]:
+def quotas_by_name(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quota]]:
     """From the mirror, the quotas with each name. The first is the one that the figures follow."""
     found: dict[str, list[Quota]] = {}
     # No quota has such a name, and PostgreSQL refuses to look for one.
     named = QUOTAS.named(cluster, (name for name in names if name.isprintable()))
-    for quota in sorted(standing(named), key=lambda quota: quota.namespace):
+    for quota in sorted(exclude_terminating(named), key=lambda quota: quota.namespace):
         found.setdefault(quota.name, []).append(quota)
     return found
 
 
-def parent_in(document: Mapping[str, Any]) -> str:
-    return document.get("labels", {}).get(PARENT) or ROOT
+def parent_in(to_document: Mapping[str, Any]) -> str:
+    return to_document.get("labels", {}).get(PARENT) or ROOT
 
 
 def lineage(name: str, parents: Mapping[str, str]) -> list[str]:
@@ -74,7 +74,7 @@ def paths(cluster: Cluster, parents: Mapping[str, str]) -> dict[str, str]:
     known = dict(parents)
     above = set(known.values())
     while wanted := above - known.keys() - {ROOT}:
-        found = {name: quotas[0].parent for name, quotas in namesakes(cluster, wanted).items()}
+        found = {name: quotas[0].parent for name, quotas in quotas_by_name(cluster, wanted).items()}
         known |= found
         above = set(found.values())
     return {name: quota_path(reversed(lineage(name, known))) for name in parents}

@@ -13,14 +13,14 @@ from koordui.cluster.models import Cluster
 from koordui.core.manifests import Manifest
 from koordui.db.bulk import batches
 from koordui.web.tags import stamp
-from quotas.changes.documents import KIND, document
+from quotas.changes.documents import KIND, to_document
 from quotas.engine.export import export_manifests
 from quotas.engine.records import EXPORTED, ON_LOAN, Spec
 from quotas.scope import QuotaScope
 
 
 def revision_of(spec: Spec) -> str:
-    return HANDLERS[KIND].revision(document(spec))
+    return HANDLERS[KIND].revision(to_document(spec))
 
 
 def _origin(cluster: Cluster) -> str:

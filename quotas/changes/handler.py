@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes import outside
+from koordui.changes import outside_edits
 from koordui.changes.handlers import REVIEWER, Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
@@ -17,12 +17,13 @@ from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
-from quotas import fields, identities, permissions
-from quotas.changes import client, history, recheck
+from quotas import identities, permissions
+from quotas.changes import audit, client, recheck
 from quotas.changes import operations as drafts
-from quotas.changes.documents import KIND, document, namesakes, spec_of
+from quotas.changes.documents import KIND, quotas_by_name, spec_of, to_document
 from quotas.changes.locks import tree_locks
 from quotas.changes.review import errors, review
+from quotas.engine import fields
 from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota, with_users_keys
@@ -38,26 +39,26 @@ class QuotaHandler(Handler[Quota]):
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
-        return {} if record.observed.deleting else {record.name: document(record.spec)}
+        return {} if record.observed.deleting else {record.name: to_document(record.spec)}
 
     def provenance(self, record: Quota) -> Provenance:
         return Provenance(record.observed.writer, record.observed.gitops)
 
     def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, Quota]:
-        return {name: quotas[0] for name, quotas in namesakes(cluster, names).items()}
+        return {name: quotas[0] for name, quotas in quotas_by_name(cluster, names).items()}
 
     def targets(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, Quota]:
         homes = {op.name: op.before["namespace"] for op in operations if op.before}
         return {
             name: next((quota for quota in quotas if quota.namespace == homes.get(name)), quotas[0])
-            for name, quotas in namesakes(cluster, (op.name for op in operations)).items()
+            for name, quotas in quotas_by_name(cluster, (op.name for op in operations)).items()
         }
 
     def damaged(self, record: Quota) -> bool:
         return bool(record.observed.malformed)
 
-    def comparable(self, document: dict[str, Any]) -> object:
-        return document | {side: spell_list(parse_list(document.get(side, {}))) for side in ("min", "max")}
+    def comparable(self, to_document: dict[str, Any]) -> object:
+        return to_document | {side: spell_list(parse_list(to_document.get(side, {}))) for side in ("min", "max")}
 
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
         name = operation.name
@@ -65,46 +66,46 @@ class QuotaHandler(Handler[Quota]):
             return operation.after, [""]
         versions = [self.present(name, side) for side in (operation.before, operation.after, now)]
         merged = Merge(versions, normalize=fields.amount_at)
-        return document(fields.patched(name, spec_of(now), merge_patch(versions[2], merged.value))), merged.conflicts
+        return to_document(fields.patched(name, spec_of(now), merge_patch(versions[2], merged.value))), merged.conflicts
 
     def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
         if now and operation.after and not operation.before and now["namespace"] != operation.after["namespace"]:
             return name_taken(operation.name, now["namespace"])
         return super().conflict(operation, now, fields)
 
-    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+    def pinned(self, to_document: dict[str, Any], now: Document) -> dict[str, Any]:
         """Other tools may add labels and annotations to a pinned quota."""
-        return msgspec.to_builtins(with_users_keys(spec_of(document), spec_of(now))) if now else document
+        return msgspec.to_builtins(with_users_keys(spec_of(to_document), spec_of(now))) if now else to_document
 
-    def present(self, name: str, document: dict[str, Any]) -> Any:
-        return fields.present(name, spec_of(document))
+    def present(self, name: str, to_document: dict[str, Any]) -> Any:
+        return fields.present(name, spec_of(to_document))
 
-    def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
-        return quota_manifest(name, spec_of(document))
+    def manifest(self, cluster: Cluster, name: str, to_document: dict[str, Any]) -> dict[str, Any]:
+        return quota_manifest(name, spec_of(to_document))
 
     def url(self, cluster: str, name: str) -> str:
         return reverse("quota", args=[cluster, name])
 
     def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
-        return history.scopes(cluster, operations)
+        return audit.scopes(cluster, operations)
 
     def replaced(self, cluster: Cluster, change_id: int) -> Collection[str]:
-        return history.replaced(cluster, change_id)
+        return audit.replaced(cluster, change_id)
 
     def with_same_fields(self, old: Quota, new: Quota) -> Quota:
         return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
-        return drafts.operations_for(access, cluster, drafts.read_wishes(requests))
+        return drafts.operations_for(access, cluster, drafts.parse_edits(requests))
 
     def authorise(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
-        return permissions.refusals(access, cluster, operations, role, after)
+        return permissions.check_write(access, cluster, operations, role, after)
 
-    def emptied(self, document: dict[str, Any]) -> Document:
+    def emptied(self, to_document: dict[str, Any]) -> Document:
         """It may have pods by then, which would keep it from being deleted."""
-        spec = spec_of(document)
+        spec = spec_of(to_document)
         patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
         emptied: Document = msgspec.to_builtins(fields.patched("", spec, patch))
         return emptied
@@ -136,5 +137,5 @@ class QuotaHandler(Handler[Quota]):
         return None
 
 
-outside.register(QuotaHandler())
+outside_edits.register(QuotaHandler())
 REVIEWER.review = review

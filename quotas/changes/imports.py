@@ -11,7 +11,7 @@ from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
-from quotas.changes.documents import KIND, document, operation
+from quotas.changes.documents import KIND, operation, to_document
 from quotas.changes.exports import exported_revision, revision_of, starting_points
 from quotas.engine.export import import_change
 from quotas.engine.metadata_keys import unread_metadata
@@ -32,7 +32,7 @@ _RECREATED = "Some quotas were deleted after this file was exported, and it crea
 
 
 @dataclass
-class Import:
+class ManifestImport:
     access: Access
     cluster: Cluster
     prune: bool
@@ -86,7 +86,7 @@ class Import:
         }
         bases = starting_points(self.cluster, self.access.user, moved_on)
         for name, (revision, spec) in files.items():
-            now, wanted = document(stored.get(name)), document(spec)
+            now, wanted = to_document(stored.get(name)), to_document(spec)
             whole = Operation(KIND, name, now, wanted, imported=(revision, wanted))
             base = bases.get(name, wanted if revision_of(spec) == revision else None) if name in moved_on else now
             if handler.same(now, wanted):

@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.changes.handlers import HANDLERS
-from koordui.changes.operations import Operation, moved_on
+from koordui.changes.operations import Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import Refused
-from quotas import fields
-from quotas.changes.documents import KIND, document, lineage, operation, parent_in, spec_of
+from quotas.changes.documents import KIND, lineage, operation, parent_in, spec_of, to_document
+from quotas.engine import fields
 from quotas.engine.records import ROOT, Quota, Spec, quota_from
 from quotas.engine.rules import listed
 from quotas.engine.tree import subtrees
 from quotas.scope import QuotaScope
 
 
-class Wish(Struct, forbid_unknown_fields=True):
+class QuotaEdit(Struct, forbid_unknown_fields=True):
     """One operation of a change, as ``changes/`` takes it."""
 
     action: Literal["create", "update", "delete"]
@@ -43,7 +43,7 @@ class Wish(Struct, forbid_unknown_fields=True):
             raise ValueError(f"To {self.action} a quota takes no `{member}`")
 
 
-def pick(wish: Wish, found: Mapping[str, list[Quota]], whole: bool) -> Quota:
+def find_target(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) -> Quota:
     """The quota that an update or a deletion means. `whole` is that of the user's scope. Raises Refused."""
     name = wish.name
     candidates = [quota for quota in found.get(name, ()) if wish.namespace in ("", quota.namespace)]
@@ -58,16 +58,16 @@ def pick(wish: Wish, found: Mapping[str, list[Quota]], whole: bool) -> Quota:
     return candidates[0]
 
 
-def read_wishes(requests: list[dict[str, Any]]) -> list[Wish]:
+def parse_edits(requests: list[dict[str, Any]]) -> list[QuotaEdit]:
     try:
-        return msgspec.convert(requests, list[Wish])
+        return msgspec.convert(requests, list[QuotaEdit])
     except msgspec.ValidationError as error:
         raise Invalid(
             [Problem("invalid", "", "operations", f"Cannot read an operation on a quota: {error}.")]
         ) from None
 
 
-def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list[Operation]:
+def operations_for(access: Access, cluster: Cluster, wishes: list[QuotaEdit]) -> list[Operation]:
     """Raises Invalid, with the problems of all the wishes."""
     parents = {parent for wish in wishes if isinstance(parent := wish.fields.get("parent"), str)}
     scope = QuotaScope(access, cluster)
@@ -88,14 +88,14 @@ def operations_for(access: Access, cluster: Cluster, wishes: list[Wish]) -> list
     return operations + (_descendants(scope, operations, felled) if felled else [])
 
 
-def _operation(wish: Wish, found: Mapping[str, list[Quota]], whole: bool) -> Operation:
+def _operation(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) -> Operation:
     if wish.action == "create":
         return operation(wish.name, None, fields.merge(wish.name, Spec(wish.namespace), wish.fields))
-    before = pick(wish, found, whole).spec
+    before = find_target(wish, found, whole).spec
     after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
     made = replace(operation(wish.name, before, after), exact=wish.revision is not None)
-    if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(document(before)):
-        raise Refused(409, [moved_on(made)])
+    if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(to_document(before)):
+        raise Refused(409, [conflict_problem(made)])
     return made
 
 

@@ -5,41 +5,41 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from koordui.changes.differences import differences
+from koordui.changes.merge import differences
 from koordui.core.quantity import parse
 from koordui.core.resources import Resources, spell_list
 from quotas.engine.change import Plan
+from quotas.engine.fields import present
 from quotas.engine.figures import Figures
 from quotas.engine.harms import Remap
 from quotas.engine.plan import Step
 from quotas.engine.preview import Flip, Preview
-from quotas.fields import present
 
 SHOWN_QUOTAS = 40
 List = dict[str, str]
 Sees = Callable[[str | None], bool]
 
 
-class Standing(Struct, gc=False):
+class QuotaAmounts(Struct, gc=False):
     min: List
     max: List
     runtime: List
     used: List
 
 
-class Moved(Struct, gc=False):
+class AffectedQuota(Struct, gc=False):
     name: str
-    before: Standing | None
-    after: Standing | None
+    before: QuotaAmounts | None
+    after: QuotaAmounts | None
 
 
-class Verdict(Struct, gc=False):
+class AffectedPod(Struct, gc=False):
     pod: str
     quota: str | None
     reason: str
 
 
-class Over(Struct, gc=False):
+class QuotaOverRuntime(Struct, gc=False):
     quota: str
     excess: List
     new: bool
@@ -50,14 +50,14 @@ class Over(Struct, gc=False):
         return {resource: parse(quantity) for resource, quantity in self.excess.items()}
 
 
-class Request(Struct, gc=False):
+class PlannedRequest(Struct, gc=False):
     action: str
     name: str
     fields: dict[str, str | None]
     """For a patch, the new value of each field that it changes."""
 
 
-class Row(NamedTuple):
+class RuntimeRow(NamedTuple):
     """The runtime of one resource of one quota."""
 
     resource: str
@@ -70,15 +70,15 @@ class Row(NamedTuple):
         return (self.after or 0) - (self.before or 0)
 
 
-class Effect(Struct):
-    quotas: list[Moved]
+class QuotaPreview(Struct):
+    quotas: list[AffectedQuota]
     """Those whose parent, min, max, used or runtime moves."""
-    admitted: list[Verdict]
-    refused: list[Verdict]
+    admitted: list[AffectedPod]
+    refused: list[AffectedPod]
     remaps: list[Remap]
-    overuse: list[Over]
+    overuse: list[QuotaOverRuntime]
     revoking: bool
-    steps: list[Request]
+    steps: list[PlannedRequest]
 
     def runtimes(self) -> dict[str, Any]:
         """For the page: the rows of the first quotas whose runtime moves, and how many such quotas there are."""
@@ -86,35 +86,39 @@ class Effect(Struct):
         return {"shown": [(each, list(_rows(each))) for each in moving[:SHOWN_QUOTAS]], "count": len(moving)}
 
 
-def _rows(moved: Moved) -> Iterator[Row]:
+def _rows(moved: AffectedQuota) -> Iterator[RuntimeRow]:
     old, new = (side.runtime if side else {} for side in (moved.before, moved.after))
     own = moved.after or moved.before
     for resource in own.max if own else ():
         if own and old.get(resource, "0") != new.get(resource, "0"):
             before, after = (parse(side[resource]) if resource in side else None for side in (old, new))
-            yield Row(resource, before, after, parse(own.used.get(resource, 0)))
+            yield RuntimeRow(resource, before, after, parse(own.used.get(resource, 0)))
 
 
-def effect(plan: Plan, preview: Preview, sees: Sees) -> Effect:
-    def verdicts(flips: list[Flip]) -> list[Verdict]:
+def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
+    def verdicts(flips: list[Flip]) -> list[AffectedPod]:
         seen = (flip for flip in flips if sees(flip.admission.quota))
-        return [Verdict(flip.pod, flip.admission.quota, _reason(flip, sees)) for flip in seen]
+        return [AffectedPod(flip.pod, flip.admission.quota, _reason(flip, sees)) for flip in seen]
 
-    return Effect(
-        quotas=[Moved(m.quota, _standing(m.before), _standing(m.after)) for m in preview.moves if sees(m.quota)],
+    return QuotaPreview(
+        quotas=[
+            AffectedQuota(m.quota, _standing(m.before), _standing(m.after)) for m in preview.moves if sees(m.quota)
+        ],
         admitted=verdicts(preview.admitted),
         refused=verdicts(preview.refused),
         remaps=[each for each in preview.remaps if sees(each.before) and sees(each.after)],
-        overuse=[Over(o.quota, spell_list(o.excess), o.new, o.victims) for o in preview.overuse if sees(o.quota)],
+        overuse=[
+            QuotaOverRuntime(o.quota, spell_list(o.excess), o.new, o.victims) for o in preview.overuse if sees(o.quota)
+        ],
         revoking=preview.revoking,
         steps=[_request(step) for step in plan.steps if sees(step.name)],
     )
 
 
-def _standing(figures: Figures | None) -> Standing | None:
+def _standing(figures: Figures | None) -> QuotaAmounts | None:
     if figures is None:
         return None
-    return Standing(*map(spell_list, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
+    return QuotaAmounts(*map(spell_list, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
 
 
 def _reason(flip: Flip, sees: Sees) -> str:
@@ -123,10 +127,10 @@ def _reason(flip: Flip, sees: Sees) -> str:
     return "A quota further up has no room for it."
 
 
-def _request(step: Step) -> Request:
+def _request(step: Step) -> PlannedRequest:
     changed = (
         differences(present(step.name, step.before), present(step.name, step.after))
         if step.before and step.after
         else []
     )
-    return Request(step.action, step.name, {each.field: each.after for each in changed})
+    return PlannedRequest(step.action, step.name, {each.field: each.after for each in changed})

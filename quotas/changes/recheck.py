@@ -5,7 +5,7 @@ from koordui.cluster.client import Api, decode
 from koordui.cluster.models import Cluster
 from quotas import state
 from quotas.changes import client, namespaces
-from quotas.changes.documents import change_of, operation, parent_in, spec_of, standing
+from quotas.changes.documents import change_of, exclude_terminating, operation, parent_in, spec_of
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
 from quotas.sources import QUOTAS
@@ -18,7 +18,9 @@ def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_curren
     """Raises Invalid."""
     namespaces.require(api, operations)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
-    plan = plan_change(standing(quotas.values()), change_of(operations), state.occupied(cluster), cluster.setup)
+    plan = plan_change(
+        exclude_terminating(quotas.values()), change_of(operations), state.occupied(cluster), cluster.setup
+    )
     return [operation(step.name, step.before, step.after) for step in plan.steps]
 
 

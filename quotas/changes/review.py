@@ -14,7 +14,7 @@ from noderesources.policies import documents as policies
 from noderesources.policies.effect import effect as node_effect
 from quotas import state
 from quotas.changes import namespaces
-from quotas.changes.documents import KIND, change_of, document, standing
+from quotas.changes.documents import KIND, change_of, exclude_terminating, to_document
 from quotas.changes.preview import effect
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import plan_change
@@ -43,7 +43,7 @@ def review(access: Access | None, cluster: Cluster, operations: list[Operation])
         previews[policies.KIND] = node_effect(assessed.nodes)
     if assessed.plan and assessed.quotas:
         previews[KIND] = effect(assessed.plan, assessed.quotas, scope.sees if scope else lambda name: True)
-        final = {(KIND, edit.name): document(edit.after.spec) for edit in assessed.plan.edits if edit.after}
+        final = {(KIND, edit.name): to_document(edit.after.spec) for edit in assessed.plan.edits if edit.after}
         operations = [replace(op, after=op.after and final.get((op.kind, op.name), op.after)) for op in operations]
     return Review(operations, verdict, previews)
 
@@ -74,7 +74,7 @@ def _change(operations: list[Operation]) -> ClusterChange:
 
 
 def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    quotas = standing(state.Snapshot(cluster).quotas)
+    quotas = exclude_terminating(state.Snapshot(cluster).quotas)
     try:
         plan_change(quotas, change_of(operations), state.occupied(cluster), cluster.setup)
     except Invalid as invalid:

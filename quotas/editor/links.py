@@ -8,8 +8,8 @@ from django.urls import reverse
 
 from koordui.core.quantity import Quantity, parse, spell
 from koordui.core.resources import BATCH_RENAMES
+from quotas.engine.fields import present
 from quotas.engine.suggestions import Suggestion
-from quotas.fields import present
 
 _Amounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[str, Quantity | None]]]
 """By quota, side and resource."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from koordui.changes.editing import ChangePreview
+from koordui.changes.editors import ChangePreview
 from koordui.core.problems import Problem
 from koordui.core.quantity import QuantityError, spell
 from koordui.core.resources import subtract, total

@@ -7,11 +7,11 @@ _page = cluster_page()
 
 # No quota can be called "-".
 pages = [
-    path("quotas/-/new/", _page(editors.Create.as_view()), name="quota-new"),
-    path("quotas/-/adjust/", _page(editors.Adjust.as_view()), name="quota-adjust"),
-    path("quotas/-/import/", _page(editors.Import.as_view()), name="quota-import"),
+    path("quotas/-/new/", _page(editors.QuotaCreateView.as_view()), name="quota-new"),
+    path("quotas/-/adjust/", _page(editors.SuggestionView.as_view()), name="quota-adjust"),
+    path("quotas/-/import/", _page(editors.QuotaImportView.as_view()), name="quota-import"),
     path("quotas/-/export/", editors.export, name="quota-export"),
-    path("quotas/<str:name>/edit/", _page(editors.Edit.as_view()), name="quota-edit"),
-    path("quotas/<str:name>/delete/", _page(editors.Delete.as_view()), name="quota-delete"),
-    path("quotas/<str:name>/rebalance/", _page(editors.Rebalance.as_view()), name="quota-rebalance"),
+    path("quotas/<str:name>/edit/", _page(editors.QuotaUpdateView.as_view()), name="quota-edit"),
+    path("quotas/<str:name>/delete/", _page(editors.QuotaDeleteView.as_view()), name="quota-delete"),
+    path("quotas/<str:name>/rebalance/", _page(editors.RebalanceView.as_view()), name="quota-rebalance"),
 ]

@@ -20,10 +20,10 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine import answers, records, standing
 from quotas.engine.defects import defects
+from quotas.engine.fields import present
 from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
 from quotas.engine.tree import link
-from quotas.fields import present
 from quotas.models import FLAGS, Budget, Quota
 from quotas.state import Snapshot
 

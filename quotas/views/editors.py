@@ -10,7 +10,7 @@ from django.http import Http404, StreamingHttpResponse
 from django.urls import reverse
 
 from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.changes.editing import ChangePreview, Editor
+from koordui.changes.editors import ChangePreview, Editor
 from koordui.changes.models import LentObject
 from koordui.changes.submit import Assessment
 from koordui.core.digests import digest
@@ -23,9 +23,9 @@ from quotas.changes.exports import exported
 from quotas.editor.links import read_suggestion
 from quotas.editor.notes import field_notes
 from quotas.engine.export import export_yaml
+from quotas.engine.fields import present
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
-from quotas.fields import present
 from quotas.scope import QuotaScope
 
 PARENT_CHOICES = 20
@@ -85,7 +85,7 @@ class SingleQuotaEditor(QuotaEditor[Q]):
         return {"has_budgets": "gpu-model" in settings.DECORATORS or bool(self.form.budget_rows)}
 
 
-class Create(SingleQuotaEditor[forms.QuotaCreateForm]):
+class QuotaCreateView(SingleQuotaEditor[forms.QuotaCreateForm]):
     form_class = forms.QuotaCreateForm
 
     def get_success_url(self) -> str:
@@ -98,7 +98,7 @@ class Create(SingleQuotaEditor[forms.QuotaCreateForm]):
         return super().get_page_context() | {"creating": True}
 
 
-class Edit(SingleQuotaEditor[forms.QuotaEditForm]):
+class QuotaUpdateView(SingleQuotaEditor[forms.QuotaEditForm]):
     form_class = forms.QuotaEditForm
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Edit(SingleQuotaEditor[forms.QuotaEditForm]):
         return context
 
 
-class Delete(QuotaEditor[forms.QuotaDeleteForm]):
+class QuotaDeleteView(QuotaEditor[forms.QuotaDeleteForm]):
     form_class = forms.QuotaDeleteForm
     template_name = "quotas/editor/delete.html"
 
@@ -123,7 +123,7 @@ class Delete(QuotaEditor[forms.QuotaDeleteForm]):
         return {"below": sorted(subtrees(self.form.scope.records(), [self.form.name]) - {self.form.name})}
 
 
-class Table(QuotaEditor[forms.QuotaTableForm]):
+class TableEditor(QuotaEditor[forms.QuotaTableForm]):
     template_name = "quotas/editor/table.html"
 
     def get_page_context(self) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Table(QuotaEditor[forms.QuotaTableForm]):
         return {"groups": groups, "lent": sorted(set(lent.values_list("name", flat=True)))}
 
 
-class Rebalance(Table):
+class RebalanceView(TableEditor):
     """A parent with its children, or the root's children alone."""
 
     @property
@@ -178,7 +178,7 @@ class Rebalance(Table):
         return super().get_page_context() | context
 
 
-class Adjust(Table):
+class SuggestionView(TableEditor):
     """The quotas of a suggested change, with the suggestion filled in."""
 
     def get_form(self) -> forms.QuotaTableForm:
@@ -188,7 +188,7 @@ class Adjust(Table):
         return [(name, name) for name, shown in self.form.shown.items() if shown["is_parent"]]
 
 
-class Import(QuotaEditor[forms.ImportForm]):
+class QuotaImportView(QuotaEditor[forms.ImportForm]):
     form_class = forms.ImportForm
     template_name = "quotas/editor/import.html"
 

@@ -71,7 +71,7 @@ def webhook_down(family, kube):
 
 def ended(client, answer):
     location = answer["Location"]
-    return eventually(lambda: (found := client.get(location).json())["state"] not in Change.UNDER_WAY and found)
+    return eventually(lambda: (found := client.get(location).json())["state"] not in Change.IN_PROGRESS and found)
 
 
 @pytest.mark.usefixtures("webhook_down")

@@ -2,8 +2,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quotas.engine import records
+from quotas.engine.fields import merge, present
 from quotas.engine.records import Spec
-from quotas.fields import merge, present
 
 quantities = st.dictionaries(st.sampled_from(["cpu", "memory"]), st.sampled_from([0, 4, "4", "2048Mi", "0.5", "1e3"]))
 texts = st.sampled_from(["", "true", "false", "True", "dept", '{ "cpu": 4 }', '["a", "b"]', "null", "{", " [1]\n"])

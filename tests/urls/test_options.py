@@ -254,7 +254,7 @@ def test_a_change_that_the_worker_finds_stale_fails_its_precondition(write, monk
     def overtaken(change):
         journal.conclude(change, Change.State.CONFLICT, [Problem("stale", "search", "", "Another edit came first.")])
 
-    monkeypatch.setattr("koordui.changes.rest.wait_for", overtaken)
+    monkeypatch.setattr("koordui.changes.api_base.wait_for", overtaken)
     current = write.visitor.client.get(write.path, headers=write.visitor.token)["ETag"]
     for headers, status in (({"If-Match": current}, 412), ({}, 409)):
         with undone():

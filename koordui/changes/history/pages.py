@@ -10,9 +10,9 @@ from koordui.accounts.access import Access, access_of
 from koordui.accounts.models import QuotaIdentity
 from koordui.accounts.scope import ClusterRequest
 from koordui.audit.models import Entry
-from koordui.changes.differences import differences
 from koordui.changes.history.filters import MAX_SEARCH, EntryFilter
 from koordui.changes.history.reading import History, about, actions
+from koordui.changes.merge import differences
 from koordui.changes.models import Change
 from koordui.changes.visibility import visible
 from koordui.core.problems import Invalid

@@ -11,7 +11,7 @@ from django.test import override_settings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.changes.differences import differences
+from koordui.changes.merge import differences
 from koordui.changes.operations import Operation
 from koordui.core.problems import Invalid
 from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios

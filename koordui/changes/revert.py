@@ -5,19 +5,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from koordui.changes import loans
-from koordui.changes.handlers import HANDLERS, Handler, by_handler
+from koordui.changes.handlers import HANDLERS, Handler, group_by_handler
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.web.errors import Refused
 
 
-def reverting(change: Change) -> list[Operation]:
+def operations_to_revert(change: Change) -> list[Operation]:
     if not change.took_effect:
         raise Refused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
     if change.loan in Change.OPEN_LOAN:
-        return loans.returning(change.cluster, loans.stacks(change.cluster), loans.with_dependents(change))
+        return loans.operations_to_end(
+            change.cluster, loans.lent_objects(change.cluster), loans.with_dependents(change)
+        )
     if change.loan == Change.Loan.ENDED:
         return []
     return _rebased(change, [_undo(operation) for operation in change.applied_operations().values()])
@@ -30,13 +32,13 @@ def _undo(operation: Operation) -> Operation:
     return operation.inverse
 
 
-def resuming(change: Change) -> list[Operation]:
-    if not change.fell_short:
+def operations_to_resume(change: Change) -> list[Operation]:
+    if not change.unsuccessful:
         raise Refused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."
         )
     if change.reverts and change.reverts.loan in Change.OPEN_LOAN:
-        return reverting(change.reverts)
+        return operations_to_revert(change.reverts)
     done = change.applied_operations()
     # An object that only an interim step touched goes back to what it was.
     goals = {key: Operation(op.kind, op.name, op.before, op.before) for key, op in done.items()}
@@ -50,7 +52,7 @@ def resuming(change: Change) -> list[Operation]:
 
 def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
     rebased = []
-    for handler, own in by_handler(operations).items():
+    for handler, own in group_by_handler(operations).items():
         if taken := sorted(handler.replaced(change.cluster, change.pk)):
             message = f"The name {taken[0]} now belongs to another {handler.kind} than the one in change {change.pk}."
             raise Refused.because(409, "replaced", message, object=taken[0])

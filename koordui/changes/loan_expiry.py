@@ -6,7 +6,7 @@ from koordui.audit.actors import KOORDUI
 from koordui.changes import journal, loans
 from koordui.changes.locks import is_busy
 from koordui.changes.models import Change
-from koordui.changes.replay import reverting
+from koordui.changes.revert import operations_to_revert
 from koordui.changes.submit import assess, submit
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
@@ -15,11 +15,13 @@ MOST_ATTEMPTS = 3
 """A return that another edit overtook is worked out afresh."""
 
 
-def take_back(cluster: Cluster) -> bool:
+def undo_due_loan(cluster: Cluster) -> bool:
     """Queue the return of one due loan, and answer whether there was one. The latest goes first, as in any undo."""
     for loan in loans.due().filter(cluster=cluster).select_related("cluster").order_by("-pk"):
         attempts = list(loan.reverted_by.filter(source=Change.Source.LOAN, created__gte=loan.expires_at).order_by("pk"))
-        if any(attempt.under_way for attempt in attempts) or is_busy(cluster.pk, operations := reverting(loan)):
+        if any(attempt.in_progress for attempt in attempts) or is_busy(
+            cluster.pk, operations := operations_to_revert(loan)
+        ):
             continue
         if attempts and (attempts[-1].state != Change.State.CONFLICT or len(attempts) >= MOST_ATTEMPTS):
             _give_up(loan, attempts[-1].problems)

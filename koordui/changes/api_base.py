@@ -104,7 +104,7 @@ class WriteView(ClusterView):
         location = {"Location": reverse("api-change", args=[self.cluster.name, change.pk])}
         if change.state == Change.State.APPLIED and change.shown:
             return answer(change)
-        if change.under_way or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
+        if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
         problems = redacted(self.access, change).problems

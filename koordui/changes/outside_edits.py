@@ -58,7 +58,7 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
     for step in Step.objects.filter(awaited=True, name=name, kind=handler.kind, change__cluster=cluster):
         operation = step.operation
         # An admission webhook can amend a new object, and the event can come before the answer that says how.
-        answer_due = step.state == Step.State.SENT and operation.before is None and step.change.under_way
+        answer_due = step.state == Step.State.SENT and operation.before is None and step.change.in_progress
         if not handler.same(operation.before, reached):
             # Another tool's edit came first, unwatched. The step counts if its fields have arrived since.
             if not _has(handler, end, operation) or _has(handler, reached, operation):
@@ -83,7 +83,7 @@ def _has(handler: Handler[Any], document: Document, operation: Operation) -> boo
 def forget_unseen_steps() -> None:
     """A write that never landed, or that another undid unwatched, must not pass for a later edit's explanation."""
     overtaken = Step.objects.filter(awaited=True, change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST)
-    if ids := list(overtaken.exclude(change__state__in=Change.UNDER_WAY).values_list("pk", flat=True)):
+    if ids := list(overtaken.exclude(change__state__in=Change.IN_PROGRESS).values_list("pk", flat=True)):
         Step.objects.filter(pk__in=ids).update(awaited=False)
 
 

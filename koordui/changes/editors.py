@@ -180,7 +180,7 @@ class Editor(View, Generic[F]):
             messages.info(self.request, self.get_unchanged_message())
             return redirect(self.get_success_url())
         wait_for(change, PAGE_WAIT_SECONDS)
-        if change.fell_short and not change.took_effect:
+        if change.unsuccessful and not change.took_effect:
             # The cluster may be why, so the form is judged afresh.
             self.form = self.get_form()
             problems = visibility.redacted(self.request.access, change).problems
