@@ -120,7 +120,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
-                "koordui.accounts.scope.console",
+                "koordui.accounts.context_processors.navigation",
             ],
             "builtins": [
                 "django.templatetags.static",
@@ -198,9 +198,9 @@ AUTH_PASSWORD_VALIDATORS = [
 ]
 LOGIN_URL = "account_login"
 LOGIN_REDIRECT_URL = "home"
-ACCOUNT_ADAPTER = "koordui.accounts.signin.AccountAdapter"
+ACCOUNT_ADAPTER = "koordui.accounts.adapter.AccountAdapter"
 ACCOUNT_EMAIL_VERIFICATION = "none"
-ACCOUNT_RATE_LIMITS = False  # They live in Redis. koordui.accounts.throttle counts in the database instead.
+ACCOUNT_RATE_LIMITS = False  # They live in Redis. koordui.accounts.login_throttle counts in the database instead.
 ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
 
 OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")

@@ -2,7 +2,8 @@ from django.urls import include, path
 from drf_spectacular.views import SpectacularAPIView
 
 from koordui.accounts import urls as accounts
-from koordui.accounts.api import ApiReference
+from koordui.accounts.api import ApiReferenceView
+from koordui.audit import urls as audit
 from koordui.changes import urls as changes
 from koordui.operating.metrics import Metrics
 from koordui.overview import urls as overview
@@ -18,11 +19,11 @@ urlpatterns = [
     path("clusters/<str:cluster>/", include([url for app in _APPS for url in app.cluster_pages])),
     *overview.urlpatterns,
     *accounts.urlpatterns,
-    *changes.urlpatterns,
+    *audit.urlpatterns,
     path("healthz", healthz, name="healthz"),
     path("metrics", Metrics.as_view(), name="metrics"),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
-    path("api/docs/", ApiReference.as_view(), name="api-docs"),
+    path("api/docs/", ApiReferenceView.as_view(), name="api-docs"),
 ]
 
 handler400 = "koordui.web.failures.bad_request"

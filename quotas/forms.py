@@ -12,7 +12,7 @@ from django import forms
 from django.core.exceptions import BadRequest
 from django.http import Http404, QueryDict
 
-from koordui.accounts.scope import ClusterRequest
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.merge import Difference, differences, merge_patch

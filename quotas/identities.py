@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from koordui.accounts import grants
 from koordui.accounts.models import QuotaIdentity
 from koordui.audit.actors import KOORDUI
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change, LentObject, Pin, Step
 from koordui.changes.operations import Operation
@@ -129,7 +129,9 @@ def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
     # A revert, or the rest of a change that stopped halfway, is about the quota that the first change was about.
     while earlier := change.reverts or change.resumes:
         change = earlier
-    entries = Entry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.").exclude(scope="")
+    entries = AuditEntry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.").exclude(
+        scope=""
+    )
     entry = entries.order_by("pk").last() if change is not creation.change else None
     return entry.scope.split("/")[-2] if entry else None
 
@@ -156,7 +158,7 @@ def _assign_name(identities: Identities, name: str) -> None:
     for identity in filter(None, (previous, first)):
         identity.current = identity is first
         identity.save(update_fields=["current"])
-    grants.follow_name(cluster, name)
+    grants.update_after_name_reuse(cluster, name)
     _call_off_writes(cluster, name)
     # Until the next computation, the row would show the old quota's place and figures as those of the new one.
     models.Quota.objects.filter(cluster=cluster, name=name).delete()

@@ -11,8 +11,8 @@ from django.core.cache import cache
 from django.db import connection, transaction
 
 from koordui import bootstrap
-from koordui.accounts.models import Attempt, QuotaIdentity
-from koordui.audit.models import Entry
+from koordui.accounts.models import LoginAttempt, QuotaIdentity
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
 from koordui.cluster import computations
@@ -123,8 +123,8 @@ class Stack:
         self._forget()
 
     def _forget(self):
-        for model in (Change, Pin, Sample, User, Group, Attempt, QuotaIdentity):
+        for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity):
             model.objects.all().delete()
         with connection.cursor() as cursor:
-            cursor.execute(f"DELETE FROM {Entry._meta.db_table}")
+            cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")
         cache.clear()

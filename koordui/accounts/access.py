@@ -18,8 +18,8 @@ from rest_framework.request import Request
 
 from koordui.accounts.models import Grant, Role, Token
 from koordui.audit.actors import Actor
-from koordui.audit.models import Entry
-from koordui.audit.search import Part
+from koordui.audit.models import AuditEntry
+from koordui.audit.search import Partition
 from koordui.cluster.models import Cluster
 
 NOTHING = Q(pk__in=[])
@@ -126,24 +126,24 @@ class Access:
     def _clusters(self) -> dict[str, Cluster]:
         return {cluster.name: cluster for cluster in self.clusters()}
 
-    def history(self) -> list[Part]:
+    def history(self) -> list[Partition]:
         """The audit entries that the user may read, in parts that do not overlap. Those of accounts have no cluster."""
         if self.has(Role.ADMIN):
-            return [Part(Q())]
+            return [Partition(Q())]
         # An earlier user may have had the same name.
         own, name = Q(cluster="", time__gte=self.user.date_joined), self.user.username
-        parts = [Part(own & Q(object=name)), Part(own & Q(actor=name) & ~Q(object=name))]
+        parts = [Partition(own & Q(object=name)), Partition(own & Q(actor=name) & ~Q(object=name))]
         if self.has(Role.VIEWER):
-            return [*parts, Part(~Q(cluster=""))]
+            return [*parts, Partition(~Q(cluster=""))]
         for cluster in self._clusters.values():
             quotas = () if self.has(Role.VIEWER, cluster) else self.subtree_keys(Role.VIEWER, cluster)
-            parts.append(Part(Q(cluster=cluster.name), [quota_path([quota]) for quota in quotas]))
+            parts.append(Partition(Q(cluster=cluster.name), [quota_path([quota]) for quota in quotas]))
         return parts
 
-    def has_on_cluster_of(self, role: Role, entry: Entry) -> bool:
+    def has_on_cluster_of(self, role: Role, entry: AuditEntry) -> bool:
         return self.has(role, self._clusters.get(entry.cluster))
 
-    def made(self, entry: Entry) -> bool:
+    def made(self, entry: AuditEntry) -> bool:
         return entry.actor == self.user.username and entry.time >= self.user.date_joined
 
 

@@ -14,18 +14,20 @@ from rest_framework.response import Response
 from koordui.accounts import grants, serializers, tokens, users
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Grant, Role, Token
-from koordui.accounts.writes import database_write
+from koordui.accounts.rest_writes import database_write
 from koordui.web.rest import Strict
 
 
-class ApiReference(SpectacularSwaggerSplitView):
+class ApiReferenceView(SpectacularSwaggerSplitView):
     def handle_exception(self, exc: Exception) -> Any:
         if isinstance(exc, NotAuthenticated):
             return redirect_to_login(self.request.get_full_path())
         return super().handle_exception(exc)
 
 
-class Managed(mixins.ListModelMixin, mixins.RetrieveModelMixin, mixins.DestroyModelMixin, viewsets.GenericViewSet[Any]):
+class AccountViewSet(
+    mixins.ListModelMixin, mixins.RetrieveModelMixin, mixins.DestroyModelMixin, viewsets.GenericViewSet[Any]
+):
     lookup_value_regex = r"\d{1,18}"
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
@@ -50,10 +52,10 @@ def _generated(body: dict[str, Any], password: str) -> dict[str, str]:
     return {"password": password} if password and "password" not in body else {}
 
 
-class Users(Managed):
+class UserViewSet(AccountViewSet):
     """For admins of everything."""
 
-    queryset = users.everyone()
+    queryset = users.all_users()
     serializer_class = serializers.UserSerializer
     lookup_field, lookup_value_regex = "username", "[^/]+"
     search_fields, ordering, ordering_fields = ["username"], ["username"], ["username", "last_login"]
@@ -81,7 +83,7 @@ class Users(Managed):
         return Response(_generated(body, users.set_password(self.access.actor, user, **body)))
 
 
-class Groups(Managed):
+class GroupViewSet(AccountViewSet):
     """For admins of everything. Membership is set on the user."""
 
     queryset = Group.objects.prefetch_related("user_set")
@@ -107,7 +109,7 @@ class GrantFilter(UserFilter):
     quota = filters.CharFilter()
 
 
-class Grants(Managed):
+class GrantViewSet(AccountViewSet):
     """The roles in the places where the caller is an admin. A new one replaces its holder's role in the same place."""
 
     queryset = Grant.objects.none()
@@ -131,7 +133,7 @@ class Grants(Managed):
         grants.revoke(self.access.actor, instance)
 
 
-class Tokens(Managed):
+class TokenViewSet(AccountViewSet):
     """The caller's tokens or, for an admin of everything, everyone's."""
 
     queryset = Token.objects.none()

@@ -21,7 +21,7 @@ class BearerAuthentication(TokenAuthentication):
 
     def authenticate_credentials(self, key: str) -> tuple[User, Token]:
         try:
-            token = tokens.find(key)
+            token = tokens.authenticate(key)
         except Invalid as invalid:
             raise AuthenticationFailed(str(invalid), invalid.problems[0].code) from invalid
         return token.user, token

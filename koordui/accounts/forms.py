@@ -8,7 +8,7 @@ from django import forms
 from django.contrib.auth.models import Group
 from django.core.exceptions import PermissionDenied
 
-from koordui.accounts import throttle
+from koordui.accounts import login_throttle
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.core.problems import Invalid
@@ -42,7 +42,7 @@ class OwnPasswordForm(forms.Form):
 
     def clean_current(self) -> None:
         user, typed = self.access.user, self.cleaned_data["current"]
-        if not throttle.guarded(user.username, self.access.actor.address, lambda: user.check_password(typed)):
+        if not login_throttle.guarded(user.username, self.access.actor.address, lambda: user.check_password(typed)):
             raise forms.ValidationError("This is not your current password.")
 
     def clean_again(self) -> None:

@@ -146,7 +146,7 @@ def give(access: Access, role: str, user: str = "", group: str = "", cluster: st
         return with_lapsed(Grant.objects.filter(pk=grant.pk)).get()
 
 
-def follow_name(cluster: Cluster, name: str) -> None:
+def update_after_name_reuse(cluster: Cluster, name: str) -> None:
     """Call it in the transaction that passes a name to another quota. Roles lapse, or count again, to match."""
     naming = Grant.objects.filter(Q(quota=name) | Q(within=name), cluster=cluster)
     grants = list(naming.select_related("user", "group", "cluster"))

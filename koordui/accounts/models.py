@@ -100,7 +100,7 @@ class Token(models.Model):
         return self.name
 
 
-class Attempt(models.Model):
+class LoginAttempt(models.Model):
     """A password that was wrong, or is being checked."""
 
     time = models.DateTimeField(auto_now_add=True, db_index=True)

@@ -36,7 +36,7 @@ class ProviderAdapter(DefaultSocialAccountAdapter):
                 account.user = sociallogin.user = User.objects.create_user(_free_name(claims))
                 account.save()
                 provider.record("user.create", object=account.user.username, after=users.described(account.user))
-            with users.recorded(provider, sociallogin.user):
+            with users.record_changes(provider, sociallogin.user):
                 sociallogin.user.groups.set(Group.objects.filter(name__in=_group_names(claims)))
 
     def on_authentication_error(

@@ -95,7 +95,7 @@ def lapsed(user: User) -> bool:
     return not user.last_login or timezone.now() - user.last_login > timedelta(days=settings.OIDC_TOKEN_DAYS)
 
 
-def find(text: str) -> Token:
+def authenticate(text: str) -> Token:
     """The live token with this text. Its last use is noted, to the minute. Raises Invalid."""
     now = timezone.now()
     live = Token.objects.filter(digest=_digest(text), expires__gt=now, user__is_active=True)

@@ -6,7 +6,12 @@ from rest_framework.routers import SimpleRouter
 from koordui.accounts import api, oidc, views
 
 _router = SimpleRouter()
-for _name, _views in {"user": api.Users, "group": api.Groups, "grant": api.Grants, "token": api.Tokens}.items():
+for _name, _views in {
+    "user": api.UserViewSet,
+    "group": api.GroupViewSet,
+    "grant": api.GrantViewSet,
+    "token": api.TokenViewSet,
+}.items():
     _router.register(f"{_name}s", _views, f"api-{_name}")
 _provider = {"provider_id": settings.OIDC_ISSUER or "none"}
 

@@ -11,7 +11,7 @@ from django.core.exceptions import ValidationError
 from django.db import transaction
 from django.db.models import QuerySet
 
-from koordui.accounts import grants, throttle, tokens
+from koordui.accounts import grants, login_throttle, tokens
 from koordui.audit.actors import Actor
 from koordui.web.errors import Refused
 
@@ -19,7 +19,7 @@ MAX_NAME = 150
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
 
 
-def everyone() -> QuerySet[User]:
+def all_users() -> QuerySet[User]:
     return User.objects.prefetch_related("groups", "socialaccount_set").order_by("username")
 
 
@@ -37,7 +37,7 @@ def described(user: User) -> dict[str, object]:
 
 
 @contextmanager
-def recorded(by: Actor, user: User) -> Iterator[None]:
+def record_changes(by: Actor, user: User) -> Iterator[None]:
     """Put what the block changes about the user into the history."""
     before = described(user)
     yield
@@ -93,7 +93,7 @@ def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterabl
     if groups is not None and from_provider(user) and set(groups) != set(user.groups.all()):
         message = f"The identity provider sets the groups of {user} at each sign-in. Change them there."
         raise Refused.because(400, "managed", message, field="groups")
-    with grants.administering(), recorded(by, user):
+    with grants.administering(), record_changes(by, user):
         if is_active is not None:
             user.is_active = is_active
             user.save(update_fields=["is_active"])
@@ -118,7 +118,7 @@ def set_password(by: Actor, user: User, password: str = "") -> str:
     password = _choose_password(user, password)
     with transaction.atomic():
         user.save(update_fields=["password"])
-        throttle.forgive(user.username)
+        login_throttle.forgive(user.username)
         by.record("user.password", object=user.username)
     return password
 

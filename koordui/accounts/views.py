@@ -110,7 +110,7 @@ def user_list(request: HttpRequest) -> HttpResponse:
                 messages.success(request, f"{user} is created, and has no role yet.")
                 return redirect("user", user)
             form, made = forms.NewUserForm(), {"person": user, "secret": password}
-    rows = _searched(request, users.everyone(), "username").prefetch_related("grants__cluster")
+    rows = _searched(request, users.all_users(), "username").prefetch_related("grants__cluster")
     page = paged(request, ordered(request, rows, ("username", "last_login"), "username"))
     return _render(request, "accounts/users.html", {"form": form, "page": page, **made})
 

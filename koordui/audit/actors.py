@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 
 MAX_REASON = 2000
 
@@ -16,9 +16,9 @@ class Actor:
     reason: str = ""
     """Why, for the entries that give no reason of their own."""
 
-    def entry(self, action: str, **fields: Any) -> Entry:
+    def entry(self, action: str, **fields: Any) -> AuditEntry:
         fields.setdefault("reason", self.reason)
-        return Entry(actor=self.name, token=self.token, address=self.address, action=action, **fields)
+        return AuditEntry(actor=self.name, token=self.token, address=self.address, action=action, **fields)
 
     def record(self, action: str, **fields: Any) -> None:
         """Call it inside the transaction that does the deed."""

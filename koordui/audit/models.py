@@ -10,7 +10,7 @@ FILTERED = ("object", "actor", "action", "outcome", "cluster")
 """The columns that are filtered by their whole value, from the most values to the fewest."""
 
 
-class AppendOnly(models.QuerySet["Entry"]):
+class AppendOnlyQuerySet(models.QuerySet["AuditEntry"]):
     def update(self, **values: Any) -> NoReturn:
         raise TypeError("The audit history is append-only.")
 
@@ -22,7 +22,7 @@ class AppendOnly(models.QuerySet["Entry"]):
         models.QuerySet.update(self.filter(outcome__in=OPEN_OUTCOMES), outcome=outcome, detail=detail)
 
 
-class Entry(models.Model):
+class AuditEntry(models.Model):
     """One thing that someone did to one object. It holds names, not keys, so it outlives whatever it names."""
 
     time = models.DateTimeField(default=timezone.now)
@@ -47,9 +47,10 @@ class Entry(models.Model):
     source = models.TextField(default="")
     change = models.BigIntegerField(null=True, db_index=True)
 
-    objects = AppendOnly.as_manager()
+    objects = AppendOnlyQuerySet.as_manager()
 
     class Meta:
+        db_table = "audit_entry"
         # Each also holds the columns with fewer values, so that one index answers any mix of filters by itself.
         indexes = [
             models.Index(fields=["time", "id"], name="audit_time"),

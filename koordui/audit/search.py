@@ -10,21 +10,23 @@ from django.db import connection
 from django.db.models import Q, QuerySet
 from django.db.models.expressions import RawSQL
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 
 SEARCHED = ("actor", "action", "object", "reason")
 _FEW = 10_000
 """Up to this many candidates are fetched one by one. With more, walking back in time soon fills a page."""
 
 
-class Part(NamedTuple):
+class Partition(NamedTuple):
     """The entries that meet `condition` and, if there are `scopes`, whose scope holds one of them."""
 
     condition: Q
     scopes: Sequence[str] = ()
 
 
-def matching(entries: QuerySet[Entry], part: Part, words: Sequence[str], known: Sequence[str]) -> QuerySet[Entry]:
+def matching(
+    entries: QuerySet[AuditEntry], part: Partition, words: Sequence[str], known: Sequence[str]
+) -> QuerySet[AuditEntry]:
     """Those of `entries` that are in `part`, and have each of `words` in a searched column.
 
     `known` are values that all of `entries` have in searched columns.

@@ -11,9 +11,9 @@ from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterView
-from koordui.accounts.writes import database_write, once
+from koordui.accounts.rest_writes import database_write, once
 from koordui.changes import decisions, pins, revert, visibility
 from koordui.changes.api_base import WriteView, change_write, preview
 from koordui.changes.filters import ChangeFilter

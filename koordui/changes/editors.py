@@ -15,8 +15,8 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
 
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest
 from koordui.changes import visibility
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS, differences_of, edit_digest

@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 from django.http import QueryDict
 
-from koordui.accounts.scope import ClusterRequest
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.changes.operations import Operation
 from koordui.core.problems import Invalid, Problem
 

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.audit.actors import Actor
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import loans
 from koordui.changes.handlers import HANDLERS, before_and_after, group_by_handler
 from koordui.changes.models import Change, Pin, Step
@@ -46,7 +46,7 @@ def _tie_to_form(change: Change) -> None:
     shown_at(reverse("change", args=[change.cluster.name, change.pk]))
 
 
-def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
+def _entries(change: Change, actor: Actor, time: datetime) -> list[AuditEntry]:
     entries = []
     for handler, operations in group_by_handler(change.operations).items():
         scopes = handler.scopes(change.cluster, operations)
@@ -68,15 +68,15 @@ def _entries(change: Change, actor: Actor, time: datetime) -> list[Entry]:
     return entries
 
 
-def _save(entries: list[Entry], change: Change) -> None:
+def _save(entries: list[AuditEntry], change: Change) -> None:
     for entry in entries:
         entry.change = change.pk
-    Entry.objects.bulk_create(entries, batch_size=500)
+    AuditEntry.objects.bulk_create(entries, batch_size=500)
 
 
 def approve(change: Change, access: Access, reason: str) -> None:
     """The proposal stays in the history at its own time, and the edit enters it now. Call it in a transaction."""
-    proposed = Entry.objects.filter(change=change.pk)
+    proposed = AuditEntry.objects.filter(change=change.pk)
     token, address = proposed.values_list("token", "address").first() or ("", "")
     proposed.settle("approved")
     change.approver, change.decided_by = access.user, access.actor.name
@@ -89,7 +89,7 @@ def approve(change: Change, access: Access, reason: str) -> None:
 
 def decline(change: Change, actor: Actor, reason: str) -> None:
     """Call it in a transaction."""
-    Entry.objects.filter(change=change.pk).settle(Change.State.DECLINED)
+    AuditEntry.objects.filter(change=change.pk).settle(Change.State.DECLINED)
     change.locks = {}
     _decide(change, actor, Change.State.DECLINED, "decline", reason)
 
@@ -126,7 +126,9 @@ def conclude(change: Change, state: Change.State, problems: list[Problem]) -> No
         change.save(update_fields=["state", "problems", "progressed", "shown", "loan", "locks"])
         if change.took_effect:
             _follow(change)
-        Entry.objects.filter(change=change.pk).settle(state, " ".join(problem.message for problem in problems[:10]))
+        AuditEntry.objects.filter(change=change.pk).settle(
+            state, " ".join(problem.message for problem in problems[:10])
+        )
         _log(change, "change ended")
 
 

@@ -4,7 +4,7 @@ from django.contrib.auth.models import User
 from django.db import models
 from django.utils import timezone
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
@@ -115,9 +115,11 @@ class Change(ClusterRow):
         return None if self.ends_with_id or self.loan == self.Loan.KEPT else self.expires_at
 
     @property
-    def decisions(self) -> models.QuerySet[Entry]:
+    def decisions(self) -> models.QuerySet[AuditEntry]:
         """Its approval and the like, with their comments, oldest first."""
-        return Entry.objects.filter(change=self.pk, object=str(self)).exclude(action="change.propose").order_by("pk")
+        return (
+            AuditEntry.objects.filter(change=self.pk, object=str(self)).exclude(action="change.propose").order_by("pk")
+        )
 
     def applied_operations(self) -> dict[tuple[str, str], Operation]:
         """What it did to the cluster, by kind and name."""

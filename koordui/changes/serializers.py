@@ -3,7 +3,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import before_and_after
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
@@ -76,9 +76,9 @@ class ListedChangeSerializer(ChangeSerializer):
         return super().to_representation(listed) | {"operation_count": len(instance.operations)}
 
 
-class DecisionSerializer(serializers.ModelSerializer[Entry]):
+class DecisionSerializer(serializers.ModelSerializer[AuditEntry]):
     class Meta:
-        model = Entry
+        model = AuditEntry
         fields = ["time", "actor", "action", "reason"]
 
 

@@ -7,7 +7,7 @@ from django.template import RequestContext
 from django.utils.html import format_html
 
 from koordui.accounts.access import access_of
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import loans
 from koordui.changes.handlers import differences_of
 from koordui.changes.merge import Difference
@@ -44,7 +44,7 @@ def state_badge(state: Change.State) -> str:
 
 
 @register.filter
-def decision_label(decision: Entry) -> str:
+def decision_label(decision: AuditEntry) -> str:
     verb = decision.action.removeprefix("change.")
     return "Return failed" if decision.outcome == "failed" else _DECISIONS.get(verb, verb.capitalize())
 

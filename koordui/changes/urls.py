@@ -1,15 +1,7 @@
 from django.urls import path
 
 from koordui.changes import api, views
-from koordui.changes.history import api as history_api
-from koordui.changes.history.pages import audit
 
-urlpatterns = [
-    path("audit/", audit, name="audit"),
-    path("api/v1/audit/", history_api.Entries.as_view(), name="api-audit"),
-    path("api/v1/audit/export.csv", history_api.CsvExport.as_view(), name="api-audit-csv"),
-    path("api/v1/audit/export.jsonl", history_api.LinesExport.as_view(), name="api-audit-jsonl"),
-]
 cluster_pages = [
     path("changes/", views.changes, name="changes"),
     path("changes/<int:number>/", views.change, name="change"),

@@ -11,8 +11,8 @@ from django.urls import reverse
 from django.utils import timezone
 from django.views.decorators.http import require_POST
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes import decisions, pins, revert, visibility
 from koordui.changes.editors import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
 from koordui.changes.filters import ChangeFilter

@@ -16,7 +16,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
 from koordui.accounts.tokens import COMMAND_LINE
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change, Step
 from koordui.cluster.models import Cluster, Lease
@@ -55,7 +55,7 @@ def _clear(replace: bool) -> None:
     present = set(connection.introspection.table_names())
     if Lease._meta.db_table in present and Lease.objects.filter(expires__gt=timezone.now()).exists():
         raise Unusable("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
-    if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, Entry)):
+    if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, AuditEntry)):
         raise Unusable("The database already holds users or history. Back it up, then give --replace to discard them.")
     # On SQLite, the history's text index is a table without a model.
     ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table, "audit_text"}

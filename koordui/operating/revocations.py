@@ -12,7 +12,7 @@ from django.db import DatabaseError, transaction
 from koordui.accounts import grants, tokens, users
 from koordui.accounts.access import Access
 from koordui.accounts.models import Grant, Role, Token
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 
 _RESTORE = replace(tokens.COMMAND_LINE, reason="A restore gives back no access that may have been taken away since.")
 _PLACE = ("user_id", "group_id", "cluster_id", "quota")
@@ -48,7 +48,7 @@ def present() -> Accounts | None:
 
 
 def _history() -> set[tuple[int, datetime]]:
-    return set(Entry.objects.filter(cluster="").values_list("pk", "time"))
+    return set(AuditEntry.objects.filter(cluster="").values_list("pk", "time"))
 
 
 def knows_what_followed(replaced: Accounts) -> bool:
@@ -74,14 +74,14 @@ def repeat(replaced: Accounts) -> list[str]:
     held = Token.objects.select_related("user")
     done["tokens revoked"] = _revoke([token for token in held if token.digest not in replaced.digests])
     done["roles revoked or lowered"] = sum(_limit(grant, replaced) for grant in Grant.objects.all())
-    for user in users.everyone():
+    for user in users.all_users():
         left = [group for group in user.groups.all() if (user.pk, group.pk) not in replaced.memberships]
         inactive = user.is_active and user.pk not in replaced.active
         password = replaced.passwords.get(user.pk, user.password)
         done.update({"users deactivated": inactive, "group memberships ended": len(left)})
         done["newer passwords kept"] += password != user.password
         if left or inactive or password != user.password:
-            with users.recorded(_RESTORE, user):
+            with users.record_changes(_RESTORE, user):
                 user.groups.remove(*left)
                 user.is_active, user.password = user.is_active and not inactive, password
                 user.save(update_fields=["is_active", "password"])

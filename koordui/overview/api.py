@@ -8,11 +8,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.access import access_of
+from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterView
-from koordui.accounts.writes import once, write
+from koordui.accounts.rest_writes import once, write
 from koordui.cluster.models import Cluster
-from koordui.overview import administration
+from koordui.overview import cluster_settings
 from koordui.overview.findings import ranked
 from koordui.web.options import options_of
 from koordui.web.rest import Strict
@@ -50,7 +50,7 @@ class ClusterSerializer(Strict, serializers.ModelSerializer[Cluster]):
         return cluster.setup.options()
 
 
-class ClusterList(ListAPIView[Cluster]):
+class ClusterListView(ListAPIView[Cluster]):
     """The clusters in which you have a role."""
 
     serializer_class = ClusterSerializer
@@ -61,7 +61,7 @@ class ClusterList(ListAPIView[Cluster]):
         return access_of(self.request).clusters()
 
 
-class ClusterDetail(ClusterView):
+class ClusterDetailView(ClusterView):
     serializer_class = ClusterSerializer
 
     def get(self, request: Request) -> Response:
@@ -74,8 +74,8 @@ class ClusterDetail(ClusterView):
         options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
 
-        def planned() -> administration.Update:
-            return administration.plan(self.access, self.cluster, dict(body.validated_data))
+        def planned() -> cluster_settings.SettingsUpdate:
+            return cluster_settings.plan(self.access, self.cluster, dict(body.validated_data))
 
         def make() -> Response:
             planned().make(self.access, options["confirm"], options["reason"])
@@ -96,7 +96,7 @@ class FindingSerializer(serializers.Serializer[Any]):
     url = serializers.CharField()
 
 
-class Findings(ClusterView):
+class FindingListView(ClusterView):
     filter_backends = ()
 
     @extend_schema(responses=FindingSerializer(many=True))

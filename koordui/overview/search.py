@@ -15,13 +15,13 @@ from quotas.scope import QuotaScope, named
 MAX_LENGTH = 320
 
 
-class Hit(NamedTuple):
+class SearchResult(NamedTuple):
     name: str
     note: str
     url: str
 
 
-def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, list[Hit]]:
+def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, list[SearchResult]]:
     """At most `most` hits of each kind."""
     # Kubernetes names are in lower case.
     text = text.strip().lower()[:MAX_LENGTH]
@@ -43,12 +43,14 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
     some_pods = Pod.objects.filter(pk__in=found).values_list("key", "node")
     hits = {
         "Quotas": [
-            Hit(name, "", url("quota", name)) for name in best(quotas, "name").values_list("name", flat=True)[:most]
+            SearchResult(name, "", url("quota", name))
+            for name in best(quotas, "name").values_list("name", flat=True)[:most]
         ],
         "Nodes": [
-            Hit(name, "", url("node", name)) for name in best(nodes, "name").values_list("name", flat=True)[:most]
+            SearchResult(name, "", url("node", name))
+            for name in best(nodes, "name").values_list("name", flat=True)[:most]
         ],
-        "Namespaces": [Hit(name, "", url("pods", namespace=name)) for name in namespaces[:most]],
-        "Pods": [Hit(key, node or "pending", url("pods", search=key)) for key, node in sorted(some_pods)],
+        "Namespaces": [SearchResult(name, "", url("pods", namespace=name)) for name in namespaces[:most]],
+        "Pods": [SearchResult(key, node or "pending", url("pods", search=key)) for key, node in sorted(some_pods)],
     }
     return {kind: some for kind, some in hits.items() if some}

@@ -7,12 +7,12 @@ from django.contrib import messages
 from django.http import HttpResponse, QueryDict
 from django.shortcuts import redirect, render
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.changes.submit import checked_reason
 from koordui.cluster.models import Cluster, Feed
 from koordui.core.problems import Invalid, Problem
-from koordui.overview import administration
+from koordui.overview import cluster_settings as administration
 from koordui.overview.forms import OptionsForm, SwitchesForm
 
 _UNCONFIRMED = "These harms have not been confirmed. They may have changed since you last saw them."
@@ -51,7 +51,7 @@ def _sent(request: ClusterRequest) -> QueryDict:
     return request.POST if request.method == "POST" else request.GET
 
 
-def _review(request: ClusterRequest, update: administration.Update, save: bool) -> HttpResponse:
+def _review(request: ClusterRequest, update: administration.SettingsUpdate, save: bool) -> HttpResponse:
     """Save the update, or show what it would do with a form that sends the same request again."""
     problems = update.verdict.errors
     if save:
@@ -82,7 +82,7 @@ def _review(request: ClusterRequest, update: administration.Update, save: bool) 
     return render(request, "overview/review.html", context)
 
 
-def _action(update: administration.Update) -> str:
+def _action(update: administration.SettingsUpdate) -> str:
     if mode := update.fields.get("mode"):
         return f"Switch to {mode} mode"
     return "Resume" if update.resumes else "Thaw" if update.thaws else "Save options" if update.options else "Save"

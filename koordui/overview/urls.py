@@ -6,7 +6,7 @@ from koordui.overview.settings_page import cluster_settings, switch_mode
 
 urlpatterns = [
     path("", views.home, name="home"),
-    path("api/v1/clusters/", api.ClusterList.as_view(), name="api-clusters"),
+    path("api/v1/clusters/", api.ClusterListView.as_view(), name="api-clusters"),
 ]
 cluster_pages = [
     path("", views.overview, name="overview"),
@@ -16,6 +16,6 @@ cluster_pages = [
     *(path(f"settings/{mode}/", switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]
 cluster_api = [
-    path("", api.ClusterDetail.as_view(), name="api-cluster"),
-    path("findings/", api.Findings.as_view(), name="api-findings"),
+    path("", api.ClusterDetailView.as_view(), name="api-cluster"),
+    path("findings/", api.FindingListView.as_view(), name="api-findings"),
 ]

@@ -6,8 +6,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from koordui.accounts.access import access_of, grants_of, with_lapsed
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page, console
 from koordui.changes.visibility import visible
 from koordui.overview.findings import ranked
 from koordui.overview.search import search
@@ -27,7 +28,7 @@ class Gauge(NamedTuple):
 
 
 def home(request: HttpRequest) -> HttpResponse:
-    if cluster := console(request)["cluster"]:
+    if cluster := navigation(request)["cluster"]:
         return redirect("overview", cluster.name)
     lapsed = with_lapsed(grants_of(access_of(request).user)).filter(Q(lapsed=True)).order_by("replaced", "within")
     return render(request, "overview/no_cluster.html", {"lapsed": lapsed})

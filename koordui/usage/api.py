@@ -7,8 +7,8 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import QuotaIdentity, Role
-from koordui.accounts.scope import ClusterView
 from koordui.core.units import unit_of
 from koordui.usage import charts
 from koordui.usage.queries import ReportQuery, TimelineQuery, as_csv, run_report, valid

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from django.db.models import QuerySet
 from django.urls import reverse
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.core.units import unit_of
 from koordui.usage.reading import Timeline
 from koordui.web import charts
@@ -42,7 +42,7 @@ def measured(timeline: Timeline, measures: tuple[Measure, ...]) -> list[dict[str
     ]
 
 
-def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[Entry]) -> charts.Figure:
+def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[AuditEntry]) -> charts.Figure:
     first, last = timeline.points[0].start, timeline.points[-1].end
     unit = unit_of(timeline.resource)
     traces = [_trace(timeline, index, measure) for index, measure in enumerate(measures)]

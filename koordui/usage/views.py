@@ -5,10 +5,10 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from rest_framework.exceptions import ValidationError
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import QuotaIdentity, Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.audit.models import Entry
-from koordui.changes.history.reading import about
+from koordui.audit.history import entries_of_quota
+from koordui.audit.models import AuditEntry
 from koordui.core.units import unit_of
 from koordui.usage import charts
 from koordui.usage.queries import ReportQuery, as_csv, run_report, valid
@@ -20,7 +20,7 @@ from quotas.scope import QuotaScope
 
 
 def _history(
-    request: ClusterRequest, key: str, measures: tuple[charts.Measure, ...], changes: QuerySet[Entry]
+    request: ClusterRequest, key: str, measures: tuple[charts.Measure, ...], changes: QuerySet[AuditEntry]
 ) -> dict[str, Any]:
     """The context of ``usage/timeline.html``."""
     span = request.GET["span"] if request.GET.get("span") in SPANS else "1h"
@@ -31,7 +31,7 @@ def _history(
 
 
 def capacity_history(request: ClusterRequest) -> dict[str, Any]:
-    policies = Entry.objects.filter(action__in=("policy.create", "policy.update", "policy.delete"))
+    policies = AuditEntry.objects.filter(action__in=("policy.create", "policy.update", "policy.delete"))
     return _history(request, CAPACITY, charts.CLUSTER, policies)
 
 
@@ -39,7 +39,7 @@ def capacity_history(request: ClusterRequest) -> dict[str, Any]:
 def quota_usage(request: ClusterRequest, name: str) -> HttpResponse:
     quota = QuotaScope(request.access, request.cluster).quota(name)
     identity = QuotaIdentity.of(request.cluster, name)
-    context = _history(request, identity.key, charts.QUOTA, Entry.objects.filter(about(identity)))
+    context = _history(request, identity.key, charts.QUOTA, AuditEntry.objects.filter(entries_of_quota(identity)))
     return render(request, "usage/quota.html", context | {"quota": quota})
 
 

@@ -12,7 +12,7 @@ from django.db import Error, InterfaceError, OperationalError, connection, trans
 from django.db.models.signals import post_save
 from django.dispatch import receiver
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.core.problems import Problem
 
 FULL, UNAVAILABLE = "disk_full", "database_unavailable"
@@ -36,7 +36,7 @@ def _nothing_saved_yet(**_: object) -> None:
 @receiver(post_save)
 def _note_saving(sender: type, **_: object) -> None:
     """Whatever a request writes comes with an entry in the history or is a change, and it may fail afterwards."""
-    if sender is Entry or sender.__name__ == "Change":
+    if sender is AuditEntry or sender.__name__ == "Change":
         transaction.on_commit(lambda: _saved.set(True))
 
 

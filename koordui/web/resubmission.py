@@ -15,7 +15,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpRespons
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.web import submissions
 from koordui.web.errors import Refused
 from koordui.web.failures import failure
@@ -47,7 +47,7 @@ class _Answer(Struct):
 
         That never holds for a page, since the browser sends its form again on every reload.
         """
-        later = Entry.objects.filter(pk__gt=self.last_entry, object__in=[name for _, name in self.written])
+        later = AuditEntry.objects.filter(pk__gt=self.last_entry, object__in=[name for _, name in self.written])
         return "Location" in self.headers and not set(later.values_list("cluster", "object")).isdisjoint(self.written)
 
 
@@ -102,7 +102,7 @@ def _content(request: HttpRequest) -> str:
 
 
 def _last_entry() -> int:
-    return Entry.objects.aggregate(last=Max("pk"))["last"] or 0
+    return AuditEntry.objects.aggregate(last=Max("pk"))["last"] or 0
 
 
 def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Claim) -> HttpResponseBase:
@@ -112,7 +112,7 @@ def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Clai
         response = get_response(request)
     finally:
         _submission.reset(handling)
-    own = Entry.objects.filter(pk__gt=before).exclude(outcome__in=("failed", "conflict"))
+    own = AuditEntry.objects.filter(pk__gt=before).exclude(outcome__in=("failed", "conflict"))
     # Filtered here, so that the database reads only the newest rows and not all of the user's.
     written = [
         (cluster, what)

@@ -8,8 +8,8 @@ from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterView
 from koordui.core.quantity import spell
 from koordui.core.resources import spell_list
 from koordui.core.selectors import is_qualified_name

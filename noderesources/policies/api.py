@@ -10,8 +10,8 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterView
 from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.sources import NODES

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from django.http import Http404
 
-from koordui.accounts.scope import ClusterRequest
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import differences_of
 from koordui.changes.operations import Document, Operation

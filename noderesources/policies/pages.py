@@ -7,10 +7,10 @@ from django.shortcuts import render
 from django.urls import reverse
 from django.views.decorators.http import require_GET
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.audit.views import object_history
 from koordui.changes.editors import ChangePreview, Editor
-from koordui.changes.history import object_history
 from koordui.cluster.sources import NODES, SLO
 from koordui.core.problems import Problem
 from koordui.web.failures import failure

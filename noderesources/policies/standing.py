@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from django.template.defaultfilters import pluralize
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
@@ -114,7 +114,7 @@ def _spelled(selector: Selector | None) -> str | None:
 def _was_removed(cluster: Cluster, kind: str) -> bool:
     """Whether another tool removed the policy while it was on. When koordui does, to revert a change, that is meant."""
     actions = [f"{KIND}.{verb}" for verb in ("create", "update", "delete")]
-    history = Entry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
+    history = AuditEntry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
     if last := history.order_by("-time", "-id").first():
         by_other = last.action == f"{KIND}.delete" and last.source == Change.Source.OUTSIDE
         return by_other and read_policy(kind, pretty(last.before)).is_on

@@ -8,8 +8,8 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from msgspec.structs import replace
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts

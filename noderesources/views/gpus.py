@@ -3,8 +3,8 @@
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.web.tables import ordered, paged
 from noderesources import capacity
 from noderesources.filters import ORDERINGS, WITH_GPUS

@@ -6,8 +6,8 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask

@@ -2,7 +2,7 @@
 
 from django.db.models import QuerySet
 
-from koordui.accounts.scope import ClusterRequest
+from koordui.accounts.cluster_views import ClusterRequest
 from noderesources.filters import NodeFilter
 from noderesources.models import Node
 

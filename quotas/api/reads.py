@@ -9,7 +9,7 @@ from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.scope import ClusterView
+from koordui.accounts.cluster_views import ClusterView
 from koordui.changes.api_base import WriteView, etag
 from koordui.web.schema import ProblemSerializer
 from quotas.api import serializers

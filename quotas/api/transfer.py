@@ -9,7 +9,7 @@ from rest_framework import parsers, serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.scope import ClusterView
+from koordui.accounts.cluster_views import ClusterView
 from koordui.changes.api_base import WriteView, change_write
 from koordui.changes.models import Change
 from koordui.changes.serializers import OperationSerializer, WriteOptions

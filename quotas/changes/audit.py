@@ -2,7 +2,7 @@
 
 from koordui.accounts.access import quota_path
 from koordui.accounts.models import QuotaIdentity
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
@@ -65,7 +65,9 @@ def _lineages(identities: Identities, parents: dict[str, str]) -> dict[str, dict
 
 def replaced(cluster: Cluster, change_id: int) -> set[str]:
     """The quotas of a change whose name another existing quota has now. An entry's scope ends with its quota's key."""
-    entries = Entry.objects.filter(change=change_id, action__startswith=f"{KIND}.").exclude(scope="").order_by("pk")
+    entries = (
+        AuditEntry.objects.filter(change=change_id, action__startswith=f"{KIND}.").exclude(scope="").order_by("pk")
+    )
     keys = {name: scope.split("/")[-2] for name, scope in entries.values_list("object", "scope")}
     identities = Identities(cluster, keys)
     return {

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.contrib.auth.models import User
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.models import Change, LentObject
 from koordui.changes.operations import Document
@@ -58,7 +58,7 @@ def exported_revision(cluster: Cluster, manifest: Manifest) -> str:
 
 def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:
     """What each exported manifest said before its present edits: at its export, or when this user last imported it."""
-    history = Entry.objects.filter(cluster=cluster.name, outcome="applied", change__isnull=False)
+    history = AuditEntry.objects.filter(cluster=cluster.name, outcome="applied", change__isnull=False)
     ids = {
         pk for names in batches(revisions) for pk in history.filter(object__in=names).values_list("change", flat=True)
     }

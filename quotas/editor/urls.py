@@ -1,6 +1,6 @@
 from django.urls import path
 
-from koordui.accounts.scope import cluster_page
+from koordui.accounts.cluster_views import cluster_page
 from quotas.views import editors
 
 _page = cluster_page()

@@ -7,8 +7,8 @@ from django.template import RequestContext
 from django.utils.html import format_html, format_html_join
 
 from koordui.accounts.access import quota_path
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest
 from koordui.core.quantity import is_bytes, spell
 from koordui.core.units import human, unit_of
 from koordui.web.tags import amount

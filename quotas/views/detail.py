@@ -5,8 +5,8 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from koordui.accounts.scope import ClusterRequest, cluster_page
-from koordui.changes.history import object_history
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.audit.views import object_history
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import standing

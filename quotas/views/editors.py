@@ -9,7 +9,7 @@ from django.core.paginator import Page, Paginator
 from django.http import Http404, StreamingHttpResponse
 from django.urls import reverse
 
-from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.changes.editors import ChangePreview, Editor
 from koordui.changes.models import LentObject
 from koordui.changes.submit import Assessment

@@ -8,7 +8,7 @@ from django.http import Http404, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
-from koordui.accounts.scope import ClusterRequest, cluster_page
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged

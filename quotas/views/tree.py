@@ -6,8 +6,8 @@ from django.db.models import Count, Sum
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.accounts.scope import ClusterRequest, cluster_page
 from koordui.web.tables import paged
 from quotas.engine.records import ROOT
 from quotas.filters import STATES, in_state

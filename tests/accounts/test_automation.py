@@ -8,7 +8,7 @@ from django.utils import timezone
 from playwright.sync_api import expect
 from rest_framework.test import APIClient
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from tests import people
 from tests.browsing import assert_accessible
 from tests.stack import CLUSTER
@@ -47,7 +47,7 @@ def test_a_service_account_acts_with_its_roles_and_the_tokens_that_an_admin_make
 
     api.post("/api/v1/grants/", {"user": ROBOT, "role": "admin", "cluster": CLUSTER})
     assert robot.patch(f"{people.API}/", {"frozen": True}, format="json").status_code == 200
-    assert Entry.objects.values_list("actor", "token").get(action="cluster.update") == (ROBOT, "pipeline")
+    assert AuditEntry.objects.values_list("actor", "token").get(action="cluster.update") == (ROBOT, "pipeline")
     assert robot.post(TOKENS, {"name": "copy"}, format="json").status_code == 403
     assert api.delete(f"{TOKENS}{made['id']}/").status_code == 204
     assert robot.get(TOKENS).status_code == 401

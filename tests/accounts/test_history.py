@@ -10,8 +10,8 @@ from django.utils import timezone
 from koordui.accounts.access import Access
 from koordui.audit import search
 from koordui.audit.actors import Actor
-from koordui.audit.models import Entry
-from koordui.changes.history import object_history
+from koordui.audit.models import AuditEntry
+from koordui.audit.views import object_history
 from koordui.changes.models import Change
 from tests import people
 from tests.stack import CLUSTER
@@ -98,7 +98,7 @@ def test_filters_and_order_follow_the_time_of_the_deed(api, admin):
 
 
 def test_a_long_count_is_capped_and_paging_still_reaches_the_end(api, admin):
-    Entry.objects.bulk_create(EDITOR.entry("quota.update", cluster=CLUSTER, object=str(n)) for n in range(1250))
+    AuditEntry.objects.bulk_create(EDITOR.entry("quota.update", cluster=CLUSTER, object=str(n)) for n in range(1250))
 
     page = api.get(AUDIT, {"actor": "editor", "limit": 200}).json()
     assert (page["count"], page["count_capped"]) == (1200, True)
@@ -134,14 +134,14 @@ def test_an_objects_history_has_only_that_object(cluster, admin):
 
 
 def test_the_history_is_append_only(api):
-    entry = Entry.objects.get()
+    entry = AuditEntry.objects.get()
     for method in (api.post, api.put, api.patch, api.delete):
         assert method(AUDIT).status_code == 405
-    for write in (entry.delete, Entry.objects.all().delete, lambda: Entry.objects.update(actor="nobody")):
+    for write in (entry.delete, AuditEntry.objects.all().delete, lambda: AuditEntry.objects.update(actor="nobody")):
         with pytest.raises(TypeError):
             write()
-    Entry.objects.all().settle("failed")
-    assert Entry.objects.get().outcome == "applied"
+    AuditEntry.objects.all().settle("failed")
+    assert AuditEntry.objects.get().outcome == "applied"
 
 
 def test_the_clusters_own_words_are_withheld_even_from_the_author(cluster, api):

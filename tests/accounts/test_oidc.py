@@ -9,7 +9,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from oidc_provider_mock import run_server_in_thread
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cli.supervisor import commands
 from koordui.sandbox.processes import Child, free_ports, stop
 from tests import people
@@ -70,12 +70,12 @@ def test_groups_bring_roles_and_take_them_away(sso, api):
     assert "To group platform" in sign_in(sso, "s1", preferred_username="renamed", teams=["platform"]).text
     assert "No role yet" in sign_in(sso, "s1").text
 
-    changes = Entry.objects.filter(action="user.update", actor="(identity provider)").order_by("id")
+    changes = AuditEntry.objects.filter(action="user.update", actor="(identity provider)").order_by("id")
     assert [(entry.object, entry.after["groups"]) for entry in changes] == [
         ("operator", ["platform"]),
         ("operator", []),
     ]
-    assert Entry.objects.filter(action="user.sign_in", actor="operator").count() == 3
+    assert AuditEntry.objects.filter(action="user.sign_in", actor="operator").count() == 3
     assert api.patch("/api/v1/users/operator/", {"groups": ["platform"]}).json()["errors"][0]["code"] == "managed"
     assert api.post("/api/v1/users/operator/password/").json()["errors"][0]["code"] == "managed"
 

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 from koordui.accounts.models import Grant, Token
 from koordui.audit.actors import Actor
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.web import submissions
 from koordui.web.errors import Refused
@@ -88,7 +88,7 @@ def test_a_revoke_that_is_sent_twice_says_that_it_was_made(stack, admin):
 
     for answer in (*page.click_twice(path), page.send(path)):
         assert (answer.status_code, answer.text.count("The role of viewer is revoked.")) == (200, 1)
-    assert Entry.objects.filter(action="grant.delete").count() == 1
+    assert AuditEntry.objects.filter(action="grant.delete").count() == 1
 
 
 def test_a_double_click_makes_one_proposal(stack, admin, tree):
@@ -155,13 +155,13 @@ def test_after_five_minutes_a_secret_is_dropped_and_its_form_is_still_not_repeat
     assert secret(page.send(**fields)) == text
     kept = Submission.objects.get()
     Actor("colleague").record("user.update", object="bob")
-    entries = Entry.objects.count()
+    entries = AuditEntry.objects.count()
 
     grow_old(minutes=6)
     again = page.send(**fields).text
     assert "This was already done" in again
     assert text not in again
-    assert Entry.objects.count() == entries
+    assert AuditEntry.objects.count() == entries
     assert kept.answer not in str(list(Submission.objects.values()))
 
 

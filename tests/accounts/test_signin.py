@@ -4,9 +4,9 @@ from django.core.cache import cache
 from django.db.models import F
 from django.test import Client
 
-from koordui.accounts import signin, throttle
-from koordui.accounts.models import Attempt
-from koordui.audit.models import Entry
+from koordui.accounts import adapter, login_throttle
+from koordui.accounts.models import LoginAttempt
+from koordui.audit.models import AuditEntry
 from tests import people
 
 PASSWORD = "correct horse battery"
@@ -17,7 +17,7 @@ def sign_in(name, password, address="192.0.2.1", client=None):
 
 
 def history():
-    return list(Entry.objects.order_by("id").values_list("actor", "action", "object", "outcome"))
+    return list(AuditEntry.objects.order_by("id").values_list("actor", "action", "object", "outcome"))
 
 
 def test_signing_in_and_out_is_recorded_but_never_what_was_typed(stack):
@@ -36,13 +36,13 @@ def test_signing_in_and_out_is_recorded_but_never_what_was_typed(stack):
         ("viewer", "user.sign_in", "viewer", "applied"),
         ("viewer", "user.sign_out", "viewer", "applied"),
     ]
-    stored = str([*Entry.objects.values(), *Attempt.objects.values()])
+    stored = str([*AuditEntry.objects.values(), *LoginAttempt.objects.values()])
     assert PASSWORD not in stored and "guess" not in stored and "192.0.2.1" in stored
 
 
 def test_guessing_is_throttled_whatever_happens_to_redis(stack):
     people.user("viewer", password=PASSWORD)
-    for _ in range(throttle.PER_NAME_AND_ADDRESS):
+    for _ in range(login_throttle.PER_NAME_AND_ADDRESS):
         sign_in("viewer", "a wrong guess")
     cache.clear()
     stack.redis.stop()
@@ -51,25 +51,25 @@ def test_guessing_is_throttled_whatever_happens_to_redis(stack):
         assert sign_in("viewer", PASSWORD, "192.0.2.2").status_code == 302
     finally:
         stack.redis.start()
-    Attempt.objects.update(time=F("time") - timedelta(minutes=10))
+    LoginAttempt.objects.update(time=F("time") - timedelta(minutes=10))
     assert sign_in("viewer", PASSWORD).status_code == 302
 
 
 def test_many_addresses_or_many_names_are_throttled_too(stack, monkeypatch):
-    monkeypatch.setattr(throttle, "PER_NAME", 2)
-    monkeypatch.setattr(throttle, "PER_ADDRESS", 2)
+    monkeypatch.setattr(login_throttle, "PER_NAME", 2)
+    monkeypatch.setattr(login_throttle, "PER_ADDRESS", 2)
 
     assert ["Too many" in sign_in("viewer", "x", f"192.0.2.{n}").text for n in range(3)] == [False, False, True]
     assert ["Too many" in sign_in(f"user-{n}", "x", "192.0.2.9").text for n in range(3)] == [False, False, True]
 
 
 def test_failures_cannot_flood_the_history(stack, monkeypatch):
-    monkeypatch.setattr(signin, "FAILURES_A_DAY", 2)
+    monkeypatch.setattr(adapter, "FAILURES_A_DAY", 2)
     for number in range(4):
         sign_in(f"user-{number}", "x", f"192.0.2.{number}")
 
-    assert Entry.objects.count() == 2
-    assert "No more than 2" in Entry.objects.latest("id").detail
+    assert AuditEntry.objects.count() == 2
+    assert "No more than 2" in AuditEntry.objects.latest("id").detail
 
 
 def test_a_deactivated_user_is_told_only_with_the_right_password(api):

@@ -4,7 +4,7 @@ from django.utils import timezone
 from rest_framework.test import APIClient
 
 from koordui.accounts.models import Token
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from tests import people
 
 TOKENS = "/api/v1/tokens/"
@@ -22,10 +22,10 @@ def test_a_token_is_shown_once_notes_its_use_and_can_be_revoked(stack):
     assert made["last_used"] is None
     assert bearer(made).get(url).json()["last_used"]
     assert bearer(made).post(TOKENS, {"name": "stronger"}, format="json").status_code == 403
-    assert made["token"] not in owner.get(TOKENS).text + str([*Token.objects.values(), *Entry.objects.values()])
+    assert made["token"] not in owner.get(TOKENS).text + str([*Token.objects.values(), *AuditEntry.objects.values()])
     assert owner.delete(url).status_code == 204
     assert bearer(made).get(TOKENS).status_code == 401
-    assert Entry.objects.get(action="token.revoke", actor="viewer", token="tests").before["name"] == "reports"
+    assert AuditEntry.objects.get(action="token.revoke", actor="viewer", token="tests").before["name"] == "reports"
 
 
 def test_a_token_expires_and_cannot_make_one_that_outlives_it(admin):

@@ -3,7 +3,7 @@ from django.contrib.auth.models import User
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Grant, Role
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from tests import builders, people
 from tests.stack import CLUSTER
 
@@ -26,14 +26,14 @@ def test_a_users_whole_life_is_in_the_history_without_secrets(cluster, api):
     assert User.objects.get(username="editor").check_password("another long one")
     assert api.delete(f"{GROUPS}{group['id']}/").status_code == api.delete(f"{USERS}editor/").status_code == 204
 
-    entries = {entry.action: entry for entry in Entry.objects.filter(actor="admin").order_by("id")}
+    entries = {entry.action: entry for entry in AuditEntry.objects.filter(actor="admin").order_by("id")}
     assert list(entries) == [
         *("group.create", "user.create", "grant.create", "grant.update", "user.update", "user.password"),
         *("grant.delete", "group.delete", "user.delete"),
     ]
     assert (entries["grant.update"].before["role"], entries["grant.update"].after["role"]) == ("viewer", "editor")
     assert (entries["user.update"].before["groups"], entries["user.update"].after["groups"]) == ([], ["/org/platform"])
-    stored = str(list(Entry.objects.values()))
+    stored = str(list(AuditEntry.objects.values()))
     assert not any(secret in stored for secret in (first, "another long one", "pbkdf2"))
 
 
@@ -55,7 +55,7 @@ def test_the_last_admin_cannot_be_removed_in_any_way(api, admin):
     people.user("spare", "admin")
     api.patch(f"{USERS}spare/", {"is_active": False})
     direct = f"{GRANTS}{admin.grants.get().pk}/"
-    before = Entry.objects.count()
+    before = AuditEntry.objects.count()
 
     for refused in (
         api.delete(f"{USERS}admin/"),
@@ -65,7 +65,7 @@ def test_the_last_admin_cannot_be_removed_in_any_way(api, admin):
     ):
         assert code(refused) == (409, "last_admin")
     assert "leave nobody" in people.session(admin).post("/access/users/admin/", {"do": "delete"}, follow=True).text
-    assert Entry.objects.count() == before
+    assert AuditEntry.objects.count() == before
 
     group = api.post(GROUPS, {"name": "admins"}).json()
     api.post(GRANTS, {"group": "admins", "role": "admin"})

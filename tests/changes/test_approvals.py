@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
@@ -29,7 +29,7 @@ def test_a_viewer_proposes_and_an_editor_approves(spec):
 
     assert (approved["state"], approved["actor"], approved["decided_by"]) == ("applied", "viewer", "editor")
     assert spec("team-a")["max"] == {"cpu": "30"}
-    history = Entry.objects.filter(change=approved["id"]).order_by("pk").values_list("action", "actor", "outcome")
+    history = AuditEntry.objects.filter(change=approved["id"]).order_by("pk").values_list("action", "actor", "outcome")
     assert list(history) == [
         ("quota.update", "viewer", "approved"),
         ("change.approve", "editor", "applied"),
@@ -53,7 +53,7 @@ def test_only_someone_who_may_make_it_decides(spec):
     assert outsider.get(f"{API}/changes/").json()["count"] == 1  # The creation of their own quota.
 
     assert lead.post(f"{change}decline/").json()["state"] == "declined"
-    assert Entry.objects.get(object="dept", action="quota.update").outcome == "declined"
+    assert AuditEntry.objects.get(object="dept", action="quota.update").outcome == "declined"
     assert spec("dept")["max"] == {"cpu": "50"}
 
 
@@ -101,7 +101,7 @@ def test_a_frozen_cluster_refuses_every_change_until_thawed(api, spec):
     api.patch(f"{API}/", {"frozen": False})
     assert api.post(f"{change}approve/").status_code == 200
     assert spec("team-a")["max"] == {"cpu": "30"}
-    assert Entry.objects.get(reason="incident").after == {"frozen": True}
+    assert AuditEntry.objects.get(reason="incident").after == {"frozen": True}
 
 
 def test_approving_in_the_browser(visit, admin, spec):

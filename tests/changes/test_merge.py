@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.merge import Merge
 from koordui.changes.models import Change
@@ -103,7 +103,7 @@ class TestInTheCluster:
                 answers = pool.map(change, clients, operations)
                 eventually(lambda: Change.objects.filter(state="queued").count() == 4)
             assert sorted(answer.status_code for answer in answers) == [201, 201, 201, 409]
-        details = Entry.objects.filter(object="other", actor="admin").values_list("detail", flat=True)
+        details = AuditEntry.objects.filter(object="other", actor="admin").values_list("detail", flat=True)
         assert sorted(details) == ["", "Another edit had made this already, so nothing was written."]
 
     def test_a_write_that_changed_nothing_is_not_made_when_it_is_repeated(self, api, spec):

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Step
 from koordui.core.kinds import ManagedFields, ManagedMetadata
 from koordui.sandbox.client import Client
@@ -21,7 +21,7 @@ def test_a_write_that_was_never_seen_does_not_hide_the_same_edit_made_later_with
 
     kubectl_edit("other", max={"cpu": "21"})
 
-    entry = eventually(Entry.objects.filter(action="quota.update", source="outside").first)
+    entry = eventually(AuditEntry.objects.filter(action="quota.update", source="outside").first)
     assert entry.after["max"] == {"cpu": "21"}
 
 
@@ -31,7 +31,7 @@ def test_an_edit_that_only_removes_a_field_is_blamed_on_no_tool(family, stack):
     def actor(client, **spec):
         client.patch("ElasticQuota", "other", {"spec": spec}, "default")
         stack.settle()
-        return Entry.objects.latest("pk").actor
+        return AuditEntry.objects.latest("pk").actor
 
     assert actor(helm, max={"memory": "1Gi", "nvidia.com/gpu": "1"}) == "helm"
     assert actor(kubectl, max={"memory": None}) == "(unknown tool)"

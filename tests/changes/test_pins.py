@@ -3,7 +3,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Pin
 from koordui.changes.pins import MOST_RESTORES
 from koordui.changes.tasks import automate
@@ -29,7 +29,7 @@ def test_a_policy_outlasts_a_helm_upgrade(stack, kube, api):
     chart = {"colocation-config": '{"enable": true}', "cpu-burst-config": "{}"}
     kube.patch("ConfigMap", "slo-controller-config", {"data": chart}, KOORDINATOR_NAMESPACE)
 
-    eventually(lambda: Entry.objects.filter(source="pin", object="colocation", outcome="applied").exists())
+    eventually(lambda: AuditEntry.objects.filter(source="pin", object="colocation", outcome="applied").exists())
     data = kube.get("ConfigMap", "slo-controller-config", KOORDINATOR_NAMESPACE)["data"]
     assert data == chart | {"colocation-config": ours}
 
@@ -38,13 +38,13 @@ def test_a_change_made_here_moves_the_pin_and_a_deletion_elsewhere_is_undone(sta
     pin(api)
     api.patch(f"{API}/quotas/team-a/", {"max": {"cpu": "30"}})
     automate(cluster.pk)
-    assert not Entry.objects.filter(source="pin").exists()
+    assert not AuditEntry.objects.filter(source="pin").exists()
 
     kube.delete("ElasticQuota", "team-a", "default")
-    eventually(lambda: Entry.objects.filter(source="pin", action="quota.create", outcome="applied").exists())
+    eventually(lambda: AuditEntry.objects.filter(source="pin", action="quota.create", outcome="applied").exists())
     assert spec("team-a")["max"] == {"cpu": "30"}
     automate(cluster.pk)
-    assert Entry.objects.filter(source="pin").count() == 1
+    assert AuditEntry.objects.filter(source="pin").count() == 1
 
     api.delete(f"{API}/quotas/team-a/")
     assert api.get(f"{API}/pins/").json()["count"] == 0
@@ -84,7 +84,7 @@ def test_pinning_in_the_browser(visit, admin):
     page.get_by_role("button", name="Unpin").click()
 
     expect(page.get_by_text("Nothing is pinned")).to_be_visible()
-    assert list(Entry.objects.filter(actor="admin").order_by("pk").values_list("action", flat=True))[-2:] == [
+    assert list(AuditEntry.objects.filter(actor="admin").order_by("pk").values_list("action", flat=True))[-2:] == [
         "quota.pin",
         "quota.unpin",
     ]

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import proposals
 from koordui.changes.locks import locks_of, overlap
 from koordui.changes.models import Change
@@ -127,7 +127,7 @@ def test_proposals_are_bounded_listed_briefly_and_pruned(api):
     assert codes(answers[2]) == [("too_large", "")]
     listed = api.get(f"{API}/changes/?state=proposed").json()["results"]
     assert [(len(row["operations"]), row["operation_count"]) for row in listed] == [(20, 30)] * 2
-    assert [entry.action for entry in Entry.objects.filter(actor="viewer")] == ["change.propose"] * 2
+    assert [entry.action for entry in AuditEntry.objects.filter(actor="viewer")] == ["change.propose"] * 2
 
     for remaining in (["declined"] * 2, []):
         Change.objects.filter(actor="viewer").update(progressed=timezone.now() - timedelta(days=31))
@@ -143,7 +143,7 @@ def test_an_approved_change_enters_the_history_when_it_is_approved_and_names_the
     before = timezone.now()
     approved = api.post(f"{proposal}approve/?reason=Agreed").json()
 
-    made, proposed = Entry.objects.filter(object="other", actor="viewer").order_by("-time")
+    made, proposed = AuditEntry.objects.filter(object="other", actor="viewer").order_by("-time")
     assert (made.outcome, made.approver, made.time > before) == ("applied", "admin", True)
     assert (proposed.outcome, proposed.approver, proposed.time < before) == ("approved", "", True)
     assert [(decision["actor"], decision["reason"]) for decision in approved["decisions"]] == [("admin", "Agreed")]

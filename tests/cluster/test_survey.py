@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from koordui.sandbox.resources import manifest
 from tests.stack import eventually
@@ -64,7 +64,7 @@ def test_control_mode_ends_for_good_when_a_manager_appears(stack, kube, cluster,
 
     eventually(lambda: row.get().manager == "absent")
     assert row.get().mode == "observe"
-    assert "koord-manager" in Entry.objects.get(action="cluster.update").reason
+    assert "koord-manager" in AuditEntry.objects.get(action="cluster.update").reason
 
 
 def test_a_lapsed_lease_is_no_manager(stack, kube, cluster):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from koordui.sandbox.resources import definition
 from tests import builders, people
@@ -39,7 +39,7 @@ def test_a_huge_quantity_is_an_edit_and_not_a_deletion(stack, kube, admin, api):
     pages = ["", "quotas/", "quotas/big/", "quotas/big/runtime/", "quotas/big/edit/", "quotas/big/history/"]
     assert {people.session(admin).get(f"{PAGES}/{page}").status_code for page in pages} == {200}
     assert api.get("/metrics").status_code == 200
-    assert not Entry.objects.filter(action="quota.delete").exists()
+    assert not AuditEntry.objects.filter(action="quota.delete").exists()
     assert api.patch(f"{API}/quotas/big/", {"max": {"cpu": "6"}}).status_code == 200
 
 
@@ -57,11 +57,11 @@ def test_an_unreadable_object_keeps_its_last_record_until_it_is_deleted(lax_sche
     eventually(lambda: unreadable() and Cluster.objects.get(pk=cluster.pk).synced, 60)
 
     assert api.get(f"{API}/quotas/big/").json()["max"] == {"cpu": "5"}
-    assert not Entry.objects.filter(action="quota.delete").exists()
+    assert not AuditEntry.objects.filter(action="quota.delete").exists()
     page = people.session(admin).get(f"{PAGES}/settings/").text
     assert "cannot read some objects" in page
     assert "default/big cannot be read" in page
     assert "cannot be read" in api.patch(f"{API}/quotas/big/", {"max": {"cpu": "6"}}).json()["detail"]
 
     kube.delete("ElasticQuota", "big", "default")
-    eventually(lambda: Entry.objects.filter(action="quota.delete").exists() and not unreadable())
+    eventually(lambda: AuditEntry.objects.filter(action="quota.delete").exists() and not unreadable())

@@ -2,7 +2,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster import sources
 from koordui.cluster.models import Cluster, Feed, Pod
 from tests import builders
@@ -81,4 +81,4 @@ def test_holds_automation_after_a_long_absence(stack, cluster):
     eventually(lambda: now(cluster).fresh)
     assert now(cluster).held
     assert not now(cluster).may_automate
-    assert Entry.objects.filter(action="cluster.hold").count() == 1
+    assert AuditEntry.objects.filter(action="cluster.hold").count() == 1

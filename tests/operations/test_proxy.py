@@ -10,7 +10,7 @@ from django.conf import settings
 from playwright.sync_api import expect
 
 from koordui.accounts import tokens
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cli.address import Address
 from koordui.cli.supervisor import commands
 from koordui.sandbox import programs
@@ -114,7 +114,7 @@ def test_rest_links_lead_through_the_proxy_and_the_history_has_the_client(site, 
     assert send("GET", following).json()["results"]
     created = send("POST", "/quotas/", {"name": "new", "namespace": "default", "max": {"cpu": 1}})
     assert send("GET", urljoin(site.url, created.headers["Location"])).json()["name"] == "new"
-    assert Entry.objects.get(action="quota.create", actor="admin").address == "127.0.0.2"
+    assert AuditEntry.objects.get(action="quota.create", actor="admin").address == "127.0.0.2"
     schema = send("GET", f"{site.url}/api/schema/", headers={"Accept": "application/json"}).json()
     assert schema["servers"] == [{"url": PREFIX}] and "/api/v1/clusters/" in schema["paths"]
 

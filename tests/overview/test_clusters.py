@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from tests import builders, people
 from tests.browsing import assert_accessible
@@ -70,6 +70,6 @@ def test_an_admin_turns_control_on_after_a_preview(stack, kube, admin, visit):
     page.get_by_role("button", name="Switch to control mode").click()
 
     expect(page.locator("#status")).to_contain_text("Control mode")
-    entry = Entry.objects.get(action="cluster.update")
+    entry = AuditEntry.objects.get(action="cluster.update")
     assert (entry.actor, entry.before, entry.after) == ("admin", {"mode": "observe"}, {"mode": "control"})
     assert entry.reason == "no manager here"

@@ -9,7 +9,7 @@ from koordui.accounts.access import Access
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.core.setup import OPTIONS
-from koordui.overview import administration
+from koordui.overview import cluster_settings
 from koordui.overview.forms import OptionsForm
 from tests import builders, people
 from tests.browsing import assert_accessible
@@ -54,7 +54,7 @@ def test_a_second_tab_changes_only_what_its_author_changed(cluster, admin, api, 
 def test_two_admins_who_save_at_once_keep_both_options(admin):
     access = Access(admin)
     updates = [
-        administration.plan(access, stored(), {"overrides": {name: True}})
+        cluster_settings.plan(access, stored(), {"overrides": {name: True}})
         for name in ("MultiQuotaTree", "monitorAllQuotas")
     ]
     for update in updates:

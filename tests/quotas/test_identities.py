@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Grant, QuotaIdentity, Role
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.cluster.models import Cluster
 from koordui.sandbox.resources import manifest
@@ -123,7 +123,7 @@ def test_the_role_lapses_with_the_mirrors_write_and_before_any_computation(stack
     for name in [name for name in stack.children if name not in ("watcher", "web")]:
         stack.stop(name)
     replace(ml("south"))
-    eventually(Entry.objects.filter(scope="/south/ml~2/").exists)
+    eventually(AuditEntry.objects.filter(scope="/south/ml~2/").exists)
 
     assert Access(editor).subtrees(Role.VIEWER, cluster) == set()
     assert not sees_ml(north)
@@ -175,7 +175,7 @@ def test_no_pin_loan_or_proposal_reaches_the_new_quota(stack, kube, editor, repl
         replace(ml("south"))
 
     assert "Another quota has taken the name" in Pin.objects.get().stopped
-    assert Entry.objects.filter(action="quota.restore", outcome="failed").count() == 1
+    assert AuditEntry.objects.filter(action="quota.restore", outcome="failed").count() == 1
     assert api.post(f"{API}/changes/{proposal}/approve/").status_code == 409
     Change.objects.filter(pk=loan).update(expires_at=timezone.now())
     eventually(Change.objects.filter(pk=loan, loan="ended").exists)
@@ -199,7 +199,7 @@ def test_it_is_the_same_quota_after_a_move_or_a_return_to_its_parent(stack, kube
 
     assert api.patch(f"{ML}?confirm=true", {"namespace": "zzz", "parent": "north"}).status_code == 200
     assert sees_ml(editor)
-    assert len(history(editor)) == Entry.objects.filter(object="ml").count()
+    assert len(history(editor)) == AuditEntry.objects.filter(object="ml").count()
     assert QuotaIdentity.objects.filter(name="ml").count() == 1
 
 
@@ -232,7 +232,7 @@ def test_a_revert_brings_the_quota_back_with_its_roles_even_under_a_new_parent(s
 
     assert sees_ml(editor)
     assert {parent for _, parent in history(editor)} == {"north"}
-    roles = Entry.objects.filter(action__startswith="grant.").order_by("pk")
+    roles = AuditEntry.objects.filter(action__startswith="grant.").order_by("pk")
     assert [entry.action for entry in roles] == ["grant.lapse", "grant.resume"]
 
 

@@ -12,7 +12,7 @@ from django.apps import apps
 from django.db import transaction
 from django.utils import timezone
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change
 from koordui.core.problems import Problem
@@ -81,11 +81,11 @@ class Write(NamedTuple):
 
     def assert_refused(self, name, **request):
         with undone():
-            before = Entry.objects.count()
+            before = AuditEntry.objects.count()
             answer = self.send(**request)
             assert answer.status_code == 400, (request, answer.text)
             assert name in [error["field"] for error in answer.json()["errors"]]
-            assert Entry.objects.count() == before
+            assert AuditEntry.objects.count() == before
         return answer.json()["detail"]
 
 
@@ -153,9 +153,9 @@ def test_a_dry_run_changes_no_table_and_shows_no_secret(write):
             assert answer.status_code == 200, answer.text
             assert not {"password", "token"} & answer.json().keys()
         assert tables() == before
-        last = Entry.objects.latest("pk").pk
+        last = AuditEntry.objects.latest("pk").pk
         assert write.send().status_code < 300
-        assert Entry.objects.filter(pk__gt=last).exists()
+        assert AuditEntry.objects.filter(pk__gt=last).exists()
 
 
 @every_write
@@ -179,19 +179,19 @@ def test_a_misspelt_unknown_or_contradictory_option_is_refused(write):
 @every_write
 def test_a_dry_run_in_the_body_writes_nothing(write):
     with undone():
-        before = Entry.objects.count()
+        before = AuditEntry.objects.count()
         answer = write.send(body=(write.body or {}) | {"dry_run": True})
         assert answer.status_code == (200 if "/changes/" in write.path else 400)
-        assert Entry.objects.count() == before
+        assert AuditEntry.objects.count() == before
 
 
 @every_write
 def test_the_reason_goes_into_the_history(write):
     with undone():
-        last = Entry.objects.latest("pk").pk
+        last = AuditEntry.objects.latest("pk").pk
         assert write.send({"reason": "Ticket 7"}).status_code < 300
         # An approval also enters the edit itself, under its author and with their reason.
-        own = Entry.objects.filter(pk__gt=last, actor="global-admin")
+        own = AuditEntry.objects.filter(pk__gt=last, actor="global-admin")
         assert set(own.values_list("reason", flat=True)) == {"Ticket 7"}
 
 
@@ -200,12 +200,12 @@ def test_a_write_repeated_with_its_key_is_made_once(write):
     key = {"Idempotency-Key": "a"}
     with undone():
         first = write.send(headers=key)
-        made = Entry.objects.count()
+        made = AuditEntry.objects.count()
         second = write.send(headers=key)
         assert first.status_code == second.status_code < 300
         assert first.text == second.text
         assert write.send({"reason": "another"}, key).json()["errors"][0]["code"] == "key_reused"
-        assert Entry.objects.count() == made
+        assert AuditEntry.objects.count() == made
         for secret in re.findall(r'"(?:password|token)":"(.+?)"', first.text):
             assert secret not in str(list(Submission.objects.values()))
 

@@ -10,7 +10,7 @@ from django.test import Client
 from django.utils import timezone
 
 from koordui.accounts import tokens
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 
 FORM = "application/x-www-form-urlencoded"
@@ -53,11 +53,11 @@ class Visitor:
         with transaction.atomic():
             # On SQLite, one transaction after another can keep the watcher from noting that it is alive.
             Cluster.objects.exclude(seen=None).update(seen=timezone.now())
-            before = Entry.objects.count()
+            before = AuditEntry.objects.count()
             response = self.client.generic(method, path, body or b"", content_type, headers=headers)
             text, location = response.getvalue().decode(), response.get("Location", "")
             if response.status_code == 302 and not location.startswith("/sign-in/"):
                 text += self.client.get(location, follow=True).text
-            answer = Answer(response.status_code, text, location, Entry.objects.count() > before)
+            answer = Answer(response.status_code, text, location, AuditEntry.objects.count() > before)
             transaction.set_rollback(True)
         return answer

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.cluster.client import ApiError, api_for
@@ -41,7 +41,7 @@ def test_a_write_leaves_the_other_keys_byte_for_byte(api, config):
     assert others.items() <= config.data.items()
     assert config.get()["metadata"]["labels"] == {"team": "platform"}
     assert api.get(COLOCATION)["ETag"] == response["ETag"]
-    entry = Entry.objects.get(action="policy.update", actor="admin")
+    entry = AuditEntry.objects.get(action="policy.update", actor="admin")
     assert (entry.before, entry.after, entry.reason, entry.outcome) == (
         {"enable": True},
         document,
@@ -147,7 +147,7 @@ def test_an_outside_edit_is_recorded_and_makes_an_etag_stale(api, config):
 
     assert api.put(COLOCATION, {"enable": True}, headers={"If-Match": tag}).status_code == 412
 
-    entry = Entry.objects.get(action="policy.update")
+    entry = AuditEntry.objects.get(action="policy.update")
     assert (entry.actor, entry.source, entry.object) == ("kubectl", "outside", "colocation")
     assert entry.after == {"enable": True, "degradeTimeMinutes": 5}
 

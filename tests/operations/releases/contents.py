@@ -14,32 +14,32 @@ def contents():
     from koordui.accounts import tokens
     from koordui.accounts.access import Access
     from koordui.accounts.models import Grant, QuotaIdentity, Role
-    from koordui.audit.models import Entry
-    from koordui.changes.history.reading import History, about
+    from koordui.audit.history import History, entries_of_quota
+    from koordui.audit.models import AuditEntry
     from koordui.changes.models import Change, Pin
     from koordui.changes.visibility import visible
     from koordui.usage import reading, sampling
     from koordui.usage.models import Sample
 
     change = Change.objects.get(author__username="admin")
-    entry = Entry.objects.get(change=change.pk)
+    entry = AuditEntry.objects.get(change=change.pk)
     cluster, lead = change.cluster, Access(User.objects.get(username="team-lead"))
     team = QuotaIdentity.objects.get(name="team", current=True)
     report = reading.report(lead, cluster, date(1970, 1, 1), date(1970, 1, 1))
     return {
         "identity": [team.key, team.parent_key, team.namespaces, bool(team.uid)],
         "the lead's subtrees": sorted(lead.subtrees(Role.EDITOR, cluster)),
-        "the lead's history": [entry.action for entry in History(lead, {}, about(team))],
+        "the lead's history": [entry.action for entry in History(lead, {}, entries_of_quota(team))],
         "the lead's changes": visible(lead, cluster).count(),
         "the lead's usage": [[line.quota, line.used, line.deleted] for line in report.lines],
         "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
-        "token": tokens.find(TOKEN).user.username,
+        "token": tokens.authenticate(TOKEN).user.username,
         "grants": {grant.user.username: [grant.get_role_display(), grant.quota] for grant in Grant.objects.all()},
         "change": [change.state, change.reason, [(each.name, each.after["min"]) for each in change.operations]],
         "steps": [[str(step), step.state] for step in change.steps.all()],
         "pins": [[str(pin), pin.document["min"]] for pin in Pin.objects.all()],
         "entry": [entry.actor, entry.action, entry.before["min"], entry.after["min"], entry.outcome],
-        "history": list(Entry.objects.order_by("pk").values_list("action", flat=True)),
+        "history": list(AuditEntry.objects.order_by("pk").values_list("action", flat=True)),
         "usage": {sample.minute: sampling.series_of(sample)["team"].totals["cpu"] for sample in Sample.objects.all()},
     }
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Step
 from koordui.cluster.client import ApiError, api_for
 from koordui.core.problems import Invalid
@@ -40,7 +40,7 @@ def test_a_write_leaves_foreign_keys_and_untouched_values_as_they_were(stack, ku
     assert after["status"] == before["status"]
     for section in ("labels", "annotations", "uid"):
         assert after["metadata"][section] == before["metadata"][section]
-    entry = Entry.objects.filter(actor="admin").get()
+    entry = AuditEntry.objects.filter(actor="admin").get()
     assert (entry.action, entry.outcome, entry.scope) == ("quota.update", "applied", "/holding/dept/ads/")
     assert (entry.before["min"], entry.after["min"]) == ({"cpu": "20"}, {"cpu": "25"})
 
@@ -116,7 +116,7 @@ def test_the_schedulers_write_back_is_neither_a_conflict_nor_an_outside_edit(sta
 
 def test_outside_edits_are_recorded_with_their_field_manager_even_while_the_watcher_is_down(stack):
     def recorded(manager):
-        return eventually(Entry.objects.filter(actor=manager, object="ads").first, timeout=60)
+        return eventually(AuditEntry.objects.filter(actor=manager, object="ads").first, timeout=60)
 
     patch(Client(stack.plane.kubeconfig, "helm"), "ads", {"spec": {"min": {"cpu": "21"}}})
     entry = recorded("helm")
@@ -138,7 +138,7 @@ def test_a_refusal_by_the_cluster_ends_a_change_failed_or_partial_in_its_own_wor
 
     refused = change(api, update("search", min={"cpu": 11}))
     assert (refused.status_code, refused.json()["state"]) == (400, "failed")
-    assert "search is off limits" in Entry.objects.get(change=refused.json()["change"]).detail
+    assert "search is off limits" in AuditEntry.objects.get(change=refused.json()["change"]).detail
 
     halfway = change(api, update("search", min={"cpu": 30}), update("ads", min={"cpu": 5}))
     assert (halfway.status_code, halfway.json()["state"]) == (409, "partial")
@@ -246,7 +246,7 @@ def test_a_quota_that_a_finalizer_holds_counts_as_deleted_and_keeps_its_name(sta
     finally:
         patch(kube, "search", {"metadata": {"finalizers": None}})
     stack.settle()
-    assert Entry.objects.filter(object="search", action="quota.delete").count() == 1
+    assert AuditEntry.objects.filter(object="search", action="quota.delete").count() == 1
 
 
 def test_one_change_builds_a_family_in_any_order_and_fells_what_was_not_moved_out(kube, api):

@@ -3,7 +3,7 @@
 import pytest
 
 from koordui.accounts.models import Grant, Role
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from quotas.engine import records
 from tests import people
@@ -220,4 +220,4 @@ def test_export_and_prune_reach_only_their_subtree(kube, lead):
     exported["items"].pop()
     assert lead.post(f"{API}/import/?prune=true", exported).status_code == 200
     assert names(kube) == {"holding", "secret", "dept", "ads"}
-    assert Entry.objects.get(actor="dept-lead").scope == "/holding/dept/search/"
+    assert AuditEntry.objects.get(actor="dept-lead").scope == "/holding/dept/search/"

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.changes.tasks import automate
 from koordui.db.fields import pack
@@ -121,7 +121,7 @@ def test_deleting_a_pinned_quota_says_that_the_pin_goes_too(api):
     api.post(f"{API}/pins/", {"kind": "quota", "name": "search"})
     assert [w["code"] for w in api.delete(f"{QUOTAS}search/?dry_run=true").json()["warnings"]] == ["unpins"]
     assert api.delete(f"{QUOTAS}search/").status_code == 204
-    assert Entry.objects.get(action="quota.unpin").actor == "admin"
+    assert AuditEntry.objects.get(action="quota.unpin").actor == "admin"
 
 
 @pytest.mark.usefixtures("labelled")

@@ -5,7 +5,7 @@ import yaml
 from playwright.sync_api import expect
 
 from koordui.accounts.access import Access
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from quotas.editor.links import suggestion_url
 from quotas.engine import records
@@ -48,7 +48,7 @@ def test_someone_signs_in_edits_a_quota_and_finds_it_in_the_cluster_and_the_hist
     save(page)
 
     assert cpu(kube, "ads") == "24"
-    entry = Entry.objects.get(actor="editor", action="quota.update")
+    entry = AuditEntry.objects.get(actor="editor", action="quota.update")
     assert (entry.after["min"], entry.outcome, entry.source) == ({"cpu": "24"}, "applied", "console")
     for history in ("/audit/", f"{QUOTAS}/ads/history/"):
         page.goto(history)
@@ -165,7 +165,7 @@ def test_a_family_is_rebalanced_as_one_change(kube, page):
     assert_accessible(page)
     save(page)
     assert [cpu(kube, name) for name in ("dept", "ads", "search")] == ["43", "5", "38"]
-    assert len({entry.change for entry in Entry.objects.filter(actor="admin", action="quota.update")}) == 1
+    assert len({entry.change for entry in AuditEntry.objects.filter(actor="admin", action="quota.update")}) == 1
 
 
 def suggested_link(stack, kube):

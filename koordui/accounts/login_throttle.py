@@ -10,7 +10,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from koordui.accounts.models import Attempt
+from koordui.accounts.models import LoginAttempt
 
 T = TypeVar("T")
 WINDOW = timedelta(minutes=10)
@@ -24,11 +24,11 @@ def _digest(name: str) -> str:
 def guarded(name: str, address: str, check: Callable[[], T]) -> T:
     """Answers what `check` does, which is true for the right password. Past a limit, raises ValidationError instead."""
     now = timezone.now()
-    Attempt.objects.filter(time__lte=now - WINDOW).delete()
+    LoginAttempt.objects.filter(time__lte=now - WINDOW).delete()
     # Stored first, so that attempts made at the same moment count against each other.
-    attempt = Attempt.objects.create(name=_digest(name), address=address)
+    attempt = LoginAttempt.objects.create(name=_digest(name), address=address)
     named, nearby = Q(name=attempt.name), Q(address=address)
-    others = Attempt.objects.exclude(pk=attempt.pk).order_by("-time").values_list("time", flat=True)
+    others = LoginAttempt.objects.exclude(pk=attempt.pk).order_by("-time").values_list("time", flat=True)
     limits = ((named & nearby, PER_NAME_AND_ADDRESS), (named, PER_NAME), (nearby, PER_ADDRESS))
     if blocking := [time for same, limit in limits for time in others.filter(same)[limit - 1 : limit]]:
         attempt.delete()
@@ -40,4 +40,4 @@ def guarded(name: str, address: str, check: Callable[[], T]) -> T:
 
 
 def forgive(name: str) -> None:
-    Attempt.objects.filter(name=_digest(name)).delete()
+    LoginAttempt.objects.filter(name=_digest(name)).delete()

@@ -10,10 +10,10 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
 
-from koordui.accounts import throttle, users
+from koordui.accounts import login_throttle, users
 from koordui.accounts.access import access_of, client_address
 from koordui.audit.actors import Actor
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 
 ANONYMOUS = "(anonymous)"
 FAILURES_A_DAY = 10
@@ -25,7 +25,7 @@ PROVIDER_SESSION = timedelta(hours=12)
 def record_failure(request: HttpRequest, name: str, why: str) -> None:
     """`name` is that of a user, or empty. What was typed may be a password."""
     failure = {"actor": ANONYMOUS, "action": "user.sign_in", "object": name}
-    recorded = Entry.objects.filter(**failure, time__gt=timezone.now() - timedelta(days=1)).count()
+    recorded = AuditEntry.objects.filter(**failure, time__gt=timezone.now() - timedelta(days=1)).count()
     if recorded >= FAILURES_A_DAY:
         return
     if recorded == FAILURES_A_DAY - 1:
@@ -49,7 +49,7 @@ class AccountAdapter(DefaultAccountAdapter):
 
     def authenticate(self, request: HttpRequest, **credentials: str) -> Any:
         check = partial(super().authenticate, request, **credentials)
-        return throttle.guarded(credentials["username"], client_address(request), check)
+        return login_throttle.guarded(credentials["username"], client_address(request), check)
 
     def authentication_failed(self, request: HttpRequest, **credentials: str) -> None:
         if user := User.objects.filter(username__iexact=credentials["username"]).first():

@@ -60,21 +60,3 @@ class ClusterView(GenericAPIView[Any]):
         self.cluster = vars(request)["cluster"] = self.access.cluster(self.cluster_name)
         if self.role:
             self.access.require(self.role, self.cluster)
-
-
-def console(request: HttpRequest) -> dict[str, Any]:
-    """For every template: the ``cluster`` in view, the ``clusters`` to switch to, and what the user ``can`` do."""
-    if not hasattr(request, "user") or not request.user.is_authenticated:
-        return {}
-    access = access_of(request)
-    clusters = list(access.clusters())
-    remembered = (cluster for cluster in clusters if cluster.name == request.COOKIES.get("koordui_cluster"))
-    cluster = getattr(request, "cluster", None) or next(remembered, clusters[0] if clusters else None)
-    can = {
-        "view_cluster": access.has(Role.VIEWER, cluster),
-        "edit_cluster": access.has(Role.EDITOR, cluster),
-        "admin_cluster": access.has(Role.ADMIN, cluster),
-        "admin": access.has(Role.ADMIN),
-        "grant": access.may_grant,
-    }
-    return {"cluster": cluster, "clusters": clusters, "can": can}

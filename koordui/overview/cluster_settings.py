@@ -16,14 +16,14 @@ from koordui.cluster.waiting import waiting_slot
 from koordui.core.digests import digest
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.setup import KoordinatorConfig
-from koordui.overview import automation
+from koordui.overview import pending_writes
 from koordui.web.errors import Refused
 from koordui.web.resubmission import shown_at
 from noderesources.control import switch
 
 
 @dataclass
-class Update:
+class SettingsUpdate:
     cluster: Cluster
     fields: dict[str, Any]
     """The new values of those that change."""
@@ -83,7 +83,7 @@ class Update:
                 catch_up(self.cluster, EVERYTHING, WAIT_SECONDS)
 
 
-def plan(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> Update:
+def plan(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> SettingsUpdate:
     """Writes nothing. In ``overrides``, None removes an option. Raises Invalid."""
     access.require(Role.ADMIN, cluster)
     asked = wanted.get("overrides", {})
@@ -94,7 +94,7 @@ def plan(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> Update:
     options = {name: value for name, value in options.items() if value != cluster.overrides.get(name)}
     wanted = wanted | {"overrides": _merged(cluster.overrides, options)}
     fields = {name: value for name, value in wanted.items() if value != getattr(cluster, name)}
-    update = Update(cluster, fields, options)
+    update = SettingsUpdate(cluster, fields, options)
     _judge(update)
     return update
 
@@ -103,7 +103,7 @@ def _merged(overrides: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
     return {name: value for name, value in (overrides | options).items() if value is not None}
 
 
-def _judge(update: Update) -> None:
+def _judge(update: SettingsUpdate) -> None:
     cluster, verdict = update.cluster, update.verdict
     mode = update.fields.get("mode", cluster.mode)
     # As it will be, but for the mode, from which a switch starts.
@@ -126,9 +126,9 @@ def _judge(update: Update) -> None:
             verdict.warnings.append(Problem("not_synced", cluster.name, "frozen", message))
     operations: list[Any] = []
     if restarts:
-        writes, operations = automation.waiting_writes(cluster)
+        writes, operations = pending_writes.waiting_writes(cluster)
         # A held cluster's database may be from a backup, which does not know what was unpinned or kept since.
         (verdict.harms if update.resumes else verdict.warnings).extend(writes)
     if update.resumes:
-        verdict.warnings += automation.running_loans(cluster)
+        verdict.warnings += pending_writes.running_loans(cluster)
     verdict.edit = digest([update.fields | {"overrides": update.options}, operations])

@@ -7,7 +7,7 @@ import django_filters as filters
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 
-from koordui.audit.models import Entry
+from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 
 MAX_SEARCH = 100
@@ -42,6 +42,6 @@ class EntryFilter(filters.FilterSet):
     until = _time_filter("lt", "Until", "Before this time.")
     ordering = filters.ChoiceFilter(method="leave", choices=[("-time", "Newest first"), ("time", "Oldest first")])
 
-    def leave(self, entries: QuerySet[Entry], name: str, value: Any) -> QuerySet[Entry]:
+    def leave(self, entries: QuerySet[AuditEntry], name: str, value: Any) -> QuerySet[AuditEntry]:
         """`History` applies it, together with what the reader may see."""
         return entries

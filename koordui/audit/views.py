@@ -7,11 +7,11 @@ from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
 from koordui.accounts.access import Access, access_of
+from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import QuotaIdentity
-from koordui.accounts.scope import ClusterRequest
-from koordui.audit.models import Entry
-from koordui.changes.history.filters import MAX_SEARCH, EntryFilter
-from koordui.changes.history.reading import History, about, actions
+from koordui.audit.filters import MAX_SEARCH, EntryFilter
+from koordui.audit.history import History, actions, entries_of_quota
+from koordui.audit.models import AuditEntry
 from koordui.changes.merge import differences
 from koordui.changes.models import Change
 from koordui.changes.visibility import visible
@@ -36,19 +36,23 @@ def audit(request: HttpRequest) -> HttpResponse:
 
 def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, Any]:
     """The context of ``audit/entries.html`` for one object of ``request.cluster``."""
-    own = about(QuotaIdentity.of(request.cluster, name)) if kind == "quota" else Q(action__startswith=f"{kind}.")
+    own = (
+        entries_of_quota(QuotaIdentity.of(request.cluster, name))
+        if kind == "quota"
+        else Q(action__startswith=f"{kind}.")
+    )
     page = _page(request, {"cluster": request.cluster.name, "object": name}, own)
     return {"history": page | {"object": name}}
 
 
-def _readable_changes(access: Access, entries: list[Entry]) -> set[int]:
+def _readable_changes(access: Access, entries: list[AuditEntry]) -> set[int]:
     """An entry can be within the reader's subtree when the rest of its change is not."""
     numbers = {entry.change for entry in entries if entry.change}
     clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
     return {pk for at in clusters for pk in visible(access, at).filter(pk__in=numbers).values_list("pk", flat=True)}
 
 
-def _loans(entries: list[Entry]) -> dict[int, Change]:
+def _loans(entries: list[AuditEntry]) -> dict[int, Change]:
     """Whoever may read an entry learns that its change is a loan, even if they may not read the rest of the change."""
     loans = Change.objects.filter(pk__in={entry.change for entry in entries if entry.change}, expires_at__isnull=False)
     return {loan.pk: loan for loan in loans.only("expires_at", "loan")}

@@ -10,9 +10,9 @@ from django.db.models import Q
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import QuotaIdentity, Role
-from koordui.audit.models import Entry
+from koordui.audit.filters import EntryFilter
+from koordui.audit.models import AuditEntry
 from koordui.audit.search import SEARCHED, matching
-from koordui.changes.history.filters import EntryFilter
 from koordui.core.problems import Invalid, Problem
 
 COUNTED_AHEAD = 1000
@@ -20,8 +20,8 @@ COUNTED_AHEAD = 1000
 MAX_OFFSET = 100_000
 
 
-class Slice(NamedTuple):
-    entries: list[Entry]
+class HistoryPage(NamedTuple):
+    entries: list[AuditEntry]
     total: int
     capped: bool
     """There are more than `total`."""
@@ -31,7 +31,7 @@ class History:
     """The entries that match a query and that the user may read. Raises Invalid for a bad query."""
 
     def __init__(self, access: Access, query: Mapping[str, Any], *conditions: Q) -> None:
-        chosen = EntryFilter(query, Entry.objects.filter(*conditions))
+        chosen = EntryFilter(query, AuditEntry.objects.filter(*conditions))
         if not chosen.is_valid():
             raise Invalid(
                 Problem("invalid", "", field, f"{field.capitalize()}: {message}")
@@ -46,7 +46,7 @@ class History:
         # Asked one by one, each part can use an index that is already in order.
         self.parts = [matching(entries, part, words, known) for part in access.history()]
 
-    def slice(self, offset: int, limit: int) -> Slice:
+    def slice(self, offset: int, limit: int) -> HistoryPage:
         if offset > MAX_OFFSET:
             message = f"Paging ends after {MAX_OFFSET:,} entries. Narrow the time range, or export the history."
             raise Invalid([Problem("too_deep", "", "offset", message)])
@@ -54,15 +54,15 @@ class History:
         found = (part.values_list("time", "id")[: counted + 1] for part in self.parts)
         ids = [pk for _, pk in islice(heapq.merge(*found, reverse=self.newest_first), counted + 1)]
         shown = ids[offset : offset + limit]
-        entries = Entry.objects.in_bulk(shown)
-        return Slice([self._redacted(entries[pk]) for pk in shown], min(len(ids), counted), len(ids) > counted)
+        entries = AuditEntry.objects.in_bulk(shown)
+        return HistoryPage([self._redacted(entries[pk]) for pk in shown], min(len(ids), counted), len(ids) > counted)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[AuditEntry]:
         parts = (part.iterator() for part in self.parts)
         merged = heapq.merge(*parts, key=lambda entry: (entry.time, entry.pk), reverse=self.newest_first)
         return map(self._redacted, merged)
 
-    def _redacted(self, entry: Entry) -> Entry:
+    def _redacted(self, entry: AuditEntry) -> AuditEntry:
         if not self.access.made(entry) and not self.access.has_on_cluster_of(Role.ADMIN, entry):
             entry.address = entry.token = ""
         if entry.cluster and not self.access.has_on_cluster_of(Role.VIEWER, entry):
@@ -71,7 +71,7 @@ class History:
         return entry
 
 
-def about(quota: QuotaIdentity) -> Q:
+def entries_of_quota(quota: QuotaIdentity) -> Q:
     """The entries of one quota, and not those of others that have had its name. A pin's entries have no scope."""
     unscoped = Q(scope="") if quota.key == quota.name else Q(scope="", time__gte=quota.created)
     return Q(object=quota.name, action__startswith="quota.") & (Q(scope__endswith=f"/{quota.key}/") | unscoped)

@@ -11,9 +11,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.access import access_of
-from koordui.audit.models import Entry
-from koordui.changes.history.filters import EntryFilter
-from koordui.changes.history.reading import COUNTED_AHEAD, History
+from koordui.audit.filters import EntryFilter
+from koordui.audit.history import COUNTED_AHEAD, History
+from koordui.audit.models import AuditEntry
 from koordui.db.bulk import batches
 from koordui.db.fields import pack
 from koordui.web.downloads import csv_download, download
@@ -25,12 +25,12 @@ FIELDS = (
 )
 
 
-class EntrySerializer(serializers.ModelSerializer[Entry]):
+class EntrySerializer(serializers.ModelSerializer[AuditEntry]):
     before = serializers.JSONField(allow_null=True)
     after = serializers.JSONField(allow_null=True)
 
     class Meta:
-        model = Entry
+        model = AuditEntry
         fields = read_only_fields = FIELDS
 
 
@@ -52,8 +52,8 @@ class CappedPagination(Pagination):
         return answer
 
 
-class HistoryView(GenericAPIView[Entry]):
-    queryset = Entry.objects.none()
+class HistoryView(GenericAPIView[AuditEntry]):
+    queryset = AuditEntry.objects.none()
     filter_backends = [DjangoFilterBackend]
     filterset_class = EntryFilter
 
@@ -61,7 +61,7 @@ class HistoryView(GenericAPIView[Entry]):
         return History(access_of(self.request), self.request.query_params)
 
 
-class Entries(HistoryView):
+class AuditListView(HistoryView):
     """The audit entries that the caller may read, newest first."""
 
     serializer_class = EntrySerializer
@@ -73,7 +73,7 @@ class Entries(HistoryView):
         return pages.get_paginated_response([_row(entry) for entry in pages.paginate_queryset(self.history(), request)])
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: AuditEntry) -> dict[str, Any]:
     return {field: getattr(entry, field) for field in FIELDS}
 
 
@@ -84,21 +84,21 @@ class AnyAccept(DefaultContentNegotiation):
         return renderers[0], renderers[0].media_type
 
 
-class CsvExport(HistoryView):
+class AuditCsvView(HistoryView):
     """Every entry that matches, as CSV. `before` and `after` hold JSON."""
 
     content_negotiation_class = AnyAccept
 
     @extend_schema(operation_id="audit_export_csv", filters=True, responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
-        def cells(entry: Entry) -> list[object]:
+        def cells(entry: AuditEntry) -> list[object]:
             documents = {side: pack(held) for side in ("before", "after") if (held := getattr(entry, side)) is not None}
             return [*(_row(entry) | documents | {"time": entry.time.isoformat()}).values()]
 
         return csv_download("audit.csv", FIELDS, map(cells, self.history()))
 
 
-class LinesExport(HistoryView):
+class AuditJsonLinesView(HistoryView):
     """Every entry that matches, as JSON Lines."""
 
     content_negotiation_class = AnyAccept
