@@ -27,7 +27,7 @@ from quotas.changes.imports import ManifestImport
 from quotas.changes.operations import QuotaEdit, find_target, operations_for
 from quotas.engine import fields
 from quotas.engine.records import ROOT, Spec
-from quotas.identities import Identities
+from quotas.reconcile.identities import Identities
 from quotas.scope import QuotaScope
 
 Fields = dict[str, Any]

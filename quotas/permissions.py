@@ -14,7 +14,7 @@ from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources, add_to, larger
-from quotas import state
+from quotas import snapshot
 from quotas.changes.documents import lineage, spec_of
 from quotas.engine import records
 from quotas.engine.figures import State
@@ -39,7 +39,7 @@ def check_write(
     """Why the user may not preview or propose the operations (`role` is viewer), or may not make them (editor)."""
     if access.has(role, cluster):
         return []
-    present, tops = state.load(cluster), access.subtrees(role, cluster)
+    present, tops = snapshot.load(cluster), access.subtrees(role, cluster)
     if after:
         present = replace(present, tree=link(_Delegation(present, tops, list(after)).new.values(), present.setup))
     delegation = _Delegation(present, tops, operations)
@@ -50,7 +50,7 @@ def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation
     """Whether the operations take more than the quotas that the user sees can give among themselves."""
     if access.has(Role.VIEWER, cluster):
         return False
-    return any(_Delegation(state.load(cluster), access.subtrees(Role.VIEWER, cluster), operations).overreach())
+    return any(_Delegation(snapshot.load(cluster), access.subtrees(Role.VIEWER, cluster), operations).overreach())
 
 
 def _no(name: str, field: str, message: str) -> Problem:

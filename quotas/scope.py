@@ -19,7 +19,7 @@ from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
 from quotas.engine.tree import subtrees
 from quotas.models import PodGroup, Quota, Waiting
-from quotas.state import Snapshot
+from quotas.snapshot import Snapshot
 
 WITHHELD = {
     "cycle": "The ancestors of {} form a cycle, which the scheduler cannot follow.",

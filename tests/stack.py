@@ -24,7 +24,7 @@ from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
 from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
-from quotas.sources import NAMESPACES
+from quotas.watches import NAMESPACES
 from tests.builders import quota
 
 CLUSTER = "test"

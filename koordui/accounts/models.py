@@ -19,7 +19,7 @@ class Role(models.IntegerChoices):
 class QuotaIdentity(ClusterRow):
     """One quota, through all its moves and returns. Roles, usage and history belong to this, and not to a name.
 
-    `quotas.identities` keeps these rows. Unlike the mirror, they cannot be rebuilt from the cluster.
+    `quotas.reconcile.identities` keeps these rows. Unlike the mirror, they cannot be rebuilt from the cluster.
     """
 
     name = models.TextField()

@@ -6,7 +6,7 @@ from koordui.cluster import sources
 from koordui.cluster.sources import Source
 from koordui.core.configmaps import SLO_CONFIG
 from noderesources.sources import METRICS, TOPOLOGIES
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 
 class Permission(NamedTuple):

@@ -11,8 +11,8 @@ from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.core.units import unit_of
 from koordui.usage import charts
-from koordui.usage.queries import ReportQuery, TimelineQuery, as_csv, run_report, valid
-from koordui.usage.reading import SPANS, timeline
+from koordui.usage.forms import ReportQuery, TimelineQuery, as_csv, run_report, valid
+from koordui.usage.reports import SPANS, timeline
 from koordui.usage.sampling import CAPACITY
 from quotas.scope import QuotaScope
 
@@ -37,7 +37,7 @@ class TimelineSerializer(serializers.Serializer[Any]):
     )
 
 
-class Usage(ClusterView):
+class UsageReportView(ClusterView):
     filter_backends = ()
 
     @extend_schema(parameters=[ReportQuery], responses=UsageLineSerializer(many=True))
@@ -51,7 +51,7 @@ class Usage(ClusterView):
         return response
 
 
-class UsageFile(ClusterView):
+class UsageCsvView(ClusterView):
     @extend_schema(parameters=[ReportQuery], responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
         """The usage report as CSV."""
@@ -69,7 +69,7 @@ class _TimelineView(ClusterView):
         return Response({"resource": found.resource, "unit": unit_of(found.resource), "points": points})
 
 
-class QuotaUsage(_TimelineView):
+class QuotaUsageView(_TimelineView):
     @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)
     def get(self, request: Request, name: str) -> Response:
         """A quota's own and borrowed use, runtime and min over time."""
@@ -77,7 +77,7 @@ class QuotaUsage(_TimelineView):
         return self.answer(QuotaIdentity.of(self.cluster, quota.name).key, charts.QUOTA)
 
 
-class CapacityUsage(_TimelineView):
+class CapacityUsageView(_TimelineView):
     role = Role.VIEWER
 
     @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)

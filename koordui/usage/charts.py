@@ -7,7 +7,7 @@ from django.urls import reverse
 
 from koordui.audit.models import AuditEntry
 from koordui.core.units import unit_of
-from koordui.usage.reading import Timeline
+from koordui.usage.reports import Timeline
 from koordui.web import charts
 
 MOST_MARKS = 200

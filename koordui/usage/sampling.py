@@ -11,9 +11,9 @@ from koordui.accounts.access import quota_path
 from koordui.accounts.models import QuotaIdentity
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled
-from koordui.usage import counters
-from koordui.usage.counters import Levels, Shard
+from koordui.usage import running_totals
 from koordui.usage.models import Part, Sample
+from koordui.usage.running_totals import Levels, Shard
 from noderesources.capacity import offered
 from quotas.models import Quota
 
@@ -49,7 +49,7 @@ def _keys(cluster: Cluster) -> dict[str, str]:
 
 def series_of(sample: Sample | None) -> Shard:
     parts = Part.objects.filter(sample=sample).values_list("data", flat=True) if sample else ()
-    return {name: series for data in parts for name, series in counters.unpacked(bytes(data)).items()}
+    return {name: series for data in parts for name, series in running_totals.unpacked(bytes(data)).items()}
 
 
 def latest(cluster: Cluster) -> Sample | None:
@@ -61,26 +61,26 @@ def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
     previous = latest(cluster)
     if previous and previous.minute >= minute:
         return
-    minutes = counters.counted_minutes(previous.minute, minute) if previous else 0
+    minutes = running_totals.counted_minutes(previous.minute, minute) if previous else 0
     shards: dict[int, Shard] = defaultdict(dict)
-    for name, series in counters.advance(series_of(previous), now, minute, minutes).items():
-        shards[counters.shard_of(name)][name] = series
-    packed = {number: counters.packed(shard) for number, shard in shards.items()}
+    for name, series in running_totals.advance(series_of(previous), now, minute, minutes).items():
+        shards[running_totals.shard_of(name)][name] = series
+    packed = {number: running_totals.packed(shard) for number, shard in shards.items()}
     # Another worker may be taking the same sample.
     with suppress(IntegrityError), transaction.atomic():
         covered = minutes + (previous.covered if previous else 0)
         sample = Sample.objects.create(cluster=cluster, minute=minute, covered=covered)
         Part.objects.bulk_create(Part(sample=sample, shard=number, data=data) for number, data in packed.items())
         if previous:
-            Sample.objects.filter(pk=previous.pk).update(tier=counters.tier_of(previous.minute, minute))
+            Sample.objects.filter(pk=previous.pk).update(tier=running_totals.tier_of(previous.minute, minute))
     _thin(cluster, minute)
 
 
 def _thin(cluster: Cluster, minute: int) -> None:
     expired = Q()
-    for step, kept in counters.TIERS.items():
+    for step, kept in running_totals.TIERS.items():
         expired |= Q(tier=step, minute__lt=minute - kept)
     # The newest of the samples that have outlived every tier stays, because later ones are measured from it.
-    ancient = Sample.objects.filter(cluster=cluster, minute__lt=minute - counters.TIERS[counters.DAY])
+    ancient = Sample.objects.filter(cluster=cluster, minute__lt=minute - running_totals.TIERS[running_totals.DAY])
     base = ancient.order_by("-minute").values("pk")[:1]
     Sample.objects.filter(expired, cluster=cluster).exclude(pk__in=base).delete()

@@ -7,8 +7,8 @@ cluster_pages = [
     path("quotas/<str:name>/usage/", views.quota_usage, name="quota-usage"),
 ]
 cluster_api = [
-    path("usage/", api.Usage.as_view(), name="api-usage"),
-    path("usage.csv", api.UsageFile.as_view(), name="api-usage-csv"),
-    path("capacity/usage/", api.CapacityUsage.as_view(), name="api-capacity-usage"),
-    path("quotas/<str:name>/usage/", api.QuotaUsage.as_view(), name="api-quota-usage"),
+    path("usage/", api.UsageReportView.as_view(), name="api-usage"),
+    path("usage.csv", api.UsageCsvView.as_view(), name="api-usage-csv"),
+    path("capacity/usage/", api.CapacityUsageView.as_view(), name="api-capacity-usage"),
+    path("quotas/<str:name>/usage/", api.QuotaUsageView.as_view(), name="api-quota-usage"),
 ]

@@ -11,8 +11,8 @@ from koordui.audit.history import entries_of_quota
 from koordui.audit.models import AuditEntry
 from koordui.core.units import unit_of
 from koordui.usage import charts
-from koordui.usage.queries import ReportQuery, as_csv, run_report, valid
-from koordui.usage.reading import SPANS, timeline
+from koordui.usage.forms import ReportQuery, as_csv, run_report, valid
+from koordui.usage.reports import SPANS, timeline
 from koordui.usage.sampling import CAPACITY
 from koordui.web.errors import problems_of
 from koordui.web.tables import paged

@@ -13,6 +13,7 @@ from rest_framework.response import Response
 from koordui.cluster.models import Pod
 from koordui.core.resources import spell_list
 from koordui.web.rest import StableOrdering
+from quotas import redact
 from quotas.api import serializers
 from quotas.api.reads import ReadView
 from quotas.engine import answers
@@ -20,7 +21,7 @@ from quotas.engine.demand import is_pending
 from quotas.engine.workloads import pod_of, workload_name
 from quotas.filters import PodFilter, WaitingFilter
 from quotas.models import Waiting
-from quotas.reading import reasons, screen
+from quotas.reading import reasons
 from quotas.reading.pods import Placed, placed
 from quotas.scope import QuotaScope
 
@@ -63,7 +64,7 @@ def _group(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
         "name": row.name,
         "count": row.pods,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
-        **answers.verdict(screen.admission(scope, row.admission), screen.budget(scope, row.budget)),
+        **answers.verdict(redact.admission(scope, row.admission), redact.budget(scope, row.budget)),
         "scheduler_message": scope.outside_text(row.scheduler_message),
     }
 

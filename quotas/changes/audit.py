@@ -8,7 +8,7 @@ from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
 from quotas.changes.documents import KIND, parent_in
 from quotas.engine.records import ROOT
-from quotas.identities import Identities
+from quotas.reconcile.identities import Identities
 
 
 def scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str]:

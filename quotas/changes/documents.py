@@ -9,7 +9,7 @@ from koordui.accounts.access import quota_path
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
 from quotas.engine.records import PARENT, ROOT, Quota, Spec
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 KIND = "quota"
 

@@ -17,7 +17,7 @@ from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
-from quotas import identities, permissions
+from quotas import permissions
 from quotas.changes import audit, client, recheck
 from quotas.changes import operations as drafts
 from quotas.changes.documents import KIND, quotas_by_name, spec_of, to_document
@@ -27,8 +27,9 @@ from quotas.engine import fields
 from quotas.engine.change import name_taken
 from quotas.engine.export import quota_manifest
 from quotas.engine.records import Quota, with_users_keys
+from quotas.reconcile import identities
 from quotas.scope import WITHHELD, QuotaScope
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 
 class QuotaHandler(Handler[Quota]):

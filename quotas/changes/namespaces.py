@@ -8,7 +8,7 @@ from koordui.cluster.models import Cluster, Feed
 from koordui.core.namespaces import NAMESPACE, Namespace
 from koordui.core.problems import Invalid, Problem
 from quotas.changes.documents import recreates
-from quotas.sources import NAMESPACES
+from quotas.watches import NAMESPACES
 
 GRACE_SECONDS = 0.3
 """A script may create a namespace and its quota in one breath, before the watcher has stored the first."""

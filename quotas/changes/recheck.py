@@ -3,12 +3,12 @@
 from koordui.changes.operations import Operation
 from koordui.cluster.client import Api, decode
 from koordui.cluster.models import Cluster
-from quotas import state
+from quotas import snapshot
 from quotas.changes import client, namespaces
 from quotas.changes.documents import change_of, exclude_terminating, operation, parent_in, spec_of
 from quotas.engine.change import plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 Quotas = dict[str, Quota]
 """By ``namespace/name``."""
@@ -19,7 +19,7 @@ def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_curren
     namespaces.require(api, operations)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
     plan = plan_change(
-        exclude_terminating(quotas.values()), change_of(operations), state.occupied(cluster), cluster.setup
+        exclude_terminating(quotas.values()), change_of(operations), snapshot.occupied(cluster), cluster.setup
     )
     return [operation(step.name, step.before, step.after) for step in plan.steps]
 
@@ -31,7 +31,7 @@ def _listed(api: Api) -> Quotas:
 
 def _from_mirror(api: Api, cluster: Cluster, operations: list[Operation]) -> Quotas:
     """The mirror can be a moment behind other tools, so what matters most is taken from the cluster."""
-    quotas = {f"{quota.namespace}/{quota.name}": quota for quota in state.Snapshot(cluster).quotas}
+    quotas = {f"{quota.namespace}/{quota.name}": quota for quota in snapshot.Snapshot(cluster).quotas}
     new_parents = set()
     for op in operations:
         if op.before:

@@ -12,7 +12,7 @@ from koordui.core.problems import Invalid, Problem, ValidationResult
 from noderesources import state as node_state
 from noderesources.policies import documents as policies
 from noderesources.policies.effect import effect as node_effect
-from quotas import state
+from quotas import snapshot as state
 from quotas.changes import namespaces
 from quotas.changes.documents import KIND, change_of, exclude_terminating, to_document
 from quotas.changes.preview import effect
@@ -22,7 +22,7 @@ from quotas.engine.records import PARENT, ROOT, Spec, quota_from
 from quotas.engine.spelling import spelling_in
 from quotas.permissions import reaches_outside
 from quotas.scope import QuotaScope
-from quotas.sources import PROFILES
+from quotas.watches import PROFILES
 
 
 def review(access: Access | None, cluster: Cluster, operations: list[Operation]) -> Review:

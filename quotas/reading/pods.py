@@ -8,11 +8,11 @@ from koordui.cluster import models
 from koordui.cluster.sources import PODS
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
+from quotas import redact
 from quotas.engine.admission import Admission
 from quotas.engine.demand import group_of, is_pending, request_of
 from quotas.engine.workloads import workload_name
 from quotas.models import PodGroup, Waiting
-from quotas.reading import screen
 from quotas.scope import QuotaScope
 
 
@@ -45,5 +45,5 @@ def _add_verdicts(scope: QuotaScope, pending: list[Placed]) -> None:
     for row in scope.waiting().filter(namespace__in={namespace for namespace, _ in by_name}, name__in=names):
         for verdict in row.verdicts:
             for each in filter(None, (by_name.get((row.namespace, name)) for name in verdict.pods)):
-                each.waiting, each.admission = row, screen.admission(scope, verdict.admission)
-                each.budget = screen.budget(scope, verdict.budget)
+                each.waiting, each.admission = row, redact.admission(scope, verdict.admission)
+                each.budget = redact.budget(scope, verdict.budget)

@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
+from quotas import redact
 from quotas.engine import revoking
 from quotas.engine.admission import Admission, admit_new
 from quotas.engine.derivation import Step, derive
 from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.workloads import workload_name
 from quotas.models import Waiting
-from quotas.reading import screen
 from quotas.scope import QuotaScope
-from quotas.state import Snapshot, decorators, load, pods_of
+from quotas.snapshot import Snapshot, decorators, load, pods_of
 
 MAX_REPLICAS = 1_000_000
 
@@ -35,8 +35,8 @@ def for_new(scope: QuotaScope, pod: Pod, replicas: int) -> Answer:
         raise PermissionDenied("It would land in no quota that you have a role on. Check its namespace and label.")
     budget = admit_new(snapshot.decorated, decorators().pod(pod), replicas) if snapshot.decorated else None
     return Answer(
-        screen.explanation(scope, snapshot.state, explain_new(snapshot.state, pod, replicas)),
-        screen.budget(scope, budget),
+        redact.explanation(scope, snapshot.state, explain_new(snapshot.state, pod, replicas)),
+        redact.budget(scope, budget),
     )
 
 
@@ -47,7 +47,7 @@ def for_waiting(scope: QuotaScope, group_id: int) -> tuple[Waiting, Answer]:
         # The row may be a moment behind the mirror.
         state = load(scope.cluster)
         if pods and scope.sees((full := explain(state, pods)).admission.quota):
-            return row, Answer(screen.explanation(scope, state, full), screen.budget(scope, row.budget))
+            return row, Answer(redact.explanation(scope, state, full), redact.budget(scope, row.budget))
     raise Http404("No such group of pods waits.")
 
 
@@ -55,7 +55,7 @@ def derivation(scope: QuotaScope, name: str) -> dict[str, list[Step]]:
     """For a quota in the scope."""
     state = load(scope.cluster)
     full = derive(state, name) if name in state.figures else {}
-    return {resource: screen.steps(scope, steps) for resource, steps in full.items()}
+    return {resource: redact.steps(scope, steps) for resource, steps in full.items()}
 
 
 def victims(scope: QuotaScope, name: str) -> list[Pod]:

@@ -12,11 +12,12 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
+from quotas import redact
 from quotas.editor.links import suggestion_url
 from quotas.engine.workloads import KINDS, pod_of
 from quotas.filters import BY_VERDICT, VERDICTS
 from quotas.models import Summary, Waiting
-from quotas.reading import reasons, screen
+from quotas.reading import reasons
 from quotas.scope import QuotaScope
 from quotas.views.tree import chosen
 
@@ -37,8 +38,8 @@ _BINDINGS = {
 def _shown(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
     return {
         "row": row,
-        "admission": screen.admission(scope, row.admission),
-        "budget": screen.budget(scope, row.budget),
+        "admission": redact.admission(scope, row.admission),
+        "budget": redact.budget(scope, row.budget),
         "message": scope.outside_text(row.scheduler_message),
     }
 
@@ -97,7 +98,7 @@ def group(request: ClusterRequest, id: int) -> HttpResponse:
     context = {
         "row": row,
         "message": scope.outside_text(row.scheduler_message),
-        "alike": [(each.pods, screen.admission(scope, each.admission)) for each in row.verdicts],
+        "alike": [(each.pods, redact.admission(scope, each.admission)) for each in row.verdicts],
         "answer": _explained(scope, answer),
     }
     return render(request, "quotas/group.html", context)

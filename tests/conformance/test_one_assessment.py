@@ -13,7 +13,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 from tests import people
 from tests.builders import pod, quota
 from tests.conformance.test_recorded import CASES, arguments

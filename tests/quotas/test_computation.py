@@ -8,8 +8,8 @@ from quotas.engine.figures import compute_from
 from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.models import PodGroup, Quota, Waiting
-from quotas.sources import QUOTAS
-from quotas.state import decorators, fetcher, load, occupied
+from quotas.snapshot import decorators, fetcher, load, occupied
+from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
 
 GPU = "nvidia.com/gpu"

@@ -15,7 +15,7 @@ from koordui.cluster.models import Cluster
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
-from koordui.usage.reading import moment
+from koordui.usage.reports import moment
 from quotas.engine.records import PARENT
 from tests import people
 from tests.builders import node, pod, quota

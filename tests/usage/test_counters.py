@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.usage import counters
-from koordui.usage.counters import DAY, HOUR, Levels
+from koordui.usage import running_totals
+from koordui.usage.running_totals import DAY, HOUR, Levels
 
 
 @settings(derandomize=True)
@@ -10,30 +10,32 @@ from koordui.usage.counters import DAY, HOUR, Levels
 def test_the_difference_of_two_samples_is_the_use_between_them(steps, data):
     now, samples, uses = 0, [{}], []
     for wait, level in steps:
-        minutes = counters.counted_minutes(now, now + wait)
+        minutes = running_totals.counted_minutes(now, now + wait)
         now += wait
         levels = {} if level is None else {"team": Levels("/team/", {"cpu": [level]})}
-        samples.append(counters.unpacked(counters.packed(counters.advance(samples[-1], levels, now, minutes))))
+        samples.append(
+            running_totals.unpacked(running_totals.packed(running_totals.advance(samples[-1], levels, now, minutes)))
+        )
         uses.append((level or 0) * 1000 * (wait if wait <= 3 else 0))
     first = data.draw(st.integers(0, len(steps) - 1))
     last = data.draw(st.integers(first, len(steps)))
 
-    grown = counters.growth(samples[first].get("team"), samples[last].get("team"), "cpu")
+    grown = running_totals.growth(samples[first].get("team"), samples[last].get("team"), "cpu")
 
     assert (grown or [0]) == [sum(uses[first:last])]
 
 
 def test_the_last_sample_up_to_a_boundary_is_kept_for_it():
-    assert [counters.tier_of(minute, minute + 1) for minute in (9, 10, HOUR, DAY)] == [1, 10, HOUR, DAY]
-    assert counters.tier_of(DAY - 7, DAY + 300) == DAY
+    assert [running_totals.tier_of(minute, minute + 1) for minute in (9, 10, HOUR, DAY)] == [1, 10, HOUR, DAY]
+    assert running_totals.tier_of(DAY - 7, DAY + 300) == DAY
 
 
 def test_an_ended_series_is_dropped_and_its_name_can_start_afresh():
     level = {"team": Levels("/team/", {"cpu": [10**30]})}
-    old = counters.advance({}, level, 0, 1)
-    later = counters.advance(old, {}, 102 * DAY, 1)
-    reborn = counters.advance(later, {"team": Levels("/team/", {"cpu": [1]})}, 102 * DAY + 1, 1)
+    old = running_totals.advance({}, level, 0, 1)
+    later = running_totals.advance(old, {}, 102 * DAY, 1)
+    reborn = running_totals.advance(later, {"team": Levels("/team/", {"cpu": [1]})}, 102 * DAY + 1, 1)
 
-    assert counters.unpacked(counters.packed(old)) == old
+    assert running_totals.unpacked(running_totals.packed(old)) == old
     assert later == {}
-    assert counters.growth(old["team"], reborn["team"], "cpu") == [1000]
+    assert running_totals.growth(old["team"], reborn["team"], "cpu") == [1000]

@@ -5,9 +5,9 @@ import pytest
 from playwright.sync_api import expect
 
 from koordui.usage import sampling, tasks
-from koordui.usage.counters import DAY, HOUR, TIERS, Levels
 from koordui.usage.models import Sample
-from koordui.usage.reading import moment
+from koordui.usage.reports import moment
+from koordui.usage.running_totals import DAY, HOUR, TIERS, Levels
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES

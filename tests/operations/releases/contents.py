@@ -18,14 +18,14 @@ def contents():
     from koordui.audit.models import AuditEntry
     from koordui.changes.models import Change, Pin
     from koordui.changes.visibility import visible
-    from koordui.usage import reading, sampling
+    from koordui.usage import reports, sampling
     from koordui.usage.models import Sample
 
     change = Change.objects.get(author__username="admin")
     entry = AuditEntry.objects.get(change=change.pk)
     cluster, lead = change.cluster, Access(User.objects.get(username="team-lead"))
     team = QuotaIdentity.objects.get(name="team", current=True)
-    report = reading.report(lead, cluster, date(1970, 1, 1), date(1970, 1, 1))
+    report = reports.report(lead, cluster, date(1970, 1, 1), date(1970, 1, 1))
     return {
         "identity": [team.key, team.parent_key, team.namespaces, bool(team.uid)],
         "the lead's subtrees": sorted(lead.subtrees(Role.EDITOR, cluster)),

@@ -10,8 +10,8 @@ from django.db import connection
 from koordui.accounts import tokens
 from koordui.accounts.models import Token
 from koordui.usage import sampling
-from koordui.usage.counters import Levels
 from koordui.usage.models import Sample
+from koordui.usage.running_totals import Levels
 from tests import people
 from tests.builders import quota
 from tests.operations.releases.contents import PASSWORD, TOKEN

@@ -8,7 +8,7 @@ from koordui.changes.models import Change
 from koordui.changes.tasks import automate
 from koordui.db.fields import pack
 from quotas.engine.records import PARENT
-from quotas.sources import QUOTAS as QUOTA_SOURCE
+from quotas.watches import QUOTAS as QUOTA_SOURCE
 from tests import people
 from tests.builders import quota
 from tests.people import API, PAGES

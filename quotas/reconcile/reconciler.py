@@ -7,9 +7,9 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
 from quotas.engine.demand import Group
 from quotas.models import NodeShare, PodGroup, Summary
-from quotas.reconcile import groups, nodes, rows, verdicts
-from quotas.sources import QUOTAS
-from quotas.state import Snapshot, decorators
+from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
+from quotas.snapshot import Snapshot, decorators
+from quotas.watches import QUOTAS
 
 
 def run(cluster: Cluster, touched: Touched) -> None:
@@ -19,13 +19,13 @@ def run(cluster: Cluster, touched: Touched) -> None:
         summary.epoch = secrets.randbits(62)
         summary.save(update_fields=["epoch"])
     dirty_nodes, dirty_groups = _all(cluster) if everything else _dirty(touched)
-    dirty_groups |= nodes.update(cluster, summary, dirty_nodes)
-    groups.update(cluster, summary.epoch, dirty_groups)
-    if everything or dirty_groups or QUOTAS.name in touched or nodes.matters(summary):
+    dirty_groups |= allocatable.update(cluster, summary, dirty_nodes)
+    pod_requests.update(cluster, summary.epoch, dirty_groups)
+    if everything or dirty_groups or QUOTAS.name in touched or allocatable.matters(summary):
         snapshot = Snapshot(cluster)
-        groups.place(cluster, snapshot.state.tree)
-        rows.update(cluster, snapshot, rewrite=everything)
-        verdicts.update(cluster, snapshot, dirty_groups)
+        pod_requests.place(cluster, snapshot.state.tree)
+        quota_rows.update(cluster, snapshot, rewrite=everything)
+        pending_workloads.update(cluster, snapshot, dirty_groups)
         states = filter(None, (snapshot.state, snapshot.decorated))
         summary.resources = sorted({name for state in states for name in state.tops[""].resources})
         summary.computed_total = summary.total

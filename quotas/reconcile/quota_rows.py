@@ -25,7 +25,7 @@ from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
 from quotas.engine.tree import link
 from quotas.models import FLAGS, Budget, Quota
-from quotas.state import Snapshot
+from quotas.snapshot import Snapshot
 
 _COLUMNS = (
     *("namespace", "parent", "path", "depth", "is_parent", *FLAGS, "differs_since"),

@@ -13,9 +13,9 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.cluster.models import Cluster
 from koordui.core.units import by_importance, unit_of
-from koordui.usage import counters
-from koordui.usage.counters import DAY, HOUR
+from koordui.usage import running_totals
 from koordui.usage.models import Part, Sample
+from koordui.usage.running_totals import DAY, HOUR
 from koordui.usage.sampling import CAPACITY, series_of
 
 
@@ -70,15 +70,15 @@ def timeline(cluster: Cluster, key: str, resource: str, span: Span) -> Timeline:
     now = _now()
     edges = [*range((now - span.minutes) // span.step * span.step, now, span.step), now]
     samples = _as_of(cluster, edges)
-    parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=counters.shard_of(key))
-    series = {pk: counters.unpacked(bytes(data)).get(key) for pk, data in parts.values_list("sample", "data")}
+    parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key))
+    series = {pk: running_totals.unpacked(bytes(data)).get(key) for pk, data in parts.values_list("sample", "data")}
     newest = series.get(samples[-1].pk)
     resources = by_importance(newest.totals) if newest else []
     resource = resource if resource in resources or not resources else resources[0]
     points = []
     for (start, first), (end, last) in pairwise(zip(edges, samples, strict=True)):
         covered = last.covered - first.covered
-        grown = counters.growth(series.get(first.pk), series.get(last.pk), resource)
+        grown = running_totals.growth(series.get(first.pk), series.get(last.pk), resource)
         averages = _averages(key, grown, covered) if covered and grown else None
         points.append(Point(moment(start), moment(end), round(min(covered / (end - start), 1), 3), averages))
     return Timeline(resource, resources, points)
@@ -163,7 +163,7 @@ def report(access: Access, cluster: Cluster, first: date, last: date, resource: 
     for _, key in shown:
         quota, depth = QuotaIdentity.name_in(key), new[key].path.count("/") - 2
         for name in [resource] if resource else sorted(new[key].totals):
-            if grown := counters.growth(old.get(key), new[key], name):
+            if grown := running_totals.growth(old.get(key), new[key], name):
                 own, borrowed, _, least = grown
                 own_hours, borrowed_hours, used_hours, min_hours = map(_hours, (own, borrowed, own + borrowed, least))
                 lines.append(

@@ -12,7 +12,7 @@ from quotas.engine.demand import Group, group_of, request_of
 from quotas.engine.figures import State
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import Verdict, Waiting
-from quotas.state import Snapshot, decorators, pods_of
+from quotas.snapshot import Snapshot, decorators, pods_of
 
 _KEY = ("cluster_id", "namespace", "label", "name")
 _COLUMNS = (

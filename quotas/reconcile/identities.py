@@ -23,7 +23,7 @@ from koordui.db.bulk import batches
 from quotas import models
 from quotas.changes.documents import KIND, parent_in
 from quotas.engine.records import PARENT, ROOT, Quota
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 Observer = Callable[[Cluster, Quota | None, Quota | None, bool], bool]
 

@@ -23,7 +23,7 @@ from quotas.engine.preview import FetchPods, Which
 from quotas.engine.records import Quota
 from quotas.engine.rules import Occupied
 from quotas.models import Offer, PodGroup, Summary, Sums
-from quotas.sources import QUOTAS
+from quotas.watches import QUOTAS
 
 T = TypeVar("T")
 

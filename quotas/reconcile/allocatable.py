@@ -14,7 +14,7 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine.demand import Group, node_share
 from quotas.models import NodeShare, Offer, PodGroup, Summary
-from quotas.state import decorators
+from quotas.snapshot import decorators
 
 
 def update(cluster: Cluster, summary: Summary, names: Collection[str]) -> set[Group]:

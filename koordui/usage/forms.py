@@ -10,8 +10,8 @@ from rest_framework import serializers
 
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster
-from koordui.usage.counters import DAY, TIERS
-from koordui.usage.reading import SPANS, Report, report
+from koordui.usage.reports import SPANS, Report, report
+from koordui.usage.running_totals import DAY, TIERS
 from koordui.web.downloads import csv_download
 
 ORDERINGS = ("quota", "own", "borrowed", "used", "min")

@@ -19,7 +19,7 @@ from koordui.db.fields import pack
 from quotas.engine.demand import Group, merge_demand, sum_demand
 from quotas.engine.tree import Tree
 from quotas.models import NodeShare, PodGroup, Sums
-from quotas.state import decorators, pod_records
+from quotas.snapshot import decorators, pod_records
 
 _GROUP_KEY = ("cluster_id", "namespace", "label")
 _decode_labels = msgspec.json.Decoder(dict[str, str]).decode
