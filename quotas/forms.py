@@ -5,12 +5,13 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from django import forms
 from django.core.exceptions import BadRequest
 from django.http import Http404, QueryDict
+from django.urls import reverse
 
 from koordui.accounts.cluster_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
@@ -20,13 +21,15 @@ from koordui.changes.operations import Operation
 from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.problems import Invalid, Problem
-from koordui.core.resources import parse_list
+from koordui.core.quantity import Quantity, parse, spell
+from koordui.core.resources import BATCH_RENAMES, parse_list
 from koordui.core.units import by_importance
-from quotas.changes.documents import KIND, operation, to_document
 from quotas.changes.imports import ManifestImport
-from quotas.changes.operations import QuotaEdit, find_target, operations_for
+from quotas.changes.operations import KIND, QuotaEdit, find_target, operation, operations_for, to_document
 from quotas.engine import fields
+from quotas.engine.fields import present
 from quotas.engine.records import ROOT, Spec
+from quotas.engine.suggestions import Suggestion
 from quotas.reconcile.identities import Identities
 from quotas.scope import QuotaScope
 
@@ -460,3 +463,35 @@ class ImportForm(ScopedForm):
         operations = job.operations(self.sources) if self.sources else []
         self.warnings = job.warnings
         return operations
+
+
+_Amounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[str, Quantity | None]]]
+"""By quota, side and resource."""
+
+
+def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
+    """It carries only the suggested fields, with the values that they had, so a later edit of one is a conflict."""
+    suggested: _Amounts = {}
+    made_from: _Amounts = {}
+    for adjustment in suggestion.adjustments:
+        name, side, resource = adjustment.quota, adjustment.field, adjustment.resource
+        written = present(name, suggestion.specs[name])[side]
+        # The quota may have the resource under a deprecated name.
+        key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)
+        for amounts, amount in ((suggested, adjustment.after), (made_from, adjustment.before)):
+            amounts.setdefault(name, {}).setdefault(side, {})[key] = None if amount is None else spell(amount, resource)
+    query = {"suggest": msgspec.json.encode(suggested).decode(), "from": msgspec.json.encode(made_from).decode()}
+    return reverse("quota-adjust", args=[cluster_name], query=query)
+
+
+def read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The suggested values, and those that they were made from."""
+    try:
+        suggested = msgspec.json.decode(str(query.get("suggest", "")), type=_Amounts)
+        made_from = msgspec.json.decode(str(query.get("from", "{}")), type=_Amounts)
+        for sides in made_from.values():
+            for quantity in (quantity for amounts in sides.values() for quantity in amounts.values()):
+                parse(0 if quantity is None else quantity)
+    except ValueError:
+        raise Http404("This link holds no suggestion. It may have been cut short.") from None
+    return suggested, made_from

@@ -15,13 +15,14 @@ from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources, add_to, larger
 from quotas import snapshot
-from quotas.changes.documents import lineage, spec_of
+from quotas.changes.operations import spec_of
 from quotas.engine import records
 from quotas.engine.figures import State
 from quotas.engine.gpu_model import budgets
 from quotas.engine.records import ROOT, Quota, is_users_key, quota_from
 from quotas.engine.rules import is_forced
 from quotas.engine.tree import link, subtrees
+from quotas.snapshot import lineage
 
 Problems = Iterator[Problem]
 ESCAPE_LABELS = (

@@ -13,13 +13,12 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.problems import Problem, redact
-from quotas.changes.documents import exclude_terminating, paths, quotas_by_name
 from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
 from quotas.engine.tree import subtrees
 from quotas.models import PodGroup, Quota, Waiting
-from quotas.snapshot import Snapshot
+from quotas.snapshot import Snapshot, exclude_terminating, paths, quotas_by_name
 
 WITHHELD = {
     "cycle": "The ancestors of {} form a cycle, which the scheduler cannot follow.",

@@ -1,6 +1,6 @@
 """The engine's inputs, from the mirror and the stored sums. A `Snapshot` reads no pods."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TypeVar
@@ -10,6 +10,7 @@ from django.conf import settings
 from django.db.models import Q
 from msgspec.structs import replace
 
+from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.pods import Pod
@@ -20,7 +21,7 @@ from quotas.engine import decorators as plugins
 from quotas.engine.demand import Demand, Group
 from quotas.engine.figures import State, compute
 from quotas.engine.preview import FetchPods, Which
-from quotas.engine.records import Quota
+from quotas.engine.records import ROOT, Quota
 from quotas.engine.rules import Occupied
 from quotas.models import Offer, PodGroup, Summary, Sums
 from quotas.watches import QUOTAS
@@ -159,3 +160,37 @@ class _Present:
 def occupied(cluster: Cluster) -> Occupied:
     """Where pods are, for the webhook's rules."""
     return Occupied(_Present(cluster, "label"), _Present(cluster, "namespace"))
+
+
+def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:
+    """A deleted quota that a finalizer holds is gone, for Koordinator and for koordui."""
+    return [quota for quota in quotas if not quota.observed.deleting]
+
+
+def quotas_by_name(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quota]]:
+    """From the mirror, the quotas with each name. The first is the one that the figures follow."""
+    found: dict[str, list[Quota]] = {}
+    # No quota has such a name, and PostgreSQL refuses to look for one.
+    named = QUOTAS.named(cluster, (name for name in names if name.isprintable()))
+    for quota in sorted(exclude_terminating(named), key=lambda quota: quota.namespace):
+        found.setdefault(quota.name, []).append(quota)
+    return found
+
+
+def lineage(name: str, parents: Mapping[str, str]) -> list[str]:
+    """The quota and its ancestors, nearest first, as far as the root, a missing parent or a cycle."""
+    names = {name: None}
+    while (name := parents.get(name, ROOT)) != ROOT and name in parents and name not in names:
+        names[name] = None
+    return list(names)
+
+
+def paths(cluster: Cluster, parents: Mapping[str, str]) -> dict[str, str]:
+    """The path of each quota, were these its parent. It reads only their ancestors, with one query a level."""
+    known = dict(parents)
+    above = set(known.values())
+    while wanted := above - known.keys() - {ROOT}:
+        found = {name: quotas[0].parent for name, quotas in quotas_by_name(cluster, wanted).items()}
+        known |= found
+        above = set(found.values())
+    return {name: quota_path(reversed(lineage(name, known))) for name in parents}

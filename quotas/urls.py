@@ -1,8 +1,8 @@
 from django.urls import path
 
-from quotas.api import pods, reads, transfer, writes
-from quotas.editor import urls as editor
-from quotas.views import detail, pending, tree
+from koordui.accounts.cluster_views import cluster_page
+from quotas.api import views as api
+from quotas.views import detail, editors, pending, tree
 from quotas.views import pods as pod_pages
 
 cluster_pages = [
@@ -15,18 +15,25 @@ cluster_pages = [
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
     path("pending/<int:id>/", pending.group, name="pending-group"),
-    *editor.pages,
+    # No quota can be called "-".
+    path("quotas/-/new/", cluster_page()(editors.QuotaCreateView.as_view()), name="quota-new"),
+    path("quotas/-/adjust/", cluster_page()(editors.SuggestionView.as_view()), name="quota-adjust"),
+    path("quotas/-/import/", cluster_page()(editors.QuotaImportView.as_view()), name="quota-import"),
+    path("quotas/-/export/", editors.export, name="quota-export"),
+    path("quotas/<str:name>/edit/", cluster_page()(editors.QuotaUpdateView.as_view()), name="quota-edit"),
+    path("quotas/<str:name>/delete/", cluster_page()(editors.QuotaDeleteView.as_view()), name="quota-delete"),
+    path("quotas/<str:name>/rebalance/", cluster_page()(editors.RebalanceView.as_view()), name="quota-rebalance"),
 ]
 cluster_api = [
-    path("quotas/", writes.QuotaList.as_view(), name="api-quotas"),
-    path("quotas/<str:name>/", writes.QuotaDetail.as_view(), name="api-quota"),
-    path("quotas/<str:name>/derivation/", reads.Derivation.as_view(), name="api-quota-derivation"),
-    path("quota-tree/", reads.QuotaTree.as_view(), name="api-quota-tree"),
-    path("quota-defects/", reads.Defects.as_view(), name="api-quota-defects"),
-    path("pods/", pods.PodList.as_view(), name="api-pods"),
-    path("pending/", pods.PendingList.as_view(), name="api-pending"),
-    path("pending/<int:id>/", pods.PendingDetail.as_view(), name="api-pending-group"),
-    path("admission/", pods.Admission.as_view(), name="api-admission"),
-    path("import/", transfer.ImportView.as_view(), name="api-import"),
-    path("export/", transfer.ExportView.as_view(), name="api-export"),
+    path("quotas/", api.QuotaList.as_view(), name="api-quotas"),
+    path("quotas/<str:name>/", api.QuotaDetail.as_view(), name="api-quota"),
+    path("quotas/<str:name>/derivation/", api.Derivation.as_view(), name="api-quota-derivation"),
+    path("quota-tree/", api.QuotaTree.as_view(), name="api-quota-tree"),
+    path("quota-defects/", api.Defects.as_view(), name="api-quota-defects"),
+    path("pods/", api.PodList.as_view(), name="api-pods"),
+    path("pending/", api.PendingList.as_view(), name="api-pending"),
+    path("pending/<int:id>/", api.PendingDetail.as_view(), name="api-pending-group"),
+    path("admission/", api.Admission.as_view(), name="api-admission"),
+    path("import/", api.ImportView.as_view(), name="api-import"),
+    path("export/", api.ExportView.as_view(), name="api-export"),
 ]

@@ -6,7 +6,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
-from quotas.changes.documents import KIND, parent_in
+from quotas.changes.operations import KIND, parent_in
 from quotas.engine.records import ROOT
 from quotas.reconcile.identities import Identities
 

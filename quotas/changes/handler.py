@@ -13,23 +13,56 @@ from koordui.changes import outside_edits
 from koordui.changes.handlers import REVIEWER, Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
-from koordui.cluster.client import Api, Live
+from koordui.cluster.client import Api, Live, decode
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import parse_list, spell_list
-from quotas import permissions
-from quotas.changes import audit, client, recheck
-from quotas.changes import operations as drafts
-from quotas.changes.documents import KIND, quotas_by_name, spec_of, to_document
-from quotas.changes.locks import tree_locks
-from quotas.changes.review import errors, review
+from quotas import permissions, snapshot
+from quotas.changes import audit, client, namespaces
+from quotas.changes.operations import (
+    KIND,
+    change_of,
+    operation,
+    operations_for,
+    parent_in,
+    parse_edits,
+    spec_of,
+    to_document,
+)
+from quotas.changes.preview import errors, review
 from quotas.engine import fields
-from quotas.engine.change import name_taken
+from quotas.engine.change import name_taken, plan_change
 from quotas.engine.export import quota_manifest
-from quotas.engine.records import Quota, with_users_keys
+from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
 from quotas.scope import WITHHELD, QuotaScope
+from quotas.snapshot import exclude_terminating, quotas_by_name
 from quotas.watches import QUOTAS
+
+
+def tree_locks(operation: Operation) -> Locks:
+    name = operation.name
+    before, after = (quota_from(name, spec_of(side)) if side else None for side in (operation.before, operation.after))
+    parents = {quota.parent for quota in (before, after) if quota} - {ROOT}
+    locks: Locks = {}
+    if _shape(before) != _shape(after):
+        locks |= {f"shape/{parent}": False for parent in parents} | {f"shape/{name}": True}
+    # A parent and its children share one sum of mins.
+    if _share(before) != _share(after):
+        locks |= {f"mins/{family}": True for family in (name, *parents)}
+    # Two moves can close a cycle wherever they are.
+    if before and after and before.parent != after.parent:
+        locks["moves"] = True
+    old, new = (set(quota.namespaces if quota else ()) for quota in (before, after))
+    return locks | {f"namespace/{namespace}": True for namespace in old ^ new}
+
+
+def _shape(quota: Quota | None) -> object:
+    return quota and (quota.parent, quota.is_parent, quota.tree, quota.spec.min.keys(), quota.spec.max.keys())
+
+
+def _share(quota: Quota | None) -> object:
+    return (quota.parent, quota.min) if quota and any(quota.min.values()) else None
 
 
 class QuotaHandler(Handler[Quota]):
@@ -58,8 +91,8 @@ class QuotaHandler(Handler[Quota]):
     def damaged(self, record: Quota) -> bool:
         return bool(record.observed.malformed)
 
-    def comparable(self, to_document: dict[str, Any]) -> object:
-        return to_document | {side: spell_list(parse_list(to_document.get(side, {}))) for side in ("min", "max")}
+    def comparable(self, document: dict[str, Any]) -> object:
+        return document | {side: spell_list(parse_list(document.get(side, {}))) for side in ("min", "max")}
 
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
         name = operation.name
@@ -74,15 +107,15 @@ class QuotaHandler(Handler[Quota]):
             return name_taken(operation.name, now["namespace"])
         return super().conflict(operation, now, fields)
 
-    def pinned(self, to_document: dict[str, Any], now: Document) -> dict[str, Any]:
+    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
         """Other tools may add labels and annotations to a pinned quota."""
-        return msgspec.to_builtins(with_users_keys(spec_of(to_document), spec_of(now))) if now else to_document
+        return msgspec.to_builtins(with_users_keys(spec_of(document), spec_of(now))) if now else document
 
-    def present(self, name: str, to_document: dict[str, Any]) -> Any:
-        return fields.present(name, spec_of(to_document))
+    def present(self, name: str, document: dict[str, Any]) -> Any:
+        return fields.present(name, spec_of(document))
 
-    def manifest(self, cluster: Cluster, name: str, to_document: dict[str, Any]) -> dict[str, Any]:
-        return quota_manifest(name, spec_of(to_document))
+    def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
+        return quota_manifest(name, spec_of(document))
 
     def url(self, cluster: str, name: str) -> str:
         return reverse("quota", args=[cluster, name])
@@ -97,16 +130,16 @@ class QuotaHandler(Handler[Quota]):
         return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
-        return drafts.operations_for(access, cluster, drafts.parse_edits(requests))
+        return operations_for(access, cluster, parse_edits(requests))
 
     def authorise(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
         return permissions.check_write(access, cluster, operations, role, after)
 
-    def emptied(self, to_document: dict[str, Any]) -> Document:
+    def emptied(self, document: dict[str, Any]) -> Document:
         """It may have pods by then, which would keep it from being deleted."""
-        spec = spec_of(to_document)
+        spec = spec_of(document)
         patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
         emptied: Document = msgspec.to_builtins(fields.patched("", spec, patch))
         return emptied
@@ -126,7 +159,7 @@ class QuotaHandler(Handler[Quota]):
         return None if live and identities.is_another(cluster, operation, live.record) else live
 
     def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
-        return recheck.steps(api, cluster, operations, mirror_current)
+        return steps(api, cluster, operations, mirror_current)
 
     def send(self, api: Api, step: Operation, live: Live[Quota] | None) -> Live[Quota] | None:
         if step.after and not step.before:
@@ -140,3 +173,53 @@ class QuotaHandler(Handler[Quota]):
 
 outside_edits.register(QuotaHandler())
 REVIEWER.review = review
+
+
+Quotas = dict[str, Quota]
+"""By ``namespace/name``."""
+
+
+def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+    """Raises Invalid."""
+    namespaces.require(api, operations)
+    quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
+    plan = plan_change(
+        exclude_terminating(quotas.values()), change_of(operations), snapshot.occupied(cluster), cluster.setup
+    )
+    return [operation(step.name, step.before, step.after) for step in plan.steps]
+
+
+def _listed(api: Api) -> Quotas:
+    found = (decode(ELASTIC_QUOTA, item) for page in api.pages(QUOTAS.path) for item in page.items)
+    return {live.metadata.key: live.record for live in found}
+
+
+def _from_mirror(api: Api, cluster: Cluster, operations: list[Operation]) -> Quotas:
+    """The mirror can be a moment behind other tools, so what matters most is taken from the cluster."""
+    quotas = {f"{quota.namespace}/{quota.name}": quota for quota in snapshot.Snapshot(cluster).quotas}
+    new_parents = set()
+    for op in operations:
+        if op.before:
+            key = f"{op.before['namespace']}/{op.name}"
+            quotas[key] = quota_from(op.name, spec_of(op.before), quotas[key].observed if key in quotas else None)
+        if op.before and op.after and parent_in(op.before) != parent_in(op.after):
+            new_parents.add(parent_in(op.after))
+    created = {op.name: parent_in(op.after) for op in operations if op.after and not op.before}
+    return quotas if _refresh_ancestors(api, quotas, new_parents, created) else _listed(api)
+
+
+def _refresh_ancestors(api: Api, quotas: Quotas, names: set[str], created: dict[str, str]) -> bool:
+    """The webhook lets a cycle through, and the scheduler dies of it. False if the mirror lacks an ancestor."""
+    homes = {quota.name: quota.namespace for _, quota in sorted(quotas.items(), reverse=True)} if names else {}
+    seen = {ROOT, ""}
+    for name in names:
+        while name not in seen:
+            seen.add(name)
+            if name in created:
+                name = created[name]
+            elif name in homes and (live := client.read(api, homes[name], name)):
+                quotas[live.metadata.key] = live.record
+                name = live.record.parent
+            else:
+                return False
+    return True

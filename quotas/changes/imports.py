@@ -11,8 +11,8 @@ from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
-from quotas.changes.documents import KIND, operation, to_document
 from quotas.changes.exports import exported_revision, revision_of, starting_points
+from quotas.changes.operations import KIND, operation, to_document
 from quotas.engine.export import import_change
 from quotas.engine.metadata_keys import unread_metadata
 from quotas.engine.records import (

@@ -7,7 +7,7 @@ from koordui.cluster.client import Api, ApiError
 from koordui.cluster.models import Cluster, Feed
 from koordui.core.namespaces import NAMESPACE, Namespace
 from koordui.core.problems import Invalid, Problem
-from quotas.changes.documents import recreates
+from quotas.changes.operations import recreates
 from quotas.watches import NAMESPACES
 
 GRACE_SECONDS = 0.3

@@ -1,6 +1,6 @@
 """From what people and scripts ask for to operations."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -9,16 +9,50 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.changes.handlers import HANDLERS
-from koordui.changes.operations import Operation, conflict_problem
+from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import Refused
-from quotas.changes.documents import KIND, lineage, operation, parent_in, spec_of, to_document
 from quotas.engine import fields
-from quotas.engine.records import ROOT, Quota, Spec, quota_from
+from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
 from quotas.engine.rules import listed
 from quotas.engine.tree import subtrees
 from quotas.scope import QuotaScope
+from quotas.snapshot import lineage
+
+KIND = "quota"
+
+
+def to_document(spec: Spec | None) -> Document:
+    built: Document = msgspec.to_builtins(spec)
+    return built
+
+
+def spec_of(document: dict[str, Any]) -> Spec:
+    return msgspec.convert(document, Spec)
+
+
+def operation(name: str, before: Spec | None, after: Spec | None) -> Operation:
+    return Operation(KIND, name, to_document(before), to_document(after))
+
+
+def recreates(operation: Operation) -> bool:
+    """A quota gets into another namespace only by being deleted and created."""
+    return bool(operation.before and operation.after and operation.before["namespace"] != operation.after["namespace"])
+
+
+def change_of(operations: Iterable[Operation]) -> dict[str, Spec | None]:
+    change: dict[str, Spec | None] = {}
+    for each in operations:
+        if each.before and (each.after is None or recreates(each)):
+            change[f"{each.before['namespace']}/{each.name}"] = None
+        if each.after:
+            change[each.name] = spec_of(each.after)
+    return change
+
+
+def parent_in(document: Mapping[str, Any]) -> str:
+    return document.get("labels", {}).get(PARENT) or ROOT
 
 
 class QuotaEdit(Struct, forbid_unknown_fields=True):

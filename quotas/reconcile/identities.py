@@ -21,7 +21,7 @@ from koordui.cluster.computations import mark
 from koordui.cluster.models import Cluster, Feed
 from koordui.db.bulk import batches
 from quotas import models
-from quotas.changes.documents import KIND, parent_in
+from quotas.changes.operations import KIND, parent_in
 from quotas.engine.records import PARENT, ROOT, Quota
 from quotas.watches import QUOTAS
 

@@ -18,15 +18,15 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.manifests_yaml import dump
 from koordui.web.downloads import download
 from quotas import forms
-from quotas.changes.documents import KIND
 from quotas.changes.exports import exported
-from quotas.editor.links import read_suggestion
-from quotas.editor.notes import field_notes
+from quotas.changes.operations import KIND
 from quotas.engine.export import export_yaml
 from quotas.engine.fields import present
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
+from quotas.forms import read_suggestion
 from quotas.scope import QuotaScope
+from quotas.views.field_notes import field_notes
 
 PARENT_CHOICES = 20
 MOST_ROWS = 40

@@ -13,9 +13,9 @@ from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
 from quotas import redact
-from quotas.editor.links import suggestion_url
 from quotas.engine.workloads import KINDS, pod_of
 from quotas.filters import BY_VERDICT, VERDICTS
+from quotas.forms import suggestion_url
 from quotas.models import Summary, Waiting
 from quotas.reading import reasons
 from quotas.scope import QuotaScope

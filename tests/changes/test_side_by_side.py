@@ -12,7 +12,7 @@ from koordui.changes.models import Change
 from koordui.changes.submit import wait_for
 from koordui.sandbox.processes import free_ports
 from koordui.sandbox.resources import manifest
-from quotas.changes.documents import operation
+from quotas.changes.operations import operation
 from quotas.engine.records import ELASTIC_QUOTA
 from tests import people
 from tests.builders import quota

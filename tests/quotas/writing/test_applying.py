@@ -10,8 +10,8 @@ from koordui.changes.models import Change, Step
 from koordui.cluster.client import ApiError, api_for
 from koordui.core.problems import Invalid
 from koordui.sandbox.client import Client
-from quotas.changes import client, recheck
-from quotas.changes.documents import operation
+from quotas.changes import client, handler
+from quotas.changes.operations import operation
 from quotas.engine import records
 from tests.builders import pod, quota
 from tests.people import API, rest, user
@@ -201,7 +201,7 @@ def test_a_move_never_closes_a_cycle_that_the_mirror_does_not_show_yet(stack, ku
         patch(kube, "right", {"metadata": {"labels": {records.PARENT: "left"}}})
         for mirror_current in (True, False):
             with pytest.raises(Invalid, match="cycle"):
-                recheck.steps(api_for(cluster), cluster, [move], mirror_current)
+                handler.steps(api_for(cluster), cluster, [move], mirror_current)
 
 
 def test_either_of_two_quotas_with_one_name_can_be_deleted(stack, kube, api):

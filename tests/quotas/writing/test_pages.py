@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 from koordui.accounts.access import Access
 from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
-from quotas.editor.links import suggestion_url
 from quotas.engine import records
+from quotas.forms import suggestion_url
 from quotas.reading import reasons
 from quotas.scope import QuotaScope
 from tests import people

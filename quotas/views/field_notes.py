@@ -9,7 +9,7 @@ from koordui.changes.editors import ChangePreview
 from koordui.core.problems import Problem
 from koordui.core.quantity import QuantityError, spell
 from koordui.core.resources import subtract, total
-from quotas.changes.documents import spec_of
+from quotas.changes.operations import spec_of
 from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.rules_topology import written_min
 from quotas.engine.spelling import meaning, spelling_in
