@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import report
 from benchmarks.console import API, until
 from benchmarks.run import Run
-from koordui.core.quantity import UNIT, parse
+from koordui.core.quantity import UNIT, parse_quantity
 from koordui.sandbox.demo.teams import Team
 
 EDITS = 30
@@ -32,7 +32,7 @@ def _restored(run: Run, teams: list[Team]) -> Iterator[None]:
 
 def _squeeze(run: Run, team: Team) -> dict[str, dict[str, str]]:
     """Halves the quota's cpu runtime, which moves its ancestors' too and leaves it over its use."""
-    runtime = parse(run.console.json("GET", _path(team))["runtime"]["cpu"])
+    runtime = parse_quantity(run.console.json("GET", _path(team))["runtime"]["cpu"])
     return {side: {"cpu": f"{runtime * 500 // UNIT}m"} for side in ("min", "max")}
 
 

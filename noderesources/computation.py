@@ -14,12 +14,12 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from noderesources import capacity, state
 from noderesources.control import plan, tasks
+from noderesources.engine.calculation import calculate_node
 from noderesources.engine.eviction import read_thresholds
-from noderesources.engine.fields import KEYS
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
-from noderesources.engine.settle import settle
 from noderesources.models import Capacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.rows import AGREEMENT, Basis, row
 from noderesources.sources import DEVICES, METRICS, TOPOLOGIES
@@ -57,7 +57,7 @@ def _adopt_policies(cluster: Cluster) -> Policies:
     for policy in policies:
         standing: dict[str, Any] = {"error": policy.error, "usable": policy.usable}
         if not policy.error:
-            standing["document"] = data.get(KEYS[policy.kind])
+            standing["document"] = data.get(CONFIG_KEYS[policy.kind])
         NodePolicy.objects.update_or_create(standing, cluster=cluster, kind=policy.kind)
     return policies
 
@@ -75,7 +75,7 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[Basis]:
 
 def _store(cluster: Cluster, policies: Policies, thresholds: Policy, bases: list[Basis], new_policies: bool) -> None:
     now = state.clock(cluster)
-    settled = {b.inputs.node.name: (b, settle(b.inputs, policies, cluster.setup, now)) for b in bases}
+    settled = {b.inputs.node.name: (b, calculate_node(b.inputs, policies, cluster.setup, now)) for b in bases}
     stored = Node.objects.filter(cluster=cluster, name__in=settled).values_list("name", "digest", "labels_digest")
     digests = {name: pair for name, *pair in stored}
     changed, relabelled = {}, {}

@@ -6,7 +6,7 @@ import django_filters
 from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from koordui.core.selectors import Expression, parse_selector
+from koordui.core.selectors import LabelRequirement, parse_selector
 from noderesources.figures import FIGURES
 from noderesources.models import Node, NodeLabel, NodeWrite
 from noderesources.rows import AGREEMENT
@@ -28,7 +28,7 @@ WITH_GPUS = Q(gpu_physical__gt=0) | Q(gpu_disagreements__gt=0)
 
 
 class SelectorField(forms.CharField):
-    def clean(self, value: Any) -> list[Expression]:
+    def clean(self, value: Any) -> list[LabelRequirement]:
         try:
             expressions = parse_selector(super().clean(value))
         except ValueError as error:
@@ -41,7 +41,7 @@ class SelectorField(forms.CharField):
 class SelectorFilter(django_filters.CharFilter):
     field_class = SelectorField
 
-    def filter(self, nodes: QuerySet[Node], expressions: list[Expression]) -> QuerySet[Node]:
+    def filter(self, nodes: QuerySet[Node], expressions: list[LabelRequirement]) -> QuerySet[Node]:
         for term in expressions:
             labels = NodeLabel.objects.filter(cluster=self.parent.request.cluster, key=term.key)
             found = Q(name__in=(labels.filter(value__in=term.values) if term.values else labels).values("node"))

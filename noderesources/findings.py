@@ -15,9 +15,9 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.web.findings import Finding, Severity
 from noderesources.capacity import is_unwritten
-from noderesources.engine.eviction import GATES
+from noderesources.engine.eviction import EVICTION_GATES_NOTE
 from noderesources.engine.fields import AMPLIFICATION
-from noderesources.engine.preview import some
+from noderesources.engine.preview import describe_nodes
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
 from noderesources.policies.standing import Standing, standings
@@ -80,7 +80,7 @@ _TROUBLES = (
         Severity.WARN,
         "has reached the memory eviction threshold",
         "have reached the memory eviction threshold",
-        GATES,
+        EVICTION_GATES_NOTE,
         "nodes",
         "at_eviction_threshold",
     ),
@@ -124,7 +124,7 @@ def _of_nodes(access: Access, cluster: Cluster) -> Iterator[Finding]:
         url = f"{reverse(trouble.page, args=[cluster.name])}?{query}"
         if len(names) == 1:
             url = reverse("node", args=[cluster.name, names[0]])
-        detail = f"On {some(names)}. {trouble.meaning}"
+        detail = f"On {describe_nodes(names)}. {trouble.meaning}"
         finding = Finding(trouble.code, trouble.severity, len(names), title, detail, url)
         yield _with_editor(finding, access, cluster, AMPLIFICATION) if trouble is _WEBHOOK_OFF else finding
 

@@ -2,9 +2,9 @@ from django.db import models
 
 from koordui.cluster.models import ClusterRow
 from koordui.db.fields import Packed
-from noderesources.engine.gpus import Inventory
-from noderesources.engine.inputs import Inputs
-from noderesources.engine.settle import Result
+from noderesources.engine.calculation import NodeValues
+from noderesources.engine.gpus import GpuInventory
+from noderesources.engine.inputs import NodeInputs
 from noderesources.figures import FIGURES, STORED, Totals
 
 _SCANNED = (
@@ -84,9 +84,9 @@ class Node(ClusterRow):
     labels_digest = models.TextField()
     rendered = models.TextField()
     """The node as REST lists it."""
-    result: Packed[Result] = Packed(Result)
-    gpus: Packed[Inventory] = Packed(Inventory)
-    inputs: Packed[Inputs] = Packed(Inputs)
+    result: Packed[NodeValues] = Packed(NodeValues)
+    gpus: Packed[GpuInventory] = Packed(GpuInventory)
+    inputs: Packed[NodeInputs] = Packed(NodeInputs)
     companions = models.TextField()
     """In control mode, its `control.plan.Companions` as JSON."""
 

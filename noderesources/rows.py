@@ -7,25 +7,25 @@ from typing import Any
 from msgspec import Struct
 
 from koordui.core.quantity import UNIT
-from koordui.core.resources import GPU, Resources, spell_list
+from koordui.core.resources import GPU, Resources, format_resources
 from koordui.core.units import scaled
 from koordui.db.fields import pack
-from noderesources.engine.eviction import Eviction, eviction, measured_until
+from noderesources.engine.calculation import NodeValues
+from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
-from noderesources.engine.gpus import Inventory
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.gpus import GpuInventory
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import (
     AMPLIFICATION_RATIO,
-    COLOCATED,
+    COLOCATED_RESOURCES,
     GPU_CORE,
     GPU_MEMORY,
     GPU_MEMORY_RATIO,
     NORMALIZATION_RATIO,
     PLUGIN_GPU,
 )
+from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policies, Policy
-from noderesources.engine.settle import Result
-from noderesources.engine.sync import Difference, differences
 from noderesources.figures import FIGURES, STORED, Amounts
 
 AGREEMENT = {
@@ -41,16 +41,16 @@ _POLICY_OF = {NORMALIZATION_RATIO: NORMALIZATION} | dict.fromkeys((AMPLIFICATION
 class Basis(Struct, gc=False):
     """What is known of a node before any policy is applied."""
 
-    inputs: Inputs
-    gpus: Inventory
+    inputs: NodeInputs
+    gpus: GpuInventory
     companions: str
 
 
-def row(basis: Basis, result: Result, policies: Policies, thresholds: Policy, now: float) -> dict[str, Any]:
+def row(basis: Basis, result: NodeValues, policies: Policies, thresholds: Policy, now: float) -> dict[str, Any]:
     """Database values by column."""
     inputs, gpus, node = basis.inputs, basis.gpus, basis.inputs.node
     amounts = _amounts(basis, result)
-    differing, evicting = differences(inputs, result, policies), eviction(inputs, thresholds, policies, now)
+    differing, evicting = find_drift(inputs, result, policies), eviction_risk(inputs, thresholds, policies, now)
     degrades_at = measured_until(inputs, policies) if evicting else result.degrades_at
     behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differing}
     texts = {
@@ -67,7 +67,7 @@ def row(basis: Basis, result: Result, policies: Policies, thresholds: Policy, no
         "degrades_at": degrades_at,
         "ready": node.ready,
         "cordoned": node.cordoned,
-        "colocated": any(name in node.capacity or name in node.allocatable for name in COLOCATED),
+        "colocated": any(name in node.capacity or name in node.allocatable for name in COLOCATED_RESOURCES),
         "amplified": any(ratio > 1 for ratio in result.amplification.values()),
         "failing": bool(result.failures),
         "at_eviction_threshold": evicting is not None,
@@ -89,7 +89,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
-def _amounts(basis: Basis, result: Result) -> Amounts:
+def _amounts(basis: Basis, result: NodeValues) -> Amounts:
     inputs, node = basis.inputs, basis.inputs.node
     if basis.gpus.cards:
         cards, healthy = len(basis.gpus.cards) * UNIT, inputs.gpus * UNIT
@@ -111,17 +111,17 @@ def gpu_request(requested: Resources) -> int:
 
 
 def _rendered(
-    inputs: Inputs, result: Result, amounts: Amounts, differing: list[Difference], evicting: Eviction | None
+    inputs: NodeInputs, result: NodeValues, amounts: Amounts, differing: list[NodeDrift], evicting: EvictionRisk | None
 ) -> dict[str, object]:
     node = inputs.node
     return {
         "name": node.name,
         "state": result.state,
         "reason": result.reason,
-        **result.figures(),
-        "physical": spell_list({name: amount for name, amount in amounts.physical.items() if amount}),
-        "requested": spell_list(inputs.requested),
-        "used": spell_list(amounts.used),
+        **result.as_json(),
+        "physical": format_resources({name: amount for name, amount in amounts.physical.items() if amount}),
+        "requested": format_resources(inputs.requested),
+        "used": format_resources(amounts.used),
         "pods": inputs.pods,
         "ready": node.ready,
         "cordoned": node.cordoned,

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS, SLO
 from koordui.core.pods import Pod
-from noderesources.engine.fields import KEYS
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.fields import CONFIG_KEYS
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, Policy, read_policies, read_policy
 from noderesources.models import Node, NodePolicy
 
 
-def all_inputs(cluster: Cluster) -> Iterator[Inputs]:
+def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
     """Of every node, by name, decoded as they are asked for."""
     return Node.objects.filter(cluster=cluster).order_by("name").values_list("inputs", flat=True).iterator()
 
@@ -26,7 +26,7 @@ def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:
     """The policies in force, or those that `data` would put in force. A refused one is its last good version."""
     rows = NodePolicy.objects.filter(cluster=cluster, usable=True)
     good = {kind: read_policy(kind, document) for kind, document in rows.values_list("kind", "document")}
-    previous = Policies(*(good.get(kind) or Policy(kind, usable=False) for kind in KEYS))
+    previous = Policies(*(good.get(kind) or Policy(kind, usable=False) for kind in CONFIG_KEYS))
     return read_policies(documents(cluster) if data is None else data, previous)
 
 

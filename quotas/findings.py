@@ -9,9 +9,8 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
+from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, Severity
-from quotas.engine.rules import listed
-from quotas.engine.wording import counted
 from quotas.filters import in_state
 from quotas.models import Summary
 from quotas.scope import QuotaScope

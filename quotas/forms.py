@@ -21,8 +21,8 @@ from koordui.changes.operations import Operation
 from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.problems import Invalid, Problem
-from koordui.core.quantity import Quantity, parse, spell
-from koordui.core.resources import BATCH_RENAMES, parse_list
+from koordui.core.quantity import Quantity, format_quantity, parse_quantity
+from koordui.core.resources import BATCH_RENAMES, parse_resources
 from koordui.core.units import by_importance
 from quotas.changes.imports import ManifestImport
 from quotas.changes.operations import KIND, QuotaEdit, find_target, operation, operations_for, to_document
@@ -180,8 +180,8 @@ def _read_base(text: str) -> dict[str, Spec]:
     try:
         specs = msgspec.json.decode(text, type=dict[str, Spec])
         for spec in specs.values():
-            parse_list(spec.min)
-            parse_list(spec.max)
+            parse_resources(spec.min)
+            parse_resources(spec.max)
     except ValueError as error:
         raise BadRequest from error
     return specs
@@ -479,7 +479,9 @@ def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
         # The quota may have the resource under a deprecated name.
         key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)
         for amounts, amount in ((suggested, adjustment.after), (made_from, adjustment.before)):
-            amounts.setdefault(name, {}).setdefault(side, {})[key] = None if amount is None else spell(amount, resource)
+            amounts.setdefault(name, {}).setdefault(side, {})[key] = (
+                None if amount is None else format_quantity(amount, resource)
+            )
     query = {"suggest": msgspec.json.encode(suggested).decode(), "from": msgspec.json.encode(made_from).decode()}
     return reverse("quota-adjust", args=[cluster_name], query=query)
 
@@ -491,7 +493,7 @@ def read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
         made_from = msgspec.json.decode(str(query.get("from", "{}")), type=_Amounts)
         for sides in made_from.values():
             for quantity in (quantity for amounts in sides.values() for quantity in amounts.values()):
-                parse(0 if quantity is None else quantity)
+                parse_quantity(0 if quantity is None else quantity)
     except ValueError:
         raise Http404("This link holds no suggestion. It may have been cut short.") from None
     return suggested, made_from

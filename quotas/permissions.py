@@ -13,7 +13,7 @@ from koordui.accounts.models import Role
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
-from koordui.core.resources import Resources, add_to, larger
+from koordui.core.resources import Resources, add_to, max_resources
 from quotas import snapshot
 from quotas.changes.operations import spec_of
 from quotas.engine import records
@@ -81,7 +81,7 @@ def _unlent(quotas: dict[str, Quota], names: set[str]) -> dict[str, Resources]:
     asked: dict[str, Resources] = {name: {} for name in names}
     for name in sorted(names, key=lambda name: -len(lineage(name, parents))):
         if not quotas[name].allow_lent:
-            asked[name] = larger(asked[name], quotas[name].min)
+            asked[name] = max_resources(asked[name], quotas[name].min)
         if parents[name] in asked and parents[name] != name:
             add_to(asked[parents[name]], asked[name])
     return asked

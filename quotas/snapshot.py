@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
-from koordui.core.setup import KoordinatorConfig
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
 from quotas.engine.demand import Demand, Group

@@ -24,8 +24,8 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.cluster.models import Cluster
-from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
+from koordui.core.yaml_documents import dump_yaml
 
 SHOWN_OPERATIONS = 50
 PAGE_WAIT_SECONDS = 3
@@ -103,7 +103,7 @@ class ChangePreview:
             for operation in self.operations
             if operation.name in managed and operation.after
         ]
-        return dump(manifests) if manifests else ""
+        return dump_yaml(manifests) if manifests else ""
 
 
 class Editor(View, Generic[F]):

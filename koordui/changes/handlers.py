@@ -15,14 +15,14 @@ from koordui.cluster.client import Api, Live
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import Source
 from koordui.core.digests import digest
-from koordui.core.kinds import Writer
+from koordui.core.kinds import FieldManager
 from koordui.core.problems import Problem
 
 R = TypeVar("R", bound=Struct)
 
 
 class Provenance(NamedTuple):
-    writer: Writer
+    writer: FieldManager
     gitops: str
 
 

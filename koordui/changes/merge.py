@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from koordui.core.gojson import join
+from koordui.core.gojson import join_path
 
 _ABSENT: Any = object()
 
@@ -46,7 +46,7 @@ class Merge:
     def _members(self, versions: Versions, path: str) -> dict[str, Any]:
         _, mine, theirs = versions
         merged = {
-            key: self._merge([version.get(key, _ABSENT) for version in versions], join(path, key))
+            key: self._merge([version.get(key, _ABSENT) for version in versions], join_path(path, key))
             for key in theirs | mine
         }
         return {key: value for key, value in merged.items() if value is not _ABSENT}

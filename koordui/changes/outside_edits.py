@@ -14,7 +14,7 @@ from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.client import FIELD_MANAGER
 from koordui.cluster.models import Cluster
-from koordui.core.kinds import Writer
+from koordui.core.kinds import FieldManager
 
 UNKNOWN_TOOL = "(unknown tool)"
 LONGEST_REQUEST = timedelta(minutes=1)
@@ -90,7 +90,7 @@ def forget_unseen_steps() -> None:
 def _attribute(handler: Handler[Any], old: Any, new: Any, operations: list[Operation]) -> tuple[str, datetime]:
     """The tool and the time, where Kubernetes tells them. It notes who set a field, and not who removed one."""
     now = timezone.now()
-    earlier, writer = (handler.provenance(record).writer if record else Writer() for record in (old, new))
+    earlier, writer = (handler.provenance(record).writer if record else FieldManager() for record in (old, new))
     if not writer.time or not (tool := writer.since(earlier)):
         return UNKNOWN_TOOL, now
     time = datetime.fromisoformat(writer.time)

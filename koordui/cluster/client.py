@@ -16,7 +16,7 @@ from msgspec import Raw, Struct
 
 from koordui.cluster import kubeconfig
 from koordui.cluster.models import Cluster
-from koordui.core.kinds import Kind, Metadata, Wire
+from koordui.core.kinds import ApiStruct, Kind, Metadata
 
 R = TypeVar("R", bound=Struct)
 
@@ -60,38 +60,38 @@ class Unreadable(ApiError, ValueError):
         super().__init__(422, f"{kind} {self.metadata.key} cannot be read: {str(cause)[:300]}")
 
 
-class Status(Wire):
+class Status(ApiStruct):
     code: int = 0
     message: str = ""
 
 
-class _ListMetadata(Wire):
+class _ListMetadata(ApiStruct):
     resource_version: str = ""
     next: str = msgspec.field(default="", name="continue")
     remaining_item_count: int = 0
 
 
-class Page(Wire):
+class Page(ApiStruct):
     metadata: _ListMetadata
     items: list[Raw] = []
 
 
-class Event(Wire):
+class Event(ApiStruct):
     type: str
     object: Raw
 
 
-class _Name(Wire):
+class _Name(ApiStruct):
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
 
 
-class _Named(Wire):
+class _Named(ApiStruct):
     metadata: _Name
 
 
-class _Object(Wire):
+class _Object(ApiStruct):
     metadata: Metadata
 
 
@@ -108,8 +108,8 @@ class Live(Struct, Generic[R]):
 
 def decode(kind: Kind[R], document: bytes | Raw) -> Live[R]:
     try:
-        wire: Any = msgspec.json.decode(document, type=kind.wire)
-        return Live(wire.metadata, kind.slim(wire))
+        wire: Any = msgspec.json.decode(document, type=kind.api_type)
+        return Live(wire.metadata, kind.to_record(wire))
     except ValueError as error:
         raise Unreadable(kind.name, document, error) from error
 

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import models
 from django.utils import timezone
 
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.db.fields import Packed
 
 STALE_AFTER = timedelta(seconds=15)
@@ -73,7 +73,7 @@ class Cluster(models.Model):
 
     @cached_property
     def setup(self) -> KoordinatorConfig:
-        return KoordinatorConfig.tolerating(self.detected, self.overrides)
+        return KoordinatorConfig.from_stored(self.detected, self.overrides)
 
     @property
     def mirror_fresh(self) -> bool:

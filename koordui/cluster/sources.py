@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from msgspec import Struct
 
 from koordui.cluster.models import Cluster, Mirrored, Pod
-from koordui.core import detect
+from koordui.core import installation
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.kinds import Kind
 from koordui.core.nodes import NODE
@@ -81,11 +81,18 @@ PODS = register(Source("pods", POD))
 SLO = register(Source(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG)))
 SCHEDULER = register(Source(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True))
 # koord-manager is looked for in every namespace: by the chart's label, by name and by its Lease.
-COMPONENTS = register(Source("components", detect.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True))
-MANAGERS = register(Source("managers", detect.DEPLOYMENT, query=_named(detect.MANAGER), optional=True))
-MANAGER_LEASES = register(Source("manager-leases", detect.LEASE, query=_named("koordinator-manager"), optional=True))
+COMPONENTS = register(
+    Source("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
+)
+MANAGERS = register(Source("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True))
+MANAGER_LEASES = register(
+    Source("manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True)
+)
 WEBHOOKS = register(
     Source(
-        "webhooks", detect.MUTATING_WEBHOOKS, query=_named("koordinator-mutating-webhook-configuration"), optional=True
+        "webhooks",
+        installation.MUTATING_WEBHOOKS,
+        query=_named("koordinator-mutating-webhook-configuration"),
+        optional=True,
     )
 )

@@ -10,7 +10,7 @@ from koordui.audit.actors import KOORDUI
 from koordui.cluster import sources
 from koordui.cluster.computations import EVERYTHING, mark
 from koordui.cluster.models import Cluster, Feed
-from koordui.core import detect
+from koordui.core import installation
 
 LOOKOUTS = (sources.COMPONENTS, sources.MANAGERS, sources.MANAGER_LEASES)
 
@@ -20,11 +20,13 @@ Reader = Callable[[sources.Source[Any]], dict[str, Any]]
 
 def options(read: Reader) -> dict[str, object]:
     components = read(sources.COMPONENTS) | read(sources.MANAGERS)
-    found = detect.component_options(c for c in components.values() if c.app in (detect.MANAGER, detect.SCHEDULER))
+    found = installation.component_options(
+        c for c in components.values() if c.app in (installation.MANAGER, installation.SCHEDULER)
+    )
     for config in read(sources.SCHEDULER).values():
-        found |= detect.scheduler_arguments(config)
+        found |= installation.scheduler_arguments(config)
     for webhooks in read(sources.WEBHOOKS).values():
-        found["NodeMutatingWebhook"] = detect.NODE_WEBHOOK in webhooks.names
+        found["NodeMutatingWebhook"] = installation.NODE_WEBHOOK in webhooks.names
     return found
 
 
@@ -38,7 +40,7 @@ def detect_setup(cluster: Cluster) -> None:
 def sign_of_manager(read: Reader, now: float | None = None) -> str:
     """A sentence on what gives a koord-manager away; empty if nothing does."""
     for component in (read(sources.COMPONENTS) | read(sources.MANAGERS)).values():
-        if component.app == detect.MANAGER or component.key.endswith(f"/{detect.MANAGER}"):
+        if component.app == installation.MANAGER or component.key.endswith(f"/{installation.MANAGER}"):
             return f"koord-manager is installed (Deployment {component.key})."
     for lease in read(sources.MANAGER_LEASES).values():
         if lease.expires > (now or time.time()):

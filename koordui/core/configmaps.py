@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import Kind, ManagedMetadata, Wire, Writer
+from koordui.core.kinds import ApiStruct, FieldManager, Kind, ManagedMetadata
 
 SLO_CONFIG = "slo-controller-config"
 SCHEDULER_CONFIG = "koord-scheduler-config"
@@ -14,10 +14,10 @@ class ConfigMap(Struct, frozen=True, omit_defaults=True):
     uid: str = ""
     data: dict[str, str] = {}
     gitops: str = ""
-    writer: Writer = field(default_factory=Writer)
+    writer: FieldManager = field(default_factory=FieldManager)
 
 
-class _ConfigMap(Wire):
+class _ConfigMap(ApiStruct):
     metadata: ManagedMetadata
     data: dict[str, str] = {}
 

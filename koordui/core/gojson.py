@@ -34,7 +34,7 @@ _EXPECTED: dict[type, tuple[str, Any]] = {
 }
 
 
-class Reading(Struct):
+class DecodedJson(Struct):
     """All that one text holds. Paths are dotted, as in ``nodeConfigs.0.enable``."""
 
     value: Any = None
@@ -46,9 +46,9 @@ class Reading(Struct):
     repeated: list[str] = []
 
 
-def read(text: str, into: Any) -> Reading:
+def read(text: str, into: Any) -> DecodedJson:
     """Never raises: whatever is wrong is in the reading."""
-    reading = Reading()
+    reading = DecodedJson()
     try:
         # An object becomes a tuple of pairs, which keeps its repeated keys and tells it from a list.
         tree = json.loads(text, object_pairs_hook=tuple, parse_constant=_refuse)
@@ -85,7 +85,7 @@ def parse_duration(text: str) -> float | None:
     return -nanoseconds if text.startswith("-") else nanoseconds
 
 
-def join(path: str, name: object) -> str:
+def join_path(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
@@ -97,7 +97,7 @@ def _text(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Reading) -> Any:
+def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: DecodedJson) -> Any:
     if isinstance(shape, inspect.UnionType) and shape.includes_none:
         shape = shape.types[0]
     if isinstance(shape, inspect.AnyType):
@@ -108,10 +108,10 @@ def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Rea
         case inspect.StructType(), tuple():
             return _fold_struct(value, shape, earlier or {}, path, reading)
         case inspect.DictType(), tuple():
-            items = {_text(k): _fold(v, shape.value_type, None, join(path, _text(k)), reading) for k, v in value}
+            items = {_text(k): _fold(v, shape.value_type, None, join_path(path, _text(k)), reading) for k, v in value}
             return (earlier or {}) | items
         case inspect.ListType(), list():
-            return [_fold(item, shape.item_type, None, join(path, i), reading) for i, item in enumerate(value)]
+            return [_fold(item, shape.item_type, None, join_path(path, i), reading) for i, item in enumerate(value)]
         case inspect.StrType() | inspect.UnionType(), str():
             return _text(value)
         case (inspect.BoolType(), bool()) | (inspect.AnyType(), _):
@@ -131,7 +131,11 @@ def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Rea
 
 
 def _fold_struct(
-    members: tuple[tuple[str, Any], ...], shape: inspect.StructType, result: dict[str, Any], path: str, reading: Reading
+    members: tuple[tuple[str, Any], ...],
+    shape: inspect.StructType,
+    result: dict[str, Any],
+    path: str,
+    reading: DecodedJson,
 ) -> dict[str, Any]:
     fields = {field.encode_name.casefold(): field for field in shape.fields}
     for key, item in members:
@@ -140,9 +144,9 @@ def _fold_struct(
             continue
         name = field.encode_name
         if name in result:
-            reading.repeated.append(join(path, name))
+            reading.repeated.append(join_path(path, name))
         if item is not None:
-            result[name] = _fold(item, field.type, result.get(name), join(path, name), reading)
+            result[name] = _fold(item, field.type, result.get(name), join_path(path, name), reading)
         elif not isinstance(field.type, inspect.StrType | inspect.BoolType | inspect.IntType | inspect.FloatType):
             result.pop(name, None)
     return result

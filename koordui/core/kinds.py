@@ -16,21 +16,21 @@ R = TypeVar("R", bound=Struct)
 Time = datetime | None
 
 
-def seconds(time: Time) -> float | None:
+def epoch_seconds(time: Time) -> float | None:
     return time.timestamp() if time else None
 
 
-class Wire(Struct, rename="camel", gc=False):
+class ApiStruct(Struct, rename="camel", gc=False):
     """Base of the wire structs."""
 
 
-class OwnerReference(Wire):
+class OwnerReference(ApiStruct):
     kind: str = ""
     name: str = ""
     controller: bool = False
 
 
-class Metadata(Wire):
+class Metadata(ApiStruct):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -59,7 +59,7 @@ class Metadata(Wire):
         return ""
 
 
-class ManagedFields(Wire):
+class ManagedFields(ApiStruct):
     manager: str = ""
     time: str = ""
     fields_v1: dict[str, Any] = {}
@@ -74,17 +74,17 @@ class ManagedMetadata(Metadata):
         tools = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
         return super().gitops() or next((tools[e.manager] for e in self.managed_fields if e.manager in tools), "")
 
-    def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "Writer":
+    def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "FieldManager":
         """The most recent manager whose set of fields passes `owns`."""
         entries = [entry for entry in self.managed_fields if owns(entry.fields_v1)]
         time = max((entry.time for entry in entries), default="")
         # Times are whole seconds. koordui knows its own writes, so a tie with it goes to the other tool.
         managers = {entry.manager for entry in entries if entry.time == time}
         first, *tied = sorted(managers - {"koordui"} or managers) or [""]
-        return Writer(first, time, tuple(tied))
+        return FieldManager(first, time, tuple(tied))
 
 
-class Writer(Struct, frozen=True, omit_defaults=True):
+class FieldManager(Struct, frozen=True, omit_defaults=True):
     """A field manager, which names a tool and not a person, and the RFC 3339 time of its write."""
 
     manager: str = ""
@@ -92,7 +92,7 @@ class Writer(Struct, frozen=True, omit_defaults=True):
     tied: tuple[str, ...] = ()
     """Other managers that wrote in the same second."""
 
-    def since(self, earlier: "Writer") -> str:
+    def since(self, earlier: "FieldManager") -> str:
         """The manager that wrote after `earlier`, given that one did. It is empty if the times cannot tell which."""
         managers = {self.manager, *self.tied}
         if self.time == earlier.time and len(managers) > 1:
@@ -105,15 +105,15 @@ class Kind(Generic[R]):
     name: str
     api_version: str
     plural: str
-    wire: type[Wire]
+    api_type: type[ApiStruct]
     """Has a ``metadata`` field."""
     record: type[R]
-    slim: Callable[[Any], R]
+    to_record: Callable[[Any], R]
     """From the wire struct to the record. It raises ValueError for a value that no API server would store."""
 
     def read(self, manifest: Mapping[str, Any]) -> R:
         """The record for a decoded manifest. Raises ValueError, or msgspec's ValidationError, which is one."""
-        return self.slim(msgspec.convert(manifest, self.wire, strict=False))
+        return self.to_record(msgspec.convert(manifest, self.api_type, strict=False))
 
     def path(self, namespace: str = "", name: str = "") -> str:
         """The path on the API server of the collection, or of one object."""

@@ -11,21 +11,21 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
-from koordui.core.kinds import Kind, R, Wire
-from koordui.core.manifests_yaml import MAX_DEPTH, RESOURCE_LISTS, TEXT_MAPS, TOO_DEEP, YamlError, documents
+from koordui.core.kinds import ApiStruct, Kind, R
 from koordui.core.problems import Invalid, Problem
-from koordui.core.quantity import QuantityError, parse
+from koordui.core.quantity import QuantityError, parse_quantity
+from koordui.core.yaml_documents import MAX_DEPTH, RESOURCE_LISTS, TEXT_MAPS, TOO_DEEP, YamlError, load_yaml
 
 MAX_FILE_BYTES = 1024 * 2**20
 MAX_UPLOAD_BYTES = 8 * 2**20
 
 
-class _Identity(Wire):
+class _Identity(ApiStruct):
     name: str | int | float | bool | None = None
     generate_name: str | None = None
 
 
-class _Header(Wire):
+class _Header(ApiStruct):
     kind: str | None = None
     api_version: str | None = None
     metadata: _Identity | None = None
@@ -64,7 +64,7 @@ class Manifest:
         if not self.name:
             raise Invalid([self.problem("missing_name", "metadata.name", "The object has no name.")])
         try:
-            return kind.slim(msgspec.json.decode(self.json, type=kind.wire, strict=False))
+            return kind.to_record(msgspec.json.decode(self.json, type=kind.api_type, strict=False))
         except (ValueError, RecursionError):
             # Nulls and unquoted labels get here, as do real faults, which only the whole object can locate.
             content = self.content()
@@ -144,7 +144,7 @@ def _documents(data: bytes, typed: bool) -> Iterator[Raw]:
     try:
         whole = msgspec.json.decode(data, type=Raw)
     except msgspec.DecodeError:
-        yield from (Raw(msgspec.json.encode(document)) for document in documents(data, typed=typed))
+        yield from (Raw(msgspec.json.encode(document)) for document in load_yaml(data, typed=typed))
         return
     if typed:
         json.loads(data.decode(errors="replace"), object_pairs_hook=_refuse_repeats, parse_int=str)
@@ -226,7 +226,7 @@ def _faults(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
             continue
         if holder in RESOURCE_LISTS or (holder == "resources" and not isinstance(item, dict | list)):
             try:
-                parse(str(item))
+                parse_quantity(str(item))
             except QuantityError as error:
                 yield "invalid_quantity", here, str(error)
         elif holder in TEXT_MAPS and isinstance(item, dict | list):

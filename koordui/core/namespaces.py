@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from koordui.core.kinds import Kind, Metadata, Wire
+from koordui.core.kinds import ApiStruct, Kind, Metadata
 
 
 class Namespace(Struct, frozen=True, omit_defaults=True):
@@ -10,7 +10,7 @@ class Namespace(Struct, frozen=True, omit_defaults=True):
     terminating: bool = False
 
 
-class _Namespace(Wire):
+class _Namespace(ApiStruct):
     metadata: Metadata
 
 

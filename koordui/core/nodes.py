@@ -5,9 +5,9 @@ import re
 from msgspec import Struct, field
 
 from koordui.core import gojson
-from koordui.core.kinds import Kind, Metadata, Wire
+from koordui.core.kinds import ApiStruct, Kind, Metadata
 from koordui.core.quantity import UNIT
-from koordui.core.resources import Quantities, Resources, parse_list
+from koordui.core.resources import Quantities, Resources, parse_resources
 
 RESERVATION = "node.koordinator.sh/reservation"
 _CPU_RANGE = re.compile(r"(\+?[0-9]{1,10})(?:-(\+?[0-9]{1,10}))?")
@@ -32,7 +32,7 @@ class Reservation(Struct, frozen=True):
     apply_policy: str = ""
 
 
-class _Reservation(Wire):
+class _Reservation(ApiStruct):
     resources: Quantities = {}
     reserved_cpus: str = field(default="", name="reservedCPUs")
     apply_policy: str = ""
@@ -44,7 +44,7 @@ def reservation(node: Node) -> Reservation:
         return Reservation()
     try:
         written = gojson.decode(text, _Reservation)
-        resources = parse_list(written.resources)
+        resources = parse_resources(written.resources)
         if written.reserved_cpus:
             resources["cpu"] = count_cpus(written.reserved_cpus) * UNIT
     except ValueError:
@@ -67,22 +67,22 @@ def count_cpus(cpu_list: str) -> int:
     return count
 
 
-class _Condition(Wire):
+class _Condition(ApiStruct):
     type: str = ""
     status: str = ""
 
 
-class _Spec(Wire):
+class _Spec(ApiStruct):
     unschedulable: bool = False
 
 
-class _Status(Wire):
+class _Status(ApiStruct):
     capacity: Quantities = {}
     allocatable: Quantities = {}
     conditions: list[_Condition] = []
 
 
-class _Node(Wire):
+class _Node(ApiStruct):
     metadata: Metadata
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
@@ -94,8 +94,8 @@ def _slim(node: _Node) -> Node:
         uid=node.metadata.uid,
         labels=node.metadata.labels,
         annotations=node.metadata.koordinator_annotations(),
-        capacity=parse_list(node.status.capacity),
-        allocatable=parse_list(node.status.allocatable),
+        capacity=parse_resources(node.status.capacity),
+        allocatable=parse_resources(node.status.allocatable),
         ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
         cordoned=node.spec.unschedulable,
         deleting=node.metadata.deletion_timestamp is not None,

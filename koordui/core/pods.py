@@ -4,16 +4,24 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
+from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
 from koordui.core.quantity import UNIT, milli
-from koordui.core.resources import Quantities, Resources, add_to, larger, parse_list, renamed, total
+from koordui.core.resources import (
+    Quantities,
+    Resources,
+    add_to,
+    max_resources,
+    parse_resources,
+    total,
+    with_current_names,
+)
 
 QUOTA_LABEL = "quota.scheduling.koordinator.sh/name"
 PREEMPTIBLE_LABEL = "quota.scheduling.koordinator.sh/preemptible"
 REPLACE_RESOURCES = "pod.koordinator.sh/replace-resources"
 
 
-class Request(Struct, frozen=True, gc=False, omit_defaults=True):
+class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
     containers: Resources = {}
     """The effective request of containers, sidecars and init containers, or the pod's own where it has one."""
     overhead: Resources = {}
@@ -24,9 +32,9 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     node: str = ""
     phase: str = "Pending"
-    request: Request = field(default_factory=Request)
+    request: PodRequest = field(default_factory=PodRequest)
     """After the scheduler's renames of deprecated resource names."""
-    replaced: Request | None = None
+    replaced: PodRequest | None = None
     """The request under ``ReplaceResourcesTransformer``, if the pod has the annotation."""
     priority: int | None = None
     qos: str = ""
@@ -64,21 +72,21 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.labels.get(PREEMPTIBLE_LABEL) != "false"
 
 
-class _Requirements(Wire):
+class _Requirements(ApiStruct):
     requests: Quantities = {}
     limits: Quantities = {}
 
 
-class _Container(Wire):
+class _Container(ApiStruct):
     resources: _Requirements = field(default_factory=_Requirements)
     restart_policy: str = ""
 
 
-class _Gate(Wire):
+class _Gate(ApiStruct):
     pass
 
 
-class _Spec(Wire):
+class _Spec(ApiStruct):
     containers: list[_Container] = []
     init_containers: list[_Container] = []
     resources: _Requirements | None = None
@@ -90,29 +98,29 @@ class _Spec(Wire):
     scheduling_gates: list[_Gate] = []
 
 
-class _Condition(Wire):
+class _Condition(ApiStruct):
     type: str = ""
     status: str = ""
     message: str = ""
 
 
-class _Status(Wire):
+class _Status(ApiStruct):
     phase: str = "Pending"
     qos_class: str = ""
     start_time: Time = None
     conditions: list[_Condition] = []
 
 
-class _Pod(Wire):
+class _Pod(ApiStruct):
     metadata: Metadata
     spec: _Spec = field(default_factory=_Spec)
     status: _Status = field(default_factory=_Status)
 
 
-def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> Request:
+def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> PodRequest:
     def asked(container: _Container) -> Resources:
         # The API server copies a limit into a missing request, so this changes nothing in a stored pod.
-        return rewrite(parse_list(container.resources.limits | container.resources.requests))
+        return rewrite(parse_resources(container.resources.limits | container.resources.requests))
 
     effective = total(map(asked, spec.containers))
     if spec.init_containers:
@@ -120,16 +128,16 @@ def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> Request:
         startup: Resources = {}
         for container in spec.init_containers:
             stage = total((sidecars, asked(container)))
-            startup = larger(startup, stage)
+            startup = max_resources(startup, stage)
             if container.restart_policy == "Always":
                 sidecars = stage
         add_to(effective, sidecars)
-        effective = larger(effective, startup)
+        effective = max_resources(effective, startup)
     if spec.resources:
-        for name, amount in parse_list(spec.resources.requests).items():
+        for name, amount in parse_resources(spec.resources.requests).items():
             if name in ("cpu", "memory") or name.startswith("hugepages-"):
                 effective[name] = amount
-    return Request(effective, rewrite(parse_list(spec.overhead)) if spec.overhead else {})
+    return PodRequest(effective, rewrite(parse_resources(spec.overhead)) if spec.overhead else {})
 
 
 def _replacer(annotation: str) -> Callable[[Resources], Resources]:
@@ -138,7 +146,7 @@ def _replacer(annotation: str) -> Callable[[Resources], Resources]:
     targets = {source: target for source, target in pairs if target}
 
     def rewrite(resources: Resources) -> Resources:
-        result = {name: amount for name, amount in renamed(resources).items() if name not in erased}
+        result = {name: amount for name, amount in with_current_names(resources).items() if name not in erased}
         for source, target in targets.items():
             if source in result and target not in result:
                 amount = result.pop(source)
@@ -153,7 +161,7 @@ def _best_effort(spec: _Spec) -> bool:
         amount > 0 and name in ("cpu", "memory")
         for container in spec.containers + spec.init_containers
         for quantities in (container.resources.requests, container.resources.limits)
-        for name, amount in parse_list(quantities).items()
+        for name, amount in parse_resources(quantities).items()
     )
 
 
@@ -165,7 +173,7 @@ def _slim(pod: _Pod) -> Pod:
         name=meta.name,
         node=spec.node_name,
         phase=status.phase,
-        request=_request(spec, renamed),
+        request=_request(spec, with_current_names),
         replaced=_request(spec, _replacer(replacements)) if replacements else None,
         priority=spec.priority,
         qos=status.qos_class or ("BestEffort" if _best_effort(spec) else ""),
@@ -176,9 +184,9 @@ def _slim(pod: _Pod) -> Pod:
         scheduler=spec.scheduler_name,
         gated=bool(spec.scheduling_gates),
         unscheduled=next((c.message for c in status.conditions if c.type == "PodScheduled" and c.status != "True"), ""),
-        created=seconds(meta.creation_timestamp),
-        started=seconds(status.start_time),
-        deleted=seconds(meta.deletion_timestamp),
+        created=epoch_seconds(meta.creation_timestamp),
+        started=epoch_seconds(status.start_time),
+        deleted=epoch_seconds(meta.deletion_timestamp),
         grace=meta.deletion_grace_period_seconds,
     )
 

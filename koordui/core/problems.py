@@ -39,7 +39,7 @@ def redact(problems: Iterable[Problem], sees: Callable[[str], bool], sentences: 
     return list(dict.fromkeys(problem if problem.is_within(sees) else plain(problem) for problem in problems))
 
 
-def put_back(tool: str, name: str) -> Problem:
+def gitops_harm(tool: str, name: str) -> Problem:
     """The harm of editing an object that a GitOps tool manages."""
     return Problem("gitops", name, "", f"{tool} manages {name} and will put it back. Change it in git instead.")
 

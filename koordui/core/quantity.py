@@ -31,20 +31,20 @@ class QuantityError(ValueError):
     """Text that is not a quantity. The message suggests the right spelling where there is an obvious one."""
 
 
-def parse(quantity: Quantity) -> int:
+def parse_quantity(quantity: Quantity) -> int:
     """The amount that a quantity stands for, rounded away from zero as Kubernetes does, and at most `LARGEST`."""
     text = str(quantity)
     return _remembered(text) if len(text) <= MAX_LENGTH else _amount(text)
 
 
-def parse_input(quantity: Quantity) -> int:
-    """`parse`, for a quantity that koordui is asked to write. A huge exponent can stall the Go code that reads it."""
+def parse_user_quantity(quantity: Quantity) -> int:
+    """`parse_quantity`, for a quantity that koordui is asked to write. A huge exponent can stall the Go code that reads it."""
     text = str(quantity).strip()
     if len(text) > MAX_LENGTH:
         raise QuantityError(f"A quantity has at most {MAX_LENGTH} characters.")
     if abs(_exponent(_parts(text)[-1])) > MAX_EXPONENT:
         raise QuantityError(f"{text!r} is out of range: an exponent is at most {MAX_EXPONENT}.")
-    return parse(text)
+    return parse_quantity(text)
 
 
 def _parts(text: str) -> tuple[str, ...]:
@@ -105,7 +105,7 @@ def is_bytes(resource: str) -> bool:
 
 
 @lru_cache(maxsize=16384)
-def spell(amount: int, resource: str = "") -> str:
+def format_quantity(amount: int, resource: str = "") -> str:
     """The exact quantity for an amount, with the largest suffix that loses nothing."""
     if amount == 0:
         return "0"

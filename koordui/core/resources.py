@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from koordui.core.quantity import Quantity, parse, spell
+from koordui.core.quantity import Quantity, format_quantity, parse_quantity
 
 Resources = dict[str, int]
 Quantities = dict[str, Quantity]
@@ -23,12 +23,12 @@ RENAMES = BATCH_RENAMES | {
 }
 
 
-def parse_list(quantities: Mapping[str, Quantity]) -> Resources:
-    return {name: parse(quantity) for name, quantity in quantities.items()}
+def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
+    return {name: parse_quantity(quantity) for name, quantity in quantities.items()}
 
 
-def spell_list(resources: Mapping[str, int]) -> dict[str, str]:
-    return {name: spell(resources[name], name) for name in sorted(resources)}
+def format_resources(resources: Mapping[str, int]) -> dict[str, str]:
+    return {name: format_quantity(resources[name], name) for name in sorted(resources)}
 
 
 def add_to(target: Resources, more: Mapping[str, int]) -> None:
@@ -47,7 +47,7 @@ def subtract(left: Mapping[str, int], right: Mapping[str, int]) -> Resources:
     return {**left, **{name: left.get(name, 0) - amount for name, amount in right.items()}}
 
 
-def larger(left: Mapping[str, int], right: Mapping[str, int]) -> Resources:
+def max_resources(left: Mapping[str, int], right: Mapping[str, int]) -> Resources:
     return {**left, **{name: max(left.get(name, amount), amount) for name, amount in right.items()}}
 
 
@@ -55,7 +55,7 @@ def mask(resources: Mapping[str, int], names: Container[str]) -> Resources:
     return {name: amount for name, amount in resources.items() if name in names}
 
 
-def renamed(resources: Resources, renames: Mapping[str, str] = RENAMES) -> Resources:
+def with_current_names(resources: Resources, renames: Mapping[str, str] = RENAMES) -> Resources:
     """The list as the scheduler reads it: a deprecated name gives way to its successor, unless both are there."""
     if renames.keys().isdisjoint(resources):
         return resources

@@ -29,7 +29,7 @@ def is_label_value(text: str) -> bool:
     return not text or _NAME.fullmatch(text) is not None
 
 
-class Expression(Struct, frozen=True, omit_defaults=True):
+class LabelRequirement(Struct, frozen=True, omit_defaults=True):
     key: str = ""
     operator: str = ""
     values: list[str] = []
@@ -52,7 +52,7 @@ class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
     """An empty selector matches everything."""
 
     match_labels: dict[str, str] = {}
-    match_expressions: list[Expression] = []
+    match_expressions: list[LabelRequirement] = []
 
     def matches(self, labels: Mapping[str, str]) -> bool:
         """Meaningful only for a selector without an `error`."""
@@ -60,7 +60,7 @@ class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
 
     def error(self) -> str:
         """Why Kubernetes would refuse this selector; empty if it is valid."""
-        expressions = [Expression(key, "In", [value]) for key, value in self.match_labels.items()]
+        expressions = [LabelRequirement(key, "In", [value]) for key, value in self.match_labels.items()]
         return next(filter(None, (e.error() for e in expressions + self.match_expressions)), "")
 
 
@@ -68,7 +68,7 @@ _TERM = re.compile(r"(!?) *([^\s!=(),]+)(?: *(!=|==?) *([^\s!=(),]*)| +(in|notin
 _OPERATORS = {"=": "In", "==": "In", "in": "In", "!=": "NotIn", "notin": "NotIn"}
 
 
-def parse_selector(text: str) -> list[Expression]:
+def parse_selector(text: str) -> list[LabelRequirement]:
     """A selector as ``kubectl -l`` takes it. Raises ValueError with the reason."""
     expressions = []
     for term in filter(None, map(str.strip, re.split(r",(?![^()]*\))", text))):
@@ -78,9 +78,9 @@ def parse_selector(text: str) -> list[Expression]:
         absent, key, sign, value, word, listed = match.groups()
         if sign or word:
             values = [value] if sign else [item.strip() for item in listed.split(",")]
-            expression = Expression(key, _OPERATORS[sign or word], values)
+            expression = LabelRequirement(key, _OPERATORS[sign or word], values)
         else:
-            expression = Expression(key, "DoesNotExist" if absent else "Exists")
+            expression = LabelRequirement(key, "DoesNotExist" if absent else "Exists")
         if error := expression.error():
             raise ValueError(error)
         expressions.append(expression)

@@ -57,7 +57,7 @@ def scaled(amount: int, resource: str) -> float:
     return amount / (UNIT * (2**30 if is_bytes(resource) else _counted(resource)[0]))
 
 
-def human(amount: int, resource: str) -> str:
+def humanize(amount: int, resource: str) -> str:
     """Such as ``12 cores``, ``1.5 TiB`` or ``2 cards``."""
     if amount >= UNLIMITED:
         return "unlimited"

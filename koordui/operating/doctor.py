@@ -16,8 +16,8 @@ from koordui.cluster.client import ApiError, Connection, Page, decode, metadata
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.sources import SOURCES, Source
+from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig, usable_options
 from koordui.operating import permissions
 from koordui.operating.permissions import Permission
 from koordui.sandbox.redis import Redis

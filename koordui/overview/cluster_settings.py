@@ -14,8 +14,8 @@ from koordui.cluster.computations import EVERYTHING, catch_up, mark
 from koordui.cluster.models import Cluster
 from koordui.cluster.waiting import waiting_slot
 from koordui.core.digests import digest
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Problem, ValidationResult
-from koordui.core.setup import KoordinatorConfig
 from koordui.overview import pending_writes
 from koordui.web.errors import Refused
 from koordui.web.resubmission import shown_at

@@ -7,8 +7,8 @@ from django import forms
 from django.http import QueryDict
 
 from koordui.cluster.models import Cluster
+from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig, usable_options
 
 _LIST = 'It is JSON, such as {"cpu": "100", "memory": "1Ti"}.'
 HELP = {

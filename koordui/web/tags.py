@@ -21,7 +21,9 @@ def amount(value: int | None, resource: str) -> str:
     """Rounded for reading, with the exact quantity on hover. Unset is a dash, which zero is not."""
     if not isinstance(value, int):
         return format_html('<span class="muted" title="Not set">{}</span>', "–")
-    return format_html('<span title="{}">{}</span>', quantity.spell(value, resource), units.human(value, resource))
+    return format_html(
+        '<span title="{}">{}</span>', quantity.format_quantity(value, resource), units.humanize(value, resource)
+    )
 
 
 @register.filter
@@ -29,7 +31,7 @@ def delta(value: int, resource: str) -> str:
     if not value:
         return ""
     direction, sign = ("up", "+") if value > 0 else ("down", "−")
-    return format_html('<span class="delta {}">{}{}</span>', direction, sign, units.human(abs(value), resource))
+    return format_html('<span class="delta {}">{}{}</span>', direction, sign, units.humanize(abs(value), resource))
 
 
 @register.filter

@@ -10,8 +10,8 @@ from rest_framework.response import Response
 
 from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.core.quantity import spell
-from koordui.core.resources import spell_list
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import format_resources
 from koordui.core.selectors import is_qualified_name
 from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
@@ -95,7 +95,11 @@ class Capacity(_Selection):
     def _presented(self, group: dict[str, Any]) -> dict[str, Any]:
         totals = msgspec.structs.asdict(capacity.read_totals(group))
         del totals["stored"]
-        return {"value": group["value"], **totals, **{p: spell_list(totals[p]) for p in Amounts.__struct_fields__}}
+        return {
+            "value": group["value"],
+            **totals,
+            **{p: format_resources(totals[p]) for p in Amounts.__struct_fields__},
+        }
 
 
 class Gpus(_OrderedSelection):
@@ -111,4 +115,6 @@ class GpuModels(_Selection):
     def get(self, request: Request) -> Response:
         """GPUs by model and driver."""
         models = map(capacity.read_gpu_model, self.page(capacity.gpu_models(self.selected())))
-        return self.get_paginated_response([model | {"memory": spell(model["memory"], GPU_MEMORY)} for model in models])
+        return self.get_paginated_response(
+            [model | {"memory": format_quantity(model["memory"], GPU_MEMORY)} for model in models]
+        )

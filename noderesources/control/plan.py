@@ -13,12 +13,12 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.db.bulk import upsert
 from koordui.db.fields import pack
-from noderesources.engine import sync
-from noderesources.engine.inputs import Inputs
+from noderesources.engine import patches
+from noderesources.engine.calculation import NodeValues
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies
-from noderesources.engine.records import NODE_METRIC, NodeMetric, Topology
-from noderesources.engine.settle import Result
-from noderesources.engine.zones import ZoneLoad, zone_batch, zone_loads
+from noderesources.engine.records import NODE_METRIC, NodeMetric, NodeResourceTopology
+from noderesources.engine.zones import ZoneInputs, build_zone_inputs, zone_batch
 from noderesources.models import NodeWrite
 from noderesources.rows import Basis
 
@@ -35,18 +35,24 @@ class Companions(Struct, frozen=True, gc=False):
 
     collect_policy: dict[str, object] | None
     """None if it has no NodeMetric."""
-    zones: list[ZoneLoad]
+    zones: list[ZoneInputs]
 
 
 _read_companions = msgspec.json.Decoder(Companions).decode
 
 
 def companions(
-    cluster: Cluster, inputs: Inputs, pods: list[Pod], metric: NodeMetric | None, topology: Topology | None
+    cluster: Cluster,
+    inputs: NodeInputs,
+    pods: list[Pod],
+    metric: NodeMetric | None,
+    topology: NodeResourceTopology | None,
 ) -> str:
     if cluster.mode != Cluster.Mode.CONTROL:
         return ""
-    return pack(Companions(metric.collect_policy if metric else None, zone_loads(inputs, pods, metric, topology)))
+    return pack(
+        Companions(metric.collect_policy if metric else None, build_zone_inputs(inputs, pods, metric, topology))
+    )
 
 
 def forget_unless_controlling(cluster: Cluster) -> None:
@@ -54,13 +60,13 @@ def forget_unless_controlling(cluster: Cluster) -> None:
         NodeWrite.objects.filter(cluster=cluster).exclude(target=Target.WITHDRAWAL).delete()
 
 
-def for_this_node(node: Node, patch: sync.Patch) -> sync.Patch:
+def for_this_node(node: Node, patch: patches.Patch) -> patches.Patch:
     """The API server refuses to change a UID, so the patch fails on another Node of the same name."""
     return patch | {"metadata": patch.get("metadata", {}) | {"uid": node.uid}}
 
 
 def plan_writes(
-    cluster: Cluster, policies: Policies, settled: Mapping[str, tuple[Basis, Result]], new_policies: bool
+    cluster: Cluster, policies: Policies, settled: Mapping[str, tuple[Basis, NodeValues]], new_policies: bool
 ) -> bool:
     """Answers whether a write is newly due. Under `new_policies`, a Node's is, however little it differs."""
     if cluster.mode != Cluster.Mode.CONTROL:
@@ -87,25 +93,25 @@ def plan_writes(
     return any(due <= time.time() for *_, due, _ in pending)
 
 
-def _plan(basis: Basis, result: Result, policies: Policies, written: float | None) -> dict[Target, Planned]:
+def _plan(basis: Basis, result: NodeValues, policies: Policies, written: float | None) -> dict[Target, Planned]:
     inputs, node = basis.inputs, basis.inputs.node
     planned = dict.fromkeys((Target.NODE, Target.METRIC, Target.TOPOLOGY), _NOTHING)
-    if patch := sync.node_patch(inputs, result, policies, math.inf):
-        planned[Target.NODE] = sync.write_due(inputs, result, policies, written), pack(for_this_node(node, patch))
+    if patch := patches.node_patch(inputs, result, policies, math.inf):
+        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), pack(for_this_node(node, patch))
     if basis.companions and policies.colocation.usable:
         others = _read_companions(basis.companions)
         if body := _metric_body(node, policies, others.collect_policy):
             planned[Target.METRIC] = 0, pack(body)
         batch = zone_batch(inputs, result, policies, others.zones)
         threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
-        if steps := sync.topology_patch([load.zone for load in others.zones], batch, threshold):
+        if steps := patches.topology_patch([load.zone for load in others.zones], batch, threshold):
             planned[Target.TOPOLOGY] = 0, pack(steps)
     return planned
 
 
 def _metric_body(node: Node, policies: Policies, stored: dict[str, object] | None) -> dict[str, object] | None:
     """A whole manifest if there is no NodeMetric, and else a merge patch if one is needed."""
-    spec = sync.node_metric_spec(node, policies)
+    spec = patches.node_metric_spec(node, policies)
     if stored is not None:
         return None if spec["metricCollectPolicy"].items() <= stored.items() else {"spec": spec}
     # With an owner, Kubernetes deletes it along with the Node.

@@ -5,7 +5,7 @@ from msgspec import Struct, structs
 from koordui.cluster.computations import EVERYTHING, mark
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem, ValidationResult
-from koordui.core.resources import Resources, spell_list, subtract
+from koordui.core.resources import Resources, format_resources, subtract
 from koordui.db.bulk import upsert
 from noderesources import state
 from noderesources.control.plan import KEY, Target
@@ -34,7 +34,7 @@ class ModePreview(Struct):
 
     def presented(self) -> dict[str, object]:
         """For REST."""
-        return structs.asdict(self) | {"before": spell_list(self.before), "after": spell_list(self.after)}
+        return structs.asdict(self) | {"before": format_resources(self.before), "after": format_resources(self.after)}
 
 
 def has_writes(cluster: Cluster) -> bool:
@@ -51,14 +51,14 @@ def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview 
     if mode == Cluster.Mode.CONTROL:
         effect = preview_control_on(inputs, state.policies(cluster), cluster.setup, state.clock(cluster))
         if note := version_note(cluster.setup):
-            effect.verdict.warnings.append(Problem("older_version", cluster.name, "mode", note))
+            effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
     else:
         effect = preview_control_off(inputs)
     if not cluster.may_automate or cluster.manager != Cluster.Manager.ABSENT:
         message = "Nodes are written only once the cluster is synced, not frozen or held, and known to lack a manager."
-        effect.verdict.warnings.append(Problem("writes_wait", cluster.name, "mode", message))
+        effect.validation.warnings.append(Problem("writes_wait", cluster.name, "mode", message))
     first = [change.name for change in effect.changes[:NAMED]]
-    return effect.verdict, ModePreview(mode, effect.nodes, len(effect.changes), first, effect.before, effect.after)
+    return effect.validation, ModePreview(mode, effect.nodes, len(effect.changes), first, effect.before, effect.after)
 
 
 def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:

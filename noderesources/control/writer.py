@@ -15,8 +15,8 @@ from koordui.core.nodes import NODE
 from koordui.db.bulk import upsert
 from koordui.db.fields import pack
 from noderesources.control.plan import KEY, Target, for_this_node
+from noderesources.engine.patches import withdrawal_patch
 from noderesources.engine.records import NODE_METRIC, TOPOLOGY
-from noderesources.engine.sync import withdrawal_patch
 from noderesources.models import Node, NodeWrite
 
 IN_FLIGHT = 16

@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 
 from koordui.core.configmaps import SLO_CONFIG
-from koordui.core.gojson import Reading, join
+from koordui.core.gojson import DecodedJson, join_path
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.selectors import Selector
 from noderesources.engine.eviction import THRESHOLD_KEY
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION, Field
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION, PolicyField
 from noderesources.engine.overlaps import check_rules
-from noderesources.engine.policies import Values, read_document, read_policy, read_rule, sections
+from noderesources.engine.policies import PolicySettings, read_document, read_policy, read_rule, sections
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -42,8 +42,8 @@ def check_change(
 
     The keys in `restored` get back a text that the cluster once had, flaws included. Only null is too dangerous.
     """
-    verdict = ValidationResult()
-    for kind, key in KEYS.items():
+    validation = ValidationResult()
+    for kind, key in CONFIG_KEYS.items():
         if final.get(key) == stored.get(key):
             continue
         text = _text(kind, final)
@@ -51,11 +51,11 @@ def check_change(
         if key in restored and text.strip() != "null":
             (found.warnings if read_policy(kind, text).usable else found.harms).extend(found.errors[:MAX_PROBLEMS])
             found.errors = []
-        verdict.extend(found)
-    for key in sorted(final.keys() - KEYS.values() - unread_keys(final).keys()):
+        validation.extend(found)
+    for key in sorted(final.keys() - CONFIG_KEYS.values() - unread_keys(final).keys()):
         if final[key] != stored.get(key):
-            verdict.warnings.append(_other_key(key, final[key]))
-    return ValidationResult(verdict.errors[:MAX_PROBLEMS], verdict.harms, verdict.warnings[:MAX_PROBLEMS])
+            validation.warnings.append(_other_key(key, final[key]))
+    return ValidationResult(validation.errors[:MAX_PROBLEMS], validation.harms, validation.warnings[:MAX_PROBLEMS])
 
 
 def _other_key(key: str, text: str) -> Problem:
@@ -73,7 +73,7 @@ def _other_key(key: str, text: str) -> Problem:
 
 def _text(kind: str, data: Mapping[str, str]) -> str:
     """With ``{}`` for each way in which Koordinator is told to use the defaults."""
-    text = data.get(KEYS[kind], "{}")
+    text = data.get(CONFIG_KEYS[kind], "{}")
     return "{}" if kind == COLOCATION and not text else text
 
 
@@ -82,36 +82,36 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
 
     A mistake that the stored document has too is only a warning, unless koord-manager refuses the document for it.
     """
-    if limit := excess(text):
+    if limit := size_error(text):
         return ValidationResult([Problem("too_large", kind, "", limit)])
     reading = read_document(kind, text)
     entries = (reading.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
         return ValidationResult([Problem("too_large", kind, "nodeConfigs", f"A policy has at most {MAX_RULES} rules.")])
-    verdict = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
-    known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(KEYS[kind], "{}")))))
+    validation = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
+    known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(CONFIG_KEYS[kind], "{}")))))
     refused = not read_policy(kind, text).usable
     for problem in _mistakes(kind, reading):
         known[_identity(problem)] -= 1
         fatal = refused and problem.code != "unknown_field" and problem.field in FIELDS[kind]
-        (verdict.errors if fatal or known[_identity(problem)] < 0 else verdict.warnings).append(problem)
+        (validation.errors if fatal or known[_identity(problem)] < 0 else validation.warnings).append(problem)
     if not reading.errors:
-        verdict.warnings += _advice(kind, reading, data)
-        verdict.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
-    verdict.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
-    return verdict
+        validation.warnings += _advice(kind, reading, data)
+        validation.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
+    validation.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
+    return validation
 
 
 def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
     """What is wrong with the policies as they are stored."""
-    for kind, key in KEYS.items():
+    for kind, key in CONFIG_KEYS.items():
         if error := read_policy(kind, data.get(key)).error:
             yield Problem("malformed", kind, "", f"koord-manager refuses the stored policy. {error}")
-        yield from stored_flaws(kind, data)
+        yield from ineffective_settings(kind, data)
     yield from unread_key_warnings(data)
 
 
-def stored_flaws(kind: str, data: Mapping[str, str]) -> tuple[Problem, ...]:
+def ineffective_settings(kind: str, data: Mapping[str, str]) -> tuple[Problem, ...]:
     """The parts of a stored policy that do nothing, although koord-manager accepts the document."""
     text = _text(kind, data)
     return _flaws(kind, text, _is_colocated(data)) if read_policy(kind, text).usable else ()
@@ -129,13 +129,13 @@ def _flaws(kind: str, text: str, colocated: bool) -> tuple[Problem, ...]:
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
     for key, kind in unread_keys(data).items():
-        message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {KEYS[kind]}."
+        message = f"Koordinator does not read the ConfigMap key {key}. Move its content to {CONFIG_KEYS[kind]}."
         yield Problem("unread_key", kind, "", message)
 
 
 def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
     """Each ConfigMap key that nothing reads but that looks meant for a policy, with the kind of that policy."""
-    kinds = {key: kind for kind, key in KEYS.items()}
+    kinds = {key: kind for kind, key in CONFIG_KEYS.items()}
     found = {}
     for key in sorted(data.keys() - kinds.keys() - set(_OTHER_KEYS)):
         close = get_close_matches(key.lower(), [*kinds, *_OTHER_KEYS], 1, 0.75)
@@ -144,7 +144,7 @@ def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def excess(text: str) -> str:
+def size_error(text: str) -> str:
     """The limit of size or nesting that a text exceeds, if any."""
     if len(text.encode(errors="replace")) > MAX_BYTES:
         return f"A policy has at most {MAX_BYTES // 1024} KiB."
@@ -161,7 +161,7 @@ def _identity(problem: Problem) -> tuple[str, str]:
     return re.sub(r"^nodeConfigs\.[0-9]+", "nodeConfigs", problem.field), problem.message
 
 
-def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+def closest_name(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
     """The name that a word may be a misspelling of, if there is one."""
     spellings = {name.lower(): name for name in names}
     close = get_close_matches(word[:64].lower(), spellings, 1, cutoff)
@@ -169,25 +169,27 @@ def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def _meant(word: str, names: Iterable[str]) -> str:
-    return f" Did you mean {name}?" if (name := nearest(word, names)) else ""
+    return f" Did you mean {name}?" if (name := closest_name(word, names)) else ""
 
 
-def _mistakes(kind: str, reading: Reading) -> Iterator[Problem]:
+def _mistakes(kind: str, reading: DecodedJson) -> Iterator[Problem]:
     for count, (path, name, names) in enumerate(reading.unknown):
         if name == "clusterStrategy":
             hint = " Put its fields at the top level."
         else:
             # Finding a near name is slow, and nobody reads a hundred suggestions.
             hint = _meant(name, names) if count < 100 else ""
-        yield Problem("unknown_field", kind, join(path, name), f"Koordinator ignores the field {name[:64]!r}.{hint}")
+        yield Problem(
+            "unknown_field", kind, join_path(path, name), f"Koordinator ignores the field {name[:64]!r}.{hint}"
+        )
     if reading.errors:
         return
     for path, section in sections(reading.value):
         if error := msgspec.convert(section.get("nodeSelector", {}), Selector).error():
-            yield Problem("invalid_selector", kind, join(path, "nodeSelector"), error)
+            yield Problem("invalid_selector", kind, join_path(path, "nodeSelector"), error)
         for name in section.get("resourceAmplificationRatio", ()):
             if name not in ("cpu", "memory") and "/" not in name and (hint := _meant(name, ("cpu", "memory"))):
-                where = join(path, f"resourceAmplificationRatio.{name}")
+                where = join_path(path, f"resourceAmplificationRatio.{name}")
                 yield Problem("unknown_resource", kind, where, f"Nodes have no resource {name!r}.{hint}")
     for where, field, value in _leaves(kind, reading.value):
         if field.choices and value not in field.choices and (value or field.default):
@@ -201,23 +203,23 @@ def _mistakes(kind: str, reading: Reading) -> Iterator[Problem]:
             yield Problem("out_of_range", kind, where, f"{subject} must be {field.range}, not {value}.")
 
 
-def _leaves(kind: str, document: Values) -> Iterator[tuple[str, Field, Any]]:
+def _leaves(kind: str, document: PolicySettings) -> Iterator[tuple[str, PolicyField, Any]]:
     """Each value that has a range or choices, with its path and its field."""
 
-    def walk(path: str, field: Field, value: Any) -> Iterator[tuple[str, Field, Any]]:
+    def walk(path: str, field: PolicyField, value: Any) -> Iterator[tuple[str, PolicyField, Any]]:
         if not isinstance(value, dict):
             yield path, field, value
             return
         for key, entry in value.items():
-            yield from walk(join(path, key), field, entry)
+            yield from walk(join_path(path, key), field, entry)
 
     for path, section in sections(document):
         for name, field in FIELDS[kind].items():
             if name in section and (field.range or field.choices):
-                yield from walk(join(path, name), field, section[name])
+                yield from walk(join_path(path, name), field, section[name])
 
 
-def _advice(kind: str, reading: Reading, data: Mapping[str, str]) -> Iterator[Problem]:
+def _advice(kind: str, reading: DecodedJson, data: Mapping[str, str]) -> Iterator[Problem]:
     document = reading.value
     for path in reading.repeated:
         yield Problem("repeated_field", kind, path, "This field is written more than once. The last value wins.")
@@ -229,18 +231,18 @@ def _advice(kind: str, reading: Reading, data: Mapping[str, str]) -> Iterator[Pr
 
 
 def _is_colocated(data: Mapping[str, str]) -> bool:
-    return bool(read_policy(COLOCATION, data.get(KEYS[COLOCATION])).values.get("enable"))
+    return bool(read_policy(COLOCATION, data.get(CONFIG_KEYS[COLOCATION])).values.get("enable"))
 
 
-def _without_effect(kind: str, document: Values, colocated: bool) -> Iterator[Problem]:
+def _without_effect(kind: str, document: PolicySettings, colocated: bool) -> Iterator[Problem]:
     for path, section in sections(document):
         for name in sorted(section.get("resourceAmplificationRatio", {}).keys() - {"cpu", "memory"}):
-            where = join(path, f"resourceAmplificationRatio.{name}")
+            where = join_path(path, f"resourceAmplificationRatio.{name}")
             yield Problem("no_effect", kind, where, "Only cpu and memory are amplified in a Node's allocatable.")
     enabled = [path for path, section in sections(document) if section.get("enable")]
     if kind == COLOCATION and enabled and not document.get("enable"):
         message = "A rule cannot enable colocation while it is off for the cluster."
-        yield from (Problem("no_effect", kind, join(path, "enable"), message) for path in enabled)
+        yield from (Problem("no_effect", kind, join_path(path, "enable"), message) for path in enabled)
     if kind != COLOCATION and enabled and not colocated:
         yield Problem("no_effect", kind, "enable", "This policy does nothing until colocation is enabled.")
     if kind == AMPLIFICATION and not document.get("enable"):
@@ -249,6 +251,6 @@ def _without_effect(kind: str, document: Values, colocated: bool) -> Iterator[Pr
         for path, rule in sections(document)[1:]:
             if rule.get("resourceAmplificationRatio") and "enable" not in rule:
                 message = "The ratios of this rule do nothing until amplification is enabled, in it or for the cluster."
-                yield Problem("no_effect", kind, join(path, "enable"), message)
+                yield Problem("no_effect", kind, join_path(path, "enable"), message)
     if kind == NORMALIZATION and enabled and not any(_leaves(kind, document)):
         yield Problem("no_effect", kind, "defaultRatio", "Normalization is enabled, but no ratio is set.")

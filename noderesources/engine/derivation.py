@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
-from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import formulas, ratios
+from noderesources.engine.calculation import NodeValues, batch_ratio, calculate_node
 from noderesources.engine.fields import FIELDS
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
-from noderesources.engine.inputs import Inputs, Load, consumers
+from noderesources.engine.inputs import NodeInputs, ResourceInputs, high_priority_pods
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_ENABLED
-from noderesources.engine.pinning import Pinned, pinned_pods, pinning_note
-from noderesources.engine.policies import Policies, Policy, Values
-from noderesources.engine.records import NodeMetric, Pair
-from noderesources.engine.settle import Result, batch_ratio, settle
+from noderesources.engine.pinning import PinnedPod, pinned_pods, pinning_note
+from noderesources.engine.policies import Policies, Policy, PolicySettings
+from noderesources.engine.records import CpuAndMemory, NodeMetric
 
 _PODS = {
     "usage": "Used by prod and mid pods",
@@ -25,7 +25,7 @@ _PODS = {
 }
 
 
-class Step(Struct, frozen=True):
+class WaterfallStep(Struct, frozen=True):
     label: str
     amount: int
     """A signed change, or for a ``total`` the sum so far. In the unit of the waterfall's resource."""
@@ -36,13 +36,13 @@ class Step(Struct, frozen=True):
 
 class Waterfall(Struct, frozen=True):
     resource: str
-    steps: list[Step]
+    steps: list[WaterfallStep]
     """From capacity down to the figure. The changes add up exactly."""
     binding: str
     """A sentence that names the term which decides the figure."""
 
 
-class Setting(Struct, frozen=True):
+class EffectiveSetting(Struct, frozen=True):
     kind: str
     name: str
     """A field, or a path such as ``resourceAmplificationRatio.cpu``."""
@@ -50,7 +50,7 @@ class Setting(Struct, frozen=True):
     layer: str
 
 
-class Amplified(Struct, frozen=True):
+class ResourceAmplification(Struct, frozen=True):
     """Cpu or memory, from the policy to the Node. A ratio of None is not set."""
 
     resource: str
@@ -65,49 +65,49 @@ class Amplified(Struct, frozen=True):
     """As the Node has it now."""
 
 
-class Unmatched(Struct, frozen=True):
+class UnmatchedPod(Struct, frozen=True):
     pod: str
-    amounts: Pair
+    amounts: CpuAndMemory
 
 
-class Derivation(Struct, frozen=True):
-    result: Result
+class NodeDerivation(Struct, frozen=True):
+    result: NodeValues
     waterfalls: list[Waterfall]
     """Mid and batch. Empty unless the node is active: `result.reason` then says why."""
-    settings: list[Setting]
-    amplification: list[Amplified]
+    settings: list[EffectiveSetting]
+    amplification: list[ResourceAmplification]
     webhook: bool
-    without_metrics: list[Unmatched]
+    without_metrics: list[UnmatchedPod]
     """Prod and mid pods that have no metric, with the requests that stand in for their usage."""
-    without_pods: list[Unmatched]
+    without_pods: list[UnmatchedPod]
     """Metrics of pods that no longer run here, whose usage still counts."""
-    pinned: list[Pinned]
+    pinned: list[PinnedPod]
     """On an amplified node, the pods with pinned cores."""
     notes: list[str]
     """Failures, ignored settings, and whatever else would surprise a reader."""
 
 
-def derive(
-    inputs: Inputs,
+def explain_node(
+    inputs: NodeInputs,
     policies: Policies,
     setup: KoordinatorConfig,
     now: float,
     pods: Sequence[Pod] = (),
     metric: NodeMetric | None = None,
-) -> Derivation:
+) -> NodeDerivation:
     """`pods` and `metric` are those that `inputs` was built from. Only the lists of pods need them."""
-    result = settle(inputs, policies, setup, now)
-    high = sorted(consumers(pods, metric), key=lambda c: c.key) if result.state == "active" else []
-    without_metrics = [Unmatched(c.key, c.request) for c in high if c.usage is None]
+    result = calculate_node(inputs, policies, setup, now)
+    high = sorted(high_priority_pods(pods, metric), key=lambda c: c.key) if result.state == "active" else []
+    without_metrics = [UnmatchedPod(c.key, c.request) for c in high if c.usage is None]
     pinned = pinned_pods(inputs.node, pods, result)
-    return Derivation(
+    return NodeDerivation(
         result=result,
         waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
         settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
         amplification=_amplification(inputs, result, policies),
         webhook=setup.node_mutating_webhook,
         without_metrics=without_metrics,
-        without_pods=[Unmatched(c.key, c.usage) for c in high if c.pod is None and c.usage],
+        without_pods=[UnmatchedPod(c.key, c.usage) for c in high if c.pod is None and c.usage],
         pinned=pinned,
         notes=_notes(inputs, result, policies, setup, bool(without_metrics), pinned),
     )
@@ -126,14 +126,14 @@ def version_note(setup: KoordinatorConfig) -> str:
 class _Flow:
     """Builds a waterfall from amounts of plain cpu or memory."""
 
-    def __init__(self, of: Dimension, load: Load) -> None:
+    def __init__(self, of: Dimension, load: ResourceInputs) -> None:
         self.scale = UNIT // of.unit
         self.level = load.capacity * self.scale
-        self.steps = [Step("Capacity", self.level, "total")]
+        self.steps = [WaterfallStep("Capacity", self.level, "total")]
 
     def add(self, label: str, amount: int, setting: str = "") -> None:
         self.level += amount * self.scale
-        self.steps.append(Step(label, amount * self.scale, "change", setting))
+        self.steps.append(WaterfallStep(label, amount * self.scale, "change", setting))
 
     def reach(self, label: str, amount: int, setting: str = "") -> bool:
         return self.reach_value(label, amount * self.scale, setting)
@@ -142,14 +142,14 @@ class _Flow:
         """A step to this amount of the waterfall's own resource, if that is a change."""
         change, self.level = value - self.level, value
         if change:
-            self.steps.append(Step(label, change, "change", setting))
+            self.steps.append(WaterfallStep(label, change, "change", setting))
         return bool(change)
 
     def total(self, label: str) -> None:
-        self.steps.append(Step(label, self.level, "total"))
+        self.steps.append(WaterfallStep(label, self.level, "total"))
 
 
-def _waterfalls(inputs: Inputs, result: Result, settings: Values) -> list[Waterfall]:
+def _waterfalls(inputs: NodeInputs, result: NodeValues, settings: PolicySettings) -> list[Waterfall]:
     if result.state != "active":
         return []
     mids, batches = [], []
@@ -160,13 +160,13 @@ def _waterfalls(inputs: Inputs, result: Result, settings: Values) -> list[Waterf
     return mids + batches
 
 
-def _held(load: Load, held: int, reserved: int) -> str:
+def _held(load: ResourceInputs, held: int, reserved: int) -> str:
     if held > reserved or not held:
         return "Used by the system and host applications"
     return "Reserved by the node's annotation" if held == load.reserved else "Reserved by the kubelet"
 
 
-def _mid(of: Dimension, load: Load, reserved: int, settings: Values) -> Waterfall:
+def _mid(of: Dimension, load: ResourceInputs, reserved: int, settings: PolicySettings) -> Waterfall:
     terms, flow = formulas.mid(of, load, reserved, settings), _Flow(of, load)
     if terms.static:
         flow.reach(f"Outside the static share of {settings[of.mid_static]}%", terms.uncapped, of.mid_static)
@@ -187,7 +187,7 @@ def _mid(of: Dimension, load: Load, reserved: int, settings: Values) -> Waterfal
     return Waterfall(of.mid, flow.steps, binding)
 
 
-def _mid_binding(load: Load, limited: bool, percent: int) -> str:
+def _mid_binding(load: ResourceInputs, limited: bool, percent: int) -> str:
     if load.used is None:
         cause = "Nothing is reclaimed, as the node's usage is not fully reported."
     elif limited:
@@ -197,7 +197,7 @@ def _mid_binding(load: Load, limited: bool, percent: int) -> str:
     return cause + (f" {percent}% of what is unallocated is added." if percent else "")
 
 
-def _batch(of: Dimension, load: Load, reserved: int, settings: Values, ratio: float) -> Waterfall:
+def _batch(of: Dimension, load: ResourceInputs, reserved: int, settings: PolicySettings, ratio: float) -> Waterfall:
     terms, flow = formulas.batch(of, load, reserved, settings, ratio), _Flow(of, load)
     flow.add(f"Safety margin of {100 - settings[of.reclaim]}%", -terms.margin, of.reclaim)
     flow.add(_held(load, terms.held, reserved), -terms.held)
@@ -214,23 +214,23 @@ def _batch(of: Dimension, load: Load, reserved: int, settings: Values, ratio: fl
     return Waterfall(of.batch, flow.steps, binding)
 
 
-def _settings(inputs: Inputs, policy: Policy) -> Iterable[Setting]:
+def _settings(inputs: NodeInputs, policy: Policy) -> Iterable[EffectiveSetting]:
     strategy = policy.strategy(inputs.node)
     for name in FIELDS[policy.kind]:
         value, layer = strategy.values[name], strategy.layers[name]
         if name in ("resourceAmplificationRatio", "ratioModel") and value:
             for key, entry in value.items():
-                yield Setting(policy.kind, f"{name}.{key}", entry, strategy.layers[f"{name}.{key}"])
+                yield EffectiveSetting(policy.kind, f"{name}.{key}", entry, strategy.layers[f"{name}.{key}"])
         elif name != "extensions":
-            yield Setting(policy.kind, name, value, layer)
+            yield EffectiveSetting(policy.kind, name, value, layer)
 
 
-def _amplification(inputs: Inputs, result: Result, policies: Policies) -> list[Amplified]:
+def _amplification(inputs: NodeInputs, result: NodeValues, policies: Policies) -> list[ResourceAmplification]:
     configured = ratios.configured_ratios(inputs, policies.amplification)
     annotated = ratios.read_ratios(inputs.node.annotations.get(AMPLIFICATION_RATIO))
     stored = inputs.node.allocatable
     return [
-        Amplified(
+        ResourceAmplification(
             resource=name,
             configured=configured.get(name),
             expected=result.amplification.get(name),
@@ -244,7 +244,12 @@ def _amplification(inputs: Inputs, result: Result, policies: Policies) -> list[A
 
 
 def _notes(
-    inputs: Inputs, result: Result, policies: Policies, setup: KoordinatorConfig, unmeasured: bool, pinned: list[Pinned]
+    inputs: NodeInputs,
+    result: NodeValues,
+    policies: Policies,
+    setup: KoordinatorConfig,
+    unmeasured: bool,
+    pinned: list[PinnedPod],
 ) -> list[str]:
     notes = [version_note(setup)]
     notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]
@@ -272,7 +277,7 @@ def _notes(
     return list(filter(None, (*notes, pinning_note(pinned, result))))
 
 
-def _normalization_note(inputs: Inputs, policy: Policy) -> str:
+def _normalization_note(inputs: NodeInputs, policy: Policy) -> str:
     ratio, source = ratios.normalize(inputs, policy)
     label = inputs.node.labels.get(NORMALIZATION_ENABLED)
     notes = [] if label is None else [f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's switch."]

@@ -7,19 +7,19 @@ from typing import Any
 from msgspec import Struct
 
 from koordui.core import gojson
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.selectors import Selector
-from noderesources.engine.inputs import Inputs
-from noderesources.engine.policies import Policies, Policy, Rule, Strategy, rule_selector, rule_title
-from noderesources.engine.settle import metrics_deadline
+from noderesources.engine.calculation import metrics_deadline
+from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.policies import Policies, Policy, PolicyRule, Strategy, rule_selector, rule_title
 
 THRESHOLD_KEY = "resource-threshold-config"
-GATES = "koordlet can evict pods at that point, if its feature gate BEMemoryEvict or MemoryEvict is on."
+EVICTION_GATES_NOTE = "koordlet can evict pods at that point, if its feature gate BEMemoryEvict or MemoryEvict is on."
 _THRESHOLD, _LOWER = "memoryEvictThresholdPercent", "memoryEvictLowerPercent"
 _DEFAULTS: dict[str, Any] = {"enable": False, _THRESHOLD: 70, _LOWER: None}
 
 
-class _Strategy(Wire):
+class _Strategy(ApiStruct):
     enable: bool | None = None
     memory_evict_threshold_percent: int | None = None
     memory_evict_lower_percent: int | None = None
@@ -30,12 +30,12 @@ class _Rule(_Strategy):
     node_selector: Selector | None = None
 
 
-class _Document(Wire):
+class _Document(ApiStruct):
     cluster_strategy: _Strategy | None = None
     node_strategies: list[_Rule] = []
 
 
-class Eviction(Struct, frozen=True):
+class EvictionRisk(Struct, frozen=True):
     used_percent: int
     """Of capacity, rounded down as koordlet does."""
     threshold_percent: int
@@ -59,7 +59,9 @@ def _read(text: str) -> Policy:
         )
         return Policy(THRESHOLD_KEY, error=error, usable=False)
     rules = tuple(
-        Rule(rule_title(index, entry), rule_selector(entry), {name: entry[name] for name in _DEFAULTS if name in entry})
+        PolicyRule(
+            rule_title(index, entry), rule_selector(entry), {name: entry[name] for name in _DEFAULTS if name in entry}
+        )
         for index, entry in enumerate(reading.value.get("nodeStrategies", ()))
     )
     return Policy(THRESHOLD_KEY, reading.value.get("clusterStrategy", {}), rules)
@@ -71,12 +73,12 @@ def _strategy(thresholds: Policy, index: int | None) -> Strategy:
     return cluster if index is None else cluster.overlaid(thresholds.rules[index].values, thresholds.rules[index].title)
 
 
-def measured_until(inputs: Inputs, policies: Policies) -> float | None:
+def measured_until(inputs: NodeInputs, policies: Policies) -> float | None:
     """When the node's reported use becomes too old to go by. koordlet evicts with colocation off too."""
     return metrics_deadline(inputs, policies.colocation.strategy(inputs.node).values)
 
 
-def eviction(inputs: Inputs, thresholds: Policy, policies: Policies, now: float) -> Eviction | None:
+def eviction_risk(inputs: NodeInputs, thresholds: Policy, policies: Policies, now: float) -> EvictionRisk | None:
     """None if use is under the threshold, the switch is off, or the metrics cannot tell."""
     memory = inputs.memory
     # koordlet's own comparison leaves out the page cache, whatever it reports.
@@ -90,5 +92,7 @@ def eviction(inputs: Inputs, thresholds: Policy, policies: Policies, now: float)
     if used < threshold or (until := measured_until(inputs, policies)) is None or now > until:
         return None
     layer = strategy.layers[_THRESHOLD]
-    message = f"Memory use is {used}% of capacity, and {_THRESHOLD} is {threshold} ({layer} setting). {GATES}"
-    return Eviction(used, threshold, layer, message)
+    message = (
+        f"Memory use is {used}% of capacity, and {_THRESHOLD} is {threshold} ({layer} setting). {EVICTION_GATES_NOTE}"
+    )
+    return EvictionRisk(used, threshold, layer, message)

@@ -8,7 +8,7 @@ from msgspec import Struct
 COLOCATION = "colocation"
 AMPLIFICATION = "amplification"
 NORMALIZATION = "cpu-normalization"
-KEYS = {
+CONFIG_KEYS = {
     COLOCATION: "colocation-config",
     AMPLIFICATION: "resource-amplification-config",
     NORMALIZATION: "cpu-normalization-config",
@@ -27,7 +27,7 @@ class ModelRatios(Struct, rename="camel"):
     hyper_thread_turbo_enabled_ratio: float | None = None
 
 
-class Field(Struct, frozen=True):
+class PolicyField(Struct, frozen=True):
     name: str
     type: Any
     """`bool`, `int`, `float`, `str`, `AggregatePolicy`, or a dict of floats, of `ModelRatios` or of anything."""
@@ -59,11 +59,13 @@ class Field(Struct, frozen=True):
         return f"{'above' if self.above_minimum else 'at least'} {self.minimum:g}"
 
 
-def _percent(name: str, default: int | None, group: str, label: str, help: str, maximum: int | None = None) -> Field:
-    return Field(name, int, default, label, help, group, minimum=0, maximum=maximum, usual_maximum=100)
+def _percent(
+    name: str, default: int | None, group: str, label: str, help: str, maximum: int | None = None
+) -> PolicyField:
+    return PolicyField(name, int, default, label, help, group, minimum=0, maximum=maximum, usual_maximum=100)
 
 
-def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, ...]) -> tuple[Field, ...]:
+def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, ...]) -> tuple[PolicyField, ...]:
     """The five settings that cpu and memory each have."""
     noun = "CPU" if resource == "cpu" else resource
     return (
@@ -74,7 +76,7 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
             f"{title} reclaim threshold (%)",
             f"The share of {noun} capacity that all work together may fill. The rest is a safety margin.",
         ),
-        Field(
+        PolicyField(
             f"{resource}CalculatePolicy",
             str,
             "usage",
@@ -111,14 +113,14 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
 _CPU = _per_resource("cpu", "CPU", 60, ("usage", "maxUsageRequest"))
 _MEMORY = _per_resource("memory", "Memory", 65, ("usage", "request", "maxUsageRequest"))
 _COLOCATION = (
-    Field(
+    PolicyField(
         "enable",
         bool,
         False,
         "Colocation",
         "Offer mid and batch resources. Off also stops GPU, RDMA and normalization updates, and amplification.",
     ),
-    Field(
+    PolicyField(
         "midReclaimMode",
         str,
         None,
@@ -136,7 +138,7 @@ _COLOCATION = (
         maximum=100,
     ),
     *chain.from_iterable(zip(_CPU, _MEMORY, strict=True)),
-    Field(
+    PolicyField(
         "degradeTimeMinutes",
         int,
         15,
@@ -146,7 +148,7 @@ _COLOCATION = (
         minimum=1,
         usual_maximum=525_600,
     ),
-    Field(
+    PolicyField(
         "updateTimeThresholdSeconds",
         int,
         300,
@@ -155,7 +157,7 @@ _COLOCATION = (
         "Updates",
         minimum=1,
     ),
-    Field(
+    PolicyField(
         "resourceDiffThreshold",
         float,
         0.1,
@@ -166,7 +168,7 @@ _COLOCATION = (
         above_minimum=True,
         usual_maximum=1,
     ),
-    Field(
+    PolicyField(
         "metricAggregateDurationSeconds",
         int,
         300,
@@ -175,7 +177,7 @@ _COLOCATION = (
         "Metrics",
         minimum=1,
     ),
-    Field(
+    PolicyField(
         "metricReportIntervalSeconds",
         int,
         60,
@@ -184,7 +186,7 @@ _COLOCATION = (
         "Metrics",
         minimum=1,
     ),
-    Field(
+    PolicyField(
         "metricAggregatePolicy",
         AggregatePolicy,
         {"durations": ["5m", "10m", "30m"]},
@@ -192,7 +194,7 @@ _COLOCATION = (
         "The durations over which koordlet reports usage percentiles, such as 5m or 1h30m.",
         "Metrics",
     ),
-    Field(
+    PolicyField(
         "metricMemoryCollectPolicy",
         str,
         "usageWithoutPageCache",
@@ -201,11 +203,13 @@ _COLOCATION = (
         "Metrics",
         choices=("usageWithoutPageCache", "usageWithHotPageCache", "usageWithPageCache"),
     ),
-    Field("extensions", dict[str, Any], None, "Extensions", "Settings for third-party plugins, kept as they are."),
+    PolicyField(
+        "extensions", dict[str, Any], None, "Extensions", "Settings for third-party plugins, kept as they are."
+    ),
 )
 _AMPLIFICATION = (
-    Field("enable", bool, False, "Amplification", "Let nodes offer more cpu or memory than they have."),
-    Field(
+    PolicyField("enable", bool, False, "Amplification", "Let nodes offer more cpu or memory than they have."),
+    PolicyField(
         "resourceAmplificationRatio",
         dict[str, float],
         None,
@@ -216,8 +220,8 @@ _AMPLIFICATION = (
     ),
 )
 _NORMALIZATION = (
-    Field("enable", bool, False, "CPU normalization", "Count the cores of a faster CPU model as more than one."),
-    Field(
+    PolicyField("enable", bool, False, "CPU normalization", "Count the cores of a faster CPU model as more than one."),
+    PolicyField(
         "defaultRatio",
         float,
         None,
@@ -226,7 +230,7 @@ _NORMALIZATION = (
         minimum=1,
         maximum=5,
     ),
-    Field(
+    PolicyField(
         "ratioModel",
         dict[str, ModelRatios],
         None,
@@ -236,7 +240,7 @@ _NORMALIZATION = (
         maximum=5,
     ),
 )
-FIELDS: dict[str, dict[str, Field]] = {
+FIELDS: dict[str, dict[str, PolicyField]] = {
     kind: {field.name: field for field in fields}
     for kind, fields in ((COLOCATION, _COLOCATION), (AMPLIFICATION, _AMPLIFICATION), (NORMALIZATION, _NORMALIZATION))
 }

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
-from noderesources.engine.arithmetic import share, trunc, wrap
-from noderesources.engine.inputs import Load
-from noderesources.engine.policies import Values
+from noderesources.engine.go_arithmetic import percent_of, to_int64, wrap_int64
+from noderesources.engine.inputs import ResourceInputs
+from noderesources.engine.policies import PolicySettings
 
 
 class Dimension(NamedTuple):
@@ -47,7 +47,7 @@ CPU = _dimension("cpu", "CPU", MILLI, MID_CPU, BATCH_CPU)
 MEMORY = _dimension("memory", "Memory", UNIT, MID_MEMORY, BATCH_MEMORY)
 
 
-class Mid(Struct, gc=False):
+class MidTerms(Struct, gc=False):
     value: int
     uncapped: int
     static: bool
@@ -59,7 +59,7 @@ class Mid(Struct, gc=False):
     reclaimed: int = 0
 
 
-class Batch(Struct, gc=False):
+class BatchTerms(Struct, gc=False):
     value: int
     policy: str
     """``usage``, ``request`` or ``maxUsageRequest``: the one that acts, whatever is written."""
@@ -72,33 +72,35 @@ class Batch(Struct, gc=False):
     """The value before third-party allocations."""
 
 
-def reserved(load: Load, allocatable: int) -> int:
+def reserved(load: ResourceInputs, allocatable: int) -> int:
     """The larger of the kubelet's reservation and the annotation's. Amplified allocatable hides the kubelet's."""
     return max(load.capacity - allocatable, load.reserved, 0)
 
 
-def mid(of: Dimension, load: Load, reservation: int, settings: Values) -> Mid:
+def mid(of: Dimension, load: ResourceInputs, reservation: int, settings: PolicySettings) -> MidTerms:
     unit = of.unit
     capacity = -(-load.capacity // unit)
-    cap = share(capacity, settings[of.mid_cap])
+    cap = percent_of(capacity, settings[of.mid_cap])
     if settings["midReclaimMode"] == "static":
-        fixed = share(capacity, settings[of.mid_static])
-        return Mid(min(fixed, cap) * UNIT, fixed * unit, True)
+        fixed = percent_of(capacity, settings[of.mid_static])
+        return MidTerms(min(fixed, cap) * UNIT, fixed * unit, True)
     held = max(reservation, load.system_mid)
     unallocated = max(load.capacity - held - load.prod_request, 0)
-    extra = share(-(-unallocated // unit), settings["midUnallocatedPercent"])
+    extra = percent_of(-(-unallocated // unit), settings["midUnallocatedPercent"])
     unused = 0 if load.used is None else -((load.used - load.capacity) // unit)
     reclaimed = max(min(-(-load.reclaimable // unit), unused), 0)
     both = reclaimed + extra
-    return Mid(
+    return MidTerms(
         min(both, cap) * UNIT, both * unit, False, held, unallocated, extra * unit, unused * unit, reclaimed * unit
     )
 
 
-def batch(of: Dimension, load: Load, reservation: int, settings: Values, normalization: float = 1.0) -> Batch:
+def batch(
+    of: Dimension, load: ResourceInputs, reservation: int, settings: PolicySettings, normalization: float = 1.0
+) -> BatchTerms:
     unit = of.unit
     capacity = -(-load.capacity // unit)
-    margin = share(capacity, wrap(100 - settings[of.reclaim])) * unit
+    margin = percent_of(capacity, wrap_int64(100 - settings[of.reclaim])) * unit
     policy, held = settings[of.policy], max(load.system_batch, reservation)
     if policy == "maxUsageRequest":
         pods = load.high_max
@@ -108,10 +110,10 @@ def batch(of: Dimension, load: Load, reservation: int, settings: Values, normali
         policy, pods = "usage", load.high_used
     capped = uncapped = max(load.capacity - margin - held - pods, 0)
     if (percent := settings[of.batch_cap]) is not None:
-        capped = min(uncapped, share(capacity, percent) * unit)
+        capped = min(uncapped, percent_of(capacity, percent) * unit)
     count = -(-capped // unit)
     if normalization > 1:
-        count = -(-trunc(count * 1000 * normalization) // 1000)
+        count = -(-to_int64(count * 1000 * normalization) // 1000)
     origin = count * UNIT
     value = max(origin - load.third_party, 0) if origin >= 0 else origin
-    return Batch(value, policy, margin, held, pods, uncapped, capped, origin)
+    return BatchTerms(value, policy, margin, held, pods, uncapped, capped, origin)

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from koordui.core import gojson
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import UNIT
-from koordui.core.resources import Quantities, Resources, parse_list, renamed, total
-from koordui.core.units import human
-from noderesources.engine.inputs import Inputs, active
+from koordui.core.resources import Quantities, Resources, parse_resources, total, with_current_names
+from koordui.core.units import humanize
+from noderesources.engine.inputs import NodeInputs, active_pods
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
 
 DEVICE_ALLOCATED = "scheduling.koordinator.sh/device-allocated"
 
 
-class Gpu(Struct, frozen=True):
+class GpuCard(Struct, frozen=True):
     minor: int | None
     id: str
     healthy: bool
@@ -39,20 +39,20 @@ class Gpu(Struct, frozen=True):
         return ": ".join(filter(None, (self.reason, self.message)))
 
 
-class Inventory(Struct, frozen=True):
+class GpuInventory(Struct, frozen=True):
     vendor: str
     model: str
     driver: str
-    cards: list[Gpu]
+    cards: list[GpuCard]
     disagreements: list[Problem]
 
 
-class _Allocation(Wire):
+class _Allocation(ApiStruct):
     minor: int = 0
     resources: Quantities = {}
 
 
-def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = ()) -> Inventory:
+def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod] = ()) -> GpuInventory:
     """`pods` are those bound to the node. A node without GPUs has no cards and no disagreements."""
     holders = _holders(pods)
     cards = []
@@ -60,11 +60,11 @@ def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = (
         if card.type == "gpu":
             held = holders.pop(card.minor, {})
             amounts = *_amounts(card.resources), *_amounts(total(held.values()))
-            cards.append(Gpu(card.minor, card.id, card.health, *amounts, held, card.reason, card.message))
+            cards.append(GpuCard(card.minor, card.id, card.health, *amounts, held, card.reason, card.message))
     cards.sort(key=lambda card: card.minor or 0)
     labels = inputs.node.labels | (device.labels if device else {})
     found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, holders)]
-    return Inventory(
+    return GpuInventory(
         vendor=labels.get(GPU_VENDOR, ""),
         model=labels.get(GPU_MODEL, ""),
         driver=labels.get(GPU_DRIVER, ""),
@@ -73,7 +73,7 @@ def gpu_inventory(inputs: Inputs, device: Device | None, pods: Iterable[Pod] = (
     )
 
 
-def health_note(card: Gpu) -> str:
+def health_note(card: GpuCard) -> str:
     name = "A GPU card" if card.minor is None else f"GPU card {card.minor}"
     return f"{name} is unhealthy ({card.cause})." if card.cause else f"{name} is unhealthy."
 
@@ -84,10 +84,10 @@ def _amounts(resources: Resources) -> tuple[int, int]:
 
 def _holders(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
     holders: dict[int | None, dict[str, Resources]] = defaultdict(dict)
-    for pod in sorted(active(pods), key=lambda pod: pod.key):
+    for pod in sorted(active_pods(pods), key=lambda pod: pod.key):
         try:
             entries = gojson.decode(pod.annotations[DEVICE_ALLOCATED], dict[str, list[_Allocation]]).get("gpu", [])
-            shares = [(entry.minor, renamed(parse_list(entry.resources))) for entry in entries]
+            shares = [(entry.minor, with_current_names(parse_resources(entry.resources))) for entry in entries]
         except (KeyError, ValueError):
             continue
         for minor, resources in shares:
@@ -95,7 +95,7 @@ def _holders(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
     return holders
 
 
-def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple[str, str, str]]:
+def _node_disagreements(inputs: NodeInputs, device: Device | None) -> Iterator[tuple[str, str, str]]:
     node = inputs.node
     reported = dict(inputs.gpu_resources)
     if GPU_SHARED in node.allocatable:
@@ -103,10 +103,10 @@ def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple
     source = "its Device's healthy cards add up to" if device else "without a Device it should offer"
     for name in GPU_NAMES:
         if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
-            message = f"The Node offers {human(offered, name)} of {name}, but {source} {human(expected, name)}."
+            message = f"The Node offers {humanize(offered, name)} of {name}, but {source} {humanize(expected, name)}."
             yield "gpu_resource_differs", name, message
     if device and (plugin := node.allocatable.get(PLUGIN_GPU, inputs.gpus * UNIT)) != inputs.gpus * UNIT:
-        message = f"The device plugin offers {human(plugin, PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
+        message = f"The device plugin offers {humanize(plugin, PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
         yield "gpu_count_differs", PLUGIN_GPU, message
     for key, value in inputs.gpu_labels.items():
         if (stored := node.labels.get(key)) != value:
@@ -115,7 +115,7 @@ def _node_disagreements(inputs: Inputs, device: Device | None) -> Iterator[tuple
 
 
 def _card_disagreements(
-    cards: list[Gpu], missing: dict[int | None, dict[str, Resources]]
+    cards: list[GpuCard], missing: dict[int | None, dict[str, Resources]]
 ) -> Iterator[tuple[str, str, str]]:
     for card in cards:
         if card.pods and not card.healthy:

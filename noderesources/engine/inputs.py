@@ -6,22 +6,22 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from koordui.core import gojson
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_list, total
-from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
-from noderesources.engine.records import GPU_VENDOR, Device, NodeMetric, Pair, Topology, pair
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_resources, total
+from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED_RESOURCES, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
+from noderesources.engine.records import GPU_VENDOR, CpuAndMemory, Device, NodeMetric, NodeResourceTopology, pair
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 QOS_LABEL = "koordinator.sh/qosClass"
 _CLASSES = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
 _WITH_PAGE_CACHE = ("usageWithPageCache", "usageWithHotPageCache")
-_REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED))
+_REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED_RESOURCES))
 
 
-class Load(Struct, frozen=True, gc=False, array_like=True):
+class ResourceInputs(Struct, frozen=True, gc=False, array_like=True):
     """The amounts of one resource, cpu or memory. *High-priority* pods are those of class prod or mid."""
 
     capacity: int = 0
@@ -49,12 +49,12 @@ class CpuInfo(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True)
     turbo_enabled: bool = False
 
 
-class Inputs(Struct, frozen=True, gc=False, omit_defaults=True):
+class NodeInputs(Struct, frozen=True, gc=False, omit_defaults=True):
     """Store it as JSON: amounts do not fit in MessagePack's 64 bits."""
 
     node: Node
-    cpu: Load
-    memory: Load
+    cpu: ResourceInputs
+    memory: ResourceInputs
     has_metric: bool = False
     updated: float | None = None
     """When the NodeMetric was last reported, in seconds since the epoch."""
@@ -72,13 +72,13 @@ class Inputs(Struct, frozen=True, gc=False, omit_defaults=True):
     pods: int = 0
 
 
-class Consumer(NamedTuple):
+class HighPriorityPod(NamedTuple):
     """A high-priority pod, or a metric that no running pod owns and that counts as one."""
 
     key: str
     pod: Pod | None
-    request: Pair
-    usage: Pair | None
+    request: CpuAndMemory
+    usage: CpuAndMemory | None
 
     def counted(self, index: int) -> tuple[int, int, int]:
         """What it counts for by request, by usage and by the larger of the two, in cpu (0) or memory (1)."""
@@ -105,19 +105,19 @@ def priority_class(pod: Pod) -> str:
     return BATCH if qos(pod) == "BE" else PROD
 
 
-def active(pods: Iterable[Pod]) -> list[Pod]:
+def active_pods(pods: Iterable[Pod]) -> list[Pod]:
     return [pod for pod in pods if pod.phase in ("Running", "Pending")]
 
 
-def consumers(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterator[Consumer]:
+def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterator[HighPriorityPod]:
     unowned = dict(metric.pods) if metric else {}
-    for pod in active(pods):
+    for pod in active_pods(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            yield Consumer(pod.key, pod, pair(request_of(pod)), usage.amounts if usage else None)
+            yield HighPriorityPod(pod.key, pod, pair(request_of(pod)), usage.amounts if usage else None)
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
-            yield Consumer(key, None, (0, 0), usage.amounts)
+            yield HighPriorityPod(key, None, (0, 0), usage.amounts)
 
 
 def build_inputs(
@@ -125,10 +125,10 @@ def build_inputs(
     pods: Iterable[Pod] = (),
     metric: NodeMetric | None = None,
     device: Device | None = None,
-    topology: Topology | None = None,
-) -> Inputs:
+    topology: NodeResourceTopology | None = None,
+) -> NodeInputs:
     """`pods` are those bound to the node, in any phase and order."""
-    running = active(pods)
+    running = active_pods(pods)
     cpu, memory = _loads(node, running, metric or NodeMetric(node.name))
     device = device or Device(node.name)
     healthy = [card for card in device.cards if card.health]
@@ -137,7 +137,7 @@ def build_inputs(
     if gpus and device.labels.get(GPU_VENDOR, "") in ("", "nvidia"):
         gpu_resources[GPU] = gpu_resources.get(GPU_CORE, 0)
     collected = metric.collect_policy.get("nodeMemoryCollectPolicy") if metric else None
-    return Inputs(
+    return NodeInputs(
         node=node,
         cpu=cpu,
         memory=memory,
@@ -160,8 +160,8 @@ def request_of(pod: Pod) -> Resources:
     return total((request.containers, request.overhead)) if request.overhead else request.containers
 
 
-def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Load]:
-    high = list(consumers(pods, metric))
+def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:
+    high = list(high_priority_pods(pods, metric))
     prod = [c.request for c in high if c.pod and priority_class(c.pod) == PROD]
     reserved, third_party, raw = reservation(node).resources, _third_party(node), _raw(node)
     usage = metric.node_usage or {}
@@ -169,7 +169,7 @@ def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Load]:
         counted = [consumer.counted(index) for consumer in high]
         hosts = total({app.priority: app.amounts[index]} for app in metric.host_applications)
         system = metric.system_usage[index] + hosts.get(PROD, 0)
-        yield Load(
+        yield ResourceInputs(
             capacity=node.capacity.get(name, 0),
             reserved=reserved.get(name, 0),
             system_mid=system,
@@ -185,20 +185,20 @@ def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Load]:
         )
 
 
-class _Allocation(Wire):
+class _Allocation(ApiStruct):
     name: str = ""
     priority: str = ""
     resources: Quantities = {}
 
 
-class _ThirdParty(Wire):
+class _ThirdParty(ApiStruct):
     allocations: list[_Allocation] = []
 
 
 def _third_party(node: Node) -> Resources:
     try:
         allocations = gojson.decode(node.annotations[THIRD_PARTY], _ThirdParty).allocations
-        parsed = [(entry.priority, parse_list(entry.resources)) for entry in allocations]
+        parsed = [(entry.priority, parse_resources(entry.resources)) for entry in allocations]
     except (KeyError, ValueError):
         return {}
     return total(resources for priority, resources in parsed if priority == BATCH)
@@ -206,12 +206,12 @@ def _third_party(node: Node) -> Resources:
 
 def _raw(node: Node) -> Resources:
     try:
-        return parse_list(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
+        return parse_resources(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
     except (KeyError, ValueError):
         return {}
 
 
-def _cpu_info(topology: Topology | None) -> CpuInfo | None:
+def _cpu_info(topology: NodeResourceTopology | None) -> CpuInfo | None:
     try:
         return gojson.decode(topology.cpu_info, CpuInfo) if topology else None
     except ValueError:

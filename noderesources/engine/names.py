@@ -9,7 +9,7 @@ GPU_SHARED = "koordinator.sh/gpu.shared"
 RDMA = "koordinator.sh/rdma"
 PLUGIN_GPU = "nvidia.com/gpu"
 
-COLOCATED = (MID_CPU, MID_MEMORY, BATCH_CPU, BATCH_MEMORY)
+COLOCATED_RESOURCES = (MID_CPU, MID_MEMORY, BATCH_CPU, BATCH_MEMORY)
 GPU_NAMES = (
     GPU,
     GPU_CORE,
@@ -21,7 +21,7 @@ GPU_NAMES = (
     "huawei.com/npu-dvpp",
 )
 DEVICE_NAMES = (*GPU_NAMES, RDMA)
-MANAGED = COLOCATED + DEVICE_NAMES
+MANAGED_RESOURCES = COLOCATED_RESOURCES + DEVICE_NAMES
 
 _N = "node.koordinator.sh/"
 AMPLIFICATION_RATIO = _N + "resource-amplification-ratio"

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
-from noderesources.engine.policies import Rule
-from noderesources.engine.preview import some
+from noderesources.engine.policies import PolicyRule
+from noderesources.engine.preview import describe_nodes
 
 
-def matching_nodes(rules: Sequence[Rule], nodes: Iterable[Node]) -> list[list[str]]:
+def matching_nodes(rules: Sequence[PolicyRule], nodes: Iterable[Node]) -> list[list[str]]:
     """For each rule, the names of the nodes that its selector matches, whether or not an earlier rule takes them."""
     selectors = [rule.selector for rule in rules]
     keys = {key for s in selectors if s for key in (*s.match_labels, *(e.key for e in s.match_expressions))}
@@ -21,8 +21,8 @@ def matching_nodes(rules: Sequence[Rule], nodes: Iterable[Node]) -> list[list[st
     return [[name for labels, names in groups if s and s.matches(labels) for name in names] for s in selectors]
 
 
-def check_rules(kind: str, rules: Sequence[Rule], nodes: Iterable[Node]) -> Iterator[Problem]:
-    owners: dict[str, Rule] = {}
+def check_rules(kind: str, rules: Sequence[PolicyRule], nodes: Iterable[Node]) -> Iterator[Problem]:
+    owners: dict[str, PolicyRule] = {}
     for index, (rule, names) in enumerate(zip(rules, matching_nodes(rules, nodes), strict=True)):
         path, title = f"nodeConfigs.{index}.nodeSelector", rule.title[0].upper() + rule.title[1:]
         taken = sorted(name for name in names if name in owners)
@@ -37,7 +37,7 @@ def check_rules(kind: str, rules: Sequence[Rule], nodes: Iterable[Node]) -> Iter
         elif len(taken) == len(names):
             yield Problem("shadowed_rule", kind, path, f"{title} applies to no node: all are taken first by {rivals}.")
         elif taken:
-            message = f"{title} does not apply to {some(taken)}, taken first by {rivals}."
+            message = f"{title} does not apply to {describe_nodes(taken)}, taken first by {rivals}."
             yield Problem("overlapping_rules", kind, path, message)
         owners |= {name: rule for name in names if name not in owners}
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from koordui.core import gojson
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.nodes import Node, count_cpus
 from koordui.core.pods import Pod
-from koordui.core.quantity import MILLI, UNIT, milli, spell
-from koordui.core.units import human
-from noderesources.engine.arithmetic import INT64
-from noderesources.engine.inputs import PROD, QOS_LABEL, active, priority_class, request_of
-from noderesources.engine.settle import Result
+from koordui.core.quantity import MILLI, UNIT, format_quantity, milli
+from koordui.core.units import humanize
+from noderesources.engine.calculation import NodeValues
+from noderesources.engine.go_arithmetic import INT64
+from noderesources.engine.inputs import PROD, QOS_LABEL, active_pods, priority_class, request_of
 
 RESOURCE_SPEC = "scheduling.koordinator.sh/resource-spec"
 RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
@@ -21,7 +21,7 @@ NODE_BIND_POLICY = "node.koordinator.sh/cpu-bind-policy"
 _NAMED = 3
 
 
-class Pinned(Struct, frozen=True):
+class PinnedPod(Struct, frozen=True):
     pod: str
     cpu: int
     """The cores that it is pinned to."""
@@ -29,24 +29,24 @@ class Pinned(Struct, frozen=True):
     """What they take of the node's allocatable cpu."""
 
 
-class _Spec(Wire):
+class _Spec(ApiStruct):
     required: str = field(default="", name="requiredCPUBindPolicy")
     preferred: str = field(default="", name="preferredCPUBindPolicy")
 
 
-class _Status(Wire):
+class _Status(ApiStruct):
     cpuset: str = ""
 
 
-def pinned_pods(node: Node, pods: Iterable[Pod], result: Result) -> list[Pinned]:
+def pinned_pods(node: Node, pods: Iterable[Pod], result: NodeValues) -> list[PinnedPod]:
     """By name. There are none unless the node settles at a cpu ratio above 1."""
     if (ratio := result.amplification.get("cpu", 1)) <= 1:
         return []
-    pinned = sorted((pod.key, cpu) for pod in active(pods) if (cpu := _pinned_cpu(node, pod)))
-    return [Pinned(key, cpu, math.ceil(min(milli(cpu) * ratio, INT64)) * MILLI) for key, cpu in pinned]
+    pinned = sorted((pod.key, cpu) for pod in active_pods(pods) if (cpu := _pinned_cpu(node, pod)))
+    return [PinnedPod(key, cpu, math.ceil(min(milli(cpu) * ratio, INT64)) * MILLI) for key, cpu in pinned]
 
 
-def pinning_note(pinned: list[Pinned], result: Result) -> str:
+def pinning_note(pinned: list[PinnedPod], result: NodeValues) -> str:
     if not pinned:
         return ""
     names = ", ".join(entry.pod for entry in pinned[:_NAMED])
@@ -54,14 +54,17 @@ def pinning_note(pinned: list[Pinned], result: Result) -> str:
     subject = f"The pod {names} has" if len(pinned) == 1 else f"The pods {names}{more} have"
     cpu, amplified = sum(entry.cpu for entry in pinned), sum(entry.amplified for entry in pinned)
     return (
-        f"{subject} {human(cpu, 'cpu')} pinned. The scheduler amplifies pinned cores too, so that takes "
-        f"{human(amplified, 'cpu')} of the node's {human(result.allocatable.get('cpu', 0), 'cpu')}."
+        f"{subject} {humanize(cpu, 'cpu')} pinned. The scheduler amplifies pinned cores too, so that takes "
+        f"{humanize(amplified, 'cpu')} of the node's {humanize(result.allocatable.get('cpu', 0), 'cpu')}."
     )
 
 
-def spell_pinned(pinned: list[Pinned]) -> dict[str, dict[str, str]]:
+def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str]]:
     """As ``koordui evaluate`` and REST give them."""
-    return {entry.pod: {"cpu": spell(entry.cpu, "cpu"), "amplified": spell(entry.amplified, "cpu")} for entry in pinned}
+    return {
+        entry.pod: {"cpu": format_quantity(entry.cpu, "cpu"), "amplified": format_quantity(entry.amplified, "cpu")}
+        for entry in pinned
+    }
 
 
 def _pinned_cpu(node: Node, pod: Pod) -> int:

@@ -11,22 +11,22 @@ from msgspec import Struct
 from koordui.core import gojson
 from koordui.core.nodes import Node
 from koordui.core.selectors import Selector
-from noderesources.engine.arithmetic import trunc
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
+from noderesources.engine.go_arithmetic import to_int64
 from noderesources.engine.names import COLOCATION_STRATEGY, RATIO_LABELS
 
-Values = dict[str, Any]
+PolicySettings = dict[str, Any]
 """Settings by their names in the document."""
 
 
-class Rule(Struct, frozen=True):
+class PolicyRule(Struct, frozen=True):
     """An entry of ``nodeConfigs``."""
 
     title: str
     """Such as ``rule 2 (big)``."""
     selector: Selector | None
     """None if it is absent or invalid, and so matches no node."""
-    values: Values
+    values: PolicySettings
     error: str = ""
     """Why koord-manager drops the rule's values. It still matches, and hides later rules."""
 
@@ -34,7 +34,7 @@ class Rule(Struct, frozen=True):
 class Strategy(Struct, frozen=True):
     """The settings in force on a node. It is shared between nodes: do not change it."""
 
-    values: Values = {}
+    values: PolicySettings = {}
     layers: dict[str, str] = {}
     """What supplied each setting: ``default``, ``cluster``, a rule's title, ``annotation`` or ``label``.
 
@@ -43,7 +43,7 @@ class Strategy(Struct, frozen=True):
     ignored: tuple[str, ...] = ()
     """A sentence for each layer that is meant for the node but has no effect."""
 
-    def overlaid(self, values: Values, layer: str) -> "Strategy":
+    def overlaid(self, values: PolicySettings, layer: str) -> "Strategy":
         merged, layers = dict(self.values), dict(self.layers)
         for name, value in values.items():
             if isinstance(value, dict):
@@ -60,9 +60,9 @@ class Strategy(Struct, frozen=True):
 @dataclass(frozen=True, eq=False)
 class Policy:
     kind: str
-    values: Values = field(default_factory=dict)
+    values: PolicySettings = field(default_factory=dict)
     """The top-level fields that are set."""
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[PolicyRule, ...] = ()
     error: str = ""
     """Why koord-manager refuses the stored document."""
     usable: bool = True
@@ -106,7 +106,7 @@ def read_policies(data: Mapping[str, str], previous: Policies | None = None) -> 
     """
 
     def read(kind: str) -> Policy:
-        policy = read_policy(kind, data.get(KEYS[kind]))
+        policy = read_policy(kind, data.get(CONFIG_KEYS[kind]))
         return replace(previous.of(kind), error=policy.error) if previous and not policy.usable else policy
 
     return Policies(read(COLOCATION), read(AMPLIFICATION), read(NORMALIZATION))
@@ -127,7 +127,7 @@ def read_policy(kind: str, text: str | None) -> Policy:
     return Policy(kind, values, tuple(read_rule(kind, index, entry) for index, entry in enumerate(entries)))
 
 
-def read_document(kind: str, text: str) -> gojson.Reading:
+def read_document(kind: str, text: str) -> gojson.DecodedJson:
     """The fields that a document sets, with every reason for which it does not decode."""
     reading = gojson.read(text, _document_type(kind))
     if text.strip() == "null":
@@ -138,26 +138,26 @@ def read_document(kind: str, text: str) -> gojson.Reading:
     return reading
 
 
-def sections(document: Values) -> list[tuple[str, Values]]:
+def sections(document: PolicySettings) -> list[tuple[str, PolicySettings]]:
     """The top level and each rule, with its path."""
     return [("", document), *((f"nodeConfigs.{i}", rule) for i, rule in enumerate(document.get("nodeConfigs", ())))]
 
 
-def read_rule(kind: str, index: int, entry: Values) -> Rule:
+def read_rule(kind: str, index: int, entry: PolicySettings) -> PolicyRule:
     values = _settings(kind, entry)
-    return Rule(rule_title(index, entry), rule_selector(entry), values, _out_of_range(kind, values))
+    return PolicyRule(rule_title(index, entry), rule_selector(entry), values, _out_of_range(kind, values))
 
 
-def rule_title(index: int, entry: Values) -> str:
+def rule_title(index: int, entry: PolicySettings) -> str:
     return f"rule {index + 1}" + (f" ({entry['name']})" if entry.get("name") else "")
 
 
-def rule_selector(entry: Values) -> Selector | None:
+def rule_selector(entry: PolicySettings) -> Selector | None:
     selector: Selector | None = msgspec.convert(entry.get("nodeSelector"), Selector | None)
     return None if selector is None or selector.error() else selector
 
 
-def _settings(kind: str, section: Values) -> Values:
+def _settings(kind: str, section: PolicySettings) -> PolicySettings:
     return {name: value for name, value in section.items() if name in FIELDS[kind]}
 
 
@@ -173,15 +173,18 @@ def _document_type(kind: str) -> type:
     return msgspec.defstruct("Document", [("nodeConfigs", list[rule], [])], bases=bases)  # type: ignore[valid-type]
 
 
-def _bad_durations(path: str, values: Values) -> list[tuple[str, str]]:
+def _bad_durations(path: str, values: PolicySettings) -> list[tuple[str, str]]:
     return [
-        (gojson.join(path, f"metricAggregatePolicy.durations.{i}"), f"{text[:40]!r} is not a duration such as 1h30m.")
+        (
+            gojson.join_path(path, f"metricAggregatePolicy.durations.{i}"),
+            f"{text[:40]!r} is not a duration such as 1h30m.",
+        )
         for i, text in enumerate(values.get("metricAggregatePolicy", {}).get("durations", ()))
         if gojson.parse_duration(text) is None
     ]
 
 
-def _out_of_range(kind: str, values: Values) -> str:
+def _out_of_range(kind: str, values: PolicySettings) -> str:
     """Only colocation is checked when it is loaded. A bad ratio fails later, on each node that uses it."""
     if kind != COLOCATION:
         return ""
@@ -217,7 +220,7 @@ def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios:
         if (ratio := gojson.parse_float(text)) is None or ratio < 0:
             strategy = strategy.ignoring(f"The label {label} is ignored: {text!r} is not a ratio such as 0.6.")
         else:
-            strategy = strategy.overlaid({name: trunc(ratio * 100)}, "label")
+            strategy = strategy.overlaid({name: to_int64(ratio * 100)}, "label")
     if policy.kind == COLOCATION and strategy.values["enable"] and not cluster.values["enable"]:
         reason = f"The {strategy.layers['enable']} cannot enable colocation while it is off for the cluster."
         strategy = strategy.overlaid({"enable": False}, cluster.layers["enable"]).ignoring(reason)

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct, field, structs
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.quantity import MILLI, UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
-from koordui.core.setup import KoordinatorConfig
-from koordui.core.units import human
+from koordui.core.units import humanize
+from noderesources.engine.calculation import NodeValues, calculate_node, stored_values
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION
-from noderesources.engine.inputs import Inputs
-from noderesources.engine.names import COLOCATED
+from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.names import COLOCATED_RESOURCES
+from noderesources.engine.patches import write_due
 from noderesources.engine.policies import Policies
-from noderesources.engine.settle import Result, as_stored, settle
-from noderesources.engine.sync import write_due
 
 MAX_LISTED = 20
-"""Nodes with a harm of their own in a verdict. One more harm counts the rest."""
+"""Nodes with a harm of their own in a validation. One more harm counts the rest."""
 
 _CPU_ROUNDING = {"cpu": 100 * MILLI, MID_CPU: 100 * UNIT, BATCH_CPU: 100 * UNIT}
 _STOPS = "That withdraws mid and batch, removes amplification, and stops GPU, RDMA and normalization updates."
@@ -27,8 +27,8 @@ _STOPS = "That withdraws mid and batch, removes amplification, and stops GPU, RD
 
 class NodeChange(Struct, gc=False):
     name: str
-    before: Result
-    after: Result
+    before: NodeValues
+    after: NodeValues
     zeroed: tuple[str, ...]
     """The resources that fall to zero or are withdrawn."""
     short: Resources
@@ -37,65 +37,69 @@ class NodeChange(Struct, gc=False):
     """The resources that were below their requests already, and fall further."""
 
 
-class Preview(Struct):
+class NodesPreview(Struct):
     nodes: int = 0
     before: Resources = {}
     """Totals over all nodes: allocatable cpu and memory, mid, batch, GPU and RDMA."""
     after: Resources = {}
     changes: list[NodeChange] = []
     """Each node that changes: harmed ones first, then those that fall to zero, then by name."""
-    verdict: ValidationResult = field(default_factory=ValidationResult)
+    validation: ValidationResult = field(default_factory=ValidationResult)
 
 
 def preview_policies(
-    nodes: Iterable[Inputs], old: Policies, new: Policies, setup: KoordinatorConfig, now: float
-) -> Preview:
+    nodes: Iterable[NodeInputs], old: Policies, new: Policies, setup: KoordinatorConfig, now: float
+) -> NodesPreview:
     """Compares what the nodes settle at under two sets of policies."""
     edited = [(was, will) for was, will in zip(old, new, strict=True) if was is not will]
     repaired = any(was.usable != will.usable for was, will in edited)
 
-    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
-        before, node = settle(inputs, old, setup, now), inputs.node
+    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+        before, node = calculate_node(inputs, old, setup, now), inputs.node
         if repaired or any(was.strategy(node).values != will.strategy(node).values for was, will in edited):
-            return inputs, before, settle(inputs, new, setup, now)
+            return inputs, before, calculate_node(inputs, new, setup, now)
         return inputs, before, before
 
     preview = _compare(map(outcome, nodes))
-    verdict, changes = preview.verdict, preview.changes
+    validation, changes = preview.validation, preview.changes
     stopped = [c.name for c in changes if c.after.state == "disabled" and c.before.state in ("active", "degraded")]
     everywhere = old.colocation.values.get("enable") and not new.colocation.values.get("enable")
     if everywhere or stopped:
-        message = f"Colocation is switched off for {'the whole cluster' if everywhere else some(stopped)}. {_STOPS}"
-        verdict.harms.insert(0, Problem("colocation_off", COLOCATION, "enable", message))
+        message = (
+            f"Colocation is switched off for {'the whole cluster' if everywhere else describe_nodes(stopped)}. {_STOPS}"
+        )
+        validation.harms.insert(0, Problem("colocation_off", COLOCATION, "enable", message))
     annotated = [c.name for c in changes if c.after.amplification_text not in (None, c.before.amplification_text)]
     if annotated and not setup.node_mutating_webhook:
-        message = f"The Node webhook is off, so the ratio on {some(annotated)} will not change allocatable."
-        verdict.warnings.append(Problem("webhook_off", AMPLIFICATION, "", message))
+        message = f"The Node webhook is off, so the ratio on {describe_nodes(annotated)} will not change allocatable."
+        validation.warnings.append(Problem("webhook_off", AMPLIFICATION, "", message))
     return preview
 
 
-def preview_control_on(nodes: Iterable[Inputs], policies: Policies, setup: KoordinatorConfig, now: float) -> Preview:
+def preview_control_on(
+    nodes: Iterable[NodeInputs], policies: Policies, setup: KoordinatorConfig, now: float
+) -> NodesPreview:
     """Compares the Nodes as they are with what control mode would make of them. `changes` are the Nodes it writes."""
 
-    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
-        before, after = as_stored(inputs), settle(inputs, policies, setup, now)
+    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+        before, after = stored_values(inputs), calculate_node(inputs, policies, setup, now)
         return inputs, before, before if write_due(inputs, after, policies, None) is None else after
 
     return _compare(map(outcome, nodes), only_figures=False)
 
 
-def preview_control_off(nodes: Iterable[Inputs]) -> Preview:
+def preview_control_off(nodes: Iterable[NodeInputs]) -> NodesPreview:
     """Compares the Nodes as they are with the same Nodes without mid and batch."""
 
-    def outcome(inputs: Inputs) -> tuple[Inputs, Result, Result]:
-        before = as_stored(inputs)
-        left = {name: amount for name, amount in before.resources.items() if name not in COLOCATED}
+    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+        before = stored_values(inputs)
+        left = {name: amount for name, amount in before.resources.items() if name not in COLOCATED_RESOURCES}
         return inputs, before, structs.replace(before, resources=left, kept=tuple(left))
 
     return _compare(map(outcome, nodes))
 
 
-def carried_through(nodes: Iterable[Node], changes: Iterable[NodeChange]) -> list[Node]:
+def nodes_after(nodes: Iterable[Node], changes: Iterable[NodeChange]) -> list[Node]:
     """The nodes with each amount that the change moves at its new value. Every other amount stays as stored."""
     by_name = {change.name: change for change in changes}
     return [_moved(node, by_name[node.name]) if node.name in by_name else node for node in nodes]
@@ -113,7 +117,7 @@ def is_short(resource: str, offered: int, requested: int) -> bool:
     return requested - offered >= (2**20 * UNIT if is_bytes(resource) else _CPU_ROUNDING.get(resource, 1))
 
 
-def some(names: Sequence[str]) -> str:
+def describe_nodes(names: Sequence[str]) -> str:
     """Such as ``5 nodes (a, b, c and 2 more)``."""
     if len(names) == 1:
         return f"node {names[0]}"
@@ -121,8 +125,8 @@ def some(names: Sequence[str]) -> str:
     return f"{len(names):,} nodes ({', '.join(names[:3])}{more})"
 
 
-def _compare(outcomes: Iterable[tuple[Inputs, Result, Result]], only_figures: bool = True) -> Preview:
-    preview = Preview()
+def _compare(outcomes: Iterable[tuple[NodeInputs, NodeValues, NodeValues]], only_figures: bool = True) -> NodesPreview:
+    preview = NodesPreview()
     for inputs, before, after in outcomes:
         old = before.resources | before.allocatable
         new = old if after is before else after.resources | after.allocatable
@@ -132,15 +136,15 @@ def _compare(outcomes: Iterable[tuple[Inputs, Result, Result]], only_figures: bo
         if after is not before and (not only_figures or old != new or _marks(before) != _marks(after)):
             preview.changes.append(_change(inputs, before, after, old, new))
     preview.changes.sort(key=lambda change: (not change.short, not change.zeroed, change.name))
-    preview.verdict = ValidationResult(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
+    preview.validation = ValidationResult(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
     return preview
 
 
-def _marks(result: Result) -> tuple[object, ...]:
+def _marks(result: NodeValues) -> tuple[object, ...]:
     return result.amplification_text, result.normalization_text, result.failures, result.state == "disabled"
 
 
-def _change(inputs: Inputs, before: Result, after: Result, old: Resources, new: Resources) -> NodeChange:
+def _change(inputs: NodeInputs, before: NodeValues, after: NodeValues, old: Resources, new: Resources) -> NodeChange:
     zeroed, shorter, short = [], [], {}
     for name, was in old.items():
         if (will := new.get(name, 0)) >= was:
@@ -162,12 +166,12 @@ def _harms(changes: list[NodeChange]) -> list[Problem]:
         offered = change.after.resources | change.after.allocatable
         for name, requested in change.short.items():
             message = (
-                f"{change.name} would offer {human(offered.get(name, 0), name)} of {name}, "
-                f"and its pods request {human(requested, name)}."
+                f"{change.name} would offer {humanize(offered.get(name, 0), name)} of {name}, "
+                f"and its pods request {humanize(requested, name)}."
             )
             harms.append(Problem("below_requested", change.name, name, message))
     if rest := [change.name for change in harmed[MAX_LISTED:]]:
-        harms.append(Problem("below_requested", "", "", f"The same goes for {some(rest)}."))
+        harms.append(Problem("below_requested", "", "", f"The same goes for {describe_nodes(rest)}."))
     return harms
 
 
@@ -175,9 +179,11 @@ def _warnings(changes: list[NodeChange]) -> list[Problem]:
     warnings = []
     if names := [change.name for change in changes if change.zeroed]:
         resources = ", ".join(sorted({name for change in changes for name in change.zeroed}))
-        warnings.append(Problem("falls_to_zero", "", "", f"On {some(names)}, one of these falls to zero: {resources}."))
+        warnings.append(
+            Problem("falls_to_zero", "", "", f"On {describe_nodes(names)}, one of these falls to zero: {resources}.")
+        )
     if names := [change.name for change in changes if change.shorter]:
-        message = f"On {some(names)}, pods already request more than is offered, and the gap grows."
+        message = f"On {describe_nodes(names)}, pods already request more than is offered, and the gap grows."
         warnings.append(Problem("further_below_requested", "", "", message))
     failures = Counter(
         (part, reason) for c in changes for part, reason in c.after.failures.items() if part not in c.before.failures

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 from koordui.core import gojson
 from koordui.core.quantity import MILLI, milli
-from noderesources.engine.arithmetic import trunc
 from noderesources.engine.fields import FIELDS, NORMALIZATION
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.go_arithmetic import to_int64
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import NORMALIZATION_ENABLED, NORMALIZATION_RATIO
 from noderesources.engine.policies import Policy
 
@@ -25,43 +25,45 @@ _MODEL_FIELDS = {
 }
 
 
-class Failure(Exception):
+class RatioError(Exception):
     """Why one of koord-manager's calculations fails on a node."""
 
 
-def normalize(inputs: Inputs, policy: Policy) -> tuple[str, str]:
+def normalize(inputs: NodeInputs, policy: Policy) -> tuple[str, str]:
     """The text of the normalization annotation, and the path of the setting that gave it. Raises Failure."""
     if not policy.usable:
-        raise Failure(f"The CPU normalization policy is malformed. {policy.error}")
+        raise RatioError(f"The CPU normalization policy is malformed. {policy.error}")
     settings = policy.strategy(inputs.node).values
     label = inputs.node.labels.get(NORMALIZATION_ENABLED)
     enabled = settings["enable"] if label is None else _SWITCH.get(label)
     if enabled is None:
-        raise Failure(f"The label {NORMALIZATION_ENABLED} is {label!r}, which is neither true nor false.")
+        raise RatioError(f"The label {NORMALIZATION_ENABLED} is {label!r}, which is neither true nor false.")
     if not enabled:
         return "1.00", "enable"
     if (info := inputs.cpu_info) is None:
-        raise Failure("The CPU model is unknown: the node has no NodeResourceTopology with readable CPU information.")
+        raise RatioError(
+            "The CPU model is unknown: the node has no NodeResourceTopology with readable CPU information."
+        )
     variant = _MODEL_FIELDS[info.hyper_thread_enabled, info.turbo_enabled]
     source = f"ratioModel.{info.cpu_model}"
     if (ratio := (settings["ratioModel"] or {}).get(info.cpu_model, {}).get(variant)) is None:
         ratio, source = settings["defaultRatio"], "defaultRatio"
     if ratio is None:
-        raise Failure(f"The policy has no {variant} for {info.cpu_model!r}, and no defaultRatio.")
+        raise RatioError(f"The policy has no {variant} for {info.cpu_model!r}, and no defaultRatio.")
     if not (limits := FIELDS[NORMALIZATION]["defaultRatio"]).accepts(ratio):
-        raise Failure(f"The normalization ratio must be {limits.range}, not {ratio:g}.")
+        raise RatioError(f"The normalization ratio must be {limits.range}, not {ratio:g}.")
     return f"{ratio:.2f}", source
 
 
-def configured_ratios(inputs: Inputs, policy: Policy) -> Ratios:
+def configured_ratios(inputs: NodeInputs, policy: Policy) -> Ratios:
     settings = policy.strategy(inputs.node).values
     return (settings["enable"] and settings["resourceAmplificationRatio"]) or {}
 
 
-def amplify(inputs: Inputs, policy: Policy, normalization: str | None) -> str | None:
+def amplify(inputs: NodeInputs, policy: Policy, normalization: str | None) -> str | None:
     """The text of the amplification annotation, given that of the normalization one. Raises Failure."""
     if not policy.usable:
-        raise Failure(f"The amplification policy is malformed. {policy.error}")
+        raise RatioError(f"The amplification policy is malformed. {policy.error}")
     return _annotation(tuple(configured_ratios(inputs, policy).items()), normalization)
 
 
@@ -70,13 +72,13 @@ def _annotation(configured: tuple[tuple[str, float], ...], normalization: str | 
     ratios = dict(configured)
     factor = 1.0 if normalization is None else gojson.parse_float(normalization)
     if factor is None or factor <= 0:
-        raise Failure(f"The annotation {NORMALIZATION_RATIO} is {normalization!r}, which is not a positive number.")
+        raise RatioError(f"The annotation {NORMALIZATION_RATIO} is {normalization!r}, which is not a positive number.")
     cpu = (ratios["cpu"] if ratios.get("cpu", 0) > 0 else 1.0) * (1.0 if math.isnan(factor) else factor)
     if cpu > 1:
         ratios["cpu"] = cpu
     for name, ratio in ratios.items():
         if not 1 <= ratio < math.inf:
-            raise Failure(f"The ratio for {name} is {ratio:g}. One that is below 1 or infinite voids them all.")
+            raise RatioError(f"The ratio for {name} is {ratio:g}. One that is below 1 or infinite voids them all.")
     return "{" + ",".join(f"{json.dumps(name)}:{ratios[name]:.2f}" for name in sorted(ratios)) + "}" if ratios else None
 
 
@@ -89,17 +91,17 @@ def read_ratios(annotation: str | None) -> Ratios:
         return {}
 
 
-def raw_allocatable(inputs: Inputs) -> dict[str, int]:
+def raw_allocatable(inputs: NodeInputs) -> dict[str, int]:
     """Cpu and memory as the kubelet reports them."""
     stored = inputs.node.allocatable
     pairs = ("cpu", inputs.cpu.raw), ("memory", inputs.memory.raw)
     return {name: stored[name] if raw is None else raw for name, raw in pairs if name in stored}
 
 
-def amplified(inputs: Inputs, ratios: Ratios) -> dict[str, int]:
+def amplified(inputs: NodeInputs, ratios: Ratios) -> dict[str, int]:
     """Cpu and memory once the kubelet has reported and the Node webhook has acted."""
     allocatable = raw_allocatable(inputs)
     for name, ratio in ratios.items():
         if ratio > 1 and name in allocatable:
-            allocatable[name] = trunc(milli(allocatable[name]) * ratio) * MILLI
+            allocatable[name] = to_int64(milli(allocatable[name]) * ratio) * MILLI
     return allocatable

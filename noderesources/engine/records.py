@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
-from koordui.core.quantity import Quantity, parse
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_list
+from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
+from koordui.core.quantity import Quantity, parse_quantity
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_resources
 
 CPU_BASIC_INFO = "node.koordinator.sh/cpu-basic-info"
 GPU_VENDOR = "node.koordinator.sh/gpu-vendor"
@@ -13,16 +13,16 @@ GPU_DRIVER = "node.koordinator.sh/gpu-driver-version"
 GPU_LABELS = (GPU_VENDOR, GPU_MODEL, GPU_DRIVER)
 MAX_REASON, MAX_MESSAGE = 64, 256
 
-Pair = tuple[int, int]
+CpuAndMemory = tuple[int, int]
 """Amounts of cpu and of memory."""
 
 
-class Usage(Struct, frozen=True, gc=False, array_like=True):
+class ReportedUsage(Struct, frozen=True, gc=False, array_like=True):
     """What one pod or host application uses."""
 
     priority: str
     """A class such as ``koord-prod``, or empty."""
-    amounts: Pair
+    amounts: CpuAndMemory
 
 
 class NodeMetric(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -31,16 +31,16 @@ class NodeMetric(Struct, frozen=True, gc=False, omit_defaults=True):
     """Seconds since the epoch."""
     node_usage: Resources | None = None
     """None if the status has no ``nodeMetric``."""
-    system_usage: Pair = (0, 0)
-    reclaimable: Pair = (0, 0)
-    pods: dict[str, Usage] = {}
+    system_usage: CpuAndMemory = (0, 0)
+    reclaimable: CpuAndMemory = (0, 0)
+    pods: dict[str, ReportedUsage] = {}
     """By ``namespace/name``."""
-    host_applications: tuple[Usage, ...] = ()
+    host_applications: tuple[ReportedUsage, ...] = ()
     collect_policy: dict[str, object] = {}
     """``spec.metricCollectPolicy``, as stored."""
 
 
-class Card(Struct, frozen=True, gc=False, omit_defaults=True):
+class DeviceInfo(Struct, frozen=True, gc=False, omit_defaults=True):
     type: str
     """``gpu``, ``rdma`` or ``fpga``."""
     minor: int | None = None
@@ -56,7 +56,7 @@ class Device(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     labels: dict[str, str] = {}
     """Those of `GPU_LABELS` only."""
-    cards: tuple[Card, ...] = ()
+    cards: tuple[DeviceInfo, ...] = ()
 
 
 class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -69,46 +69,46 @@ class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
     """The capacity, allocatable and available of each batch resource."""
 
 
-class Topology(Struct, frozen=True, gc=False, omit_defaults=True):
+class NodeResourceTopology(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     cpu_info: str = ""
     """The annotation, as written."""
     zones: tuple[Zone, ...] = ()
 
 
-def pair(resources: Resources) -> Pair:
+def pair(resources: Resources) -> CpuAndMemory:
     return resources.get("cpu", 0), resources.get("memory", 0)
 
 
-class _Amounts(Wire):
+class _Amounts(ApiStruct):
     resources: Quantities | None = None
 
     def read(self) -> Resources:
-        return parse_list(self.resources or {})
+        return parse_resources(self.resources or {})
 
 
-class _NodeUsage(Wire):
+class _NodeUsage(ApiStruct):
     node_usage: _Amounts = field(default_factory=_Amounts)
     system_usage: _Amounts = field(default_factory=_Amounts)
 
 
-class _PodUsage(Wire):
+class _PodUsage(ApiStruct):
     namespace: str = ""
     name: str = ""
     priority: str = ""
     pod_usage: _Amounts = field(default_factory=_Amounts)
 
 
-class _HostUsage(Wire):
+class _HostUsage(ApiStruct):
     priority: str = ""
     usage: _Amounts = field(default_factory=_Amounts)
 
 
-class _Reclaimable(Wire):
+class _Reclaimable(ApiStruct):
     resource: _Amounts = field(default_factory=_Amounts)
 
 
-class _MetricStatus(Wire):
+class _MetricStatus(ApiStruct):
     update_time: Time = None
     node_metric: _NodeUsage | None = None
     pods_metric: list[_PodUsage] = []
@@ -116,11 +116,11 @@ class _MetricStatus(Wire):
     prod_reclaimable_metric: _Reclaimable = field(default_factory=_Reclaimable)
 
 
-class _MetricSpec(Wire):
+class _MetricSpec(ApiStruct):
     metric_collect_policy: dict[str, object] = {}
 
 
-class _NodeMetric(Wire):
+class _NodeMetric(ApiStruct):
     metadata: Metadata
     spec: _MetricSpec = field(default_factory=_MetricSpec)
     status: _MetricStatus = field(default_factory=_MetricStatus)
@@ -130,17 +130,21 @@ def _slim_metric(metric: _NodeMetric) -> NodeMetric:
     status, node = metric.status, metric.status.node_metric
     return NodeMetric(
         name=metric.metadata.name,
-        updated=seconds(status.update_time),
+        updated=epoch_seconds(status.update_time),
         node_usage=node.node_usage.read() if node else None,
         system_usage=pair(node.system_usage.read()) if node else (0, 0),
         reclaimable=pair(status.prod_reclaimable_metric.resource.read()),
-        pods={f"{p.namespace}/{p.name}": Usage(p.priority, pair(p.pod_usage.read())) for p in status.pods_metric},
-        host_applications=tuple(Usage(a.priority, pair(a.usage.read())) for a in status.host_application_metric),
+        pods={
+            f"{p.namespace}/{p.name}": ReportedUsage(p.priority, pair(p.pod_usage.read())) for p in status.pods_metric
+        },
+        host_applications=tuple(
+            ReportedUsage(a.priority, pair(a.usage.read())) for a in status.host_application_metric
+        ),
         collect_policy=metric.spec.metric_collect_policy,
     )
 
 
-class _Condition(Wire):
+class _Condition(ApiStruct):
     type: str = ""
     status: str = ""
     reason: str = ""
@@ -155,11 +159,11 @@ class _Card(_Amounts):
     conditions: list[_Condition] = []
 
 
-class _DeviceSpec(Wire):
+class _DeviceSpec(ApiStruct):
     devices: list[_Card] = []
 
 
-class _Device(Wire):
+class _Device(ApiStruct):
     metadata: Metadata
     spec: _DeviceSpec = field(default_factory=_DeviceSpec)
 
@@ -169,11 +173,11 @@ def _line(text: str, limit: int) -> str:
     return kept[: limit - 1] + "…" if len(text) > limit else kept
 
 
-def _slim_card(card: _Card) -> Card:
+def _slim_card(card: _Card) -> DeviceInfo:
     failed = (c for c in card.conditions if not card.health and c.type == "Healthy" and c.status != "True")
     condition = next(failed, _Condition())
     reason, message = _line(condition.reason, MAX_REASON), _line(condition.message, MAX_MESSAGE)
-    return Card(card.type, card.minor, card.id, card.health, card.read(), reason, message)
+    return DeviceInfo(card.type, card.minor, card.id, card.health, card.read(), reason, message)
 
 
 def _slim_device(device: _Device) -> Device:
@@ -185,19 +189,19 @@ def _slim_device(device: _Device) -> Device:
     )
 
 
-class _ZoneResource(Wire):
+class _ZoneResource(ApiStruct):
     name: str = ""
     capacity: Quantity = 0
     allocatable: Quantity = 0
     available: Quantity = 0
 
 
-class _Zone(Wire):
+class _Zone(ApiStruct):
     name: str = ""
     resources: list[_ZoneResource] = []
 
 
-class _Topology(Wire):
+class _Topology(ApiStruct):
     metadata: Metadata
     zones: list[_Zone] | None = None
 
@@ -206,14 +210,17 @@ def _slim_zone(zone: _Zone) -> Zone:
     batch = [r for r in zone.resources if r.name in (BATCH_CPU, BATCH_MEMORY)]
     return Zone(
         name=zone.name,
-        allocatable={r.name: parse(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")},
+        allocatable={r.name: parse_quantity(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")},
         listed=tuple(r.name for r in zone.resources),
-        batch={r.name: (parse(r.capacity), parse(r.allocatable), parse(r.available)) for r in batch},
+        batch={
+            r.name: (parse_quantity(r.capacity), parse_quantity(r.allocatable), parse_quantity(r.available))
+            for r in batch
+        },
     )
 
 
-def _slim_topology(topology: _Topology) -> Topology:
-    return Topology(
+def _slim_topology(topology: _Topology) -> NodeResourceTopology:
+    return NodeResourceTopology(
         name=topology.metadata.name,
         cpu_info=topology.metadata.annotations.get(CPU_BASIC_INFO, ""),
         zones=tuple(map(_slim_zone, topology.zones or ())),
@@ -227,6 +234,6 @@ TOPOLOGY = Kind(
     "topology.node.k8s.io/v1alpha1",
     "noderesourcetopologies",
     _Topology,
-    Topology,
+    NodeResourceTopology,
     _slim_topology,
 )

@@ -17,16 +17,16 @@ from koordui.changes.operations import Document, Operation
 from koordui.cluster.sources import NODES
 from koordui.core.selectors import Selector
 from koordui.web.errors import Refused
-from noderesources.engine.checks import excess
-from noderesources.engine.fields import KEYS
+from noderesources.engine.checks import size_error
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
-from noderesources.engine.policies import Rule
+from noderesources.engine.policies import PolicyRule
 from noderesources.policies.documents import KIND, malformations, replacement, text_of
 from noderesources.policies.handler import HANDLER
 from noderesources.policies.standing import standings
 
 MAX_EXAMPLES = 100
-_KIND = OpenApiParameter("kind", str, "path", enum=list(KEYS))
+_KIND = OpenApiParameter("kind", str, "path", enum=list(CONFIG_KEYS))
 
 
 class NodePolicySerializer(serializers.Serializer[Any]):
@@ -83,8 +83,8 @@ class PolicyDetail(WriteView):
         return self.write(operations, lambda change: self.get(request, kind))
 
     def _stored(self, kind: str) -> Document:
-        if kind not in KEYS:
-            raise Http404(f"There is no such policy. The policies are {', '.join(KEYS)}.")
+        if kind not in CONFIG_KEYS:
+            raise Http404(f"There is no such policy. The policies are {', '.join(CONFIG_KEYS)}.")
         return HANDLER.stored(self.cluster, [kind])[kind]
 
 
@@ -114,11 +114,11 @@ class SelectorMatches(ClusterView):
         """The nodes that a label selector matches. Writes nothing."""
         try:
             selector = msgspec.convert(request.data, _StrictSelector)
-            error = excess(msgspec.json.encode(selector).decode()) or selector.error()
+            error = size_error(msgspec.json.encode(selector).decode()) or selector.error()
         except ValueError as invalid:
             error = f"This is not a label selector: {invalid}."
         if error:
             raise Refused.because(400, "invalid_selector", error)
         nodes = NODES.records(self.cluster).values()
-        [names] = matching_nodes([Rule("", selector, {})], nodes)
+        [names] = matching_nodes([PolicyRule("", selector, {})], nodes)
         return Response({"count": len(names), "total": len(nodes), "nodes": sorted(names)[:MAX_EXAMPLES]})

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 
 from koordui.core.gojson import parse_float
-from noderesources.engine.fields import FIELDS, AggregatePolicy, Field, ModelRatios
+from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios, PolicyField
 
 Row = tuple[str, ...]
 Json = dict[str, Any]
 
-NAME = Field("name", str, None, "Name", "")
-SELECTOR = Field("nodeSelector", dict, None, "Nodes", "")
+NAME = PolicyField("name", str, None, "Name", "")
+SELECTOR = PolicyField("nodeSelector", dict, None, "Nodes", "")
 IS, EVERY = "=", "*"
 OPERATORS = {
     IS: "is",
@@ -176,7 +176,7 @@ RULE_CONTROLS = {
 """What a rule has beside its settings."""
 
 
-def choices(field: Field) -> dict[str, str]:
+def choices(field: PolicyField) -> dict[str, str]:
     """The options of a choice, each as JSON, with their labels."""
     if field.type is bool:
         return {"true": "On", "false": "Off"}

@@ -12,8 +12,8 @@ import msgspec
 
 from koordui.changes.operations import Document, Operation
 from koordui.core.problems import Invalid, Problem
-from noderesources.engine.checks import excess, unread_keys
-from noderesources.engine.fields import COLOCATION, KEYS
+from noderesources.engine.checks import size_error, unread_keys
+from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from noderesources.engine.policies import read_document
 
 KIND = "policy"
@@ -21,11 +21,11 @@ UNREAD = "unread:"
 
 
 def key_of(name: str) -> str:
-    return KEYS.get(name) or name.removeprefix(UNREAD)
+    return CONFIG_KEYS.get(name) or name.removeprefix(UNREAD)
 
 
 def documents_in(data: Mapping[str, str]) -> dict[str, Document]:
-    kinds = {kind: kind for kind, key in KEYS.items() if key in data}
+    kinds = {kind: kind for kind, key in CONFIG_KEYS.items() if key in data}
     kinds |= {UNREAD + key: kind for key, kind in unread_keys(data).items()}
     return {name: {"kind": kind, "text": data[key_of(name)], "stored": True} for name, kind in kinds.items()}
 
@@ -42,7 +42,7 @@ def malformations(kind: str, text: str) -> list[Problem]:
 def plain(text: str) -> dict[str, Any] | None:
     """The JSON object that a text holds, if it is one."""
     try:
-        return None if excess(text) else msgspec.json.decode(text, type=dict[str, Any])
+        return None if size_error(text) else msgspec.json.decode(text, type=dict[str, Any])
     except ValueError:
         return None
 

@@ -13,9 +13,9 @@ from typing import Any
 
 from django.http import QueryDict
 
-from koordui.core.gojson import join
+from koordui.core.gojson import join_path
 from koordui.core.problems import Invalid, Problem
-from noderesources.engine.checks import MAX_PROBLEMS, excess, nearest
+from noderesources.engine.checks import MAX_PROBLEMS, closest_name, size_error
 from noderesources.engine.policies import read_document, sections
 from noderesources.policies.controls import (
     CONTROLS,
@@ -90,7 +90,7 @@ class Draft:
     @cached_property
     def obstacle(self) -> str:
         """Why the form cannot hold `origin`, if it cannot."""
-        if limit := excess(self.origin):
+        if limit := size_error(self.origin):
             return limit
         reading = read_document(self.kind, self.origin)
         if reading.errors or plain(self.origin) is None:
@@ -121,7 +121,7 @@ class Draft:
         """The members of a section that Koordinator does not know, each with the field that it may stand for."""
         source = self.sections[place].source
         path = None if source is None else path_of(source)
-        return {name: nearest(name, names) for where, name, names in self._unknown if where == path}
+        return {name: closest_name(name, names) for where, name, names in self._unknown if where == path}
 
     def repaired(self, place: int, index: int, rename: bool) -> "Draft":
         """Without one of the `ignored` members. Raises Invalid or LookupError."""
@@ -157,7 +157,7 @@ class Draft:
         changes = dict(self._changes(place, written))
         first_set = [name for name, value in changes.items() if value is not None and member(written, name) is None]
         for name, meant in self.ignored(place).items() if first_set else ():
-            if meant in first_set and nearest(name, [meant], _PLAIN_MISSPELLING):
+            if meant in first_set and closest_name(name, [meant], _PLAIN_MISSPELLING):
                 changes[name] = None
         return updated(written, changes) if changes else written
 
@@ -171,7 +171,7 @@ class Draft:
             try:
                 yield name, control.read(rows, member(written, name)) if rows else None
             except ValueError as error:
-                raise Invalid([Problem("invalid", self.kind, join(path_of(place), name), str(error))]) from error
+                raise Invalid([Problem("invalid", self.kind, join_path(path_of(place), name), str(error))]) from error
 
     def act(self, action: str) -> str:
         """Do what a button of the form asks, and answer what to focus. Raises LookupError or ValueError."""

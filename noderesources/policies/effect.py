@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from koordui.core.quantity import parse
-from koordui.core.resources import parse_list, spell_list
-from koordui.core.units import human
-from noderesources.engine.preview import NodeChange, Preview
-from noderesources.engine.settle import Result
+from koordui.core.quantity import parse_quantity
+from koordui.core.resources import format_resources, parse_resources
+from koordui.core.units import humanize
+from noderesources.engine.calculation import NodeValues
+from noderesources.engine.preview import NodeChange, NodesPreview
 
 MAX_NODES = 200
 
@@ -22,10 +22,10 @@ class Figures(Struct):
     failures: dict[str, str]
 
     def readable(self) -> dict[str, str]:
-        amounts = parse_list(self.allocatable | self.resources)
+        amounts = parse_resources(self.allocatable | self.resources)
         return {
             "state": self.state,
-            **{name: human(amount, name) for name, amount in amounts.items()},
+            **{name: humanize(amount, name) for name, amount in amounts.items()},
             **{f"{name} ratio": f"{ratio:.2f}" for name, ratio in self.amplification.items()},
             "normalization ratio": self.normalization or "–",
             **dict.fromkeys(self.failures, "fails"),
@@ -45,7 +45,7 @@ class NodeEffect(Struct):
         """For a page, each figure that changes: what it is, before, after, and what is wrong with that."""
         old, new = self.before.readable(), self.after.readable()
         notes = dict.fromkeys(self.zeroed, "zero")
-        notes |= {name: f"pods request {human(parse(amount), name)}" for name, amount in self.short.items()}
+        notes |= {name: f"pods request {humanize(parse_quantity(amount), name)}" for name, amount in self.short.items()}
         return [
             (name.removeprefix("kubernetes.io/"), old.get(name, "–"), new.get(name, "–"), notes.get(name, ""))
             for name in old | new
@@ -66,31 +66,31 @@ class Effect(Struct):
 
     def totals(self) -> list[tuple[str, int, int, int]]:
         """Each resource whose total moves: its name, before, after and the difference."""
-        old, new = parse_list(self.before), parse_list(self.after)
+        old, new = parse_resources(self.before), parse_resources(self.after)
         rows = [(name, old.get(name, 0), new.get(name, 0)) for name in sorted(old | new)]
         return [(name, was, will, will - was) for name, was, will in rows if was != will]
 
 
-def effect(preview: Preview) -> Effect:
+def effect(preview: NodesPreview) -> Effect:
     changes = preview.changes
     return Effect(
         nodes=preview.nodes,
         changed=len(changes),
         zeroed=sum(bool(change.zeroed) for change in changes),
         short=sum(bool(change.short) for change in changes),
-        before=spell_list(preview.before),
-        after=spell_list(preview.after),
+        before=format_resources(preview.before),
+        after=format_resources(preview.after),
         changes=[_node_effect(change) for change in changes[:MAX_NODES]],
     )
 
 
 def _node_effect(change: NodeChange) -> NodeEffect:
     before, after = _figures(change.before), _figures(change.after)
-    return NodeEffect(change.name, before, after, change.zeroed, spell_list(change.short))
+    return NodeEffect(change.name, before, after, change.zeroed, format_resources(change.short))
 
 
-def _figures(result: Result) -> Figures:
-    resources, allocatable = spell_list(result.resources), spell_list(result.allocatable)
+def _figures(result: NodeValues) -> Figures:
+    resources, allocatable = format_resources(result.resources), format_resources(result.allocatable)
     return Figures(
         result.state, resources, allocatable, result.amplification, result.normalization_text, result.failures
     )

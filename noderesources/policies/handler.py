@@ -20,7 +20,7 @@ from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import Refused
 from noderesources import state
-from noderesources.engine.fields import KEYS
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.policies import documents
 from noderesources.policies.documents import KIND, UNREAD, key_of
 from noderesources.policies.draft import RULES
@@ -56,7 +56,7 @@ class PolicyHandler(Handler[ConfigMap]):
         """A policy that is not stored is an empty one. Rules go by their name or, without one, by their selector."""
         sides = (operation.before, operation.after, now)
         versions = [documents.plain(documents.text_of(operation.name, side)) for side in sides]
-        if operation.name not in KEYS or None in versions:
+        if operation.name not in CONFIG_KEYS or None in versions:
             return operation.after, [""]
         merged = Merge(versions, {RULES: lambda rule: str(rule.get("name") or rule.get("nodeSelector"))})
         # A text that says the same is kept as it was written.
@@ -74,7 +74,7 @@ class PolicyHandler(Handler[ConfigMap]):
         return _config_map(state.documents(cluster) | {key_of(name): document["text"]})
 
     def url(self, cluster: str, name: str) -> str:
-        return reverse("policy", args=[cluster, name]) if name in KEYS else reverse("policies", args=[cluster])
+        return reverse("policy", args=[cluster, name]) if name in CONFIG_KEYS else reverse("policies", args=[cluster])
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         access.require(Role.VIEWER, cluster)
@@ -87,12 +87,14 @@ class PolicyHandler(Handler[ConfigMap]):
         except ValueError as error:
             raise Invalid([Problem("invalid", "", "", f"A policy operation is not valid: {error}.")]) from error
         name, before = request.name, stored.get(request.name)
-        if name in KEYS and request.document is not None:
+        if name in CONFIG_KEYS and request.document is not None:
             operation = documents.replacement(name, before, documents.pretty(request.document))
         elif name.startswith(UNREAD) and before and request.document is None:
             operation = Operation(KIND, name, before, None)
         else:
-            message = f"Give a document to one of {', '.join(KEYS)}, or null to {UNREAD}KEY to remove an unread key."
+            message = (
+                f"Give a document to one of {', '.join(CONFIG_KEYS)}, or null to {UNREAD}KEY to remove an unread key."
+            )
             raise Invalid([Problem("invalid", name[:100], "name", message)])
         if request.revision is not None and request.revision.strip('"') != self.revision(before):
             raise Refused(409, [conflict_problem(operation)])

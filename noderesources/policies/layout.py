@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem
-from noderesources.engine.fields import FIELDS, Field
+from noderesources.engine.fields import FIELDS, PolicyField
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import read_rule
 from noderesources.policies.controls import NAME, OPERATORS, SELECTOR, Control, Row, choices
@@ -21,7 +21,7 @@ class Slot:
     """One field of one section."""
 
     place: int
-    field: Field
+    field: PolicyField
     control: Control
     rows: list[Row]
     errors: Sequence[str] = ()
@@ -71,7 +71,7 @@ class Part:
     slots: dict[str, Slot]
     kept: list[str]
     ignored: dict[str, str]
-    more: list[Field]
+    more: list[PolicyField]
     """What a rule could override too."""
     matches: list[str] | None = None
     """The nodes that a rule's selector matches."""

@@ -14,7 +14,7 @@ from koordui.changes.editors import ChangePreview, Editor
 from koordui.cluster.sources import NODES, SLO
 from koordui.core.problems import Problem
 from koordui.web.failures import failure
-from noderesources.engine.fields import COLOCATION, KEYS
+from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from noderesources.policies import layout
 from noderesources.policies.documents import KIND
 from noderesources.policies.editor import PolicyForm
@@ -34,7 +34,7 @@ def _heading(request: ClusterRequest, kind: str) -> dict[str, Any]:
 
 
 def _require_kind(kind: str) -> None:
-    if kind not in KEYS:
+    if kind not in CONFIG_KEYS:
         raise Http404("There is no such policy.")
 
 

@@ -13,9 +13,9 @@ from koordui.cluster.sources import SLO
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from noderesources import state
-from noderesources.engine.checks import stored_flaws, unread_keys
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, FIELDS, KEYS, NORMALIZATION
-from noderesources.engine.policies import Policy, Values, read_policy
+from noderesources.engine.checks import ineffective_settings, unread_keys
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
+from noderesources.engine.policies import Policy, PolicySettings, read_policy
 from noderesources.models import Node, NodePolicy
 from noderesources.policies.documents import KIND, documents_in, pretty
 from noderesources.policies.handler import HANDLER
@@ -97,7 +97,7 @@ def _located(flaw: Problem, policy: Policy) -> str:
     return f"In {rule.title}: {flaw.message}" + (" Koordinator ignores the whole rule." if rule.error else "")
 
 
-def _summary(values: Values) -> list[Difference]:
+def _summary(values: PolicySettings) -> list[Difference]:
     if models := len(values.get("ratioModel", ())):
         values = values | {"ratioModel": f"{models} CPU model{pluralize(models)}"}
     return differences(None, values)
@@ -135,10 +135,10 @@ def standings(cluster: Cluster) -> dict[str, Standing]:
             revision=HANDLER.revision(documents.get(kind)),
             policy=policies.of(kind),
             unread_keys=[name for name, meant in unread.items() if meant == kind],
-            flaws=stored_flaws(kind, data),
+            flaws=ineffective_settings(kind, data),
             removed=key not in data and _was_removed(cluster, kind),
             nodes=rows.get(kind, NodePolicy()).nodes,
             agreeing=rows.get(kind, NodePolicy()).agreeing,
         )
-        for kind, key in KEYS.items()
+        for kind, key in CONFIG_KEYS.items()
     }

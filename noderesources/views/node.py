@@ -9,15 +9,15 @@ from django.shortcuts import render
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.core.pods import Pod
-from koordui.core.quantity import parse
+from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
 from koordui.core.units import title_of
 from noderesources import detail
-from noderesources.engine.derivation import Setting, Waterfall
+from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
-from noderesources.engine.inputs import active, priority_class, qos, request_of
-from noderesources.engine.names import DEVICE_NAMES, MANAGED
-from noderesources.engine.sync import Difference
+from noderesources.engine.inputs import active_pods, priority_class, qos, request_of
+from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
+from noderesources.engine.patches import NodeDrift
 from noderesources.figures import FIGURES
 from noderesources.rows import gpu_request
 
@@ -46,15 +46,15 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         "defaults": [setting for setting in settings if setting["layer"] == "default"],
         "devices": mask(derivation.result.resources, DEVICE_NAMES),
         "labels": sorted(inputs.node.labels.items()),
-        "pods": [_pod(pod, found, by_request) for pod in sorted(active(found.pods), key=lambda pod: pod.key)],
+        "pods": [_pod(pod, found, by_request) for pod in sorted(active_pods(found.pods), key=lambda pod: pod.key)],
     }
     return render(request, "noderesources/node.html", context)
 
 
-def _difference(difference: Difference) -> dict[str, Any]:
+def _difference(difference: NodeDrift) -> dict[str, Any]:
     texts = difference.stored, difference.expected
-    if difference.name in (*MANAGED, "cpu", "memory"):
-        return {"name": difference.name, "amounts": [None if text is None else parse(text) for text in texts]}
+    if difference.name in (*MANAGED_RESOURCES, "cpu", "memory"):
+        return {"name": difference.name, "amounts": [None if text is None else parse_quantity(text) for text in texts]}
     return {"name": difference.name, "texts": texts}
 
 
@@ -86,7 +86,7 @@ def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int
     }
 
 
-def _setting(setting: Setting) -> dict[str, str]:
+def _setting(setting: EffectiveSetting) -> dict[str, str]:
     text = json.dumps(setting.value, ensure_ascii=False).strip("{}").replace('"', "")
     shown = "not set" if setting.value is None else text
     return {"kind": setting.kind, "name": setting.name, "value": shown, "layer": setting.layer}

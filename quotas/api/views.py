@@ -23,8 +23,8 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.serializers import OperationSerializer, WriteOptions
 from koordui.cluster.models import Pod
-from koordui.core.manifests_yaml import dump
-from koordui.core.resources import spell_list
+from koordui.core.resources import format_resources
+from koordui.core.yaml_documents import dump_yaml
 from koordui.web.errors import Refused
 from koordui.web.options import options_of
 from koordui.web.rest import StableOrdering
@@ -232,7 +232,7 @@ class ExportView(ClusterView):
         manifests = exported(QuotaScope(self.access, self.cluster))
         if request.get_preferred_type([YAML, JSON]) == JSON:
             return Response({"apiVersion": "v1", "kind": "List", "items": manifests})
-        return HttpResponse(dump(manifests), f"{YAML}; charset=utf-8")
+        return HttpResponse(dump_yaml(manifests), f"{YAML}; charset=utf-8")
 
 
 class PodList(ReadView):
@@ -259,7 +259,7 @@ class PodList(ReadView):
             "pending": is_pending(pod),
             "preemptible": pod.preemptible,
             "workload": workload_name(pod),
-            "request": spell_list(each.request),
+            "request": format_resources(each.request),
             "quota": each.quota or None,
             **(answers.verdict(each.admission, each.budget) if each.admission else {"admitted": None, "reason": ""}),
             "scheduler_message": self.scope.outside_text(pod.unscheduled),

@@ -16,7 +16,7 @@ from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.client import Api, Live, decode
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
-from koordui.core.resources import parse_list, spell_list
+from koordui.core.resources import format_resources, parse_resources
 from quotas import permissions, snapshot
 from quotas.changes import audit, client, namespaces
 from quotas.changes.operations import (
@@ -92,7 +92,7 @@ class QuotaHandler(Handler[Quota]):
         return bool(record.observed.malformed)
 
     def comparable(self, document: dict[str, Any]) -> object:
-        return document | {side: spell_list(parse_list(document.get(side, {}))) for side in ("min", "max")}
+        return document | {side: format_resources(parse_resources(document.get(side, {}))) for side in ("min", "max")}
 
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
         name = operation.name

@@ -11,6 +11,7 @@ from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import MAX_UPLOAD_BYTES, Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
+from koordui.core.wording import listed
 from quotas.changes.exports import exported_revision, revision_of, starting_points
 from quotas.changes.operations import KIND, operation, to_document
 from quotas.engine.export import import_change
@@ -21,7 +22,6 @@ from quotas.engine.records import (
     Quota,
     Spec,
 )
-from quotas.engine.rules import listed
 from quotas.scope import QuotaScope
 
 _LEFT_ALONE = (

@@ -12,10 +12,10 @@ from koordui.changes.handlers import HANDLERS
 from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
+from koordui.core.wording import listed
 from koordui.web.errors import Refused
 from quotas.engine import fields
 from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
-from quotas.engine.rules import listed
 from quotas.engine.tree import subtrees
 from quotas.scope import QuotaScope
 from quotas.snapshot import lineage

@@ -12,8 +12,8 @@ from koordui.changes.operations import Operation, Review
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import SLO
 from koordui.core.problems import Invalid, Problem, ValidationResult
-from koordui.core.quantity import parse
-from koordui.core.resources import Resources, spell_list
+from koordui.core.quantity import parse_quantity
+from koordui.core.resources import Resources, format_resources
 from noderesources import state as node_state
 from noderesources.policies import documents as policies
 from noderesources.policies.effect import effect as node_effect
@@ -66,7 +66,7 @@ class QuotaOverRuntime(Struct, gc=False):
 
     @property
     def amounts(self) -> Resources:
-        return {resource: parse(quantity) for resource, quantity in self.excess.items()}
+        return {resource: parse_quantity(quantity) for resource, quantity in self.excess.items()}
 
 
 class PlannedRequest(Struct, gc=False):
@@ -110,8 +110,8 @@ def _rows(moved: AffectedQuota) -> Iterator[RuntimeRow]:
     own = moved.after or moved.before
     for resource in own.max if own else ():
         if own and old.get(resource, "0") != new.get(resource, "0"):
-            before, after = (parse(side[resource]) if resource in side else None for side in (old, new))
-            yield RuntimeRow(resource, before, after, parse(own.used.get(resource, 0)))
+            before, after = (parse_quantity(side[resource]) if resource in side else None for side in (old, new))
+            yield RuntimeRow(resource, before, after, parse_quantity(own.used.get(resource, 0)))
 
 
 def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
@@ -127,7 +127,9 @@ def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
         refused=verdicts(preview.refused),
         remaps=[each for each in preview.remaps if sees(each.before) and sees(each.after)],
         overuse=[
-            QuotaOverRuntime(o.quota, spell_list(o.excess), o.new, o.victims) for o in preview.overuse if sees(o.quota)
+            QuotaOverRuntime(o.quota, format_resources(o.excess), o.new, o.victims)
+            for o in preview.overuse
+            if sees(o.quota)
         ],
         revoking=preview.revoking,
         steps=[_request(step) for step in plan.steps if sees(step.name)],
@@ -137,7 +139,7 @@ def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
 def _standing(figures: Figures | None) -> QuotaAmounts | None:
     if figures is None:
         return None
-    return QuotaAmounts(*map(spell_list, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
+    return QuotaAmounts(*map(format_resources, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
 
 
 def _reason(flip: Flip, sees: Sees) -> str:

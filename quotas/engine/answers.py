@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from koordui.core.quantity import spell
-from koordui.core.resources import spell_list
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import format_resources
 from quotas.engine.admission import Admission
 from quotas.engine.derivation import Step
 from quotas.engine.explanations import Cause, Explanation
@@ -15,7 +15,7 @@ _SUMS = ("request", "used", "runtime", "non_preemptible_request", "non_preemptib
 
 
 def sums(figures: Figures) -> Json:
-    return {name: spell_list(getattr(figures, name)) for name in _SUMS}
+    return {name: format_resources(getattr(figures, name)) for name in _SUMS}
 
 
 def verdict(admission: Admission, budget: Admission | None) -> Json:
@@ -46,7 +46,9 @@ def derived(derivation: dict[str, list[Step]]) -> Json:
 
 
 def _amounts(record: object, resource: str, names: tuple[str, ...]) -> Json:
-    return {name: None if (amount := getattr(record, name)) is None else spell(amount, resource) for name in names}
+    return {
+        name: None if (amount := getattr(record, name)) is None else format_quantity(amount, resource) for name in names
+    }
 
 
 def _cause(cause: Cause) -> Json:
@@ -64,7 +66,7 @@ def _share(step: Step, resource: str) -> Json:
     return {
         "quota": step.quota,
         **_amounts(step, resource, ("available", "min", "scaled_min", "max", "request", "weight", "runtime")),
-        "lenders": {loan.quota: spell(loan.amount, resource) for loan in step.lenders},
-        "borrowers": {loan.quota: spell(loan.amount, resource) for loan in step.borrowers},
+        "lenders": {loan.quota: format_quantity(loan.amount, resource) for loan in step.lenders},
+        "borrowers": {loan.quota: format_quantity(loan.amount, resource) for loan in step.borrowers},
         "message": step.message,
     }

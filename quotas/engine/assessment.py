@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
-from koordui.core.problems import Invalid, Problem, ValidationResult, put_back
+from koordui.core.problems import Invalid, Problem, ValidationResult, gitops_harm
 from koordui.core.resources import Resources
-from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import check_change, unread_keys
-from noderesources.engine.fields import KEYS
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.fields import CONFIG_KEYS
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine.change import Change, Plan, plan_change
 from quotas.engine.change_advice import advise
@@ -41,7 +41,7 @@ class ClusterState:
     """The ConfigMap that holds the policies."""
     policies: Callable[[], Policies]
     """The policies in force. For a stored one that koord-manager refuses, that is its last good version."""
-    nodes: Callable[[], Iterable[Inputs]]
+    nodes: Callable[[], Iterable[NodeInputs]]
     profiles: Callable[[], Iterable[Profile]]
     """The top quota of a profile follows the size of its nodes. Both are read only if the change can move a node."""
 
@@ -65,7 +65,7 @@ class Assessment:
     plan: Plan | None = None
     quotas: Preview | None = None
     """None if the change edits no quota, and moves no cluster total that a quota limits."""
-    nodes: node_preview.Preview | None = None
+    nodes: node_preview.NodesPreview | None = None
     """None if the change leaves the ConfigMap as it is."""
 
 
@@ -86,7 +86,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: State | None 
     if edits and not verdict.errors:
         old = present.policies()
         nodes = node_preview.preview_policies(inputs, old, read_policies(final, old), present.setup, present.now)
-        new_nodes = node_preview.carried_through(old_nodes, nodes.changes)
+        new_nodes = node_preview.nodes_after(old_nodes, nodes.changes)
 
     live = [quota for quota in present.quotas if not quota.observed.deleting]
     profiles = _profiles(present, live) if baseline or (nodes and nodes.changes) else []
@@ -107,7 +107,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: State | None 
         after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.setup, before)
         quotas = compare(baseline or before, after, present.fetch, present.now)
     if nodes:
-        verdict.extend(nodes.verdict)
+        verdict.extend(nodes.validation)
     if quotas:
         verdict.extend(advise(plan, quotas))
     verdict.harms += _recreations(plan)
@@ -180,6 +180,6 @@ def _managed(plan: Plan, config: ConfigMap | None, keys: Iterable[str]) -> list[
     """One harm for each edited quota or policy that a GitOps tool would put back."""
     managed = [(edit.before.observed.gitops, edit.name) for edit in plan.edits if edit.before]
     if config:
-        kinds = unread_keys(config.data) | {key: kind for kind, key in KEYS.items()}
+        kinds = unread_keys(config.data) | {key: kind for kind, key in CONFIG_KEYS.items()}
         managed += ((config.gitops, kinds.get(key, SLO_CONFIG)) for key in keys)
-    return [put_back(tool, name) for tool, name in dict.fromkeys(managed) if tool]
+    return [gitops_harm(tool, name) for tool, name in dict.fromkeys(managed) if tool]

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.wording import listed
 from quotas.engine.change_defaults import normalized, with_defaults
 from quotas.engine.plan import Edit, Step, order
 from quotas.engine.records import Quota, Spec, quota_from
-from quotas.engine.rules import Occupied, Rules, cycle, is_checked, is_forced, listed, malformed, spelled
+from quotas.engine.rules import Occupied, Rules, cycle, is_checked, is_forced, malformed, spelled
 from quotas.engine.rules_syntax import oversize, syntax, unreadable_quantities
 from quotas.engine.rules_topology import Topology
 

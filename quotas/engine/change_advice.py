@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from koordui.core.problems import WHOLE_CLUSTER, Problem, ValidationResult
-from koordui.core.quantity import spell
-from koordui.core.resources import parse_list
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import parse_resources
+from koordui.core.wording import counted
 from quotas.engine import records
 from quotas.engine.change import Plan
 from quotas.engine.figures import State
@@ -12,7 +13,7 @@ from quotas.engine.preview import Preview
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota
 from quotas.engine.rules import is_forced
 from quotas.engine.spelling import spelling
-from quotas.engine.wording import amounts, counted
+from quotas.engine.wording import amounts
 
 Problems = Iterator[Problem]
 
@@ -111,11 +112,11 @@ def _dips(plan: Plan) -> Problems:
     for step in plan.steps:
         start, end = first[step.name], last[step.name]
         if start and end and step.after and step.after is not end:
-            was, interim, final = parse_list(start.min), parse_list(step.after.min), parse_list(end.min)
+            was, interim, final = parse_resources(start.min), parse_resources(step.after.min), parse_resources(end.min)
             for key in sorted(was.keys() & final.keys()):
                 if (low := interim.get(key, 0)) < min(was[key], final[key]):
                     message = (
-                        f"For a moment the {key} min of {step.name} is {spell(low, key)}, because a new parent can "
+                        f"For a moment the {key} min of {step.name} is {format_quantity(low, key)}, because a new parent can "
                         "grow only after the old one has shrunk. A later step restores it."
                     )
                     yield Problem("min_dips", step.name, f"min.{key}", message)

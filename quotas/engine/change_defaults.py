@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from koordui.core.quantity import parse, spell
+from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities
 from quotas.engine.records import PARENT, ROOT, SHARED_WEIGHT, TREE_ID, Quota, Spec, quota_from
 from quotas.engine.rules_topology import Topology
@@ -35,11 +35,14 @@ def with_defaults(topology: Topology, quota: Quota) -> Quota:
         labels[TREE_ID] = parent.tree
     complete = annotations.get(SHARED_WEIGHT) and quota.shared_weight.keys() == spec.max.keys()
     if not complete and SHARED_WEIGHT not in quota.malformed:
-        given = {key: spell(weight, key) for key, weight in quota.shared_weight.items() if key in spec.max}
+        given = {key: format_quantity(weight, key) for key, weight in quota.shared_weight.items() if key in spec.max}
         annotations[SHARED_WEIGHT] = msgspec.json.encode(spec.max | given, order="sorted").decode()
     return quota_from(quota.name, replace(spec, labels=labels, annotations=annotations))
 
 
 def _canonical(quantities: Quantities) -> Quantities:
     """A binary suffix stays binary, and any other spelling becomes decimal."""
-    return {key: spell(parse(value), key if str(value).endswith("i") else "") for key, value in quantities.items()}
+    return {
+        key: format_quantity(parse_quantity(value), key if str(value).endswith("i") else "")
+        for key, value in quantities.items()
+    }

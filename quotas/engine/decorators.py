@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import msgspec
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine.figures import State, compute_from
 from quotas.engine.records import Quota
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.wording import listed
 from quotas.engine.records import ROOT, Quota
-from quotas.engine.rules import Occupied, Rules, cycle, listed, malformed
+from quotas.engine.rules import Occupied, Rules, cycle, malformed
 from quotas.engine.rules_topology import Topology
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from msgspec import Struct, field
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, renamed, subtract, total
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, subtract, total, with_current_names
 
 Group = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods of a group land in the same quota."""
@@ -98,10 +98,10 @@ def node_share(node: Node) -> Resources:
         return {}
     reserved = reservation(node)
     if reserved.apply_policy not in ("", "Default") or not any(reserved.resources.values()):
-        return renamed(node.allocatable)
+        return with_current_names(node.allocatable)
     left = {name: max(amount, 0) for name, amount in subtract(node.allocatable, reserved.resources).items()}
     # Batch resources are already net of the reservation. The scheduler lists them even where the node has none.
-    return renamed(left | {name: node.allocatable.get(name, 0) for name in (BATCH_CPU, BATCH_MEMORY)})
+    return with_current_names(left | {name: node.allocatable.get(name, 0) for name in (BATCH_CPU, BATCH_MEMORY)})
 
 
 def cluster_total(nodes: Iterable[Node]) -> Resources:

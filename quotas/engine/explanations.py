@@ -7,9 +7,9 @@ from typing import Literal
 from msgspec import Struct
 
 from koordui.core.pods import Pod
-from koordui.core.quantity import spell
+from koordui.core.quantity import format_quantity
 from koordui.core.resources import total
-from koordui.core.units import human
+from koordui.core.units import humanize
 from quotas.engine.admission import Admission, Ask, Shortfall, ask_of, judge, lineage_for, shortfalls
 from quotas.engine.figures import Figures, State
 from quotas.engine.records import BUILT_IN, SYSTEM
@@ -146,12 +146,12 @@ def _contention(state: State, lineage: list[Figures], short: Shortfall, availabl
             break
         above, shared = parent.quota.name, parent.runtime.get(resource, 0)
         if shared >= parent.child_request.get(resource, 0):
-            message = f"Other quotas under {above} hold the rest of its {human(shared, resource)} of {resource}."
+            message = f"Other quotas under {above} hold the rest of its {humanize(shared, resource)} of {resource}."
             return Cause(short, "sibling", above, message, rivals)
         if shared >= parent.quota.max.get(resource, shared + 1):
-            message = f"{above} is at its max of {human(shared, resource)} for {resource}, which its children share."
+            message = f"{above} is at its max of {humanize(shared, resource)} for {resource}, which its children share."
             return Cause(short, "ancestor", above, message, rivals)
-    have = f"The cluster has {human(available, resource)} of {resource} for quotas"
+    have = f"The cluster has {humanize(available, resource)} of {resource} for quotas"
     if not rivals:
         return Cause(short, "cluster", "", f"{have}, and more than that is asked for.")
     return Cause(short, "sibling", "", f"{have}, and others claim the rest by their min and weight.", rivals)
@@ -166,7 +166,7 @@ def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[Fi
     if suggestion:
         return " ".join(
             f"{'Lower' if each.after < (each.before or 0) else 'Raise'} the {each.field.replace('_', ' ')} "
-            f"of {each.quota} for {each.resource} to {spell(each.after, each.resource)}."
+            f"of {each.quota} for {each.resource} to {format_quantity(each.after, each.resource)}."
             for each in suggestion.adjustments
         )
     if not causes:

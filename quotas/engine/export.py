@@ -5,8 +5,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from koordui.core.manifests import Manifest, misspelt_kinds
-from koordui.core.manifests_yaml import dump
 from koordui.core.problems import Invalid, Problem
+from koordui.core.yaml_documents import dump_yaml
 from quotas.engine.change import same_spec
 from quotas.engine.change_defaults import with_defaults
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from, with_users_keys
@@ -45,7 +45,7 @@ def export_manifests(quotas: Iterable[Quota]) -> list[dict[str, Any]]:
 
 
 def export_yaml(quotas: Iterable[Quota]) -> str:
-    return dump(export_manifests(quotas))
+    return dump_yaml(export_manifests(quotas))
 
 
 def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:

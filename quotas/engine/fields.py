@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from koordui.core.problems import Invalid, Problem
-from koordui.core.quantity import Quantity, QuantityError, parse, parse_input
+from koordui.core.quantity import Quantity, QuantityError, parse_quantity, parse_user_quantity
 from quotas.engine.records import (
     ALLOW_LENT,
     BUDGETS,
@@ -113,7 +113,7 @@ def amount_at(path: str, value: Any) -> object:
     """The amount, if `path` is that of a quantity among the fields of `present`. Any other value stays as it is."""
     field, dot, _ = path.partition(".")
     with suppress(QuantityError):
-        return parse(value) if dot and _TYPES[field] is _LIST else value
+        return parse_quantity(value) if dot and _TYPES[field] is _LIST else value
     return value
 
 
@@ -185,7 +185,7 @@ def _entry(name: str, field: str, key: str, value: Quantity) -> Problem | None:
         message = f"{key} belongs to a controller and is no setting of a quota, so koordui does not write it."
         return Problem("not_owned", name, f"{field}.{key}", message)
     try:
-        parse_input(value)
+        parse_user_quantity(value)
     except QuantityError as error:
         return Problem("invalid_quantity", name, f"{field}.{key}", str(error))
     return None

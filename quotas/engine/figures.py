@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
-from koordui.core.resources import Resources, add_to, larger, subtract, total
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.resources import Resources, add_to, max_resources, subtract, total
 from quotas.engine.demand import Demand, cluster_total, sum_demand
 from quotas.engine.records import BUILT_IN, DEFAULT, IGNORE_DEFAULT_TREE, ROOT, SYSTEM, Quota
 from quotas.engine.split import divide, scale_mins, step_of, to_steps
@@ -210,9 +210,9 @@ def _settle(own: Figures, setup: KoordinatorConfig) -> None:
     own.scaled_min = {} if built_in else quota.min
     own.request = own.child_request
     if not own.lends and (not built_in or any(own.request.values())):
-        own.request = larger(own.request, quota.min)
+        own.request = max_resources(own.request, quota.min)
     if setup.guarantee_usage and (not built_in or any(own.allocated.values())):
-        own.guaranteed = larger(own.allocated, quota.min)
+        own.guaranteed = max_resources(own.allocated, quota.min)
     own.limited = own.request
     for resource, ceiling in quota.max.items():
         if own.request.get(resource, ceiling) > ceiling:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from koordui.core.nodes import Node
-from koordui.core.pods import Pod, Request
+from koordui.core.pods import Pod, PodRequest
 from koordui.core.quantity import UNIT
-from koordui.core.resources import GPU, GPU_MODEL_PREFIX, Resources, renamed
+from koordui.core.resources import GPU, GPU_MODEL_PREFIX, Resources, with_current_names
 from quotas.engine.decorators import Decorator
 from quotas.engine.records import BUDGETS, Quota, resource_annotation
 
@@ -21,14 +21,14 @@ class GpuModel(Decorator):
 
     def decorate_node(self, node: Node) -> Node:
         model = node.labels.get(MODEL_LABEL)
-        return replace(node, allocatable=_with_model(renamed(node.allocatable), model)) if model else node
+        return replace(node, allocatable=_with_model(with_current_names(node.allocatable), model)) if model else node
 
     def decorate_pod(self, pod: Pod, node_labels: Mapping[str, str]) -> Pod:
         model = (node_labels if pod.node else pod.node_selector).get(MODEL_LABEL)
         if not model:
             return pod
 
-        def decorated(request: Request) -> Request:
+        def decorated(request: PodRequest) -> PodRequest:
             return replace(request, containers=_with_model(request.containers, model))
 
         return replace(pod, request=decorated(pod.request), replaced=pod.replaced and decorated(pod.replaced))

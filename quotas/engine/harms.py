@@ -7,10 +7,11 @@ from msgspec import Struct
 from koordui.core.problems import Problem
 from koordui.core.quantity import MILLI, UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, MID_CPU, Resources
-from koordui.core.units import human
+from koordui.core.units import humanize
+from koordui.core.wording import counted
 from quotas.engine.figures import Figures, State
 from quotas.engine.records import DEFAULT, ROOT
-from quotas.engine.wording import amounts, counted
+from quotas.engine.wording import amounts
 
 _CPU_TOLERANCES = {"cpu": 100 * MILLI, BATCH_CPU: 100 * UNIT, MID_CPU: 100 * UNIT}
 
@@ -84,7 +85,7 @@ def _miscounts(before: State, after: State) -> Iterator[Problem]:
             if others := before.figures[parent].child_request[resource] - own.limited[resource]:
                 message = (
                     f"{name} asks for more {resource} than its max. When it leaves {parent}, a Koordinator bug takes "
-                    f"{human(min(excess, others), resource)} too much off that quota's request, which starves the "
+                    f"{humanize(min(excess, others), resource)} too much off that quota's request, which starves the "
                     f"remaining children until the scheduler restarts. First bring its request within its max."
                 )
                 yield Problem("parent_request_miscounted", name, "parent", message, (parent,))

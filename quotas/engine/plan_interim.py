@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from koordui.core.quantity import parse, spell
+from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities, Resources
 from quotas.engine.change_defaults import with_defaults
 from quotas.engine.records import IS_PARENT, NAMESPACES, PARENT, Quota, quota_from
@@ -61,8 +61,10 @@ def _closest(rules: Rules, now: Quota | None, target: Quota, place: Quota, cappe
     for key, amount in _closest_min(rules, now, target, parent, dip).items():
         if key in most:
             written = (spec.min[key] for spec in (target.spec, start.spec) if key in spec.min)
-            least[key] = next((text for text in written if parse(text) == amount), spell(amount, key))
-            most[key] = max(most[key], least[key], key=parse)
+            least[key] = next(
+                (text for text in written if parse_quantity(text) == amount), format_quantity(amount, key)
+            )
+            most[key] = max(most[key], least[key], key=parse_quantity)
 
     blocked = now and not now.is_parent and rules.bound_pods(name, now.namespaces)
     is_parent = (target.is_parent and not blocked) or (start.is_parent and bool(topology.children[name]))

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from koordui.core.nodes import Node
-from koordui.core.quantity import spell
+from koordui.core.quantity import format_quantity
 from koordui.core.resources import Resources, total
 from koordui.core.units import UNLIMITED
 from quotas.engine import records
@@ -29,7 +29,7 @@ def with_profiles(quotas: Iterable[Quota], profiles: Iterable[Profile], nodes: S
 def _quota(profile: Profile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
     capacity = _capacity(profile, nodes)
     resources = _resources(profile)
-    ceiling = spell(UNLIMITED)
+    ceiling = format_quantity(UNLIMITED)
     weight = msgspec.json.encode(dict.fromkeys(resources, ceiling)).decode()
     # The webhook gives a new quota its parent and weights.
     created = Spec(
@@ -44,7 +44,7 @@ def _quota(profile: Profile, nodes: Sequence[Node], stored: Quota | None) -> Quo
     }
     spec = replace(
         spec,
-        min={resource: spell(capacity.get(resource, 0), resource) for resource in resources},
+        min={resource: format_quantity(capacity.get(resource, 0), resource) for resource in resources},
         max=dict.fromkeys(resources, ceiling),
         labels=spec.labels | labels,
     )

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from koordui.core.kinds import Kind, ManagedMetadata, Metadata, Wire, Writer
-from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, parse_list, renamed
+from koordui.core.kinds import ApiStruct, FieldManager, Kind, ManagedMetadata, Metadata
+from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, parse_resources, with_current_names
 from koordui.core.selectors import Selector
 
 ROOT = "koordinator-root-quota"
@@ -65,7 +65,7 @@ class Observed(Struct, frozen=True, gc=False, omit_defaults=True):
     uid: str = ""
     deleting: bool = False
     gitops: str = ""
-    writer: Writer = field(default_factory=Writer)
+    writer: FieldManager = field(default_factory=FieldManager)
     total: Resources = {}
     """The total of a tree, on its root."""
     runtime: Resources | None = None
@@ -107,7 +107,7 @@ class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
 def resource_annotation(text: str) -> Resources:
     """The list in an annotation. Raises ValueError."""
     quantities = msgspec.json.decode(text or "null", type=dict[str, str | int | float | None] | None) or {}
-    return parse_list({name: 0 if quantity is None else quantity for name, quantity in quantities.items()})
+    return parse_resources({name: 0 if quantity is None else quantity for name, quantity in quantities.items()})
 
 
 def names_annotation(text: str) -> tuple[str, ...]:
@@ -140,8 +140,8 @@ def quota_from(name: str, spec: Spec, observed: Observed | None = None) -> Quota
         allow_lent=spec.labels.get(ALLOW_LENT) != "false",
         tree=spec.labels.get(TREE_ID, ""),
         is_root=spec.labels.get(IS_ROOT) == "true",
-        min=renamed(parse_list(spec.min), BATCH_RENAMES),
-        max=renamed(parse_list(spec.max), BATCH_RENAMES),
+        min=with_current_names(parse_resources(spec.min), BATCH_RENAMES),
+        max=with_current_names(parse_resources(spec.max), BATCH_RENAMES),
         shared_weight=values.get(SHARED_WEIGHT, {}),
         namespaces=values.get(NAMESPACES, ()),
         malformed=malformed,
@@ -160,16 +160,16 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     """The annotation, as written."""
 
 
-class _QuotaSpec(Wire):
+class _QuotaSpec(ApiStruct):
     min: Quantities = {}
     max: Quantities = {}
 
 
-class _QuotaStatus(Wire):
+class _QuotaStatus(ApiStruct):
     used: Quantities = {}
 
 
-class _Quota(Wire):
+class _Quota(ApiStruct):
     metadata: ManagedMetadata
     spec: _QuotaSpec = field(default_factory=_QuotaSpec)
     status: _QuotaStatus = field(default_factory=_QuotaStatus)
@@ -231,7 +231,7 @@ def _slim_quota(quota: _Quota) -> Quota:
         writer=meta.last_writer(_owns_spec),
         total=values.get(TOTAL_RESOURCE, {}),
         runtime=values.get(_Q + "runtime"),
-        used=parse_list(quota.status.used),
+        used=parse_resources(quota.status.used),
         guaranteed=values.get(_Q + "guaranteed", {}),
         malformed=malformed,
         has_users_keys=True,
@@ -239,14 +239,14 @@ def _slim_quota(quota: _Quota) -> Quota:
     return quota_from(meta.name, spec, observed)
 
 
-class _ProfileSpec(Wire):
+class _ProfileSpec(ApiStruct):
     quota_name: str = ""
     node_selector: Selector | None = None
     quota_labels: dict[str, str] = {}
     resource_ratio: str = ""
 
 
-class _Profile(Wire):
+class _Profile(ApiStruct):
     metadata: Metadata
     spec: _ProfileSpec = field(default_factory=_ProfileSpec)
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, mask, subtract, total
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine.demand import group_of, is_counted, request_of
 from quotas.engine.figures import State
 

@@ -6,12 +6,12 @@ towards it, and the defects of a stored tree.
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
-from heapq import nsmallest
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
-from koordui.core.quantity import spell
-from koordui.core.resources import Resources, larger, parse_list, subtract, total
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import Resources, max_resources, parse_resources, subtract, total
+from koordui.core.wording import listed
 from quotas.engine import records
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, Quota, Spec
 from quotas.engine.rules_topology import Topology, written_min
@@ -35,13 +35,6 @@ class Occupied:
 
     quota_labels: Container[str] = frozenset()
     namespaces: Container[str] = frozenset()
-
-
-def listed(names: Iterable[str]) -> str:
-    """At most three names, and a count of the rest."""
-    names = list(names)
-    first = ", ".join(nsmallest(3, names))
-    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
 
 
 def spelled(spec: Spec) -> tuple[dict[str, str], ...]:
@@ -137,7 +130,7 @@ class Rules:
             yield Problem("has_pods", name, "", message)
 
     def own_values(self, quota: Quota) -> Problems:
-        name, least, most = quota.name, written_min(quota), parse_list(quota.spec.max)
+        name, least, most = quota.name, written_min(quota), parse_resources(quota.spec.max)
         # A default weight is a copy of the max, and needs no error of its own.
         weights = {key: weight for key, weight in quota.shared_weight.items() if weight != most.get(key)}
         for side, amounts in (("max", most), ("min", least), ("shared_weight", weights)):
@@ -160,7 +153,7 @@ class Rules:
         for key in records.names_annotation(quota.spec.annotations.get(records.STRICT_KEYS, "")):
             if key in used and (key not in most or most[key] < used[key]):
                 message = (
-                    f"{quota.name} uses {spell(used[key], key)} {key}, and its annotation {records.STRICT_KEYS} "
+                    f"{quota.name} uses {format_quantity(used[key], key)} {key}, and its annotation {records.STRICT_KEYS} "
                     "requires a max of at least that."
                 )
                 yield Problem("max_below_used", quota.name, f"max.{key}", message)
@@ -260,14 +253,14 @@ class Rules:
         for key, room in sorted(self.topology.room(parent, quota.name).items()):
             if room < 0:
                 message = (
-                    f"The other children of {parent.name} already have {spell(-room, key)} {key} more min than it has. "
+                    f"The other children of {parent.name} already have {format_quantity(-room, key)} {key} more min than it has. "
                     "Raise its min, or lower theirs."
                 )
             elif own.get(key, 0) > room and key in parent.spec.min:
-                left = spell(max(room - held.get(key, 0), 0), key)
+                left = format_quantity(max(room - held.get(key, 0), 0), key)
                 message = (
                     f"The {key} min of {parent.name} has {left} left for its children, so the min of {quota.name} "
-                    f"can be at most {spell(room, key)}, not {quota.spec.min[key]}."
+                    f"can be at most {format_quantity(room, key)}, not {quota.spec.min[key]}."
                 )
             else:
                 continue
@@ -278,8 +271,8 @@ class Rules:
         for key, amount in sorted(self.topology.family(quota.name).min.items()):
             if key in own and amount > own[key]:
                 message = (
-                    f"The children of {quota.name} have {spell(amount, key)} {key} of min between them, which is "
-                    f"{spell(amount - own[key], key)} more than its own ({quota.spec.min[key]})."
+                    f"The children of {quota.name} have {format_quantity(amount, key)} {key} of min between them, which is "
+                    f"{format_quantity(amount - own[key], key)} more than its own ({quota.spec.min[key]})."
                 )
                 yield Problem("min_below_children", quota.name, f"min.{key}", message)
 
@@ -287,7 +280,7 @@ class Rules:
         """With guaranteed usage, a higher min must fit into what some ancestor is already guaranteed."""
         if not (self.setup.guarantee_usage and quota.tree):
             return
-        need, member, seen = larger(written_min(quota), quota.observed.guaranteed), quota, set()
+        need, member, seen = max_resources(written_min(quota), quota.observed.guaranteed), quota, set()
         while not _within(need, member.observed.guaranteed):
             seen.add(member.name)
             parent = self.topology.parent_of(member)
@@ -295,10 +288,10 @@ class Rules:
                 for key, short in sorted(subtract(need, member.observed.guaranteed).items()):
                     if short > 0:
                         message = (
-                            f"{member.name} is {spell(short, key)} {key} short of guaranteeing the min of {quota.name} "
+                            f"{member.name} is {format_quantity(short, key)} {key} short of guaranteeing the min of {quota.name} "
                             "beside what the other quotas of its tree use or are guaranteed."
                         )
                         yield Problem("min_not_guaranteed", quota.name, f"min.{key}", message, (member.name,))
                 return
             siblings = subtract(self.topology.family(parent.name).guaranteed, member.observed.guaranteed)
-            need, member = larger(written_min(parent), total((need, siblings))), parent
+            need, member = max_resources(written_min(parent), total((need, siblings))), parent

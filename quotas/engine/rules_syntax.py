@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from koordui.core.problems import Problem
-from koordui.core.quantity import QuantityError, parse_input
+from koordui.core.quantity import QuantityError, parse_user_quantity
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec
 
@@ -36,7 +36,7 @@ def unreadable_quantities(name: str, spec: Spec, stored: Spec | None) -> Iterato
             try:
                 if stored and getattr(stored, side).get(key) == quantity:
                     continue
-                parse_input(quantity)
+                parse_user_quantity(quantity)
                 # Kubernetes' parser reads a bare suffix as zero, but the schema of ElasticQuota refuses it.
                 if not re.match(r"\s*[-+]?\.?[0-9]", str(quantity)):
                     raise QuantityError(f"{quantity!r} is not a quantity. Start it with a number.")

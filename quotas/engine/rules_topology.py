@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from koordui.core.resources import Resources, parse_list
+from koordui.core.resources import Resources, parse_resources
 from quotas.engine.records import ROOT, Quota
 
 
 def written_min(quota: Quota) -> Resources:
     """The webhook does not rename deprecated resources, so it cannot use `Quota.min`."""
-    return parse_list(quota.spec.min)
+    return parse_resources(quota.spec.min)
 
 
 class Family:

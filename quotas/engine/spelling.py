@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from koordui.core.problems import Problem
-from koordui.core.quantity import UNIT, Quantity, QuantityError, is_bytes, parse, spell
+from koordui.core.quantity import UNIT, Quantity, QuantityError, format_quantity, is_bytes, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, GPU, MID_CPU, MID_MEMORY, RENAMES
-from koordui.core.units import human, scaled, unit_of
+from koordui.core.units import humanize, scaled, unit_of
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec, quota_from
 
@@ -55,12 +55,12 @@ def spelling_in(specs: Mapping[str, Spec | None]) -> Iterator[Problem]:
 
 def meaning(resource: str, quantity: Quantity) -> str:
     """Such as ``64 bytes`` or ``0.04 cards``. Raises QuantityError."""
-    resource, amount = BATCH_RENAMES.get(resource, resource), parse(quantity)
+    resource, amount = BATCH_RENAMES.get(resource, resource), parse_quantity(quantity)
     if is_bytes(resource) and not _in_bytes(resource):
-        return human(amount, "")
-    words = human(amount, resource)
+        return humanize(amount, "")
+    words = humanize(amount, resource)
     if words.endswith(" B"):
-        return f"{human(amount, '')} {'byte' if amount == UNIT else 'bytes'}"
+        return f"{humanize(amount, '')} {'byte' if amount == UNIT else 'bytes'}"
     return f"less than 0.001 {unit_of(resource)}".rstrip() if amount > 0 and words.split()[0] == "0" else words
 
 
@@ -84,7 +84,7 @@ def _meant_resource(resource: str) -> str:
 
 def _doubt(resource: str, text: str) -> str:
     """What to write instead, if the quantity is in all likelihood a mistake."""
-    amount, thing = parse(text), unit_of(resource).removesuffix("s")
+    amount, thing = parse_quantity(text), unit_of(resource).removesuffix("s")
     if amount <= 0:
         return ""
     if is_bytes(resource):
@@ -92,7 +92,7 @@ def _doubt(resource: str, text: str) -> str:
             return ""
         if text.endswith("m"):
             return f"Did you mean {text[:-1]}Mi?"
-        number = spell(amount) if text[-1].isalpha() or "e" in text.lower() else text
+        number = format_quantity(amount) if text[-1].isalpha() or "e" in text.lower() else text
         return f"Did you mean {number}Gi or {number}Mi?" if number[-1].isdigit() else "Add a unit, such as Gi."
     if not thing:
         return ""
@@ -107,6 +107,6 @@ def _doubt(resource: str, text: str) -> str:
     twentieths, rest = divmod(amount * 20, parts * UNIT)
     if twentieths < 2 or (twentieths < 20 and rest):
         meant = amount * parts
-        written = str(meant // UNIT) if meant % UNIT == 0 else spell(meant)
-        return f"One {thing} is {parts}, so for {human(meant, resource)} write {written}."
+        written = str(meant // UNIT) if meant % UNIT == 0 else format_quantity(meant)
+        return f"One {thing} is {parts}, so for {humanize(meant, resource)} write {written}."
     return ""

@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.quantity import UNIT, is_bytes, spell
-from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, spell_list
+from koordui.core.quantity import UNIT, format_quantity, is_bytes
+from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
 from quotas.engine.admission import Ask, Shortfall, shortfalls
 from quotas.engine.figures import Figures, State, retrace
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
@@ -285,14 +285,14 @@ def _spec(old: Quota, new: Quota) -> Spec:
 
     def respell(written: Quantities, before: Resources, after: Resources) -> Quantities:
         return written | {
-            resource if resource in spec.max else _DEPRECATED.get(resource, resource): spell(amount, resource)
+            resource if resource in spec.max else _DEPRECATED.get(resource, resource): format_quantity(amount, resource)
             for resource, amount in after.items()
             if before.get(resource) != amount
         }
 
     annotations = spec.annotations
     if new.shared_weight != old.shared_weight:
-        annotations = annotations | {SHARED_WEIGHT: msgspec.json.encode(spell_list(new.shared_weight)).decode()}
+        annotations = annotations | {SHARED_WEIGHT: msgspec.json.encode(format_resources(new.shared_weight)).decode()}
     return replace(
         spec, min=respell(spec.min, old.min, new.min), max=respell(spec.max, old.max, new.max), annotations=annotations
     )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.koordinator_config import KoordinatorConfig
 from quotas.engine.demand import Group
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
 

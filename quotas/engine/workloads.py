@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
 
@@ -37,12 +37,12 @@ def group_pods(pods: Iterable[Pod]) -> list[Workload]:
     return [Workload(namespace, name, members) for (namespace, name, _), members in sorted(groups.items())]
 
 
-class _Template(Wire):
+class _Template(ApiStruct):
     metadata: dict[str, Any] | None = None
     spec: dict[str, Any] | None = None
 
 
-class _Spec(Wire):
+class _Spec(ApiStruct):
     replicas: int | None = None
     parallelism: int | None = None
     completions: int | None = None
@@ -50,7 +50,7 @@ class _Spec(Wire):
     job_template: "_Controller | None" = None
 
 
-class _Controller(Wire):
+class _Controller(ApiStruct):
     metadata: dict[str, Any] | None = None
     spec: _Spec = field(default_factory=_Spec)
 

@@ -12,8 +12,8 @@ import msgspec
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
-from koordui.core.setup import KoordinatorConfig
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine.demand import Group, merge_demand, sum_demand

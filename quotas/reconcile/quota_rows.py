@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.core.digests import digest
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Problem
-from koordui.core.quantity import spell
-from koordui.core.resources import spell_list
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import format_resources
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine import answers, records, standing
@@ -149,7 +149,7 @@ def _rendered(inputs: _Inputs, states: list[str], differs: datetime | None) -> d
         "pods": figures.pods,
         "pending_pods": figures.pending,
         "states": states,
-        "budget_used": {each.resource: spell(each.used, each.resource) for each in inputs.budgets},
-        "scheduler_runtime": None if reported is None else spell_list(reported),
+        "budget_used": {each.resource: format_quantity(each.used, each.resource) for each in inputs.budgets},
+        "scheduler_runtime": None if reported is None else format_resources(reported),
         "scheduler_differs_since": differs,
     }

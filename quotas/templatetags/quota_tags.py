@@ -9,8 +9,8 @@ from django.utils.html import format_html, format_html_join
 from koordui.accounts.access import quota_path
 from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import Role
-from koordui.core.quantity import is_bytes, spell
-from koordui.core.units import human, unit_of
+from koordui.core.quantity import format_quantity, is_bytes
+from koordui.core.units import humanize, unit_of
 from koordui.web.tags import amount
 from quotas.engine.figures import Figures
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
@@ -83,7 +83,9 @@ def figure_cells(figures: Figures, resource: str, unit: str = "") -> str:
 def _number(value: int | None, resource: str, unit: str) -> str:
     if value is None or not unit:
         return amount(value, resource)
-    return format_html('<span title="{}">{}</span>', spell(value, resource), human(value, resource).split()[0])
+    return format_html(
+        '<span title="{}">{}</span>', format_quantity(value, resource), humanize(value, resource).split()[0]
+    )
 
 
 @register.simple_tag

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from koordui.core.units import UNLIMITED, human
+from koordui.core.units import UNLIMITED, humanize
 from quotas.engine import standing
 from quotas.engine.figures import Figures
 from quotas.engine.harms import beyond
@@ -38,7 +38,7 @@ def bar(figures: Figures, resource: str) -> Bar:
         [(kind, 100 * amount / scale) for kind, amount in parts.items() if amount > 0],
         [(kind, 100 * max(amount, 0) / scale) for kind, amount in marks.items() if amount is not None],
         far,
-        ", ".join(f"{word} {human(amount, resource)}" for word, amount in words.items() if amount is not None),
+        ", ".join(f"{word} {humanize(amount, resource)}" for word, amount in words.items() if amount is not None),
     )
 
 

@@ -15,7 +15,7 @@ from koordui.changes.models import LentObject
 from koordui.changes.submit import Assessment
 from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
-from koordui.core.manifests_yaml import dump
+from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
 from quotas import forms
 from quotas.changes.exports import exported
@@ -198,5 +198,5 @@ class QuotaImportView(QuotaEditor[forms.ImportForm]):
 
 @cluster_page()
 def export(request: ClusterRequest) -> StreamingHttpResponse:
-    manifests = dump(exported(QuotaScope(request.access, request.cluster)))
+    manifests = dump_yaml(exported(QuotaScope(request.access, request.cluster)))
     return download(f"{request.cluster.name}-quotas.yaml", "application/yaml; charset=utf-8", [manifests])

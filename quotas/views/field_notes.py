@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from koordui.changes.editors import ChangePreview
 from koordui.core.problems import Problem
-from koordui.core.quantity import QuantityError, spell
+from koordui.core.quantity import QuantityError, format_quantity
 from koordui.core.resources import subtract, total
 from quotas.changes.operations import spec_of
 from quotas.engine.records import ROOT, Spec, quota_from
@@ -61,7 +61,7 @@ def _unassigned(scope: QuotaScope, preview: ChangePreview, parents: Iterable[tup
         assigned = total(written_min(quota) for quota in quotas.values() if quota.parent == parent)
         for key, room in subtract(own, assigned).items():
             if room > 0 and key in own:
-                message = f"The {key} min of {parent} has {spell(room, key)} left for its children."
+                message = f"The {key} min of {parent} has {format_quantity(room, key)} left for its children."
                 yield Problem("room", name, f"min.{key}", message)
             elif room == 0 and key in own:
                 yield Problem("room", name, f"min.{key}", f"All of {parent}'s {key} min is assigned to its children.")

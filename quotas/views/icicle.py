@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from django.urls import reverse
 
-from koordui.core.units import human, scaled
+from koordui.core.units import humanize, scaled
 from koordui.web import charts
 from quotas.engine.harms import beyond
 from quotas.views.outline import Outline, Sizes
@@ -71,7 +71,9 @@ def _tone(sizes: Sizes, resource: str) -> str:
 
 def _detail(sizes: Sizes, resource: str) -> str:
     lists = {"Used": sizes.used, "Runtime": sizes.runtime, "Min": sizes.quota.min, "Max": sizes.quota.max}
-    return "<br>".join(f"{word}: {human(each[resource], resource)}" for word, each in lists.items() if resource in each)
+    return "<br>".join(
+        f"{word}: {humanize(each[resource], resource)}" for word, each in lists.items() if resource in each
+    )
 
 
 def _trace(boxes: list[_Box], resource: str) -> dict[str, Any]:
@@ -85,8 +87,8 @@ def _trace(boxes: list[_Box], resource: str) -> dict[str, Any]:
         "parents": [box.parent for box in boxes],
         "labels": [charts.text(box.label) for box in boxes],
         "values": [scaled(max(own[box.id], 0), resource) for box in boxes],
-        "text": [human(box.amount, resource) for box in boxes],
-        "hovertext": [box.detail or human(box.amount, resource) for box in boxes],
+        "text": [humanize(box.amount, resource) for box in boxes],
+        "hovertext": [box.detail or humanize(box.amount, resource) for box in boxes],
         "customdata": [{"href": box.href} for box in boxes],
         "marker": {"colors": [f"var(--{box.tone})" for box in boxes], "line": {"color": "var(--surface)", "width": 2}},
         "textfont": {"color": "var(--text)"},

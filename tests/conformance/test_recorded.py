@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from koordui.cli import main
-from koordui.core.resources import parse_list
+from koordui.core.resources import parse_resources
 
 HERE = Path(__file__).parent
 FILES = [HERE / "selection.jsonl", *sorted((HERE.parents[2] / "shared" / "conformance").glob("*.jsonl"))]
@@ -17,7 +17,7 @@ CASES = {case["name"]: case for file in FILES for case in map(json.loads, file.r
 
 
 def nonzero(quantities):
-    return {name: amount for name, amount in parse_list(quantities).items() if amount}
+    return {name: amount for name, amount in parse_resources(quantities).items() if amount}
 
 
 def arguments(case, folder):
@@ -55,5 +55,5 @@ def test_koordui_gives_the_recorded_answer(name, tmp_path, capsys):
         assert victims[0] == victims[1]
     for node, fields in expected.get("nodes", {}).items():
         for field, value in fields.items():
-            read = dict if field == "amplification" else parse_list
+            read = dict if field == "amplification" else parse_resources
             assert read(result["nodes"][node][field]) == read(value), (node, field)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from koordui.core.quantity import LARGEST, UNIT, QuantityError, parse, parse_input, spell
-from koordui.core.units import UNLIMITED, human
+from koordui.core.quantity import LARGEST, UNIT, QuantityError, format_quantity, parse_quantity, parse_user_quantity
+from koordui.core.units import UNLIMITED, humanize
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from koordui.core.units import UNLIMITED, human
     [("500m", UNIT // 2), ("1.5Ki", 1536 * UNIT), ("2e3", 2000 * UNIT), (0.1, UNIT // 10), ("0.1n", 1), ("-0.1n", -1)],
 )
 def test_a_quantity_is_read_exactly(text, amount):
-    assert parse(text) == amount
+    assert parse_quantity(text) == amount
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ def test_a_quantity_is_read_exactly(text, amount):
 )
 def test_a_misspelt_quantity_gets_advice(text, advice):
     with pytest.raises(QuantityError, match=advice):
-        parse_input(text)
+        parse_user_quantity(text)
 
 
 @pytest.mark.parametrize(
@@ -38,15 +38,17 @@ def test_a_misspelt_quantity_gets_advice(text, advice):
     ids=lambda value: str(value)[:16],
 )
 def test_whatever_a_cluster_stores_is_read_though_it_is_refused_as_input(text, amount):
-    assert parse(text) == parse(spell(amount, "memory" if "Ki" not in text else "")) == amount
+    assert (
+        parse_quantity(text) == parse_quantity(format_quantity(amount, "memory" if "Ki" not in text else "")) == amount
+    )
     with pytest.raises(QuantityError, match="at most 64"):
-        parse_input(text)
+        parse_user_quantity(text)
 
 
 @settings(derandomize=True, database=None)
 @given(st.integers(-(10**9), 10**9), st.sampled_from([1, UNIT, UNIT * 2**20]), st.sampled_from(["cpu", "memory"]))
 def test_spelling_loses_nothing(count, size, resource):
-    assert parse(spell(count * size, resource)) == count * size
+    assert parse_quantity(format_quantity(count * size, resource)) == count * size
 
 
 @pytest.mark.parametrize(
@@ -61,4 +63,4 @@ def test_spelling_loses_nothing(count, size, resource):
     ],
 )
 def test_an_amount_reads_in_the_unit_people_count(amount, resource, text):
-    assert human(amount, resource) == text
+    assert humanize(amount, resource) == text

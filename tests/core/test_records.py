@@ -2,7 +2,7 @@ import pytest
 
 from koordui.core.nodes import NODE, RESERVATION, reservation
 from koordui.core.pods import POD, REPLACE_RESOURCES
-from koordui.core.resources import parse_list, spell_list
+from koordui.core.resources import format_resources, parse_resources
 from tests.builders import node, pod
 
 
@@ -22,7 +22,7 @@ def container(cpu, **fields):
     ],
 )
 def test_a_pods_request_is_its_effective_one(spec, cpu):
-    assert spell_list(POD.read(pod("p", requests=1, spec=spec)).request.containers) == {"cpu": cpu}
+    assert format_resources(POD.read(pod("p", requests=1, spec=spec)).request.containers) == {"cpu": cpu}
 
 
 def test_deprecated_resource_names_are_renamed():
@@ -42,7 +42,7 @@ def test_deprecated_resource_names_are_renamed():
 )
 def test_replace_resources_erases_and_then_renames(annotation, expected):
     manifest = pod("p", requests={"cpu": 2, "memory": 1}, annotations={REPLACE_RESOURCES: annotation})
-    assert POD.read(manifest).replaced.containers == parse_list(expected)
+    assert POD.read(manifest).replaced.containers == parse_resources(expected)
 
 
 def test_a_pod_keeps_only_koordinators_annotations():
@@ -59,4 +59,6 @@ def test_a_pod_keeps_only_koordinators_annotations():
     ],
 )
 def test_a_reservation_is_read_as_the_scheduler_reads_it(annotation, expected):
-    assert reservation(NODE.read(node("n", annotations={RESERVATION: annotation}))).resources == parse_list(expected)
+    assert reservation(NODE.read(node("n", annotations={RESERVATION: annotation}))).resources == parse_resources(
+        expected
+    )

@@ -1,6 +1,6 @@
 import pytest
 
-from koordui.core.selectors import Expression, Selector, parse_selector
+from koordui.core.selectors import LabelRequirement, Selector, parse_selector
 
 
 @pytest.mark.parametrize(
@@ -13,17 +13,17 @@ from koordui.core.selectors import Expression, Selector, parse_selector
     ],
 )
 def test_an_operator_matches_as_in_kubernetes(operator, values, expected):
-    selector = Selector(match_expressions=[Expression("pool", operator, values)])
+    selector = Selector(match_expressions=[LabelRequirement("pool", operator, values)])
     assert [selector.matches(labels) for labels in ({"pool": "a"}, {"pool": "b"}, {})] == expected
 
 
 @pytest.mark.parametrize(
     ("expression", "words"),
     [
-        (Expression("pool", "Is", ["a"]), "not an operator"),
-        (Expression("pool", "In"), "needs a value"),
-        (Expression("po ol", "Exists"), "label key"),
-        (Expression("pool", "In", ["a b"]), "label value"),
+        (LabelRequirement("pool", "Is", ["a"]), "not an operator"),
+        (LabelRequirement("pool", "In"), "needs a value"),
+        (LabelRequirement("po ol", "Exists"), "label key"),
+        (LabelRequirement("pool", "In", ["a b"]), "label value"),
     ],
 )
 def test_an_invalid_selector_says_why(expression, words):
@@ -32,13 +32,13 @@ def test_an_invalid_selector_says_why(expression, words):
 
 def test_a_selector_is_read_as_kubectl_takes_it():
     assert parse_selector(" a = 1,b==2, c!=, x.io/d in (p, q),e notin(r), f, !g,") == [
-        Expression("a", "In", ["1"]),
-        Expression("b", "In", ["2"]),
-        Expression("c", "NotIn", [""]),
-        Expression("x.io/d", "In", ["p", "q"]),
-        Expression("e", "NotIn", ["r"]),
-        Expression("f", "Exists"),
-        Expression("g", "DoesNotExist"),
+        LabelRequirement("a", "In", ["1"]),
+        LabelRequirement("b", "In", ["2"]),
+        LabelRequirement("c", "NotIn", [""]),
+        LabelRequirement("x.io/d", "In", ["p", "q"]),
+        LabelRequirement("e", "NotIn", ["r"]),
+        LabelRequirement("f", "Exists"),
+        LabelRequirement("g", "DoesNotExist"),
     ]
 
 

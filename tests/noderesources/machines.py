@@ -9,7 +9,7 @@ from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.demo.nodes import timestamp
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources.control.switch import switch
-from noderesources.engine.fields import KEYS
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL
 from tests import builders
 
@@ -48,7 +48,7 @@ def add_gpus(kube, name, *health, model="A100"):
 
 def set_policy(kube, kind="colocation", text=None, **settings):
     kube.ensure(manifest("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE))
-    data = {KEYS[kind]: text or json.dumps({"enable": True} | settings)}
+    data = {CONFIG_KEYS[kind]: text or json.dumps({"enable": True} | settings)}
     kube.patch("ConfigMap", SLO_CONFIG, {"data": data}, KOORDINATOR_NAMESPACE)
 
 

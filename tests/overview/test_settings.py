@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from koordui.accounts.access import Access
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
-from koordui.core.setup import OPTIONS
+from koordui.core.koordinator_config import OPTIONS
 from koordui.overview import cluster_settings
 from koordui.overview.forms import OptionsForm
 from tests import builders, people

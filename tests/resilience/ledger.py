@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from koordui.core.quantity import parse
+from koordui.core.quantity import parse_quantity
 
 ENDED = {"applied", "conflict", "failed", "partial"}
 
@@ -14,7 +14,7 @@ def _mark(name, document):
         return name, None
     if name == "colocation":
         return name, document.get("degradeTimeMinutes")
-    return name, *(parse(document.get(side, {}).get("cpu", "0")) for side in ("min", "max"))
+    return name, *(parse_quantity(document.get(side, {}).get("cpu", "0")) for side in ("min", "max"))
 
 
 def _written(write):

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import total
-from koordui.core.setup import KoordinatorConfig
 from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.fill import manifests
 from koordui.sandbox.demo.size import Size
+from noderesources.engine.calculation import calculate_node
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
-from noderesources.engine.settle import settle
 from quotas.engine.admission import admit, ask_of, judge, lineage_for
 from quotas.engine.defects import defects
 from quotas.engine.figures import compute_from
@@ -54,7 +54,7 @@ def settled(size):
     results = {}
     for node in nodes:
         inputs = build_inputs(node, placed[node.name], *(report.get(node.name) for report in reports))
-        results[node.name] = settle(inputs, policies, SETUP, NOW)
+        results[node.name] = calculate_node(inputs, policies, SETUP, NOW)
         node.allocatable.update(results[node.name].resources)
     pending = {team: [pod for pod in pods if not pod.node and pod.name.startswith(team)] for team in WAITING}
     state = compute_from(quotas, pods, nodes, SETUP, NOW)

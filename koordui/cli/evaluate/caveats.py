@@ -10,31 +10,30 @@ from msgspec.structs import replace
 from koordui.cli.evaluate.objects import Objects
 from koordui.cli.evaluate.waiting import Group
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG
-from koordui.core.detect import SCHEDULER, scheduler_names
-from koordui.core.kinds import Metadata, Wire
+from koordui.core.installation import SCHEDULER, scheduler_names
+from koordui.core.kinds import ApiStruct, Metadata
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE
 from koordui.core.pods import QUOTA_LABEL
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
-from koordui.core.units import human
+from koordui.core.units import humanize
+from koordui.core.wording import counted, listed
 from quotas.engine.figures import State
 from quotas.engine.harms import overuse
 from quotas.engine.records import BUILT_IN, ROOT
-from quotas.engine.rules import listed
-from quotas.engine.wording import counted
 
 _MIN_AVAILABLE = "gang.scheduling.koordinator.sh/min-available"
 _SCHEDULER_LABEL = "scheduling.koordinator.sh/scheduler-name"
 _QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")
 
 
-class _ProfileSpec(Wire):
+class _ProfileSpec(ApiStruct):
     selector: Selector = field(default_factory=Selector)
     namespace_selector: Selector = field(default_factory=Selector)
 
 
-class _ColocationProfile(Wire):
+class _ColocationProfile(ApiStruct):
     metadata: Metadata
     spec: _ProfileSpec = field(default_factory=_ProfileSpec)
 
@@ -168,7 +167,7 @@ class Caveats:
         for shortfall in admission.shortfalls:
             resource = shortfall.resource
             excess = [
-                f"{name} by {human(amount, resource)}"
+                f"{name} by {humanize(amount, resource)}"
                 for name in self.overusing.get(shortfall.quota, ())
                 if name != admission.quota and (amount := overuse(state, state.figures[name]).get(resource))
             ]

@@ -10,15 +10,15 @@ from koordui.cli.evaluate.objects import Objects, is_used, is_workload
 from koordui.cli.evaluate.validation import bare_lists
 from koordui.cli.evaluate.waiting import Waiting, judge_waiting
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem, ValidationResult
-from koordui.core.setup import KoordinatorConfig
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import policy_defects
 from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import read_policies
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.change import Change, Plan
@@ -57,7 +57,7 @@ class Effect:
 
     plan: Plan
     quotas: Preview
-    nodes: node_preview.Preview
+    nodes: node_preview.NodesPreview
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Evaluation:
 class _World:
     objects: Objects
     setup: KoordinatorConfig
-    inputs: list[Inputs]
+    inputs: list[NodeInputs]
     nodes: list[Node]
     quotas: list[Quota]
     state: State
@@ -184,14 +184,14 @@ def _change(request: Request, before: _World, verdict: ValidationResult) -> tupl
         verdict.errors += request.refusals
         return before, None
     assessment = assess(present, change, baseline)
-    plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.Preview()
+    plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.NodesPreview()
     if verdict.errors or plan is None or quotas is None:
         verdict.errors += assessment.verdict.errors
         verdict.warnings += [] if plan else assessment.verdict.warnings
         return before, None
     verdict.extend(assessment.verdict)
     omissions.explain_dropped_keys(verdict, old, new)
-    moved = node_preview.carried_through(world.nodes, nodes.changes)
+    moved = node_preview.nodes_after(world.nodes, nodes.changes)
     return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), Effect(plan, quotas, nodes)
 
 

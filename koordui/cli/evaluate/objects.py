@@ -5,14 +5,14 @@ from itertools import islice
 from typing import Any
 
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
-from koordui.core.detect import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
+from koordui.core.installation import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
 from koordui.core.kinds import Kind, R
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig
-from noderesources.engine.inputs import Inputs, build_inputs
+from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 
@@ -84,7 +84,7 @@ class Objects:
             bound.setdefault(pod.node, []).append(pod)
         return bound
 
-    def node_inputs(self) -> list[Inputs]:
+    def node_inputs(self) -> list[NodeInputs]:
         bound = self.pods_by_node()
         return [
             build_inputs(

@@ -10,11 +10,11 @@ from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.pods import POD
 from koordui.core.problems import Problem, ValidationResult
-from noderesources.engine.fields import COLOCATION, KEYS
+from koordui.core.wording import listed
+from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from quotas.engine.change import Plan
 from quotas.engine.harms import beyond
 from quotas.engine.records import ELASTIC_QUOTA
-from quotas.engine.rules import listed
 from quotas.engine.wording import amounts
 
 _MAX_KINDS = 20
@@ -78,8 +78,8 @@ def explain_dropped_keys(verdict: ValidationResult, old: Mapping[str, str], new:
         "keeps such keys, and kubectl apply keeps those that it did not write. To keep them here, add them to the file."
     )
     verdict.warnings.append(Problem("keys_dropped", SLO_CONFIG, "data", message))
-    if KEYS[COLOCATION] in dropped:
-        cause = f"The file lacks {KEYS[COLOCATION]}. If it replaces the whole {CONFIG_MAP.name}, c"
+    if CONFIG_KEYS[COLOCATION] in dropped:
+        cause = f"The file lacks {CONFIG_KEYS[COLOCATION]}. If it replaces the whole {CONFIG_MAP.name}, c"
         verdict.harms = [
             replace(harm, message=cause + harm.message[1:]) if harm.code == "colocation_off" else harm
             for harm in verdict.harms

@@ -4,8 +4,8 @@ from koordui.cli.evaluate.evaluation import Effect, Evaluation
 from koordui.cli.evaluate.nodes import SettledNode
 from koordui.cli.evaluate.waiting import Group
 from koordui.core.pods import Pod
-from koordui.core.resources import spell_list
-from noderesources.engine.pinning import spell_pinned
+from koordui.core.resources import format_resources
+from noderesources.engine.pinning import format_pinned_pods
 from quotas.engine import answers
 from quotas.engine.admission import Admission
 from quotas.engine.answers import Json
@@ -37,18 +37,18 @@ def _quota(figures: Figures) -> Json:
         "parent": quota.parent,
         "namespace": quota.namespace,
         "is_parent": quota.is_parent,
-        "min": spell_list(quota.min),
-        "max": spell_list(quota.max),
+        "min": format_resources(quota.min),
+        "max": format_resources(quota.max),
         **answers.sums(figures),
     }
 
 
 def _node(node: SettledNode) -> Json:
-    return node.result.figures() | {
+    return node.result.as_json() | {
         "state": node.result.state,
         "reason": node.result.reason,
         "eviction": node.eviction,
-        "pinned_pods": spell_pinned(node.pinned),
+        "pinned_pods": format_pinned_pods(node.pinned),
         "unhealthy_gpus": [
             {"minor": card.minor, "id": card.id, "reason": card.reason, "message": card.message}
             for card in node.unhealthy
@@ -69,11 +69,11 @@ def _effect(effect: Effect) -> Json:
     return {
         "steps": [_step(step) for step in effect.plan.steps],
         "before": {move.quota: _quota(move.before) if move.before else None for move in quotas.moves},
-        "nodes_before": {change.name: change.before.figures() for change in effect.nodes.changes},
+        "nodes_before": {change.name: change.before.as_json() for change in effect.nodes.changes},
         "admitted": [flip.pod for flip in quotas.admitted],
         "refused": [flip.pod for flip in quotas.refused],
         "over_runtime": {
-            each.quota: {"excess": spell_list(each.excess), "victims": each.victims} for each in quotas.overuse
+            each.quota: {"excess": format_resources(each.excess), "victims": each.victims} for each in quotas.overuse
         },
         "revoking": quotas.revoking,
     }

@@ -7,11 +7,10 @@ from koordui.cli.evaluate.layout import paragraph, printable
 from koordui.cli.evaluate.table_figures import node_lines, quota_lines
 from koordui.cli.evaluate.waiting import Group
 from koordui.core.problems import Problem
-from koordui.core.units import human
+from koordui.core.units import humanize
+from koordui.core.wording import counted, listed
 from quotas.engine.plan import Step
 from quotas.engine.records import BUILT_IN, Spec
-from quotas.engine.rules import listed
-from quotas.engine.wording import counted
 
 Lines = Iterator[str]
 
@@ -78,7 +77,7 @@ def _flips(effect: Effect) -> Lines:
     for label, flips in (("Now admitted: ", preview.admitted), ("Now refused: ", preview.refused)):
         yield from paragraph(", ".join(flip.pod for flip in flips), label)
     for each in preview.overuse:
-        excess = ", ".join(f"{human(amount, resource)} of {resource}" for resource, amount in each.excess.items())
+        excess = ", ".join(f"{humanize(amount, resource)} of {resource}" for resource, amount in each.excess.items())
         verb = "Revoking evicts" if preview.revoking else "Revoking is off. It would evict"
         evicted = f" {verb} {', '.join(each.victims)}." if each.victims else ""
         yield from paragraph(f"{each.quota} is over its limit by {excess}.{evicted}")
@@ -119,7 +118,7 @@ def _derivations(evaluation: Evaluation) -> Lines:
             for step in steps:
                 yield from paragraph(step.message, "  - ")
                 for label, loans in (("Lending: ", step.lenders), ("Borrowing: ", step.borrowers)):
-                    shares = ", ".join(f"{loan.quota} {human(loan.amount, resource)}" for loan in loans)
+                    shares = ", ".join(f"{loan.quota} {humanize(loan.amount, resource)}" for loan in loans)
                     yield from paragraph(shares, f"    {label}")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from koordui.cli.evaluate.layout import columns
 from koordui.cli.evaluate.nodes import SettledNode
 from koordui.core.resources import Resources
-from koordui.core.units import human
+from koordui.core.units import humanize
+from noderesources.engine.calculation import NodeValues
 from noderesources.engine.preview import NodeChange
-from noderesources.engine.settle import Result
 from quotas.engine.derivation import borrowed, lent
 from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
@@ -21,7 +21,7 @@ _NODE_ORDER = ("cpu", "memory", "mid-cpu", "mid-memory", "batch-cpu", "batch-mem
 
 def _pair(resource: str, old: int | None, new: int | None) -> list[str]:
     if old is None or new is None:
-        return ["-" if amount is None else human(amount, resource) for amount in (old, new)]
+        return ["-" if amount is None else humanize(amount, resource) for amount in (old, new)]
     return amounts(resource, old, new)
 
 
@@ -79,15 +79,15 @@ def _standing(state: State, figures: Figures, resource: str) -> str:
         if amount:
             unchecked = figures.quota.name in state.tree.children and not state.setup.enable_check_parent_quota
             note = " (enableCheckParentQuota is off)" if word == "over by" and unchecked else ""
-            return f"{word} {human(amount, resource)}{note}"
+            return f"{word} {humanize(amount, resource)}{note}"
     return ""
 
 
-def _offered(result: Result) -> Resources:
+def _offered(result: NodeValues) -> Resources:
     return result.allocatable | result.resources
 
 
-def _ratios(result: Result) -> str:
+def _ratios(result: NodeValues) -> str:
     return ", ".join(f"{resource} ×{ratio:g}" for resource, ratio in sorted(result.amplification.items()))
 
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine import decorators
 from quotas.engine.admission import Admission, admit, admit_new
 from quotas.engine.demand import is_pending, sum_demand

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from koordui.core.quantity import MILLI, UNIT, milli
-from koordui.core.resources import Resources, spell_list, subtract
+from koordui.core.resources import Resources, format_resources, subtract
 from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Job, Machine, Pool
 from koordui.sandbox.resources import Manifest, manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, RAW_ALLOCATABLE
@@ -81,15 +81,18 @@ def node(machine: Machine, now: float) -> Manifest:
     raw = subtract(_capacity(pool), _KUBE_RESERVED)
     annotations = {NORMALIZATION_RATIO: "1.00"}
     if pool.ratio > 1:
-        annotations |= {AMPLIFICATION_RATIO: f'{{"cpu":{pool.ratio:.2f}}}', RAW_ALLOCATABLE: compact(spell_list(raw))}
+        annotations |= {
+            AMPLIFICATION_RATIO: f'{{"cpu":{pool.ratio:.2f}}}',
+            RAW_ALLOCATABLE: compact(format_resources(raw)),
+        }
     capacity = _capacity(pool) | {"pods": 110 * UNIT, "ephemeral-storage": 900 * GI}
     allocatable = capacity | amplified(raw, {"cpu": pool.ratio})
     if pool.cards:
         capacity[CARDS], allocatable[CARDS] = pool.cards * UNIT, machine.healthy_cards * UNIT
     ready = {"type": "Ready", "status": "True", "reason": "KubeletReady", "lastHeartbeatTime": timestamp(now)}
     status = {
-        "capacity": spell_list(capacity),
-        "allocatable": spell_list(allocatable),
+        "capacity": format_resources(capacity),
+        "allocatable": format_resources(allocatable),
         "conditions": [ready],
         "addresses": [{"type": "InternalIP", "address": address(machine)}],
         "nodeInfo": {"kubeletVersion": "v1.34.3", "operatingSystem": "linux", "architecture": "amd64"},
@@ -105,7 +108,7 @@ def _usage(job: Job, now: float, machine: Machine) -> tuple[int, int]:
 
 
 def _resources(millicores: float, mebibytes: float) -> Manifest:
-    return {"resources": spell_list({"cpu": int(millicores) * MILLI, "memory": int(mebibytes) * MI})}
+    return {"resources": format_resources({"cpu": int(millicores) * MILLI, "memory": int(mebibytes) * MI})}
 
 
 def metric_status(machine: Machine, now: float) -> Manifest:
@@ -144,7 +147,7 @@ def _device(machine: Machine) -> Manifest:
 
 
 def _topology(machine: Machine) -> Manifest:
-    half = spell_list({name: amount // 2 for name, amount in _capacity(machine.pool).items()})
+    half = format_resources({name: amount // 2 for name, amount in _capacity(machine.pool).items()})
     resources = [{"name": name, "capacity": q, "allocatable": q, "available": q} for name, q in half.items()]
     cpu = {"cpuModel": machine.pool.cpu_model, "hyperThreadEnabled": True, "turboEnabled": machine.pool.cards > 0}
     return manifest(

@@ -4,7 +4,7 @@ import hashlib
 import uuid
 
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
-from koordui.core.resources import spell_list
+from koordui.core.resources import format_resources
 from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, MID, PROD, Job, Machine
 from koordui.sandbox.demo.nodes import GPU_MODEL, address, card, compact, timestamp
@@ -97,7 +97,7 @@ def _labels(job: Job) -> dict[str, str]:
 
 def pod_manifest(job: Job, node: str = "") -> Manifest:
     """Without a status."""
-    workload, request = job.name.rpartition("-")[0], spell_list(job.request)
+    workload, request = job.name.rpartition("-")[0], format_resources(job.request)
     # The API server wants a limit equal to the request for every extended resource.
     limits = {name: quantity for name, quantity in request.items() if name != "cpu"}
     container = {

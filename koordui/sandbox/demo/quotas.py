@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from koordui.core.koordinator_config import UNLIMITED_MAX
 from koordui.core.quantity import UNIT
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, mask, spell_list, total
-from koordui.core.setup import BIG
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, format_resources, mask, total
 from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.layout import CARDS, GANG_CARDS, GI, Job, Layout
 from koordui.sandbox.demo.nodes import compact
@@ -94,12 +94,17 @@ class Quotas:
         labels = {records.IS_PARENT: "true", records.ALLOW_LENT: "false", records.PARENT: ""}
         yield manifest("ElasticQuota", ROOT, KOORDINATOR_NAMESPACE, labels, spec={})
         for name in SYSTEM, DEFAULT:
-            yield manifest("ElasticQuota", name, KOORDINATOR_NAMESPACE, spec={"max": {"cpu": BIG, "memory": BIG}})
+            yield manifest(
+                "ElasticQuota",
+                name,
+                KOORDINATOR_NAMESPACE,
+                spec={"max": {"cpu": UNLIMITED_MAX, "memory": UNLIMITED_MAX}},
+            )
         yield from map(self._manifest, self.layout.teams)
 
     def _manifest(self, team: Team) -> Manifest:
         share = self.shares[team.name]
-        spec = {"min": spell_list(share.min), "max": spell_list(share.max)}
+        spec = {"min": format_resources(share.min), "max": format_resources(share.max)}
         labels = {records.PARENT: team.parent, records.IS_PARENT: compact(team.is_parent)}
         annotations = {records.SHARED_WEIGHT: compact(spec["max"])}
         if team.name == teams.KEEPS_ITS_MIN:
@@ -129,7 +134,7 @@ class Quotas:
 
 
 def _listed(resources: Resources) -> str:
-    return ",".join(f"{name}:{quantity}" for name, quantity in spell_list(resources).items())
+    return ",".join(f"{name}:{quantity}" for name, quantity in format_resources(resources).items())
 
 
 def _insufficient(what: str, job: Job, figures: str, key: str) -> str:

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import msgspec
 
-from koordui.core.resources import mask, parse_list, spell_list
+from koordui.core.resources import format_resources, mask, parse_resources
 from koordui.sandbox.client import ApiError, Client, concurrently
 from koordui.sandbox.demo.layout import Layout, Machine
 from koordui.sandbox.demo.nodes import amplified, compact, metric_status
@@ -24,10 +24,10 @@ from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
 def amplification_patch(node: Manifest) -> Manifest | None:
     """The status patch that brings allocatable in line with the ratio annotation, if it is not."""
     annotations = node["metadata"].get("annotations", {})
-    stored = mask(parse_list(node["status"].get("allocatable", {})), ("cpu", "memory"))
+    stored = mask(parse_resources(node["status"].get("allocatable", {})), ("cpu", "memory"))
     saved, ratios = annotations.get(RAW_ALLOCATABLE), annotations.get(AMPLIFICATION_RATIO)
     try:
-        raw = parse_list(msgspec.json.decode(saved, type=dict[str, str])) if saved else stored
+        raw = parse_resources(msgspec.json.decode(saved, type=dict[str, str])) if saved else stored
         wanted = amplified(raw, msgspec.json.decode(ratios or "{}", type=dict[str, float]))
     except (ValueError, OverflowError):
         # The real webhook refuses the kubelet's write, which also leaves the Node as it is.
@@ -36,9 +36,9 @@ def amplification_patch(node: Manifest) -> Manifest | None:
         return None
     metadata = {
         "resourceVersion": node["metadata"]["resourceVersion"],
-        "annotations": {RAW_ALLOCATABLE: compact(spell_list(raw)) if ratios else None},
+        "annotations": {RAW_ALLOCATABLE: compact(format_resources(raw)) if ratios else None},
     }
-    return {"metadata": metadata, "status": {"allocatable": spell_list(wanted)}}
+    return {"metadata": metadata, "status": {"allocatable": format_resources(wanted)}}
 
 
 def _amplify(client: Client, node: Manifest) -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
-from koordui.core.resources import spell_list
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.resources import format_resources
 from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import compact, node
 from koordui.sandbox.demo.pods import pod_manifest
@@ -34,5 +34,5 @@ def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator
         annotations = quota["metadata"].setdefault("annotations", {})
         for name in _FIGURES:
             key = "quota.scheduling.koordinator.sh/" + name.replace("_", "-")
-            annotations[key] = compact(spell_list(getattr(figures, name)))
-        yield quota | {"status": {"used": spell_list(figures.used)}}
+            annotations[key] = compact(format_resources(getattr(figures, name)))
+        yield quota | {"status": {"used": format_resources(figures.used)}}

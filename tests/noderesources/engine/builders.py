@@ -4,16 +4,16 @@ import json
 
 from msgspec import structs
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
-from koordui.core.pods import Pod, Request
-from koordui.core.quantity import parse
-from koordui.core.resources import parse_list, spell_list
-from koordui.core.setup import KoordinatorConfig
-from noderesources.engine.fields import KEYS
+from koordui.core.pods import Pod, PodRequest
+from koordui.core.quantity import parse_quantity
+from koordui.core.resources import format_resources, parse_resources
+from noderesources.engine.calculation import calculate_node
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
-from noderesources.engine.records import CPU_BASIC_INFO, TOPOLOGY, Card, Device, NodeMetric, Usage
-from noderesources.engine.settle import settle
+from noderesources.engine.records import CPU_BASIC_INFO, TOPOLOGY, Device, DeviceInfo, NodeMetric, ReportedUsage
 
 NOW = 1_800_000_000.0
 NK = "node.koordinator.sh/"
@@ -22,7 +22,7 @@ WEBHOOK = KoordinatorConfig(node_mutating_webhook=True)
 
 
 def amounts(cpu, memory):
-    return parse(cpu), parse(memory)
+    return parse_quantity(cpu), parse_quantity(memory)
 
 
 def node(name="n", labels=None, annotations=None, offers=None):
@@ -30,28 +30,30 @@ def node(name="n", labels=None, annotations=None, offers=None):
         name,
         labels={"kubernetes.io/hostname": name, **(labels or {})},
         annotations=annotations or {},
-        capacity=parse_list({"cpu": 100, "memory": "128Gi", **(offers or {})}),
-        allocatable=parse_list({"cpu": 98, "memory": "124Gi", **(offers or {})}),
+        capacity=parse_resources({"cpu": 100, "memory": "128Gi", **(offers or {})}),
+        allocatable=parse_resources({"cpu": 98, "memory": "124Gi", **(offers or {})}),
     )
 
 
 def pod(name, requests, phase="Running", **fields):
-    return Pod("ns", name, "n", phase, Request(parse_list(requests)), **fields)
+    return Pod("ns", name, "n", phase, PodRequest(parse_resources(requests)), **fields)
 
 
 def metric(usage=None, age=10, **fields):
     defaults = {
-        "node_usage": parse_list({"cpu": 30, "memory": "50Gi"}),
+        "node_usage": parse_resources({"cpu": 30, "memory": "50Gi"}),
         "system_usage": amounts(3, "2Gi"),
         "reclaimable": amounts(12, "10Gi"),
-        "pods": {f"ns/{name}": Usage("koord-prod", amounts(*used)) for name, used in (usage or {}).items()},
+        "pods": {f"ns/{name}": ReportedUsage("koord-prod", amounts(*used)) for name, used in (usage or {}).items()},
     }
     return NodeMetric("n", NOW - age, **(defaults | fields))
 
 
 def device(*health, labels=None):
-    resources = parse_list({"koordinator.sh/gpu-core": 100, "koordinator.sh/gpu-memory": "80Gi"})
-    return Device("n", labels or {}, tuple(Card("gpu", i, f"id{i}", ok, resources) for i, ok in enumerate(health)))
+    resources = parse_resources({"koordinator.sh/gpu-core": 100, "koordinator.sh/gpu-memory": "80Gi"})
+    return Device(
+        "n", labels or {}, tuple(DeviceInfo("gpu", i, f"id{i}", ok, resources) for i, ok in enumerate(health))
+    )
 
 
 def topology(zones=(), **cpu_info):
@@ -71,7 +73,7 @@ def rule(labels, **fields):
 
 
 def policies(amplification=None, normalization=None, **colocation):
-    documents = zip(KEYS.values(), ({"enable": True} | colocation, amplification, normalization), strict=True)
+    documents = zip(CONFIG_KEYS.values(), ({"enable": True} | colocation, amplification, normalization), strict=True)
     return read_policies({key: json.dumps(document) for key, document in documents if document is not None})
 
 
@@ -96,7 +98,10 @@ def busy(stored=None, **records):
 
 def offered(inputs, under, setup=PLAIN):
     """The settled resources, spelled and without their prefixes."""
-    return {name.split("/")[1]: q for name, q in spell_list(settle(inputs, under, setup, NOW).resources).items()}
+    return {
+        name.split("/")[1]: q
+        for name, q in format_resources(calculate_node(inputs, under, setup, NOW).resources).items()
+    }
 
 
 def patched(stored, patch):
@@ -111,5 +116,5 @@ def patched(stored, patch):
     return structs.replace(
         stored,
         **{part: merge(getattr(stored, part), new) for part, new in metadata.items()},
-        **{part: merge(getattr(stored, part), new, parse) for part, new in status.items()},
+        **{part: merge(getattr(stored, part), new, parse_quantity) for part, new in status.items()},
     )

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from noderesources.engine.checks import check_document, stored_flaws, unread_keys
-from noderesources.engine.fields import KEYS
+from noderesources.engine.checks import check_document, ineffective_settings, unread_keys
+from noderesources.engine.fields import CONFIG_KEYS
 from tests.noderesources.engine.builders import amplifying, node, rule
 
 ENABLED = {"colocation-config": '{"enable": true}'}
@@ -19,8 +19,10 @@ def found(problems):
 
 
 def test_a_sound_document_passes_in_silence():
-    verdict = check({"enable": True, "extensions": {"x": {"y": 1}}, "nodeConfigs": [rule({"pool": "a"}, enable=False)]})
-    assert verdict.errors + verdict.warnings == []
+    validation = check(
+        {"enable": True, "extensions": {"x": {"y": 1}}, "nodeConfigs": [rule({"pool": "a"}, enable=False)]}
+    )
+    assert validation.errors + validation.warnings == []
 
 
 @pytest.mark.parametrize(
@@ -60,8 +62,8 @@ def test_every_typo_gets_a_suggestion():
 def test_an_unknown_field_that_was_stored_is_only_a_warning_even_if_its_rule_moves():
     old = rule({"pool": "a"}, future=1)
     stored = {"colocation-config": json.dumps({"nodeConfigs": [old]})}
-    verdict = check({"nodeConfigs": [rule({"pool": "b"}), old]}, data=stored)
-    assert (verdict.errors, found(verdict.warnings)) == ([], [("unknown_field", "nodeConfigs.1.future")])
+    validation = check({"nodeConfigs": [rule({"pool": "b"}), old]}, data=stored)
+    assert (validation.errors, found(validation.warnings)) == ([], [("unknown_field", "nodeConfigs.1.future")])
     assert len(check({"nodeConfigs": [old, old]}, data=stored).errors) == 1
 
 
@@ -107,7 +109,9 @@ def test_each_amplification_rule_needs_a_switch_of_its_own_or_of_the_cluster():
     ],
 )
 def test_a_stored_flaw_is_what_koord_manager_accepts_and_nobody_meant(kind, document, expected):
-    assert [flaw.code for flaw in stored_flaws(kind, ENABLED | {KEYS[kind]: json.dumps(document)})] == expected
+    assert [
+        flaw.code for flaw in ineffective_settings(kind, ENABLED | {CONFIG_KEYS[kind]: json.dumps(document)})
+    ] == expected
 
 
 def test_a_key_that_nothing_reads_is_traced_to_its_policy():

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
-from koordui.core.setup import KoordinatorConfig
-from noderesources.engine.derivation import derive
+from noderesources.engine.derivation import explain_node
 from noderesources.engine.gpus import DEVICE_ALLOCATED, gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from tests.noderesources.engine.builders import (
@@ -24,7 +24,7 @@ from tests.noderesources.engine.builders import (
 
 
 def waterfall(resource, **settings):
-    derivation = derive(busy(), policies(**settings), PLAIN, NOW)
+    derivation = explain_node(busy(), policies(**settings), PLAIN, NOW)
     return next(w for w in derivation.waterfalls if w.resource.endswith(resource))
 
 
@@ -53,26 +53,26 @@ def test_the_binding_term_is_named(resource, settings, words):
 
 
 def test_pods_without_metrics_and_metrics_without_pods_are_listed():
-    derivation = derive(busy(), policies(), PLAIN, NOW, BUSY_PODS, BUSY_METRIC)
+    derivation = explain_node(busy(), policies(), PLAIN, NOW, BUSY_PODS, BUSY_METRIC)
     assert [entry.pod for entry in derivation.without_metrics + derivation.without_pods] == ["ns/unmeasured", "ns/gone"]
 
 
 def test_a_degraded_node_has_a_reason_and_no_waterfall():
-    derivation = derive(busy(metric=metric(age=1000)), policies(), PLAIN, NOW)
+    derivation = explain_node(busy(metric=metric(age=1000)), policies(), PLAIN, NOW)
     assert (derivation.waterfalls, derivation.result.reason) == ([], "Its metrics are more than 15 min old.")
 
 
 def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():
     stored = node(annotations={NK + "resource-amplification-ratio": '{"cpu":1.20}'})
-    derivation = derive(busy(stored), policies(amplifying(cpu=1.5)), PLAIN, NOW)
+    derivation = explain_node(busy(stored), policies(amplifying(cpu=1.5)), PLAIN, NOW)
     cpu = derivation.amplification[0]
     assert (cpu.configured, cpu.annotated, cpu.effective) == (1.5, 1.2, 1)
     assert "webhook is off" in derivation.notes[0]
 
 
 def test_an_older_version_is_said_to_have_another_mid():
-    assert derive(busy(), policies(), PLAIN, NOW).notes == []
-    assert "mid may differ" in derive(busy(), policies(), KoordinatorConfig(version="v1.7.0"), NOW).notes[0]
+    assert explain_node(busy(), policies(), PLAIN, NOW).notes == []
+    assert "mid may differ" in explain_node(busy(), policies(), KoordinatorConfig(version="v1.7.0"), NOW).notes[0]
 
 
 def test_each_card_sums_what_pods_hold_of_it():

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from koordui.core.resources import parse_list
-from noderesources.engine.eviction import THRESHOLD_KEY, eviction, read_thresholds
+from koordui.core.resources import parse_resources
+from noderesources.engine.eviction import THRESHOLD_KEY, eviction_risk, read_thresholds
 from noderesources.engine.inputs import build_inputs
 from tests.noderesources.engine.builders import NOW, metric, node, policies, rule
 
@@ -13,9 +13,9 @@ ON = {"enable": True}
 def flag(cluster=None, rules=(), used="96Gi", colocation=True, text=None, **reported):
     """The use, threshold and layer of a flagged node. 96Gi is 75% of its capacity."""
     document = json.dumps({"clusterStrategy": cluster, "nodeStrategies": rules}) if text is None else text
-    usage = parse_list({"cpu": 1, "memory": used})
+    usage = parse_resources({"cpu": 1, "memory": used})
     inputs = build_inputs(node(labels={"pool": "a"}), metric=metric(node_usage=usage, **reported))
-    found = eviction(inputs, read_thresholds({THRESHOLD_KEY: document}), policies(enable=colocation), NOW)
+    found = eviction_risk(inputs, read_thresholds({THRESHOLD_KEY: document}), policies(enable=colocation), NOW)
     return found and (found.used_percent, found.threshold_percent, found.layer)
 
 

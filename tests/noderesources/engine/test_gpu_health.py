@@ -1,8 +1,8 @@
 import msgspec
 
-from noderesources.engine.gpus import Gpu, gpu_inventory
+from noderesources.engine.gpus import GpuCard, gpu_inventory
 from noderesources.engine.inputs import build_inputs
-from noderesources.engine.records import DEVICE, MAX_MESSAGE, MAX_REASON, Card
+from noderesources.engine.records import DEVICE, MAX_MESSAGE, MAX_REASON, DeviceInfo
 from tests.noderesources.engine.builders import node
 
 
@@ -28,6 +28,6 @@ def test_the_text_is_one_bounded_line():
 
 
 def test_cards_stored_by_the_first_release_decode():
-    assert msgspec.json.decode('{"type":"gpu","minor":0}', type=Card).reason == ""
+    assert msgspec.json.decode('{"type":"gpu","minor":0}', type=DeviceInfo).reason == ""
     stored = '{"minor":0,"id":"","healthy":false,"memory":0,"core":0,"allocated_memory":0,"allocated_core":0,"pods":{}}'
-    assert msgspec.json.decode(stored, type=Gpu).cause == ""
+    assert msgspec.json.decode(stored, type=GpuCard).cause == ""

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from koordui.core.nodes import count_cpus
-from noderesources.engine.derivation import derive
+from noderesources.engine.derivation import explain_node
 from noderesources.engine.inputs import QOS_LABEL, build_inputs
-from noderesources.engine.pinning import NODE_BIND_POLICY, RESOURCE_SPEC, RESOURCE_STATUS, spell_pinned
+from noderesources.engine.pinning import NODE_BIND_POLICY, RESOURCE_SPEC, RESOURCE_STATUS, format_pinned_pods
 from tests.noderesources.engine.builders import NOW, PLAIN, WEBHOOK, amplifying, node, pod, policies
 
 
@@ -14,18 +14,18 @@ def lsr(name="p", cpu=2, **fields):
 
 
 def derived(*pods, ratio=1.5, setup=WEBHOOK, labels=None):
-    return derive(build_inputs(node(labels=labels), pods), policies(amplifying(cpu=ratio)), setup, NOW, pods)
+    return explain_node(build_inputs(node(labels=labels), pods), policies(amplifying(cpu=ratio)), setup, NOW, pods)
 
 
 @pytest.mark.parametrize("setup", [WEBHOOK, PLAIN])
 def test_pinned_cores_count_at_the_ratio_of_the_annotation(setup):
-    assert spell_pinned(derived(lsr(), setup=setup).pinned) == {"ns/p": {"cpu": "2", "amplified": "3"}}
+    assert format_pinned_pods(derived(lsr(), setup=setup).pinned) == {"ns/p": {"cpu": "2", "amplified": "3"}}
     assert derived(lsr(), ratio=1, setup=setup).pinned == []
 
 
 def test_the_recorded_cpuset_decides():
     recorded = pod("p", {"cpu": 1}, annotations={RESOURCE_STATUS: '{"cpuset": "0-2,8"}'})
-    assert spell_pinned(derived(recorded).pinned) == {"ns/p": {"cpu": "4", "amplified": "6"}}
+    assert format_pinned_pods(derived(recorded).pinned) == {"ns/p": {"cpu": "4", "amplified": "6"}}
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,17 @@ from msgspec import structs
 
 from koordui.core import gojson
 from koordui.core.quantity import UNIT
-from koordui.core.resources import MID_CPU, spell_list
+from koordui.core.resources import MID_CPU, format_resources
 from koordui.core.selectors import Selector
 from noderesources.engine import ratios
+from noderesources.engine.calculation import calculate_next_pass, calculate_node
 from noderesources.engine.checks import check_document
-from noderesources.engine.derivation import derive
-from noderesources.engine.fields import FIELDS, KEYS
-from noderesources.engine.inputs import Inputs, build_inputs
+from noderesources.engine.derivation import explain_node
+from noderesources.engine.fields import CONFIG_KEYS, FIELDS
+from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
+from noderesources.engine.patches import find_drift, node_patch
 from noderesources.engine.policies import read_policies
-from noderesources.engine.settle import one_pass, settle
-from noderesources.engine.sync import differences, node_patch
 from tests.noderesources.engine.builders import (
     NK,
     NOW,
@@ -86,7 +86,7 @@ texts = st.text(max_size=8) | documents.map(json.dumps)
 @seeded
 @given(inputs, policy_sets)
 def test_nothing_is_negative_and_mid_is_within_its_cap(inputs, under):
-    result = settle(inputs, under, WEBHOOK, NOW)
+    result = calculate_node(inputs, under, WEBHOOK, NOW)
     assert all(amount >= 0 for amount in result.resources.values())
     if result.state == "active":
         assert result.resources[MID_CPU] <= under.colocation.values["midCPUThresholdPercent"] * 1000 * UNIT
@@ -96,13 +96,13 @@ def test_nothing_is_negative_and_mid_is_within_its_cap(inputs, under):
 @given(pods, metrics, st.data())
 def test_inputs_ignore_pod_order_and_survive_storage(pods, report, data):
     stored = msgspec.json.encode(build_inputs(node(), data.draw(st.permutations(pods)), report))
-    assert msgspec.json.decode(stored, type=Inputs) == build_inputs(node(), pods, report)
+    assert msgspec.json.decode(stored, type=NodeInputs) == build_inputs(node(), pods, report)
 
 
 @seeded
 @given(inputs, policy_sets)
 def test_every_waterfall_adds_up_to_its_figure(inputs, under):
-    derivation = derive(inputs, under, WEBHOOK, NOW)
+    derivation = explain_node(inputs, under, WEBHOOK, NOW)
     for waterfall in derivation.waterfalls:
         first, *_, last = waterfall.steps
         changes = sum(step.amount for step in waterfall.steps if step.kind == "change")
@@ -112,10 +112,10 @@ def test_every_waterfall_adds_up_to_its_figure(inputs, under):
 @seeded
 @given(inputs, policy_sets)
 def test_a_patched_node_agrees_and_needs_no_other_patch(inputs, under):
-    patch = node_patch(inputs, settle(inputs, under, PLAIN, NOW), under, NOW)
+    patch = node_patch(inputs, calculate_node(inputs, under, PLAIN, NOW), under, NOW)
     inputs = structs.replace(inputs, node=patched(inputs.node, patch or {}))
-    result = settle(inputs, under, PLAIN, NOW)
-    assert (node_patch(inputs, result, under, NOW), differences(inputs, result, under)) == (None, [])
+    result = calculate_node(inputs, under, PLAIN, NOW)
+    assert (node_patch(inputs, result, under, NOW), find_drift(inputs, result, under)) == (None, [])
 
 
 @seeded
@@ -124,18 +124,18 @@ def test_repeated_passes_come_to_rest_at_the_settled_result(stored, under):
     def read(stored):
         return busy(stored, topology=topology())
 
-    expected = settle(read(stored), under, WEBHOOK, NOW)
-    raw = {RAW_ALLOCATABLE: json.dumps(spell_list(ratios.raw_allocatable(read(stored))))}
+    expected = calculate_node(read(stored), under, WEBHOOK, NOW)
+    raw = {RAW_ALLOCATABLE: json.dumps(format_resources(ratios.raw_allocatable(read(stored))))}
     for _ in range(3):
         stored = patched(
-            stored, node_patch(read(stored), one_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
+            stored, node_patch(read(stored), calculate_next_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
         )
         amplified = ratios.amplified(read(stored), ratios.read_ratios(stored.annotations.get(AMPLIFICATION_RATIO)))
         stored = structs.replace(
             stored, allocatable=stored.allocatable | amplified, annotations=stored.annotations | raw
         )
-    assert one_pass(read(stored), under, WEBHOOK, NOW).figures() == expected.figures()
-    assert settle(read(stored), under, WEBHOOK, NOW).figures() == expected.figures()
+    assert calculate_next_pass(read(stored), under, WEBHOOK, NOW).as_json() == expected.as_json()
+    assert calculate_node(read(stored), under, WEBHOOK, NOW).as_json() == expected.as_json()
 
 
 @seeded
@@ -148,10 +148,10 @@ def test_the_decoder_raises_only_value_errors(text):
 
 
 @settings(seeded, max_examples=200)
-@given(st.sampled_from(list(KEYS)), texts, texts)
+@given(st.sampled_from(list(CONFIG_KEYS)), texts, texts)
 def test_any_text_can_be_judged_and_an_accepted_one_is_usable(kind, text, stored):
-    verdict = check_document(kind, text, {KEYS[kind]: stored}, [node()])
-    under = read_policies({"colocation-config": '{"enable": true}', KEYS[kind]: text})
+    verdict = check_document(kind, text, {CONFIG_KEYS[kind]: stored}, [node()])
+    under = read_policies({"colocation-config": '{"enable": true}', CONFIG_KEYS[kind]: text})
     assert verdict.errors or under.of(kind).usable
     annotated = node(annotations={NK + "colocation-strategy": stored})
-    assert msgspec.json.encode([verdict, derive(busy(annotated, topology=topology()), under, WEBHOOK, NOW)])
+    assert msgspec.json.encode([verdict, explain_node(busy(annotated, topology=topology()), under, WEBHOOK, NOW)])

@@ -5,8 +5,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.change_defaults import with_defaults

@@ -3,11 +3,11 @@ import json
 import pytest
 
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
 from koordui.core.selectors import Selector
-from koordui.core.setup import KoordinatorConfig
 from noderesources.engine.checks import MAX_PROBLEMS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies

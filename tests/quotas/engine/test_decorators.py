@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
-from koordui.core.setup import KoordinatorConfig
-from koordui.core.units import human
+from koordui.core.units import humanize
 from quotas.engine.admission import admit
 from quotas.engine.decorators import Decorator, Decorators, load
 from quotas.engine.gpu_model import MODEL_LABEL
@@ -56,7 +56,7 @@ def test_a_parents_budget_covers_children_that_have_none():
 
 def test_a_nodes_cards_are_counted_by_model():
     allocatable = load(["gpu-model"]).node(NODE.read(NODES[0])).allocatable
-    assert human(allocatable["gpu-model/A100"], "gpu-model/A100") == "16 cards"
+    assert humanize(allocatable["gpu-model/A100"], "gpu-model/A100") == "16 cards"
 
 
 class Faulty(Decorator):

@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import MAX_UPLOAD_BYTES, read_manifests
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.export import export_manifests, export_yaml, import_change

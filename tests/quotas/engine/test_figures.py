@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE, RESERVATION
 from koordui.core.pods import POD
-from koordui.core.resources import parse_list, spell_list
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.resources import format_resources, parse_resources
 from quotas.engine import records
 from quotas.engine.demand import node_share, sum_demand
 from quotas.engine.figures import compute
@@ -36,7 +36,7 @@ def test_rounding_follows_the_version(version, cards, expected):
 def test_mins_scale_down_when_the_cluster_is_short():
     pods = [pod(name, quota=name, requests=100) for name in "ab"]
     state = state_of(quota("a", min=50, max=100), quota("b", min=100, max=100), *pods)
-    assert spell_list(state.figures["a"].scaled_min) == {"cpu": "33333m"}
+    assert format_resources(state.figures["a"].scaled_min) == {"cpu": "33333m"}
     assert runtimes(state) == {"a": "33334m", "b": "66667m"}
 
 
@@ -47,7 +47,7 @@ def test_the_default_quota_competes_for_a_share_that_it_does_not_keep():
     quotas = [quota(name, min=size(10), max=size(100)) for name in "ab"]
     pods = [pod(name, quota=name, requests=size(90)) for name in "ab"]
     state = state_of(*quotas, *pods, pod("stray", requests=size(20), node="n"), cluster=size(100))
-    assert spell_list(state.figures["a"].runtime) == {"cpu": "40090m", "memory": "30Gi"}
+    assert format_resources(state.figures["a"].runtime) == {"cpu": "40090m", "memory": "30Gi"}
     assert state.figures[DEFAULT].runtime == {}
 
 
@@ -102,7 +102,9 @@ def test_a_terminating_pod_stops_counting_after_its_grace_period():
 def test_a_reservation_comes_off_a_nodes_share():
     annotations = {RESERVATION: '{"resources": {"cpu": "1", "memory": "9Gi"}, "reservedCPUs": "0-3"}'}
     share = node_share(NODE.read(node("n", allocatable={"cpu": 16, "memory": "8Gi"}, annotations=annotations)))
-    assert share == parse_list({"cpu": 12, "memory": 0, "kubernetes.io/batch-cpu": 0, "kubernetes.io/batch-memory": 0})
+    assert share == parse_resources(
+        {"cpu": 12, "memory": 0, "kubernetes.io/batch-cpu": 0, "kubernetes.io/batch-memory": 0}
+    )
 
 
 def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
@@ -114,7 +116,7 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
     )
     setup = KoordinatorConfig(multi_quota_tree=True)
     demand = sum_demand([POD.read(pod(name, quota=name, requests=99)) for name in ("in", "out")], setup, NOW)
-    state = compute(with_profiles(quotas, [profile], nodes), demand, parse_list({"cpu": 100}), setup)
+    state = compute(with_profiles(quotas, [profile], nodes), demand, parse_resources({"cpu": 100}), setup)
     assert runtimes(state) == {"out": "80", "pool": "20", "in": "20"}
 
 

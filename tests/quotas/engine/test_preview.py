@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 
 from koordui.core.pods import POD
-from koordui.core.resources import parse_list
+from koordui.core.resources import parse_resources
 from quotas.engine.admission import admit
 from quotas.engine.preview import preview
 from quotas.engine.records import ELASTIC_QUOTA
@@ -38,7 +38,7 @@ def test_rounding_and_an_old_shortfall_are_no_harm(before, after):
 
 
 def test_a_smaller_cluster_is_previewed():
-    result = effect([quota("a", max=10)], [quota("a", max=10)], [RUNNING], parse_list({"cpu": 6}))
+    result = effect([quota("a", max=10)], [quota("a", max=10)], [RUNNING], parse_resources({"cpu": 6}))
     assert harms(result) == [("under_use", "a")]
 
 

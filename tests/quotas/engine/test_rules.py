@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
-from koordui.core.setup import KoordinatorConfig
 from quotas.engine import records
 from quotas.engine.change import plan_change
 from quotas.engine.defects import defects

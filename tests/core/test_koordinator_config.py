@@ -1,7 +1,7 @@
 import pytest
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Invalid
-from koordui.core.setup import KoordinatorConfig
 
 
 def test_options_go_by_their_koordinator_names():
@@ -25,14 +25,15 @@ def test_options_go_by_their_koordinator_names():
 def test_a_value_that_koordinator_refuses_is_refused_and_ignored_if_it_is_stored(name, value):
     with pytest.raises(Invalid, match=name):
         KoordinatorConfig().with_options({name: value})
-    assert KoordinatorConfig.tolerating({name: value}, {name: value, "version": "main"}) == KoordinatorConfig(
+    assert KoordinatorConfig.from_stored({name: value}, {name: value, "version": "main"}) == KoordinatorConfig(
         version="main"
     )
 
 
 def test_an_invalid_override_leaves_what_was_detected_in_force():
     assert (
-        KoordinatorConfig.tolerating({"delayEvictTime": "1h30m"}, {"delayEvictTime": "abc"}).delay_evict_time == "1h30m"
+        KoordinatorConfig.from_stored({"delayEvictTime": "1h30m"}, {"delayEvictTime": "abc"}).delay_evict_time
+        == "1h30m"
     )
 
 

@@ -1,9 +1,9 @@
 from msgspec import structs
 
 from koordui.core.resources import BATCH_CPU, GPU, MID_CPU
-from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED, ORIGIN
-from noderesources.engine.settle import settle
-from noderesources.engine.sync import Difference, differences, node_metric_spec, node_patch, withdrawal_patch
+from noderesources.engine.calculation import calculate_node
+from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED_RESOURCES, ORIGIN
+from noderesources.engine.patches import NodeDrift, find_drift, node_metric_spec, node_patch, withdrawal_patch
 from tests.noderesources.engine.builders import (
     NK,
     NOW,
@@ -20,11 +20,11 @@ from tests.noderesources.engine.builders import (
 
 
 def patch_for(inputs, under, last_written=None, setup=PLAIN):
-    return node_patch(inputs, settle(inputs, under, setup, NOW), under, NOW, last_written)
+    return node_patch(inputs, calculate_node(inputs, under, setup, NOW), under, NOW, last_written)
 
 
 def differing(inputs, under, setup=PLAIN):
-    return differences(inputs, settle(inputs, under, setup, NOW), under)
+    return find_drift(inputs, calculate_node(inputs, under, setup, NOW), under)
 
 
 def written(under=None):
@@ -47,28 +47,31 @@ def test_a_small_difference_waits_for_the_time_threshold_unless_forced():
 
 
 def test_a_large_difference_is_named():
-    assert differing(busy(written()), policies(cpuReclaimThresholdPercent=70)) == [Difference(BATCH_CPU, "33k", "43k")]
+    assert differing(busy(written()), policies(cpuReclaimThresholdPercent=70)) == [NodeDrift(BATCH_CPU, "33k", "43k")]
 
 
 def test_a_node_disagrees_until_the_webhook_has_amplified_it():
     under = policies(amplifying(cpu=2))
-    assert differing(busy(written(under)), under, WEBHOOK) == [Difference("cpu", "98", "196")]
+    assert differing(busy(written(under)), under, WEBHOOK) == [NodeDrift("cpu", "98", "196")]
 
 
 def test_stale_metrics_withdraw_with_explicit_nulls():
     patch = patch_for(busy(written(), metric=metric(age=1000)), policies(), NOW)
-    assert patch["status"] == {"capacity": dict.fromkeys(COLOCATED), "allocatable": dict.fromkeys(COLOCATED)}
+    assert patch["status"] == {
+        "capacity": dict.fromkeys(COLOCATED_RESOURCES),
+        "allocatable": dict.fromkeys(COLOCATED_RESOURCES),
+    }
 
 
 def test_amplified_cpu_and_memory_are_never_written():
     patch = patch_for(busy(), policies(amplifying(cpu=1.5, memory=1.2)), setup=WEBHOOK)
     assert patch["metadata"]["annotations"][AMPLIFICATION_RATIO] == '{"cpu":1.50,"memory":1.20}'
-    assert patch["status"]["allocatable"].keys() == set(COLOCATED)
+    assert patch["status"]["allocatable"].keys() == set(COLOCATED_RESOURCES)
 
 
 def test_a_value_missing_from_capacity_is_restored():
     stored = structs.replace(written(), capacity=node().capacity)
-    assert patch_for(busy(stored), policies(), NOW)["status"]["capacity"].keys() == set(COLOCATED)
+    assert patch_for(busy(stored), policies(), NOW)["status"]["capacity"].keys() == set(COLOCATED_RESOURCES)
 
 
 def test_gpus_come_with_their_labels_and_go_with_their_device():

@@ -3,14 +3,14 @@
 INT64 = 2**63
 
 
-def trunc(number: float) -> int:
+def to_int64(number: float) -> int:
     """A float as an int64 on amd64, where NaN and whatever does not fit become the lowest value."""
     return int(number) if -9.223372036854775808e18 <= number < 9.223372036854775808e18 else -INT64
 
 
-def wrap(number: int) -> int:
+def wrap_int64(number: int) -> int:
     return (number + INT64) % (2 * INT64) - INT64
 
 
-def share(count: int, percent: int) -> int:
-    return trunc(count * (percent / 100.0))
+def percent_of(count: int, percent: int) -> int:
+    return to_int64(count * (percent / 100.0))

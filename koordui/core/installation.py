@@ -9,8 +9,8 @@ import yaml
 from msgspec import Struct, field
 
 from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
-from koordui.core.kinds import Kind, Metadata, Time, Wire, seconds
-from koordui.core.setup import usable_options
+from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
+from koordui.core.koordinator_config import usable_options
 
 MANAGER = "koord-manager"
 SCHEDULER = "koord-scheduler"
@@ -27,7 +27,7 @@ _MANAGER_GATES = (
 )
 
 
-class Component(Struct, frozen=True):
+class KoordinatorDeployment(Struct, frozen=True):
     """The Deployment of koord-manager or koord-scheduler."""
 
     key: str
@@ -36,26 +36,26 @@ class Component(Struct, frozen=True):
     gates: dict[str, bool]
 
 
-class Lease(Struct, frozen=True):
+class LeaderLease(Struct, frozen=True):
     key: str
     expires: float
 
 
-class Webhooks(Struct, frozen=True):
+class WebhookNames(Struct, frozen=True):
     names: tuple[str, ...]
 
 
-class _Plugin(Wire):
+class _Plugin(ApiStruct):
     name: str = ""
     args: dict[str, Any] | None = None
 
 
-class _Profile(Wire):
+class _Profile(ApiStruct):
     scheduler_name: str = ""
     plugin_config: list[_Plugin] = []
 
 
-class _SchedulerConfiguration(Wire):
+class _SchedulerConfiguration(ApiStruct):
     profiles: list[_Profile] = []
 
 
@@ -78,7 +78,7 @@ def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
     return usable_options(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 
 
-def component_options(components: Iterable[Component]) -> dict[str, object]:
+def component_options(components: Iterable[KoordinatorDeployment]) -> dict[str, object]:
     """The version and feature gates, as `Setup` options."""
     options: dict[str, object] = {}
     for component in sorted(components, key=lambda component: component.app == SCHEDULER):
@@ -89,75 +89,75 @@ def component_options(components: Iterable[Component]) -> dict[str, object]:
     return usable_options(options)
 
 
-class _Container(Wire):
+class _Container(ApiStruct):
     image: str = ""
     command: list[str] = []
     args: list[str] = []
 
 
-class _PodSpec(Wire):
+class _PodSpec(ApiStruct):
     containers: list[_Container]
 
 
-class _Template(Wire):
+class _Template(ApiStruct):
     spec: _PodSpec
 
 
-class _DeploymentSpec(Wire):
+class _DeploymentSpec(ApiStruct):
     template: _Template
 
 
-class _Deployment(Wire):
+class _Deployment(ApiStruct):
     metadata: Metadata
     spec: _DeploymentSpec
 
 
-def _slim_deployment(deployment: _Deployment) -> Component:
+def _slim_deployment(deployment: _Deployment) -> KoordinatorDeployment:
     meta, containers = deployment.metadata, deployment.spec.template.spec.containers
     app = meta.labels.get("koord-app", meta.name)
     container = next((container for container in containers if app in container.image), containers[0])
     flags = re.findall(r"-feature-gates[= ](\S*)", " ".join(container.command + container.args))
     gates = {name: value.lower() in ("1", "t", "true") for name, value in re.findall(r"(\w+)=(\w+)", ",".join(flags))}
     version = re.search(r":(v[0-9]+\.[0-9]+(\.[0-9]+)?)[^/]*$", container.image)
-    return Component(meta.key, app, version[1] if version else "", gates)
+    return KoordinatorDeployment(meta.key, app, version[1] if version else "", gates)
 
 
-class _LeaseSpec(Wire):
+class _LeaseSpec(ApiStruct):
     holder_identity: str = ""
     renew_time: Time = None
     lease_duration_seconds: int = 0
 
 
-class _Lease(Wire):
+class _Lease(ApiStruct):
     metadata: Metadata
     spec: _LeaseSpec = field(default_factory=_LeaseSpec)
 
 
-def _slim_lease(lease: _Lease) -> Lease:
-    renewed = seconds(lease.spec.renew_time) if lease.spec.holder_identity else None
-    return Lease(lease.metadata.key, renewed + lease.spec.lease_duration_seconds if renewed else 0)
+def _slim_lease(lease: _Lease) -> LeaderLease:
+    renewed = epoch_seconds(lease.spec.renew_time) if lease.spec.holder_identity else None
+    return LeaderLease(lease.metadata.key, renewed + lease.spec.lease_duration_seconds if renewed else 0)
 
 
-class _Webhook(Wire):
+class _Webhook(ApiStruct):
     name: str
 
 
-class _WebhookConfiguration(Wire):
+class _WebhookConfiguration(ApiStruct):
     metadata: Metadata
     webhooks: list[_Webhook] = []
 
 
-def _slim_webhooks(configuration: _WebhookConfiguration) -> Webhooks:
-    return Webhooks(tuple(webhook.name for webhook in configuration.webhooks))
+def _slim_webhooks(configuration: _WebhookConfiguration) -> WebhookNames:
+    return WebhookNames(tuple(webhook.name for webhook in configuration.webhooks))
 
 
-DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, Component, _slim_deployment)
-LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, Lease, _slim_lease)
+DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, KoordinatorDeployment, _slim_deployment)
+LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, LeaderLease, _slim_lease)
 MUTATING_WEBHOOKS = Kind(
     "MutatingWebhookConfiguration",
     "admissionregistration.k8s.io/v1",
     "mutatingwebhookconfigurations",
     _WebhookConfiguration,
-    Webhooks,
+    WebhookNames,
     _slim_webhooks,
 )

@@ -8,16 +8,22 @@ from typing import Any
 from msgspec import Struct
 
 from koordui.core import gojson
-from koordui.core.kinds import Wire
+from koordui.core.kinds import ApiStruct
 from koordui.core.nodes import Node
-from koordui.core.quantity import milli, spell
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_list, spell_list
+from koordui.core.quantity import format_quantity, milli
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, format_resources, parse_resources
+from noderesources.engine.calculation import NodeValues
 from noderesources.engine.fields import COLOCATION, FIELDS
-from noderesources.engine.inputs import Inputs
-from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED, MANAGED, NORMALIZATION_RATIO, ORIGIN
+from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.names import (
+    AMPLIFICATION_RATIO,
+    COLOCATED_RESOURCES,
+    MANAGED_RESOURCES,
+    NORMALIZATION_RATIO,
+    ORIGIN,
+)
 from noderesources.engine.policies import Policies, colocation_error
-from noderesources.engine.records import Pair, Zone
-from noderesources.engine.settle import Result
+from noderesources.engine.records import CpuAndMemory, Zone
 
 Patch = dict[str, Any]
 """A JSON merge patch for ``nodes/NAME/status``, which stores labels and annotations too."""
@@ -30,7 +36,7 @@ _COLLECT_POLICY = {
 }
 
 
-class Difference(Struct, frozen=True, gc=False):
+class NodeDrift(Struct, frozen=True, gc=False):
     """A resource, label or annotation, with its value on the Node and its calculated one. None is absent."""
 
     name: str
@@ -38,11 +44,11 @@ class Difference(Struct, frozen=True, gc=False):
     expected: str | None
 
 
-class _Origin(Wire):
+class _Origin(ApiStruct):
     resources: Quantities = {}
 
 
-def differences(inputs: Inputs, result: Result, policies: Policies) -> list[Difference]:
+def find_drift(inputs: NodeInputs, result: NodeValues, policies: Policies) -> list[NodeDrift]:
     """Where the Node is further from its result than the policy's threshold allows. Empty means that it agrees."""
     if result.state == "untouched":
         return []
@@ -50,16 +56,16 @@ def differences(inputs: Inputs, result: Result, policies: Policies) -> list[Diff
     threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
     names = _moved(stored, result, threshold) + [n for n, amount in result.allocatable.items() if amount != stored[n]]
     expected = result.resources | result.allocatable
-    found = [Difference(name, _spelled(stored, name), _spelled(expected, name)) for name in names]
-    found += [Difference(key, node.labels.get(key), value) for key, value in _labels(inputs, result).items()]
+    found = [NodeDrift(name, _spelled(stored, name), _spelled(expected, name)) for name in names]
+    found += [NodeDrift(key, node.labels.get(key), value) for key, value in _labels(inputs, result).items()]
     for key, text in _annotations(node, result).items():
         # A Node without a normalization ratio is treated as one whose ratio is 1.
         if key != NORMALIZATION_RATIO or not _near(node.annotations.get(key, "1.00"), text):
-            found.append(Difference(key, node.annotations.get(key), text))
+            found.append(NodeDrift(key, node.annotations.get(key), text))
     return found
 
 
-def write_due(inputs: Inputs, result: Result, policies: Policies, last_written: float | None) -> float | None:
+def write_due(inputs: NodeInputs, result: NodeValues, policies: Policies, last_written: float | None) -> float | None:
     """The time after which the Node needs its patch: 0 for at once, None if it holds its result exactly.
 
     Pass None as `last_written` after a policy change, so that even a small difference is written at once.
@@ -78,7 +84,7 @@ def write_due(inputs: Inputs, result: Result, policies: Policies, last_written: 
 
 
 def node_patch(
-    inputs: Inputs, result: Result, policies: Policies, now: float, last_written: float | None = None
+    inputs: NodeInputs, result: NodeValues, policies: Policies, now: float, last_written: float | None = None
 ) -> Patch | None:
     """The one write that brings the Node to its result, or None if `write_due` says that none is due.
 
@@ -97,7 +103,7 @@ def node_patch(
 
 def withdrawal_patch(node: Node) -> Patch:
     """Removes mid and batch, even any written since `node` was read. Nothing keeps them true outside control mode."""
-    return _patch(dict.fromkeys(COLOCATED), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
+    return _patch(dict.fromkeys(COLOCATED_RESOURCES), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
 
 
 def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
@@ -126,7 +132,7 @@ def _zone_steps(path: str, zone: Zone, batch: Resources, threshold: float) -> It
         stored = zone.batch.get(name)
         if stored and not any(_exceeds(old, amount, threshold) for old in stored):
             continue
-        entry = {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), spell(amount, name))
+        entry = {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), format_quantity(amount, name))
         if not listed:
             yield {"op": "add", "path": path, "value": [entry]}
             listed = [name]
@@ -139,25 +145,25 @@ def _zone_steps(path: str, zone: Zone, batch: Resources, threshold: float) -> It
 
 
 def _spelled(resources: dict[str, int], name: str) -> str | None:
-    return spell(resources[name], name) if name in resources else None
+    return format_quantity(resources[name], name) if name in resources else None
 
 
 def _exceeds(old: int, new: int, threshold: float) -> bool:
     return abs(float(milli(new) - milli(old))) > milli(old) * max(threshold, 0)
 
 
-def _moved(stored: dict[str, int], result: Result, threshold: float) -> list[str]:
+def _moved(stored: dict[str, int], result: NodeValues, threshold: float) -> list[str]:
     wanted = result.resources
     return [
         name
-        for name in MANAGED
+        for name in MANAGED_RESOURCES
         if (old := stored.get(name)) != (new := wanted.get(name))
         and name not in result.kept
         and (old is None or new is None or _exceeds(old, new, threshold))
     ]
 
 
-def _stale(node: Node, result: Result, threshold: float = 0) -> list[str]:
+def _stale(node: Node, result: NodeValues, threshold: float = 0) -> list[str]:
     # The kubelet copies capacity over allocatable, so a value holds only if both have it.
     return sorted({*_moved(node.capacity, result, threshold), *_moved(node.allocatable, result, threshold)})
 
@@ -167,24 +173,24 @@ def _near(stored: str | None, expected: str | None) -> bool:
     return old is not None and old > 0 and new - 0.01 <= old <= new + 0.01
 
 
-def _labels(inputs: Inputs, result: Result) -> dict[str, str]:
+def _labels(inputs: NodeInputs, result: NodeValues) -> dict[str, str]:
     wanted = {} if result.state == "disabled" else inputs.gpu_labels
     return {key: value for key, value in wanted.items() if inputs.node.labels.get(key) != value}
 
 
-def _annotations(node: Node, result: Result) -> dict[str, str | None]:
+def _annotations(node: Node, result: NodeValues) -> dict[str, str | None]:
     wanted = {AMPLIFICATION_RATIO: result.amplification_text, NORMALIZATION_RATIO: result.normalization_text}
     return {key: text for key, text in wanted.items() if node.annotations.get(key) != text}
 
 
-def _origin(node: Node, origin: Pair) -> dict[str, str | None]:
+def _origin(node: Node, origin: CpuAndMemory) -> dict[str, str | None]:
     stored = node.annotations.get(ORIGIN)
     try:
-        resources = parse_list(gojson.decode(stored or "{}", _Origin).resources)
+        resources = parse_resources(gojson.decode(stored or "{}", _Origin).resources)
     except ValueError:
         resources = {}
     resources |= {BATCH_CPU: origin[0], BATCH_MEMORY: origin[1]}
-    text = json.dumps({"resources": spell_list(resources)}, separators=(",", ":"))
+    text = json.dumps({"resources": format_resources(resources)}, separators=(",", ":"))
     return {} if text == stored else {ORIGIN: text}
 
 

@@ -4,31 +4,31 @@ from typing import Literal
 
 from msgspec import Struct
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, spell_list
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, format_resources
 from noderesources.engine import formulas, ratios
-from noderesources.engine.arithmetic import INT64, wrap
 from noderesources.engine.formulas import CPU, MEMORY
-from noderesources.engine.inputs import Inputs
+from noderesources.engine.go_arithmetic import INT64, wrap_int64
+from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import (
     AMPLIFICATION_RATIO,
     DEVICE_NAMES,
     GPU_NAMES,
     GPU_SHARED,
-    MANAGED,
+    MANAGED_RESOURCES,
     NORMALIZATION_RATIO,
     RDMA,
 )
-from noderesources.engine.policies import Policies, Values
-from noderesources.engine.records import Pair
+from noderesources.engine.policies import Policies, PolicySettings
+from noderesources.engine.records import CpuAndMemory
 
-State = Literal["active", "degraded", "disabled", "untouched"]
+NodeState = Literal["active", "degraded", "disabled", "untouched"]
 _TOO_LARGE = INT64 * UNIT
 
 
-class Result(Struct, gc=False, omit_defaults=True):
-    state: State
+class NodeValues(Struct, gc=False, omit_defaults=True):
+    state: NodeState
     """Only an ``active`` node has mid and batch calculated. An ``untouched`` one is not written at all."""
     reason: str = ""
     """Why the node is not active."""
@@ -41,7 +41,7 @@ class Result(Struct, gc=False, omit_defaults=True):
     amplification_text: str | None = None
     """The ratio annotation, or None if the Node is to have none."""
     normalization_text: str | None = None
-    origin: Pair = (0, 0)
+    origin: CpuAndMemory = (0, 0)
     """Batch cpu and memory before third-party allocations."""
     degrades_at: float | None = None
     """The time after which this result is out of date, unless a new metric arrives."""
@@ -52,16 +52,16 @@ class Result(Struct, gc=False, omit_defaults=True):
     def amplification(self) -> ratios.Ratios:
         return dict(ratios.read_ratios(self.amplification_text))
 
-    def figures(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, object]:
         """The node as ``koordui evaluate`` and REST give it."""
         return {
-            "resources": spell_list(self.resources),
+            "resources": format_resources(self.resources),
             "amplification": self.amplification,
-            "allocatable": spell_list(self.allocatable),
+            "allocatable": format_resources(self.allocatable),
         }
 
 
-def settle(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float) -> Result:
+def calculate_node(inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float) -> NodeValues:
     """The values that the node comes to rest at. `now` is in seconds since the epoch.
 
     koord-manager needs up to three passes, as each reads what the last one stored: normalization feeds amplification,
@@ -70,30 +70,32 @@ def settle(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: fl
     return _calculate(inputs, policies, setup, now, settled=True)
 
 
-def one_pass(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float) -> Result:
+def calculate_next_pass(inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float) -> NodeValues:
     """What koord-manager writes next, from the normalization ratio and the allocatable that the Node has now."""
     return _calculate(inputs, policies, setup, now, settled=False)
 
 
-def as_stored(inputs: Inputs) -> Result:
+def stored_values(inputs: NodeInputs) -> NodeValues:
     """The Node's present values, in the shape of a result."""
     return _untouched(inputs, False, "")
 
 
-def batch_ratio(result: Result) -> float:
+def batch_ratio(result: NodeValues) -> float:
     """What batch cpu is multiplied by. A ratio that is only left over on the Node does not count."""
     return 1.0 if "normalization" in result.failures else float(result.normalization_text or 1)
 
 
-def metrics_deadline(inputs: Inputs, settings: Values) -> float | None:
+def metrics_deadline(inputs: NodeInputs, settings: PolicySettings) -> float | None:
     """The time after which the node's metrics are too old under these colocation settings. None if it has none."""
     if inputs.updated is None:
         return None
     minutes: int = settings["degradeTimeMinutes"]
-    return inputs.updated + wrap(minutes * 60 * 10**9) / 10**9
+    return inputs.updated + wrap_int64(minutes * 60 * 10**9) / 10**9
 
 
-def _calculate(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now: float, settled: bool) -> Result:
+def _calculate(
+    inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float, settled: bool
+) -> NodeValues:
     node = inputs.node
     webhook = settled and setup.node_mutating_webhook
     if not policies.colocation.usable:
@@ -101,7 +103,7 @@ def _calculate(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now
     if not node.capacity or not node.allocatable:
         return _untouched(inputs, webhook, "The Node has no capacity or no allocatable.")
     strategy = policies.colocation.strategy(node)
-    result = Result("active", normalization_text=node.annotations.get(NORMALIZATION_RATIO))
+    result = NodeValues("active", normalization_text=node.annotations.get(NORMALIZATION_RATIO))
     if not strategy.values["enable"]:
         result.state, result.reason = "disabled", f"Colocation is off ({strategy.layers['enable']} setting)."
         result.allocatable = _allocatable(inputs, webhook, None)
@@ -114,23 +116,23 @@ def _calculate(inputs: Inputs, policies: Policies, setup: KoordinatorConfig, now
     return result
 
 
-def _allocatable(inputs: Inputs, webhook: bool, annotation: str | None) -> Resources:
+def _allocatable(inputs: NodeInputs, webhook: bool, annotation: str | None) -> Resources:
     if webhook:
         return ratios.amplified(inputs, ratios.read_ratios(annotation))
     stored = inputs.node.allocatable
     return {name: stored[name] for name in ("cpu", "memory") if name in stored}
 
 
-def _keep(result: Result, inputs: Inputs, names: tuple[str, ...]) -> None:
+def _keep(result: NodeValues, inputs: NodeInputs, names: tuple[str, ...]) -> None:
     stored = inputs.node.allocatable
     kept = {name: stored[name] for name in names if name in stored and name not in result.resources}
     result.resources |= kept
     result.kept = tuple(kept)
 
 
-def _untouched(inputs: Inputs, webhook: bool, reason: str, degrades_at: float | None = None) -> Result:
+def _untouched(inputs: NodeInputs, webhook: bool, reason: str, degrades_at: float | None = None) -> NodeValues:
     annotations = inputs.node.annotations
-    result = Result(
+    result = NodeValues(
         "untouched",
         reason,
         allocatable=_allocatable(inputs, webhook, annotations.get(AMPLIFICATION_RATIO)),
@@ -138,24 +140,24 @@ def _untouched(inputs: Inputs, webhook: bool, reason: str, degrades_at: float | 
         normalization_text=annotations.get(NORMALIZATION_RATIO),
         degrades_at=degrades_at,
     )
-    _keep(result, inputs, MANAGED)
+    _keep(result, inputs, MANAGED_RESOURCES)
     return result
 
 
-def _add_ratios(result: Result, inputs: Inputs, policies: Policies, settled: bool) -> None:
+def _add_ratios(result: NodeValues, inputs: NodeInputs, policies: Policies, settled: bool) -> None:
     stored = result.normalization_text
     try:
         result.normalization_text = ratios.normalize(inputs, policies.normalization)[0]
-    except ratios.Failure as failure:
+    except ratios.RatioError as failure:
         result.failures["normalization"] = str(failure)
     try:
         normalization = result.normalization_text if settled else stored
         result.amplification_text = ratios.amplify(inputs, policies.amplification, normalization)
-    except ratios.Failure as failure:
+    except ratios.RatioError as failure:
         result.failures["amplification"] = str(failure)
 
 
-def _add_colocated(result: Result, inputs: Inputs, settings: Values, now: float) -> str:
+def _add_colocated(result: NodeValues, inputs: NodeInputs, settings: PolicySettings, now: float) -> str:
     """Returns what stops the Node from being written, if anything does."""
     if (deadline := metrics_deadline(inputs, settings)) is None:
         result.state = "degraded"
@@ -185,7 +187,7 @@ def _add_colocated(result: Result, inputs: Inputs, settings: Values, now: float)
     return ""
 
 
-def _add_devices(result: Result, inputs: Inputs, setup: KoordinatorConfig) -> str:
+def _add_devices(result: NodeValues, inputs: NodeInputs, setup: KoordinatorConfig) -> str:
     """Returns what stops the Node from being written, if anything does."""
     if inputs.rdma:
         result.resources[RDMA] = inputs.rdma * 100 * UNIT

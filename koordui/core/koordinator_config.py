@@ -10,14 +10,14 @@ from msgspec import Struct, field
 
 from koordui.core.gojson import parse_duration
 from koordui.core.problems import Invalid, Problem
-from koordui.core.resources import Quantities, parse_list
+from koordui.core.resources import Quantities, parse_resources
 from koordui.core.selectors import is_dns_label
 
-BIG = "1844674407370955161"
+UNLIMITED_MAX = "1844674407370955161"
 
 
 def _unlimited() -> Quantities:
-    return {"cpu": BIG, "memory": BIG}
+    return {"cpu": UNLIMITED_MAX, "memory": UNLIMITED_MAX}
 
 
 def _gate(name: str) -> bool:
@@ -65,7 +65,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
             if (nanoseconds := parse_duration(text)) is None or nanoseconds < 0:
                 raise ValueError("Expected a duration that is not negative, such as `120s` or `1h30m`")
         for quantities in (self.default_quota_group_max, self.system_quota_group_max):
-            if any(amount < 0 for amount in parse_list(quantities).values()):
+            if any(amount < 0 for amount in parse_resources(quantities).values()):
                 raise ValueError("Expected amounts that are not negative")
         if not is_dns_label(self.quota_group_namespace):
             raise ValueError("Expected the name of a namespace, such as `koordinator-system`")
@@ -76,7 +76,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
         return self.monitor_all_quotas and self.enable_runtime_quota
 
     @classmethod
-    def tolerating(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "KoordinatorConfig":
+    def from_stored(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "KoordinatorConfig":
         """From stored options. One that is invalid is ignored, since an earlier release may have accepted it."""
         try:
             return cls().with_options({**detected, **overrides})

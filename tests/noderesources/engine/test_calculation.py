@@ -3,13 +3,13 @@ import json
 import pytest
 from msgspec import structs
 
-from koordui.core.resources import spell_list
-from koordui.core.setup import KoordinatorConfig
+from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.resources import format_resources
+from noderesources.engine.calculation import calculate_next_pass, calculate_node
 from noderesources.engine.inputs import build_inputs, priority_class
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC
-from noderesources.engine.settle import one_pass, settle
-from noderesources.engine.zones import RESOURCE_STATUS, zone_batch, zone_loads
+from noderesources.engine.zones import RESOURCE_STATUS, build_zone_inputs, zone_batch
 from tests.noderesources.engine.builders import (
     NK,
     NOW,
@@ -68,17 +68,19 @@ def test_priority_class(fields, expected):
 
 
 def test_a_node_degrades_just_after_its_deadline():
-    deadline = settle(busy(), policies(), PLAIN, NOW).degrades_at
+    deadline = calculate_node(busy(), policies(), PLAIN, NOW).degrades_at
     assert deadline == NOW - 10 + 15 * 60
-    assert settle(busy(), policies(), PLAIN, deadline).state == "active"
-    late = settle(busy(), policies(), PLAIN, deadline + 0.001)
+    assert calculate_node(busy(), policies(), PLAIN, deadline).state == "active"
+    late = calculate_node(busy(), policies(), PLAIN, deadline + 0.001)
     assert (late.state, late.resources) == ("degraded", {})
 
 
 def test_disabling_withdraws_mid_and_amplification_and_freezes_gpus():
     stored = node(offers={"kubernetes.io/mid-cpu": "1k", "koordinator.sh/gpu": 100})
-    result = settle(busy(stored, device=device(True, True)), policies(amplifying(cpu=2), enable=False), PLAIN, NOW)
-    assert (spell_list(result.resources), result.amplification) == ({"koordinator.sh/gpu": "100"}, {})
+    result = calculate_node(
+        busy(stored, device=device(True, True)), policies(amplifying(cpu=2), enable=False), PLAIN, NOW
+    )
+    assert (format_resources(result.resources), result.amplification) == ({"koordinator.sh/gpu": "100"}, {})
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_disabling_withdraws_mid_and_amplification_and_freezes_gpus():
 )
 def test_a_node_that_cannot_be_calculated_keeps_what_it_has(annotations, report, under):
     inputs = busy(node(annotations=annotations, offers={"kubernetes.io/mid-cpu": "1k"}), metric=report)
-    assert settle(inputs, under, PLAIN, NOW).state == "untouched"
+    assert calculate_node(inputs, under, PLAIN, NOW).state == "untouched"
     assert offered(inputs, under) == {"mid-cpu": "1k"}
 
 
@@ -119,32 +121,37 @@ def test_the_last_of_a_repeated_pod_metric_counts():
 
 
 def test_the_webhook_amplifies_by_the_two_decimal_ratio():
-    figures = settle(busy(), policies(amplifying(memory=1.151)), WEBHOOK, NOW).figures()
+    figures = calculate_node(busy(), policies(amplifying(memory=1.151)), WEBHOOK, NOW).as_json()
     assert figures["amplification"] == {"memory": 1.15}
     assert figures["allocatable"] == {"cpu": "98", "memory": "153115584102400m"}
 
 
 def test_normalization_reaches_amplification_only_on_a_later_pass():
     arguments = busy(topology=topology()), policies(amplifying(cpu=1.5), NORMALIZED), PLAIN, NOW
-    assert (one_pass(*arguments).amplification, settle(*arguments).amplification) == ({"cpu": 1.5}, {"cpu": 1.8})
+    assert (calculate_next_pass(*arguments).amplification, calculate_node(*arguments).amplification) == (
+        {"cpu": 1.5},
+        {"cpu": 1.8},
+    )
 
 
 def test_one_ratio_below_one_voids_them_all():
-    result = settle(busy(), policies(amplifying(cpu=2, memory=0.9)), PLAIN, NOW)
+    result = calculate_node(busy(), policies(amplifying(cpu=2, memory=0.9)), PLAIN, NOW)
     assert (result.amplification, list(result.failures)) == ({}, ["amplification"])
 
 
 def test_a_failed_normalization_leaves_its_ratio_but_does_not_scale_batch():
     inputs = busy(node(annotations={NK + "cpu-normalization-ratio": "1.25"}))
     under = policies(normalization=NORMALIZED)
-    assert settle(inputs, under, PLAIN, NOW).amplification == {"cpu": 1.25}
+    assert calculate_node(inputs, under, PLAIN, NOW).amplification == {"cpu": 1.25}
     assert offered(inputs, under)["batch-cpu"] == "33k"
 
 
 def test_the_ratio_of_a_cpu_model_depends_on_its_features():
     document = NORMALIZED | {"ratioModel": {"M": {"baseRatio": 1.1, "turboEnabledRatio": 1.4}}}
     ratios = [
-        settle(busy(topology=topology(cpuModel="M", **flags)), policies(None, document), PLAIN, NOW).normalization_text
+        calculate_node(
+            busy(topology=topology(cpuModel="M", **flags)), policies(None, document), PLAIN, NOW
+        ).normalization_text
         for flags in ({}, {"turboEnabled": True}, {"hyperThreadEnabled": True})
     ]
     assert ratios == ["1.10", "1.40", "1.20"]
@@ -155,7 +162,9 @@ def test_a_zone_bears_its_own_pods_and_a_part_of_the_others():
     records = [bound, pod("spread", {"cpu": 4})], metric(), topology([{"cpu": 50, "memory": "64Gi"}] * 2)
     inputs = build_inputs(node(), records[0], records[1], None, records[2])
     under = policies(cpuCalculatePolicy="maxUsageRequest", memoryReclaimThresholdPercent=50)
-    result = settle(inputs, under, PLAIN, NOW)
-    zones = zone_batch(inputs, result, under, zone_loads(inputs, *records))
-    assert [list(spell_list(zone).values()) for zone in zones.values()] == [["26500", "30Gi"], ["16500", "30Gi"]]
-    assert zone_batch(inputs, structs.replace(result, state="degraded"), under, zone_loads(inputs, *records)) == {}
+    result = calculate_node(inputs, under, PLAIN, NOW)
+    zones = zone_batch(inputs, result, under, build_zone_inputs(inputs, *records))
+    assert [list(format_resources(zone).values()) for zone in zones.values()] == [["26500", "30Gi"], ["16500", "30Gi"]]
+    assert (
+        zone_batch(inputs, structs.replace(result, state="degraded"), under, build_zone_inputs(inputs, *records)) == {}
+    )

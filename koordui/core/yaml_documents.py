@@ -45,7 +45,7 @@ class YamlError(ValueError):
     """The message starts with the line, where there is one."""
 
 
-def documents(data: bytes, *, typed: bool = False) -> Iterator[Any]:
+def load_yaml(data: bytes, *, typed: bool = False) -> Iterator[Any]:
     """Each document, None if it is empty. The parser tells the encoding from the bytes. Raises YamlError."""
     try:
         yield from _Builder(data, typed).documents()
@@ -193,5 +193,5 @@ class _Dumper(yaml.CSafeDumper):
 _Dumper.add_representer(str, _Dumper.text)
 
 
-def dump(manifests: Iterable[object]) -> str:
+def dump_yaml(manifests: Iterable[object]) -> str:
     return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)
