@@ -176,7 +176,8 @@ CELERY_BEAT_SCHEDULER = "koordui.beat:Scheduler"
 CELERY_TASK_ROUTES = {
     "koordui.changes.*": {"queue": "apply"},
     "koordui.usage.*": {"queue": "control"},
-    "noderesources.control.*": {"queue": "control"},
+    "noderesources.tasks.write_nodes": {"queue": "control"},
+    "noderesources.tasks.sweep_node_writes": {"queue": "control"},
 }
 CELERY_BEAT_SCHEDULE = {
     task: {"task": task, "schedule": seconds}
@@ -185,7 +186,7 @@ CELERY_BEAT_SCHEDULE = {
         ("koordui.usage.tasks.sample", 20),
         ("koordui.web.tasks.expire_submissions", 30),
         ("noderesources.tasks.expire_metrics", 5),
-        ("noderesources.control.tasks.sweep", 2),
+        ("noderesources.tasks.sweep_node_writes", 2),
     ]
 }
 

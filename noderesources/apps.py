@@ -9,8 +9,8 @@ class NodeResourcesConfig(AppConfig):
     def ready(self) -> None:
         # Each of these registers itself with the watcher or the write path.
         for module in (
-            "sources",
-            "computation",
-            "policies.handler",
+            "watches",
+            "reconcile.reconciler",
+            "changes.handler",
         ):
             import_module(f"{self.name}.{module}")

@@ -6,8 +6,8 @@ from typing import Any
 from django.db.models import Count, F, OuterRef, Q, QuerySet, Subquery, Sum
 
 from koordui.cluster.models import Cluster
+from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, Totals
 from noderesources.engine.names import GPU_MEMORY
-from noderesources.figures import FIGURES, STORED, Figure, Totals
 from noderesources.models import Capacity, Node, NodeLabel
 
 SUMS = {
@@ -15,9 +15,9 @@ SUMS = {
     "degraded": Count("state", filter=Q(state=Node.State.DEGRADED)),
     "agreeing": Count("agrees", filter=Q(agrees=True)),
     "measured": Count("cpu_used", filter=Q(cpu_used__gt=0) | Q(memory_used__gt=0)),
-    **{f"sum_{column}": Sum(column) for column in FIGURES},
+    **{f"sum_{column}": Sum(column) for column in AMOUNT_COLUMNS},
 }
-STORED_SUMS = {f"sum_{column}": Sum(column) for column in STORED}
+STORED_SUMS = {f"sum_{column}": Sum(column) for column in STORED_COLUMNS}
 """Apart from `SUMS`, which one index answers."""
 
 
@@ -34,7 +34,7 @@ def is_unwritten(cluster: Cluster) -> bool:
 def read_totals(sums: Mapping[str, Any]) -> Totals:
     """From the aggregates in `SUMS`, with or without those in `STORED_SUMS`."""
     found = Totals(nodes=sums["nodes"], degraded=sums["degraded"], agreeing=sums["agreeing"], measured=sums["measured"])
-    for column, figure in (FIGURES | STORED).items():
+    for column, figure in (AMOUNT_COLUMNS | STORED_COLUMNS).items():
         if f"sum_{column}" in sums:
             getattr(found, figure.part)[figure.resource] = figure.amount(sums[f"sum_{column}"] or 0)
     return found
@@ -71,5 +71,5 @@ def gpu_models(nodes: QuerySet[Node]) -> QuerySet[Any]:
 
 
 def read_gpu_model(sums: dict[str, Any]) -> dict[str, Any]:
-    memory = Figure("physical", GPU_MEMORY).amount(sums.pop("gibibytes"))
+    memory = AmountColumn("physical", GPU_MEMORY).amount(sums.pop("gibibytes"))
     return sums | {"memory": memory, "allocated": round(sums["allocated"], 2)}

@@ -9,7 +9,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.pods import Pod
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
-from noderesources import state
+from noderesources import snapshot
 from noderesources.engine.derivation import NodeDerivation, UnmatchedPod, Waterfall, explain_node
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
 from noderesources.engine.gpus import GpuCard, GpuInventory
@@ -18,7 +18,7 @@ from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.pinning import format_pinned_pods
 from noderesources.engine.records import NodeMetric
 from noderesources.models import Node, NodeWrite
-from noderesources.sources import METRICS
+from noderesources.watches import METRICS
 
 
 class Detail(NamedTuple):
@@ -35,9 +35,9 @@ def load(cluster: Cluster, name: str) -> Detail:
     row = None if "\0" in name else Node.objects.filter(cluster=cluster, name=name).first()
     if row is None:
         raise Http404("The cluster has no such node.")
-    data, now = state.documents(cluster), state.clock(cluster)
-    policies, thresholds = state.policies(cluster, data), read_thresholds(data)
-    pods = state.pods_on(cluster, [name])[name]
+    data, now = snapshot.config_map_data(cluster), snapshot.clock(cluster)
+    policies, thresholds = snapshot.policies(cluster, data), read_thresholds(data)
+    pods = snapshot.pods_on(cluster, [name])[name]
     metric = METRICS.records(cluster, [name]).get(name)
     derivation = explain_node(row.inputs, policies, cluster.setup, now, pods, metric)
     if thresholds.error:

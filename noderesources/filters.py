@@ -7,11 +7,11 @@ from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from koordui.core.selectors import LabelRequirement, parse_selector
-from noderesources.figures import FIGURES
+from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeLabel, NodeWrite
-from noderesources.rows import AGREEMENT
+from noderesources.reconcile.rows import AGREEMENT
 
-ORDERINGS = ("name", "state", "agrees", "pods", "gpu_model", "gpu_unhealthy", *FIGURES)
+ORDERINGS = ("name", "state", "agrees", "pods", "gpu_model", "gpu_unhealthy", *AMOUNT_COLUMNS)
 MAX_TERMS = 20
 _FAILING_WRITES = NodeWrite.objects.exclude(error="").filter(cluster=OuterRef("cluster"), name=OuterRef("name"))
 CONDITIONS = {

@@ -20,7 +20,7 @@ from noderesources.engine.fields import AMPLIFICATION
 from noderesources.engine.preview import describe_nodes
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
-from noderesources.policies.standing import Standing, standings
+from noderesources.status import PolicyStatus, policy_statuses
 
 
 class _Trouble(Struct):
@@ -130,7 +130,7 @@ def _of_nodes(access: Access, cluster: Cluster) -> Iterator[Finding]:
 
 
 def _of_policies(access: Access, cluster: Cluster) -> Iterator[Finding]:
-    for kind, standing in sorted(standings(cluster).items()):
+    for kind, standing in sorted(policy_statuses(cluster).items()):
         url = f"{reverse('policies', args=[cluster.name])}#policy-{kind}"
         for code, severity, trouble, detail in _faults(standing):
             finding = Finding(code, severity, 1, f"The {kind} policy {trouble}", detail, url)
@@ -139,7 +139,7 @@ def _of_policies(access: Access, cluster: Cluster) -> Iterator[Finding]:
             yield _not_in_effect(access, cluster, standing)
 
 
-def _faults(standing: Standing) -> Iterator[tuple[str, Severity, str, str]]:
+def _faults(standing: PolicyStatus) -> Iterator[tuple[str, Severity, str, str]]:
     """The code, severity, end of the title and detail of each finding about the stored document."""
     policy = standing.policy
     if policy.error:
@@ -158,7 +158,7 @@ def _faults(standing: Standing) -> Iterator[tuple[str, Severity, str, str]]:
         yield "policy_unread_key", Severity.WARN, "is under the wrong key", detail
 
 
-def _not_in_effect(access: Access, cluster: Cluster, policy: Standing) -> Finding:
+def _not_in_effect(access: Access, cluster: Cluster, policy: PolicyStatus) -> Finding:
     behind = policy.disagreeing
     title = f"The {policy.kind} policy is not in effect on {behind:,} node{'s' if behind > 1 else ''}"
     detail = f"{policy.agreeing:,} of {policy.nodes:,} nodes agree."

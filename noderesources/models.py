@@ -2,14 +2,14 @@ from django.db import models
 
 from koordui.cluster.models import ClusterRow
 from koordui.db.fields import Packed
+from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Totals
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.gpus import GpuInventory
 from noderesources.engine.inputs import NodeInputs
-from noderesources.figures import FIGURES, STORED, Totals
 
 _SCANNED = (
     *("state", "agrees", "colocation_agrees", "amplification_agrees", "normalization_agrees"),
-    *("amplified", "failing", "at_eviction_threshold", "gpu_unhealthy", "gpu_disagreements", "pods", *FIGURES),
+    *("amplified", "failing", "at_eviction_threshold", "gpu_unhealthy", "gpu_disagreements", "pods", *AMOUNT_COLUMNS),
 )
 """What sorts, sums and most filters read. One index has it all, which spares them the long texts of every row.
 
@@ -96,7 +96,7 @@ class Node(ClusterRow):
             models.Index(fields=["cluster", "degrades_at"]),
             models.Index(fields=["cluster", "name", *_SCANNED], name="node_figures"),
             # An index of PostgreSQL has at most 32 columns.
-            models.Index(fields=["cluster", *STORED], name="node_stored"),
+            models.Index(fields=["cluster", *STORED_COLUMNS], name="node_stored"),
         ]
 
     def __str__(self) -> str:

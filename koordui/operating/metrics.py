@@ -20,7 +20,7 @@ from koordui.accounts.access import Access, access_of
 from koordui.changes.models import Change, Pin
 from koordui.cluster.models import Cluster, Dirty
 from koordui.core.quantity import UNIT
-from noderesources.figures import FIGURES
+from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.scope import QuotaScope
 
@@ -130,8 +130,8 @@ def _quotas(series: Series, scope: QuotaScope) -> None:
 
 def _nodes(series: Series, cluster: Cluster) -> None:
     resources = _Resources()
-    shown = {column: figure for column, figure in FIGURES.items() if figure.part != "physical"}
-    for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *FIGURES):
+    shown = {column: figure for column, figure in AMOUNT_COLUMNS.items() if figure.part != "physical"}
+    for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
         here = _labels(cluster=cluster.name, node=row["name"])
         series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
         series["node_agrees"].append((here, int(row["agrees"])))

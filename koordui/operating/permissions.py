@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from koordui.cluster import sources
 from koordui.cluster.sources import Source
 from koordui.core.configmaps import SLO_CONFIG
-from noderesources.sources import METRICS, TOPOLOGIES
+from noderesources.watches import METRICS, TOPOLOGIES
 from quotas.watches import QUOTAS
 
 

@@ -19,7 +19,7 @@ from koordui.core.problems import Problem, ValidationResult
 from koordui.overview import pending_writes
 from koordui.web.errors import Refused
 from koordui.web.resubmission import shown_at
-from noderesources.control import switch
+from noderesources.reconcile import control_mode
 
 
 @dataclass
@@ -30,7 +30,7 @@ class SettingsUpdate:
     options: dict[str, Any] = field(default_factory=dict)
     """The overrides that change. None removes one."""
     verdict: ValidationResult = field(default_factory=ValidationResult)
-    preview: switch.ModePreview | None = None
+    preview: control_mode.ModePreview | None = None
     """Of the Nodes that koordui would then write."""
 
     @property
@@ -70,7 +70,7 @@ class SettingsUpdate:
                 transaction.on_commit(self._compute)
             before = {name: getattr(cluster, name) for name in self.fields}
             if "mode" in self.fields:
-                switch.switch(cluster, self.fields["mode"])
+                control_mode.switch(cluster, self.fields["mode"])
             cluster.update(**self.fields)
             where = {"cluster": cluster.name, "object": cluster.name}
             access.actor.record("cluster.update", before=before, after=self.fields, reason=reason, **where)
@@ -112,8 +112,8 @@ def _judge(update: SettingsUpdate) -> None:
     # Thawing a held cluster starts nothing: the preview then belongs to the resuming.
     restarts = update.resumes or (update.thaws and not after.held)
     new_figures = mode == Cluster.Mode.CONTROL and update.options
-    if mode != cluster.mode or new_figures or (restarts and switch.has_writes(cluster)):
-        nodes, update.preview = switch.preview(after, mode)
+    if mode != cluster.mode or new_figures or (restarts and control_mode.has_writes(cluster)):
+        nodes, update.preview = control_mode.preview(after, mode)
         verdict.extend(nodes)
     if mode != cluster.mode and after.frozen:
         message = f"Cluster {cluster.name} is frozen, and a change of mode writes to Nodes. Thaw it first."

@@ -14,7 +14,7 @@ from koordui.overview.findings import ranked
 from koordui.overview.search import search
 from koordui.usage.views import capacity_history
 from noderesources import capacity
-from noderesources.figures import RESOURCES, Totals
+from noderesources.amounts import RESOURCES, Totals
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
 

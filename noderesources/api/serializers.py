@@ -148,3 +148,32 @@ class GpuModelSerializer(Shape):
     allocated = FloatField(help_text="In cards.")
     memory = CharField()
     disagreeing = IntegerField(help_text="Nodes that disagree with their Device.")
+
+
+MAX_EXAMPLES = 100
+
+
+class NodePolicySerializer(serializers.Serializer[Any]):
+    kind = serializers.CharField()
+    key = serializers.CharField(help_text="Its key in the ConfigMap.")
+    stored = serializers.BooleanField(help_text="Whether the ConfigMap has that key.")
+    revision = serializers.CharField()
+    enabled = serializers.BooleanField(help_text="The cluster's `enable`, in the version that is in force.")
+    rules = serializers.IntegerField()
+    error = serializers.CharField(source="policy.error", help_text="Why Koordinator refuses the stored document.")
+    unread_keys = serializers.ListField(
+        child=serializers.CharField(), help_text="Misnamed keys that seem meant for it."
+    )
+    nodes = serializers.IntegerField()
+    agreeing = serializers.IntegerField(help_text="The Nodes that have what the policy gives them.")
+
+
+class SelectorSerializer(serializers.Serializer[Any]):
+    matchLabels = serializers.DictField(child=serializers.CharField(allow_blank=True), required=False)
+    matchExpressions = serializers.ListField(child=serializers.DictField(), required=False)
+
+
+class MatchesSerializer(serializers.Serializer[Any]):
+    count = serializers.IntegerField()
+    total = serializers.IntegerField(help_text="All the nodes of the cluster.")
+    nodes = serializers.ListField(child=serializers.CharField(), help_text=f"The first {MAX_EXAMPLES}, by name.")

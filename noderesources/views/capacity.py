@@ -15,11 +15,11 @@ from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
 from noderesources import capacity
+from noderesources.amounts import RESOURCES, Amounts, Totals
 from noderesources.engine.derivation import version_note
-from noderesources.figures import RESOURCES, Amounts, Totals
 from noderesources.filters import ORDERINGS
 from noderesources.models import Node, NodeLabel, NodeWrite
-from noderesources.views import heat
+from noderesources.views import heat_map
 from noderesources.views.selection import percent, select
 
 MAX_GROUPS = 12
@@ -30,7 +30,7 @@ _TABLE_FIGURES = (
 )
 
 
-class Line(NamedTuple):
+class TotalsRow(NamedTuple):
     """A row of the totals, and a group of bars."""
 
     title: str
@@ -56,7 +56,7 @@ def nodes(request: ClusterRequest) -> HttpResponse:
     keys = list(NodeLabel.objects.filter(cluster=cluster).order_by("key").values_list("key", flat=True).distinct())
     key = asked if (asked := request.GET.get("group", "")) in keys else ""
     column = asked if (asked := request.GET.get("resource", "")) in RESOURCES else "cpu"
-    measure = heat.MEASURES.get(request.GET.get("measure", ""), heat.MEASURES["cpu_used"])
+    measure = heat_map.MEASURES.get(request.GET.get("measure", ""), heat_map.MEASURES["cpu_used"])
     totals = capacity.totals(cluster)
     if not capacity.is_unwritten(cluster):
         totals = replace(totals, stored={})
@@ -75,9 +75,9 @@ def nodes(request: ClusterRequest) -> HttpResponse:
         "group": key,
         "titles": {column: title_of(resource) for column, resource in RESOURCES.items()},
         "column": column,
-        "measures": heat.MEASURES.values(),
+        "measures": heat_map.MEASURES.values(),
         "measure": measure,
-        "bands": heat.bands(cluster, selected, measure, key),
+        "bands": heat_map.bands(cluster, selected, measure, key),
         **_table(request, selected),
     }
     return render(request, "noderesources/capacity.html", context)
@@ -89,7 +89,7 @@ def _stored_sums(cluster: Cluster) -> dict[str, Sum]:
 
 
 def _by_resource(totals: Totals) -> dict[str, object]:
-    lines = [Line(title_of(resource), resource, totals) for resource in RESOURCES.values()]
+    lines = [TotalsRow(title_of(resource), resource, totals) for resource in RESOURCES.values()]
     offered = totals.on_nodes().allocatable
     shares = {
         part: [percent(getattr(totals, part).get(r, 0), offered.get(r, 0)) or None for r in RESOURCES.values()]
@@ -104,8 +104,8 @@ def _by_label(request: ClusterRequest, selected: QuerySet[Node], key: str, colum
         capacity.grouped(request.cluster, selected, key).annotate(**_stored_sums(request.cluster))[: MAX_GROUPS + 1]
     )
     lines = [
-        Line(
-            heat.group_title(group["value"]),
+        TotalsRow(
+            heat_map.group_title(group["value"]),
             resource,
             capacity.read_totals(group),
             _narrowed(request, key, group["value"]),
@@ -126,7 +126,7 @@ def _narrowed(request: ClusterRequest, key: str, value: str | None) -> str:
     return "?" + urlencode(kept | {"selector": ",".join(filter(None, terms))})
 
 
-def _bars(lines: list[Line], series: dict[str, list[Any]], unit: str) -> charts.Figure:
+def _bars(lines: list[TotalsRow], series: dict[str, list[Any]], unit: str) -> charts.Figure:
     traces = [
         {
             "type": "bar",

@@ -13,13 +13,13 @@ from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
 from koordui.core.units import title_of
 from noderesources import detail
+from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active_pods, priority_class, qos, request_of
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
-from noderesources.figures import FIGURES
-from noderesources.rows import gpu_request
+from noderesources.reconcile.rows import gpu_request
 
 
 @cluster_page(Role.VIEWER)
@@ -39,7 +39,7 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         "eviction": found.eviction,
         "pinned": {entry.pod: entry for entry in derivation.pinned},
         "failed_writes": found.failed_writes,
-        "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in FIGURES.items()},
+        "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in AMOUNT_COLUMNS.items()},
         "differences": [_difference(difference) for difference in found.differences],
         "waterfalls": [_bars(waterfall, layers, inputs.requested) for waterfall in derivation.waterfalls],
         "settings": [setting for setting in settings if setting["layer"] != "default"],

@@ -14,9 +14,9 @@ from koordui.cluster.sources import SLO
 from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import Resources, format_resources
-from noderesources import state as node_state
-from noderesources.policies import documents as policies
-from noderesources.policies.effect import effect as node_effect
+from noderesources import snapshot as node_state
+from noderesources.changes import operations as policies
+from noderesources.changes.preview import summarize as node_effect
 from quotas import snapshot as state
 from quotas.changes import namespaces
 from quotas.changes.operations import KIND, change_of, to_document

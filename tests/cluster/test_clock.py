@@ -13,7 +13,7 @@ from koordui.cluster import leases
 from koordui.cluster.client import api_for
 from koordui.cluster.leases import Held, lease
 from koordui.cluster.models import Cluster, Lease
-from noderesources import state
+from noderesources import snapshot
 from noderesources.models import NodeWrite
 from tests.noderesources.machines import add_node, offered, report, set_mode, set_policy
 from tests.stack import eventually
@@ -73,7 +73,7 @@ def test_beat_keeps_its_pace_when_the_clock_is_set_back(monkeypatch):
     monkeypatch.setattr(beat, "time", SimpleNamespace(monotonic=lambda: later))
     while not scheduler.tick():
         pass
-    assert {"koordui.changes.tasks.sweep", "noderesources.control.tasks.sweep"} <= set(sent)
+    assert {"koordui.changes.tasks.sweep", "noderesources.tasks.sweep_node_writes"} <= set(sent)
 
 
 def test_the_age_of_metrics_goes_by_the_clusters_clock(cluster):
@@ -81,7 +81,9 @@ def test_the_age_of_metrics_goes_by_the_clusters_clock(cluster):
     api.ping()
     assert api.server_time() == pytest.approx(time.time(), abs=30)
     now = timezone.now()
-    assert state.clock(Cluster(seen=now + DAY, clock_skew=int(DAY.total_seconds()))) == pytest.approx(now.timestamp())
+    assert snapshot.clock(Cluster(seen=now + DAY, clock_skew=int(DAY.total_seconds()))) == pytest.approx(
+        now.timestamp()
+    )
 
 
 def test_node_writes_that_waited_from_before_the_clock_was_set_back_are_sent(stack, kube, cluster):

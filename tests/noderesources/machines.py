@@ -8,9 +8,9 @@ from django.db import transaction
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.demo.nodes import timestamp
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
-from noderesources.control.switch import switch
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL
+from noderesources.reconcile.control_mode import switch
 from tests import builders
 
 MID_CPU, BATCH_CPU, GPU = "kubernetes.io/mid-cpu", "kubernetes.io/batch-cpu", "koordinator.sh/gpu"

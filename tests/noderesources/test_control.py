@@ -13,10 +13,11 @@ from koordui.cluster.models import STALE_AFTER, Cluster
 from koordui.core.problems import Invalid
 from koordui.sandbox.certificates import self_signed
 from koordui.sandbox.resources import manifest
-from noderesources.control import switch, tasks, writer
+from noderesources import tasks
 from noderesources.engine.names import AMPLIFICATION_RATIO
 from noderesources.engine.records import GPU_MODEL
 from noderesources.models import Node, NodeWrite
+from noderesources.reconcile import control_mode, writer
 from tests.cluster.test_survey import deployment
 from tests.noderesources.machines import (
     BATCH_CPU,
@@ -50,7 +51,7 @@ def controlled(stack, kube, cluster):
 def run_writer(stack, cluster):
     """Whatever koordui would write now has been written once this returns."""
     stack.settle()
-    tasks.sweep()
+    tasks.sweep_node_writes()
     writer.write_due(cluster.pk)
     cluster.refresh_from_db()
     eventually(lambda: not writer.due(cluster).exists())
@@ -278,21 +279,21 @@ def test_a_manager_stops_a_roll_out_and_nothing_is_withdrawn(controlled, stack, 
     run_writer(stack, controlled)
     assert set(mids()) == {"12k", "60500"}
     assert controlled.mode == "observe"
-    assert [error.code for error in switch.preview(controlled, "control")[0].errors] == ["manager_present"]
+    assert [error.code for error in control_mode.preview(controlled, "control")[0].errors] == ["manager_present"]
     with pytest.raises(Invalid):
         set_mode(controlled, "control")
 
 
 def test_control_is_refused_while_koordui_cannot_tell(cluster):
     cluster.manager = Cluster.Manager.UNKNOWN
-    verdict, preview = switch.preview(cluster, "control")
+    verdict, preview = control_mode.preview(cluster, "control")
     assert ([error.code for error in verdict.errors], preview) == (["manager_unknown"], None)
 
 
 def test_turning_control_off_withdraws_mid_and_batch_even_after_a_crash(controlled, stack, kube):
     add_gpus(kube, "a", True)
     eventually(lambda: offered(kube, "a", GPU) == "100")
-    _, preview = switch.preview(controlled, "observe")
+    _, preview = control_mode.preview(controlled, "observe")
     assert (preview.written, preview.presented()["before"]["kubernetes.io/mid-cpu"]) == (2, "24k")
     stack.stop("control", grace=0)
     set_mode(controlled, "observe")

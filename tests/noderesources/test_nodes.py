@@ -6,7 +6,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from koordui.accounts.access import Access
-from noderesources import capacity, state
+from noderesources import capacity, snapshot
 from noderesources.findings import findings
 from noderesources.models import Node, NodeLabel, NodePolicy
 from tests import builders, people
@@ -105,7 +105,7 @@ def test_a_malformed_policy_leaves_the_last_good_one_in_force(fleet, stack, kube
     stack.settle()
     standing = NodePolicy.objects.get(kind="colocation")
     assert ("enable" in standing.error, standing.nodes, standing.agreeing) == (True, 3, 1)
-    assert state.policies(cluster).colocation.values["midUnallocatedPercent"] == 50
+    assert snapshot.policies(cluster).colocation.values["midUnallocatedPercent"] == 50
     assert Node.objects.get(name="b").mid_cpu == 68.5
 
 

@@ -6,7 +6,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.cluster.client import ApiError, api_for
-from noderesources.policies.handler import HANDLER
+from noderesources.changes.handler import HANDLER
 from tests import people
 from tests.people import API
 

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from koordui.changes.merge import differences
 from koordui.changes.operations import Operation
 from koordui.core.problems import Invalid
+from noderesources.changes.handler import HANDLER
 from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios
-from noderesources.policies.controls import MODEL_RATIOS
-from noderesources.policies.draft import Draft
-from noderesources.policies.handler import HANDLER
-from noderesources.policies.layout import parts_of
+from noderesources.forms.document import EditedDocument
+from noderesources.forms.fieldsets import build_fieldsets
+from noderesources.forms.widgets import MODEL_RATIOS
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -49,15 +49,17 @@ class Inputs(HTMLParser):
 
 def submitted(draft, typed=None):
     form = SimpleNamespace(draft=draft, hidden={"origin": json.dumps(draft.origin)})
-    data = Inputs(render_to_string("policies/draft.html", {"form": form, "parts": parts_of(draft, [])})).data
+    data = Inputs(
+        render_to_string("noderesources/policies/draft.html", {"form": form, "parts": build_fieldsets(draft, [])})
+    ).data
     for name, value in (typed or {}).items():
         assert name in data
         data.setlist(name, value if isinstance(value, list) else [value])
-    return Draft.posted(draft.kind, data)
+    return EditedDocument.posted(draft.kind, data)
 
 
 def edited(kind, document, typed=None, actions=()):
-    draft = Draft.of(kind, json.dumps(document))
+    draft = EditedDocument.of(kind, json.dumps(document))
     for action in actions:
         draft = submitted(draft)
         draft.act(action)
@@ -106,7 +108,7 @@ def policies(draw):
 def test_the_form_loses_nothing(policy):
     kind, document = policy
     text = json.dumps(document)
-    assert submitted(Draft.of(kind, text)).text() == text
+    assert submitted(EditedDocument.of(kind, text)).text() == text
 
     rules = document.get("nodeConfigs", [])
     expected = document | {"nodeConfigs": [{"name": "new"}, *rules]}
@@ -161,7 +163,7 @@ def test_ratios_and_models_are_typed_in_rows():
     "text", ["{", '{"enable": 1}', '{"enable": true, "Enable": false}', json.dumps({"nodeConfigs": [{}] * 300})]
 )
 def test_what_the_form_cannot_hold_stays_text(text):
-    draft = Draft.of("colocation", text)
+    draft = EditedDocument.of("colocation", text)
     assert (draft.sections, draft.text()) == ([], text)
     assert draft.obstacle
 

@@ -1,0 +1,1 @@
+"""Node policies in the write path."""

@@ -1,1 +1,0 @@
-"""Control mode: where no koord-manager runs, koordui writes what it computes."""

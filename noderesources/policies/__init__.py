@@ -1,1 +1,0 @@
-"""Editing the three node policy documents in Koordinator's ConfigMap: the write handler, REST and pages."""

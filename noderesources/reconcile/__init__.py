@@ -1,0 +1,1 @@
+"""Keeps the rows of nodes current and, in control mode, writes the results to the cluster."""

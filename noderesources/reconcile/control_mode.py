@@ -1,0 +1,93 @@
+"""An admin's switch between observe and control mode."""
+
+from msgspec import Struct, structs
+
+from koordui.cluster.computations import EVERYTHING, mark
+from koordui.cluster.models import Cluster
+from koordui.core.problems import Invalid, Problem, ValidationResult
+from koordui.core.resources import Resources, format_resources, subtract
+from koordui.db.bulk import upsert
+from noderesources import snapshot
+from noderesources.engine.derivation import version_note
+from noderesources.engine.preview import preview_control_off, preview_control_on
+from noderesources.models import Node, NodeWrite
+from noderesources.reconcile.write_plan import KEY, Target
+
+NAMED = 20
+
+
+class ModePreview(Struct):
+    """For ``noderesources/mode_preview.html``, which takes ``preview`` and ``cluster``."""
+
+    mode: str
+    nodes: int
+    written: int
+    """How many of the Nodes would be written."""
+    first: list[str]
+    """The first of those, harmed ones in front."""
+    before: Resources
+    after: Resources
+
+    @property
+    def moved(self) -> Resources:
+        return {name: change for name, change in sorted(subtract(self.after, self.before).items()) if change}
+
+    def presented(self) -> dict[str, object]:
+        """For REST."""
+        return structs.asdict(self) | {"before": format_resources(self.before), "after": format_resources(self.after)}
+
+
+def has_writes(cluster: Cluster) -> bool:
+    """Whether koordui writes Nodes once nothing holds it back."""
+    withdrawals = NodeWrite.objects.filter(cluster=cluster, target=Target.WITHDRAWAL)
+    return cluster.mode == Cluster.Mode.CONTROL or withdrawals.exists()
+
+
+def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview | None]:
+    """What koordui would do in that mode to the Nodes as they are. There is no preview if a switch to it is refused."""
+    if mode != cluster.mode and (errors := _obstacles(cluster, mode)):
+        return ValidationResult(errors=errors), None
+    inputs = snapshot.all_inputs(cluster)
+    if mode == Cluster.Mode.CONTROL:
+        effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.setup, snapshot.clock(cluster))
+        if note := version_note(cluster.setup):
+            effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
+    else:
+        effect = preview_control_off(inputs)
+    if not cluster.may_automate or cluster.manager != Cluster.Manager.ABSENT:
+        message = "Nodes are written only once the cluster is synced, not frozen or held, and known to lack a manager."
+        effect.validation.warnings.append(Problem("writes_wait", cluster.name, "mode", message))
+    first = [change.name for change in effect.changes[:NAMED]]
+    return effect.validation, ModePreview(mode, effect.nodes, len(effect.changes), first, effect.before, effect.after)
+
+
+def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:
+    if mode != Cluster.Mode.CONTROL:
+        return []
+    if cluster.manager == Cluster.Manager.PRESENT:
+        code, message = "manager_present", f"{cluster.manager_note} Two controllers would fight over the Nodes."
+    elif cluster.manager == Cluster.Manager.UNKNOWN:
+        code, message = "manager_unknown", cluster.manager_note
+    elif not (cluster.synced and cluster.mirror_fresh):
+        code, message = "manager_unknown", "koordui is not in step with the cluster, so a koord-manager may be there."
+    else:
+        return []
+    return [Problem(code, cluster.name, "mode", message)]
+
+
+def switch(cluster: Cluster, mode: str) -> None:
+    """Set the cluster's mode, which must still be the old one, inside the caller's transaction. Raises Invalid."""
+    if mode == cluster.mode:
+        return
+    if errors := _obstacles(cluster, mode):
+        raise Invalid(errors)
+    cluster.update(mode=mode)
+    writes = NodeWrite.objects.filter(cluster=cluster)
+    if mode == Cluster.Mode.CONTROL:
+        writes.filter(target=Target.WITHDRAWAL).delete()
+    else:
+        # The mirror may not show the latest writes yet.
+        names = set(writes.filter(target=Target.NODE).exclude(sent="").values_list("name", flat=True))
+        names.update(Node.objects.filter(cluster=cluster, colocated=True).values_list("name", flat=True))
+        upsert(NodeWrite, KEY, ("due",), [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)])
+    mark(cluster, EVERYTHING)

@@ -1,0 +1,164 @@
+"""Sends the writes that are due: concurrently, at a limited rate, and only for as long as koordui may."""
+
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+import msgspec
+from django.conf import settings
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
+
+from koordui.cluster.client import JSON_PATCH, MERGE_PATCH, Api, ApiError, api_for
+from koordui.cluster.leases import Held, lease
+from koordui.cluster.models import Cluster
+from koordui.core.nodes import NODE
+from koordui.db.bulk import upsert
+from koordui.db.fields import pack
+from noderesources.engine.patches import withdrawal_patch
+from noderesources.engine.records import NODE_METRIC, TOPOLOGY
+from noderesources.models import Node, NodeWrite
+from noderesources.reconcile.write_plan import KEY, Target, for_this_node
+
+IN_FLIGHT = 16
+CLAIMED_AT_ONCE = 100
+LOOK_SECONDS = 0.25
+"""How old koordui's leave to write may be when it starts a request."""
+RETRY_SECONDS = (5, 5, 10, 20, 40, 60, 120)
+"""After each attempt. The first is time for the mirror to show a write that went through."""
+LONGEST_PAUSE = 60
+
+
+def allowed(cluster: Cluster) -> tuple[Target, ...]:
+    if cluster.controls_nodes:
+        return Target.NODE, Target.METRIC, Target.TOPOLOGY
+    alone = cluster.manager == Cluster.Manager.ABSENT and cluster.mode == Cluster.Mode.OBSERVE
+    return (Target.WITHDRAWAL,) if alone and cluster.may_automate else ()
+
+
+def due(cluster: Cluster) -> QuerySet[NodeWrite]:
+    now = time.time()
+    # A new body does not wait for the mirror to show the last one, but it does wait after a failure.
+    ready = Q(retry_at__lte=now) | (Q(error="") & ~Q(sent=F("body")))
+    # Only a write that follows a recent one waits until it is `due`.
+    ripe = Q(due__lte=now) | Q(due__isnull=False, written=None)
+    # No wait ends that late unless it began before the clock was set back.
+    ready |= Q(retry_at__gt=now + max(RETRY_SECONDS) + LONGEST_PAUSE)
+    ripe |= Q(due__isnull=False, written__gt=now + LONGEST_PAUSE)
+    return NodeWrite.objects.filter(ready, ripe, cluster=cluster, target__in=allowed(cluster))
+
+
+def write_due(cluster_id: int) -> None:
+    # Looking again after the lease is released catches the work of a task that found it taken.
+    while due(cluster := Cluster.objects.get(pk=cluster_id)).exists():
+        with lease(f"control/{cluster_id}") as held:
+            if not held:
+                return
+            _Round(cluster, held).run()
+
+
+def _send(api: Api, write: NodeWrite) -> None:
+    body = msgspec.Raw(write.body.encode())
+    if write.target == Target.TOPOLOGY:
+        api.write("PATCH", TOPOLOGY.path(name=write.name), body, JSON_PATCH)
+    elif write.target != Target.METRIC:
+        api.write("PATCH", NODE.path(name=write.name) + "/status", body, MERGE_PATCH)
+    elif "kind" in msgspec.json.decode(body):
+        api.write("POST", NODE_METRIC.path(), body)
+    else:
+        api.write("PATCH", NODE_METRIC.path(name=write.name), body, MERGE_PATCH)
+
+
+class _Round:
+    """Ends when nothing is due or what koordui may write changes, and not before its last request has an answer."""
+
+    def __init__(self, cluster: Cluster, held: Held) -> None:
+        self.cluster, self.held, self.api = cluster, held, api_for(cluster)
+        self.targets = allowed(cluster)
+        self.flying: dict[Future[None], NodeWrite] = {}
+        self.looked = self.next_start = time.monotonic()
+        self.rate: float = settings.NODE_WRITES_PER_SECOND
+
+    def run(self) -> None:
+        with ThreadPoolExecutor(IN_FLIGHT) as pool:
+            while self._await_turn() and ((writes := self._claim()) or self.flying):
+                for write in writes:
+                    if not self._await_turn():
+                        break
+                    self.flying[pool.submit(_send, self.api, write)] = write
+                    # Sleeping overshoots, and the next request may make up for that.
+                    self.next_start = max(self.next_start, time.monotonic() - 0.1) + (self.rate and 1 / self.rate)
+                if not writes:
+                    self._collect(LOOK_SECONDS)
+        self._collect(0)
+
+    def _await_turn(self) -> bool:
+        """Wait for room and for the rate limit. False if koordui may no longer write."""
+        while self._may_write():
+            self._collect(LOOK_SECONDS if len(self.flying) >= IN_FLIGHT else 0)
+            if (pause := self.next_start - time.monotonic()) > 0:
+                time.sleep(min(pause, LOOK_SECONDS))
+            elif len(self.flying) < IN_FLIGHT:
+                return True
+        return False
+
+    def _may_write(self) -> bool:
+        if time.monotonic() - self.looked > LOOK_SECONDS:
+            self.cluster.refresh_from_db()
+            self.looked = time.monotonic()
+        return allowed(self.cluster) == self.targets
+
+    def _claim(self) -> list[NodeWrite]:
+        """At most a second's worth, recorded before they are sent. After a crash they come due again by themselves."""
+        count = max(1, int(min(self.rate or CLAIMED_AT_ONCE, CLAIMED_AT_ONCE)))
+        with transaction.atomic():
+            self.held.confirm()
+            # The lock makes a switch of mode see every write that was let through before it.
+            self.cluster = Cluster.objects.select_for_update(no_key=True).get(pk=self.cluster.pk)
+            waiting = due(self.cluster).filter(target__in=self.targets)
+            waiting = waiting.exclude(pk__in=[write.pk for write in self.flying.values()])
+            writes = list(waiting.select_for_update(skip_locked=True).order_by("target", "attempts")[:count])
+            now, rows = time.time(), []
+            for write in writes:
+                attempts = write.attempts if write.error or write.sent == write.body else 0
+                retry_at = now + RETRY_SECONDS[min(attempts, len(RETRY_SECONDS) - 1)]
+                rows.append((self.cluster.pk, write.name, write.target, write.body, now, attempts + 1, retry_at))
+            upsert(NodeWrite, KEY, ("sent", "written", "attempts", "retry_at"), rows)
+        return self._withdrawals(writes) if Target.WITHDRAWAL in self.targets else writes
+
+    def _withdrawals(self, writes: list[NodeWrite]) -> list[NodeWrite]:
+        rows = Node.objects.filter(cluster=self.cluster, name__in=[write.name for write in writes])
+        nodes = {inputs.node.name: inputs.node for inputs in rows.values_list("inputs", flat=True)}
+        for write in writes:
+            if node := nodes.get(write.name):
+                write.body = pack(for_this_node(node, withdrawal_patch(node)))
+            else:
+                write.delete()
+        return [write for write in writes if write.name in nodes]
+
+    def _collect(self, timeout: float) -> None:
+        for future in wait(self.flying, timeout, FIRST_COMPLETED).done:
+            write = self.flying.pop(future)
+            try:
+                future.result()
+            except ApiError as error:
+                self._failed(write, error)
+            else:
+                self._succeeded(write)
+
+    def _succeeded(self, write: NodeWrite) -> None:
+        if write.target == Target.WITHDRAWAL:
+            write.delete()
+        elif write.error:
+            NodeWrite.objects.filter(pk=write.pk).update(error="")
+
+    def _failed(self, write: NodeWrite, error: ApiError) -> None:
+        row = NodeWrite.objects.filter(pk=write.pk, due__isnull=False)
+        if error.status == 429:
+            # It is the server that is busy, so every node waits.
+            pause = min(max(error.retry_after, 1), LONGEST_PAUSE)
+            self.next_start = max(self.next_start, time.monotonic() + pause)
+            row.update(written=None, retry_at=time.time() + pause)
+        elif write.target == Target.METRIC and error.status == 409:
+            self._succeeded(write)
+        else:
+            row.update(written=None, error=error.explained)

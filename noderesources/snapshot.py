@@ -1,0 +1,44 @@
+"""The engine's arguments for a cluster, from the database."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from koordui.cluster.models import Cluster
+from koordui.cluster.sources import PODS, SLO
+from koordui.core.pods import Pod
+from noderesources.engine.fields import CONFIG_KEYS
+from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.policies import Policies, Policy, read_policies, read_policy
+from noderesources.models import Node, NodePolicy
+
+
+def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
+    """Of every node, by name, decoded as they are asked for."""
+    return Node.objects.filter(cluster=cluster).order_by("name").values_list("inputs", flat=True).iterator()
+
+
+def config_map_data(cluster: Cluster) -> dict[str, str]:
+    """The data of Koordinator's ConfigMap, as mirrored."""
+    return config.data if (config := SLO.first(cluster)) else {}
+
+
+def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:
+    """The policies in force, or those that `data` would put in force. A refused one is its last good version."""
+    rows = NodePolicy.objects.filter(cluster=cluster, usable=True)
+    good = {kind: read_policy(kind, document) for kind, document in rows.values_list("kind", "document")}
+    previous = Policies(*(good.get(kind) or Policy(kind, usable=False) for kind in CONFIG_KEYS))
+    return read_policies(config_map_data(cluster) if data is None else data, previous)
+
+
+def clock(cluster: Cluster) -> float:
+    """The engine's `now`. It stops while the mirror is stale, when metrics would only seem to have grown old."""
+    return cluster.clock
+
+
+def pods_on(cluster: Cluster, names: Collection[str]) -> defaultdict[str, list[Pod]]:
+    """The unfinished pods of at most a batch of nodes."""
+    pods = defaultdict(list)
+    for record in PODS.rows(cluster).filter(node__in=names, finished=False).values_list("record", flat=True):
+        pod = PODS.decode(record)
+        pods[pod.node].append(pod)
+    return pods
