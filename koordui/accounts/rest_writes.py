@@ -1,4 +1,4 @@
-"""Declaring a REST write, so that its options are checked, documented and honoured."""
+"""Decorators for the REST methods that write. They check, document and honour the options that every write takes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,16 +23,16 @@ Method = Callable[..., Response]
 
 SECRETS = ("password", "token")
 _HEADERS = {
-    "Idempotency-Key": "A write that is repeated with its key is made once.",
-    "If-Match": "The `ETag` that the write is based on.",
+    "Idempotency-Key": "If a request is repeated with the same key, the write is made only once.",
+    "If-Match": "The `ETag` of the object as you read it. The write returns 412 if the object has changed since.",
 }
-_REHEARSED = OpenApiResponse(OpenApiTypes.OBJECT, "For a dry run: what the write would answer, without any secret.")
+_DRY_RUN = OpenApiResponse(OpenApiTypes.OBJECT, "For a dry run: what the write would return, without any secret.")
 
 
 def write(
     body: Any, responses: dict[int, Any], options: type[Options] = Options, *, if_match: bool = False, **schema: Any
 ) -> Callable[[Method], Method]:
-    """For a method that honours `dry_run` and ``Idempotency-Key`` itself. The `reason` goes to the request's actor."""
+    """For a method that handles `dry_run` and ``Idempotency-Key`` itself. Its audit entries get the `reason`."""
     headers = list(_HEADERS) if if_match else ["Idempotency-Key"]
     parameters = [options, *(OpenApiParameter(name, str, "header", description=_HEADERS[name]) for name in headers)]
     parameters += schema.pop("parameters", ())
@@ -53,47 +53,50 @@ def write(
 def database_write(
     body: Any, responses: dict[int, Any], options: type[Options] = Options
 ) -> Callable[[Method], Method]:
-    """For a method that only writes to the database, and waits for nothing. It need not look at any of `Options`."""
+    """For a method that only writes to the database. This handles `dry_run` and ``Idempotency-Key`` for it."""
 
     def decorate(method: Method) -> Method:
-        @wraps(method)
-        def honouring(view: Any, request: Request, *args: Any, **kwargs: Any) -> Response:
-            def make() -> Response:
-                return method(view, request, *args, **kwargs)
-
-            return _rolled_back(make) if options_of(request)["dry_run"] else once(request, make)
-
-        return write(body, {200: _REHEARSED} | responses, options)(honouring)
+        return write(body, {200: _DRY_RUN} | responses, options)(idempotent(_roll_back_dry_run(method)))
 
     return decorate
 
 
-def _rolled_back(make: Callable[[], Response]) -> Response:
-    with transaction.atomic():
-        response = make()
-        transaction.set_rollback(True)
-    unreal = (*SECRETS, "id") if response.status_code == 201 else SECRETS
-    return Response(
-        {name: value for name, value in (response.data or {}).items() if name not in unreal} | {"dry_run": True}
-    )
+def _roll_back_dry_run(method: Method) -> Method:
+    @wraps(method)
+    def wrapper(view: Any, request: Request, *args: Any, **kwargs: Any) -> Response:
+        if not options_of(request)["dry_run"]:
+            return method(view, request, *args, **kwargs)
+        with transaction.atomic():
+            response = method(view, request, *args, **kwargs)
+            transaction.set_rollback(True)
+        never_stored = (*SECRETS, "id") if response.status_code == 201 else SECRETS
+        data = {name: value for name, value in (response.data or {}).items() if name not in never_stored}
+        return Response(data | {"dry_run": True})
+
+    return wrapper
 
 
-def once(request: Request, make: Callable[[], Response]) -> Response:
-    """Honour ``Idempotency-Key``. If `make` raises an error, the key stays unused."""
-    if not (key := request.headers.get("Idempotency-Key")):
-        return make()
-    access = access_of(request)
-    # With the token, so that one token cannot fetch a secret that was answered to another.
-    asked = f"{access.token and access.token.pk} {submissions.digest('request', fingerprint(request))}"
-    with submissions.claim(access.user, f"Idempotency-Key {key}", asked) as claim:
-        if earlier := claim.answer:
-            status, data = msgspec.json.decode(earlier)
-            if status == HTTPStatus.GONE:
-                message = "This was already done, and was not done again. Its token or password is no longer kept."
-                raise Refused.because(status, "secret_gone", message)
-            return Response(data, status)
-        response = make()
-        has_secret = any((response.data or {}).get(name) for name in SECRETS)
-        later = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
-        claim.keep(JSONRenderer().render([response.status_code, response.data]), later)
-        return response
+def idempotent(method: Method) -> Method:
+    """A request that repeats an ``Idempotency-Key`` gets the first response. An error or a dry run uses up no key."""
+
+    @wraps(method)
+    def wrapper(view: Any, request: Request, *args: Any, **kwargs: Any) -> Response:
+        if not (key := request.headers.get("Idempotency-Key")) or options_of(request)["dry_run"]:
+            return method(view, request, *args, **kwargs)
+        access = access_of(request)
+        # The token is part of it, so that one token cannot fetch a secret that was returned to another.
+        identity = f"{access.token and access.token.pk} {submissions.digest('request', fingerprint(request))}"
+        with submissions.claim(access.user, f"Idempotency-Key {key}", identity) as claim:
+            if earlier := claim.answer:
+                status, data = msgspec.json.decode(earlier)
+                if status == HTTPStatus.GONE:
+                    message = "This was already done, and was not done again. Its token or password is no longer kept."
+                    raise Refused.because(status, "secret_gone", message)
+                return Response(data, status)
+            response = method(view, request, *args, **kwargs)
+            has_secret = any((response.data or {}).get(name) for name in SECRETS)
+            later = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
+            claim.keep(JSONRenderer().render([response.status_code, response.data]), later)
+            return response
+
+    return wrapper

@@ -13,7 +13,7 @@ from rest_framework.response import Response
 
 from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.rest_writes import database_write, once
+from koordui.accounts.rest_writes import database_write, idempotent
 from koordui.changes import decisions, pins, revert, visibility
 from koordui.changes.api_base import WriteView, change_write, preview
 from koordui.changes.filters import ChangeFilter
@@ -136,21 +136,22 @@ class ApproveView(_ChangeView):
     @change_write(ApprovalOptions, {200: ChangeDetailSerializer}, ApprovalOptions)
     def post(self, request: Request, id: int) -> Response:
         """Check a proposal against the present state, and apply it. A dry run gives its fresh preview."""
-        change, options = self.change(), options_of(request)
-
-        def assessed() -> Assessment:
-            decisions.require_proposed(change)
-            return decisions.assess_proposal(self.access, change, options["expires_at"])
-
-        def approve() -> Response:
-            decisions.approve(assessed(), change, options["confirm"], options["reason"])
-            return Response()
-
-        if options["dry_run"]:
-            return preview(assessed())
-        once(request, approve)
+        change = self.change()
+        if options_of(request)["dry_run"]:
+            return preview(self._assess(change))
+        self._approve(request, change)
         # A repeated request gets the outcome as it is by then.
         return self.outcome(self.change(), self.show)
+
+    def _assess(self, change: Change) -> Assessment:
+        decisions.require_proposed(change)
+        return decisions.assess_proposal(self.access, change, options_of(self.request)["expires_at"])
+
+    @idempotent
+    def _approve(self, request: Request, change: Change) -> Response:
+        options = options_of(request)
+        decisions.approve(self._assess(change), change, options["confirm"], options["reason"])
+        return Response()
 
 
 class DeclineView(_ChangeView):

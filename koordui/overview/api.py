@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from koordui.accounts.access import access_of
 from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
-from koordui.accounts.rest_writes import once, write
+from koordui.accounts.rest_writes import idempotent, write
 from koordui.cluster.models import Cluster
 from koordui.overview import cluster_settings
 from koordui.overview.findings import ranked
@@ -69,22 +69,17 @@ class ClusterDetailView(ClusterView):
         return Response(self.get_serializer(self.cluster).data)
 
     @write(ClusterSerializer, {200: ClusterSerializer})
+    @idempotent
     def patch(self, request: Request) -> Response:
         """Switch mode, freeze or thaw, require approval, resume held automation, or override detected options."""
         options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
-
-        def planned() -> cluster_settings.SettingsUpdate:
-            return cluster_settings.plan(self.access, self.cluster, dict(body.validated_data))
-
-        def make() -> Response:
-            planned().make(self.access, options["confirm"], options["reason"])
-            return self.get(request)
-
+        update = cluster_settings.plan(self.access, self.cluster, dict(body.validated_data))
         if options["dry_run"]:
-            (update := planned()).check()
+            update.check()
             return Response({"after": update.fields, "errors": [], **update.details()})
-        return once(request, make)
+        update.make(self.access, options["confirm"], options["reason"])
+        return self.get(request)
 
 
 class FindingSerializer(serializers.Serializer[Any]):
