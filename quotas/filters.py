@@ -7,7 +7,7 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from koordui.cluster.models import Cluster
-from quotas.models import LASTING, Waiting
+from quotas.models import SCHEDULER_LAG, PendingWorkload
 from quotas.scope import in_quotas, named, on_node
 
 STATES = {
@@ -26,9 +26,9 @@ BY_VERDICT = {"quota": Q(admitted=False), "budget": Q(admitted=True, within_budg
 def in_state(cluster: Cluster, state: str) -> Q:
     """The quotas in one of `STATES`."""
     if state == "blocked":
-        return Q(name__in=Waiting.objects.filter(cluster=cluster, admitted=False).values("quota"))
+        return Q(name__in=PendingWorkload.objects.filter(cluster=cluster, admitted=False).values("quota"))
     if state == "differs":
-        return Q(differs_since__lte=timezone.now() - LASTING)
+        return Q(differs_since__lte=timezone.now() - SCHEDULER_LAG)
     return Q(**{state: True})
 
 

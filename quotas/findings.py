@@ -12,7 +12,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, Severity
 from quotas.filters import in_state
-from quotas.models import Summary
+from quotas.models import ClusterTotals
 from quotas.scope import QuotaScope
 
 
@@ -85,8 +85,8 @@ def _quotas(scope: QuotaScope, trouble: _Trouble) -> Iterator[Finding]:
 
 
 def _waiting(scope: QuotaScope) -> Iterator[Finding]:
-    blocked = scope.waiting().filter(admitted=False)
-    if pods := dict(blocked.values_list("quota").annotate(Sum("pods"))):
+    blocked = scope.pending_workloads().filter(admitted=False)
+    if pods := dict(blocked.values_list("quota").annotate(Sum("pod_count"))):
         count, cluster = sum(pods.values()), scope.cluster.name
         title = f"{counted(count, 'pod')} {'waits' if count == 1 else 'wait'} on quota"
         detail = f"In {listed(pods)}. Each group shows the limit that binds, and the smallest change that lifts it."
@@ -95,7 +95,7 @@ def _waiting(scope: QuotaScope) -> Iterator[Finding]:
 
 
 def _decorators(cluster: Cluster) -> Iterator[Finding]:
-    if problems := Summary.objects.filter(cluster=cluster).values_list("decorator_problems", flat=True).first():
+    if problems := ClusterTotals.objects.filter(cluster=cluster).values_list("decorator_problems", flat=True).first():
         count = len({problem.object for problem in problems})
         title = f"{counted(count, 'decorator')} failed"
         detail = f"{problems[0].message.rstrip('.')}. Budget verdicts may be wrong; the scheduler's are not affected."

@@ -14,55 +14,59 @@ from quotas.engine.admission import Admission
 from quotas.engine.demand import Demand
 from quotas.engine.figures import Figures
 
-LASTING = timedelta(minutes=1)
+SCHEDULER_LAG = timedelta(minutes=1)
 """The scheduler's own runtime trails by up to 10 s, so only a difference this old is worth attention."""
-FLAGS = ("over", "starved", "borrowing", "lending", "defective")
+STATE_FIELDS = ("over", "starved", "borrowing", "lending", "defective")
 
 
-class Offer(Struct, omit_defaults=True):
+class Allocatable(Struct, omit_defaults=True):
     """What nodes add to the cluster total, as stored and as the decorators see them."""
 
     plain: Resources = field(default_factory=dict)
     decorated: Resources = field(default_factory=dict)
 
 
-class Summary(ClusterRow):
+Offer = Allocatable
+"""The released migration 0001 imports this name, so it must stay."""
+
+
+class ClusterTotals(ClusterRow):
     """A cluster's one row of totals."""
 
-    total: Packed[Offer] = Packed(Offer, default=Offer)
-    computed_total: Packed[Offer] = Packed(Offer, default=Offer)
+    allocatable: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
+    reconciled_allocatable: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
     """The total that the quotas' rows rest on."""
-    offering: Packed[Offer] = Packed(Offer, default=Offer)
+    node_counts: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
     """How many nodes list each resource. One that no node lists is absent from the total, which is not zero."""
-    epoch = models.BigIntegerField(default=0)
+    sums_version = models.BigIntegerField(default=0)
     """Changes when the same pods may sum to something else: the setup, or the labels of their nodes, changed."""
-    resources: Packed[list[str]] = Packed(list[str], default=list)
+    limited_resources: Packed[list[str]] = Packed(list[str], default=list)
     """Those that some quota limits."""
     decorator_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_quota_summary")]
+        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]
 
     def __str__(self) -> str:
         return f"Summary of cluster {self.cluster_id}"
 
 
-class NodeShare(ClusterRow):
+class NodeAllocatable(ClusterRow):
     """What a node last added to the total, so that a change of one node needs no look at the others."""
 
     name = models.TextField()
-    offer: Packed[Offer] = Packed(Offer)
+    allocatable: Packed[Allocatable] = Packed(Allocatable)
     labels = models.TextField()
     """As JSON. Decorators are given them with each pod on the node."""
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_share")]
+        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_allocatable")]
 
     def __str__(self) -> str:
         return self.name
 
 
-class Sums(Struct, gc=False, omit_defaults=True):
+class RequestSums(Struct, gc=False, omit_defaults=True):
     plain: list[Demand] = []
     """Empty if none of the group's pods is counted."""
     decorated: list[Demand] | None = None
@@ -73,25 +77,27 @@ class Sums(Struct, gc=False, omit_defaults=True):
         return self.plain if self.decorated is None else self.decorated
 
 
-class PodGroup(ClusterRow):
+class PodRequestSum(ClusterRow):
     """The pods, in any phase, that share a namespace and a quota label."""
 
     namespace = models.TextField()
-    label = models.TextField()
+    quota_label = models.TextField()
     quota = models.TextField(db_default="")
     """The one they land in, if any."""
     sums = models.TextField(db_default="{}")
-    """`Sums` as JSON. Readers decode only the text that they have not seen."""
+    """`RequestSums` as JSON. Readers decode only the text that they have not seen."""
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "namespace", "label"], name="one_pod_group")]
-        indexes = [models.Index(fields=["cluster", "quota"])]
+        constraints = [
+            models.UniqueConstraint(fields=["cluster", "namespace", "quota_label"], name="one_pod_request_sum")
+        ]
+        indexes = [models.Index(fields=["cluster", "quota"], name="pod_request_sums_by_quota")]
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.label}"
+        return f"{self.namespace}/{self.quota_label}"
 
 
-class Budget(Struct, frozen=True, gc=False):
+class BudgetUsage(Struct, frozen=True, gc=False):
     resource: str
     limit: int
     used: int
@@ -120,10 +126,10 @@ class Quota(ClusterRow):
     digest = models.TextField()
     """Of everything that the row was made from."""
     defects: Packed[list[Problem]] = Packed(list[Problem])
-    budgets: Packed[list[Budget]] = Packed(list[Budget])
-    rendered = models.TextField()
+    budgets: Packed[list[BudgetUsage]] = Packed(list[BudgetUsage])
+    rest_json = models.TextField()
     """The quota as REST shows it."""
-    figures: Packed[Figures] = Packed(Figures)
+    status: Packed[Figures] = Packed(Figures)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
@@ -131,7 +137,7 @@ class Quota(ClusterRow):
             models.Index(fields=["cluster", "parent"]),
             # Counting and finding by state then skip the long texts of every row.
             models.Index(
-                fields=["cluster", "name", "depth", "is_parent", *FLAGS, "differs_since"], name="quota_states"
+                fields=["cluster", "name", "depth", "is_parent", *STATE_FIELDS, "differs_since"], name="quota_states"
             ),
         ]
 
@@ -145,10 +151,10 @@ class Quota(ClusterRow):
 
     @property
     def differs(self) -> bool:
-        return self.differs_since is not None and timezone.now() - self.differs_since >= LASTING
+        return self.differs_since is not None and timezone.now() - self.differs_since >= SCHEDULER_LAG
 
 
-class Verdict(Struct, frozen=True):
+class PodSetAdmission(Struct, frozen=True):
     """On some pods that ask for the same, each judged alone."""
 
     pods: list[str]
@@ -157,29 +163,31 @@ class Verdict(Struct, frozen=True):
     """The verdict on the decorated objects; None without decorators."""
 
 
-class Waiting(ClusterRow):
+class PendingWorkload(ClusterRow):
     """The pending pods of one gang or owner."""
 
     namespace = models.TextField()
-    label = models.TextField()
+    quota_label = models.TextField()
     name = models.TextField()
     quota = models.TextField()
-    pods = models.IntegerField()
+    pod_count = models.IntegerField()
     since = models.FloatField(null=True)
     """When the oldest was created, in seconds since the epoch."""
     admitted = models.BooleanField()
     """Of all the pods together, as `within_budget` is."""
     within_budget = models.BooleanField(null=True)
-    basis = models.TextField()
+    limits_digest = models.TextField()
     """A digest of the figures that the verdicts rest on."""
     scheduler_message: Packed[str] = Packed(str)
     admission: Packed[Admission] = Packed(Admission)
     budget: Packed[Admission | None] = Packed(Admission | None)
-    verdicts: Packed[list[Verdict]] = Packed(list[Verdict])
+    pod_sets: Packed[list[PodSetAdmission]] = Packed(list[PodSetAdmission])
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "namespace", "label", "name"], name="one_waiting")]
-        indexes = [models.Index(fields=["cluster", "quota"])]
+        constraints = [
+            models.UniqueConstraint(fields=["cluster", "namespace", "quota_label", "name"], name="one_pending_workload")
+        ]
+        indexes = [models.Index(fields=["cluster", "quota"], name="pending_workloads_by_quota")]
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

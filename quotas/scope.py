@@ -17,7 +17,7 @@ from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
 from quotas.engine.tree import subtrees
-from quotas.models import PodGroup, Quota, Waiting
+from quotas.models import PendingWorkload, PodRequestSum, Quota
 from quotas.snapshot import Snapshot, exclude_terminating, paths, quotas_by_name
 
 WITHHELD = {
@@ -101,7 +101,7 @@ class QuotaScope:
     def _figures(self) -> dict[str, Figures]:
         return Snapshot(self.cluster).state.figures
 
-    def figures(self, name: str) -> Figures | None:
+    def status(self, name: str) -> Figures | None:
         return self._figures.get(name) if self.sees(name) else None
 
     def with_records(self, names: Iterable[str]) -> "QuotaScope":
@@ -121,11 +121,11 @@ class QuotaScope:
     def _in_sight(self) -> Q:
         return Q() if self.whole else Q(quota__in=self.quotas().values("name"))
 
-    def waiting(self) -> QuerySet[Waiting]:
-        return Waiting.objects.filter(self._in_sight(), cluster=self.cluster)
+    def pending_workloads(self) -> QuerySet[PendingWorkload]:
+        return PendingWorkload.objects.filter(self._in_sight(), cluster=self.cluster)
 
-    def groups(self) -> QuerySet[PodGroup]:
-        return PodGroup.objects.filter(self._in_sight(), cluster=self.cluster)
+    def pod_request_sums(self) -> QuerySet[PodRequestSum]:
+        return PodRequestSum.objects.filter(self._in_sight(), cluster=self.cluster)
 
     def pods(self) -> QuerySet[Any]:
         return in_quotas(PODS.rows(self.cluster), self.cluster, self._in_sight())
@@ -147,7 +147,7 @@ def in_quotas(pods: QuerySet[Any], cluster: Cluster, quotas: Q) -> QuerySet[Any]
     """The pods that land in some quotas, given as a condition on ``quota``."""
     if not quotas:
         return pods
-    groups = PodGroup.objects.filter(quotas, cluster=cluster).values("namespace", "label")
+    groups = PodRequestSum.objects.filter(quotas, cluster=cluster).values("namespace", "quota_label")
     inner, parameters = groups.query.sql_with_params()
     # The ORM has no IN on two columns.
     return pods.filter(RawSQL(f"(namespace, quota_label) IN ({inner})", parameters, BooleanField()))

@@ -23,7 +23,7 @@ from quotas.engine.figures import State, compute
 from quotas.engine.preview import FetchPods, Which
 from quotas.engine.records import ROOT, Quota
 from quotas.engine.rules import Occupied
-from quotas.models import Offer, PodGroup, Summary, Sums
+from quotas.models import Allocatable, ClusterTotals, PodRequestSum, RequestSums
 from quotas.watches import QUOTAS
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _GROUPS_A_QUERY = 50
 """The database probes every pair of a query's namespaces and labels."""
 _WHICH = {"pending": Q(node=""), "assigned": ~Q(node=""), None: Q()}
-_decode_sums = msgspec.json.Decoder(Sums).decode
+_decode_sums = msgspec.json.Decoder(RequestSums).decode
 
 
 @cache
@@ -45,7 +45,7 @@ class _Memo:
     def __init__(self) -> None:
         self.quotas: dict[str, Quota] = {}
         self.decorated_quotas: dict[str, Quota] = {}
-        self.sums: dict[str, Sums] = {}
+        self.sums: dict[str, RequestSums] = {}
         self.states: dict[bool, tuple[list[Quota], State]] = {}
 
     def state(
@@ -83,9 +83,15 @@ class Snapshot:
         self._quotas = memo.quotas = _reuse(memo.quotas, texts, QUOTAS.decode)
         self.quotas = list(self._quotas.values())
         """Every stored quota, with those that share a name or are being deleted."""
-        texts = PodGroup.objects.filter(cluster=cluster).order_by("namespace", "label").values_list("sums", flat=True)
+        texts = (
+            PodRequestSum.objects.filter(cluster=cluster)
+            .order_by("namespace", "quota_label")
+            .values_list("sums", flat=True)
+        )
         self._sums = memo.sums = _reuse(memo.sums, texts, _decode_sums)
-        self._total: Offer = Summary.objects.filter(cluster=cluster).values_list("total", flat=True).first() or Offer()
+        self._total: Allocatable = (
+            ClusterTotals.objects.filter(cluster=cluster).values_list("allocatable", flat=True).first() or Allocatable()
+        )
 
     @cached_property
     def state(self) -> State:
@@ -151,7 +157,7 @@ class _Present:
 
     @cached_property
     def _values(self) -> set[str]:
-        return set(PodGroup.objects.filter(cluster=self.cluster).values_list(self.column, flat=True))
+        return set(PodRequestSum.objects.filter(cluster=self.cluster).values_list(self.column, flat=True))
 
     def __contains__(self, value: object) -> bool:
         return value in self._values
@@ -159,7 +165,7 @@ class _Present:
 
 def occupied(cluster: Cluster) -> Occupied:
     """Where pods are, for the webhook's rules."""
-    return Occupied(_Present(cluster, "label"), _Present(cluster, "namespace"))
+    return Occupied(_Present(cluster, "quota_label"), _Present(cluster, "namespace"))
 
 
 def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:

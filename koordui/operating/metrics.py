@@ -111,7 +111,7 @@ def _work(series: Series, cluster: Cluster) -> None:
 
 def _quotas(series: Series, scope: QuotaScope) -> None:
     resources = _Resources()
-    for name, parent, is_parent, figures in scope.quotas().values_list("name", "parent", "is_parent", "figures"):
+    for name, parent, is_parent, figures in scope.quotas().values_list("name", "parent", "is_parent", "status"):
         here, quota = _labels(cluster=scope.cluster.name, quota=name), figures.quota
         place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
         series["quota_info"].append((f"{here},{place}", 1))

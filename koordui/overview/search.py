@@ -35,7 +35,7 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
         return reverse(route, args=[cluster.name, *args]) + (f"?{urlencode(query)}" if query else "")
 
     scope = QuotaScope(access, cluster)
-    quotas, groups, pods = scope.quotas(), scope.groups(), scope.pods()
+    quotas, groups, pods = scope.quotas(), scope.pod_request_sums(), scope.pods()
     nodes = Node.objects.filter(cluster=cluster) if scope.whole else Node.objects.none()
     namespaces = best(groups, "namespace").values_list("namespace", flat=True).distinct()
     # Unordered and from the index of keys alone, so that the scan of all pods is light and can stop at the first few.

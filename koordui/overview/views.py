@@ -38,7 +38,7 @@ def home(request: HttpRequest) -> HttpResponse:
 def overview(request: ClusterRequest) -> HttpResponse:
     access, cluster = request.access, request.cluster
     scope = QuotaScope(access, cluster)
-    quotas, waiting = scope.quotas(), scope.waiting()
+    quotas, waiting = scope.quotas(), scope.pending_workloads()
     context: dict[str, Any] = {}
     if scope.whole:
         totals = capacity.offered(cluster)
@@ -51,7 +51,7 @@ def overview(request: ClusterRequest) -> HttpResponse:
             count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))
         ),
         "pending": waiting.aggregate(
-            count=Sum("pods", default=0), refused=Sum("pods", filter=Q(admitted=False), default=0)
+            count=Sum("pod_count", default=0), refused=Sum("pod_count", filter=Q(admitted=False), default=0)
         ),
         "changes": visible(access, cluster).order_by("-pk")[:6],
     }

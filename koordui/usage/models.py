@@ -6,7 +6,7 @@ from koordui.cluster.models import ClusterRow
 class Sample(ClusterRow):
     minute = models.IntegerField()
     """Since the epoch."""
-    covered = models.IntegerField()
+    sampled_minutes = models.IntegerField()
     """The running total of minutes that were sampled. Where it falls behind the clock, there is a gap."""
     tier = models.IntegerField(default=1)
 
@@ -17,15 +17,15 @@ class Sample(ClusterRow):
         return f"minute {self.minute}"
 
 
-class Part(models.Model):
+class SampleShard(models.Model):
     """One `counters.Shard` of a sample."""
 
-    sample = models.ForeignKey(Sample, models.CASCADE, related_name="parts", db_index=False)
+    sample = models.ForeignKey(Sample, models.CASCADE, related_name="shards", db_index=False)
     shard = models.IntegerField()
     data = models.BinaryField()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["sample", "shard"], name="one_part")]
+        constraints = [models.UniqueConstraint(fields=["sample", "shard"], name="one_sample_shard")]
 
     def __str__(self) -> str:
         return f"shard {self.shard}"

@@ -14,7 +14,7 @@ from koordui.accounts.models import QuotaIdentity, Role
 from koordui.cluster.models import Cluster
 from koordui.core.units import by_importance, unit_of
 from koordui.usage import running_totals
-from koordui.usage.models import Part, Sample
+from koordui.usage.models import Sample, SampleShard
 from koordui.usage.running_totals import DAY, HOUR
 from koordui.usage.sampling import CAPACITY, series_of
 
@@ -43,11 +43,11 @@ def _now() -> int:
 
 def _as_of(cluster: Cluster, minutes: Iterable[int]) -> list[Sample]:
     """For each time, the last sample up to it. Before the very first, totals and coverage are zero."""
-    kept = Sample.objects.filter(cluster=cluster).order_by("minute").values_list("minute", "pk", "covered")
+    kept = Sample.objects.filter(cluster=cluster).order_by("minute").values_list("minute", "pk", "sampled_minutes")
     rows = list(kept)
     times = [row[0] for row in rows]
     found = (rows[index - 1] if (index := bisect_right(times, minute)) else (minute, None, 0) for minute in minutes)
-    return [Sample(minute=minute, pk=pk, covered=covered) for minute, pk, covered in found]
+    return [Sample(minute=minute, pk=pk, sampled_minutes=sampled_minutes) for minute, pk, sampled_minutes in found]
 
 
 class Point(Struct):
@@ -70,17 +70,17 @@ def timeline(cluster: Cluster, key: str, resource: str, span: Span) -> Timeline:
     now = _now()
     edges = [*range((now - span.minutes) // span.step * span.step, now, span.step), now]
     samples = _as_of(cluster, edges)
-    parts = Part.objects.filter(sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key))
+    parts = SampleShard.objects.filter(sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key))
     series = {pk: running_totals.unpacked(bytes(data)).get(key) for pk, data in parts.values_list("sample", "data")}
     newest = series.get(samples[-1].pk)
     resources = by_importance(newest.totals) if newest else []
     resource = resource if resource in resources or not resources else resources[0]
     points = []
     for (start, first), (end, last) in pairwise(zip(edges, samples, strict=True)):
-        covered = last.covered - first.covered
+        sampled_minutes = last.sampled_minutes - first.sampled_minutes
         grown = running_totals.growth(series.get(first.pk), series.get(last.pk), resource)
-        averages = _averages(key, grown, covered) if covered and grown else None
-        points.append(Point(moment(start), moment(end), round(min(covered / (end - start), 1), 3), averages))
+        averages = _averages(key, grown, sampled_minutes) if sampled_minutes and grown else None
+        points.append(Point(moment(start), moment(end), round(min(sampled_minutes / (end - start), 1), 3), averages))
     return Timeline(resource, resources, points)
 
 
@@ -144,7 +144,11 @@ def report(access: Access, cluster: Cluster, first: date, last: date, resource: 
     edges = [min(edge, now) for edge in range(start, end + DAY + 1, DAY)]
     samples = _as_of(cluster, edges)
     days = [
-        Day(moment(begins).date(), round((ends - begins) / HOUR, 3), round((after.covered - before.covered) / HOUR, 3))
+        Day(
+            moment(begins).date(),
+            round((ends - begins) / HOUR, 3),
+            round((after.sampled_minutes - before.sampled_minutes) / HOUR, 3),
+        )
         for (begins, before), (ends, after) in pairwise(zip(edges, samples, strict=True))
         if begins < now
     ]

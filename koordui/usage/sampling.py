@@ -12,7 +12,7 @@ from koordui.accounts.models import QuotaIdentity
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled
 from koordui.usage import running_totals
-from koordui.usage.models import Part, Sample
+from koordui.usage.models import Sample, SampleShard
 from koordui.usage.running_totals import Levels, Shard
 from noderesources.capacity import offered
 from quotas.models import Quota
@@ -32,7 +32,7 @@ def levels(cluster: Cluster) -> dict[str, Levels]:
             totals[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
     found = {CAPACITY: Levels("", totals)}
     keys = _keys(cluster)
-    for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "figures").iterator():
+    for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "status").iterator():
         values = {}
         for resource in figures.quota.max:
             used, least = figures.used.get(resource, 0), figures.quota.min.get(resource, 0)
@@ -48,7 +48,7 @@ def _keys(cluster: Cluster) -> dict[str, str]:
 
 
 def series_of(sample: Sample | None) -> Shard:
-    parts = Part.objects.filter(sample=sample).values_list("data", flat=True) if sample else ()
+    parts = SampleShard.objects.filter(sample=sample).values_list("data", flat=True) if sample else ()
     return {name: series for data in parts for name, series in running_totals.unpacked(bytes(data)).items()}
 
 
@@ -68,9 +68,11 @@ def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
     packed = {number: running_totals.packed(shard) for number, shard in shards.items()}
     # Another worker may be taking the same sample.
     with suppress(IntegrityError), transaction.atomic():
-        covered = minutes + (previous.covered if previous else 0)
-        sample = Sample.objects.create(cluster=cluster, minute=minute, covered=covered)
-        Part.objects.bulk_create(Part(sample=sample, shard=number, data=data) for number, data in packed.items())
+        sampled_minutes = minutes + (previous.sampled_minutes if previous else 0)
+        sample = Sample.objects.create(cluster=cluster, minute=minute, sampled_minutes=sampled_minutes)
+        SampleShard.objects.bulk_create(
+            SampleShard(sample=sample, shard=number, data=data) for number, data in packed.items()
+        )
         if previous:
             Sample.objects.filter(pk=previous.pk).update(tier=running_totals.tier_of(previous.minute, minute))
     _thin(cluster, minute)

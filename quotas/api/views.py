@@ -40,7 +40,7 @@ from quotas.engine.demand import is_pending
 from quotas.engine.fields import WRITABLE
 from quotas.engine.workloads import pod_of, workload_name
 from quotas.filters import PodFilter, QuotaFilter, WaitingFilter
-from quotas.models import Quota, Waiting
+from quotas.models import PendingWorkload, Quota
 from quotas.reading import reasons
 from quotas.reading.pods import Placed, placed
 from quotas.scope import QuotaScope, parents_first
@@ -56,8 +56,8 @@ class ReadView(ClusterView):
 
 
 def quota_response(row: Quota, status: int = 200) -> Response:
-    revision = etag("quota", msgspec.to_builtins(row.figures.quota.spec))
-    return Response(msgspec.Raw(row.rendered), status, headers={"ETag": revision})
+    revision = etag("quota", msgspec.to_builtins(row.status.quota.spec))
+    return Response(msgspec.Raw(row.rest_json), status, headers={"ETag": revision})
 
 
 class QuotaListBase(ReadView, WriteView):
@@ -70,7 +70,7 @@ class QuotaListBase(ReadView, WriteView):
     @extend_schema(responses=schemas.QuotaFiguresSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The quotas that you may see, with their figures."""
-        page = self.page_of(self.scope.quotas().values_list("rendered", flat=True))
+        page = self.page_of(self.scope.quotas().values_list("rest_json", flat=True))
         return self.get_paginated_response(list(map(msgspec.Raw, page)))
 
 
@@ -85,7 +85,7 @@ class QuotaTree(ReadView):
     @extend_schema(responses=schemas.QuotaTreeSerializer)
     def get(self, request: Request) -> Response:
         """Every quota that you may see, parents first, each followed by its subtree."""
-        rows = sorted(self.scope.quotas().values_list("path", "rendered"), key=lambda row: parents_first(row[0]))
+        rows = sorted(self.scope.quotas().values_list("path", "rest_json"), key=lambda row: parents_first(row[0]))
         return Response({"results": [msgspec.Raw(rendered) for _, rendered in rows]})
 
 
@@ -266,12 +266,12 @@ class PodList(ReadView):
         }
 
 
-def _group(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
+def _group(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
     return {
         "id": row.pk,
         "namespace": row.namespace,
         "name": row.name,
-        "count": row.pods,
+        "count": row.pod_count,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
         **answers.verdict(redact.admission(scope, row.admission), redact.budget(scope, row.budget)),
         "scheduler_message": scope.outside_text(row.scheduler_message),
@@ -279,16 +279,16 @@ def _group(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
 
 
 class PendingList(ReadView):
-    queryset = Waiting.objects.none()
+    queryset = PendingWorkload.objects.none()
     filterset_class = WaitingFilter
     search_fields = ["namespace", "name", "quota"]
     ordering_fields = ["namespace", "name", "quota", "since"]
-    ordering = ["namespace", "name", "label"]
+    ordering = ["namespace", "name", "quota_label"]
 
     @extend_schema(responses=schemas.PendingGroupSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Pending pods by gang or owner, each group judged as a whole."""
-        page = self.page_of(self.scope.waiting().defer("verdicts"))
+        page = self.page_of(self.scope.pending_workloads().defer("pod_sets"))
         return self.get_paginated_response([_group(self.scope, row) for row in page])
 
 
@@ -297,7 +297,7 @@ class PendingDetail(ReadView):
     def get(self, request: Request, id: int) -> Response:
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
         row, answer = reasons.for_waiting(self.scope, id)
-        pods = sorted(name for verdict in row.verdicts for name in verdict.pods)
+        pods = sorted(name for verdict in row.pod_sets for name in verdict.pods)
         return Response(_group(self.scope, row) | answers.explained(answer.explanation, answer.budget) | {"pods": pods})
 
 

@@ -12,7 +12,7 @@ from quotas import redact
 from quotas.engine.admission import Admission
 from quotas.engine.demand import group_of, is_pending, request_of
 from quotas.engine.workloads import workload_name
-from quotas.models import PodGroup, Waiting
+from quotas.models import PendingWorkload, PodRequestSum
 from quotas.scope import QuotaScope
 
 
@@ -20,7 +20,7 @@ class Placed(Struct):
     pod: Pod
     quota: str
     request: Resources
-    waiting: Waiting | None = None
+    waiting: PendingWorkload | None = None
     admission: Admission | None = None
     budget: Admission | None = None
 
@@ -30,9 +30,9 @@ def placed(scope: QuotaScope, ids: Sequence[int]) -> list[Placed]:
     cluster = scope.cluster
     records = dict(models.Pod.objects.filter(pk__in=ids).values_list("pk", "record"))
     pods = [PODS.decode(records[pk]) for pk in ids if pk in records]
-    groups = PodGroup.objects.filter(cluster=cluster, namespace__in={pod.namespace for pod in pods})
+    groups = PodRequestSum.objects.filter(cluster=cluster, namespace__in={pod.namespace for pod in pods})
     quotas = {
-        (namespace, label): quota for namespace, label, quota in groups.values_list("namespace", "label", "quota")
+        (namespace, label): quota for namespace, label, quota in groups.values_list("namespace", "quota_label", "quota")
     }
     page = [Placed(pod, quotas.get(group_of(pod), ""), request_of(pod, cluster.setup)) for pod in pods]
     _add_verdicts(scope, [each for each in page if is_pending(each.pod)])
@@ -42,8 +42,8 @@ def placed(scope: QuotaScope, ids: Sequence[int]) -> list[Placed]:
 def _add_verdicts(scope: QuotaScope, pending: list[Placed]) -> None:
     by_name = {(each.pod.namespace, each.pod.name): each for each in pending}
     names = {workload_name(each.pod) for each in pending}
-    for row in scope.waiting().filter(namespace__in={namespace for namespace, _ in by_name}, name__in=names):
-        for verdict in row.verdicts:
+    for row in scope.pending_workloads().filter(namespace__in={namespace for namespace, _ in by_name}, name__in=names):
+        for verdict in row.pod_sets:
             for each in filter(None, (by_name.get((row.namespace, name)) for name in verdict.pods)):
                 each.waiting, each.admission = row, redact.admission(scope, verdict.admission)
                 each.budget = redact.budget(scope, verdict.budget)

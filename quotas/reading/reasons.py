@@ -14,7 +14,7 @@ from quotas.engine.admission import Admission, admit_new
 from quotas.engine.derivation import Step, derive
 from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.workloads import workload_name
-from quotas.models import Waiting
+from quotas.models import PendingWorkload
 from quotas.scope import QuotaScope
 from quotas.snapshot import Snapshot, decorators, load, pods_of
 
@@ -40,9 +40,9 @@ def for_new(scope: QuotaScope, pod: Pod, replicas: int) -> Answer:
     )
 
 
-def for_waiting(scope: QuotaScope, group_id: int) -> tuple[Waiting, Answer]:
-    if row := scope.waiting().filter(pk=group_id).first():
-        pending = pods_of(scope.cluster, [(row.namespace, row.label)], "pending")
+def for_waiting(scope: QuotaScope, group_id: int) -> tuple[PendingWorkload, Answer]:
+    if row := scope.pending_workloads().filter(pk=group_id).first():
+        pending = pods_of(scope.cluster, [(row.namespace, row.quota_label)], "pending")
         pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
         # The row may be a moment behind the mirror.
         state = load(scope.cluster)
@@ -60,7 +60,10 @@ def derivation(scope: QuotaScope, name: str) -> dict[str, list[Step]]:
 
 def victims(scope: QuotaScope, name: str) -> list[Pod]:
     """The pods of a quota that revoking would evict."""
-    cluster, groups = scope.cluster, list(scope.groups().filter(quota=name).values_list("namespace", "label"))
+    cluster, groups = (
+        scope.cluster,
+        list(scope.pod_request_sums().filter(quota=name).values_list("namespace", "quota_label")),
+    )
     if not groups:
         return []
     return revoking.victims(load(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, [])

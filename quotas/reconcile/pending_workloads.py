@@ -11,19 +11,19 @@ from quotas.engine.admission import Admission, ask_of, judge, lineage_for
 from quotas.engine.demand import Group, group_of, request_of
 from quotas.engine.figures import State
 from quotas.engine.workloads import Workload, group_pods
-from quotas.models import Verdict, Waiting
+from quotas.models import PendingWorkload, PodSetAdmission
 from quotas.snapshot import Snapshot, decorators, pods_of
 
-_KEY = ("cluster_id", "namespace", "label", "name")
+_KEY = ("cluster_id", "namespace", "quota_label", "name")
 _COLUMNS = (
-    *("quota", "pods", "since", "admitted", "within_budget", "basis"),
-    *("scheduler_message", "admission", "budget", "verdicts"),
+    *("quota", "pod_count", "since", "admitted", "within_budget", "limits_digest"),
+    *("scheduler_message", "admission", "budget", "pod_sets"),
 )
 
 
 def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[Group]) -> None:
-    rows = Waiting.objects.filter(cluster=cluster)
-    stored = list(rows.values_list("pk", "namespace", "label", "name", "basis"))
+    rows = PendingWorkload.objects.filter(cluster=cluster)
+    stored = list(rows.values_list("pk", "namespace", "quota_label", "name", "limits_digest"))
     bases = {group: _basis(snapshot, group) for group in {(row[1], row[2]) for row in stored}}
     stale = {(namespace, label) for _, namespace, label, _, basis in stored if basis != bases[namespace, label]}
     stale.update(dirty)
@@ -33,7 +33,7 @@ def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[Group]) -> No
         if group not in bases:
             bases[group] = _basis(snapshot, group)
         fresh[(*group, workload.name)] = _row(snapshot, workload, bases[group])
-    upsert(Waiting, _KEY, _COLUMNS, [(cluster.pk, *key, *row) for key, row in fresh.items()])
+    upsert(PendingWorkload, _KEY, _COLUMNS, [(cluster.pk, *key, *row) for key, row in fresh.items()])
     for batch in batches(row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh):
         rows.filter(pk__in=batch).delete()
 
@@ -69,11 +69,13 @@ def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ..
     state, decorated, pods = snapshot.state, snapshot.decorated, workload.pods
     twins = [decorators().pod(pod) for pod in pods] if decorated else pods
     admission, budget = _judge(state, pods), decorated and _judge(decorated, twins)
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, PodSetAdmission] = {}
     for pod, twin in zip(pods, twins, strict=True):
         shape = pack([(request_of(each, state.setup), each.preemptible, group_of(each)) for each in (pod, twin)])
         if shape not in verdicts:
-            verdicts[shape] = Verdict([], _judge(state, [pod]), _judge(decorated, [twin]) if decorated else None)
+            verdicts[shape] = PodSetAdmission(
+                [], _judge(state, [pod]), _judge(decorated, [twin]) if decorated else None
+            )
         verdicts[shape].pods.append(pod.name)
     since = min(filter(None, (pod.created for pod in pods)), default=None)
     message = next(filter(None, (pod.unscheduled for pod in pods)), "")

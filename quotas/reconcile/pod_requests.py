@@ -18,18 +18,18 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
 from quotas.engine.demand import Group, merge_demand, sum_demand
 from quotas.engine.tree import Tree
-from quotas.models import NodeShare, PodGroup, Sums
+from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
 from quotas.snapshot import decorators, pod_records
 
-_GROUP_KEY = ("cluster_id", "namespace", "label")
+_GROUP_KEY = ("cluster_id", "namespace", "quota_label")
 _decode_labels = msgspec.json.Decoder(dict[str, str]).decode
 Labels = dict[str, dict[str, str]]
 
 
 class _Memory:
     def __init__(self) -> None:
-        self.epoch: int | None = None
-        self.parts: dict[Group, dict[int, Sums]] = {}
+        self.sums_version: int | None = None
+        self.parts: dict[Group, dict[int, RequestSums]] = {}
 
 
 @cache
@@ -37,11 +37,11 @@ def _memory(cluster_id: int) -> _Memory:
     return _Memory()
 
 
-def update(cluster: Cluster, epoch: int, groups: Collection[Group]) -> None:
+def update(cluster: Cluster, sums_version: int, groups: Collection[Group]) -> None:
     memory, setup = _memory(cluster.pk), cluster.setup
     # Under this gate, a pod stops counting as time passes.
-    if memory.epoch != epoch or setup.ignore_terminating_pod:
-        memory.epoch, memory.parts = epoch, {}
+    if memory.sums_version != sums_version or setup.ignore_terminating_pod:
+        memory.sums_version, memory.parts = sums_version, {}
     labels: Labels = {}
     for batch in batches(sorted(groups), 200):
         records: dict[Group, list[str]] = {}
@@ -55,9 +55,9 @@ def update(cluster: Cluster, epoch: int, groups: Collection[Group]) -> None:
         known |= {key: _sum(pods, labels, setup) for key, pods in unknown.items()}
         memory.parts |= {group: {key: known[key] for key in keys} for group, keys in parts.items()}
         rows = [(cluster.pk, *group, pack(_merged(memory.parts[group].values()))) for group in parts]
-        upsert(PodGroup, _GROUP_KEY, ("sums",), rows)
+        upsert(PodRequestSum, _GROUP_KEY, ("sums",), rows)
         for namespace, label in set(batch) - parts.keys():
-            PodGroup.objects.filter(cluster=cluster, namespace=namespace, label=label).delete()
+            PodRequestSum.objects.filter(cluster=cluster, namespace=namespace, quota_label=label).delete()
 
 
 def _parts(records: list[str]) -> dict[int, list[str]]:
@@ -74,28 +74,28 @@ def _live(records: list[str]) -> list[Pod]:
 
 
 def _node_labels(cluster: Cluster, names: set[str]) -> Labels:
-    rows = NodeShare.objects.filter(cluster=cluster).values_list("name", "labels")
+    rows = NodeAllocatable.objects.filter(cluster=cluster).values_list("name", "labels")
     return {name: _decode_labels(text) for batch in batches(names) for name, text in rows.filter(name__in=batch)}
 
 
-def _sum(pods: list[Pod], labels: Labels, setup: KoordinatorConfig) -> Sums:
+def _sum(pods: list[Pod], labels: Labels, setup: KoordinatorConfig) -> RequestSums:
     now, active = time.time(), decorators()
     decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
-    return Sums(sum_demand(pods, setup, now), None if decorated == pods else sum_demand(decorated, setup, now))
+    return RequestSums(sum_demand(pods, setup, now), None if decorated == pods else sum_demand(decorated, setup, now))
 
 
-def _merged(parts: Collection[Sums]) -> Sums:
+def _merged(parts: Collection[RequestSums]) -> RequestSums:
     plain = merge_demand(each for part in parts for each in part.plain)
     if all(part.decorated is None for part in parts):
-        return Sums(plain)
-    return Sums(plain, merge_demand(each for part in parts for each in part.seen_by_decorators))
+        return RequestSums(plain)
+    return RequestSums(plain, merge_demand(each for part in parts for each in part.seen_by_decorators))
 
 
 def place(cluster: Cluster, tree: Tree) -> None:
-    rows = PodGroup.objects.filter(cluster=cluster).values_list("namespace", "label", "quota")
+    rows = PodRequestSum.objects.filter(cluster=cluster).values_list("namespace", "quota_label", "quota")
     moved = [
         (cluster.pk, namespace, label, quota)
         for namespace, label, old in rows
         if (quota := tree.place((namespace, label)).quota or "") != old
     ]
-    upsert(PodGroup, _GROUP_KEY, ("quota",), moved)
+    upsert(PodRequestSum, _GROUP_KEY, ("quota",), moved)

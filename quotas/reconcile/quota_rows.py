@@ -24,12 +24,12 @@ from quotas.engine.fields import present
 from quotas.engine.figures import Figures, State
 from quotas.engine.harms import overuse
 from quotas.engine.tree import link
-from quotas.models import FLAGS, Budget, Quota
+from quotas.models import STATE_FIELDS, BudgetUsage, Quota
 from quotas.snapshot import Snapshot
 
 _COLUMNS = (
-    *("namespace", "parent", "path", "depth", "is_parent", *FLAGS, "differs_since"),
-    *("digest", "defects", "budgets", "rendered", "figures"),
+    *("namespace", "parent", "path", "depth", "is_parent", *STATE_FIELDS, "differs_since"),
+    *("digest", "defects", "budgets", "rest_json", "status"),
 )
 
 
@@ -37,7 +37,7 @@ class _Inputs(Struct, frozen=True, gc=False):
     figures: Figures
     path: str
     defects: list[Problem]
-    budgets: list[Budget]
+    budgets: list[BudgetUsage]
 
 
 class _Shape(Struct, frozen=True):
@@ -81,8 +81,8 @@ def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _Inputs
         yield name, _Inputs(figures, path, shape.defects.get(name, []), budgets)
 
 
-def _budgets(figures: Figures) -> list[Budget]:
-    return [Budget(name, limit, figures.used.get(name, 0)) for name, limit in sorted(figures.quota.caps.items())]
+def _budgets(figures: Figures) -> list[BudgetUsage]:
+    return [BudgetUsage(name, limit, figures.used.get(name, 0)) for name, limit in sorted(figures.quota.caps.items())]
 
 
 def _shape(cluster: Cluster, snapshot: Snapshot) -> _Shape:
@@ -130,7 +130,7 @@ def _row(state: State, inputs: _Inputs, stamp: str, since: dict[str, datetime | 
     found = overuse(state, figures), standing.starved(figures), standing.borrowing(figures), standing.lending(figures)
     flags = [bool(each) for each in (*found, inputs.defects)]
     differs = (since.get(quota.name) or timezone.now()) if standing.disputed(figures) else None
-    rendered = _rendered(inputs, [name for name, flag in zip(FLAGS, flags, strict=True) if flag], differs)
+    rendered = _rendered(inputs, [name for name, flag in zip(STATE_FIELDS, flags, strict=True) if flag], differs)
     depth = 0 if quota.name == records.ROOT else inputs.path.count("/") - 1
     return (
         *(quota.name, quota.namespace, quota.parent, inputs.path, depth, quota.is_parent, *flags),

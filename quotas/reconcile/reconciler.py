@@ -6,33 +6,33 @@ from koordui.cluster.computations import EVERYTHING, POD_GROUPS, Computation, To
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
 from quotas.engine.demand import Group
-from quotas.models import NodeShare, PodGroup, Summary
+from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
 from quotas.snapshot import Snapshot, decorators
 from quotas.watches import QUOTAS
 
 
-def run(cluster: Cluster, touched: Touched) -> None:
+def reconcile(cluster: Cluster, touched: Touched) -> None:
     everything = EVERYTHING in touched
-    summary, _ = Summary.objects.get_or_create(cluster=cluster)
+    totals, _ = ClusterTotals.objects.get_or_create(cluster=cluster)
     if everything:
-        summary.epoch = secrets.randbits(62)
-        summary.save(update_fields=["epoch"])
+        totals.sums_version = secrets.randbits(62)
+        totals.save(update_fields=["sums_version"])
     dirty_nodes, dirty_groups = _all(cluster) if everything else _dirty(touched)
-    dirty_groups |= allocatable.update(cluster, summary, dirty_nodes)
-    pod_requests.update(cluster, summary.epoch, dirty_groups)
-    if everything or dirty_groups or QUOTAS.name in touched or allocatable.matters(summary):
+    dirty_groups |= allocatable.update(cluster, totals, dirty_nodes)
+    pod_requests.update(cluster, totals.sums_version, dirty_groups)
+    if everything or dirty_groups or QUOTAS.name in touched or allocatable.matters(totals):
         snapshot = Snapshot(cluster)
         pod_requests.place(cluster, snapshot.state.tree)
         quota_rows.update(cluster, snapshot, rewrite=everything)
         pending_workloads.update(cluster, snapshot, dirty_groups)
         states = filter(None, (snapshot.state, snapshot.decorated))
-        summary.resources = sorted({name for state in states for name in state.tops[""].resources})
-        summary.computed_total = summary.total
+        totals.limited_resources = sorted({name for state in states for name in state.tops[""].resources})
+        totals.reconciled_allocatable = totals.allocatable
     # Each process knows only its own decorators' failures, so they add up until everything is computed anew.
-    failures = [*decorators().problems, *([] if everything else summary.decorator_problems)]
-    summary.decorator_problems = list({(each.object, each.field): each for each in failures}.values())
-    summary.save(update_fields=["resources", "computed_total", "decorator_problems"])
+    failures = [*decorators().problems, *([] if everything else totals.decorator_problems)]
+    totals.decorator_problems = list({(each.object, each.field): each for each in failures}.values())
+    totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems"])
 
 
 def _dirty(touched: Touched) -> tuple[set[str], set[Group]]:
@@ -43,10 +43,10 @@ def _dirty(touched: Touched) -> tuple[set[str], set[Group]]:
 def _all(cluster: Cluster) -> tuple[set[str], set[Group]]:
     """Those that exist, and those that have left a row behind."""
     names = {*NODES.rows(cluster).values_list("key", flat=True)}
-    names.update(NodeShare.objects.filter(cluster=cluster).values_list("name", flat=True))
+    names.update(NodeAllocatable.objects.filter(cluster=cluster).values_list("name", flat=True))
     keys = {*PODS.rows(cluster).values_list("namespace", "quota_label").distinct()}
-    keys.update(PodGroup.objects.filter(cluster=cluster).values_list("namespace", "label"))
+    keys.update(PodRequestSum.objects.filter(cluster=cluster).values_list("namespace", "quota_label"))
     return names, keys
 
 
-register(Computation("quotas", (QUOTAS.name, NODES.name, POD_GROUPS), run))
+register(Computation("quotas", (QUOTAS.name, NODES.name, POD_GROUPS), reconcile))

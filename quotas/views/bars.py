@@ -50,7 +50,7 @@ class Badge(NamedTuple):
 
 def badges(row: Quota) -> dict[str, Badge]:
     """By state, worst first."""
-    figures, found = row.figures, {}
+    figures, found = row.status, {}
     if row.defective:
         found["defective"] = Badge("bad", "Defect", [])
     if row.over:

@@ -25,14 +25,14 @@ def _open(request: ClusterRequest, name: str) -> tuple[QuotaScope, Quota]:
 
 
 def _resources(request: ClusterRequest, row: Quota) -> dict[str, Any]:
-    resources = by_importance(row.figures.quota.max or row.figures.used)
+    resources = by_importance(row.status.quota.max or row.status.used)
     return {"resources": resources, "resource": chosen(request, "resource", resources, next(iter(resources), "cpu"))}
 
 
 @cluster_page()
 def figures(request: ClusterRequest, name: str) -> HttpResponse:
     scope, row = _open(request, name)
-    own, setup = row.figures, request.cluster.setup
+    own, setup = row.status, request.cluster.setup
     page = paged(
         request, scope.quotas().filter(parent=name).order_by("name").values_list("name", flat=True), _CHILDREN_A_PAGE
     )
@@ -49,7 +49,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
             for resource in by_importance(own.non_preemptible_request)
             if (asked := own.non_preemptible_request[resource])
         ],
-        "blocked": scope.waiting().filter(scope.below(row), admitted=False).count(),
+        "blocked": scope.pending_workloads().filter(scope.below(row), admitted=False).count(),
         "page": page,
         "children": [children[child] for child in sorted(children)],
         "revoking": setup.revoking,

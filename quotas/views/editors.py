@@ -128,7 +128,7 @@ class TableEditor(QuotaEditor[forms.QuotaTableForm]):
 
     def get_page_context(self) -> dict[str, Any]:
         form = self.form
-        figures = {name: form.scope.figures(name) for name in form.found}
+        figures = {name: form.scope.status(name) for name in form.found}
         groups = {
             key: [{"name": name, "figures": figures.get(name), "cells": form.cells(name, key)} for name in form.shown]
             for key in form.resources

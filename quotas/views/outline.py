@@ -45,7 +45,7 @@ class Line:
 
 class Outline:
     def __init__(self, rows: QuerySet[Quota]) -> None:
-        text = ExpressionWrapper(F("figures"), output_field=TextField())
+        text = ExpressionWrapper(F("status"), output_field=TextField())
         # The root only sums up the others, so it is shown just if something is wrong with it.
         found = rows.exclude(name=ROOT, defective=False).values_list("path", "name", text)
         self.sizes: dict[str, Sizes] = {}

@@ -16,7 +16,7 @@ from quotas import redact
 from quotas.engine.workloads import KINDS, pod_of
 from quotas.filters import BY_VERDICT, VERDICTS
 from quotas.forms import suggestion_url
-from quotas.models import Summary, Waiting
+from quotas.models import ClusterTotals, PendingWorkload
 from quotas.reading import reasons
 from quotas.scope import QuotaScope
 from quotas.views.tree import chosen
@@ -35,7 +35,7 @@ _BINDINGS = {
 }
 
 
-def _shown(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
+def _shown(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
     return {
         "row": row,
         "admission": redact.admission(scope, row.admission),
@@ -47,19 +47,20 @@ def _shown(scope: QuotaScope, row: Waiting) -> dict[str, Any]:
 @cluster_page()
 def pending(request: ClusterRequest) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
-    rows = scope.waiting()
+    rows = scope.pending_workloads()
     if quota := request.GET.get("quota"):
         rows = rows.filter(Q(quota=quota) | Q(quota__in=scope.subtree(quota).values("name")))
     for word in request.GET.get("search", "").split()[:5]:
         rows = rows.filter(Q(namespace__icontains=word) | Q(name__icontains=word) | Q(quota__icontains=word))
     counts = rows.aggregate(
-        all_pods=Sum("pods"), **{f"{key}_pods": Sum("pods", filter=where) for key, where in BY_VERDICT.items()}
+        all_pods=Sum("pod_count"),
+        **{f"{key}_pods": Sum("pod_count", filter=where) for key, where in BY_VERDICT.items()},
     )
     if verdict := chosen(request, "verdict", VERDICTS):
         rows = rows.filter(BY_VERDICT[verdict])
-    rows = ordered(request, rows.defer("verdicts"), ("name", "quota", "since"), "admitted", "since", "pk")
+    rows = ordered(request, rows.defer("pod_sets"), ("name", "quota", "since"), "admitted", "since", "pk")
     page = paged(request, rows, _GROUPS_A_PAGE)
-    summary = Summary.objects.filter(cluster=request.cluster).first() if scope.whole else None
+    summary = ClusterTotals.objects.filter(cluster=request.cluster).first() if scope.whole else None
     context = {
         "page": page,
         "groups": [_shown(scope, row) for row in page],
@@ -98,7 +99,7 @@ def group(request: ClusterRequest, id: int) -> HttpResponse:
     context = {
         "row": row,
         "message": scope.outside_text(row.scheduler_message),
-        "alike": [(each.pods, redact.admission(scope, each.admission)) for each in row.verdicts],
+        "alike": [(each.pods, redact.admission(scope, each.admission)) for each in row.pod_sets],
         "answer": _explained(scope, answer),
     }
     return render(request, "quotas/group.html", context)

@@ -27,9 +27,9 @@ def chosen(request: ClusterRequest, parameter: str, choices: Any, default: str =
 
 def table_rows(scope: QuotaScope, names: list[str]) -> dict[str, dict[str, Any]]:
     """What ``quotas/figure_cells.html`` needs, by quota."""
-    refused = scope.waiting().filter(admitted=False, quota__in=names)
-    blocked = dict(refused.values_list("quota").annotate(Sum("pods")))
-    rows = scope.quotas().filter(name__in=names).defer("rendered", "defects", "budgets")
+    refused = scope.pending_workloads().filter(admitted=False, quota__in=names)
+    blocked = dict(refused.values_list("quota").annotate(Sum("pod_count")))
+    rows = scope.quotas().filter(name__in=names).defer("rest_json", "defects", "budgets")
     return {row.name: {"row": row, "blocked": blocked.get(row.name, 0)} for row in rows}
 
 

@@ -7,7 +7,7 @@ from quotas.engine.demand import is_pending
 from quotas.engine.figures import compute_from
 from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
-from quotas.models import PodGroup, Quota, Waiting
+from quotas.models import PendingWorkload, PodRequestSum, Quota
 from quotas.snapshot import decorators, fetcher, load, occupied
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
@@ -20,20 +20,20 @@ def assert_rows_equal_a_fresh_computation(cluster):
     state = compute_from(quotas, pods, nodes, cluster.setup, time.time())
     decorated = decorators().compute(quotas, pods, nodes, cluster.setup, time.time())
     rows = Quota.objects.filter(cluster=cluster)
-    assert {row.name: row.figures for row in rows} == {n: f for n, f in state.figures.items() if n not in BUILT_IN}
+    assert {row.name: row.status for row in rows} == {n: f for n, f in state.figures.items() if n not in BUILT_IN}
     for row in rows:
         own = decorated.figures[row.name]
         assert {each.resource: each.used for each in row.budgets} == {r: own.used.get(r, 0) for r in own.quota.caps}
     assert (load(cluster).figures, load(cluster).total) == (state.figures, state.total)
     verdicts = {
         f"{row.namespace}/{name}": (verdict.admission, verdict.budget)
-        for row in Waiting.objects.all()
-        for verdict in row.verdicts
+        for row in PendingWorkload.objects.all()
+        for verdict in row.pod_sets
         for name in verdict.pods
     }
     assert verdicts == {p.key: (admit(state, p), admit(decorated, decorators().pod(p))) for p in pods if is_pending(p)}
     places = {(p.namespace, p.quota_label): state.tree.place((p.namespace, p.quota_label)).quota for p in pods}
-    assert {(row.namespace, row.label): row.quota for row in PodGroup.objects.all()} == places
+    assert {(row.namespace, row.quota_label): row.quota for row in PodRequestSum.objects.all()} == places
 
 
 def random_manifest(dice):
@@ -83,10 +83,10 @@ def test_a_new_quota_rewrites_no_other_row(stack, kube):
     for name in "bcd":
         kube.create(quota(name, min=1, max=4))
     stack.settle()
-    Quota.objects.update(rendered="untouched")
+    Quota.objects.update(rest_json="untouched")
     kube.create(quota("a", min=1, max=4))
     stack.settle()
-    assert [row.name for row in Quota.objects.exclude(rendered="untouched")] == ["a"]
+    assert [row.name for row in Quota.objects.exclude(rest_json="untouched")] == ["a"]
 
 
 def test_broken_quotas_get_rows_that_name_each_problem(stack, kube):

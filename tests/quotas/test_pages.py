@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from koordui.accounts.access import Access
 from quotas.engine.records import BUDGETS
 from quotas.findings import findings
-from quotas.models import Quota, Waiting
+from quotas.models import PendingWorkload, Quota
 from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import pod, quota
@@ -32,7 +32,7 @@ def rows(client, query=""):
 
 
 def every_read(name):
-    job = Waiting.objects.get(name="Job/train").pk
+    job = PendingWorkload.objects.get(name="Job/train").pk
     tabs = [f"quotas/{name}/{tab}" for tab in ("", "runtime/", "pods/", "history/")]
     pages = ["quotas/", "quotas/?state=over", *tabs, "pending/", f"pending/{job}/"]
     lists = ["quota-tree/", "quotas/", "quota-defects/", "pods/", "pending/"]
@@ -136,7 +136,7 @@ def test_a_subtree_user_learns_nothing_of_other_quotas_or_of_the_cluster(stack, 
         )
         assert not leak, text[max(leak.start() - 200, 0) : leak.end() + 80]
 
-    stray = Waiting.objects.get(name="Pod/stray").pk
+    stray = PendingWorkload.objects.get(name="Pod/stray").pk
     for path in ("quotas/ledger/", "quotas/research/", f"pending/{stray}/"):
         assert client.get(f"{API}/{path}").status_code == client.get(f"{PAGES}/{path}").status_code == 404
     refused = client.post(f"{API}/admission/", {"pod": pod("new", quota="ledger", requests=1)}, format="json")

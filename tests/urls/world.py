@@ -19,7 +19,7 @@ from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
-from quotas.models import Waiting
+from quotas.models import PendingWorkload
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API
@@ -44,13 +44,13 @@ def world(stack):
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
-        yield ids | {"waiting": Waiting.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
+        yield ids | {"waiting": PendingWorkload.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
 
 
 def _their_waiting():
-    return Waiting.objects.get(quota="hush-sibling").pk
+    return PendingWorkload.objects.get(quota="hush-sibling").pk
 
 
 def _objects(stack, kube):

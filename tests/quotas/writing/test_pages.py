@@ -173,7 +173,7 @@ def suggested_link(stack, kube):
     kube.create(pod("big", requests=55, namespace="ads-prod"))
     stack.settle()
     scope = QuotaScope(Access(people.user("reader", "viewer")), Cluster.objects.get(name="test"))
-    _, answer = reasons.for_waiting(scope, scope.waiting().get().pk)
+    _, answer = reasons.for_waiting(scope, scope.pending_workloads().get().pk)
     return suggestion_url("test", answer.explanation.suggestion)
 
 
