@@ -10,9 +10,9 @@ from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
 from koordui.db.fields import Packed
-from quotas.engine.admission import Admission
+from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
-from quotas.engine.figures import Figures
+from quotas.engine.status import QuotaStatus
 
 SCHEDULER_LAG = timedelta(minutes=1)
 """The scheduler's own runtime trails by up to 10 s, so only a difference this old is worth attention."""
@@ -129,7 +129,7 @@ class Quota(ClusterRow):
     budgets: Packed[list[BudgetUsage]] = Packed(list[BudgetUsage])
     rest_json = models.TextField()
     """The quota as REST shows it."""
-    status: Packed[Figures] = Packed(Figures)
+    status: Packed[QuotaStatus] = Packed(QuotaStatus)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
@@ -158,8 +158,8 @@ class PodSetAdmission(Struct, frozen=True):
     """On some pods that ask for the same, each judged alone."""
 
     pods: list[str]
-    admission: Admission
-    budget: Admission | None
+    admission: PodAdmission
+    budget: PodAdmission | None
     """The verdict on the decorated objects; None without decorators."""
 
 
@@ -179,8 +179,8 @@ class PendingWorkload(ClusterRow):
     limits_digest = models.TextField()
     """A digest of the figures that the verdicts rest on."""
     scheduler_message: Packed[str] = Packed(str)
-    admission: Packed[Admission] = Packed(Admission)
-    budget: Packed[Admission | None] = Packed(Admission | None)
+    admission: Packed[PodAdmission] = Packed(PodAdmission)
+    budget: Packed[PodAdmission | None] = Packed(PodAdmission | None)
     pod_sets: Packed[list[PodSetAdmission]] = Packed(list[PodSetAdmission])
 
     class Meta:

@@ -17,11 +17,11 @@ from koordui.core.resources import Resources, add_to, max_resources
 from quotas import snapshot
 from quotas.changes.operations import spec_of
 from quotas.engine import records
-from quotas.engine.figures import State
 from quotas.engine.gpu_model import budgets
 from quotas.engine.records import ROOT, Quota, is_users_key, quota_from
-from quotas.engine.rules import is_forced
-from quotas.engine.tree import link, subtrees
+from quotas.engine.status import SchedulerState
+from quotas.engine.tree import build_tree, subtrees
+from quotas.engine.webhook import is_forced
 from quotas.snapshot import lineage
 
 Problems = Iterator[Problem]
@@ -42,7 +42,7 @@ def check_write(
         return []
     present, tops = snapshot.load(cluster), access.subtrees(role, cluster)
     if after:
-        present = replace(present, tree=link(_Delegation(present, tops, list(after)).new.values(), present.setup))
+        present = replace(present, tree=build_tree(_Delegation(present, tops, list(after)).new.values(), present.setup))
     delegation = _Delegation(present, tops, operations)
     return list(dict.fromkeys(delegation.unseen() if role == Role.VIEWER else delegation.overreach()))
 
@@ -88,7 +88,7 @@ def _unlent(quotas: dict[str, Quota], names: set[str]) -> dict[str, Resources]:
 
 
 class _Delegation:
-    def __init__(self, present: State, tops: set[str], operations: list[Operation]) -> None:
+    def __init__(self, present: SchedulerState, tops: set[str], operations: list[Operation]) -> None:
         self.state, self.tops, self.old = present, tops, present.tree.quotas
         self.edits = [(op.name, _quota(op.name, op.before), _quota(op.name, op.after)) for op in operations]
         after = self.old | {name: quota for name, _, quota in self.edits}
@@ -201,8 +201,8 @@ class _Delegation:
             yield _no(after.name, "namespace", f"None of your quotas lives in or covers namespace {after.namespace}.")
 
     def _pods(self, theirs: set[str]) -> Problems:
-        old, new = self.state.tree, link(self.new.values(), self.state.setup)
-        for namespace, label in (each.group for each in self.state.demand):
+        old, new = self.state.tree, build_tree(self.new.values(), self.state.setup)
+        for namespace, label in (each.key for each in self.state.demand):
             was, now = (tree.place((namespace, label)).quota or "" for tree in (old, new))
             if was in self.owned and now != was and now not in self.owned_after:
                 yield _no(was, "", f"Pods in {namespace} would leave {was} for a quota that is not yours.")

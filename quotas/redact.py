@@ -2,30 +2,30 @@
 
 from msgspec.structs import replace
 
-from quotas.engine.admission import Admission, first_failure
-from quotas.engine.derivation import Step
-from quotas.engine.explanations import Cause, Explanation, beyond_max
-from quotas.engine.figures import State
+from quotas.engine.admission import PodAdmission, first_failure
+from quotas.engine.derivation import RuntimeShare
+from quotas.engine.explanations import Cause, Explanation, exceeded_max
+from quotas.engine.status import SchedulerState
 from quotas.scope import QuotaScope
 
 _ABOVE = "Limits outside your subtree leave no more {} for it."
 
 
-def admission(scope: QuotaScope, verdict: Admission) -> Admission:
+def admission(scope: QuotaScope, verdict: PodAdmission) -> PodAdmission:
     shown = [each for each in verdict.shortfalls if scope.sees(each.quota)]
     if scope.sees(verdict.quota) and shown == verdict.shortfalls:
         return verdict
     if not scope.sees(verdict.quota):
-        return Admission(None, verdict.rule, verdict.admitted, "It is charged to a quota outside your subtree.")
+        return PodAdmission(None, verdict.rule, verdict.admitted, "It is charged to a quota outside your subtree.")
     reason = first_failure(shown) if shown else _ABOVE.format(verdict.shortfalls[0].resource)
     return replace(verdict, reason=reason, shortfalls=shown)
 
 
-def budget(scope: QuotaScope, verdict: Admission | None) -> Admission | None:
+def budget(scope: QuotaScope, verdict: PodAdmission | None) -> PodAdmission | None:
     return admission(scope, verdict) if verdict else None
 
 
-def explanation(scope: QuotaScope, state: State, full: Explanation) -> Explanation:
+def explanation(scope: QuotaScope, state: SchedulerState, full: Explanation) -> Explanation:
     """Whatever binds outside the scope reads the same, or trying many sizes would measure it."""
     if scope.whole:
         return full
@@ -48,15 +48,15 @@ def explanation(scope: QuotaScope, state: State, full: Explanation) -> Explanati
     return replace(shown, suggestion=None, remedy=remedy)
 
 
-def _cause(scope: QuotaScope, state: State, cause: Cause) -> Cause:
+def _cause(scope: QuotaScope, state: SchedulerState, cause: Cause) -> Cause:
     short, rivals = cause.shortfall, [rival for rival in cause.rivals if scope.sees(rival.quota)]
     if scope.sees(cause.quota):
         return replace(cause, rivals=rivals)
-    lineage = [state.figures[name] for name in state.tree.lineage(short.quota) if scope.sees(name)]
-    return beyond_max(lineage, short) or Cause(short, "ancestor", "", _ABOVE.format(short.resource), rivals)
+    lineage = [state.statuses[name] for name in state.tree.lineage(short.quota) if scope.sees(name)]
+    return exceeded_max(lineage, short) or Cause(short, "ancestor", "", _ABOVE.format(short.resource), rivals)
 
 
-def steps(scope: QuotaScope, full: list[Step]) -> list[Step]:
+def steps(scope: QuotaScope, full: list[RuntimeShare]) -> list[RuntimeShare]:
     """The derivation of a visible quota, from the highest ancestor in sight."""
     if scope.whole:
         return full

@@ -13,9 +13,9 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import PODS
 from koordui.core.problems import Problem, redact
-from quotas.engine.figures import Figures
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record
+from quotas.engine.status import QuotaStatus
 from quotas.engine.tree import subtrees
 from quotas.models import PendingWorkload, PodRequestSum, Quota
 from quotas.snapshot import Snapshot, exclude_terminating, paths, quotas_by_name
@@ -98,10 +98,10 @@ class QuotaScope:
         return {name: quotas for name, quotas in kept.items() if quotas}
 
     @cached_property
-    def _figures(self) -> dict[str, Figures]:
-        return Snapshot(self.cluster).state.figures
+    def _figures(self) -> dict[str, QuotaStatus]:
+        return Snapshot(self.cluster).state.statuses
 
-    def status(self, name: str) -> Figures | None:
+    def status(self, name: str) -> QuotaStatus | None:
         return self._figures.get(name) if self.sees(name) else None
 
     def with_records(self, names: Iterable[str]) -> "QuotaScope":

@@ -18,11 +18,11 @@ from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
-from quotas.engine.demand import Demand, Group
-from quotas.engine.figures import State, compute
-from quotas.engine.preview import FetchPods, Which
+from quotas.engine.demand import Demand, DemandKey
+from quotas.engine.preview import FetchPods, PodSelection
 from quotas.engine.records import ROOT, Quota
-from quotas.engine.rules import Occupied
+from quotas.engine.status import SchedulerState, compute
+from quotas.engine.webhook import PodLocations
 from quotas.models import Allocatable, ClusterTotals, PodRequestSum, RequestSums
 from quotas.watches import QUOTAS
 
@@ -46,17 +46,17 @@ class _Memo:
         self.quotas: dict[str, Quota] = {}
         self.decorated_quotas: dict[str, Quota] = {}
         self.sums: dict[str, RequestSums] = {}
-        self.states: dict[bool, tuple[list[Quota], State]] = {}
+        self.states: dict[bool, tuple[list[Quota], SchedulerState]] = {}
 
     def state(
         self, decorated: bool, quotas: list[Quota], demand: list[Demand], total: Resources, setup: KoordinatorConfig
-    ) -> State:
+    ) -> SchedulerState:
         old_quotas, old = self.states.get(decorated) or ([], None)
         # In control mode, batch and mid resources move all the time, whether or not a quota limits them.
         if (
             old
             and (old_quotas, old.demand, old.setup) == (quotas, demand, setup)
-            and all(old.total.get(name) == total.get(name) for name in old.tops[""].resources)
+            and all(old.total.get(name) == total.get(name) for name in old.top_pools[""].resources)
         ):
             return replace(old, total=total)
         state = compute(quotas, demand, total, setup, self.states[False][1] if decorated else old)
@@ -94,12 +94,12 @@ class Snapshot:
         )
 
     @cached_property
-    def state(self) -> State:
+    def state(self) -> SchedulerState:
         demand = [each for sums in self._sums.values() for each in sums.plain]
         return self._memo.state(False, self.quotas, demand, self._total.plain, self._setup)
 
     @cached_property
-    def decorated(self) -> State | None:
+    def decorated(self) -> SchedulerState | None:
         """The state of the decorated objects; None without decorators."""
         if not (active := decorators()):
             return None
@@ -112,24 +112,24 @@ class Snapshot:
         return memo.state(True, quotas, demand, self._total.decorated, self._setup)
 
     @cached_property
-    def decorated_groups(self) -> dict[Group, list[Group]]:
+    def decorated_groups(self) -> dict[DemandKey, list[DemandKey]]:
         """For each group whose pods decorators change, the groups that they are in afterwards."""
         changed = (sums for sums in self._sums.values() if sums.plain and sums.decorated)
-        return {sums.plain[0].group: [each.group for each in sums.seen_by_decorators] for sums in changed}
+        return {sums.plain[0].key: [each.key for each in sums.seen_by_decorators] for sums in changed}
 
 
-def load(cluster: Cluster) -> State:
+def load(cluster: Cluster) -> SchedulerState:
     """The figures now. They include every write that the mirror has, computed or not."""
     return Snapshot(cluster).state
 
 
-def pods_of(cluster: Cluster, groups: Collection[Group], which: Which) -> Iterator[Pod]:
+def pods_of(cluster: Cluster, groups: Collection[DemandKey], which: PodSelection) -> Iterator[Pod]:
     """The unfinished pods of some groups that are pending, or assigned."""
     return (PODS.decode(record) for _, _, record in pod_records(cluster, groups, which))
 
 
 def pod_records(
-    cluster: Cluster, groups: Collection[Group], which: Which | None = None
+    cluster: Cluster, groups: Collection[DemandKey], which: PodSelection | None = None
 ) -> Iterator[tuple[str, str, str]]:
     """The namespace, label and undecoded record of each pod. With no `which`, finished ones too."""
     rows = PODS.rows(cluster).filter(_WHICH[which]).values_list("namespace", "quota_label", "record")
@@ -163,9 +163,9 @@ class _Present:
         return value in self._values
 
 
-def occupied(cluster: Cluster) -> Occupied:
+def occupied(cluster: Cluster) -> PodLocations:
     """Where pods are, for the webhook's rules."""
-    return Occupied(_Present(cluster, "quota_label"), _Present(cluster, "namespace"))
+    return PodLocations(_Present(cluster, "quota_label"), _Present(cluster, "namespace"))
 
 
 def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:

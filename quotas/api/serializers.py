@@ -14,7 +14,7 @@ from rest_framework.fields import (
 )
 
 from quotas.engine.explanations import Binding
-from quotas.engine.tree import RULES
+from quotas.engine.tree import PLACEMENT_RULES
 from quotas.reading.reasons import MAX_REPLICAS
 
 
@@ -79,7 +79,7 @@ class RuntimeDerivationSerializer(serializers.Serializer[Any]):
 
 class _Verdict(serializers.Serializer[Any]):
     quota = CharField(allow_null=True)
-    rule = ChoiceField(list(RULES), required=False, help_text="Why it lands in that quota.")
+    rule = ChoiceField(list(PLACEMENT_RULES), required=False, help_text="Why it lands in that quota.")
     admitted = BooleanField(help_text="The verdict of the scheduler's quota check.")
     reason = CharField()
     within_budget = BooleanField(required=False, help_text="The verdict with decorators, if any are on.")

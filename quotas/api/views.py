@@ -35,10 +35,10 @@ from quotas.api.serializers import QuotaFiguresSerializer
 from quotas.changes.exports import exported
 from quotas.changes.imports import ManifestImport
 from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_for, to_document
-from quotas.engine import answers
+from quotas.engine import serialization
 from quotas.engine.demand import is_pending
 from quotas.engine.fields import WRITABLE
-from quotas.engine.workloads import pod_of, workload_name
+from quotas.engine.workloads import pod_from_manifest, workload_name
 from quotas.filters import PodFilter, QuotaFilter, WaitingFilter
 from quotas.models import PendingWorkload, Quota
 from quotas.reading import reasons
@@ -93,7 +93,9 @@ class Derivation(ReadView):
     @extend_schema(responses=schemas.RuntimeDerivationSerializer)
     def get(self, request: Request, name: str) -> Response:
         """Why a quota's runtime is what it is, and who lends and borrows at each level."""
-        return Response({"resources": answers.derived(reasons.derivation(self.scope, self.scope.quota(name).name))})
+        return Response(
+            {"resources": serialization.derivation_json(reasons.derivation(self.scope, self.scope.quota(name).name))}
+        )
 
 
 class Defects(ReadView):
@@ -261,7 +263,11 @@ class PodList(ReadView):
             "workload": workload_name(pod),
             "request": format_resources(each.request),
             "quota": each.quota or None,
-            **(answers.verdict(each.admission, each.budget) if each.admission else {"admitted": None, "reason": ""}),
+            **(
+                serialization.admission_json(each.admission, each.budget)
+                if each.admission
+                else {"admitted": None, "reason": ""}
+            ),
             "scheduler_message": self.scope.outside_text(pod.unscheduled),
         }
 
@@ -273,7 +279,7 @@ def _group(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
         "name": row.name,
         "count": row.pod_count,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
-        **answers.verdict(redact.admission(scope, row.admission), redact.budget(scope, row.budget)),
+        **serialization.admission_json(redact.admission(scope, row.admission), redact.budget(scope, row.budget)),
         "scheduler_message": scope.outside_text(row.scheduler_message),
     }
 
@@ -298,7 +304,9 @@ class PendingDetail(ReadView):
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
         row, answer = reasons.for_waiting(self.scope, id)
         pods = sorted(name for verdict in row.pod_sets for name in verdict.pods)
-        return Response(_group(self.scope, row) | answers.explained(answer.explanation, answer.budget) | {"pods": pods})
+        return Response(
+            _group(self.scope, row) | serialization.explanation_json(answer.explanation, answer.budget) | {"pods": pods}
+        )
 
 
 class Admission(ReadView):
@@ -310,6 +318,6 @@ class Admission(ReadView):
         """Whether quota would admit a workload that does not exist yet. This writes nothing."""
         question = schemas.AdmissionQuestionSerializer(data=request.data)
         question.is_valid(raise_exception=True)
-        pod, replicas = pod_of(question.validated_data["pod"])
+        pod, replicas = pod_from_manifest(question.validated_data["pod"])
         answer = reasons.for_new(self.scope, pod, question.validated_data.get("replicas", replicas))
-        return Response(answers.explained(answer.explanation, answer.budget))
+        return Response(serialization.explanation_json(answer.explanation, answer.budget))

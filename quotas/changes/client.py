@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from koordui.changes.handlers import json_pointer
 from koordui.cluster.client import JSON_PATCH, Api, ApiError, Live, decode
-from quotas.engine.export import quota_manifest
+from quotas.engine.manifests import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
 
 _ABSENT = Raw(b"null")

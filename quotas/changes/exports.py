@@ -14,7 +14,7 @@ from koordui.core.manifests import Manifest
 from koordui.db.bulk import batches
 from koordui.web.tags import stamp
 from quotas.changes.operations import KIND, to_document
-from quotas.engine.export import export_manifests
+from quotas.engine.manifests import export_manifests
 from quotas.engine.records import EXPORTED, ON_LOAN, Spec
 from quotas.scope import QuotaScope
 

@@ -31,8 +31,8 @@ from quotas.changes.operations import (
 )
 from quotas.changes.preview import errors, review
 from quotas.engine import fields
-from quotas.engine.change import name_taken, plan_change
-from quotas.engine.export import quota_manifest
+from quotas.engine.manifests import quota_manifest
+from quotas.engine.plan import name_taken, plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
 from quotas.scope import WITHHELD, QuotaScope

@@ -14,14 +14,14 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
 from quotas.changes.exports import exported_revision, revision_of, starting_points
 from quotas.changes.operations import KIND, operation, to_document
-from quotas.engine.export import import_change
-from quotas.engine.metadata_keys import unread_metadata
+from quotas.engine.manifests import import_change
 from quotas.engine.records import (
     ELASTIC_QUOTA,
     EXPORTED,
     Quota,
     Spec,
 )
+from quotas.engine.typos import unread_metadata
 from quotas.scope import QuotaScope
 
 _LEFT_ALONE = (

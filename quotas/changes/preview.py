@@ -21,14 +21,13 @@ from quotas import snapshot as state
 from quotas.changes import namespaces
 from quotas.changes.operations import KIND, change_of, to_document
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
-from quotas.engine.change import Plan, plan_change
 from quotas.engine.fields import present
-from quotas.engine.figures import Figures
-from quotas.engine.harms import Remap
-from quotas.engine.plan import Step
-from quotas.engine.preview import Flip, Preview
+from quotas.engine.ordering import PlanStep
+from quotas.engine.plan import ChangePlan, plan_change
+from quotas.engine.preview import AdmissionChange, PodReassignment, QuotaImpact
 from quotas.engine.records import PARENT, ROOT, Spec, quota_from
-from quotas.engine.spelling import spelling_in
+from quotas.engine.status import QuotaStatus
+from quotas.engine.typos import typos_in_specs
 from quotas.permissions import reaches_outside
 from quotas.scope import QuotaScope
 from quotas.snapshot import exclude_terminating
@@ -94,7 +93,7 @@ class QuotaPreview(Struct):
     """Those whose parent, min, max, used or runtime moves."""
     admitted: list[AffectedPod]
     refused: list[AffectedPod]
-    remaps: list[Remap]
+    remaps: list[PodReassignment]
     overuse: list[QuotaOverRuntime]
     revoking: bool
     steps: list[PlannedRequest]
@@ -114,8 +113,8 @@ def _rows(moved: AffectedQuota) -> Iterator[RuntimeRow]:
             yield RuntimeRow(resource, before, after, parse_quantity(own.used.get(resource, 0)))
 
 
-def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
-    def verdicts(flips: list[Flip]) -> list[AffectedPod]:
+def effect(plan: ChangePlan, preview: QuotaImpact, sees: Sees) -> QuotaPreview:
+    def verdicts(flips: list[AdmissionChange]) -> list[AffectedPod]:
         seen = (flip for flip in flips if sees(flip.admission.quota))
         return [AffectedPod(flip.pod, flip.admission.quota, _reason(flip, sees)) for flip in seen]
 
@@ -136,19 +135,19 @@ def effect(plan: Plan, preview: Preview, sees: Sees) -> QuotaPreview:
     )
 
 
-def _standing(figures: Figures | None) -> QuotaAmounts | None:
+def _standing(figures: QuotaStatus | None) -> QuotaAmounts | None:
     if figures is None:
         return None
     return QuotaAmounts(*map(format_resources, (figures.quota.min, figures.quota.max, figures.runtime, figures.used)))
 
 
-def _reason(flip: Flip, sees: Sees) -> str:
+def _reason(flip: AdmissionChange, sees: Sees) -> str:
     if all(sees(shortfall.quota) for shortfall in flip.admission.shortfalls):
         return flip.admission.reason
     return "A quota further up has no room for it."
 
 
-def _request(step: Step) -> PlannedRequest:
+def _request(step: PlanStep) -> PlannedRequest:
     changed = (
         differences(present(step.name, step.before), present(step.name, step.after))
         if step.before and step.after
@@ -225,7 +224,7 @@ def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
     change = {key: spec and cut_loose(spec) for key, spec in change_of(operations).items()}
     quotas = [quota_from(quota.name, cut_loose(quota.spec), quota.observed) for quota in quotas]
     setup = replace(scope.cluster.setup, guarantee_usage=False)
-    warnings = list(spelling_in(change))
+    warnings = list(typos_in_specs(change))
     try:
         plan_change(quotas, change, state.occupied(scope.cluster), setup)
     except Invalid as invalid:

@@ -7,19 +7,19 @@ from msgspec import Struct
 
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, add_to, mask
-from quotas.engine.demand import group_of, request_of
-from quotas.engine.figures import Figures, State, retrace
+from quotas.engine.amounts import format_amounts
+from quotas.engine.demand import demand_key, request_of
 from quotas.engine.records import ROOT
-from quotas.engine.tree import Placement, Rule
-from quotas.engine.wording import amounts
+from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
+from quotas.engine.tree import Placement, PlacementRule
 
-Check = Literal["runtime", "max", "min", "budget"]
+LimitKind = Literal["runtime", "max", "min", "budget"]
 
 
 class Shortfall(Struct, frozen=True, gc=False):
     """One limit that a request does not fit under."""
 
-    check: Check
+    check: LimitKind
     """``min`` bounds non-preemptible pods, which alone are then counted. ``budget`` is a cap that a decorator set."""
     quota: str
     resource: str
@@ -36,7 +36,7 @@ class Shortfall(Struct, frozen=True, gc=False):
         return self.need - self.limit
 
     def sentence(self) -> str:
-        limit, used, asked, missing = amounts(self.resource, self.limit, self.used, self.asked, self.missing)
+        limit, used, asked, missing = format_amounts(self.resource, self.limit, self.used, self.asked, self.missing)
         has = f"{self.quota} has a {self.check} of {limit} for {self.resource}"
         if self.check == "min":
             has, used = f"Non-preemptible pods must fit within min. {has}", f"{used} for them"
@@ -45,9 +45,9 @@ class Shortfall(Struct, frozen=True, gc=False):
         return f"{has} and uses {used}, so a request for {asked} is {missing} short."
 
 
-class Admission(Struct, frozen=True, gc=False):
+class PodAdmission(Struct, frozen=True, gc=False):
     quota: str | None
-    rule: Rule
+    rule: PlacementRule
     admitted: bool
     reason: str
     charge: Resources = {}
@@ -56,7 +56,7 @@ class Admission(Struct, frozen=True, gc=False):
     """Every limit that is in the way, in the order that the scheduler tests them."""
 
 
-class Ask(Struct, frozen=True, gc=False):
+class QuotaCharge(Struct, frozen=True, gc=False):
     """What some pods of one quota need together."""
 
     placement: Placement
@@ -67,21 +67,21 @@ class Ask(Struct, frozen=True, gc=False):
     """Whether the pods are yet to be created, and so are not part of the quota's request."""
 
 
-def admit(state: State, pod: Pod) -> Admission:
+def admit(state: SchedulerState, pod: Pod) -> PodAdmission:
     """The verdict on a pending pod that `state` already counts, judged alone."""
-    ask = ask_of(state, [pod])
-    return judge(state, ask, lineage_for(state, ask))
+    ask = charge_for(state, [pod])
+    return check_charge(state, ask, lineage_statuses(state, ask))
 
 
-def admit_new(state: State, pod: Pod, replicas: int = 1) -> Admission:
+def admit_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> PodAdmission:
     """The verdict on all the replicas of a pod that does not exist yet. Their request moves the runtime."""
-    ask = ask_of(state, [pod], replicas, new=True)
-    return judge(state, ask, lineage_for(state, ask))
+    ask = charge_for(state, [pod], replicas, new=True)
+    return check_charge(state, ask, lineage_statuses(state, ask))
 
 
-def ask_of(state: State, pods: Sequence[Pod], replicas: int = 1, *, new: bool = False) -> Ask:
+def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1, *, new: bool = False) -> QuotaCharge:
     """The pods must share a namespace and a quota label."""
-    placement = state.tree.place(group_of(pods[0]))
+    placement = state.tree.place(demand_key(pods[0]))
     counted = state.counted(placement.quota) if placement.quota else {}
     charge: Resources = {}
     non_preemptible: Resources | None = None
@@ -91,33 +91,33 @@ def ask_of(state: State, pods: Sequence[Pod], replicas: int = 1, *, new: bool = 
         if not pod.preemptible:
             non_preemptible = non_preemptible or {}
             add_to(non_preemptible, request)
-    return Ask(placement, charge, non_preemptible, new)
+    return QuotaCharge(placement, charge, non_preemptible, new)
 
 
-def lineage_for(state: State, ask: Ask) -> list[Figures]:
+def lineage_statuses(state: SchedulerState, ask: QuotaCharge) -> list[QuotaStatus]:
     """The figures of the pods' quota and its ancestors, nearest first, once the pods exist."""
     name = ask.placement.quota
     if name is None:
         return []
     if ask.new:
-        return retrace(state, name, ask.charge, {}, state.figures[name].runtime.keys() | ask.charge.keys())
-    return [state.figures[each] for each in state.tree.lineage(name)]
+        return recompute_lineage(state, name, ask.charge, {}, state.statuses[name].runtime.keys() | ask.charge.keys())
+    return [state.statuses[each] for each in state.tree.lineage(name)]
 
 
-def judge(state: State, ask: Ask, lineage: list[Figures]) -> Admission:
+def check_charge(state: SchedulerState, ask: QuotaCharge, lineage: list[QuotaStatus]) -> PodAdmission:
     name, rule = ask.placement.quota, ask.placement.rule
     if name is None:
-        return Admission(None, rule, True, "No quota applies, so none limits it.")
+        return PodAdmission(None, rule, True, "No quota applies, so none limits it.")
     if found := shortfalls(state, ask, lineage):
-        return Admission(name, rule, False, first_failure(found), ask.charge, found)
+        return PodAdmission(name, rule, False, first_failure(found), ask.charge, found)
     if name not in state.tree.detached:
         limited = name != ROOT and state.limit(lineage[0])
         reason = f"It fits within {name}." if limited else f"The scheduler sets no limit on {name}."
-        return Admission(name, rule, True, reason, ask.charge)
+        return PodAdmission(name, rule, True, reason, ask.charge)
     admitted = not state.setup.enable_check_parent_quota
     outcome = "it has no runtime to hold the pod back" if admitted else "the check of its ancestors fails"
     reason = f"{name} is cut off from the root by a missing parent or a cycle, so {outcome}."
-    return Admission(name, rule, admitted, reason, ask.charge)
+    return PodAdmission(name, rule, admitted, reason, ask.charge)
 
 
 def first_failure(found: list[Shortfall]) -> str:
@@ -125,9 +125,9 @@ def first_failure(found: list[Shortfall]) -> str:
     return " ".join(each.sentence() for each in found if (each.check, each.quota) == (found[0].check, found[0].quota))
 
 
-def shortfalls(state: State, ask: Ask, lineage: list[Figures]) -> list[Shortfall]:
+def shortfalls(state: SchedulerState, ask: QuotaCharge, lineage: list[QuotaStatus]) -> list[Shortfall]:
     own, charge = lineage[0], ask.charge
-    check: Check = "runtime" if state.setup.enable_runtime_quota else "max"
+    check: LimitKind = "runtime" if state.setup.enable_runtime_quota else "max"
     # The pod's own quota is tested on every resource, its ancestors only on those that the pod asks for.
     found = _over(check, own, state.limit(own), own.used, charge)
     if ask.non_preemptible is not None:
@@ -141,7 +141,9 @@ def shortfalls(state: State, ask: Ask, lineage: list[Figures]) -> list[Shortfall
     return found
 
 
-def _over(check: Check, figures: Figures, limits: Resources, used: Resources, asked: Resources) -> list[Shortfall]:
+def _over(
+    check: LimitKind, figures: QuotaStatus, limits: Resources, used: Resources, asked: Resources
+) -> list[Shortfall]:
     return [
         Shortfall(check, figures.quota.name, resource, limit, used.get(resource, 0), asked.get(resource, 0))
         for resource, limit in sorted(limits.items())

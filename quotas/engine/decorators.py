@@ -12,8 +12,8 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
-from quotas.engine.figures import State, compute_from
 from quotas.engine.records import Quota
+from quotas.engine.status import SchedulerState, compute_from
 
 ENTRY_POINTS = "koordui.decorators"
 _SHIPPED = {"gpu-model": ("quotas.engine.gpu_model", "GpuModel")}
@@ -75,7 +75,7 @@ class Decorators:
 
     def compute(
         self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
-    ) -> State:
+    ) -> SchedulerState:
         """The state of the decorated objects. `within_budget` is ``admit(state, decorators.pod(pod)).admitted``."""
         stored = list(nodes)
         labels = {node.name: node.labels for node in stored}

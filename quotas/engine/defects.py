@@ -6,14 +6,13 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.wording import listed
 from quotas.engine.records import ROOT, Quota
-from quotas.engine.rules import Occupied, Rules, cycle, malformed
-from quotas.engine.rules_topology import Topology
+from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, cycle, malformed
 
 
 def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
     """Orphans, cycles, duplicate names, malformed annotations and broken rules, by quota. A change can repair each."""
-    topology = Topology(quotas)
-    rules = Rules(topology, Occupied(), setup)
+    topology = QuotaTopology(quotas)
+    rules = WebhookRules(topology, PodLocations(), setup)
     problems = [*_duplicates(topology), *_cycles(topology)]
     for quota in topology.quotas.values():
         problems += _annotations(quota)
@@ -25,7 +24,7 @@ def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
     return sorted(dict.fromkeys(problems), key=lambda problem: (problem.object, problem.code, problem.field))
 
 
-def _duplicates(topology: Topology) -> Iterator[Problem]:
+def _duplicates(topology: QuotaTopology) -> Iterator[Problem]:
     for name, twins in topology.twins.items():
         keys = sorted(f"{twin.namespace}/{name}" for twin in twins)
         message = (
@@ -35,7 +34,7 @@ def _duplicates(topology: Topology) -> Iterator[Problem]:
         yield Problem("duplicate_name", name, "name", message, (WHOLE_CLUSTER,))
 
 
-def _cycles(topology: Topology) -> Iterator[Problem]:
+def _cycles(topology: QuotaTopology) -> Iterator[Problem]:
     """Names the members of each cycle, and not the quotas that hang from it: moving those repairs nothing."""
     looping = {name for name, depth in topology.depths(topology.quotas).items() if depth < 0}
     remaining = {name: len(topology.children[name]) for name in looping}

@@ -9,7 +9,7 @@ from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, subtract, total, with_current_names
 
-Group = tuple[str, str]
+DemandKey = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods of a group land in the same quota."""
 
 
@@ -27,11 +27,11 @@ class Demand(Struct, gc=False, omit_defaults=True):
     non_preemptible_used: Resources = field(default_factory=dict)
 
     @property
-    def group(self) -> Group:
+    def key(self) -> DemandKey:
         return self.namespace, self.label
 
 
-def group_of(pod: Pod) -> Group:
+def demand_key(pod: Pod) -> DemandKey:
     return pod.namespace, pod.quota_label
 
 
@@ -58,11 +58,11 @@ def is_pending(pod: Pod) -> bool:
 
 def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> list[Demand]:
     """One `Demand` for each group that has a counted pod. Sum again when a pod of the group, or the setup, changes."""
-    sums: dict[Group, Demand] = {}
+    sums: dict[DemandKey, Demand] = {}
     for pod in pods:
         if not is_counted(pod, setup, now):
             continue
-        group = group_of(pod)
+        group = demand_key(pod)
         demand = sums.get(group) or sums.setdefault(group, Demand(*group))
         request = request_of(pod, setup)
         demand.pods += 1
@@ -80,9 +80,9 @@ def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> lis
 
 def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
     """One `Demand` for each group, from the sums of parts of its pods."""
-    sums: dict[Group, Demand] = {}
+    sums: dict[DemandKey, Demand] = {}
     for part in parts:
-        demand = sums.get(part.group) or sums.setdefault(part.group, Demand(*part.group))
+        demand = sums.get(part.key) or sums.setdefault(part.key, Demand(*part.key))
         demand.pods += part.pods
         demand.pending += part.pending
         add_to(demand.request, part.request)

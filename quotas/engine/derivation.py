@@ -2,17 +2,18 @@
 
 from msgspec import Struct
 
-from quotas.engine.figures import Figures, Pool, State
+from quotas.engine.amounts import format_amounts
+from quotas.engine.conditions import borrowed, lent
 from quotas.engine.records import BUILT_IN
-from quotas.engine.wording import amounts
+from quotas.engine.status import QuotaStatus, SchedulerState, SiblingPool
 
 
-class Loan(Struct, frozen=True, gc=False):
+class QuotaAmount(Struct, frozen=True, gc=False):
     quota: str
     amount: int
 
 
-class Step(Struct, frozen=True):
+class RuntimeShare(Struct, frozen=True):
     """One quota's share of one resource."""
 
     quota: str
@@ -27,40 +28,28 @@ class Step(Struct, frozen=True):
     request: int
     weight: int
     runtime: int
-    lenders: list[Loan]
+    lenders: list[QuotaAmount]
     """It and its siblings that leave min idle for others, largest first. Loans are pooled, never made in pairs."""
-    borrowers: list[Loan]
+    borrowers: list[QuotaAmount]
     """It and its siblings whose runtime is above their min, largest first."""
     message: str
 
 
-def lent(figures: Figures, resource: str) -> int:
-    """The min that a quota does not ask for, and so leaves to others."""
-    if not figures.lends or resource not in figures.runtime:
-        return 0
-    return max(figures.quota.min.get(resource, 0) - max(figures.limited.get(resource, 0), figures.runtime[resource]), 0)
-
-
-def borrowed(figures: Figures, resource: str) -> int:
-    """A quota's runtime beyond its min."""
-    return max(figures.runtime.get(resource, 0) - figures.quota.min.get(resource, 0), 0)
-
-
-def derive(state: State, name: str) -> dict[str, list[Step]]:
+def derive(state: SchedulerState, name: str) -> dict[str, list[RuntimeShare]]:
     """For each resource of a quota's max, the steps from its top-level ancestor down. Empty if it has no runtime."""
     if not state.has_runtime(name):
         return {}
-    own = state.figures[name]
-    path = [(state.figures[each], state.pool(each, state.figures)) for each in reversed(state.tree.lineage(name))]
+    own = state.statuses[name]
+    path = [(state.statuses[each], state.pool(each, state.statuses)) for each in reversed(state.tree.lineage(name))]
     return {
         resource: [_step(state, figures, pool, resource) for figures, pool in path]
         for resource in sorted(own.quota.max.keys() & own.runtime.keys())
     }
 
 
-def _step(state: State, own: Figures, pool: Pool, resource: str) -> Step:
-    members = [state.figures[name] for name in pool.members if name not in BUILT_IN]
-    return Step(
+def _step(state: SchedulerState, own: QuotaStatus, pool: SiblingPool, resource: str) -> RuntimeShare:
+    members = [state.statuses[name] for name in pool.members if name not in BUILT_IN]
+    return RuntimeShare(
         quota=own.quota.name,
         available=pool.available.get(resource, 0),
         promised=sum(member.quota.min.get(resource, 0) for member in members),
@@ -77,16 +66,16 @@ def _step(state: State, own: Figures, pool: Pool, resource: str) -> Step:
     )
 
 
-def _loans(by_quota: dict[str, int]) -> list[Loan]:
-    return sorted((Loan(*item) for item in by_quota.items() if item[1]), key=lambda loan: -loan.amount)
+def _loans(by_quota: dict[str, int]) -> list[QuotaAmount]:
+    return sorted((QuotaAmount(*item) for item in by_quota.items() if item[1]), key=lambda loan: -loan.amount)
 
 
-def _message(own: Figures, resource: str) -> str:
+def _message(own: QuotaStatus, resource: str) -> str:
     name = own.quota.name
     lists = (own.child_request, own.limited, own.quota.min, own.scaled_min, own.runtime)
     values = [each.get(resource, 0) for each in lists]
     asked, wanted, written, scaled, runtime = values
-    asks, _, minimum, scaled_min, gets = amounts(resource, *values)
+    asks, _, minimum, scaled_min, gets = format_amounts(resource, *values)
     if runtime > asked and not own.lends:
         return f"{name} asks for {asks} but does not lend, so it keeps {gets}."
     if runtime >= asked:

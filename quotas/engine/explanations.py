@@ -10,17 +10,25 @@ from koordui.core.pods import Pod
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import total
 from koordui.core.units import humanize
-from quotas.engine.admission import Admission, Ask, Shortfall, ask_of, judge, lineage_for, shortfalls
-from quotas.engine.figures import Figures, State
+from quotas.engine.admission import (
+    PodAdmission,
+    QuotaCharge,
+    Shortfall,
+    charge_for,
+    check_charge,
+    lineage_statuses,
+    shortfalls,
+)
+from quotas.engine.amounts import format_amounts
 from quotas.engine.records import BUILT_IN, SYSTEM
+from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.suggestions import MAX_DEPTH, Suggestion, suggest
-from quotas.engine.wording import amounts
 
 Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
 _MAX_RIVALS = 5
 
 
-class Rival(Struct, frozen=True):
+class CompetingQuota(Struct, frozen=True):
     quota: str
     runtime: int
 
@@ -33,12 +41,12 @@ class Cause(Struct, frozen=True):
     quota: str
     """The quota whose setting binds; empty for the cluster."""
     message: str
-    rivals: list[Rival] = []
+    rivals: list[CompetingQuota] = []
     """The largest other claims on the same resource. Messages do not name them, so a caller may hide them."""
 
 
 class Explanation(Struct, frozen=True):
-    admission: Admission
+    admission: PodAdmission
     """Of all the pods together."""
     pods: int
     fitting: int
@@ -50,22 +58,22 @@ class Explanation(Struct, frozen=True):
     """The suggestion in words, or that there is none. Empty if the pods are admitted or no search was asked for."""
 
 
-def explain(state: State, pods: Sequence[Pod], *, search: bool = True) -> Explanation:
+def explain(state: SchedulerState, pods: Sequence[Pod], *, search: bool = True) -> Explanation:
     """For one pending pod, or those of a `Workload`. Searching for a suggestion is the slow part: lists go without."""
-    ask = ask_of(state, pods)
-    lineage = lineage_for(state, ask)
-    admission = judge(state, ask, lineage)
+    ask = charge_for(state, pods)
+    lineage = lineage_statuses(state, ask)
+    admission = check_charge(state, ask, lineage)
     if admission.admitted:
         return Explanation(admission, len(pods), len(pods), f"{admission.reason} {_other_obstacle(pods)}")
     fitting = _fitting(state, pods, lineage) if admission.shortfalls else 0
     return _refusal(state, ask, lineage, admission, (fitting, len(pods)), search)
 
 
-def explain_new(state: State, pod: Pod, replicas: int = 1, *, search: bool = True) -> Explanation:
+def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1, *, search: bool = True) -> Explanation:
     """For pods that do not exist yet, such as those that `pod_of` finds in a manifest."""
-    ask = ask_of(state, [pod], replicas, new=True)
-    lineage = lineage_for(state, ask)
-    admission = judge(state, ask, lineage)
+    ask = charge_for(state, [pod], replicas, new=True)
+    lineage = lineage_statuses(state, ask)
+    admission = check_charge(state, ask, lineage)
     if admission.admitted:
         return Explanation(admission, replicas, replicas, admission.reason)
     # Every shortfall grows by the same amount with each replica.
@@ -74,7 +82,12 @@ def explain_new(state: State, pod: Pod, replicas: int = 1, *, search: bool = Tru
 
 
 def _refusal(
-    state: State, ask: Ask, lineage: list[Figures], admission: Admission, share: tuple[int, int], search: bool
+    state: SchedulerState,
+    ask: QuotaCharge,
+    lineage: list[QuotaStatus],
+    admission: PodAdmission,
+    share: tuple[int, int],
+    search: bool,
 ) -> Explanation:
     fitting, pods = share
     summary = f"{fitting:,} of {pods:,} pods would fit. {admission.reason}" if pods > 1 else admission.reason
@@ -85,12 +98,12 @@ def _refusal(
     return Explanation(admission, pods, fitting, summary, causes, suggestion, _remedy(suggestion, causes, lineage))
 
 
-def _fitting(state: State, pods: Sequence[Pod], lineage: list[Figures]) -> int:
-    asks = [ask_of(state, [pod]) for pod in pods]
-    count, taken = 0, Ask(asks[0].placement, {}, None, False)
+def _fitting(state: SchedulerState, pods: Sequence[Pod], lineage: list[QuotaStatus]) -> int:
+    asks = [charge_for(state, [pod]) for pod in pods]
+    count, taken = 0, QuotaCharge(asks[0].placement, {}, None, False)
     for ask in asks:
         non_preemptible = total((taken.non_preemptible or {}, ask.non_preemptible or {})) or None
-        together = Ask(ask.placement, total((taken.charge, ask.charge)), non_preemptible, False)
+        together = QuotaCharge(ask.placement, total((taken.charge, ask.charge)), non_preemptible, False)
         if not shortfalls(state, together, lineage):
             count, taken = count + 1, together
     return count
@@ -102,36 +115,36 @@ def _other_obstacle(pods: Sequence[Pod]) -> str:
     return "Quota is not what blocks it: look at node capacity, affinity, taints and the scheduler's own message."
 
 
-def _cause(state: State, lineage: list[Figures], short: Shortfall) -> Cause:
+def _cause(state: SchedulerState, lineage: list[QuotaStatus], short: Shortfall) -> Cause:
     name, resource = short.quota, short.resource
     if short.check == "min":
-        need, limit = amounts(resource, short.need, short.limit)
+        need, limit = format_amounts(resource, short.need, short.limit)
         return Cause(
             short, "min", name, f"Non-preemptible pods need {need} of {resource}; {name} has a min of {limit}."
         )
     if short.check == "budget":
-        need, limit = amounts(resource, short.need, short.limit)
+        need, limit = format_amounts(resource, short.need, short.limit)
         return Cause(short, "budget", name, f"{name} would use {need} of {resource}, and its budget is {limit}.")
-    available = max(state.top(name).available.get(resource, 0), 0) if short.check == "runtime" else 0
+    available = max(state.top_pool(name).available.get(resource, 0), 0) if short.check == "runtime" else 0
     if short.check == "runtime" and short.need > available:
-        need, limit = amounts(resource, short.need, available)
+        need, limit = format_amounts(resource, short.need, available)
         return Cause(short, "cluster", "", f"It takes {need} of {resource}, and the cluster has {limit} for quotas.")
     start = next(index for index, each in enumerate(lineage) if each.quota.name == name)
-    return beyond_max(lineage, short, start) or _contention(state, lineage[start:], short, available)
+    return exceeded_max(lineage, short, start) or _contention(state, lineage[start:], short, available)
 
 
-def beyond_max(lineage: list[Figures], short: Shortfall, start: int = 0) -> Cause | None:
+def exceeded_max(lineage: list[QuotaStatus], short: Shortfall, start: int = 0) -> Cause | None:
     """The nearest max, from `start` upwards, that is below what is needed."""
     for figures in lineage[start:]:
         if short.need > (ceiling := figures.quota.max.get(short.resource, short.need)):
-            need, limit = amounts(short.resource, short.need, ceiling)
+            need, limit = format_amounts(short.resource, short.need, ceiling)
             binding: Binding = "own_max" if figures is lineage[0] else "ancestor"
             message = f"It takes {need} of {short.resource}, and the max of {figures.quota.name} is {limit}."
             return Cause(short, binding, figures.quota.name, message)
     return None
 
 
-def _contention(state: State, lineage: list[Figures], short: Shortfall, available: int) -> Cause:
+def _contention(state: SchedulerState, lineage: list[QuotaStatus], short: Shortfall, available: int) -> Cause:
     """Climb to the level at which the resource runs out, noting who else holds it on the way."""
     resource, rivals = short.resource, []
     for own, parent in zip(lineage, [*lineage[1:], None], strict=True):
@@ -139,8 +152,8 @@ def _contention(state: State, lineage: list[Figures], short: Shortfall, availabl
         if own.weight.get(resource, 0) <= 0 and own.runtime.get(resource, 0) < own.limited.get(resource, 0):
             message = f"{name} has no shared weight for {resource}, so it cannot borrow beyond its min."
             return Cause(short, "weight", name, message)
-        others = [other for other in state.pool(name, state.figures).members if other != name]
-        rivals += [Rival(other, _claim(state.figures[other], resource)) for other in others]
+        others = [other for other in state.pool(name, state.statuses).members if other != name]
+        rivals += [CompetingQuota(other, _claim(state.statuses[other], resource)) for other in others]
         rivals = nlargest(_MAX_RIVALS, [rival for rival in rivals if rival.runtime], key=lambda rival: rival.runtime)
         if parent is None:
             break
@@ -157,12 +170,12 @@ def _contention(state: State, lineage: list[Figures], short: Shortfall, availabl
     return Cause(short, "sibling", "", f"{have}, and others claim the rest by their min and weight.", rivals)
 
 
-def _claim(figures: Figures, resource: str) -> int:
+def _claim(figures: QuotaStatus, resource: str) -> int:
     """A built-in quota has no runtime, but its request still takes a share."""
     return (figures.limited if figures.quota.name in BUILT_IN else figures.runtime).get(resource, 0)
 
 
-def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[Figures]) -> str:
+def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[QuotaStatus]) -> str:
     if suggestion:
         return " ".join(
             f"{'Lower' if each.after < (each.before or 0) else 'Raise'} the {each.field.replace('_', ' ')} "

@@ -1,211 +1,261 @@
-"""Orders the edits of a valid change so that the webhook accepts every step and no step closes a cycle.
+"""A change to the quotas: what it resolves to, what is wrong with it, and the steps that make it."""
 
-The planner escalates only as far as it must:
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
-1. One write for each quota, in any order that passes.
-2. Interim writes, which give up what a quota will lose and take as much of the rest as is free.
-3. Moves with a lowered min, when the new parent can grow only once the old one has shrunk.
-"""
-
-from collections.abc import Callable, Iterable
-
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.problems import Invalid, Problem
-from quotas.engine.plan_interim import interim, without_min
-from quotas.engine.records import Quota, Spec
-from quotas.engine.rules import KEY_GATE, Rules, is_forced
-from quotas.engine.rules_topology import written_min
+from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
+from koordui.core.quantity import QuantityError, parse_user_quantity
+from koordui.core.wording import listed
+from quotas.engine import records
+from quotas.engine.ordering import PlanStep, QuotaDiff, order_steps
+from quotas.engine.records import Quota, Spec, quota_from
+from quotas.engine.webhook import (
+    PodLocations,
+    QuotaTopology,
+    WebhookRules,
+    cycle,
+    is_checked,
+    is_forced,
+    malformed,
+    normalized,
+    spelled,
+    with_defaults,
+)
 
-# The searches for a shorter plan are exponential and quadratic, so larger changes do without them.
-MAX_SEARCHED_EDITS = 8
-MAX_TRIMMED_STEPS = 40
-# Above this many pending quotas, the planner accepts a few spare steps so that its work stays linear.
-MANY = 64
-
-
-class Edit(Struct, frozen=True):
-    """One quota before and after a change. None means that it does not exist."""
-
-    name: str
-    before: Quota | None
-    after: Quota | None
-
-    @property
-    def creates(self) -> bool:
-        """True for a new quota, and for one that is re-created in another namespace."""
-        return self.after is not None and (self.before is None or self.before.namespace != self.after.namespace)
-
-
-class Step(Struct, frozen=True):
-    """One request: a create if `before` is None, a delete if `after` is None, and otherwise a patch."""
-
-    name: str
-    before: Spec | None
-    after: Spec | None
-    clear: tuple[str, ...] = ()
-    """Malformed annotations of Koordinator's own, which the patch removes so that Koordinator writes them afresh."""
-
-    @property
-    def action(self) -> str:
-        return "create" if self.before is None else "delete" if self.after is None else "patch"
+MAX_RESOURCES = 100
+MAX_BYTES = 64 * 1024
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_SUBDOMAIN = rf"{_LABEL}(?:\.{_LABEL})*"
+_VALUE = r"[A-Za-z0-9](?:[-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+_KEY = rf"(?:{_SUBDOMAIN}/)?{_VALUE}"
+_ENDS = "and starts and ends with a letter or digit."
+_LABEL_FIELDS = {records.PARENT: "parent", records.TREE_ID: "tree"}
 
 
-def order(rules: Rules, edits: list[Edit]) -> list[Step]:
-    """The topology of `rules` holds the present state, and is used up. Raises Invalid if no order passes."""
-    planner = _Planner(rules, edits)
-    if not (len(edits) <= MAX_SEARCHED_EDITS and planner.search(set())):
-        planner.advance()
-        if planner.pending:
-            raise Invalid(planner.obstacles())
-        planner.trim()
-    cleared = {edit.name: edit.before.observed.malformed for edit in edits if edit.before and not edit.creates}
-    return [
-        Step(
-            write.name,
-            write.before.spec if write.before else None,
-            write.after.spec if write.after else None,
-            cleared.pop(write.name, ()) if write.after else (),
-        )
-        for write in planner.writes
-    ]
+def _matches(pattern: str, text: str, length: int) -> bool:
+    return len(text) <= length and re.fullmatch(pattern, text) is not None
 
 
-class _Planner:
-    def __init__(self, rules: Rules, edits: list[Edit]) -> None:
-        self.rules, self.topology = rules, rules.topology
-        self.targets = {edit.name: edit.after for edit in edits}
-        self.pending = set(self.targets)
-        self.writes: list[Edit] = []
-        self.old_depths = self.topology.depths(self.targets)
-        for edit in edits:
-            self.topology.put(edit.name, edit.after)
-        self.new_depths = self.topology.depths(self.targets)
-        for edit in edits:
-            self.topology.put(edit.name, edit.before)
+def _namespace(name: str, field: str, namespace: str) -> Iterator[Problem]:
+    if not _matches(_LABEL, namespace, 63):
+        rule = f"It has up to 63 lower-case letters, digits and dashes, {_ENDS}"
+        yield Problem("invalid_name", name, field, f"{namespace[:80]!r} is not a namespace name. {rule}")
 
-    def refusal(self, name: str, after: Quota | None) -> Problem | None:
-        before = self.topology.put(name, after)
-        problem = next(self.rules.step(before, after), None)
-        self.topology.put(name, before)
-        return problem
 
-    def write(self, name: str, after: Quota | None) -> bool:
-        """Takes the step if it passes."""
-        before = self.topology.put(name, after)
-        if next(self.rules.step(before, after), None):
-            self.topology.put(name, before)
-            return False
-        self.writes.append(Edit(name, before, after))
-        self.targets.setdefault(name, before)
-        (self.pending.discard if after is self.targets[name] else self.pending.add)(name)
-        return True
+def unreadable_quantities(name: str, spec: Spec, stored: Spec | None) -> Iterator[Problem]:
+    for side, quantities in (("min", spec.min), ("max", spec.max)):
+        for key, quantity in quantities.items():
+            try:
+                if stored and getattr(stored, side).get(key) == quantity:
+                    continue
+                parse_user_quantity(quantity)
+                # Kubernetes' parser reads a bare suffix as zero, but the schema of ElasticQuota refuses it.
+                if not re.match(r"\s*[-+]?\.?[0-9]", str(quantity)):
+                    raise QuantityError(f"{quantity!r} is not a quantity. Start it with a number.")
+            except QuantityError as error:
+                yield Problem("invalid_quantity", name, f"{side}.{key}", str(error))
 
-    def rewind(self, length: int) -> None:
-        while len(self.writes) > length:
-            write = self.writes.pop()
-            self.topology.put(write.name, write.before)
-            self.pending.add(write.name)
 
-    def goal(self, name: str) -> Quota | None:
-        """The target, or a deletion if the quota has to be re-created first."""
-        now, target = self.topology.quotas.get(name), self.targets[name]
-        return None if now and Edit(name, now, target).creates else target
+def oversize(name: str, spec: Spec, stored: Spec | None) -> Iterator[Problem]:
+    """A quota that is beyond a limit already may stay as large as it is."""
 
-    def finish(self, name: str) -> bool:
-        return self.write(name, self.goal(name))
+    def resources(of: Spec | None) -> int:
+        return len(of.min.keys() | of.max.keys()) if of else 0
 
-    def sweep(self, attempt: Callable[[str], bool], names: Iterable[str], once: bool = False) -> int:
-        """Tries each quota from the leaves up, which suits shrinking, then from the top down, which suits growing."""
-        start, names = len(self.writes), sorted(names)
-        upwards = sorted((n for n in names if n in self.topology.quotas), key=lambda n: -self.old_depths.get(n, 0))
-        for name in upwards + sorted(names, key=lambda name: self.new_depths.get(name, 0)):
-            if name in self.pending and attempt(name) and once:
-                break
-        return len(self.writes) - start
+    def size(of: Spec | None) -> int:
+        return len(msgspec.json.encode(of))
 
-    def search(self, dead_ends: set[frozenset[str]]) -> bool:
-        """Tries every order of whole writes. On failure it leaves the state as it found it."""
-        length = len(self.writes)
-        for name in sorted(self.pending):
-            if frozenset(self.pending - {name}) not in dead_ends and self.finish(name) and self.search(dead_ends):
-                return True
-            self.rewind(length)
-        dead_ends.add(frozenset(self.pending))
-        return not self.pending
+    if (count := resources(spec)) > max(MAX_RESOURCES, resources(stored)):
+        yield Problem("too_large", name, "max", f"A quota limits at most {MAX_RESOURCES} resources, not {count:,}.")
+    elif size(spec) > max(MAX_BYTES, size(stored)):
+        message = f"The limits, labels and annotations of a quota may take at most {MAX_BYTES // 1024} KiB together."
+        yield Problem("too_large", name, "", message)
 
-    def advance(self) -> None:
-        """Writes until nothing is pending or nothing passes."""
-        while self.pending:
-            few = len(self.pending) <= MANY
-            # A forced write can overfill a parent, which then refuses every other write. So those wait.
-            forced = {name for name in self.pending if (target := self.targets[name]) and is_forced(target)}
-            whole = self.sweep(self.finish, self.pending - forced)
-            # A long chain, in which each quota waits for the next, gains little a sweep. Interim writes cut it short.
-            if whole and (few or whole * 4 >= len(self.pending)):
-                continue
-            if not (
-                self.sweep(self.approach, self.pending - forced)
-                or whole
-                or self.sweep(self.approach, forced)
-                or self.sweep(self.squeeze, self.pending, once=few)
-            ):
-                return
 
-    def approach(self, name: str, dip: bool = False) -> bool:
-        if self.finish(name):
-            return True
-        candidates = interim(self.rules, self.topology.quotas.get(name), self.goal(name), dip)
-        return any(self.write(name, candidate) for candidate in candidates)
+def syntax(quota: Quota) -> Iterator[Problem]:
+    name, spec = quota.name, quota.spec
+    if not _matches(_SUBDOMAIN, name, 253):
+        rule = f"It has up to 253 lower-case letters, digits, dashes and dots, {_ENDS}"
+        yield Problem("invalid_name", name, "name", f"{name[:80]!r} is not a quota name. {rule}")
+    yield from _namespace(name, "namespace", spec.namespace)
+    for namespace in quota.namespaces:
+        yield from _namespace(name, "namespaces", namespace)
+    for key, value in spec.labels.items():
+        if value and not _matches(_VALUE, value, 63):
+            rule = f"A label has up to 63 letters, digits, dashes, dots and underscores, {_ENDS}"
+            message = f"{value[:80]!r} cannot be the label {key}. {rule}"
+            yield Problem("invalid_name", name, _LABEL_FIELDS.get(key, f"labels.{key}"), message)
+    for section, entries in (("labels", spec.labels), ("annotations", spec.annotations)):
+        for key in entries:
+            if not _matches(_KEY, key.lower() if section == "annotations" else key, 317):
+                message = f"{key[:80]!r} cannot be the key of one of the {section}. Write one such as example.com/team."
+                yield Problem("invalid_name", name, f"{section}.{key}", message)
+    for side, keys in (("min", spec.min), ("max", spec.max)):
+        for key in keys:
+            if not _matches(_KEY, key, 317):
+                message = f"{key[:80]!r} is not a resource name. Write one such as cpu, memory or nvidia.com/gpu."
+                yield Problem("invalid_name", name, f"{side}.{key}", message)
 
-    def squeeze(self, name: str) -> bool:
-        """Moves a quota with less min than it has or will have, lowering the quotas below it if that is not enough."""
-        now, target = self.topology.quotas.get(name), self.goal(name)
-        if not (now and target and now.parent != target.parent and (parent := self.topology.parent_of(target))):
-            return False
-        if self.approach(name, dip=True):
-            return True
-        if self.topology.depths([name])[name] < 0:
-            return False
-        room, limit = self.topology.room(parent, name), written_min(parent)
-        short = {key for key, need in self.topology.family(name).min.items() if key not in limit or need > room[key]}
-        length, pending = len(self.writes), set(self.pending)
-        for member in reversed(self.topology.descendants(name)):
-            if lowered := without_min(self.topology.quotas[member], short, keep=limit):
-                self.write(member, lowered)
-        if self.approach(name, dip=True):
-            self.new_depths |= self.topology.depths(self.pending - pending)
-            return True
-        self.rewind(length)
-        self.pending = pending
-        return False
 
-    def trim(self) -> None:
-        """Drops each interim write that the rest of the plan can do without."""
-        if len(self.writes) > MAX_TRIMMED_STEPS:
-            return
-        best = list(self.writes)
-        for write in best[::-1]:
-            if write.after is not None and write.after is not self.targets[write.name]:
-                shorter = [other for other in best if other is not write]
-                if self.replay(shorter):
-                    best = shorter
-        self.replay(best)
+SpecChanges = Mapping[str, Spec | None]
+"""The new spec of each quota, by name, or None to delete it. A deletion may be keyed ``namespace/name``: that picks one
+of two quotas with the same name, or, beside a spec under the plain name, re-creates a quota in another namespace."""
 
-    def replay(self, writes: list[Edit]) -> bool:
-        self.rewind(0)
-        return all(self.topology.quotas.get(w.name) is w.after or self.write(w.name, w.after) for w in writes)
 
-    def obstacles(self) -> list[Problem]:
-        refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.goal(name)))]
-        keys = [problem for problem in refusals if problem.code == "max_keys_differ"]
-        if keys and not self.rules.setup.enable_update_resource_key:
+class ChangePlan(Struct, frozen=True):
+    """A valid change."""
+
+    edits: list[QuotaDiff]
+    """Each quota that differs afterwards, with the webhook's defaults filled in."""
+    steps: list[PlanStep]
+    """The requests to send, in order. A quota can have several, and so can an unedited one below a quota that moves."""
+    quotas: list[Quota]
+    """The final state."""
+
+
+def same_spec(left: Spec, right: Spec) -> bool:
+    """Equality, but for whether a number is quoted."""
+    return spelled(left) == spelled(right) and replace(left, min=right.min, max=right.max) == right
+
+
+def plan_change(
+    quotas: Iterable[Quota], change: SpecChanges, occupied: PodLocations, setup: KoordinatorConfig
+) -> ChangePlan:
+    """Validates the final state and orders the steps. Raises Invalid with every error.
+
+    A defect that the quotas already have is no error, unless the webhook would refuse a step because of it.
+    """
+    topology = QuotaTopology(quotas)
+    rules = WebhookRules(topology, occupied, setup)
+    errors: list[Problem] = []
+    deleted, twins = _deletions(topology, change, errors)
+    edits = _writes(topology, change, deleted, errors)
+    edits += [QuotaDiff(name, quota, None) for name, quota in deleted.items()]
+    known = {edit.name: set(_own_problems(rules, edit.before)) for edit in edits if edit.before}
+
+    for edit in edits:
+        topology.put(edit.name, edit.after)
+    edits = _with_defaults(topology, edits)
+    errors += _final_errors(rules, edits, known)
+    errors += (problem for twin in twins for problem in rules.deletion(twin))
+    if errors:
+        raise Invalid(sorted(dict.fromkeys(errors), key=lambda problem: problem.object))
+    final = list(topology.quotas.values())
+    for name, namesakes in topology.twins.items():
+        final += (quota for quota in namesakes if quota.namespace != topology.quotas[name].namespace)
+    for edit in edits:
+        topology.put(edit.name, edit.before)
+
+    # The webhook forgets a name when either of its two quotas is deleted, so nothing can follow that step.
+    steps = order_steps(rules, edits) + [PlanStep(twin.name, twin.spec, None) for twin in twins]
+    return ChangePlan(edits + [QuotaDiff(twin.name, twin, None) for twin in twins], steps, final)
+
+
+def name_taken(name: str, namespace: str) -> Problem:
+    message = (
+        f"A quota named {name} already exists in namespace {namespace}. "
+        "Names are unique across the cluster, and a quota cannot change its namespace."
+    )
+    return Problem("duplicate_name", name, "name", message)
+
+
+def _namesakes(topology: QuotaTopology, name: str) -> list[Quota]:
+    return topology.twins.get(name) or ([topology.quotas[name]] if name in topology.quotas else [])
+
+
+def _deletions(
+    topology: QuotaTopology, change: SpecChanges, errors: list[Problem]
+) -> tuple[dict[str, Quota], list[Quota]]:
+    """The quotas to delete, and apart from them those that leave a namesake behind."""
+    deleted: dict[str, Quota] = {}
+    twins: dict[str, Quota] = {}
+    for key in sorted(key for key, spec in change.items() if spec is None):
+        namespace, _, name = key.rpartition("/")
+        namesakes = _namesakes(topology, name)
+        found = [quota for quota in namesakes if namespace in ("", quota.namespace)]
+        if not found:
+            errors.append(Problem("not_found", name, "", f"There is no quota {key} to delete."))
+        elif len(found) > 1 or name in twins:
             message = (
-                "No order of steps adds or removes this resource on {} and its family: the webhook requires a parent "
-                "and its children to cap the same resources after every step. Turn on the feature gate "
-                f"{KEY_GATE} of koord-manager, or create a new parent with the new resources and move the leaves to it."
+                f"Several quotas are named {name} ({listed(f'{quota.namespace}/{name}' for quota in namesakes)}). "
+                "Delete one in a change, and name it with its namespace."
             )
-            return [replace(key, code="no_order", message=message.format(key.object)) for key in keys]
-        message = "No order of steps passes the webhook. {} Settle that in a change of its own first."
-        return [replace(refusal, code="no_order", message=message.format(refusal.message)) for refusal in refusals]
+            errors.append(Problem("duplicate_name", name, "namespace", message, (WHOLE_CLUSTER,)))
+        elif len(namesakes) > 1:
+            twins[name] = found[0]
+            topology.twins[name] = [quota for quota in namesakes if quota is not found[0]]
+            topology.put(name, min(topology.twins[name], key=lambda quota: quota.namespace))
+        else:
+            deleted[name] = found[0]
+    return deleted, list(twins.values())
+
+
+def _writes(
+    topology: QuotaTopology, change: SpecChanges, deleted: dict[str, Quota], errors: list[Problem]
+) -> list[QuotaDiff]:
+    """The creates and updates. One that re-creates a quota takes it out of `deleted`."""
+    edits = []
+    for name, spec in sorted(change.items()):
+        if spec is None:
+            continue
+        stored = topology.quotas[name].spec if name in topology.quotas else None
+        if unreadable := list(oversize(name, spec, stored)) or list(unreadable_quantities(name, spec, stored)):
+            errors += unreadable
+            continue
+        namesakes = _namesakes(topology, name)
+        before = next((quota for quota in namesakes if quota.namespace == spec.namespace), None)
+        if before and name in deleted:
+            errors.append(Problem("contradiction", name, "", f"The change both writes and deletes {name}."))
+        elif before:
+            topology.put(name, before)
+            if not same_spec(before.spec, spec) or before.observed.malformed:
+                edits.append(QuotaDiff(name, before, quota_from(name, normalized(spec), before.observed)))
+        elif namesakes and name not in deleted:
+            errors.append(name_taken(name, namesakes[0].namespace))
+        else:
+            edits.append(QuotaDiff(name, deleted.pop(name, None), quota_from(name, normalized(spec))))
+    # The tree cannot be judged fairly with a quota left out.
+    if any(error.code in ("invalid_quantity", "too_large") for error in errors):
+        raise Invalid(errors + [p for edit in edits if edit.after and edit.creates for p in syntax(edit.after)])
+    return edits
+
+
+def _with_defaults(topology: QuotaTopology, edits: list[QuotaDiff]) -> list[QuotaDiff]:
+    """Parents go first, since a new quota inherits the tree of a new parent."""
+    created = [edit.name for edit in edits if edit.creates]
+    depths = topology.depths(created)
+    for name in sorted(created, key=lambda name: depths.get(name, 0)):
+        topology.put(name, with_defaults(topology, topology.quotas[name]))
+    return [replace(edit, after=topology.quotas[edit.name]) if edit.creates else edit for edit in edits]
+
+
+def _own_problems(rules: WebhookRules, quota: Quota) -> Iterator[Problem]:
+    yield from syntax(quota)
+    yield from (malformed(quota, key) for key in quota.malformed)
+    yield from rules.own_values(quota)
+
+
+def _final_errors(rules: WebhookRules, edits: list[QuotaDiff], known: dict[str, set[Problem]]) -> Iterator[Problem]:
+    topology = rules.topology
+    depths = topology.depths(edit.name for edit in edits)
+    # A forced write may overfill a family after the other writes have passed, so only the order can tell.
+    forced = {name for edit in edits if edit.after and is_forced(edit.after) for name in (edit.name, edit.after.parent)}
+    for edit in edits:
+        before, after = (None if edit.creates else edit.before), edit.after
+        if edit.before and (after is None or edit.creates):
+            yield from rules.deletion(edit.before)
+        if after is None:
+            continue
+        yield from (problem for problem in _own_problems(rules, after) if problem not in known.get(edit.name, ()))
+        if depths.get(edit.name) == -1 and (before is None or before.parent != after.parent):
+            yield cycle(after)
+        elif is_checked(before, after):
+            # Namespaces that the quota gives up can go in an earlier step.
+            kept = set(before.namespaces if before else ()).intersection(after.namespaces)
+            families = {"min_above_parent": after.parent, "min_below_children": after.name}
+            yield from (p for p in rules.write(before, after, kept) if families.get(p.code) not in forced)

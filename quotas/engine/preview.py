@@ -1,6 +1,6 @@
 """What a change of quotas, or of the cluster total, would do to the figures and to pods."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -8,34 +8,100 @@ from msgspec import Struct
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
-from quotas.engine.admission import Admission, admit
-from quotas.engine.demand import Group, group_of, is_pending
-from quotas.engine.figures import Figures, State, compute
-from quotas.engine.harms import Remap, find_harms, overuse
-from quotas.engine.records import ROOT, Quota
-from quotas.engine.revoking import fits, victims
+from koordui.core.units import humanize
+from koordui.core.wording import counted
+from quotas.engine.admission import PodAdmission, admit
+from quotas.engine.amounts import excess_over, fits, format_amounts
+from quotas.engine.conditions import overuse
+from quotas.engine.demand import DemandKey, demand_key, is_pending
+from quotas.engine.records import DEFAULT, ROOT, Quota
+from quotas.engine.revoking import victims
+from quotas.engine.status import QuotaStatus, SchedulerState, compute
 
-Which = Literal["pending", "assigned"]
-FetchPods = Callable[[Sequence[Group], Which], Iterable[Pod]]
+
+class PodReassignment(Struct, frozen=True, gc=False):
+    """A group of pods that lands in another quota. None stands for no quota at all."""
+
+    namespace: str
+    label: str
+    pods: int
+    before: str | None
+    after: str | None
+
+
+def find_harms(
+    before: SchedulerState, after: SchedulerState, newly_over: list[str], remaps: list[PodReassignment]
+) -> list[Problem]:
+    under_use = [problem for name in newly_over for problem in _under_use(before, after, name)]
+    return [*under_use, *_escapes(remaps), *_miscounts(before, after)]
+
+
+def _under_use(before: SchedulerState, after: SchedulerState, name: str) -> Iterator[Problem]:
+    own, limit = after.statuses[name], "runtime" if after.setup.enable_runtime_quota else "max"
+    already = overuse(before, before.statuses[name]) if name in before.statuses else {}
+    if name in after.tree.children:
+        outcome = "Its children share less than they use."
+    elif after.setup.revoking:
+        outcome = "Revoking is on, so the scheduler would evict its preemptible pods."
+    else:
+        outcome = "Its pods keep running, as revoking is off, but new ones wait."
+    for resource in sorted(overuse(after, own).keys() - already.keys()):
+        used, left = format_amounts(resource, own.used[resource], after.limit(own)[resource])
+        message = f"{name} uses {used} of {resource} and would be left with a {limit} of {left}. {outcome}"
+        yield Problem("under_use", name, f"{limit}.{resource}", message)
+
+
+def _escapes(remaps: list[PodReassignment]) -> Iterator[Problem]:
+    escaping: dict[str, list[PodReassignment]] = {}
+    for remap in remaps:
+        if remap.before and remap.before != DEFAULT and remap.after in (DEFAULT, None):
+            escaping.setdefault(remap.before, []).append(remap)
+    for name, groups in sorted(escaping.items()):
+        pods = counted(sum(group.pods for group in groups), "pod")
+        namespaces = ", ".join(sorted({group.namespace for group in groups}))
+        place = f"for {DEFAULT}" if groups[0].after else "and have no quota"
+        message = f"{pods} in {namespaces} would leave {name} {place}, where its limits no longer apply."
+        yield Problem("pods_escape", name, "", message)
+
+
+def _miscounts(before: SchedulerState, after: SchedulerState) -> Iterator[Problem]:
+    """The scheduler takes a departing child's whole request off its parent, though it added only what max allows."""
+    for name, parent in before.tree.parents.items():
+        if parent == ROOT or after.tree.parents.get(name) == parent or parent not in after.statuses:
+            continue
+        own = before.statuses[name]
+        for resource, excess in sorted(excess_over(own.request, own.limited).items()):
+            # The parent's count stops at zero, so it is wrong only if others ask for the resource too.
+            if others := before.statuses[parent].child_request[resource] - own.limited[resource]:
+                message = (
+                    f"{name} asks for more {resource} than its max. When it leaves {parent}, a Koordinator bug takes "
+                    f"{humanize(min(excess, others), resource)} too much off that quota's request, which starves the "
+                    f"remaining children until the scheduler restarts. First bring its request within its max."
+                )
+                yield Problem("parent_request_miscounted", name, "parent", message, (parent,))
+
+
+PodSelection = Literal["pending", "assigned"]
+FetchPods = Callable[[Sequence[DemandKey], PodSelection], Iterable[Pod]]
 """Gives the pending, or the assigned, pods of some groups. It may give more: the rest are ignored."""
 
 MAX_VICTIM_LISTS = 50
 
 
-class Move(Struct, frozen=True, gc=False):
+class StatusChange(Struct, frozen=True, gc=False):
     """A quota whose parent, min, max, used or runtime moves."""
 
     quota: str
-    before: Figures | None
+    before: QuotaStatus | None
     """None if the change creates the quota, as `after` is if it deletes it."""
-    after: Figures | None
+    after: QuotaStatus | None
 
 
-class Flip(Struct, frozen=True, gc=False):
+class AdmissionChange(Struct, frozen=True, gc=False):
     """A pending pod whose verdict changes."""
 
     pod: str
-    admission: Admission
+    admission: PodAdmission
     """The new verdict."""
 
 
@@ -50,13 +116,13 @@ class Overuse(Struct, frozen=True, gc=False):
     """The pods that revoking would evict. Only `MAX_VICTIM_LISTS` quotas have a list, the newly over first."""
 
 
-class Preview(Struct, frozen=True):
-    after: State
-    moves: list[Move]
+class QuotaImpact(Struct, frozen=True):
+    after: SchedulerState
+    moves: list[StatusChange]
     """Parents first, and deleted quotas last."""
-    remaps: list[Remap]
-    admitted: list[Flip]
-    refused: list[Flip]
+    remaps: list[PodReassignment]
+    admitted: list[AdmissionChange]
+    refused: list[AdmissionChange]
     overuse: list[Overuse]
     revoking: bool
     """Whether the scheduler would really evict the victims."""
@@ -64,8 +130,8 @@ class Preview(Struct, frozen=True):
 
 
 def preview(
-    before: State, quotas: Iterable[Quota], fetch: FetchPods, now: float, cluster: Resources | None = None
-) -> Preview:
+    before: SchedulerState, quotas: Iterable[Quota], fetch: FetchPods, now: float, cluster: Resources | None = None
+) -> QuotaImpact:
     """The effect of replacing all quotas by `quotas` and, if it is given, the cluster total by `cluster`.
 
     `fetch` is called at most once for pending pods and once for assigned ones, and only for groups that are affected.
@@ -74,25 +140,27 @@ def preview(
     return compare(before, after, fetch, now)
 
 
-def compare(before: State, after: State, fetch: FetchPods, now: float) -> Preview:
+def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now: float) -> QuotaImpact:
     """`preview`, for two states of the same pods that may also differ in their setup."""
     moves, remaps = _moves(before, after), _remaps(before, after)
     admitted, refused = _flips(before, after, moves, remaps, fetch)
     over = _overuse(before, after, moves, fetch, now)
     harms = find_harms(before, after, [each.quota for each in over if each.new], remaps)
-    return Preview(after, moves, remaps, admitted, refused, over, after.setup.revoking, harms)
+    return QuotaImpact(after, moves, remaps, admitted, refused, over, after.setup.revoking, harms)
 
 
-def _moves(before: State, after: State) -> list[Move]:
+def _moves(before: SchedulerState, after: SchedulerState) -> list[StatusChange]:
     moves = [
-        Move(name, old, new)
-        for name, new in after.figures.items()
-        if (old := before.figures.get(name)) is None or (name != ROOT and _differ(old, new))
+        StatusChange(name, old, new)
+        for name, new in after.statuses.items()
+        if (old := before.statuses.get(name)) is None or (name != ROOT and _differ(old, new))
     ]
-    return moves + [Move(name, old, None) for name, old in before.figures.items() if name not in after.figures]
+    return moves + [
+        StatusChange(name, old, None) for name, old in before.statuses.items() if name not in after.statuses
+    ]
 
 
-def _differ(old: Figures, new: Figures) -> bool:
+def _differ(old: QuotaStatus, new: QuotaStatus) -> bool:
     was, now = old.quota, new.quota
     if was is not now and (was.parent, was.min, was.max) != (now.parent, now.min, now.max):
         return True
@@ -102,41 +170,47 @@ def _differ(old: Figures, new: Figures) -> bool:
     return any(old.runtime.get(name) != new.runtime.get(name) for name in now.max.keys() | new.used.keys())
 
 
-def _remaps(before: State, after: State) -> list[Remap]:
+def _remaps(before: SchedulerState, after: SchedulerState) -> list[PodReassignment]:
     old, new = before.tree, after.tree
     if old.by_namespace == new.by_namespace and old.quotas.keys() == new.quotas.keys():
         return []
-    places = ((each, old.place(each.group).quota, new.place(each.group).quota) for each in before.demand)
-    remaps = [Remap(each.namespace, each.label, each.pods, was, now) for each, was, now in places if was != now]
+    places = ((each, old.place(each.key).quota, new.place(each.key).quota) for each in before.demand)
+    remaps = [
+        PodReassignment(each.namespace, each.label, each.pods, was, now) for each, was, now in places if was != now
+    ]
     return sorted(remaps, key=lambda remap: (remap.namespace, remap.label))
 
 
 def _flips(
-    before: State, after: State, moves: list[Move], remaps: list[Remap], fetch: FetchPods
-) -> tuple[list[Flip], list[Flip]]:
+    before: SchedulerState,
+    after: SchedulerState,
+    moves: list[StatusChange],
+    remaps: list[PodReassignment],
+    fetch: FetchPods,
+) -> tuple[list[AdmissionChange], list[AdmissionChange]]:
     moved = {move.quota for move in moves} | (before.tree.detached ^ after.tree.detached)
     moved |= {name for remap in remaps for name in (remap.before, remap.after) if name}
     if after.setup.enable_check_parent_quota:
-        for name in after.figures:
+        for name in after.statuses:
             if after.tree.parents.get(name) in moved:
                 moved.add(name)
     remapped = {(remap.namespace, remap.label) for remap in remaps}
     groups = []
-    for group in (each.group for each in after.demand if each.pending):
+    for group in (each.key for each in after.demand if each.pending):
         home = after.tree.place(group).quota
         if group in remapped or (home and home in moved and not _is_settled(before, after, home)):
             groups.append(group)
     flips = []
     for pod in _fetch(fetch, groups, "pending"):
         if is_pending(pod) and (verdict := admit(after, pod)).admitted != admit(before, pod).admitted:
-            flips.append(Flip(pod.key, verdict))
+            flips.append(AdmissionChange(pod.key, verdict))
     flips.sort(key=lambda flip: flip.pod)
     return [f for f in flips if f.admission.admitted], [f for f in flips if not f.admission.admitted]
 
 
-def _is_settled(before: State, after: State, name: str) -> bool:
+def _is_settled(before: SchedulerState, after: SchedulerState, name: str) -> bool:
     """Whether the sums alone show that all of a quota's pending pods are admitted, or all refused, on both sides."""
-    sides = [(state, state.figures[name]) for state in (before, after)]
+    sides = [(state, state.statuses[name]) for state in (before, after)]
     if not any(fits(own.used, state.limit(own)) for state, own in sides):
         return True
     return not after.setup.enable_check_parent_quota and all(
@@ -147,7 +221,9 @@ def _is_settled(before: State, after: State, name: str) -> bool:
     )
 
 
-def _overuse(before: State, after: State, moves: list[Move], fetch: FetchPods, now: float) -> list[Overuse]:
+def _overuse(
+    before: SchedulerState, after: SchedulerState, moves: list[StatusChange], fetch: FetchPods, now: float
+) -> list[Overuse]:
     found = []
     for move in moves:
         if move.after and (excess := overuse(after, move.after)):
@@ -155,7 +231,7 @@ def _overuse(before: State, after: State, moves: list[Move], fetch: FetchPods, n
             found.append((move.quota, excess, not excess.keys() <= was.keys()))
     found.sort(key=lambda each: not each[2])
     listed = {name for name, _, _ in found[:MAX_VICTIM_LISTS]}
-    running = (each.group for each in after.demand if each.pods > each.pending)
+    running = (each.key for each in after.demand if each.pods > each.pending)
     revocable = set(filter(after.has_runtime, listed))
     groups = [group for group in running if after.tree.place(group).quota in revocable] if revocable else []
     taken = victims(after, _fetch(fetch, groups, "assigned"), now)
@@ -165,6 +241,6 @@ def _overuse(before: State, after: State, moves: list[Move], fetch: FetchPods, n
     ]
 
 
-def _fetch(fetch: FetchPods, groups: list[Group], which: Which) -> list[Pod]:
+def _fetch(fetch: FetchPods, groups: list[DemandKey], which: PodSelection) -> list[Pod]:
     wanted = set(groups)
-    return [pod for pod in fetch(groups, which) if group_of(pod) in wanted] if groups else []
+    return [pod for pod in fetch(groups, which) if demand_key(pod) in wanted] if groups else []

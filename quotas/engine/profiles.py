@@ -11,11 +11,11 @@ from koordui.core.quantity import format_quantity
 from koordui.core.resources import Resources, total
 from koordui.core.units import UNLIMITED
 from quotas.engine import records
-from quotas.engine.records import Observed, Profile, Quota, Spec, names_annotation, quota_from
-from quotas.engine.split import step_of, to_steps
+from quotas.engine.records import Observed, Quota, QuotaProfile, Spec, names_annotation, quota_from
+from quotas.engine.shares import step_of, to_steps
 
 
-def with_profiles(quotas: Iterable[Quota], profiles: Iterable[Profile], nodes: Sequence[Node]) -> list[Quota]:
+def with_profiles(quotas: Iterable[Quota], profiles: Iterable[QuotaProfile], nodes: Sequence[Node]) -> list[Quota]:
     """The quotas once the controller has created or updated the top quota of each profile's tree."""
     result = {(quota.namespace, quota.name): quota for quota in quotas}
     for profile in sorted(profiles, key=lambda profile: (profile.namespace, profile.name)):
@@ -26,7 +26,7 @@ def with_profiles(quotas: Iterable[Quota], profiles: Iterable[Profile], nodes: S
     return list(result.values())
 
 
-def _quota(profile: Profile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
+def _quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
     capacity = _capacity(profile, nodes)
     resources = _resources(profile)
     ceiling = format_quantity(UNLIMITED)
@@ -51,7 +51,7 @@ def _quota(profile: Profile, nodes: Sequence[Node], stored: Quota | None) -> Quo
     return quota_from(profile.quota_name, spec, replace(stored.observed if stored else Observed(), total=capacity))
 
 
-def _capacity(profile: Profile, nodes: Sequence[Node]) -> Resources:
+def _capacity(profile: QuotaProfile, nodes: Sequence[Node]) -> Resources:
     selector = profile.node_selector
     capacity = total(node.allocatable for node in nodes if selector and selector.matches(node.labels))
     if not profile.resource_ratio:
@@ -66,7 +66,7 @@ def _capacity(profile: Profile, nodes: Sequence[Node]) -> Resources:
     }
 
 
-def _resources(profile: Profile) -> tuple[str, ...]:
+def _resources(profile: QuotaProfile) -> tuple[str, ...]:
     if profile.resource_keys:
         with suppress(ValueError):
             return names_annotation(profile.resource_keys)

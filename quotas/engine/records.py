@@ -148,7 +148,7 @@ def quota_from(name: str, spec: Spec, observed: Observed | None = None) -> Quota
     )
 
 
-class Profile(Struct, frozen=True, omit_defaults=True):
+class QuotaProfile(Struct, frozen=True, omit_defaults=True):
     namespace: str
     name: str
     quota_name: str = ""
@@ -160,19 +160,19 @@ class Profile(Struct, frozen=True, omit_defaults=True):
     """The annotation, as written."""
 
 
-class _QuotaSpec(ApiStruct):
+class _ElasticQuotaSpec(ApiStruct):
     min: Quantities = {}
     max: Quantities = {}
 
 
-class _QuotaStatus(ApiStruct):
+class _ElasticQuotaStatus(ApiStruct):
     used: Quantities = {}
 
 
-class _Quota(ApiStruct):
+class _ElasticQuota(ApiStruct):
     metadata: ManagedMetadata
-    spec: _QuotaSpec = field(default_factory=_QuotaSpec)
-    status: _QuotaStatus = field(default_factory=_QuotaStatus)
+    spec: _ElasticQuotaSpec = field(default_factory=_ElasticQuotaSpec)
+    status: _ElasticQuotaStatus = field(default_factory=_ElasticQuotaStatus)
 
 
 WRITTEN_BACK = tuple(
@@ -214,7 +214,7 @@ def with_users_keys(spec: Spec, other: Spec) -> Spec:
     return replace(spec, labels=labels, annotations=annotations)
 
 
-def _slim_quota(quota: _Quota) -> Quota:
+def _slim_quota(quota: _ElasticQuota) -> Quota:
     meta = quota.metadata
     spec = Spec(
         namespace=meta.namespace or "default",
@@ -239,21 +239,21 @@ def _slim_quota(quota: _Quota) -> Quota:
     return quota_from(meta.name, spec, observed)
 
 
-class _ProfileSpec(ApiStruct):
+class _ElasticQuotaProfileSpec(ApiStruct):
     quota_name: str = ""
     node_selector: Selector | None = None
     quota_labels: dict[str, str] = {}
     resource_ratio: str = ""
 
 
-class _Profile(ApiStruct):
+class _ElasticQuotaProfile(ApiStruct):
     metadata: Metadata
-    spec: _ProfileSpec = field(default_factory=_ProfileSpec)
+    spec: _ElasticQuotaProfileSpec = field(default_factory=_ElasticQuotaProfileSpec)
 
 
-def _slim_profile(profile: _Profile) -> Profile:
+def _slim_profile(profile: _ElasticQuotaProfile) -> QuotaProfile:
     meta, spec = profile.metadata, profile.spec
-    return Profile(
+    return QuotaProfile(
         namespace=meta.namespace or "default",
         name=meta.name,
         quota_name=spec.quota_name,
@@ -265,7 +265,14 @@ def _slim_profile(profile: _Profile) -> Profile:
     )
 
 
-ELASTIC_QUOTA = Kind("ElasticQuota", "scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", _Quota, Quota, _slim_quota)
+ELASTIC_QUOTA = Kind(
+    "ElasticQuota", "scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", _ElasticQuota, Quota, _slim_quota
+)
 QUOTA_PROFILE = Kind(
-    "ElasticQuotaProfile", "quota.koordinator.sh/v1alpha1", "elasticquotaprofiles", _Profile, Profile, _slim_profile
+    "ElasticQuotaProfile",
+    "quota.koordinator.sh/v1alpha1",
+    "elasticquotaprofiles",
+    _ElasticQuotaProfile,
+    QuotaProfile,
+    _slim_profile,
 )

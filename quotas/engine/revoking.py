@@ -5,35 +5,31 @@ from collections.abc import Iterable
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
-from koordui.core.resources import Resources, mask, subtract, total
-from quotas.engine.demand import group_of, is_counted, request_of
-from quotas.engine.figures import State
+from koordui.core.resources import mask, subtract, total
+from quotas.engine.amounts import fits
+from quotas.engine.demand import demand_key, is_counted, request_of
+from quotas.engine.status import SchedulerState
 
 _CLASS_PRIORITIES = {"koord-prod": 9500, "koord-mid": 7500, "koord-batch": 5500, "koord-free": 3500}
 
 
-def fits(used: Resources, limit: Resources) -> bool:
-    """The scheduler's comparison, which looks only at resources that both lists have."""
-    return all(amount <= limit.get(resource, amount) for resource, amount in used.items())
-
-
-def victims(state: State, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
+def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
     """The pods that revoking would evict, by quota, whether or not it is on. Pass all pods of a quota, or none.
 
     The scheduler's order among pods of equal priority is arbitrary; here the latest to start goes first.
     """
-    over = {name for name, figures in state.figures.items() if not fits(figures.used, figures.runtime)}
+    over = {name for name, figures in state.statuses.items() if not fits(figures.used, figures.runtime)}
     candidates: dict[str, list[Pod]] = {}
     for pod in pods:
         if pod.node and pod.preemptible and is_counted(pod, state.setup, now):
-            name = state.tree.place(group_of(pod)).quota
+            name = state.tree.place(demand_key(pod)).quota
             if name is not None and name in over:
                 candidates.setdefault(name, []).append(pod)
     return {name: taken for name in sorted(candidates) if (taken := _choose(state, name, candidates[name]))}
 
 
-def _choose(state: State, name: str, pods: list[Pod]) -> list[Pod]:
-    setup, used, runtime = state.setup, state.figures[name].used, state.figures[name].runtime
+def _choose(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
+    setup, used, runtime = state.setup, state.statuses[name].used, state.statuses[name].runtime
     taken = []
     for pod in sorted(pods, key=lambda pod: (_priority(pod, setup), -(pod.started or math.inf), pod.key)):
         if fits(used, runtime):

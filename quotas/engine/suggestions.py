@@ -15,10 +15,10 @@ from msgspec.structs import replace
 
 from koordui.core.quantity import UNIT, format_quantity, is_bytes
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
-from quotas.engine.admission import Ask, Shortfall, shortfalls
-from quotas.engine.figures import Figures, State, retrace
+from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
-from quotas.engine.split import step_of
+from quotas.engine.shares import step_of
+from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 
 Field = Literal["min", "max", "shared_weight"]
 Edits = dict[str, Quota]
@@ -43,7 +43,7 @@ class Suggestion(Struct, frozen=True):
     adjustments: list[Adjustment]
 
 
-def suggest(state: State, ask: Ask, found: list[Shortfall]) -> Suggestion | None:
+def suggest(state: SchedulerState, ask: QuotaCharge, found: list[Shortfall]) -> Suggestion | None:
     """A change that clears all of `found`, or None if none is found. Min in use by non-preemptible pods stays."""
     name = ask.placement.quota
     if name is None or not found or any(each.check == "budget" for each in found):
@@ -68,13 +68,13 @@ def suggest(state: State, ask: Ask, found: list[Shortfall]) -> Suggestion | None
 class _Search:
     """Looks for edits of one resource, on top of those already chosen for others."""
 
-    def __init__(self, state: State, ask: Ask, name: str, resource: str, chosen: Edits) -> None:
+    def __init__(self, state: SchedulerState, ask: QuotaCharge, name: str, resource: str, chosen: Edits) -> None:
         self.state, self.ask, self.name, self.resource, self.chosen = state, ask, name, resource, chosen
         self.lineage = state.tree.lineage(name)
         self.step = 2**20 * UNIT if is_bytes(resource) else step_of(resource)
         checked = self.lineage if state.setup.enable_check_parent_quota and resource in ask.charge else [name]
         asked = ask.charge.get(resource, 0)
-        self.needs = {each: self._whole(state.figures[each].used.get(resource, 0) + asked) for each in checked}
+        self.needs = {each: self._whole(state.statuses[each].used.get(resource, 0) + asked) for each in checked}
 
     def run(self) -> Edits | None:
         if not self._cluster_can_hold():
@@ -103,7 +103,7 @@ class _Search:
         while below:
             each = below.pop()
             below += self.state.tree.children.get(each, ())
-            if (used := self.state.figures[each].used.get(self.resource, 0)) > self._get(edits, each, "max"):
+            if (used := self.state.statuses[each].used.get(self.resource, 0)) > self._get(edits, each, "max"):
                 self._set(edits, each, "max", _round_up(used, self.step))
 
     def _pull_levers(self, base: Edits) -> Edits | None:
@@ -134,7 +134,7 @@ class _Search:
     def _cluster_can_hold(self) -> bool:
         if not self.state.has_runtime(self.name):
             return True
-        return self.needs[self.name] <= self._whole(self.state.top(self.name).available.get(self.resource, 0))
+        return self.needs[self.name] <= self._whole(self.state.top_pool(self.name).available.get(self.resource, 0))
 
     def _least(self, lever: Callable[[int], Edits], reach: int) -> Edits | None:
         """The edits for the smallest pull of a lever that admits, found by bisection."""
@@ -213,7 +213,7 @@ class _Search:
                     self._lower_mins(edits, self._siblings(each), floor - self._get(edits, parent, "min"))
 
     def _siblings(self, name: str) -> list[str]:
-        members = self.state.pool(name, self.state.figures).members
+        members = self.state.pool(name, self.state.statuses).members
         return [other for other in members if other != name and other not in BUILT_IN]
 
     def _promised(self, edits: Edits, names: list[str]) -> int:
@@ -233,7 +233,7 @@ class _Search:
         lowered = set()
         for keep in ("used", "non_preemptible_used") if excess > 0 else ():
             spare = {
-                each: self._get(edits, each, "min") - getattr(self.state.figures[each], keep).get(self.resource, 0)
+                each: self._get(edits, each, "min") - getattr(self.state.statuses[each], keep).get(self.resource, 0)
                 for each in names
                 if PROFILE not in self.state.tree.quotas[each].spec.labels
             }
@@ -244,8 +244,8 @@ class _Search:
                     excess -= taken
         return lowered
 
-    def _retrace(self, edits: Edits, resources: tuple[str, ...]) -> list[Figures]:
-        return retrace(self.state, self.name, self.ask.charge if self.ask.new else {}, edits, resources)
+    def _retrace(self, edits: Edits, resources: tuple[str, ...]) -> list[QuotaStatus]:
+        return recompute_lineage(self.state, self.name, self.ask.charge if self.ask.new else {}, edits, resources)
 
     def _shortfalls(self, edits: Edits) -> list[Shortfall]:
         found = shortfalls(self.state, self.ask, self._retrace(edits, (self.resource,)))

@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from koordui.core.koordinator_config import KoordinatorConfig
-from quotas.engine.demand import Group
+from quotas.engine.demand import DemandKey
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
 
-Rule = Literal["label", "namespace_name", "namespace_list", "unknown_label", "unmatched"]
-RULES: dict[Rule, str] = {
+PlacementRule = Literal["label", "namespace_name", "namespace_list", "unknown_label", "unmatched"]
+PLACEMENT_RULES: dict[PlacementRule, str] = {
     "label": "The pod's quota label names it.",
     "namespace_name": "It is named after the pod's namespace and lives there.",
     "namespace_list": "It lists the pod's namespace.",
@@ -22,11 +22,11 @@ RULES: dict[Rule, str] = {
 class Placement(Struct, frozen=True, gc=False):
     quota: str | None
     """None if the pod is neither counted nor limited, which takes ``DisableDefaultQuota``."""
-    rule: Rule
+    rule: PlacementRule
 
 
-class Tree(Struct, frozen=True):
-    """Every quota the scheduler knows, built-ins included, linked without cycles. Build one with `link`."""
+class QuotaTree(Struct, frozen=True):
+    """Every quota the scheduler knows, built-ins included, linked without cycles. Build one with `build_tree`."""
 
     quotas: dict[str, Quota]
     """Parents first, each followed by its subtree, siblings by name. The root leads and detached quotas come last."""
@@ -41,7 +41,7 @@ class Tree(Struct, frozen=True):
     by_namespace: dict[str, Placement]
     fallback: str | None
 
-    def place(self, group: Group) -> Placement:
+    def place(self, group: DemandKey) -> Placement:
         """The quota that a group's pods land in, and by which rule."""
         namespace, label = group
         if not label:
@@ -71,7 +71,7 @@ def built_in_quotas(setup: KoordinatorConfig) -> list[Quota]:
     ]
 
 
-def link(quotas: Iterable[Quota], setup: KoordinatorConfig) -> Tree:
+def build_tree(quotas: Iterable[Quota], setup: KoordinatorConfig) -> QuotaTree:
     """Quotas that are being deleted are left out. Of those that share a name, the first by namespace counts."""
     stored = sorted(quotas, key=lambda quota: (quota.name, quota.spec.namespace), reverse=True)
     known = {quota.name: quota for quota in built_in_quotas(setup) + stored if not quota.observed.deleting}
@@ -88,8 +88,8 @@ def link(quotas: Iterable[Quota], setup: KoordinatorConfig) -> Tree:
 
     ordered = {name: known[name] for name in depths}
     if setup.disable_default_quota:
-        return Tree(ordered, parents, children, depths, detached, {}, None)
-    return Tree(ordered, parents, children, depths, detached, _namespaces(stored, known), DEFAULT)
+        return QuotaTree(ordered, parents, children, depths, detached, {}, None)
+    return QuotaTree(ordered, parents, children, depths, detached, _namespaces(stored, known), DEFAULT)
 
 
 def _parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str]:
@@ -127,7 +127,7 @@ def _cut_above(name: str, parents: dict[str, str], children: dict[str, list[str]
 
 def _namespaces(stored: list[Quota], known: dict[str, Quota]) -> dict[str, Placement]:
     # A quota that is being deleted still claims its namespaces, and so sends their pods to the default quota.
-    def claim(name: str, rule: Rule) -> Placement:
+    def claim(name: str, rule: PlacementRule) -> Placement:
         return Placement(name, rule) if name in known else Placement(DEFAULT, "unmatched")
 
     listed = {namespace: claim(q.name, "namespace_list") for q in stored for namespace in q.namespaces}

@@ -10,7 +10,7 @@ from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
 
-KINDS = ("Pod", "Job", "CronJob", "Deployment", "StatefulSet", "ReplicaSet")
+WORKLOAD_KINDS = ("Pod", "Job", "CronJob", "Deployment", "StatefulSet", "ReplicaSet")
 _GANG_LABELS = ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name")
 _GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
 
@@ -37,31 +37,33 @@ def group_pods(pods: Iterable[Pod]) -> list[Workload]:
     return [Workload(namespace, name, members) for (namespace, name, _), members in sorted(groups.items())]
 
 
-class _Template(ApiStruct):
+class _PodTemplate(ApiStruct):
     metadata: dict[str, Any] | None = None
     spec: dict[str, Any] | None = None
 
 
-class _Spec(ApiStruct):
+class _WorkloadSpec(ApiStruct):
     replicas: int | None = None
     parallelism: int | None = None
     completions: int | None = None
-    template: _Template = field(default_factory=_Template)
-    job_template: "_Controller | None" = None
+    template: _PodTemplate = field(default_factory=_PodTemplate)
+    job_template: "_Workload | None" = None
 
 
-class _Controller(ApiStruct):
+class _Workload(ApiStruct):
     metadata: dict[str, Any] | None = None
-    spec: _Spec = field(default_factory=_Spec)
+    spec: _WorkloadSpec = field(default_factory=_WorkloadSpec)
 
 
-def pod_of(manifest: Mapping[str, Any]) -> tuple[Pod, int]:
-    """The pending pod that a manifest of one of `KINDS` would create, and how many at once. Raises Invalid."""
+def pod_from_manifest(manifest: Mapping[str, Any]) -> tuple[Pod, int]:
+    """The pending pod that a manifest of one of `WORKLOAD_KINDS` would create, and how many at once. Raises Invalid."""
     kind = manifest.get("kind") or "Pod"
-    if kind not in KINDS:
-        raise _invalid("kind", f"Expected a {', '.join(KINDS[:-1])} or {KINDS[-1]}, but the kind is {kind!r}.")
+    if kind not in WORKLOAD_KINDS:
+        raise _invalid(
+            "kind", f"Expected a {', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}, but the kind is {kind!r}."
+        )
     try:
-        template, replicas = (msgspec.convert(manifest, _Template), 1) if kind == "Pod" else _unwrap(manifest)
+        template, replicas = (msgspec.convert(manifest, _PodTemplate), 1) if kind == "Pod" else _unwrap(manifest)
         spec = {key: value for key, value in (template.spec or {}).items() if key != "nodeName"}
         metadata = {key: value for key, value in (template.metadata or {}).items() if key != "deletionTimestamp"}
         pod = POD.read(_without_nulls({"metadata": metadata, "spec": spec}))
@@ -74,14 +76,14 @@ def pod_of(manifest: Mapping[str, Any]) -> tuple[Pod, int]:
     return pod, replicas
 
 
-def _unwrap(manifest: Mapping[str, Any]) -> tuple[_Template, int]:
-    controller = msgspec.convert(manifest, _Controller, strict=False)
+def _unwrap(manifest: Mapping[str, Any]) -> tuple[_PodTemplate, int]:
+    controller = msgspec.convert(manifest, _Workload, strict=False)
     spec = controller.spec.job_template.spec if controller.spec.job_template else controller.spec
     replicas = next((count for count in (spec.replicas, spec.parallelism) if count is not None), 1)
     if spec.completions is not None:
         replicas = min(replicas, spec.completions)
     identity = {key: (controller.metadata or {}).get(key) for key in ("name", "namespace")}
-    return _Template((spec.template.metadata or {}) | identity, spec.template.spec), replicas
+    return _PodTemplate((spec.template.metadata or {}) | identity, spec.template.spec), replicas
 
 
 def _without_nulls(value: Any) -> Any:

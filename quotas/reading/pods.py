@@ -9,8 +9,8 @@ from koordui.cluster.sources import PODS
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from quotas import redact
-from quotas.engine.admission import Admission
-from quotas.engine.demand import group_of, is_pending, request_of
+from quotas.engine.admission import PodAdmission
+from quotas.engine.demand import demand_key, is_pending, request_of
 from quotas.engine.workloads import workload_name
 from quotas.models import PendingWorkload, PodRequestSum
 from quotas.scope import QuotaScope
@@ -21,8 +21,8 @@ class Placed(Struct):
     quota: str
     request: Resources
     waiting: PendingWorkload | None = None
-    admission: Admission | None = None
-    budget: Admission | None = None
+    admission: PodAdmission | None = None
+    budget: PodAdmission | None = None
 
 
 def placed(scope: QuotaScope, ids: Sequence[int]) -> list[Placed]:
@@ -34,7 +34,7 @@ def placed(scope: QuotaScope, ids: Sequence[int]) -> list[Placed]:
     quotas = {
         (namespace, label): quota for namespace, label, quota in groups.values_list("namespace", "quota_label", "quota")
     }
-    page = [Placed(pod, quotas.get(group_of(pod), ""), request_of(pod, cluster.setup)) for pod in pods]
+    page = [Placed(pod, quotas.get(demand_key(pod), ""), request_of(pod, cluster.setup)) for pod in pods]
     _add_verdicts(scope, [each for each in page if is_pending(each.pod)])
     return page
 

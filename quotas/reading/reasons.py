@@ -10,8 +10,8 @@ from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
 from quotas import redact
 from quotas.engine import revoking
-from quotas.engine.admission import Admission, admit_new
-from quotas.engine.derivation import Step, derive
+from quotas.engine.admission import PodAdmission, admit_new
+from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.workloads import workload_name
 from quotas.models import PendingWorkload
@@ -23,7 +23,7 @@ MAX_REPLICAS = 1_000_000
 
 class Answer(Struct, frozen=True):
     explanation: Explanation
-    budget: Admission | None
+    budget: PodAdmission | None
     """The verdict on the decorated objects; None without decorators."""
 
 
@@ -51,10 +51,10 @@ def for_waiting(scope: QuotaScope, group_id: int) -> tuple[PendingWorkload, Answ
     raise Http404("No such group of pods waits.")
 
 
-def derivation(scope: QuotaScope, name: str) -> dict[str, list[Step]]:
+def derivation(scope: QuotaScope, name: str) -> dict[str, list[RuntimeShare]]:
     """For a quota in the scope."""
     state = load(scope.cluster)
-    full = derive(state, name) if name in state.figures else {}
+    full = derive(state, name) if name in state.statuses else {}
     return {resource: redact.steps(scope, steps) for resource, steps in full.items()}
 
 

@@ -12,14 +12,14 @@ from koordui.core.nodes import Node
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.engine.demand import Group, node_share
+from quotas.engine.demand import DemandKey, node_share
 from quotas.models import Allocatable, ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.snapshot import decorators
 
 
-def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> set[Group]:
+def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> set[DemandKey]:
     """Move the total by what these nodes changed. Answers the groups that decorators must now look at again."""
-    stale: set[Group] = set()
+    stale: set[DemandKey] = set()
     shares = NodeAllocatable.objects.filter(cluster=cluster)
     for batch in batches(names):
         stored = shares.filter(name__in=batch).values_list("name", "allocatable", "labels")
@@ -64,7 +64,7 @@ def _count(total: Resources, node_counts: Resources, share: Resources, sign: int
             del total[resource], node_counts[resource]
 
 
-def _groups_on(cluster: Cluster, nodes: list[str]) -> set[Group]:
+def _groups_on(cluster: Cluster, nodes: list[str]) -> set[DemandKey]:
     # Before the first pass has summed any pods, there is nothing to look at again.
     if not (decorators() and nodes and PodRequestSum.objects.filter(cluster=cluster).exists()):
         return set()

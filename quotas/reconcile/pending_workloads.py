@@ -7,9 +7,9 @@ from koordui.core.digests import digest
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.engine.admission import Admission, ask_of, judge, lineage_for
-from quotas.engine.demand import Group, group_of, request_of
-from quotas.engine.figures import State
+from quotas.engine.admission import PodAdmission, charge_for, check_charge, lineage_statuses
+from quotas.engine.demand import DemandKey, demand_key, request_of
+from quotas.engine.status import SchedulerState
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload, PodSetAdmission
 from quotas.snapshot import Snapshot, decorators, pods_of
@@ -21,7 +21,7 @@ _COLUMNS = (
 )
 
 
-def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[Group]) -> None:
+def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[DemandKey]) -> None:
     rows = PendingWorkload.objects.filter(cluster=cluster)
     stored = list(rows.values_list("pk", "namespace", "quota_label", "name", "limits_digest"))
     bases = {group: _basis(snapshot, group) for group in {(row[1], row[2]) for row in stored}}
@@ -29,7 +29,7 @@ def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[Group]) -> No
     stale.update(dirty)
     fresh = {}
     for workload in group_pods(pods_of(cluster, stale, "pending")):
-        group = group_of(workload.pods[0])
+        group = demand_key(workload.pods[0])
         if group not in bases:
             bases[group] = _basis(snapshot, group)
         fresh[(*group, workload.name)] = _row(snapshot, workload, bases[group])
@@ -38,31 +38,31 @@ def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[Group]) -> No
         rows.filter(pk__in=batch).delete()
 
 
-def _basis(snapshot: Snapshot, group: Group) -> str:
+def _basis(snapshot: Snapshot, group: DemandKey) -> str:
     parts = [_limits(snapshot.state, group)]
     if decorated := snapshot.decorated:
         parts += [_limits(decorated, each) for each in snapshot.decorated_groups.get(group, [group])]
     return digest(parts)
 
 
-def _limits(state: State, group: Group) -> object:
+def _limits(state: SchedulerState, group: DemandKey) -> object:
     """Everything in a state that a verdict on a pod of the group depends on."""
     placement = state.tree.place(group)
     if (name := placement.quota) is None:
         return placement
-    own = state.figures[name]
+    own = state.statuses[name]
     tested = [
         (each.quota.name, state.limit(each), each.quota.caps, each.used)
-        for each in map(state.figures.__getitem__, state.tree.lineage(name))
+        for each in map(state.statuses.__getitem__, state.tree.lineage(name))
         if each is own or each.quota.caps or state.setup.enable_check_parent_quota
     ]
     detached = name in state.tree.detached
     return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, tested
 
 
-def _judge(state: State, pods: Sequence[Pod]) -> Admission:
-    ask = ask_of(state, pods)
-    return judge(state, ask, lineage_for(state, ask))
+def _judge(state: SchedulerState, pods: Sequence[Pod]) -> PodAdmission:
+    ask = charge_for(state, pods)
+    return check_charge(state, ask, lineage_statuses(state, ask))
 
 
 def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ...]:
@@ -71,7 +71,7 @@ def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ..
     admission, budget = _judge(state, pods), decorated and _judge(decorated, twins)
     verdicts: dict[str, PodSetAdmission] = {}
     for pod, twin in zip(pods, twins, strict=True):
-        shape = pack([(request_of(each, state.setup), each.preemptible, group_of(each)) for each in (pod, twin)])
+        shape = pack([(request_of(each, state.setup), each.preemptible, demand_key(each)) for each in (pod, twin)])
         if shape not in verdicts:
             verdicts[shape] = PodSetAdmission(
                 [], _judge(state, [pod]), _judge(decorated, [twin]) if decorated else None

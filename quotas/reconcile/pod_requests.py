@@ -16,8 +16,8 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.engine.demand import Group, merge_demand, sum_demand
-from quotas.engine.tree import Tree
+from quotas.engine.demand import DemandKey, merge_demand, sum_demand
+from quotas.engine.tree import QuotaTree
 from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
 from quotas.snapshot import decorators, pod_records
 
@@ -29,7 +29,7 @@ Labels = dict[str, dict[str, str]]
 class _Memory:
     def __init__(self) -> None:
         self.sums_version: int | None = None
-        self.parts: dict[Group, dict[int, RequestSums]] = {}
+        self.parts: dict[DemandKey, dict[int, RequestSums]] = {}
 
 
 @cache
@@ -37,14 +37,14 @@ def _memory(cluster_id: int) -> _Memory:
     return _Memory()
 
 
-def update(cluster: Cluster, sums_version: int, groups: Collection[Group]) -> None:
+def update(cluster: Cluster, sums_version: int, groups: Collection[DemandKey]) -> None:
     memory, setup = _memory(cluster.pk), cluster.setup
     # Under this gate, a pod stops counting as time passes.
     if memory.sums_version != sums_version or setup.ignore_terminating_pod:
         memory.sums_version, memory.parts = sums_version, {}
     labels: Labels = {}
     for batch in batches(sorted(groups), 200):
-        records: dict[Group, list[str]] = {}
+        records: dict[DemandKey, list[str]] = {}
         for namespace, label, record in pod_records(cluster, batch):
             records.setdefault((namespace, label), []).append(record)
         known = {key: sums for group in batch for key, sums in memory.parts.pop(group, {}).items()}
@@ -91,7 +91,7 @@ def _merged(parts: Collection[RequestSums]) -> RequestSums:
     return RequestSums(plain, merge_demand(each for part in parts for each in part.seen_by_decorators))
 
 
-def place(cluster: Cluster, tree: Tree) -> None:
+def place(cluster: Cluster, tree: QuotaTree) -> None:
     rows = PodRequestSum.objects.filter(cluster=cluster).values_list("namespace", "quota_label", "quota")
     moved = [
         (cluster.pk, namespace, label, quota)

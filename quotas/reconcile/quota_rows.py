@@ -18,12 +18,12 @@ from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import pack
-from quotas.engine import answers, records, standing
+from quotas.engine import conditions, records, serialization
+from quotas.engine.conditions import overuse
 from quotas.engine.defects import defects
 from quotas.engine.fields import present
-from quotas.engine.figures import Figures, State
-from quotas.engine.harms import overuse
-from quotas.engine.tree import link
+from quotas.engine.status import QuotaStatus, SchedulerState
+from quotas.engine.tree import build_tree
 from quotas.models import STATE_FIELDS, BudgetUsage, Quota
 from quotas.snapshot import Snapshot
 
@@ -34,7 +34,7 @@ _COLUMNS = (
 
 
 class _Inputs(Struct, frozen=True, gc=False):
-    figures: Figures
+    figures: QuotaStatus
     path: str
     defects: list[Problem]
     budgets: list[BudgetUsage]
@@ -73,15 +73,15 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
 def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _Inputs]]:
     """The engine adds the built-in quotas that a cluster lacks. Only those that exist get a row."""
     shape, decorated = _shape(cluster, snapshot), snapshot.decorated
-    leaving = {quota.name: Figures(quota) for quota in snapshot.quotas if quota.observed.deleting}
+    leaving = {quota.name: QuotaStatus(quota) for quota in snapshot.quotas if quota.observed.deleting}
     for name, path in shape.paths.items():
-        figures = snapshot.state.figures.get(name) or leaving[name]
-        capped = decorated.figures.get(name) if decorated else None
+        figures = snapshot.state.statuses.get(name) or leaving[name]
+        capped = decorated.statuses.get(name) if decorated else None
         budgets = _budgets(capped) if capped and capped.quota.caps else []
         yield name, _Inputs(figures, path, shape.defects.get(name, []), budgets)
 
 
-def _budgets(figures: Figures) -> list[BudgetUsage]:
+def _budgets(figures: QuotaStatus) -> list[BudgetUsage]:
     return [BudgetUsage(name, limit, figures.used.get(name, 0)) for name, limit in sorted(figures.quota.caps.items())]
 
 
@@ -116,7 +116,9 @@ def _paths(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, str]:
     """A quota that is being deleted keeps its place, and so stays in sight of whoever has its subtree."""
     tree = snapshot.state.tree
     if leaving := [quota for quota in snapshot.quotas if quota.name not in tree.quotas]:
-        tree = link([*tree.quotas.values(), *(replace(quota, observed=records.Observed()) for quota in leaving)], setup)
+        tree = build_tree(
+            [*tree.quotas.values(), *(replace(quota, observed=records.Observed()) for quota in leaving)], setup
+        )
     paths: dict[str, str] = {}
     for name in tree.quotas:
         parent = tree.parents.get(name, records.ROOT)
@@ -125,11 +127,16 @@ def _paths(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, str]:
     return {name: path for name, path in paths.items() if name in exist}
 
 
-def _row(state: State, inputs: _Inputs, stamp: str, since: dict[str, datetime | None]) -> tuple[object, ...]:
+def _row(state: SchedulerState, inputs: _Inputs, stamp: str, since: dict[str, datetime | None]) -> tuple[object, ...]:
     figures, quota = inputs.figures, inputs.figures.quota
-    found = overuse(state, figures), standing.starved(figures), standing.borrowing(figures), standing.lending(figures)
+    found = (
+        overuse(state, figures),
+        conditions.starved(figures),
+        conditions.borrowing(figures),
+        conditions.lending(figures),
+    )
     flags = [bool(each) for each in (*found, inputs.defects)]
-    differs = (since.get(quota.name) or timezone.now()) if standing.disputed(figures) else None
+    differs = (since.get(quota.name) or timezone.now()) if conditions.runtime_mismatches(figures) else None
     rendered = _rendered(inputs, [name for name, flag in zip(STATE_FIELDS, flags, strict=True) if flag], differs)
     depth = 0 if quota.name == records.ROOT else inputs.path.count("/") - 1
     return (
@@ -145,7 +152,7 @@ def _rendered(inputs: _Inputs, states: list[str], differs: datetime | None) -> d
     reported = quota.observed.runtime
     return {
         **present(quota.name, quota.spec),
-        **answers.sums(figures),
+        **serialization.status_json(figures),
         "pods": figures.pods,
         "pending_pods": figures.pending,
         "states": states,

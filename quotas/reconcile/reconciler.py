@@ -5,7 +5,7 @@ import secrets
 from koordui.cluster.computations import EVERYTHING, POD_GROUPS, Computation, Touched, register
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, PODS
-from quotas.engine.demand import Group
+from quotas.engine.demand import DemandKey
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
 from quotas.snapshot import Snapshot, decorators
@@ -27,7 +27,7 @@ def reconcile(cluster: Cluster, touched: Touched) -> None:
         quota_rows.update(cluster, snapshot, rewrite=everything)
         pending_workloads.update(cluster, snapshot, dirty_groups)
         states = filter(None, (snapshot.state, snapshot.decorated))
-        totals.limited_resources = sorted({name for state in states for name in state.tops[""].resources})
+        totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
         totals.reconciled_allocatable = totals.allocatable
     # Each process knows only its own decorators' failures, so they add up until everything is computed anew.
     failures = [*decorators().problems, *([] if everything else totals.decorator_problems)]
@@ -35,12 +35,12 @@ def reconcile(cluster: Cluster, touched: Touched) -> None:
     totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems"])
 
 
-def _dirty(touched: Touched) -> tuple[set[str], set[Group]]:
+def _dirty(touched: Touched) -> tuple[set[str], set[DemandKey]]:
     keys = (key.partition("/") for key in touched[POD_GROUPS])
     return touched[NODES.name], {(namespace, label) for namespace, _, label in keys}
 
 
-def _all(cluster: Cluster) -> tuple[set[str], set[Group]]:
+def _all(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
     """Those that exist, and those that have left a row behind."""
     names = {*NODES.rows(cluster).values_list("key", flat=True)}
     names.update(NodeAllocatable.objects.filter(cluster=cluster).values_list("name", flat=True))

@@ -12,9 +12,9 @@ from koordui.accounts.models import Role
 from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.units import humanize, unit_of
 from koordui.web.tags import amount
-from quotas.engine.figures import Figures
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
-from quotas.engine.tree import RULES, Rule
+from quotas.engine.status import QuotaStatus
+from quotas.engine.tree import PLACEMENT_RULES, PlacementRule
 from quotas.models import Quota
 from quotas.scope import QuotaScope
 from quotas.views import bars
@@ -58,8 +58,8 @@ def users_own(labels: dict[str, str]) -> list[tuple[str, str]]:
 
 
 @register.filter
-def rule(name: Rule) -> str:
-    return RULES[name]
+def rule(name: PlacementRule) -> str:
+    return PLACEMENT_RULES[name]
 
 
 @register.filter
@@ -69,7 +69,7 @@ def counted_in(resource: str) -> str:
 
 
 @register.simple_tag
-def figure_cells(figures: Figures, resource: str, unit: str = "") -> str:
+def figure_cells(figures: QuotaStatus, resource: str, unit: str = "") -> str:
     """The cells under ``quotas/figure_headings.html``, without the `unit` if the heading has it."""
     quota = figures.quota
     unasked = 0 if resource in quota.max else None
@@ -96,7 +96,7 @@ def meter(used: int, limit: int) -> str:
     return format_html('<div class="meter{}" aria-hidden="true"><i style="width:{}%"></i></div>', tone, percent)
 
 
-def _bar(figures: Figures, resource: str) -> str:
+def _bar(figures: QuotaStatus, resource: str) -> str:
     if resource not in figures.quota.max:
         return format_html('<span class="muted small">Does not limit {}</span>', short(resource))
     shape = bars.bar(figures, resource)

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from koordui.core.units import UNLIMITED, humanize
-from quotas.engine import standing
-from quotas.engine.figures import Figures
-from quotas.engine.harms import beyond
+from quotas.engine import conditions
+from quotas.engine.amounts import excess_over
+from quotas.engine.status import QuotaStatus
 from quotas.models import Quota
 
 _FAR = 5
@@ -20,7 +20,7 @@ class Bar(NamedTuple):
     description: str
 
 
-def bar(figures: Figures, resource: str) -> Bar:
+def bar(figures: QuotaStatus, resource: str) -> Bar:
     """The scale always reaches what is used, so use beyond max is never clipped."""
     quota = figures.quota
     used, pinned = figures.used.get(resource, 0), figures.non_preemptible_used.get(resource, 0)
@@ -55,13 +55,13 @@ def badges(row: Quota) -> dict[str, Badge]:
         found["defective"] = Badge("bad", "Defect", [])
     if row.over:
         limit, word = (figures.runtime, "runtime") if figures.runtime else (figures.quota.max, "max")
-        found["over"] = Badge("bad", f"Over {word}", sorted(beyond(figures.used, limit)))
+        found["over"] = Badge("bad", f"Over {word}", sorted(excess_over(figures.used, limit)))
     if row.starved:
-        found["starved"] = Badge("warn", "Under min", sorted(standing.starved(figures)))
+        found["starved"] = Badge("warn", "Under min", sorted(conditions.starved(figures)))
     if row.differs:
-        found["differs"] = Badge("warn", "Scheduler differs", standing.disputed(figures))
+        found["differs"] = Badge("warn", "Scheduler differs", conditions.runtime_mismatches(figures))
     if row.borrowing:
-        found["borrowing"] = Badge("info", "Borrowing", sorted(standing.borrowing(figures)))
+        found["borrowing"] = Badge("info", "Borrowing", sorted(conditions.borrowing(figures)))
     if row.lending:
-        found["lending"] = Badge("", "Lending", sorted(standing.lending(figures)))
+        found["lending"] = Badge("", "Lending", sorted(conditions.lending(figures)))
     return found

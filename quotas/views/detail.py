@@ -9,8 +9,8 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.audit.views import object_history
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
-from quotas.engine import standing
-from quotas.engine.derivation import Step
+from quotas.engine import conditions
+from quotas.engine.derivation import RuntimeShare
 from quotas.models import Quota
 from quotas.reading import reasons
 from quotas.scope import QuotaScope
@@ -43,7 +43,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
         **_resources(request, row),
         "has_page": scope.linked([row.parent]),
         "defects": scope.redact(row.defects),
-        "disputed": standing.disputed(own),
+        "disputed": conditions.runtime_mismatches(own),
         "non_preemptible": [
             (resource, asked, max(asked - own.quota.min.get(resource, asked), 0))
             for resource in by_importance(own.non_preemptible_request)
@@ -62,7 +62,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
 def runtime(request: ClusterRequest, name: str) -> HttpResponse:
     scope, row = _open(request, name)
     context = _resources(request, row)
-    steps: list[Step] = reasons.derivation(scope, name).get(context["resource"], [])
+    steps: list[RuntimeShare] = reasons.derivation(scope, name).get(context["resource"], [])
     return render(request, "quotas/runtime.html", context | {"quota": row, "steps": steps})
 
 

@@ -20,8 +20,8 @@ from koordui.web.downloads import download
 from quotas import forms
 from quotas.changes.exports import exported
 from quotas.changes.operations import KIND
-from quotas.engine.export import export_yaml
 from quotas.engine.fields import present
+from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.forms import read_suggestion

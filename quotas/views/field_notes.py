@@ -11,8 +11,8 @@ from koordui.core.quantity import QuantityError, format_quantity
 from koordui.core.resources import subtract, total
 from quotas.changes.operations import spec_of
 from quotas.engine.records import ROOT, Spec, quota_from
-from quotas.engine.rules_topology import written_min
-from quotas.engine.spelling import meaning, spelling_in
+from quotas.engine.typos import describe_quantity, typos_in_specs
+from quotas.engine.webhook import written_min
 from quotas.forms import Amount, ScopedForm
 from quotas.scope import QuotaScope
 
@@ -40,14 +40,14 @@ def _doubts(amounts: Iterable[Amount]) -> Iterator[Problem]:
     """Judges each amount alone, for a form that cannot be read as a whole."""
     for name, side, key, text in amounts:
         if side in ("min", "max"):
-            yield from spelling_in({name: replace(Spec(""), **{side: {key: text}})})
+            yield from typos_in_specs({name: replace(Spec(""), **{side: {key: text}})})
 
 
 def _meanings(amounts: Iterable[Amount]) -> Iterator[Problem]:
     for name, side, key, text in amounts:
         with suppress(QuantityError):
             # A budget is in whole cards.
-            if (words := meaning("nvidia.com/gpu" if side == "budgets" else key, text)) != text:
+            if (words := describe_quantity("nvidia.com/gpu" if side == "budgets" else key, text)) != text:
                 yield Problem("meaning", name, f"{side}.{key}", words)
 
 

@@ -6,7 +6,7 @@ from django.urls import reverse
 
 from koordui.core.units import humanize, scaled
 from koordui.web import charts
-from quotas.engine.harms import beyond
+from quotas.engine.amounts import excess_over
 from quotas.views.outline import Outline, Sizes
 
 MEASURES = ("used", "runtime", "min")
@@ -64,9 +64,13 @@ def icicle(outline: Outline, cluster: str, resource: str, measure: str) -> chart
 
 def _tone(sizes: Sizes, resource: str) -> str:
     used = {resource: sizes.used.get(resource, 0)}
-    if beyond(used, sizes.runtime):
+    if excess_over(used, sizes.runtime):
         return "box-over"
-    return "box-borrowed" if sizes.runtime and beyond(used, {resource: sizes.quota.min.get(resource, 0)}) else "box-own"
+    return (
+        "box-borrowed"
+        if sizes.runtime and excess_over(used, {resource: sizes.quota.min.get(resource, 0)})
+        else "box-own"
+    )
 
 
 def _detail(sizes: Sizes, resource: str) -> str:

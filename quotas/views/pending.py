@@ -13,7 +13,7 @@ from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
 from quotas import redact
-from quotas.engine.workloads import KINDS, pod_of
+from quotas.engine.workloads import WORKLOAD_KINDS, pod_from_manifest
 from quotas.filters import BY_VERDICT, VERDICTS
 from quotas.forms import suggestion_url
 from quotas.models import ClusterTotals, PendingWorkload
@@ -121,9 +121,13 @@ def check(request: ClusterRequest) -> HttpResponse:
 
 
 def _workloads(text: str) -> list[Manifest]:
-    found = [each for each in read_manifests(text.encode(), "The manifest", MAX_PASTED_BYTES) if each.kind in KINDS]
+    found = [
+        each for each in read_manifests(text.encode(), "The manifest", MAX_PASTED_BYTES) if each.kind in WORKLOAD_KINDS
+    ]
     if not 0 < len(found) <= MAX_PASTED_WORKLOADS:
-        message = f"Paste from 1 to {MAX_PASTED_WORKLOADS} of these: {', '.join(KINDS)}. There are {len(found)}."
+        message = (
+            f"Paste from 1 to {MAX_PASTED_WORKLOADS} of these: {', '.join(WORKLOAD_KINDS)}. There are {len(found)}."
+        )
         raise Invalid([Problem("invalid_workload", "", "", message)])
     return found
 
@@ -132,6 +136,6 @@ def _judged(scope: QuotaScope, manifest: Manifest, namespace: str) -> dict[str, 
     content = manifest.content()
     if namespace:
         content["metadata"] = {"namespace": namespace, **content.get("metadata", {})}
-    pod, replicas = pod_of(content)
+    pod, replicas = pod_from_manifest(content)
     title = f"{manifest.kind} {pod.namespace}/{manifest.name}"
     return {"title": title} | _explained(scope, reasons.for_new(scope, pod, replicas))

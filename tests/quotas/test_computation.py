@@ -4,9 +4,9 @@ import time
 from koordui.cluster.sources import NODES, PODS
 from quotas.engine.admission import admit
 from quotas.engine.demand import is_pending
-from quotas.engine.figures import compute_from
 from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
+from quotas.engine.status import compute_from
 from quotas.models import PendingWorkload, PodRequestSum, Quota
 from quotas.snapshot import decorators, fetcher, load, occupied
 from quotas.watches import QUOTAS
@@ -20,11 +20,11 @@ def assert_rows_equal_a_fresh_computation(cluster):
     state = compute_from(quotas, pods, nodes, cluster.setup, time.time())
     decorated = decorators().compute(quotas, pods, nodes, cluster.setup, time.time())
     rows = Quota.objects.filter(cluster=cluster)
-    assert {row.name: row.status for row in rows} == {n: f for n, f in state.figures.items() if n not in BUILT_IN}
+    assert {row.name: row.status for row in rows} == {n: f for n, f in state.statuses.items() if n not in BUILT_IN}
     for row in rows:
-        own = decorated.figures[row.name]
+        own = decorated.statuses[row.name]
         assert {each.resource: each.used for each in row.budgets} == {r: own.used.get(r, 0) for r in own.quota.caps}
-    assert (load(cluster).figures, load(cluster).total) == (state.figures, state.total)
+    assert (load(cluster).statuses, load(cluster).total) == (state.statuses, state.total)
     verdicts = {
         f"{row.namespace}/{name}": (verdict.admission, verdict.budget)
         for row in PendingWorkload.objects.all()

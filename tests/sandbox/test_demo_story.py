@@ -18,10 +18,10 @@ from noderesources.engine.calculation import calculate_node
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
-from quotas.engine.admission import admit, ask_of, judge, lineage_for
+from quotas.engine.admission import admit, charge_for, check_charge, lineage_statuses
 from quotas.engine.defects import defects
-from quotas.engine.figures import compute_from
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
+from quotas.engine.status import compute_from
 
 NOW = 1_800_000_000
 SETUP = KoordinatorConfig(node_mutating_webhook=True)
@@ -125,7 +125,7 @@ def test_one_card_is_unhealthy_and_no_pod_holds_it(cluster):
 
 
 def test_one_team_borrows_and_another_lends(cluster):
-    borrower, lender = cluster.state.figures[teams.BORROWER], cluster.state.figures[teams.LENDER]
+    borrower, lender = cluster.state.statuses[teams.BORROWER], cluster.state.statuses[teams.LENDER]
     assert borrower.used["cpu"] > borrower.quota.min["cpu"]
     assert lender.runtime["cpu"] < lender.quota.min["cpu"]
 
@@ -133,7 +133,7 @@ def test_one_team_borrows_and_another_lends(cluster):
 def test_one_team_alone_is_over_its_limit(cluster):
     over = {
         name
-        for name, figures in cluster.state.figures.items()
+        for name, figures in cluster.state.statuses.items()
         for resource, limit in figures.runtime.items()
         if figures.used.get(resource, 0) - limit > 100 * MILLI + (UNIT * 2**20 if "memory" in resource else 0)
     }
@@ -143,8 +143,8 @@ def test_one_team_alone_is_over_its_limit(cluster):
 def test_each_member_of_the_gang_fits_but_the_job_does_not(cluster):
     gang = cluster.pending[teams.GANG]
     assert [admit(cluster.state, pod).admitted for pod in gang] == [True] * 4
-    ask = ask_of(cluster.state, gang)
-    assert not judge(cluster.state, ask, lineage_for(cluster.state, ask)).admitted
+    ask = charge_for(cluster.state, gang)
+    assert not check_charge(cluster.state, ask, lineage_statuses(cluster.state, ask)).admitted
 
 
 @pytest.mark.parametrize(
@@ -176,5 +176,5 @@ def test_written_back_quotas_carry_their_runtime_and_use():
     cluster = settled(Size(written_back=True))
     for quota in cluster.quotas:
         if quota.name not in BUILT_IN:
-            figures = cluster.state.figures[quota.name]
+            figures = cluster.state.statuses[quota.name]
             assert (quota.observed.runtime["cpu"], quota.observed.used) == (figures.runtime["cpu"], figures.used)

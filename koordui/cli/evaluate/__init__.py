@@ -8,11 +8,10 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from koordui.cli.evaluate.evaluation import Request, evaluate
+from koordui.cli.evaluate.evaluation import EvaluationInput, evaluate
 from koordui.cli.evaluate.files import read_paths
-from koordui.cli.evaluate.layout import printable
-from koordui.cli.evaluate.report import report
-from koordui.cli.evaluate.table import render
+from koordui.cli.evaluate.json_output import report
+from koordui.cli.evaluate.table_output import printable, render
 from koordui.cli.evaluate.validation import refusals
 from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     return REFUSED if evaluation.verdict.errors else HARMFUL if evaluation.verdict.harms else FINE
 
 
-def _request(args: argparse.Namespace) -> Request:
+def _request(args: argparse.Namespace) -> EvaluationInput:
     options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
     if [*args.files, *args.apply].count("-") > 1:
         raise _usage("Standard input can be read only once. Give - in one place.")
@@ -60,7 +59,7 @@ def _request(args: argparse.Namespace) -> Request:
     present, applied = read_paths(args.files), read_paths(args.apply, typed.extend)
     if args.apply and not applied and not args.delete:
         raise _usage("--apply has no objects, which kubectl refuses too. Did the command that wrote them fail?")
-    return Request(
+    return EvaluationInput(
         present=present,
         applied=applied,
         refusals=refusals(typed),

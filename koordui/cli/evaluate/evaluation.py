@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from koordui.cli.evaluate import omissions
-from koordui.cli.evaluate.caveats import Caveats, unchecked_parents
+from koordui.cli.evaluate import input_warnings
 from koordui.cli.evaluate.nodes import SettledNode, settle_nodes
-from koordui.cli.evaluate.objects import Objects, is_used, is_workload
+from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload
+from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
+from koordui.cli.evaluate.pod_warnings import Caveats, unchecked_parents
 from koordui.cli.evaluate.validation import bare_lists
-from koordui.cli.evaluate.waiting import Waiting, judge_waiting
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
@@ -20,24 +20,22 @@ from noderesources.engine.checks import policy_defects
 from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import read_policies
-from quotas.engine.assessment import ClusterChange, ClusterState, assess
-from quotas.engine.change import Change, Plan
-from quotas.engine.change_advice import uncapped_gpus
+from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
-from quotas.engine.derivation import Step, derive
-from quotas.engine.export import import_change
-from quotas.engine.figures import State, compute_from
-from quotas.engine.metadata_keys import unread_metadata
-from quotas.engine.preview import Preview
+from quotas.engine.derivation import RuntimeShare, derive
+from quotas.engine.manifests import import_change
+from quotas.engine.plan import ChangePlan, SpecChanges
+from quotas.engine.preview import QuotaImpact
 from quotas.engine.profiles import with_profiles
-from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Profile, Quota
+from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims
-from quotas.engine.rules import Occupied
-from quotas.engine.spelling import spelling
+from quotas.engine.status import SchedulerState, compute_from
+from quotas.engine.typos import typos_in_quota, unread_metadata
+from quotas.engine.webhook import PodLocations
 
 
 @dataclass(frozen=True)
-class Request:
+class EvaluationInput:
     present: list[Manifest]
     applied: list[Manifest]
     refusals: list[Problem]
@@ -52,11 +50,11 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Effect:
+class AcceptedChange:
     """What an accepted change does."""
 
-    plan: Plan
-    quotas: Preview
+    plan: ChangePlan
+    quotas: QuotaImpact
     nodes: node_preview.NodesPreview
 
 
@@ -64,41 +62,41 @@ class Effect:
 class Evaluation:
     """The state after the change, or the present one if there is no change or it is refused."""
 
-    state: State
+    state: SchedulerState
     verdict: ValidationResult
-    effect: Effect | None
+    effect: AcceptedChange | None
     defects: list[Problem]
     nodes: dict[str, SettledNode]
     node_notes: dict[str, list[str]]
     """With a change, only of the nodes whose figures or notes it alters."""
-    waiting: Waiting
+    waiting: PendingPods
     revoked: dict[str, list[Pod]]
-    derivations: dict[str, dict[str, list[Step]]]
+    derivations: dict[str, dict[str, list[RuntimeShare]]]
 
 
 @dataclass(frozen=True)
-class _World:
-    objects: Objects
+class _Cluster:
+    objects: ObjectStore
     setup: KoordinatorConfig
     inputs: list[NodeInputs]
     nodes: list[Node]
     quotas: list[Quota]
-    state: State
+    state: SchedulerState
 
 
-def evaluate(request: Request) -> Evaluation:
+def evaluate(request: EvaluationInput) -> Evaluation:
     """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
-    objects, now = Objects(request.present), request.now
+    objects, now = ObjectStore(request.present), request.now
     world = before = _world(objects, objects.all(ELASTIC_QUOTA), request)
-    verdict, effect = ValidationResult(warnings=list(omissions.skipped(request.present, request.applied))), None
+    verdict, effect = ValidationResult(warnings=list(input_warnings.skipped(request.present, request.applied))), None
     if request.delete or request.prune or request.applied:
         world, effect = _change(request, world, verdict)
     verdict.warnings += bare_lists(request.applied)
     verdict.warnings += unread_metadata(filter(is_used, request.applied))
-    verdict.warnings += omissions.missing_pods(objects, effect.plan if effect else None)
+    verdict.warnings += input_warnings.missing_pods(objects, effect.plan if effect else None)
 
     state, pods, data = world.state, world.objects.all(POD), world.objects.policy_data()
-    waiting = judge_waiting(state, pods, now, list(filter(is_workload, request.applied)), request.explain)
+    waiting = check_pending_pods(state, pods, now, list(filter(is_workload, request.applied)), request.explain)
     verdict.warnings += waiting.check_budgets(request.decorators, world.quotas, pods, world.nodes, world.setup, now)
     caveats = Caveats.of(state, world.objects, [*request.present, *request.applied])
     verdict.warnings += dict.fromkeys(
@@ -107,7 +105,7 @@ def evaluate(request: Request) -> Evaluation:
     found = [*defects(world.quotas, world.setup), *policy_defects(data), *unchecked_parents(state)]
     found += dict.fromkeys(uncapped_gpus(state, {n: q for n, q in state.tree.quotas.items() if n not in BUILT_IN}))
     found += unread_metadata(_kept_quotas(request, state))
-    found += (problem for quota in world.quotas for problem in spelling(quota))
+    found += (problem for quota in world.quotas for problem in typos_in_quota(quota))
     if error := read_thresholds(data).error:
         found.append(Problem("malformed", SLO_CONFIG, f"data.{THRESHOLD_KEY}", error))
     nodes, said = settle_nodes(world.objects, world.inputs, world.setup, now), set(verdict.warnings)
@@ -120,12 +118,12 @@ def evaluate(request: Request) -> Evaluation:
         node_notes=_node_notes(nodes, before, effect, now),
         waiting=waiting,
         revoked=victims(state, pods, now) if world.setup.revoking else {},
-        derivations={name: derive(state, name) for name in request.explain if name in state.figures},
+        derivations={name: derive(state, name) for name in request.explain if name in state.statuses},
     )
 
 
 def _node_notes(
-    nodes: dict[str, SettledNode], before: _World, effect: Effect | None, now: float
+    nodes: dict[str, SettledNode], before: _Cluster, effect: AcceptedChange | None, now: float
 ) -> dict[str, list[str]]:
     noted = {name: notes for name, node in nodes.items() if (notes := node.notes)}
     if effect is None or not noted:
@@ -136,30 +134,32 @@ def _node_notes(
     return {name: notes for name, notes in noted.items() if name not in earlier or earlier[name].notes != notes}
 
 
-def _kept_quotas(request: Request, state: State) -> Iterator[Manifest]:
+def _kept_quotas(request: EvaluationInput, state: SchedulerState) -> Iterator[Manifest]:
     """The manifests of the present quotas that the change neither replaces nor deletes."""
     kept = state.tree.quotas.keys() - {manifest.name for manifest in request.applied if manifest.is_a(ELASTIC_QUOTA)}
     return (manifest for manifest in request.present if manifest.is_a(ELASTIC_QUOTA) and manifest.name in kept)
 
 
-def _profiles(objects: Objects, quotas: list[Quota]) -> list[Profile]:
+def _profiles(objects: ObjectStore, quotas: list[Quota]) -> list[QuotaProfile]:
     """Without nodes the size of a tree is unknown, so its stored top quota stands."""
     names = set() if objects.all(NODE) else {quota.name for quota in quotas}
     return [profile for profile in objects.all(QUOTA_PROFILE) if profile.quota_name not in names]
 
 
-def _world(objects: Objects, stored: list[Quota], request: Request) -> _World:
+def _world(objects: ObjectStore, stored: list[Quota], request: EvaluationInput) -> _Cluster:
     setup, nodes = objects.setup(request.options), objects.all(NODE)
     quotas = with_profiles(stored, _profiles(objects, stored), nodes)
     state = compute_from(quotas, objects.all(POD), nodes, setup, request.now)
-    return _World(objects, setup, objects.node_inputs(), nodes, quotas, state)
+    return _Cluster(objects, setup, objects.node_inputs(), nodes, quotas, state)
 
 
-def _change(request: Request, before: _World, verdict: ValidationResult) -> tuple[_World, Effect | None]:
+def _change(
+    request: EvaluationInput, before: _Cluster, verdict: ValidationResult
+) -> tuple[_Cluster, AcceptedChange | None]:
     """Adds to `verdict`, and gives `before` back if the change is refused."""
     world, baseline = before, before.state
     if others := [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]:
-        world = _world(Objects(others, before.objects), before.quotas, request)
+        world = _world(ObjectStore(others, before.objects), before.quotas, request)
         # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
         baseline = compute_from(before.quotas, world.objects.all(POD), before.nodes, before.setup, request.now)
     pods, old, new = world.objects.all(POD), before.objects.policy_data(), world.objects.policy_data()
@@ -167,7 +167,7 @@ def _change(request: Request, before: _World, verdict: ValidationResult) -> tupl
         setup=world.setup,
         now=request.now,
         quotas=world.quotas,
-        occupied=Occupied({pod.quota_label for pod in pods}, {pod.namespace for pod in pods}),
+        occupied=PodLocations({pod.quota_label for pod in pods}, {pod.namespace for pod in pods}),
         fetch=lambda groups, which: pods,
         figures=lambda: world.state,
         config=lambda: before.objects.get(CONFIG_MAP, SLO_CONFIG),
@@ -190,12 +190,12 @@ def _change(request: Request, before: _World, verdict: ValidationResult) -> tupl
         verdict.warnings += [] if plan else assessment.verdict.warnings
         return before, None
     verdict.extend(assessment.verdict)
-    omissions.explain_dropped_keys(verdict, old, new)
+    input_warnings.explain_dropped_keys(verdict, old, new)
     moved = node_preview.nodes_after(world.nodes, nodes.changes)
-    return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), Effect(plan, quotas, nodes)
+    return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), AcceptedChange(plan, quotas, nodes)
 
 
-def _quota_change(request: Request, present: list[Quota], verdict: ValidationResult) -> Change:
+def _quota_change(request: EvaluationInput, present: list[Quota], verdict: ValidationResult) -> SpecChanges:
     try:
         change = import_change(present, request.applied, prune=request.prune)
     except Invalid as error:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from koordui.cli.evaluate.objects import Objects
+from koordui.cli.evaluate.objects import ObjectStore
 from koordui.core.koordinator_config import KoordinatorConfig
 from noderesources.engine.calculation import NodeValues, calculate_node
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
@@ -28,7 +28,7 @@ class SettledNode:
 
 
 def settle_nodes(
-    objects: Objects, nodes: Iterable[NodeInputs], setup: KoordinatorConfig, now: float
+    objects: ObjectStore, nodes: Iterable[NodeInputs], setup: KoordinatorConfig, now: float
 ) -> dict[str, SettledNode]:
     data, bound = objects.policy_data(), objects.pods_by_node()
     policies, thresholds = read_policies(data), read_thresholds(data)

@@ -42,10 +42,10 @@ def is_used(manifest: Manifest) -> bool:
     return kind_of(manifest) is not None or is_workload(manifest)
 
 
-class Objects:
+class ObjectStore:
     """Records by kind and identity. A later manifest replaces an earlier one, or a record of `base`."""
 
-    def __init__(self, manifests: list[Manifest], base: "Objects | None" = None) -> None:
+    def __init__(self, manifests: list[Manifest], base: "ObjectStore | None" = None) -> None:
         """Raises Invalid."""
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
         problems = list(islice(misspelt_kinds(manifests, KINDS), _MAX_PROBLEMS))

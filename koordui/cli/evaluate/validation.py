@@ -143,7 +143,7 @@ def _map_of(value_schema: Schema, key_schema: Schema = _anything, max_bytes: int
 
 
 @dataclass(frozen=True)
-class _Object:
+class _ObjectSchema:
     fields: Mapping[str, Schema]
     required: tuple[str, ...] = ()
     partial: bool = False
@@ -190,14 +190,14 @@ _NAME = _text_that(is_dns_subdomain, f"A name has up to 253 lower-case letters, 
 _HEADER: dict[str, Schema] = {
     "apiVersion": _text,
     "kind": _text,
-    "metadata": _Object(_METADATA_FIELDS | {"name": _NAME}, required=("name",)),
+    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _NAME}, required=("name",)),
 }
-_ANY_OBJECT = _Object({"metadata": _Object(_METADATA_FIELDS)}, partial=True)
+_ANY_OBJECT = _ObjectSchema({"metadata": _ObjectSchema(_METADATA_FIELDS)}, partial=True)
 
 _QUANTITIES = _map_of(_quantity)
-_EXPRESSION = _Object({"key": _text, "operator": _text, "values": _list_of(_text)}, required=("key", "operator"))
-_SELECTOR = _Object({"matchLabels": _map_of(_text), "matchExpressions": _list_of(_EXPRESSION)})
-_PROFILE_SPEC = _Object(
+_EXPRESSION = _ObjectSchema({"key": _text, "operator": _text, "values": _list_of(_text)}, required=("key", "operator"))
+_SELECTOR = _ObjectSchema({"matchLabels": _map_of(_text), "matchExpressions": _list_of(_EXPRESSION)})
+_PROFILE_SPEC = _ObjectSchema(
     {"quotaName": _text, "nodeSelector": _SELECTOR, "quotaLabels": _map_of(_text), "resourceRatio": _text},
     required=("quotaName", "nodeSelector"),
 )
@@ -206,15 +206,15 @@ _CONFIG_KEY = _text_that(
     "A ConfigMap's key has up to 253 letters, digits, dashes, dots and underscores.",
 )
 
-_CONTAINER = _Object(
+_CONTAINER = _ObjectSchema(
     {
-        "resources": _Object({"requests": _map_of(_anything), "limits": _map_of(_anything), "claims": _anything}),
-        "env": _list_of(_Object({"value": _text}, partial=True)),
+        "resources": _ObjectSchema({"requests": _map_of(_anything), "limits": _map_of(_anything), "claims": _anything}),
+        "env": _list_of(_ObjectSchema({"value": _text}, partial=True)),
         **dict.fromkeys(("command", "args"), _list_of(_text)),
     },
     partial=True,
 )
-_POD_SPEC = _Object(
+_POD_SPEC = _ObjectSchema(
     {
         **dict.fromkeys(("containers", "initContainers"), _list_of(_CONTAINER)),
         "nodeSelector": _LABELS,
@@ -226,16 +226,18 @@ _POD_SPEC = _Object(
 _WORKLOAD_FIELDS: dict[str, Schema] = {
     **dict.fromkeys(("replicas", "parallelism", "completions"), _integer),
     "selector": _SELECTOR,
-    "template": _Object({"metadata": _Object(_METADATA_FIELDS), "spec": _POD_SPEC}, partial=True),
+    "template": _ObjectSchema({"metadata": _ObjectSchema(_METADATA_FIELDS), "spec": _POD_SPEC}, partial=True),
 }
-_JOB_TEMPLATE = _Object({"metadata": _Object(_METADATA_FIELDS), "spec": _Object(_WORKLOAD_FIELDS, partial=True)})
+_JOB_TEMPLATE = _ObjectSchema(
+    {"metadata": _ObjectSchema(_METADATA_FIELDS), "spec": _ObjectSchema(_WORKLOAD_FIELDS, partial=True)}
+)
 # A Job is often made with generateName and kubectl create, so it needs no name.
 _WORKLOAD_HEADER: dict[str, Schema] = _HEADER | {
-    "metadata": _Object(_METADATA_FIELDS | {"name": _NAME}),
+    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _NAME}),
     "status": _anything,
 }
-_WORKLOAD = _Object(
-    _WORKLOAD_HEADER | {"spec": _Object(_WORKLOAD_FIELDS | {"jobTemplate": _JOB_TEMPLATE}, partial=True)}
+_WORKLOAD = _ObjectSchema(
+    _WORKLOAD_HEADER | {"spec": _ObjectSchema(_WORKLOAD_FIELDS | {"jobTemplate": _JOB_TEMPLATE}, partial=True)}
 )
 
 _CONFIG_FIELDS: dict[str, Schema] = {
@@ -245,11 +247,15 @@ _CONFIG_FIELDS: dict[str, Schema] = {
 }
 
 _SCHEMAS: dict[str, Schema] = {
-    "ElasticQuota": _Object(
-        _HEADER | {"spec": _Object({"min": _QUANTITIES, "max": _QUANTITIES}), "status": _Object({"used": _QUANTITIES})}
+    "ElasticQuota": _ObjectSchema(
+        _HEADER
+        | {
+            "spec": _ObjectSchema({"min": _QUANTITIES, "max": _QUANTITIES}),
+            "status": _ObjectSchema({"used": _QUANTITIES}),
+        }
     ),
-    "ElasticQuotaProfile": _Object(_HEADER | {"spec": _PROFILE_SPEC, "status": _Object({})}),
-    "ConfigMap": _Object(_HEADER | _CONFIG_FIELDS),
-    "Pod": _Object(_WORKLOAD_HEADER | {"spec": _POD_SPEC}),
+    "ElasticQuotaProfile": _ObjectSchema(_HEADER | {"spec": _PROFILE_SPEC, "status": _ObjectSchema({})}),
+    "ConfigMap": _ObjectSchema(_HEADER | _CONFIG_FIELDS),
+    "Pod": _ObjectSchema(_WORKLOAD_HEADER | {"spec": _POD_SPEC}),
     **dict.fromkeys(WORKLOAD_VERSIONS, _WORKLOAD),
 }

@@ -10,8 +10,8 @@ from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import compact, node
 from koordui.sandbox.demo.pods import pod_manifest
 from koordui.sandbox.resources import Manifest
-from quotas.engine.figures import compute_from
 from quotas.engine.records import ELASTIC_QUOTA
+from quotas.engine.status import compute_from
 
 _FIGURES = (
     "runtime",
@@ -30,7 +30,7 @@ def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator
     nodes = (NODE.read(node(machine, now)) for machine in layout.machines)
     state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, KoordinatorConfig(), now)
     for quota in quotas:
-        figures = state.figures[quota["metadata"]["name"]]
+        figures = state.statuses[quota["metadata"]["name"]]
         annotations = quota["metadata"].setdefault("annotations", {})
         for name in _FIGURES:
             key = "quota.scheduling.koordinator.sh/" + name.replace("_", "-")

@@ -8,15 +8,13 @@ from msgspec.structs import replace
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Invalid
 from quotas.engine import records
-from quotas.engine.change import plan_change
-from quotas.engine.change_defaults import with_defaults
+from quotas.engine.plan import plan_change
 from quotas.engine.records import ROOT, Spec, quota_from
-from quotas.engine.rules import Occupied, Rules
-from quotas.engine.rules_topology import Topology
+from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, with_defaults
 
 PLAIN = KoordinatorConfig()
 KEY_GATE = KoordinatorConfig(enable_update_resource_key=True)
-NO_PODS = Occupied()
+NO_PODS = PodLocations()
 ROOMY = {"cpu": 100, "memory": "100Gi"}
 
 
@@ -35,9 +33,9 @@ def stored(specs):
 
 def refusal(specs, name, spec, setup=PLAIN, occupied=NO_PODS):
     """The first problem with one request, judged on a freshly built index."""
-    topology = Topology(stored(specs))
+    topology = QuotaTopology(stored(specs))
     after = spec and quota_from(name, spec)
-    return next(Rules(topology, occupied, setup).step(topology.put(name, after), after), None)
+    return next(WebhookRules(topology, occupied, setup).step(topology.put(name, after), after), None)
 
 
 def planned(specs, change, setup=PLAIN, occupied=NO_PODS):
@@ -92,7 +90,7 @@ def random_write(random, specs, names, force=False):
             spec = replace(spec, annotations=spec.annotations | {records.NAMESPACES: namespaces})
         elif force:
             spec = replace(spec, labels=spec.labels | {records.ALLOW_FORCE_UPDATE: random.choice(["true", "false"])})
-    return name, spec if old else with_defaults(Topology(stored(specs)), quota_from(name, spec)).spec
+    return name, spec if old else with_defaults(QuotaTopology(stored(specs)), quota_from(name, spec)).spec
 
 
 def random_walk(random, specs, tries, setup, *, names="abcdefgh", once=False, force=False):

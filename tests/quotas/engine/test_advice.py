@@ -3,10 +3,10 @@ import pytest
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from quotas.engine import records
-from quotas.engine.change import plan_change
-from quotas.engine.change_advice import advise
-from quotas.engine.figures import compute_from
+from quotas.engine.assessment import advise
+from quotas.engine.plan import plan_change
 from quotas.engine.preview import preview
+from quotas.engine.status import compute_from
 from tests import builders
 from tests.quotas.engine.changes import NO_PODS, PLAIN, ROOMY, group, leaf, stored
 

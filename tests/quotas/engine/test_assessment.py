@@ -13,9 +13,9 @@ from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import NODE_METRIC
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
-from quotas.engine.figures import compute_from
-from quotas.engine.records import ELASTIC_QUOTA, Profile
-from quotas.engine.rules import Occupied
+from quotas.engine.records import ELASTIC_QUOTA, QuotaProfile
+from quotas.engine.status import compute_from
+from quotas.engine.webhook import PodLocations
 from tests.builders import node, pod, quota
 
 BATCH = "kubernetes.io/batch-cpu"
@@ -41,7 +41,7 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "setup": KoordinatorConfig(),
         "now": NOW,
         "quotas": quotas,
-        "occupied": Occupied(),
+        "occupied": PodLocations(),
         "fetch": lambda groups, which: PODS,
         "figures": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
         "config": lambda: config,
@@ -67,7 +67,7 @@ def unread():
 def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful():
     result = assess(cluster(BATCH_QUOTA), ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
     assert codes(result.verdict.harms) == ["below_requested", "under_use"]
-    assert result.quotas.after.figures["batch"].runtime[BATCH] == 30000 * UNIT
+    assert result.quotas.after.statuses["batch"].runtime[BATCH] == 30000 * UNIT
 
 
 def test_only_the_difference_is_added_to_a_total_that_was_summed_at_another_moment():
@@ -82,10 +82,10 @@ def test_a_resource_that_no_node_offers_any_more_leaves_the_total():
 
 
 def test_the_top_quota_of_a_profile_follows_what_a_policy_does_to_its_nodes():
-    profile = Profile("default", "pool", "top", Selector(), resource_keys=json.dumps([BATCH]))
+    profile = QuotaProfile("default", "pool", "top", Selector(), resource_keys=json.dumps([BATCH]))
     present = cluster(quota("top", min={BATCH: 60000}, max={BATCH: 10**6}), profiles=lambda: [profile])
     result = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
-    assert result.quotas.after.figures["top"].quota.min == {BATCH: 30000 * UNIT}
+    assert result.quotas.after.statuses["top"].quota.min == {BATCH: 30000 * UNIT}
 
 
 def test_a_change_of_quotas_reads_no_nodes_and_no_policies():

@@ -6,11 +6,11 @@ from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
 from koordui.core.resources import total
 from quotas.engine.admission import admit
-from quotas.engine.derivation import Loan, derive
+from quotas.engine.derivation import QuotaAmount, derive
 from quotas.engine.explanations import explain, explain_new
-from quotas.engine.figures import compute
 from quotas.engine.records import ROOT
-from quotas.engine.workloads import group_pods, pod_of
+from quotas.engine.status import compute
+from quotas.engine.workloads import group_pods, pod_from_manifest
 from tests.builders import pod, quota
 from tests.quotas.engine.worlds import clusters, quick, read, state_of, with_specs
 
@@ -104,7 +104,7 @@ TEMPLATE = {"metadata": {"creationTimestamp": None}, "spec": {"containers": [{"r
     ],
 )
 def test_a_manifest_gives_its_pending_pod_and_replicas(kind, spec, replicas):
-    found, count = pod_of({"kind": kind, "metadata": {"name": "w", "namespace": "ml"}, "spec": spec})
+    found, count = pod_from_manifest({"kind": kind, "metadata": {"name": "w", "namespace": "ml"}, "spec": spec})
     assert (found.key, found.node, found.request.containers, count) == ("ml/w", "", {"cpu": 2 * UNIT}, replicas)
 
 
@@ -114,11 +114,11 @@ def test_a_manifest_gives_its_pending_pod_and_replicas(kind, spec, replicas):
 )
 def test_an_unusable_manifest_is_refused_with_the_cause(manifest, words):
     with pytest.raises(Invalid, match=words):
-        pod_of(manifest)
+        pod_from_manifest(manifest)
 
 
 def test_a_derivation_runs_from_the_top_and_names_lenders_and_borrowers():
     tree = [quota("d", min=40, max=40), quota("a", parent="d", min=10, max=40), quota("b", parent="d", min=30, max=40)]
     top, own = derive(state_of(*tree, WAITING, pod("q", quota="b", requests=10)), "a")["cpu"]
     assert (top.quota, top.available, own.available) == ("d", 100 * UNIT, 40 * UNIT)
-    assert (own.lenders, own.borrowers) == ([Loan("b", 20 * UNIT)], [Loan("a", 20 * UNIT)])
+    assert (own.lenders, own.borrowers) == ([QuotaAmount("b", 20 * UNIT)], [QuotaAmount("a", 20 * UNIT)])

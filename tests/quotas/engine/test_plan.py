@@ -9,7 +9,7 @@ from tests.quotas.engine.changes import (
     KEY_GATE,
     PLAIN,
     ROOMY,
-    Occupied,
+    PodLocations,
     difference,
     errors,
     full_tree,
@@ -64,7 +64,7 @@ def test_a_parent_and_its_child_trade_places_without_a_cycle():
 
 def test_a_leaf_hands_over_its_busy_namespace_before_it_becomes_a_parent():
     change = {"a": group(), "child": leaf("a", namespaces=["x"])}
-    assert names(planned({"a": leaf(namespaces=["x"])}, change, occupied=Occupied(namespaces={"x"}))) == [
+    assert names(planned({"a": leaf(namespaces=["x"])}, change, occupied=PodLocations(namespaces={"x"}))) == [
         "a",
         "a",
         "child",

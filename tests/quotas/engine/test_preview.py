@@ -76,5 +76,5 @@ def test_a_preview_finds_every_verdict_that_changes(one, other):
     changed = {
         each.key for each in pods if not each.node and admit(before, each).admitted != admit(applied, each).admitted
     }
-    assert result.after.figures == applied.figures
+    assert result.after.statuses == applied.statuses
     assert {flip.pod for flip in result.admitted + result.refused} == changed

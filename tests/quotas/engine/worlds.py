@@ -7,8 +7,8 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.resources import format_resources
-from quotas.engine.figures import compute_from
 from quotas.engine.records import ELASTIC_QUOTA, quota_from
+from quotas.engine.status import compute_from
 from tests.builders import node, pod, quota
 
 NOW = 1_800_000_000.0
@@ -27,7 +27,7 @@ def state_of(*manifests, cluster=100, **options):
 
 
 def runtimes(state, resource="cpu"):
-    return {name: format_resources(each.runtime)[resource] for name, each in state.figures.items() if each.runtime}
+    return {name: format_resources(each.runtime)[resource] for name, each in state.statuses.items() if each.runtime}
 
 
 def with_specs(state, specs):

@@ -4,21 +4,21 @@ from typing import Any
 
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
-from quotas.engine.admission import Admission
-from quotas.engine.derivation import Step
+from quotas.engine.admission import PodAdmission
+from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation
-from quotas.engine.figures import Figures
+from quotas.engine.status import QuotaStatus
 from quotas.engine.suggestions import Adjustment
 
 Json = dict[str, Any]
 _SUMS = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
 
 
-def sums(figures: Figures) -> Json:
+def status_json(figures: QuotaStatus) -> Json:
     return {name: format_resources(getattr(figures, name)) for name in _SUMS}
 
 
-def verdict(admission: Admission, budget: Admission | None) -> Json:
+def admission_json(admission: PodAdmission, budget: PodAdmission | None) -> Json:
     fields = {
         "quota": admission.quota,
         "rule": admission.rule,
@@ -28,10 +28,10 @@ def verdict(admission: Admission, budget: Admission | None) -> Json:
     return fields | ({"within_budget": budget.admitted, "budget_reason": budget.reason} if budget else {})
 
 
-def explained(explanation: Explanation, budget: Admission | None) -> Json:
+def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> Json:
     suggestion = explanation.suggestion
     return {
-        **verdict(explanation.admission, budget),
+        **admission_json(explanation.admission, budget),
         "reason": explanation.summary,
         "count": explanation.pods,
         "fitting": explanation.fitting,
@@ -41,7 +41,7 @@ def explained(explanation: Explanation, budget: Admission | None) -> Json:
     }
 
 
-def derived(derivation: dict[str, list[Step]]) -> Json:
+def derivation_json(derivation: dict[str, list[RuntimeShare]]) -> Json:
     return {resource: [_share(step, resource) for step in steps] for resource, steps in derivation.items()}
 
 
@@ -62,7 +62,7 @@ def _adjustment(adjustment: Adjustment) -> Json:
     return {"quota": adjustment.quota, "field": f"{adjustment.field}.{adjustment.resource}", **numbers}
 
 
-def _share(step: Step, resource: str) -> Json:
+def _share(step: RuntimeShare, resource: str) -> Json:
     return {
         "quota": step.quota,
         **_amounts(step, resource, ("available", "min", "scaled_min", "max", "request", "weight", "runtime")),

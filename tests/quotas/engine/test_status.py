@@ -8,10 +8,10 @@ from koordui.core.pods import POD
 from koordui.core.resources import format_resources, parse_resources
 from quotas.engine import records
 from quotas.engine.demand import node_share, sum_demand
-from quotas.engine.figures import compute
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, QUOTA_PROFILE, ROOT, SYSTEM
-from quotas.engine.split import divide
+from quotas.engine.shares import divide
+from quotas.engine.status import compute
 from tests.builders import node, pod, quota
 from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, runtimes, state_of
 
@@ -36,7 +36,7 @@ def test_rounding_follows_the_version(version, cards, expected):
 def test_mins_scale_down_when_the_cluster_is_short():
     pods = [pod(name, quota=name, requests=100) for name in "ab"]
     state = state_of(quota("a", min=50, max=100), quota("b", min=100, max=100), *pods)
-    assert format_resources(state.figures["a"].scaled_min) == {"cpu": "33333m"}
+    assert format_resources(state.statuses["a"].scaled_min) == {"cpu": "33333m"}
     assert runtimes(state) == {"a": "33334m", "b": "66667m"}
 
 
@@ -47,8 +47,8 @@ def test_the_default_quota_competes_for_a_share_that_it_does_not_keep():
     quotas = [quota(name, min=size(10), max=size(100)) for name in "ab"]
     pods = [pod(name, quota=name, requests=size(90)) for name in "ab"]
     state = state_of(*quotas, *pods, pod("stray", requests=size(20), node="n"), cluster=size(100))
-    assert format_resources(state.figures["a"].runtime) == {"cpu": "40090m", "memory": "30Gi"}
-    assert state.figures[DEFAULT].runtime == {}
+    assert format_resources(state.statuses["a"].runtime) == {"cpu": "40090m", "memory": "30Gi"}
+    assert state.statuses[DEFAULT].runtime == {}
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
 @given(clusters())
 def test_runtime_stays_within_max(cluster):
     manifests, options = cluster
-    for figures in state_of(*manifests, **options).figures.values():
+    for figures in state_of(*manifests, **options).statuses.values():
         assert all(0 <= amount <= figures.quota.max[name] for name, amount in figures.runtime.items())
 
 
@@ -133,7 +133,7 @@ def test_runtime_stays_within_max(cluster):
 def test_the_order_of_objects_never_matters(cluster, random):
     manifests, options = cluster
     one, other = state_of(*manifests, **options), state_of(*random.sample(manifests, len(manifests)), **options)
-    assert list(one.figures.items()) == list(other.figures.items())
+    assert list(one.statuses.items()) == list(other.statuses.items())
 
 
 @quick

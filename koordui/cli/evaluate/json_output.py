@@ -1,29 +1,29 @@
 """An evaluation as JSON. Scripts depend on these names: add to them, and change none."""
 
-from koordui.cli.evaluate.evaluation import Effect, Evaluation
+from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
 from koordui.cli.evaluate.nodes import SettledNode
-from koordui.cli.evaluate.waiting import Group
+from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.pods import Pod
 from koordui.core.resources import format_resources
 from noderesources.engine.pinning import format_pinned_pods
-from quotas.engine import answers
-from quotas.engine.admission import Admission
-from quotas.engine.answers import Json
-from quotas.engine.export import quota_manifest
-from quotas.engine.figures import Figures
-from quotas.engine.plan import Step
+from quotas.engine import serialization
+from quotas.engine.admission import PodAdmission
+from quotas.engine.manifests import quota_manifest
+from quotas.engine.ordering import PlanStep
+from quotas.engine.serialization import Json
+from quotas.engine.status import QuotaStatus
 
 
 def report(evaluation: Evaluation) -> Json:
     verdict, waiting = evaluation.verdict, evaluation.waiting
     return {
-        "quotas": {name: _quota(figures) for name, figures in evaluation.state.figures.items()},
+        "quotas": {name: _quota(figures) for name, figures in evaluation.state.statuses.items()},
         "pods": {pod.key: _pod(pod, admission, waiting.budgets.get(pod.key)) for pod, admission in waiting.pods},
         "pending": [_group(group) | {"pods": [pod.key for pod in group.pods]} for group in waiting.groups],
         "workloads": [_group(group) for group in waiting.workloads],
         "revoked": {name: [pod.key for pod in pods] for name, pods in evaluation.revoked.items()},
         "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
-        "derivations": {name: answers.derived(each) for name, each in evaluation.derivations.items()},
+        "derivations": {name: serialization.derivation_json(each) for name, each in evaluation.derivations.items()},
         "change": _effect(evaluation.effect) if evaluation.effect else None,
         "errors": verdict.errors,
         "harms": verdict.harms,
@@ -31,7 +31,7 @@ def report(evaluation: Evaluation) -> Json:
     }
 
 
-def _quota(figures: Figures) -> Json:
+def _quota(figures: QuotaStatus) -> Json:
     quota = figures.quota
     return {
         "parent": quota.parent,
@@ -39,7 +39,7 @@ def _quota(figures: Figures) -> Json:
         "is_parent": quota.is_parent,
         "min": format_resources(quota.min),
         "max": format_resources(quota.max),
-        **answers.sums(figures),
+        **serialization.status_json(figures),
     }
 
 
@@ -56,15 +56,15 @@ def _node(node: SettledNode) -> Json:
     }
 
 
-def _pod(pod: Pod, admission: Admission, budget: Admission | None) -> Json:
-    return answers.verdict(admission, budget) | {"scheduler_message": pod.unscheduled}
+def _pod(pod: Pod, admission: PodAdmission, budget: PodAdmission | None) -> Json:
+    return serialization.admission_json(admission, budget) | {"scheduler_message": pod.unscheduled}
 
 
-def _group(group: Group) -> Json:
-    return {"name": group.name, **answers.explained(group.explanation, group.budget)}
+def _group(group: CheckedWorkload) -> Json:
+    return {"name": group.name, **serialization.explanation_json(group.explanation, group.budget)}
 
 
-def _effect(effect: Effect) -> Json:
+def _effect(effect: AcceptedChange) -> Json:
     quotas = effect.quotas
     return {
         "steps": [_step(step) for step in effect.plan.steps],
@@ -79,6 +79,6 @@ def _effect(effect: Effect) -> Json:
     }
 
 
-def _step(step: Step) -> Json:
+def _step(step: PlanStep) -> Json:
     manifest = quota_manifest(step.name, step.after) if step.after else None
     return {"action": step.action, "quota": step.name, "manifest": manifest}

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from koordui.cli.evaluate.objects import Objects
-from koordui.cli.evaluate.waiting import Group
+from koordui.cli.evaluate.objects import ObjectStore
+from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG
 from koordui.core.installation import SCHEDULER, scheduler_names
 from koordui.core.kinds import ApiStruct, Metadata
@@ -19,30 +19,30 @@ from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
-from quotas.engine.figures import State
-from quotas.engine.harms import overuse
+from quotas.engine.conditions import overuse
 from quotas.engine.records import BUILT_IN, ROOT
+from quotas.engine.status import SchedulerState
 
 _MIN_AVAILABLE = "gang.scheduling.koordinator.sh/min-available"
 _SCHEDULER_LABEL = "scheduling.koordinator.sh/scheduler-name"
 _QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")
 
 
-class _ProfileSpec(ApiStruct):
+class _ColocationProfileSpec(ApiStruct):
     selector: Selector = field(default_factory=Selector)
     namespace_selector: Selector = field(default_factory=Selector)
 
 
 class _ColocationProfile(ApiStruct):
     metadata: Metadata
-    spec: _ProfileSpec = field(default_factory=_ProfileSpec)
+    spec: _ColocationProfileSpec = field(default_factory=_ColocationProfileSpec)
 
 
-def unchecked_parents(state: State) -> Iterator[Problem]:
+def unchecked_parents(state: SchedulerState) -> Iterator[Problem]:
     if state.setup.enable_check_parent_quota:
         return
     for name in state.tree.children:
-        if name != ROOT and (excess := overuse(state, state.figures[name])):
+        if name != ROOT and (excess := overuse(state, state.statuses[name])):
             message = (
                 f"{name} uses more {listed(excess)} than its limit. The scheduler allows that, because "
                 "enableCheckParentQuota is off: it checks a pod only against the pod's own quota."
@@ -54,7 +54,7 @@ def unchecked_parents(state: State) -> Iterator[Problem]:
 class Caveats:
     """Corrects the explanations of groups of pods. Create it with `of`."""
 
-    state: State
+    state: SchedulerState
     has_nodes: bool
     schedulers: list[str]
     """The scheduler names that koord-scheduler answers to."""
@@ -63,21 +63,21 @@ class Caveats:
     """For each quota, the leaves below it that use more than their limit."""
 
     @classmethod
-    def of(cls, state: State, objects: Objects, manifests: list[Manifest]) -> "Caveats":
+    def of(cls, state: SchedulerState, objects: ObjectStore, manifests: list[Manifest]) -> "Caveats":
         """Raises Invalid."""
         config = objects.get(CONFIG_MAP, SCHEDULER_CONFIG)
         profiles = {
             manifest.name: _profile(manifest) for manifest in manifests if manifest.kind == "ClusterColocationProfile"
         }
         overusing: dict[str, list[str]] = {}
-        for name, figures in state.figures.items():
+        for name, figures in state.statuses.items():
             if name not in state.tree.children and state.has_runtime(name) and overuse(state, figures):
                 for ancestor in state.tree.lineage(name)[1:]:
                     overusing.setdefault(ancestor, []).append(name)
         schedulers = (scheduler_names(config) if config else []) or [SCHEDULER]
         return cls(state, bool(objects.all(NODE)), schedulers, list(profiles.values()), overusing)
 
-    def amend(self, group: Group) -> Iterator[Problem]:
+    def amend(self, group: CheckedWorkload) -> Iterator[Problem]:
         """Withdraws advice that would not help, and says why."""
         explanation, pod = group.explanation, group.pods[0]
         if explanation.admission.admitted and any(words in pod.unscheduled for words in _QUOTA_REFUSALS):
@@ -90,7 +90,7 @@ class Caveats:
             yield from check(group)
         yield from _label_on_owner(group)
 
-    def _no_nodes(self, group: Group) -> Iterator[Problem]:
+    def _no_nodes(self, group: CheckedWorkload) -> Iterator[Problem]:
         causes = group.explanation.causes
         if self.has_nodes or not any(cause.binding == "cluster" for cause in causes):
             return
@@ -100,12 +100,12 @@ class Caveats:
         group.explanation = replace(group.explanation, causes=causes, remedy=remedy, suggestion=None)
         yield Problem("no_nodes", "", "", message)
 
-    def _matching(self, group: Group) -> list[_ColocationProfile]:
+    def _matching(self, group: CheckedWorkload) -> list[_ColocationProfile]:
         """A stored pod already has what the profiles gave it."""
         labels = group.pods[0].labels
         return [profile for profile in self.profiles if group.manifest and profile.spec.selector.matches(labels)]
 
-    def _profiles(self, group: Group) -> Iterator[Problem]:
+    def _profiles(self, group: CheckedWorkload) -> Iterator[Problem]:
         for profile in self._matching(group):
             condition = "" if profile.spec.namespace_selector == Selector() else ", if it selects their namespace"
             message = (
@@ -115,7 +115,7 @@ class Caveats:
             )
             yield Problem("colocation_profile", group.name, "", message)
 
-    def _other_scheduler(self, group: Group) -> Iterator[Problem]:
+    def _other_scheduler(self, group: CheckedWorkload) -> Iterator[Problem]:
         pod = group.pods[0]
         # The API server fills in the name, so only a hand-written state has a stored pod without one.
         scheduler = pod.labels.get(_SCHEDULER_LABEL) or pod.scheduler or (group.manifest and "default-scheduler")
@@ -133,7 +133,7 @@ class Caveats:
             group.explanation = replace(group.explanation, remedy=remedy)
         yield Problem("other_scheduler", group.name, "schedulerName", message)
 
-    def _parent(self, group: Group) -> Iterator[Problem]:
+    def _parent(self, group: CheckedWorkload) -> Iterator[Problem]:
         name, state = group.explanation.admission.quota, self.state
         if not group.manifest or not name or state.setup.support_parent_quota_submit_pod:
             return
@@ -144,7 +144,7 @@ class Caveats:
             )
             yield Problem("pods_in_parent", group.name, "", message)
 
-    def _gang(self, group: Group) -> Iterator[Problem]:
+    def _gang(self, group: CheckedWorkload) -> Iterator[Problem]:
         text, explanation = group.pods[0].annotations.get(_MIN_AVAILABLE, ""), group.explanation
         # Of a stored gang, some members may be running or may belong to another group.
         if not group.manifest or not (text.isdecimal() and len(text) < 10):
@@ -160,7 +160,7 @@ class Caveats:
             outcome = f"Quota has room for {fitting:,}, so none starts."
         yield Problem("gang_minimum", group.name, "", f"The gang needs {counted(least, 'pod')} to start. {outcome}")
 
-    def _borrowers(self, group: Group) -> Iterator[Problem]:
+    def _borrowers(self, group: CheckedWorkload) -> Iterator[Problem]:
         admission, state = group.explanation.admission, self.state
         if state.setup.revoking:
             return
@@ -169,7 +169,7 @@ class Caveats:
             excess = [
                 f"{name} by {humanize(amount, resource)}"
                 for name in self.overusing.get(shortfall.quota, ())
-                if name != admission.quota and (amount := overuse(state, state.figures[name]).get(resource))
+                if name != admission.quota and (amount := overuse(state, state.statuses[name]).get(resource))
             ]
             if excess:
                 message = (
@@ -187,7 +187,7 @@ def _profile(manifest: Manifest) -> _ColocationProfile:
         raise manifest.invalid(error) from None
 
 
-def _label_on_owner(group: Group) -> Iterator[Problem]:
+def _label_on_owner(group: CheckedWorkload) -> Iterator[Problem]:
     if not group.manifest:
         return
     labels = group.manifest.content().get("metadata", {}).get("labels")

@@ -5,10 +5,10 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
 from quotas.engine import records
-from quotas.engine.change import plan_change
 from quotas.engine.defects import defects
+from quotas.engine.plan import plan_change
 from quotas.engine.records import DEFAULT, SYSTEM, Observed, quota_from
-from quotas.engine.rules import Occupied
+from quotas.engine.webhook import PodLocations
 from tests.quotas.engine.changes import NO_PODS, PLAIN, ROOMY, errors, group, leaf, planned, stored
 
 TREE = {
@@ -18,7 +18,7 @@ TREE = {
     SYSTEM: leaf(),
     DEFAULT: leaf(),
 }
-PODS = Occupied(quota_labels={"busy"}, namespaces={"x"})
+PODS = PodLocations(quota_labels={"busy"}, namespaces={"x"})
 IN_TREE = {records.TREE_ID: "7"}
 
 

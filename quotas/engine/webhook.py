@@ -1,20 +1,121 @@
 """The rules of Koordinator's quota webhook, each as a generator of problems.
 
-`Rules` judges a quota that is already in its topology. The same methods serve the final state of a change, each step
+`WebhookRules` judges a quota that is already in its topology. The same methods serve the final state of a change, each step
 towards it, and the defects of a stored tree.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
+import msgspec
+from msgspec.structs import replace
+
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
-from koordui.core.quantity import format_quantity
-from koordui.core.resources import Resources, max_resources, parse_resources, subtract, total
+from koordui.core.quantity import format_quantity, parse_quantity
+from koordui.core.resources import Quantities, Resources, max_resources, parse_resources, subtract, total
 from koordui.core.wording import listed
 from quotas.engine import records
-from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, Quota, Spec
-from quotas.engine.rules_topology import Topology, written_min
+from quotas.engine.records import BUILT_IN, PARENT, ROOT, SHARED_WEIGHT, SYSTEM, TREE_ID, Quota, Spec, quota_from
+
+
+def written_min(quota: Quota) -> Resources:
+    """The webhook does not rename deprecated resources, so it cannot use `Quota.min`."""
+    return parse_resources(quota.spec.min)
+
+
+class ChildTotals:
+    """Totals over the children of one quota."""
+
+    def __init__(self) -> None:
+        self.min: Counter[str] = Counter()
+        self.guaranteed: Counter[str] = Counter()
+        self.min_keys: Counter[str] = Counter()
+        self.max_keys: Counter[str] = Counter()
+        self.trees: Counter[str] = Counter()
+
+    def count(self, child: Quota, sign: int) -> None:
+        for key, amount in written_min(child).items():
+            self.min[key] += sign * amount
+            self.min_keys[key] += sign
+        for key in child.spec.max:
+            self.max_keys[key] += sign
+        for key, amount in child.observed.guaranteed.items():
+            self.guaranteed[key] += sign * amount
+        self.trees[child.tree] += sign
+
+
+class QuotaTopology:
+    """A mutable index by name. Of quotas that share a name, `quotas` has the first by namespace and `twins` has all."""
+
+    def __init__(self, quotas: Iterable[Quota]) -> None:
+        self.quotas: dict[str, Quota] = {}
+        self.twins: dict[str, list[Quota]] = {}
+        self.children: defaultdict[str, set[str]] = defaultdict(set)
+        self.holders: defaultdict[str, set[str]] = defaultdict(set)
+        """The quotas that list each namespace."""
+        self._families: dict[str, ChildTotals] = {}
+        for quota in quotas:
+            if first := self.quotas.get(quota.name):
+                self.twins.setdefault(quota.name, [first]).append(quota)
+            if first is None or quota.namespace < first.namespace:
+                self.put(quota.name, quota)
+
+    def put(self, name: str, quota: Quota | None) -> Quota | None:
+        """Stores or removes a quota, and returns the one it replaces."""
+        if old := self.quotas.pop(name, None):
+            self.children[old.parent].discard(name)
+            for namespace in old.namespaces:
+                self.holders[namespace].discard(name)
+            if family := self._families.get(old.parent):
+                family.count(old, -1)
+        if quota:
+            self.quotas[name] = quota
+            self.children[quota.parent].add(name)
+            for namespace in quota.namespaces:
+                self.holders[namespace].add(name)
+            if family := self._families.get(quota.parent):
+                family.count(quota, 1)
+        return old
+
+    def family(self, name: str) -> ChildTotals:
+        if name not in self._families:
+            family = self._families[name] = ChildTotals()
+            for child in self.children[name]:
+                family.count(self.quotas[child], 1)
+        return self._families[name]
+
+    def parent_of(self, quota: Quota) -> Quota | None:
+        """None for a top-level quota, which the root does not constrain, and for an orphan."""
+        return None if quota.parent == ROOT else self.quotas.get(quota.parent)
+
+    def room(self, parent: Quota, child: str) -> Resources:
+        """The most min that `child` can have under `parent`. It is negative where the other children overfill it."""
+        limit, taken = written_min(parent), self.family(parent.name).min
+        own = written_min(self.quotas[child]) if child in self.children[parent.name] else {}
+        return {key: limit.get(key, 0) - taken[key] + own.get(key, 0) for key in {*limit, *taken}}
+
+    def depths(self, names: Iterable[str]) -> dict[str, int]:
+        """The depth of these quotas and their ancestors. A quota in or under a cycle has -1."""
+        depths: dict[str, int] = {}
+        for name in names:
+            path: dict[str, None] = {}
+            while name not in depths and name not in path and name in self.quotas and name != ROOT:
+                path[name] = None
+                name = self.quotas[name].parent
+            depth = -1 if name in path else depths.get(name, 0)
+            for member in reversed(path):
+                depths[member] = depth = -1 if depth < 0 else depth + 1
+        return depths
+
+    def descendants(self, name: str) -> list[str]:
+        """Parents before their children. The quota must not be in a cycle."""
+        found = sorted(self.children[name])
+        for member in found:
+            found += sorted(self.children[member])
+        return found
+
 
 Problems = Iterator[Problem]
 KEY_GATE = "ElasticQuotaEnableUpdateResourceKey"
@@ -30,7 +131,7 @@ _EXAMPLES = {records.NAMESPACES: '["team-a"]', records.STRICT_KEYS: '["cpu"]'}
 
 
 @dataclass(frozen=True)
-class Occupied:
+class PodLocations:
     """Where pods are, in any phase: finished pods block the webhook too."""
 
     quota_labels: Container[str] = frozenset()
@@ -80,9 +181,9 @@ def _tree(quota: Quota) -> str:
 
 
 @dataclass(frozen=True)
-class Rules:
-    topology: Topology
-    occupied: Occupied
+class WebhookRules:
+    topology: QuotaTopology
+    occupied: PodLocations
     setup: KoordinatorConfig
 
     def step(self, before: Quota | None, after: Quota | None) -> Problems:
@@ -295,3 +396,42 @@ class Rules:
                 return
             siblings = subtract(self.topology.family(parent.name).guaranteed, member.observed.guaranteed)
             need, member = max_resources(written_min(parent), total((need, siblings))), parent
+
+
+def normalized(spec: Spec) -> Spec:
+    """The schema takes a 64-bit integer or a string without spaces, and nothing else."""
+
+    def clean(quantities: Quantities) -> Quantities:
+        return {
+            key: value if isinstance(value, int) and abs(value) < 2**63 else str(value).strip()
+            for key, value in quantities.items()
+        }
+
+    return replace(spec, min=clean(spec.min), max=clean(spec.max))
+
+
+def with_defaults(topology: QuotaTopology, quota: Quota) -> Quota:
+    """A new quota as the mutating webhook stores it: with a parent, that parent's tree, and a weight for each max.
+
+    The webhook also respells quantities, ``2048Mi`` as ``2Gi``. It leaves this result exactly as it is.
+    """
+    spec = replace(quota.spec, min=_canonical(quota.spec.min), max=_canonical(quota.spec.max))
+    if quota.name == ROOT:
+        return quota_from(ROOT, spec)
+    labels, annotations = spec.labels | {PARENT: quota.parent}, dict(spec.annotations)
+    parent = topology.parent_of(quota)
+    if parent and parent.tree and not quota.tree:
+        labels[TREE_ID] = parent.tree
+    complete = annotations.get(SHARED_WEIGHT) and quota.shared_weight.keys() == spec.max.keys()
+    if not complete and SHARED_WEIGHT not in quota.malformed:
+        given = {key: format_quantity(weight, key) for key, weight in quota.shared_weight.items() if key in spec.max}
+        annotations[SHARED_WEIGHT] = msgspec.json.encode(spec.max | given, order="sorted").decode()
+    return quota_from(quota.name, replace(spec, labels=labels, annotations=annotations))
+
+
+def _canonical(quantities: Quantities) -> Quantities:
+    """A binary suffix stays binary, and any other spelling becomes decimal."""
+    return {
+        key: format_quantity(parse_quantity(value), key if str(value).endswith("i") else "")
+        for key, value in quantities.items()
+    }

@@ -2,11 +2,11 @@ import pytest
 
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU
 from quotas.engine.records import Spec, quota_from
-from quotas.engine.spelling import meaning, spelling
+from quotas.engine.typos import describe_quantity, typos_in_quota
 
 
 def warnings(resource, quantity, side="max"):
-    return list(spelling(quota_from("team", Spec("default", **{side: {resource: quantity}}))))
+    return list(typos_in_quota(quota_from("team", Spec("default", **{side: {resource: quantity}}))))
 
 
 @pytest.mark.parametrize("side", ["min", "max"])
@@ -94,4 +94,4 @@ def test_right_values_raise_no_alarm(resource, quantities):
     ],
 )
 def test_meaning(resource, quantity, words):
-    assert meaning(resource, quantity) == words
+    assert describe_quantity(resource, quantity) == words

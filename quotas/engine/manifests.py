@@ -7,10 +7,9 @@ from typing import Any
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.problems import Invalid, Problem
 from koordui.core.yaml_documents import dump_yaml
-from quotas.engine.change import same_spec
-from quotas.engine.change_defaults import with_defaults
+from quotas.engine.plan import same_spec
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from, with_users_keys
-from quotas.engine.rules_topology import Topology
+from quotas.engine.webhook import QuotaTopology, with_defaults
 
 _FIELDS = {
     "": ("apiVersion", "kind", "metadata", "spec", "status"),
@@ -39,7 +38,7 @@ def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
 def export_manifests(quotas: Iterable[Quota]) -> list[dict[str, Any]]:
     """Parents first, so that the webhook accepts them in this order. The two quotas nobody can edit are left out."""
     quotas = [quota for quota in quotas if quota.name not in (ROOT, SYSTEM)]
-    depths = Topology(quotas).depths(quota.name for quota in quotas)
+    depths = QuotaTopology(quotas).depths(quota.name for quota in quotas)
     quotas.sort(key=lambda quota: (depths[quota.name], quota.name, quota.namespace))
     return [quota_manifest(quota.name, quota.spec) for quota in quotas]
 
@@ -56,7 +55,7 @@ def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: 
     """
     wanted = _specs(manifests)
     quotas = list(quotas)
-    present, topology = {(quota.namespace, quota.name): quota.spec for quota in quotas}, Topology(quotas)
+    present, topology = {(quota.namespace, quota.name): quota.spec for quota in quotas}, QuotaTopology(quotas)
     change: dict[str, Spec | None] = {}
     for (namespace, name), spec in wanted.items():
         stored = present.get((namespace, name))

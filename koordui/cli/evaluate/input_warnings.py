@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from koordui.cli.evaluate.objects import KINDS, Objects, is_used, is_workload, kind_of
+from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_used, is_workload, kind_of
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.manifests import Manifest
 from koordui.core.pods import POD
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.wording import listed
 from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
-from quotas.engine.change import Plan
-from quotas.engine.harms import beyond
+from quotas.engine.amounts import excess_over, format_amounts
+from quotas.engine.plan import ChangePlan
 from quotas.engine.records import ELASTIC_QUOTA
-from quotas.engine.wording import amounts
 
 _MAX_KINDS = 20
 
@@ -51,7 +50,7 @@ def _some(parts: list[str]) -> str:
     return "; ".join(parts[:_MAX_KINDS]) + more
 
 
-def missing_pods(objects: Objects, plan: Plan | None) -> Iterator[Problem]:
+def missing_pods(objects: ObjectStore, plan: ChangePlan | None) -> Iterator[Problem]:
     """A dump of quotas alone still says, in their status, what the scheduler counts as used."""
     busy = [quota.name for quota in objects.all(ELASTIC_QUOTA) if any(quota.observed.used.values())]
     if not busy or objects.all(POD):
@@ -63,8 +62,8 @@ def missing_pods(objects: Objects, plan: Plan | None) -> Iterator[Problem]:
     yield Problem("no_pods", "", "", message)
     for edit in plan.edits if plan else ():
         if edit.before and edit.after:
-            for resource in sorted(beyond(edit.before.observed.used, edit.after.max)):
-                used, most = amounts(resource, edit.before.observed.used[resource], edit.after.max[resource])
+            for resource in sorted(excess_over(edit.before.observed.used, edit.after.max)):
+                used, most = format_amounts(resource, edit.before.observed.used[resource], edit.after.max[resource])
                 message = f"By its status, {edit.name} uses {used} of {resource}, and its max would be {most}."
                 yield Problem("below_reported_use", edit.name, f"max.{resource}", message)
 

@@ -7,8 +7,8 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import MAX_UPLOAD_BYTES, read_manifests
 from koordui.core.problems import Invalid
 from quotas.engine import records
-from quotas.engine.change import plan_change
-from quotas.engine.export import export_manifests, export_yaml, import_change
+from quotas.engine.manifests import export_manifests, export_yaml, import_change
+from quotas.engine.plan import plan_change
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA
 from quotas.engine.tree import built_in_quotas
 from tests import builders

@@ -10,36 +10,36 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
 from quotas.engine import decorators
-from quotas.engine.admission import Admission, admit, admit_new
+from quotas.engine.admission import PodAdmission, admit, admit_new
 from quotas.engine.demand import is_pending, sum_demand
 from quotas.engine.explanations import Explanation, explain, explain_new
-from quotas.engine.figures import State, compute
 from quotas.engine.records import Quota
-from quotas.engine.workloads import group_pods, pod_of
+from quotas.engine.status import SchedulerState, compute
+from quotas.engine.workloads import group_pods, pod_from_manifest
 
 MAX_SEARCHES = 20
 """Refused groups that get a suggestion unasked. The search is the slow part of an explanation."""
 
 
 @dataclass
-class Group:
+class CheckedWorkload:
     """Pods judged together: a gang, those of one owner, or the replicas of an applied workload."""
 
     name: str
     pods: list[Pod]
     explanation: Explanation
     asked: bool = False
-    budget: Admission | None = None
+    budget: PodAdmission | None = None
     manifest: Manifest | None = None
     """Of an applied workload. None for pods that exist."""
 
 
 @dataclass
-class Waiting:
-    pods: list[tuple[Pod, Admission]]
-    groups: list[Group]
-    workloads: list[Group]
-    budgets: dict[str, Admission] = field(default_factory=dict)
+class PendingPods:
+    pods: list[tuple[Pod, PodAdmission]]
+    groups: list[CheckedWorkload]
+    workloads: list[CheckedWorkload]
+    budgets: dict[str, PodAdmission] = field(default_factory=dict)
     """By pod, the verdict on the decorated objects."""
 
     def check_budgets(
@@ -63,12 +63,12 @@ class Waiting:
         return chain.problems
 
 
-def judge_waiting(
-    state: State, pods: list[Pod], now: float, manifests: list[Manifest], asked: Sequence[str]
-) -> Waiting:
+def check_pending_pods(
+    state: SchedulerState, pods: list[Pod], now: float, manifests: list[Manifest], asked: Sequence[str]
+) -> PendingPods:
     """`asked` may name quotas and pending pods. The groups of those always get a suggestion. Raises Invalid."""
     pending = sorted(filter(is_pending, pods), key=lambda pod: pod.key)
-    if unknown := set(asked) - state.figures.keys() - {pod.key for pod in pending}:
+    if unknown := set(asked) - state.statuses.keys() - {pod.key for pod in pending}:
         message = "--explain: {} is neither a quota nor the NAMESPACE/NAME of a pending pod."
         raise Invalid(Problem("not_found", name, "", message.format(name)) for name in sorted(unknown))
     groups, searches = [], 0
@@ -76,14 +76,14 @@ def judge_waiting(
         named = any(pod.key in asked for pod in workload.pods)
         explanation = explain(state, workload.pods, search=named or searches < MAX_SEARCHES)
         searches += not explanation.admission.admitted
-        groups.append(Group(f"{workload.namespace}/{workload.name}", workload.pods, explanation, named))
+        groups.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload.pods, explanation, named))
     workloads = [_workload(state, pods, now, manifest) for manifest in manifests]
-    return Waiting([(pod, admit(state, pod)) for pod in pending], groups, workloads)
+    return PendingPods([(pod, admit(state, pod)) for pod in pending], groups, workloads)
 
 
-def _workload(state: State, pods: list[Pod], now: float, manifest: Manifest) -> Group:
+def _workload(state: SchedulerState, pods: list[Pod], now: float, manifest: Manifest) -> CheckedWorkload:
     try:
-        pod, replicas = pod_of(manifest.content())
+        pod, replicas = pod_from_manifest(manifest.content())
     except Invalid as error:
         raise manifest.invalid(ValueError(error)) from None
     # An applied workload replaces the pods it has. Those of a Deployment belong to a ReplicaSet named after it.
@@ -93,4 +93,4 @@ def _workload(state: State, pods: list[Pod], now: float, manifest: Manifest) -> 
     if len(others) < len(pods):
         state = compute(state.tree.quotas.values(), sum_demand(others, state.setup, now), state.total, state.setup)
     title = f"{pod.namespace}/{manifest.kind}/{manifest.name}"
-    return Group(title, [pod], explain_new(state, pod, replicas), manifest=manifest)
+    return CheckedWorkload(title, [pod], explain_new(state, pod, replicas), manifest=manifest)

@@ -1,6 +1,6 @@
 """Every quota's figures: sums from the leaves up, then runtime from the root down.
 
-`compute` gives the `State` that admission, explanations and previews all take.
+`compute` gives the `SchedulerState` that admission, explanations and previews all take.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -14,11 +14,11 @@ from koordui.core.pods import Pod
 from koordui.core.resources import Resources, add_to, max_resources, subtract, total
 from quotas.engine.demand import Demand, cluster_total, sum_demand
 from quotas.engine.records import BUILT_IN, DEFAULT, IGNORE_DEFAULT_TREE, ROOT, SYSTEM, Quota
-from quotas.engine.split import divide, scale_mins, step_of, to_steps
-from quotas.engine.tree import Tree, link, tree_id
+from quotas.engine.shares import divide, scale_mins, step_of, to_steps
+from quotas.engine.tree import QuotaTree, build_tree, tree_id
 
 
-class Figures(Struct, gc=False):
+class QuotaStatus(Struct, gc=False):
     """The settled state of one quota, subtree included. Its lists may be shared, so do not modify them."""
 
     quota: Quota
@@ -43,7 +43,7 @@ class Figures(Struct, gc=False):
     """Empty for built-in and detached quotas, and with ``enableRuntimeQuota`` off. A missing resource is unlimited."""
 
 
-class Pool(Struct, frozen=True):
+class SiblingPool(Struct, frozen=True):
     """What a set of siblings shares."""
 
     available: Resources
@@ -51,21 +51,21 @@ class Pool(Struct, frozen=True):
     members: list[str]
 
 
-class State(Struct, frozen=True):
+class SchedulerState(Struct, frozen=True):
     setup: KoordinatorConfig
-    tree: Tree
+    tree: QuotaTree
     demand: list[Demand]
     total: Resources
-    figures: dict[str, Figures]
+    statuses: dict[str, QuotaStatus]
     """In the order of `tree.quotas`."""
-    tops: dict[str, Pool]
+    top_pools: dict[str, SiblingPool]
     """What the top-level quotas of each tree share, by tree id. The default tree's id is empty."""
     capped: Resources
     """Has a key for each resource that some quota caps."""
     exact_rounding: bool
     """Whether shares are rounded by largest remainder, as they are after v1.8."""
 
-    def limit(self, figures: Figures) -> Resources:
+    def limit(self, figures: QuotaStatus) -> Resources:
         """What the scheduler holds a quota's use to."""
         return figures.runtime if self.setup.enable_runtime_quota else figures.quota.max
 
@@ -73,16 +73,16 @@ class State(Struct, frozen=True):
         """Has a key for each resource that a quota charges its own pods for."""
         return _counted(self.tree.quotas[name], self.capped)
 
-    def top(self, name: str) -> Pool:
+    def top_pool(self, name: str) -> SiblingPool:
         """The pool at the top of the tree that a quota belongs to, unless it is detached."""
-        return self.tops[tree_id(self.tree.quotas[name], self.setup)]
+        return self.top_pools[tree_id(self.tree.quotas[name], self.setup)]
 
-    def pool(self, name: str, figures: Mapping[str, Figures]) -> Pool:
+    def pool(self, name: str, figures: Mapping[str, QuotaStatus]) -> SiblingPool:
         """The pool that an attached quota draws from, given its parent's figures."""
         parent = self.tree.parents[name]
         if parent == ROOT:
-            return self.top(name)
-        return Pool(figures[parent].runtime, figures[parent].quota.max, self.tree.children[parent])
+            return self.top_pool(name)
+        return SiblingPool(figures[parent].runtime, figures[parent].quota.max, self.tree.children[parent])
 
     def has_runtime(self, name: str) -> bool:
         return self.setup.enable_runtime_quota and name not in BUILT_IN and name not in self.tree.detached
@@ -93,19 +93,19 @@ def compute(
     demand: Iterable[Demand],
     cluster: Resources,
     setup: KoordinatorConfig,
-    like: State | None = None,
-) -> State:
+    like: SchedulerState | None = None,
+) -> SchedulerState:
     """The state that a freshly started scheduler settles at. `cluster` is the sum of every `node_share`.
 
     `like` changes no result. Splits whose inputs are as in that state are copied from it, which saves time.
     """
-    tree, demand = link(quotas, setup), list(demand)
-    figures = {name: Figures(quota) for name, quota in tree.quotas.items()}
+    tree, demand = build_tree(quotas, setup), list(demand)
+    figures = {name: QuotaStatus(quota) for name, quota in tree.quotas.items()}
     capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
     _charge(figures, tree, demand, capped, setup)
     _sum_up(figures, tree, setup)
     tops = _tops(figures, tree, cluster, setup)
-    state = State(setup, tree, demand, cluster, figures, tops, capped, setup.release > (1, 8))
+    state = SchedulerState(setup, tree, demand, cluster, figures, tops, capped, setup.release > (1, 8))
     if setup.enable_runtime_quota:
         _share_down(state, like if like and like.setup == setup else None)
     return state
@@ -113,31 +113,31 @@ def compute(
 
 def compute_from(
     quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
-) -> State:
+) -> SchedulerState:
     """`compute`, for a caller that holds the pods and nodes themselves."""
     return compute(quotas, sum_demand(pods, setup, now), cluster_total(nodes), setup)
 
 
-def retrace(
-    state: State, name: str, extra: Resources, edits: Mapping[str, Quota], resources: Collection[str]
-) -> list[Figures]:
+def recompute_lineage(
+    state: SchedulerState, name: str, extra: Resources, edits: Mapping[str, Quota], resources: Collection[str]
+) -> list[QuotaStatus]:
     """The figures of a quota and its ancestors, nearest first, had it `extra` more request and `edits` been made.
 
     It redoes only the splits on the way down to that quota, and of runtime only `resources`.
     An edit may change min, max and weight.
     """
     if name == ROOT:
-        return [state.figures[ROOT]]
+        return [state.statuses[ROOT]]
     tree, lineage = state.tree, state.tree.lineage(name)
-    fresh: dict[str, Figures] = {}
+    fresh: dict[str, QuotaStatus] = {}
     for each in (name, *edits):
         while each not in fresh and each != ROOT:
-            old = state.figures[each]
+            old = state.statuses[each]
             fresh[each] = replace(old, quota=edits.get(each, old.quota), runtime={})
             each = tree.parents.get(each, ROOT)
     fresh[name].child_request = total((fresh[name].child_request, extra))
     for each in sorted(fresh, key=tree.depths.__getitem__, reverse=True):
-        new, old = fresh[each], state.figures[each]
+        new, old = fresh[each], state.statuses[each]
         _settle(new, state.setup)
         if parent := fresh.get(tree.parents.get(each, ROOT)):
             parent.child_request = total((parent.child_request, subtract(new.limited, old.limited)))
@@ -145,7 +145,7 @@ def retrace(
     if state.has_runtime(name):
         for each in reversed(lineage):
             pool = state.pool(each, fresh)
-            members = [fresh.get(member) or state.figures[member] for member in pool.members]
+            members = [fresh.get(member) or state.statuses[member] for member in pool.members]
             index = pool.members.index(each)
             for resource in filter(resources.__contains__, pool.resources):
                 fresh[each].runtime[resource] = _share(pool, resource, members, state)[1][index]
@@ -157,7 +157,7 @@ def _counted(quota: Quota, capped: Resources) -> Resources:
 
 
 def _charge(
-    figures: dict[str, Figures], tree: Tree, demand: list[Demand], capped: Resources, setup: KoordinatorConfig
+    figures: dict[str, QuotaStatus], tree: QuotaTree, demand: list[Demand], capped: Resources, setup: KoordinatorConfig
 ) -> None:
     for group in demand:
         name = tree.place((group.namespace, group.label)).quota
@@ -182,7 +182,7 @@ def _add_counted(target: Resources, more: Resources, counted: Resources) -> None
             target[resource] = target.get(resource, 0) + amount
 
 
-def _sum_up(figures: dict[str, Figures], tree: Tree, setup: KoordinatorConfig) -> None:
+def _sum_up(figures: dict[str, QuotaStatus], tree: QuotaTree, setup: KoordinatorConfig) -> None:
     for name, own in reversed(figures.items()):
         _settle(own, setup)
         above = tree.parents.get(name)
@@ -200,7 +200,7 @@ def _sum_up(figures: dict[str, Figures], tree: Tree, setup: KoordinatorConfig) -
             add_to(parent.allocated, own.guaranteed)
 
 
-def _settle(own: Figures, setup: KoordinatorConfig) -> None:
+def _settle(own: QuotaStatus, setup: KoordinatorConfig) -> None:
     """Derive what a quota asks of its parent from what is asked of it."""
     quota = own.quota
     # The scheduler first looks at a built-in quota's min when a pod is charged to it.
@@ -219,7 +219,9 @@ def _settle(own: Figures, setup: KoordinatorConfig) -> None:
             own.limited = own.limited | {resource: ceiling}
 
 
-def _tops(figures: dict[str, Figures], tree: Tree, cluster: Resources, setup: KoordinatorConfig) -> dict[str, Pool]:
+def _tops(
+    figures: dict[str, QuotaStatus], tree: QuotaTree, cluster: Resources, setup: KoordinatorConfig
+) -> dict[str, SiblingPool]:
     totals = {"": subtract(cluster, total((figures[DEFAULT].used, figures[SYSTEM].used)))}
     resources: dict[str, set[str]] = {"": set()}
     for name, quota in tree.quotas.items():
@@ -231,32 +233,32 @@ def _tops(figures: dict[str, Figures], tree: Tree, cluster: Resources, setup: Ko
             totals[key] = quota.observed.total
             if quota.spec.labels.get(IGNORE_DEFAULT_TREE) != "true":
                 totals[""] = subtract(totals[""], quota.observed.total)
-    tops = {key: Pool(totals.get(key, {}), sorted(names), []) for key, names in resources.items()}
+    tops = {key: SiblingPool(totals.get(key, {}), sorted(names), []) for key, names in resources.items()}
     for name in tree.children[ROOT]:
         tops[tree_id(tree.quotas[name], setup)].members.append(name)
     return tops
 
 
-def _share_down(state: State, like: State | None) -> None:
-    figures, tree = state.figures, state.tree
-    for pool in state.tops.values():
+def _share_down(state: SchedulerState, like: SchedulerState | None) -> None:
+    figures, tree = state.statuses, state.tree
+    for pool in state.top_pools.values():
         _share_pool(pool, state)
     for name, own in figures.items():
         if name in tree.children and state.has_runtime(name) and not (like and _copy_split(name, state, like)):
-            _share_pool(Pool(own.runtime, own.quota.max, tree.children[name]), state)
+            _share_pool(SiblingPool(own.runtime, own.quota.max, tree.children[name]), state)
     # The built-in quotas compete for a share, which the scheduler then throws away.
     figures[DEFAULT].runtime, figures[SYSTEM].runtime = {}, {}
 
 
-def _copy_split(parent: str, state: State, like: State) -> bool:
+def _copy_split(parent: str, state: SchedulerState, like: SchedulerState) -> bool:
     """Give a parent's children the runtimes that they have in `like`, if nothing that decides those differs."""
     children = state.tree.children[parent]
     if like.tree.children.get(parent) != children or not like.has_runtime(parent):
         return False
-    own, old = state.figures[parent], like.figures[parent]
+    own, old = state.statuses[parent], like.statuses[parent]
     if own.runtime != old.runtime or own.quota.max != old.quota.max:
         return False
-    pairs = [(state.figures[name], like.figures[name]) for name in children]
+    pairs = [(state.statuses[name], like.statuses[name]) for name in children]
     if any(_claim(new) != _claim(was) for new, was in pairs):
         return False
     for new, was in pairs:
@@ -264,12 +266,12 @@ def _copy_split(parent: str, state: State, like: State) -> bool:
     return True
 
 
-def _claim(own: Figures) -> tuple[object, ...]:
+def _claim(own: QuotaStatus) -> tuple[object, ...]:
     return own.limited, own.quota.min, own.weight, own.guaranteed, own.lends
 
 
-def _share_pool(pool: Pool, state: State) -> None:
-    members = [state.figures[name] for name in pool.members]
+def _share_pool(pool: SiblingPool, state: SchedulerState) -> None:
+    members = [state.statuses[name] for name in pool.members]
     mins = [member.scaled_min for member in members]
     for resource in pool.resources:
         scaled, runtimes = _share(pool, resource, members, state)
@@ -279,7 +281,9 @@ def _share_pool(pool: Pool, state: State) -> None:
                 member.scaled_min = member.scaled_min | {resource: floor}
 
 
-def _share(pool: Pool, resource: str, members: list[Figures], state: State) -> tuple[list[int], list[int]]:
+def _share(
+    pool: SiblingPool, resource: str, members: list[QuotaStatus], state: SchedulerState
+) -> tuple[list[int], list[int]]:
     """The scaled min and the runtime of each member."""
     setup, step = state.setup, step_of(resource)
     mins = [0 if member.quota.name in BUILT_IN else member.quota.min.get(resource, 0) for member in members]
