@@ -1,5 +1,3 @@
-from importlib import import_module
-
 from django.apps import AppConfig
 
 
@@ -7,10 +5,14 @@ class NodeResourcesConfig(AppConfig):
     name = "noderesources"
 
     def ready(self) -> None:
-        # Each of these registers itself with the watcher or the write path.
-        for module in (
-            "watches",
-            "reconcile.reconciler",
-            "changes.handler",
-        ):
-            import_module(f"{self.name}.{module}")
+        from koordui.changes import outside_edits
+        from koordui.cluster import computations, sources
+        from noderesources.changes.handler import HANDLER
+        from noderesources.reconcile.reconciler import RECONCILER
+        from noderesources.watches import DEVICES, METRICS, TOPOLOGIES
+
+        sources.register(METRICS)
+        sources.register(DEVICES)
+        sources.register(TOPOLOGIES)
+        computations.register(RECONCILER)
+        outside_edits.register(HANDLER)

@@ -27,3 +27,24 @@ class Finding(Struct, frozen=True):
     remedy: str = ""
     """The words of a link to `remedy_url`, such as "Edit the quota". Left out for a user who could not follow it."""
     remedy_url: str = ""
+
+
+class FindingType(Struct, frozen=True):
+    """Something that can be wrong with any number of quotas or nodes, and the words that describe it."""
+
+    code: str
+    severity: Severity
+    singular: str
+    """Completes the title for one object, such as "is degraded"."""
+    plural: str
+    explanation: str
+    """What it means for the cluster, in whole sentences."""
+
+    def finding(
+        self, noun: str, count: int, examples: str, url: str, remedy: str = "", remedy_url: str = ""
+    ) -> Finding:
+        """The finding for `count` objects. `noun` is such as "node", and `examples` names the first few."""
+        title = f"1 {noun} {self.singular}" if count == 1 else f"{count:,} {noun}s {self.plural}"
+        return Finding(
+            self.code, self.severity, count, title, f"{examples}. {self.explanation}", url, remedy, remedy_url
+        )

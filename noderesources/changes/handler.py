@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes import outside_edits
 from koordui.changes.handlers import Handler, Provenance, json_pointer
 from koordui.changes.merge import Merge
 from koordui.changes.operations import Document, Operation, conflict_problem
@@ -139,4 +138,3 @@ def _patch(live: Live[ConfigMap], key: str, text: str | None) -> list[dict[str, 
 
 
 HANDLER = PolicyHandler()
-outside_edits.register(HANDLER)

@@ -6,7 +6,7 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Count, Q
 
-from koordui.cluster.computations import EVERYTHING, POD_NODES, Computation, Touched, register
+from koordui.cluster.computations import EVERYTHING, POD_NODES, Computation, Touched
 from koordui.cluster.models import Cluster
 from koordui.cluster.sources import NODES, SLO
 from koordui.cluster.tasks import nudge
@@ -119,4 +119,4 @@ def _sum_up(cluster: Cluster) -> None:
             NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**standing).update(**standing)
 
 
-register(Computation("nodes", (SLO.name, *_BY_NODE), run))
+RECONCILER = Computation("nodes", (SLO.name, *_BY_NODE), run)
