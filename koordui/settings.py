@@ -106,7 +106,7 @@ MIDDLEWARE = [
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
-    "koordui.web.resubmission.submit_once",
+    "koordui.web.idempotent_forms.idempotent_forms",
 ]
 ROOT_URLCONF = "koordui.urls"
 TEMPLATES = [
@@ -125,13 +125,13 @@ TEMPLATES = [
             "builtins": [
                 "django.templatetags.static",
                 "django.contrib.humanize.templatetags.humanize",
-                "koordui.web.tags",
+                "koordui.web.templatetags.common_tags",
                 "koordui.changes.tags",
             ],
         },
     }
 ]
-CSRF_FAILURE_VIEW = "koordui.web.failures.forged"
+CSRF_FAILURE_VIEW = "koordui.web.views.csrf_failure"
 MESSAGE_TAGS = {20: "info", 25: "ok", 30: "warn", 40: "bad"}
 TIME_ZONE = "UTC"
 USE_I18N = False

@@ -5,10 +5,10 @@ from koordui.accounts import urls as accounts
 from koordui.accounts.api import ApiReferenceView
 from koordui.audit import urls as audit
 from koordui.changes import urls as changes
-from koordui.operating.metrics import Metrics
+from koordui.operating.metrics import MetricsView
 from koordui.overview import urls as overview
 from koordui.usage import urls as usage
-from koordui.web.health import healthz
+from koordui.web.views import healthz
 from noderesources import urls as noderesources
 from quotas import urls as quotas
 
@@ -21,12 +21,12 @@ urlpatterns = [
     *accounts.urlpatterns,
     *audit.urlpatterns,
     path("healthz", healthz, name="healthz"),
-    path("metrics", Metrics.as_view(), name="metrics"),
+    path("metrics", MetricsView.as_view(), name="metrics"),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
     path("api/docs/", ApiReferenceView.as_view(), name="api-docs"),
 ]
 
-handler400 = "koordui.web.failures.bad_request"
-handler403 = "koordui.web.failures.forbidden"
-handler404 = "koordui.web.failures.not_found"
-handler500 = "koordui.web.failures.server_error"
+handler400 = "koordui.web.views.bad_request"
+handler403 = "koordui.web.views.forbidden"
+handler404 = "koordui.web.views.not_found"
+handler500 = "koordui.web.views.server_error"

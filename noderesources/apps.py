@@ -6,13 +6,13 @@ class NodeResourcesConfig(AppConfig):
 
     def ready(self) -> None:
         from koordui.changes import outside_edits
-        from koordui.cluster import computations, sources
+        from koordui.cluster import watches, workqueue
         from noderesources.changes.handler import HANDLER
         from noderesources.reconcile.reconciler import RECONCILER
         from noderesources.watches import DEVICES, METRICS, TOPOLOGIES
 
-        sources.register(METRICS)
-        sources.register(DEVICES)
-        sources.register(TOPOLOGIES)
-        computations.register(RECONCILER)
+        watches.register(METRICS)
+        watches.register(DEVICES)
+        watches.register(TOPOLOGIES)
+        workqueue.register(RECONCILER)
         outside_edits.register(HANDLER)

@@ -28,7 +28,7 @@ def totals(cluster: Cluster) -> Totals:
 
 def is_unwritten(cluster: Cluster) -> bool:
     """Whether, as far as koordui knows, nothing puts what the policies give on the Nodes."""
-    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.Manager.ABSENT
+    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.KoordManager.ABSENT
 
 
 def read_totals(sums: Mapping[str, Any]) -> Totals:

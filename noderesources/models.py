@@ -1,7 +1,7 @@
 from django.db import models
 
 from koordui.cluster.models import ClusterRow
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Totals
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.gpus import GpuInventory
@@ -84,9 +84,9 @@ class Node(ClusterRow):
     labels_digest = models.TextField()
     rendered = models.TextField()
     """The node as REST lists it."""
-    result: Packed[NodeValues] = Packed(NodeValues)
-    gpus: Packed[GpuInventory] = Packed(GpuInventory)
-    inputs: Packed[NodeInputs] = Packed(NodeInputs)
+    result: StructField[NodeValues] = StructField(NodeValues)
+    gpus: StructField[GpuInventory] = StructField(GpuInventory)
+    inputs: StructField[NodeInputs] = StructField(NodeInputs)
     companions = models.TextField()
     """In control mode, its `control.plan.Companions` as JSON."""
 
@@ -139,7 +139,7 @@ class NodePolicy(ClusterRow):
 
 
 class Capacity(ClusterRow):
-    totals: Packed[Totals] = Packed(Totals)
+    totals: StructField[Totals] = StructField(Totals)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster"], name="one_capacity")]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import PODS, SLO
+from koordui.cluster.watches import PODS, SLO
 from koordui.core.pods import Pod
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import NodeInputs

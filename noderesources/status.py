@@ -9,7 +9,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import SLO
+from koordui.cluster.watches import SLO
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from noderesources import snapshot

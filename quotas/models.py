@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
 from quotas.engine.status import QuotaStatus
@@ -33,16 +33,16 @@ Offer = Allocatable
 class ClusterTotals(ClusterRow):
     """A cluster's one row of totals."""
 
-    allocatable: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
-    reconciled_allocatable: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
+    allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
+    reconciled_allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
     """The total that the quotas' rows rest on."""
-    node_counts: Packed[Allocatable] = Packed(Allocatable, default=Allocatable)
+    node_counts: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
     """How many nodes list each resource. One that no node lists is absent from the total, which is not zero."""
     sums_version = models.BigIntegerField(default=0)
     """Changes when the same pods may sum to something else: the setup, or the labels of their nodes, changed."""
-    limited_resources: Packed[list[str]] = Packed(list[str], default=list)
+    limited_resources: StructField[list[str]] = StructField(list[str], default=list)
     """Those that some quota limits."""
-    decorator_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    decorator_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]
@@ -55,7 +55,7 @@ class NodeAllocatable(ClusterRow):
     """What a node last added to the total, so that a change of one node needs no look at the others."""
 
     name = models.TextField()
-    allocatable: Packed[Allocatable] = Packed(Allocatable)
+    allocatable: StructField[Allocatable] = StructField(Allocatable)
     labels = models.TextField()
     """As JSON. Decorators are given them with each pod on the node."""
 
@@ -125,11 +125,11 @@ class Quota(ClusterRow):
 
     digest = models.TextField()
     """Of everything that the row was made from."""
-    defects: Packed[list[Problem]] = Packed(list[Problem])
-    budgets: Packed[list[BudgetUsage]] = Packed(list[BudgetUsage])
+    defects: StructField[list[Problem]] = StructField(list[Problem])
+    budgets: StructField[list[BudgetUsage]] = StructField(list[BudgetUsage])
     rest_json = models.TextField()
     """The quota as REST shows it."""
-    status: Packed[QuotaStatus] = Packed(QuotaStatus)
+    status: StructField[QuotaStatus] = StructField(QuotaStatus)
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
@@ -178,10 +178,10 @@ class PendingWorkload(ClusterRow):
     within_budget = models.BooleanField(null=True)
     limits_digest = models.TextField()
     """A digest of the figures that the verdicts rest on."""
-    scheduler_message: Packed[str] = Packed(str)
-    admission: Packed[PodAdmission] = Packed(PodAdmission)
-    budget: Packed[PodAdmission | None] = Packed(PodAdmission | None)
-    pod_sets: Packed[list[PodSetAdmission]] = Packed(list[PodSetAdmission])
+    scheduler_message: StructField[str] = StructField(str)
+    admission: StructField[PodAdmission] = StructField(PodAdmission)
+    budget: StructField[PodAdmission | None] = StructField(PodAdmission | None)
+    pod_sets: StructField[list[PodSetAdmission]] = StructField(list[PodSetAdmission])
 
     class Meta:
         constraints = [

@@ -11,7 +11,7 @@ from django.http import Http404
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import PODS
+from koordui.cluster.watches import PODS
 from koordui.core.problems import Problem, redact
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as Record

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import PODS
+from koordui.cluster.watches import PODS
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources

@@ -15,9 +15,9 @@ from koordui.accounts.models import LoginAttempt, QuotaIdentity
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
-from koordui.cluster import computations
-from koordui.cluster.models import Cluster, Dirty, Mirrored, Pod
-from koordui.cluster.sources import SOURCES
+from koordui.cluster import workqueue
+from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
+from koordui.cluster.watches import WATCHED_RESOURCES
 from koordui.sandbox.client import ApiError
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
@@ -98,10 +98,10 @@ class Stack:
             return len(stored) == len(expected) and all(record in stored for record in expected)
 
         eventually(lambda: (now := Cluster.objects.get(name=CLUSTER)).synced and now.fresh, timeout=90)
-        for source in SOURCES.values():
+        for source in WATCHED_RESOURCES.values():
             eventually(lambda source=source: mirrored(source))
-        for name in computations.COMPUTATIONS:
-            assert computations.compute(cluster.pk, name, wait=30)
+        for name in workqueue.RECONCILERS:
+            assert workqueue.reconcile(cluster.pk, name, wait=30)
 
     def reset(self):
         """An empty cluster in observe mode, and no users or history."""
@@ -114,11 +114,15 @@ class Stack:
             self.plane.client.delete(kind)
         eventually(lambda: not refusal_of_probe(self.plane.client))
         # With no controller to empty it, a deleted namespace would never go away.
-        for source in (source for source in SOURCES.values() if source is not NAMESPACES):
+        for source in (source for source in WATCHED_RESOURCES.values() if source is not NAMESPACES):
             for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
                 self.plane.client.delete(source.kind.name, namespace=namespace)
-        if Mirrored.objects.exclude(source=NAMESPACES.name).exists() or Pod.objects.exists() or Dirty.objects.exists():
-            computations.mark(cluster, computations.EVERYTHING)
+        if (
+            MirroredObject.objects.exclude(resource=NAMESPACES.name).exists()
+            or Pod.objects.exists()
+            or WorkItem.objects.exists()
+        ):
+            workqueue.enqueue(cluster, workqueue.EVERYTHING)
         self.settle()
         self._forget()
 

@@ -15,7 +15,7 @@ from koordui.accounts import grants, serializers, tokens, users
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Grant, Role, Token
 from koordui.accounts.rest_writes import database_write
-from koordui.web.rest import Strict
+from koordui.web.rest import StrictSerializer
 
 
 class ApiReferenceView(SpectacularSwaggerSplitView):
@@ -38,7 +38,7 @@ class AccountViewSet(
     def authorise(self) -> None:
         self.access.require(Role.ADMIN)
 
-    def valid(self, shape: type[Strict]) -> dict[str, Any]:
+    def valid(self, shape: type[StrictSerializer]) -> dict[str, Any]:
         body = shape(data=self.request.data)
         body.is_valid(raise_exception=True)
         return {field: value for field, value in body.validated_data.items() if value is not None}

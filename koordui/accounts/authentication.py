@@ -13,7 +13,7 @@ from koordui.accounts import tokens
 from koordui.accounts.access import access_of
 from koordui.accounts.models import Token
 from koordui.core.problems import Invalid
-from koordui.web.options import only_reads, options_of
+from koordui.web.write_options import only_reads, options_of
 
 
 class BearerAuthentication(TokenAuthentication):

@@ -14,7 +14,7 @@ from koordui.accounts.tokens import SERVICE_ACCOUNT
 from koordui.audit.actors import KOORDUI, Actor
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import batches
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 
 LAST_ADMIN = (
     "This would leave nobody as an admin of everything. Grant that role to another active user first. "
@@ -36,7 +36,7 @@ def administering() -> Iterator[None]:
         had_admin = _someone_is_admin()
         yield
         if had_admin and not _someone_is_admin():
-            raise Refused.because(409, "last_admin", LAST_ADMIN)
+            raise RequestRefused.because(409, "last_admin", LAST_ADMIN)
 
 
 def holder_name(holder: User | Group | None) -> str:
@@ -98,11 +98,11 @@ def _administered(access: Access, cluster: Cluster) -> list[str]:
 
 def _holder(user: str, group: str) -> User | Group:
     if bool(user) == bool(group):
-        raise Refused.because(400, "invalid", "Name either a user or a group.")
+        raise RequestRefused.because(400, "invalid", "Name either a user or a group.")
     holder = User.objects.filter(username__iexact=user).first() if user else Group.objects.filter(name=group).first()
     if not holder:
         field = "user" if user else "group"
-        raise Refused.because(400, "unknown", f"There is no {field} named {user or group}.", field=field)
+        raise RequestRefused.because(400, "unknown", f"There is no {field} named {user or group}.", field=field)
     return holder
 
 
@@ -111,14 +111,14 @@ def _place(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
     cluster = access.clusters().filter(name=name).first()
     if (name or quota) and not cluster:
         message = f"There is no cluster {name}, or you have no role in it." if name else "Name the quota's cluster."
-        raise Refused.because(400, "unknown", message, field="cluster")
+        raise RequestRefused.because(400, "unknown", message, field="cluster")
     if not cluster or not quota:
         access.require(Role.ADMIN, cluster)
         return cluster, ""
     path = quota_paths([quota]).get((cluster.pk, quota), "")
     if not path or not access.has(Role.ADMIN, cluster, path):
         message = f"There is no quota {quota} in {name}, or you are not an admin of it."
-        raise Refused.because(400, "unknown", message, field="quota")
+        raise RequestRefused.because(400, "unknown", message, field="quota")
     if access.has(Role.ADMIN, cluster):
         return cluster, ""
     own = (g for g in access.grants if g.role == Role.ADMIN and g.cluster_id == cluster.pk and f"/{g.quota}/" in path)

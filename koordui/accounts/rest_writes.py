@@ -14,10 +14,10 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.access import access_of
-from koordui.web import submissions
-from koordui.web.errors import Refused
-from koordui.web.options import Contract, Options, fingerprint, options_of
+from koordui.web import idempotency
+from koordui.web.errors import RequestRefused
 from koordui.web.rest import JSONRenderer
+from koordui.web.write_options import CommonWriteOptions, RequestSpec, fingerprint, options_of
 
 Method = Callable[..., Response]
 
@@ -30,7 +30,12 @@ _DRY_RUN = OpenApiResponse(OpenApiTypes.OBJECT, "For a dry run: what the write w
 
 
 def write(
-    body: Any, responses: dict[int, Any], options: type[Options] = Options, *, if_match: bool = False, **schema: Any
+    body: Any,
+    responses: dict[int, Any],
+    options: type[CommonWriteOptions] = CommonWriteOptions,
+    *,
+    if_match: bool = False,
+    **schema: Any,
 ) -> Callable[[Method], Method]:
     """For a method that handles `dry_run` and ``Idempotency-Key`` itself. Its audit entries get the `reason`."""
     headers = list(_HEADERS) if if_match else ["Idempotency-Key"]
@@ -44,14 +49,14 @@ def write(
             access.actor = replace(access.actor, reason=options_of(request)["reason"])
             return method(view, request, *args, **kwargs)
 
-        vars(with_reason)["contract"] = Contract(options, body, headers)
+        vars(with_reason)["request_spec"] = RequestSpec(options, body, headers)
         return extend_schema(request=body, responses=responses, parameters=parameters, **schema)(with_reason)  # type: ignore[arg-type]
 
     return decorate
 
 
 def database_write(
-    body: Any, responses: dict[int, Any], options: type[Options] = Options
+    body: Any, responses: dict[int, Any], options: type[CommonWriteOptions] = CommonWriteOptions
 ) -> Callable[[Method], Method]:
     """For a method that only writes to the database. This handles `dry_run` and ``Idempotency-Key`` for it."""
 
@@ -85,18 +90,18 @@ def idempotent(method: Method) -> Method:
             return method(view, request, *args, **kwargs)
         access = access_of(request)
         # The token is part of it, so that one token cannot fetch a secret that was returned to another.
-        identity = f"{access.token and access.token.pk} {submissions.digest('request', fingerprint(request))}"
-        with submissions.claim(access.user, f"Idempotency-Key {key}", identity) as claim:
-            if earlier := claim.answer:
+        identity = f"{access.token and access.token.pk} {idempotency.digest('request', fingerprint(request))}"
+        with idempotency.lock_request(access.user, f"Idempotency-Key {key}", identity) as claim:
+            if earlier := claim.response:
                 status, data = msgspec.json.decode(earlier)
                 if status == HTTPStatus.GONE:
                     message = "This was already done, and was not done again. Its token or password is no longer kept."
-                    raise Refused.because(status, "secret_gone", message)
+                    raise RequestRefused.because(status, "secret_gone", message)
                 return Response(data, status)
             response = method(view, request, *args, **kwargs)
             has_secret = any((response.data or {}).get(name) for name in SECRETS)
             later = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
-            claim.keep(JSONRenderer().render([response.status_code, response.data]), later)
+            claim.save_response(JSONRenderer().render([response.status_code, response.data]), later)
             return response
 
     return wrapper

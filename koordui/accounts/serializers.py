@@ -7,7 +7,7 @@ from rest_framework import serializers
 
 from koordui.accounts import tokens, users
 from koordui.accounts.models import Role
-from koordui.web.rest import Strict
+from koordui.web.rest import StrictSerializer
 
 ROLES = [role.name.lower() for role in Role]
 
@@ -19,7 +19,7 @@ class GroupName(serializers.SlugRelatedField[Group]):
         return super().to_internal_value(serializers.CharField().run_validation(data))
 
 
-class UserSerializer(Strict):
+class UserSerializer(StrictSerializer):
     username = serializers.CharField(read_only=True)
     is_active = serializers.BooleanField(required=False)
     groups = GroupName("name", many=True, required=False, queryset=Group.objects.all())
@@ -34,7 +34,7 @@ class UserSerializer(Strict):
         return tokens.is_service_account(user)
 
 
-class PasswordSerializer(Strict):
+class PasswordSerializer(StrictSerializer):
     password = serializers.CharField(
         required=False, trim_whitespace=False, help_text="If none is given, one is generated and answered this once."
     )
@@ -51,7 +51,7 @@ class NewUserSerializer(UserSerializer, PasswordSerializer):
         return UserSerializer(instance).data
 
 
-class GroupSerializer(Strict):
+class GroupSerializer(StrictSerializer):
     id = serializers.IntegerField(read_only=True)
     name = serializers.CharField(max_length=150)
     members: Any = serializers.StringRelatedField(source="user_set", many=True, read_only=True)
@@ -61,7 +61,7 @@ def _name(help_text: str) -> serializers.CharField:
     return serializers.CharField(required=False, allow_null=True, max_length=253, help_text=help_text)
 
 
-class GrantSerializer(Strict):
+class GrantSerializer(StrictSerializer):
     id = serializers.IntegerField(read_only=True)
     role = serializers.ChoiceField(ROLES)
     user = _name("Give this or `group`.")
@@ -81,7 +81,7 @@ class GrantSerializer(Strict):
         return {"id": instance.pk, "role": Role(instance.role).name.lower(), **named, "lapsed": instance.lapsed}
 
 
-class TokenSerializer(Strict):
+class TokenSerializer(StrictSerializer):
     id = serializers.IntegerField(read_only=True)
     user = serializers.CharField(
         required=False, max_length=150, help_text="The caller, unless an admin of everything names a service account."

@@ -16,7 +16,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role, Token
 from koordui.audit.actors import Actor
 from koordui.core.problems import Invalid, Problem
-from koordui.web.tags import stamp
+from koordui.web.templatetags.common_tags import stamp
 
 LIFETIME = timedelta(days=90)
 LONGEST = timedelta(days=366)

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 
 from koordui.accounts import grants, login_throttle, tokens
 from koordui.audit.actors import Actor
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 
 MAX_NAME = 150
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
@@ -48,12 +48,12 @@ def record_changes(by: Actor, user: User) -> Iterator[None]:
 def _choose_password(user: User, password: str) -> str:
     if tokens.is_service_account(user):
         message = "A service account cannot sign in, so it has no password. Make a token for it instead."
-        raise Refused.because(400, "service_account", message, field="password")
+        raise RequestRefused.because(400, "service_account", message, field="password")
     password = password or secrets.token_urlsafe(15)
     try:
         validate_password(password, user)
     except ValidationError as error:
-        raise Refused.because(400, "weak_password", " ".join(error.messages), field="password") from error
+        raise RequestRefused.because(400, "weak_password", " ".join(error.messages), field="password") from error
     user.set_password(password)
     return password
 
@@ -71,10 +71,10 @@ def create(
     username = tokens.SERVICE_ACCOUNT + name if service_account else username
     if not _NAME.fullmatch(name):
         message = "A username begins with a letter or digit, and holds only a-z, A-Z, digits and _ . @ + -"
-        raise Refused.because(400, "invalid", message, field="username")
+        raise RequestRefused.because(400, "invalid", message, field="username")
     if len(username) > MAX_NAME:
         message = f"A username has at most {MAX_NAME} characters, and {tokens.SERVICE_ACCOUNT} is part of it."
-        raise Refused.because(400, "invalid", message, field="username")
+        raise RequestRefused.because(400, "invalid", message, field="username")
     user = User(username=username, is_active=is_active)
     if tokens.is_service_account(user) and not password:
         user.set_unusable_password()
@@ -82,7 +82,9 @@ def create(
         password = _choose_password(user, password)
     with grants.administering():
         if is_taken(username):
-            raise Refused.because(409, "duplicate", f"There already is a user named {username}.", field="username")
+            raise RequestRefused.because(
+                409, "duplicate", f"There already is a user named {username}.", field="username"
+            )
         user.save()
         user.groups.set(groups)
         by.record("user.create", object=username, after=described(user))
@@ -92,7 +94,7 @@ def create(
 def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterable[Group] | None = None) -> None:
     if groups is not None and from_provider(user) and set(groups) != set(user.groups.all()):
         message = f"The identity provider sets the groups of {user} at each sign-in. Change them there."
-        raise Refused.because(400, "managed", message, field="groups")
+        raise RequestRefused.because(400, "managed", message, field="groups")
     with grants.administering(), record_changes(by, user):
         if is_active is not None:
             user.is_active = is_active
@@ -106,7 +108,7 @@ def change_groups(by: Actor, user: User, joined: set[str], left: set[str]) -> No
     with grants.administering():
         groups = {group.name: group for group in Group.objects.all()}
         if gone := joined - groups.keys():
-            raise Refused.because(400, "unknown", f"There is no group named {min(gone)}, so nothing was saved.")
+            raise RequestRefused.because(400, "unknown", f"There is no group named {min(gone)}, so nothing was saved.")
         names = set(user.groups.values_list("name", flat=True)) - left | joined
         update(by, user, groups=[groups[name] for name in names])
 
@@ -114,7 +116,9 @@ def change_groups(by: Actor, user: User, joined: set[str], left: set[str]) -> No
 def set_password(by: Actor, user: User, password: str = "") -> str:
     """Ends the user's sessions. Answers the password, which is generated if none is given."""
     if from_provider(user):
-        raise Refused.because(400, "managed", f"{user} signs in through the identity provider, and has no password.")
+        raise RequestRefused.because(
+            400, "managed", f"{user} signs in through the identity provider, and has no password."
+        )
     password = _choose_password(user, password)
     with transaction.atomic():
         user.save(update_fields=["password"])
@@ -137,7 +141,7 @@ def create_group(by: Actor, name: str) -> Group:
     with grants.administering():
         group, created = Group.objects.get_or_create(name=name)
         if not created:
-            raise Refused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
+            raise RequestRefused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
         by.record("group.create", object=grants.holder_name(group), after={"name": name})
     return group
 

@@ -19,7 +19,7 @@ from koordui.accounts.access import Access, access_of, grants_of, with_lapsed
 from koordui.accounts.forms import reporting
 from koordui.accounts.models import Role
 from koordui.core.problems import Invalid
-from koordui.web.resubmission import with_secret
+from koordui.web.idempotent_forms import with_secret
 from koordui.web.tables import ordered, paged
 
 

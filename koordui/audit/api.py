@@ -15,7 +15,7 @@ from koordui.audit.filters import EntryFilter
 from koordui.audit.history import COUNTED_AHEAD, History
 from koordui.audit.models import AuditEntry
 from koordui.db.bulk import batches
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from koordui.web.downloads import csv_download, download
 from koordui.web.rest import Pagination
 
@@ -92,7 +92,9 @@ class AuditCsvView(HistoryView):
     @extend_schema(operation_id="audit_export_csv", filters=True, responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
         def cells(entry: AuditEntry) -> list[object]:
-            documents = {side: pack(held) for side in ("before", "after") if (held := getattr(entry, side)) is not None}
+            documents = {
+                side: to_json(held) for side in ("before", "after") if (held := getattr(entry, side)) is not None
+            }
             return [*(_row(entry) | documents | {"time": entry.time.isoformat()}).values()]
 
         return csv_download("audit.csv", FIELDS, map(cells, self.history()))
@@ -106,5 +108,5 @@ class AuditJsonLinesView(HistoryView):
 
     @extend_schema(operation_id="audit_export_jsonl", filters=True, responses={(200, media_type): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
-        chunks = ("".join(f"{pack(_row(entry))}\n" for entry in batch) for batch in batches(self.history()))
+        chunks = ("".join(f"{to_json(_row(entry))}\n" for entry in batch) for batch in batches(self.history()))
         return download("audit.jsonl", self.media_type, chunks)

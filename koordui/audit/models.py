@@ -3,7 +3,7 @@ from typing import Any, NoReturn
 from django.db import models
 from django.utils import timezone
 
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 
 OPEN_OUTCOMES = ("proposed", "queued")
 FILTERED = ("object", "actor", "action", "outcome", "cluster")
@@ -38,8 +38,8 @@ class AuditEntry(models.Model):
     object = models.TextField(default="")
     scope = models.TextField(default="")
     """For a quota, its path at the time, as keys (``/dept/team~2/``). A role on one of those may read the entry."""
-    before: Packed[Any] = Packed(null=True)
-    after: Packed[Any] = Packed(null=True)
+    before: StructField[Any] = StructField(null=True)
+    after: StructField[Any] = StructField(null=True)
     reason = models.TextField(default="")
     outcome = models.TextField(default="applied")
     detail = models.TextField(default="")

@@ -22,9 +22,9 @@ from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
 from koordui.changes.submit import Assessment
-from koordui.web.errors import Refused
-from koordui.web.options import Options, options_of
-from koordui.web.rest import Strict
+from koordui.web.errors import RequestRefused
+from koordui.web.rest import StrictSerializer
+from koordui.web.write_options import CommonWriteOptions, options_of
 
 MAX_OPERATIONS = 10_000
 
@@ -91,12 +91,12 @@ class ChangeListView(ListModelMixin, _ChangeView):
             message = (
                 "If-Match is for a change of one existing object. Give each operation its ETag as revision instead."
             )
-            raise Refused.because(400, "unsupported_option", message, field="If-Match")
+            raise RequestRefused.because(400, "unsupported_option", message, field="If-Match")
         requests: dict[str, list[dict[str, Any]]] = {}
         for index, operation in enumerate(asked):
             if (kind := str(operation.get("kind"))) not in HANDLERS:
                 message = f"An operation's kind is {' or '.join(HANDLERS)}."
-                raise Refused.because(400, "invalid", message, field=f"operations.{index}.kind")
+                raise RequestRefused.because(400, "invalid", message, field=f"operations.{index}.kind")
             requests.setdefault(kind, []).append(operation)
         parsed = [op for kind, own in requests.items() for op in HANDLERS[kind].parse(self.access, self.cluster, own)]
         exact = {(request["kind"], request["name"]) for request in asked if request.get("revision") is not None}
@@ -126,7 +126,7 @@ class ResumeView(_ChangeView):
         return self.write(lambda: revert.operations_to_resume(change), self.created, change.own_end, resumes=change)
 
 
-class ApprovalOptions(Options):
+class ApprovalOptions(CommonWriteOptions):
     expires_at = serializers.DateTimeField(
         default=None, allow_null=True, help_text="Make it a loan until then, whatever end the proposal has."
     )
@@ -155,7 +155,7 @@ class ApproveView(_ChangeView):
 
 
 class DeclineView(_ChangeView):
-    @database_write(Options, {200: ChangeDetailSerializer})
+    @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Decline a proposal, or withdraw your own."""
         decisions.decline(self.access, change := self.change(), options_of(request)["reason"])
@@ -163,7 +163,7 @@ class DeclineView(_ChangeView):
 
 
 class KeepView(_ChangeView):
-    @database_write(Options, {200: ChangeDetailSerializer})
+    @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Call off the return of a loan."""
         decisions.keep(self.access, change := self.change(), options_of(request)["reason"])
@@ -171,14 +171,14 @@ class KeepView(_ChangeView):
 
 
 class CancelView(_ChangeView):
-    @database_write(Options, {200: ChangeDetailSerializer})
+    @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Stop a change that is under way. One that a worker has begun ends before its next step, a moment later."""
         decisions.cancel(self.access, change := self.change(), options_of(request)["reason"])
         return self.show(change)
 
 
-class ExtensionOptions(Options):
+class ExtensionOptions(CommonWriteOptions):
     expires_at = serializers.DateTimeField(help_text="The new end of the loan.")
 
 
@@ -191,7 +191,7 @@ class ExtendView(_ChangeView):
         return self.show(change)
 
 
-class PinSerializer(Strict, serializers.ModelSerializer[Pin]):
+class PinSerializer(StrictSerializer, serializers.ModelSerializer[Pin]):
     class Meta:
         model = Pin
         fields = ["kind", "name", "actor", "created", "stopped"]

@@ -18,10 +18,10 @@ from koordui.changes.operations import Document, Operation
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import Assessment, assess, submit, wait_for
 from koordui.changes.visibility import redacted
-from koordui.web import submissions
-from koordui.web.errors import Refused
-from koordui.web.options import Options, fingerprint, options_of
-from koordui.web.submissions import key_reused
+from koordui.web import idempotency
+from koordui.web.errors import RequestRefused
+from koordui.web.idempotency import key_reused
+from koordui.web.write_options import CommonWriteOptions, fingerprint, options_of
 
 
 def etag(kind: str, document: Document) -> str:
@@ -29,7 +29,7 @@ def etag(kind: str, document: Document) -> str:
 
 
 def change_write(
-    body: Any, responses: dict[int, Any], options: type[Options] = WriteOptions, **more: Any
+    body: Any, responses: dict[int, Any], options: type[CommonWriteOptions] = WriteOptions, **more: Any
 ) -> Callable[[Method], Method]:
     """`write` for a method that makes a change, usually with `WriteView.write`."""
     return write(body, {200: PreviewSerializer, 202: ChangeSerializer} | responses, options, **more)
@@ -40,7 +40,7 @@ def preview(assessment: Assessment) -> Response:
     return Response(PreviewSerializer(assessment).data)
 
 
-def _lost_race(refused: Refused) -> bool:
+def _lost_race(refused: RequestRefused) -> bool:
     """Whether nothing was written because another edit came first."""
     overtaken = any(problem.code in ("stale", "conflict") for problem in refused.problems)
     return overtaken and refused.status == 409 and refused.members.get("state") != Change.State.PARTIAL
@@ -52,7 +52,9 @@ class WriteView(ClusterView):
         if header := self.request.headers.get("If-Match"):
             given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
             if given.isdisjoint({"*", etag(kind, document)}):
-                raise Refused.because(412, "stale", "It has changed since you read it. Read it again for its ETag.")
+                raise RequestRefused.because(
+                    412, "stale", "It has changed since you read it. Read it again for its ETag."
+                )
 
     def matched(self, operation: Operation) -> Operation:
         """Honour ``If-Match``, now and when the operation is applied."""
@@ -60,7 +62,7 @@ class WriteView(ClusterView):
         return replace(operation, exact=True) if self.request.headers.get("If-Match", "*") != "*" else operation
 
     def handle_exception(self, exc: Exception) -> Response:
-        if isinstance(exc, Refused) and "If-Match" in self.request.headers and _lost_race(exc):
+        if isinstance(exc, RequestRefused) and "If-Match" in self.request.headers and _lost_race(exc):
             exc.status = 412
         return super().handle_exception(exc)
 
@@ -87,11 +89,13 @@ class WriteView(ClusterView):
                 change = self._submit(operations, expires_at, fields)
             else:
                 # A write that changes nothing stores no change to hold its key.
-                with submissions.claim(self.access.user, identity["idempotency_key"], identity["fingerprint"]) as claim:
-                    if not claim.answer:
+                with idempotency.lock_request(
+                    self.access.user, identity["idempotency_key"], identity["fingerprint"]
+                ) as claim:
+                    if not claim.response:
                         change = self._earlier(**identity) or self._submit(operations, expires_at, fields)
-                    if not (change or claim.answer):
-                        claim.keep(b"unchanged")
+                    if not (change or claim.response):
+                        claim.save_response(b"unchanged")
         return self.outcome(change, answer) if change else answer(None)
 
     def _submit(
@@ -102,13 +106,13 @@ class WriteView(ClusterView):
     def outcome(self, change: Change, answer: Callable[[Change], Response]) -> Response:
         wait_for(change)
         location = {"Location": reverse("api-change", args=[self.cluster.name, change.pk])}
-        if change.state == Change.State.APPLIED and change.shown:
+        if change.state == Change.State.APPLIED and change.observed:
             return answer(change)
         if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
         problems = redacted(self.access, change).problems
-        raise Refused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
+        raise RequestRefused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _identity(self) -> dict[str, Any]:
         """A change holds its own key, in the transaction that stores it, so not even a crash can repeat it."""

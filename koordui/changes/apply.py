@@ -24,12 +24,12 @@ from koordui.changes.loan_checks import binding_loan
 from koordui.changes.locks import hold, merge_locks, overlap
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Locks, Operation, conflict_problem
-from koordui.cluster import computations
-from koordui.cluster.client import ApiError, Live, api_for
-from koordui.cluster.leases import Held, LeaseLost, lease
+from koordui.cluster import workqueue
+from koordui.cluster.client import ApiError, LiveObject, api_for
+from koordui.cluster.leases import HeldLease, LeaseLost, lease
 from koordui.cluster.models import Cluster
-from koordui.cluster.tasks import nudge
-from koordui.cluster.waiting import applying_slot
+from koordui.cluster.tasks import wake
+from koordui.cluster.thread_limits import apply_thread_limit
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 
 log = logging.getLogger(__name__)
@@ -44,20 +44,20 @@ SHOW_SECONDS = 5
 def mirror_current(cluster: Cluster) -> bool:
     """Whether the mirror has taken in the writes of every change that has ended."""
     recent = timezone.now() - EXPIRY
-    unseen = Step.objects.filter(awaited=True, change__cluster=cluster, change__progressed__gt=recent)
+    unseen = Step.objects.filter(awaiting_watch=True, change__cluster=cluster, change__progressed__gt=recent)
     return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.IN_PROGRESS).exists()
 
 
 def has_seen(cluster: Cluster, names: Collection[str]) -> bool:
     """Whether the mirror has taken in what ended changes wrote to the objects of these names."""
-    unseen = Step.objects.filter(awaited=True, state=Step.State.DONE, change__cluster=cluster)
+    unseen = Step.objects.filter(awaiting_watch=True, state=Step.State.DONE, change__cluster=cluster)
     return set(unseen.exclude(change__state__in=Change.IN_PROGRESS).values_list("name", flat=True)).isdisjoint(names)
 
 
 @shared_task
 def apply_pending(cluster_id: int) -> None:
     """Apply the changes that can go ahead. Several of these tasks share them out."""
-    with applying_slot(cluster_id) as granted:
+    with apply_thread_limit(cluster_id) as granted:
         if granted:
             _apply(cluster_id, waiting=False)
 
@@ -67,7 +67,7 @@ def retry_waiting(cluster_id: int) -> None:
     """Changes that the cluster did not answer share one thread, so that they leave the others to new changes."""
     with lease(f"retry/{cluster_id}") as held:
         if held and _apply(cluster_id, waiting=True):
-            nudge(apply_pending, cluster_id)
+            wake(apply_pending, cluster_id)
 
 
 def _apply(cluster_id: int, waiting: bool) -> bool:
@@ -77,7 +77,7 @@ def _apply(cluster_id: int, waiting: bool) -> bool:
         with lease(f"change/{ready[0]}") as held:
             if held and (change := _claim(cluster_id, ready[0])):
                 if ended and ready[1:]:
-                    nudge(apply_pending, cluster_id)
+                    wake(apply_pending, cluster_id)
                 if _Applier(change, held).run():
                     tried, ended = set(), True
         tried.add(ready[0])
@@ -131,18 +131,18 @@ def _in_the_clusters_words(code: str, message: str, name: str = "") -> Problem:
     return Problem(code, name, "", message, (WHOLE_CLUSTER,))
 
 
-def _document(handler: Handler[Any], live: Live[Any] | None, name: str) -> Document:
+def _document(handler: Handler[Any], live: LiveObject[Any] | None, name: str) -> Document:
     return handler.documents(live.record).get(name) if live else None
 
 
-def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: Live[Any] | None) -> bool:
+def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: LiveObject[Any] | None) -> bool:
     """Whether the cluster lacks some of an operation. One that edits nothing is there to repair the object."""
     repairs = asked.before == asked.after and live and handler.damaged(live.record)
     return bool(repairs) or not handler.same(rebased.before, rebased.after)
 
 
 class _Applier:
-    def __init__(self, change: Change, held: Held) -> None:
+    def __init__(self, change: Change, held: HeldLease) -> None:
         self.change, self.cluster, self.held, self.api = change, change.cluster, held, api_for(change.cluster)
 
     def run(self) -> bool:
@@ -171,7 +171,7 @@ class _Applier:
             return False
         state = Change.State.APPLYING if self.change.steps.exists() else Change.State.QUEUED
         with transaction.atomic():
-            self.held.confirm()
+            self.held.renew()
             self._row.update(state=state, problems=[_in_the_clusters_words("waiting", str(error))])
         return True
 
@@ -249,7 +249,7 @@ class _Applier:
             self._progress(operations=operations, **loan_fields)
             Step.objects.bulk_create(Step(change=self.change, kind=s.kind, name=s.name, operation=s) for s in steps)
 
-    def _caught_up(self, handler: Handler[Any], operation: Operation, live: Live[Any] | None) -> Operation:
+    def _caught_up(self, handler: Handler[Any], operation: Operation, live: LiveObject[Any] | None) -> Operation:
         rebased, conflict = handler.catch_up(operation, _document(handler, live, operation.name))
         if conflict:
             raise _Stop(Change.State.CONFLICT, conflict)
@@ -282,10 +282,13 @@ class _Applier:
 
     def _record(self, step: Step, state: Step.State) -> None:
         # A repair leaves the document as it is, so there is no edit for the watcher to see.
-        step.state, step.awaited = state, state == Step.State.SENT and step.operation.before != step.operation.after
+        step.state, step.awaiting_watch = (
+            state,
+            state == Step.State.SENT and step.operation.before != step.operation.after,
+        )
         with transaction.atomic():
-            self.held.confirm()
-            step.save(update_fields=["state", "awaited", "operation"])
+            self.held.renew()
+            step.save(update_fields=["state", "awaiting_watch", "operation"])
 
     def _done(self, step: Step, stored: Document) -> None:
         step.state, step.operation = Step.State.DONE, replace(step.operation, after=stored)
@@ -294,7 +297,7 @@ class _Applier:
             step.save(update_fields=["state", "operation"])
 
     def _progress(self, **fields: object) -> None:
-        self.held.confirm()
+        self.held.renew()
         # Finding that a step landed long ago must not give an expired change leave to send the next.
         fields |= {"progressed": self.change.progressed if _is_expired(self.change) else timezone.now(), "problems": []}
         self._row.update(**fields)
@@ -311,14 +314,14 @@ class _Applier:
             if unsure := steps.filter(state=Step.State.SENT).first():
                 message = f"No answer confirmed the request to {unsure}, so look at what the cluster has."
                 problems.append(Problem("unconfirmed", unsure.name, "", message))
-        self.change.shown = self._show()
+        self.change.observed = self._show()
         with transaction.atomic():
-            self.held.confirm()
+            self.held.renew()
             journal.conclude(self.change, state, problems)
 
     def _show(self) -> bool:
         """Wait for the watcher to see the writes, and compute their effect, so that the author's next read has both."""
-        awaited = self.change.steps.filter(state=Step.State.DONE, awaited=True)
+        awaited = self.change.steps.filter(state=Step.State.DONE, awaiting_watch=True)
         deadline = time.monotonic() + SHOW_SECONDS
         while awaited.exists():
             if time.monotonic() > deadline:
@@ -326,7 +329,7 @@ class _Applier:
             time.sleep(0.005)
         topics = [handler.source.name for handler in group_by_handler(self.change.operations)]
         try:
-            return all(computations.catch_up(self.cluster, topic, SHOW_SECONDS) for topic in topics)
+            return all(workqueue.catch_up(self.cluster, topic, SHOW_SECONDS) for topic in topics)
         except Exception:
             log.exception("The effect of change %s cannot be computed", self.change.pk)
             return False

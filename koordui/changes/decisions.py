@@ -13,8 +13,8 @@ from koordui.changes.apply import apply_pending, cancellation
 from koordui.changes.handlers import check_write
 from koordui.changes.models import Change
 from koordui.changes.submit import Assessment, assess
-from koordui.cluster.tasks import nudge
-from koordui.web.errors import Refused
+from koordui.cluster.tasks import wake
+from koordui.web.errors import RequestRefused
 
 
 def may_make(access: Access, change: Change) -> bool:
@@ -35,9 +35,9 @@ def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) 
     access = assessment.access
     assert access
     if is_own(access, change):
-        raise Refused.because(403, "own_change", "Nobody approves their own change.")
+        raise RequestRefused.because(403, "own_change", "Nobody approves their own change.")
     if assessment.forbidden:
-        raise Refused(403, assessment.forbidden)
+        raise RequestRefused(403, assessment.forbidden)
     require_proposed(change)
     assessment.accept(confirm)
     if (
@@ -48,12 +48,12 @@ def approve(assessment: Assessment, change: Change, confirm: bool, reason: str) 
         message = (
             f"{change.actor} can no longer see what they proposed to change. Decline it, and make the change anew."
         )
-        raise Refused.because(409, "conflict", message)
+        raise RequestRefused.because(409, "conflict", message)
     with transaction.atomic():
         require_proposed(Change.objects.select_for_update().get(pk=change.pk))
         assessment.fill(change)
         journal.approve(change, access, reason)
-    nudge(apply_pending, change.cluster_id)
+    wake(apply_pending, change.cluster_id)
 
 
 def decline(access: Access, change: Change, reason: str) -> None:
@@ -66,7 +66,7 @@ def decline(access: Access, change: Change, reason: str) -> None:
 
 def require_proposed(change: Change) -> None:
     if change.state != Change.State.PROPOSED:
-        raise Refused.because(409, "decided", f"Change {change.pk} is {change.state}, and awaits no decision.")
+        raise RequestRefused.because(409, "decided", f"Change {change.pk} is {change.state}, and awaits no decision.")
 
 
 def may_stop(access: Access, change: Change) -> bool:
@@ -78,7 +78,7 @@ def may_stop(access: Access, change: Change) -> bool:
 
 def _require_say(access: Access, change: Change, verb: str) -> None:
     if not may_stop(access, change):
-        raise Refused.because(403, "permission_denied", f"Only someone who may make this change can {verb} it.")
+        raise RequestRefused.because(403, "permission_denied", f"Only someone who may make this change can {verb} it.")
 
 
 def cancel(access: Access, change: Change, reason: str) -> None:
@@ -87,7 +87,7 @@ def cancel(access: Access, change: Change, reason: str) -> None:
     with transaction.atomic():
         change.state = Change.objects.select_for_update().get(pk=change.pk).state
         if not change.in_progress:
-            raise Refused.because(
+            raise RequestRefused.because(
                 409, "not_under_way", f"Change {change.pk} is {change.state}, so it cannot be cancelled."
             )
         change.cancelled_by = access.actor.name
@@ -95,7 +95,7 @@ def cancel(access: Access, change: Change, reason: str) -> None:
         journal.note(change, access.actor, "cancel", reason=reason)
         if change.state == Change.State.QUEUED:
             journal.conclude(change, Change.State.CANCELLED, [cancellation(change)])
-        transaction.on_commit(partial(nudge, apply_pending, change.cluster_id))
+        transaction.on_commit(partial(wake, apply_pending, change.cluster_id))
 
 
 def why_not_keep(access: Access, change: Change) -> str:
@@ -113,11 +113,11 @@ def why_not_keep(access: Access, change: Change) -> str:
 
 def _lock_loan(access: Access, change: Change) -> None:
     if refusal := why_not_keep(access, change):
-        raise Refused.because(403, "permission_denied", refusal)
+        raise RequestRefused.because(403, "permission_denied", refusal)
     if Change.objects.select_for_update().get(pk=change.pk).loan not in Change.OPEN_LOAN:
-        raise Refused.because(409, "no_loan", f"Change {change.pk} is not a running loan.")
+        raise RequestRefused.because(409, "no_loan", f"Change {change.pk} is not a running loan.")
     if change.reverted_by.filter(state__in=Change.IN_PROGRESS).exists():
-        raise Refused.because(409, "returning", f"The loan of change {change.pk} is being undone right now.")
+        raise RequestRefused.because(409, "returning", f"The loan of change {change.pk} is being undone right now.")
 
 
 def _settle_dependents(kept: Change) -> None:
@@ -146,7 +146,7 @@ def keep(access: Access, change: Change, reason: str) -> None:
 def extend(access: Access, change: Change, expires_at: datetime, reason: str) -> None:
     """Give a loan another end. One that is stuck is tried again then."""
     if errors := loan_checks.end_errors(expires_at):
-        raise Refused(400, errors)
+        raise RequestRefused(400, errors)
     with transaction.atomic():
         _lock_loan(access, change)
         # Ending it sooner is an undo, which can need more of a role than the loan did.
@@ -154,7 +154,7 @@ def extend(access: Access, change: Change, expires_at: datetime, reason: str) ->
         if expires_at < (change.expires_at or timezone.now()) and (
             forbidden := check_write(access, change.cluster, undos, Role.EDITOR)
         ):
-            raise Refused(403, forbidden)
+            raise RequestRefused(403, forbidden)
         moved = Change.objects.filter(pk__in=loans.with_dependents(change))
         moved.update(expires_at=expires_at, loan=Change.Loan.RUNNING, loan_problems=[])
         moved.filter(pk=change.pk).update(ends_with=None)

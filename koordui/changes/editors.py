@@ -209,7 +209,7 @@ class Editor(View, Generic[F]):
 
 def redirect_after(request: ClusterRequest, change: Change, done: str) -> HttpResponse:
     """To `done` if the cluster has the change, and otherwise to the change's own page."""
-    if change.state == Change.State.APPLIED and change.shown:
+    if change.state == Change.State.APPLIED and change.observed:
         messages.success(request, f"Saved. The cluster has it, as change {change.pk}.")
         return redirect(done)
     return redirect("change", request.cluster.name, change.pk)

@@ -11,9 +11,9 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.merge import Difference, differences
 from koordui.changes.operations import Document, Locks, Operation, Review, conflict_problem
-from koordui.cluster.client import Api, Live
+from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import Source
+from koordui.cluster.watches import WatchedResource
 from koordui.core.digests import digest
 from koordui.core.kinds import FieldManager
 from koordui.core.problems import Problem
@@ -29,7 +29,7 @@ class Provenance(NamedTuple):
 class Handler(ABC, Generic[R]):
     kind: str
     """Such as ``quota``: the kind of its operations, and the first half of its audit actions."""
-    source: Source[R]
+    source: WatchedResource[R]
     preview_template: str
     """Renders a review's ``preview``, given ``cluster`` too."""
     loan_harms: Collection[str] = ()
@@ -160,10 +160,12 @@ class Handler(ABC, Generic[R]):
     # Applying, in a worker
 
     @abstractmethod
-    def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[R] | None:
+    def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[R] | None:
         """The live object that holds the operation's document."""
 
-    def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+    def plan(
+        self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
+    ) -> list[Operation]:
         """Check again and order the steps, each an operation on one document. Raises Invalid.
 
         The operations' own ``before`` has just been seen live. The mirror holds all of koordui's earlier writes only
@@ -172,7 +174,7 @@ class Handler(ABC, Generic[R]):
         return operations
 
     @abstractmethod
-    def send(self, api: Api, step: Operation, live: Live[R] | None) -> Live[R] | None:
+    def send(self, api: ApiClient, step: Operation, live: LiveObject[R] | None) -> LiveObject[R] | None:
         """Make one request, which must fail unless the owned fields are still those of `live`. Answers the result."""
 
 

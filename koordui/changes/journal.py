@@ -17,7 +17,7 @@ from koordui.changes.handlers import HANDLERS, before_and_after, group_by_handle
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.core.problems import Problem
-from koordui.web.resubmission import shown_at
+from koordui.web.idempotent_forms import set_result_url
 
 log = logging.getLogger("koordui.change")
 
@@ -43,7 +43,7 @@ def store(change: Change, actor: Actor) -> None:
 
 
 def _tie_to_form(change: Change) -> None:
-    shown_at(reverse("change", args=[change.cluster.name, change.pk]))
+    set_result_url(reverse("change", args=[change.cluster.name, change.pk]))
 
 
 def _entries(change: Change, actor: Actor, time: datetime) -> list[AuditEntry]:
@@ -123,7 +123,7 @@ def conclude(change: Change, state: Change.State, problems: list[Problem]) -> No
     if change.expires_at and change.took_effect:
         change.loan = Change.Loan.RUNNING if change.steps.exists() else Change.Loan.ENDED
     with transaction.atomic():
-        change.save(update_fields=["state", "problems", "progressed", "shown", "loan", "locks"])
+        change.save(update_fields=["state", "problems", "progressed", "observed", "loan", "locks"])
         if change.took_effect:
             _follow(change)
         AuditEntry.objects.filter(change=change.pk).settle(

@@ -16,7 +16,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
-from koordui.web.tags import stamp
+from koordui.web.templatetags.common_tags import stamp
 
 LONGEST_LOAN = timedelta(days=366)
 

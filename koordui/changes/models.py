@@ -8,7 +8,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 
 
 class Change(ClusterRow):
@@ -46,12 +46,12 @@ class Change(ClusterRow):
     actor = models.TextField()
     source = models.TextField(choices=Source)
     reason = models.TextField(default="")
-    operations: Packed[list[Operation]] = Packed(list[Operation])
+    operations: StructField[list[Operation]] = StructField(list[Operation])
     size = models.IntegerField(default=0)
     """Of the operations, in bytes."""
-    locks: Packed[Locks] = Packed(Locks, default=dict)
+    locks: StructField[Locks] = StructField(Locks, default=dict)
     """Emptied when it ends."""
-    harms: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    harms: StructField[list[Problem]] = StructField(list[Problem], default=list)
     """Those that were confirmed."""
     scope = models.TextField(default="")
     """The quota path that all its operations lie within. A role on a quota in that path may read the change."""
@@ -64,9 +64,9 @@ class Change(ClusterRow):
     state = models.TextField(choices=State)
     progressed = models.DateTimeField(default=timezone.now)
     """When it was queued, last got further, or ended."""
-    problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
     """Why it ended as it did or, while it is under way, what it waits for."""
-    shown = models.BooleanField(default=False)
+    observed = models.BooleanField(default=False)
     """By the time it ended, the mirror and the figures had taken in its writes."""
     decided_by = models.TextField(default="")
     """Who approved or declined it."""
@@ -80,7 +80,7 @@ class Change(ClusterRow):
     """The loan that it depends on, if that alone makes it a loan too."""
     loan = models.TextField(choices=Loan, default="")
     """Empty until the cluster has some of it."""
-    loan_problems: Packed[list[Problem]] = Packed(list[Problem], default=list)
+    loan_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
 
     class Meta:
         indexes = [
@@ -138,7 +138,7 @@ class LentObject(models.Model):
     change = models.ForeignKey(Change, models.CASCADE, related_name="lent")
     kind = models.TextField()
     name = models.TextField()
-    undo: Packed[Operation] = Packed(Operation)
+    undo: StructField[Operation] = StructField(Operation)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
@@ -157,15 +157,15 @@ class Step(models.Model):
     change = models.ForeignKey(Change, models.CASCADE, related_name="steps")
     kind = models.TextField()
     name = models.TextField()
-    operation: Packed[Operation] = Packed(Operation)
+    operation: StructField[Operation] = StructField(Operation)
     """Once it is done, ``after`` is what the cluster stored."""
     state = models.TextField(choices=State, default=State.PLANNED)
-    awaited = models.BooleanField(default=False)
+    awaiting_watch = models.BooleanField(default=False)
     """It was sent, and the watcher has not yet seen its effect."""
 
     class Meta:
         ordering = ["id"]
-        indexes = [models.Index(fields=["name"], condition=models.Q(awaited=True), name="awaited_steps")]
+        indexes = [models.Index(fields=["name"], condition=models.Q(awaiting_watch=True), name="steps_awaiting_watch")]
 
     def __str__(self) -> str:
         return f"{self.operation.verb} {self.name}"
@@ -176,10 +176,10 @@ class Pin(ClusterRow):
 
     kind = models.TextField()
     name = models.TextField()
-    document: Packed[Document] = Packed(Document)
+    document: StructField[Document] = StructField(Document)
     actor = models.TextField()
     created = models.DateTimeField(default=timezone.now)
-    restores: Packed[list[datetime]] = Packed(list[datetime], default=list)
+    restores: StructField[list[datetime]] = StructField(list[datetime], default=list)
     """When it was lately put back."""
     stopped = models.TextField(default="")
     """Why koordui no longer puts it back."""

@@ -46,7 +46,7 @@ def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed
             source=Change.Source.OUTSIDE,
             operations=operations,
             state=Change.State.APPLIED,
-            shown=True,
+            observed=True,
         )
         journal.store(change, Actor(tool))
     return bool(edited)
@@ -55,7 +55,7 @@ def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed
 def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start: Document, end: Document) -> Document:
     """How far koordui's own steps take a document towards `end`. After a break in the watch there can be several."""
     reached = start
-    for step in Step.objects.filter(awaited=True, name=name, kind=handler.kind, change__cluster=cluster):
+    for step in Step.objects.filter(awaiting_watch=True, name=name, kind=handler.kind, change__cluster=cluster):
         operation = step.operation
         # An admission webhook can amend a new object, and the event can come before the answer that says how.
         answer_due = step.state == Step.State.SENT and operation.before is None and step.change.in_progress
@@ -70,7 +70,7 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
             reached = operation.after
         else:
             continue
-        Step.objects.filter(pk=step.pk).update(awaited=False)
+        Step.objects.filter(pk=step.pk).update(awaiting_watch=False)
         if reached is end:
             break
     return reached
@@ -82,9 +82,11 @@ def _has(handler: Handler[Any], document: Document, operation: Operation) -> boo
 
 def forget_unseen_steps() -> None:
     """A write that never landed, or that another undid unwatched, must not pass for a later edit's explanation."""
-    overtaken = Step.objects.filter(awaited=True, change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST)
+    overtaken = Step.objects.filter(
+        awaiting_watch=True, change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST
+    )
     if ids := list(overtaken.exclude(change__state__in=Change.IN_PROGRESS).values_list("pk", flat=True)):
-        Step.objects.filter(pk__in=ids).update(awaited=False)
+        Step.objects.filter(pk__in=ids).update(awaiting_watch=False)
 
 
 def _attribute(handler: Handler[Any], old: Any, new: Any, operations: list[Operation]) -> tuple[str, datetime]:

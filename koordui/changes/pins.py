@@ -15,7 +15,7 @@ from koordui.changes.operations import Operation
 from koordui.changes.submit import assess, submit
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 
 MOST_RESTORES = 3
 WINDOW = timedelta(hours=1)
@@ -28,9 +28,11 @@ def pin(access: Access, cluster: Cluster, kind: str, name: str) -> Pin:
     handler = HANDLERS.get(kind)
     record = handler.records(cluster, [name]).get(name) if handler else None
     if not handler or not record or (document := handler.documents(record).get(name)) is None:
-        raise Refused.because(400, "not_found", f"The cluster has no {kind} {name} to pin.", field="name")
+        raise RequestRefused.because(400, "not_found", f"The cluster has no {kind} {name} to pin.", field="name")
     if tool := handler.provenance(record).gitops:
-        raise Refused.because(409, "gitops", f"{tool} manages {name}, so it cannot be pinned: the two would fight.")
+        raise RequestRefused.because(
+            409, "gitops", f"{tool} manages {name}, so it cannot be pinned: the two would fight."
+        )
     fresh = {"document": document, "actor": access.actor.name, "created": timezone.now(), "restores": [], "stopped": ""}
     with transaction.atomic():
         made, _ = Pin.objects.update_or_create(cluster=cluster, kind=kind, name=name, defaults=fresh)

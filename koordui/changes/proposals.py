@@ -12,7 +12,7 @@ from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI
 from koordui.changes import journal
 from koordui.changes.models import Change
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 
 LIFETIME = timedelta(days=30)
 """A proposal waits this long for a decision, and a declined one is kept as long again."""
@@ -30,7 +30,7 @@ def require_room(access: Access, proposal: Change) -> None:
             f"Your waiting proposals, with those declined in the last {LIFETIME.days} days, may hold {limit} MiB, and "
             "this one does not fit. Propose less at once, or ask someone to approve those that wait."
         )
-        raise Refused.because(400, "too_large", message)
+        raise RequestRefused.because(400, "too_large", message)
 
 
 def prune() -> None:

@@ -8,12 +8,12 @@ from koordui.changes import loans
 from koordui.changes.handlers import HANDLERS, Handler, group_by_handler
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 
 
 def operations_to_revert(change: Change) -> list[Operation]:
     if not change.took_effect:
-        raise Refused.because(
+        raise RequestRefused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
     if change.loan in Change.OPEN_LOAN:
@@ -34,7 +34,7 @@ def _undo(operation: Operation) -> Operation:
 
 def operations_to_resume(change: Change) -> list[Operation]:
     if not change.unsuccessful:
-        raise Refused.because(
+        raise RequestRefused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."
         )
     if change.reverts and change.reverts.loan in Change.OPEN_LOAN:
@@ -55,7 +55,7 @@ def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
     for handler, own in group_by_handler(operations).items():
         if taken := sorted(handler.replaced(change.cluster, change.pk)):
             message = f"The name {taken[0]} now belongs to another {handler.kind} than the one in change {change.pk}."
-            raise Refused.because(409, "replaced", message, object=taken[0])
+            raise RequestRefused.because(409, "replaced", message, object=taken[0])
         stored = handler.stored(change.cluster, [operation.name for operation in own])
         rebased += [_rebase(handler, operation, stored[operation.name]) for operation in own]
     return rebased

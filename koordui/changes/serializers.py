@@ -9,13 +9,13 @@ from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
 from koordui.changes.submit import Assessment
 from koordui.changes.visibility import redacted
-from koordui.web.options import Options
 from koordui.web.schema import ProblemSerializer
+from koordui.web.write_options import CommonWriteOptions
 
 LISTED_OPERATIONS = 20
 
 
-class WriteOptions(Options):
+class WriteOptions(CommonWriteOptions):
     propose = serializers.BooleanField(default=False, help_text="Leave the change for someone else to approve.")
     expires_at = serializers.DateTimeField(default=None, allow_null=True, help_text="Make it a loan: revert it then.")
 

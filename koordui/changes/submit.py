@@ -18,12 +18,12 @@ from koordui.changes.locks import locks_of
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.models import Cluster
-from koordui.cluster.tasks import nudge
-from koordui.cluster.waiting import waiting_slot
+from koordui.cluster.tasks import wake
+from koordui.cluster.thread_limits import request_thread_limit
 from koordui.core.problems import Problem, ValidationResult
-from koordui.db.fields import pack
-from koordui.web.errors import Refused
-from koordui.web.tags import stamp
+from koordui.db.fields import to_json
+from koordui.web.errors import RequestRefused
+from koordui.web.templatetags.common_tags import stamp
 
 WAIT_SECONDS = 10
 
@@ -62,27 +62,29 @@ class Assessment:
     def fill(self, change: Change) -> None:
         """A proposal that has nothing left to change keeps the operations that it asked for."""
         change.operations, change.harms = self.operations or change.operations, self.verdict.harms
-        change.size, change.locks = len(pack(change.operations)), locks_of(change.operations)
+        change.size, change.locks = len(to_json(change.operations)), locks_of(change.operations)
         change.expires_at, change.ends_with = self.expires_at, self.ends_with
 
     def check(self) -> None:
         """Raise Refused unless the operations are current and valid."""
         if self.stale:
-            raise Refused(409, self.stale)
+            raise RequestRefused(409, self.stale)
         if self.verdict.errors:
-            raise Refused(400, self.verdict.errors, **self.details())
+            raise RequestRefused(400, self.verdict.errors, **self.details())
 
     def accept(self, confirm: bool) -> None:
         """Raise Refused unless the change can be made now, with its harms confirmed."""
         if self.cluster.frozen:
-            raise Refused.because(409, "frozen", f"Cluster {self.cluster.name} is frozen until an admin thaws it.")
+            raise RequestRefused.because(
+                409, "frozen", f"Cluster {self.cluster.name} is frozen until an admin thaws it."
+            )
         self.check()
         if not has_seen(self.cluster, self.names) or not (self.operations or self.cluster.mirror_fresh):
             message = "koordui has not yet read back what the cluster has, so it cannot tell what this would change."
-            raise Refused.because(409, "not_current", f"{message} Try again shortly.")
+            raise RequestRefused.because(409, "not_current", f"{message} Try again shortly.")
         if self.verdict.harms and not confirm:
             advice = "The change is harmful, so it needs confirming (confirm=true). " + self.verdict.harms[0].message
-            raise Refused(409, self.verdict.harms, detail=advice, **self.details())
+            raise RequestRefused(409, self.verdict.harms, detail=advice, **self.details())
 
 
 def assess(
@@ -94,7 +96,9 @@ def assess(
 ) -> Assessment:
     """Writes nothing. Raises Refused if the user may not even see the operations. With no `access`, koordui acts."""
     if cluster.seen is None:
-        raise Refused.because(409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly.")
+        raise RequestRefused.because(
+            409, "not_synced", f"koordui has not yet read cluster {cluster.name}. Try again shortly."
+        )
     assessment = Assessment(access, cluster, expires_at, ends_with=ends_with, names=[op.name for op in operations])
     current = [op for handler, own in group_by_handler(operations).items() for op in _current(assessment, handler, own)]
     if current and not assessment.stale:
@@ -159,7 +163,7 @@ def _current(assessment: Assessment, handler: Handler[Any], operations: list[Ope
     """The operations on top of the objects as they are now, without those that change nothing. Checks the role too."""
     names = {operation.name for operation in operations}
     if len(names) < len(operations):
-        raise Refused.because(400, "repeated", f"A change names each {handler.kind} once.")
+        raise RequestRefused.because(400, "repeated", f"A change names each {handler.kind} once.")
     records = handler.targets(assessment.cluster, operations)
     stored = {name: handler.documents(record).get(name) for name, record in records.items()}
     caught_up = [_catch_up(handler, operation, stored.get(operation.name)) for operation in operations]
@@ -168,7 +172,7 @@ def _current(assessment: Assessment, handler: Handler[Any], operations: list[Ope
     if access := assessment.access:
         for version in (asked,) if asked == operations else (asked, operations):
             if hidden := handler.authorise(access, assessment.cluster, version, Role.VIEWER):
-                raise Refused(403, hidden)
+                raise RequestRefused(403, hidden)
         assessment.forbidden += handler.authorise(access, assessment.cluster, operations, Role.EDITOR)
     assessment.stale += [problem for _, problem in caught_up if problem]
     assessment.overwriting += [operation for operation, problem in caught_up if problem]
@@ -194,7 +198,9 @@ def _catch_up(handler: Handler[Any], operation: Operation, now: Document) -> tup
 
 def checked_reason(reason: str) -> str:
     if len(reason) > MAX_REASON or "\0" in reason:
-        raise Refused.because(400, "invalid", f"A reason is text of at most {MAX_REASON} characters.", field="reason")
+        raise RequestRefused.because(
+            400, "invalid", f"A reason is text of at most {MAX_REASON} characters.", field="reason"
+        )
     return reason
 
 
@@ -202,9 +208,9 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
     """Store the change, with these `fields`, and start it. None if it changes nothing. Raises Refused."""
     access = assessment.access
     if access and access.read_only:
-        raise Refused.because(403, "read_only", "This token is read-only.")
+        raise RequestRefused.because(403, "read_only", "This token is read-only.")
     if assessment.forbidden and not propose:
-        raise Refused(403, assessment.forbidden)
+        raise RequestRefused(403, assessment.forbidden)
     checked_reason(fields.get("reason", ""))
     assessment.accept(confirm)
     if resumed := fields.get("resumes"):
@@ -219,7 +225,7 @@ def submit(assessment: Assessment, *, confirm: bool = False, propose: bool = Fal
         proposals.require_room(access, change)
     journal.store(change, access.actor if access else KOORDUI)
     if change.in_progress:
-        nudge(apply_pending, change.cluster_id)
+        wake(apply_pending, change.cluster_id)
     return change
 
 
@@ -239,7 +245,7 @@ def wait_for(change: Change, seconds: float = WAIT_SECONDS) -> None:
     """Wait until the change has ended or the time is up, and bring it up to date."""
     started = time.monotonic()
     in_progress = Change.objects.filter(pk=change.pk, state__in=Change.IN_PROGRESS)
-    with waiting_slot(change.cluster_id) as may_wait:
+    with request_thread_limit(change.cluster_id) as may_wait:
         while may_wait and in_progress.exists() and (waited := time.monotonic() - started) < seconds:
             time.sleep(0.01 + waited / 50)
-    change.refresh_from_db(fields=["state", "problems", "shown", "loan", "operations"])
+    change.refresh_from_db(fields=["state", "problems", "observed", "loan", "operations"])

@@ -5,7 +5,7 @@ from koordui.changes.apply import apply_pending, mirror_current, retry_waiting
 from koordui.changes.models import Change, Pin
 from koordui.cluster.leases import lease
 from koordui.cluster.models import Cluster
-from koordui.cluster.tasks import nudge
+from koordui.cluster.tasks import wake
 
 
 @shared_task
@@ -13,10 +13,10 @@ def sweep() -> None:
     """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
     outside_edits.forget_unseen_steps()
     for cluster_id in set(Change.objects.filter(state__in=Change.IN_PROGRESS).values_list("cluster", flat=True)):
-        nudge(apply_pending, cluster_id)
-        nudge(retry_waiting, cluster_id)
+        wake(apply_pending, cluster_id)
+        wake(retry_waiting, cluster_id)
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
-        nudge(automate, cluster_id)
+        wake(automate, cluster_id)
     proposals.prune()
 
 

@@ -22,9 +22,9 @@ from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.changes.submit import checked_reason, wait_for
 from koordui.core.problems import Invalid
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 from koordui.web.tables import paged
-from koordui.web.tags import stamp
+from koordui.web.templatetags.common_tags import stamp
 
 SHOWN_STEPS = 200
 _VIEWS = {
@@ -86,7 +86,7 @@ def _decision(request: ClusterRequest, proposal: Change) -> dict[str, Any]:
 
 def _typed_end(request: ClusterRequest) -> datetime:
     if not (form := ExtensionForm(request.POST)).is_valid():
-        raise Refused.because(400, "invalid", "Give the new end of the loan, as a date and time.")
+        raise RequestRefused.because(400, "invalid", "Give the new end of the loan, as a date and time.")
     end: datetime = form.cleaned_data["expires_at"]
     return end
 

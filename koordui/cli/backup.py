@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
                 rows = backup.write(draft)
                 os.fsync(draft.fileno())
                 os.link(draft.name, target)
-        except backup.Unusable as error:
+        except backup.BackupError as error:
             raise CommandError(error) from error
         except OSError as error:
             raise CommandError(f"Cannot write {args.file}: {error.strerror}.") from error

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
         try:
             taken, notes = restore.restore(source, args.replace, args.keep_access)
-        except backup.Unusable as error:
+        except backup.BackupError as error:
             raise CommandError(f"{error} Nothing was changed.") from error
     print(
         f"Restored the backup of {taken:%Y-%m-%d %H:%M} UTC. Changes that were under way will not run. "

@@ -14,7 +14,7 @@ from typing import NoReturn
 from koordui import environment
 from koordui.cli import CommandError, folder
 from koordui.cli.address import Address
-from koordui.cluster.waiting import APPLY_THREADS, WEB_THREADS
+from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
 from koordui.sandbox.processes import Child, Program, Server, StartError, stop
 from koordui.sandbox.redis import Redis
 
@@ -41,7 +41,7 @@ def say(text: str) -> None:
 
 
 @dataclass
-class Kept:
+class SupervisedServer:
     """A server that is started again when it dies, after a delay that doubles while it keeps dying."""
 
     server: Server
@@ -95,7 +95,7 @@ class Supervisor:
         web, *_ = [program.launch() for program in self._programs]
         web.wait_until(self.address.health)
         self._announce()
-        kept = [Kept(server) for server in self._foundations + self._programs]
+        kept = [SupervisedServer(server) for server in self._foundations + self._programs]
         while True:
             time.sleep(0.25)
             for server in kept:

@@ -52,7 +52,7 @@ class ApiError(Exception):
         )
 
 
-class Unreadable(ApiError, ValueError):
+class UnreadableObject(ApiError, ValueError):
     """An object that the API server stores, with a value that koordui cannot read."""
 
     def __init__(self, kind: str, document: bytes | Raw, cause: ValueError) -> None:
@@ -71,12 +71,12 @@ class _ListMetadata(ApiStruct):
     remaining_item_count: int = 0
 
 
-class Page(ApiStruct):
+class ListPage(ApiStruct):
     metadata: _ListMetadata
     items: list[Raw] = []
 
 
-class Event(ApiStruct):
+class WatchEvent(ApiStruct):
     type: str
     object: Raw
 
@@ -99,19 +99,19 @@ def metadata(document: bytes | Raw) -> Metadata:
     return msgspec.json.decode(document, type=_Object).metadata
 
 
-class Live(Struct, Generic[R]):
+class LiveObject(Struct, Generic[R]):
     """An object as the API server has it now."""
 
     metadata: Metadata
     record: R
 
 
-def decode(kind: Kind[R], document: bytes | Raw) -> Live[R]:
+def decode(kind: Kind[R], document: bytes | Raw) -> LiveObject[R]:
     try:
         wire: Any = msgspec.json.decode(document, type=kind.api_type)
-        return Live(wire.metadata, kind.to_record(wire))
+        return LiveObject(wire.metadata, kind.to_record(wire))
     except ValueError as error:
-        raise Unreadable(kind.name, document, error) from error
+        raise UnreadableObject(kind.name, document, error) from error
 
 
 class Connection:
@@ -166,7 +166,7 @@ class Connection:
         return ApiError(response.status, message, int(wait) if wait.isdigit() else 0)
 
 
-class Api:
+class ApiClient:
     """One cluster's API server. Safe to share between threads; get it with `api_for`."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -229,7 +229,7 @@ class Api:
         with self._open(method, path, msgspec.json.encode(body), content_type) as response:
             return response.data
 
-    def get(self, kind: Kind[R], namespace: str, name: str) -> Live[R] | None:
+    def get(self, kind: Kind[R], namespace: str, name: str) -> LiveObject[R] | None:
         try:
             return decode(kind, self.read(kind.path(namespace, name)))
         except ApiError as error:
@@ -237,12 +237,12 @@ class Api:
                 return None
             raise
 
-    def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[Page]:
+    def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[ListPage]:
         """A consistent list. The next page is fetched while the caller works on this one."""
 
-        def fetch(token: str) -> Page:
+        def fetch(token: str) -> ListPage:
             document = self.read(path, {**(query or {}), "limit": PAGE_SIZE, "continue": token}, timeout=65)
-            return msgspec.json.decode(document, type=Page)
+            return msgspec.json.decode(document, type=ListPage)
 
         page = fetch("")
         with ThreadPoolExecutor(1) as ahead:
@@ -252,10 +252,10 @@ class Api:
                 page = following.result()
         yield page
 
-    def watch(self, path: str, query: Mapping[str, object], version: str) -> Iterator[Event | None]:
+    def watch(self, path: str, query: Mapping[str, object], version: str) -> Iterator[WatchEvent | None]:
         """None once the stream is open, then its events until the server ends it. An error event is raised."""
         options = {"watch": 1, "allowWatchBookmarks": 1, "resourceVersion": version, "timeoutSeconds": WATCH_SECONDS}
-        decoder = msgspec.json.Decoder(Event)
+        decoder = msgspec.json.Decoder(WatchEvent)
         with self._open("GET", f"{path}?{urlencode({**query, **options})}", timeout=WATCH_SECONDS + 10) as response:
             yield None
             for line in response:
@@ -266,8 +266,8 @@ class Api:
                 yield event
 
 
-_apis: dict[tuple[int, str], Api] = {}
+_apis: dict[tuple[int, str], ApiClient] = {}
 
 
-def api_for(cluster: Cluster) -> Api:
-    return _apis.setdefault((cluster.pk, cluster.context), Api(cluster))
+def api_for(cluster: Cluster) -> ApiClient:
+    return _apis.setdefault((cluster.pk, cluster.context), ApiClient(cluster))

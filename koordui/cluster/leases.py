@@ -39,7 +39,7 @@ def _abandoned(lease: Lease) -> bool:
     return not lease.holder or unrenewed >= (term / 2 if lease.expires <= timezone.now() else term)
 
 
-class Held:
+class HeldLease:
     def __init__(self, name: str) -> None:
         self.name = name
         self.holder = uuid.uuid4().hex
@@ -53,7 +53,7 @@ class Held:
         unchanged = row.filter(holder=lease.holder, expires=lease.expires)
         return _abandoned(lease) and unchanged.update(holder=self.holder, expires=expires) == 1
 
-    def confirm(self) -> None:
+    def renew(self) -> None:
         """Renew, or raise LeaseLost. Inside a transaction, this fences off a holder that was too slow."""
         if not Lease.objects.filter(name=self.name, holder=self.holder).update(expires=timezone.now() + TERM):
             raise LeaseLost(self.name)
@@ -61,7 +61,7 @@ class Held:
     def keep(self) -> None:
         while not self.released.wait(TERM.total_seconds() / 3):
             try:
-                self.confirm()
+                self.renew()
             except LeaseLost:
                 return
             except Error as error:
@@ -75,9 +75,9 @@ class Held:
 
 
 @contextmanager
-def lease(name: str, wait: float = 0) -> Iterator[Held | None]:
+def lease(name: str, wait: float = 0) -> Iterator[HeldLease | None]:
     """Hold a lease for the length of the block. Gives None if someone else still has it after `wait` seconds."""
-    held = Held(name)
+    held = HeldLease(name)
     deadline = time.monotonic() + wait
     while not held.take():
         if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""Writing one source's objects to the database."""
+"""Writing one resource's objects to the database."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -6,12 +6,12 @@ from typing import Any, Generic, TypeVar
 from django.db import transaction
 from msgspec import Struct
 
-from koordui.cluster.computations import POD_GROUPS, POD_NODES, mark
-from koordui.cluster.leases import Held
-from koordui.cluster.models import Cluster, Mirrored, Pod
-from koordui.cluster.sources import PODS, Source
+from koordui.cluster.leases import HeldLease
+from koordui.cluster.models import Cluster, MirroredObject, Pod
+from koordui.cluster.watches import PODS, WatchedResource
+from koordui.cluster.workqueue import POD_NODES, POD_REQUEST_SUMS, enqueue
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 
 R = TypeVar("R", bound=Struct)
 
@@ -20,22 +20,22 @@ Update = tuple[str, R | None]
 
 
 class Mirror(Generic[R]):
-    def __init__(self, cluster: Cluster, source: Source[R], lease: Held) -> None:
-        self.cluster, self.source, self.lease = cluster, source, lease
-        rows = source.rows(cluster).values_list("key", "record")
+    def __init__(self, cluster: Cluster, resource: WatchedResource[R], lease: HeldLease) -> None:
+        self.cluster, self.resource, self.lease = cluster, resource, lease
+        rows = resource.rows(cluster).values_list("key", "record")
         self.stored = {key: hash(record) for key, record in rows.iterator()}
 
     def store(self, updates: Sequence[Update[R]], listed: bool) -> bool:
         """Store the updates that change something koordui keeps. Answers whether the observer saw an edit."""
         edited = False
         for batch in batches(updates):
-            texts = {key: None if record is None else pack(record) for key, record in batch}
+            texts = {key: None if record is None else to_json(record) for key, record in batch}
             changed = {key: text for key, text in texts.items() if self.stored.get(key) != (text and hash(text))}
             # An edit and its undoing can share a batch, and the observer hears of both.
-            if not changed and not (self.source.observer and len(texts) < len(batch)):
+            if not changed and not (self.resource.observer and len(texts) < len(batch)):
                 continue
             with transaction.atomic():
-                self.lease.confirm()
+                self.lease.renew()
                 edited |= self._observe(batch, listed)
                 self._write(changed, dict(batch))
             for key, text in changed.items():
@@ -46,28 +46,28 @@ class Mirror(Generic[R]):
         return edited
 
     def _observe(self, updates: list[Update[R]], listed: bool) -> bool:
-        if not self.source.observer:
+        if not self.resource.observer:
             return False
         edited = False
-        current: dict[str, R | None] = {**self.source.records(self.cluster, {key for key, _ in updates})}
+        current: dict[str, R | None] = {**self.resource.records(self.cluster, {key for key, _ in updates})}
         for key, record in updates:
             if current.get(key) != record:
-                edited |= self.source.observer(self.cluster, current.get(key), record, listed)
+                edited |= self.resource.observer(self.cluster, current.get(key), record, listed)
                 current[key] = record
         return edited
 
     def _write(self, changed: dict[str, str | None], records: dict[str, Any]) -> None:
         kept = {key: text for key, text in changed.items() if text}
-        if self.source is PODS:
+        if self.resource is PODS:
             self._write_pods(changed, {key: records[key] for key in kept})
         else:
             rows = [
-                (self.cluster.pk, self.source.name, key, key.rpartition("/")[2], text) for key, text in kept.items()
+                (self.cluster.pk, self.resource.name, key, key.rpartition("/")[2], text) for key, text in kept.items()
             ]
-            upsert(Mirrored, ("cluster_id", "source", "key"), ("name", "record"), rows)
-            self._mark(self.source.name, set(changed))
+            upsert(MirroredObject, ("cluster_id", "resource", "key"), ("name", "record"), rows)
+            self._mark(self.resource.name, set(changed))
         if gone := changed.keys() - kept.keys():
-            self.source.rows(self.cluster).filter(key__in=gone).delete()
+            self.resource.rows(self.cluster).filter(key__in=gone).delete()
 
     def _write_pods(self, texts: dict[str, str | None], pods: dict[str, Any]) -> None:
         replaced = PODS.rows(self.cluster).filter(key__in=texts.keys() & self.stored.keys())
@@ -78,10 +78,10 @@ class Mirror(Generic[R]):
         ]
         upsert(Pod, ("cluster_id", "key"), ("namespace", "quota_label", "node", "finished", "record"), rows)
         places.update(row[2:5] for row in rows)
-        self._mark(POD_GROUPS, {f"{namespace}/{label}" for namespace, label, _ in places})
+        self._mark(POD_REQUEST_SUMS, {f"{namespace}/{label}" for namespace, label, _ in places})
         self._mark(POD_NODES, {node for _, _, node in places if node})
 
     def _mark(self, topic: str, keys: set[str]) -> None:
         # The end of the first sync marks everything at once.
         if self.cluster.listed:
-            mark(self.cluster, topic, keys)
+            enqueue(self.cluster, topic, keys)

@@ -7,7 +7,7 @@ from django.db import models
 from django.utils import timezone
 
 from koordui.core.koordinator_config import KoordinatorConfig
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 
 STALE_AFTER = timedelta(seconds=15)
 
@@ -24,7 +24,7 @@ class Cluster(models.Model):
         OBSERVE = "observe"
         CONTROL = "control"
 
-    class Manager(models.TextChoices):
+    class KoordManager(models.TextChoices):
         UNKNOWN = "unknown"
         ABSENT = "absent"
         PRESENT = "present"
@@ -41,7 +41,7 @@ class Cluster(models.Model):
     mode = models.TextField(choices=Mode, default=Mode.OBSERVE)
     frozen = models.BooleanField(default=False)
     require_approval = models.BooleanField(default=False)
-    overrides: Packed[dict[str, Any]] = Packed(dict[str, Any], default=dict)
+    overrides: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
 
     # From the watcher.
     listed = models.BooleanField(default=False)
@@ -53,20 +53,20 @@ class Cluster(models.Model):
     behind_since = models.DateTimeField(null=True)
     """The figures lack what the mirror has taken in since then. Null if they lack nothing."""
     error = models.TextField(default="")
-    unreadable: Packed[list[str]] = Packed(list[str], default=list)
+    unreadable: StructField[list[str]] = StructField(list[str], default=list)
     """A sentence for each of the first objects that koordui cannot read."""
     clock_skew = models.IntegerField(default=0)
     """How many seconds koordui's clock is ahead of the API server's. 0 if they are close."""
     redis_down = models.BooleanField(default=False)
     held = models.BooleanField(default=False)
     """After a long absence, whatever koordui would write by itself waits for an admin."""
-    detected: Packed[dict[str, Any]] = Packed(dict[str, Any], default=dict)
-    manager = models.TextField(choices=Manager, default=Manager.UNKNOWN)
+    detected: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
+    manager = models.TextField(choices=KoordManager, default=KoordManager.UNKNOWN)
     manager_note = models.TextField(default="koordui has not yet looked for koord-manager.")
 
     # From the computations.
-    pulse = models.BigIntegerField(default=0)
-    """Rises with each computation, so that an open page knows when to look again."""
+    generation = models.BigIntegerField(default=0)
+    """Rises with each reconciler, so that an open page knows when to look again."""
 
     def __str__(self) -> str:
         return self.name
@@ -101,11 +101,13 @@ class Cluster(models.Model):
 
     @property
     def controls_nodes(self) -> bool:
-        return self.mode == self.Mode.CONTROL and self.manager == self.Manager.ABSENT and self.may_automate
+        return self.mode == self.Mode.CONTROL and self.manager == self.KoordManager.ABSENT and self.may_automate
 
     def progress(self) -> dict[str, int]:
         """The ``count`` of objects listed so far, out of about ``expected``."""
-        return Feed.objects.filter(cluster=self).aggregate(count=models.Sum("count"), expected=models.Sum("expected"))
+        return WatchStatus.objects.filter(cluster=self).aggregate(
+            count=models.Sum("count"), expected=models.Sum("expected")
+        )
 
     def update(self, **fields: Any) -> None:
         Cluster.objects.filter(pk=self.pk).update(**fields)
@@ -125,8 +127,8 @@ class ClusterRow(models.Model):
         abstract = True
 
 
-class Feed(ClusterRow):
-    """How the mirroring of one source stands."""
+class WatchStatus(ClusterRow):
+    """How the mirroring of one resource stands."""
 
     class State(models.TextChoices):
         LISTING = "listing"
@@ -135,7 +137,7 @@ class Feed(ClusterRow):
         FORBIDDEN = "forbidden"
         FAILING = "failing"
 
-    source = models.TextField()
+    resource = models.TextField()
     state = models.TextField(choices=State, default=State.LISTING)
     message = models.TextField(default="")
     listed = models.BooleanField(default=False)
@@ -144,26 +146,26 @@ class Feed(ClusterRow):
     expected = models.IntegerField(default=0)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "source"], name="one_feed")]
+        constraints = [models.UniqueConstraint(fields=["cluster", "resource"], name="one_watch_status")]
 
     def __str__(self) -> str:
-        return self.source
+        return self.resource
 
 
-class Mirrored(ClusterRow):
+class MirroredObject(ClusterRow):
     """The slim record of any object but a pod."""
 
-    source = models.TextField()
+    resource = models.TextField()
     key = models.TextField()
     name = models.TextField()
     record = models.TextField()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "source", "key"], name="one_object")]
-        indexes = [models.Index(fields=["cluster", "source", "name"])]
+        constraints = [models.UniqueConstraint(fields=["cluster", "resource", "key"], name="one_object")]
+        indexes = [models.Index(fields=["cluster", "resource", "name"], name="objects_by_name")]
 
     def __str__(self) -> str:
-        return f"{self.source} {self.key}"
+        return f"{self.resource} {self.key}"
 
 
 class Pod(ClusterRow):
@@ -185,34 +187,34 @@ class Pod(ClusterRow):
         return self.key
 
 
-class Dirty(ClusterRow):
-    """Something that a computation has yet to take into account."""
+class WorkItem(ClusterRow):
+    """Something that a reconciler has yet to take into account."""
 
-    computation = models.TextField()
+    reconciler = models.TextField()
     topic = models.TextField()
     key = models.TextField()
-    stamp = models.BigIntegerField()
-    """New at each marking, so that a mark set again during a computation outlasts it."""
+    version = models.BigIntegerField()
+    """New at each marking, so that a mark set again during a reconciler outlasts it."""
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "computation", "topic", "key"], name="one_mark")]
+        constraints = [models.UniqueConstraint(fields=["cluster", "reconciler", "topic", "key"], name="one_work_item")]
 
     def __str__(self) -> str:
-        return f"{self.computation} {self.topic} {self.key}"
+        return f"{self.reconciler} {self.topic} {self.key}"
 
 
-class Computed(ClusterRow):
-    """How far a computation has come."""
+class ReconcilerStatus(ClusterRow):
+    """How far a reconciler has come."""
 
-    computation = models.TextField()
+    reconciler = models.TextField()
     until = models.DateTimeField()
     """It has taken in all that was marked before then."""
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "computation"], name="one_computed")]
+        constraints = [models.UniqueConstraint(fields=["cluster", "reconciler"], name="one_reconciler_status")]
 
     def __str__(self) -> str:
-        return self.computation
+        return self.reconciler
 
 
 class Lease(models.Model):

@@ -4,34 +4,34 @@ from typing import Any
 
 from koordui.cluster.client import ApiError, api_for
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import SOURCES, Source
+from koordui.cluster.watches import WATCHED_RESOURCES, WatchedResource
 from koordui.core.problems import Problem
 
 
-def diagnose(source: Source[Any], error: ApiError) -> Problem | None:
-    """What a failure to read a source means. None if koordui can do without it."""
-    group = source.kind.api_version.rpartition("/")[0]
-    resource = f"{source.kind.plural}.{group}".rstrip(".")
+def diagnose(resource: WatchedResource[Any], error: ApiError) -> Problem | None:
+    """What a failure to read a resource means. None if koordui can do without it."""
+    group = resource.kind.api_version.rpartition("/")[0]
+    name = f"{resource.kind.plural}.{group}".rstrip(".")
     if error.status == 404:
-        message = f"The cluster has no CRD {resource}. Install Koordinator, or choose another context."
-        return Problem("missing_crd", resource, "", message) if source.required else None
+        message = f"The cluster has no CRD {name}. Install Koordinator, or choose another context."
+        return Problem("missing_crd", name, "", message) if resource.required else None
     if error.status == 403:
-        where = f" in namespace {source.namespace}" if source.namespace else ""
-        message = f"Missing permission: grant koordui's account get, list and watch on {resource}{where}. ({error})"
-        return None if source.optional else Problem("missing_permission", resource, "", message)
+        where = f" in namespace {resource.namespace}" if resource.namespace else ""
+        message = f"Missing permission: grant koordui's account get, list and watch on {name}{where}. ({error})"
+        return None if resource.optional else Problem("missing_permission", name, "", message)
     return Problem("refused_credential" if error.status == 401 else "unreachable", "", "", str(error))
 
 
 def check(cluster: Cluster) -> list[Problem]:
     """Reads only."""
     api, problems = api_for(cluster), []
-    for source in SOURCES.values():
+    for resource in WATCHED_RESOURCES.values():
         try:
-            api.read(source.path, source.query | {"limit": 1})
+            api.read(resource.path, resource.query | {"limit": 1})
             # A watch that would replay nothing: only its permission is of interest.
-            next(api.watch(source.path, {"fieldSelector": "metadata.name=-"} | source.query, ""))
+            next(api.watch(resource.path, {"fieldSelector": "metadata.name=-"} | resource.query, ""))
         except ApiError as error:
-            if problem := diagnose(source, error):
+            if problem := diagnose(resource, error):
                 problems.append(problem)
             if error.transient:
                 break

@@ -7,7 +7,7 @@ from celery import Task, shared_task
 from django.db import close_old_connections
 from kombu.exceptions import OperationalError
 
-from koordui.cluster import computations
+from koordui.cluster import workqueue
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _asked: dict[int, list[str]] = {}
 _asking = threading.Lock()
 
 
-def nudge(task: "Task[..., Any]", *ids: int | str) -> None:
+def wake(task: "Task[..., Any]", *ids: int | str) -> None:
     """Ask a worker to look at pending work. It is in the database and will be swept up, so this may fail."""
     global _redis_failed
     if time.monotonic() - _redis_failed < REDIS_PAUSE_SECONDS:
@@ -34,7 +34,7 @@ def nudge(task: "Task[..., Any]", *ids: int | str) -> None:
 
 
 @shared_task
-def compute(cluster_id: int, name: str) -> None:
+def reconcile(cluster_id: int, name: str) -> None:
     """A cluster takes one thread however often it asks, which leaves the others to other clusters."""
     with _asking:
         running = cluster_id in _asked
@@ -42,9 +42,9 @@ def compute(cluster_id: int, name: str) -> None:
             _asked[cluster_id].append(name)
     while not running and (name := _next_computation(cluster_id)):
         try:
-            computations.compute(cluster_id, name)
+            workqueue.reconcile(cluster_id, name)
         except Exception:
-            log.exception("The computation of %s failed, and will run again", name)
+            log.exception("The reconciler of %s failed, and will run again", name)
             close_old_connections()
 
 

@@ -15,14 +15,14 @@ from redis import RedisError
 
 from koordui import heartbeat
 from koordui.audit.actors import KOORDUI
-from koordui.cluster import survey, tasks
+from koordui.cluster import discovery, tasks
 from koordui.cluster.client import ApiError, api_for
-from koordui.cluster.computations import COMPUTATIONS, EVERYTHING, due, mark
-from koordui.cluster.follower import Follower
-from koordui.cluster.leases import Held, lease
+from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.mirror import Mirror
-from koordui.cluster.models import Cluster, ClusterRow, Computed, Dirty, Lease, Mirrored, Pod
-from koordui.cluster.sources import SOURCES
+from koordui.cluster.models import Cluster, ClusterRow, Lease, MirroredObject, Pod, ReconcilerStatus, WorkItem
+from koordui.cluster.reflector import Reflector
+from koordui.cluster.watches import WATCHED_RESOURCES
+from koordui.cluster.workqueue import EVERYTHING, RECONCILERS, enqueue, reconcilers_with_work
 from koordui.db.bulk import analyze
 
 log = logging.getLogger(__name__)
@@ -52,47 +52,48 @@ def watch(cluster_id: int, shutdown: threading.Event) -> None:
         try:
             with lease(_lease_name(cluster_id)) as held:
                 if held:
-                    _Term(Cluster.objects.get(pk=cluster_id), held).run(shutdown)
+                    ClusterWatcher(Cluster.objects.get(pk=cluster_id), held).run(shutdown)
         except Exception:
             log.exception("The watcher starts over")
             connection.close()
         shutdown.wait(STANDBY_SECONDS)
 
 
-class _Term:
+class ClusterWatcher:
     """One holding of the lease. Any fault ends it, and the next begins with fresh lists."""
 
-    def __init__(self, cluster: Cluster, held: Held) -> None:
+    def __init__(self, cluster: Cluster, held: HeldLease) -> None:
         self.cluster, self.held, self.api = cluster, held, api_for(cluster)
         self.stop, self.urgent = threading.Event(), threading.Event()
-        self.followers: list[Follower[Any]] = [
-            Follower(self.api, Mirror(cluster, source, held), self.stop, self.urgent) for source in SOURCES.values()
+        self.reflectors: list[Reflector[Any]] = [
+            Reflector(self.api, Mirror(cluster, resource, held), self.stop, self.urgent)
+            for resource in WATCHED_RESOURCES.values()
         ]
         self.unreachable, self.redis_down = "", False
-        self.computed_until = dict.fromkeys(COMPUTATIONS, cluster.as_of or timezone.now())
+        self.computed_until = dict.fromkeys(RECONCILERS, cluster.as_of or timezone.now())
         cluster.update(listed=False, synced=False)
 
     def run(self, shutdown: threading.Event) -> None:
-        for work in (self._ping, self._ping_redis, *(follower.run for follower in self.followers)):
+        for work in (self._ping, self._ping_redis, *(reflector.run for reflector in self.reflectors)):
             threading.Thread(target=self._work, args=(work,), daemon=True).start()
         try:
             next_tick = 0.0
             while not shutdown.is_set() and not self.stop.is_set():
                 self.urgent.wait(next_tick - time.monotonic())
                 self.urgent.clear()
-                edited = sum(follower.flush() for follower in self.followers if follower.source.observer)
+                edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.observer)
                 tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
                 if tick:
                     next_tick = time.monotonic() + self._pause()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
-                    for name in due(self.cluster):
-                        tasks.nudge(tasks.compute, self.cluster.pk, name)
+                    for name in reconcilers_with_work(self.cluster):
+                        tasks.wake(tasks.reconcile, self.cluster.pk, name)
         finally:
             self.stop.set()
 
     def _pause(self) -> float:
-        objects = sum(len(follower.mirror.stored) for follower in self.followers)
+        objects = sum(len(reflector.mirror.stored) for reflector in self.reflectors)
         return max(min(objects / OBJECTS_A_SECOND, LONGEST_TICK_SECONDS), settings.TICK_SECONDS)
 
     def _work(self, work: Callable[[], None]) -> None:
@@ -126,23 +127,23 @@ class _Term:
                 self.redis_down = True
 
     def _current(self) -> bool:
-        return not self.unreachable and all(follower.current for follower in self.followers)
+        return not self.unreachable and all(reflector.current for reflector in self.reflectors)
 
     def _tick(self) -> None:
         heartbeat.touch()
         cluster, current = self.cluster, self._current()
-        for follower in self.followers:
-            # A follower that is listing writes for itself, and waiting for it would hold up edits.
-            if follower.current:
-                follower.flush()
+        for reflector in self.reflectors:
+            # A reflector that is listing writes for itself, and waiting for it would hold up edits.
+            if reflector.current:
+                reflector.flush()
         cluster.refresh_from_db()
-        survey.detect_setup(cluster)
-        survey.guard(cluster, self.api.server_time())
-        error = self.unreachable or next((follower.problem for follower in self.followers if follower.problem), "")
+        discovery.update_detected_options(cluster)
+        discovery.check_for_manager(cluster, self.api.server_time())
+        error = self.unreachable or next((reflector.problem for reflector in self.reflectors if reflector.problem), "")
         if error != cluster.error:
             log.warning("Cluster %s: %s", cluster.name, error or "in touch again")
             cluster.update(error=error)
-        reasons = (reason for follower in self.followers for reason in follower.unreadable.copy().values())
+        reasons = (reason for reflector in self.reflectors for reason in reflector.unreadable.copy().values())
         unreadable = sorted(reasons)[:NAMED_UNREADABLE]
         if (unreadable, self.redis_down) != (cluster.unreadable, cluster.redis_down):
             cluster.update(unreadable=unreadable, redis_down=self.redis_down)
@@ -158,9 +159,9 @@ class _Term:
         return skew
 
     def _behind_since(self, now: datetime) -> datetime | None:
-        """A computation was last current when it had nothing to do, or else when its latest finished run began."""
-        behind = due(self.cluster)
-        runs = dict(Computed.objects.filter(cluster=self.cluster).values_list("computation", "until"))
+        """A reconciler was last current when it had nothing to do, or else when its latest finished run began."""
+        behind = reconcilers_with_work(self.cluster)
+        runs = dict(ReconcilerStatus.objects.filter(cluster=self.cluster).values_list("reconciler", "until"))
         for name, until in self.computed_until.items():
             self.computed_until[name] = min(max(until, runs.get(name, until)), now) if name in behind else now
         return min((self.computed_until[name] for name in behind), default=None)
@@ -169,20 +170,20 @@ class _Term:
         cluster, now = self.cluster, timezone.now()
         skew = self._clock_skew(now)
         if first := not cluster.listed:
-            # Before the marks: a follower that stores an event from here on marks it itself.
+            # Before the marks: a reflector that stores an event from here on marks it itself.
             cluster.listed = True
-            for follower in self.followers:
-                follower.flush()
-            analyze([Mirrored, Pod])
+            for reflector in self.reflectors:
+                reflector.flush()
+            analyze([MirroredObject, Pod])
         computed = (
-            not first and not cluster.synced and not Dirty.objects.filter(cluster=cluster, topic=EVERYTHING).exists()
+            not first and not cluster.synced and not WorkItem.objects.filter(cluster=cluster, topic=EVERYTHING).exists()
         )
         if computed:
-            analyze(set(ClusterRow.__subclasses__()) - {Mirrored, Pod})
+            analyze(set(ClusterRow.__subclasses__()) - {MirroredObject, Pod})
         with transaction.atomic():
-            self.held.confirm()
+            self.held.renew()
             if first:
-                mark(cluster, EVERYTHING)
+                enqueue(cluster, EVERYTHING)
             if cluster.seen and now - cluster.seen > LONG_ABSENCE and not cluster.held:
                 cluster.update(held=True)
                 since = f"{cluster.seen:%Y-%m-%d %H:%M} UTC"

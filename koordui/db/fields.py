@@ -8,12 +8,12 @@ from django.db import models
 T = TypeVar("T")
 
 
-def pack(value: object) -> str:
-    """The text that a `Packed` column holds for a value."""
+def to_json(value: object) -> str:
+    """The text that a `StructField` column holds for a value."""
     return msgspec.json.encode(value).decode()
 
 
-class Packed(models.TextField[Any, Any], Generic[T]):
+class StructField(models.TextField[Any, Any], Generic[T]):
     """A typed value, stored as JSON text.
 
     Text, unlike a JSON column, gives back exactly what was stored: key order, NULs and integers of any size.
@@ -34,4 +34,8 @@ class Packed(models.TextField[Any, Any], Generic[T]):
         return value
 
     def get_prep_value(self, value: Any) -> str | None:
-        return None if value is None and self.null else pack(value)
+        return None if value is None and self.null else to_json(value)
+
+
+# Released migrations refer to the field by this name, and must never be edited.
+Packed = StructField

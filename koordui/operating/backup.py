@@ -1,4 +1,4 @@
-"""A backup is gzipped JSON lines: a `Header`, then each table's rows in `Batch`es.
+"""A backup is gzipped JSON lines: a `BackupHeader`, then each table's rows in `TableRows`es.
 
 It names the migrations that shaped its tables, so a later release can restore it, on either kind of database.
 """
@@ -18,23 +18,23 @@ from django.utils import timezone
 from msgspec import Struct
 
 from koordui.db.bulk import BATCH, batches
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 
 # A session's key would let whoever reads the file sign in, a lease belongs to a process, and a submission to a day.
-_LEFT_OUT = ("django_session", "cluster_lease", "web_submission")
+_LEFT_OUT = ("django_session", "cluster_lease", "web_submission", "web_idempotentrequest")
 
 
-class Unusable(Exception):
+class BackupError(Exception):
     """The message names the cause and the remedy."""
 
 
-class Header(Struct):
+class BackupHeader(Struct):
     format: Literal["koordui backup 1"]
     time: datetime
     migrations: list[tuple[str, str]]
 
 
-class Batch(Struct):
+class TableRows(Struct):
     table: str
     columns: list[str]
     rows: list[Any]
@@ -46,7 +46,9 @@ def tables(state: ProjectState) -> dict[str, type[models.Model]]:
 
 def require_known(migrations: list[tuple[str, str]], loader: MigrationLoader, owner: str) -> None:
     if unknown := sorted(set(migrations) - loader.graph.nodes.keys()):
-        raise Unusable(f"{owner} is from a later koordui: it has the migration {'.'.join(unknown[0])}. Upgrade first.")
+        raise BackupError(
+            f"{owner} is from a later koordui: it has the migration {'.'.join(unknown[0])}. Upgrade first."
+        )
 
 
 def write(file: IO[bytes]) -> int:
@@ -55,9 +57,9 @@ def write(file: IO[bytes]) -> int:
     with _snapshot(), gzip.GzipFile("", "wb", 3, file) as packed:
         loader = MigrationLoader(connection)
         if not (applied := sorted(loader.applied_migrations)):
-            raise Unusable("The database is empty. Check DATABASE_URL and --data-dir.")
+            raise BackupError("The database is empty. Check DATABASE_URL and --data-dir.")
         require_known(applied, loader, "The database")
-        packed.write(msgspec.json.encode(Header("koordui backup 1", timezone.now(), applied)) + b"\n")
+        packed.write(msgspec.json.encode(BackupHeader("koordui backup 1", timezone.now(), applied)) + b"\n")
         for table, model in tables(loader.project_state(applied)).items():
             for batch in _batches(model) if table not in _LEFT_OUT else ():
                 packed.write(msgspec.json.encode(batch) + b"\n")
@@ -77,8 +79,8 @@ def _snapshot() -> Iterator[None]:
             cursor.execute("ROLLBACK")
 
 
-def _batches(model: type[models.Model]) -> Iterator[Batch]:
+def _batches(model: type[models.Model]) -> Iterator[TableRows]:
     fields = model._meta.concrete_fields
-    values = [Cast(f.attname, models.TextField()) if isinstance(f, Packed) else f.attname for f in fields]
+    values = [Cast(f.attname, models.TextField()) if isinstance(f, StructField) else f.attname for f in fields]
     for rows in batches(model._base_manager.order_by("pk").values_list(*values).iterator(BATCH)):
-        yield Batch(model._meta.db_table, [field.attname for field in fields], rows)
+        yield TableRows(model._meta.db_table, [field.attname for field in fields], rows)

@@ -11,15 +11,15 @@ from django.db import Error, connection
 from django.db.migrations.executor import MigrationExecutor
 
 from koordui import environment
-from koordui.cluster import kubeconfig, survey
-from koordui.cluster.client import ApiError, Connection, Page, decode, metadata
+from koordui.cluster import discovery, kubeconfig
+from koordui.cluster.client import ApiError, Connection, ListPage, decode, metadata
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
-from koordui.cluster.sources import SOURCES, Source
+from koordui.cluster.watches import WATCHED_RESOURCES, WatchedResource
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
-from koordui.operating import permissions
-from koordui.operating.permissions import Permission
+from koordui.operating import rbac
+from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
 from noderesources.engine.derivation import version_note
 
@@ -27,54 +27,58 @@ OK, NOTE, FAIL = "ok", "note", "FAIL"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     status: str
     subject: str
     text: str
 
 
-def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterator[Result]]]:
+def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterator[CheckResult]]]:
     """Headings, each with its results. `data` is the data folder, if it holds a database."""
     database, known = _database(data)
     yield "koordui", iter([database, _redis(data)])
     try:
         contexts = kubeconfig.contexts()
     except Invalid as error:
-        yield "Clusters", iter([Result(FAIL, "kubeconfig", str(error))])
+        yield "Clusters", iter([CheckResult(FAIL, "kubeconfig", str(error))])
         return
     for context in contexts:
         name = kubeconfig.cluster_name(context)
         yield f"Cluster {name}", _cluster(known.get(name) or Cluster(name=name), context, access)
 
 
-def _database(data: Path | None) -> tuple[Result, dict[str, Cluster]]:
+def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
     if not data and not environment.text("DATABASE_URL"):
-        return Result(NOTE, "database", "There is none yet. `koordui up` creates it."), {}
+        return CheckResult(NOTE, "database", "There is none yet. `koordui up` creates it."), {}
     try:
         executor = MigrationExecutor(connection)
         if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
-            return Result(FAIL, "database", f"It lacks {len(pending)} migrations. Run `koordui migrate`."), {}
+            return CheckResult(FAIL, "database", f"It lacks {len(pending)} migrations. Run `koordui migrate`."), {}
         clusters = {cluster.name: cluster for cluster in Cluster.objects.all()}
     except Error as error:
-        return Result(FAIL, "database", f"{error}\nCheck DATABASE_URL, and that its server is running."), {}
-    return Result(OK, "database", f"{connection.display_name}, up to date."), clusters
+        return CheckResult(FAIL, "database", f"{error}\nCheck DATABASE_URL, and that its server is running."), {}
+    return CheckResult(OK, "database", f"{connection.display_name}, up to date."), clusters
 
 
-def _redis(data: Path | None) -> Result:
-    idle = Result(NOTE, "Redis", "It is not running. `koordui up` starts its own.")
+def _redis(data: Path | None) -> CheckResult:
+    idle = CheckResult(NOTE, "Redis", "It is not running. `koordui up` starts its own.")
     external = environment.text("REDIS_URL")
     if not (url := external or (data and Redis(data).url)):
         return idle
     try:
         redis.Redis.from_url(url, socket_connect_timeout=5, socket_timeout=5).ping()
     except (redis.RedisError, ValueError) as error:
-        return Result(FAIL, "Redis", f"{error}\nCheck REDIS_URL, and that its server is running.") if external else idle
-    return Result(OK, "Redis", "It answers.")
+        return (
+            CheckResult(FAIL, "Redis", f"{error}\nCheck REDIS_URL, and that its server is running.")
+            if external
+            else idle
+        )
+    return CheckResult(OK, "Redis", "It answers.")
 
 
-def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[Result]:
+def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResult]:
     try:
-        visit = _Visit(cluster, context)
+        visit = _ClusterChecks(cluster, context)
         yield visit.reach()
         yield from visit.rights("control" if cluster.mode == Cluster.Mode.CONTROL else access)
         yield visit.identity()
@@ -82,24 +86,26 @@ def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[Result]:
         yield from visit.setup()
         yield visit.manager()
     except ApiError as error:
-        yield Result(FAIL, "connection", error.explained)
+        yield CheckResult(FAIL, "connection", error.explained)
     if cluster.pk:
         yield _mirror(cluster)
 
 
-def _mirror(cluster: Cluster) -> Result:
+def _mirror(cluster: Cluster) -> CheckResult:
     if cluster.held:
-        return Result(
+        return CheckResult(
             NOTE, "mirror", "Pins, loans and control mode are on hold. Resume them in the cluster's settings."
         )
     if cluster.fresh:
-        return Result(OK, "mirror", "It is in step with the cluster.")
+        return CheckResult(OK, "mirror", "It is in step with the cluster.")
     if cluster.mirror_fresh:
-        return Result(NOTE, "mirror", "The figures lag behind it. Check that the compute worker and Redis are running.")
-    return Result(NOTE, "mirror", f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
+        return CheckResult(
+            NOTE, "mirror", "The figures lag behind it. Check that the compute worker and Redis are running."
+        )
+    return CheckResult(NOTE, "mirror", f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
 
 
-class _Visit:
+class _ClusterChecks:
     def __init__(self, cluster: Cluster, context: str) -> None:
         self.cluster, self.connection = cluster, Connection(context)
         self.unreadable: set[str] = set()
@@ -113,9 +119,9 @@ class _Visit:
         with self.connection.open("POST", _REVIEWS, body, "application/json") as response:
             return bool(msgspec.json.decode(response.data)["status"]["allowed"])
 
-    def _records(self, source: Source[Any]) -> dict[str, Any]:
+    def _records(self, source: WatchedResource[Any]) -> dict[str, Any]:
         try:
-            page = msgspec.json.decode(self._ask(source.path, source.query), type=Page)
+            page = msgspec.json.decode(self._ask(source.path, source.query), type=ListPage)
         except ApiError as error:
             if error.transient:
                 raise
@@ -123,22 +129,22 @@ class _Visit:
             return {}
         return {live.metadata.key: live.record for live in (decode(source.kind, item) for item in page.items)}
 
-    def reach(self) -> Result:
+    def reach(self) -> CheckResult:
         version = msgspec.json.decode(self._ask("/version"))["gitVersion"]
-        return Result(OK, "connection", f"Kubernetes {version} at {self.connection.host}.")
+        return CheckResult(OK, "connection", f"Kubernetes {version} at {self.connection.host}.")
 
-    def identity(self) -> Result:
+    def identity(self) -> CheckResult:
         uid = metadata(self._ask("/api/v1/namespaces/kube-system")).uid
         if self.cluster.uid in ("", uid):
-            return Result(OK, "identity", f"The UID of kube-system is {uid}.")
+            return CheckResult(OK, "identity", f"The UID of kube-system is {uid}.")
         remedy = f"Correct the kubeconfig or, if the cluster was rebuilt, run `koordui rebind {self.cluster.name}`."
-        return Result(FAIL, "identity", f"This is not the cluster that koordui knows by that name. {remedy}")
+        return CheckResult(FAIL, "identity", f"This is not the cluster that koordui knows by that name. {remedy}")
 
-    def rights(self, wanted: str) -> Iterator[Result]:
-        levels = permissions.by_level()
+    def rights(self, wanted: str) -> Iterator[CheckResult]:
+        levels = rbac.by_level()
         needed = list(levels)[: list(levels).index(wanted) + 1]
         # Without these koordui cannot rule a koord-manager out, which only control mode must do.
-        spare = {p for s in SOURCES.values() if s.optional and wanted != "control" for p in permissions.to_mirror(s)}
+        spare = {p for s in WATCHED_RESOURCES.values() if s.optional and wanted != "control" for p in rbac.to_mirror(s)}
         for level, required in levels.items():
             verbs: dict[str, list[str]] = {}
             for permission in (missing := [permission for permission in required if not self._may(permission)]):
@@ -146,10 +152,10 @@ class _Visit:
             lines = [f"{', '.join(each)} on {target}" for target, each in verbs.items()]
             text = "\n".join([f"Grant koordui's account these, or set access={level} in the Helm chart:", *lines])
             status = OK if not missing else FAIL if level in needed and not spare.issuperset(missing) else NOTE
-            yield Result(status, f"{level} access", text if missing else "Granted.")
+            yield CheckResult(status, f"{level} access", text if missing else "Granted.")
 
-    def kinds(self) -> Iterator[Result]:
-        for source in SOURCES.values():
+    def kinds(self) -> Iterator[CheckResult]:
+        for source in WATCHED_RESOURCES.values():
             if "." not in source.kind.api_version or source.optional:
                 continue
             subject = f"CRD {source.kind.name}"
@@ -161,23 +167,25 @@ class _Visit:
                     raise
                 served = []
             if any(resource["name"] == source.kind.plural for resource in served):
-                yield Result(OK, subject, "Installed.")
+                yield CheckResult(OK, subject, "Installed.")
             elif problem := diagnose(source, ApiError(404, "")):
-                yield Result(FAIL, subject, problem.message)
+                yield CheckResult(FAIL, subject, problem.message)
             else:
-                yield Result(NOTE, subject, "Not installed. koordui does without it; Koordinator's chart installs it.")
+                yield CheckResult(
+                    NOTE, subject, "Not installed. koordui does without it; Koordinator's chart installs it."
+                )
 
-    def setup(self) -> Iterator[Result]:
-        options = survey.options(self._records) | usable_options(self.cluster.overrides)
+    def setup(self) -> Iterator[CheckResult]:
+        options = discovery.detected_options(self._records) | usable_options(self.cluster.overrides)
         setup, usual = KoordinatorConfig().with_options(options), KoordinatorConfig()
         if "version" in options:
             note = version_note(setup)
-            yield Result(
+            yield CheckResult(
                 NOTE if note else OK, "Koordinator", f"{note} Upgrade it for exact figures." if note else setup.version
             )
         else:
             remedy = "If it is another, set the version in the cluster's settings."
-            yield Result(
+            yield CheckResult(
                 NOTE, "Koordinator", f"No Deployment shows its version, so {usual.version} is assumed. {remedy}"
             )
         changed = [
@@ -185,17 +193,17 @@ class _Visit:
             for name, value in sorted(options.items())
             if name != "version" and usual.with_options({name: value}) != usual
         ]
-        yield Result(OK, "gates and arguments", ", ".join(changed) or "All at their defaults.")
+        yield CheckResult(OK, "gates and arguments", ", ".join(changed) or "All at their defaults.")
 
-    def manager(self) -> Result:
+    def manager(self) -> CheckResult:
         controlling = self.cluster.mode == Cluster.Mode.CONTROL
-        if found := survey.sign_of_manager(self._records):
-            return Result(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
-        if self.unreadable & {source.name for source in survey.LOOKOUTS}:
+        if found := discovery.manager_evidence(self._records):
+            return CheckResult(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
+        if self.unreadable & {source.name for source in discovery.MANAGER_EVIDENCE}:
             text = "koordui cannot tell whether it runs, so it writes no Node. Grant all of read-only access."
-            return Result(FAIL if controlling else NOTE, "koord-manager", text)
+            return CheckResult(FAIL if controlling else NOTE, "koord-manager", text)
         if controlling:
-            return Result(OK, "koord-manager", "There is none, and koordui writes the Nodes.")
-        return Result(
+            return CheckResult(OK, "koord-manager", "There is none, and koordui writes the Nodes.")
+        return CheckResult(
             NOTE, "koord-manager", "There is none, so node policies have no effect. Install it, or use control mode."
         )

@@ -18,7 +18,7 @@ from rest_framework.views import APIView
 
 from koordui.accounts.access import Access, access_of
 from koordui.changes.models import Change, Pin
-from koordui.cluster.models import Cluster, Dirty
+from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
 from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
@@ -102,7 +102,7 @@ def _work(series: Series, cluster: Cluster) -> None:
         series[family].append((here, value))
     depths = {
         "apply": sum(counts[state] for state in Change.IN_PROGRESS),
-        "compute": Dirty.objects.filter(cluster=cluster).count(),
+        "compute": WorkItem.objects.filter(cluster=cluster).count(),
         "control": writes.filter(due__lte=now.timestamp()).count(),
     }
     series["queue_depth"] += [(f"{here},{_labels(queue=queue)}", depth) for queue, depth in depths.items()]
@@ -170,7 +170,7 @@ class _WhateverIsAccepted(DefaultContentNegotiation):
 
 
 @method_decorator(gzip_page, name="dispatch")
-class Metrics(APIView):
+class MetricsView(APIView):
     content_negotiation_class = _WhateverIsAccepted
 
     @extend_schema(responses={(200, "text/plain"): str})

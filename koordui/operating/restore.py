@@ -21,9 +21,9 @@ from koordui.changes import journal
 from koordui.changes.models import Change, Step
 from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
-from koordui.db.fields import Packed
+from koordui.db.fields import StructField
 from koordui.operating import revocations
-from koordui.operating.backup import Batch, Header, Unusable, require_known, tables
+from koordui.operating.backup import BackupError, BackupHeader, TableRows, require_known, tables
 
 _CUT_OFF = (
     "The database was restored from a backup taken while this change was under way. Look at what the cluster has."
@@ -34,10 +34,10 @@ def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[
     """Answers when the backup was taken, and what became of its accounts. Raises Unusable."""
     try:
         with gzip.open(file) as lines, connection.constraint_checks_disabled(), transaction.atomic():
-            header = msgspec.json.decode(lines.readline(), type=Header)
+            header = msgspec.json.decode(lines.readline(), type=BackupHeader)
             replaced = revocations.present()
             _clear(replace)
-            _load(_create_tables(header), (msgspec.json.decode(line, type=Batch) for line in lines))
+            _load(_create_tables(header), (msgspec.json.decode(line, type=TableRows) for line in lines))
             call_command("migrate", verbosity=0, skip_checks=True)
             if keep_access:
                 notes = ["Users, passwords, roles and tokens are as in the backup, even those that were revoked since."]
@@ -47,16 +47,18 @@ def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[
                 notes = revocations.revoke_all_tokens()
             _hold(header.time)
     except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise Unusable(f"This is not a whole backup from `koordui backup`: {error}.") from error
+        raise BackupError(f"This is not a whole backup from `koordui backup`: {error}.") from error
     return header.time, notes
 
 
 def _clear(replace: bool) -> None:
     present = set(connection.introspection.table_names())
     if Lease._meta.db_table in present and Lease.objects.filter(expires__gt=timezone.now()).exists():
-        raise Unusable("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
+        raise BackupError("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
     if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, AuditEntry)):
-        raise Unusable("The database already holds users or history. Back it up, then give --replace to discard them.")
+        raise BackupError(
+            "The database already holds users or history. Back it up, then give --replace to discard them."
+        )
     # On SQLite, the history's text index is a table without a model.
     ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table, "audit_text"}
     with connection.schema_editor() as editor:
@@ -64,7 +66,7 @@ def _clear(replace: bool) -> None:
             editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})
 
 
-def _create_tables(header: Header) -> dict[str, type[models.Model]]:
+def _create_tables(header: BackupHeader) -> dict[str, type[models.Model]]:
     """As they were in the release that took the backup."""
     executor = MigrationExecutor(connection)
     require_known(header.migrations, executor.loader, "The backup")
@@ -73,13 +75,15 @@ def _create_tables(header: Header) -> dict[str, type[models.Model]]:
     return tables(executor.migrate(header.migrations, plan))
 
 
-def _load(known: dict[str, type[models.Model]], batches: Iterable[Batch]) -> None:
+def _load(known: dict[str, type[models.Model]], batches: Iterable[TableRows]) -> None:
     quote = connection.ops.quote_name
     with connection.cursor() as cursor:
         for batch in batches:
             by_name = {f.attname: f for f in known[batch.table]._meta.concrete_fields} if batch.table in known else {}
             if by_name.keys() != set(batch.columns):
-                raise Unusable(f"The backup's table {batch.table} does not fit the migrations that the backup names.")
+                raise BackupError(
+                    f"The backup's table {batch.table} does not fit the migrations that the backup names."
+                )
             fields = [by_name[name] for name in batch.columns]
             columns, places = ", ".join(quote(str(f.column)) for f in fields), ", ".join(["%s"] * len(fields))
             rows = [list(map(_stored, fields, row)) for row in batch.rows]
@@ -90,7 +94,7 @@ def _load(known: dict[str, type[models.Model]], batches: Iterable[Batch]) -> Non
 
 
 def _stored(field: "models.Field[Any, Any]", value: Any) -> Any:
-    if value is None or isinstance(field, Packed):
+    if value is None or isinstance(field, StructField):
         return value
     return field.get_db_prep_save(field.to_python(value), connection)
 
@@ -100,7 +104,7 @@ def _hold(taken: datetime) -> None:
         begun = change.steps.filter(state=Step.State.DONE).exists()
         state = Change.State.PARTIAL if begun else Change.State.FAILED
         journal.conclude(change, state, [Problem("restored", "", "", _CUT_OFF)])
-    Step.objects.filter(awaited=True).update(awaited=False)
+    Step.objects.filter(awaiting_watch=True).update(awaiting_watch=False)
     reason = f"The database was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC."
     for cluster in Cluster.objects.all():
         cluster.update(held=True, listed=False, synced=False)

@@ -14,11 +14,11 @@ from koordui.accounts.rest_writes import idempotent, write
 from koordui.cluster.models import Cluster
 from koordui.overview import cluster_settings
 from koordui.overview.findings import ranked
-from koordui.web.options import options_of
-from koordui.web.rest import Strict
+from koordui.web.rest import StrictSerializer
+from koordui.web.write_options import options_of
 
 
-class ClusterSerializer(Strict, serializers.ModelSerializer[Cluster]):
+class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
     fresh = serializers.BooleanField(read_only=True, help_text="The mirror and the figures are at most 15 s old.")
     error = serializers.SerializerMethodField()
     setup = serializers.SerializerMethodField(help_text="Koordinator's version, arguments and gates, as in force.")

@@ -10,15 +10,15 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.submit import WAIT_SECONDS
-from koordui.cluster.computations import EVERYTHING, catch_up, mark
 from koordui.cluster.models import Cluster
-from koordui.cluster.waiting import waiting_slot
+from koordui.cluster.thread_limits import request_thread_limit
+from koordui.cluster.workqueue import EVERYTHING, catch_up, enqueue
 from koordui.core.digests import digest
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Problem, ValidationResult
 from koordui.overview import pending_writes
-from koordui.web.errors import Refused
-from koordui.web.resubmission import shown_at
+from koordui.web.errors import RequestRefused
+from koordui.web.idempotent_forms import set_result_url
 from noderesources.reconcile import control_mode
 
 
@@ -52,12 +52,12 @@ class SettingsUpdate:
 
     def check(self) -> None:
         if self.verdict.errors:
-            raise Refused(409, self.verdict.errors)
+            raise RequestRefused(409, self.verdict.errors)
 
     def make(self, access: Access, confirm: bool, reason: str) -> None:
         self.check()
         if self.verdict.harms and not confirm:
-            raise Refused(409, self.verdict.harms, **self.details())
+            raise RequestRefused(409, self.verdict.harms, **self.details())
         if not self.fields:
             return
         cluster = self.cluster
@@ -66,7 +66,7 @@ class SettingsUpdate:
             cluster.refresh_from_db(from_queryset=Cluster.objects.select_for_update(no_key=True))
             if self.options:
                 self.fields["overrides"] = _merged(cluster.overrides, self.options)
-                mark(cluster, EVERYTHING)
+                enqueue(cluster, EVERYTHING)
                 transaction.on_commit(self._compute)
             before = {name: getattr(cluster, name) for name in self.fields}
             if "mode" in self.fields:
@@ -74,11 +74,11 @@ class SettingsUpdate:
             cluster.update(**self.fields)
             where = {"cluster": cluster.name, "object": cluster.name}
             access.actor.record("cluster.update", before=before, after=self.fields, reason=reason, **where)
-            shown_at(reverse("cluster-settings", args=[cluster.name]))
+            set_result_url(reverse("cluster-settings", args=[cluster.name]))
 
     def _compute(self) -> None:
         """So that the next read shows the effect. A worker does it if too many requests are waiting already."""
-        with waiting_slot(self.cluster.pk) as may_wait:
+        with request_thread_limit(self.cluster.pk) as may_wait:
             if may_wait:
                 catch_up(self.cluster, EVERYTHING, WAIT_SECONDS)
 

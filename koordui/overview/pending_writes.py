@@ -7,7 +7,7 @@ from koordui.changes.operations import Operation
 from koordui.changes.revert import operations_to_revert
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
-from koordui.web.tags import stamp
+from koordui.web.templatetags.common_tags import stamp
 
 PIN_RESTORE = "pin_restore"
 LOAN_RETURN = "loan_return"

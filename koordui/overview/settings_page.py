@@ -10,7 +10,7 @@ from django.shortcuts import redirect, render
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.changes.submit import checked_reason
-from koordui.cluster.models import Cluster, Feed
+from koordui.cluster.models import Cluster, WatchStatus
 from koordui.core.problems import Invalid, Problem
 from koordui.overview import cluster_settings as administration
 from koordui.overview.forms import OptionsForm, SwitchesForm
@@ -36,7 +36,7 @@ def cluster_settings(request: ClusterRequest) -> HttpResponse:
                 return _review(request, update, save=False)
             return redirect("cluster-settings", cluster.name)
         problems = [Problem("invalid_option", "", name, str(errors[0])) for name, errors in form.errors.items()]
-    feeds = Feed.objects.filter(cluster=cluster).order_by("pk")
+    feeds = WatchStatus.objects.filter(cluster=cluster).order_by("pk")
     return render(request, "overview/settings.html", {"problems": problems, "feeds": feeds, "options": form.rows()})
 
 

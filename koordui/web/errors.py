@@ -17,7 +17,7 @@ MEDIA_TYPE = "application/problem+json"
 TOO_LARGE = Problem("too_large", "", "", f"A request is at most {settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20} MiB.")
 
 
-class Refused(Invalid):
+class RequestRefused(Invalid):
     """A request that cannot be met, with its HTTP status and any further members of the problem document."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Refused(Invalid):
         self.status, self.headers, self.members = status, headers, members
 
     @classmethod
-    def because(cls, status: int, code: str, message: str, *, object: str = "", field: str = "") -> "Refused":
+    def because(cls, status: int, code: str, message: str, *, object: str = "", field: str = "") -> "RequestRefused":
         return cls(status, [Problem(code, object, field, message)])
 
 
@@ -57,9 +57,9 @@ def problem_response(error: Exception, context: dict[str, Any]) -> Response | No
     # Also where the answer would have been YAML or HTML.
     context["request"].accepted_renderer, context["request"].accepted_media_type = JSONRenderer(), MEDIA_TYPE
     if isinstance(error, RequestDataTooBig):
-        error = Refused(413, [TOO_LARGE])
+        error = RequestRefused(413, [TOO_LARGE])
     if isinstance(error, Invalid):
-        refused = error if isinstance(error, Refused) else Refused(400, error.problems)
+        refused = error if isinstance(error, RequestRefused) else RequestRefused(400, error.problems)
         document = problem_document(refused.status, refused.problems) | refused.members
         return Response(document, refused.status, headers=refused.headers, content_type=MEDIA_TYPE)
     if response := exception_handler(error, context):

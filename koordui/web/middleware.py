@@ -10,7 +10,7 @@ from django.urls import reverse
 from django.utils.cache import add_never_cache_headers
 
 from koordui.core.problems import Problem
-from koordui.web.failures import failure
+from koordui.web.views import error_response
 
 Handler = Callable[[HttpRequest], HttpResponseBase]
 MAX_SEARCH_WORDS = 50
@@ -34,12 +34,12 @@ def private(get_response: Handler) -> Handler:
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if problem := _unfit(request):
-            return failure(request, 400, problem)
+            return error_response(request, 400, problem)
         response = get_response(request)
         if isinstance(response, HttpResponseNotAllowed):
             # Django's own answer is empty, so a browser would show its error page.
             allowed, message = response["Allow"], f"This address takes no {request.method} request. Nothing was done."
-            response = failure(request, 405, Problem("method_not_allowed", "", "", message))
+            response = error_response(request, 405, Problem("method_not_allowed", "", "", message))
             response["Allow"] = allowed
         add_never_cache_headers(response)
         return response

@@ -46,7 +46,7 @@ class MergePatchParser(JSONParser):
     media_type = "application/merge-patch+json"
 
 
-class Strict(serializers.Serializer[Any]):
+class StrictSerializer(serializers.Serializer[Any]):
     """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise give more than was meant."""
 
     def to_internal_value(self, data: Any) -> Any:

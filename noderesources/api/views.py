@@ -13,13 +13,13 @@ from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.operations import Document, Operation
-from koordui.cluster.sources import NODES
+from koordui.cluster.watches import NODES
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
 from koordui.core.selectors import Selector, is_qualified_name
 from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 from koordui.web.rest import StableOrdering
 from noderesources import capacity, detail
 from noderesources.amounts import AMOUNT_COLUMNS, Amounts
@@ -99,7 +99,7 @@ class CapacityView(_Selection):
         """Totals of the selected nodes, the largest group first."""
         key = request.query_params.get("group", "")
         if key and not is_qualified_name(key):
-            raise Refused.because(400, "invalid", f"{key[:100]!r} is not a valid label key.", field="group")
+            raise RequestRefused.because(400, "invalid", f"{key[:100]!r} is not a valid label key.", field="group")
         groups = self.page(capacity.grouped(self.cluster, self.selected(), key))
         return self.get_paginated_response([self._presented(group) for group in groups])
 
@@ -155,7 +155,7 @@ class PolicyDetailView(WriteView):
         document = self._stored(kind)
         text, headers = text_of(kind, document), {"ETag": etag(KIND, document)}
         if problems := malformations(kind, text):
-            raise Refused(409, problems, headers, text=text)
+            raise RequestRefused(409, problems, headers, text=text)
         return Response(msgspec.Raw(text), headers=headers)
 
     @change_write(OpenApiTypes.OBJECT, {200: OpenApiTypes.OBJECT}, if_match=True, parameters=[_KIND])
@@ -168,7 +168,7 @@ class PolicyDetailView(WriteView):
             try:
                 return [self.matched(replace_policy(kind, before, request.body.decode("utf-8-sig")))]
             except UnicodeDecodeError as error:
-                raise Refused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
+                raise RequestRefused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
 
         return self.write(operations, lambda change: self.get(request, kind))
 
@@ -197,7 +197,7 @@ class SelectorMatchesView(ClusterView):
         except ValueError as invalid:
             error = f"This is not a label selector: {invalid}."
         if error:
-            raise Refused.because(400, "invalid_selector", error)
+            raise RequestRefused.because(400, "invalid_selector", error)
         nodes = NODES.records(self.cluster).values()
         [names] = matching_nodes([PolicyRule("", selector, {})], nodes)
         return Response({"count": len(names), "total": len(nodes), "nodes": sorted(names)[: serializers.MAX_EXAMPLES]})

@@ -12,12 +12,12 @@ from koordui.accounts.models import Role
 from koordui.changes.handlers import Handler, Provenance, json_pointer
 from koordui.changes.merge import Merge
 from koordui.changes.operations import Document, Operation, conflict_problem
-from koordui.cluster.client import JSON_PATCH, Api, Live, decode
+from koordui.cluster.client import JSON_PATCH, ApiClient, LiveObject, decode
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import SLO
+from koordui.cluster.watches import SLO
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
 from koordui.core.problems import Invalid, Problem
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 from noderesources import snapshot
 from noderesources.changes import operations as documents
 from noderesources.changes.operations import KIND, UNREAD, key_of
@@ -96,7 +96,7 @@ class PolicyHandler(Handler[ConfigMap]):
             )
             raise Invalid([Problem("invalid", name[:100], "name", message)])
         if request.revision is not None and request.revision.strip('"') != self.revision(before):
-            raise Refused(409, [conflict_problem(operation)])
+            raise RequestRefused(409, [conflict_problem(operation)])
         return operation
 
     def authorise(
@@ -105,14 +105,16 @@ class PolicyHandler(Handler[ConfigMap]):
         message = f"Node policies need the {role.label.lower()} role on all of cluster {cluster.name}."
         return [] if access.has(role, cluster) else [Problem("forbidden", "", "", message)]
 
-    def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[ConfigMap] | None:
+    def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[ConfigMap] | None:
         return api.get(CONFIG_MAP, SLO.namespace, SLO_CONFIG)
 
-    def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+    def plan(
+        self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
+    ) -> list[Operation]:
         """Removals go last, so that a move that stops half way loses no text."""
         return sorted(operations, key=lambda operation: operation.after is None)
 
-    def send(self, api: Api, step: Operation, live: Live[ConfigMap] | None) -> Live[ConfigMap] | None:
+    def send(self, api: ApiClient, step: Operation, live: LiveObject[ConfigMap] | None) -> LiveObject[ConfigMap] | None:
         key, text = key_of(step.name), step.after["text"] if step.after else None
         if live is None:
             answer = api.write("POST", SLO.path, _config_map({key: text}))
@@ -126,7 +128,7 @@ def _config_map(data: Mapping[str, str | None]) -> dict[str, Any]:
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
 
 
-def _patch(live: Live[ConfigMap], key: str, text: str | None) -> list[dict[str, Any]]:
+def _patch(live: LiveObject[ConfigMap], key: str, text: str | None) -> list[dict[str, Any]]:
     data, path = live.record.data, json_pointer("data", key)
     # A patch cannot test that a key is absent, so then nothing at all may have changed.
     expected = {path: data[key]} if key in data else {"/metadata/resourceVersion": live.metadata.resource_version}

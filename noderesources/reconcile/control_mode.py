@@ -2,8 +2,8 @@
 
 from msgspec import Struct, structs
 
-from koordui.cluster.computations import EVERYTHING, mark
 from koordui.cluster.models import Cluster
+from koordui.cluster.workqueue import EVERYTHING, enqueue
 from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.resources import Resources, format_resources, subtract
 from koordui.db.bulk import upsert
@@ -54,7 +54,7 @@ def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview 
             effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
     else:
         effect = preview_control_off(inputs)
-    if not cluster.may_automate or cluster.manager != Cluster.Manager.ABSENT:
+    if not cluster.may_automate or cluster.manager != Cluster.KoordManager.ABSENT:
         message = "Nodes are written only once the cluster is synced, not frozen or held, and known to lack a manager."
         effect.validation.warnings.append(Problem("writes_wait", cluster.name, "mode", message))
     first = [change.name for change in effect.changes[:NAMED]]
@@ -64,9 +64,9 @@ def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview 
 def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:
     if mode != Cluster.Mode.CONTROL:
         return []
-    if cluster.manager == Cluster.Manager.PRESENT:
+    if cluster.manager == Cluster.KoordManager.PRESENT:
         code, message = "manager_present", f"{cluster.manager_note} Two controllers would fight over the Nodes."
-    elif cluster.manager == Cluster.Manager.UNKNOWN:
+    elif cluster.manager == Cluster.KoordManager.UNKNOWN:
         code, message = "manager_unknown", cluster.manager_note
     elif not (cluster.synced and cluster.mirror_fresh):
         code, message = "manager_unknown", "koordui is not in step with the cluster, so a koord-manager may be there."
@@ -90,4 +90,4 @@ def switch(cluster: Cluster, mode: str) -> None:
         names = set(writes.filter(target=Target.NODE).exclude(sent="").values_list("name", flat=True))
         names.update(Node.objects.filter(cluster=cluster, colocated=True).values_list("name", flat=True))
         upsert(NodeWrite, KEY, ("due",), [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)])
-    mark(cluster, EVERYTHING)
+    enqueue(cluster, EVERYTHING)

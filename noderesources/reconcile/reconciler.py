@@ -6,12 +6,12 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Count, Q
 
-from koordui.cluster.computations import EVERYTHING, POD_NODES, Computation, Touched
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import NODES, SLO
-from koordui.cluster.tasks import nudge
+from koordui.cluster.tasks import wake
+from koordui.cluster.watches import NODES, SLO
+from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from noderesources import capacity, snapshot, tasks
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.eviction import read_thresholds
@@ -28,7 +28,7 @@ _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, 
 _NODES_AT_ONCE = 200
 
 
-def run(cluster: Cluster, touched: Touched) -> None:
+def run(cluster: Cluster, touched: ChangedKeys) -> None:
     everything = EVERYTHING in touched
     new_policies = everything or SLO.name in touched
     policies = _adopt_policies(cluster) if new_policies else snapshot.policies(cluster)
@@ -91,7 +91,7 @@ def _store(
             upsert(Node, ("cluster_id", "name"), columns, [(cluster.pk, n, *v.values()) for n, v in changed.items()])
             _relabel(cluster, relabelled)
     if write_plan.plan_writes(cluster, policies, settled, new_policies):
-        nudge(tasks.write_nodes, cluster.pk)
+        wake(tasks.write_nodes, cluster.pk)
 
 
 def _relabel(cluster: Cluster, labels: dict[str, dict[str, str]]) -> None:
@@ -113,10 +113,10 @@ def _sum_up(cluster: Cluster) -> None:
     sums = Node.objects.filter(cluster=cluster).aggregate(**capacity.SUMS, **counts)
     sums |= Node.objects.filter(cluster=cluster).aggregate(**capacity.STORED_SUMS)
     with transaction.atomic():
-        upsert(Capacity, ("cluster_id",), ("totals",), [(cluster.pk, pack(capacity.read_totals(sums)))])
+        upsert(Capacity, ("cluster_id",), ("totals",), [(cluster.pk, to_json(capacity.read_totals(sums)))])
         for kind, column in AGREEMENT.items():
             standing = {"nodes": sums["nodes"], "agreeing": sums[f"count_{column}"]}
             NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**standing).update(**standing)
 
 
-RECONCILER = Computation("nodes", (SLO.name, *_BY_NODE), run)
+RECONCILER = Reconciler("nodes", (SLO.name, *_BY_NODE), run)

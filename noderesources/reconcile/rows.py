@@ -9,7 +9,7 @@ from msgspec import Struct
 from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, Resources, format_resources
 from koordui.core.units import scaled
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
@@ -54,10 +54,10 @@ def row(basis: ObservedNode, result: NodeValues, policies: Policies, thresholds:
     degrades_at = measured_until(inputs, policies) if evicting else result.degrades_at
     behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differing}
     texts = {
-        "rendered": pack(_rendered(inputs, result, amounts, differing, evicting)),
-        "result": pack(result),
-        "gpus": pack(gpus),
-        "inputs": pack(inputs),
+        "rendered": to_json(_rendered(inputs, result, amounts, differing, evicting)),
+        "result": to_json(result),
+        "gpus": to_json(gpus),
+        "inputs": to_json(inputs),
         "companions": basis.companions,
     }
     return {
@@ -80,7 +80,7 @@ def row(basis: ObservedNode, result: NodeValues, policies: Policies, thresholds:
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
         "digest": _digest("".join(texts.values()) + str(degrades_at)),
-        "labels_digest": _digest(pack(node.labels)),
+        "labels_digest": _digest(to_json(node.labels)),
         **texts,
     }
 

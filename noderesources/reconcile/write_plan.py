@@ -12,7 +12,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.db.bulk import upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from noderesources.engine import patches
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.inputs import NodeInputs
@@ -50,7 +50,7 @@ def companions(
 ) -> str:
     if cluster.mode != Cluster.Mode.CONTROL:
         return ""
-    return pack(
+    return to_json(
         ControlInputs(metric.collect_policy if metric else None, build_zone_inputs(inputs, pods, metric, topology))
     )
 
@@ -97,15 +97,15 @@ def _plan(basis: ObservedNode, result: NodeValues, policies: Policies, written: 
     inputs, node = basis.inputs, basis.inputs.node
     planned = dict.fromkeys((Target.NODE, Target.METRIC, Target.TOPOLOGY), _NOTHING)
     if patch := patches.node_patch(inputs, result, policies, math.inf):
-        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), pack(for_this_node(node, patch))
+        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), to_json(for_this_node(node, patch))
     if basis.companions and policies.colocation.usable:
         others = _read_companions(basis.companions)
         if body := _metric_body(node, policies, others.collect_policy):
-            planned[Target.METRIC] = 0, pack(body)
+            planned[Target.METRIC] = 0, to_json(body)
         batch = zone_batch(inputs, result, policies, others.zones)
         threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
         if steps := patches.topology_patch([load.zone for load in others.zones], batch, threshold):
-            planned[Target.TOPOLOGY] = 0, pack(steps)
+            planned[Target.TOPOLOGY] = 0, to_json(steps)
     return planned
 
 

@@ -8,12 +8,12 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
 
-from koordui.cluster.client import JSON_PATCH, MERGE_PATCH, Api, ApiError, api_for
-from koordui.cluster.leases import Held, lease
+from koordui.cluster.client import JSON_PATCH, MERGE_PATCH, ApiClient, ApiError, api_for
+from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.models import Cluster
 from koordui.core.nodes import NODE
 from koordui.db.bulk import upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from noderesources.engine.patches import withdrawal_patch
 from noderesources.engine.records import NODE_METRIC, TOPOLOGY
 from noderesources.models import Node, NodeWrite
@@ -31,7 +31,7 @@ LONGEST_PAUSE = 60
 def allowed(cluster: Cluster) -> tuple[Target, ...]:
     if cluster.controls_nodes:
         return Target.NODE, Target.METRIC, Target.TOPOLOGY
-    alone = cluster.manager == Cluster.Manager.ABSENT and cluster.mode == Cluster.Mode.OBSERVE
+    alone = cluster.manager == Cluster.KoordManager.ABSENT and cluster.mode == Cluster.Mode.OBSERVE
     return (Target.WITHDRAWAL,) if alone and cluster.may_automate else ()
 
 
@@ -56,7 +56,7 @@ def write_due(cluster_id: int) -> None:
             _Round(cluster, held).run()
 
 
-def _send(api: Api, write: NodeWrite) -> None:
+def _send(api: ApiClient, write: NodeWrite) -> None:
     body = msgspec.Raw(write.body.encode())
     if write.target == Target.TOPOLOGY:
         api.write("PATCH", TOPOLOGY.path(name=write.name), body, JSON_PATCH)
@@ -71,7 +71,7 @@ def _send(api: Api, write: NodeWrite) -> None:
 class _Round:
     """Ends when nothing is due or what koordui may write changes, and not before its last request has an answer."""
 
-    def __init__(self, cluster: Cluster, held: Held) -> None:
+    def __init__(self, cluster: Cluster, held: HeldLease) -> None:
         self.cluster, self.held, self.api = cluster, held, api_for(cluster)
         self.targets = allowed(cluster)
         self.flying: dict[Future[None], NodeWrite] = {}
@@ -111,7 +111,7 @@ class _Round:
         """At most a second's worth, recorded before they are sent. After a crash they come due again by themselves."""
         count = max(1, int(min(self.rate or CLAIMED_AT_ONCE, CLAIMED_AT_ONCE)))
         with transaction.atomic():
-            self.held.confirm()
+            self.held.renew()
             # The lock makes a switch of mode see every write that was let through before it.
             self.cluster = Cluster.objects.select_for_update(no_key=True).get(pk=self.cluster.pk)
             waiting = due(self.cluster).filter(target__in=self.targets)
@@ -130,7 +130,7 @@ class _Round:
         nodes = {inputs.node.name: inputs.node for inputs in rows.values_list("inputs", flat=True)}
         for write in writes:
             if node := nodes.get(write.name):
-                write.body = pack(for_this_node(node, withdrawal_patch(node)))
+                write.body = to_json(for_this_node(node, withdrawal_patch(node)))
             else:
                 write.delete()
         return [write for write in writes if write.name in nodes]

@@ -11,9 +11,9 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.audit.views import object_history
 from koordui.changes.editors import ChangePreview, Editor
-from koordui.cluster.sources import NODES, SLO
+from koordui.cluster.watches import NODES, SLO
 from koordui.core.problems import Problem
-from koordui.web.failures import failure
+from koordui.web.views import error_response
 from noderesources.changes.operations import KIND
 from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from noderesources.forms import fieldsets
@@ -58,7 +58,9 @@ class PolicyEditor(Editor[PolicyForm]):
             if action := request.POST.get("action"):
                 form.act(action)
         except (LookupError, ValueError):
-            return failure(request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page."))
+            return error_response(
+                request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page.")
+            )
         if not action:
             return super().post(request, **kwargs)
         # The preview follows by itself, so that a button answers at once however many nodes there are.

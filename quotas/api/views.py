@@ -25,10 +25,10 @@ from koordui.changes.serializers import OperationSerializer, WriteOptions
 from koordui.cluster.models import Pod
 from koordui.core.resources import format_resources
 from koordui.core.yaml_documents import dump_yaml
-from koordui.web.errors import Refused
-from koordui.web.options import options_of
+from koordui.web.errors import RequestRefused
 from koordui.web.rest import StableOrdering
 from koordui.web.schema import ProblemSerializer
+from koordui.web.write_options import options_of
 from quotas import redact
 from quotas.api import serializers as schemas
 from quotas.api.serializers import QuotaFiguresSerializer
@@ -152,7 +152,7 @@ class QuotaList(QuotaListBase):
         """Create a quota."""
         fields = _written(request)
         if not isinstance(name := fields.get("name"), str) or not name:
-            raise Refused.because(400, "required", "A new quota needs a name, as a string.", field="name")
+            raise RequestRefused.because(400, "required", "A new quota needs a name, as a string.", field="name")
         wish = QuotaEdit("create", name, fields=fields)
         return self.write(lambda: operations_for(self.access, self.cluster, [wish]), lambda _: self._created(name))
 

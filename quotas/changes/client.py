@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from koordui.changes.handlers import json_pointer
-from koordui.cluster.client import JSON_PATCH, Api, ApiError, Live, decode
+from koordui.cluster.client import JSON_PATCH, ApiClient, ApiError, LiveObject, decode
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
 
@@ -30,7 +30,7 @@ class _Text(Struct):
     spec: Raw = _ABSENT
 
 
-class LiveQuota(Live[Quota]):
+class LiveQuota(LiveObject[Quota]):
     text: _Text
 
 
@@ -39,7 +39,7 @@ def _decoded(answer: bytes) -> LiveQuota:
     return LiveQuota(live.metadata, live.record, msgspec.json.decode(answer, type=_Text))
 
 
-def read(api: Api, namespace: str, name: str) -> LiveQuota | None:
+def read(api: ApiClient, namespace: str, name: str) -> LiveQuota | None:
     try:
         return _decoded(api.read(ELASTIC_QUOTA.path(namespace, name)))
     except ApiError as error:
@@ -48,11 +48,11 @@ def read(api: Api, namespace: str, name: str) -> LiveQuota | None:
         raise
 
 
-def create(api: Api, name: str, spec: Spec) -> LiveQuota:
+def create(api: ApiClient, name: str, spec: Spec) -> LiveQuota:
     return _decoded(api.write("POST", ELASTIC_QUOTA.path(spec.namespace), quota_manifest(name, spec)))
 
 
-def update(api: Api, live: LiveQuota, spec: Spec) -> LiveQuota:
+def update(api: ApiClient, live: LiveQuota, spec: Spec) -> LiveQuota:
     """Also removes those of Koordinator's own annotations that do not parse, which it then writes afresh."""
     quota, meta = live.record, live.text.metadata
     old, broken = quota.spec, dict.fromkeys(quota.observed.malformed, "")
@@ -93,7 +93,7 @@ def _edits(
             yield {"op": "add", "path": json_pointer("metadata", section, key), "value": value}
 
 
-def delete(api: Api, live: LiveQuota) -> None:
+def delete(api: ApiClient, live: LiveQuota) -> None:
     """A deletion can test only the UID and the resource version, and the scheduler keeps moving the version."""
     quota, same_object = live.record, {"uid": live.metadata.uid}
     path = ELASTIC_QUOTA.path(quota.namespace, quota.name)

@@ -12,7 +12,7 @@ from koordui.changes.operations import Document
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import Manifest
 from koordui.db.bulk import batches
-from koordui.web.tags import stamp
+from koordui.web.templatetags.common_tags import stamp
 from quotas.changes.operations import KIND, to_document
 from quotas.engine.manifests import export_manifests
 from quotas.engine.records import EXPORTED, ON_LOAN, Spec

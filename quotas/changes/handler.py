@@ -13,7 +13,7 @@ from koordui.changes import outside_edits
 from koordui.changes.handlers import REVIEWER, Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
-from koordui.cluster.client import Api, Live, decode
+from koordui.cluster.client import ApiClient, LiveObject, decode
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.core.resources import format_resources, parse_resources
@@ -153,15 +153,17 @@ class QuotaHandler(Handler[Quota]):
     def locks(self, operation: Operation) -> Locks:
         return super().locks(operation) | tree_locks(operation)
 
-    def fetch(self, api: Api, cluster: Cluster, operation: Operation) -> Live[Quota] | None:
+    def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
         live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in homes)), None)
         return None if live and identities.is_another(cluster, operation, live.record) else live
 
-    def plan(self, api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+    def plan(
+        self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
+    ) -> list[Operation]:
         return steps(api, cluster, operations, mirror_current)
 
-    def send(self, api: Api, step: Operation, live: Live[Quota] | None) -> Live[Quota] | None:
+    def send(self, api: ApiClient, step: Operation, live: LiveObject[Quota] | None) -> LiveObject[Quota] | None:
         if step.after and not step.before:
             return client.create(api, step.name, spec_of(step.after))
         assert isinstance(live, client.LiveQuota)
@@ -179,7 +181,7 @@ Quotas = dict[str, Quota]
 """By ``namespace/name``."""
 
 
-def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
+def steps(api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
     """Raises Invalid."""
     namespaces.require(api, operations)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
@@ -189,12 +191,12 @@ def steps(api: Api, cluster: Cluster, operations: list[Operation], mirror_curren
     return [operation(step.name, step.before, step.after) for step in plan.steps]
 
 
-def _listed(api: Api) -> Quotas:
+def _listed(api: ApiClient) -> Quotas:
     found = (decode(ELASTIC_QUOTA, item) for page in api.pages(QUOTAS.path) for item in page.items)
     return {live.metadata.key: live.record for live in found}
 
 
-def _from_mirror(api: Api, cluster: Cluster, operations: list[Operation]) -> Quotas:
+def _from_mirror(api: ApiClient, cluster: Cluster, operations: list[Operation]) -> Quotas:
     """The mirror can be a moment behind other tools, so what matters most is taken from the cluster."""
     quotas = {f"{quota.namespace}/{quota.name}": quota for quota in snapshot.Snapshot(cluster).quotas}
     new_parents = set()
@@ -208,7 +210,7 @@ def _from_mirror(api: Api, cluster: Cluster, operations: list[Operation]) -> Quo
     return quotas if _refresh_ancestors(api, quotas, new_parents, created) else _listed(api)
 
 
-def _refresh_ancestors(api: Api, quotas: Quotas, names: set[str], created: dict[str, str]) -> bool:
+def _refresh_ancestors(api: ApiClient, quotas: Quotas, names: set[str], created: dict[str, str]) -> bool:
     """The webhook lets a cycle through, and the scheduler dies of it. False if the mirror lacks an ancestor."""
     homes = {quota.name: quota.namespace for _, quota in sorted(quotas.items(), reverse=True)} if names else {}
     seen = {ROOT, ""}

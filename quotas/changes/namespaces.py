@@ -3,8 +3,8 @@
 import time
 
 from koordui.changes.operations import Operation
-from koordui.cluster.client import Api, ApiError
-from koordui.cluster.models import Cluster, Feed
+from koordui.cluster.client import ApiClient, ApiError
+from koordui.cluster.models import Cluster, WatchStatus
 from koordui.core.namespaces import NAMESPACE, Namespace
 from koordui.core.problems import Invalid, Problem
 from quotas.changes.operations import recreates
@@ -30,7 +30,7 @@ def _problem(code: str, quota: str, name: str, found: Namespace | None) -> Probl
 def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     """From the mirror. It says nothing where koordui may not list namespaces."""
     needed = _needed(operations)
-    feed = Feed.objects.filter(cluster=cluster, source=NAMESPACES.name, state=Feed.State.WATCHING)
+    feed = WatchStatus.objects.filter(cluster=cluster, resource=NAMESPACES.name, state=WatchStatus.State.WATCHING)
     if not (needed and cluster.mirror_fresh and feed.exists()):
         return []
     deadline = time.monotonic() + GRACE_SECONDS
@@ -40,7 +40,7 @@ def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     return list(filter(None, problems))
 
 
-def require(api: Api, operations: list[Operation]) -> None:
+def require(api: ApiClient, operations: list[Operation]) -> None:
     """Asks the cluster itself, so that no step is taken towards a create that must fail. Raises Invalid."""
     for name, quota in sorted(_needed(operations).items()):
         try:

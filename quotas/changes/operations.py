@@ -13,7 +13,7 @@ from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
-from koordui.web.errors import Refused
+from koordui.web.errors import RequestRefused
 from quotas.engine import fields
 from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
 from quotas.engine.tree import subtrees
@@ -84,11 +84,11 @@ def find_target(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) 
     if not candidates:
         place = f" in namespace {wish.namespace}" if wish.namespace else ""
         message = f"The quota {name} does not exist{place}{'' if whole else ', or you have no role on it'}."
-        raise Refused.because(404, "not_found", message, object=name)
+        raise RequestRefused.because(404, "not_found", message, object=name)
     if len(candidates) > 1 and wish.action == "delete":
         places = listed(quota.namespace for quota in candidates)
         message = f"Quotas named {name} live in several namespaces ({places}). Give the namespace of the one to delete."
-        raise Refused.because(400, "duplicate_name", message, object=name, field="namespace")
+        raise RequestRefused.because(400, "duplicate_name", message, object=name, field="namespace")
     return candidates[0]
 
 
@@ -111,7 +111,7 @@ def operations_for(access: Access, cluster: Cluster, wishes: list[QuotaEdit]) ->
         try:
             operations.append(_operation(wish, found, scope.whole))
         except Invalid as invalid:
-            if isinstance(invalid, Refused) and invalid.status == 409:
+            if isinstance(invalid, RequestRefused) and invalid.status == 409:
                 raise
             problems += invalid.problems
     if problems:
@@ -129,7 +129,7 @@ def _operation(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) -
     after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
     made = replace(operation(wish.name, before, after), exact=wish.revision is not None)
     if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(to_document(before)):
-        raise Refused(409, [conflict_problem(made)])
+        raise RequestRefused(409, [conflict_problem(made)])
     return made
 
 

@@ -10,7 +10,7 @@ from koordui.accounts.access import Access
 from koordui.changes.merge import differences
 from koordui.changes.operations import Operation, Review
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import SLO
+from koordui.cluster.watches import SLO
 from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import Resources, format_resources

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from koordui.cluster import models
-from koordui.cluster.sources import PODS
+from koordui.cluster.watches import PODS
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from quotas import redact

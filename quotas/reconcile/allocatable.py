@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 from django.db import transaction
 
-from koordui.cluster.computations import POD_GROUPS, mark
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import NODES, PODS
+from koordui.cluster.watches import NODES, PODS
+from koordui.cluster.workqueue import POD_REQUEST_SUMS, enqueue
 from koordui.core.nodes import Node
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from quotas.engine.demand import DemandKey, node_share
 from quotas.models import Allocatable, ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.snapshot import decorators
@@ -24,10 +24,10 @@ def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> s
     for batch in batches(names):
         stored = shares.filter(name__in=batch).values_list("name", "allocatable", "labels")
         old = {name: (offer, labels) for name, offer, labels in stored}
-        new = {name: (_offer(node), pack(node.labels)) for name, node in NODES.records(cluster, batch).items()}
+        new = {name: (_offer(node), to_json(node.labels)) for name, node in NODES.records(cluster, batch).items()}
         if not (changed := [name for name in batch if old.get(name) != new.get(name)]):
             continue
-        absent = Allocatable(), pack({})
+        absent = Allocatable(), to_json({})
         total, node_counts = _copy(totals.allocatable), _copy(totals.node_counts)
         for name in changed:
             for sign, (offer, _) in ((-1, old.get(name, absent)), (1, new.get(name, absent))):
@@ -37,13 +37,13 @@ def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> s
         groups = _groups_on(cluster, [name for name in changed if old.get(name, absent)[1] != new.get(name, absent)[1]])
         if groups:
             totals.sums_version = secrets.randbits(62)
-        rows = [(cluster.pk, name, pack(new[name][0]), new[name][1]) for name in changed if name in new]
+        rows = [(cluster.pk, name, to_json(new[name][0]), new[name][1]) for name in changed if name in new]
         with transaction.atomic():
             upsert(NodeAllocatable, ("cluster_id", "name"), ("allocatable", "labels"), rows)
             shares.filter(name__in=old.keys() - new.keys()).delete()
             totals.save(update_fields=["allocatable", "node_counts", "sums_version"])
             # Should this pass die, the next could no longer tell that the labels changed.
-            mark(cluster, POD_GROUPS, map("/".join, groups))
+            enqueue(cluster, POD_REQUEST_SUMS, map("/".join, groups))
         stale |= groups
     return stale
 

@@ -17,8 +17,8 @@ from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change, LentObject, Pin, Step
 from koordui.changes.operations import Operation
-from koordui.cluster.computations import mark
-from koordui.cluster.models import Cluster, Feed
+from koordui.cluster.models import Cluster, WatchStatus
+from koordui.cluster.workqueue import enqueue
 from koordui.db.bulk import batches
 from quotas import models
 from quotas.changes.operations import KIND, parent_in
@@ -118,7 +118,7 @@ def _identify(identities: Identities, quota: Quota, listed: bool) -> QuotaIdenti
 
 def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
     """The key of the quota, if koordui created this object to move it or to bring it back."""
-    awaited = Step.objects.filter(awaited=True, kind=KIND, name=quota.name, change__cluster=identities.cluster)
+    awaited = Step.objects.filter(awaiting_watch=True, kind=KIND, name=quota.name, change__cluster=identities.cluster)
     steps = [step for step in awaited if (step.operation.after or {}).get("namespace") == quota.namespace]
     creation = next((step for step in reversed(steps) if step.operation.before is None), None)
     if not creation or quota.parent not in {parent_in(step.operation.after or {}) for step in steps}:
@@ -140,7 +140,7 @@ def _remove(identities: Identities, identity: QuotaIdentity, quota: Quota) -> No
     identity.namespaces.remove(quota.namespace)
     if not identity.namespaces:
         cluster = identities.cluster
-        if Feed.objects.filter(cluster=cluster, source=QUOTAS.name, state=Feed.State.WATCHING).exists():
+        if WatchStatus.objects.filter(cluster=cluster, resource=QUOTAS.name, state=WatchStatus.State.WATCHING).exists():
             identity.deleted, identity.parent_key = timezone.now(), identities.parent_key(quota.parent)
         else:
             # A list does not tell when it went, nor whether that was before its parent was replaced.
@@ -162,7 +162,7 @@ def _assign_name(identities: Identities, name: str) -> None:
     _call_off_writes(cluster, name)
     # Until the next computation, the row would show the old quota's place and figures as those of the new one.
     models.Quota.objects.filter(cluster=cluster, name=name).delete()
-    mark(cluster, QUOTAS.name, [name])
+    enqueue(cluster, QUOTAS.name, [name])
     if previous:
         _replace_children(identities, previous, first)
 

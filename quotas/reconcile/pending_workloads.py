@@ -6,7 +6,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.digests import digest
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from quotas.engine.admission import PodAdmission, charge_for, check_charge, lineage_statuses
 from quotas.engine.demand import DemandKey, demand_key, request_of
 from quotas.engine.status import SchedulerState
@@ -71,7 +71,7 @@ def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ..
     admission, budget = _judge(state, pods), decorated and _judge(decorated, twins)
     verdicts: dict[str, PodSetAdmission] = {}
     for pod, twin in zip(pods, twins, strict=True):
-        shape = pack([(request_of(each, state.setup), each.preemptible, demand_key(each)) for each in (pod, twin)])
+        shape = to_json([(request_of(each, state.setup), each.preemptible, demand_key(each)) for each in (pod, twin)])
         if shape not in verdicts:
             verdicts[shape] = PodSetAdmission(
                 [], _judge(state, [pod]), _judge(decorated, [twin]) if decorated else None
@@ -81,5 +81,5 @@ def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ..
     message = next(filter(None, (pod.unscheduled for pod in pods)), "")
     return (
         *(admission.quota or "", len(pods), since, admission.admitted, budget and budget.admitted, basis),
-        *map(pack, (message, admission, budget, list(verdicts.values()))),
+        *map(to_json, (message, admission, budget, list(verdicts.values()))),
     )

@@ -11,11 +11,11 @@ from functools import cache
 import msgspec
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import PODS
+from koordui.cluster.watches import PODS
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from quotas.engine.demand import DemandKey, merge_demand, sum_demand
 from quotas.engine.tree import QuotaTree
 from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
@@ -54,7 +54,7 @@ def update(cluster: Cluster, sums_version: int, groups: Collection[DemandKey]) -
             labels |= _node_labels(cluster, {pod.node for pods in unknown.values() for pod in pods} - labels.keys())
         known |= {key: _sum(pods, labels, setup) for key, pods in unknown.items()}
         memory.parts |= {group: {key: known[key] for key in keys} for group, keys in parts.items()}
-        rows = [(cluster.pk, *group, pack(_merged(memory.parts[group].values()))) for group in parts]
+        rows = [(cluster.pk, *group, to_json(_merged(memory.parts[group].values()))) for group in parts]
         upsert(PodRequestSum, _GROUP_KEY, ("sums",), rows)
         for namespace, label in set(batch) - parts.keys():
             PodRequestSum.objects.filter(cluster=cluster, namespace=namespace, quota_label=label).delete()

@@ -17,7 +17,7 @@ from koordui.core.problems import Problem
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
 from koordui.db.bulk import batches, upsert
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from quotas.engine import conditions, records, serialization
 from quotas.engine.conditions import overuse
 from quotas.engine.defects import defects
@@ -142,7 +142,7 @@ def _row(state: SchedulerState, inputs: _Inputs, stamp: str, since: dict[str, da
     return (
         *(quota.name, quota.namespace, quota.parent, inputs.path, depth, quota.is_parent, *flags),
         connection.ops.adapt_datetimefield_value(differs),
-        *(stamp, pack(inputs.defects), pack(inputs.budgets), pack(rendered), pack(figures)),
+        *(stamp, to_json(inputs.defects), to_json(inputs.budgets), to_json(rendered), to_json(figures)),
     )
 
 

@@ -2,9 +2,9 @@
 
 import secrets
 
-from koordui.cluster.computations import EVERYTHING, POD_GROUPS, Computation, Touched, register
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import NODES, PODS
+from koordui.cluster.watches import NODES, PODS
+from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler, register
 from quotas.engine.demand import DemandKey
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
@@ -12,7 +12,7 @@ from quotas.snapshot import Snapshot, decorators
 from quotas.watches import QUOTAS
 
 
-def reconcile(cluster: Cluster, touched: Touched) -> None:
+def reconcile(cluster: Cluster, touched: ChangedKeys) -> None:
     everything = EVERYTHING in touched
     totals, _ = ClusterTotals.objects.get_or_create(cluster=cluster)
     if everything:
@@ -35,8 +35,8 @@ def reconcile(cluster: Cluster, touched: Touched) -> None:
     totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems"])
 
 
-def _dirty(touched: Touched) -> tuple[set[str], set[DemandKey]]:
-    keys = (key.partition("/") for key in touched[POD_GROUPS])
+def _dirty(touched: ChangedKeys) -> tuple[set[str], set[DemandKey]]:
+    keys = (key.partition("/") for key in touched[POD_REQUEST_SUMS])
     return touched[NODES.name], {(namespace, label) for namespace, _, label in keys}
 
 
@@ -49,4 +49,4 @@ def _all(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
     return names, keys
 
 
-register(Computation("quotas", (QUOTAS.name, NODES.name, POD_GROUPS), reconcile))
+register(Reconciler("quotas", (QUOTAS.name, NODES.name, POD_REQUEST_SUMS), reconcile))

@@ -11,7 +11,7 @@ from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import Role
 from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.units import humanize, unit_of
-from koordui.web.tags import amount
+from koordui.web.templatetags.common_tags import amount
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
 from quotas.engine.status import QuotaStatus
 from quotas.engine.tree import PLACEMENT_RULES, PlacementRule

@@ -16,9 +16,9 @@ from koordui.accounts.models import Grant, Token
 from koordui.audit.actors import Actor
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
-from koordui.web import submissions
-from koordui.web.errors import Refused
-from koordui.web.models import Submission
+from koordui.web import idempotency
+from koordui.web.errors import RequestRefused
+from koordui.web.models import IdempotentRequest
 from tests import people
 from tests.stack import eventually
 
@@ -62,7 +62,7 @@ def test_a_token_is_made_once_and_its_text_is_not_stored(stack, admin):
 
     [text] = set(map(secret, answers))
     assert Token.objects.count() == 1
-    assert text not in str(list(Submission.objects.values()))
+    assert text not in str(list(IdempotentRequest.objects.values()))
     page.open("/tokens/")
     assert secret(page.send(name="ci", days=1)) != text
 
@@ -136,7 +136,7 @@ def test_a_token_is_not_shown_again_by_a_reload_or_by_going_back(visit, admin):
 
 
 def grow_old(**age):
-    Submission.objects.update(created=timezone.now() - timedelta(**age))
+    IdempotentRequest.objects.update(created=timezone.now() - timedelta(**age))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_after_five_minutes_a_secret_is_dropped_and_its_form_is_still_not_repeat
     text = secret(page.send(**fields))
     grow_old(minutes=4)
     assert secret(page.send(**fields)) == text
-    kept = Submission.objects.get()
+    kept = IdempotentRequest.objects.get()
     Actor("colleague").record("user.update", object="bob")
     entries = AuditEntry.objects.count()
 
@@ -162,7 +162,7 @@ def test_after_five_minutes_a_secret_is_dropped_and_its_form_is_still_not_repeat
     assert "This was already done" in again
     assert text not in again
     assert AuditEntry.objects.count() == entries
-    assert kept.answer not in str(list(Submission.objects.values()))
+    assert kept.response not in str(list(IdempotentRequest.objects.values()))
 
 
 def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(api):
@@ -170,9 +170,9 @@ def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(api):
         return api.post("/api/v1/tokens/", {"name": "ci"}, headers={"Idempotency-Key": "a"})
 
     assert create().json()["token"] == create().json()["token"]
-    kept = Submission.objects.get().answer
+    kept = IdempotentRequest.objects.get().response
     grow_old(minutes=6)
-    eventually(lambda: kept not in str(list(Submission.objects.values())), timeout=60)
+    eventually(lambda: kept not in str(list(IdempotentRequest.objects.values())), timeout=60)
     gone = create()
     assert (gone.status_code, gone.json()["errors"][0]["code"]) == (410, "secret_gone")
     assert Token.objects.filter(name="ci").count() == 1
@@ -206,30 +206,30 @@ def test_a_form_whose_server_died_after_storing_the_change_leads_to_that_change(
 
 
 def answer(user, key):
-    with submissions.claim(user, key, "") as claim:
-        if (earlier := claim.answer) is None:
-            claim.keep(key.encode())
+    with idempotency.lock_request(user, key, "") as claim:
+        if (earlier := claim.response) is None:
+            claim.save_response(key.encode())
         return earlier
 
 
 def test_the_store_keeps_only_the_newest_answers_of_a_user_and_only_for_a_day(admin, monkeypatch):
-    monkeypatch.setattr(submissions, "MOST_PER_USER", 2)
+    monkeypatch.setattr(idempotency, "MOST_PER_USER", 2)
     other = people.user("other")
     assert [answer(other, "a"), *(answer(admin, key) for key in "abcca")] == [None, None, None, None, b"c", None]
     assert answer(other, "a") == b"a"
 
-    monkeypatch.setattr(submissions, "MOST_BYTES_PER_USER", 1)
+    monkeypatch.setattr(idempotency, "MOST_BYTES_PER_USER", 1)
     answer(admin, "d")
-    assert Submission.objects.filter(user=admin).count() == 1
-    Submission.objects.update(created=timezone.now() - timedelta(hours=25))
-    assert (answer(admin, "d"), Submission.objects.count()) == (None, 1)
+    assert IdempotentRequest.objects.filter(user=admin).count() == 1
+    IdempotentRequest.objects.update(created=timezone.now() - timedelta(hours=25))
+    assert (answer(admin, "d"), IdempotentRequest.objects.count()) == (None, 1)
 
 
 def test_a_write_that_has_no_answer_holds_its_key_until_it_is_abandoned(admin, monkeypatch):
-    monkeypatch.setattr(submissions, "WAIT_SECONDS", 0)
-    with submissions.claim(admin, "a", ""):
-        with pytest.raises(Refused, match="still being made"):
+    monkeypatch.setattr(idempotency, "WAIT_SECONDS", 0)
+    with idempotency.lock_request(admin, "a", ""):
+        with pytest.raises(RequestRefused, match="still being made"):
             answer(admin, "a")
-        Submission.objects.update(created=timezone.now() - timedelta(minutes=3))
+        IdempotentRequest.objects.update(created=timezone.now() - timedelta(minutes=3))
         assert answer(admin, "a") is None
     assert answer(admin, "a") == b"a"

@@ -16,8 +16,8 @@ def test_a_write_that_was_never_seen_does_not_hide_the_same_edit_made_later_with
         assert api.patch(f"{API}/quotas/other/", {"max": {"cpu": cpu}}).status_code == 200
     # As if both had happened while the watcher was down, some minutes ago.
     Change.objects.update(progressed=timezone.now() - timedelta(minutes=2))
-    Step.objects.update(awaited=True)
-    eventually(lambda: not Step.objects.filter(awaited=True).exists())
+    Step.objects.update(awaiting_watch=True)
+    eventually(lambda: not Step.objects.filter(awaiting_watch=True).exists())
 
     kubectl_edit("other", max={"cpu": "21"})
 

@@ -6,7 +6,7 @@ import pytest
 
 from koordui.cli import COMMANDS, main
 from koordui.cli.address import parse_address
-from koordui.cli.supervisor import LONGEST_BACKOFF, Kept
+from koordui.cli.supervisor import LONGEST_BACKOFF, SupervisedServer
 from koordui.sandbox.processes import Program
 
 
@@ -42,7 +42,7 @@ def test_a_malformed_address_is_answered_with_an_example(text):
 
 
 def test_a_process_that_keeps_dying_is_restarted_ever_later():
-    kept, now, delays = Kept(Program("doomed", ["false"])), 1000, []
+    kept, now, delays = SupervisedServer(Program("doomed", ["false"])), 1000, []
     kept.server.launch()
     for _ in range(8):
         kept.server.child.process.wait()

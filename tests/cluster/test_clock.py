@@ -11,7 +11,7 @@ from django.utils import timezone
 from koordui import beat
 from koordui.cluster import leases
 from koordui.cluster.client import api_for
-from koordui.cluster.leases import Held, lease
+from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.models import Cluster, Lease
 from noderesources import snapshot
 from noderesources.models import NodeWrite
@@ -34,19 +34,19 @@ def wait(stack, monkeypatch):
 @pytest.mark.parametrize("step", [DAY, -DAY])
 def test_a_dead_holder_loses_its_lease_within_a_term(wait, step):
     Lease.objects.create(name="clock", holder="dead", expires=timezone.now() + step)
-    assert not Held("clock").take()
+    assert not HeldLease("clock").take()
     wait(leases.TERM.total_seconds())
-    assert Held("clock").take()
+    assert HeldLease("clock").take()
 
 
 @pytest.mark.parametrize("step", [DAY, -DAY])
 def test_a_live_holder_keeps_its_lease_whatever_its_clock_says(wait, step):
-    assert Held("clock").take()
+    assert HeldLease("clock").take()
     for _ in range(10):
         Lease.objects.filter(name="clock").update(expires=timezone.now() + step)
-        assert not Held("clock").take()
+        assert not HeldLease("clock").take()
         wait(leases.TERM.total_seconds() / 3)
-        assert not Held("clock").take()
+        assert not HeldLease("clock").take()
 
 
 def test_a_lease_that_was_released_before_the_clock_was_set_back_is_free(wait, monkeypatch):
@@ -55,7 +55,7 @@ def test_a_lease_that_was_released_before_the_clock_was_set_back_is_free(wait, m
         patch.setattr(leases, "timezone", SimpleNamespace(now=lambda: tomorrow))
         with lease("clock") as held:
             assert held
-    assert Held("clock").take()
+    assert HeldLease("clock").take()
 
 
 def test_a_mirror_seen_in_the_future_is_not_fresh():

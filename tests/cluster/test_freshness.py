@@ -1,6 +1,6 @@
 import threading
 
-from koordui.cluster import computations, tasks
+from koordui.cluster import tasks, workqueue
 from koordui.cluster.models import Cluster
 from tests import builders, people
 from tests.people import API, PAGES
@@ -26,14 +26,14 @@ def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monke
             finish.wait(30)
         ran.append((cluster_id, name))
 
-    monkeypatch.setattr(computations, "compute", compute)
-    slow = threading.Thread(target=tasks.compute.run, args=(1, "quotas"))
+    monkeypatch.setattr(workqueue, "reconcile", compute)
+    slow = threading.Thread(target=tasks.reconcile.run, args=(1, "quotas"))
     slow.start()
     begun.wait()
     for _ in range(20):
-        tasks.compute.run(1, "quotas")
-        tasks.compute.run(1, "nodes")
-    tasks.compute.run(2, "quotas")
+        tasks.reconcile.run(1, "quotas")
+        tasks.reconcile.run(1, "nodes")
+    tasks.reconcile.run(2, "quotas")
     finish.set()
     slow.join()
 

@@ -3,11 +3,11 @@ from contextlib import ExitStack
 import pytest
 
 from koordui.cli.supervisor import commands
-from koordui.cluster.waiting import waiting_slot
+from koordui.cluster.thread_limits import request_thread_limit
 
 
 def granted(exits, cluster_id, requests):
-    return sum(exits.enter_context(waiting_slot(cluster_id)) for _ in range(requests))
+    return sum(exits.enter_context(request_thread_limit(cluster_id)) for _ in range(requests))
 
 
 def test_writes_that_wait_leave_threads_for_reads_and_slots_for_another_cluster():
@@ -23,7 +23,7 @@ def test_writes_that_wait_leave_threads_for_reads_and_slots_for_another_cluster(
 def test_a_slot_is_given_back_even_after_an_error():
     with ExitStack() as exits:
         before = granted(exits, 1, 75)
-    with pytest.raises(KeyError), waiting_slot(1):
+    with pytest.raises(KeyError), request_thread_limit(1):
         raise KeyError
     with ExitStack() as exits:
         assert granted(exits, 1, 75) == before

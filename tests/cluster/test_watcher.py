@@ -3,8 +3,8 @@ from datetime import timedelta
 from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
-from koordui.cluster import sources
-from koordui.cluster.models import Cluster, Feed, Pod
+from koordui.cluster import watches
+from koordui.cluster.models import Cluster, Pod, WatchStatus
 from tests import builders
 from tests.stack import eventually
 
@@ -16,12 +16,12 @@ def now(cluster):
 def test_mirrors_creations_updates_and_deletions(stack, kube, cluster):
     kube.create(builders.node("n1", allocatable=4))
     kube.create(builders.node("n2", allocatable=4))
-    eventually(lambda: sources.NODES.records(cluster).keys() == {"n1", "n2"})
+    eventually(lambda: watches.NODES.records(cluster).keys() == {"n1", "n2"})
 
     kube.patch("Node", "n1", {"metadata": {"labels": {"pool": "big"}}})
     kube.delete("Node", "n2")
 
-    eventually(lambda: [node.labels for node in sources.NODES.records(cluster).values()] == [{"pool": "big"}])
+    eventually(lambda: [node.labels for node in watches.NODES.records(cluster).values()] == [{"pool": "big"}])
 
 
 def test_keeps_no_pod_environment_or_command(stack, kube):
@@ -44,7 +44,7 @@ def test_reports_an_outage_and_catches_up_after_it(stack, kube, cluster):
     kube.delete("Node", "old")
     kube.create(builders.node("new", allocatable=4))
 
-    eventually(lambda: sources.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
+    eventually(lambda: watches.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
 
 
 def test_lists_again_when_its_version_is_gone(stack, kube, cluster):
@@ -58,11 +58,11 @@ def test_lists_again_when_its_version_is_gone(stack, kube, cluster):
         stack.plane.compact()
         stack.plane.restart_api_server()
 
-    eventually(lambda: sources.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
+    eventually(lambda: watches.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
 
 
 def test_does_without_a_kind_until_it_is_installed(stack, kube, cluster):
-    feed = Feed.objects.filter(cluster=cluster, source="devices")
+    feed = WatchStatus.objects.filter(cluster=cluster, resource="devices")
     try:
         kube.delete("CustomResourceDefinition", "devices.scheduling.koordinator.sh")
         eventually(lambda: feed.get().state == "absent")

@@ -6,11 +6,11 @@ import pytest
 from django.utils import timezone
 
 from koordui.cli import main
-from koordui.cluster import computations
+from koordui.cluster import workqueue
 from koordui.cluster.leases import lease
 from koordui.cluster.mirror import Mirror
 from koordui.cluster.models import Cluster
-from koordui.cluster.sources import NODES, PODS
+from koordui.cluster.watches import NODES, PODS
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from quotas.watches import QUOTAS
@@ -42,8 +42,8 @@ def recorded(request, client):
             Mirror(cluster, source, held).store(
                 list(zip(keys, map(source.kind.read, found), strict=True)), listed=False
             )
-    computations.mark(cluster, computations.EVERYTHING)
-    assert computations.compute(cluster.pk, "quotas", wait=30)
+    workqueue.enqueue(cluster, workqueue.EVERYTHING)
+    assert workqueue.reconcile(cluster.pk, "quotas", wait=30)
     yield case
     cluster.delete()
 

@@ -285,7 +285,7 @@ def test_a_manager_stops_a_roll_out_and_nothing_is_withdrawn(controlled, stack, 
 
 
 def test_control_is_refused_while_koordui_cannot_tell(cluster):
-    cluster.manager = Cluster.Manager.UNKNOWN
+    cluster.manager = Cluster.KoordManager.UNKNOWN
     verdict, preview = control_mode.preview(cluster, "control")
     assert ([error.code for error in verdict.errors], preview) == (["manager_unknown"], None)
 

@@ -84,7 +84,7 @@ def test_batch_that_no_node_has_is_not_totalled(stack, kube, read):
     add_node(kube, "a", {"pool": "x"})
     kube.create(builders.pod("job", node="a", requests={BATCH_CPU: "141k"}, priority=5500))
     stack.settle()
-    eventually(lambda: Cluster.objects.filter(manager=Cluster.Manager.ABSENT).exists())
+    eventually(lambda: Cluster.objects.filter(manager=Cluster.KoordManager.ABSENT).exists())
     assert "141 cores requested, but no node offers any" in read("")
     assert "Batch memory" not in read("").partition("Latest changes")[0]
     assert "Nothing writes mid and batch to the Nodes" in read("nodes/")

@@ -81,7 +81,7 @@ def test_a_restored_database_leaves_the_cluster_alone(back_up, stack, kube, api,
     version = kube.get("ElasticQuota", "team", "default")["metadata"]["resourceVersion"]
 
     restored = koordui("up", "--data-dir", data, "--kubeconfig", stack.plane.kubeconfig).serving().synced()
-    eventually(lambda: restored.cluster()["pulse"])
+    eventually(lambda: restored.cluster()["generation"])
     assert restored.cluster()["held"]
     assert "Another koordui" in finished("restore", file, "--replace", "--data-dir", data, status=1)
     assert restored.end(15) == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from koordui.operating.permissions import Permission, by_level
+from koordui.operating.rbac import Permission, by_level
 from koordui.sandbox import programs
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, RESOURCES, manifest
 from tests import people

@@ -1,7 +1,7 @@
 import random
 import time
 
-from koordui.cluster.sources import NODES, PODS
+from koordui.cluster.watches import NODES, PODS
 from quotas.engine.admission import admit
 from quotas.engine.demand import is_pending
 from quotas.engine.gpu_model import MODEL_LABEL

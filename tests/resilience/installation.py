@@ -11,7 +11,7 @@ import urllib3
 from django.conf import settings
 
 from koordui.cli.supervisor import commands
-from koordui.cluster.sources import SOURCES
+from koordui.cluster.watches import WATCHED_RESOURCES
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.postgres import Postgres
 from koordui.sandbox.processes import Child, free_ports, stop, write_secret
@@ -134,13 +134,13 @@ class Installation:
         eventually(lambda: (now := self.get("", site).json())["synced"] and now["fresh"], PATIENCE)
         ((cluster,),) = self.sql("SELECT id FROM cluster_cluster WHERE name = %s", site.name)
         rows = (
-            "SELECT source, record FROM cluster_mirrored WHERE cluster_id = %s"
+            "SELECT resource, record FROM cluster_mirroredobject WHERE cluster_id = %s"
             " UNION ALL SELECT 'pods', record FROM cluster_pod WHERE cluster_id = %s"
         )
 
         def mirrored():
             mirror = self.sql(rows, cluster, cluster)
-            for source in SOURCES.values():
+            for source in WATCHED_RESOURCES.values():
                 manifests = site.kube.list(source.kind.name, source.namespace, **source.query)
                 expected = [source.kind.read(manifest) for manifest in manifests]
                 stored = [source.decode(record) for name, record in mirror if name == source.name]
@@ -149,4 +149,4 @@ class Installation:
             return True
 
         eventually(mirrored, PATIENCE)
-        eventually(lambda: not self.sql("SELECT 1 FROM cluster_dirty WHERE cluster_id = %s", cluster), PATIENCE)
+        eventually(lambda: not self.sql("SELECT 1 FROM cluster_workitem WHERE cluster_id = %s", cluster), PATIENCE)

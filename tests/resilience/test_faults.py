@@ -114,4 +114,4 @@ def test_no_fault_loses_repeats_or_hides_a_change(install):
     assert any(REFUSAL in message for message in refusals)
     assert [message for message in refusals if REFUSAL not in message and DENIAL not in message] == []
     assert all(child.running for child in koordui.children.values())
-    eventually(lambda: not koordui.sql("SELECT name FROM changes_step WHERE awaited"), PATIENCE)
+    eventually(lambda: not koordui.sql("SELECT name FROM changes_step WHERE awaiting_watch"), PATIENCE)

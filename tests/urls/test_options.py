@@ -16,7 +16,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change
 from koordui.core.problems import Problem
-from koordui.web.models import Submission
+from koordui.web.models import IdempotentRequest
 from tests.builders import pod, quota
 from tests.people import API
 from tests.quotas.writing.helpers import update
@@ -207,7 +207,7 @@ def test_a_write_repeated_with_its_key_is_made_once(write):
         assert write.send({"reason": "another"}, key).json()["errors"][0]["code"] == "key_reused"
         assert AuditEntry.objects.count() == made
         for secret in re.findall(r'"(?:password|token)":"(.+?)"', first.text):
-            assert secret not in str(list(Submission.objects.values()))
+            assert secret not in str(list(IdempotentRequest.objects.values()))
 
 
 @every_write

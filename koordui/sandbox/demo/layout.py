@@ -22,7 +22,7 @@ _KEYS = {PROD: ("cpu", "memory"), MID: (MID_CPU, MID_MEMORY), BATCH: (BATCH_CPU,
 _APPS = {PROD: ("api", "worker", "cache", "gateway"), MID: ("consumer",), BATCH: ("transform", "backfill")}
 
 
-class Pool(NamedTuple):
+class NodePool(NamedTuple):
     name: str
     share: float
     cores: int
@@ -36,12 +36,12 @@ class Pool(NamedTuple):
 
 _XEON, _EPYC = "Intel(R) Xeon(R) Platinum 8369B CPU @ 2.70GHz", "AMD EPYC 9654 96-Core Processor"
 POOLS = (
-    Pool("general", 0.4, 64, 256, _XEON),
-    Pool("highmem", 0.15, 48, 384, _EPYC),
-    Pool("overcommit", 0.2, 32, 192, _XEON, ratio=1.5),
-    Pool("gpu-a100", 0.1, 96, 768, _XEON, gpu_model="A100", cards=8, card_gibibytes=80),
-    Pool("gpu-h100", 0.075, 128, 1024, _EPYC, gpu_model="H100", cards=8, card_gibibytes=80),
-    Pool("gpu-l4", 0.075, 48, 192, _EPYC, gpu_model="L4", cards=4, card_gibibytes=24),
+    NodePool("general", 0.4, 64, 256, _XEON),
+    NodePool("highmem", 0.15, 48, 384, _EPYC),
+    NodePool("overcommit", 0.2, 32, 192, _XEON, ratio=1.5),
+    NodePool("gpu-a100", 0.1, 96, 768, _XEON, gpu_model="A100", cards=8, card_gibibytes=80),
+    NodePool("gpu-h100", 0.075, 128, 1024, _EPYC, gpu_model="H100", cards=8, card_gibibytes=80),
+    NodePool("gpu-l4", 0.075, 48, 192, _EPYC, gpu_model="L4", cards=4, card_gibibytes=24),
 )
 
 
@@ -74,7 +74,7 @@ class Job(NamedTuple):
 class Machine:
     name: str
     index: int
-    pool: Pool
+    pool: NodePool
     stale: bool
     """Its koordlet has stopped reporting."""
     broken_cards: int

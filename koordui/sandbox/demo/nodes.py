@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from koordui.core.quantity import MILLI, UNIT, milli
 from koordui.core.resources import Resources, format_resources, subtract
-from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Job, Machine, Pool
+from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Job, Machine, NodePool
 from koordui.sandbox.resources import Manifest, manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, RAW_ALLOCATABLE
 
@@ -35,7 +35,7 @@ def amplified(raw: Resources, ratios: dict[str, float]) -> Resources:
     }
 
 
-def card(pool: Pool) -> dict[str, str]:
+def card(pool: NodePool) -> dict[str, str]:
     """One whole card, as koordlet reports it."""
     memory = f"{pool.card_gibibytes}Gi"
     return {
@@ -55,11 +55,11 @@ def machine_manifests(machine: Machine, now: float) -> Iterator[Manifest]:
         yield _device(machine)
 
 
-def _capacity(pool: Pool) -> Resources:
+def _capacity(pool: NodePool) -> Resources:
     return {"cpu": pool.cores * UNIT, "memory": pool.gibibytes * GI}
 
 
-def _gpu_labels(pool: Pool) -> dict[str, str]:
+def _gpu_labels(pool: NodePool) -> dict[str, str]:
     labels = {GPU_MODEL: pool.gpu_model, _NODE + "gpu-vendor": "nvidia", _NODE + "gpu-driver-version": "550.127.08"}
     return labels if pool.cards else {}
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.changes.tasks import automate
-from koordui.db.fields import pack
+from koordui.db.fields import to_json
 from quotas.engine.records import PARENT
 from quotas.watches import QUOTAS as QUOTA_SOURCE
 from tests import people
@@ -130,7 +130,7 @@ def test_labels_that_an_earlier_release_did_not_mirror_are_no_outside_edit(stack
     record = QUOTA_SOURCE.records(cluster)["default/search"]
     bare = replace(record.spec, labels={PARENT: "dept"}, annotations={})
     old = replace(record, spec=bare, observed=replace(record.observed, has_users_keys=False))
-    QUOTA_SOURCE.rows(cluster).filter(name="search").update(record=pack(old))
+    QUOTA_SOURCE.rows(cluster).filter(name="search").update(record=to_json(old))
     edits = Change.objects.count()
     stack.start("watcher")
     stack.settle()

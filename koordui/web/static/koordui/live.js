@@ -111,7 +111,7 @@ document.addEventListener("koordui:refreshed", () => (shown = location.search));
 addEventListener("popstate", () => shown === location.search || location.reload());
 
 const status = document.getElementById("status");
-let seen = status?.dataset.pulse;
+let seen = status?.dataset.generation;
 let quiet = 0;
 
 async function beat() {
@@ -119,10 +119,10 @@ async function beat() {
     try {
       await pull(status.dataset.url);
       const region = document.querySelector("main [data-live]");
-      const due = status.dataset.pulse !== seen || ++quiet > QUIET_BEATS;
+      const due = status.dataset.generation !== seen || ++quiet > QUIET_BEATS;
       const busy = !getSelection().isCollapsed || editor?.querySelector("#save:disabled");
       if (region && (due || document.querySelector('[data-live="always"]')) && !busy) {
-        [seen, quiet] = [status.dataset.pulse, 0];
+        [seen, quiet] = [status.dataset.generation, 0];
         await refresh();
       }
       document.getElementById("offline").hidden = true;

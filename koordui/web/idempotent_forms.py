@@ -16,11 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.audit.models import AuditEntry
-from koordui.web import submissions
-from koordui.web.errors import Refused
-from koordui.web.failures import failure
+from koordui.web import idempotency
+from koordui.web.errors import RequestRefused
 from koordui.web.middleware import Handler
-from koordui.web.models import Submission
+from koordui.web.models import IdempotentRequest
+from koordui.web.views import error_response
 
 MOST_OBJECTS = 100
 SECRET_GONE = "This was already done, and was not done again. Its token or password is no longer shown."
@@ -51,10 +51,10 @@ class _Answer(Struct):
         return "Location" in self.headers and not set(later.values_list("cluster", "object")).isdisjoint(self.written)
 
 
-def shown_at(location: str) -> None:
+def set_result_url(location: str) -> None:
     """Call it in a write's transaction. Should the server die before it answers, the form then leads to this page."""
     if pk := _submission.get():
-        Submission.objects.filter(pk=pk).update(location=location)
+        IdempotentRequest.objects.filter(pk=pk).update(location=location)
 
 
 def with_secret(response: HttpResponse) -> HttpResponse:
@@ -63,22 +63,22 @@ def with_secret(response: HttpResponse) -> HttpResponse:
     return response
 
 
-def submit_once(get_response: Handler) -> Handler:
+def idempotent_forms(get_response: Handler) -> Handler:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         if request.method != "POST" or request.path_info.startswith("/api/") or "HX-Request" in request.headers:
             return get_response(request)
         if not isinstance(user := request.user, User) or not (page := _page(request)):
             return get_response(request)
         try:
-            with submissions.claim(user, f"{page} {_content(request)}", page) as claim:
-                if claim.answer is None:
+            with idempotency.lock_request(user, f"{page} {_content(request)}", page) as claim:
+                if claim.response is None:
                     location = claim.submission.location
                     return HttpResponseRedirect(location) if location else _submit(get_response, request, claim)
-                if not (answer := msgspec.json.decode(claim.answer, type=_Answer)).outdated:
+                if not (answer := msgspec.json.decode(claim.response, type=_Answer)).outdated:
                     return _replay(request, answer)
                 claim.forget()
-        except Refused as refused:
-            return failure(request, refused.status, refused.problems[0])
+        except RequestRefused as refused:
+            return error_response(request, refused.status, refused.problems[0])
         return middleware(request)
 
     return middleware
@@ -105,7 +105,7 @@ def _last_entry() -> int:
     return AuditEntry.objects.aggregate(last=Max("pk"))["last"] or 0
 
 
-def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Claim) -> HttpResponseBase:
+def _submit(get_response: Handler, request: HttpRequest, claim: idempotency.RequestLock) -> HttpResponseBase:
     name, session, before = request.user.get_username(), request.session.session_key, _last_entry()
     handling = _submission.set(claim.submission.pk)
     try:
@@ -134,7 +134,7 @@ def _submit(get_response: Handler, request: HttpRequest, claim: submissions.Clai
             # With nothing written, it is never outdated.
             told = [(messages.INFO, SECRET_GONE)]
             later = _Answer(302, {"Location": request.get_full_path()}, b"", told, None, written=[], last_entry=0)
-        claim.keep(msgspec.json.encode(answer), msgspec.json.encode(later) if later != answer else b"")
+        claim.save_response(msgspec.json.encode(answer), msgspec.json.encode(later) if later != answer else b"")
         # A script may send all of its forms with one token. Only its latest can be a repeat.
         claim.forget_others()
     return response

@@ -9,7 +9,7 @@ from django.conf import settings
 from django.db.models import QuerySet
 from msgspec import Struct
 
-from koordui.cluster.models import Cluster, Mirrored, Pod
+from koordui.cluster.models import Cluster, MirroredObject, Pod
 from koordui.core import installation
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.kinds import Kind
@@ -21,7 +21,7 @@ R = TypeVar("R", bound=Struct)
 
 
 @dataclass(eq=False)
-class Source(Generic[R]):
+class WatchedResource(Generic[R]):
     name: str
     kind: Kind[R]
     namespace: str = ""
@@ -31,7 +31,7 @@ class Source(Generic[R]):
     optional: bool = False
     """koordui can do without permission to read it."""
     observer: Callable[[Cluster, R | None, R | None, bool], bool] | None = None
-    """Told of each change, with the old record, the new one and whether the source was ever listed in full, inside
+    """Told of each change, with the old record, the new one and whether the resource was ever listed in full, inside
     the transaction that stores it. It answers whether someone edited the object, which is then computed at once."""
 
     def __post_init__(self) -> None:
@@ -44,7 +44,7 @@ class Source(Generic[R]):
     def rows(self, cluster: Cluster) -> QuerySet[Any]:
         if self.kind is POD:
             return Pod.objects.filter(cluster=cluster)
-        return Mirrored.objects.filter(cluster=cluster, source=self.name)
+        return MirroredObject.objects.filter(cluster=cluster, resource=self.name)
 
     def records(self, cluster: Cluster, keys: Iterable[str] | None = None) -> dict[str, R]:
         """The mirror's records by key (``name`` or ``namespace/name``): all, or those of `keys` that exist."""
@@ -58,16 +58,16 @@ class Source(Generic[R]):
         return [self.decode(record) for batch in batches(names) for record in rows.filter(name__in=batch)]
 
     def first(self, cluster: Cluster) -> R | None:
-        """For a source that selects one object."""
+        """For a resource that selects one object."""
         return next(iter(self.records(cluster).values()), None)
 
 
-SOURCES: dict[str, Source[Any]] = {}
+WATCHED_RESOURCES: dict[str, WatchedResource[Any]] = {}
 
 
-def register(source: Source[R]) -> Source[R]:
-    SOURCES[source.name] = source
-    return source
+def register(resource: WatchedResource[R]) -> WatchedResource[R]:
+    WATCHED_RESOURCES[resource.name] = resource
+    return resource
 
 
 def _named(name: str) -> dict[str, str]:
@@ -76,20 +76,22 @@ def _named(name: str) -> dict[str, str]:
 
 _HOME = settings.KOORDINATOR_NAMESPACE
 
-NODES = register(Source("nodes", NODE))
-PODS = register(Source("pods", POD))
-SLO = register(Source(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG)))
-SCHEDULER = register(Source(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True))
+NODES = register(WatchedResource("nodes", NODE))
+PODS = register(WatchedResource("pods", POD))
+SLO = register(WatchedResource(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG)))
+SCHEDULER = register(WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True))
 # koord-manager is looked for in every namespace: by the chart's label, by name and by its Lease.
 COMPONENTS = register(
-    Source("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
+    WatchedResource("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
 )
-MANAGERS = register(Source("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True))
+MANAGERS = register(
+    WatchedResource("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True)
+)
 MANAGER_LEASES = register(
-    Source("manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True)
+    WatchedResource("manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True)
 )
 WEBHOOKS = register(
-    Source(
+    WatchedResource(
         "webhooks",
         installation.MUTATING_WEBHOOKS,
         query=_named("koordinator-mutating-webhook-configuration"),

@@ -20,9 +20,9 @@ from django.db.models.functions import Length
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from koordui.cluster.waiting import waiting_slot
-from koordui.web.errors import Refused
-from koordui.web.models import Submission
+from koordui.cluster.thread_limits import request_thread_limit
+from koordui.web.errors import RequestRefused
+from koordui.web.models import IdempotentRequest
 
 KEPT_FOR = timedelta(hours=24)
 SECRETS_KEPT_FOR = timedelta(minutes=5)
@@ -41,81 +41,83 @@ def digest(purpose: str, value: str | bytes) -> str:
 
 
 @dataclass
-class Claim:
-    submission: Submission
+class RequestLock:
+    submission: IdempotentRequest
     cipher: Fernet
 
     @property
-    def answer(self) -> bytes | None:
+    def response(self) -> bytes | None:
         """What the write was answered, if it was. With no answer and no location, the caller is to make it."""
-        return zlib.decompress(self.cipher.decrypt(self.submission.answer)) if self.submission.answer else None
+        return zlib.decompress(self.cipher.decrypt(self.submission.response)) if self.submission.response else None
 
-    def keep(self, answer: bytes, later: bytes = b"") -> None:
+    def save_response(self, answer: bytes, later: bytes = b"") -> None:
         """If the answer holds a secret, give one for `later` that does not."""
-        self.submission.answer = self._encrypted(answer)
-        answers = {"answer": self.submission.answer, "later_answer": self._encrypted(later) if later else ""}
-        Submission.objects.filter(pk=self.submission.pk).update(**answers)
+        self.submission.response = self._encrypted(answer)
+        answers = {"response": self.submission.response, "redacted_response": self._encrypted(later) if later else ""}
+        IdempotentRequest.objects.filter(pk=self.submission.pk).update(**answers)
         _trim(self.submission.user)
 
     def _encrypted(self, answer: bytes) -> str:
         return self.cipher.encrypt(zlib.compress(answer)).decode()
 
     def forget(self) -> None:
-        Submission.objects.filter(pk=self.submission.pk).delete()
+        IdempotentRequest.objects.filter(pk=self.submission.pk).delete()
 
     def forget_others(self) -> None:
         """Forget the user's other answered writes that have this fingerprint."""
-        alike = Submission.objects.filter(user=self.submission.user, fingerprint=self.submission.fingerprint)
-        alike.exclude(pk=self.submission.pk).exclude(answer="").delete()
+        alike = IdempotentRequest.objects.filter(user=self.submission.user, fingerprint=self.submission.fingerprint)
+        alike.exclude(pk=self.submission.pk).exclude(response="").delete()
 
 
 @contextmanager
-def claim(user: User, key: str, fingerprint: str) -> Iterator[Claim]:
+def lock_request(user: User, key: str, fingerprint: str) -> Iterator[RequestLock]:
     """Wait while another request makes the write. If the block keeps no answer, the write can be sent again."""
     key = f"{user.pk} {key}"
     submission = _first_or_answered(user, digest("key", key), digest("fingerprint", fingerprint))
     try:
-        yield Claim(submission, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
+        yield RequestLock(submission, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
     finally:
-        if not (submission.answer or submission.location):
-            Submission.objects.filter(pk=submission.pk).delete()
+        if not (submission.response or submission.location):
+            IdempotentRequest.objects.filter(pk=submission.pk).delete()
 
 
 def expire() -> None:
     now = timezone.now()
-    Submission.objects.filter(created__lt=now - KEPT_FOR).delete()
-    with_secrets = Submission.objects.filter(created__lt=now - SECRETS_KEPT_FOR).exclude(later_answer="")
-    with_secrets.update(answer=F("later_answer"), later_answer="")
+    IdempotentRequest.objects.filter(created__lt=now - KEPT_FOR).delete()
+    with_secrets = IdempotentRequest.objects.filter(created__lt=now - SECRETS_KEPT_FOR).exclude(redacted_response="")
+    with_secrets.update(response=F("redacted_response"), redacted_response="")
 
 
-def _first_or_answered(user: User, key: str, fingerprint: str) -> Submission:
+def _first_or_answered(user: User, key: str, fingerprint: str) -> IdempotentRequest:
     deadline = time.monotonic() + WAIT_SECONDS
     expire()
-    Submission.objects.filter(key=key, answer="", location="", created__lt=timezone.now() - ABANDONED_AFTER).delete()
+    IdempotentRequest.objects.filter(
+        key=key, response="", location="", created__lt=timezone.now() - ABANDONED_AFTER
+    ).delete()
     while True:
-        submission, first = Submission.objects.get_or_create(
+        submission, first = IdempotentRequest.objects.get_or_create(
             key=key, defaults={"user": user, "fingerprint": fingerprint}
         )
         if submission.fingerprint != fingerprint:
             raise key_reused()
         overdue = timezone.now() > submission.created + ANSWER_DUE_AFTER
-        if first or submission.answer or (submission.location and overdue):
+        if first or submission.response or (submission.location and overdue):
             return submission
-        with waiting_slot(_NO_CLUSTER) as may_wait:
+        with request_thread_limit(_NO_CLUSTER) as may_wait:
             if not may_wait or time.monotonic() > deadline:
                 message = "The same request was sent before, and is still being made. Try again shortly for its answer."
-                raise Refused.because(409, "in_progress", message)
+                raise RequestRefused.because(409, "in_progress", message)
             time.sleep(0.1)
 
 
-def key_reused() -> Refused:
-    return Refused.because(409, "key_reused", "This Idempotency-Key was already used for another request.")
+def key_reused() -> RequestRefused:
+    return RequestRefused.because(409, "key_reused", "This Idempotency-Key was already used for another request.")
 
 
 def _trim(user: User) -> None:
     """Drop the user's oldest answers beyond the limits."""
-    answered = Submission.objects.filter(user=user).exclude(answer="").order_by("-pk")
-    sizes = dict(answered.values_list("pk", Length("answer")))
+    answered = IdempotentRequest.objects.filter(user=user).exclude(response="").order_by("-pk")
+    sizes = dict(answered.values_list("pk", Length("response")))
     for newer, (pk, newer_bytes) in enumerate(zip(sizes, accumulate(sizes.values(), initial=0), strict=False)):
         if newer >= MOST_PER_USER or newer_bytes >= MOST_BYTES_PER_USER:
             answered.filter(pk__lte=pk).delete()

@@ -10,7 +10,7 @@ WEB_THREADS = 20
 APPLY_THREADS = 12
 
 
-class Slots:
+class ThreadLimit:
     """How many threads of this process may wait at once, in all and for one cluster."""
 
     def __init__(self, total: int, per_cluster: int) -> None:
@@ -30,6 +30,6 @@ class Slots:
                 self._taken[cluster_id] -= granted
 
 
-waiting_slot = Slots(total=14, per_cluster=10)
+request_thread_limit = ThreadLimit(total=14, per_cluster=10)
 """For requests."""
-applying_slot = Slots(total=APPLY_THREADS, per_cluster=6)
+apply_thread_limit = ThreadLimit(total=APPLY_THREADS, per_cluster=6)

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from koordui.cluster import sources
-from koordui.cluster.sources import Source
+from koordui.cluster import watches
+from koordui.cluster.watches import WatchedResource
 from koordui.core.configmaps import SLO_CONFIG
 from noderesources.watches import METRICS, TOPOLOGIES
 from quotas.watches import QUOTAS
@@ -25,28 +25,28 @@ class Permission(NamedTuple):
         return kind + (self.name and f" named {self.name}") + (self.namespace and f" in namespace {self.namespace}")
 
 
-def _on(source: Source[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
+def _on(source: WatchedResource[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
     group = source.kind.api_version.rpartition("/")[0]
     return [Permission(verb, group, source.kind.plural, subresource, source.namespace, name) for verb in verbs]
 
 
-def to_mirror(source: Source[Any]) -> list[Permission]:
+def to_mirror(source: WatchedResource[Any]) -> list[Permission]:
     return _on(source, "list", "watch", name=source.query.get("fieldSelector", "").removeprefix("metadata.name="))
 
 
 def by_level() -> dict[str, list[Permission]]:
     """What each level adds to those before it."""
-    mirroring = [permission for source in sources.SOURCES.values() for permission in to_mirror(source)]
+    mirroring = [permission for source in watches.WATCHED_RESOURCES.values() for permission in to_mirror(source)]
     return {
         "read-only": [Permission("get", "", "namespaces", name="kube-system"), *mirroring],
         "editing": [
             Permission("get", "", "namespaces"),
             *_on(QUOTAS, "get", "create", "patch", "delete"),
-            *_on(sources.SLO, "get", "patch", name=SLO_CONFIG),
-            *_on(sources.SLO, "create"),
+            *_on(watches.SLO, "get", "patch", name=SLO_CONFIG),
+            *_on(watches.SLO, "create"),
         ],
         "control": [
-            *_on(sources.NODES, "patch", subresource="status"),
+            *_on(watches.NODES, "patch", subresource="status"),
             *_on(METRICS, "create", "patch"),
             *_on(TOPOLOGIES, "patch"),
         ],

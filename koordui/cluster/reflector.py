@@ -1,4 +1,4 @@
-"""Following one source: list it, watch it, and list it again whenever the watch cannot go on."""
+"""Following one resource: list it, watch it, and list it again whenever the watch cannot go on."""
 
 import logging
 import threading
@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 from msgspec import Raw, Struct
 
 from koordui.cluster import client
-from koordui.cluster.client import Api, ApiError, Unreadable
+from koordui.cluster.client import ApiClient, ApiError, UnreadableObject
 from koordui.cluster.mirror import Mirror, Update
-from koordui.cluster.models import Feed
+from koordui.cluster.models import WatchStatus
 from koordui.cluster.preflight import diagnose
 from koordui.core.kinds import Metadata
 
@@ -23,24 +23,24 @@ LOOK_AGAIN_SECONDS = 10
 """For a kind that is absent or forbidden."""
 
 
-class Follower(Generic[R]):
+class Reflector(Generic[R]):
     """`run` has a thread to itself. Watched events wait in a queue for `flush`, so that they are written in batches."""
 
-    def __init__(self, api: Api, mirror: Mirror[R], stop: threading.Event, urgent: threading.Event) -> None:
-        self.api, self.mirror, self.source, self.stop, self.urgent = api, mirror, mirror.source, stop, urgent
-        self.feed, _ = Feed.objects.get_or_create(cluster=mirror.cluster, source=self.source.name)
+    def __init__(self, api: ApiClient, mirror: Mirror[R], stop: threading.Event, urgent: threading.Event) -> None:
+        self.api, self.mirror, self.resource, self.stop, self.urgent = api, mirror, mirror.resource, stop, urgent
+        self.status, _ = WatchStatus.objects.get_or_create(cluster=mirror.cluster, resource=self.resource.name)
         self.problem = ""
-        """Why the mirror cannot be trusted, if that is this source's fault."""
+        """Why the mirror cannot be trusted, if that is this resource's fault."""
         self.unreadable: dict[str, str] = {}
         """Why an object cannot be read, by key. The mirror keeps its last good record, if there was one."""
         self._events: deque[Update[R]] = deque()
         self._writing = threading.Lock()
         self._failures = 0
-        self._report(state=Feed.State.LISTING)
+        self._report(state=WatchStatus.State.LISTING)
 
     @property
     def current(self) -> bool:
-        return self.feed.state != Feed.State.LISTING and not self.problem
+        return self.status.state != WatchStatus.State.LISTING and not self.problem
 
     def run(self) -> None:
         while not self.stop.is_set():
@@ -53,12 +53,12 @@ class Follower(Generic[R]):
         """Store the events so far. Answers whether one was an edit."""
         with self._writing:
             events = [self._events.popleft() for _ in range(len(self._events))]
-            return self.mirror.store(events, self.feed.listed)
+            return self.mirror.store(events, self.status.listed)
 
     def _list(self) -> str:
         keys: set[str] = set()
         version = ""
-        for page in self.api.pages(self.source.path, self.source.query):
+        for page in self.api.pages(self.resource.path, self.resource.query):
             if self.stop.is_set():
                 return ""
             records = {metadata.key: record for metadata, record in map(self._read, page.items)}
@@ -66,16 +66,16 @@ class Follower(Generic[R]):
             self._store([(key, record) for key, record in records.items() if record is not None])
             self.problem, version = "", page.metadata.resource_version
             expected = len(keys) + page.metadata.remaining_item_count
-            self._report(state=Feed.State.LISTING, message="", count=len(keys), expected=expected)
+            self._report(state=WatchStatus.State.LISTING, message="", count=len(keys), expected=expected)
         self._keep_only(keys)
-        self._report(state=Feed.State.WATCHING, listed=True)
+        self._report(state=WatchStatus.State.WATCHING, listed=True)
         return version
 
     def _watch(self, version: str) -> None:
         while not self.stop.is_set():
             opened = False
             try:
-                for event in self.api.watch(self.source.path, self.source.query, version):
+                for event in self.api.watch(self.resource.path, self.resource.query, version):
                     if self.stop.is_set():
                         return
                     if event is None:
@@ -89,7 +89,7 @@ class Follower(Generic[R]):
                     raise
                 self.stop.wait(RETRY_SECONDS[0])
 
-    def _take(self, event: client.Event) -> str:
+    def _take(self, event: client.WatchEvent) -> str:
         if event.type == "BOOKMARK":
             return client.metadata(event.object).resource_version
         metadata, record = self._read(event.object)
@@ -98,14 +98,14 @@ class Follower(Generic[R]):
             self._events.append((metadata.key, None))
         elif record is not None:
             self._events.append((metadata.key, record))
-        if self.source.observer:
+        if self.resource.observer:
             self.urgent.set()
         return metadata.resource_version
 
     def _read(self, document: Raw) -> tuple[Metadata, R | None]:
         try:
-            live = client.decode(self.source.kind, document)
-        except Unreadable as error:
+            live = client.decode(self.resource.kind, document)
+        except UnreadableObject as error:
             if self.unreadable.get(error.metadata.key) != str(error):
                 log.warning("Cluster %s: %s", self.mirror.cluster.name, error)
             self.unreadable[error.metadata.key] = str(error)
@@ -127,18 +127,20 @@ class Follower(Generic[R]):
         self._failures += 1
         wait = max(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS)) - 1], error.retry_after)
         if error.status == 410:
-            self._report(state=Feed.State.LISTING)
+            self._report(state=WatchStatus.State.LISTING)
             return wait if self._failures > 1 else 0
-        problem = diagnose(self.source, error)
+        problem = diagnose(self.resource, error)
         self.problem = problem.message if problem else ""
         if not problem:
             self._keep_only(set())
-        state = {403: Feed.State.FORBIDDEN, 404: Feed.State.ABSENT}.get(error.status, Feed.State.FAILING)
+        state = {403: WatchStatus.State.FORBIDDEN, 404: WatchStatus.State.ABSENT}.get(
+            error.status, WatchStatus.State.FAILING
+        )
         self._report(state=state, message=self.problem or str(error))
         return wait if error.transient else LOOK_AGAIN_SECONDS
 
     def _report(self, **fields: object) -> None:
-        if not fields.items() <= vars(self.feed).items():
-            Feed.objects.filter(pk=self.feed.pk).update(**fields)
-            vars(self.feed).update(fields)
+        if not fields.items() <= vars(self.status).items():
+            WatchStatus.objects.filter(pk=self.status.pk).update(**fields)
+            vars(self.status).update(fields)
             self.urgent.set()

@@ -1,6 +1,6 @@
 """The options of a REST write. Each is honoured or refused, and never ignored.
 
-The default permission class reads the options of every write. A method that declares no `Contract` takes none.
+The default permission class reads the options of every write. A method that declares no `RequestSpec` takes none.
 """
 
 import difflib
@@ -31,7 +31,7 @@ class LengthRequired(exceptions.APIException):
     default_detail = "Send the body with a Content-Length, and not in chunks."
 
 
-class Options(serializers.Serializer[Any]):
+class CommonWriteOptions(serializers.Serializer[Any]):
     """What every write takes."""
 
     dry_run = serializers.BooleanField(default=False, help_text="Answer with the preview, and write nothing.")
@@ -40,12 +40,12 @@ class Options(serializers.Serializer[Any]):
 
 
 @dataclass(frozen=True)
-class Contract:
+class RequestSpec:
     """What one method of an endpoint takes."""
 
     options: type[serializers.Serializer[Any]] = serializers.Serializer
     body: Any = object
-    """None if it takes no body. If this is a kind of `Options`, then options may be given in the body too."""
+    """None if it takes no body. If this is a kind of `CommonWriteOptions`, then options may be given in the body too."""
     headers: Collection[str] = ()
 
 
@@ -55,9 +55,9 @@ def options_of(request: Request) -> dict[str, Any]:
         assert request.parser_context and request.method
         view = request.parser_context["view"]
         # What never writes is safe to repeat.
-        undeclared = Contract(headers=["Idempotency-Key"] if only_reads(view) else [])
+        undeclared = RequestSpec(headers=["Idempotency-Key"] if only_reads(view) else [])
         vars(request)["options"] = _read(
-            request, getattr(getattr(view, request.method.lower()), "contract", undeclared)
+            request, getattr(getattr(view, request.method.lower()), "request_spec", undeclared)
         )
     return dict(vars(request)["options"])
 
@@ -73,24 +73,27 @@ def fingerprint(request: Request) -> bytes:
     return f"{request.method} {request.path}{query and '?'}{query}\n".encode() + request.body
 
 
-def _read(request: Request, contract: Contract) -> dict[str, Any]:
+def _read(request: Request, request_spec: RequestSpec) -> dict[str, Any]:
     if "Transfer-Encoding" in request.headers and not request.headers.get("Content-Length"):
         raise LengthRequired
-    fields = contract.options().fields
+    fields = request_spec.options().fields
     given: dict[str, list[Any]] = dict(request.query_params.lists())
-    problems = [*_header_problems(request, contract), *(_refusal(name, fields) for name in given if name not in fields)]
-    if isinstance(contract.body, type) and issubclass(contract.body, Options):
-        own = contract.body().fields
+    problems = [
+        *_header_problems(request, request_spec),
+        *(_refusal(name, fields) for name in given if name not in fields),
+    ]
+    if isinstance(request_spec.body, type) and issubclass(request_spec.body, CommonWriteOptions):
+        own = request_spec.body().fields
         for name, value in dict(request.data).items():
             if name in fields:
                 given[name] = [*given.get(name, ()), value]
             elif name not in own and len(problems) < MAX_PROBLEMS:
                 problems.append(_refusal(name, own, "field"))
     else:
-        problems += _body_problems(request.body, contract)
+        problems += _body_problems(request.body, request_spec)
     if problems:
         raise Invalid(problems[:MAX_PROBLEMS])
-    options = contract.options(data={name: values[0] for name, values in given.items()})
+    options = request_spec.options(data={name: values[0] for name, values in given.items()})
     options.is_valid(raise_exception=True)
     for name, values in given.items():
         if not all(_means(fields[name], value, options.validated_data[name]) for value in values[1:]):
@@ -123,11 +126,11 @@ def _refusal(name: str, taken: Collection[str], noun: str = "option") -> Problem
     return Problem(f"unknown_{noun}", "", name, f"There is no {noun} {name!r}. {advice}")
 
 
-def _header_problems(request: Request, contract: Contract) -> Iterator[Problem]:
+def _header_problems(request: Request, request_spec: RequestSpec) -> Iterator[Problem]:
     for name in (*PRECONDITIONS, "Idempotency-Key"):
         if (value := request.headers.get(name)) is None:
             continue
-        if name not in contract.headers:
+        if name not in request_spec.headers:
             yield Problem("unsupported_option", "", name, f"This request cannot honour the header {name}.")
         elif not value.strip():
             yield Problem("invalid", "", name, f"The header {name} is empty.")
@@ -135,23 +138,23 @@ def _header_problems(request: Request, contract: Contract) -> Iterator[Problem]:
             yield Problem("invalid", "", name, f"An Idempotency-Key is text of at most {MAX_KEY} characters.")
 
 
-def _body_problems(body: bytes, contract: Contract) -> Iterator[Problem]:
+def _body_problems(body: bytes, request_spec: RequestSpec) -> Iterator[Problem]:
     """Of a body that holds no options. The endpoint itself judges the rest of one that it reads."""
     try:
         names = list(
             msgspec.json.decode(body.decode("utf-8-sig").strip() or "{}", type=dict[str, msgspec.Raw] | None) or ()
         )
     except (ValueError, RecursionError):
-        if contract.body is None:
+        if request_spec.body is None:
             yield Problem("unknown_field", "", "", "This request takes no body. Give its options in the query.")
         return
     for name in names:
-        if (option := _known_as(name)) and option in contract.options().fields:
+        if (option := _known_as(name)) and option in request_spec.options().fields:
             message = f"The body cannot hold {name[:100]!r}. Give the option in the query, as ?{option}=…"
             yield Problem("unknown_field", "", name[:100], message)
         elif option:
             yield Problem("unknown_field", "", name[:100], f"This request does not take the option {option}.")
-        elif contract.body is None:
+        elif request_spec.body is None:
             yield Problem(
                 "unknown_field", "", name[:100], f"This request takes no body, so it cannot hold {name[:100]!r}."
             )
