@@ -1,4 +1,8 @@
-"""Amounts as people read them: cores, cards and binary sizes, rounded. Never feed these back into an object."""
+"""Resources and amounts as people read them. The amounts are rounded, so never write them back to an object.
+
+A heading, tab, column or row label names a resource with `title_of`. A sentence, a form field, a CSV file and REST use
+its exact Kubernetes name. Nothing shortens a name: ``nvidia.com/gpu`` and ``koordinator.sh/gpu`` must not read alike.
+"""
 
 from collections.abc import Iterable
 
@@ -27,12 +31,13 @@ _TITLES = {
     MID_MEMORY: "Mid memory",
     BATCH_CPU: "Batch CPU",
     BATCH_MEMORY: "Batch memory",
-    GPU: "GPUs",
 }
 
 
 def title_of(resource: str) -> str:
-    """For a heading. A resource without a familiar name goes by its own."""
+    """Such as ``Batch CPU``. GPUs and all other resources go by their exact Kubernetes name."""
+    if resource in _TITLES.values():
+        return f'"{resource}"'  # A resource named CPU is not cpu.
     return _TITLES.get(resource, resource)
 
 
