@@ -13,6 +13,16 @@ RESERVATION = "node.koordinator.sh/reservation"
 _CPU_RANGE = re.compile(r"(\+?[0-9]{1,10})(?:-(\+?[0-9]{1,10}))?")
 
 
+class Taint(Struct, frozen=True, gc=False, omit_defaults=True):
+    key: str = ""
+    value: str = ""
+    effect: str = ""
+
+    def __str__(self) -> str:
+        """As kubectl writes it: ``key=value:NoSchedule``."""
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
 class Node(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     uid: str = ""
@@ -24,6 +34,7 @@ class Node(Struct, frozen=True, gc=False, omit_defaults=True):
     ready: bool = False
     cordoned: bool = False
     deleting: bool = False
+    taints: tuple[Taint, ...] = ()
 
 
 class Reservation(Struct, frozen=True):
@@ -74,6 +85,7 @@ class _Condition(ApiStruct):
 
 class _Spec(ApiStruct):
     unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
 
 
 class _Status(ApiStruct):
@@ -99,6 +111,7 @@ def _slim(node: _Node) -> Node:
         ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
         cordoned=node.spec.unschedulable,
         deleting=node.metadata.deletion_timestamp is not None,
+        taints=node.spec.taints,
     )
 
 

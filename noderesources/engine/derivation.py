@@ -13,7 +13,7 @@ from noderesources.engine.calculation import NodeValues, batch_ratio, calculate_
 from noderesources.engine.fields import FIELDS
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import NodeInputs, ResourceInputs, high_priority_pods
-from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_ENABLED
+from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED_RESOURCES, NORMALIZATION_ENABLED
 from noderesources.engine.pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.policies import Policies, Policy, PolicySettings
 from noderesources.engine.records import CpuAndMemory, NodeMetric
@@ -70,12 +70,28 @@ class UnmatchedPod(Struct, frozen=True):
     amounts: CpuAndMemory
 
 
+class StaleMetricsCost(Struct, frozen=True):
+    """What a node loses of one mid or batch resource because its metrics are too old."""
+
+    resource: str
+    if_fresh: int
+    """What the node would offer if its last metrics were fresh."""
+    offered: int
+    """What the Node offers now. This is zero once koord-manager or control mode has withdrawn the resource."""
+    requested: int
+    """What the node's pods request."""
+
+
 class NodeDerivation(Struct, frozen=True):
     result: NodeValues
     waterfalls: list[Waterfall]
     """Mid and batch. Empty unless the node is active: `result.reason` then says why."""
     settings: list[EffectiveSetting]
     amplification: list[ResourceAmplification]
+    cpu_ratio_product: str
+    """Such as ``Normalization 1.50 × amplification 1.20 = 1.80.`` Empty unless the product is above 1."""
+    stale_metrics_cost: list[StaleMetricsCost]
+    """Empty unless the node is degraded and has usable metrics from earlier."""
     webhook: bool
     without_metrics: list[UnmatchedPod]
     """Prod and mid pods that have no metric, with the requests that stand in for their usage."""
@@ -105,6 +121,8 @@ def explain_node(
         waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
         settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
         amplification=_amplification(inputs, result, policies),
+        cpu_ratio_product=_cpu_ratio_product(inputs, result, policies),
+        stale_metrics_cost=_stale_metrics_cost(inputs, result, policies, setup),
         webhook=setup.node_mutating_webhook,
         without_metrics=without_metrics,
         without_pods=[UnmatchedPod(c.key, c.usage) for c in high if c.pod is None and c.usage],
@@ -240,6 +258,39 @@ def _amplification(inputs: NodeInputs, result: NodeValues, policies: Policies) -
             allocatable=stored[name],
         )
         for name, raw in ratios.raw_allocatable(inputs).items()
+    ]
+
+
+def _cpu_ratio_product(inputs: NodeInputs, result: NodeValues, policies: Policies) -> str:
+    if result.state == "untouched" or (ratio := result.amplification.get("cpu")) is None:
+        return ""
+    configured = ratios.configured_ratios(inputs, policies.amplification)
+    normalization, amplification = ratios.cpu_factors(configured, result.normalization_text)
+    if (product := normalization * amplification) <= 1:
+        return ""
+    rounding = "" if _ratio_text(product) == _ratio_text(ratio) else f", which Koordinator rounds to {ratio:.2f}"
+    factors = f"Normalization {_ratio_text(normalization)} × amplification {_ratio_text(amplification)}"
+    return f"{factors} = {_ratio_text(product)}{rounding}."
+
+
+def _ratio_text(ratio: float) -> str:
+    """With two decimals, or up to six if it has more."""
+    text = f"{ratio:.6f}"
+    return text[:-4] + text[-4:].rstrip("0")
+
+
+def _stale_metrics_cost(
+    inputs: NodeInputs, result: NodeValues, policies: Policies, setup: KoordinatorConfig
+) -> list[StaleMetricsCost]:
+    if result.state != "degraded" or inputs.updated is None:
+        return []
+    fresh = calculate_node(inputs, policies, setup, now=inputs.updated)
+    if fresh.state != "active":
+        return []
+    offered, requested = inputs.node.allocatable, inputs.requested
+    return [
+        StaleMetricsCost(name, fresh.resources[name], offered.get(name, 0), requested.get(name, 0))
+        for name in COLOCATED_RESOURCES
     ]
 
 

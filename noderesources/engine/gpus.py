@@ -75,7 +75,9 @@ def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod]
 
 def health_note(card: GpuCard) -> str:
     name = "A GPU card" if card.minor is None else f"GPU card {card.minor}"
-    return f"{name} is unhealthy ({card.cause})." if card.cause else f"{name} is unhealthy."
+    return (
+        f"{name} is unhealthy ({card.cause})." if card.cause else f"{name} is unhealthy. Its Device does not say why."
+    )
 
 
 def _amounts(resources: Resources) -> tuple[int, int]:

@@ -67,13 +67,18 @@ def amplify(inputs: NodeInputs, policy: Policy, normalization: str | None) -> st
     return _annotation(tuple(configured_ratios(inputs, policy).items()), normalization)
 
 
-@lru_cache(maxsize=1024)
-def _annotation(configured: tuple[tuple[str, float], ...], normalization: str | None) -> str | None:
-    ratios = dict(configured)
+def cpu_factors(configured: Ratios, normalization: str | None) -> tuple[float, float]:
+    """The normalization ratio and the amplification ratio whose product is the cpu ratio. Raises RatioError."""
     factor = 1.0 if normalization is None else gojson.parse_float(normalization)
     if factor is None or factor <= 0:
         raise RatioError(f"The annotation {NORMALIZATION_RATIO} is {normalization!r}, which is not a positive number.")
-    cpu = (ratios["cpu"] if ratios.get("cpu", 0) > 0 else 1.0) * (1.0 if math.isnan(factor) else factor)
+    return 1.0 if math.isnan(factor) else factor, configured["cpu"] if configured.get("cpu", 0) > 0 else 1.0
+
+
+@lru_cache(maxsize=1024)
+def _annotation(configured: tuple[tuple[str, float], ...], normalization: str | None) -> str | None:
+    ratios = dict(configured)
+    cpu = math.prod(cpu_factors(ratios, normalization))
     if cpu > 1:
         ratios["cpu"] = cpu
     for name, ratio in ratios.items():

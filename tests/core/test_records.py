@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from koordui.core.nodes import NODE, RESERVATION, reservation
@@ -62,3 +63,21 @@ def test_a_reservation_is_read_as_the_scheduler_reads_it(annotation, expected):
     assert reservation(NODE.read(node("n", annotations={RESERVATION: annotation}))).resources == parse_resources(
         expected
     )
+
+
+def test_a_node_keeps_its_taints_and_its_cordon():
+    taints = [
+        {"key": "gpu", "value": "h100", "effect": "NoSchedule"},
+        {"key": "node.kubernetes.io/unreachable", "effect": "NoExecute", "timeAdded": "2027-01-01T00:00:00Z"},
+    ]
+    record = NODE.read(node("n") | {"spec": {"unschedulable": True, "taints": taints}})
+    assert record.cordoned
+    assert list(map(str, record.taints)) == ["gpu=h100:NoSchedule", "node.kubernetes.io/unreachable:NoExecute"]
+
+
+def test_only_a_tainted_node_is_stored_differently_than_before_taints_were_kept():
+    """The mirror rewrites a row when its text changes, so the first list after an upgrade adds the taints."""
+    earlier = b'{"name":"n"}'
+    plain, tainted = ({"metadata": {"name": "n"}, "spec": {"taints": taints}} for taints in ([], [{"key": "a"}]))
+    assert msgspec.json.decode(earlier, type=NODE.record).taints == ()
+    assert msgspec.json.encode(NODE.read(plain)) == earlier != msgspec.json.encode(NODE.read(tainted))

@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from msgspec import structs
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
+from koordui.core.resources import BATCH_CPU, MID_CPU
 from noderesources.engine.derivation import explain_node
 from noderesources.engine.gpus import DEVICE_ALLOCATED, gpu_inventory
 from noderesources.engine.inputs import build_inputs
@@ -20,6 +22,7 @@ from tests.noderesources.engine.builders import (
     node,
     pod,
     policies,
+    topology,
 )
 
 
@@ -68,6 +71,36 @@ def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():
     cpu = derivation.amplification[0]
     assert (cpu.configured, cpu.annotated, cpu.effective) == (1.5, 1.2, 1)
     assert "webhook is off" in derivation.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("normalization", "amplification", "product"),
+    [
+        (1.5, 1.2, "Normalization 1.50 × amplification 1.20 = 1.80."),
+        (1.15, 1.15, "Normalization 1.15 × amplification 1.15 = 1.3225, which Koordinator rounds to 1.32."),
+        (1.499, 1.151, "Normalization 1.50 × amplification 1.151 = 1.7265, which Koordinator rounds to 1.73."),
+        (1.5, None, "Normalization 1.50 × amplification 1.00 = 1.50."),
+        (1, 1, ""),
+        (1.5, 0.5, ""),
+    ],
+)
+def test_the_cpu_ratio_is_written_out_as_a_product(normalization, amplification, product):
+    under = policies(amplification and amplifying(cpu=amplification), {"enable": True, "defaultRatio": normalization})
+    assert explain_node(busy(topology=topology(cpuModel="M")), under, PLAIN, NOW).cpu_ratio_product == product
+
+
+def test_stale_metrics_cost_what_the_node_would_offer_if_they_were_fresh():
+    stale = busy(node(offers={BATCH_CPU: "5k"}), metric=structs.replace(BUSY_METRIC, updated=NOW - 1000))
+    costs = {cost.resource: cost for cost in explain_node(stale, policies(), PLAIN, NOW).stale_metrics_cost}
+    fresh = explain_node(busy(), policies(), PLAIN, NOW)
+    assert {name: cost.if_fresh for name, cost in costs.items()} == fresh.result.resources
+    assert structs.astuple(costs[BATCH_CPU])[1:] == (33000 * UNIT, 5000 * UNIT, 20000 * UNIT)
+    assert (costs[MID_CPU].offered, fresh.stale_metrics_cost) == (0, [])
+
+
+@pytest.mark.parametrize("reported", [None, metric(age=1000, node_usage=None)])
+def test_the_cost_of_stale_metrics_is_unknown_without_any_usage(reported):
+    assert explain_node(busy(metric=reported), policies(), PLAIN, NOW).stale_metrics_cost == []
 
 
 def test_an_older_version_is_said_to_have_another_mid():

@@ -1,6 +1,6 @@
 import msgspec
 
-from noderesources.engine.gpus import GpuCard, gpu_inventory
+from noderesources.engine.gpus import GpuCard, gpu_inventory, health_note
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.records import DEVICE, MAX_MESSAGE, MAX_REASON, DeviceInfo
 from tests.noderesources.engine.builders import node
@@ -31,3 +31,8 @@ def test_cards_stored_by_the_first_release_decode():
     assert msgspec.json.decode('{"type":"gpu","minor":0}', type=DeviceInfo).reason == ""
     stored = '{"minor":0,"id":"","healthy":false,"memory":0,"core":0,"allocated_memory":0,"allocated_core":0,"pods":{}}'
     assert msgspec.json.decode(stored, type=GpuCard).cause == ""
+
+
+def test_the_note_gives_the_cause_or_says_that_there_is_none():
+    assert health_note(card(condition())) == "GPU card 0 is unhealthy (Xid48: ECC error)."
+    assert health_note(card()) == "GPU card 0 is unhealthy. Its Device does not say why."
