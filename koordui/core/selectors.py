@@ -34,7 +34,7 @@ class LabelRequirement(Struct, frozen=True, omit_defaults=True):
     operator: str = ""
     values: list[str] = []
 
-    def holds(self, labels: Mapping[str, str]) -> bool:
+    def matches(self, labels: Mapping[str, str]) -> bool:
         found = labels.get(self.key) in self.values if self.values else self.key in labels
         return found == (self.operator in ("In", "Exists"))
 
@@ -54,14 +54,20 @@ class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
     match_labels: dict[str, str] = {}
     match_expressions: list[LabelRequirement] = []
 
+    @property
+    def label_keys(self) -> set[str]:
+        return {*self.match_labels, *(requirement.key for requirement in self.match_expressions)}
+
     def matches(self, labels: Mapping[str, str]) -> bool:
-        """Meaningful only for a selector without an `error`."""
-        return self.match_labels.items() <= labels.items() and all(e.holds(labels) for e in self.match_expressions)
+        """Check `error` first: the result means nothing for an invalid selector."""
+        return self.match_labels.items() <= labels.items() and all(
+            requirement.matches(labels) for requirement in self.match_expressions
+        )
 
     def error(self) -> str:
-        """Why Kubernetes would refuse this selector; empty if it is valid."""
-        expressions = [LabelRequirement(key, "In", [value]) for key, value in self.match_labels.items()]
-        return next(filter(None, (e.error() for e in expressions + self.match_expressions)), "")
+        """Why Kubernetes would refuse this selector. Empty if it is valid."""
+        requirements = [LabelRequirement(key, "In", [value]) for key, value in self.match_labels.items()]
+        return next(filter(None, map(LabelRequirement.error, requirements + self.match_expressions)), "")
 
 
 _TERM = re.compile(r"(!?) *([^\s!=(),]+)(?: *(!=|==?) *([^\s!=(),]*)| +(in|notin) *\(([^()]*)\))?")

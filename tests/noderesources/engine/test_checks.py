@@ -7,7 +7,7 @@ from noderesources.engine.fields import CONFIG_KEYS
 from tests.noderesources.engine.builders import amplifying, node, rule
 
 ENABLED = {"colocation-config": '{"enable": true}'}
-NODES = [node("a", {"pool": "a", "zone": "x"}), node("b", {"pool": "b", "zone": "x"})]
+NODES = [node(name, {"pool": pool, "zone": zone}) for name, pool, zone in ("aax", "bbx", "cby")]
 
 
 def check(document, kind="colocation", data=ENABLED):
@@ -76,7 +76,7 @@ def test_a_stored_value_for_which_the_document_is_refused_stays_an_error():
     ("first", "second", "code"),
     [
         ({"pool": "a"}, {"pool": "c"}, "matches_nothing"),
-        ({"pool": "a"}, {"zone": "x"}, "overlapping_rules"),
+        ({"pool": "b"}, {"zone": "x"}, "overlapping_rules"),
         ({"zone": "x"}, {"pool": "a"}, "shadowed_rule"),
         ({"pool": "a"}, {"pool": "a", "disk": "ssd"}, "shadowed_rule"),
     ],
