@@ -6,6 +6,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.wording import listed
 from quotas.engine.records import ROOT, Quota
+from quotas.engine.tree import cycle_members
 from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, cycle, malformed
 
 
@@ -13,7 +14,7 @@ def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
     """Orphans, cycles, duplicate names, malformed annotations and broken rules, by quota. A change can repair each."""
     topology = QuotaTopology(quotas)
     rules = WebhookRules(topology, PodLocations(), setup)
-    problems = [*_duplicates(topology), *_cycles(topology)]
+    problems = [*_duplicates(topology), *(cycle(topology.quotas[name]) for name in cycle_members(topology.parents))]
     for quota in topology.quotas.values():
         problems += _annotations(quota)
         problems += rules.own_values(quota)
@@ -32,19 +33,6 @@ def _duplicates(topology: QuotaTopology) -> Iterator[Problem]:
             f"last. Keep one and delete the rest, naming each with its namespace, as in {keys[-1]}."
         )
         yield Problem("duplicate_name", name, "name", message, (WHOLE_CLUSTER,))
-
-
-def _cycles(topology: QuotaTopology) -> Iterator[Problem]:
-    """Names the members of each cycle, and not the quotas that hang from it: moving those repairs nothing."""
-    looping = {name for name, depth in topology.depths(topology.quotas).items() if depth < 0}
-    remaining = {name: len(topology.children[name]) for name in looping}
-    hanging = [name for name, count in remaining.items() if not count]
-    for name in hanging:
-        parent = topology.quotas[name].parent
-        remaining[parent] -= 1
-        if not remaining[parent]:
-            hanging.append(parent)
-    return (cycle(topology.quotas[name]) for name in looping.difference(hanging))
 
 
 def _annotations(quota: Quota) -> Iterator[Problem]:

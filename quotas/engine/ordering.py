@@ -17,6 +17,7 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities, Resources
 from quotas.engine.records import IS_PARENT, NAMESPACES, PARENT, Quota, Spec, quota_from
+from quotas.engine.tree import with_descendants
 from quotas.engine.webhook import KEY_GATE, WebhookRules, is_forced, with_defaults, written_min
 
 
@@ -254,7 +255,7 @@ class _Planner:
         room, limit = self.topology.room(parent, name), written_min(parent)
         short = {key for key, need in self.topology.family(name).min.items() if key not in limit or need > room[key]}
         length, pending = len(self.writes), set(self.pending)
-        for member in reversed(self.topology.descendants(name)):
+        for member in reversed(with_descendants([name], self.topology.children)[1:]):
             if lowered := without_min(self.topology.quotas[member], short, keep=limit):
                 self.write(member, lowered)
         if self.approach(name, dip=True):

@@ -1,6 +1,11 @@
-"""The quotas as the scheduler links them, and the quota that each pod lands in."""
+"""Every walk of the quota tree, and the tree as the scheduler builds it.
 
-from collections.abc import Iterable
+The walks take a plain mapping from each quota's name to its parent's name. The webhook can be bypassed, so they all
+accept missing parents and cycles.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -9,27 +14,130 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from quotas.engine.demand import DemandKey
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
 
+Parents = Mapping[str, str]
+"""The name of each quota's parent. A quota that is not a key does not exist."""
+Children = Mapping[str, Collection[str]]
+
+IN_CYCLE = -1
+"""The depth of a quota that is in a cycle or below one."""
+
+
+def parents_of(quotas: Iterable[Quota]) -> dict[str, str]:
+    """If several quotas share a name, the one whose namespace sorts first counts."""
+    return {quota.name: quota.parent for quota in sorted(quotas, key=lambda quota: quota.namespace, reverse=True)}
+
+
+def children_by_parent(parents: Parents) -> dict[str, list[str]]:
+    """The children of each quota that has any, sorted by name."""
+    children: dict[str, list[str]] = {}
+    for name in sorted(parents):
+        children.setdefault(parents[name], []).append(name)
+    return children
+
+
+def lineage(name: str, parents: Parents) -> list[str]:
+    """The quota and its ancestors, nearest first. It stops before the root, a missing parent or a repeated name."""
+    names = {name: None}
+    while (name := parents.get(name, ROOT)) != ROOT and name in parents and name not in names:
+        names[name] = None
+    return list(names)
+
+
+def with_ancestors(names: Iterable[str], parents: Parents) -> set[str]:
+    """The quotas among `names` that exist, and all their ancestors except the root."""
+    return set(depths(names, parents))
+
+
+def load_ancestors(parents: Parents, read_parents: Callable[[set[str]], Parents]) -> dict[str, str]:
+    """Completes `parents` with every ancestor. It calls `read_parents` once per level, with the names it lacks."""
+    known, found = dict(parents), parents
+    while wanted := set(found.values()) - known.keys() - {ROOT, ""}:
+        found = read_parents(wanted)
+        known.update(found)
+    return known
+
+
+def depths(names: Iterable[str], parents: Parents) -> dict[str, int]:
+    """The depth of these quotas and their ancestors: 1 below the root or a missing parent, or else `IN_CYCLE`."""
+    found: dict[str, int] = {}
+    for name in names:
+        path: dict[str, None] = {}
+        while name not in found and name not in path and name in parents and name != ROOT:
+            path[name] = None
+            name = parents[name]
+        depth = IN_CYCLE if name in path else found.get(name, 0)
+        for member in reversed(path):
+            found[member] = depth = IN_CYCLE if depth == IN_CYCLE else depth + 1
+    return found
+
+
+def cycle_members(parents: Parents) -> set[str]:
+    """The quotas that are their own ancestors. Quotas that only hang below a cycle are not included."""
+    child_counts = Counter(parents.values())
+    removed = [name for name in parents if not child_counts[name]]
+    for name in removed:
+        parent = parents[name]
+        child_counts[parent] -= 1
+        if parent in parents and not child_counts[parent]:
+            removed.append(parent)
+    return parents.keys() - removed
+
+
+def with_descendants(roots: Iterable[str], children: Children) -> list[str]:
+    """`roots` and every quota below them, each once, level by level."""
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for name in found:
+        if below := children.get(name):
+            unseen = sorted(child for child in below if child not in seen)
+            seen.update(unseen)
+            found += unseen
+    return found
+
+
+def subtrees(quotas: Iterable[Quota], roots: Iterable[str]) -> set[str]:
+    """The quotas among `roots` that exist, and every quota below them. The built-in root is ignored."""
+    parents = parents_of(quotas)
+    existing = (name for name in roots if name in parents and name != ROOT)
+    return set(with_descendants(existing, children_by_parent(parents)))
+
+
+def depth_first(root: str, children: Mapping[str, list[str]], depth: int = 0) -> dict[str, int]:
+    """The depth of `root` and of every quota below it, in outline order: each quota is followed by its subtree."""
+    found: dict[str, int] = {}
+    stack = [(root, depth)]
+    while stack:
+        name, depth = stack.pop()
+        if name not in found:
+            found[name] = depth
+            if name in children:
+                stack += [(child, depth + 1) for child in reversed(children[name])]
+    return found
+
+
 PlacementRule = Literal["label", "namespace_name", "namespace_list", "unknown_label", "unmatched"]
 PLACEMENT_RULES: dict[PlacementRule, str] = {
-    "label": "The pod's quota label names it.",
-    "namespace_name": "It is named after the pod's namespace and lives there.",
-    "namespace_list": "It lists the pod's namespace.",
-    "unknown_label": "The pod's quota label names no existing quota.",
+    "label": "The pod's quota label names this quota.",
+    "namespace_name": "This quota is in the pod's namespace and has the same name as that namespace.",
+    "namespace_list": "This quota lists the pod's namespace.",
+    "unknown_label": "The pod's quota label names a quota that does not exist.",
     "unmatched": "The pod has no quota label, and no quota applies to its namespace.",
 }
 
 
 class Placement(Struct, frozen=True, gc=False):
+    """The quota that a pod is charged to, and the rule that chose it."""
+
     quota: str | None
-    """None if the pod is neither counted nor limited, which takes ``DisableDefaultQuota``."""
+    """None if no quota counts or limits the pod, which happens only with ``DisableDefaultQuota``."""
     rule: PlacementRule
 
 
 class QuotaTree(Struct, frozen=True):
-    """Every quota the scheduler knows, built-ins included, linked without cycles. Build one with `build_tree`."""
+    """Every quota that the scheduler knows, including the built-in ones, with cycles cut. See `build_tree`."""
 
     quotas: dict[str, Quota]
-    """Parents first, each followed by its subtree, siblings by name. The root leads and detached quotas come last."""
+    """In outline order, with siblings sorted by name. The root comes first, and detached quotas come last."""
     parents: dict[str, str]
     """The root and the top of each detached subtree have no entry."""
     children: dict[str, list[str]]
@@ -37,13 +145,14 @@ class QuotaTree(Struct, frozen=True):
     depths: dict[str, int]
     """0 for the root, and 1 for a top-level quota or the top of a detached subtree."""
     detached: set[str]
-    """Quotas with no way to the root, through a missing parent or a cycle. They have no runtime."""
+    """Quotas that a missing parent or a cycle cuts off from the root. They have no runtime."""
     by_namespace: dict[str, Placement]
     fallback: str | None
+    """The quota of pods that match no other."""
 
-    def place(self, group: DemandKey) -> Placement:
-        """The quota that a group's pods land in, and by which rule."""
-        namespace, label = group
+    def place(self, key: DemandKey) -> Placement:
+        """The quota that pods with this namespace and quota label are charged to."""
+        namespace, label = key
         if not label:
             return self.by_namespace.get(namespace) or Placement(self.fallback, "unmatched")
         return Placement(label, "label") if label in self.quotas else Placement(self.fallback, "unknown_label")
@@ -57,7 +166,7 @@ class QuotaTree(Struct, frozen=True):
 
 
 def tree_id(quota: Quota, setup: KoordinatorConfig) -> str:
-    """The separate calculation that a quota belongs to; empty for the default one."""
+    """The id of the tree in which the scheduler computes this quota. The default tree's id is empty."""
     return quota.tree if setup.multi_quota_tree and quota.name not in BUILT_IN else ""
 
 
@@ -72,27 +181,26 @@ def built_in_quotas(setup: KoordinatorConfig) -> list[Quota]:
 
 
 def build_tree(quotas: Iterable[Quota], setup: KoordinatorConfig) -> QuotaTree:
-    """Quotas that are being deleted are left out. Of those that share a name, the first by namespace counts."""
+    """Leaves out quotas that are being deleted. If several share a name, the one whose namespace sorts first counts."""
     stored = sorted(quotas, key=lambda quota: (quota.name, quota.spec.namespace), reverse=True)
     known = {quota.name: quota for quota in built_in_quotas(setup) + stored if not quota.observed.deleting}
-    parents = _parents(known, setup)
-    children: dict[str, list[str]] = {}
-    for name in sorted(parents):
-        children.setdefault(parents[name], []).append(name)
+    parents = _scheduler_parents(known, setup)
+    children = children_by_parent(parents)
 
-    depths = _descend(ROOT, 0, children)
-    detached = known.keys() - depths.keys()
+    depth_by_name = depth_first(ROOT, children)
+    detached = known.keys() - depth_by_name.keys()
     for name in sorted(detached):
-        if name not in depths:
-            depths |= _descend(_cut_above(name, parents, children), 1, children)
+        if name not in depth_by_name:
+            depth_by_name |= depth_first(_detach_top(name, parents, children), children, 1)
 
-    ordered = {name: known[name] for name in depths}
+    ordered = {name: known[name] for name in depth_by_name}
     if setup.disable_default_quota:
-        return QuotaTree(ordered, parents, children, depths, detached, {}, None)
-    return QuotaTree(ordered, parents, children, depths, detached, _namespaces(stored, known), DEFAULT)
+        return QuotaTree(ordered, parents, children, depth_by_name, detached, {}, None)
+    return QuotaTree(ordered, parents, children, depth_by_name, detached, _by_namespace(stored, known), DEFAULT)
 
 
-def _parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str]:
+def _scheduler_parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str]:
+    """The scheduler ignores a parent that is missing, is built in or belongs to another tree."""
     parents = {}
     for name, quota in known.items():
         parent = None if quota.parent in BUILT_IN else known.get(quota.parent)
@@ -103,44 +211,20 @@ def _parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str
     return parents
 
 
-def _descend(top: str, depth: int, children: dict[str, list[str]]) -> dict[str, int]:
-    depths = {}
-    stack = [(top, depth)]
-    while stack:
-        name, depth = stack.pop()
-        depths[name] = depth
-        if name in children:
-            stack += [(child, depth + 1) for child in reversed(children[name])]
-    return depths
+def _detach_top(name: str, parents: dict[str, str], children: dict[str, list[str]]) -> str:
+    """Finds the top of a detached quota's subtree. A cycle is cut above the first of its members on the way up."""
+    top = parents.get(lineage(name, parents)[-1], name)
+    if top in parents:
+        children[parents.pop(top)].remove(top)
+    return top
 
 
-def _cut_above(name: str, parents: dict[str, str], children: dict[str, list[str]]) -> str:
-    """The top of a detached quota's subtree. A cycle on the way is cut above the member that the walk meets first."""
-    seen = set()
-    while name in parents and name not in seen:
-        seen.add(name)
-        name = parents[name]
-    if name in parents:
-        children[parents.pop(name)].remove(name)
-    return name
-
-
-def _namespaces(stored: list[Quota], known: dict[str, Quota]) -> dict[str, Placement]:
+def _by_namespace(stored: list[Quota], known: dict[str, Quota]) -> dict[str, Placement]:
     # A quota that is being deleted still claims its namespaces, and so sends their pods to the default quota.
     def claim(name: str, rule: PlacementRule) -> Placement:
         return Placement(name, rule) if name in known else Placement(DEFAULT, "unmatched")
 
-    listed = {namespace: claim(q.name, "namespace_list") for q in stored for namespace in q.namespaces}
-    return listed | {q.name: claim(q.name, "namespace_name") for q in stored if q.name == q.spec.namespace}
-
-
-def subtrees(quotas: Iterable[Quota], tops: Iterable[str]) -> set[str]:
-    """These quotas, as far as they exist, and all below them."""
-    parents = {quota.name: quota.parent for quota in sorted(quotas, key=lambda quota: quota.namespace, reverse=True)}
-    children: dict[str, list[str]] = {}
-    for name, parent in parents.items():
-        children.setdefault(parent, []).append(name)
-    found = [name for name in tops if name in parents and name != ROOT]
-    for name in found:
-        found += children.pop(name, ())
-    return set(found)
+    listed = {namespace: claim(quota.name, "namespace_list") for quota in stored for namespace in quota.namespaces}
+    return listed | {
+        quota.name: claim(quota.name, "namespace_name") for quota in stored if quota.name == quota.spec.namespace
+    }

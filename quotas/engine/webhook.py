@@ -16,7 +16,7 @@ from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities, Resources, max_resources, parse_resources, subtract, total
 from koordui.core.wording import listed
-from quotas.engine import records
+from quotas.engine import records, tree
 from quotas.engine.records import BUILT_IN, PARENT, ROOT, SHARED_WEIGHT, SYSTEM, TREE_ID, Quota, Spec, quota_from
 
 
@@ -52,6 +52,7 @@ class QuotaTopology:
     def __init__(self, quotas: Iterable[Quota]) -> None:
         self.quotas: dict[str, Quota] = {}
         self.twins: dict[str, list[Quota]] = {}
+        self.parents: dict[str, str] = {}
         self.children: defaultdict[str, set[str]] = defaultdict(set)
         self.holders: defaultdict[str, set[str]] = defaultdict(set)
         """The quotas that list each namespace."""
@@ -65,13 +66,14 @@ class QuotaTopology:
     def put(self, name: str, quota: Quota | None) -> Quota | None:
         """Stores or removes a quota, and returns the one it replaces."""
         if old := self.quotas.pop(name, None):
+            del self.parents[name]
             self.children[old.parent].discard(name)
             for namespace in old.namespaces:
                 self.holders[namespace].discard(name)
             if family := self._families.get(old.parent):
                 family.count(old, -1)
         if quota:
-            self.quotas[name] = quota
+            self.quotas[name], self.parents[name] = quota, quota.parent
             self.children[quota.parent].add(name)
             for namespace in quota.namespaces:
                 self.holders[namespace].add(name)
@@ -97,24 +99,7 @@ class QuotaTopology:
         return {key: limit.get(key, 0) - taken[key] + own.get(key, 0) for key in {*limit, *taken}}
 
     def depths(self, names: Iterable[str]) -> dict[str, int]:
-        """The depth of these quotas and their ancestors. A quota in or under a cycle has -1."""
-        depths: dict[str, int] = {}
-        for name in names:
-            path: dict[str, None] = {}
-            while name not in depths and name not in path and name in self.quotas and name != ROOT:
-                path[name] = None
-                name = self.quotas[name].parent
-            depth = -1 if name in path else depths.get(name, 0)
-            for member in reversed(path):
-                depths[member] = depth = -1 if depth < 0 else depth + 1
-        return depths
-
-    def descendants(self, name: str) -> list[str]:
-        """Parents before their children. The quota must not be in a cycle."""
-        found = sorted(self.children[name])
-        for member in found:
-            found += sorted(self.children[member])
-        return found
+        return tree.depths(names, self.parents)
 
 
 Problems = Iterator[Problem]
