@@ -5,14 +5,15 @@ class NodeResourcesConfig(AppConfig):
     name = "noderesources"
 
     def ready(self) -> None:
-        from koordui.changes import outside_edits
+        from koordui.changes import handlers, outside_edits
         from koordui.cluster import watches, workqueue
         from noderesources.changes.handler import HANDLER
         from noderesources.reconcile.reconciler import RECONCILER
         from noderesources.watches import DEVICES, METRICS, TOPOLOGIES
 
+        watches.register(watches.SLO, observer=outside_edits.record_edit)
         watches.register(METRICS)
         watches.register(DEVICES)
         watches.register(TOPOLOGIES)
         workqueue.register(RECONCILER)
-        outside_edits.register(HANDLER)
+        handlers.register(HANDLER)

@@ -1,6 +1,3 @@
-from functools import partial
-from importlib import import_module
-
 from django.apps import AppConfig
 
 
@@ -8,11 +5,15 @@ class QuotasConfig(AppConfig):
     name = "quotas"
 
     def ready(self) -> None:
+        from koordui.changes import handlers
+        from koordui.cluster import watches, workqueue
+        from quotas.changes.handler import QuotaHandler
         from quotas.reconcile import identities
-        from quotas.watches import QUOTAS
+        from quotas.reconcile.reconciler import RECONCILER
+        from quotas.watches import NAMESPACES, PROFILES, QUOTAS
 
-        # Each of these registers itself with the watcher or the write path.
-        for module in ("reconcile.reconciler", "changes.handler"):
-            import_module(f"{self.name}.{module}")
-        assert QUOTAS.observer
-        QUOTAS.observer = partial(identities.observe, QUOTAS.observer)
+        watches.register(QUOTAS, observer=identities.observe)
+        watches.register(PROFILES)
+        watches.register(NAMESPACES)
+        workqueue.register(RECONCILER)
+        handlers.register(QuotaHandler())

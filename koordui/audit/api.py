@@ -6,7 +6,6 @@ from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.generics import GenericAPIView
-from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -17,7 +16,7 @@ from koordui.audit.models import AuditEntry
 from koordui.db.bulk import batches
 from koordui.db.fields import to_json
 from koordui.web.downloads import csv_download, download
-from koordui.web.rest import Pagination
+from koordui.web.rest import IgnoreAccept, Pagination
 
 FIELDS = (
     *("id", "time", "actor", "action", "cluster", "object", "before", "after", "reason", "outcome", "detail"),
@@ -77,17 +76,10 @@ def _row(entry: AuditEntry) -> dict[str, Any]:
     return {field: getattr(entry, field) for field in FIELDS}
 
 
-class AnyAccept(DefaultContentNegotiation):
-    """The URL names the format of an export, and its errors are JSON."""
-
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
-        return renderers[0], renderers[0].media_type
-
-
 class AuditCsvView(HistoryView):
     """Every entry that matches, as CSV. `before` and `after` hold JSON."""
 
-    content_negotiation_class = AnyAccept
+    content_negotiation_class = IgnoreAccept
 
     @extend_schema(operation_id="audit_export_csv", filters=True, responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
@@ -103,7 +95,7 @@ class AuditCsvView(HistoryView):
 class AuditJsonLinesView(HistoryView):
     """Every entry that matches, as JSON Lines."""
 
-    content_negotiation_class = AnyAccept
+    content_negotiation_class = IgnoreAccept
     media_type = "application/jsonl"
 
     @extend_schema(operation_id="audit_export_jsonl", filters=True, responses={(200, media_type): OpenApiTypes.STR})

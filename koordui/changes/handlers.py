@@ -184,6 +184,13 @@ class Reviewer:
 
 
 HANDLERS: dict[str, Handler[Any]] = {}
+
+
+def register(handler: Handler[Any]) -> None:
+    """Plug a kind into the write path. Call it from the app's ``ready()``."""
+    HANDLERS[handler.kind] = handler
+
+
 REVIEWER = Reviewer()
 """The app that knows every kind sets it up."""
 

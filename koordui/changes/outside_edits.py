@@ -1,7 +1,6 @@
 """Telling koordui's own writes from edits made with other tools, which are adopted and go into the history."""
 
 from datetime import datetime, timedelta
-from functools import partial
 from typing import Any
 
 from django.db.models import F
@@ -21,15 +20,11 @@ LONGEST_REQUEST = timedelta(minutes=1)
 """The API server gives a request up after this long."""
 
 
-def register(handler: Handler[Any]) -> None:
-    """Plug a kind into the write path. Call it from the app's ``ready``."""
-    HANDLERS[handler.kind] = handler
-    handler.source.observer = partial(_observe, handler)
-
-
-def _observe(handler: Handler[Any], cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
-    if not listed:
+def record_edit(cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
+    """The watch observer for every resource that has a handler."""
+    if not listed or not (changed := old or new):
         return False
+    handler = next(handler for handler in HANDLERS.values() if isinstance(changed, handler.source.kind.record))
     old = handler.with_same_fields(old, new) if old and new else old
     before, after = (handler.documents(record) if record else {} for record in (old, new))
     edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]

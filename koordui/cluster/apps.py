@@ -1,5 +1,3 @@
-from importlib import import_module
-
 from django.apps import AppConfig
 
 
@@ -7,5 +5,15 @@ class ClusterConfig(AppConfig):
     name = "koordui.cluster"
 
     def ready(self) -> None:
-        # Whichever process starts a task must know where the broker is.
-        import_module("koordui.celery")
+        from koordui.celery import app as celery_app
+        from koordui.cluster import watches
+
+        # Every process may start a task, so each must know where the broker is.
+        celery_app.set_default()
+        watches.register(watches.NODES)
+        watches.register(watches.PODS)
+        watches.register(watches.SCHEDULER)
+        watches.register(watches.COMPONENTS)
+        watches.register(watches.MANAGERS)
+        watches.register(watches.MANAGER_LEASES)
+        watches.register(watches.WEBHOOKS)

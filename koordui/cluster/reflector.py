@@ -98,7 +98,7 @@ class Reflector(Generic[R]):
             self._events.append((metadata.key, None))
         elif record is not None:
             self._events.append((metadata.key, record))
-        if self.resource.observer:
+        if self.resource.urgent:
             self.urgent.set()
         return metadata.resource_version
 

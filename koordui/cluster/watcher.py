@@ -81,7 +81,7 @@ class ClusterWatcher:
             while not shutdown.is_set() and not self.stop.is_set():
                 self.urgent.wait(next_tick - time.monotonic())
                 self.urgent.clear()
-                edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.observer)
+                edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
                 tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
                 if tick:
                     next_tick = time.monotonic() + self._pause()

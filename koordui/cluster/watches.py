@@ -19,6 +19,13 @@ from koordui.db.bulk import batches
 
 R = TypeVar("R", bound=Struct)
 
+Observer = Callable[[Cluster, R | None, R | None, bool], bool]
+"""Called for each changed object, inside the transaction that stores it.
+
+It gets the old record, the new record, and whether the resource was ever listed in full. It returns True if someone
+edited the object, and the reconcilers then run at once.
+"""
+
 
 @dataclass(eq=False)
 class WatchedResource(Generic[R]):
@@ -30,9 +37,10 @@ class WatchedResource(Generic[R]):
     """koordui cannot work on a cluster that lacks the kind."""
     optional: bool = False
     """koordui can do without permission to read it."""
-    observer: Callable[[Cluster, R | None, R | None, bool], bool] | None = None
-    """Told of each change, with the old record, the new one and whether the resource was ever listed in full, inside
-    the transaction that stores it. It answers whether someone edited the object, which is then computed at once."""
+    urgent: bool = False
+    """Each event is stored at once, and does not wait for the watcher's next tick."""
+    observer: Observer[R] | None = field(default=None, init=False)
+    """Set by `register`."""
 
     def __post_init__(self) -> None:
         self.decode: Callable[[str], R] = msgspec.json.Decoder(self.kind.record).decode
@@ -65,9 +73,10 @@ class WatchedResource(Generic[R]):
 WATCHED_RESOURCES: dict[str, WatchedResource[Any]] = {}
 
 
-def register(resource: WatchedResource[R]) -> WatchedResource[R]:
+def register(resource: WatchedResource[R], observer: Observer[R] | None = None) -> None:
+    """Have the watcher mirror a resource. Call it from the app's ``ready()``."""
     WATCHED_RESOURCES[resource.name] = resource
-    return resource
+    resource.observer = observer
 
 
 def _named(name: str) -> dict[str, str]:
@@ -76,25 +85,19 @@ def _named(name: str) -> dict[str, str]:
 
 _HOME = settings.KOORDINATOR_NAMESPACE
 
-NODES = register(WatchedResource("nodes", NODE))
-PODS = register(WatchedResource("pods", POD))
-SLO = register(WatchedResource(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG)))
-SCHEDULER = register(WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True))
+NODES = WatchedResource("nodes", NODE)
+PODS = WatchedResource("pods", POD)
+SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG), urgent=True)
+SCHEDULER = WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True)
 # koord-manager is looked for in every namespace: by the chart's label, by name and by its Lease.
-COMPONENTS = register(
-    WatchedResource("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
+COMPONENTS = WatchedResource("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
+MANAGERS = WatchedResource("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True)
+MANAGER_LEASES = WatchedResource(
+    "manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True
 )
-MANAGERS = register(
-    WatchedResource("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True)
-)
-MANAGER_LEASES = register(
-    WatchedResource("manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True)
-)
-WEBHOOKS = register(
-    WatchedResource(
-        "webhooks",
-        installation.MUTATING_WEBHOOKS,
-        query=_named("koordinator-mutating-webhook-configuration"),
-        optional=True,
-    )
+WEBHOOKS = WatchedResource(
+    "webhooks",
+    installation.MUTATING_WEBHOOKS,
+    query=_named("koordinator-mutating-webhook-configuration"),
+    optional=True,
 )

@@ -4,7 +4,6 @@ The text format is written directly: at 150,000 series, prometheus_client's samp
 """
 
 from collections import defaultdict
-from typing import Any
 
 from django.db.models import Count, Min
 from django.http import HttpResponse
@@ -12,7 +11,6 @@ from django.utils import timezone
 from django.utils.decorators import method_decorator
 from django.views.decorators.gzip import gzip_page
 from drf_spectacular.utils import extend_schema
-from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
@@ -20,6 +18,7 @@ from koordui.accounts.access import Access, access_of
 from koordui.changes.models import Change, Pin
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
+from koordui.web.rest import IgnoreAccept
 from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.scope import QuotaScope
@@ -162,16 +161,9 @@ def exposition(access: Access) -> str:
     return "".join(lines)
 
 
-class _WhateverIsAccepted(DefaultContentNegotiation):
-    """Prometheus offers several formats, and reads whichever the answer's type names."""
-
-    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
-        return renderers[0], renderers[0].media_type
-
-
 @method_decorator(gzip_page, name="dispatch")
 class MetricsView(APIView):
-    content_negotiation_class = _WhateverIsAccepted
+    content_negotiation_class = IgnoreAccept
 
     @extend_schema(responses={(200, "text/plain"): str})
     def get(self, request: Request) -> HttpResponse:

@@ -6,6 +6,7 @@ import msgspec
 from django.db.models import QuerySet
 from rest_framework import exceptions, parsers, renderers, serializers
 from rest_framework.filters import OrderingFilter
+from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.pagination import LimitOffsetPagination
 from rest_framework.request import Request
 
@@ -19,6 +20,13 @@ class JSONRenderer(renderers.JSONRenderer):
 
     def render(self, data: Any, accepted_media_type: str | None = None, renderer_context: Any = None) -> bytes:
         return b"" if data is None else _encoder.encode(data)
+
+
+class IgnoreAccept(DefaultContentNegotiation):
+    """The `content_negotiation_class` of a view that returns something other than JSON, and so must not return 406."""
+
+    def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
+        return renderers[0], renderers[0].media_type
 
 
 class JSONParser(parsers.JSONParser):

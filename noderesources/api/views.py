@@ -20,7 +20,7 @@ from koordui.core.selectors import Selector, is_qualified_name
 from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
 from koordui.web.errors import RequestRefused
-from koordui.web.rest import StableOrdering
+from koordui.web.rest import IgnoreAccept, StableOrdering
 from noderesources import capacity, detail
 from noderesources.amounts import AMOUNT_COLUMNS, Amounts
 from noderesources.api import serializers
@@ -75,8 +75,7 @@ class NodeDetailView(ClusterView):
 
 
 class NodeCsvView(_OrderedSelection):
-    def perform_content_negotiation(self, request: Request, force: bool = False) -> Any:
-        return super().perform_content_negotiation(request, force=True)
+    content_negotiation_class = IgnoreAccept
 
     @extend_schema(operation_id="nodes_csv", tags=["nodes"], filters=True, responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:

@@ -26,7 +26,7 @@ from koordui.cluster.models import Pod
 from koordui.core.resources import format_resources
 from koordui.core.yaml_documents import dump_yaml
 from koordui.web.errors import RequestRefused
-from koordui.web.rest import StableOrdering
+from koordui.web.rest import IgnoreAccept, StableOrdering
 from koordui.web.schema import ProblemSerializer
 from koordui.web.write_options import options_of
 from quotas import redact
@@ -224,9 +224,7 @@ def _imported(change: Change | None) -> Response:
 
 
 class ExportView(ClusterView):
-    def perform_content_negotiation(self, request: Request, force: bool = False) -> Any:
-        """A request for YAML is met, and its errors are still problem documents."""
-        return super().perform_content_negotiation(request, force=True)
+    content_negotiation_class = IgnoreAccept
 
     @extend_schema(responses={(200, YAML): OpenApiTypes.STR, (200, JSON): OpenApiTypes.OBJECT})
     def get(self, request: Request) -> HttpResponseBase:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes import outside_edits
 from koordui.changes.handlers import REVIEWER, Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
@@ -173,7 +172,6 @@ class QuotaHandler(Handler[Quota]):
         return None
 
 
-outside_edits.register(QuotaHandler())
 REVIEWER.review = review
 
 

@@ -5,7 +5,7 @@ that quota's name and parent. Any other is a new quota. This is decided in the t
 no request finds the new quota together with the old one's roles.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from django.utils import timezone
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from koordui.audit.models import AuditEntry
 from koordui.changes import journal
 from koordui.changes.models import Change, LentObject, Pin, Step
 from koordui.changes.operations import Operation
+from koordui.changes.outside_edits import record_edit
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.workqueue import enqueue
 from koordui.db.bulk import batches
@@ -24,8 +25,6 @@ from quotas import models
 from quotas.changes.operations import KIND, parent_in
 from quotas.engine.records import PARENT, ROOT, Quota
 from quotas.watches import QUOTAS
-
-Observer = Callable[[Cluster, Quota | None, Quota | None, bool], bool]
 
 
 class Identities:
@@ -77,7 +76,7 @@ def is_another(cluster: Cluster, operation: Operation, live: Quota) -> bool:
     return QuotaIdentity.of(cluster, live.name).uid != live.observed.uid
 
 
-def observe(record_edit: Observer, cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:
+def observe(cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:
     """Wraps the observer that writes the history, so that each entry is written while its quota is known."""
     # A deleted quota that a finalizer holds is gone, for Koordinator and for koordui.
     before, after = (quota if quota and not quota.observed.deleting else None for quota in (old, new))

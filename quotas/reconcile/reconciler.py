@@ -4,7 +4,7 @@ import secrets
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import NODES, PODS
-from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler, register
+from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler
 from quotas.engine.demand import DemandKey
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
@@ -49,4 +49,4 @@ def _all(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
     return names, keys
 
 
-register(Reconciler("quotas", (QUOTAS.name, NODES.name, POD_REQUEST_SUMS), reconcile))
+RECONCILER = Reconciler("quotas", (QUOTAS.name, NODES.name, POD_REQUEST_SUMS), reconcile)
