@@ -61,7 +61,7 @@ class PodFilter(django_filters.FilterSet):
         return in_quotas(rows, self.request.cluster, Q(quota=quota))
 
 
-class WaitingFilter(django_filters.FilterSet):
+class PendingWorkloadFilter(django_filters.FilterSet):
     quota = django_filters.CharFilter()
     namespace = django_filters.CharFilter()
     verdict = django_filters.ChoiceFilter(choices=list(VERDICTS.items()), method="by_verdict")

@@ -40,7 +40,7 @@ def check_write(
     """Why the user may not preview or propose the operations (`role` is viewer), or may not make them (editor)."""
     if access.has(role, cluster):
         return []
-    present, tops = snapshot.load(cluster), access.subtrees(role, cluster)
+    present, tops = snapshot.scheduler_state(cluster), access.subtrees(role, cluster)
     if after:
         present = replace(present, tree=build_tree(_Delegation(present, tops, list(after)).new.values(), present.setup))
     delegation = _Delegation(present, tops, operations)
@@ -51,7 +51,9 @@ def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation
     """Whether the operations take more than the quotas that the user sees can give among themselves."""
     if access.has(Role.VIEWER, cluster):
         return False
-    return any(_Delegation(snapshot.load(cluster), access.subtrees(Role.VIEWER, cluster), operations).overreach())
+    return any(
+        _Delegation(snapshot.scheduler_state(cluster), access.subtrees(Role.VIEWER, cluster), operations).overreach()
+    )
 
 
 def _no(name: str, field: str, message: str) -> Problem:

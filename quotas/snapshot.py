@@ -118,7 +118,7 @@ class Snapshot:
         return {sums.plain[0].key: [each.key for each in sums.seen_by_decorators] for sums in changed}
 
 
-def load(cluster: Cluster) -> SchedulerState:
+def scheduler_state(cluster: Cluster) -> SchedulerState:
     """The figures now. They include every write that the mirror has, computed or not."""
     return Snapshot(cluster).state
 
@@ -143,7 +143,7 @@ def pod_records(
         yield from (row for row in part.iterator() if row[:2] in wanted)
 
 
-def fetcher(cluster: Cluster) -> FetchPods:
+def pod_fetcher(cluster: Cluster) -> FetchPods:
     """The `fetch` that a preview takes."""
     return partial(pods_of, cluster)
 
@@ -163,7 +163,7 @@ class _Present:
         return value in self._values
 
 
-def occupied(cluster: Cluster) -> PodLocations:
+def pod_locations(cluster: Cluster) -> PodLocations:
     """Where pods are, for the webhook's rules."""
     return PodLocations(_Present(cluster, "quota_label"), _Present(cluster, "namespace"))
 

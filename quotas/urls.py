@@ -7,14 +7,14 @@ from quotas.views import pods as pod_pages
 
 cluster_pages = [
     path("quotas/", tree.tree, name="quota-tree"),
-    path("quotas/<str:name>/", detail.figures, name="quota"),
+    path("quotas/<str:name>/", detail.overview, name="quota"),
     path("quotas/<str:name>/runtime/", detail.runtime, name="quota-runtime"),
-    path("quotas/<str:name>/pods/", pod_pages.of_quota, name="quota-pods"),
+    path("quotas/<str:name>/pods/", pod_pages.quota_pods, name="quota-pods"),
     path("quotas/<str:name>/history/", detail.history, name="quota-history"),
-    path("pods/", pod_pages.everywhere, name="pods"),
+    path("pods/", pod_pages.cluster_pods, name="pods"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
-    path("pending/<int:id>/", pending.group, name="pending-group"),
+    path("pending/<int:id>/", pending.workload, name="pending-group"),
     # No quota can be called "-".
     path("quotas/-/new/", cluster_page()(editors.QuotaCreateView.as_view()), name="quota-new"),
     path("quotas/-/adjust/", cluster_page()(editors.SuggestionView.as_view()), name="quota-adjust"),

@@ -39,7 +39,7 @@ from quotas.engine import serialization
 from quotas.engine.demand import is_pending
 from quotas.engine.fields import WRITABLE
 from quotas.engine.workloads import pod_from_manifest, workload_name
-from quotas.filters import PodFilter, QuotaFilter, WaitingFilter
+from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
 from quotas.models import PendingWorkload, Quota
 from quotas.reading import reasons
 from quotas.reading.pods import Placed, placed
@@ -284,7 +284,7 @@ def _group(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
 
 class PendingList(ReadView):
     queryset = PendingWorkload.objects.none()
-    filterset_class = WaitingFilter
+    filterset_class = PendingWorkloadFilter
     search_fields = ["namespace", "name", "quota"]
     ordering_fields = ["namespace", "name", "quota", "since"]
     ordering = ["namespace", "name", "quota_label"]

@@ -155,7 +155,7 @@ class QuotaHandler(Handler[Quota]):
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[Quota] | None:
         homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
         live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in homes)), None)
-        return None if live and identities.is_another(cluster, operation, live.record) else live
+        return None if live and identities.was_replaced(cluster, operation, live.record) else live
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
@@ -184,7 +184,7 @@ def steps(api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_
     namespaces.require(api, operations)
     quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
     plan = plan_change(
-        exclude_terminating(quotas.values()), change_of(operations), snapshot.occupied(cluster), cluster.setup
+        exclude_terminating(quotas.values()), change_of(operations), snapshot.pod_locations(cluster), cluster.setup
     )
     return [operation(step.name, step.before, step.after) for step in plan.steps]
 

@@ -185,8 +185,8 @@ def _present(cluster: Cluster) -> ClusterState:
         setup=cluster.setup,
         now=node_state.clock(cluster),
         quotas=snapshot.quotas,
-        occupied=state.occupied(cluster),
-        fetch=state.fetcher(cluster),
+        occupied=state.pod_locations(cluster),
+        fetch=state.pod_fetcher(cluster),
         figures=lambda: snapshot.state,
         config=lambda: SLO.first(cluster),
         policies=lambda: node_state.policies(cluster),
@@ -207,7 +207,7 @@ def _change(operations: list[Operation]) -> ClusterChange:
 def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     quotas = exclude_terminating(state.Snapshot(cluster).quotas)
     try:
-        plan_change(quotas, change_of(operations), state.occupied(cluster), cluster.setup)
+        plan_change(quotas, change_of(operations), state.pod_locations(cluster), cluster.setup)
     except Invalid as invalid:
         return invalid.problems
     return []
@@ -226,7 +226,7 @@ def _review_inside(scope: QuotaScope, operations: list[Operation]) -> Review:
     setup = replace(scope.cluster.setup, guarantee_usage=False)
     warnings = list(typos_in_specs(change))
     try:
-        plan_change(quotas, change, state.occupied(scope.cluster), setup)
+        plan_change(quotas, change, state.pod_locations(scope.cluster), setup)
     except Invalid as invalid:
         return Review(operations, ValidationResult(errors=invalid.problems, warnings=warnings), {KIND: None})
     message = (

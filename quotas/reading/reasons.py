@@ -16,7 +16,7 @@ from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.workloads import workload_name
 from quotas.models import PendingWorkload
 from quotas.scope import QuotaScope
-from quotas.snapshot import Snapshot, decorators, load, pods_of
+from quotas.snapshot import Snapshot, decorators, pods_of, scheduler_state
 
 MAX_REPLICAS = 1_000_000
 
@@ -45,7 +45,7 @@ def for_waiting(scope: QuotaScope, group_id: int) -> tuple[PendingWorkload, Answ
         pending = pods_of(scope.cluster, [(row.namespace, row.quota_label)], "pending")
         pods = sorted((pod for pod in pending if workload_name(pod) == row.name), key=lambda pod: pod.name)
         # The row may be a moment behind the mirror.
-        state = load(scope.cluster)
+        state = scheduler_state(scope.cluster)
         if pods and scope.sees((full := explain(state, pods)).admission.quota):
             return row, Answer(redact.explanation(scope, state, full), redact.budget(scope, row.budget))
     raise Http404("No such group of pods waits.")
@@ -53,7 +53,7 @@ def for_waiting(scope: QuotaScope, group_id: int) -> tuple[PendingWorkload, Answ
 
 def derivation(scope: QuotaScope, name: str) -> dict[str, list[RuntimeShare]]:
     """For a quota in the scope."""
-    state = load(scope.cluster)
+    state = scheduler_state(scope.cluster)
     full = derive(state, name) if name in state.statuses else {}
     return {resource: redact.steps(scope, steps) for resource, steps in full.items()}
 
@@ -66,4 +66,4 @@ def victims(scope: QuotaScope, name: str) -> list[Pod]:
     )
     if not groups:
         return []
-    return revoking.victims(load(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, [])
+    return revoking.victims(scheduler_state(cluster), pods_of(cluster, groups, "assigned"), time.time()).get(name, [])

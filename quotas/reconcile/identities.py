@@ -68,7 +68,7 @@ class Identities:
         return self._named[name][-1]
 
 
-def is_another(cluster: Cluster, operation: Operation, live: Quota) -> bool:
+def was_replaced(cluster: Cluster, operation: Operation, live: Quota) -> bool:
     """Whether the quota that an operation edits was replaced by `live`, which the watcher may not have seen yet."""
     parents = {parent_in(side) for side in (operation.before, operation.after) if side}
     if not operation.before or (live.parent or ROOT) in parents:

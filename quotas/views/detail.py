@@ -30,7 +30,7 @@ def _resources(request: ClusterRequest, row: Quota) -> dict[str, Any]:
 
 
 @cluster_page()
-def figures(request: ClusterRequest, name: str) -> HttpResponse:
+def overview(request: ClusterRequest, name: str) -> HttpResponse:
     scope, row = _open(request, name)
     own, setup = row.status, request.cluster.setup
     page = paged(
@@ -55,7 +55,7 @@ def figures(request: ClusterRequest, name: str) -> HttpResponse:
         "revoking": setup.revoking,
         "victims": reasons.victims(scope, name) if row.over else [],
     }
-    return render(request, "quotas/figures.html", context)
+    return render(request, "quotas/overview.html", context)
 
 
 @cluster_page()

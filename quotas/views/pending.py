@@ -74,7 +74,7 @@ def pending(request: ClusterRequest) -> HttpResponse:
 
 
 def _explained(scope: QuotaScope, answer: reasons.Answer) -> dict[str, Any]:
-    """For ``quotas/explanation.html``."""
+    """For ``quotas/parts/explanation.html``."""
     explanation, cluster = answer.explanation, scope.cluster.name
     specs = explanation.suggestion.specs if explanation.suggestion else {}
     return {
@@ -89,20 +89,20 @@ def _explained(scope: QuotaScope, answer: reasons.Answer) -> dict[str, Any]:
 
 
 @cluster_page()
-def group(request: ClusterRequest, id: int) -> HttpResponse:
+def workload(request: ClusterRequest, id: int) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
     try:
         row, answer = reasons.for_waiting(scope, id)
     except Http404:
         # This is what the reader hopes for, and a page that is kept open comes to it by itself.
-        return render(request, "quotas/group.html", status=404)
+        return render(request, "quotas/pending_workload.html", status=404)
     context = {
         "row": row,
         "message": scope.outside_text(row.scheduler_message),
         "alike": [(each.pods, redact.admission(scope, each.admission)) for each in row.pod_sets],
         "answer": _explained(scope, answer),
     }
-    return render(request, "quotas/group.html", context)
+    return render(request, "quotas/pending_workload.html", context)
 
 
 @require_POST
@@ -117,7 +117,7 @@ def check(request: ClusterRequest) -> HttpResponse:
         context["problems"] = error.problems
     except PermissionDenied as error:
         context["problems"] = [Problem("forbidden", "", "", str(error))]
-    return render(request, "quotas/checked.html", context)
+    return render(request, "quotas/parts/check_result.html", context)
 
 
 def _workloads(text: str) -> list[Manifest]:

@@ -14,17 +14,17 @@ from quotas.scope import QuotaScope, named, on_node
 
 
 @cluster_page()
-def everywhere(request: ClusterRequest) -> HttpResponse:
+def cluster_pods(request: ClusterRequest) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
-    return render(request, "quotas/all_pods.html", _listed(request, scope, scope.pods()))
+    return render(request, "quotas/pods.html", _listed(request, scope, scope.pods()))
 
 
 @cluster_page()
-def of_quota(request: ClusterRequest, name: str) -> HttpResponse:
+def quota_pods(request: ClusterRequest, name: str) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
     row = scope.quota(name)
     rows = scope.pods_below(row)
-    return render(request, "quotas/pods.html", {"quota": row, **_listed(request, scope, rows)})
+    return render(request, "quotas/quota_pods.html", {"quota": row, **_listed(request, scope, rows)})
 
 
 def _listed(request: ClusterRequest, scope: QuotaScope, rows: QuerySet[Any]) -> dict[str, Any]:

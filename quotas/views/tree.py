@@ -12,8 +12,8 @@ from koordui.web.tables import paged
 from quotas.engine.records import ROOT
 from quotas.filters import STATES, in_state
 from quotas.scope import QuotaScope
-from quotas.views.icicle import MEASURES, icicle
-from quotas.views.outline import Line, Outline
+from quotas.views.tree_chart import MEASURES, icicle
+from quotas.views.tree_outline import Line, Outline
 
 PAGE_SIZE = 100
 _MOST_TOGGLED = 40

@@ -8,7 +8,7 @@ from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
 from quotas.models import PendingWorkload, PodRequestSum, Quota
-from quotas.snapshot import decorators, fetcher, load, occupied
+from quotas.snapshot import decorators, pod_fetcher, pod_locations, scheduler_state
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
 
@@ -24,7 +24,7 @@ def assert_rows_equal_a_fresh_computation(cluster):
     for row in rows:
         own = decorated.statuses[row.name]
         assert {each.resource: each.used for each in row.budgets} == {r: own.used.get(r, 0) for r in own.quota.caps}
-    assert (load(cluster).statuses, load(cluster).total) == (state.statuses, state.total)
+    assert (scheduler_state(cluster).statuses, scheduler_state(cluster).total) == (state.statuses, state.total)
     verdicts = {
         f"{row.namespace}/{name}": (verdict.admission, verdict.budget)
         for row in PendingWorkload.objects.all()
@@ -126,6 +126,6 @@ def test_previews_get_pods_by_group_and_rules_see_finished_ones(stack, kube, clu
     kube.create(pod("done", quota="b", requests=1, node="n", phase="Succeeded"))
     stack.settle()
     groups = [("default", "a"), ("default", "b")]
-    assert [each.name for each in fetcher(cluster)(groups, "pending")] == ["waits"]
-    assert [each.name for each in fetcher(cluster)(groups, "assigned")] == ["runs"]
-    assert [label in occupied(cluster).quota_labels for label in "abc"] == [True, True, False]
+    assert [each.name for each in pod_fetcher(cluster)(groups, "pending")] == ["waits"]
+    assert [each.name for each in pod_fetcher(cluster)(groups, "assigned")] == ["runs"]
+    assert [label in pod_locations(cluster).quota_labels for label in "abc"] == [True, True, False]

@@ -45,7 +45,7 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     page = visit(admin)
     page.goto(f"{PAGES}/quotas/")
     expect(page.locator("#icicle")).to_contain_text("research")
-    expect(page.locator("#quota-ledger .qbar b.max")).to_have_attribute("style", "--at:72.73%")
+    expect(page.locator("#quota-ledger .usage-bar b.max")).to_have_attribute("style", "--at:72.73%")
     assert_accessible(page)
 
     page.get_by_label("Children of finance").click()

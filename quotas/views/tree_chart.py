@@ -7,7 +7,7 @@ from django.urls import reverse
 from koordui.core.units import humanize, scaled
 from koordui.web import charts
 from quotas.engine.amounts import excess_over
-from quotas.views.outline import Outline, Sizes
+from quotas.views.tree_outline import Outline, Sizes
 
 MEASURES = ("used", "runtime", "min")
 _MOST_SIBLINGS = 24
