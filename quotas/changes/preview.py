@@ -1,6 +1,6 @@
 """A change's preview as REST gives it and the editors show it, narrowed to what its reader may see."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -11,22 +11,27 @@ from koordui.changes.merge import differences
 from koordui.changes.operations import Operation, Review
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
+from koordui.core.configmaps import ConfigMap
+from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import Resources, format_resources
 from noderesources import snapshot as node_state
 from noderesources.changes import operations as policies
 from noderesources.changes.preview import summarize as node_effect
+from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.policies import Policies
 from quotas import snapshot as state
 from quotas.changes import namespaces
 from quotas.changes.operations import KIND, change_of, to_document
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
+from quotas.engine.demand import DemandKey
 from quotas.engine.fields import present
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, plan_change
-from quotas.engine.preview import AdmissionChange, PodReassignment, QuotaImpact
-from quotas.engine.records import PARENT, ROOT, Spec, quota_from
-from quotas.engine.status import QuotaStatus
+from quotas.engine.preview import AdmissionChange, PodReassignment, PodSelection, QuotaImpact
+from quotas.engine.records import PARENT, ROOT, QuotaProfile, Spec, quota_from
+from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.typos import typos_in_specs
 from quotas.permissions import reaches_outside
 from quotas.scope import QuotaScope
@@ -120,11 +125,13 @@ def effect(plan: ChangePlan, preview: QuotaImpact, sees: Sees) -> QuotaPreview:
 
     return QuotaPreview(
         quotas=[
-            AffectedQuota(m.quota, _standing(m.before), _standing(m.after)) for m in preview.moves if sees(m.quota)
+            AffectedQuota(m.quota, _standing(m.before), _standing(m.after))
+            for m in preview.status_changes
+            if sees(m.quota)
         ],
         admitted=verdicts(preview.admitted),
         refused=verdicts(preview.refused),
-        remaps=[each for each in preview.remaps if sees(each.before) and sees(each.after)],
+        remaps=[each for each in preview.reassignments if sees(each.before) and sees(each.after)],
         overuse=[
             QuotaOverRuntime(o.quota, format_resources(o.excess), o.new, o.victims)
             for o in preview.overuse
@@ -162,8 +169,8 @@ def review(access: Access | None, cluster: Cluster, operations: list[Operation])
     scope = QuotaScope(access, cluster) if access else None
     if scope and reaches_outside(scope.access, cluster, of_quotas):
         return _review_inside(scope, operations)
-    assessed = assess(_present(cluster), _change(operations))
-    verdict, previews = assessed.verdict, dict[str, Any].fromkeys(operation.kind for operation in operations)
+    assessed = assess(_MirroredCluster(cluster), _change(operations))
+    verdict, previews = assessed.validation, dict[str, Any].fromkeys(operation.kind for operation in operations)
     verdict.errors = verdict.errors or namespaces.errors(cluster, of_quotas)
     if scope and not scope.whole:
         scope = scope.with_records(operation.name for operation in operations)
@@ -179,20 +186,31 @@ def review(access: Access | None, cluster: Cluster, operations: list[Operation])
     return Review(operations, verdict, previews)
 
 
-def _present(cluster: Cluster) -> ClusterState:
-    snapshot = state.Snapshot(cluster)
-    return ClusterState(
-        setup=cluster.setup,
-        now=node_state.clock(cluster),
-        quotas=snapshot.quotas,
-        occupied=state.pod_locations(cluster),
-        fetch=state.pod_fetcher(cluster),
-        figures=lambda: snapshot.state,
-        config=lambda: SLO.first(cluster),
-        policies=lambda: node_state.policies(cluster),
-        nodes=lambda: node_state.all_inputs(cluster),
-        profiles=lambda: PROFILES.records(cluster).values(),
-    )
+class _MirroredCluster(ClusterState):
+    """The cluster as koordui's database has it."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self.snapshot = cluster, state.Snapshot(cluster)
+        self.setup, self.now = cluster.setup, node_state.clock(cluster)
+        self.quotas, self.pod_locations = self.snapshot.quotas, state.pod_locations(cluster)
+
+    def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
+        return state.pod_fetcher(self.cluster)(keys, selection)
+
+    def scheduler_state(self) -> SchedulerState:
+        return self.snapshot.state
+
+    def slo_config(self) -> ConfigMap | None:
+        return SLO.first(self.cluster)
+
+    def policies(self) -> Policies:
+        return node_state.policies(self.cluster)
+
+    def nodes(self) -> Iterable[NodeInputs]:
+        return node_state.all_inputs(self.cluster)
+
+    def profiles(self) -> Iterable[QuotaProfile]:
+        return PROFILES.records(self.cluster).values()
 
 
 def _change(operations: list[Operation]) -> ClusterChange:

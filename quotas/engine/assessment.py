@@ -1,13 +1,15 @@
 """The one judgement of a change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
+from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem, ValidationResult, gitops_harm
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import Resources, parse_resources
@@ -19,9 +21,9 @@ from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
-from quotas.engine.demand import cluster_total
+from quotas.engine.demand import DemandKey, cluster_total
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
-from quotas.engine.preview import FetchPods, QuotaImpact, compare
+from quotas.engine.preview import PodSelection, QuotaImpact, compare
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota, QuotaProfile
 from quotas.engine.status import SchedulerState, compute
@@ -101,7 +103,7 @@ def _top_mins(state: SchedulerState, written: dict[str, Quota]) -> Problems:
 
 
 def _captures(preview: QuotaImpact) -> Problems:
-    for remap in preview.remaps:
+    for remap in preview.reassignments:
         if remap.after and remap.after != DEFAULT and not remap.label:
             source = f", which are in {remap.before} now" if remap.before else ""
             message = f"{remap.after} would capture namespace {remap.namespace} and its {counted(remap.pods, 'pod')}"
@@ -145,24 +147,29 @@ def _namesakes(plan: ChangePlan, state: SchedulerState) -> Problems:
             yield Problem("restart_needed", edit.name, "", message)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClusterState:
-    """The cluster as a change finds it. Each function is called only if the change needs its answer."""
+class ClusterState(Protocol):
+    """The cluster before a change. The methods can be slow, so `assess` calls only those that the change needs."""
 
     setup: KoordinatorConfig
     now: float
-    quotas: Sequence[Quota]
-    """Every stored quota, with those that share a name or are being deleted."""
-    occupied: PodLocations
-    fetch: FetchPods
-    figures: Callable[[], SchedulerState]
-    config: Callable[[], ConfigMap | None]
-    """The ConfigMap that holds the policies."""
-    policies: Callable[[], Policies]
-    """The policies in force. For a stored one that koord-manager refuses, that is its last good version."""
-    nodes: Callable[[], Iterable[NodeInputs]]
-    profiles: Callable[[], Iterable[QuotaProfile]]
-    """The top quota of a profile follows the size of its nodes. Both are read only if the change can move a node."""
+    quotas: list[Quota]
+    """Every stored quota, including those that share a name or are being deleted."""
+    pod_locations: PodLocations
+
+    def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
+        """The pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
+
+    def scheduler_state(self) -> SchedulerState: ...
+
+    def slo_config(self) -> ConfigMap | None:
+        """The ConfigMap that holds the node policies."""
+
+    def policies(self) -> Policies:
+        """The policies in effect. If koord-manager rejects a stored policy, its last valid version is in effect."""
+
+    def nodes(self) -> Iterable[NodeInputs]: ...
+
+    def profiles(self) -> Iterable[QuotaProfile]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +187,7 @@ class ClusterChange:
 class Assessment:
     """A refused change has only its verdict."""
 
-    verdict: ValidationResult
+    validation: ValidationResult
     plan: ChangePlan | None = None
     quotas: QuotaImpact | None = None
     """None if the change edits no quota, and moves no cluster total that a quota limits."""
@@ -194,7 +201,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     A caller that has already put other new objects into `present`, such as nodes or scheduler settings, gives the
     figures from before that as `baseline`. The quota preview then starts from those, and is never None.
     """
-    config = present.config() if change.policies else None
+    config = present.slo_config() if change.policies else None
     stored = config.data if config else {}
     edits = {key: text for key, text in change.policies.items() if text != stored.get(key)}
     inputs = list(present.nodes()) if edits or baseline else []
@@ -222,9 +229,9 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     quotas = None
     totals = _Totals.of(old_nodes, new_nodes) if nodes and nodes.changes else _Totals({}, {})
     if baseline or change.quotas or totals.limit_any(plan.quotas):
-        before = present.figures()
+        before = present.scheduler_state()
         after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.setup, before)
-        quotas = compare(baseline or before, after, present.fetch, present.now)
+        quotas = compare(baseline or before, after, present.pods, present.now)
     if nodes:
         verdict.extend(nodes.validation)
     if quotas:
@@ -254,7 +261,7 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
         if quota.observed.deleting and (spec := change.quotas.get(quota.name)) and spec.namespace == quota.namespace
     ]:
         raise Invalid(terminating)
-    return plan_change(live, change.quotas, present.occupied, present.setup)
+    return plan_change(live, change.quotas, present.pod_locations, present.setup)
 
 
 @dataclass(frozen=True)

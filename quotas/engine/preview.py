@@ -118,9 +118,9 @@ class Overuse(Struct, frozen=True, gc=False):
 
 class QuotaImpact(Struct, frozen=True):
     after: SchedulerState
-    moves: list[StatusChange]
+    status_changes: list[StatusChange]
     """Parents first, and deleted quotas last."""
-    remaps: list[PodReassignment]
+    reassignments: list[PodReassignment]
     admitted: list[AdmissionChange]
     refused: list[AdmissionChange]
     overuse: list[Overuse]

@@ -9,7 +9,7 @@ from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
 from koordui.cli.evaluate.pod_warnings import Caveats, unchecked_parents
 from koordui.cli.evaluate.validation import bare_lists
-from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
+from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
@@ -19,13 +19,14 @@ from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import policy_defects
 from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
 from noderesources.engine.inputs import NodeInputs
-from noderesources.engine.policies import read_policies
+from noderesources.engine.policies import Policies, read_policies
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
+from quotas.engine.demand import DemandKey
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
-from quotas.engine.preview import QuotaImpact
+from quotas.engine.preview import PodSelection, QuotaImpact
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims
@@ -82,6 +83,35 @@ class _Cluster:
     nodes: list[Node]
     quotas: list[Quota]
     state: SchedulerState
+
+
+class _AppliedCluster(ClusterState):
+    """What `assess` starts from: the applied nodes, pods and settings, with the quotas and policies still unchanged."""
+
+    def __init__(self, before: _Cluster, applied: _Cluster, now: float) -> None:
+        self.before, self.applied, self.all_pods = before, applied, applied.objects.all(POD)
+        self.setup, self.now, self.quotas = applied.setup, now, applied.quotas
+        self.pod_locations = PodLocations(
+            {pod.quota_label for pod in self.all_pods}, {pod.namespace for pod in self.all_pods}
+        )
+
+    def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> list[Pod]:
+        return self.all_pods
+
+    def scheduler_state(self) -> SchedulerState:
+        return self.applied.state
+
+    def slo_config(self) -> ConfigMap | None:
+        return self.before.objects.get(CONFIG_MAP, SLO_CONFIG)
+
+    def policies(self) -> Policies:
+        return read_policies(self.before.objects.policy_data())
+
+    def nodes(self) -> list[NodeInputs]:
+        return self.applied.inputs
+
+    def profiles(self) -> list[QuotaProfile]:
+        return _profiles(self.applied.objects, self.before.quotas)
 
 
 def evaluate(request: EvaluationInput) -> Evaluation:
@@ -162,19 +192,7 @@ def _change(
         world = _world(ObjectStore(others, before.objects), before.quotas, request)
         # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
         baseline = compute_from(before.quotas, world.objects.all(POD), before.nodes, before.setup, request.now)
-    pods, old, new = world.objects.all(POD), before.objects.policy_data(), world.objects.policy_data()
-    present = ClusterState(
-        setup=world.setup,
-        now=request.now,
-        quotas=world.quotas,
-        occupied=PodLocations({pod.quota_label for pod in pods}, {pod.namespace for pod in pods}),
-        fetch=lambda groups, which: pods,
-        figures=lambda: world.state,
-        config=lambda: before.objects.get(CONFIG_MAP, SLO_CONFIG),
-        policies=lambda: read_policies(old),
-        nodes=lambda: world.inputs,
-        profiles=lambda: _profiles(world.objects, before.quotas),
-    )
+    old, new = before.objects.policy_data(), world.objects.policy_data()
     change = ClusterChange(
         quotas=_quota_change(request, [quota for quota in world.quotas if not quota.observed.deleting], verdict),
         policies=dict.fromkeys(old) | new,
@@ -183,13 +201,13 @@ def _change(
     if request.refusals:
         verdict.errors += request.refusals
         return before, None
-    assessment = assess(present, change, baseline)
+    assessment = assess(_AppliedCluster(before, world, request.now), change, baseline)
     plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.NodesPreview()
     if verdict.errors or plan is None or quotas is None:
-        verdict.errors += assessment.verdict.errors
-        verdict.warnings += [] if plan else assessment.verdict.warnings
+        verdict.errors += assessment.validation.errors
+        verdict.warnings += [] if plan else assessment.validation.warnings
         return before, None
-    verdict.extend(assessment.verdict)
+    verdict.extend(assessment.validation)
     input_warnings.explain_dropped_keys(verdict, old, new)
     moved = node_preview.nodes_after(world.nodes, nodes.changes)
     return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), AcceptedChange(plan, quotas, nodes)

@@ -68,7 +68,7 @@ def _effect(effect: AcceptedChange) -> Json:
     quotas = effect.quotas
     return {
         "steps": [_step(step) for step in effect.plan.steps],
-        "before": {move.quota: _quota(move.before) if move.before else None for move in quotas.moves},
+        "before": {move.quota: _quota(move.before) if move.before else None for move in quotas.status_changes},
         "nodes_before": {change.name: change.before.as_json() for change in effect.nodes.changes},
         "admitted": [flip.pod for flip in quotas.admitted],
         "refused": [flip.pod for flip in quotas.refused],

@@ -164,7 +164,7 @@ def render(evaluation: Evaluation) -> str:
     sections: dict[str, Iterable[str]] = {}
     if not verdict.errors:
         sections = {
-            "Quotas": quota_lines(evaluation.state, effect.quotas.moves if effect else None),
+            "Quotas": quota_lines(evaluation.state, effect.quotas.status_changes if effect else None),
             "Nodes": node_lines(evaluation.nodes, effect.nodes.changes if effect else None),
             "Notes on nodes": _node_notes(evaluation),
             "Pods": _flips(effect) if effect else _revoked(evaluation),
@@ -200,7 +200,7 @@ def _conclusion(evaluation: Evaluation) -> str:
         pods = counted(len(evaluation.waiting.pods), "pending pod")
         return f"{quotas}, {counted(len(evaluation.nodes), 'node')} and {pods}."
     outcome = "valid but harmful" if verdict.harms else "valid"
-    moved = f"{counted(len(effect.quotas.moves), 'quota')} and {counted(len(effect.nodes.changes), 'node')}"
+    moved = f"{counted(len(effect.quotas.status_changes), 'quota')} and {counted(len(effect.nodes.changes), 'node')}"
     return f"The change is {outcome}. It moves the figures of {moved}."
 
 
@@ -237,7 +237,7 @@ def _concerned(evaluation: Evaluation) -> list[CheckedWorkload]:
     groups = evaluation.waiting.groups
     if evaluation.effect is None:
         return groups
-    moved = {move.quota for move in evaluation.effect.quotas.moves}
+    moved = {move.quota for move in evaluation.effect.quotas.status_changes}
     return [group for group in groups if group.asked or group.explanation.admission.quota in moved]
 
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from noderesources.engine.checks import MAX_PROBLEMS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import NODE_METRIC
-from quotas.engine.assessment import ClusterChange, ClusterState, assess
+from quotas.engine.assessment import ClusterChange, assess
 from quotas.engine.records import ELASTIC_QUOTA, QuotaProfile
 from quotas.engine.status import compute_from
 from quotas.engine.webhook import PodLocations
@@ -41,15 +42,15 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "setup": KoordinatorConfig(),
         "now": NOW,
         "quotas": quotas,
-        "occupied": PodLocations(),
-        "fetch": lambda groups, which: PODS,
-        "figures": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
-        "config": lambda: config,
+        "pod_locations": PodLocations(),
+        "pods": lambda keys, selection: PODS,
+        "scheduler_state": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
+        "slo_config": lambda: config,
         "policies": lambda: read_policies(config.data),
         "nodes": lambda: [build_inputs(N1, PODS, METRIC)],
         "profiles": list,
     }
-    return ClusterState(**fields | overrides)
+    return SimpleNamespace(**fields | overrides)
 
 
 def spec(name, **fields):
@@ -66,7 +67,7 @@ def unread():
 
 def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful():
     result = assess(cluster(BATCH_QUOTA), ClusterChange(policies=colocation(cpuReclaimThresholdPercent=30)))
-    assert codes(result.verdict.harms) == ["below_requested", "under_use"]
+    assert codes(result.validation.harms) == ["below_requested", "under_use"]
     assert result.quotas.after.statuses["batch"].runtime[BATCH] == 30000 * UNIT
 
 
@@ -89,13 +90,13 @@ def test_the_top_quota_of_a_profile_follows_what_a_policy_does_to_its_nodes():
 
 
 def test_a_change_of_quotas_reads_no_nodes_and_no_policies():
-    present = cluster(quota("a", max=1), nodes=unread, profiles=unread, config=unread, policies=unread)
+    present = cluster(quota("a", max=1), nodes=unread, profiles=unread, slo_config=unread, policies=unread)
     result = assess(present, ClusterChange(quotas=spec("a", max=2)))
-    assert ([move.quota for move in result.quotas.moves], result.nodes) == (["a"], None)
+    assert ([move.quota for move in result.quotas.status_changes], result.nodes) == (["a"], None)
 
 
 def test_a_policy_that_moves_nothing_that_a_quota_limits_needs_no_figures():
-    present = cluster(quota("a", max=1), figures=unread)
+    present = cluster(quota("a", max=1), scheduler_state=unread)
     result = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=70)))
     assert ([change.name for change in result.nodes.changes], result.quotas) == (["n1"], None)
 
@@ -103,7 +104,7 @@ def test_a_policy_that_moves_nothing_that_a_quota_limits_needs_no_figures():
 def test_a_refusal_has_the_errors_of_both_kinds_and_no_preview():
     change = ClusterChange(quotas=spec("a", min=2, max=1), policies=colocation(cpuReclaimThresholdPercent=-1))
     result = assess(cluster(), change)
-    assert [error.object for error in result.verdict.errors] == ["colocation", "a"]
+    assert [error.object for error in result.validation.errors] == ["colocation", "a"]
     assert (result.plan, result.quotas, result.nodes) == (None, None, None)
 
 
@@ -111,8 +112,8 @@ def test_a_refusal_has_the_errors_of_both_kinds_and_no_preview():
     ("text", "side"), [('{"enable": true, "enabled": 1}', "warnings"), ("{", "harms"), ("null", "errors")]
 )
 def test_flawed_text_may_be_put_back_but_not_written_anew(text, side):
-    errors = assess(cluster(), ClusterChange(policies={KEY: text})).verdict.errors
-    restored = assess(cluster(), ClusterChange(policies={KEY: text}, restored={KEY})).verdict
+    errors = assess(cluster(), ClusterChange(policies={KEY: text})).validation.errors
+    restored = assess(cluster(), ClusterChange(policies={KEY: text}, restored={KEY})).validation
     assert errors
     assert getattr(restored, side) == errors
     assert side == "errors" or not restored.errors
@@ -120,37 +121,37 @@ def test_flawed_text_may_be_put_back_but_not_written_anew(text, side):
 
 def test_the_problems_of_a_policy_are_capped():
     flawed = colocation(**{f"field{number}": 1 for number in range(150)})
-    assert len(assess(cluster(), ClusterChange(policies=flawed)).verdict.errors) == MAX_PROBLEMS
+    assert len(assess(cluster(), ClusterChange(policies=flawed)).validation.errors) == MAX_PROBLEMS
 
 
 def test_each_object_that_a_gitops_tool_manages_is_one_harm():
     present = cluster(quota("a", max=1, labels={"argocd.argoproj.io/instance": "x"}), gitops="Flux")
     edits = {"quotas": spec("a", max=2), "policies": colocation(cpuReclaimThresholdPercent=70)}
-    harms = assess(present, ClusterChange(**edits)).verdict.harms
+    harms = assess(present, ClusterChange(**edits)).validation.harms
     assert [(harm.code, harm.object) for harm in harms] == [("gitops", "a"), ("gitops", "colocation")]
-    assert assess(present, ClusterChange(**edits, through_gitops=True)).verdict.harms == []
+    assert assess(present, ClusterChange(**edits, through_gitops=True)).validation.harms == []
 
 
 def test_moving_a_quota_to_another_namespace_is_harmful():
     change = ClusterChange(quotas={"default/a": None} | spec("a", max=1, namespace="other"))
-    assert codes(assess(cluster(quota("a", max=1)), change).verdict.harms) == ["recreated"]
+    assert codes(assess(cluster(quota("a", max=1)), change).validation.harms) == ["recreated"]
 
 
 def test_a_name_is_taken_while_a_finalizer_holds_its_quota():
     held = quota("a", max=1)
     held["metadata"]["deletionTimestamp"] = "2027-01-01T11:00:00Z"
-    assert codes(assess(cluster(held), ClusterChange(quotas=spec("a", max=2))).verdict.errors) == ["terminating"]
+    assert codes(assess(cluster(held), ClusterChange(quotas=spec("a", max=2))).validation.errors) == ["terminating"]
 
 
 def test_the_harms_to_an_edited_quota_come_before_those_to_its_ancestors():
     parent = quota("dept", max={BATCH: 100000}, is_parent=True)
     present = cluster(parent, quota("batch", max={BATCH: 100000}, parent="dept"))
-    harms = assess(present, ClusterChange(quotas=spec("batch", max={BATCH: 1000}, parent="dept"))).verdict.harms
+    harms = assess(present, ClusterChange(quotas=spec("batch", max={BATCH: 1000}, parent="dept"))).validation.harms
     assert [harm.object for harm in harms] == ["batch", "dept"]
 
 
 def test_a_refusal_still_tells_of_typing_mistakes():
     present = cluster(quota("dept", max={"memory": "9Gi"}, is_parent=True))
-    verdict = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).verdict
+    verdict = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).validation
     assert codes(verdict.errors) == ["max_keys_differ"]
     assert codes(verdict.warnings) == ["suspicious_resource", "suspicious_quantity"]

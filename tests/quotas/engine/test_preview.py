@@ -23,7 +23,10 @@ def harms(result):
 
 def test_a_higher_max_admits_a_waiting_pod():
     result = effect([quota("a", max=10)], [quota("a", max=12)], [RUNNING, pod("p", quota="a", requests=4)])
-    assert ([move.quota for move in result.moves], [flip.pod for flip in result.admitted]) == (["a"], ["default/p"])
+    assert ([move.quota for move in result.status_changes], [flip.pod for flip in result.admitted]) == (
+        ["a"],
+        ["default/p"],
+    )
     assert not result.harms
 
 
