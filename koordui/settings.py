@@ -126,7 +126,7 @@ TEMPLATES = [
                 "django.templatetags.static",
                 "django.contrib.humanize.templatetags.humanize",
                 "koordui.web.templatetags.common_tags",
-                "koordui.changes.tags",
+                "koordui.changes.templatetags.change_tags",
             ],
         },
     }

@@ -14,7 +14,7 @@ from koordui.audit.history import History, actions, entries_of_quota
 from koordui.audit.models import AuditEntry
 from koordui.changes.merge import differences
 from koordui.changes.models import Change
-from koordui.changes.visibility import visible
+from koordui.changes.permissions import visible_changes
 from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
@@ -49,7 +49,9 @@ def _readable_changes(access: Access, entries: list[AuditEntry]) -> set[int]:
     """An entry can be within the reader's subtree when the rest of its change is not."""
     numbers = {entry.change for entry in entries if entry.change}
     clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
-    return {pk for at in clusters for pk in visible(access, at).filter(pk__in=numbers).values_list("pk", flat=True)}
+    return {
+        pk for at in clusters for pk in visible_changes(access, at).filter(pk__in=numbers).values_list("pk", flat=True)
+    }
 
 
 def _loans(entries: list[AuditEntry]) -> dict[int, Change]:

@@ -14,7 +14,7 @@ from rest_framework.response import Response
 from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import database_write, idempotent
-from koordui.changes import decisions, pins, revert, visibility
+from koordui.changes import decisions, permissions, pins, revert
 from koordui.changes.api_base import WriteView, change_write, preview
 from koordui.changes.filters import ChangeFilter
 from koordui.changes.handlers import HANDLERS
@@ -46,7 +46,7 @@ class _ChangeView(WriteView):
         return {"access": getattr(self, "access", None)}
 
     def change(self) -> Change:
-        return visibility.find(self.access, self.cluster, self.kwargs["id"])
+        return permissions.get_change_or_404(self.access, self.cluster, self.kwargs["id"])
 
     def show(self, change: Change) -> Response:
         return Response(ChangeDetailSerializer(change, context=self.get_serializer_context()).data)
@@ -69,7 +69,7 @@ class ChangeListView(ListModelMixin, _ChangeView):
     ordering = ["-id"]
 
     def get_queryset(self) -> QuerySet[Change]:
-        return visibility.visible(self.access, self.cluster) if hasattr(self, "access") else self.queryset
+        return permissions.visible_changes(self.access, self.cluster) if hasattr(self, "access") else self.queryset
 
     def get(self, request: Request) -> Response:
         """The changes that you may read, newest first."""

@@ -15,9 +15,9 @@ from koordui.accounts.rest_writes import Method, write
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
+from koordui.changes.permissions import redact_change
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import Assessment, assess, submit, wait_for
-from koordui.changes.visibility import redacted
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
 from koordui.web.idempotency import key_reused
@@ -111,7 +111,7 @@ class WriteView(ClusterView):
         if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
-        problems = redacted(self.access, change).problems
+        problems = redact_change(self.access, change).problems
         raise RequestRefused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _identity(self) -> dict[str, Any]:

@@ -137,7 +137,7 @@ def _document(handler: Handler[Any], live: LiveObject[Any] | None, name: str) ->
 
 def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: LiveObject[Any] | None) -> bool:
     """Whether the cluster lacks some of an operation. One that edits nothing is there to repair the object."""
-    repairs = asked.before == asked.after and live and handler.damaged(live.record)
+    repairs = asked.before == asked.after and live and handler.is_damaged(live.record)
     return bool(repairs) or not handler.same(rebased.before, rebased.after)
 
 
@@ -208,7 +208,7 @@ class _Applier:
     def _loan_fields(self, access: Access | None, operations: list[Operation]) -> dict[str, object]:
         """A loan that was still being applied when this change was judged counts now."""
         change = self.change
-        if not access or change.ends_with_id or any(operation.returns for operation in operations):
+        if not access or change.ends_with_id or any(operation.ends_loan for operation in operations):
             return {}
         loan = binding_loan(access, change, operations)
         if not (loan and loan.expires_at) or (change.expires_at and change.expires_at <= loan.expires_at):
@@ -250,7 +250,7 @@ class _Applier:
             Step.objects.bulk_create(Step(change=self.change, kind=s.kind, name=s.name, operation=s) for s in steps)
 
     def _caught_up(self, handler: Handler[Any], operation: Operation, live: LiveObject[Any] | None) -> Operation:
-        rebased, conflict = handler.catch_up(operation, _document(handler, live, operation.name))
+        rebased, conflict = handler.rebase_or_conflict(operation, _document(handler, live, operation.name))
         if conflict:
             raise _Stop(Change.State.CONFLICT, conflict)
         return replace(rebased, exact=False)

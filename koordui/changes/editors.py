@@ -17,7 +17,7 @@ from django.views import View
 
 from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import Role
-from koordui.changes import visibility
+from koordui.changes import permissions
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS, differences_of, edit_digest
 from koordui.changes.models import Change
@@ -183,7 +183,7 @@ class Editor(View, Generic[F]):
         if change.unsuccessful and not change.took_effect:
             # The cluster may be why, so the form is judged afresh.
             self.form = self.get_form()
-            problems = visibility.redacted(self.request.access, change).problems
+            problems = permissions.redact_change(self.request.access, change).problems
             return self._page(self._preview(), refusal=problems, failed=change)
         return redirect_after(self.request, change, self.get_success_url())
 

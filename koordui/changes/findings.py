@@ -9,7 +9,7 @@ from django.utils import timezone
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.models import Change, Pin
-from koordui.changes.visibility import visible
+from koordui.changes.permissions import visible_changes
 from koordui.cluster.models import Cluster
 from koordui.web.findings import Finding, Severity
 
@@ -18,7 +18,7 @@ RECENT = timedelta(days=1)
 
 
 def findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
-    changes = visible(access, cluster)
+    changes = visible_changes(access, cluster)
     unsettled = changes.exclude(resumed_by__state=Change.State.APPLIED).exclude(reverted_by__state=Change.State.APPLIED)
     failed = unsettled.filter(state__in=Change.UNSUCCESSFUL, progressed__gt=timezone.now() - RECENT)
 

@@ -55,7 +55,7 @@ class Handler(ABC, Generic[R]):
         """`records`, for operations, which can tell apart two objects that share a name."""
         return self.records(cluster, {operation.name for operation in operations})
 
-    def damaged(self, record: R) -> bool:
+    def is_damaged(self, record: R) -> bool:
         """Whether a write would repair the object even if it left the document as it is."""
         return False
 
@@ -63,12 +63,12 @@ class Handler(ABC, Generic[R]):
         records = self.records(cluster, names)
         return {name: self.documents(records[name]).get(name) if name in records else None for name in names}
 
-    def comparable(self, document: dict[str, Any]) -> object:
+    def normalize(self, document: dict[str, Any]) -> object:
         """The document without whatever spelling the cluster may change as it stores it."""
         return document
 
     def revision(self, document: Document) -> str:
-        return digest(document and self.comparable(document))
+        return digest(document and self.normalize(document))
 
     def same(self, left: Document, right: Document) -> bool:
         return left == right or self.revision(left) == self.revision(right)
@@ -88,7 +88,7 @@ class Handler(ABC, Generic[R]):
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
         """For `rebase`, when all three documents differ."""
 
-    def catch_up(self, operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
+    def rebase_or_conflict(self, operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
         """`rebase`, and why the operation must not be made now, if it must not."""
         rebased, conflicts = self.rebase(operation, now)
         if operation.exact and not self.same(now, operation.before):
@@ -99,7 +99,7 @@ class Handler(ABC, Generic[R]):
     def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
         return conflict_problem(operation, fields)
 
-    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+    def restore_pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
         """What a pin of `document` makes of the object as it is now."""
         return document
 
@@ -115,15 +115,15 @@ class Handler(ABC, Generic[R]):
     def url(self, cluster: str, name: str) -> str:
         """The object's page."""
 
-    def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
+    def audit_scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
         """By name, the quota path within which a role suffices to read an operation. The default is the cluster."""
         return {}
 
-    def replaced(self, cluster: Cluster, change_id: int) -> Collection[str]:
+    def replaced_names(self, cluster: Cluster, change_id: int) -> Collection[str]:
         """The names in a stored change that now belong to another object."""
         return ()
 
-    def with_same_fields(self, old: R, new: R) -> R:
+    def upgrade_record(self, old: R, new: R) -> R:
         """`old`, filled in from `new` where the release that mirrored it kept less."""
         return old
 
@@ -134,7 +134,7 @@ class Handler(ABC, Generic[R]):
         """The operations of a change posted over REST. Raises Invalid."""
 
     @abstractmethod
-    def authorise(
+    def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
         """Why the user may not preview or propose them (`role` is viewer), or may not make them (editor).
@@ -142,15 +142,15 @@ class Handler(ABC, Generic[R]):
         The answer is for the cluster as it would be `after` some other operations.
         """
 
-    def emptied(self, document: dict[str, Any]) -> Document:
+    def left_after_loan(self, document: dict[str, Any]) -> Document:
         """What is left of a new object when the loan that it was made from ends."""
         return None
 
-    def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
+    def visible_names(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
         """Those of the objects that the user may see."""
         return names if access.has(Role.VIEWER, cluster) else ()
 
-    def errors(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    def validate(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
         """What other objects have against the operations, without the cost of a preview."""
         return []
 
@@ -210,7 +210,7 @@ def check_write(
     return [
         problem
         for handler, own in group_by_handler(operations).items()
-        for problem in handler.authorise(access, cluster, own, role, earlier.get(handler, []))
+        for problem in handler.check_write(access, cluster, own, role, earlier.get(handler, []))
     ]
 
 

@@ -49,7 +49,7 @@ def _tie_to_form(change: Change) -> None:
 def _entries(change: Change, actor: Actor, time: datetime) -> list[AuditEntry]:
     entries = []
     for handler, operations in group_by_handler(change.operations).items():
-        scopes = handler.scopes(change.cluster, operations)
+        scopes = handler.audit_scopes(change.cluster, operations)
         entries += [
             actor.entry(
                 f"{operation.kind}.{operation.verb}",
@@ -141,7 +141,7 @@ def _follow(change: Change) -> None:
             _remember(pin, applied.pop((pin.kind, pin.name), None))
     else:
         _move_pins(change)
-    if change.reverts and change.reverts.loan in Change.OPEN_LOAN and any(op.returns for op in change.operations):
+    if change.reverts and change.reverts.loan in Change.OPEN_LOAN and any(op.ends_loan for op in change.operations):
         if change.state == Change.State.APPLIED:
             loans.end(change.reverts)
     elif change.expires_at:
@@ -157,7 +157,7 @@ def _follow(change: Change) -> None:
 def _remember(pin: Pin, edit: Operation | None) -> None:
     """A deleted object comes back with all that it had, also what the pin does not hold."""
     if edit and edit.after is None and pin.document:
-        Pin.objects.filter(pk=pin.pk).update(document=HANDLERS[pin.kind].pinned(pin.document, edit.before))
+        Pin.objects.filter(pk=pin.pk).update(document=HANDLERS[pin.kind].restore_pinned(pin.document, edit.before))
 
 
 def _move_pins(change: Change) -> None:

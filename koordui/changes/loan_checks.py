@@ -62,7 +62,7 @@ def lent_near(access: Access, cluster: Cluster, operations: list[Operation]) -> 
     seen = {
         (kind, name)
         for kind in {kind for kind, _ in lent}
-        for name in HANDLERS[kind].visible(access, cluster, {name for of_kind, name in lent if of_kind == kind})
+        for name in HANDLERS[kind].visible_names(access, cluster, {name for of_kind, name in lent if of_kind == kind})
     }
     return {key: stack for key, stack in lent.items() if key in seen}
 
@@ -107,7 +107,7 @@ def _trouble(access: Access, cluster: Cluster, operations: list[Operation], retu
         for op in afterwards
     }
     # An operation that ends a loan is among the returns itself, and its errors are its own.
-    own = {(op.kind, op.name) for op in operations if op.returns}
+    own = {(op.kind, op.name) for op in operations if op.ends_loan}
     others = [op for key, op in returned.items() if key not in own]
     if not (errors := _errors(cluster, list(both.values()))) or not errors - _errors(cluster, others):
         return None
@@ -126,7 +126,7 @@ def binding_loan(
 
 def _errors(cluster: Cluster, operations: list[Operation]) -> set[tuple[str, str, str]]:
     found = (
-        problem for handler, own in group_by_handler(operations).items() for problem in handler.errors(cluster, own)
+        problem for handler, own in group_by_handler(operations).items() for problem in handler.validate(cluster, own)
     )
     return {(problem.code, problem.object, problem.field) for problem in found}
 

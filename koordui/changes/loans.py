@@ -50,7 +50,7 @@ def _without(stack: list[LentObject], ending: Collection[int], now: Document) ->
             redone, _ = handler.rebase(row.undo.inverse, document)
             document = redone.after
             undos.append(redone.inverse)
-    return Operation(handler.kind, name, now, document, overwrites=overwrites, returns=True), undos
+    return Operation(handler.kind, name, now, document, overwrites=overwrites, ends_loan=True), undos
 
 
 def operations_to_end(cluster: Cluster, lent: Stacks, ending: Collection[int]) -> list[Operation]:
@@ -84,7 +84,7 @@ def schedule(stack: list[LentObject]) -> list[tuple[list[Change], Operation]]:
 def start(loan: Change, applied: Iterable[Operation]) -> None:
     def undo(operation: Operation) -> Operation:
         if loan.ends_with_id and operation.after and not operation.before:
-            return replace(operation.inverse, after=HANDLERS[operation.kind].emptied(operation.after))
+            return replace(operation.inverse, after=HANDLERS[operation.kind].left_after_loan(operation.after))
         return operation.inverse
 
     LentObject.objects.bulk_create(LentObject(change=loan, kind=op.kind, name=op.name, undo=undo(op)) for op in applied)

@@ -25,7 +25,7 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     """It repeats or undoes an earlier change over a later edit of the same fields."""
     exact: bool = False
     """Its author named a revision, so an edit of any field in the meantime refuses it, with the code ``stale``."""
-    returns: bool = False
+    ends_loan: bool = field(default=False, name="returns")
     """It ends a loan."""
     without_loans: Document = None
     """What `before` would have been without the loans that were running, if there were any."""

@@ -25,7 +25,7 @@ def record_edit(cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
     if not listed or not (changed := old or new):
         return False
     handler = next(handler for handler in HANDLERS.values() if isinstance(changed, handler.source.kind.record))
-    old = handler.with_same_fields(old, new) if old and new else old
+    old = handler.upgrade_record(old, new) if old and new else old
     before, after = (handler.documents(record) if record else {} for record in (old, new))
     edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
     operations = []

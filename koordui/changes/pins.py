@@ -59,7 +59,7 @@ def drifted(cluster: Cluster) -> dict[Pin, Operation]:
         stored = handler.stored(cluster, [held.name for held in pins]) if pins else {}
         for held in pins:
             now = stored[held.name]
-            if held.document and not handler.same(now, wanted := handler.pinned(held.document, now)):
+            if held.document and not handler.same(now, wanted := handler.restore_pinned(held.document, now)):
                 found[held] = Operation(kind, held.name, now, wanted)
     return found
 

@@ -53,7 +53,7 @@ def operations_to_resume(change: Change) -> list[Operation]:
 def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
     rebased = []
     for handler, own in group_by_handler(operations).items():
-        if taken := sorted(handler.replaced(change.cluster, change.pk)):
+        if taken := sorted(handler.replaced_names(change.cluster, change.pk)):
             message = f"The name {taken[0]} now belongs to another {handler.kind} than the one in change {change.pk}."
             raise RequestRefused.because(409, "replaced", message, object=taken[0])
         stored = handler.stored(change.cluster, [operation.name for operation in own])
@@ -63,4 +63,4 @@ def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
 
 def _rebase(handler: Handler[Any], operation: Operation, now: Document) -> Operation:
     rebased, conflicts = handler.rebase(operation, now)
-    return replace(rebased, overwrites=bool(conflicts), exact=False, returns=False)
+    return replace(rebased, overwrites=bool(conflicts), exact=False, ends_loan=False)

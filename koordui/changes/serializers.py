@@ -7,8 +7,8 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import before_and_after
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
+from koordui.changes.permissions import redact_change
 from koordui.changes.submit import Assessment
-from koordui.changes.visibility import redacted
 from koordui.web.schema import ProblemSerializer
 from koordui.web.write_options import CommonWriteOptions
 
@@ -59,7 +59,7 @@ class ChangeSerializer(serializers.ModelSerializer[Change]):
         ]
 
     def to_representation(self, instance: Change) -> dict[str, Any]:
-        return super().to_representation(redacted(self.context["access"], instance))
+        return super().to_representation(redact_change(self.context["access"], instance))
 
 
 class ListedChangeSerializer(ChangeSerializer):

@@ -116,7 +116,7 @@ def assess(
 def _judge_loans(assessment: Assessment) -> None:
     access, cluster, operations = assessment.access, assessment.cluster, assessment.operations
     verdict, expires_at = assessment.verdict, assessment.expires_at
-    returned = any(operation.returns for operation in operations)
+    returned = any(operation.ends_loan for operation in operations)
     if expires_at and returned:
         verdict.errors.append(Problem("invalid", "", "expires_at", "The end of a loan cannot itself be a loan."))
     elif expires_at:
@@ -171,12 +171,12 @@ def _current(assessment: Assessment, handler: Handler[Any], operations: list[Ope
     asked, operations = operations, [operation for operation, _ in caught_up]
     if access := assessment.access:
         for version in (asked,) if asked == operations else (asked, operations):
-            if hidden := handler.authorise(access, assessment.cluster, version, Role.VIEWER):
+            if hidden := handler.check_write(access, assessment.cluster, version, Role.VIEWER):
                 raise RequestRefused(403, hidden)
-        assessment.forbidden += handler.authorise(access, assessment.cluster, operations, Role.EDITOR)
+        assessment.forbidden += handler.check_write(access, assessment.cluster, operations, Role.EDITOR)
     assessment.stale += [problem for _, problem in caught_up if problem]
     assessment.overwriting += [operation for operation, problem in caught_up if problem]
-    damaged = {name for name, record in records.items() if handler.damaged(record)}
+    damaged = {name for name, record in records.items() if handler.is_damaged(record)}
     return [op for op in operations if op.name in damaged or not handler.same(op.before, op.after)]
 
 
@@ -190,7 +190,7 @@ def _review(assessment: Assessment, operations: list[Operation]) -> None:
 
 
 def _catch_up(handler: Handler[Any], operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
-    rebased, conflict = handler.catch_up(operation, now)
+    rebased, conflict = handler.rebase_or_conflict(operation, now)
     if operation.before is None and now and (conflict or handler.same(now, operation.after)):
         return operation, conflict or conflict_problem(operation)
     return rebased, conflict

@@ -13,7 +13,7 @@ from django.views.decorators.http import require_POST
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.changes import decisions, pins, revert, visibility
+from koordui.changes import decisions, permissions, pins, revert
 from koordui.changes.editors import PAGE_WAIT_SECONDS, ChangePreview, Editor, redirect_after, shown_operations
 from koordui.changes.filters import ChangeFilter
 from koordui.changes.forms import ChangeForm, ExtensionForm
@@ -38,7 +38,7 @@ _VIEWS = {
 
 @cluster_page()
 def changes(request: ClusterRequest) -> HttpResponse:
-    rows = ChangeFilter(request.GET, visibility.visible(request.access, request.cluster)).qs.order_by("-pk")
+    rows = ChangeFilter(request.GET, permissions.visible_changes(request.access, request.cluster)).qs.order_by("-pk")
     query = request.GET.copy()
     query.pop("page", None)
     context = {"page": paged(request, rows), "views": _VIEWS, "query": query.urlencode()}
@@ -47,11 +47,13 @@ def changes(request: ClusterRequest) -> HttpResponse:
 
 @cluster_page()
 def change(request: ClusterRequest, number: int) -> HttpResponse:
-    found = visibility.find(request.access, request.cluster, number)
+    found = permissions.get_change_or_404(request.access, request.cluster, number)
     context = _progress(found) | {
-        "change": visibility.redacted(request.access, found),
+        "change": permissions.redact_change(request.access, found),
         "operations": shown_operations(request.cluster, found.operations),
-        "sequels": visibility.visible(request.access, request.cluster).filter(Q(reverts=found) | Q(resumes=found)),
+        "sequels": permissions.visible_changes(request.access, request.cluster).filter(
+            Q(reverts=found) | Q(resumes=found)
+        ),
         "own": decisions.is_own(request.access, found),
     }
     if found.state == Change.State.PROPOSED:
@@ -94,7 +96,7 @@ def _typed_end(request: ClusterRequest) -> datetime:
 @require_POST
 @cluster_page()
 def decide(request: ClusterRequest, number: int) -> HttpResponse:
-    found = visibility.find(request.access, request.cluster, number)
+    found = permissions.get_change_or_404(request.access, request.cluster, number)
     here = reverse("change", args=[request.cluster.name, number])
     try:
         reason = checked_reason(request.POST.get("reason", "").strip())
@@ -127,7 +129,7 @@ class ReplayForm(ChangeForm):
 
     def __init__(self, request: ClusterRequest, number: int, verb: str) -> None:
         super().__init__(request)
-        self.change, self.verb = visibility.find(request.access, request.cluster, number), verb
+        self.change, self.verb = permissions.get_change_or_404(request.access, request.cluster, number), verb
         self.own_end = self.change.own_end if verb == "Resume" else None
         self.ends_loan = verb == "Revert" and self.change.loan in Change.OPEN_LOAN
         if self.own_end:

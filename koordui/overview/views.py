@@ -9,7 +9,7 @@ from koordui.accounts.access import access_of, grants_of, with_lapsed
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Role
-from koordui.changes.visibility import visible
+from koordui.changes.permissions import visible_changes
 from koordui.overview.findings import ranked
 from koordui.overview.search import search
 from koordui.usage.views import capacity_history
@@ -53,7 +53,7 @@ def overview(request: ClusterRequest) -> HttpResponse:
         "pending": waiting.aggregate(
             count=Sum("pod_count", default=0), refused=Sum("pod_count", filter=Q(admitted=False), default=0)
         ),
-        "changes": visible(access, cluster).order_by("-pk")[:6],
+        "changes": visible_changes(access, cluster).order_by("-pk")[:6],
     }
     return render(request, "overview/overview.html", context)
 

@@ -48,7 +48,7 @@ class PolicyHandler(Handler[ConfigMap]):
         record = SLO.first(cluster)
         return dict.fromkeys(names, record) if record else {}
 
-    def comparable(self, document: dict[str, Any]) -> object:
+    def normalize(self, document: dict[str, Any]) -> object:
         return documents.meaning(document["kind"], document["text"])
 
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
@@ -99,7 +99,7 @@ class PolicyHandler(Handler[ConfigMap]):
             raise RequestRefused(409, [conflict_problem(operation)])
         return operation
 
-    def authorise(
+    def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
         message = f"Node policies need the {role.label.lower()} role on all of cluster {cluster.name}."

@@ -87,10 +87,10 @@ class QuotaHandler(Handler[Quota]):
             for name, quotas in quotas_by_name(cluster, (op.name for op in operations)).items()
         }
 
-    def damaged(self, record: Quota) -> bool:
+    def is_damaged(self, record: Quota) -> bool:
         return bool(record.observed.malformed)
 
-    def comparable(self, document: dict[str, Any]) -> object:
+    def normalize(self, document: dict[str, Any]) -> object:
         return document | {side: format_resources(parse_resources(document.get(side, {}))) for side in ("min", "max")}
 
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
@@ -106,7 +106,7 @@ class QuotaHandler(Handler[Quota]):
             return name_taken(operation.name, now["namespace"])
         return super().conflict(operation, now, fields)
 
-    def pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+    def restore_pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
         """Other tools may add labels and annotations to a pinned quota."""
         return msgspec.to_builtins(with_users_keys(spec_of(document), spec_of(now))) if now else document
 
@@ -119,34 +119,34 @@ class QuotaHandler(Handler[Quota]):
     def url(self, cluster: str, name: str) -> str:
         return reverse("quota", args=[cluster, name])
 
-    def scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
+    def audit_scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
         return audit.scopes(cluster, operations)
 
-    def replaced(self, cluster: Cluster, change_id: int) -> Collection[str]:
+    def replaced_names(self, cluster: Cluster, change_id: int) -> Collection[str]:
         return audit.replaced(cluster, change_id)
 
-    def with_same_fields(self, old: Quota, new: Quota) -> Quota:
+    def upgrade_record(self, old: Quota, new: Quota) -> Quota:
         return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         return operations_for(access, cluster, parse_edits(requests))
 
-    def authorise(
+    def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
         return permissions.check_write(access, cluster, operations, role, after)
 
-    def emptied(self, document: dict[str, Any]) -> Document:
+    def left_after_loan(self, document: dict[str, Any]) -> Document:
         """It may have pods by then, which would keep it from being deleted."""
         spec = spec_of(document)
         patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
         emptied: Document = msgspec.to_builtins(fields.patched("", spec, patch))
         return emptied
 
-    def visible(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
+    def visible_names(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
         return QuotaScope(access, cluster).named(names).keys()
 
-    def errors(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    def validate(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
         return errors(cluster, operations)
 
     def locks(self, operation: Operation) -> Locks:

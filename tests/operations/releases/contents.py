@@ -17,7 +17,7 @@ def contents():
     from koordui.audit.history import History, entries_of_quota
     from koordui.audit.models import AuditEntry
     from koordui.changes.models import Change, Pin
-    from koordui.changes.visibility import visible
+    from koordui.changes.permissions import visible_changes
     from koordui.usage import reports, sampling
     from koordui.usage.models import Sample
 
@@ -30,7 +30,7 @@ def contents():
         "identity": [team.key, team.parent_key, team.namespaces, bool(team.uid)],
         "the lead's subtrees": sorted(lead.subtrees(Role.EDITOR, cluster)),
         "the lead's history": [entry.action for entry in History(lead, {}, entries_of_quota(team))],
-        "the lead's changes": visible(lead, cluster).count(),
+        "the lead's changes": visible_changes(lead, cluster).count(),
         "the lead's usage": [[line.quota, line.used, line.deleted] for line in report.lines],
         "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
         "token": tokens.authenticate(TOKEN).user.username,

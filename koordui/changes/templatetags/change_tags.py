@@ -13,7 +13,7 @@ from koordui.changes.handlers import differences_of
 from koordui.changes.merge import Difference
 from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
-from koordui.changes.visibility import visible
+from koordui.changes.permissions import visible_changes
 
 register = template.Library()
 
@@ -62,7 +62,9 @@ def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]
     cluster, access = context["cluster"], access_of(context["request"])
     rows = LentObject.objects.filter(change__cluster=cluster, kind=kind, name=name).select_related("change")
     lent = list(rows.defer("change__operations").order_by("pk"))
-    readable = visible(access, cluster).filter(pk__in=[row.change_id for row in lent]).values_list("pk", flat=True)
+    readable = (
+        visible_changes(access, cluster).filter(pk__in=[row.change_id for row in lent]).values_list("pk", flat=True)
+    )
     ends = [
         {
             "time": together[0].expires_at,

@@ -13,18 +13,18 @@ from koordui.cluster.models import Cluster
 from koordui.core.problems import redact
 
 
-def visible(access: Access, cluster: Cluster) -> QuerySet[Change]:
+def visible_changes(access: Access, cluster: Cluster) -> QuerySet[Change]:
     readable = access.within(Role.VIEWER, cluster, "scope") | Q(author=access.user)
     return Change.objects.filter(readable, cluster=cluster).select_related("cluster")
 
 
-def find(access: Access, cluster: Cluster, number: int) -> Change:
-    if change := visible(access, cluster).filter(pk=number).first():
+def get_change_or_404(access: Access, cluster: Cluster, number: int) -> Change:
+    if change := visible_changes(access, cluster).filter(pk=number).first():
         return change
     raise Http404("There is no such change, or you may not read it.")
 
 
-def redacted(access: Access, change: Change) -> Change:
+def redact_change(access: Access, change: Change) -> Change:
     """Whoever may read a change sees the objects that it names, as they were. Other names may have changed hands."""
     if access.has(Role.VIEWER, change.cluster):
         return change
