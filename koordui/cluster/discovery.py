@@ -51,7 +51,9 @@ def manager_evidence(read: Reader, now: float | None = None) -> str:
 def _find_manager(cluster: Cluster, now: float | None) -> tuple[Cluster.KoordManager, str]:
     if sign := manager_evidence(lambda resource: resource.records(cluster), now):
         return Cluster.KoordManager.PRESENT, sign
-    statuses = WatchStatus.objects.filter(cluster=cluster, source__in=[resource.name for resource in MANAGER_EVIDENCE])
+    statuses = WatchStatus.objects.filter(
+        cluster=cluster, resource__in=[resource.name for resource in MANAGER_EVIDENCE]
+    )
     if blind := statuses.exclude(state=WatchStatus.State.WATCHING).first():
         plural = watches.WATCHED_RESOURCES[blind.resource].kind.plural
         cause = (
