@@ -12,6 +12,7 @@ from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import connection, models, transaction
 from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
 from django.utils import timezone
 
@@ -59,8 +60,12 @@ def _clear(replace: bool) -> None:
         raise BackupError(
             "The database already holds users or history. Back it up, then give --replace to discard them."
         )
+    # The database may be from an earlier release, whose tables had other names.
+    loader = MigrationLoader(connection)
+    applied = [migration for migration in loader.applied_migrations if migration in loader.graph.nodes]
+    ours = {*tables(loader.project_state(applied)), *connection.introspection.django_table_names()}
     # On SQLite, the history's text index is a table without a model.
-    ours = {*connection.introspection.django_table_names(), MigrationRecorder.Migration._meta.db_table, "audit_text"}
+    ours |= {MigrationRecorder.Migration._meta.db_table, "audit_text"}
     with connection.schema_editor() as editor:
         for table in sorted(present & ours):
             editor.execute(editor.sql_delete_table % {"table": editor.quote_name(table)})
