@@ -70,7 +70,7 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
             for batch in batches(marks):
                 with transaction.atomic():
                     held.renew()
-                    WorkItem.objects.filter(pk__in=[m[0] for m in batch], stamp__in={m[1] for m in batch}).delete()
+                    WorkItem.objects.filter(pk__in=[m[0] for m in batch], version__in={m[1] for m in batch}).delete()
             with transaction.atomic():
                 Cluster.objects.filter(pk=cluster_id).update(generation=F("generation") + 1)
                 ReconcilerStatus.objects.update_or_create({"until": started}, cluster=cluster, reconciler=name)
