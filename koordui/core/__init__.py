@@ -1,1 +1,1 @@
-"""Quantities, selectors, slim records and manifest reading, with no Django."""
+"""Kubernetes quantities, selectors, records and manifests, for use anywhere. Nothing here imports Django."""

@@ -1,4 +1,4 @@
-"""The record of a ConfigMap. koordui mirrors only Koordinator's two."""
+"""The record of a ConfigMap. koordui watches only Koordinator's two."""
 
 from msgspec import Struct, field
 
@@ -22,10 +22,10 @@ class _ConfigMap(ApiStruct):
     data: dict[str, str] = {}
 
 
-def _slim(config: _ConfigMap) -> ConfigMap:
-    meta = config.metadata
+def _to_record(config_map: _ConfigMap) -> ConfigMap:
+    meta = config_map.metadata
     writer = meta.last_writer(lambda fields: "f:data" in fields)
-    return ConfigMap(meta.namespace, meta.name, meta.uid, config.data, meta.gitops(), writer)
+    return ConfigMap(meta.namespace, meta.name, meta.uid, config_map.data, meta.gitops(), writer)
 
 
-CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps", _ConfigMap, ConfigMap, _slim)
+CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps", _ConfigMap, ConfigMap, _to_record)

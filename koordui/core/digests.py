@@ -4,5 +4,5 @@ import msgspec
 
 
 def digest(value: object) -> str:
-    """A short hash of whatever msgspec can encode. It is the same in every process, unlike `hash`."""
+    """A short hash of any value that msgspec can encode. Unlike `hash`, it is the same in every process."""
     return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()[:20]

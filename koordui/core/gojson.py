@@ -1,7 +1,7 @@
-"""JSON and numbers read the way Koordinator's Go code reads them, where that differs from Python.
+"""Reads JSON and numbers as Koordinator's Go code does, where that differs from Python.
 
-Struct fields match without regard to case, and unknown ones are skipped. ``null`` unsets a field, and is the zero value
-inside a map or a list. A repeated scalar takes its last value, while a repeated map or struct is merged.
+Struct fields match without regard to case, and unknown fields are skipped. ``null`` unsets a field. Inside a map or a
+list it is the zero value. If a key is repeated, the last scalar wins, while maps and structs are merged.
 """
 
 import json
@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct, inspect
 
 T = TypeVar("T")
-_shape: Callable[[Any], inspect.Type] = cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
 _SPECIAL = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE | re.ASCII)
@@ -35,37 +35,43 @@ _EXPECTED: dict[type, tuple[str, Any]] = {
 
 
 class DecodedJson(Struct):
-    """All that one text holds. Paths are dotted, as in ``nodeConfigs.0.enable``."""
+    """The value of a JSON text, and everything that is wrong with it. Paths are like ``nodeConfigs.0.enable``."""
 
     value: Any = None
     """Plain dicts and lists. A struct has only the fields that are set, under their proper names."""
     errors: list[tuple[str, str]] = []
-    """Each path that makes Go refuse the whole text, with the reason."""
+    """The path and the reason of each error. Go refuses the whole text if there is any."""
     unknown: list[tuple[str, str, tuple[str, ...]]] = []
-    """Each skipped field: the path of its struct, its name, and the names that the struct has."""
+    """For each skipped field: the path of its struct, its name, and the names that the struct does have."""
     repeated: list[str] = []
+    """The path of each field that is written more than once."""
+
+    @property
+    def error(self) -> str:
+        """The first error, with its path. Empty if there is none."""
+        return ": ".join(filter(None, self.errors[0])) if self.errors else ""
 
 
 def read(text: str, into: Any) -> DecodedJson:
-    """Never raises: whatever is wrong is in the reading."""
-    reading = DecodedJson()
+    """Decodes the text as the type `into`. It never raises: errors are part of the result."""
+    decoded = DecodedJson()
     try:
         # An object becomes a tuple of pairs, which keeps its repeated keys and tells it from a list.
-        tree = json.loads(text, object_pairs_hook=tuple, parse_constant=_refuse)
-        reading.value = _fold(tree, _shape(into), None, "", reading)
+        tree = json.loads(text, object_pairs_hook=tuple, parse_constant=_refuse_constant)
+        decoded.value = _convert(tree, _type_info(into), None, "", decoded)
     except RecursionError:
-        reading.errors.append(("", "The JSON is nested too deeply."))
+        decoded.errors.append(("", "The JSON is nested too deeply."))
     except ValueError as error:
-        reading.errors.append(("", f"This is not JSON. {error}."))
-    return reading
+        decoded.errors.append(("", f"This is not JSON. {error}."))
+    return decoded
 
 
 def decode(text: str, into: type[T]) -> T:
-    """Raises ValueError."""
-    reading = read(text, into)
-    for path, reason in reading.errors:
-        raise ValueError(f"{path}: {reason}" if path else reason)
-    return msgspec.convert(reading.value, into)
+    """Decodes the text into an instance of `into`. Raises ValueError."""
+    decoded = read(text, into)
+    if decoded.errors:
+        raise ValueError(decoded.error)
+    return msgspec.convert(decoded.value, into)
 
 
 def parse_float(text: str) -> float | None:
@@ -89,31 +95,33 @@ def join_path(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def _refuse(constant: str) -> NoReturn:
+def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON value")
 
 
-def _text(text: str) -> str:
+def _valid_unicode(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: DecodedJson) -> Any:
-    if isinstance(shape, inspect.UnionType) and shape.includes_none:
-        shape = shape.types[0]
-    if isinstance(shape, inspect.AnyType):
-        shape = _shape({tuple: dict[str, Any], list: list[Any], float: float, str: str}.get(type(value), Any))
-    expected, zero = _EXPECTED[type(shape)]
+def _convert(value: Any, info: inspect.Type, earlier: Any, path: str, decoded: DecodedJson) -> Any:
+    """Converts a value to the type in `info`. `earlier` is the value of the same key, if that is repeated."""
+    if isinstance(info, inspect.UnionType) and info.includes_none:
+        info = info.types[0]
+    if isinstance(info, inspect.AnyType):
+        info = _type_info({tuple: dict[str, Any], list: list[Any], float: float, str: str}.get(type(value), Any))
+    expected, zero = _EXPECTED[type(info)]
     value = zero if value is None else value
-    match shape, value:
+    match info, value:
         case inspect.StructType(), tuple():
-            return _fold_struct(value, shape, earlier or {}, path, reading)
+            return _convert_struct(value, info, earlier or {}, path, decoded)
         case inspect.DictType(), tuple():
-            items = {_text(k): _fold(v, shape.value_type, None, join_path(path, _text(k)), reading) for k, v in value}
+            pairs = ((_valid_unicode(key), item) for key, item in value)
+            items = {key: _convert(item, info.value_type, None, join_path(path, key), decoded) for key, item in pairs}
             return (earlier or {}) | items
         case inspect.ListType(), list():
-            return [_fold(item, shape.item_type, None, join_path(path, i), reading) for i, item in enumerate(value)]
+            return [_convert(item, info.item_type, None, join_path(path, i), decoded) for i, item in enumerate(value)]
         case inspect.StrType() | inspect.UnionType(), str():
-            return _text(value)
+            return _valid_unicode(value)
         case (inspect.BoolType(), bool()) | (inspect.AnyType(), _):
             return value
         case _, bool():
@@ -121,32 +129,32 @@ def _fold(value: Any, shape: inspect.Type, earlier: Any, path: str, reading: Dec
         case (inspect.IntType(), int()) if -(2**63) <= value < 2**63:
             return value
         case (inspect.FloatType() | inspect.UnionType(), int() | float()) if math.isfinite(float(str(value))):
-            return float(value) if isinstance(shape, inspect.FloatType) else value
+            return float(value) if isinstance(info, inspect.FloatType) else value
         case (inspect.IntType(), int()) | (inspect.FloatType(), int() | float()):
             expected = "a number that fits in 64 bits"
     containers: dict[type, str] = {tuple: "an object", list: "a list"}
     found = containers.get(type(value)) or json.dumps(value)[:40]
-    reading.errors.append((path, f"Expected {expected}, not {found}."))
+    decoded.errors.append((path, f"Expected {expected}, not {found}."))
     return None
 
 
-def _fold_struct(
+def _convert_struct(
     members: tuple[tuple[str, Any], ...],
-    shape: inspect.StructType,
+    info: inspect.StructType,
     result: dict[str, Any],
     path: str,
-    reading: DecodedJson,
+    decoded: DecodedJson,
 ) -> dict[str, Any]:
-    fields = {field.encode_name.casefold(): field for field in shape.fields}
+    fields = {field.encode_name.casefold(): field for field in info.fields}
     for key, item in members:
         if not (field := fields.get(key.casefold())):
-            reading.unknown.append((path, _text(key), tuple(field.encode_name for field in shape.fields)))
+            decoded.unknown.append((path, _valid_unicode(key), tuple(field.encode_name for field in info.fields)))
             continue
         name = field.encode_name
         if name in result:
-            reading.repeated.append(join_path(path, name))
+            decoded.repeated.append(join_path(path, name))
         if item is not None:
-            result[name] = _fold(item, field.type, result.get(name), join_path(path, name), reading)
+            result[name] = _convert(item, field.type, result.get(name), join_path(path, name), decoded)
         elif not isinstance(field.type, inspect.StrType | inspect.BoolType | inspect.IntType | inspect.FloatType):
             result.pop(name, None)
     return result

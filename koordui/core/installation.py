@@ -1,4 +1,4 @@
-"""Reading Koordinator's setup, and whether koord-manager runs, from the objects that its chart installs."""
+"""Reads a cluster's Koordinator configuration from the objects that Koordinator's chart installs."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ MANAGER = "koord-manager"
 SCHEDULER = "koord-scheduler"
 NODE_WEBHOOK = "mnode-status.koordinator.sh"
 
-# The gates that only koord-manager reads. Of a gate that both read, the scheduler's value decides the figures.
+# Only koord-manager reads these feature gates. For every other gate, koordui uses the scheduler's value.
 _MANAGER_GATES = (
     "ElasticQuotaEnableUpdateResourceKey",
     "SupportParentQuotaSubmitPod",
@@ -39,47 +39,48 @@ class KoordinatorDeployment(Struct, frozen=True):
 class LeaderLease(Struct, frozen=True):
     key: str
     expires: float
+    """Seconds since the epoch, or 0 if nobody holds the Lease."""
 
 
 class WebhookNames(Struct, frozen=True):
     names: tuple[str, ...]
 
 
-class _Plugin(ApiStruct):
+class _PluginConfig(ApiStruct):
     name: str = ""
     args: dict[str, Any] | None = None
 
 
-class _Profile(ApiStruct):
+class _SchedulerProfile(ApiStruct):
     scheduler_name: str = ""
-    plugin_config: list[_Plugin] = []
+    plugin_config: list[_PluginConfig] = []
 
 
 class _SchedulerConfiguration(ApiStruct):
-    profiles: list[_Profile] = []
+    profiles: list[_SchedulerProfile] = []
 
 
-def _scheduler_profiles(config: ConfigMap) -> list[_Profile]:
+def _scheduler_profiles(config_map: ConfigMap) -> list[_SchedulerProfile]:
     try:
-        document = msgspec.convert(yaml.safe_load(config.data.get(SCHEDULER_CONFIG, "{}")), _SchedulerConfiguration)
+        document = msgspec.convert(yaml.safe_load(config_map.data.get(SCHEDULER_CONFIG, "{}")), _SchedulerConfiguration)
     except (yaml.YAMLError, ValueError, RecursionError):
         return []
     return document.profiles
 
 
-def scheduler_names(config: ConfigMap) -> list[str]:
-    """The values of a pod's ``schedulerName`` that the configuration says koord-scheduler answers to."""
-    return [profile.scheduler_name for profile in _scheduler_profiles(config) if profile.scheduler_name]
+def scheduler_names(config_map: ConfigMap) -> list[str]:
+    """The ``schedulerName`` of each of koord-scheduler's profiles."""
+    return [profile.scheduler_name for profile in _scheduler_profiles(config_map) if profile.scheduler_name]
 
 
-def scheduler_arguments(config: ConfigMap) -> dict[str, object]:
-    """The ElasticQuota plugin's arguments, as `Setup` options. Empty if a scheduler could not read them either."""
-    plugins = (plugin for profile in _scheduler_profiles(config) for plugin in profile.plugin_config)
+def scheduler_arguments(config_map: ConfigMap) -> dict[str, object]:
+    """The ElasticQuota plugin's arguments, as `KoordinatorConfig` options. Empty if the ConfigMap is malformed."""
+    plugins = (plugin for profile in _scheduler_profiles(config_map) for plugin in profile.plugin_config)
     return usable_options(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 
 
 def component_options(components: Iterable[KoordinatorDeployment]) -> dict[str, object]:
-    """The version and feature gates, as `Setup` options."""
+    """The version and feature gates, as `KoordinatorConfig` options."""
     options: dict[str, object] = {}
     for component in sorted(components, key=lambda component: component.app == SCHEDULER):
         is_manager = component.app == MANAGER
@@ -89,22 +90,22 @@ def component_options(components: Iterable[KoordinatorDeployment]) -> dict[str, 
     return usable_options(options)
 
 
-class _Container(ApiStruct):
+class _ComponentContainer(ApiStruct):
     image: str = ""
     command: list[str] = []
     args: list[str] = []
 
 
-class _PodSpec(ApiStruct):
-    containers: list[_Container]
+class _ComponentPodSpec(ApiStruct):
+    containers: list[_ComponentContainer]
 
 
-class _Template(ApiStruct):
-    spec: _PodSpec
+class _ComponentPodTemplate(ApiStruct):
+    spec: _ComponentPodSpec
 
 
 class _DeploymentSpec(ApiStruct):
-    template: _Template
+    template: _ComponentPodTemplate
 
 
 class _Deployment(ApiStruct):
@@ -112,7 +113,7 @@ class _Deployment(ApiStruct):
     spec: _DeploymentSpec
 
 
-def _slim_deployment(deployment: _Deployment) -> KoordinatorDeployment:
+def _deployment_record(deployment: _Deployment) -> KoordinatorDeployment:
     meta, containers = deployment.metadata, deployment.spec.template.spec.containers
     app = meta.labels.get("koord-app", meta.name)
     container = next((container for container in containers if app in container.image), containers[0])
@@ -133,7 +134,7 @@ class _Lease(ApiStruct):
     spec: _LeaseSpec = field(default_factory=_LeaseSpec)
 
 
-def _slim_lease(lease: _Lease) -> LeaderLease:
+def _lease_record(lease: _Lease) -> LeaderLease:
     renewed = epoch_seconds(lease.spec.renew_time) if lease.spec.holder_identity else None
     return LeaderLease(lease.metadata.key, renewed + lease.spec.lease_duration_seconds if renewed else 0)
 
@@ -147,17 +148,17 @@ class _WebhookConfiguration(ApiStruct):
     webhooks: list[_Webhook] = []
 
 
-def _slim_webhooks(configuration: _WebhookConfiguration) -> WebhookNames:
+def _webhooks_record(configuration: _WebhookConfiguration) -> WebhookNames:
     return WebhookNames(tuple(webhook.name for webhook in configuration.webhooks))
 
 
-DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, KoordinatorDeployment, _slim_deployment)
-LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, LeaderLease, _slim_lease)
+DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, KoordinatorDeployment, _deployment_record)
+LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, LeaderLease, _lease_record)
 MUTATING_WEBHOOKS = Kind(
     "MutatingWebhookConfiguration",
     "admissionregistration.k8s.io/v1",
     "mutatingwebhookconfigurations",
     _WebhookConfiguration,
     WebhookNames,
-    _slim_webhooks,
+    _webhooks_record,
 )

@@ -1,7 +1,7 @@
-"""How a Kubernetes kind becomes a slim record.
+"""How a Kubernetes object becomes a record.
 
-A *wire* struct names just the fields that koordui reads, so msgspec skips the rest of a response without building it.
-A *record* is the frozen, parsed result, which the mirror stores and the engines take.
+An `ApiStruct` names only the fields that koordui reads, so msgspec skips the rest of a response without building it.
+A *record* is the small, frozen, parsed result. koordui stores records in its database, and the engines take them.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,13 +21,20 @@ def epoch_seconds(time: Time) -> float | None:
 
 
 class ApiStruct(Struct, rename="camel", gc=False):
-    """Base of the wire structs."""
+    """An object, or a part of one, in the API server's own JSON shape."""
 
 
 class OwnerReference(ApiStruct):
     kind: str = ""
     name: str = ""
     controller: bool = False
+
+
+class StatusCondition(ApiStruct):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
 
 
 class Metadata(ApiStruct):
@@ -47,11 +54,11 @@ class Metadata(ApiStruct):
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
     def koordinator_annotations(self) -> dict[str, str]:
-        """Koordinator's annotations alone. Others can hold a whole manifest, with its environment."""
+        """Only Koordinator's annotations. Others can hold a whole manifest, with secrets in its environment."""
         return {key: value for key, value in self.annotations.items() if "koordinator.sh/" in key}
 
     def gitops(self) -> str:
-        """The name of the GitOps tool that would put this object back, if one manages it."""
+        """The name of the GitOps tool that manages this object. Empty if there is none."""
         if "argocd.argoproj.io/tracking-id" in self.annotations or "argocd.argoproj.io/instance" in self.labels:
             return "Argo CD"
         if "kustomize.toolkit.fluxcd.io/name" in self.labels or "helm.toolkit.fluxcd.io/name" in self.labels:
@@ -66,26 +73,27 @@ class ManagedFields(ApiStruct):
 
 
 class ManagedMetadata(Metadata):
-    """For the kinds that people edit, whose history names the tool that wrote them."""
+    """Metadata with ``managedFields``, for the kinds that people edit. It tells which tool wrote them."""
 
     managed_fields: list[ManagedFields] = []
 
     def gitops(self) -> str:
         tools = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
-        return super().gitops() or next((tools[e.manager] for e in self.managed_fields if e.manager in tools), "")
+        managing = (tools[entry.manager] for entry in self.managed_fields if entry.manager in tools)
+        return super().gitops() or next(managing, "")
 
     def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "FieldManager":
-        """The most recent manager whose set of fields passes `owns`."""
+        """The field manager that wrote last, of those for whose fields `owns` returns true."""
         entries = [entry for entry in self.managed_fields if owns(entry.fields_v1)]
         time = max((entry.time for entry in entries), default="")
-        # Times are whole seconds. koordui knows its own writes, so a tie with it goes to the other tool.
+        # Times are whole seconds. koordui knows its own writes, so in a tie the other tool is reported.
         managers = {entry.manager for entry in entries if entry.time == time}
         first, *tied = sorted(managers - {"koordui"} or managers) or [""]
         return FieldManager(first, time, tuple(tied))
 
 
 class FieldManager(Struct, frozen=True, omit_defaults=True):
-    """A field manager, which names a tool and not a person, and the RFC 3339 time of its write."""
+    """The tool that wrote an object, and the RFC 3339 time of the write. Kubernetes does not record the person."""
 
     manager: str = ""
     time: str = ""
@@ -93,7 +101,7 @@ class FieldManager(Struct, frozen=True, omit_defaults=True):
     """Other managers that wrote in the same second."""
 
     def since(self, earlier: "FieldManager") -> str:
-        """The manager that wrote after `earlier`, given that one did. It is empty if the times cannot tell which."""
+        """Which manager made the write that followed `earlier`. Empty if the times do not tell."""
         managers = {self.manager, *self.tied}
         if self.time == earlier.time and len(managers) > 1:
             managers -= {earlier.manager, *earlier.tied}
@@ -102,14 +110,16 @@ class FieldManager(Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Kind(Generic[R]):
+    """A Kubernetes kind that koordui reads, and how to make a record of one of its objects."""
+
     name: str
     api_version: str
     plural: str
     api_type: type[ApiStruct]
-    """Has a ``metadata`` field."""
+    """It must have a ``metadata`` field."""
     record: type[R]
     to_record: Callable[[Any], R]
-    """From the wire struct to the record. It raises ValueError for a value that no API server would store."""
+    """Takes an instance of `api_type`. Raises ValueError for a value that no API server would store."""
 
     def read(self, manifest: Mapping[str, Any]) -> R:
         """The record for a decoded manifest. Raises ValueError, or msgspec's ValidationError, which is one."""

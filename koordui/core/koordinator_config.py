@@ -1,4 +1,4 @@
-"""How a Koordinator installation is set up: the version, scheduler arguments and feature gates that change a result."""
+"""The version, scheduler arguments and feature gates of a Koordinator installation that affect koordui's results."""
 
 import re
 from collections.abc import Mapping
@@ -77,7 +77,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
 
     @classmethod
     def from_stored(cls, detected: Mapping[str, object], overrides: Mapping[str, object]) -> "KoordinatorConfig":
-        """From stored options. One that is invalid is ignored, since an earlier release may have accepted it."""
+        """Ignores the options that are invalid, because an earlier release may have accepted and stored them."""
         try:
             return cls().with_options({**detected, **overrides})
         except Invalid:
@@ -94,26 +94,26 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
 
     def with_options(self, options: Mapping[str, object]) -> "KoordinatorConfig":
         """A copy with these options set. A boolean may be given as text."""
-        setup, problems = self, []
+        config, problems = self, []
         for name, value in options.items():
             try:
                 if name not in OPTIONS:
-                    raise ValueError(f"No such option. The options are {', '.join(OPTIONS)}")
-                setup = msgspec.convert(setup.options() | {name: value}, KoordinatorConfig, strict=False)
+                    raise ValueError(f"There is no such option. The options are {', '.join(OPTIONS)}")
+                config = msgspec.convert(config.options() | {name: value}, KoordinatorConfig, strict=False)
             except ValueError as error:
                 problems.append(
                     Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0].rstrip('.')}.")
                 )
         if problems:
             raise Invalid(problems)
-        return setup
+        return config
 
 
 OPTIONS = KoordinatorConfig.__struct_encode_fields__
 
 
 def usable_options(options: Mapping[str, object]) -> dict[str, object]:
-    """Without those that koordui does not know, and those whose value is invalid."""
+    """The options that koordui knows and whose values are valid."""
     usable = {}
     for name in options.keys() & OPTIONS:
         with suppress(Invalid):

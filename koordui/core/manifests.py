@@ -1,4 +1,4 @@
-"""Manifests from the bytes of a file, as kubectl prints them and as people keep them in git."""
+"""Reads manifests from the bytes of a file, as kubectl prints them and as people keep them in git."""
 
 import json
 import unicodedata
@@ -20,21 +20,21 @@ MAX_FILE_BYTES = 1024 * 2**20
 MAX_UPLOAD_BYTES = 8 * 2**20
 
 
-class _Identity(ApiStruct):
+class _HeaderMetadata(ApiStruct):
     name: str | int | float | bool | None = None
     generate_name: str | None = None
 
 
-class _Header(ApiStruct):
+class _ManifestHeader(ApiStruct):
     kind: str | None = None
     api_version: str | None = None
-    metadata: _Identity | None = None
+    metadata: _HeaderMetadata | None = None
     items: Raw = field(default_factory=Raw)
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """One object, still as JSON: reading it into a record skips the fields that koordui has no use for."""
+    """One object. It is kept as JSON, so that `read` can skip the fields that koordui does not use."""
 
     source: str
     position: str
@@ -47,26 +47,26 @@ class Manifest:
     """Whether it is an item of an array, or of a list without an ``apiVersion``."""
 
     def is_a(self, kind: Kind[Any]) -> bool:
-        """Any version will do, but not a kind of the same name in another API group."""
+        """Whether the object has this kind and API group. Any version of the group matches."""
         group = self.api_version.rpartition("/")[0]
         return self.kind == kind.name and (not self.api_version or group == kind.api_version.rpartition("/")[0])
 
     def content(self) -> dict[str, Any]:
         """The whole object, without nulls and with scalars as text. Raises Invalid."""
         try:
-            content: dict[str, Any] = _as_text(_EXACT.decode(self.json), 1)
+            content: dict[str, Any] = _as_text(_FLOATS_AS_TEXT.decode(self.json), 1)
         except (ValueError, RecursionError) as error:
             raise Invalid([self.problem("unreadable", "", _reason(error))]) from None
         return content
 
     def read(self, kind: Kind[R]) -> R:
-        """Raises Invalid."""
+        """The object's record. Raises Invalid."""
         if not self.name:
             raise Invalid([self.problem("missing_name", "metadata.name", "The object has no name.")])
         try:
             return kind.to_record(msgspec.json.decode(self.json, type=kind.api_type, strict=False))
         except (ValueError, RecursionError):
-            # Nulls and unquoted labels get here, as do real faults, which only the whole object can locate.
+            # The fast path also fails on nulls and unquoted labels, which are fine. Try again with those tidied.
             content = self.content()
         try:
             return kind.read(content)
@@ -74,13 +74,13 @@ class Manifest:
             raise self.invalid(error) from None
 
     def invalid(self, error: ValueError) -> Invalid:
-        """Locates the faults behind an error that reading this object's content gave."""
+        """Turns an error from reading this object into problems that name the fields at fault."""
         message, _, path = str(error).partition(" - at `$.")
-        self.content()  # Refuses what is nested too deeply to search.
-        faults = list(_faults(_DECIMALS.decode(self.json), "")) or [
+        self.content()  # Raises if the object is nested too deeply to search.
+        errors = list(_field_errors(_FLOATS_AS_DECIMALS.decode(self.json), "")) or [
             ("invalid_field", path.rstrip("`"), f"{message.rstrip('.')}.")
         ]
-        return Invalid(self.problem(*fault) for fault in faults)
+        return Invalid(self.problem(*details) for details in errors)
 
     def problem(self, code: str, path: str, message: str) -> Problem:
         place = f"{self.source}, {self.position} ({f'{self.kind} {self.name}'.strip()[:320]})"
@@ -92,12 +92,12 @@ def read_manifests(
 ) -> list[Manifest]:
     """Every object in YAML or JSON, with lists flattened. `source` names the input in messages. Raises Invalid.
 
-    `skip_others` passes over documents that are nothing like a manifest, such as a chart's values in a folder.
-    `typed` is for checking what kubectl would send: unquoted scalars keep their types, and JSON may repeat no key.
+    `skip_others` skips documents that are clearly not manifests, such as a chart's values in a folder.
+    `typed` reads as kubectl does: unquoted scalars keep their types, and a repeated JSON key is an error.
     """
     if len(data) > max_bytes:
         raise too_large(source, max_bytes)
-    reader = _Reader(source, skip_others)
+    reader = _ManifestReader(source, skip_others)
     try:
         for number, document in enumerate(_documents(data, typed), 1):
             reader.add(document, f"document {number}", _NO_LIST, 1)
@@ -110,30 +110,32 @@ def read_manifests(
 
 
 def misspelt_kinds(manifests: Iterable[Manifest], kinds: Collection[str]) -> Iterator[Problem]:
-    """Objects of other kinds are skipped, but a kind such as ``elasticquotas`` was surely meant as one of `kinds`."""
-    known = {_letters(kind): kind for kind in (*kinds, *(f"{each}List" for each in ("", *kinds)))}
+    """A problem for each kind that looks like a misspelling of one of `kinds`, such as ``elasticquotas``."""
+    known = {_simplified(kind): kind for kind in (*kinds, *(f"{item_kind}List" for item_kind in ("", *kinds)))}
     for manifest in manifests:
-        if manifest.kind not in kinds and (meant := known.get(_letters(manifest.kind))):
+        if manifest.kind not in kinds and (meant := known.get(_simplified(manifest.kind))):
             yield manifest.problem("unknown_kind", "kind", f"There is no kind {manifest.kind!r}. Write {meant}.")
 
 
-def _letters(kind: str) -> str:
+def _simplified(kind: str) -> str:
     return "".join(filter(str.isalpha, unicodedata.normalize("NFKC", kind))).lower().removesuffix("s")
 
 
 def too_large(source: str, max_bytes: int) -> Invalid:
-    message = f"{source} is larger than the limit of {max_bytes / 2**20:g} MiB. Split it into several."
+    message = f"{source} is larger than the limit of {max_bytes / 2**20:g} MiB. Split it into smaller files."
     return Invalid([Problem("too_large", source, "", message)])
 
 
-_EXACT = msgspec.json.Decoder(float_hook=str)
-_DECIMALS = msgspec.json.Decoder(float_hook=Decimal)
+_FLOATS_AS_TEXT = msgspec.json.Decoder(float_hook=str)
+_FLOATS_AS_DECIMALS = msgspec.json.Decoder(float_hook=Decimal)
 _AS_JSON = msgspec.json.Encoder(decimal_format="number").encode
-_HEADER: msgspec.json.Decoder[_Header | list[Raw] | None] = msgspec.json.Decoder(_Header | list[Raw] | None)
+_HEADER: msgspec.json.Decoder[_ManifestHeader | list[Raw] | None] = msgspec.json.Decoder(
+    _ManifestHeader | list[Raw] | None
+)
 _ITEMS = msgspec.json.Decoder(list[Raw] | None)
-_NO_LIST = _Header()
+_NO_LIST = _ManifestHeader()
 _MAX_PROBLEMS = 100
-_MAX_PASTE = 2000
+_MAX_SUGGESTED_CHARACTERS = 2000
 
 
 def _reason(error: Exception) -> str:
@@ -157,13 +159,13 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
             raise YamlError(f"The key {key[:80]!r} appears twice in one object. Remove one.")
 
 
-class _Reader(Struct):
+class _ManifestReader(Struct):
     source: str
     skip_others: bool
     manifests: list[Manifest] = []
     problems: list[Problem] = []
 
-    def add(self, raw: Raw, position: str, outer: _Header, depth: int) -> None:
+    def add(self, raw: Raw, position: str, outer: _ManifestHeader, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise RecursionError
         try:
@@ -171,7 +173,7 @@ class _Reader(Struct):
             if header is None:
                 return
             if isinstance(header, list):
-                items, header = header, _Header()
+                items, header = header, _ManifestHeader()
             elif (header.kind or "").endswith("List") and header.items:
                 items = _ITEMS.decode(header.items) or []
             else:
@@ -185,11 +187,11 @@ class _Reader(Struct):
             if len(self.problems) < _MAX_PROBLEMS:
                 self.add(item, f"{position}, item {number}", header, depth + 1)
 
-    def add_object(self, raw: Raw, position: str, header: _Header, outer: _Header) -> None:
+    def add_object(self, raw: Raw, position: str, header: _ManifestHeader, outer: _ManifestHeader) -> None:
         # The items of a typed list, such as a PodList, do not repeat their kind.
         kind = header.kind or (outer.kind or "").removesuffix("List")
         api_version = header.api_version or ("" if header.kind else outer.api_version) or ""
-        identity = header.metadata or _Identity()
+        identity = header.metadata or _HeaderMetadata()
         if kind:
             name = str(identity.name or identity.generate_name or "")
             bare = outer is not _NO_LIST and not outer.api_version
@@ -212,26 +214,30 @@ def _as_text(value: Any, depth: int) -> Any:
     return value if isinstance(value, str) else str(value).lower()
 
 
-def _faults(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
-    """Code, path and message for each value that should be a quantity or text, and is not."""
+def _field_errors(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
+    """The code, path and message for each value that should be a quantity or text, but is not."""
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _faults(item, f"{path}[{index}]")
+            yield from _field_errors(item, f"{path}[{index}]")
     if not isinstance(value, dict):
         return
-    holder = path.rpartition(".")[2]
+    parent = path.rpartition(".")[2]
     for key, item in value.items():
         here = f"{path}.{key}" if path else key
         if item is None:
             continue
-        if holder in RESOURCE_LISTS or (holder == "resources" and not isinstance(item, dict | list)):
+        if parent in RESOURCE_LISTS or (parent == "resources" and not isinstance(item, dict | list)):
             try:
                 parse_quantity(str(item))
             except QuantityError as error:
                 yield "invalid_quantity", here, str(error)
-        elif holder in TEXT_MAPS and isinstance(item, dict | list):
+        elif parent in TEXT_MAPS and isinstance(item, dict | list):
             text = _AS_JSON(item).decode().replace("'", "''")
-            advice = f"Quote it: '{text}'." if len(text) <= _MAX_PASTE else "Write it as JSON, in single quotes."
+            advice = (
+                f"Quote it: '{text}'."
+                if len(text) <= _MAX_SUGGESTED_CHARACTERS
+                else "Write it as JSON, in single quotes."
+            )
             yield "invalid_field", here, f"This must be text. {advice}"
         else:
-            yield from _faults(item, here)
+            yield from _field_errors(item, here)

@@ -1,4 +1,4 @@
-"""The slim record of a Namespace."""
+"""The record of a Namespace."""
 
 from msgspec import Struct
 
@@ -14,8 +14,8 @@ class _Namespace(ApiStruct):
     metadata: Metadata
 
 
-def _slim(namespace: _Namespace) -> Namespace:
+def _to_record(namespace: _Namespace) -> Namespace:
     return Namespace(namespace.metadata.name, namespace.metadata.deletion_timestamp is not None)
 
 
-NAMESPACE = Kind("Namespace", "v1", "namespaces", _Namespace, Namespace, _slim)
+NAMESPACE = Kind("Namespace", "v1", "namespaces", _Namespace, Namespace, _to_record)

@@ -1,11 +1,11 @@
-"""The slim record of a Node, and the reservation annotation that both engines read."""
+"""The record of a Node, and the reservation annotation that both engines read."""
 
 import re
 
 from msgspec import Struct, field
 
 from koordui.core import gojson
-from koordui.core.kinds import ApiStruct, Kind, Metadata
+from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Quantities, Resources, parse_resources
 
@@ -28,7 +28,7 @@ class Node(Struct, frozen=True, gc=False, omit_defaults=True):
     uid: str = ""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
-    """Koordinator's only."""
+    """Only Koordinator's annotations are kept."""
     capacity: Resources = {}
     allocatable: Resources = {}
     ready: bool = False
@@ -39,22 +39,22 @@ class Node(Struct, frozen=True, gc=False, omit_defaults=True):
 
 class Reservation(Struct, frozen=True):
     resources: Resources = {}
-    """With ``reservedCPUs`` counted into cpu."""
+    """The cpu is the number of ``reservedCPUs``, if that is set."""
     apply_policy: str = ""
 
 
-class _Reservation(ApiStruct):
+class _ReservationAnnotation(ApiStruct):
     resources: Quantities = {}
     reserved_cpus: str = field(default="", name="reservedCPUs")
     apply_policy: str = ""
 
 
 def reservation(node: Node) -> Reservation:
-    """What the node's annotation reserves: nothing if it is absent or malformed in any part."""
+    """What the Node's annotation reserves. That is nothing if it is absent, or if any part of it is malformed."""
     if not (text := node.annotations.get(RESERVATION)):
         return Reservation()
     try:
-        written = gojson.decode(text, _Reservation)
+        written = gojson.decode(text, _ReservationAnnotation)
         resources = parse_resources(written.resources)
         if written.reserved_cpus:
             resources["cpu"] = count_cpus(written.reserved_cpus) * UNIT
@@ -78,29 +78,24 @@ def count_cpus(cpu_list: str) -> int:
     return count
 
 
-class _Condition(ApiStruct):
-    type: str = ""
-    status: str = ""
-
-
-class _Spec(ApiStruct):
+class _NodeSpec(ApiStruct):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
-class _Status(ApiStruct):
+class _NodeStatus(ApiStruct):
     capacity: Quantities = {}
     allocatable: Quantities = {}
-    conditions: list[_Condition] = []
+    conditions: list[StatusCondition] = []
 
 
 class _Node(ApiStruct):
     metadata: Metadata
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
+    spec: _NodeSpec = field(default_factory=_NodeSpec)
+    status: _NodeStatus = field(default_factory=_NodeStatus)
 
 
-def _slim(node: _Node) -> Node:
+def _to_record(node: _Node) -> Node:
     return Node(
         name=node.metadata.name,
         uid=node.metadata.uid,
@@ -108,11 +103,11 @@ def _slim(node: _Node) -> Node:
         annotations=node.metadata.koordinator_annotations(),
         capacity=parse_resources(node.status.capacity),
         allocatable=parse_resources(node.status.allocatable),
-        ready=any(c.type == "Ready" and c.status == "True" for c in node.status.conditions),
+        ready=any(condition.type == "Ready" and condition.status == "True" for condition in node.status.conditions),
         cordoned=node.spec.unschedulable,
         deleting=node.metadata.deletion_timestamp is not None,
         taints=node.spec.taints,
     )
 
 
-NODE = Kind("Node", "v1", "nodes", _Node, Node, _slim)
+NODE = Kind("Node", "v1", "nodes", _Node, Node, _to_record)

@@ -1,10 +1,10 @@
-"""The slim record of a Pod, with its effective request."""
+"""The record of a Pod, with its effective request."""
 
 from collections.abc import Callable
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
+from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds
 from koordui.core.quantity import UNIT, milli
 from koordui.core.resources import (
     Quantities,
@@ -23,7 +23,7 @@ REPLACE_RESOURCES = "pod.koordinator.sh/replace-resources"
 
 class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
     containers: Resources = {}
-    """The effective request of containers, sidecars and init containers, or the pod's own where it has one."""
+    """The effective request of the containers, sidecars and init containers. A pod-level request overrides it."""
     overhead: Resources = {}
 
 
@@ -33,27 +33,29 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
     node: str = ""
     phase: str = "Pending"
     request: PodRequest = field(default_factory=PodRequest)
-    """After the scheduler's renames of deprecated resource names."""
+    """Deprecated resource names are replaced by their current ones, as the scheduler does it."""
     replaced: PodRequest | None = None
-    """The request under ``ReplaceResourcesTransformer``, if the pod has the annotation."""
+    """The request when the gate ``ReplaceResourcesTransformer`` is on. None if the pod lacks the annotation."""
     priority: int | None = None
     qos: str = ""
-    """The Kubernetes class. Only ``BestEffort`` is worked out when the status has none."""
+    """The Kubernetes QoS class. If the status has none, this is ``BestEffort`` or empty."""
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
-    """Koordinator's only."""
+    """Only Koordinator's annotations are kept."""
     node_selector: dict[str, str] = {}
     owner: str = ""
     """``Kind/name`` of the controller."""
     scheduler: str = ""
     gated: bool = False
+    """Whether the pod has scheduling gates."""
     unscheduled: str = ""
     """The message of a false ``PodScheduled`` condition."""
     created: float | None = None
-    """Seconds since the epoch, as `started` and `deleted` are."""
+    """This, `started` and `deleted` are seconds since the epoch."""
     started: float | None = None
     deleted: float | None = None
     grace: int = 0
+    """``deletionGracePeriodSeconds``."""
 
     @property
     def key(self) -> str:
@@ -72,62 +74,56 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.labels.get(PREEMPTIBLE_LABEL) != "false"
 
 
-class _Requirements(ApiStruct):
+class _ResourceRequirements(ApiStruct):
     requests: Quantities = {}
     limits: Quantities = {}
 
 
 class _Container(ApiStruct):
-    resources: _Requirements = field(default_factory=_Requirements)
+    resources: _ResourceRequirements = field(default_factory=_ResourceRequirements)
     restart_policy: str = ""
 
 
-class _Gate(ApiStruct):
+class _SchedulingGate(ApiStruct):
     pass
 
 
-class _Spec(ApiStruct):
+class _PodSpec(ApiStruct):
     containers: list[_Container] = []
     init_containers: list[_Container] = []
-    resources: _Requirements | None = None
+    resources: _ResourceRequirements | None = None
     overhead: Quantities = {}
     node_name: str = ""
     node_selector: dict[str, str] = {}
     priority: int | None = None
     scheduler_name: str = ""
-    scheduling_gates: list[_Gate] = []
+    scheduling_gates: list[_SchedulingGate] = []
 
 
-class _Condition(ApiStruct):
-    type: str = ""
-    status: str = ""
-    message: str = ""
-
-
-class _Status(ApiStruct):
+class _PodStatus(ApiStruct):
     phase: str = "Pending"
     qos_class: str = ""
     start_time: Time = None
-    conditions: list[_Condition] = []
+    conditions: list[StatusCondition] = []
 
 
 class _Pod(ApiStruct):
     metadata: Metadata
-    spec: _Spec = field(default_factory=_Spec)
-    status: _Status = field(default_factory=_Status)
+    spec: _PodSpec = field(default_factory=_PodSpec)
+    status: _PodStatus = field(default_factory=_PodStatus)
 
 
-def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> PodRequest:
-    def asked(container: _Container) -> Resources:
+def _effective_request(spec: _PodSpec, rewrite: Callable[[Resources], Resources]) -> PodRequest:
+    def requested_by(container: _Container) -> Resources:
         # The API server copies a limit into a missing request, so this changes nothing in a stored pod.
         return rewrite(parse_resources(container.resources.limits | container.resources.requests))
 
-    effective = total(map(asked, spec.containers))
+    effective = total(map(requested_by, spec.containers))
     if spec.init_containers:
         sidecars: Resources = {}
         startup: Resources = {}
         for container in spec.init_containers:
-            stage = total((sidecars, asked(container)))
+            stage = total((sidecars, requested_by(container)))
             startup = max_resources(startup, stage)
             if container.restart_policy == "Always":
                 sidecars = stage
@@ -140,7 +136,7 @@ def _request(spec: _Spec, rewrite: Callable[[Resources], Resources]) -> PodReque
     return PodRequest(effective, rewrite(parse_resources(spec.overhead)) if spec.overhead else {})
 
 
-def _replacer(annotation: str) -> Callable[[Resources], Resources]:
+def _resource_replacer(annotation: str) -> Callable[[Resources], Resources]:
     pairs = [(pair[0].strip(), pair[1].strip()) for item in annotation.split(",") if len(pair := item.split(":")) == 2]
     erased = {source for source, target in pairs if not target}
     targets = {source: target for source, target in pairs if target}
@@ -156,7 +152,7 @@ def _replacer(annotation: str) -> Callable[[Resources], Resources]:
     return rewrite
 
 
-def _best_effort(spec: _Spec) -> bool:
+def _is_best_effort(spec: _PodSpec) -> bool:
     return not any(
         amount > 0 and name in ("cpu", "memory")
         for container in spec.containers + spec.init_containers
@@ -165,7 +161,14 @@ def _best_effort(spec: _Spec) -> bool:
     )
 
 
-def _slim(pod: _Pod) -> Pod:
+def _unscheduled_message(status: _PodStatus) -> str:
+    for condition in status.conditions:
+        if condition.type == "PodScheduled" and condition.status != "True":
+            return condition.message
+    return ""
+
+
+def _to_record(pod: _Pod) -> Pod:
     meta, spec, status = pod.metadata, pod.spec, pod.status
     replacements = meta.annotations.get(REPLACE_RESOURCES)
     return Pod(
@@ -173,17 +176,17 @@ def _slim(pod: _Pod) -> Pod:
         name=meta.name,
         node=spec.node_name,
         phase=status.phase,
-        request=_request(spec, with_current_names),
-        replaced=_request(spec, _replacer(replacements)) if replacements else None,
+        request=_effective_request(spec, with_current_names),
+        replaced=_effective_request(spec, _resource_replacer(replacements)) if replacements else None,
         priority=spec.priority,
-        qos=status.qos_class or ("BestEffort" if _best_effort(spec) else ""),
+        qos=status.qos_class or ("BestEffort" if _is_best_effort(spec) else ""),
         labels=meta.labels,
         annotations=meta.koordinator_annotations(),
         node_selector=spec.node_selector,
-        owner=next((f"{o.kind}/{o.name}" for o in meta.owner_references if o.controller), ""),
+        owner=next((f"{owner.kind}/{owner.name}" for owner in meta.owner_references if owner.controller), ""),
         scheduler=spec.scheduler_name,
         gated=bool(spec.scheduling_gates),
-        unscheduled=next((c.message for c in status.conditions if c.type == "PodScheduled" and c.status != "True"), ""),
+        unscheduled=_unscheduled_message(status),
         created=epoch_seconds(meta.creation_timestamp),
         started=epoch_seconds(status.start_time),
         deleted=epoch_seconds(meta.deletion_timestamp),
@@ -191,4 +194,4 @@ def _slim(pod: _Pod) -> Pod:
     )
 
 
-POD = Kind("Pod", "v1", "pods", _Pod, Pod, _slim)
+POD = Kind("Pod", "v1", "pods", _Pod, Pod, _to_record)

@@ -1,4 +1,4 @@
-"""The one shape of an error, a harm or a warning, from the engines to forms, REST and ``evaluate``."""
+"""Errors, harmful effects and warnings. The engines, forms, REST and ``evaluate`` all use this one shape."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -7,8 +7,8 @@ from msgspec import Struct, field
 from koordui.core.digests import digest
 
 WHOLE_CLUSTER = "*"
-"""Among a problem's mentions: it holds a figure of the whole cluster, or text from outside koordui."""
-_WITHHELD = "The reason lies outside your subtree. Someone with a role on the whole cluster can read it."
+"""In `Problem.mentions`, this marks a message with a cluster-wide number, or with text from outside koordui."""
+_WITHHELD = "The reason is outside your subtree. Someone with a role on the whole cluster can read it."
 
 
 class Problem(Struct, frozen=True, omit_defaults=True):
@@ -21,43 +21,47 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     message: str
     """One or two plain sentences: the cause and, where there is one, the remedy."""
     mentions: tuple[str, ...] = ()
-    """The other quotas whose names or figures went into it. Whoever sees a quota sees all below it, so those of a
-    subtree need no mention beside its top."""
+    """The other quotas whose names or numbers the message uses.
+
+    Descendants of a quota that is listed can be left out, because whoever sees a quota sees everything below it.
+    """
 
     def is_within(self, sees: Callable[[str], bool]) -> bool:
         return all(map(sees, filter(None, (self.object, *self.mentions))))
 
 
 def redact(problems: Iterable[Problem], sees: Callable[[str], bool], sentences: Mapping[str, str]) -> list[Problem]:
-    """For a reader who sees only some quotas. A problem about any other keeps just its code, and gets the sentence
-    that `sentences` has for that code."""
+    """Rewrites problems for a reader who sees only some quotas.
 
-    def plain(problem: Problem) -> Problem:
+    A problem that mentions any other quota keeps its code, and gets the message that `sentences` has for that code.
+    """
+
+    def redacted(problem: Problem) -> Problem:
         name = problem.object if sees(problem.object) else ""
         return Problem(problem.code, name, "", sentences.get(problem.code, _WITHHELD).format(name or "Another quota"))
 
-    return list(dict.fromkeys(problem if problem.is_within(sees) else plain(problem) for problem in problems))
+    return list(dict.fromkeys(problem if problem.is_within(sees) else redacted(problem) for problem in problems))
 
 
 def gitops_harm(tool: str, name: str) -> Problem:
-    """The harm of editing an object that a GitOps tool manages."""
-    return Problem("gitops", name, "", f"{tool} manages {name} and will put it back. Change it in git instead.")
+    """The harmful effect of editing an object that a GitOps tool manages."""
+    return Problem("gitops", name, "", f"{tool} manages {name} and will undo this change. Make it in git instead.")
 
 
 class ValidationResult(Struct):
-    """What is wrong with a change. Errors refuse it, harms need confirming, and warnings are advice."""
+    """What is wrong with a change. Errors refuse it, harmful effects must be confirmed, and warnings are advice."""
 
     errors: list[Problem] = field(default_factory=list)
     harms: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     edit: str = ""
-    """A digest of the edit that was judged."""
+    """A digest of the edit that was validated."""
 
     @property
     def digest(self) -> str:
-        """What a confirmation names, so that it covers these harms of this edit and no others.
+        """The value that a confirmation must send, so that it accepts only these harmful effects of this edit.
 
-        The messages are left out, as the use that they quote moves with every pod.
+        The messages are left out, because the usage that they quote changes with every pod.
         """
         return digest([sorted({(harm.code, harm.object, harm.field) for harm in self.harms}), self.edit])
 

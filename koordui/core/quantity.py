@@ -12,13 +12,13 @@ UNIT = 10**9
 MILLI = 10**6
 MAX_LENGTH = 64
 MAX_EXPONENT = 64
-"""These two limit what people give koordui. What a cluster has stored is read whatever its size."""
+"""These two limits apply to what people enter. A quantity that a cluster has stored is read whatever its size."""
 _LARGEST_POWER = 128
 LARGEST = 10**_LARGEST_POWER * UNIT
 """A larger quantity is read as this. Sums and products of such amounts still fit a float."""
 
 Quantity = str | int | float
-"""A quantity as JSON spells it."""
+"""A quantity as it appears in JSON."""
 
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "Ei": 2**60}
@@ -32,18 +32,18 @@ class QuantityError(ValueError):
 
 
 def parse_quantity(quantity: Quantity) -> int:
-    """The amount that a quantity stands for, rounded away from zero as Kubernetes does, and at most `LARGEST`."""
+    """The amount of a quantity, rounded away from zero as Kubernetes does. It is at most `LARGEST`."""
     text = str(quantity)
-    return _remembered(text) if len(text) <= MAX_LENGTH else _amount(text)
+    return _cached_amount(text) if len(text) <= MAX_LENGTH else _amount(text)
 
 
 def parse_user_quantity(quantity: Quantity) -> int:
-    """`parse_quantity`, for a quantity that koordui is asked to write. A huge exponent can stall the Go code that reads it."""
+    """Parses a quantity that koordui is asked to write. It refuses a huge exponent, which can stall Go's parser."""
     text = str(quantity).strip()
     if len(text) > MAX_LENGTH:
-        raise QuantityError(f"A quantity has at most {MAX_LENGTH} characters.")
+        raise QuantityError(f"A quantity can have at most {MAX_LENGTH} characters.")
     if abs(_exponent(_parts(text)[-1])) > MAX_EXPONENT:
-        raise QuantityError(f"{text!r} is out of range: an exponent is at most {MAX_EXPONENT}.")
+        raise QuantityError(f"{text!r} is out of range. The exponent can be at most {MAX_EXPONENT}.")
     return parse_quantity(text)
 
 
@@ -54,7 +54,7 @@ def _parts(text: str) -> tuple[str, ...]:
 
 
 def _exponent(text: str) -> int:
-    """Its first ten digits, which are enough to put any number out of range."""
+    """Reads only the first ten digits, which are enough to put any number out of range."""
     size = int(text.lstrip("+-0")[:10] or 0)
     return -size if text.startswith("-") else size
 
@@ -68,7 +68,7 @@ def _amount(text: str) -> int:
     return -amount if sign == "-" else amount
 
 
-_remembered = lru_cache(maxsize=16384)(_amount)
+_cached_amount = lru_cache(maxsize=16384)(_amount)
 
 
 def _advice(text: str) -> str:

@@ -6,7 +6,7 @@ from koordui.core.quantity import Quantity, format_quantity, parse_quantity
 
 Resources = dict[str, int]
 Quantities = dict[str, Quantity]
-"""A resource list as JSON spells it."""
+"""A resource list as it appears in JSON."""
 
 BATCH_CPU = "kubernetes.io/batch-cpu"
 BATCH_MEMORY = "kubernetes.io/batch-memory"
@@ -14,7 +14,7 @@ MID_CPU = "kubernetes.io/mid-cpu"
 MID_MEMORY = "kubernetes.io/mid-memory"
 GPU = "koordinator.sh/gpu"
 GPU_MODEL_PREFIX = "gpu-model/"
-"""With a model's name, the resource that the gpu-model decorator adds. It is counted as `GPU` is."""
+"""The gpu-model decorator adds one resource for each model, with this prefix. As for `GPU`, 100 is one card."""
 
 BATCH_RENAMES = {"koordinator.sh/batch-cpu": BATCH_CPU, "koordinator.sh/batch-memory": BATCH_MEMORY}
 RENAMES = BATCH_RENAMES | {
@@ -56,7 +56,7 @@ def mask(resources: Mapping[str, int], names: Container[str]) -> Resources:
 
 
 def with_current_names(resources: Resources, renames: Mapping[str, str] = RENAMES) -> Resources:
-    """The list as the scheduler reads it: a deprecated name gives way to its successor, unless both are there."""
+    """Replaces each deprecated name with its current one, as the scheduler does, unless the list has both."""
     if renames.keys().isdisjoint(resources):
         return resources
     return {

@@ -45,7 +45,8 @@ class LabelRequirement(Struct, frozen=True, omit_defaults=True):
             return f"{self.operator} on {self.key!r} " + ("takes no values." if self.values else "needs a value.")
         if not is_qualified_name(self.key):
             return f"{self.key!r} is not a valid label key."
-        return next((f"{v!r} is not a valid label value." for v in self.values if not is_label_value(v)), "")
+        invalid = (value for value in self.values if not is_label_value(value))
+        return next((f"{value!r} is not a valid label value." for value in invalid), "")
 
 
 class Selector(Struct, frozen=True, rename="camel", omit_defaults=True):
@@ -75,19 +76,20 @@ _OPERATORS = {"=": "In", "==": "In", "in": "In", "!=": "NotIn", "notin": "NotIn"
 
 
 def parse_selector(text: str) -> list[LabelRequirement]:
-    """A selector as ``kubectl -l`` takes it. Raises ValueError with the reason."""
-    expressions = []
+    """Parses a selector as ``kubectl -l`` takes it. Raises ValueError with the reason."""
+    requirements = []
     for term in filter(None, map(str.strip, re.split(r",(?![^()]*\))", text))):
         match = _TERM.fullmatch(term)
         if not match or (match[1] and (match[3] or match[5])):
-            raise ValueError(f"{term!r} is not like pool=gpu, pool!=gpu, zone in (a, b), zone notin (a), gpu or !gpu.")
+            examples = "pool=gpu, pool!=gpu, zone in (a, b), zone notin (a), gpu or !gpu"
+            raise ValueError(f"{term!r} is not a label selector. Write one such as {examples}.")
         absent, key, sign, value, word, listed = match.groups()
         if sign or word:
             values = [value] if sign else [item.strip() for item in listed.split(",")]
-            expression = LabelRequirement(key, _OPERATORS[sign or word], values)
+            requirement = LabelRequirement(key, _OPERATORS[sign or word], values)
         else:
-            expression = LabelRequirement(key, "DoesNotExist" if absent else "Exists")
-        if error := expression.error():
+            requirement = LabelRequirement(key, "DoesNotExist" if absent else "Exists")
+        if error := requirement.error():
             raise ValueError(error)
-        expressions.append(expression)
-    return expressions
+        requirements.append(requirement)
+    return requirements

@@ -12,8 +12,8 @@ from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, GPU_MODEL_PREFI
 UNLIMITED = 4611686018427387 * UNIT
 """The max that the profile controller gives a tree. The built-in quotas have a larger one."""
 
-# Resources that are stored in fractions of the thing people count: (stored units per thing, the thing).
-_COUNTED = {
+# The unit that people count a resource in, and how many of Kubernetes' units make one.
+_DISPLAY_UNITS = {
     "cpu": (1, "core"),
     BATCH_CPU: (1000, "core"),
     MID_CPU: (1000, "core"),
@@ -42,24 +42,25 @@ def title_of(resource: str) -> str:
 
 
 def by_importance(resources: Iterable[str]) -> list[str]:
+    """Sorts cpu first, then memory, then the rest by name."""
     return sorted(resources, key=lambda name: (name != "cpu", name != "memory", name))
 
 
-def _counted(resource: str) -> tuple[int, str]:
-    return _COUNTED.get(GPU if resource.startswith(GPU_MODEL_PREFIX) else resource, (1, ""))
+def _display_unit(resource: str) -> tuple[int, str]:
+    return _DISPLAY_UNITS.get(GPU if resource.startswith(GPU_MODEL_PREFIX) else resource, (1, ""))
 
 
 def unit_of(resource: str) -> str:
     """The unit of `scaled`, in the plural; empty for a plain count."""
     if is_bytes(resource):
         return "GiB"
-    thing = _counted(resource)[1]
-    return thing and f"{thing}s"
+    unit = _display_unit(resource)[1]
+    return unit and f"{unit}s"
 
 
 def scaled(amount: int, resource: str) -> float:
-    """The amount in one fixed unit per resource, for charts, sorting and CSV."""
-    return amount / (UNIT * (2**30 if is_bytes(resource) else _counted(resource)[0]))
+    """The amount in the resource's one fixed unit, for charts, sorting and CSV."""
+    return amount / (UNIT * (2**30 if is_bytes(resource) else _display_unit(resource)[0]))
 
 
 def humanize(amount: int, resource: str) -> str:

@@ -1,8 +1,7 @@
-"""YAML documents as plain data, within limits on nesting and on what aliases expand to.
+"""Reads and writes YAML documents, with limits on nesting and on what aliases expand to.
 
-Scalars stay text, so ``0.1`` and a twenty-digit label keep every digit; the reader of each field knows its type.
-Read `typed`, they have the types that kubectl gives them instead.
-Nulls are dropped, as ``kubectl apply`` drops them.
+Scalars stay text, so ``0.1`` and a twenty-digit label keep every digit. Whoever reads a field knows its type. With
+`typed`, scalars get the types that kubectl gives them instead. Nulls are dropped, as ``kubectl apply`` drops them.
 """
 
 import math
@@ -36,7 +35,7 @@ _ADVICE = {
     "mapping values": "Check the indentation, and that an ordinary space follows each colon. JSON has no comments.",
 }
 _KEY = "\0key"
-"""Stands in for the name of the field while a key is read."""
+"""Passed as the name of the field while a mapping's key is read."""
 _UNSPACED = re.compile(r"([^:]+):(.+)")
 _OCTAL = re.compile(r"0+[1-7][0-7]{1,20}")
 
@@ -46,9 +45,9 @@ class YamlError(ValueError):
 
 
 def load_yaml(data: bytes, *, typed: bool = False) -> Iterator[Any]:
-    """Each document, None if it is empty. The parser tells the encoding from the bytes. Raises YamlError."""
+    """Yields each document, or None for an empty one. The encoding is detected. Raises YamlError."""
     try:
-        yield from _Builder(data, typed).documents()
+        yield from _YamlBuilder(data, typed).documents()
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise YamlError(f"{line}This is not valid YAML or JSON: {error.problem}. {_advice(error)}".rstrip()) from None
@@ -60,17 +59,17 @@ def _advice(error: yaml.MarkedYAMLError) -> str:
     return next((advice for words, advice in _ADVICE.items() if re.search(words, str(error.problem))), "")
 
 
-def _fault(event: Any, message: str) -> YamlError:
+def _error_at(event: Any, message: str) -> YamlError:
     return YamlError(f"line {event.start_mark.line + 1}: {message}")
 
 
-class _Builder:
-    """Builds from events and not with a loader, which would compose the whole input before any limit could apply."""
+class _YamlBuilder:
+    """Builds values from parser events. A loader would compose the whole input before any limit could apply."""
 
     def __init__(self, data: bytes, typed: bool) -> None:
         self.typed = typed
         self.in_text = False
-        """Whether it is inside a value that must be text, such as an annotation's, but that lacks its quotes."""
+        """Whether the parser is inside unquoted JSON where text is needed, such as an annotation's value."""
         self.next: Any = yaml.CSafeLoader(data).get_event
         self.anchors: dict[str, tuple[Any, int, int, int]] = {}
         self.values = self.characters = self.deepest = 0
@@ -114,26 +113,26 @@ class _Builder:
         if depth > self.deepest:
             self.deepest = depth
             if depth > MAX_DEPTH:
-                raise _fault(event, TOO_DEEP)
+                raise _error_at(event, TOO_DEEP)
 
     def mapping(self, depth: int, field: str) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         while type(event := self.next()) is not yaml.MappingEndEvent:
             key = self.value(event, depth + 1, _KEY)
             if not isinstance(key, str):
-                raise _fault(event, "A key must be text. If this is a template, render it first.")
+                raise _error_at(event, "A key must be text. If this is a template, render it first.")
             if key in entries:
-                raise _fault(event, f"The key {key[:80]!r} appears twice. Remove one, or put --- between documents.")
+                raise _error_at(event, f"The key {key[:80]!r} appears twice. Remove one, or put --- between documents.")
             event, was_in_text = self.next(), self.in_text
             self.in_text |= field in TEXT_MAPS and type(event) is not yaml.ScalarEvent
             value, self.in_text = self.value(event, depth + 1, key), was_in_text
             if value is None and (pair := _UNSPACED.fullmatch(key)):
-                # Inside text, this keeps the entry in the JSON that the error then offers to paste.
+                # Keep the entry, so that it is in the quoted JSON that the error message suggests.
                 if self.in_text:
                     key, value = pair[1], _typed(pair[2])
                 elif field in RESOURCE_LISTS or field in TEXT_MAPS:
                     advice = f"Put a space after the colon: {pair[1][:80]}: {pair[2][:80]}."
-                    raise _fault(event, f"YAML reads {key[:80]} as a key with no value. {advice}")
+                    raise _error_at(event, f"YAML reads {key[:80]} as a key with no value. {advice}")
             entries[key] = value
             if field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent and event.implicit[0]:
                 _refuse_octal(event, value)
@@ -143,7 +142,7 @@ class _Builder:
 
     def alias(self, event: Any, depth: int) -> Any:
         if event.anchor not in self.anchors:
-            raise _fault(event, f"The alias *{event.anchor[:80]} names no earlier anchor, or one that contains it.")
+            raise _error_at(event, f"The alias *{event.anchor[:80]} has no anchor before it, or is inside that anchor.")
         value, values, characters, height = self.anchors[event.anchor]
         self.values += values
         self.characters += characters
@@ -151,7 +150,7 @@ class _Builder:
         self.aliased_characters += characters
         if self.aliased_values > MAX_ALIASED_VALUES or self.aliased_characters > MAX_ALIASED_CHARACTERS:
             limit = f"{MAX_ALIASED_VALUES:,} values or {MAX_ALIASED_CHARACTERS >> 20} MiB"
-            raise _fault(event, f"The aliases expand to more than the limit of {limit}.")
+            raise _error_at(event, f"The aliases expand to more than the limit of {limit}.")
         self.descend(event, depth + height)
         return value
 
@@ -168,19 +167,19 @@ def _typed(text: str) -> str | bool | int | float | None:
 
 def _refuse_octal(event: Any, text: object) -> None:
     if isinstance(text, str) and _OCTAL.fullmatch(text):
-        raise _fault(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
+        raise _error_at(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
 
 
 def _merged(event: Any, sources: Any) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source in reversed(sources) if isinstance(sources, list) else [sources]:
         if not isinstance(source, dict):
-            raise _fault(event, "Only mappings can be merged with <<.")
+            raise _error_at(event, "Only mappings can be merged with <<.")
         merged |= source
     return merged
 
 
-class _Dumper(yaml.CSafeDumper):
+class _YamlDumper(yaml.CSafeDumper):
     """Quotes all text that could be a number or a boolean: kubectl knows more spellings of those than PyYAML does."""
 
     def text(self, value: str) -> yaml.ScalarNode:
@@ -190,8 +189,8 @@ class _Dumper(yaml.CSafeDumper):
         )
 
 
-_Dumper.add_representer(str, _Dumper.text)
+_YamlDumper.add_representer(str, _YamlDumper.text)
 
 
 def dump_yaml(manifests: Iterable[object]) -> str:
-    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**16)
+    return yaml.dump_all(manifests, Dumper=_YamlDumper, sort_keys=False, allow_unicode=True, width=2**16)

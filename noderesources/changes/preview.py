@@ -77,7 +77,7 @@ def summarize(preview: NodesPreview) -> PolicyChangePreview:
         nodes=preview.nodes,
         changed=len(changes),
         zeroed=sum(bool(change.zeroed) for change in changes),
-        short=sum(bool(change.short) for change in changes),
+        short=sum(bool(change.below_requested) for change in changes),
         before=format_resources(preview.before),
         after=format_resources(preview.after),
         changes=[_node_effect(change) for change in changes[:MAX_NODES]],
@@ -86,7 +86,7 @@ def summarize(preview: NodesPreview) -> PolicyChangePreview:
 
 def _node_effect(change: NodeChange) -> NodeBeforeAfter:
     before, after = _figures(change.before), _figures(change.after)
-    return NodeBeforeAfter(change.name, before, after, change.zeroed, format_resources(change.short))
+    return NodeBeforeAfter(change.name, before, after, change.zeroed, format_resources(change.below_requested))
 
 
 def _figures(result: NodeValues) -> NodeSummary:

@@ -1,10 +1,10 @@
-"""Koordinator's node resource arithmetic, with no Django, network or clock.
+"""Koordinator's node resource arithmetic. Nothing here uses Django, the network or the clock.
 
-`inputs.build_inputs` sums a node's records once, and `policies.read_policies` reads the ConfigMap. From those two:
+`inputs.build_inputs` sums up one node's records, and `policies.read_policies` reads the ConfigMap. From those two:
 
-- `settle.settle` gives the node's figures, `zones.zone_batch` those of its NUMA zones;
-- `derivation.derive` and `gpus.gpu_inventory` explain them;
-- `eviction.eviction` and `pinning.pinned_pods` tell what the figures leave out;
-- `checks.check_document` and `preview` judge a change, and `fields.FIELDS` describes what can be changed;
-- `sync` compares a Node with its figures, and builds the patches of control mode.
+- `calculation` gives the node's mid, batch, GPU and amplified resources, and `zones` the batch of its NUMA zones;
+- `derivation` explains those values, and `gpus` lists the node's cards;
+- `eviction` and `pinning` tell when a node can hold less than its values suggest;
+- `fields` describes the policies' settings, `checks` and `overlaps` validate an edit, and `preview` shows its effect;
+- `patches` compares a Node with its calculated values, and builds the patches that control mode sends.
 """

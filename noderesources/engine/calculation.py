@@ -1,4 +1,4 @@
-"""What koord-manager makes of one node: in a single pass, and once nothing changes any more."""
+"""Calculates the values that koord-manager gives one node."""
 
 from typing import Literal
 
@@ -7,6 +7,7 @@ from msgspec import Struct
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, format_resources
+from koordui.core.wording import counted
 from noderesources.engine import formulas, ratios
 from noderesources.engine.formulas import CPU, MEMORY
 from noderesources.engine.go_arithmetic import INT64, wrap_int64
@@ -19,6 +20,7 @@ from noderesources.engine.names import (
     MANAGED_RESOURCES,
     NORMALIZATION_RATIO,
     RDMA,
+    WHOLE_CARD,
 )
 from noderesources.engine.policies import Policies, PolicySettings
 from noderesources.engine.records import CpuAndMemory
@@ -29,28 +31,33 @@ _TOO_LARGE = INT64 * UNIT
 
 class NodeValues(Struct, gc=False, omit_defaults=True):
     state: NodeState
-    """Only an ``active`` node has mid and batch calculated. An ``untouched`` one is not written at all."""
+    """Mid and batch are calculated only for an ``active`` node. An ``untouched`` Node is not written at all."""
     reason: str = ""
     """Why the node is not active."""
     resources: Resources = {}
-    """Mid, batch, GPU and RDMA. Zero is offered, and a missing name is withdrawn."""
+    """Mid, batch, GPU and RDMA. A zero is written to the Node, while a missing name is removed from it."""
     kept: tuple[str, ...] = ()
     """The names in `resources` that are not calculated, but left as the Node has them."""
     allocatable: Resources = {}
     """Cpu and memory."""
     amplification_text: str | None = None
-    """The ratio annotation, or None if the Node is to have none."""
+    """The text of the ratio annotation, or None if the Node should not have one."""
     normalization_text: str | None = None
     origin: CpuAndMemory = (0, 0)
     """Batch cpu and memory before third-party allocations."""
     degrades_at: float | None = None
-    """The time after which this result is out of date, unless a new metric arrives."""
+    """The time after which the node's metrics are too old, unless new ones arrive."""
     failures: dict[str, str] = {}
-    """Why a calculation fails, under ``normalization`` or ``amplification``."""
+    """Why a ratio cannot be calculated, under the key ``normalization`` or ``amplification``."""
 
     @property
     def amplification(self) -> ratios.Ratios:
         return dict(ratios.read_ratios(self.amplification_text))
+
+    @property
+    def offered(self) -> Resources:
+        """`resources` and `allocatable` together."""
+        return self.resources | self.allocatable
 
     def as_json(self) -> dict[str, object]:
         """The node as ``koordui evaluate`` and REST give it."""
@@ -61,27 +68,39 @@ class NodeValues(Struct, gc=False, omit_defaults=True):
         }
 
 
-def calculate_node(inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float) -> NodeValues:
-    """The values that the node comes to rest at. `now` is in seconds since the epoch.
+def calculate_node(inputs: NodeInputs, policies: Policies, config: KoordinatorConfig, now: float) -> NodeValues:
+    """The node's values once koord-manager has nothing more to change. `now` is in seconds since the epoch.
 
-    koord-manager needs up to three passes, as each reads what the last one stored: normalization feeds amplification,
-    which feeds allocatable, which feeds mid and batch. Nothing feeds back, so one walk in that order ends the same way.
+    koord-manager needs up to three passes, because each reads what the last one stored: normalization affects
+    amplification, which affects allocatable, which affects mid and batch. One pass in that order gives the same values.
     """
-    return _calculate(inputs, policies, setup, now, settled=True)
-
-
-def calculate_next_pass(inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float) -> NodeValues:
-    """What koord-manager writes next, from the normalization ratio and the allocatable that the Node has now."""
-    return _calculate(inputs, policies, setup, now, settled=False)
+    node = inputs.node
+    webhook = config.node_mutating_webhook
+    if not policies.colocation.usable:
+        return _untouched(inputs, webhook, f"koord-manager refuses the colocation policy. {policies.colocation.error}")
+    if not node.capacity or not node.allocatable:
+        return _untouched(inputs, webhook, "The Node has no capacity or no allocatable.")
+    strategy = policies.colocation.strategy(node)
+    result = NodeValues("active", normalization_text=node.annotations.get(NORMALIZATION_RATIO))
+    if not strategy.values["enable"]:
+        result.state, result.reason = "disabled", f"Colocation is off {strategy.source('enable')}."
+        result.allocatable = _allocatable(inputs, webhook, None)
+        _keep(result, inputs, DEVICE_NAMES)
+        return result
+    _add_ratios(result, inputs, policies)
+    result.allocatable = _allocatable(inputs, webhook, result.amplification_text)
+    if obstacle := _add_mid_and_batch(result, inputs, strategy.values, now) or _add_devices(result, inputs, config):
+        return _untouched(inputs, webhook, obstacle, result.degrades_at)
+    return result
 
 
 def stored_values(inputs: NodeInputs) -> NodeValues:
-    """The Node's present values, in the shape of a result."""
+    """The values that the Node has now."""
     return _untouched(inputs, False, "")
 
 
 def batch_ratio(result: NodeValues) -> float:
-    """What batch cpu is multiplied by. A ratio that is only left over on the Node does not count."""
+    """What batch cpu is multiplied by. If normalization fails, the old ratio on the Node is not used."""
     return 1.0 if "normalization" in result.failures else float(result.normalization_text or 1)
 
 
@@ -91,29 +110,6 @@ def metrics_deadline(inputs: NodeInputs, settings: PolicySettings) -> float | No
         return None
     minutes: int = settings["degradeTimeMinutes"]
     return inputs.updated + wrap_int64(minutes * 60 * 10**9) / 10**9
-
-
-def _calculate(
-    inputs: NodeInputs, policies: Policies, setup: KoordinatorConfig, now: float, settled: bool
-) -> NodeValues:
-    node = inputs.node
-    webhook = settled and setup.node_mutating_webhook
-    if not policies.colocation.usable:
-        return _untouched(inputs, webhook, f"The colocation policy is refused. {policies.colocation.error}")
-    if not node.capacity or not node.allocatable:
-        return _untouched(inputs, webhook, "The Node has no capacity or no allocatable.")
-    strategy = policies.colocation.strategy(node)
-    result = NodeValues("active", normalization_text=node.annotations.get(NORMALIZATION_RATIO))
-    if not strategy.values["enable"]:
-        result.state, result.reason = "disabled", f"Colocation is off ({strategy.layers['enable']} setting)."
-        result.allocatable = _allocatable(inputs, webhook, None)
-        _keep(result, inputs, DEVICE_NAMES)
-        return result
-    _add_ratios(result, inputs, policies, settled)
-    result.allocatable = _allocatable(inputs, webhook, result.amplification_text)
-    if obstacle := _add_colocated(result, inputs, strategy.values, now) or _add_devices(result, inputs, setup):
-        return _untouched(inputs, webhook, obstacle, result.degrades_at)
-    return result
 
 
 def _allocatable(inputs: NodeInputs, webhook: bool, annotation: str | None) -> Resources:
@@ -144,27 +140,26 @@ def _untouched(inputs: NodeInputs, webhook: bool, reason: str, degrades_at: floa
     return result
 
 
-def _add_ratios(result: NodeValues, inputs: NodeInputs, policies: Policies, settled: bool) -> None:
-    stored = result.normalization_text
+def _add_ratios(result: NodeValues, inputs: NodeInputs, policies: Policies) -> None:
     try:
         result.normalization_text = ratios.normalize(inputs, policies.normalization)[0]
-    except ratios.RatioError as failure:
-        result.failures["normalization"] = str(failure)
+    except ratios.RatioError as error:
+        result.failures["normalization"] = str(error)
     try:
-        normalization = result.normalization_text if settled else stored
-        result.amplification_text = ratios.amplify(inputs, policies.amplification, normalization)
-    except ratios.RatioError as failure:
-        result.failures["amplification"] = str(failure)
+        result.amplification_text = ratios.amplify(inputs, policies.amplification, result.normalization_text)
+    except ratios.RatioError as error:
+        result.failures["amplification"] = str(error)
 
 
-def _add_colocated(result: NodeValues, inputs: NodeInputs, settings: PolicySettings, now: float) -> str:
-    """Returns what stops the Node from being written, if anything does."""
+def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicySettings, now: float) -> str:
+    """Returns the reason why the Node cannot be written, or an empty string."""
     if (deadline := metrics_deadline(inputs, settings)) is None:
         result.state = "degraded"
         result.reason = "koordlet has not reported yet." if inputs.has_metric else "The node has no NodeMetric."
         return ""
     if now > deadline:
-        result.state, result.reason = "degraded", f"Its metrics are more than {settings['degradeTimeMinutes']} min old."
+        result.state = "degraded"
+        result.reason = f"Its metrics are more than {counted(settings['degradeTimeMinutes'], 'minute')} old."
         return ""
     result.degrades_at = deadline
     if not inputs.has_usage:
@@ -183,20 +178,20 @@ def _add_colocated(result: NodeValues, inputs: NodeInputs, settings: PolicySetti
     }
     for name, amount in result.resources.items():
         if not 0 <= amount < _TOO_LARGE:
-            return f"Its settings make {name} negative or overflow, and the API server refuses that."
+            return f"Its settings make {name} negative or too large, so the API server refuses the write."
     return ""
 
 
-def _add_devices(result: NodeValues, inputs: NodeInputs, setup: KoordinatorConfig) -> str:
-    """Returns what stops the Node from being written, if anything does."""
+def _add_devices(result: NodeValues, inputs: NodeInputs, config: KoordinatorConfig) -> str:
+    """Returns the reason why the Node cannot be written, or an empty string."""
     if inputs.rdma:
-        result.resources[RDMA] = inputs.rdma * 100 * UNIT
+        result.resources[RDMA] = inputs.rdma * WHOLE_CARD
     if not inputs.gpus:
         return ""
     if inputs.gpu_labels and not inputs.node.labels:
         return "The Node has no labels at all, so koord-manager fails when it adds the GPU labels."
     result.resources |= inputs.gpu_resources
-    if setup.sync_gpu_shared_resource:
-        result.resources[GPU_SHARED] = inputs.gpus * 100 * UNIT
+    if config.sync_gpu_shared_resource:
+        result.resources[GPU_SHARED] = inputs.gpus * WHOLE_CARD
     _keep(result, inputs, GPU_NAMES)
     return ""

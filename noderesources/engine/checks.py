@@ -1,4 +1,4 @@
-"""What is wrong with an edited policy document. Koordinator itself checks almost none of this."""
+"""Validates policy documents. Koordinator itself checks almost none of this."""
 
 import re
 from collections import Counter
@@ -40,39 +40,40 @@ def check_change(
 ) -> ValidationResult:
     """Checks each policy that differs between two versions of the ConfigMap's data.
 
-    The keys in `restored` get back a text that the cluster once had, flaws included. Only null is too dangerous.
+    The keys in `restored` go back to a text that the cluster once had, so mistakes in them are not errors. The
+    exception is ``null``, which crashes koord-manager.
     """
     validation = ValidationResult()
     for kind, key in CONFIG_KEYS.items():
         if final.get(key) == stored.get(key):
             continue
-        text = _text(kind, final)
-        found = check_document(kind, text, {**final, key: _text(kind, stored)}, nodes)
+        text = _policy_text(kind, final)
+        found = check_document(kind, text, {**final, key: _policy_text(kind, stored)}, nodes)
         if key in restored and text.strip() != "null":
             (found.warnings if read_policy(kind, text).usable else found.harms).extend(found.errors[:MAX_PROBLEMS])
             found.errors = []
         validation.extend(found)
     for key in sorted(final.keys() - CONFIG_KEYS.values() - unread_keys(final).keys()):
         if final[key] != stored.get(key):
-            validation.warnings.append(_other_key(key, final[key]))
+            validation.warnings.append(_other_key_warning(key, final[key]))
     return ValidationResult(validation.errors[:MAX_PROBLEMS], validation.harms, validation.warnings[:MAX_PROBLEMS])
 
 
-def _other_key(key: str, text: str) -> Problem:
+def _other_key_warning(key: str, text: str) -> Problem:
     if key in _OTHER_KEYS:
         try:
             msgspec.json.decode(text, type=dict[str, msgspec.Raw] | None)
         except (ValueError, RecursionError):
             message = f"{key} is not a JSON object. koord-manager cannot read it, and keeps the old value."
             return Problem("malformed", SLO_CONFIG, f"data.{key}", message)
-    message = f"koordui does not model {key[:253]}, so its settings and their effect on nodes are not checked."
+    message = f"koordui does not read {key[:253]}, so its settings and their effect on nodes are not checked."
     if key == THRESHOLD_KEY:
         message = f"koordui reads only the memory eviction threshold in {key}, so its other settings are not checked."
     return Problem("unchecked_key", SLO_CONFIG, f"data.{key[:253]}", message)
 
 
-def _text(kind: str, data: Mapping[str, str]) -> str:
-    """With ``{}`` for each way in which Koordinator is told to use the defaults."""
+def _policy_text(kind: str, data: Mapping[str, str]) -> str:
+    """The policy's text, or ``{}`` wherever Koordinator would use the defaults."""
     text = data.get(CONFIG_KEYS[kind], "{}")
     return "{}" if kind == COLOCATION and not text else text
 
@@ -84,19 +85,21 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
     """
     if limit := size_error(text):
         return ValidationResult([Problem("too_large", kind, "", limit)])
-    reading = read_document(kind, text)
-    entries = (reading.value or {}).get("nodeConfigs") or []
+    decoded = read_document(kind, text)
+    entries = (decoded.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
-        return ValidationResult([Problem("too_large", kind, "nodeConfigs", f"A policy has at most {MAX_RULES} rules.")])
-    validation = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in reading.errors])
+        return ValidationResult(
+            [Problem("too_large", kind, "nodeConfigs", f"A policy can have at most {MAX_RULES} rules.")]
+        )
+    validation = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in decoded.errors])
     known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(CONFIG_KEYS[kind], "{}")))))
     refused = not read_policy(kind, text).usable
-    for problem in _mistakes(kind, reading):
+    for problem in _mistakes(kind, decoded):
         known[_identity(problem)] -= 1
         fatal = refused and problem.code != "unknown_field" and problem.field in FIELDS[kind]
         (validation.errors if fatal or known[_identity(problem)] < 0 else validation.warnings).append(problem)
-    if not reading.errors:
-        validation.warnings += _advice(kind, reading, data)
+    if not decoded.errors:
+        validation.warnings += _warnings(kind, decoded, data)
         validation.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
     validation.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
     return validation
@@ -113,18 +116,20 @@ def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
 
 def ineffective_settings(kind: str, data: Mapping[str, str]) -> tuple[Problem, ...]:
     """The parts of a stored policy that do nothing, although koord-manager accepts the document."""
-    text = _text(kind, data)
-    return _flaws(kind, text, _is_colocated(data)) if read_policy(kind, text).usable else ()
+    text = _policy_text(kind, data)
+    return _ineffective_settings(kind, text, _is_colocated(data)) if read_policy(kind, text).usable else ()
 
 
 @lru_cache(maxsize=32)
-def _flaws(kind: str, text: str, colocated: bool) -> tuple[Problem, ...]:
-    reading = read_document(kind, text)
-    idle = _without_effect(kind, reading.value, colocated)
-    if reading.value.get("enable") is False:
-        # Settings that someone switched off on purpose are no flaw.
-        idle = (problem for problem in idle if kind != COLOCATION and problem.field.startswith("nodeConfigs"))
-    return tuple(islice(chain(_mistakes(kind, reading), idle), MAX_PROBLEMS))
+def _ineffective_settings(kind: str, text: str, colocated: bool) -> tuple[Problem, ...]:
+    decoded = read_document(kind, text)
+    ineffective = _without_effect(kind, decoded.value, colocated)
+    if decoded.value.get("enable") is False:
+        # Someone switched the policy off on purpose, so its settings are meant to do nothing.
+        ineffective = (
+            problem for problem in ineffective if kind != COLOCATION and problem.field.startswith("nodeConfigs")
+        )
+    return tuple(islice(chain(_mistakes(kind, decoded), ineffective), MAX_PROBLEMS))
 
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
@@ -134,7 +139,7 @@ def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
 
 
 def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
-    """Each ConfigMap key that nothing reads but that looks meant for a policy, with the kind of that policy."""
+    """Each ConfigMap key that looks like a misspelling of a policy's key, with the kind of that policy."""
     kinds = {key: kind for kind, key in CONFIG_KEYS.items()}
     found = {}
     for key in sorted(data.keys() - kinds.keys() - set(_OTHER_KEYS)):
@@ -145,19 +150,19 @@ def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
 
 
 def size_error(text: str) -> str:
-    """The limit of size or nesting that a text exceeds, if any."""
+    """A message if the text is too large or nested too deeply. Otherwise empty."""
     if len(text.encode(errors="replace")) > MAX_BYTES:
-        return f"A policy has at most {MAX_BYTES // 1024} KiB."
+        return f"A policy can be at most {MAX_BYTES // 1024} KiB."
     depth = 0
     for bracket in re.findall(r"[][{}]", _STRING.sub("", text)):
         depth += 1 if bracket in "[{" else -1
         if depth > MAX_DEPTH:
-            return f"A policy is nested at most {MAX_DEPTH} levels deep."
+            return f"A policy can be nested at most {MAX_DEPTH} levels deep."
     return ""
 
 
 def _identity(problem: Problem) -> tuple[str, str]:
-    """The same for a mistake whose rule has only moved."""
+    """Identifies a mistake across versions of a document, even if its rule has moved."""
     return re.sub(r"^nodeConfigs\.[0-9]+", "nodeConfigs", problem.field), problem.message
 
 
@@ -168,42 +173,40 @@ def closest_name(word: str, names: Iterable[str], cutoff: float = 0.6) -> str:
     return spellings[close[0]] if close else ""
 
 
-def _meant(word: str, names: Iterable[str]) -> str:
+def _did_you_mean(word: str, names: Iterable[str]) -> str:
     return f" Did you mean {name}?" if (name := closest_name(word, names)) else ""
 
 
-def _mistakes(kind: str, reading: DecodedJson) -> Iterator[Problem]:
-    for count, (path, name, names) in enumerate(reading.unknown):
+def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
+    for count, (path, name, names) in enumerate(decoded.unknown):
         if name == "clusterStrategy":
             hint = " Put its fields at the top level."
         else:
             # Finding a near name is slow, and nobody reads a hundred suggestions.
-            hint = _meant(name, names) if count < 100 else ""
+            hint = _did_you_mean(name, names) if count < 100 else ""
         yield Problem(
             "unknown_field", kind, join_path(path, name), f"Koordinator ignores the field {name[:64]!r}.{hint}"
         )
-    if reading.errors:
+    if decoded.errors:
         return
-    for path, section in sections(reading.value):
+    for path, section in sections(decoded.value):
         if error := msgspec.convert(section.get("nodeSelector", {}), Selector).error():
             yield Problem("invalid_selector", kind, join_path(path, "nodeSelector"), error)
         for name in section.get("resourceAmplificationRatio", ()):
-            if name not in ("cpu", "memory") and "/" not in name and (hint := _meant(name, ("cpu", "memory"))):
+            if name not in ("cpu", "memory") and "/" not in name and (hint := _did_you_mean(name, ("cpu", "memory"))):
                 where = join_path(path, f"resourceAmplificationRatio.{name}")
                 yield Problem("unknown_resource", kind, where, f"Nodes have no resource {name!r}.{hint}")
-    for where, field, value in _leaves(kind, reading.value):
+    for where, field, value in _limited_values(kind, decoded.value):
         if field.choices and value not in field.choices and (value or field.default):
-            choices = ", ".join(field.choices)
-            message = (
-                f"{field.name} cannot be {value[:64]!r}.{_meant(value, field.choices)} The choices are: {choices}."
-            )
+            hint = _did_you_mean(value, field.choices)
+            message = f"{field.name} cannot be {value[:64]!r}.{hint} The choices are: {', '.join(field.choices)}."
             yield Problem("unknown_choice", kind, where, message)
         elif field.range and not field.accepts(value):
             subject = field.name if where.endswith(field.name) else "A ratio"
             yield Problem("out_of_range", kind, where, f"{subject} must be {field.range}, not {value}.")
 
 
-def _leaves(kind: str, document: PolicySettings) -> Iterator[tuple[str, PolicyField, Any]]:
+def _limited_values(kind: str, document: PolicySettings) -> Iterator[tuple[str, PolicyField, Any]]:
     """Each value that has a range or choices, with its path and its field."""
 
     def walk(path: str, field: PolicyField, value: Any) -> Iterator[tuple[str, PolicyField, Any]]:
@@ -219,13 +222,13 @@ def _leaves(kind: str, document: PolicySettings) -> Iterator[tuple[str, PolicyFi
                 yield from walk(join_path(path, name), field, section[name])
 
 
-def _advice(kind: str, reading: DecodedJson, data: Mapping[str, str]) -> Iterator[Problem]:
-    document = reading.value
-    for path in reading.repeated:
+def _warnings(kind: str, decoded: DecodedJson, data: Mapping[str, str]) -> Iterator[Problem]:
+    document = decoded.value
+    for path in decoded.repeated:
         yield Problem("repeated_field", kind, path, "This field is written more than once. The last value wins.")
-    for where, field, value in _leaves(kind, document):
+    for where, field, value in _limited_values(kind, document):
         if field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
-            message = f"{value} is unusually high: this is normally at most {field.usual_maximum:g}."
+            message = f"{value} is unusually high. This setting is normally at most {field.usual_maximum:g}."
             yield Problem("unusual_value", kind, where, message)
     yield from _without_effect(kind, document, _is_colocated(data))
 
@@ -252,5 +255,5 @@ def _without_effect(kind: str, document: PolicySettings, colocated: bool) -> Ite
             if rule.get("resourceAmplificationRatio") and "enable" not in rule:
                 message = "The ratios of this rule do nothing until amplification is enabled, in it or for the cluster."
                 yield Problem("no_effect", kind, join_path(path, "enable"), message)
-    if kind == NORMALIZATION and enabled and not any(_leaves(kind, document)):
+    if kind == NORMALIZATION and enabled and not any(_limited_values(kind, document)):
         yield Problem("no_effect", kind, "defaultRatio", "Normalization is enabled, but no ratio is set.")

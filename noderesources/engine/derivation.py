@@ -1,6 +1,7 @@
-"""Why a node's figures are what they are. The numbers are the formulas' own terms, laid out for reading."""
+"""Explains a node's calculated values, using the terms of the formulas that gave them."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -18,17 +19,17 @@ from noderesources.engine.pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.policies import Policies, Policy, PolicySettings
 from noderesources.engine.records import CpuAndMemory, NodeMetric
 
-_PODS = {
+_POD_LABELS = {
     "usage": "Used by prod and mid pods",
     "request": "Requested by prod and mid pods",
-    "maxUsageRequest": "Prod and mid pods, by the larger of use and request",
+    "maxUsageRequest": "Used or requested by prod and mid pods, whichever is larger",
 }
 
 
 class WaterfallStep(Struct, frozen=True):
     label: str
     amount: int
-    """A signed change, or for a ``total`` the sum so far. In the unit of the waterfall's resource."""
+    """A signed change or, for a ``total``, the sum so far. It is an amount of the waterfall's resource."""
     kind: Literal["total", "change"] = "change"
     setting: str = ""
     """The colocation field behind the step, if there is one."""
@@ -37,9 +38,9 @@ class WaterfallStep(Struct, frozen=True):
 class Waterfall(Struct, frozen=True):
     resource: str
     steps: list[WaterfallStep]
-    """From capacity down to the figure. The changes add up exactly."""
+    """They lead from capacity to the offered amount, and add up exactly."""
     binding: str
-    """A sentence that names the term which decides the figure."""
+    """A sentence that says what limits the offered amount."""
 
 
 class EffectiveSetting(Struct, frozen=True):
@@ -51,15 +52,15 @@ class EffectiveSetting(Struct, frozen=True):
 
 
 class ResourceAmplification(Struct, frozen=True):
-    """Cpu or memory, from the policy to the Node. A ratio of None is not set."""
+    """The amplification of cpu or memory, from the policy to the Node. A ratio is None if it is not set."""
 
     resource: str
     configured: float | None
     expected: float | None
-    """The ratio that the annotation settles at. For cpu it includes normalization."""
+    """The ratio that the Node's annotation should have. For cpu it includes normalization."""
     annotated: float | None
     effective: float | None
-    """The Node's allocatable over its raw allocatable."""
+    """The Node's allocatable divided by its raw allocatable."""
     raw: int
     allocatable: int
     """As the Node has it now."""
@@ -94,7 +95,7 @@ class NodeDerivation(Struct, frozen=True):
     """Empty unless the node is degraded and has usable metrics from earlier."""
     webhook: bool
     without_metrics: list[UnmatchedPod]
-    """Prod and mid pods that have no metric, with the requests that stand in for their usage."""
+    """Prod and mid pods that have no metrics, with their requests, which are counted as their usage."""
     without_pods: list[UnmatchedPod]
     """Metrics of pods that no longer run here, whose usage still counts."""
     pinned: list[PinnedPod]
@@ -106,15 +107,15 @@ class NodeDerivation(Struct, frozen=True):
 def explain_node(
     inputs: NodeInputs,
     policies: Policies,
-    setup: KoordinatorConfig,
+    config: KoordinatorConfig,
     now: float,
     pods: Sequence[Pod] = (),
     metric: NodeMetric | None = None,
 ) -> NodeDerivation:
     """`pods` and `metric` are those that `inputs` was built from. Only the lists of pods need them."""
-    result = calculate_node(inputs, policies, setup, now)
-    high = sorted(high_priority_pods(pods, metric), key=lambda c: c.key) if result.state == "active" else []
-    without_metrics = [UnmatchedPod(c.key, c.request) for c in high if c.usage is None]
+    result = calculate_node(inputs, policies, config, now)
+    high_priority = sorted(high_priority_pods(pods, metric), key=attrgetter("key")) if result.state == "active" else []
+    without_metrics = [UnmatchedPod(entry.key, entry.request) for entry in high_priority if entry.usage is None]
     pinned = pinned_pods(inputs.node, pods, result)
     return NodeDerivation(
         result=result,
@@ -122,31 +123,31 @@ def explain_node(
         settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
         amplification=_amplification(inputs, result, policies),
         cpu_ratio_product=_cpu_ratio_product(inputs, result, policies),
-        stale_metrics_cost=_stale_metrics_cost(inputs, result, policies, setup),
-        webhook=setup.node_mutating_webhook,
+        stale_metrics_cost=_stale_metrics_cost(inputs, result, policies, config),
+        webhook=config.node_mutating_webhook,
         without_metrics=without_metrics,
-        without_pods=[UnmatchedPod(c.key, c.usage) for c in high if c.pod is None and c.usage],
+        without_pods=[UnmatchedPod(entry.key, entry.usage) for entry in high_priority if not entry.pod and entry.usage],
         pinned=pinned,
-        notes=_notes(inputs, result, policies, setup, bool(without_metrics), pinned),
+        notes=_notes(inputs, result, policies, config, bool(without_metrics), pinned),
     )
 
 
-def version_note(setup: KoordinatorConfig) -> str:
+def version_note(config: KoordinatorConfig) -> str:
     """Why an older cluster's mid differs from koordui's; empty from v1.8 on."""
-    if setup.release >= (1, 8):
+    if config.release >= (1, 8):
         return ""
     return (
-        f"This cluster runs Koordinator {setup.version}, and koordui calculates mid as v1.8 does. Before v1.8 there is "
-        "no static mode and the cap leaves out the unallocated share, so the Node's mid may differ."
+        f"This cluster runs Koordinator {config.version}, and koordui calculates mid as v1.8 does. Before v1.8 there "
+        "is no static mode, and the mid cap does not apply to the unallocated share, so the Node's mid may differ."
     )
 
 
-class _Flow:
+class _WaterfallBuilder:
     """Builds a waterfall from amounts of plain cpu or memory."""
 
-    def __init__(self, of: Dimension, load: ResourceInputs) -> None:
-        self.scale = UNIT // of.unit
-        self.level = load.capacity * self.scale
+    def __init__(self, dimension: Dimension, amounts: ResourceInputs) -> None:
+        self.scale = UNIT // dimension.unit
+        self.level = amounts.capacity * self.scale
         self.steps = [WaterfallStep("Capacity", self.level, "total")]
 
     def add(self, label: str, amount: int, setting: str = "") -> None:
@@ -157,7 +158,7 @@ class _Flow:
         return self.reach_value(label, amount * self.scale, setting)
 
     def reach_value(self, label: str, value: int, setting: str = "") -> bool:
-        """A step to this amount of the waterfall's own resource, if that is a change."""
+        """Adds a step to this amount of the waterfall's own resource. Returns False if there is nothing to add."""
         change, self.level = value - self.level, value
         if change:
             self.steps.append(WaterfallStep(label, change, "change", setting))
@@ -171,65 +172,87 @@ def _waterfalls(inputs: NodeInputs, result: NodeValues, settings: PolicySettings
     if result.state != "active":
         return []
     mids, batches = [], []
-    for of, load, ratio in ((CPU, inputs.cpu, batch_ratio(result)), (MEMORY, inputs.memory, 1.0)):
-        reserved = formulas.reserved(load, result.allocatable.get(of.name, 0))
-        mids.append(_mid(of, load, reserved, settings))
-        batches.append(_batch(of, load, reserved, settings, ratio))
+    for dimension, amounts, ratio in ((CPU, inputs.cpu, batch_ratio(result)), (MEMORY, inputs.memory, 1.0)):
+        reserved = formulas.reserved(amounts, result.allocatable.get(dimension.name, 0))
+        mids.append(_mid_waterfall(dimension, amounts, reserved, settings))
+        batches.append(_batch_waterfall(dimension, amounts, reserved, settings, ratio))
     return mids + batches
 
 
-def _held(load: ResourceInputs, held: int, reserved: int) -> str:
+def _held_label(amounts: ResourceInputs, held: int, reserved: int) -> str:
     if held > reserved or not held:
         return "Used by the system and host applications"
-    return "Reserved by the node's annotation" if held == load.reserved else "Reserved by the kubelet"
+    return "Reserved by the node's annotation" if held == amounts.reserved else "Reserved by the kubelet"
 
 
-def _mid(of: Dimension, load: ResourceInputs, reserved: int, settings: PolicySettings) -> Waterfall:
-    terms, flow = formulas.mid(of, load, reserved, settings), _Flow(of, load)
+def _mid_waterfall(dimension: Dimension, amounts: ResourceInputs, reserved: int, settings: PolicySettings) -> Waterfall:
+    terms, builder = formulas.mid(dimension, amounts, reserved, settings), _WaterfallBuilder(dimension, amounts)
     if terms.static:
-        flow.reach(f"Outside the static share of {settings[of.mid_static]}%", terms.uncapped, of.mid_static)
-        binding = f"Static mode offers {settings[of.mid_static]}% of capacity."
+        builder.reach(
+            f"Held back (only {settings[dimension.mid_static]}% of capacity is offered)",
+            terms.uncapped,
+            dimension.mid_static,
+        )
+        limit = f"Static mode offers {settings[dimension.mid_static]}% of capacity."
     else:
         percent = settings["midUnallocatedPercent"]
-        flow.add(_held(load, terms.held, reserved), -terms.held)
-        flow.add("Requested by prod pods", -load.prod_request)
-        flow.reach("Not below zero", terms.unallocated)
-        flow.total("Unallocated")
-        flow.reach(f"Outside the unallocated share of {percent}%", terms.unallocated_share, "midUnallocatedPercent")
-        limited = terms.unused < load.reclaimable
-        flow.add("Reclaimable from prod pods" + (", up to what is unused" if limited else ""), terms.reclaimed)
-        binding = _mid_binding(load, limited, percent)
-    if flow.reach_value(f"Above the cap of {settings[of.mid_cap]}%", terms.value, of.mid_cap):
-        binding = f"The cap of {settings[of.mid_cap]}% of capacity binds."
-    flow.total("Mid")
-    return Waterfall(of.mid, flow.steps, binding)
+        builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
+        builder.add("Requested by prod pods", -amounts.prod_request)
+        builder.reach("Raised to zero", terms.unallocated)
+        builder.total("Unallocated")
+        builder.reach(
+            f"Held back (only {percent}% of unallocated is offered)", terms.unallocated_share, "midUnallocatedPercent"
+        )
+        limited = terms.unused < amounts.reclaimable
+        builder.add(
+            "Reclaimed from prod pods" + (" (up to what the node is not using)" if limited else ""), terms.reclaimed
+        )
+        limit = _mid_limit(amounts, limited, percent)
+    if builder.reach_value(
+        f"Held back (the cap is {settings[dimension.mid_cap]}% of capacity)", terms.value, dimension.mid_cap
+    ):
+        limit = f"Limited by the cap of {settings[dimension.mid_cap]}% of capacity."
+    builder.total("Mid")
+    return Waterfall(dimension.mid, builder.steps, limit)
 
 
-def _mid_binding(load: ResourceInputs, limited: bool, percent: int) -> str:
-    if load.used is None:
-        cause = "Nothing is reclaimed, as the node's usage is not fully reported."
+def _mid_limit(amounts: ResourceInputs, limited: bool, percent: int) -> str:
+    if amounts.used is None:
+        cause = "Nothing is reclaimed, because the node does not report both its cpu and its memory usage."
     elif limited:
-        cause = "What the node leaves unused binds: it is less than prod pods could give up."
+        cause = (
+            "Limited by what the node is not using, which is less than koordlet forecasts that prod pods will not use."
+        )
     else:
-        cause = "koordlet's prediction of what prod pods can give up binds."
-    return cause + (f" {percent}% of what is unallocated is added." if percent else "")
+        cause = "Limited by koordlet's forecast of what prod pods will not use."
+    return cause + (f" On top of that, {percent}% of unallocated is offered." if percent else "")
 
 
-def _batch(of: Dimension, load: ResourceInputs, reserved: int, settings: PolicySettings, ratio: float) -> Waterfall:
-    terms, flow = formulas.batch(of, load, reserved, settings, ratio), _Flow(of, load)
-    flow.add(f"Safety margin of {100 - settings[of.reclaim]}%", -terms.margin, of.reclaim)
-    flow.add(_held(load, terms.held, reserved), -terms.held)
-    flow.add(_PODS[terms.policy], -terms.pods, of.policy)
-    binding = f"The reclaim threshold of {settings[of.reclaim]}% binds: batch is what the system and pods leave of it."
-    if flow.reach("Not below zero", terms.uncapped):
-        binding = f"The system and pods already take more than the reclaim threshold of {settings[of.reclaim]}%."
-    if flow.reach(f"Above the cap of {settings[of.batch_cap]}%", terms.capped, of.batch_cap):
-        binding = f"The cap of {settings[of.batch_cap]}% of capacity binds."
-    flow.reach_value(f"CPU normalization, × {ratio:.2f}" if ratio > 1 else "Rounded up", terms.origin)
-    if flow.reach_value("Taken by other schedulers", terms.value) and not terms.value:
-        binding = "Other schedulers have taken all of it."
-    flow.total("Batch")
-    return Waterfall(of.batch, flow.steps, binding)
+def _batch_waterfall(
+    dimension: Dimension, amounts: ResourceInputs, reserved: int, settings: PolicySettings, ratio: float
+) -> Waterfall:
+    terms, builder = (
+        formulas.batch(dimension, amounts, reserved, settings, ratio),
+        _WaterfallBuilder(dimension, amounts),
+    )
+    builder.add(f"Safety margin of {100 - settings[dimension.reclaim]}%", -terms.margin, dimension.reclaim)
+    builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
+    builder.add(_POD_LABELS[terms.policy], -terms.pods, dimension.policy)
+    limit = (
+        f"Limited by the reclaim threshold of {settings[dimension.reclaim]}%: "
+        "the system, prod, mid and batch together can fill that much of capacity."
+    )
+    if builder.reach("Raised to zero", terms.uncapped):
+        limit = f"The system and pods already take more than the reclaim threshold of {settings[dimension.reclaim]}%."
+    if builder.reach(
+        f"Held back (the cap is {settings[dimension.batch_cap]}% of capacity)", terms.capped, dimension.batch_cap
+    ):
+        limit = f"Limited by the cap of {settings[dimension.batch_cap]}% of capacity."
+    builder.reach_value(f"CPU normalization (× {ratio:.2f})" if ratio > 1 else "Rounded up", terms.origin)
+    if builder.reach_value("Taken by other schedulers", terms.value) and not terms.value:
+        limit = "Other schedulers have taken all of it."
+    builder.total("Batch")
+    return Waterfall(dimension.batch, builder.steps, limit)
 
 
 def _settings(inputs: NodeInputs, policy: Policy) -> Iterable[EffectiveSetting]:
@@ -280,11 +303,11 @@ def _ratio_text(ratio: float) -> str:
 
 
 def _stale_metrics_cost(
-    inputs: NodeInputs, result: NodeValues, policies: Policies, setup: KoordinatorConfig
+    inputs: NodeInputs, result: NodeValues, policies: Policies, config: KoordinatorConfig
 ) -> list[StaleMetricsCost]:
     if result.state != "degraded" or inputs.updated is None:
         return []
-    fresh = calculate_node(inputs, policies, setup, now=inputs.updated)
+    fresh = calculate_node(inputs, policies, config, now=inputs.updated)
     if fresh.state != "active":
         return []
     offered, requested = inputs.node.allocatable, inputs.requested
@@ -298,23 +321,24 @@ def _notes(
     inputs: NodeInputs,
     result: NodeValues,
     policies: Policies,
-    setup: KoordinatorConfig,
+    config: KoordinatorConfig,
     unmeasured: bool,
     pinned: list[PinnedPod],
 ) -> list[str]:
-    notes = [version_note(setup)]
+    notes = [version_note(config)]
     notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]
     for policy in policies:
         notes += policy.strategy(inputs.node).ignored
         if policy.error and policy.usable:
             notes.append(
-                f"The stored {policy.kind} policy is refused, so its last good version applies. {policy.error}"
+                f"koord-manager refuses the stored {policy.kind} policy, so its last valid version applies. "
+                f"{policy.error}"
             )
     if result.state in ("active", "degraded") and "normalization" not in result.failures:
         notes.append(_normalization_note(inputs, policies.normalization))
     if result.state == "disabled":
         notes.append("With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated.")
-    if result.amplification_text and not setup.node_mutating_webhook:
+    if result.amplification_text and not config.node_mutating_webhook:
         notes.append("The Node webhook is off, so the ratio is only an annotation and allocatable stays as it is.")
     if result.state == "active":
         settings = policies.colocation.strategy(inputs.node).values
@@ -322,7 +346,10 @@ def _notes(
         if any(
             raw[name] < min(amount, inputs.node.capacity.get(name, 0)) for name, amount in result.allocatable.items()
         ):
-            notes.append("Amplified allocatable hides the kubelet's reservation, which can raise mid and batch.")
+            notes.append(
+                "koord-manager takes capacity minus allocatable as the kubelet's reservation. "
+                "Amplification makes that look smaller, which can raise mid and batch."
+            )
         if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
             notes.append("Under maxUsageRequest, koord-manager counts a pod without metrics as zero.")
     return list(filter(None, (*notes, pinning_note(pinned, result))))
@@ -331,9 +358,11 @@ def _notes(
 def _normalization_note(inputs: NodeInputs, policy: Policy) -> str:
     ratio, source = ratios.normalize(inputs, policy)
     label = inputs.node.labels.get(NORMALIZATION_ENABLED)
-    notes = [] if label is None else [f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's switch."]
+    notes = (
+        [] if label is None else [f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's enable setting."]
+    )
     if source != "enable":
         notes.append(
-            f"The normalization ratio {ratio} comes from {source} ({policy.strategy(inputs.node).layers[source]})."
+            f"The normalization ratio {ratio} comes from {source} {policy.strategy(inputs.node).source(source)}."
         )
     return " ".join(notes)

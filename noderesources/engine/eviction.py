@@ -1,4 +1,4 @@
-"""Whether a node's memory use has reached the threshold at which koordlet evicts pods. It changes no figure."""
+"""Whether a node's memory usage has reached the threshold at which koordlet evicts pods."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -19,52 +19,52 @@ _THRESHOLD, _LOWER = "memoryEvictThresholdPercent", "memoryEvictLowerPercent"
 _DEFAULTS: dict[str, Any] = {"enable": False, _THRESHOLD: 70, _LOWER: None}
 
 
-class _Strategy(ApiStruct):
+class _ThresholdStrategy(ApiStruct):
     enable: bool | None = None
     memory_evict_threshold_percent: int | None = None
     memory_evict_lower_percent: int | None = None
 
 
-class _Rule(_Strategy):
+class _NodeThresholdStrategy(_ThresholdStrategy):
     name: str = ""
     node_selector: Selector | None = None
 
 
-class _Document(ApiStruct):
-    cluster_strategy: _Strategy | None = None
-    node_strategies: list[_Rule] = []
+class _ThresholdConfig(ApiStruct):
+    cluster_strategy: _ThresholdStrategy | None = None
+    node_strategies: list[_NodeThresholdStrategy] = []
 
 
 class EvictionRisk(Struct, frozen=True):
     used_percent: int
-    """Of capacity, rounded down as koordlet does."""
+    """Memory usage as a percentage of capacity, rounded down as koordlet does."""
     threshold_percent: int
     layer: str
-    """What supplied the threshold: ``default``, ``cluster`` or a rule's title."""
+    """Where the threshold comes from: ``default``, ``cluster`` or a rule's title."""
     message: str
 
 
 def read_thresholds(data: Mapping[str, str]) -> Policy:
-    """The thresholds in the ConfigMap's data. Never raises: a malformed document has an `error` and flags no node."""
+    """Never raises. A malformed document gives a policy with an `error`, under which no node is at risk."""
     return _read(data.get(THRESHOLD_KEY, "{}"))
 
 
 @lru_cache(maxsize=8)
 def _read(text: str) -> Policy:
-    reading = gojson.read(text, _Document)
-    for path, reason in reading.errors:
+    decoded = gojson.read(text, _ThresholdConfig)
+    if decoded.errors:
         error = (
-            f"{THRESHOLD_KEY} is malformed, so koordui cannot tell where koordlet evicts. "
-            f"koord-manager keeps its last good version. {path and path + ': '}{reason}"
+            f"{THRESHOLD_KEY} is malformed, so koordui cannot tell when koordlet evicts pods. "
+            f"koord-manager keeps its last valid version. {decoded.error}"
         )
         return Policy(THRESHOLD_KEY, error=error, usable=False)
     rules = tuple(
         PolicyRule(
             rule_title(index, entry), rule_selector(entry), {name: entry[name] for name in _DEFAULTS if name in entry}
         )
-        for index, entry in enumerate(reading.value.get("nodeStrategies", ()))
+        for index, entry in enumerate(decoded.value.get("nodeStrategies", ()))
     )
-    return Policy(THRESHOLD_KEY, reading.value.get("clusterStrategy", {}), rules)
+    return Policy(THRESHOLD_KEY, decoded.value.get("clusterStrategy", {}), rules)
 
 
 @lru_cache(maxsize=1024)
@@ -74,12 +74,12 @@ def _strategy(thresholds: Policy, index: int | None) -> Strategy:
 
 
 def measured_until(inputs: NodeInputs, policies: Policies) -> float | None:
-    """When the node's reported use becomes too old to go by. koordlet evicts with colocation off too."""
+    """When the node's reported usage becomes too old to rely on. This applies with colocation off too."""
     return metrics_deadline(inputs, policies.colocation.strategy(inputs.node).values)
 
 
 def eviction_risk(inputs: NodeInputs, thresholds: Policy, policies: Policies, now: float) -> EvictionRisk | None:
-    """None if use is under the threshold, the switch is off, or the metrics cannot tell."""
+    """None if usage is under the threshold, eviction is not enabled, or the metrics do not tell."""
     memory = inputs.memory
     # koordlet's own comparison leaves out the page cache, whatever it reports.
     if memory.used is None or memory.capacity <= 0 or inputs.counts_page_cache:
@@ -91,8 +91,8 @@ def eviction_risk(inputs: NodeInputs, thresholds: Policy, policies: Policies, no
     used = memory.used * 100 // memory.capacity
     if used < threshold or (until := measured_until(inputs, policies)) is None or now > until:
         return None
-    layer = strategy.layers[_THRESHOLD]
     message = (
-        f"Memory use is {used}% of capacity, and {_THRESHOLD} is {threshold} ({layer} setting). {EVICTION_GATES_NOTE}"
+        f"Memory usage is {used}% of capacity, and {_THRESHOLD} is {threshold} {strategy.source(_THRESHOLD)}. "
+        f"{EVICTION_GATES_NOTE}"
     )
-    return EvictionRisk(used, threshold, layer, message)
+    return EvictionRisk(used, threshold, strategy.layers[_THRESHOLD], message)

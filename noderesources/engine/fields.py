@@ -1,4 +1,4 @@
-"""The fields of the three policy documents: one table for decoding, checking and forms."""
+"""The fields of the three policy documents. Decoding, validation and the forms all use this one table."""
 
 from itertools import chain
 from typing import Any
@@ -37,12 +37,12 @@ class PolicyField(Struct, frozen=True):
     help: str
     group: str = "General"
     minimum: float | None = None
-    """With `maximum`, what koord-manager accepts. In a map it applies to each number."""
+    """This and `maximum` are the range that koord-manager accepts. In a map, it applies to each number."""
     maximum: float | None = None
     above_minimum: bool = False
     """Whether the minimum itself is refused."""
     usual_maximum: float | None = None
-    """koord-manager takes more, but more is probably a mistake."""
+    """koord-manager accepts a higher value, but that is probably a mistake."""
     choices: tuple[str, ...] = ()
 
     def accepts(self, number: float) -> bool:
@@ -74,14 +74,14 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
             reclaim,
             "Batch",
             f"{title} reclaim threshold (%)",
-            f"The share of {noun} capacity that all work together may fill. The rest is a safety margin.",
+            f"The share of {noun} capacity that the system and all pods may fill. The rest is a safety margin.",
         ),
         PolicyField(
             f"{resource}CalculatePolicy",
             str,
             "usage",
-            f"{title} counted by",
-            f"How the {noun} of prod and mid pods is counted before the rest is offered to batch.",
+            f"Count {noun} by",
+            f"How the {noun} of prod and mid pods is counted. What they leave is offered as batch.",
             "Batch",
             choices=policies,
         ),
@@ -118,14 +118,15 @@ _COLOCATION = (
         bool,
         False,
         "Colocation",
-        "Offer mid and batch resources. Off also stops GPU, RDMA and normalization updates, and amplification.",
+        "Offer mid and batch resources. "
+        "Switching this off also removes amplification, and stops GPU, RDMA and normalization updates.",
     ),
     PolicyField(
         "midReclaimMode",
         str,
         None,
         "Mid mode",
-        "Static offers a fixed share of capacity. Unset offers what prod pods are predicted not to use.",
+        "In static mode, mid is a fixed share of capacity. Otherwise it is what prod pods are forecast not to use.",
         "Mid",
         choices=("static",),
     ),
@@ -134,7 +135,7 @@ _COLOCATION = (
         0,
         "Mid",
         "Unallocated share (%)",
-        "The share of what no prod pod requests that is added to mid.",
+        "Unallocated is the capacity that prod pods do not request. This share of it is added to mid.",
         maximum=100,
     ),
     *chain.from_iterable(zip(_CPU, _MEMORY, strict=True)),
@@ -152,7 +153,7 @@ _COLOCATION = (
         "updateTimeThresholdSeconds",
         int,
         300,
-        "Rewrite after (seconds)",
+        "Write small changes after (seconds)",
         "A small difference is written to a Node once this long has passed since the last write.",
         "Updates",
         minimum=1,
@@ -161,8 +162,8 @@ _COLOCATION = (
         "resourceDiffThreshold",
         float,
         0.1,
-        "Rewrite on a difference of",
-        "A value that moves by more than this fraction is written at once: 0.1 is 10%.",
+        "Write at once on a change of",
+        "A value that changes by more than this fraction is written to the Node at once. 0.1 is 10%.",
         "Updates",
         minimum=0,
         above_minimum=True,
@@ -198,13 +199,17 @@ _COLOCATION = (
         "metricMemoryCollectPolicy",
         str,
         "usageWithoutPageCache",
-        "Memory usage is",
+        "Memory usage metric",
         "Whether page cache counts as used memory.",
         "Metrics",
         choices=("usageWithoutPageCache", "usageWithHotPageCache", "usageWithPageCache"),
     ),
     PolicyField(
-        "extensions", dict[str, Any], None, "Extensions", "Settings for third-party plugins, kept as they are."
+        "extensions",
+        dict[str, Any],
+        None,
+        "Extensions",
+        "Settings for third-party plugins. koordui does not check them.",
     ),
 )
 _AMPLIFICATION = (
@@ -214,19 +219,19 @@ _AMPLIFICATION = (
         dict[str, float],
         None,
         "Ratios",
-        "Allocatable is multiplied by these, to two decimals. One ratio below 1 voids them all.",
+        "Allocatable is multiplied by these, rounded to two decimals. If any ratio is below 1, none applies.",
         minimum=1,
         usual_maximum=10,
     ),
 )
 _NORMALIZATION = (
-    PolicyField("enable", bool, False, "CPU normalization", "Count the cores of a faster CPU model as more than one."),
+    PolicyField("enable", bool, False, "CPU normalization", "Count each core of a faster CPU as more than one core."),
     PolicyField(
         "defaultRatio",
         float,
         None,
         "Default ratio",
-        "The ratio of a CPU model that has none of its own.",
+        "The ratio for any CPU model that has no ratio of its own.",
         minimum=1,
         maximum=5,
     ),
@@ -235,7 +240,7 @@ _NORMALIZATION = (
         dict[str, ModelRatios],
         None,
         "Ratios by CPU model",
-        "For each exact model name, a ratio for each combination of hyper-threading and turbo.",
+        "A model's name must match exactly. It can have a ratio for each combination of hyper-threading and turbo.",
         minimum=1,
         maximum=5,
     ),

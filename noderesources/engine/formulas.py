@@ -1,7 +1,7 @@
-"""Mid and batch for one resource. Each formula returns its terms, so a derivation shows the numbers that were used.
+"""The formulas for mid and batch. Each returns its terms too, so that a derivation can show the numbers it used.
 
-Terms are amounts of plain cpu or memory. A `value` is an amount of the mid or batch resource, whose unit for cpu is the
-milli-core.
+Terms are amounts of plain cpu or memory. A `value` is an amount of the mid or batch resource, which counts cpu in
+milli-cores.
 """
 
 from typing import NamedTuple
@@ -56,15 +56,18 @@ class MidTerms(Struct, gc=False):
     unallocated: int = 0
     unallocated_share: int = 0
     unused: int = 0
+    """Capacity minus the whole node's usage."""
     reclaimed: int = 0
+    """koordlet's forecast of what prod pods will not use, but at most `unused`."""
 
 
 class BatchTerms(Struct, gc=False):
     value: int
     policy: str
-    """``usage``, ``request`` or ``maxUsageRequest``: the one that acts, whatever is written."""
+    """``usage``, ``request`` or ``maxUsageRequest``. koord-manager treats an unknown policy as ``usage``."""
     margin: int
     held: int
+    """The larger of the reservation and the system's usage. Under ``request`` it is the reservation."""
     pods: int
     uncapped: int
     capped: int
@@ -72,23 +75,23 @@ class BatchTerms(Struct, gc=False):
     """The value before third-party allocations."""
 
 
-def reserved(load: ResourceInputs, allocatable: int) -> int:
+def reserved(amounts: ResourceInputs, allocatable: int) -> int:
     """The larger of the kubelet's reservation and the annotation's. Amplified allocatable hides the kubelet's."""
-    return max(load.capacity - allocatable, load.reserved, 0)
+    return max(amounts.capacity - allocatable, amounts.reserved, 0)
 
 
-def mid(of: Dimension, load: ResourceInputs, reservation: int, settings: PolicySettings) -> MidTerms:
-    unit = of.unit
-    capacity = -(-load.capacity // unit)
-    cap = percent_of(capacity, settings[of.mid_cap])
+def mid(dimension: Dimension, amounts: ResourceInputs, reservation: int, settings: PolicySettings) -> MidTerms:
+    unit = dimension.unit
+    capacity = -(-amounts.capacity // unit)
+    cap = percent_of(capacity, settings[dimension.mid_cap])
     if settings["midReclaimMode"] == "static":
-        fixed = percent_of(capacity, settings[of.mid_static])
+        fixed = percent_of(capacity, settings[dimension.mid_static])
         return MidTerms(min(fixed, cap) * UNIT, fixed * unit, True)
-    held = max(reservation, load.system_mid)
-    unallocated = max(load.capacity - held - load.prod_request, 0)
+    held = max(reservation, amounts.system_mid)
+    unallocated = max(amounts.capacity - held - amounts.prod_request, 0)
     extra = percent_of(-(-unallocated // unit), settings["midUnallocatedPercent"])
-    unused = 0 if load.used is None else -((load.used - load.capacity) // unit)
-    reclaimed = max(min(-(-load.reclaimable // unit), unused), 0)
+    unused = 0 if amounts.used is None else -((amounts.used - amounts.capacity) // unit)
+    reclaimed = max(min(-(-amounts.reclaimable // unit), unused), 0)
     both = reclaimed + extra
     return MidTerms(
         min(both, cap) * UNIT, both * unit, False, held, unallocated, extra * unit, unused * unit, reclaimed * unit
@@ -96,24 +99,28 @@ def mid(of: Dimension, load: ResourceInputs, reservation: int, settings: PolicyS
 
 
 def batch(
-    of: Dimension, load: ResourceInputs, reservation: int, settings: PolicySettings, normalization: float = 1.0
+    dimension: Dimension,
+    amounts: ResourceInputs,
+    reservation: int,
+    settings: PolicySettings,
+    normalization: float = 1.0,
 ) -> BatchTerms:
-    unit = of.unit
-    capacity = -(-load.capacity // unit)
-    margin = percent_of(capacity, wrap_int64(100 - settings[of.reclaim])) * unit
-    policy, held = settings[of.policy], max(load.system_batch, reservation)
+    unit = dimension.unit
+    capacity = -(-amounts.capacity // unit)
+    margin = percent_of(capacity, wrap_int64(100 - settings[dimension.reclaim])) * unit
+    policy, held = settings[dimension.policy], max(amounts.system_batch, reservation)
     if policy == "maxUsageRequest":
-        pods = load.high_max
-    elif policy == "request" and of is MEMORY:
-        held, pods = reservation, load.high_request
+        pods = amounts.high_max
+    elif policy == "request" and dimension is MEMORY:
+        held, pods = reservation, amounts.high_request
     else:
-        policy, pods = "usage", load.high_used
-    capped = uncapped = max(load.capacity - margin - held - pods, 0)
-    if (percent := settings[of.batch_cap]) is not None:
+        policy, pods = "usage", amounts.high_used
+    capped = uncapped = max(amounts.capacity - margin - held - pods, 0)
+    if (percent := settings[dimension.batch_cap]) is not None:
         capped = min(uncapped, percent_of(capacity, percent) * unit)
     count = -(-capped // unit)
     if normalization > 1:
         count = -(-to_int64(count * 1000 * normalization) // 1000)
     origin = count * UNIT
-    value = max(origin - load.third_party, 0) if origin >= 0 else origin
+    value = max(origin - amounts.third_party, 0) if origin >= 0 else origin
     return BatchTerms(value, policy, margin, held, pods, uncapped, capped, origin)

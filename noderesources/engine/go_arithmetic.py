@@ -4,7 +4,7 @@ INT64 = 2**63
 
 
 def to_int64(number: float) -> int:
-    """A float as an int64 on amd64, where NaN and whatever does not fit become the lowest value."""
+    """Converts as Go does on amd64, where NaN and any number that does not fit become the lowest int64."""
     return int(number) if -9.223372036854775808e18 <= number < 9.223372036854775808e18 else -INT64
 
 

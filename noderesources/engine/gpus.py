@@ -1,4 +1,4 @@
-"""The GPUs of one node: each card, who has it, and where the Node and the Device disagree."""
+"""The GPUs of one node: each card, the pods that use it, and where the Node and the Device disagree."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,8 +12,9 @@ from koordui.core.problems import Problem
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Quantities, Resources, parse_resources, total, with_current_names
 from koordui.core.units import humanize
+from koordui.core.wording import counted, listed
 from noderesources.engine.inputs import NodeInputs, active_pods
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU, WHOLE_CARD
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
 
 DEVICE_ALLOCATED = "scheduling.koordinator.sh/device-allocated"
@@ -29,9 +30,9 @@ class GpuCard(Struct, frozen=True):
     allocated_memory: int
     allocated_core: int
     pods: dict[str, Resources]
-    """What each pod has of the card, by ``namespace/name``."""
+    """Each pod's share of the card, by ``namespace/name``."""
     reason: str = ""
-    """Why it is unhealthy, in the Device's words, as `message` is."""
+    """This and `message` say why the card is unhealthy, in the Device's words."""
     message: str = ""
 
     @property
@@ -47,23 +48,23 @@ class GpuInventory(Struct, frozen=True):
     disagreements: list[Problem]
 
 
-class _Allocation(ApiStruct):
+class _DeviceAllocation(ApiStruct):
     minor: int = 0
     resources: Quantities = {}
 
 
 def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod] = ()) -> GpuInventory:
     """`pods` are those bound to the node. A node without GPUs has no cards and no disagreements."""
-    holders = _holders(pods)
+    pods_by_card = _pods_by_card(pods)
     cards = []
     for card in device.cards if device else ():
         if card.type == "gpu":
-            held = holders.pop(card.minor, {})
-            amounts = *_amounts(card.resources), *_amounts(total(held.values()))
-            cards.append(GpuCard(card.minor, card.id, card.health, *amounts, held, card.reason, card.message))
+            shares = pods_by_card.pop(card.minor, {})
+            amounts = *_amounts(card.resources), *_amounts(total(shares.values()))
+            cards.append(GpuCard(card.minor, card.id, card.health, *amounts, shares, card.reason, card.message))
     cards.sort(key=lambda card: card.minor or 0)
     labels = inputs.node.labels | (device.labels if device else {})
-    found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, holders)]
+    found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, pods_by_card)]
     return GpuInventory(
         vendor=labels.get(GPU_VENDOR, ""),
         model=labels.get(GPU_MODEL, ""),
@@ -84,31 +85,34 @@ def _amounts(resources: Resources) -> tuple[int, int]:
     return resources.get(GPU_MEMORY, 0), resources.get(GPU_CORE, 0)
 
 
-def _holders(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
-    holders: dict[int | None, dict[str, Resources]] = defaultdict(dict)
+def _pods_by_card(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
+    pods_by_card: dict[int | None, dict[str, Resources]] = defaultdict(dict)
     for pod in sorted(active_pods(pods), key=lambda pod: pod.key):
         try:
-            entries = gojson.decode(pod.annotations[DEVICE_ALLOCATED], dict[str, list[_Allocation]]).get("gpu", [])
-            shares = [(entry.minor, with_current_names(parse_resources(entry.resources))) for entry in entries]
+            allocations = gojson.decode(pod.annotations[DEVICE_ALLOCATED], dict[str, list[_DeviceAllocation]])
+            shares = [(gpu.minor, with_current_names(parse_resources(gpu.resources))) for gpu in allocations["gpu"]]
         except (KeyError, ValueError):
             continue
         for minor, resources in shares:
-            holders[minor][pod.key] = total((holders[minor].get(pod.key, {}), resources))
-    return holders
+            pods_by_card[minor][pod.key] = total((pods_by_card[minor].get(pod.key, {}), resources))
+    return pods_by_card
 
 
 def _node_disagreements(inputs: NodeInputs, device: Device | None) -> Iterator[tuple[str, str, str]]:
     node = inputs.node
     reported = dict(inputs.gpu_resources)
     if GPU_SHARED in node.allocatable:
-        reported.setdefault(GPU_SHARED, inputs.gpus * 100 * UNIT)
+        reported.setdefault(GPU_SHARED, inputs.gpus * WHOLE_CARD)
     source = "its Device's healthy cards add up to" if device else "without a Device it should offer"
     for name in GPU_NAMES:
         if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
             message = f"The Node offers {humanize(offered, name)} of {name}, but {source} {humanize(expected, name)}."
             yield "gpu_resource_differs", name, message
     if device and (plugin := node.allocatable.get(PLUGIN_GPU, inputs.gpus * UNIT)) != inputs.gpus * UNIT:
-        message = f"The device plugin offers {humanize(plugin, PLUGIN_GPU)}, but the Device has {inputs.gpus} healthy."
+        message = (
+            f"The device plugin offers {humanize(plugin, PLUGIN_GPU)} of {PLUGIN_GPU}, "
+            f"but the Device lists {counted(inputs.gpus, 'healthy card')}."
+        )
         yield "gpu_count_differs", PLUGIN_GPU, message
     for key, value in inputs.gpu_labels.items():
         if (stored := node.labels.get(key)) != value:
@@ -121,8 +125,9 @@ def _card_disagreements(
 ) -> Iterator[tuple[str, str, str]]:
     for card in cards:
         if card.pods and not card.healthy:
-            yield "gpu_unhealthy_in_use", "", f"Card {card.minor} is unhealthy, and held by {', '.join(card.pods)}."
+            message = f"Card {card.minor} is unhealthy, but is allocated to {listed(card.pods)}."
+            yield "gpu_unhealthy_in_use", "", message
         elif card.allocated_core > card.core or card.allocated_memory > card.memory:
-            yield "gpu_overallocated", "", f"Pods hold more of card {card.minor} than it has."
+            yield "gpu_overallocated", "", f"More of card {card.minor} is allocated to pods than it has."
     for minor, pods in missing.items():
-        yield "gpu_missing", "", f"The Device has no card {minor}, which is held by {', '.join(pods)}."
+        yield "gpu_missing", "", f"Card {minor} is allocated to {listed(pods)}, but the Device does not list it."

@@ -1,4 +1,4 @@
-"""Everything about one node that depends on neither policy nor time, with its pods and metrics already summed."""
+"""Sums up one node's pods, metrics and devices. The result depends on neither the policies nor the time."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,30 +11,40 @@ from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_resources, total
 from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED_RESOURCES, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
-from noderesources.engine.records import GPU_VENDOR, CpuAndMemory, Device, NodeMetric, NodeResourceTopology, pair
+from noderesources.engine.records import (
+    GPU_VENDOR,
+    CpuAndMemory,
+    Device,
+    NodeMetric,
+    NodeResourceTopology,
+    cpu_and_memory,
+)
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 QOS_LABEL = "koordinator.sh/qosClass"
-_CLASSES = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
+_CLASS_BY_THOUSANDS = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
 _WITH_PAGE_CACHE = ("usageWithPageCache", "usageWithHotPageCache")
 _REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED_RESOURCES))
 
 
 class ResourceInputs(Struct, frozen=True, gc=False, array_like=True):
-    """The amounts of one resource, cpu or memory. *High-priority* pods are those of class prod or mid."""
+    """A node's amounts of either cpu or memory. *High-priority* pods are those of class prod or mid."""
 
     capacity: int = 0
     reserved: int = 0
-    """By the reservation annotation."""
+    """What the reservation annotation reserves."""
     system_mid: int = 0
-    """What the system and prod host applications use. `system_batch` adds mid host applications."""
+    """What the system and prod host applications use. Mid is calculated from this."""
     system_batch: int = 0
+    """The same plus what mid host applications use. Batch is calculated from this."""
     high_request: int = 0
+    """This and the next two are sums over high-priority pods: of requests, of usage, and of the larger of the two."""
     high_used: int = 0
     high_max: int = 0
     prod_request: int = 0
     reclaimable: int = 0
+    """koordlet's forecast of what prod pods will not use."""
     used: int | None = None
     """The whole node's usage, if both cpu and memory are reported."""
     third_party: int = 0
@@ -50,7 +60,7 @@ class CpuInfo(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True)
 
 
 class NodeInputs(Struct, frozen=True, gc=False, omit_defaults=True):
-    """Store it as JSON: amounts do not fit in MessagePack's 64 bits."""
+    """Store this as JSON, because amounts do not fit in MessagePack's 64 bits."""
 
     node: Node
     cpu: ResourceInputs
@@ -63,7 +73,7 @@ class NodeInputs(Struct, frozen=True, gc=False, omit_defaults=True):
     """Whether koordlet is told to report memory use with page cache in it."""
     cpu_info: CpuInfo | None = None
     gpus: int = 0
-    """Healthy cards, as `rdma` is."""
+    """The number of healthy GPU cards. `rdma` counts healthy RDMA cards."""
     gpu_resources: Resources = {}
     gpu_labels: dict[str, str] = {}
     rdma: int = 0
@@ -73,15 +83,15 @@ class NodeInputs(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 class HighPriorityPod(NamedTuple):
-    """A high-priority pod, or a metric that no running pod owns and that counts as one."""
+    """A prod or mid pod. `pod` is None for a pod that is gone but still in the NodeMetric, whose usage counts."""
 
     key: str
     pod: Pod | None
     request: CpuAndMemory
     usage: CpuAndMemory | None
 
-    def counted(self, index: int) -> tuple[int, int, int]:
-        """What it counts for by request, by usage and by the larger of the two, in cpu (0) or memory (1)."""
+    def terms(self, index: int) -> tuple[int, int, int]:
+        """Its request, its usage and the larger of the two, for cpu (index 0) or memory (index 1)."""
         request = self.request[index]
         if self.usage is None:
             # koord-manager leaves a pod without metrics out of the third sum.
@@ -99,7 +109,7 @@ def qos(pod: Pod) -> str:
 def priority_class(pod: Pod) -> str:
     label = pod.labels.get("koordinator.sh/priority-class")
     if label is None:
-        label = _CLASSES.get((pod.priority or 0) // 1000, "")
+        label = _CLASS_BY_THOUSANDS.get((pod.priority or 0) // 1000, "")
     if label in (PROD, MID, BATCH, FREE):
         return label
     return BATCH if qos(pod) == "BE" else PROD
@@ -114,7 +124,7 @@ def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterat
     for pod in active_pods(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            yield HighPriorityPod(pod.key, pod, pair(request_of(pod)), usage.amounts if usage else None)
+            yield HighPriorityPod(pod.key, pod, cpu_and_memory(request_of(pod)), usage.amounts if usage else None)
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
             yield HighPriorityPod(key, None, (0, 0), usage.amounts)
@@ -129,7 +139,7 @@ def build_inputs(
 ) -> NodeInputs:
     """`pods` are those bound to the node, in any phase and order."""
     running = active_pods(pods)
-    cpu, memory = _loads(node, running, metric or NodeMetric(node.name))
+    cpu, memory = _resource_inputs(node, running, metric or NodeMetric(node.name))
     device = device or Device(node.name)
     healthy = [card for card in device.cards if card.health]
     gpus = [card.resources for card in healthy if card.type == "gpu"]
@@ -160,13 +170,13 @@ def request_of(pod: Pod) -> Resources:
     return total((request.containers, request.overhead)) if request.overhead else request.containers
 
 
-def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:
-    high = list(high_priority_pods(pods, metric))
-    prod = [c.request for c in high if c.pod and priority_class(c.pod) == PROD]
-    reserved, third_party, raw = reservation(node).resources, _third_party(node), _raw(node)
+def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:
+    high_priority = list(high_priority_pods(pods, metric))
+    prod = [entry.request for entry in high_priority if entry.pod and priority_class(entry.pod) == PROD]
+    reserved, third_party, raw = reservation(node).resources, _third_party(node), _raw_allocatable(node)
     usage = metric.node_usage or {}
     for index, name in enumerate(("cpu", "memory")):
-        counted = [consumer.counted(index) for consumer in high]
+        pod_terms = [entry.terms(index) for entry in high_priority]
         hosts = total({app.priority: app.amounts[index]} for app in metric.host_applications)
         system = metric.system_usage[index] + hosts.get(PROD, 0)
         yield ResourceInputs(
@@ -174,9 +184,9 @@ def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Resource
             reserved=reserved.get(name, 0),
             system_mid=system,
             system_batch=system + hosts.get(MID, 0),
-            high_request=sum(terms[0] for terms in counted),
-            high_used=sum(terms[1] for terms in counted),
-            high_max=sum(terms[2] for terms in counted),
+            high_request=sum(terms[0] for terms in pod_terms),
+            high_used=sum(terms[1] for terms in pod_terms),
+            high_max=sum(terms[2] for terms in pod_terms),
             prod_request=sum(request[index] for request in prod),
             reclaimable=metric.reclaimable[index],
             used=usage[name] if "cpu" in usage and "memory" in usage else None,
@@ -185,26 +195,26 @@ def _loads(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[Resource
         )
 
 
-class _Allocation(ApiStruct):
+class _ThirdPartyAllocation(ApiStruct):
     name: str = ""
     priority: str = ""
     resources: Quantities = {}
 
 
-class _ThirdParty(ApiStruct):
-    allocations: list[_Allocation] = []
+class _ThirdPartyAllocations(ApiStruct):
+    allocations: list[_ThirdPartyAllocation] = []
 
 
 def _third_party(node: Node) -> Resources:
     try:
-        allocations = gojson.decode(node.annotations[THIRD_PARTY], _ThirdParty).allocations
+        allocations = gojson.decode(node.annotations[THIRD_PARTY], _ThirdPartyAllocations).allocations
         parsed = [(entry.priority, parse_resources(entry.resources)) for entry in allocations]
     except (KeyError, ValueError):
         return {}
     return total(resources for priority, resources in parsed if priority == BATCH)
 
 
-def _raw(node: Node) -> Resources:
+def _raw_allocatable(node: Node) -> Resources:
     try:
         return parse_resources(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
     except (KeyError, ValueError):

@@ -1,5 +1,6 @@
-"""The resources, labels and annotations of a Node that Koordinator's node resource controller reads and writes."""
+"""The resources, labels and annotations that Koordinator's node resource controller reads and writes."""
 
+from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
 
 GPU_CORE = "koordinator.sh/gpu-core"
@@ -23,18 +24,24 @@ GPU_NAMES = (
 DEVICE_NAMES = (*GPU_NAMES, RDMA)
 MANAGED_RESOURCES = COLOCATED_RESOURCES + DEVICE_NAMES
 
-_N = "node.koordinator.sh/"
-AMPLIFICATION_RATIO = _N + "resource-amplification-ratio"
-NORMALIZATION_RATIO = _N + "cpu-normalization-ratio"
-NORMALIZATION_ENABLED = _N + "cpu-normalization-enabled"
-COLOCATION_STRATEGY = _N + "colocation-strategy"
-ORIGIN = _N + "originExtendedAllocatable"
-RAW_ALLOCATABLE = _N + "raw-allocatable"
-THIRD_PARTY = _N + "thirdPartyAllocations"
+WHOLE_CARD = 100 * UNIT
+"""One card, as an amount of `GPU`, `GPU_CORE`, `GPU_SHARED` or `RDMA`."""
+
+RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
+"""On a pod: the cores and NUMA zones that the scheduler gave it."""
+
+_PREFIX = "node.koordinator.sh/"
+AMPLIFICATION_RATIO = _PREFIX + "resource-amplification-ratio"
+NORMALIZATION_RATIO = _PREFIX + "cpu-normalization-ratio"
+NORMALIZATION_ENABLED = _PREFIX + "cpu-normalization-enabled"
+COLOCATION_STRATEGY = _PREFIX + "colocation-strategy"
+ORIGIN = _PREFIX + "originExtendedAllocatable"
+RAW_ALLOCATABLE = _PREFIX + "raw-allocatable"
+THIRD_PARTY = _PREFIX + "thirdPartyAllocations"
 RATIO_LABELS = {
-    _N + "cpu-reclaim-ratio": "cpuReclaimThresholdPercent",
-    _N + "memory-reclaim-ratio": "memoryReclaimThresholdPercent",
-    _N + "mid-static-cpu-reserved-ratio": "midStaticCPUReservedPercent",
-    _N + "mid-static-memory-reserved-ratio": "midStaticMemoryReservedPercent",
+    _PREFIX + "cpu-reclaim-ratio": "cpuReclaimThresholdPercent",
+    _PREFIX + "memory-reclaim-ratio": "memoryReclaimThresholdPercent",
+    _PREFIX + "mid-static-cpu-reserved-ratio": "midStaticCPUReservedPercent",
+    _PREFIX + "mid-static-memory-reserved-ratio": "midStaticMemoryReservedPercent",
 }
 """Each label, and the colocation field that it overrides."""

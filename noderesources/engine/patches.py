@@ -1,4 +1,4 @@
-"""Whether a stored Node agrees with its result, and the writes of control mode."""
+"""Compares a Node with its calculated values, and builds the patches that control mode sends."""
 
 import json
 from bisect import bisect
@@ -37,48 +37,49 @@ _COLLECT_POLICY = {
 
 
 class NodeDrift(Struct, frozen=True, gc=False):
-    """A resource, label or annotation, with its value on the Node and its calculated one. None is absent."""
+    """A resource, label or annotation, with its value on the Node and its calculated one. None means absent."""
 
     name: str
     stored: str | None
     expected: str | None
 
 
-class _Origin(ApiStruct):
+class _OriginAnnotation(ApiStruct):
     resources: Quantities = {}
 
 
 def find_drift(inputs: NodeInputs, result: NodeValues, policies: Policies) -> list[NodeDrift]:
-    """Where the Node is further from its result than the policy's threshold allows. Empty means that it agrees."""
+    """Where the Node differs from its calculated values by more than the policy's threshold."""
     if result.state == "untouched":
         return []
     node, stored = inputs.node, inputs.node.allocatable
     threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
-    names = _moved(stored, result, threshold) + [n for n, amount in result.allocatable.items() if amount != stored[n]]
-    expected = result.resources | result.allocatable
-    found = [NodeDrift(name, _spelled(stored, name), _spelled(expected, name)) for name in names]
-    found += [NodeDrift(key, node.labels.get(key), value) for key, value in _labels(inputs, result).items()]
-    for key, text in _annotations(node, result).items():
+    names = _differing(stored, result, threshold)
+    names += [name for name, amount in result.allocatable.items() if amount != stored[name]]
+    expected = result.offered
+    found = [NodeDrift(name, _quantity_or_none(stored, name), _quantity_or_none(expected, name)) for name in names]
+    found += [NodeDrift(key, node.labels.get(key), value) for key, value in _label_changes(inputs, result).items()]
+    for key, text in _annotation_changes(node, result).items():
         # A Node without a normalization ratio is treated as one whose ratio is 1.
-        if key != NORMALIZATION_RATIO or not _near(node.annotations.get(key, "1.00"), text):
+        if key != NORMALIZATION_RATIO or not _is_near(node.annotations.get(key, "1.00"), text):
             found.append(NodeDrift(key, node.annotations.get(key), text))
     return found
 
 
 def write_due(inputs: NodeInputs, result: NodeValues, policies: Policies, last_written: float | None) -> float | None:
-    """The time after which the Node needs its patch: 0 for at once, None if it holds its result exactly.
+    """The time after which the Node needs its patch: 0 for at once, or None if it needs none.
 
     Pass None as `last_written` after a policy change, so that even a small difference is written at once.
     """
     node = inputs.node
     if result.state == "untouched":
         return None
-    if _annotations(node, result) or _labels(inputs, result):
+    if _annotation_changes(node, result) or _label_changes(inputs, result):
         return 0
-    if not _stale(node, result):
+    if not _needing_write(node, result):
         return None
     settings = policies.colocation.strategy(node).values
-    if last_written is None or _stale(node, result, settings["resourceDiffThreshold"]):
+    if last_written is None or _needing_write(node, result, settings["resourceDiffThreshold"]):
         return 0
     return last_written + float(settings["updateTimeThresholdSeconds"])
 
@@ -86,24 +87,25 @@ def write_due(inputs: NodeInputs, result: NodeValues, policies: Policies, last_w
 def node_patch(
     inputs: NodeInputs, result: NodeValues, policies: Policies, now: float, last_written: float | None = None
 ) -> Patch | None:
-    """The one write that brings the Node to its result, or None if `write_due` says that none is due.
+    """The patch that gives the Node its calculated values, or None if `write_due` says that none is due.
 
-    It never holds cpu or memory: the Node webhook would take amplified values for raw ones, and amplify them again.
+    It never sets cpu or memory, because the Node webhook would take amplified values for raw and amplify them again.
     """
     due = write_due(inputs, result, policies, last_written)
     if due is None or now < due:
         return None
     node = inputs.node
-    annotations = _annotations(node, result)
+    annotations = _annotation_changes(node, result)
     if result.state != "disabled" or ORIGIN in node.annotations:
-        annotations |= _origin(node, result.origin)
-    resources = {name: _spelled(result.resources, name) for name in _stale(node, result)}
-    return _patch(resources, _labels(inputs, result), annotations)
+        annotations |= _origin_change(node, result.origin)
+    resources = {name: _quantity_or_none(result.resources, name) for name in _needing_write(node, result)}
+    return _patch(resources, _label_changes(inputs, result), annotations)
 
 
 def withdrawal_patch(node: Node) -> Patch:
-    """Removes mid and batch, even any written since `node` was read. Nothing keeps them true outside control mode."""
-    return _patch(dict.fromkeys(COLOCATED_RESOURCES), {}, _origin(node, (0, 0)) if ORIGIN in node.annotations else {})
+    """Removes mid and batch, even if `node` shows none. Outside control mode nothing would keep them up to date."""
+    annotations = _origin_change(node, (0, 0)) if ORIGIN in node.annotations else {}
+    return _patch(dict.fromkeys(COLOCATED_RESOURCES), {}, annotations)
 
 
 def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
@@ -116,35 +118,35 @@ def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
 
 
 def topology_patch(zones: Iterable[Zone], batch: dict[str, Resources], threshold: float) -> list[Patch]:
-    """A JSON Patch that gives zones their batch values, which fails if their lists have moved. Empty if none is due."""
+    """A JSON Patch that gives zones their batch values. It fails if the lists have changed. Empty if none is due."""
     patch: list[Patch] = []
     for position, zone in enumerate(zones):
         path = f"/zones/{position}"
-        if steps := list(_zone_steps(f"{path}/resources", zone, batch.get(zone.name, {}), threshold)):
-            patch += [{"op": "test", "path": f"{path}/name", "value": zone.name}, *steps]
+        if operations := list(_zone_operations(f"{path}/resources", zone, batch.get(zone.name, {}), threshold)):
+            patch += [{"op": "test", "path": f"{path}/name", "value": zone.name}, *operations]
     return patch
 
 
-def _zone_steps(path: str, zone: Zone, batch: Resources, threshold: float) -> Iterator[Patch]:
-    listed = list(zone.listed)
-    # From the last name back, so that each new entry goes in front of one that a `test` can name.
+def _zone_operations(path: str, zone: Zone, batch: Resources, threshold: float) -> Iterator[Patch]:
+    names = list(zone.listed)
+    # Go in reverse order, so that each new entry is inserted before one whose name a `test` operation can check.
     for name, amount in sorted(batch.items(), reverse=True):
         stored = zone.batch.get(name)
         if stored and not any(_exceeds(old, amount, threshold) for old in stored):
             continue
         entry = {"name": name} | dict.fromkeys(("capacity", "allocatable", "available"), format_quantity(amount, name))
-        if not listed:
+        if not names:
             yield {"op": "add", "path": path, "value": [entry]}
-            listed = [name]
+            names = [name]
             continue
-        index = listed.index(name) if stored else min(bisect(listed, name), len(listed) - 1)
-        yield {"op": "test", "path": f"{path}/{index}/name", "value": listed[index]}
+        index = names.index(name) if stored else min(bisect(names, name), len(names) - 1)
+        yield {"op": "test", "path": f"{path}/{index}/name", "value": names[index]}
         yield {"op": "replace" if stored else "add", "path": f"{path}/{index}", "value": entry}
         if not stored:
-            listed.insert(index, name)
+            names.insert(index, name)
 
 
-def _spelled(resources: dict[str, int], name: str) -> str | None:
+def _quantity_or_none(resources: dict[str, int], name: str) -> str | None:
     return format_quantity(resources[name], name) if name in resources else None
 
 
@@ -152,7 +154,7 @@ def _exceeds(old: int, new: int, threshold: float) -> bool:
     return abs(float(milli(new) - milli(old))) > milli(old) * max(threshold, 0)
 
 
-def _moved(stored: dict[str, int], result: NodeValues, threshold: float) -> list[str]:
+def _differing(stored: dict[str, int], result: NodeValues, threshold: float) -> list[str]:
     wanted = result.resources
     return [
         name
@@ -163,30 +165,30 @@ def _moved(stored: dict[str, int], result: NodeValues, threshold: float) -> list
     ]
 
 
-def _stale(node: Node, result: NodeValues, threshold: float = 0) -> list[str]:
-    # The kubelet copies capacity over allocatable, so a value holds only if both have it.
-    return sorted({*_moved(node.capacity, result, threshold), *_moved(node.allocatable, result, threshold)})
+def _needing_write(node: Node, result: NodeValues, threshold: float = 0) -> list[str]:
+    # The kubelet copies capacity over allocatable, so a value lasts only if both have it.
+    return sorted({*_differing(node.capacity, result, threshold), *_differing(node.allocatable, result, threshold)})
 
 
-def _near(stored: str | None, expected: str | None) -> bool:
+def _is_near(stored: str | None, expected: str | None) -> bool:
     old, new = gojson.parse_float(stored or ""), float(expected or 0)
     return old is not None and old > 0 and new - 0.01 <= old <= new + 0.01
 
 
-def _labels(inputs: NodeInputs, result: NodeValues) -> dict[str, str]:
+def _label_changes(inputs: NodeInputs, result: NodeValues) -> dict[str, str]:
     wanted = {} if result.state == "disabled" else inputs.gpu_labels
     return {key: value for key, value in wanted.items() if inputs.node.labels.get(key) != value}
 
 
-def _annotations(node: Node, result: NodeValues) -> dict[str, str | None]:
+def _annotation_changes(node: Node, result: NodeValues) -> dict[str, str | None]:
     wanted = {AMPLIFICATION_RATIO: result.amplification_text, NORMALIZATION_RATIO: result.normalization_text}
     return {key: text for key, text in wanted.items() if node.annotations.get(key) != text}
 
 
-def _origin(node: Node, origin: CpuAndMemory) -> dict[str, str | None]:
+def _origin_change(node: Node, origin: CpuAndMemory) -> dict[str, str | None]:
     stored = node.annotations.get(ORIGIN)
     try:
-        resources = parse_resources(gojson.decode(stored or "{}", _Origin).resources)
+        resources = parse_resources(gojson.decode(stored or "{}", _OriginAnnotation).resources)
     except ValueError:
         resources = {}
     resources |= {BATCH_CPU: origin[0], BATCH_MEMORY: origin[1]}

@@ -1,4 +1,4 @@
-"""Pods with pinned cores on an amplified node. The scheduler counts each such core at the node's cpu ratio."""
+"""Pods with pinned cores on an amplified node. The scheduler multiplies those cores by the node's cpu ratio."""
 
 import math
 from collections.abc import Iterable
@@ -11,14 +11,14 @@ from koordui.core.nodes import Node, count_cpus
 from koordui.core.pods import Pod
 from koordui.core.quantity import MILLI, UNIT, format_quantity, milli
 from koordui.core.units import humanize
+from koordui.core.wording import listed
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.go_arithmetic import INT64
 from noderesources.engine.inputs import PROD, QOS_LABEL, active_pods, priority_class, request_of
+from noderesources.engine.names import RESOURCE_STATUS
 
 RESOURCE_SPEC = "scheduling.koordinator.sh/resource-spec"
-RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
 NODE_BIND_POLICY = "node.koordinator.sh/cpu-bind-policy"
-_NAMED = 3
 
 
 class PinnedPod(Struct, frozen=True):
@@ -26,20 +26,20 @@ class PinnedPod(Struct, frozen=True):
     cpu: int
     """The cores that it is pinned to."""
     amplified: int
-    """What they take of the node's allocatable cpu."""
+    """How much of the node's allocatable cpu those cores take."""
 
 
-class _Spec(ApiStruct):
+class _ResourceSpec(ApiStruct):
     required: str = field(default="", name="requiredCPUBindPolicy")
     preferred: str = field(default="", name="preferredCPUBindPolicy")
 
 
-class _Status(ApiStruct):
+class _CpusetStatus(ApiStruct):
     cpuset: str = ""
 
 
 def pinned_pods(node: Node, pods: Iterable[Pod], result: NodeValues) -> list[PinnedPod]:
-    """By name. There are none unless the node settles at a cpu ratio above 1."""
+    """Sorted by name. Empty unless the node's calculated cpu ratio is above 1."""
     if (ratio := result.amplification.get("cpu", 1)) <= 1:
         return []
     pinned = sorted((pod.key, cpu) for pod in active_pods(pods) if (cpu := _pinned_cpu(node, pod)))
@@ -49,9 +49,8 @@ def pinned_pods(node: Node, pods: Iterable[Pod], result: NodeValues) -> list[Pin
 def pinning_note(pinned: list[PinnedPod], result: NodeValues) -> str:
     if not pinned:
         return ""
-    names = ", ".join(entry.pod for entry in pinned[:_NAMED])
-    more = f" and {len(pinned) - _NAMED:,} more" if len(pinned) > _NAMED else ""
-    subject = f"The pod {names} has" if len(pinned) == 1 else f"The pods {names}{more} have"
+    names = listed(entry.pod for entry in pinned)
+    subject = f"The pod {names} has" if len(pinned) == 1 else f"The pods {names} have"
     cpu, amplified = sum(entry.cpu for entry in pinned), sum(entry.amplified for entry in pinned)
     return (
         f"{subject} {humanize(cpu, 'cpu')} pinned. The scheduler amplifies pinned cores too, so that takes "
@@ -60,7 +59,7 @@ def pinning_note(pinned: list[PinnedPod], result: NodeValues) -> str:
 
 
 def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str]]:
-    """As ``koordui evaluate`` and REST give them."""
+    """The pods as ``koordui evaluate`` and REST return them."""
     return {
         entry.pod: {"cpu": format_quantity(entry.cpu, "cpu"), "amplified": format_quantity(entry.amplified, "cpu")}
         for entry in pinned
@@ -68,10 +67,10 @@ def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str]]:
 
 
 def _pinned_cpu(node: Node, pod: Pod) -> int:
-    """The cpuset that the scheduler recorded or, where it recorded nothing, the cores that it would pin."""
+    """The cpuset that the scheduler recorded. If it recorded nothing, the cores that it would pin."""
     try:
         if RESOURCE_STATUS in pod.annotations:
-            cpuset = gojson.decode(pod.annotations[RESOURCE_STATUS], _Status).cpuset
+            cpuset = gojson.decode(pod.annotations[RESOURCE_STATUS], _CpusetStatus).cpuset
             return count_cpus(cpuset) * UNIT if cpuset else 0
         cpu = request_of(pod).get("cpu", 0)
         return cpu if cpu % UNIT == 0 and _would_pin(node, pod) else 0
@@ -83,8 +82,12 @@ def _would_pin(node: Node, pod: Pod) -> bool:
     """Raises ValueError for a malformed annotation, as the scheduler refuses such a pod."""
     if pod.scheduler in ("", "default-scheduler"):
         return False
-    spec = gojson.decode(text, _Spec) if (text := pod.annotations.get(RESOURCE_SPEC)) is not None else _Spec()
+    spec = (
+        gojson.decode(text, _ResourceSpec)
+        if (text := pod.annotations.get(RESOURCE_SPEC)) is not None
+        else _ResourceSpec()
+    )
     if node.labels.get(NODE_BIND_POLICY) in ("FullPCPUsOnly", "SpreadByPCPUs"):
         return True
-    binds = (spec.required or spec.preferred) in ("", "Default", "FullPCPUs", "SpreadByPCPUs")
-    return binds and pod.labels.get(QOS_LABEL) in ("LSE", "LSR") and priority_class(pod) == PROD
+    pins = (spec.required or spec.preferred) in ("", "Default", "FullPCPUs", "SpreadByPCPUs")
+    return pins and pod.labels.get(QOS_LABEL) in ("LSE", "LSR") and priority_class(pod) == PROD

@@ -1,4 +1,4 @@
-"""The three policy documents as koord-manager reads them, and the strategy that they give one node."""
+"""Reads the three policy documents as koord-manager does, and merges the settings that apply to one node."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,13 @@ from noderesources.engine.names import COLOCATION_STRATEGY, RATIO_LABELS
 PolicySettings = dict[str, Any]
 """Settings by their names in the document."""
 
+_SOURCES = {
+    "default": "by default",
+    "cluster": "in the cluster-wide settings",
+    "annotation": "in the Node's annotation",
+    "label": "in a label on the Node",
+}
+
 
 class PolicyRule(Struct, frozen=True):
     """An entry of ``nodeConfigs``."""
@@ -28,20 +35,24 @@ class PolicyRule(Struct, frozen=True):
     """None if it is absent or invalid, and so matches no node."""
     values: PolicySettings
     error: str = ""
-    """Why koord-manager drops the rule's values. It still matches, and hides later rules."""
+    """Why koord-manager ignores the rule's settings. The rule still matches, so later rules do not apply."""
 
 
 class Strategy(Struct, frozen=True):
-    """The settings in force on a node. It is shared between nodes: do not change it."""
+    """The merged settings of a node, which Koordinator calls its strategy. Nodes share it, so do not change it."""
 
     values: PolicySettings = {}
     layers: dict[str, str] = {}
-    """What supplied each setting: ``default``, ``cluster``, a rule's title, ``annotation`` or ``label``.
+    """Where each setting comes from: ``default``, ``cluster``, a rule's title, ``annotation`` or ``label``.
 
-    An entry of a map has its own, under a path such as ``resourceAmplificationRatio.cpu``.
+    Each entry of a map has its own layer, under a path such as ``resourceAmplificationRatio.cpu``.
     """
     ignored: tuple[str, ...] = ()
     """A sentence for each layer that is meant for the node but has no effect."""
+
+    def source(self, name: str) -> str:
+        """Where a setting comes from, for a sentence: ``by default`` or ``in rule 2``."""
+        return _SOURCES.get(self.layers[name], f"in {self.layers[name]}")
 
     def overlaid(self, values: PolicySettings, layer: str) -> "Strategy":
         merged, layers = dict(self.values), dict(self.layers)
@@ -66,11 +77,11 @@ class Policy:
     error: str = ""
     """Why koord-manager refuses the stored document."""
     usable: bool = True
-    """False if the document is refused and no earlier version stands in for it."""
+    """False if the document is refused and there is no earlier, valid version to use."""
 
     @property
     def is_on(self) -> bool:
-        """For the cluster or, where a rule can enable it, for some nodes."""
+        """Whether it is enabled for the cluster, or by a rule. A rule cannot enable colocation."""
         by_rule = self.kind != COLOCATION and any(rule.values.get("enable") for rule in self.rules)
         return bool(self.values.get("enable")) or by_rule
 
@@ -102,7 +113,7 @@ class Policies(NamedTuple):
 def read_policies(data: Mapping[str, str], previous: Policies | None = None) -> Policies:
     """The policies in the ConfigMap's data, which is ``{}`` if there is no ConfigMap. Never raises.
 
-    A running koord-manager keeps its last good version of a document that it refuses: pass `previous` for that.
+    A running koord-manager keeps its last valid version of a document that it refuses: pass `previous` for that.
     """
 
     def read(kind: str) -> Policy:
@@ -114,28 +125,28 @@ def read_policies(data: Mapping[str, str], previous: Policies | None = None) -> 
 
 @lru_cache(maxsize=32)
 def read_policy(kind: str, text: str | None) -> Policy:
-    """One document, or None for an absent key. Never raises."""
+    """Reads one document. `text` is None if the ConfigMap lacks the key. Never raises."""
     if text is None or (not text and kind == COLOCATION):
         return Policy(kind)
-    reading = read_document(kind, text)
-    for path, reason in reading.errors:
-        return Policy(kind, error=f"{path}: {reason}" if path else reason, usable=False)
-    values = _settings(kind, reading.value)
+    decoded = read_document(kind, text)
+    if decoded.errors:
+        return Policy(kind, error=decoded.error, usable=False)
+    values = _settings(kind, decoded.value)
     if error := _out_of_range(kind, values):
         return Policy(kind, error=error, usable=False)
-    entries = reading.value.get("nodeConfigs", ())
+    entries = decoded.value.get("nodeConfigs", ())
     return Policy(kind, values, tuple(read_rule(kind, index, entry) for index, entry in enumerate(entries)))
 
 
 def read_document(kind: str, text: str) -> gojson.DecodedJson:
-    """The fields that a document sets, with every reason for which it does not decode."""
-    reading = gojson.read(text, _document_type(kind))
+    """The fields that a document sets, and every reason why koord-manager cannot decode it."""
+    decoded = gojson.read(text, _document_type(kind))
     if text.strip() == "null":
-        reading.errors.append(("", "The document null crashes koord-manager. Write {} for the defaults."))
-    if not reading.errors:
-        for path, values in sections(reading.value):
-            reading.errors += _bad_durations(path, values)
-    return reading
+        decoded.errors.append(("", "A document that is just null crashes koord-manager. Write {} for the defaults."))
+    if not decoded.errors:
+        for path, values in sections(decoded.value):
+            decoded.errors += _bad_durations(path, values)
+    return decoded
 
 
 def sections(document: PolicySettings) -> list[tuple[str, PolicySettings]]:
@@ -163,7 +174,7 @@ def _settings(kind: str, section: PolicySettings) -> PolicySettings:
 
 @cache
 def _strategy_type(kind: str) -> type:
-    return msgspec.defstruct("Strategy", [(f.name, f.type | None, None) for f in FIELDS[kind].values()])
+    return msgspec.defstruct("Strategy", [(name, setting.type | None, None) for name, setting in FIELDS[kind].items()])
 
 
 @cache
@@ -185,7 +196,7 @@ def _bad_durations(path: str, values: PolicySettings) -> list[tuple[str, str]]:
 
 
 def _out_of_range(kind: str, values: PolicySettings) -> str:
-    """Only colocation is checked when it is loaded. A bad ratio fails later, on each node that uses it."""
+    """koord-manager checks only colocation when it loads it. A bad ratio fails later, on each node that uses it."""
     if kind != COLOCATION:
         return ""
     if values.get("metricMemoryCollectPolicy") == "":
@@ -197,14 +208,14 @@ def _out_of_range(kind: str, values: PolicySettings) -> str:
 
 
 def colocation_error(strategy: Strategy) -> str:
-    """What is out of range in a node's merged settings. Its annotation is applied without that check."""
+    """What is out of range in a node's merged settings. koord-manager applies a Node's annotation unchecked."""
     return _out_of_range(COLOCATION, {name: value for name, value in strategy.values.items() if value is not None})
 
 
 @lru_cache(maxsize=4096)
 def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios: tuple[str | None, ...]) -> Strategy:
     fields = FIELDS[policy.kind]
-    strategy = Strategy({name: f.default for name, f in fields.items()}, dict.fromkeys(fields, "default"))
+    strategy = Strategy({name: fields[name].default for name in fields}, dict.fromkeys(fields, "default"))
     cluster = strategy = strategy.overlaid(policy.values, "cluster")
     if index is not None:
         rule = policy.rules[index]
@@ -222,13 +233,14 @@ def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios:
         else:
             strategy = strategy.overlaid({name: to_int64(ratio * 100)}, "label")
     if policy.kind == COLOCATION and strategy.values["enable"] and not cluster.values["enable"]:
-        reason = f"The {strategy.layers['enable']} cannot enable colocation while it is off for the cluster."
+        reason = f"Enabling colocation {strategy.source('enable')} has no effect while it is off for the cluster."
         strategy = strategy.overlaid({"enable": False}, cluster.layers["enable"]).ignoring(reason)
     return strategy
 
 
 def _with_annotation(strategy: Strategy, text: str) -> Strategy:
-    reading = gojson.read(text, _strategy_type(COLOCATION))
-    for path, reason in reading.errors or _bad_durations("", reading.value):
-        return strategy.ignoring(f"The annotation {COLOCATION_STRATEGY} is ignored. {path and path + ': '}{reason}")
-    return strategy.overlaid(reading.value, "annotation")
+    decoded = gojson.read(text, _strategy_type(COLOCATION))
+    decoded.errors = decoded.errors or _bad_durations("", decoded.value)
+    if decoded.errors:
+        return strategy.ignoring(f"The annotation {COLOCATION_STRATEGY} is ignored. {decoded.error}")
+    return strategy.overlaid(decoded.value, "annotation")

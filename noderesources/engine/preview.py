@@ -11,6 +11,7 @@ from koordui.core.problems import Problem, ValidationResult
 from koordui.core.quantity import MILLI, UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
 from koordui.core.units import humanize
+from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues, calculate_node, stored_values
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION
 from noderesources.engine.inputs import NodeInputs
@@ -19,10 +20,9 @@ from noderesources.engine.patches import write_due
 from noderesources.engine.policies import Policies
 
 MAX_LISTED = 20
-"""Nodes with a harm of their own in a validation. One more harm counts the rest."""
+"""How many nodes get a harmful effect of their own. One more entry counts the rest."""
 
 _CPU_ROUNDING = {"cpu": 100 * MILLI, MID_CPU: 100 * UNIT, BATCH_CPU: 100 * UNIT}
-_STOPS = "That withdraws mid and batch, removes amplification, and stops GPU, RDMA and normalization updates."
 
 
 class NodeChange(Struct, gc=False):
@@ -31,10 +31,10 @@ class NodeChange(Struct, gc=False):
     after: NodeValues
     zeroed: tuple[str, ...]
     """The resources that fall to zero or are withdrawn."""
-    short: Resources
-    """What the node's pods request, of each resource that newly falls below that."""
-    shorter: tuple[str, ...]
-    """The resources that were below their requests already, and fall further."""
+    below_requested: Resources
+    """Each resource that newly falls below what the node's pods request, with the requested amount."""
+    further_below_requested: tuple[str, ...]
+    """The resources that were already below what the pods request, and fall further."""
 
 
 class NodesPreview(Struct):
@@ -48,44 +48,53 @@ class NodesPreview(Struct):
 
 
 def preview_policies(
-    nodes: Iterable[NodeInputs], old: Policies, new: Policies, setup: KoordinatorConfig, now: float
+    nodes: Iterable[NodeInputs], old: Policies, new: Policies, config: KoordinatorConfig, now: float
 ) -> NodesPreview:
-    """Compares what the nodes settle at under two sets of policies."""
+    """Compares the nodes' calculated values under two sets of policies."""
     edited = [(was, will) for was, will in zip(old, new, strict=True) if was is not will]
     repaired = any(was.usable != will.usable for was, will in edited)
 
     def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
-        before, node = calculate_node(inputs, old, setup, now), inputs.node
+        before, node = calculate_node(inputs, old, config, now), inputs.node
         if repaired or any(was.strategy(node).values != will.strategy(node).values for was, will in edited):
-            return inputs, before, calculate_node(inputs, new, setup, now)
+            return inputs, before, calculate_node(inputs, new, config, now)
         return inputs, before, before
 
     preview = _compare(map(outcome, nodes))
     validation, changes = preview.validation, preview.changes
-    stopped = [c.name for c in changes if c.after.state == "disabled" and c.before.state in ("active", "degraded")]
+    stopped = [
+        change.name
+        for change in changes
+        if change.after.state == "disabled" and change.before.state in ("active", "degraded")
+    ]
     everywhere = old.colocation.values.get("enable") and not new.colocation.values.get("enable")
     if everywhere or stopped:
         message = (
-            f"Colocation is switched off for {'the whole cluster' if everywhere else describe_nodes(stopped)}. {_STOPS}"
+            f"This switches colocation off for {'the whole cluster' if everywhere else describe_nodes(stopped)}. "
+            "That removes mid, batch and amplification, and stops GPU, RDMA and normalization updates."
         )
         validation.harms.insert(0, Problem("colocation_off", COLOCATION, "enable", message))
-    annotated = [c.name for c in changes if c.after.amplification_text not in (None, c.before.amplification_text)]
-    if annotated and not setup.node_mutating_webhook:
+    annotated = [
+        change.name
+        for change in changes
+        if change.after.amplification_text not in (None, change.before.amplification_text)
+    ]
+    if annotated and not config.node_mutating_webhook:
         message = f"The Node webhook is off, so the ratio on {describe_nodes(annotated)} will not change allocatable."
         validation.warnings.append(Problem("webhook_off", AMPLIFICATION, "", message))
     return preview
 
 
 def preview_control_on(
-    nodes: Iterable[NodeInputs], policies: Policies, setup: KoordinatorConfig, now: float
+    nodes: Iterable[NodeInputs], policies: Policies, config: KoordinatorConfig, now: float
 ) -> NodesPreview:
     """Compares the Nodes as they are with what control mode would make of them. `changes` are the Nodes it writes."""
 
     def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
-        before, after = stored_values(inputs), calculate_node(inputs, policies, setup, now)
+        before, after = stored_values(inputs), calculate_node(inputs, policies, config, now)
         return inputs, before, before if write_due(inputs, after, policies, None) is None else after
 
-    return _compare(map(outcome, nodes), only_figures=False)
+    return _compare(map(outcome, nodes), keep_unchanged=True)
 
 
 def preview_control_off(nodes: Iterable[NodeInputs]) -> NodesPreview:
@@ -100,78 +109,86 @@ def preview_control_off(nodes: Iterable[NodeInputs]) -> NodesPreview:
 
 
 def nodes_after(nodes: Iterable[Node], changes: Iterable[NodeChange]) -> list[Node]:
-    """The nodes with each amount that the change moves at its new value. Every other amount stays as stored."""
+    """The Nodes as they would be after the change. Amounts that it does not affect stay as they are stored."""
     by_name = {change.name: change for change in changes}
-    return [_moved(node, by_name[node.name]) if node.name in by_name else node for node in nodes]
+    return [_node_after(node, by_name[node.name]) if node.name in by_name else node for node in nodes]
 
 
-def _moved(node: Node, change: NodeChange) -> Node:
-    old, new = (result.resources | result.allocatable for result in (change.before, change.after))
+def _node_after(node: Node, change: NodeChange) -> Node:
+    old, new = change.before.offered, change.after.offered
     kept = {name: amount for name, amount in node.allocatable.items() if name in new or name not in old}
     moved = {name: amount for name, amount in new.items() if amount != old.get(name)}
     return structs.replace(node, allocatable=kept | moved)
 
 
-def is_short(resource: str, offered: int, requested: int) -> bool:
+def _is_below_requested(resource: str, offered: int, requested: int) -> bool:
     """Whether pods request more than is offered, by more than the scheduler's rounding."""
     return requested - offered >= (2**20 * UNIT if is_bytes(resource) else _CPU_ROUNDING.get(resource, 1))
 
 
 def describe_nodes(names: Sequence[str]) -> str:
     """Such as ``5 nodes (a, b, c and 2 more)``."""
-    if len(names) == 1:
-        return f"node {names[0]}"
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"{len(names):,} nodes ({', '.join(names[:3])}{more})"
+    return f"node {names[0]}" if len(names) == 1 else f"{counted(len(names), 'node')} ({listed(names)})"
 
 
-def _compare(outcomes: Iterable[tuple[NodeInputs, NodeValues, NodeValues]], only_figures: bool = True) -> NodesPreview:
+def _compare(
+    outcomes: Iterable[tuple[NodeInputs, NodeValues, NodeValues]], keep_unchanged: bool = False
+) -> NodesPreview:
+    """`keep_unchanged` also lists a node whose two sets of values are equal, unless they are the same object."""
     preview = NodesPreview()
     for inputs, before, after in outcomes:
-        old = before.resources | before.allocatable
-        new = old if after is before else after.resources | after.allocatable
+        old = before.offered
+        new = old if after is before else after.offered
         preview.nodes += 1
         add_to(preview.before, old)
         add_to(preview.after, new)
-        if after is not before and (not only_figures or old != new or _marks(before) != _marks(after)):
-            preview.changes.append(_change(inputs, before, after, old, new))
-    preview.changes.sort(key=lambda change: (not change.short, not change.zeroed, change.name))
+        if after is not before and (
+            keep_unchanged or old != new or _ratios_and_state(before) != _ratios_and_state(after)
+        ):
+            preview.changes.append(_node_change(inputs, before, after, old, new))
+    preview.changes.sort(key=lambda change: (not change.below_requested, not change.zeroed, change.name))
     preview.validation = ValidationResult(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
     return preview
 
 
-def _marks(result: NodeValues) -> tuple[object, ...]:
+def _ratios_and_state(result: NodeValues) -> tuple[object, ...]:
     return result.amplification_text, result.normalization_text, result.failures, result.state == "disabled"
 
 
-def _change(inputs: NodeInputs, before: NodeValues, after: NodeValues, old: Resources, new: Resources) -> NodeChange:
-    zeroed, shorter, short = [], [], {}
+def _node_change(
+    inputs: NodeInputs, before: NodeValues, after: NodeValues, old: Resources, new: Resources
+) -> NodeChange:
+    zeroed, further_below, below = [], [], {}
     for name, was in old.items():
         if (will := new.get(name, 0)) >= was:
             continue
         if not will:
             zeroed.append(name)
-        if (requested := inputs.requested.get(name)) and is_short(name, will, requested):
-            if is_short(name, was, requested):
-                shorter.append(name)
+        if (requested := inputs.requested.get(name)) and _is_below_requested(name, will, requested):
+            if _is_below_requested(name, was, requested):
+                further_below.append(name)
             else:
-                short[name] = requested
-    return NodeChange(inputs.node.name, before, after, tuple(zeroed), short, tuple(shorter))
+                below[name] = requested
+    return NodeChange(inputs.node.name, before, after, tuple(zeroed), below, tuple(further_below))
 
 
 def _harms(changes: list[NodeChange]) -> list[Problem]:
-    harmed = [change for change in changes if change.short]
+    harmed = [change for change in changes if change.below_requested]
     harms = []
     for change in harmed[:MAX_LISTED]:
-        offered = change.after.resources | change.after.allocatable
-        for name, requested in change.short.items():
+        offered = change.after.offered
+        for name, requested in change.below_requested.items():
             message = (
                 f"{change.name} would offer {humanize(offered.get(name, 0), name)} of {name}, "
                 f"and its pods request {humanize(requested, name)}."
             )
             harms.append(Problem("below_requested", change.name, name, message))
     if rest := [change.name for change in harmed[MAX_LISTED:]]:
-        harms.append(Problem("below_requested", "", "", f"The same goes for {describe_nodes(rest)}."))
+        harms.append(
+            Problem(
+                "below_requested", "", "", f"Pods would also request more than is offered on {describe_nodes(rest)}."
+            )
+        )
     return harms
 
 
@@ -180,15 +197,23 @@ def _warnings(changes: list[NodeChange]) -> list[Problem]:
     if names := [change.name for change in changes if change.zeroed]:
         resources = ", ".join(sorted({name for change in changes for name in change.zeroed}))
         warnings.append(
-            Problem("falls_to_zero", "", "", f"On {describe_nodes(names)}, one of these falls to zero: {resources}.")
+            Problem(
+                "falls_to_zero",
+                "",
+                "",
+                f"On {describe_nodes(names)}, at least one of these resources falls to zero: {resources}.",
+            )
         )
-    if names := [change.name for change in changes if change.shorter]:
+    if names := [change.name for change in changes if change.further_below_requested]:
         message = f"On {describe_nodes(names)}, pods already request more than is offered, and the gap grows."
         warnings.append(Problem("further_below_requested", "", "", message))
     failures = Counter(
-        (part, reason) for c in changes for part, reason in c.after.failures.items() if part not in c.before.failures
+        (part, reason)
+        for change in changes
+        for part, reason in change.after.failures.items()
+        if part not in change.before.failures
     )
     for (part, reason), count in failures.most_common(MAX_LISTED):
-        message = f"{part.capitalize()} would fail on {count:,} of the nodes. {reason}"
+        message = f"{part.capitalize()} would fail on {counted(count, 'node')}. {reason}"
         warnings.append(Problem("calculation_fails", "", "", message))
     return warnings

@@ -1,4 +1,4 @@
-"""CPU normalization, amplification, and what the Node webhook makes of them."""
+"""The CPU normalization ratio, the amplification ratios, and how the Node webhook applies them to allocatable."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from noderesources.engine.policies import Policy
 
 Ratios = dict[str, float]
 
-_SWITCH = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True) | dict.fromkeys(
+_GO_BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True) | dict.fromkeys(
     ("0", "f", "F", "false", "False", "FALSE"), False
 )
 _MODEL_FIELDS = {
@@ -26,7 +26,7 @@ _MODEL_FIELDS = {
 
 
 class RatioError(Exception):
-    """Why one of koord-manager's calculations fails on a node."""
+    """Why koord-manager cannot calculate a ratio for a node."""
 
 
 def normalize(inputs: NodeInputs, policy: Policy) -> tuple[str, str]:
@@ -35,7 +35,7 @@ def normalize(inputs: NodeInputs, policy: Policy) -> tuple[str, str]:
         raise RatioError(f"The CPU normalization policy is malformed. {policy.error}")
     settings = policy.strategy(inputs.node).values
     label = inputs.node.labels.get(NORMALIZATION_ENABLED)
-    enabled = settings["enable"] if label is None else _SWITCH.get(label)
+    enabled = settings["enable"] if label is None else _GO_BOOLEANS.get(label)
     if enabled is None:
         raise RatioError(f"The label {NORMALIZATION_ENABLED} is {label!r}, which is neither true nor false.")
     if not enabled:
@@ -61,7 +61,7 @@ def configured_ratios(inputs: NodeInputs, policy: Policy) -> Ratios:
 
 
 def amplify(inputs: NodeInputs, policy: Policy, normalization: str | None) -> str | None:
-    """The text of the amplification annotation, given that of the normalization one. Raises Failure."""
+    """The text of the amplification annotation, given the text of the normalization annotation. Raises RatioError."""
     if not policy.usable:
         raise RatioError(f"The amplification policy is malformed. {policy.error}")
     return _annotation(tuple(configured_ratios(inputs, policy).items()), normalization)
@@ -83,13 +83,13 @@ def _annotation(configured: tuple[tuple[str, float], ...], normalization: str | 
         ratios["cpu"] = cpu
     for name, ratio in ratios.items():
         if not 1 <= ratio < math.inf:
-            raise RatioError(f"The ratio for {name} is {ratio:g}. One that is below 1 or infinite voids them all.")
+            raise RatioError(f"The ratio for {name} is {ratio:g}. If any ratio is below 1 or infinite, none applies.")
     return "{" + ",".join(f"{json.dumps(name)}:{ratios[name]:.2f}" for name in sorted(ratios)) + "}" if ratios else None
 
 
 @lru_cache(maxsize=1024)
 def read_ratios(annotation: str | None) -> Ratios:
-    """Nothing if the annotation is absent or malformed. The result is shared: do not change it."""
+    """Empty if the annotation is absent or malformed. The result is shared, so do not change it."""
     try:
         return gojson.decode(annotation, Ratios) if annotation else {}
     except ValueError:

@@ -1,8 +1,8 @@
-"""The slim records of NodeMetric, Device and NodeResourceTopology. Each carries the name of its Node."""
+"""The records of a NodeMetric, a Device and a NodeResourceTopology. Each has the same name as its Node."""
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
+from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds
 from koordui.core.quantity import Quantity, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_resources
 
@@ -48,14 +48,14 @@ class DeviceInfo(Struct, frozen=True, gc=False, omit_defaults=True):
     health: bool = False
     resources: Resources = {}
     reason: str = ""
-    """Why it is unhealthy, from its ``Healthy`` condition, as `message` is. Each is one line of bounded length."""
+    """This and `message` come from the ``Healthy`` condition of an unhealthy card. Each is one short line."""
     message: str = ""
 
 
 class Device(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     labels: dict[str, str] = {}
-    """Those of `GPU_LABELS` only."""
+    """Only the labels in `GPU_LABELS` are kept."""
     cards: tuple[DeviceInfo, ...] = ()
 
 
@@ -72,15 +72,15 @@ class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
 class NodeResourceTopology(Struct, frozen=True, gc=False, omit_defaults=True):
     name: str
     cpu_info: str = ""
-    """The annotation, as written."""
+    """The text of the `CPU_BASIC_INFO` annotation."""
     zones: tuple[Zone, ...] = ()
 
 
-def pair(resources: Resources) -> CpuAndMemory:
+def cpu_and_memory(resources: Resources) -> CpuAndMemory:
     return resources.get("cpu", 0), resources.get("memory", 0)
 
 
-class _Amounts(ApiStruct):
+class _ResourceMap(ApiStruct):
     resources: Quantities | None = None
 
     def read(self) -> Resources:
@@ -88,24 +88,24 @@ class _Amounts(ApiStruct):
 
 
 class _NodeUsage(ApiStruct):
-    node_usage: _Amounts = field(default_factory=_Amounts)
-    system_usage: _Amounts = field(default_factory=_Amounts)
+    node_usage: _ResourceMap = field(default_factory=_ResourceMap)
+    system_usage: _ResourceMap = field(default_factory=_ResourceMap)
 
 
 class _PodUsage(ApiStruct):
     namespace: str = ""
     name: str = ""
     priority: str = ""
-    pod_usage: _Amounts = field(default_factory=_Amounts)
+    pod_usage: _ResourceMap = field(default_factory=_ResourceMap)
 
 
 class _HostUsage(ApiStruct):
     priority: str = ""
-    usage: _Amounts = field(default_factory=_Amounts)
+    usage: _ResourceMap = field(default_factory=_ResourceMap)
 
 
 class _Reclaimable(ApiStruct):
-    resource: _Amounts = field(default_factory=_Amounts)
+    resource: _ResourceMap = field(default_factory=_ResourceMap)
 
 
 class _MetricStatus(ApiStruct):
@@ -126,41 +126,35 @@ class _NodeMetric(ApiStruct):
     status: _MetricStatus = field(default_factory=_MetricStatus)
 
 
-def _slim_metric(metric: _NodeMetric) -> NodeMetric:
+def _metric_record(metric: _NodeMetric) -> NodeMetric:
     status, node = metric.status, metric.status.node_metric
     return NodeMetric(
         name=metric.metadata.name,
         updated=epoch_seconds(status.update_time),
         node_usage=node.node_usage.read() if node else None,
-        system_usage=pair(node.system_usage.read()) if node else (0, 0),
-        reclaimable=pair(status.prod_reclaimable_metric.resource.read()),
+        system_usage=cpu_and_memory(node.system_usage.read()) if node else (0, 0),
+        reclaimable=cpu_and_memory(status.prod_reclaimable_metric.resource.read()),
         pods={
-            f"{p.namespace}/{p.name}": ReportedUsage(p.priority, pair(p.pod_usage.read())) for p in status.pods_metric
+            f"{pod.namespace}/{pod.name}": ReportedUsage(pod.priority, cpu_and_memory(pod.pod_usage.read()))
+            for pod in status.pods_metric
         },
         host_applications=tuple(
-            ReportedUsage(a.priority, pair(a.usage.read())) for a in status.host_application_metric
+            ReportedUsage(app.priority, cpu_and_memory(app.usage.read())) for app in status.host_application_metric
         ),
         collect_policy=metric.spec.metric_collect_policy,
     )
 
 
-class _Condition(ApiStruct):
-    type: str = ""
-    status: str = ""
-    reason: str = ""
-    message: str = ""
-
-
-class _Card(_Amounts):
+class _DeviceInfo(_ResourceMap):
     type: str = ""
     minor: int | None = None
     id: str = ""
     health: bool = False
-    conditions: list[_Condition] = []
+    conditions: list[StatusCondition] = []
 
 
 class _DeviceSpec(ApiStruct):
-    devices: list[_Card] = []
+    devices: list[_DeviceInfo] = []
 
 
 class _Device(ApiStruct):
@@ -168,24 +162,25 @@ class _Device(ApiStruct):
     spec: _DeviceSpec = field(default_factory=_DeviceSpec)
 
 
-def _line(text: str, limit: int) -> str:
+def _one_line(text: str, limit: int) -> str:
     kept = " ".join("".join(char if char.isprintable() else " " for char in text[:limit]).split())
     return kept[: limit - 1] + "…" if len(text) > limit else kept
 
 
-def _slim_card(card: _Card) -> DeviceInfo:
-    failed = (c for c in card.conditions if not card.health and c.type == "Healthy" and c.status != "True")
-    condition = next(failed, _Condition())
-    reason, message = _line(condition.reason, MAX_REASON), _line(condition.message, MAX_MESSAGE)
+def _card_record(card: _DeviceInfo) -> DeviceInfo:
+    conditions = () if card.health else card.conditions
+    failed = (condition for condition in conditions if condition.type == "Healthy" and condition.status != "True")
+    condition = next(failed, StatusCondition())
+    reason, message = _one_line(condition.reason, MAX_REASON), _one_line(condition.message, MAX_MESSAGE)
     return DeviceInfo(card.type, card.minor, card.id, card.health, card.read(), reason, message)
 
 
-def _slim_device(device: _Device) -> Device:
+def _device_record(device: _Device) -> Device:
     labels = device.metadata.labels
     return Device(
         name=device.metadata.name,
         labels={key: labels[key] for key in GPU_LABELS if key in labels},
-        cards=tuple(map(_slim_card, device.spec.devices)),
+        cards=tuple(map(_card_record, device.spec.devices)),
     )
 
 
@@ -201,39 +196,47 @@ class _Zone(ApiStruct):
     resources: list[_ZoneResource] = []
 
 
-class _Topology(ApiStruct):
+class _NodeResourceTopology(ApiStruct):
     metadata: Metadata
     zones: list[_Zone] | None = None
 
 
-def _slim_zone(zone: _Zone) -> Zone:
-    batch = [r for r in zone.resources if r.name in (BATCH_CPU, BATCH_MEMORY)]
+def _zone_record(zone: _Zone) -> Zone:
+    batch = [resource for resource in zone.resources if resource.name in (BATCH_CPU, BATCH_MEMORY)]
     return Zone(
         name=zone.name,
-        allocatable={r.name: parse_quantity(r.allocatable) for r in zone.resources if r.name in ("cpu", "memory")},
-        listed=tuple(r.name for r in zone.resources),
+        allocatable={
+            resource.name: parse_quantity(resource.allocatable)
+            for resource in zone.resources
+            if resource.name in ("cpu", "memory")
+        },
+        listed=tuple(resource.name for resource in zone.resources),
         batch={
-            r.name: (parse_quantity(r.capacity), parse_quantity(r.allocatable), parse_quantity(r.available))
-            for r in batch
+            resource.name: (
+                parse_quantity(resource.capacity),
+                parse_quantity(resource.allocatable),
+                parse_quantity(resource.available),
+            )
+            for resource in batch
         },
     )
 
 
-def _slim_topology(topology: _Topology) -> NodeResourceTopology:
+def _topology_record(topology: _NodeResourceTopology) -> NodeResourceTopology:
     return NodeResourceTopology(
         name=topology.metadata.name,
         cpu_info=topology.metadata.annotations.get(CPU_BASIC_INFO, ""),
-        zones=tuple(map(_slim_zone, topology.zones or ())),
+        zones=tuple(map(_zone_record, topology.zones or ())),
     )
 
 
-NODE_METRIC = Kind("NodeMetric", "slo.koordinator.sh/v1alpha1", "nodemetrics", _NodeMetric, NodeMetric, _slim_metric)
-DEVICE = Kind("Device", "scheduling.koordinator.sh/v1alpha1", "devices", _Device, Device, _slim_device)
+NODE_METRIC = Kind("NodeMetric", "slo.koordinator.sh/v1alpha1", "nodemetrics", _NodeMetric, NodeMetric, _metric_record)
+DEVICE = Kind("Device", "scheduling.koordinator.sh/v1alpha1", "devices", _Device, Device, _device_record)
 TOPOLOGY = Kind(
     "NodeResourceTopology",
     "topology.node.k8s.io/v1alpha1",
     "noderesourcetopologies",
-    _Topology,
+    _NodeResourceTopology,
     NodeResourceTopology,
-    _slim_topology,
+    _topology_record,
 )

@@ -15,24 +15,23 @@ from noderesources.engine.calculation import NodeValues, batch_ratio
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.go_arithmetic import to_int64
 from noderesources.engine.inputs import HighPriorityPod, NodeInputs, ResourceInputs, high_priority_pods
+from noderesources.engine.names import RESOURCE_STATUS
 from noderesources.engine.policies import Policies
 from noderesources.engine.records import NodeMetric, NodeResourceTopology, Zone
-
-RESOURCE_STATUS = "scheduling.koordinator.sh/resource-status"
 
 _Terms = tuple[int, int, int]
 
 
-class _Placement(ApiStruct):
+class _NumaNodeResource(ApiStruct):
     node: int = 0
 
 
-class _ResourceStatus(ApiStruct):
-    numa_node_resources: list[_Placement] = []
+class _NumaStatus(ApiStruct):
+    numa_node_resources: list[_NumaNodeResource] = []
 
 
 class ZoneInputs(Struct, frozen=True, gc=False, array_like=True):
-    """Like a node's inputs, it depends on neither policy nor time."""
+    """One zone's share of its node's inputs. It depends on neither the policies nor the time."""
 
     zone: Zone
     cpu: ResourceInputs
@@ -47,61 +46,61 @@ def build_zone_inputs(
         return []
     count = len(topology.zones)
     shares: list[tuple[list[_Terms], list[_Terms]]] = [([], []) for _ in range(count)]
-    for consumer in high_priority_pods(pods, metric):
-        positions = _positions(consumer.pod, count)
-        part = _part(consumer, len(positions))
-        cpu, memory = part.counted(0), part.counted(1)
-        for position in set(positions):
-            shares[position][0].append(cpu)
-            shares[position][1].append(memory)
+    for entry in high_priority_pods(pods, metric):
+        indexes = _zone_indexes(entry.pod, count)
+        part = _share_of(entry, len(indexes))
+        cpu, memory = part.terms(0), part.terms(1)
+        for index in set(indexes):
+            shares[index][0].append(cpu)
+            shares[index][1].append(memory)
     return [
         ZoneInputs(
             zone,
-            _load(zone.allocatable.get("cpu", 0), _split(inputs.cpu.system_batch, count), cpus),
-            _load(zone.allocatable.get("memory", 0), _split(inputs.memory.system_batch, count), memories),
+            _resource_inputs(zone.allocatable.get("cpu", 0), _split(inputs.cpu.system_batch, count), cpus),
+            _resource_inputs(zone.allocatable.get("memory", 0), _split(inputs.memory.system_batch, count), memories),
         )
         for zone, (cpus, memories) in zip(topology.zones, shares, strict=True)
     ]
 
 
 def zone_batch(
-    inputs: NodeInputs, result: NodeValues, policies: Policies, loads: list[ZoneInputs]
+    inputs: NodeInputs, result: NodeValues, policies: Policies, zone_inputs: list[ZoneInputs]
 ) -> dict[str, Resources]:
     """Batch cpu and memory by zone name. Empty unless the node is active."""
     if result.state != "active":
         return {}
     settings, ratio = policies.colocation.strategy(inputs.node).values, batch_ratio(result)
 
-    def batch(of: Dimension, whole: ResourceInputs, part: ResourceInputs) -> int:
-        reserved = _split(formulas.reserved(whole, result.allocatable.get(of.name, 0)), len(loads))
-        return formulas.batch(of, part, reserved, settings).capped
+    def batch(dimension: Dimension, whole: ResourceInputs, part: ResourceInputs) -> int:
+        reserved = _split(formulas.reserved(whole, result.allocatable.get(dimension.name, 0)), len(zone_inputs))
+        return formulas.batch(dimension, part, reserved, settings).capped
 
     zones = {}
-    for load in loads:
-        cpu = milli(batch(CPU, inputs.cpu, load.cpu))
-        zones[load.zone.name] = {
+    for entry in zone_inputs:
+        cpu = milli(batch(CPU, inputs.cpu, entry.cpu))
+        zones[entry.zone.name] = {
             BATCH_CPU: to_int64(cpu * 1000 * ratio) * MILLI if ratio > 1 else cpu * UNIT,
-            BATCH_MEMORY: batch(MEMORY, inputs.memory, load.memory),
+            BATCH_MEMORY: batch(MEMORY, inputs.memory, entry.memory),
         }
     return zones
 
 
-def _load(capacity: int, system: int, counted: list[_Terms]) -> ResourceInputs:
+def _resource_inputs(capacity: int, system: int, pod_terms: list[_Terms]) -> ResourceInputs:
     return ResourceInputs(
         capacity=capacity,
         system_batch=system,
-        high_request=sum(request for request, _, _ in counted),
-        high_used=sum(used for _, used, _ in counted),
+        high_request=sum(request for request, _, _ in pod_terms),
+        high_used=sum(used for _, used, _ in pod_terms),
         # Unlike the node's sum, a zone's includes the requests of pods without metrics.
-        high_max=sum(max(request, larger) for request, _, larger in counted),
+        high_max=sum(max(request, larger) for request, _, larger in pod_terms),
     )
 
 
-def _positions(pod: Pod | None, count: int) -> list[int]:
+def _zone_indexes(pod: Pod | None, count: int) -> list[int]:
     """The zones that a pod is bound to, or else all of them."""
     text = pod.annotations.get(RESOURCE_STATUS) if pod else None
     try:
-        placements = gojson.decode(text, _ResourceStatus).numa_node_resources if text else []
+        placements = gojson.decode(text, _NumaStatus).numa_node_resources if text else []
     except ValueError:
         placements = []
     return [entry.node for entry in placements if 0 <= entry.node < count] or list(range(count))
@@ -111,7 +110,7 @@ def _split(amount: int, parts: int) -> int:
     return math.ceil(float(milli(amount)) / parts) * MILLI
 
 
-def _part(consumer: HighPriorityPod, parts: int) -> HighPriorityPod:
-    key, pod, request, usage = consumer
+def _share_of(entry: HighPriorityPod, parts: int) -> HighPriorityPod:
+    key, pod, request, usage = entry
     used = usage and (_split(usage[0], parts), _split(usage[1], parts))
     return HighPriorityPod(key, pod, (_split(request[0], parts), _split(request[1], parts)), used)

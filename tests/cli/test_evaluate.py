@@ -7,7 +7,7 @@ import yaml
 
 from koordui.cli import main
 from koordui.sandbox.resources import manifest
-from noderesources.engine.pinning import RESOURCE_STATUS
+from noderesources.engine.names import RESOURCE_STATUS
 from quotas.engine import records
 from quotas.engine.gpu_model import MODEL_LABEL
 from tests.builders import node, pod, quota
@@ -217,7 +217,7 @@ def test_names_cannot_steer_the_terminal(evaluate):
         ([pod("p") | {"kind": "pods"}], [], "Write Pod."),
         (STATE, ["--apply", "missing.yaml"], "missing.yaml: No such file"),
         (STATE, ["--set", "monitorAllQuotas"], "KEY=VALUE"),
-        (STATE, ["--set", "typo=true"], "No such option"),
+        (STATE, ["--set", "typo=true"], "There is no such option"),
         (STATE, ["--now", "noon"], "is not a time"),
         (STATE, ["--explain", "nobody"], "neither a quota"),
     ],
@@ -265,7 +265,7 @@ def test_the_eviction_threshold_is_flagged_and_moves_no_figure(evaluate):
     assert "It has reached the memory eviction threshold." in evaluate(flagged, output="table")[1]
 
     def is_noted(state, change):
-        return "[n1] Memory use is 1% of capacity" in evaluate(state, apply=[change], output="table")[1]
+        return "[n1] Memory usage is 1% of capacity" in evaluate(state, apply=[change], output="table")[1]
 
     assert is_noted(plain, with_threshold(1))
     assert is_noted(flagged, with_threshold(1, midUnallocatedPercent=30))

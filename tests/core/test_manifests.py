@@ -96,7 +96,7 @@ def test_a_kind_of_the_same_name_in_another_group_is_not_ours():
         ("NAME AGE\ndept 3d", "This is not a Kubernetes object"),
         (AS_JSON + "\n" + AS_JSON, "Put a line with --- between documents."),
         (f"# é\n{QUOTA}".encode("latin-1"), "Save it as UTF-8."),
-        ("a: &a [*a]", "names no earlier anchor"),
+        ("a: &a [*a]", "has no anchor before it"),
     ],
 )
 def test_a_fault_is_located_and_explained(data, expected):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources.engine.eviction import THRESHOLD_KEY
-from noderesources.engine.pinning import RESOURCE_STATUS
+from noderesources.engine.names import RESOURCE_STATUS
 from noderesources.models import Node
 from tests import builders
 from tests.browsing import assert_accessible
@@ -48,7 +48,7 @@ def test_eviction_pinned_cores_and_the_cause_of_an_unhealthy_card(stack, kube, a
     page.goto(f"{PAGES}/")
     expect(page.locator("main")).to_contain_text("1 node has reached the memory eviction threshold")
     page.goto(f"{PAGES}/nodes/a/")
-    expect(page.locator("#eviction")).to_contain_text("Memory use is 39% of capacity")
+    expect(page.locator("#eviction")).to_contain_text("Memory usage is 39% of capacity")
     expect(page.locator("#pods tbody th")).to_contain_text("Pinned, so it takes 3 cores")
     expect(page.locator("#gpus .bad")).to_contain_text("Xid48: <b>ECC</b> error.")
     assert_accessible(page)
@@ -64,5 +64,5 @@ def test_eviction_pinned_cores_and_the_cause_of_an_unhealthy_card(stack, kube, a
     stack.settle()
     node = api.get(f"{API}/nodes/a/").json()
     assert node["eviction"] is None
-    assert "cannot tell where koordlet evicts" in node["derivation"]["notes"][-1]
+    assert "cannot tell when koordlet evicts" in node["derivation"]["notes"][-1]
     assert api.get(f"{API}/nodes/?condition=at_eviction_threshold").json()["results"] == []

@@ -57,7 +57,10 @@ def test_bad_filters_are_refused_with_their_field(fleet, api, admin):
     for query in ("selector=pool>3", "selector=a=b c", "state=asleep", "agrees=maybe", "group=a b"):
         response = api.get(f"{API}/capacity/?{query}")
         assert (response.status_code, response.json()["errors"][0]["field"]) == (400, query.partition("=")[0])
-    assert "is not like pool=gpu" in people.session(admin).get(f"{PAGES}/nodes/?selector=a b").text
+    assert (
+        "is not a label selector. Write one such as pool=gpu"
+        in people.session(admin).get(f"{PAGES}/nodes/?selector=a b").text
+    )
     assert api.get(f"{API}/nodes/nowhere/").status_code == 404
 
 
@@ -166,5 +169,5 @@ def test_the_node_page_explains_an_old_version_a_dead_webhook_and_degradation(fl
     set_policy(kube, "amplification", resourceAmplificationRatio={"cpu": 2})
     stack.settle()
     page = people.session(admin).get(f"{PAGES}/nodes/c/").text
-    for words in ("runs Koordinator v1.7", "The Node webhook is off", "more than 15 min old"):
+    for words in ("runs Koordinator v1.7", "The Node webhook is off", "more than 15 minutes old"):
         assert words in page

@@ -13,6 +13,7 @@ from noderesources.engine.calculation import calculate_node
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
+from noderesources.engine.ratios import RatioError, amplify
 from noderesources.engine.records import CPU_BASIC_INFO, TOPOLOGY, Device, DeviceInfo, NodeMetric, ReportedUsage
 
 NOW = 1_800_000_000.0
@@ -96,12 +97,24 @@ def busy(stored=None, **records):
     return build_inputs(stored or node(), BUSY_PODS, **({"metric": BUSY_METRIC} | records))
 
 
-def offered(inputs, under, setup=PLAIN):
-    """The settled resources, spelled and without their prefixes."""
+def offered(inputs, under, config=PLAIN):
+    """The calculated resources as quantities, without their prefixes."""
     return {
         name.split("/")[1]: q
-        for name, q in format_resources(calculate_node(inputs, under, setup, NOW).resources).items()
+        for name, q in format_resources(calculate_node(inputs, under, config, NOW).resources).items()
     }
+
+
+def next_pass(inputs, under, config, now):
+    """One of koord-manager's passes, which works from the normalization ratio and allocatable that the Node has now."""
+    values = calculate_node(inputs, under, structs.replace(config, node_mutating_webhook=False), now)
+    if values.state in ("active", "degraded"):
+        try:
+            stored = inputs.node.annotations.get(NK + "cpu-normalization-ratio")
+            values.amplification_text = amplify(inputs, under.amplification, stored)
+        except RatioError:
+            values.amplification_text = None
+    return values
 
 
 def patched(stored, patch):

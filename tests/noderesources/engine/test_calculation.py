@@ -5,7 +5,7 @@ from msgspec import structs
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.resources import format_resources
-from noderesources.engine.calculation import calculate_next_pass, calculate_node
+from noderesources.engine.calculation import calculate_node
 from noderesources.engine.inputs import build_inputs, priority_class
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC
@@ -20,6 +20,7 @@ from tests.noderesources.engine.builders import (
     busy,
     device,
     metric,
+    next_pass,
     node,
     offered,
     pod,
@@ -128,7 +129,7 @@ def test_the_webhook_amplifies_by_the_two_decimal_ratio():
 
 def test_normalization_reaches_amplification_only_on_a_later_pass():
     arguments = busy(topology=topology()), policies(amplifying(cpu=1.5), NORMALIZED), PLAIN, NOW
-    assert (calculate_next_pass(*arguments).amplification, calculate_node(*arguments).amplification) == (
+    assert (next_pass(*arguments).amplification, calculate_node(*arguments).amplification) == (
         {"cpu": 1.5},
         {"cpu": 1.8},
     )

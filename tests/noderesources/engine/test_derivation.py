@@ -43,15 +43,15 @@ def test_batch_falls_from_capacity():
 @pytest.mark.parametrize(
     ("resource", "settings", "words"),
     [
-        ("batch-cpu", {}, "threshold of 60% binds"),
+        ("batch-cpu", {}, "Limited by the reclaim threshold of 60%"),
         ("batch-cpu", {"batchCPUThresholdPercent": 10}, "cap of 10%"),
         ("batch-cpu", {"cpuReclaimThresholdPercent": 5}, "already take more"),
-        ("mid-cpu", {}, "prediction"),
+        ("mid-cpu", {}, "Limited by koordlet's forecast"),
         ("mid-cpu", {"midCPUThresholdPercent": 5}, "cap of 5%"),
         ("mid-memory", {"midReclaimMode": "static"}, "Static"),
     ],
 )
-def test_the_binding_term_is_named(resource, settings, words):
+def test_what_limits_the_amount_is_named(resource, settings, words):
     assert words in waterfall(resource, **settings).binding
 
 
@@ -62,7 +62,7 @@ def test_pods_without_metrics_and_metrics_without_pods_are_listed():
 
 def test_a_degraded_node_has_a_reason_and_no_waterfall():
     derivation = explain_node(busy(metric=metric(age=1000)), policies(), PLAIN, NOW)
-    assert (derivation.waterfalls, derivation.result.reason) == ([], "Its metrics are more than 15 min old.")
+    assert (derivation.waterfalls, derivation.result.reason) == ([], "Its metrics are more than 15 minutes old.")
 
 
 def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():

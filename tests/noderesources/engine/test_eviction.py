@@ -56,7 +56,7 @@ def test_only_current_use_without_page_cache_is_compared(colocation):
 @pytest.mark.parametrize("text", ["", "[]", '{"clusterStrategy": {"enable": true, "memoryEvictLowerPercent": "5"}}'])
 def test_a_malformed_document_flags_nothing_and_says_so(text):
     assert flag(text=text) is None
-    assert "cannot tell where koordlet evicts" in read_thresholds({THRESHOLD_KEY: text}).error
+    assert "cannot tell when koordlet evicts" in read_thresholds({THRESHOLD_KEY: text}).error
 
 
 @pytest.mark.parametrize("data", [{}, {THRESHOLD_KEY: "null"}, {THRESHOLD_KEY: '{"nodeStrategies": [null]}'}])

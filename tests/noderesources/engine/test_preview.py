@@ -85,4 +85,4 @@ def test_control_previews_list_the_nodes_that_would_be_written():
     written = busy(patched(node("written"), node_patch(fresh, calculate_node(fresh, under, PLAIN, NOW), under, NOW)))
     assert [change.name for change in preview_control_on([fresh, written], under, PLAIN, NOW).changes] == ["fresh"]
     (withdrawn,) = preview_control_off([fresh, written]).changes
-    assert (withdrawn.name, withdrawn.short.keys()) == ("written", {MID_CPU, BATCH_CPU})
+    assert (withdrawn.name, withdrawn.below_requested.keys()) == ("written", {MID_CPU, BATCH_CPU})

@@ -10,7 +10,7 @@ from koordui.core.quantity import UNIT
 from koordui.core.resources import MID_CPU, format_resources
 from koordui.core.selectors import Selector
 from noderesources.engine import ratios
-from noderesources.engine.calculation import calculate_next_pass, calculate_node
+from noderesources.engine.calculation import calculate_node
 from noderesources.engine.checks import check_document
 from noderesources.engine.derivation import explain_node
 from noderesources.engine.fields import CONFIG_KEYS, FIELDS
@@ -27,6 +27,7 @@ from tests.noderesources.engine.builders import (
     busy,
     device,
     metric,
+    next_pass,
     node,
     patched,
     pod,
@@ -128,13 +129,13 @@ def test_repeated_passes_come_to_rest_at_the_settled_result(stored, under):
     raw = {RAW_ALLOCATABLE: json.dumps(format_resources(ratios.raw_allocatable(read(stored))))}
     for _ in range(3):
         stored = patched(
-            stored, node_patch(read(stored), calculate_next_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
+            stored, node_patch(read(stored), next_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
         )
         amplified = ratios.amplified(read(stored), ratios.read_ratios(stored.annotations.get(AMPLIFICATION_RATIO)))
         stored = structs.replace(
             stored, allocatable=stored.allocatable | amplified, annotations=stored.annotations | raw
         )
-    assert calculate_next_pass(read(stored), under, WEBHOOK, NOW).as_json() == expected.as_json()
+    assert next_pass(read(stored), under, WEBHOOK, NOW).as_json() == expected.as_json()
     assert calculate_node(read(stored), under, WEBHOOK, NOW).as_json() == expected.as_json()
 
 
