@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct, inspect
 
 T = TypeVar("T")
+D = TypeVar("D")
 _type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DECIMAL = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
@@ -72,6 +73,12 @@ def decode(text: str, into: type[T]) -> T:
     if decoded.errors:
         raise ValueError(decoded.error)
     return msgspec.convert(decoded.value, into)
+
+
+def decode_or(text: str | None, into: type[T], default: D) -> T | D:
+    """Like `decode`, but returns `default` for a text that is absent or malformed."""
+    decoded = read(text, into) if text else None
+    return msgspec.convert(decoded.value, into) if decoded and not decoded.errors else default
 
 
 def parse_float(text: str) -> float | None:

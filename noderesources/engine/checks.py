@@ -141,12 +141,8 @@ def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
 def unread_keys(data: Mapping[str, str]) -> dict[str, str]:
     """Each ConfigMap key that looks like a misspelling of a policy's key, with the kind of that policy."""
     kinds = {key: kind for kind, key in CONFIG_KEYS.items()}
-    found = {}
-    for key in sorted(data.keys() - kinds.keys() - set(_OTHER_KEYS)):
-        close = get_close_matches(key.lower(), [*kinds, *_OTHER_KEYS], 1, 0.75)
-        if close and close[0] in kinds:
-            found[key] = kinds[close[0]]
-    return found
+    unread = sorted(data.keys() - kinds.keys() - set(_OTHER_KEYS))
+    return {key: kinds[meant] for key in unread if (meant := closest_name(key, [*kinds, *_OTHER_KEYS], 0.75)) in kinds}
 
 
 def size_error(text: str) -> str:

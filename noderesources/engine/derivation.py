@@ -188,30 +188,22 @@ def _held_label(amounts: ResourceInputs, held: int, reserved: int) -> str:
 def _mid_waterfall(dimension: Dimension, amounts: ResourceInputs, reserved: int, settings: PolicySettings) -> Waterfall:
     terms, builder = formulas.mid(dimension, amounts, reserved, settings), _WaterfallBuilder(dimension, amounts)
     if terms.static:
-        builder.reach(
-            f"Held back (only {settings[dimension.mid_static]}% of capacity is offered)",
-            terms.uncapped,
-            dimension.mid_static,
-        )
-        limit = f"Static mode offers {settings[dimension.mid_static]}% of capacity."
+        percent = settings[dimension.mid_static]
+        builder.reach(f"Held back (only {percent}% of capacity is offered)", terms.uncapped, dimension.mid_static)
+        limit = f"Static mode offers {percent}% of capacity."
     else:
-        percent = settings["midUnallocatedPercent"]
+        percent, limited = settings["midUnallocatedPercent"], terms.unused < amounts.reclaimable
         builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
         builder.add("Requested by prod pods", -amounts.prod_request)
         builder.reach("Raised to zero", terms.unallocated)
         builder.total("Unallocated")
-        builder.reach(
-            f"Held back (only {percent}% of unallocated is offered)", terms.unallocated_share, "midUnallocatedPercent"
-        )
-        limited = terms.unused < amounts.reclaimable
-        builder.add(
-            "Reclaimed from prod pods" + (" (up to what the node is not using)" if limited else ""), terms.reclaimed
-        )
+        label = f"Held back (only {percent}% of unallocated is offered)"
+        builder.reach(label, terms.unallocated_share, "midUnallocatedPercent")
+        builder.add("Reclaimed from prod pods" + (" (up to what is unused)" if limited else ""), terms.reclaimed)
         limit = _mid_limit(amounts, limited, percent)
-    if builder.reach_value(
-        f"Held back (the cap is {settings[dimension.mid_cap]}% of capacity)", terms.value, dimension.mid_cap
-    ):
-        limit = f"Limited by the cap of {settings[dimension.mid_cap]}% of capacity."
+    cap = f"{settings[dimension.mid_cap]}% of capacity"
+    if builder.reach_value(f"Held back (the cap is {cap})", terms.value, dimension.mid_cap):
+        limit = f"Limited by the cap of {cap}."
     builder.total("Mid")
     return Waterfall(dimension.mid, builder.steps, limit)
 
@@ -220,9 +212,7 @@ def _mid_limit(amounts: ResourceInputs, limited: bool, percent: int) -> str:
     if amounts.used is None:
         cause = "Nothing is reclaimed, because the node does not report both its cpu and its memory usage."
     elif limited:
-        cause = (
-            "Limited by what the node is not using, which is less than koordlet forecasts that prod pods will not use."
-        )
+        cause = "Limited by what is unused on the node. koordlet's forecast for prod pods would allow more."
     else:
         cause = "Limited by koordlet's forecast of what prod pods will not use."
     return cause + (f" On top of that, {percent}% of unallocated is offered." if percent else "")
@@ -235,19 +225,15 @@ def _batch_waterfall(
         formulas.batch(dimension, amounts, reserved, settings, ratio),
         _WaterfallBuilder(dimension, amounts),
     )
-    builder.add(f"Safety margin of {100 - settings[dimension.reclaim]}%", -terms.margin, dimension.reclaim)
+    threshold, cap = settings[dimension.reclaim], f"{settings[dimension.batch_cap]}% of capacity"
+    builder.add(f"Safety margin of {100 - threshold}%", -terms.margin, dimension.reclaim)
     builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
     builder.add(_POD_LABELS[terms.policy], -terms.pods, dimension.policy)
-    limit = (
-        f"Limited by the reclaim threshold of {settings[dimension.reclaim]}%: "
-        "the system, prod, mid and batch together can fill that much of capacity."
-    )
+    limit = f"Limited by the reclaim threshold of {threshold}%. Batch gets what the system and pods leave below it."
     if builder.reach("Raised to zero", terms.uncapped):
-        limit = f"The system and pods already take more than the reclaim threshold of {settings[dimension.reclaim]}%."
-    if builder.reach(
-        f"Held back (the cap is {settings[dimension.batch_cap]}% of capacity)", terms.capped, dimension.batch_cap
-    ):
-        limit = f"Limited by the cap of {settings[dimension.batch_cap]}% of capacity."
+        limit = f"The system and pods already take more than the reclaim threshold of {threshold}%."
+    if builder.reach(f"Held back (the cap is {cap})", terms.capped, dimension.batch_cap):
+        limit = f"Limited by the cap of {cap}."
     builder.reach_value(f"CPU normalization (× {ratio:.2f})" if ratio > 1 else "Rounded up", terms.origin)
     if builder.reach_value("Taken by other schedulers", terms.value) and not terms.value:
         limit = "Other schedulers have taken all of it."

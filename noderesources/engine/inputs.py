@@ -155,7 +155,7 @@ def build_inputs(
         updated=metric.updated if metric else None,
         has_usage=metric is not None and metric.node_usage is not None,
         counts_page_cache=collected in _WITH_PAGE_CACHE,
-        cpu_info=_cpu_info(topology),
+        cpu_info=gojson.decode_or(topology.cpu_info, CpuInfo, None) if topology else None,
         gpus=len(gpus),
         gpu_resources=gpu_resources,
         gpu_labels=device.labels if gpus else {},
@@ -219,10 +219,3 @@ def _raw_allocatable(node: Node) -> Resources:
         return parse_resources(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
     except (KeyError, ValueError):
         return {}
-
-
-def _cpu_info(topology: NodeResourceTopology | None) -> CpuInfo | None:
-    try:
-        return gojson.decode(topology.cpu_info, CpuInfo) if topology else None
-    except ValueError:
-        return None

@@ -22,6 +22,7 @@ from noderesources.engine.policies import Policies
 MAX_LISTED = 20
 """How many nodes get a harmful effect of their own. One more entry counts the rest."""
 
+_BeforeAndAfter = tuple[NodeInputs, NodeValues, NodeValues]
 _CPU_ROUNDING = {"cpu": 100 * MILLI, MID_CPU: 100 * UNIT, BATCH_CPU: 100 * UNIT}
 
 
@@ -54,7 +55,7 @@ def preview_policies(
     edited = [(was, will) for was, will in zip(old, new, strict=True) if was is not will]
     repaired = any(was.usable != will.usable for was, will in edited)
 
-    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+    def outcome(inputs: NodeInputs) -> _BeforeAndAfter:
         before, node = calculate_node(inputs, old, config, now), inputs.node
         if repaired or any(was.strategy(node).values != will.strategy(node).values for was, will in edited):
             return inputs, before, calculate_node(inputs, new, config, now)
@@ -90,7 +91,7 @@ def preview_control_on(
 ) -> NodesPreview:
     """Compares the Nodes as they are with what control mode would make of them. `changes` are the Nodes it writes."""
 
-    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+    def outcome(inputs: NodeInputs) -> _BeforeAndAfter:
         before, after = stored_values(inputs), calculate_node(inputs, policies, config, now)
         return inputs, before, before if write_due(inputs, after, policies, None) is None else after
 
@@ -100,7 +101,7 @@ def preview_control_on(
 def preview_control_off(nodes: Iterable[NodeInputs]) -> NodesPreview:
     """Compares the Nodes as they are with the same Nodes without mid and batch."""
 
-    def outcome(inputs: NodeInputs) -> tuple[NodeInputs, NodeValues, NodeValues]:
+    def outcome(inputs: NodeInputs) -> _BeforeAndAfter:
         before = stored_values(inputs)
         left = {name: amount for name, amount in before.resources.items() if name not in COLOCATED_RESOURCES}
         return inputs, before, structs.replace(before, resources=left, kept=tuple(left))
@@ -131,9 +132,7 @@ def describe_nodes(names: Sequence[str]) -> str:
     return f"node {names[0]}" if len(names) == 1 else f"{counted(len(names), 'node')} ({listed(names)})"
 
 
-def _compare(
-    outcomes: Iterable[tuple[NodeInputs, NodeValues, NodeValues]], keep_unchanged: bool = False
-) -> NodesPreview:
+def _compare(outcomes: Iterable[_BeforeAndAfter], keep_unchanged: bool = False) -> NodesPreview:
     """`keep_unchanged` also lists a node whose two sets of values are equal, unless they are the same object."""
     preview = NodesPreview()
     for inputs, before, after in outcomes:

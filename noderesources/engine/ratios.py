@@ -90,10 +90,7 @@ def _annotation(configured: tuple[tuple[str, float], ...], normalization: str | 
 @lru_cache(maxsize=1024)
 def read_ratios(annotation: str | None) -> Ratios:
     """Empty if the annotation is absent or malformed. The result is shared, so do not change it."""
-    try:
-        return gojson.decode(annotation, Ratios) if annotation else {}
-    except ValueError:
-        return {}
+    return gojson.decode_or(annotation, Ratios, Ratios())
 
 
 def raw_allocatable(inputs: NodeInputs) -> dict[str, int]:

@@ -99,10 +99,7 @@ def _resource_inputs(capacity: int, system: int, pod_terms: list[_Terms]) -> Res
 def _zone_indexes(pod: Pod | None, count: int) -> list[int]:
     """The zones that a pod is bound to, or else all of them."""
     text = pod.annotations.get(RESOURCE_STATUS) if pod else None
-    try:
-        placements = gojson.decode(text, _NumaStatus).numa_node_resources if text else []
-    except ValueError:
-        placements = []
+    placements = gojson.decode_or(text, _NumaStatus, _NumaStatus()).numa_node_resources
     return [entry.node for entry in placements if 0 <= entry.node < count] or list(range(count))
 
 
