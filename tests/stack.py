@@ -16,9 +16,9 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
 from koordui.cluster import workqueue
+from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
 from koordui.cluster.watches import WATCHED_RESOURCES
-from koordui.sandbox.client import ApiError
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis

@@ -25,7 +25,8 @@ from koordui.changes.locks import hold, merge_locks, overlap
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Locks, Operation, conflict_problem
 from koordui.cluster import workqueue
-from koordui.cluster.client import ApiError, LiveObject, api_for
+from koordui.cluster.client import LiveObject, api_for
+from koordui.cluster.connection import ApiError
 from koordui.cluster.leases import HeldLease, LeaseLost, lease
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake

@@ -1,1 +1,1 @@
-"""Kubernetes in and out: the client, the watcher and the mirror."""
+"""Everything that talks to Kubernetes: the client, the watcher, and the mirror (koordui's copy of the cluster)."""

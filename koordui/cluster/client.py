@@ -1,6 +1,5 @@
-"""Raw requests to a cluster's API server. Responses stay bytes, for msgspec to decode only what koordui keeps."""
+"""The client for a cluster's API server. It returns bytes, so that msgspec decodes only what koordui keeps."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,54 +14,24 @@ from django.utils.http import parse_http_date_safe
 from msgspec import Raw, Struct
 
 from koordui.cluster import kubeconfig
+from koordui.cluster.connection import ApiError, ApiStatus, Connection
 from koordui.cluster.models import Cluster
 from koordui.core.kinds import ApiStruct, Kind, Metadata
 
 R = TypeVar("R", bound=Struct)
 
 FIELD_MANAGER = "koordui"
-JSON_PATCH = "application/json-patch+json"
-MERGE_PATCH = "application/merge-patch+json"
 PAGE_SIZE = 1000
 WATCH_SECONDS = 60
 CONNECTIONS = 32
-
-
-class ApiError(Exception):
-    """A request that failed. Status 0 means that no answer came, so a write may or may not have been made."""
-
-    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
-
-    @property
-    def transient(self) -> bool:
-        """Whether the same request may succeed later. A 401 counts, since credentials are read again after one."""
-        return self.status in (0, 401, 408, 429) or self.status >= 500
-
-    @property
-    def explained(self) -> str:
-        """The message, with the remedy if it is RBAC that refused. A webhook's refusal can have the same status."""
-        if self.status != 403 or not (denied := re.search(r'cannot (\w+) resource "([^"]+)"', str(self))):
-            return str(self)
-        return (
-            f"{self}. Grant koordui's account {denied[1]} on {denied[2]}, or raise `access` in the Helm chart. "
-            "`koordui doctor` lists every missing permission."
-        )
 
 
 class UnreadableObject(ApiError, ValueError):
     """An object that the API server stores, with a value that koordui cannot read."""
 
     def __init__(self, kind: str, document: bytes | Raw, cause: ValueError) -> None:
-        self.metadata = Metadata(**msgspec.structs.asdict(msgspec.json.decode(document, type=_Named).metadata))
+        self.metadata = Metadata(**msgspec.structs.asdict(msgspec.json.decode(document, type=_NamedObject).metadata))
         super().__init__(422, f"{kind} {self.metadata.key} cannot be read: {str(cause)[:300]}")
-
-
-class Status(ApiStruct):
-    code: int = 0
-    message: str = ""
 
 
 class _ListMetadata(ApiStruct):
@@ -81,22 +50,22 @@ class WatchEvent(ApiStruct):
     object: Raw
 
 
-class _Name(ApiStruct):
+class _ObjectName(ApiStruct):
     name: str = ""
     namespace: str = ""
     resource_version: str = ""
 
 
-class _Named(ApiStruct):
-    metadata: _Name
+class _NamedObject(ApiStruct):
+    metadata: _ObjectName
 
 
-class _Object(ApiStruct):
+class _PartialObjectMetadata(ApiStruct):
     metadata: Metadata
 
 
 def metadata(document: bytes | Raw) -> Metadata:
-    return msgspec.json.decode(document, type=_Object).metadata
+    return msgspec.json.decode(document, type=_PartialObjectMetadata).metadata
 
 
 class LiveObject(Struct, Generic[R]):
@@ -108,66 +77,33 @@ class LiveObject(Struct, Generic[R]):
 
 def decode(kind: Kind[R], document: bytes | Raw) -> LiveObject[R]:
     try:
-        wire: Any = msgspec.json.decode(document, type=kind.api_type)
-        return LiveObject(wire.metadata, kind.to_record(wire))
+        decoded: Any = msgspec.json.decode(document, type=kind.api_type)
+        return LiveObject(decoded.metadata, kind.to_record(decoded))
     except ValueError as error:
         raise UnreadableObject(kind.name, document, error) from error
 
 
-class Connection:
+class KubeconfigConnection(Connection):
+    """Uses the credentials of a kubeconfig context or, if that is empty, of the pod's service account."""
+
     def __init__(self, context: str) -> None:
         from kubernetes.client.rest import RESTClientObject
 
         try:
             self.configuration = kubeconfig.load(context)
             self.configuration.connection_pool_maxsize = CONNECTIONS
-            self.pool: urllib3.PoolManager = RESTClientObject(self.configuration).pool_manager
+            pool = RESTClientObject(self.configuration).pool_manager
         except Exception as error:
             message = f"The credentials cannot be loaded ({type(error).__name__}). Check the kubeconfig with kubectl."
             raise ApiError(0, message) from error
-        self.host: str = self.configuration.host
+        super().__init__(self.configuration.host, pool, FIELD_MANAGER)
 
-    @contextmanager
-    def open(
-        self, method: str, path: str, body: bytes | None = None, content_type: str = "", timeout: float = 15
-    ) -> Iterator[urllib3.BaseHTTPResponse]:
-        headers = {"Accept": "application/json", "User-Agent": FIELD_MANAGER}
-        headers |= {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
-        if body is not None:
-            headers["Content-Type"] = content_type
-        try:
-            with self.pool.request(
-                method,
-                self.host + path,
-                body=body,
-                headers=headers,
-                timeout=urllib3.Timeout(connect=5, read=timeout),
-                retries=False,
-                preload_content=False,
-            ) as response:
-                if response.status >= 300:
-                    raise self._refusal(response)
-                yield response
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            advice = "Check that it is running, and that this machine can reach and trust it."
-            raise ApiError(
-                0, f"Cannot reach the API server at {self.host}: {error.__cause__ or error}. {advice}"
-            ) from error
-
-    def _refusal(self, response: urllib3.BaseHTTPResponse) -> ApiError:
-        if response.status == 401:
-            return ApiError(401, f"The API server at {self.host} refused the credential. Renew it in the kubeconfig.")
-        try:
-            message = msgspec.json.decode(response.data, type=Status).message
-        except ValueError:
-            message = ""
-        wait = response.headers.get("Retry-After", "")
-        message = message or f"The API server answered {response.status} {response.reason}."
-        return ApiError(response.status, message, int(wait) if wait.isdigit() else 0)
+    def auth_headers(self) -> dict[str, str]:
+        return {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
 
 
 class ApiClient:
-    """One cluster's API server. Safe to share between threads; get it with `api_for`."""
+    """Get it with `api_for`. It is safe to share between threads."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -176,14 +112,14 @@ class ApiClient:
         self._server_epoch: float | None = None
 
     def server_time(self) -> float | None:
-        """The time by the API server's clock, counted on from its latest answer."""
+        """The API server's time now, estimated from the Date header of its latest response."""
         return self._server_epoch and self._server_epoch + time.monotonic()
 
     @contextmanager
     def _open(self, *request: Any, **options: Any) -> Iterator[urllib3.BaseHTTPResponse]:
         with self._connecting:
             if self._connection is None:
-                self._connection = self._identified(Connection(self._cluster.context))
+                self._connection = self._verify_identity(KubeconfigConnection(self._cluster.context))
             connection = self._connection
         try:
             with connection.open(*request, **options) as response:
@@ -195,15 +131,15 @@ class ApiClient:
                 self._connection = None
             raise
 
-    def _identified(self, connection: Connection) -> Connection:
-        """Bind the cluster's name to the first cluster that it reaches, and refuse any other from then on."""
+    def _verify_identity(self, connection: Connection) -> Connection:
+        """Store the UID of the first cluster that the context reaches, and refuse any other cluster from then on."""
         try:
             with connection.open("GET", "/api/v1/namespaces/kube-system") as response:
                 uid = metadata(response.data).uid
         except ApiError as error:
             if error.transient:
                 raise
-            advice = "koordui tells clusters apart by that namespace: grant it `get` on namespaces/kube-system."
+            advice = "koordui identifies a cluster by that namespace, so grant it `get` on namespaces/kube-system."
             raise ApiError(0, f"Missing permission: {error}. {advice}") from error
         row = Cluster.objects.filter(pk=self._cluster.pk)
         if not row.filter(uid=uid).exists() and not row.filter(uid="").update(uid=uid):
@@ -224,7 +160,7 @@ class ApiClient:
             return response.data
 
     def write(self, method: str, path: str, body: object, content_type: str = "application/json") -> bytes:
-        """Sent once: only the caller knows whether it is safe to try again."""
+        """Never retries, since only the caller knows whether that is safe."""
         path = f"{path}?fieldManager={FIELD_MANAGER}"
         with self._open(method, path, msgspec.json.encode(body), content_type) as response:
             return response.data
@@ -253,7 +189,7 @@ class ApiClient:
         yield page
 
     def watch(self, path: str, query: Mapping[str, object], version: str) -> Iterator[WatchEvent | None]:
-        """None once the stream is open, then its events until the server ends it. An error event is raised."""
+        """Yields None once the stream is open, then events until the server ends it. Raises an error event."""
         options = {"watch": 1, "allowWatchBookmarks": 1, "resourceVersion": version, "timeoutSeconds": WATCH_SECONDS}
         decoder = msgspec.json.Decoder(WatchEvent)
         with self._open("GET", f"{path}?{urlencode({**query, **options})}", timeout=WATCH_SECONDS + 10) as response:
@@ -261,7 +197,7 @@ class ApiClient:
             for line in response:
                 event = decoder.decode(line)
                 if event.type == "ERROR":
-                    status = msgspec.json.decode(event.object, type=Status)
+                    status = msgspec.json.decode(event.object, type=ApiStatus)
                     raise ApiError(status.code, status.message)
                 yield event
 

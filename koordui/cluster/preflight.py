@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from koordui.cluster.client import ApiError, api_for
+from koordui.cluster.client import api_for
+from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import WATCHED_RESOURCES, WatchedResource
 from koordui.core.problems import Problem

@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 from msgspec import Raw, Struct
 
 from koordui.cluster import client
-from koordui.cluster.client import ApiClient, ApiError, UnreadableObject
+from koordui.cluster.client import ApiClient, UnreadableObject
+from koordui.cluster.connection import ApiError
 from koordui.cluster.mirror import Mirror, Update
 from koordui.cluster.models import WatchStatus
 from koordui.cluster.preflight import diagnose

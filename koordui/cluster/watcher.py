@@ -16,7 +16,8 @@ from redis import RedisError
 from koordui import heartbeat
 from koordui.audit.actors import KOORDUI
 from koordui.cluster import discovery, tasks
-from koordui.cluster.client import ApiError, api_for
+from koordui.cluster.client import api_for
+from koordui.cluster.connection import ApiError
 from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.mirror import Mirror
 from koordui.cluster.models import Cluster, ClusterRow, Lease, MirroredObject, Pod, ReconcilerStatus, WorkItem

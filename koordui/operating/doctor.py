@@ -12,7 +12,8 @@ from django.db.migrations.executor import MigrationExecutor
 
 from koordui import environment
 from koordui.cluster import discovery, kubeconfig
-from koordui.cluster.client import ApiError, Connection, ListPage, decode, metadata
+from koordui.cluster.client import KubeconfigConnection, ListPage, decode, metadata
+from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.watches import WATCHED_RESOURCES, WatchedResource
@@ -107,7 +108,7 @@ def _mirror(cluster: Cluster) -> CheckResult:
 
 class _ClusterChecks:
     def __init__(self, cluster: Cluster, context: str) -> None:
-        self.cluster, self.connection = cluster, Connection(context)
+        self.cluster, self.connection = cluster, KubeconfigConnection(context)
         self.unreadable: set[str] = set()
 
     def _ask(self, path: str, query: dict[str, Any] | None = None) -> bytes:

@@ -1,4 +1,4 @@
-"""A small, fast client for the sandbox's own API server. Objects are plain dicts, and kinds go by name."""
+"""A client for the sandbox's own API server. Objects are plain dicts, and a kind is given by its name."""
 
 import base64
 import ssl
@@ -12,10 +12,12 @@ from urllib.parse import urlencode
 import msgspec
 import urllib3
 
+from koordui.cluster.connection import MERGE_PATCH, ApiError, Connection
 from koordui.sandbox.resources import RESOURCES, Manifest
 
 T = TypeVar("T")
 _CONNECTIONS = 16
+_TIMEOUT = 120
 
 
 def concurrently(action: Callable[[T], object], items: Iterable[T]) -> None:
@@ -30,40 +32,36 @@ def concurrently(action: Callable[[T], object], items: Iterable[T]) -> None:
             future.result()
 
 
-class ApiError(OSError):
-    """The server refused a request or, with status 0, did not answer."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Client:
-    """Safe to share between threads. Its writes are recorded under the field manager `manager`."""
+class Client(Connection):
+    """Plays kubectl, a kubelet or a koordlet. Its writes are recorded under the field manager `manager`."""
 
     def __init__(self, kubeconfig: Path, manager: str = "kubectl") -> None:
-        """`kubeconfig` is one that a ControlPlane wrote."""
+        """`kubeconfig` must be one that a ControlPlane wrote."""
         config = msgspec.json.decode(kubeconfig.read_bytes())
-        cluster, token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
+        cluster, self._token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
         trust = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
-        self._headers = {"Authorization": f"Bearer {token}", "User-Agent": manager}
-        self._pool = urllib3.connection_from_url(
-            cluster["server"], ssl_context=trust, maxsize=_CONNECTIONS, retries=False, timeout=120
-        )
+        super().__init__(cluster["server"], urllib3.PoolManager(ssl_context=trust, maxsize=_CONNECTIONS), manager)
+
+    def auth_headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._token}"}
 
     def request(self, method: str, path: str, body: object = None) -> Any:
-        """The decoded answer. A PATCH is a JSON merge patch."""
-        content = self._send(method, path, body).data
+        """Returns the decoded response. A PATCH is a JSON merge patch."""
+        content_type = MERGE_PATCH if method == "PATCH" else "application/json"
+        encoded = None if body is None else msgspec.json.encode(body)
+        with self.open(method, path, encoded, content_type, _TIMEOUT) as response:
+            content = response.data
         return msgspec.json.decode(content) if content.startswith(b"{") else content.decode()
 
     def download(self, path: str) -> bytes:
-        return self._send("GET", path).data
+        with self.open("GET", path, timeout=_TIMEOUT) as response:
+            return response.data
 
     def create(self, manifest: Manifest) -> Manifest:
         """Create the object, with its status if it has one."""
         kind, namespace = manifest["kind"], manifest["metadata"].get("namespace", "")
         created: Manifest = self.request("POST", RESOURCES[kind].path(namespace), manifest)
-        # A Node alone keeps the status that it is created with.
+        # Only a Node keeps the status that it is created with.
         if "status" in manifest and RESOURCES[kind].status and kind != "Node":
             return self.patch_status(kind, created["metadata"]["name"], manifest["status"], namespace)
         return created
@@ -88,11 +86,11 @@ class Client:
         return self.patch(kind, f"{name}/status" if RESOURCES[kind].status else name, {"status": status}, namespace)
 
     def delete(self, kind: str, name: str = "", namespace: str = "") -> None:
-        """Delete at once, since no kubelet would finish off a pod. With no name, delete all of that kind."""
+        """Delete at once, since no kubelet would confirm a pod's end. With no name, delete all of the kind."""
         self.request("DELETE", RESOURCES[kind].path(namespace, name) + "?gracePeriodSeconds=0")
 
     def pages(self, kind: str, namespace: str = "", **query: str) -> Iterator[Manifest]:
-        """The answers to a paged list. `query` takes parameters such as ``labelSelector``."""
+        """The pages of a list. `query` takes parameters such as ``labelSelector``."""
         resume = ""
         while True:
             parameters = urlencode(query | {"limit": "500", "continue": resume})
@@ -104,24 +102,9 @@ class Client:
     def watch(self, kind: str, version: str) -> Iterator[Manifest]:
         """The events after that resource version, for at most a minute."""
         path = f"{RESOURCES[kind].path()}?watch=1&allowWatchBookmarks=1&timeoutSeconds=60&resourceVersion={version}"
-        with self._send("GET", path, stream=True) as response:
-            try:
-                yield from map(msgspec.json.decode, response)
-            except urllib3.exceptions.HTTPError as error:
-                raise ApiError(0, str(error)) from error
+        with self.open("GET", path, timeout=_TIMEOUT) as response:
+            yield from map(msgspec.json.decode, response)
 
     def list(self, kind: str, namespace: str = "", **query: str) -> list[Manifest]:
         identity = {"apiVersion": RESOURCES[kind].api_version, "kind": kind}
         return [identity | item for page in self.pages(kind, namespace, **query) for item in page["items"]]
-
-    def _send(self, method: str, path: str, body: object = None, stream: bool = False) -> urllib3.BaseHTTPResponse:
-        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        content = None if body is None else msgspec.json.encode(body)
-        headers = self._headers | {"Content-Type": media}
-        try:
-            response = self._pool.urlopen(method, path, content, headers, preload_content=not stream)
-        except urllib3.exceptions.HTTPError as error:
-            raise ApiError(0, f"{method} {path}: {error}") from error
-        if response.status >= 400:
-            raise ApiError(response.status, f"{method} {path}: {response.status} {response.data.decode()}")
-        return response

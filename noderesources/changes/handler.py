@@ -12,7 +12,8 @@ from koordui.accounts.models import Role
 from koordui.changes.handlers import Handler, Provenance, json_pointer
 from koordui.changes.merge import Merge
 from koordui.changes.operations import Document, Operation, conflict_problem
-from koordui.cluster.client import JSON_PATCH, ApiClient, LiveObject, decode
+from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.connection import JSON_PATCH
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap

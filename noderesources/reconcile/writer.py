@@ -8,7 +8,8 @@ from django.conf import settings
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
 
-from koordui.cluster.client import JSON_PATCH, MERGE_PATCH, ApiClient, ApiError, api_for
+from koordui.cluster.client import ApiClient, api_for
+from koordui.cluster.connection import JSON_PATCH, MERGE_PATCH, ApiError
 from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.models import Cluster
 from koordui.core.nodes import NODE

@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from koordui.changes.handlers import json_pointer
-from koordui.cluster.client import JSON_PATCH, ApiClient, ApiError, LiveObject, decode
+from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.connection import JSON_PATCH, ApiError
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
 

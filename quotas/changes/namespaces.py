@@ -3,7 +3,8 @@
 import time
 
 from koordui.changes.operations import Operation
-from koordui.cluster.client import ApiClient, ApiError
+from koordui.cluster.client import ApiClient
+from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.core.namespaces import NAMESPACE, Namespace
 from koordui.core.problems import Invalid, Problem

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import msgspec
 import pytest
 
-from koordui.cluster.client import MERGE_PATCH, ApiError, api_for
+from koordui.cluster.client import api_for
+from koordui.cluster.connection import MERGE_PATCH, ApiError
 from koordui.cluster.models import STALE_AFTER, Cluster
 from koordui.core.problems import Invalid
 from koordui.sandbox.certificates import self_signed

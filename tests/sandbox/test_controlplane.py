@@ -5,8 +5,9 @@ import urllib.request
 import psutil
 import pytest
 
+from koordui.cluster.connection import ApiError
 from koordui.sandbox import programs
-from koordui.sandbox.client import ApiError, Client
+from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.resources import manifest
 

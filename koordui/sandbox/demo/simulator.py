@@ -12,8 +12,9 @@ from typing import NoReturn
 
 import msgspec
 
+from koordui.cluster.connection import ApiError
 from koordui.core.resources import format_resources, mask, parse_resources
-from koordui.sandbox.client import ApiError, Client, concurrently
+from koordui.sandbox.client import Client, concurrently
 from koordui.sandbox.demo.layout import Layout, Machine
 from koordui.sandbox.demo.nodes import amplified, compact, metric_status
 from koordui.sandbox.demo.size import Size

@@ -5,7 +5,8 @@ import pytest
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
-from koordui.cluster.client import ApiError, api_for
+from koordui.cluster.client import api_for
+from koordui.cluster.connection import ApiError
 from noderesources.changes.handler import HANDLER
 from tests import people
 from tests.people import API

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Step
-from koordui.cluster.client import ApiError, api_for
+from koordui.cluster.client import api_for
+from koordui.cluster.connection import ApiError
 from koordui.core.problems import Invalid
 from koordui.sandbox.client import Client
 from quotas.changes import client, handler

@@ -1,0 +1,94 @@
+"""HTTP requests to an API server, and their errors. The sandbox uses this too, so it does not import Django."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+import urllib3
+
+from koordui.core.kinds import ApiStruct
+
+JSON_PATCH = "application/json-patch+json"
+MERGE_PATCH = "application/merge-patch+json"
+
+
+class ApiError(OSError):
+    """A request failed. Status 0 means that no response came, so a write may or may not have been made."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def transient(self) -> bool:
+        """Whether the same request may succeed later. A 401 counts, since credentials are read again after one."""
+        return self.status in (0, 401, 408, 429) or self.status >= 500
+
+    @property
+    def explained(self) -> str:
+        """The message, with the remedy if RBAC refused the request. A webhook can also refuse with 403."""
+        if self.status != 403 or not (denied := re.search(r'cannot (\w+) resource "([^"]+)"', str(self))):
+            return str(self)
+        return (
+            f"{self}. Grant koordui's account {denied[1]} on {denied[2]}, or raise `access` in the Helm chart. "
+            "`koordui doctor` lists every missing permission."
+        )
+
+
+class ApiStatus(ApiStruct):
+    """Kubernetes' ``Status``, the body of an error."""
+
+    code: int = 0
+    message: str = ""
+
+
+class Connection:
+    """A pool of connections to one API server. It is safe to share between threads."""
+
+    def __init__(self, host: str, pool: urllib3.PoolManager, user_agent: str) -> None:
+        self.host, self._pool, self._user_agent = host, pool, user_agent
+
+    def auth_headers(self) -> dict[str, str]:
+        """Called for each request, since a token can be renewed."""
+        raise NotImplementedError
+
+    @contextmanager
+    def open(
+        self, method: str, path: str, body: bytes | None = None, content_type: str = "", timeout: float = 15
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        """Send the request once, and yield the response with its body unread. Every failure is an ApiError."""
+        headers = {"Accept": "application/json", "User-Agent": self._user_agent, **self.auth_headers()}
+        if body is not None:
+            headers["Content-Type"] = content_type
+        try:
+            with self._pool.request(
+                method,
+                self.host + path,
+                body=body,
+                headers=headers,
+                timeout=urllib3.Timeout(connect=5, read=timeout),
+                retries=False,
+                preload_content=False,
+            ) as response:
+                if response.status >= 300:
+                    raise self._error(response)
+                yield response
+        except ApiError:
+            raise
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            advice = "Check that it is running, and that this machine can reach it and trusts its certificate."
+            message = f"Cannot reach the API server at {self.host}: {error.__cause__ or error}. {advice}"
+            raise ApiError(0, message) from error
+
+    def _error(self, response: urllib3.BaseHTTPResponse) -> ApiError:
+        if response.status == 401:
+            return ApiError(401, f"The API server at {self.host} refused the credential. Renew it in the kubeconfig.")
+        try:
+            message = msgspec.json.decode(response.data, type=ApiStatus).message
+        except ValueError:
+            message = ""
+        wait = response.headers.get("Retry-After", "")
+        message = message or f"The API server returned {response.status} {response.reason}."
+        return ApiError(response.status, message, int(wait) if wait.isdigit() else 0)
