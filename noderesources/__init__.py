@@ -1,1 +1,1 @@
-"""Node resources: the engine, computed figures, policies, pages and API."""
+"""What each node offers to pods, and the three Koordinator policies that decide it."""

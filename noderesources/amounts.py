@@ -1,6 +1,7 @@
-"""The figures that nodes are sorted, summed and charted by. Each is a column, in cores, GiB or cards."""
+"""The amounts that nodes are sorted, summed and charted by, and the columns of the `Node` model that hold them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,49 +9,61 @@ from msgspec.structs import replace
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, Resources
 from koordui.core.units import scaled
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY_RATIO, PLUGIN_GPU
 
 
 class Amounts(Struct):
-    """Of one node or of many. GPUs of any vendor are counted under ``koordinator.sh/gpu``."""
+    """The resources of one node or of many. GPUs of any vendor are counted as ``koordinator.sh/gpu``."""
 
     physical: Resources = {}
     """Cpu, memory and GPUs."""
     allocatable: Resources = {}
-    """Cpu and memory after reservations and amplification, mid, batch and healthy GPUs."""
+    """Cpu and memory after reservations and amplification, and also mid, batch and healthy GPUs."""
     requested: Resources = {}
     used: Resources = {}
-    """Cpu and memory, where metrics are current."""
+    """Cpu and memory, on nodes whose metrics are current."""
 
 
-class Totals(Amounts):
+class CapacityTotals(Amounts):
     nodes: int = 0
     degraded: int = 0
     agreeing: int = 0
     measured: int = 0
-    """The nodes that count in `used`."""
+    """How many nodes count in `used`."""
     stored: Resources = {}
-    """Mid and batch as the Nodes have them, where `allocatable` has what the policy gives."""
+    """The mid and batch that the Nodes really have. `allocatable` has what the policy would give them."""
 
-    def on_nodes(self) -> "Totals":
-        """With the mid and batch that pods can really get."""
+    @classmethod
+    def from_sums(cls, sums: Mapping[str, Any]) -> Self:
+        """Read one row of `NodeQuerySet.sums` or `NodeQuerySet.sums_by_label`."""
+        totals = cls(**{count: sums[count] for count in ("nodes", "degraded", "agreeing", "measured")})
+        for name, column in (AMOUNT_COLUMNS | STORED_COLUMNS).items():
+            if f"sum_{name}" in sums:
+                getattr(totals, column.field)[column.resource] = column.amount(sums[f"sum_{name}"] or 0)
+        return totals
+
+    def offered(self) -> Self:
+        """These totals with the mid and batch that the Nodes really have, which is all that pods can get."""
         return replace(self, allocatable=self.allocatable | self.stored)
 
-    def shown(self, part: str, resource: str) -> int | None:
-        """One amount for a page. Use that was not measured is unknown, which zero is not."""
-        amount: int | None = getattr(self, part).get(resource)
-        return None if part == "used" and not amount else amount
+    def amount(self, field: str, resource: str) -> int | None:
+        """One amount for a page. Usage that was not measured is None, so that it does not show as zero."""
+        amount: int | None = getattr(self, field).get(resource)
+        return None if field == "used" and not amount else amount
 
 
 class AmountColumn(NamedTuple):
-    part: str
-    """A field of `Totals`."""
+    """A database column that holds one amount as a float, in cores, GiB or cards."""
+
+    field: str
+    """A field of `CapacityTotals`, such as ``requested``."""
     resource: str
 
     def value(self, amounts: Amounts) -> float:
-        return scaled(getattr(amounts, self.part).get(self.resource, 0), self.resource)
+        return scaled(getattr(amounts, self.field).get(self.resource, 0), self.resource)
 
     def amount(self, value: float) -> int:
-        """The inverse of `value`, to the milli-core or byte."""
+        """The inverse of `value`, rounded to a millicore or a byte."""
         step = MILLI if self.resource == "cpu" else UNIT
         return round(value / scaled(step, self.resource)) * step
 
@@ -64,7 +77,7 @@ RESOURCES = {
     "batch_memory": BATCH_MEMORY,
     "gpu": GPU,
 }
-"""By the name of the column that holds what is allocatable."""
+"""Each resource, by the name of the column that holds its allocatable amount."""
 
 AMOUNT_COLUMNS = {
     **{column: AmountColumn("allocatable", resource) for column, resource in RESOURCES.items()},
@@ -77,4 +90,14 @@ STORED_COLUMNS = {
     f"{column}_stored": AmountColumn("stored", RESOURCES[column])
     for column in ("mid_cpu", "mid_memory", "batch_cpu", "batch_memory")
 }
-"""What the Node object has. It is only summed."""
+"""The mid and batch that the Node object has. These columns are summed, but never sorted by."""
+
+
+def gpu_request(requested: Resources) -> int:
+    """All whole and shared cards that pods request, under any resource name, as ``koordinator.sh/gpu``."""
+    shares = max(requested.get(GPU_CORE, 0), requested.get(GPU_MEMORY_RATIO, 0))
+    return requested.get(PLUGIN_GPU, 0) * 100 + requested.get(GPU, 0) + shares
+
+
+def percent(part: float, whole: float) -> int | None:
+    return round(100 * part / whole) if whole else None

@@ -1,24 +1,92 @@
-from django.db import models
+"""What koordui has calculated for each node and each policy, and what control mode still has to write.
 
-from koordui.cluster.models import ClusterRow
+The reconciler can rebuild all of it from koordui's copy of the cluster, except `NodePolicy.document`.
+"""
+
+from typing import Any, Self
+
+from django.db import models
+from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
+from django.urls import reverse
+
+from koordui.cluster.models import Cluster, ClusterRow
+from koordui.core.nodes import Taint
+from koordui.core.resources import Resources
 from koordui.db.fields import StructField
-from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Totals
-from noderesources.engine.calculation import NodeValues
+from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, CapacityTotals
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
 from noderesources.engine.gpus import GpuInventory
 from noderesources.engine.inputs import NodeInputs
+from noderesources.engine.names import GPU_MEMORY
+
+AGREEMENT_COLUMNS = {
+    COLOCATION: "colocation_agrees",
+    AMPLIFICATION: "amplification_agrees",
+    NORMALIZATION: "normalization_agrees",
+}
+"""For each kind of policy, the column that says whether a Node has the values that the policy gives it."""
 
 _SCANNED = (
-    *("state", "agrees", "colocation_agrees", "amplification_agrees", "normalization_agrees"),
-    *("amplified", "failing", "at_eviction_threshold", "gpu_unhealthy", "gpu_disagreements", "pods", *AMOUNT_COLUMNS),
+    *("state", "agrees", *AGREEMENT_COLUMNS.values(), "amplified", "ratio_fails", "at_eviction_threshold"),
+    *("gpu_unhealthy", "gpu_disagreements", "pods", *AMOUNT_COLUMNS),
 )
-"""What sorts, sums and most filters read. One index has it all, which spares them the long texts of every row.
+"""The columns that sorting, summing and most filters read. One index holds them, so that queries skip the long JSON.
 
-With the cluster and the name it has 32 columns, which is the most that PostgreSQL allows.
+With the cluster and the name, that index has 32 columns, which is the most that PostgreSQL allows.
 """
+
+_SUMS = {
+    "nodes": Count("*"),
+    "degraded": Count("state", filter=Q(state="degraded")),
+    "agreeing": Count("agrees", filter=Q(agrees=True)),
+    "measured": Count("cpu_used", filter=Q(cpu_used__gt=0) | Q(memory_used__gt=0)),
+    **{f"sum_{column}": Sum(column) for column in AMOUNT_COLUMNS},
+}
+_STORED_SUMS = {f"sum_{column}": Sum(column) for column in STORED_COLUMNS}
+
+
+def label_value(key: str) -> Subquery:
+    """An expression for a node's value of a label. It is null for a node without that label."""
+    labels = NodeLabel.objects.filter(cluster=OuterRef("cluster"), node=OuterRef("name"), key=key)
+    return Subquery(labels.values("value"))
+
+
+class NodeQuerySet(models.QuerySet["Node"]):
+    """Nodes need a role on the whole cluster, so there is no narrower scope than ``filter(cluster=...)``."""
+
+    def with_gpus(self) -> Self:
+        return self.filter(Q(gpu_physical__gt=0) | Q(gpu_disagreements__gt=0))
+
+    def sums(self, stored: bool = False, **more: Count) -> dict[str, Any]:
+        """For `CapacityTotals.from_sums`. `STORED_COLUMNS` have their own index, so `stored` adds a query."""
+        return self.aggregate(**_SUMS, **more) | (self.aggregate(**_STORED_SUMS) if stored else {})
+
+    def sums_by_label(self, key: str, stored: bool = False) -> models.QuerySet[Any]:
+        """`sums` for each ``value`` of a label, with the largest group first."""
+        groups: models.QuerySet[Any] = self.values(value=label_value(key))
+        groups = groups.annotate(**_SUMS, **(_STORED_SUMS if stored else {}))
+        return groups.order_by("-nodes", "value")
+
+    def gpu_models(self) -> list[dict[str, Any]]:
+        """Totals of the cards for each GPU model and driver."""
+        groups: models.QuerySet[Any] = self.values(model=F("gpu_model"), driver=F("gpu_driver"))
+        groups = groups.filter(gpu_physical__gt=0).annotate(
+            nodes=Count("*"),
+            cards=Sum("gpu_physical"),
+            healthy=Sum("gpu"),
+            allocated=Sum("gpu_requested"),
+            gibibytes=Sum("gpu_memory"),
+            disagreeing=Count("name", filter=Q(gpu_disagreements__gt=0)),
+        )
+        rows = list(groups.order_by("model", "driver"))
+        for row in rows:
+            row["memory"] = AmountColumn("physical", GPU_MEMORY).amount(row.pop("gibibytes"))
+            row["allocated"] = round(row["allocated"], 2)
+        return rows
 
 
 class Node(ClusterRow):
-    """One node's computed figures."""
+    """One node, with what the policies make it offer and what its pods request and use."""
 
     class State(models.TextChoices):
         ACTIVE = "active"
@@ -29,7 +97,7 @@ class Node(ClusterRow):
     name = models.TextField()
     state = models.TextField(choices=State)
     agrees = models.BooleanField()
-    """Whether the stored Node has its result, within the policy's threshold."""
+    """Whether the Node object has the calculated values, within the policy's threshold."""
     colocation_agrees = models.BooleanField()
     amplification_agrees = models.BooleanField()
     normalization_agrees = models.BooleanField()
@@ -38,16 +106,16 @@ class Node(ClusterRow):
     ready = models.BooleanField()
     cordoned = models.BooleanField()
     colocated = models.BooleanField()
-    """Whether the stored Node has mid or batch."""
+    """Whether the Node object has mid or batch resources."""
     amplified = models.BooleanField()
-    """Whether it is to have a ratio above 1."""
-    failing = models.BooleanField()
+    """Whether the policies give it a ratio above 1."""
+    ratio_fails = models.BooleanField()
     """Whether its normalization or amplification cannot be calculated."""
     at_eviction_threshold = models.BooleanField(db_default=False)
     """Whether its memory use has reached the threshold at which koordlet evicts."""
     pods = models.IntegerField()
 
-    # See `figures.FIGURES`.
+    # In cores, GiB and cards. `AMOUNT_COLUMNS` describes these.
     cpu = models.FloatField()
     cpu_physical = models.FloatField()
     cpu_requested = models.FloatField()
@@ -67,7 +135,7 @@ class Node(ClusterRow):
     gpu = models.FloatField()
     gpu_physical = models.FloatField()
     gpu_requested = models.FloatField()
-    # See `figures.STORED`.
+    # `STORED_COLUMNS` describes these.
     mid_cpu_stored = models.FloatField(db_default=0)
     mid_memory_stored = models.FloatField(db_default=0)
     batch_cpu_stored = models.FloatField(db_default=0)
@@ -76,35 +144,68 @@ class Node(ClusterRow):
     gpu_model = models.TextField()
     gpu_driver = models.TextField()
     gpu_memory = models.FloatField()
-    """Of all cards, in GiB."""
+    """The memory of all its cards, in GiB."""
     gpu_unhealthy = models.IntegerField()
     gpu_disagreements = models.IntegerField()
 
     digest = models.TextField()
     labels_digest = models.TextField()
     rendered = models.TextField()
-    """The node as REST lists it."""
-    result: StructField[NodeValues] = StructField(NodeValues)
+    """The node as REST lists it, in JSON."""
     gpus: StructField[GpuInventory] = StructField(GpuInventory)
     inputs: StructField[NodeInputs] = StructField(NodeInputs)
-    companions = models.TextField()
-    """In control mode, its `control.plan.Companions` as JSON."""
+    control_inputs = models.TextField()
+    """The node's `write_plan.ControlInputs` as JSON. It is empty in observe mode."""
+
+    objects = NodeQuerySet.as_manager()
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node")]
         indexes = [
             models.Index(fields=["cluster", "degrades_at"]),
-            models.Index(fields=["cluster", "name", *_SCANNED], name="node_figures"),
-            # An index of PostgreSQL has at most 32 columns.
+            models.Index(fields=["cluster", "name", *_SCANNED], name="node_scanned"),
             models.Index(fields=["cluster", *STORED_COLUMNS], name="node_stored"),
         ]
 
     def __str__(self) -> str:
         return self.name
 
+    def get_absolute_url(self) -> str:
+        return reverse("node", args=[self.cluster.name, self.name])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(sorted(self.inputs.node.labels.items()))
+
+    @property
+    def taints(self) -> tuple[Taint, ...]:
+        return self.inputs.node.taints
+
+    @property
+    def physical(self) -> Resources:
+        return self._amounts("physical")
+
+    @property
+    def allocatable(self) -> Resources:
+        return self._amounts("allocatable")
+
+    @property
+    def requested(self) -> Resources:
+        return self._amounts("requested")
+
+    @property
+    def used(self) -> Resources:
+        return self._amounts("used")
+
+    def _amounts(self, field: str) -> Resources:
+        columns = AMOUNT_COLUMNS.items()
+        return {
+            column.resource: column.amount(getattr(self, name)) for name, column in columns if column.field == field
+        }
+
 
 class NodeLabel(ClusterRow):
-    """For selecting and grouping nodes in the database."""
+    """One label of one node, so that the database can select and group nodes."""
 
     node = models.TextField()
     key = models.TextField()
@@ -119,15 +220,15 @@ class NodeLabel(ClusterRow):
 
 
 class NodePolicy(ClusterRow):
-    """How one of the three policy documents stands."""
+    """The last valid version of one of the three policies, and how many nodes agree with it."""
 
     kind = models.TextField()
     document = models.TextField(null=True)  # noqa: DJ001
-    """The last version that koord-manager would accept, which stays in force after a bad edit. None: no such key."""
+    """The last valid text, which koord-manager keeps using after a bad edit. None if the ConfigMap lacks the key."""
     usable = models.BooleanField(default=True)
-    """False if there has been no such version."""
+    """False if koordui has never seen a valid version."""
     error = models.TextField(default="")
-    """Why the version in the cluster is refused."""
+    """Why Koordinator rejects the version that is in the cluster now."""
     nodes = models.IntegerField(default=0)
     agreeing = models.IntegerField(default=0)
 
@@ -138,21 +239,31 @@ class NodePolicy(ClusterRow):
         return self.kind
 
 
-class Capacity(ClusterRow):
-    totals: StructField[Totals] = StructField(Totals)
+class ClusterCapacityManager(models.Manager["ClusterCapacity"]):
+    def totals(self, cluster: Cluster) -> CapacityTotals:
+        """The totals from the last reconciliation. They are empty before the first."""
+        return self.filter(cluster=cluster).values_list("totals", flat=True).first() or CapacityTotals()
+
+
+class ClusterCapacity(ClusterRow):
+    """The sum of all of a cluster's nodes."""
+
+    totals: StructField[CapacityTotals] = StructField(CapacityTotals)
+
+    objects = ClusterCapacityManager()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_capacity")]
+        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_capacity")]
 
     def __str__(self) -> str:
         return f"{self.totals.nodes} nodes"
 
 
 class NodeWrite(ClusterRow):
-    """What control mode has to write for a node. It stays pending until the mirror shows that it has been made."""
+    """One object that control mode has to write for a node. It is pending until the mirror shows the write."""
 
     class Target(models.IntegerChoices):
-        """In the order of sending."""
+        """Writes are sent in this order. A withdrawal removes mid and batch after control mode is turned off."""
 
         WITHDRAWAL = 0, "Node"
         NODE = 1, "Node"
@@ -162,16 +273,16 @@ class NodeWrite(ClusterRow):
     name = models.TextField()
     target = models.IntegerField(choices=Target)
 
-    # From the computation. Times are seconds since the epoch.
+    # The reconciler sets these. Times are seconds since the epoch.
     due = models.FloatField(null=True)
-    """None while there is nothing to write."""
+    """When to send it, or None while there is nothing to write."""
     body = models.TextField(db_default="")
 
-    # From the writer.
+    # The writer sets these.
     sent = models.TextField(db_default="")
-    """The last body that went out, until the mirror shows it."""
+    """The last body that was sent. It is cleared once the mirror shows it."""
     written = models.FloatField(null=True)
-    """None after a policy change or a failure, when even a small difference is written at once."""
+    """When it was last sent. None after a policy change or a failure, so that the next write does not wait."""
     attempts = models.IntegerField(db_default=0)
     retry_at = models.FloatField(db_default=0)
     error = models.TextField(db_default="")

@@ -1,4 +1,4 @@
-"""The engine's arguments for a cluster, from the database."""
+"""The engine's inputs for a cluster, read from the database."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -13,30 +13,25 @@ from noderesources.models import Node, NodePolicy
 
 
 def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
-    """Of every node, by name, decoded as they are asked for."""
+    """The inputs of every node, in order of name. Each is decoded only when it is reached."""
     return Node.objects.filter(cluster=cluster).order_by("name").values_list("inputs", flat=True).iterator()
 
 
 def config_map_data(cluster: Cluster) -> dict[str, str]:
-    """The data of Koordinator's ConfigMap, as mirrored."""
+    """The data of the ConfigMap ``slo-controller-config``, from the mirror."""
     return config.data if (config := SLO.first(cluster)) else {}
 
 
 def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:
-    """The policies in force, or those that `data` would put in force. A refused one is its last good version."""
+    """The policies in effect, or those that `data` would put in effect. A malformed one keeps its last valid text."""
     rows = NodePolicy.objects.filter(cluster=cluster, usable=True)
     good = {kind: read_policy(kind, document) for kind, document in rows.values_list("kind", "document")}
     previous = Policies(*(good.get(kind) or Policy(kind, usable=False) for kind in CONFIG_KEYS))
     return read_policies(config_map_data(cluster) if data is None else data, previous)
 
 
-def clock(cluster: Cluster) -> float:
-    """The engine's `now`. It stops while the mirror is stale, when metrics would only seem to have grown old."""
-    return cluster.clock
-
-
 def pods_on(cluster: Cluster, names: Collection[str]) -> defaultdict[str, list[Pod]]:
-    """The unfinished pods of at most a batch of nodes."""
+    """The unfinished pods on each of these nodes. Pass no more names than fit one query."""
     pods = defaultdict(list)
     for record in PODS.rows(cluster).filter(node__in=names, finished=False).values_list("record", flat=True):
         pod = PODS.decode(record)

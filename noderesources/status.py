@@ -1,31 +1,78 @@
-"""How each of the three policies stands in a cluster."""
+"""The current status of one node and of each policy, as pages, REST and findings show it."""
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from django.template.defaultfilters import pluralize
+from django.http import Http404
 
 from koordui.audit.models import AuditEntry
 from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
+from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
+from koordui.core.wording import counted
 from noderesources import snapshot
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, documents_in, pretty
 from noderesources.engine.checks import ineffective_settings, unread_keys
+from noderesources.engine.derivation import NodeDerivation, explain_node
+from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
+from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policy, PolicySettings, read_policy
-from noderesources.models import Node, NodePolicy
+from noderesources.engine.records import NodeMetric
+from noderesources.models import Node, NodePolicy, NodeWrite
+from noderesources.watches import METRICS
 
 _PURPOSES = {
-    COLOCATION: "Offers what prod pods leave unused as mid and batch resources, and keeps GPU resources current.",
+    COLOCATION: "Offers the cpu and memory that prod pods leave unused as mid and batch resources. It also keeps the "
+    "GPU resources of each Node up to date.",
     AMPLIFICATION: "Multiplies the allocatable cpu and memory of nodes, so that they can be oversubscribed.",
     NORMALIZATION: "Counts the cores of a faster CPU model as more than one, so that a core means the same everywhere.",
 }
-_SIGNS = {"In": "{key} in ({values})", "NotIn": "{key} notin ({values})", "Exists": "{key}", "DoesNotExist": "!{key}"}
+_TERMS = {"In": "{key} in ({values})", "NotIn": "{key} notin ({values})", "Exists": "{key}", "DoesNotExist": "!{key}"}
+
+
+def nothing_writes_nodes(cluster: Cluster) -> bool:
+    """Whether there is no koord-manager and koordui only observes, so that no policy reaches the Nodes."""
+    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.KoordManager.ABSENT
+
+
+class NodeDetail(NamedTuple):
+    node: Node
+    derivation: NodeDerivation
+    differences: list[NodeDrift]
+    pods: list[Pod]
+    metric: NodeMetric | None
+    failed_writes: list[NodeWrite]
+    eviction: EvictionRisk | None
+
+
+def node_detail(cluster: Cluster, name: str) -> NodeDetail:
+    """Explain one node's values, by running the engine on its stored inputs. Raises Http404."""
+    node = None if "\0" in name else Node.objects.filter(cluster=cluster, name=name).first()
+    if node is None:
+        raise Http404("The cluster has no such node.")
+    data, now = snapshot.config_map_data(cluster), cluster.clock
+    policies, thresholds = snapshot.policies(cluster, data), read_thresholds(data)
+    pods = snapshot.pods_on(cluster, [name])[name]
+    metric = METRICS.records(cluster, [name]).get(name)
+    derivation = explain_node(node.inputs, policies, cluster.setup, now, pods, metric)
+    if thresholds.error:
+        derivation.notes.append(thresholds.error)
+    return NodeDetail(
+        node=node,
+        derivation=derivation,
+        differences=find_drift(node.inputs, derivation.result, policies),
+        pods=pods,
+        metric=metric,
+        failed_writes=list(NodeWrite.objects.filter(cluster=cluster, name=name).exclude(error="").order_by("target")),
+        eviction=eviction_risk(node.inputs, thresholds, policies, now),
+    )
 
 
 @dataclass(frozen=True)
@@ -35,10 +82,10 @@ class PolicyStatus:
     stored: bool
     revision: str
     policy: Policy
-    """The version in force, which is not the stored one if that has an error."""
+    """The version that is in effect. If the stored version is malformed, this is the last valid one."""
     unread_keys: list[str]
     flaws: tuple[Problem, ...]
-    """The parts of the stored document that do nothing."""
+    """The parts of the stored document that have no effect."""
     removed: bool
     """Whether it is off only because its key, or the whole ConfigMap, is gone."""
     nodes: int
@@ -50,15 +97,22 @@ class PolicyStatus:
 
     @property
     def has_mistakes(self) -> bool:
-        """Flaws other than a setting that waits for a switch."""
+        """Whether any flaw is a real mistake, rather than a setting for a feature that is turned off."""
         return any(flaw.code != "no_effect" for flaw in self.flaws)
 
     @property
-    def located_flaws(self) -> list[str]:
-        return [_located(flaw, self.policy) for flaw in self.flaws]
+    def flaw_messages(self) -> list[str]:
+        return [_flaw_message(flaw, self.policy) for flaw in self.flaws]
 
     @property
-    def removal(self) -> str:
+    def fallback_message(self) -> str:
+        """What applies while the stored document is malformed."""
+        if self.policy.usable:
+            return "A running koord-manager keeps using the last valid version, but only until it restarts."
+        return "No earlier valid version is known, so the policy does not apply."
+
+    @property
+    def deletion_message(self) -> str:
         loss = " Nodes lose their mid and batch resources." if self.kind == COLOCATION else ""
         return (
             f"The key {self.key} or its whole ConfigMap was deleted, so the policy is off.{loss} "
@@ -75,8 +129,11 @@ class PolicyStatus:
 
     @property
     def layers(self) -> list[tuple[str, str | None, list[Difference], str]]:
-        """The cluster and each rule: a title, the selector, what it sets, and why that is ignored."""
-        rules = [(r.title, _spelled(r.selector), _summary(r.values), r.error) for r in self.policy.rules]
+        """A row for the cluster and for each rule: its title, its selector, its settings and any error."""
+        rules = [
+            (rule.title, _format_selector(rule.selector), _summary(rule.values), rule.error)
+            for rule in self.policy.rules
+        ]
         return [("the cluster", "", _summary(self.policy.values), ""), *rules]
 
     @property
@@ -88,8 +145,8 @@ class PolicyStatus:
         return self.nodes - self.agreeing
 
 
-def _located(flaw: Problem, policy: Policy) -> str:
-    """The flaw in a sentence that names its rule."""
+def _flaw_message(flaw: Problem, policy: Policy) -> str:
+    """The flaw's message, with the name of its rule in front."""
     place = re.match(r"nodeConfigs\.([0-9]+)\.", flaw.field)
     if not place:
         return flaw.message
@@ -99,26 +156,28 @@ def _located(flaw: Problem, policy: Policy) -> str:
 
 def _summary(values: PolicySettings) -> list[Difference]:
     if models := len(values.get("ratioModel", ())):
-        values = values | {"ratioModel": f"{models} CPU model{pluralize(models)}"}
+        values = values | {"ratioModel": counted(models, "CPU model")}
     return differences(None, values)
 
 
-def _spelled(selector: Selector | None) -> str | None:
-    """As kubectl takes it."""
+def _format_selector(selector: Selector | None) -> str | None:
+    """The selector as ``kubectl -l`` takes it."""
     if selector is None:
         return None
-    terms = [_SIGNS[e.operator].format(key=e.key, values=",".join(e.values)) for e in selector.match_expressions]
+    terms = [
+        _TERMS[term.operator].format(key=term.key, values=",".join(term.values)) for term in selector.match_expressions
+    ]
     return ", ".join([*(f"{key}={value}" for key, value in selector.match_labels.items()), *terms])
 
 
 def _was_removed(cluster: Cluster, kind: str) -> bool:
-    """Whether another tool removed the policy while it was on. When koordui does, to revert a change, that is meant."""
+    """Whether another tool deleted the policy while it was on. A deletion by koordui, in a revert, is intended."""
     actions = [f"{KIND}.{verb}" for verb in ("create", "update", "delete")]
     history = AuditEntry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
     if last := history.order_by("-time", "-id").first():
         by_other = last.action == f"{KIND}.delete" and last.source == Change.Source.OUTSIDE
         return by_other and read_policy(kind, pretty(last.before)).is_on
-    # After a deletion that koordui did not see, the Nodes may still tell.
+    # koordui may have missed the deletion. Nodes that still have mid or batch show that the policy was on.
     colocated = Node.objects.filter(cluster=cluster, colocated=True)
     return kind == COLOCATION and SLO.first(cluster) is None and colocated.exists()
 

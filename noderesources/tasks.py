@@ -3,18 +3,17 @@ from celery import shared_task
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.workqueue import enqueue
-from noderesources import snapshot
 from noderesources.models import Node, NodeWrite
 from noderesources.reconcile import writer
-from noderesources.watches import OVERDUE
+from noderesources.watches import STALE_METRICS
 
 
 @shared_task
 def expire_metrics() -> None:
-    """A koordlet that stops reporting causes no event, so only a timer can notice."""
+    """Reconcile the nodes whose metrics have become too old. No watch event tells of a koordlet that has stopped."""
     for cluster in Cluster.objects.filter(configured=True, listed=True):
-        overdue = Node.objects.filter(cluster=cluster, degrades_at__lt=snapshot.clock(cluster))
-        enqueue(cluster, OVERDUE, overdue.values_list("name", flat=True))
+        overdue = Node.objects.filter(cluster=cluster, degrades_at__lt=cluster.clock)
+        enqueue(cluster, STALE_METRICS, overdue.values_list("name", flat=True))
 
 
 @shared_task
@@ -24,10 +23,10 @@ def write_nodes(cluster_id: int) -> None:
 
 @shared_task
 def sweep_node_writes() -> None:
-    """Start what time has made due, and whatever the broker lost or a crash interrupted."""
+    """Start the writes that have become due, including those that the broker lost or a crash interrupted."""
     for cluster in Cluster.objects.filter(configured=True):
         if cluster.manager == Cluster.KoordManager.PRESENT:
-            # The Nodes are its own now, so a withdrawal must not resume if it goes away again.
+            # koord-manager owns the Nodes now. If it goes away again, an old withdrawal must not resume.
             NodeWrite.objects.filter(cluster=cluster, target=NodeWrite.Target.WITHDRAWAL).delete()
-        elif writer.due(cluster).exists():
+        elif writer.due_writes(cluster).exists():
             wake(write_nodes, cluster.pk)

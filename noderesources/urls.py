@@ -4,7 +4,7 @@ from noderesources.api import views
 from noderesources.views import capacity, gpus, node, policies
 
 cluster_pages = [
-    path("nodes/", capacity.nodes, name="nodes"),
+    path("nodes/", capacity.capacity, name="nodes"),
     path("nodes/<str:name>/", node.node, name="node"),
     path("gpus/", gpus.gpus, name="gpus"),
     path("policies/", policies.policies, name="policies"),

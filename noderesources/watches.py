@@ -7,5 +7,5 @@ METRICS = WatchedResource("nodemetrics", NODE_METRIC)
 DEVICES = WatchedResource("devices", DEVICE)
 TOPOLOGIES = WatchedResource("topologies", TOPOLOGY)
 
-OVERDUE = "overdue-nodes"
-"""Keys are the names of nodes whose metrics have grown too old."""
+STALE_METRICS = "overdue-nodes"
+"""The work queue's topic for nodes whose metrics have become too old. Its keys are node names."""

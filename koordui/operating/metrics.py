@@ -129,7 +129,7 @@ def _quotas(series: Series, scope: QuotaScope) -> None:
 
 def _nodes(series: Series, cluster: Cluster) -> None:
     resources = _Resources()
-    shown = {column: figure for column, figure in AMOUNT_COLUMNS.items() if figure.part != "physical"}
+    shown = {column: figure for column, figure in AMOUNT_COLUMNS.items() if figure.field != "physical"}
     for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
         here = _labels(cluster=cluster.name, node=row["name"])
         series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
@@ -141,7 +141,7 @@ def _nodes(series: Series, cluster: Cluster) -> None:
             base = column.removesuffix("_requested")
             if row[base] or row.get(f"{base}_requested"):
                 amount = figure.amount(row[column]) / UNIT
-                series[f"node_{figure.part}"].append((here + resources[figure.resource], amount))
+                series[f"node_{figure.field}"].append((here + resources[figure.resource], amount))
 
 
 def exposition(access: Access) -> str:

@@ -13,8 +13,8 @@ from koordui.changes.permissions import visible_changes
 from koordui.overview.findings import ranked
 from koordui.overview.search import search
 from koordui.usage.views import capacity_history
-from noderesources import capacity
-from noderesources.amounts import RESOURCES, Totals
+from noderesources.amounts import RESOURCES, CapacityTotals
+from noderesources.models import ClusterCapacity
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
 
@@ -41,7 +41,7 @@ def overview(request: ClusterRequest) -> HttpResponse:
     quotas, waiting = scope.quotas(), scope.pending_workloads()
     context: dict[str, Any] = {}
     if scope.whole:
-        totals = capacity.offered(cluster)
+        totals = ClusterCapacity.objects.totals(cluster).offered()
         context = {"totals": totals, "gauges": list(_gauges(totals)), **capacity_history(request)}
     else:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
@@ -58,11 +58,11 @@ def overview(request: ClusterRequest) -> HttpResponse:
     return render(request, "overview/overview.html", context)
 
 
-def _gauges(totals: Totals) -> Iterator[Gauge]:
+def _gauges(totals: CapacityTotals) -> Iterator[Gauge]:
     for resource in RESOURCES.values():
         whole, requested = totals.allocatable.get(resource, 0), totals.requested.get(resource, 0)
         if whole or requested:
-            yield Gauge(resource, whole, requested, totals.shown("used", resource))
+            yield Gauge(resource, whole, requested, totals.amount("used", resource))
 
 
 @cluster_page()

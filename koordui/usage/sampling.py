@@ -14,7 +14,7 @@ from koordui.core.units import scaled
 from koordui.usage import running_totals
 from koordui.usage.models import Sample, SampleShard
 from koordui.usage.running_totals import Levels, Shard
-from noderesources.capacity import offered
+from noderesources.models import ClusterCapacity
 from quotas.models import Quota
 
 CAPACITY = "/"
@@ -23,7 +23,7 @@ A quota's series has the quota's key, and measures own use (up to its min), borr
 
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
-    capacity = offered(cluster)
+    capacity = ClusterCapacity.objects.totals(cluster).offered()
     parts = (capacity.requested, capacity.used, capacity.allocatable)
     totals = {}
     for resource in capacity.allocatable:

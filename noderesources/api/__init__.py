@@ -1,0 +1,1 @@
+"""The REST endpoints for nodes, capacity, GPUs and node policies."""

@@ -1,43 +1,57 @@
-"""The shapes of the node endpoints' answers, for the OpenAPI schema. The answers are built without them."""
+"""The JSON of the node endpoints.
+
+The serializers describe the responses for the OpenAPI schema. For speed, the responses themselves are plain
+dictionaries from the functions at the end, or JSON that was rendered when the node was reconciled.
+"""
 
 from typing import Any
 
+import msgspec
+from msgspec.structs import asdict
 from rest_framework import serializers
 from rest_framework.serializers import BooleanField, CharField, DictField, FloatField, IntegerField
 
+from koordui.core.quantity import format_quantity
+from koordui.core.resources import format_resources
 from koordui.web.schema import ProblemSerializer
+from noderesources.amounts import Amounts, CapacityTotals
+from noderesources.engine.derivation import UnmatchedPod, Waterfall
+from noderesources.engine.gpus import GpuCard, GpuInventory
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY
+from noderesources.engine.pinning import format_pinned_pods
 from noderesources.models import Node
+from noderesources.status import NodeDetail
 
-Shape = serializers.Serializer[Any]
+MAX_EXAMPLES = 100
 
 
 def _quantities(help_text: str = "") -> DictField:
     return DictField(child=CharField(), help_text=help_text)
 
 
-class NodeDifferenceSerializer(Shape):
+class NodeDifferenceSerializer(serializers.Serializer[Any]):
     name = CharField(help_text="A resource, label or annotation.")
     stored = CharField(allow_null=True)
     expected = CharField(allow_null=True)
 
 
-class NodeEvictionSerializer(Shape):
+class NodeEvictionSerializer(serializers.Serializer[Any]):
     used_percent = IntegerField(help_text="Memory use as a share of capacity, rounded down.")
     threshold_percent = IntegerField()
-    layer = CharField(help_text="What supplied the threshold: `default`, `cluster` or a rule.")
+    layer = CharField(help_text="Where the threshold comes from: `default`, `cluster` or a rule.")
     message = CharField()
 
 
-class NodeSerializer(Shape):
+class NodeSerializer(serializers.Serializer[Any]):
     name = CharField()
     state = CharField(help_text=f"One of {', '.join(Node.State.values)}.")
     reason = CharField(help_text="Why the node is not active.")
-    resources = _quantities("Mid, batch, GPU and RDMA, as they settle.")
+    resources = _quantities("The mid, batch, GPU and RDMA resources that the policies give the node.")
     amplification = DictField(child=FloatField())
     allocatable = _quantities("Cpu and memory.")
     physical = _quantities()
     requested = _quantities()
-    used = _quantities("Empty without current metrics.")
+    used = _quantities("Empty if the node has no current metrics.")
     pods = IntegerField()
     ready = BooleanField()
     cordoned = BooleanField()
@@ -48,30 +62,30 @@ class NodeSerializer(Shape):
     labels = DictField(child=CharField())
 
 
-class WaterfallStepSerializer(Shape):
+class WaterfallStepSerializer(serializers.Serializer[Any]):
     amount = CharField(help_text="A signed change or, for a total, the sum so far.")
     kind = CharField(help_text="`total` or `change`.")
     setting = CharField()
 
     def get_fields(self) -> dict[str, Any]:
-        # Declared here, since every field has an attribute of this name.
+        # `label` cannot be declared in the class body, because every DRF field has an attribute of that name.
         return {"label": CharField(), **super().get_fields()}
 
 
-class WaterfallSerializer(Shape):
+class WaterfallSerializer(serializers.Serializer[Any]):
     resource = CharField()
     steps = WaterfallStepSerializer(many=True)
-    binding = CharField()
+    binding = CharField(help_text="A sentence that says what limits the amount.")
 
 
-class NodeSettingSerializer(Shape):
+class NodeSettingSerializer(serializers.Serializer[Any]):
     kind = CharField()
     name = CharField()
     value = serializers.JSONField(allow_null=True)
-    layer = CharField(help_text="`default`, `cluster`, a rule, `annotation` or `label`.")
+    layer = CharField(help_text="Where the value comes from: `default`, `cluster`, a rule, `annotation` or `label`.")
 
 
-class AmplifiedSerializer(Shape):
+class AmplifiedSerializer(serializers.Serializer[Any]):
     resource = CharField()
     configured = FloatField(allow_null=True)
     expected = FloatField(allow_null=True)
@@ -81,24 +95,35 @@ class AmplifiedSerializer(Shape):
     allocatable = CharField()
 
 
-class NodeDerivationSerializer(Shape):
+class StaleMetricsCostSerializer(serializers.Serializer[Any]):
+    resource = CharField()
+    if_fresh = CharField(help_text="What the node would offer if its last metrics were current.")
+    offered = CharField(help_text="What the Node object offers now.")
+    requested = CharField(help_text="What the node's pods request.")
+
+
+class NodeDerivationSerializer(serializers.Serializer[Any]):
     waterfalls = WaterfallSerializer(many=True)
     settings = NodeSettingSerializer(many=True)
     amplification = AmplifiedSerializer(many=True)
-    webhook = BooleanField()
-    without_metrics = DictField(child=_quantities(), help_text="Pods that count by their requests.")
-    without_pods = DictField(child=_quantities(), help_text="Usage that counts though its pod is gone.")
+    cpu_ratio_product = CharField(help_text="Normalization times amplification, as a sentence. Empty unless above 1.")
+    stale_metrics_cost = StaleMetricsCostSerializer(many=True, help_text="Empty unless the node is degraded.")
+    webhook = BooleanField(help_text="Whether Koordinator's Node webhook is on.")
+    without_metrics = DictField(
+        child=_quantities(), help_text="Pods that have no metrics, so their requests count as their usage."
+    )
+    without_pods = DictField(child=_quantities(), help_text="The last usage of pods that are gone, which still counts.")
     pinned_pods = DictField(
         child=_quantities(), help_text="On an amplified node, each pinned `cpu` and its `amplified` amount."
     )
     notes = serializers.ListField(child=CharField())
 
 
-class GpuCardSerializer(Shape):
+class GpuCardSerializer(serializers.Serializer[Any]):
     minor = IntegerField(allow_null=True)
     id = CharField()
     healthy = BooleanField()
-    reason = CharField(help_text="Why it is unhealthy, in the Device's words. It may be empty, as `message` may.")
+    reason = CharField(help_text="Why the card is unhealthy, from the Device. This and `message` may be empty.")
     message = CharField()
     memory = CharField()
     core = CharField(help_text="100 is a whole card.")
@@ -107,7 +132,7 @@ class GpuCardSerializer(Shape):
     pods = DictField(child=_quantities())
 
 
-class NodeGpusSerializer(Shape):
+class NodeGpusSerializer(serializers.Serializer[Any]):
     node = CharField()
     vendor = CharField()
     model = CharField()
@@ -116,19 +141,26 @@ class NodeGpusSerializer(Shape):
     disagreements = ProblemSerializer(many=True)
 
 
-class WriteErrorSerializer(Shape):
+class WriteErrorSerializer(serializers.Serializer[Any]):
     kind = CharField()
     message = CharField()
 
 
+class TaintSerializer(serializers.Serializer[Any]):
+    key = CharField()
+    value = CharField()
+    effect = CharField()
+
+
 class NodeDetailSerializer(NodeSerializer):
+    taints = TaintSerializer(many=True)
     derivation = NodeDerivationSerializer()
     gpus = NodeGpusSerializer()
     write_errors = WriteErrorSerializer(many=True)
 
 
-class CapacitySerializer(Shape):
-    value = CharField(allow_null=True, help_text="Of the label. Null for nodes without it, and when not grouping.")
+class CapacitySerializer(serializers.Serializer[Any]):
+    value = CharField(allow_null=True, help_text="The label's value. Null for nodes without it, or without `group`.")
     nodes = IntegerField()
     degraded = IntegerField()
     agreeing = IntegerField()
@@ -136,10 +168,10 @@ class CapacitySerializer(Shape):
     allocatable = _quantities("Amplified cpu and memory, mid, batch and healthy GPUs.")
     requested = _quantities()
     used = _quantities()
-    measured = IntegerField(help_text="The nodes that count in `used`.")
+    measured = IntegerField(help_text="How many nodes count in `used`.")
 
 
-class GpuModelSerializer(Shape):
+class GpuModelSerializer(serializers.Serializer[Any]):
     model = CharField()
     driver = CharField()
     nodes = IntegerField()
@@ -150,30 +182,94 @@ class GpuModelSerializer(Shape):
     disagreeing = IntegerField(help_text="Nodes that disagree with their Device.")
 
 
-MAX_EXAMPLES = 100
-
-
 class NodePolicySerializer(serializers.Serializer[Any]):
-    kind = serializers.CharField()
-    key = serializers.CharField(help_text="Its key in the ConfigMap.")
-    stored = serializers.BooleanField(help_text="Whether the ConfigMap has that key.")
-    revision = serializers.CharField()
-    enabled = serializers.BooleanField(help_text="The cluster's `enable`, in the version that is in force.")
-    rules = serializers.IntegerField()
-    error = serializers.CharField(source="policy.error", help_text="Why Koordinator refuses the stored document.")
+    kind = CharField()
+    key = CharField(help_text="Its key in the ConfigMap.")
+    stored = BooleanField(help_text="Whether the ConfigMap has that key.")
+    revision = CharField()
+    enabled = BooleanField(help_text="The cluster's `enable`, in the version that is in effect.")
+    rules = IntegerField()
+    error = CharField(source="policy.error", help_text="Why Koordinator rejects the stored document.")
     unread_keys = serializers.ListField(
-        child=serializers.CharField(), help_text="Misnamed keys that seem meant for it."
+        child=CharField(), help_text="ConfigMap keys that look meant for this policy, but that Koordinator ignores."
     )
-    nodes = serializers.IntegerField()
-    agreeing = serializers.IntegerField(help_text="The Nodes that have what the policy gives them.")
+    nodes = IntegerField()
+    agreeing = IntegerField(help_text="How many Nodes have the values that the policy gives them.")
 
 
 class SelectorSerializer(serializers.Serializer[Any]):
-    matchLabels = serializers.DictField(child=serializers.CharField(allow_blank=True), required=False)
-    matchExpressions = serializers.ListField(child=serializers.DictField(), required=False)
+    matchLabels = DictField(child=CharField(allow_blank=True), required=False)
+    matchExpressions = serializers.ListField(child=DictField(), required=False)
 
 
 class MatchesSerializer(serializers.Serializer[Any]):
-    count = serializers.IntegerField()
-    total = serializers.IntegerField(help_text="All the nodes of the cluster.")
-    nodes = serializers.ListField(child=serializers.CharField(), help_text=f"The first {MAX_EXAMPLES}, by name.")
+    count = IntegerField()
+    total = IntegerField(help_text="How many nodes the cluster has.")
+    nodes = serializers.ListField(child=CharField(), help_text=f"The first {MAX_EXAMPLES}, by name.")
+
+
+def serialize_node_detail(detail: NodeDetail) -> dict[str, Any]:
+    node, derivation = detail.node, detail.derivation
+    listed: dict[str, Any] = msgspec.json.decode(node.rendered)
+    return listed | {
+        "eviction": detail.eviction,
+        "taints": [asdict(taint) for taint in node.taints],
+        "derivation": {
+            "waterfalls": [_waterfall(waterfall) for waterfall in derivation.waterfalls],
+            "settings": derivation.settings,
+            "amplification": [
+                asdict(entry) | _format(entry, entry.resource, "raw", "allocatable")
+                for entry in derivation.amplification
+            ],
+            "cpu_ratio_product": derivation.cpu_ratio_product,
+            "stale_metrics_cost": [
+                asdict(cost) | _format(cost, cost.resource, "if_fresh", "offered", "requested")
+                for cost in derivation.stale_metrics_cost
+            ],
+            "webhook": derivation.webhook,
+            "without_metrics": _unmatched(derivation.without_metrics),
+            "without_pods": _unmatched(derivation.without_pods),
+            "pinned_pods": format_pinned_pods(derivation.pinned),
+            "notes": derivation.notes,
+        },
+        "gpus": serialize_gpus(node.name, node.gpus),
+        "write_errors": [
+            {"kind": write.get_target_display(), "message": write.error} for write in detail.failed_writes
+        ],
+    }
+
+
+def serialize_gpus(node: str, inventory: GpuInventory) -> dict[str, Any]:
+    return {"node": node, **asdict(inventory), "cards": [_card(card) for card in inventory.cards]}
+
+
+def serialize_gpu_model(sums: dict[str, Any]) -> dict[str, Any]:
+    return sums | {"memory": format_quantity(sums["memory"], GPU_MEMORY)}
+
+
+def serialize_capacity(sums: dict[str, Any]) -> dict[str, Any]:
+    totals = asdict(CapacityTotals.from_sums(sums))
+    del totals["stored"]
+    amounts = {field: format_resources(totals[field]) for field in Amounts.__struct_fields__}
+    return {"value": sums["value"], **totals, **amounts}
+
+
+def _format(record: msgspec.Struct, resource: str, *fields: str) -> dict[str, str]:
+    """These fields of the record, as Kubernetes quantities of the resource."""
+    return {field: format_quantity(getattr(record, field), resource) for field in fields}
+
+
+def _waterfall(waterfall: Waterfall) -> dict[str, Any]:
+    steps = [asdict(step) | _format(step, waterfall.resource, "amount") for step in waterfall.steps]
+    return asdict(waterfall) | {"steps": steps}
+
+
+def _card(card: GpuCard) -> dict[str, Any]:
+    amounts = _format(card, GPU_MEMORY, "memory", "allocated_memory") | _format(
+        card, GPU_CORE, "core", "allocated_core"
+    )
+    return asdict(card) | amounts | {"pods": {pod: format_resources(held) for pod, held in card.pods.items()}}
+
+
+def _unmatched(pods: list[UnmatchedPod]) -> dict[str, dict[str, str]]:
+    return {entry.pod: format_resources({"cpu": entry.amounts[0], "memory": entry.amounts[1]}) for entry in pods}

@@ -1,7 +1,6 @@
-from typing import Any
+from typing import Any, cast
 
 import msgspec
-from django.db.models import QuerySet
 from django.http import Http404, StreamingHttpResponse
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.types import OpenApiTypes
@@ -14,53 +13,53 @@ from koordui.accounts.models import Role
 from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.watches import NODES
-from koordui.core.quantity import format_quantity
-from koordui.core.resources import format_resources
-from koordui.core.selectors import Selector, is_qualified_name
+from koordui.core.selectors import Selector
 from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
 from koordui.web.errors import RequestRefused
 from koordui.web.rest import IgnoreAccept, StableOrdering
-from noderesources import capacity, detail
-from noderesources.amounts import AMOUNT_COLUMNS, Amounts
+from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, malformations, replace_policy, text_of
 from noderesources.engine.checks import size_error
 from noderesources.engine.fields import CONFIG_KEYS
-from noderesources.engine.names import GPU_MEMORY
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import PolicyRule
-from noderesources.filters import ORDERINGS, WITH_GPUS, NodeFilter
-from noderesources.models import Node
-from noderesources.status import policy_statuses
+from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
+from noderesources.models import Node, NodeQuerySet, label_value
+from noderesources.status import node_detail, policy_statuses
 
 
-class _Selection(ClusterView):
+class _FilteredNodesView(ClusterView):
     role = Role.VIEWER
     queryset = Node.objects.none()
     filter_backends = [DjangoFilterBackend]
     filterset_class = NodeFilter
 
-    def selected(self) -> QuerySet[Node]:
-        return self.filter_queryset(Node.objects.filter(cluster=self.cluster))
+    def nodes(self) -> NodeQuerySet:
+        return cast(NodeQuerySet, self.filter_queryset(Node.objects.filter(cluster=self.cluster)))
 
-    def page(self, rows: QuerySet[Any, Any]) -> list[Any]:
+    def page(self, rows: Any) -> list[Any]:
         return list(self.paginate_queryset(rows) or ())
 
+    def label_key(self) -> str:
+        """The label to group by, in a view whose filters are `GroupedNodeFilter`."""
+        return GroupedNodeFilter(self.request.query_params, Node.objects.none(), request=self.request).label_key
 
-class _OrderedSelection(_Selection):
+
+class _OrderedNodesView(_FilteredNodesView):
     filter_backends = [DjangoFilterBackend, StableOrdering]
     ordering_fields = ORDERINGS
     ordering = ("name",)
 
 
-class NodeListView(_OrderedSelection):
+class NodeListView(_OrderedNodesView):
     @extend_schema(operation_id="nodes_list", responses=serializers.NodeSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """Each node, with the values that it settles at."""
-        keys = self.page(self.selected().values_list("pk", flat=True))
-        # Fetched apart, so that sorting does not carry the long texts of every node.
+        """List the nodes, with the values that the policies give each one."""
+        keys = self.page(self.nodes().values_list("pk", flat=True))
+        # A second query, so that the database does not have to sort the long JSON of every node.
         texts = dict(Node.objects.filter(pk__in=keys).values_list("pk", "rendered"))
         return self.get_paginated_response([msgspec.Raw(texts[key]) for key in keys if key in texts])
 
@@ -70,64 +69,54 @@ class NodeDetailView(ClusterView):
     serializer_class = serializers.NodeDetailSerializer
 
     def get(self, request: Request, name: str) -> Response:
-        """One node, and how its figures come about."""
-        return Response(detail.presented(detail.load(self.cluster, name)))
+        """Get one node, with an explanation of each of its values."""
+        return Response(serializers.serialize_node_detail(node_detail(self.cluster, name)))
 
 
-class NodeCsvView(_OrderedSelection):
+class NodeCsvView(_OrderedNodesView):
+    filterset_class = GroupedNodeFilter
+
     content_negotiation_class = IgnoreAccept
 
     @extend_schema(operation_id="nodes_csv", tags=["nodes"], filters=True, responses={(200, "text/csv"): str})
     def get(self, request: Request) -> StreamingHttpResponse:
-        """Every selected node, in cores, GiB and cards."""
-        plain = ["name", "state", "agrees", "ready", "cordoned", "pods", "gpu_model", "gpu_driver", "gpu_unhealthy"]
-        figures = sorted(AMOUNT_COLUMNS)
-        header = plain + [f"{column}_{unit_of(AMOUNT_COLUMNS[column].resource).lower()}" for column in figures]
-        rows = self.selected().values_list(*plain, *figures)
+        """Export all selected nodes, with amounts in cores, GiB and cards."""
+        facts = ["name", "state", "agrees", "ready", "cordoned", "pods", "gpu_model", "gpu_driver", "gpu_unhealthy"]
+        amounts = sorted(AMOUNT_COLUMNS)
+        header = facts + [f"{column}_{unit_of(AMOUNT_COLUMNS[column].resource).lower()}" for column in amounts]
+        columns: list[Any] = facts + amounts
+        if key := self.label_key():
+            header.insert(1, f"label:{key}" if key in header else key)
+            columns.insert(1, label_value(key))
+        rows = self.nodes().values_list(*columns)
         rounded = [[round(cell, 3) if isinstance(cell, float) else cell for cell in row] for row in rows]
         return csv_download(f"{self.cluster.name}-nodes.csv", header, rounded)
 
 
-class CapacityView(_Selection):
-    @extend_schema(
-        tags=["nodes"],
-        parameters=[OpenApiParameter("group", str, description="A label key: one result for each of its values.")],
-        responses=serializers.CapacitySerializer(many=True),
-    )
+class CapacityView(_FilteredNodesView):
+    filterset_class = GroupedNodeFilter
+
+    @extend_schema(tags=["nodes"], responses=serializers.CapacitySerializer(many=True))
     def get(self, request: Request) -> Response:
-        """Totals of the selected nodes, the largest group first."""
-        key = request.query_params.get("group", "")
-        if key and not is_qualified_name(key):
-            raise RequestRefused.because(400, "invalid", f"{key[:100]!r} is not a valid label key.", field="group")
-        groups = self.page(capacity.grouped(self.cluster, self.selected(), key))
-        return self.get_paginated_response([self._presented(group) for group in groups])
-
-    def _presented(self, group: dict[str, Any]) -> dict[str, Any]:
-        totals = msgspec.structs.asdict(capacity.read_totals(group))
-        del totals["stored"]
-        return {
-            "value": group["value"],
-            **totals,
-            **{p: format_resources(totals[p]) for p in Amounts.__struct_fields__},
-        }
+        """Get the totals of the selected nodes. With `group`, the largest group comes first."""
+        groups = self.page(self.nodes().sums_by_label(self.label_key()))
+        return self.get_paginated_response([serializers.serialize_capacity(sums) for sums in groups])
 
 
-class GpuListView(_OrderedSelection):
+class GpuListView(_OrderedNodesView):
     @extend_schema(tags=["nodes"], responses=serializers.NodeGpusSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """The cards of each node that has GPUs, and where its Node and Device disagree."""
-        rows = self.page(self.selected().filter(WITH_GPUS).values_list("name", "gpus"))
-        return self.get_paginated_response([detail.presented_gpus(*row) for row in rows])
+        """List the cards of each node that has GPUs, and where its Node and its Device disagree."""
+        rows = self.page(self.nodes().with_gpus().values_list("name", "gpus"))
+        return self.get_paginated_response([serializers.serialize_gpus(*row) for row in rows])
 
 
-class GpuModelListView(_Selection):
+class GpuModelListView(_FilteredNodesView):
     @extend_schema(tags=["nodes"], responses=serializers.GpuModelSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """GPUs by model and driver."""
-        models = map(capacity.read_gpu_model, self.page(capacity.gpu_models(self.selected())))
-        return self.get_paginated_response(
-            [model | {"memory": format_quantity(model["memory"], GPU_MEMORY)} for model in models]
-        )
+        """List the totals of each GPU model and driver."""
+        models = self.page(self.nodes().gpu_models())
+        return self.get_paginated_response([serializers.serialize_gpu_model(sums) for sums in models])
 
 
 _KIND = OpenApiParameter("kind", str, "path", enum=list(CONFIG_KEYS))
@@ -140,7 +129,7 @@ class PolicyListView(ClusterView):
 
     @extend_schema(operation_id="node_policies_list", responses=serializers.NodePolicySerializer(many=True))
     def get(self, request: Request) -> Response:
-        """How each of the three node policies stands."""
+        """List the three node policies, with the status of each."""
         page = self.paginate_queryset(list(policy_statuses(self.cluster).values()))
         return self.get_paginated_response(serializers.NodePolicySerializer(page, many=True).data)
 
@@ -150,7 +139,7 @@ class PolicyDetailView(WriteView):
 
     @extend_schema(parameters=[_KIND], responses=OpenApiTypes.OBJECT)
     def get(self, request: Request, kind: str) -> Response:
-        """Koordinator's own document, or `{}` if there is none. A malformed one is a 409 with its `text`."""
+        """Get the policy's document, or `{}` if there is none. A malformed document returns 409 with its `text`."""
         document = self._stored(kind)
         text, headers = text_of(kind, document), {"ETag": etag(KIND, document)}
         if problems := malformations(kind, text):
@@ -178,7 +167,7 @@ class PolicyDetailView(WriteView):
 
 
 class _StrictSelector(Selector, frozen=True, forbid_unknown_fields=True):
-    """A misspelled member would leave an empty selector, which matches every node."""
+    """Rejects unknown fields. Otherwise a misspelled one would leave an empty selector, which matches every node."""
 
 
 class SelectorMatchesView(ClusterView):
@@ -189,7 +178,7 @@ class SelectorMatchesView(ClusterView):
 
     @extend_schema(request=serializers.SelectorSerializer, responses=serializers.MatchesSerializer)
     def post(self, request: Request) -> Response:
-        """The nodes that a label selector matches. Writes nothing."""
+        """List the nodes that a label selector matches. This changes nothing."""
         try:
             selector = msgspec.convert(request.data, _StrictSelector)
             error = size_error(msgspec.json.encode(selector).decode()) or selector.error()

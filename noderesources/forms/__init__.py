@@ -1,1 +1,1 @@
-"""The form of the policy editor."""
+"""The form of the policy editor, and the display options of the capacity page."""

@@ -1,4 +1,4 @@
-"""An admin's switch between observe and control mode."""
+"""Previews and makes a cluster's switch between observe mode and control mode."""
 
 from msgspec import Struct, structs
 
@@ -11,57 +11,60 @@ from noderesources import snapshot
 from noderesources.engine.derivation import version_note
 from noderesources.engine.preview import preview_control_off, preview_control_on
 from noderesources.models import Node, NodeWrite
-from noderesources.reconcile.write_plan import KEY, Target
+from noderesources.reconcile.write_plan import WRITE_KEY, Target
 
-NAMED = 20
+MAX_NAMED_NODES = 20
 
 
 class ModePreview(Struct):
-    """For ``noderesources/mode_preview.html``, which takes ``preview`` and ``cluster``."""
+    """What a switch would write to the Nodes. ``noderesources/mode_preview.html`` shows it."""
 
     mode: str
     nodes: int
     written: int
     """How many of the Nodes would be written."""
     first: list[str]
-    """The first of those, harmed ones in front."""
+    """The names of the first few of those, starting with the ones that would be harmed."""
     before: Resources
     after: Resources
 
     @property
-    def moved(self) -> Resources:
+    def changes(self) -> Resources:
         return {name: change for name, change in sorted(subtract(self.after, self.before).items()) if change}
 
     def presented(self) -> dict[str, object]:
-        """For REST."""
+        """The preview as REST returns it."""
         return structs.asdict(self) | {"before": format_resources(self.before), "after": format_resources(self.after)}
 
 
 def has_writes(cluster: Cluster) -> bool:
-    """Whether koordui writes Nodes once nothing holds it back."""
+    """Whether koordui would write to Nodes if the cluster were neither frozen nor held."""
     withdrawals = NodeWrite.objects.filter(cluster=cluster, target=Target.WITHDRAWAL)
     return cluster.mode == Cluster.Mode.CONTROL or withdrawals.exists()
 
 
 def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview | None]:
-    """What koordui would do in that mode to the Nodes as they are. There is no preview if a switch to it is refused."""
-    if mode != cluster.mode and (errors := _obstacles(cluster, mode)):
+    """What koordui would write to the Nodes in that mode. There is no preview if the switch would be refused."""
+    if mode != cluster.mode and (errors := _switch_errors(cluster, mode)):
         return ValidationResult(errors=errors), None
     inputs = snapshot.all_inputs(cluster)
     if mode == Cluster.Mode.CONTROL:
-        effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.setup, snapshot.clock(cluster))
+        effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.setup, cluster.clock)
         if note := version_note(cluster.setup):
             effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
     else:
         effect = preview_control_off(inputs)
     if not cluster.may_automate or cluster.manager != Cluster.KoordManager.ABSENT:
-        message = "Nodes are written only once the cluster is synced, not frozen or held, and known to lack a manager."
+        message = (
+            "koordui will not write to Nodes yet. It waits until it has read the cluster, the cluster is neither "
+            "frozen nor held, and it knows that no koord-manager runs there."
+        )
         effect.validation.warnings.append(Problem("writes_wait", cluster.name, "mode", message))
-    first = [change.name for change in effect.changes[:NAMED]]
+    first = [change.name for change in effect.changes[:MAX_NAMED_NODES]]
     return effect.validation, ModePreview(mode, effect.nodes, len(effect.changes), first, effect.before, effect.after)
 
 
-def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:
+def _switch_errors(cluster: Cluster, mode: str) -> list[Problem]:
     if mode != Cluster.Mode.CONTROL:
         return []
     if cluster.manager == Cluster.KoordManager.PRESENT:
@@ -69,17 +72,20 @@ def _obstacles(cluster: Cluster, mode: str) -> list[Problem]:
     elif cluster.manager == Cluster.KoordManager.UNKNOWN:
         code, message = "manager_unknown", cluster.manager_note
     elif not (cluster.synced and cluster.mirror_fresh):
-        code, message = "manager_unknown", "koordui is not in step with the cluster, so a koord-manager may be there."
+        code, message = (
+            "manager_unknown",
+            "koordui's copy of the cluster is out of date, so a koord-manager may be running.",
+        )
     else:
         return []
     return [Problem(code, cluster.name, "mode", message)]
 
 
 def switch(cluster: Cluster, mode: str) -> None:
-    """Set the cluster's mode, which must still be the old one, inside the caller's transaction. Raises Invalid."""
+    """Set the mode inside the caller's transaction. `cluster.mode` must still be the old one. Raises Invalid."""
     if mode == cluster.mode:
         return
-    if errors := _obstacles(cluster, mode):
+    if errors := _switch_errors(cluster, mode):
         raise Invalid(errors)
     cluster.update(mode=mode)
     writes = NodeWrite.objects.filter(cluster=cluster)
@@ -89,5 +95,7 @@ def switch(cluster: Cluster, mode: str) -> None:
         # The mirror may not show the latest writes yet.
         names = set(writes.filter(target=Target.NODE).exclude(sent="").values_list("name", flat=True))
         names.update(Node.objects.filter(cluster=cluster, colocated=True).values_list("name", flat=True))
-        upsert(NodeWrite, KEY, ("due",), [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)])
+        upsert(
+            NodeWrite, WRITE_KEY, ("due",), [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)]
+        )
     enqueue(cluster, EVERYTHING)

@@ -1,4 +1,4 @@
-"""Keeps each node's row, the policies' standing and the cluster's totals up to date."""
+"""Keeps the rows of nodes, policies and the cluster's totals up to date with the mirror."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,50 +12,52 @@ from koordui.cluster.watches import NODES, SLO
 from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
-from noderesources import capacity, snapshot, tasks
+from noderesources import snapshot, tasks
+from noderesources.amounts import CapacityTotals
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.eviction import read_thresholds
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
-from noderesources.models import Capacity, Node, NodeLabel, NodePolicy, NodeWrite
+from noderesources.models import AGREEMENT_COLUMNS, ClusterCapacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.reconcile import write_plan
-from noderesources.reconcile.rows import AGREEMENT, ObservedNode, row
-from noderesources.watches import DEVICES, METRICS, OVERDUE, TOPOLOGIES
+from noderesources.reconcile.rows import ObservedNode, build_row
+from noderesources.watches import DEVICES, METRICS, STALE_METRICS, TOPOLOGIES
 
-_BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, OVERDUE)
+_BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, STALE_METRICS)
 _NODES_AT_ONCE = 200
 
 
-def run(cluster: Cluster, touched: ChangedKeys) -> None:
-    everything = EVERYTHING in touched
-    new_policies = everything or SLO.name in touched
-    policies = _adopt_policies(cluster) if new_policies else snapshot.policies(cluster)
+def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
+    """Read the nodes that changed from the mirror. If a policy changed, recalculate the others from their rows."""
+    everything = EVERYTHING in changed_keys
+    policies_changed = everything or SLO.name in changed_keys
+    policies = _store_policies(cluster) if policies_changed else snapshot.policies(cluster)
     thresholds = read_thresholds(snapshot.config_map_data(cluster))
-    dirty = {name for topic in _BY_NODE for name in touched[topic]}
-    known = set(Node.objects.filter(cluster=cluster).values_list("name", flat=True)) if new_policies else set()
+    dirty = {name for topic in _BY_NODE for name in changed_keys[topic]}
+    known = set(Node.objects.filter(cluster=cluster).values_list("name", flat=True)) if policies_changed else set()
     if everything:
         dirty |= known | set(NODES.rows(cluster).values_list("key", flat=True))
-        write_plan.forget_unless_controlling(cluster)
+        write_plan.discard_writes_in_observe_mode(cluster)
     for names in batches(sorted(dirty), _NODES_AT_ONCE):
-        bases = list(_from_mirror(cluster, names))
-        _store(cluster, policies, thresholds, bases, new_policies)
-        _remove(cluster, set(names) - {basis.inputs.node.name for basis in bases})
+        nodes = list(_from_mirror(cluster, names))
+        _store_nodes(cluster, policies, thresholds, nodes, policies_changed)
+        _delete_nodes(cluster, set(names) - {node.name for node in nodes})
     for names in batches(sorted(known - dirty), _NODES_AT_ONCE):
-        stored = Node.objects.filter(cluster=cluster, name__in=names).values_list("inputs", "gpus", "companions")
-        _store(cluster, policies, thresholds, [ObservedNode(*values) for values in stored], new_policies)
-    _sum_up(cluster)
+        stored = Node.objects.filter(cluster=cluster, name__in=names).values_list("inputs", "gpus", "control_inputs")
+        _store_nodes(cluster, policies, thresholds, [ObservedNode(*values) for values in stored], policies_changed)
+    _store_totals(cluster)
 
 
-def _adopt_policies(cluster: Cluster) -> Policies:
+def _store_policies(cluster: Cluster) -> Policies:
     data = snapshot.config_map_data(cluster)
     policies = snapshot.policies(cluster, data)
     for policy in policies:
-        standing: dict[str, Any] = {"error": policy.error, "usable": policy.usable}
+        fields: dict[str, Any] = {"error": policy.error, "usable": policy.usable}
         if not policy.error:
-            standing["document"] = data.get(CONFIG_KEYS[policy.kind])
-        NodePolicy.objects.update_or_create(standing, cluster=cluster, kind=policy.kind)
+            fields["document"] = data.get(CONFIG_KEYS[policy.kind])
+        NodePolicy.objects.update_or_create(fields, cluster=cluster, kind=policy.kind)
     return policies
 
 
@@ -66,41 +68,42 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
     for name, node in NODES.records(cluster, names).items():
         metric, device, topology = metrics.get(name), devices.get(name), topologies.get(name)
         inputs = build_inputs(node, pods[name], metric, device, topology)
-        companions = write_plan.companions(cluster, inputs, pods[name], metric, topology)
-        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods[name]), companions)
+        control_inputs = write_plan.control_inputs(cluster, inputs, pods[name], metric, topology)
+        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods[name]), control_inputs)
 
 
-def _store(
-    cluster: Cluster, policies: Policies, thresholds: Policy, bases: list[ObservedNode], new_policies: bool
+def _store_nodes(
+    cluster: Cluster, policies: Policies, thresholds: Policy, nodes: list[ObservedNode], policies_changed: bool
 ) -> None:
-    now = snapshot.clock(cluster)
-    settled = {b.inputs.node.name: (b, calculate_node(b.inputs, policies, cluster.setup, now)) for b in bases}
-    stored = Node.objects.filter(cluster=cluster, name__in=settled).values_list("name", "digest", "labels_digest")
+    now = cluster.clock
+    calculated = {node.name: (node, calculate_node(node.inputs, policies, cluster.setup, now)) for node in nodes}
+    stored = Node.objects.filter(cluster=cluster, name__in=calculated).values_list("name", "digest", "labels_digest")
     digests = {name: pair for name, *pair in stored}
     changed, relabelled = {}, {}
-    for name, (basis, result) in settled.items():
-        values = row(basis, result, policies, thresholds, now)
+    for name, (observed, result) in calculated.items():
+        values = build_row(observed, result, policies, thresholds, now)
         digest, labels_digest = digests.get(name, ("", ""))
         if values["digest"] != digest:
             changed[name] = values
         if values["labels_digest"] != labels_digest:
-            relabelled[name] = basis.inputs.node.labels
+            relabelled[name] = observed.inputs.node.labels
     if changed:
         columns = list(next(iter(changed.values())))
+        rows = [(cluster.pk, name, *values.values()) for name, values in changed.items()]
         with transaction.atomic():
-            upsert(Node, ("cluster_id", "name"), columns, [(cluster.pk, n, *v.values()) for n, v in changed.items()])
-            _relabel(cluster, relabelled)
-    if write_plan.plan_writes(cluster, policies, settled, new_policies):
+            upsert(Node, ("cluster_id", "name"), columns, rows)
+            _store_labels(cluster, relabelled)
+    if write_plan.plan_writes(cluster, policies, calculated, policies_changed):
         wake(tasks.write_nodes, cluster.pk)
 
 
-def _relabel(cluster: Cluster, labels: dict[str, dict[str, str]]) -> None:
+def _store_labels(cluster: Cluster, labels: dict[str, dict[str, str]]) -> None:
     NodeLabel.objects.filter(cluster=cluster, node__in=labels).delete()
     rows = [(cluster.pk, name, key, value) for name, pairs in labels.items() for key, value in pairs.items()]
     upsert(NodeLabel, ("cluster_id", "node", "key"), ("value",), rows)
 
 
-def _remove(cluster: Cluster, names: set[str]) -> None:
+def _delete_nodes(cluster: Cluster, names: set[str]) -> None:
     if names:
         with transaction.atomic():
             NodeLabel.objects.filter(cluster=cluster, node__in=names).delete()
@@ -108,15 +111,14 @@ def _remove(cluster: Cluster, names: set[str]) -> None:
             Node.objects.filter(cluster=cluster, name__in=names).delete()
 
 
-def _sum_up(cluster: Cluster) -> None:
-    counts = {f"count_{column}": Count(column, filter=Q(**{column: True})) for column in AGREEMENT.values()}
-    sums = Node.objects.filter(cluster=cluster).aggregate(**capacity.SUMS, **counts)
-    sums |= Node.objects.filter(cluster=cluster).aggregate(**capacity.STORED_SUMS)
+def _store_totals(cluster: Cluster) -> None:
+    counts = {f"count_{column}": Count(column, filter=Q(**{column: True})) for column in AGREEMENT_COLUMNS.values()}
+    sums = Node.objects.filter(cluster=cluster).sums(stored=True, **counts)
     with transaction.atomic():
-        upsert(Capacity, ("cluster_id",), ("totals",), [(cluster.pk, to_json(capacity.read_totals(sums)))])
-        for kind, column in AGREEMENT.items():
-            standing = {"nodes": sums["nodes"], "agreeing": sums[f"count_{column}"]}
-            NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**standing).update(**standing)
+        upsert(ClusterCapacity, ("cluster_id",), ("totals",), [(cluster.pk, to_json(CapacityTotals.from_sums(sums)))])
+        for kind, column in AGREEMENT_COLUMNS.items():
+            agreement = {"nodes": sums["nodes"], "agreeing": sums[f"count_{column}"]}
+            NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**agreement).update(**agreement)
 
 
-RECONCILER = Reconciler("nodes", (SLO.name, *_BY_NODE), run)
+RECONCILER = Reconciler("nodes", (SLO.name, *_BY_NODE), reconcile)

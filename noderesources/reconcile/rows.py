@@ -1,16 +1,16 @@
-"""From a node's inputs to the values of its row."""
+"""Builds a node's database row from its inputs and from what the engine calculated."""
 
-import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct
 
+from koordui.core.digests import digest
 from koordui.core.quantity import UNIT
-from koordui.core.resources import GPU, Resources, format_resources
+from koordui.core.resources import GPU, format_resources
 from koordui.core.units import scaled
 from koordui.db.fields import to_json
-from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts
+from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
@@ -19,21 +19,13 @@ from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import (
     AMPLIFICATION_RATIO,
     COLOCATED_RESOURCES,
-    GPU_CORE,
     GPU_MEMORY,
-    GPU_MEMORY_RATIO,
     NORMALIZATION_RATIO,
     PLUGIN_GPU,
 )
 from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policies, Policy
-
-AGREEMENT = {
-    COLOCATION: "colocation_agrees",
-    AMPLIFICATION: "amplification_agrees",
-    NORMALIZATION: "normalization_agrees",
-}
-"""Each kind of policy, and the column that says whether a Node has what it gives."""
+from noderesources.models import AGREEMENT_COLUMNS
 
 _POLICY_OF = {NORMALIZATION_RATIO: NORMALIZATION} | dict.fromkeys((AMPLIFICATION_RATIO, "cpu", "memory"), AMPLIFICATION)
 
@@ -43,56 +35,58 @@ class ObservedNode(Struct, gc=False):
 
     inputs: NodeInputs
     gpus: GpuInventory
-    companions: str
+    control_inputs: str
+    """`write_plan.ControlInputs` as JSON, or empty in observe mode."""
+
+    @property
+    def name(self) -> str:
+        return self.inputs.node.name
 
 
-def row(basis: ObservedNode, result: NodeValues, policies: Policies, thresholds: Policy, now: float) -> dict[str, Any]:
-    """Database values by column."""
-    inputs, gpus, node = basis.inputs, basis.gpus, basis.inputs.node
-    amounts = _amounts(basis, result)
-    differing, evicting = find_drift(inputs, result, policies), eviction_risk(inputs, thresholds, policies, now)
-    degrades_at = measured_until(inputs, policies) if evicting else result.degrades_at
-    behind = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differing}
+def build_row(
+    observed: ObservedNode, result: NodeValues, policies: Policies, thresholds: Policy, now: float
+) -> dict[str, Any]:
+    """The value of each column, ready for the database."""
+    inputs, gpus, node = observed.inputs, observed.gpus, observed.inputs.node
+    amounts = _amounts(observed, result)
+    differences, eviction = find_drift(inputs, result, policies), eviction_risk(inputs, thresholds, policies, now)
+    degrades_at = measured_until(inputs, policies) if eviction else result.degrades_at
+    not_in_effect = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differences}
     texts = {
-        "rendered": to_json(_rendered(inputs, result, amounts, differing, evicting)),
-        "result": to_json(result),
+        "rendered": to_json(_rendered(inputs, result, amounts, differences, eviction)),
         "gpus": to_json(gpus),
         "inputs": to_json(inputs),
-        "companions": basis.companions,
+        "control_inputs": observed.control_inputs,
     }
     return {
         "state": result.state,
-        "agrees": not differing,
-        **{column: kind not in behind for kind, column in AGREEMENT.items()},
+        "agrees": not differences,
+        **{column: kind not in not_in_effect for kind, column in AGREEMENT_COLUMNS.items()},
         "degrades_at": degrades_at,
         "ready": node.ready,
         "cordoned": node.cordoned,
         "colocated": any(name in node.capacity or name in node.allocatable for name in COLOCATED_RESOURCES),
         "amplified": any(ratio > 1 for ratio in result.amplification.values()),
-        "failing": bool(result.failures),
-        "at_eviction_threshold": evicting is not None,
+        "ratio_fails": bool(result.failures),
+        "at_eviction_threshold": eviction is not None,
         "pods": inputs.pods,
-        **{column: figure.value(amounts) for column, figure in AMOUNT_COLUMNS.items()},
+        **{name: column.value(amounts) for name, column in AMOUNT_COLUMNS.items()},
         **{column: scaled(node.allocatable.get(name, 0), name) for column, (_, name) in STORED_COLUMNS.items()},
         "gpu_model": gpus.model,
         "gpu_driver": gpus.driver,
         "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
-        "digest": _digest("".join(texts.values()) + str(degrades_at)),
-        "labels_digest": _digest(to_json(node.labels)),
+        "digest": digest((texts, degrades_at)),
+        "labels_digest": digest(node.labels),
         **texts,
     }
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
-
-
-def _amounts(basis: ObservedNode, result: NodeValues) -> Amounts:
-    inputs, node = basis.inputs, basis.inputs.node
-    if basis.gpus.cards:
-        cards, healthy = len(basis.gpus.cards) * UNIT, inputs.gpus * UNIT
+def _amounts(observed: ObservedNode, result: NodeValues) -> Amounts:
+    inputs, node = observed.inputs, observed.inputs.node
+    if observed.gpus.cards:
+        cards, healthy = len(observed.gpus.cards) * UNIT, inputs.gpus * UNIT
     else:
         cards, healthy = node.capacity.get(PLUGIN_GPU, 0), node.allocatable.get(PLUGIN_GPU, 0)
     used = {"cpu": inputs.cpu.used or 0, "memory": inputs.memory.used or 0}
@@ -104,14 +98,12 @@ def _amounts(basis: ObservedNode, result: NodeValues) -> Amounts:
     )
 
 
-def gpu_request(requested: Resources) -> int:
-    """Whole cards and shares, however they are asked for, as an amount of ``koordinator.sh/gpu``."""
-    shares = max(requested.get(GPU_CORE, 0), requested.get(GPU_MEMORY_RATIO, 0))
-    return requested.get(PLUGIN_GPU, 0) * 100 + requested.get(GPU, 0) + shares
-
-
 def _rendered(
-    inputs: NodeInputs, result: NodeValues, amounts: Amounts, differing: list[NodeDrift], evicting: EvictionRisk | None
+    inputs: NodeInputs,
+    result: NodeValues,
+    amounts: Amounts,
+    differences: list[NodeDrift],
+    eviction: EvictionRisk | None,
 ) -> dict[str, object]:
     node = inputs.node
     return {
@@ -126,8 +118,8 @@ def _rendered(
         "ready": node.ready,
         "cordoned": node.cordoned,
         "reported": None if inputs.updated is None else datetime.fromtimestamp(inputs.updated, UTC),
-        "agrees": not differing,
-        "differences": differing,
-        "eviction": evicting,
+        "agrees": not differences,
+        "differences": differences,
+        "eviction": eviction,
         "labels": node.labels,
     }

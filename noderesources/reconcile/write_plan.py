@@ -1,4 +1,4 @@
-"""The computation's half of control mode: what to write for each node, and when. It sends nothing."""
+"""Decides what control mode has to write for each node, and when. `writer` sends the writes."""
 
 import math
 import time
@@ -23,25 +23,25 @@ from noderesources.models import NodeWrite
 from noderesources.reconcile.rows import ObservedNode
 
 Target = NodeWrite.Target
-Planned = tuple[float | None, str]
+PlannedWrite = tuple[float | None, str]
 """When a write is due, and its body."""
 
-_NOTHING: Planned = None, ""
-KEY = ("cluster_id", "name", "target")
+_NOTHING: PlannedWrite = None, ""
+WRITE_KEY = ("cluster_id", "name", "target")
 
 
 class ControlInputs(Struct, frozen=True, gc=False):
-    """How a node's NodeMetric and NodeResourceTopology stand."""
+    """What control mode needs to know of a node's NodeMetric and NodeResourceTopology."""
 
     collect_policy: dict[str, object] | None
-    """None if it has no NodeMetric."""
+    """None if the node has no NodeMetric."""
     zones: list[ZoneInputs]
 
 
-_read_companions = msgspec.json.Decoder(ControlInputs).decode
+_decode_control_inputs = msgspec.json.Decoder(ControlInputs).decode
 
 
-def companions(
+def control_inputs(
     cluster: Cluster,
     inputs: NodeInputs,
     pods: list[Pod],
@@ -55,28 +55,31 @@ def companions(
     )
 
 
-def forget_unless_controlling(cluster: Cluster) -> None:
+def discard_writes_in_observe_mode(cluster: Cluster) -> None:
     if cluster.mode != Cluster.Mode.CONTROL:
         NodeWrite.objects.filter(cluster=cluster).exclude(target=Target.WITHDRAWAL).delete()
 
 
-def for_this_node(node: Node, patch: patches.Patch) -> patches.Patch:
-    """The API server refuses to change a UID, so the patch fails on another Node of the same name."""
+def with_uid(node: Node, patch: patches.Patch) -> patches.Patch:
+    """Add the Node's UID, so that the API server rejects the patch if a new Node has taken the same name."""
     return patch | {"metadata": patch.get("metadata", {}) | {"uid": node.uid}}
 
 
 def plan_writes(
-    cluster: Cluster, policies: Policies, settled: Mapping[str, tuple[ObservedNode, NodeValues]], new_policies: bool
+    cluster: Cluster,
+    policies: Policies,
+    calculated: Mapping[str, tuple[ObservedNode, NodeValues]],
+    policies_changed: bool,
 ) -> bool:
-    """Answers whether a write is newly due. Under `new_policies`, a Node's is, however little it differs."""
+    """Store the writes, and return whether a new one is due now. After a policy change, any difference is due."""
     if cluster.mode != Cluster.Mode.CONTROL:
         return False
-    writes = NodeWrite.objects.filter(cluster=cluster, name__in=settled)
+    writes = NodeWrite.objects.filter(cluster=cluster, name__in=calculated)
     stored = {row[:2]: row[2:] for row in writes.values_list("name", "target", "due", "body", "written")}
     pending, done = [], []
-    for name, (basis, result) in settled.items():
-        written = None if new_policies else stored.get((name, Target.NODE), (None,))[-1]
-        for target, planned in _plan(basis, result, policies, written).items():
+    for name, (observed, result) in calculated.items():
+        written = None if policies_changed else stored.get((name, Target.NODE), (None,))[-1]
+        for target, planned in _plan(observed, result, policies, written).items():
             if planned == stored.get((name, target), _NOTHING)[:2]:
                 continue
             due, body = planned
@@ -84,37 +87,39 @@ def plan_writes(
                 done.append((cluster.pk, name, target.value, None, "", "", "", 0, 0))
             else:
                 pending.append((cluster.pk, name, target.value, due, body))
-    if pending or done or new_policies:
+    if pending or done or policies_changed:
         with transaction.atomic():
-            upsert(NodeWrite, KEY, ("due", "body"), pending)
-            upsert(NodeWrite, KEY, ("due", "body", "sent", "error", "attempts", "retry_at"), done)
-            if new_policies:
+            upsert(NodeWrite, WRITE_KEY, ("due", "body"), pending)
+            upsert(NodeWrite, WRITE_KEY, ("due", "body", "sent", "error", "attempts", "retry_at"), done)
+            if policies_changed:
                 writes.filter(target=Target.NODE).update(written=None)
     return any(due <= time.time() for *_, due, _ in pending)
 
 
-def _plan(basis: ObservedNode, result: NodeValues, policies: Policies, written: float | None) -> dict[Target, Planned]:
-    inputs, node = basis.inputs, basis.inputs.node
+def _plan(
+    observed: ObservedNode, result: NodeValues, policies: Policies, written: float | None
+) -> dict[Target, PlannedWrite]:
+    inputs, node = observed.inputs, observed.inputs.node
     planned = dict.fromkeys((Target.NODE, Target.METRIC, Target.TOPOLOGY), _NOTHING)
     if patch := patches.node_patch(inputs, result, policies, math.inf):
-        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), to_json(for_this_node(node, patch))
-    if basis.companions and policies.colocation.usable:
-        others = _read_companions(basis.companions)
-        if body := _metric_body(node, policies, others.collect_policy):
+        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), to_json(with_uid(node, patch))
+    if observed.control_inputs and policies.colocation.usable:
+        control = _decode_control_inputs(observed.control_inputs)
+        if body := _metric_body(node, policies, control.collect_policy):
             planned[Target.METRIC] = 0, to_json(body)
-        batch = zone_batch(inputs, result, policies, others.zones)
+        batch = zone_batch(inputs, result, policies, control.zones)
         threshold = policies.colocation.strategy(node).values["resourceDiffThreshold"]
-        if steps := patches.topology_patch([load.zone for load in others.zones], batch, threshold):
+        if steps := patches.topology_patch([zone_inputs.zone for zone_inputs in control.zones], batch, threshold):
             planned[Target.TOPOLOGY] = 0, to_json(steps)
     return planned
 
 
 def _metric_body(node: Node, policies: Policies, stored: dict[str, object] | None) -> dict[str, object] | None:
-    """A whole manifest if there is no NodeMetric, and else a merge patch if one is needed."""
+    """A manifest if the node has no NodeMetric, a merge patch if its collect policy differs, or else None."""
     spec = patches.node_metric_spec(node, policies)
     if stored is not None:
         return None if spec["metricCollectPolicy"].items() <= stored.items() else {"spec": spec}
-    # With an owner, Kubernetes deletes it along with the Node.
+    # The owner reference makes Kubernetes delete the NodeMetric along with the Node.
     owner = {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid}
     metadata = {"name": node.name, "ownerReferences": [owner]}
     return {"apiVersion": NODE_METRIC.api_version, "kind": NODE_METRIC.name, "metadata": metadata, "spec": spec}

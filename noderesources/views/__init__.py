@@ -1,1 +1,1 @@
-"""The pages of capacity, of one node and of GPUs."""
+"""The pages for capacity, one node, GPUs and node policies."""

@@ -1,162 +1,164 @@
-"""The capacity page: totals, a heat map and a table, all of one selection of nodes."""
+"""The capacity page. Its totals, heat map and table all show the same selection of nodes."""
 
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
 
-from django.db.models import QuerySet, Sum
 from django.http import HttpResponse
 from django.shortcuts import render
 from msgspec.structs import replace
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.cluster.models import Cluster
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources import capacity
-from noderesources.amounts import RESOURCES, Amounts, Totals
+from noderesources.amounts import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.engine.derivation import version_note
-from noderesources.filters import ORDERINGS
-from noderesources.models import Node, NodeLabel, NodeWrite
-from noderesources.views import heat_map
-from noderesources.views.selection import percent, select
+from noderesources.filters import ORDERINGS, GroupedNodeFilter
+from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
+from noderesources.models import ClusterCapacity, Node, NodeLabel, NodeQuerySet, NodeWrite, label_value
+from noderesources.status import nothing_writes_nodes
 
 MAX_GROUPS = 12
 _COLOURS = {"physical": 6, "allocatable": 3, "requested": 1, "used": 2}
-_TABLE_FIGURES = (
+_TABLE_AMOUNTS = (
     *("cpu", "cpu_requested", "cpu_used", "memory", "memory_requested", "memory_used"),
     *("mid_cpu", "mid_memory", "batch_cpu", "batch_memory", "gpu", "gpu_requested"),
 )
 
 
 class TotalsRow(NamedTuple):
-    """A row of the totals, and a group of bars."""
+    """A row of the table of totals, which is also a group of bars in the chart."""
 
     title: str
     resource: str
-    totals: Totals
+    totals: CapacityTotals
     href: str = ""
 
     @property
     def amounts(self) -> list[int | None]:
-        return [self.totals.on_nodes().shown(part, self.resource) for part in Amounts.__struct_fields__]
+        return [self.totals.offered().amount(field, self.resource) for field in Amounts.__struct_fields__]
 
     @property
-    def unwritten(self) -> int | None:
-        """What the policy gives, if the Nodes have something else."""
-        given = self.totals.allocatable.get(self.resource, 0)
-        return None if self.totals.stored.get(self.resource, given) == given else given
+    def by_policy(self) -> int | None:
+        """The amount that the policy would give, if the Nodes have a different one."""
+        amount = self.totals.allocatable.get(self.resource, 0)
+        return None if self.totals.stored.get(self.resource, amount) == amount else amount
 
 
 @cluster_page(Role.VIEWER)
-def nodes(request: ClusterRequest) -> HttpResponse:
+def capacity(request: ClusterRequest) -> HttpResponse:
     cluster = request.cluster
-    selected, context = select(request)
-    keys = list(NodeLabel.objects.filter(cluster=cluster).order_by("key").values_list("key", flat=True).distinct())
-    key = asked if (asked := request.GET.get("group", "")) in keys else ""
-    column = asked if (asked := request.GET.get("resource", "")) in RESOURCES else "cpu"
-    measure = heat_map.MEASURES.get(request.GET.get("measure", ""), heat_map.MEASURES["cpu_used"])
-    totals = capacity.totals(cluster)
-    if not capacity.is_unwritten(cluster):
+    filters, display = GroupedNodeFilter.for_page(request), CapacityDisplayForm(request.GET)
+    nodes, key = filters.nodes, filters.label_key
+    resource, measure = display.choices()
+    # If nothing writes the policy's mid and batch to the Nodes, the totals show what the Nodes really have.
+    stored = nothing_writes_nodes(cluster)
+    totals = ClusterCapacity.objects.totals(cluster)
+    if not stored:
         totals = replace(totals, stored={})
     if key:
-        context |= _by_label(request, selected, key, column)
+        context = _totals_by_label(filters, resource, stored)
     else:
-        summed = totals
-        if context["filtered"]:
-            summed = capacity.read_totals(selected.aggregate(**capacity.SUMS, **_stored_sums(cluster)))
-        context |= _by_resource(summed) | {"summed": summed}
+        context = _totals_by_resource(CapacityTotals.from_sums(nodes.sums(stored)) if filters.is_filtered else totals)
+    label_keys = NodeLabel.objects.filter(cluster=cluster).values_list("key", flat=True).distinct()
     context |= {
+        "filters": filters,
+        "display": display,
+        "resource": resource,
+        "label_keys": sorted({*label_keys, key} - {""}),
         "totals": totals,
-        "unwritten": totals.on_nodes().allocatable != totals.allocatable,
-        "note": version_note(cluster.setup),
-        "keys": keys,
-        "group": key,
-        "titles": {column: title_of(resource) for column, resource in RESOURCES.items()},
-        "column": column,
-        "measures": heat_map.MEASURES.values(),
-        "measure": measure,
-        "bands": heat_map.bands(cluster, selected, measure, key),
-        **_table(request, selected),
+        "policy_not_written": totals.offered().allocatable != totals.allocatable,
+        "version_note": version_note(cluster.setup),
+        "heat_map": _heat_map(nodes, measure, key),
+        **_node_table(request, nodes),
     }
     return render(request, "noderesources/capacity.html", context)
 
 
-def _stored_sums(cluster: Cluster) -> dict[str, Sum]:
-    """What the policy gives is on offer only if something writes it. Otherwise the Nodes' own amounts count."""
-    return capacity.STORED_SUMS if capacity.is_unwritten(cluster) else {}
-
-
-def _by_resource(totals: Totals) -> dict[str, object]:
-    lines = [TotalsRow(title_of(resource), resource, totals) for resource in RESOURCES.values()]
-    offered = totals.on_nodes().allocatable
-    shares = {
-        part: [percent(getattr(totals, part).get(r, 0), offered.get(r, 0)) or None for r in RESOURCES.values()]
-        for part in ("requested", "used")
+def _totals_by_resource(totals: CapacityTotals) -> dict[str, object]:
+    rows = [TotalsRow(title_of(resource), resource, totals) for resource in RESOURCES.values()]
+    offered = totals.offered().allocatable
+    series = {
+        field: [percent(amounts.get(row.resource, 0), offered.get(row.resource, 0)) or None for row in rows]
+        for field, amounts in (("requested", totals.requested), ("used", totals.used))
     }
-    return {"lines": lines, "figure": _bars(lines, shares, "% of allocatable")}
+    return {"totals_rows": rows, "selected_totals": totals, "bar_chart": _bar_chart(rows, series, "% of allocatable")}
 
 
-def _by_label(request: ClusterRequest, selected: QuerySet[Node], key: str, column: str) -> dict[str, object]:
-    resource = RESOURCES[column]
-    groups = list(
-        capacity.grouped(request.cluster, selected, key).annotate(**_stored_sums(request.cluster))[: MAX_GROUPS + 1]
-    )
-    lines = [
+def _totals_by_label(filters: GroupedNodeFilter, resource: str, stored: bool) -> dict[str, object]:
+    groups = list(filters.nodes.sums_by_label(filters.label_key, stored)[: MAX_GROUPS + 1])
+    rows = [
         TotalsRow(
-            heat_map.group_title(group["value"]),
-            resource,
-            capacity.read_totals(group),
-            _narrowed(request, key, group["value"]),
+            _group_title(sums["value"]), resource, CapacityTotals.from_sums(sums), _group_url(filters, sums["value"])
         )
-        for group in groups[:MAX_GROUPS]
+        for sums in groups[:MAX_GROUPS]
     ]
     series: dict[str, list[Any]] = {
-        part: [None if amount is None else round(scaled(amount, resource), 1) for amount in amounts]
-        for part, *amounts in zip(Amounts.__struct_fields__, *(line.amounts for line in lines), strict=True)
+        field: [None if amount is None else round(scaled(amount, resource), 1) for amount in amounts]
+        for field, *amounts in zip(Amounts.__struct_fields__, *(row.amounts for row in rows), strict=True)
         if any(amount is not None for amount in amounts)
     }
-    return {"lines": lines, "more": len(groups) > MAX_GROUPS, "figure": _bars(lines, series, unit_of(resource))}
+    chart = _bar_chart(rows, series, unit_of(resource))
+    return {"totals_rows": rows, "has_more_groups": len(groups) > MAX_GROUPS, "bar_chart": chart}
 
 
-def _narrowed(request: ClusterRequest, key: str, value: str | None) -> str:
-    terms = request.GET.get("selector"), f"!{key}" if value is None else f"{key}={value}"
-    kept = {name: text for name, text in request.GET.items() if name not in ("page", "group")}
-    return "?" + urlencode(kept | {"selector": ",".join(filter(None, terms))})
+def _group_title(value: str | None) -> str:
+    return "(no such label)" if value is None else value or "(empty)"
 
 
-def _bars(lines: list[TotalsRow], series: dict[str, list[Any]], unit: str) -> charts.Figure:
+def _group_url(filters: GroupedNodeFilter, value: str | None) -> str:
+    """This page, narrowed to the nodes of one group."""
+    key = filters.label_key
+    terms = filters.form["selector"].data, f"!{key}" if value is None else f"{key}={value}"
+    return filters.query_string(group="", selector=",".join(filter(None, terms)))
+
+
+def _bar_chart(rows: list[TotalsRow], series: dict[str, list[Any]], unit: str) -> charts.Figure:
     traces = [
         {
             "type": "bar",
-            "name": part.capitalize(),
+            "name": field.capitalize(),
             "orientation": "h",
-            "y": [charts.text(line.title) for line in lines],
+            "y": [charts.text(row.title) for row in rows],
             "x": values,
-            "customdata": [{"href": line.href} for line in lines],
-            "marker": {"color": f"var(--series-{_COLOURS[part]})"},
-            "hovertemplate": f"%{{y}}<br>{part.capitalize()}: %{{x:,}} {unit}<extra></extra>",
+            "customdata": [{"href": row.href} for row in rows],
+            "marker": {"color": f"var(--series-{_COLOURS[field]})"},
+            "hovertemplate": f"%{{y}}<br>{field.capitalize()}: %{{x:,}} {unit}<extra></extra>",
         }
-        for part, values in series.items()
+        for field, values in series.items()
     ]
     axes: dict[str, Any] = {
         "yaxis": {"type": "category", "autorange": "reversed", "ticksuffix": " ", "fixedrange": True},
         "xaxis": {"title": {"text": unit, "font": {"size": 12}}, "rangemode": "tozero", "fixedrange": True},
     }
-    return charts.figure(*traces, height=max(34 * len(lines) + 30, 200), showlegend=True, bargap=0.3, **axes)
+    return charts.figure(*traces, height=max(34 * len(rows) + 30, 200), showlegend=True, bargap=0.3, **axes)
 
 
-def _table(request: ClusterRequest, selected: QuerySet[Node]) -> dict[str, object]:
-    columns = ("name", "state", "agrees", "ready", "cordoned", "pods", "gpu_unhealthy", *_TABLE_FIGURES)
-    page = paged(request, ordered(request, selected, ORDERINGS, "name").values(*columns))
-    rows = [row | {"cells": [_cell(row, column) for column in _TABLE_FIGURES]} for row in page]
-    failing = NodeWrite.objects.filter(cluster=request.cluster, name__in=[row["name"] for row in rows])
-    return {"page": page, "rows": rows, "failing": set(failing.exclude(error="").values_list("name", flat=True))}
+def _heat_map(nodes: NodeQuerySet, measure: HeatMeasure, key: str) -> list[dict[str, Any]]:
+    """The data for ``heat.js``: a band for each of the largest groups. Nodes go by name, so cells keep their places."""
+    groups: dict[str | None, dict[str, int | None]] = {}
+    for name, amount, whole, value in sorted(
+        nodes.values_list("name", measure.column, measure.whole, label_value(key))
+    ):
+        unmeasured = not amount and measure.column.endswith("_used")
+        groups.setdefault(value, {})[name] = None if unmeasured else percent(amount, whole)
+    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
+    bands = [(_group_title(value) if key else "", cells) for value, cells in largest_first[:MAX_GROUPS]]
+    if rest := largest_first[MAX_GROUPS:]:
+        bands.append((f"{len(rest):,} other values", dict(cell for _, cells in rest for cell in cells.items())))
+    return [{"title": title, "names": list(cells), "values": list(cells.values())} for title, cells in bands]
+
+
+def _node_table(request: ClusterRequest, nodes: NodeQuerySet) -> dict[str, object]:
+    columns = ("name", "state", "agrees", "ready", "cordoned", "pods", "gpu_unhealthy", *_TABLE_AMOUNTS)
+    page = paged(request, ordered(request, nodes, ORDERINGS, "name").values(*columns))
+    rows = [row | {"cells": [_cell(row, column) for column in _TABLE_AMOUNTS]} for row in page]
+    writes = NodeWrite.objects.filter(cluster=request.cluster, name__in=[row["name"] for row in rows])
+    return {"page": page, "nodes": rows, "failed_writes": set(writes.exclude(error="").values_list("name", flat=True))}
 
 
 def _cell(row: dict[str, Any], column: str) -> str:
-    """A dash stands for what is not offered or not measured, which zero is."""
+    """A resource that the node does not offer, or usage that is not measured, shows as a dash rather than as zero."""
     value = row[column]
     if column.startswith(("mid", "batch")):
         known = value or row["state"] == Node.State.ACTIVE

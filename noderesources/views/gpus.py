@@ -1,4 +1,4 @@
-"""The GPU inventory."""
+"""The GPUs page, with totals by model and the cards of each node."""
 
 from django.http import HttpResponse
 from django.shortcuts import render
@@ -6,19 +6,15 @@ from django.shortcuts import render
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.web.tables import ordered, paged
-from noderesources import capacity
-from noderesources.filters import ORDERINGS, WITH_GPUS
-from noderesources.views.selection import select
+from noderesources.filters import ORDERINGS, NodeFilter
 
-NODES_A_PAGE = 25
+NODES_PER_PAGE = 25
 
 
 @cluster_page(Role.VIEWER)
 def gpus(request: ClusterRequest) -> HttpResponse:
-    selected, context = select(request)
-    nodes = ordered(request, selected.filter(WITH_GPUS), ORDERINGS, "-gpu_unhealthy", "-gpu_disagreements", "name")
-    context |= {
-        "models": [capacity.read_gpu_model(sums) for sums in capacity.gpu_models(selected)],
-        "page": paged(request, nodes.values("name", "gpus", "gpu_physical", "gpu_requested"), NODES_A_PAGE),
-    }
+    filters = NodeFilter.for_page(request)
+    nodes = ordered(request, filters.nodes.with_gpus(), ORDERINGS, "-gpu_unhealthy", "-gpu_disagreements", "name")
+    page = paged(request, nodes.values("name", "gpus", "gpu_physical", "gpu_requested"), NODES_PER_PAGE)
+    context = {"filters": filters, "models": filters.nodes.gpu_models(), "page": page}
     return render(request, "noderesources/gpus.html", context)

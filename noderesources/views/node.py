@@ -11,42 +11,37 @@ from koordui.accounts.models import Role
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
-from koordui.core.units import title_of
-from noderesources import detail
-from noderesources.amounts import AMOUNT_COLUMNS
+from noderesources.amounts import gpu_request
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active_pods, priority_class, qos, request_of
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
-from noderesources.reconcile.rows import gpu_request
+from noderesources.status import NodeDetail, node_detail
 
 
 @cluster_page(Role.VIEWER)
 def node(request: ClusterRequest, name: str) -> HttpResponse:
-    found = detail.load(request.cluster, name)
-    derivation, inputs = found.derivation, found.row.inputs
+    detail = node_detail(request.cluster, name)
+    derivation, inputs = detail.derivation, detail.node.inputs
     layers = {setting.name: setting.layer for setting in derivation.settings if setting.kind == COLOCATION}
-    by_request = {entry.pod for entry in derivation.without_metrics}
     own_model = f"ratioModel.{inputs.cpu_info.cpu_model}" if inputs.cpu_info else ""
-    settings = [_setting(s) for s in derivation.settings if s.name == own_model or not s.name.startswith("ratioModel.")]
+    settings = [
+        _setting(setting)
+        for setting in derivation.settings
+        if setting.name == own_model or not setting.name.startswith("ratioModel.")
+    ]
     context = {
-        "node": inputs.node,
-        "inputs": inputs,
-        "row": found.row,
+        **detail._asdict(),
         "result": derivation.result,
-        "derivation": derivation,
-        "eviction": found.eviction,
-        "pinned": {entry.pod: entry for entry in derivation.pinned},
-        "failed_writes": found.failed_writes,
-        "amounts": {column: figure.amount(getattr(found.row, column)) for column, figure in AMOUNT_COLUMNS.items()},
-        "differences": [_difference(difference) for difference in found.differences],
-        "waterfalls": [_bars(waterfall, layers, inputs.requested) for waterfall in derivation.waterfalls],
+        "pinned": {pinned.pod: pinned for pinned in derivation.pinned},
+        "counted_by_request": {unmatched.pod for unmatched in derivation.without_metrics},
+        "differences": [_difference(difference) for difference in detail.differences],
+        "waterfalls": [_waterfall(waterfall, layers) for waterfall in derivation.waterfalls],
         "settings": [setting for setting in settings if setting["layer"] != "default"],
         "defaults": [setting for setting in settings if setting["layer"] == "default"],
         "devices": mask(derivation.result.resources, DEVICE_NAMES),
-        "labels": sorted(inputs.node.labels.items()),
-        "pods": [_pod(pod, found, by_request) for pod in sorted(active_pods(found.pods), key=lambda pod: pod.key)],
+        "pods": [_pod(pod, detail) for pod in sorted(active_pods(detail.pods), key=lambda pod: pod.key)],
     }
     return render(request, "noderesources/node.html", context)
 
@@ -58,7 +53,8 @@ def _difference(difference: NodeDrift) -> dict[str, Any]:
     return {"name": difference.name, "texts": texts}
 
 
-def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int]) -> dict[str, Any]:
+def _waterfall(waterfall: Waterfall, layers: dict[str, str]) -> dict[str, Any]:
+    """A bar for each step, with its position and width in percent."""
     spans, level = [], 0
     for step in waterfall.steps:
         start = level if step.kind == "change" else 0
@@ -75,15 +71,7 @@ def _bars(waterfall: Waterfall, layers: dict[str, str], requested: dict[str, int
         }
         for step, (start, end) in zip(waterfall.steps, spans, strict=True)
     ]
-    resource = waterfall.resource
-    return {
-        "title": title_of(resource),
-        "resource": resource,
-        "binding": waterfall.binding,
-        "bars": bars,
-        "value": level,
-        "requested": requested.get(resource, 0),
-    }
+    return {"resource": waterfall.resource, "binding": waterfall.binding, "bars": bars, "value": level}
 
 
 def _setting(setting: EffectiveSetting) -> dict[str, str]:
@@ -92,23 +80,22 @@ def _setting(setting: EffectiveSetting) -> dict[str, str]:
     return {"kind": setting.kind, "name": setting.name, "value": shown, "layer": setting.layer}
 
 
-def _pod(pod: Pod, found: detail.Detail, by_request: set[str]) -> dict[str, Any]:
-    asked = request_of(pod)
-    usage = found.metric.pods.get(pod.key) if found.metric and found.row.state != "degraded" else None
-    cpu = next(filter(asked.get, (MID_CPU, BATCH_CPU)), "cpu")
-    memory = next(filter(asked.get, (MID_MEMORY, BATCH_MEMORY)), "memory")
+def _pod(pod: Pod, detail: NodeDetail) -> dict[str, Any]:
+    requests = request_of(pod)
+    usage = detail.metric.pods.get(pod.key) if detail.metric and detail.node.state != "degraded" else None
+    cpu = next(filter(requests.get, (MID_CPU, BATCH_CPU)), "cpu")
+    memory = next(filter(requests.get, (MID_MEMORY, BATCH_MEMORY)), "memory")
     used = usage.amounts if usage else (None, None)
     return {
         "key": pod.key,
         "phase": pod.phase,
         "priority": priority_class(pod).removeprefix("koord-"),
         "qos": qos(pod),
-        "by_request": pod.key in by_request,
         "amounts": [
-            (asked.get(cpu), cpu),
+            (requests.get(cpu), cpu),
             (used[0], "cpu"),
-            (asked.get(memory), memory),
+            (requests.get(memory), memory),
             (used[1], "memory"),
-            (gpu_request(asked) or None, GPU),
+            (gpu_request(requests) or None, GPU),
         ],
     }

@@ -13,7 +13,6 @@ from koordui.cluster import leases
 from koordui.cluster.client import api_for
 from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.models import Cluster, Lease
-from noderesources import snapshot
 from noderesources.models import NodeWrite
 from tests.noderesources.machines import add_node, offered, report, set_mode, set_policy
 from tests.stack import eventually
@@ -81,9 +80,7 @@ def test_the_age_of_metrics_goes_by_the_clusters_clock(cluster):
     api.ping()
     assert api.server_time() == pytest.approx(time.time(), abs=30)
     now = timezone.now()
-    assert snapshot.clock(Cluster(seen=now + DAY, clock_skew=int(DAY.total_seconds()))) == pytest.approx(
-        now.timestamp()
-    )
+    assert Cluster(seen=now + DAY, clock_skew=int(DAY.total_seconds())).clock == pytest.approx(now.timestamp())
 
 
 def test_node_writes_that_waited_from_before_the_clock_was_set_back_are_sent(stack, kube, cluster):

@@ -55,7 +55,7 @@ def run_writer(stack, cluster):
     tasks.sweep_node_writes()
     writer.write_due(cluster.pk)
     cluster.refresh_from_db()
-    eventually(lambda: not writer.due(cluster).exists())
+    eventually(lambda: not writer.due_writes(cluster).exists())
 
 
 def test_observe_mode_computes_and_writes_nothing(stack, kube, cluster):

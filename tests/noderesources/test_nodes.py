@@ -6,9 +6,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from koordui.accounts.access import Access
-from noderesources import capacity, snapshot
+from noderesources import snapshot
 from noderesources.findings import findings
-from noderesources.models import Node, NodeLabel, NodePolicy
+from noderesources.models import ClusterCapacity, Node, NodeLabel, NodePolicy
 from tests import builders, people
 from tests.noderesources.machines import GPU, MID_CPU, add_gpus, add_node, offered, set_mode, set_policy
 from tests.people import API, PAGES
@@ -77,7 +77,7 @@ def test_capacity_gpus_and_csv_add_up(fleet, api, cluster):
     (whole,) = api.get(f"{API}/capacity/").json()["results"]
     assert (whole["nodes"], whole["degraded"], whole["used"]["cpu"]) == (3, 1, "60")
     assert (whole["physical"][GPU], whole["allocatable"][GPU], whole["requested"][GPU]) == ("300", "200", "100")
-    assert capacity.totals(cluster).allocatable[MID_CPU] == 32_000 * 10**9
+    assert ClusterCapacity.objects.totals(cluster).allocatable[MID_CPU] == 32_000 * 10**9
     groups = api.get(f"{API}/capacity/?group=pool").json()["results"]
     assert {g["value"]: g["allocatable"][MID_CPU] for g in groups} == {"gpu": "12k", "GPU": "20k", None: "0"}
 

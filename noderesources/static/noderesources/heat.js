@@ -1,4 +1,4 @@
-// Draws the heat map: a cell for each node, shaded by the data beside it. A refresh only reshades the cells.
+// Draws the heat map from the JSON in the page, with one cell for each node. A refresh only changes their shades.
 
 /** @typedef {HTMLElement & { node?: string, percent?: number | null }} Cell */
 
@@ -25,7 +25,7 @@ function band({ title, names }) {
 
 function draw() {
   const bands = JSON.parse(document.getElementById("heat-data").textContent);
-  const values = bands.flatMap((each) => each.values);
+  const values = bands.flatMap((group) => group.values);
   const wanted = JSON.stringify(bands.map(({ title, names }) => [title, names]));
   if (wanted !== layout) {
     layout = wanted;
@@ -38,7 +38,7 @@ function draw() {
 }
 
 map.addEventListener("pointerover", (/** @type {{ target: Cell }} */ { target }) => {
-  if (target.node) tip.textContent = `${target.node}: ${target.percent === null ? "no figure" : `${target.percent}%`}`;
+  if (target.node) tip.textContent = `${target.node}: ${target.percent === null ? "no data" : `${target.percent}%`}`;
 });
 map.addEventListener("pointerleave", () => (tip.textContent = ""));
 map.addEventListener("click", (/** @type {{ target: Cell }} */ { target }) => target.node && location.assign(`${encodeURIComponent(target.node)}/`));
