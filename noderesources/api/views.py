@@ -75,7 +75,6 @@ class NodeDetailView(ClusterView):
 
 class NodeCsvView(_OrderedNodesView):
     filterset_class = GroupedNodeFilter
-
     content_negotiation_class = IgnoreAccept
 
     @extend_schema(operation_id="nodes_csv", tags=["nodes"], filters=True, responses={(200, "text/csv"): str})

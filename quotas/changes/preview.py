@@ -191,7 +191,7 @@ class _MirroredCluster(ClusterState):
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.snapshot = cluster, state.Snapshot(cluster)
-        self.setup, self.now = cluster.setup, node_state.clock(cluster)
+        self.setup, self.now = cluster.setup, cluster.clock
         self.quotas, self.pod_locations = self.snapshot.quotas, state.pod_locations(cluster)
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:

@@ -91,6 +91,27 @@ def test_capacity_gpus_and_csv_add_up(fleet, api, cluster):
     assert [(row["name"], row["mid_cpu_cores"]) for row in rows] == [("b", "20.0"), ("a", "12.0")]
 
 
+def test_the_csv_has_the_label_that_it_is_grouped_by(fleet, stack, kube, api):
+    def column(query, heading):
+        export = api.get(f"{API}/nodes.csv?{query}").getvalue().decode()
+        return {row["name"]: row[heading] for row in csv.DictReader(io.StringIO(export))}
+
+    assert column("group=pool", "pool") == {"a": "gpu", "b": "GPU", "c": ""}
+    kube.patch("Node", "a", {"metadata": {"labels": {"state": "new"}}})
+    stack.settle()
+    assert column("group=state&search=a", "label:state") == {"a": "new"}
+    assert column("group=state&search=a", "state") == {"a": "active"}
+    assert api.get(f"{API}/nodes.csv?group=a b").status_code == 400
+
+
+def test_a_page_refuses_the_group_that_rest_refuses_and_links_to_each_group(fleet, admin):
+    client = people.session(admin)
+    assert "is not a valid label key" in client.get(f"{PAGES}/nodes/?group=a b").text
+    page = client.get(f"{PAGES}/nodes/?group=pool&selector=pool&gpu_model=A100&page=2&measure=unknown").text
+    assert 'href="?selector=pool%2Cpool%3Dgpu&amp;gpu_model=A100&amp;measure=unknown"' in page
+    assert 'href="?group=pool&amp;selector=pool&amp;measure=unknown" aria-label="Remove the filter GPU model' in page
+
+
 def test_rows_follow_labels_pods_and_deletions(fleet, stack, kube, api):
     kube.patch("Node", "b", {"metadata": {"labels": {"pool": "gpu"}}})
     kube.delete("Pod", "web", "default")
