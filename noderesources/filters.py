@@ -62,7 +62,7 @@ class NodeFilter(django_filters.FilterSet):
     state = django_filters.ChoiceFilter(label="State", choices=Node.State.choices, empty_label="Any state")
     agrees = django_filters.TypedChoiceFilter(
         label="Agreement with the policies",
-        choices=[("", "Agrees or not"), ("true", "Agrees with the policies"), ("false", "Disagrees with the policies")],
+        choices=[("", "Agrees or not"), ("true", "Agrees"), ("false", "Disagrees")],
         coerce="true".__eq__,
         help_text="Whether the Node object has the calculated values, within the policy's threshold.",
     )

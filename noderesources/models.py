@@ -175,7 +175,7 @@ class Node(ClusterRow):
 
     @property
     def labels(self) -> dict[str, str]:
-        return dict(sorted(self.inputs.node.labels.items()))
+        return self.inputs.node.labels
 
     @property
     def taints(self) -> tuple[Taint, ...]:

@@ -41,7 +41,7 @@ class NodeBeforeAfter(Struct):
     short: dict[str, str]
     """What the node's pods request, of each resource that newly falls below that."""
 
-    def moves(self) -> list[tuple[str, str, str, str]]:
+    def rows(self) -> list[tuple[str, str, str, str]]:
         """For a page, each figure that changes: what it is, before, after, and what is wrong with that."""
         old, new = self.before.readable(), self.after.readable()
         notes = dict.fromkeys(self.zeroed, "zero")
@@ -65,7 +65,7 @@ class PolicyChangePreview(Struct):
     """At most `MAX_NODES`, the worst first."""
 
     def totals(self) -> list[tuple[str, int, int, int]]:
-        """Each resource whose total moves: its name, before, after and the difference."""
+        """Each resource whose total rows: its name, before, after and the difference."""
         old, new = parse_resources(self.before), parse_resources(self.after)
         rows = [(name, old.get(name, 0), new.get(name, 0)) for name in sorted(old | new)]
         return [(name, was, will, will - was) for name, was, will in rows if was != will]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
+from koordui.core.resources import GPU
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
@@ -68,6 +69,7 @@ def capacity(request: ClusterRequest) -> HttpResponse:
         "label_keys": sorted({*label_keys, key} - {""}),
         "totals": totals,
         "policy_not_written": totals.offered().allocatable != totals.allocatable,
+        "counts_gpus": totals.physical.get(GPU) and (not key or resource == GPU),
         "version_note": version_note(cluster.setup),
         "heat_map": _heat_map(nodes, measure, key),
         **_node_table(request, nodes),

@@ -40,6 +40,7 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         "waterfalls": [_waterfall(waterfall, layers) for waterfall in derivation.waterfalls],
         "settings": [setting for setting in settings if setting["layer"] != "default"],
         "defaults": [setting for setting in settings if setting["layer"] == "default"],
+        "labels": sorted(detail.node.labels.items()),
         "devices": mask(derivation.result.resources, DEVICE_NAMES),
         "pods": [_pod(pod, detail) for pod in sorted(active_pods(detail.pods), key=lambda pod: pod.key)],
     }

@@ -32,6 +32,8 @@ def long_names(stack, kube):
     add_gpus(kube, NODE, True, True, False, model="NVIDIA-A100-SXM4-80GB-MIG-7g.80gb-SHARED-with-a-long-suffix")
     cpu_info = {CPU_BASIC_INFO: f'{{"cpuModel": "{CPU_MODEL}"}}'}
     kube.create(manifest("NodeResourceTopology", NODE, annotations=cpu_info, zones=[]))
+    large = {"memory": "2047.5Gi"}
+    kube.patch_status("Node", STALE_NODE, {"capacity": large, "allocatable": large})
     taints = [{"key": LABEL, "value": POOL, "effect": "NoSchedule"}]
     kube.patch("Node", NODE, {"spec": {"unschedulable": True, "taints": taints}})
     kube.create(builders.pod(f"{STALE_NODE}-worker-0", node=NODE, requests={"cpu": 4, "nvidia.com/gpu": 1}))

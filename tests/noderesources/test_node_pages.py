@@ -26,7 +26,7 @@ def test_from_capacity_to_a_node_and_its_gpus(stack, kube, admin, visit):
     expect(page.locator("#totals tbody tr").first).to_contain_text("12 cores")
     expect(page.locator("#capacity-chart .ytick")).to_have_count(2)
     page.locator("#nodes").get_by_role("link", name="Cores").first.click()
-    expect(page.locator("#nodes tbody th")).to_have_text(["b", "a"])
+    expect(page.locator("#nodes tbody th a")).to_have_text(["b", "a"])
     assert_accessible(page)
 
     page.get_by_label("Label selector").fill("pool=gpu")
