@@ -1,70 +1,108 @@
-"""Filters, which mean the same on a page as in REST."""
+"""The filters of the quota, pod and pending lists. Each page shares its filter set with its REST endpoint."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import django_filters
 from django.db.models import Q, QuerySet
-from django.utils import timezone
+from rest_framework.filters import search_smart_split
 
-from koordui.cluster.models import Cluster
-from quotas.models import SCHEDULER_LAG, PendingWorkload
-from quotas.scope import in_quotas, named, on_node
+from koordui.accounts.access import access_of
+from koordui.cluster.models import Pod
+from quotas.models import PendingWorkloadQuerySet, QuotaQuerySet
+from quotas.scope import QuotaScope
 
 STATES = {
     "over": "Over runtime",
-    "starved": "Under min with demand",
-    "blocked": "Pods wait on quota",
+    "starved": "Gets less than min",
+    "blocked": "Blocks pods",
     "defective": "Has defects",
     "differs": "Scheduler differs",
-    "borrowing": "Borrowing",
-    "lending": "Lending",
+    "borrowing": "Borrows",
+    "lending": "Lends",
 }
-VERDICTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Not blocked by quota"}
-BY_VERDICT = {"quota": Q(admitted=False), "budget": Q(admitted=True, within_budget=False), "other": Q(admitted=True)}
+CHECK_RESULTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Not blocked by quota"}
+CHECK_CONDITIONS = {
+    "quota": Q(admitted=False),
+    "budget": Q(admitted=True, within_budget=False),
+    "other": Q(admitted=True),
+}
 
 
-def in_state(cluster: Cluster, state: str) -> Q:
-    """The quotas in one of `STATES`."""
-    if state == "blocked":
-        return Q(name__in=PendingWorkload.objects.filter(cluster=cluster, admitted=False).values("quota"))
-    if state == "differs":
-        return Q(differs_since__lte=timezone.now() - SCHEDULER_LAG)
-    return Q(**{state: True})
+class WordSearchFilter(django_filters.CharFilter):
+    """Keeps the rows in which each of the words appears in one of the `columns`."""
+
+    def __init__(self, columns: Sequence[str], **options: Any) -> None:
+        super().__init__(max_length=400, **options)
+        self.columns = columns
+
+    def filter(self, rows: QuerySet[Any], text: str) -> QuerySet[Any]:
+        for word in search_smart_split(text):
+            rows = rows.filter(Q(*((f"{column}__icontains", word) for column in self.columns), _connector=Q.OR))
+        return rows
 
 
-class QuotaFilter(django_filters.FilterSet):
+class ScopedFilterSet(django_filters.FilterSet):
+    @property
+    def scope(self) -> QuotaScope:
+        return QuotaScope(access_of(self.request), self.request.cluster)
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        """The filters that are in effect. A page ignores a value that is not valid, while REST returns 400."""
+        self.is_valid()
+        return {name: value for name, value in self.form.cleaned_data.items() if value not in ("", None)}
+
+
+class QuotaFilter(ScopedFilterSet):
+    search = WordSearchFilter(["name"], help_text="Part of the name.")
     parent = django_filters.CharFilter()
     namespace = django_filters.CharFilter()
-    state = django_filters.ChoiceFilter(choices=list(STATES.items()), method="by_state")
+    state = django_filters.ChoiceFilter(choices=list(STATES.items()), method="filter_state")
 
-    def by_state(self, rows: QuerySet[Any], _: str, state: str) -> QuerySet[Any]:
-        return rows.filter(in_state(self.request.cluster, state))
+    def filter_state(self, quotas: QuotaQuerySet, _: str, state: str) -> QuotaQuerySet:
+        return quotas.in_state(state)
 
 
-class PodFilter(django_filters.FilterSet):
-    search = django_filters.CharFilter(method="by_name", help_text="Part of `namespace/name`.")
-    pending = django_filters.BooleanFilter(method="by_pending", help_text="Unfinished, and without a node.")
-    quota = django_filters.CharFilter(method="by_quota", help_text="The quota that the pod itself lands in.")
-    node = django_filters.CharFilter(method="by_node")
+class PodFilter(ScopedFilterSet):
+    search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
+    pending = django_filters.BooleanFilter(
+        method="filter_pending", help_text="Whether the pod is unfinished and has no node."
+    )
+    quota = django_filters.CharFilter(method="filter_quota", help_text="The quota that the pod is charged to directly.")
+    node = django_filters.CharFilter(method="filter_node")
     namespace = django_filters.CharFilter()
 
-    def by_name(self, rows: QuerySet[Any], _: str, text: str) -> QuerySet[Any]:
-        return rows.filter(named(text))
+    def filter_search(self, pods: QuerySet[Pod], _: str, text: str) -> QuerySet[Pod]:
+        # Kubernetes names are in lower case, so the database does not have to convert each one.
+        return pods.filter(key__contains=text.lower())
 
-    def by_pending(self, rows: QuerySet[Any], _: str, pending: bool) -> QuerySet[Any]:
-        return (rows.filter if pending else rows.exclude)(on_node(self.request.cluster, ""))
+    def filter_pending(self, pods: QuerySet[Pod], _: str, pending: bool) -> QuerySet[Pod]:
+        is_pending = self._subquery(node="", finished=False)
+        return pods.filter(is_pending if pending else ~is_pending)
 
-    def by_node(self, rows: QuerySet[Any], _: str, node: str) -> QuerySet[Any]:
-        return rows.filter(on_node(self.request.cluster, node))
+    def filter_node(self, pods: QuerySet[Pod], _: str, node: str) -> QuerySet[Pod]:
+        return pods.filter(self._subquery(node=node))
 
-    def by_quota(self, rows: QuerySet[Any], _: str, quota: str) -> QuerySet[Any]:
-        return in_quotas(rows, self.request.cluster, Q(quota=quota))
+    def filter_quota(self, pods: QuerySet[Pod], _: str, quota: str) -> QuerySet[Pod]:
+        return self.scope.pod_request_sums().filter(quota=quota).filter_pods(pods)
+
+    def _subquery(self, **lookups: object) -> Q:
+        """In a subquery, a condition on the node still uses its index when the list is sorted by another column."""
+        return Q(pk__in=Pod.objects.filter(cluster=self.request.cluster, **lookups).values("pk"))
 
 
-class PendingWorkloadFilter(django_filters.FilterSet):
-    quota = django_filters.CharFilter()
+class PendingWorkloadFilter(ScopedFilterSet):
+    search = WordSearchFilter(["namespace", "name", "quota"], help_text="Part of the namespace, name or quota.")
+    quota = django_filters.CharFilter(help_text="The quota that the pods are charged to directly.")
+    subtree = django_filters.CharFilter(method="filter_subtree", help_text="A quota, together with its descendants.")
     namespace = django_filters.CharFilter()
-    verdict = django_filters.ChoiceFilter(choices=list(VERDICTS.items()), method="by_verdict")
+    verdict = django_filters.ChoiceFilter(
+        choices=list(CHECK_RESULTS.items()), method="filter_result", help_text="The result of the quota check."
+    )
 
-    def by_verdict(self, rows: QuerySet[Any], _: str, verdict: str) -> QuerySet[Any]:
-        return rows.filter(BY_VERDICT[verdict])
+    def filter_subtree(self, workloads: PendingWorkloadQuerySet, _: str, name: str) -> PendingWorkloadQuerySet:
+        return workloads.filter(self.scope.in_subtree(name))
+
+    def filter_result(self, workloads: PendingWorkloadQuerySet, _: str, result: str) -> PendingWorkloadQuerySet:
+        return workloads.filter(CHECK_CONDITIONS[result])

@@ -1,102 +1,83 @@
 """What is wrong with a cluster's quotas, for the overview."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from django.db.models import Sum
 from django.urls import reverse
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
-from koordui.web.findings import Finding, Severity
-from quotas.filters import in_state
-from quotas.models import ClusterTotals
+from koordui.web.findings import Finding, FindingType, Severity
 from quotas.scope import QuotaScope
 
-
-class _Trouble(NamedTuple):
-    state: str
-    code: str
-    severity: Severity
-    one: str
-    many: str
-    meaning: str
-    remedy: str
-
-
-_TROUBLES = (
-    _Trouble(
-        "defective",
+_BY_STATE = {
+    "defective": FindingType(
         "quota_defects",
         Severity.BAD,
         "has a defect",
         "have defects",
-        "The scheduler may ignore or misread such a quota, and the webhook may refuse its next edit.",
-        "Repair",
+        "The scheduler may ignore or misread such a quota, and Koordinator's webhook may refuse its next edit.",
     ),
-    _Trouble(
-        "over",
+    "over": FindingType(
         "over_runtime",
         Severity.WARN,
         "uses more than its runtime",
         "use more than their runtime",
-        "New pods wait until use falls or the runtime grows.",
-        "Edit",
+        "New pods wait until usage falls or the runtime grows.",
     ),
-    _Trouble(
-        "starved",
+    "starved": FindingType(
         "under_min",
         Severity.WARN,
         "gets less than its min",
         "get less than their min",
-        "There is demand, but the mins add up to more than there is to share.",
-        "",
+        "Pods ask for that min, but the mins of the quota and its siblings add up to more than there is to share.",
     ),
-    _Trouble(
-        "differs",
+    "differs": FindingType(
         "scheduler_differs",
         Severity.INFO,
-        "has another runtime in the scheduler",
-        "have another runtime in the scheduler",
-        "For over a minute it has reported other figures. It may have miscounted, or run with other settings.",
-        "",
+        "has a different runtime in the scheduler",
+        "have a different runtime in the scheduler",
+        "For over a minute, the scheduler has reported a runtime other than the one that koordui computes. "
+        "It may have miscounted, or it may run with settings that koordui does not know.",
     ),
+}
+_REMEDIES = {"defective": "Repair", "over": "Edit"}
+_BLOCKED_PODS = FindingType(
+    "waiting_on_quota",
+    Severity.BAD,
+    "waits on quota",
+    "wait on quota",
+    "Open a workload to see which limit blocks it, and the smallest change that would admit it.",
 )
 
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
-    found = [*_waiting(scope), *(each for trouble in _TROUBLES for each in _quotas(scope, trouble))]
-    return [*found, *_decorators(cluster)] if scope.whole else found
+    return [*_blocked_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
 
 
-def _quotas(scope: QuotaScope, trouble: _Trouble) -> Iterator[Finding]:
+def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
     cluster = scope.cluster
-    if paths := dict(scope.quotas().filter(in_state(cluster, trouble.state)).values_list("name", "path")):
-        first, count = min(paths), len(paths)
-        title = f"{counted(count, 'quota')} {trouble.one if count == 1 else trouble.many}"
-        url = reverse("quota-tree", args=[cluster.name], query={"state": trouble.state})
-        remedy = ["", ""]
-        if trouble.remedy and scope.access.has(Role.EDITOR, cluster, paths[first]):
-            remedy = [f"{trouble.remedy} {first}", reverse("quota-edit", args=[cluster.name, first])]
-        yield Finding(trouble.code, trouble.severity, count, title, f"{listed(paths)}. {trouble.meaning}", url, *remedy)
+    for state, finding_type in _BY_STATE.items():
+        if paths := dict(scope.quotas().in_state(state).values_list("name", "path")):
+            url = reverse("quota-tree", args=[cluster.name], query={"state": state})
+            first, remedy, remedy_url = min(paths), "", ""
+            if state in _REMEDIES and scope.access.has(Role.EDITOR, cluster, paths[first]):
+                remedy, remedy_url = f"{_REMEDIES[state]} {first}", reverse("quota-edit", args=[cluster.name, first])
+            yield finding_type.finding("quota", len(paths), listed(paths), url, remedy, remedy_url)
 
 
-def _waiting(scope: QuotaScope) -> Iterator[Finding]:
-    blocked = scope.pending_workloads().filter(admitted=False)
-    if pods := dict(blocked.values_list("quota").annotate(Sum("pod_count"))):
-        count, cluster = sum(pods.values()), scope.cluster.name
-        title = f"{counted(count, 'pod')} {'waits' if count == 1 else 'wait'} on quota"
-        detail = f"In {listed(pods)}. Each group shows the limit that binds, and the smallest change that lifts it."
-        url = reverse("pending", args=[cluster], query={"verdict": "quota"})
-        yield Finding("waiting_on_quota", Severity.BAD, count, title, detail, url)
+def _blocked_pods(scope: QuotaScope) -> Iterator[Finding]:
+    if counts := scope.pending_workloads().blocked_pods_by_quota():
+        url = reverse("pending", args=[scope.cluster.name], query={"verdict": "quota"})
+        yield _BLOCKED_PODS.finding("pod", sum(counts.values()), f"Blocked in {listed(counts)}", url)
 
 
-def _decorators(cluster: Cluster) -> Iterator[Finding]:
-    if problems := ClusterTotals.objects.filter(cluster=cluster).values_list("decorator_problems", flat=True).first():
+def _failed_decorators(scope: QuotaScope) -> Iterator[Finding]:
+    if problems := scope.decorator_problems():
         count = len({problem.object for problem in problems})
         title = f"{counted(count, 'decorator')} failed"
-        detail = f"{problems[0].message.rstrip('.')}. Budget verdicts may be wrong; the scheduler's are not affected."
-        yield Finding("decorator_failed", Severity.WARN, count, title, detail, reverse("pending", args=[cluster.name]))
+        detail = f"{problems[0].message.rstrip('.')}. Budget checks may be wrong. The quota check is not affected."
+        url = reverse("pending", args=[scope.cluster.name])
+        yield Finding("decorator_failed", Severity.WARN, count, title, detail, url)

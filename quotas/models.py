@@ -1,91 +1,252 @@
-"""What the computation stores. All of it can be rebuilt from the mirror."""
+"""The rows that the reconciler computes. All of them can be rebuilt from koordui's copy of the cluster."""
 
 from datetime import timedelta
+from typing import Any, Self
 
 from django.db import models
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Sum
+from django.db.models.expressions import RawSQL
+from django.urls import reverse
 from django.utils import timezone
 from msgspec import Struct, field
 
-from koordui.cluster.models import ClusterRow
+from koordui.accounts.access import Access
+from koordui.accounts.models import Role
+from koordui.cluster.models import Cluster, ClusterRow
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
 from koordui.db.fields import StructField
+from quotas.engine import records
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
+from quotas.engine.records import ROOT
 from quotas.engine.status import QuotaStatus
 
 SCHEDULER_LAG = timedelta(minutes=1)
-"""The scheduler's own runtime trails by up to 10 s, so only a difference this old is worth attention."""
+"""The scheduler updates the runtime that it reports every 10 s, so only a difference this old is worth attention."""
 STATE_FIELDS = ("over", "starved", "borrowing", "lending", "defective")
 
 
-class Allocatable(Struct, omit_defaults=True):
-    """What nodes add to the cluster total, as stored and as the decorators see them."""
+class QuotaQuerySet(QuerySet["Quota"]):
+    def visible_to(self, access: Access, cluster: Cluster) -> Self:
+        """The cluster's quotas that the user has a role on. Views get these through `QuotaScope.quotas`."""
+        quotas = self.filter(cluster=cluster)
+        if access.has(Role.VIEWER, cluster):
+            return quotas
+        # The root would reveal the totals of the whole cluster.
+        return quotas.filter(access.within(Role.VIEWER, cluster)).exclude(name=ROOT)
 
-    plain: Resources = field(default_factory=dict)
-    decorated: Resources = field(default_factory=dict)
+    def subtree(self, name: str) -> Self:
+        """The quota and all its descendants."""
+        return self.filter(path__contains=f"/{name}/")
 
+    def in_state(self, state: str) -> Self:
+        """`state` is one of `STATE_FIELDS`, "blocked" (the quota refuses pods) or "differs" (see `Quota.differs`)."""
+        return self.filter(_state_condition(state))
 
-Offer = Allocatable
-"""The released migration 0001 imports this name, so it must stay."""
+    def count_by_state(self, *states: str) -> dict[str, int]:
+        counts = self.aggregate(**{f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states})
+        return {state: counts[f"{state}_count"] for state in states}
 
-
-class ClusterTotals(ClusterRow):
-    """A cluster's one row of totals."""
-
-    allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
-    reconciled_allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
-    """The total that the quotas' rows rest on."""
-    node_counts: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
-    """How many nodes list each resource. One that no node lists is absent from the total, which is not zero."""
-    sums_version = models.BigIntegerField(default=0)
-    """Changes when the same pods may sum to something else: the setup, or the labels of their nodes, changed."""
-    limited_resources: StructField[list[str]] = StructField(list[str], default=list)
-    """Those that some quota limits."""
-    decorator_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
-
-    class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]
-
-    def __str__(self) -> str:
-        return f"Summary of cluster {self.cluster_id}"
+    def rest_json_parents_first(self) -> list[str]:
+        """Each quota is followed by its subtree. This sorts in Python, because databases differ in how they collate."""
+        rows = self.values_list("path", "rest_json")
+        ordered = sorted(rows, key=lambda row: "" if row[0] == f"/{ROOT}/" else row[0].replace("/", " "))
+        return [text for _, text in ordered]
 
 
-class NodeAllocatable(ClusterRow):
-    """What a node last added to the total, so that a change of one node needs no look at the others."""
+def _state_condition(state: str) -> Q:
+    if state == "blocked":
+        refused = PendingWorkload.objects.filter(cluster=OuterRef("cluster"), quota=OuterRef("name"), admitted=False)
+        return Q(Exists(refused))
+    if state == "differs":
+        return Q(differs_since__lte=timezone.now() - SCHEDULER_LAG)
+    return Q(**{state: True})
+
+
+class BudgetUsage(Struct, frozen=True, gc=False):
+    resource: str
+    limit: int
+    used: int
+
+
+class Quota(ClusterRow):
+    """An ElasticQuota, with its request, usage and runtime. Objects that share a name share one row."""
 
     name = models.TextField()
-    allocatable: StructField[Allocatable] = StructField(Allocatable)
-    labels = models.TextField()
-    """As JSON. Decorators are given them with each pod on the node."""
+    namespace = models.TextField()
+    parent = models.TextField()
+    """The name in the quota's parent label. That quota may not exist; `path` has the real ancestors."""
+    path = models.TextField()
+    """The names from the top-level ancestor down to this quota, such as ``/research/vision/``."""
+    depth = models.IntegerField()
+    is_parent = models.BooleanField()
+
+    # A quota has a state if any one of its resources does.
+    over = models.BooleanField()
+    """It uses more than its runtime."""
+    starved = models.BooleanField()
+    """It asks for its min and gets less."""
+    borrowing = models.BooleanField()
+    lending = models.BooleanField()
+    defective = models.BooleanField()
+    differs_since = models.DateTimeField(null=True)
+    """When the runtime that the scheduler reports began to differ from the one that koordui computes."""
+
+    digest = models.TextField()
+    """A hash of everything that the row was made from. The row is rewritten only when this changes."""
+    defects: StructField[list[Problem]] = StructField(list[Problem])
+    budgets: StructField[list[BudgetUsage]] = StructField(list[BudgetUsage])
+    rest_json = models.TextField()
+    """The quota as REST returns it, rendered ahead of time."""
+    status: StructField[QuotaStatus] = StructField(QuotaStatus)
+    """Everything that the engine computed for this quota. The properties below read from it."""
+
+    objects = QuotaQuerySet.as_manager()
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_allocatable")]
+        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
+        indexes = [
+            models.Index(fields=["cluster", "parent"]),
+            # With this index, counting and filtering by state do not read the long text columns.
+            models.Index(
+                fields=["cluster", "name", "depth", "is_parent", *STATE_FIELDS, "differs_since"], name="quota_states"
+            ),
+        ]
 
     def __str__(self) -> str:
         return self.name
 
+    def get_absolute_url(self) -> str:
+        return reverse("quota", args=[self.cluster.name, self.name])
+
+    @property
+    def record(self) -> records.Quota:
+        """The ElasticQuota object itself."""
+        return self.status.quota
+
+    @property
+    def min(self) -> Resources:
+        """What the quota is guaranteed when it asks for it."""
+        return self.record.min
+
+    @property
+    def max(self) -> Resources:
+        """The most that the quota can get. It does not limit a resource that is not listed here."""
+        return self.record.max
+
+    @property
+    def request(self) -> Resources:
+        """What its running and pending pods ask for."""
+        return self.status.request
+
+    @property
+    def used(self) -> Resources:
+        """What its pods on nodes have requested."""
+        return self.status.used
+
+    @property
+    def runtime(self) -> Resources:
+        """What it may use now."""
+        return self.status.runtime
+
+    @property
+    def scheduler_runtime(self) -> Resources | None:
+        """The runtime that the scheduler last wrote to the object, if it has written one."""
+        return self.record.observed.runtime
+
+    @property
+    def differs(self) -> bool:
+        """Whether the scheduler has reported a different runtime for longer than its usual delay."""
+        return self.differs_since is not None and timezone.now() - self.differs_since >= SCHEDULER_LAG
+
+    @property
+    def ancestors(self) -> list[str]:
+        """Their names, from the top down."""
+        return self.path.split("/")[1:-2]
+
+
+class PodSetAdmission(Struct, frozen=True):
+    """The quota check of a workload's pods that request the same resources. Each pod is checked on its own."""
+
+    pods: list[str]
+    admission: PodAdmission
+    budget: PodAdmission | None
+    """The same check with decorators applied, or None if there are no decorators."""
+
+
+class PendingWorkloadQuerySet(QuerySet["PendingWorkload"]):
+    def blocked_pods_by_quota(self) -> dict[str, int]:
+        """How many pods each quota refuses."""
+        return dict(self.filter(admitted=False).values_list("quota").annotate(Sum("pod_count")))
+
+
+class PendingWorkload(ClusterRow):
+    """The pending pods of one gang or owner, and the result of checking them against their quota together."""
+
+    namespace = models.TextField()
+    quota_label = models.TextField()
+    name = models.TextField()
+    """Such as ``Job/train``."""
+    quota = models.TextField()
+    pod_count = models.IntegerField()
+    since = models.FloatField(null=True)
+    """When the oldest pod was created, in seconds since the epoch."""
+    admitted = models.BooleanField()
+    within_budget = models.BooleanField(null=True)
+    limits_digest = models.TextField()
+    """A hash of the limits and usage that the pods were checked against."""
+    scheduler_message: StructField[str] = StructField(str)
+    admission: StructField[PodAdmission] = StructField(PodAdmission)
+    budget: StructField[PodAdmission | None] = StructField(PodAdmission | None)
+    """The same check with decorators applied, or None if there are no decorators."""
+    pod_sets: StructField[list[PodSetAdmission]] = StructField(list[PodSetAdmission])
+
+    objects = PendingWorkloadQuerySet.as_manager()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["cluster", "namespace", "quota_label", "name"], name="one_pending_workload")
+        ]
+        indexes = [models.Index(fields=["cluster", "quota"], name="pending_workloads_by_quota")]
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("pending-group", args=[self.cluster.name, self.pk])
+
 
 class RequestSums(Struct, gc=False, omit_defaults=True):
     plain: list[Demand] = []
-    """Empty if none of the group's pods is counted."""
+    """Empty if none of the pods counts against a quota."""
     decorated: list[Demand] | None = None
-    """None if decorators change nothing. They may relabel pods, and so split a group."""
+    """None if decorators change nothing. Decorators may relabel pods, so this can have several entries."""
 
     @property
-    def seen_by_decorators(self) -> list[Demand]:
+    def after_decorators(self) -> list[Demand]:
         return self.plain if self.decorated is None else self.decorated
 
 
+class PodRequestSumQuerySet(QuerySet["PodRequestSum"]):
+    def filter_pods(self, pods: QuerySet[Any]) -> QuerySet[Any]:
+        """Narrows `pods` to those that these rows sum up."""
+        subquery, parameters = self.values("namespace", "quota_label").query.sql_with_params()
+        # The ORM has no IN on two columns.
+        return pods.filter(RawSQL(f"(namespace, quota_label) IN ({subquery})", parameters, models.BooleanField()))
+
+
 class PodRequestSum(ClusterRow):
-    """The pods, in any phase, that share a namespace and a quota label."""
+    """The summed requests of the pods that share a namespace and a quota label. Finished pods also keep a row here."""
 
     namespace = models.TextField()
     quota_label = models.TextField()
     quota = models.TextField(db_default="")
-    """The one they land in, if any."""
+    """The quota that these pods are charged to, if any."""
     sums = models.TextField(db_default="{}")
-    """`RequestSums` as JSON. Readers decode only the text that they have not seen."""
+    """`RequestSums` as JSON. It is plain text so that readers can skip decoding what they have already seen."""
+
+    objects = PodRequestSumQuerySet.as_manager()
 
     class Meta:
         constraints = [
@@ -97,97 +258,48 @@ class PodRequestSum(ClusterRow):
         return f"{self.namespace}/{self.quota_label}"
 
 
-class BudgetUsage(Struct, frozen=True, gc=False):
-    resource: str
-    limit: int
-    used: int
+class Allocatable(Struct, omit_defaults=True):
+    """The resources that nodes give to quotas, before and after decorators are applied."""
+
+    plain: Resources = field(default_factory=dict)
+    decorated: Resources = field(default_factory=dict)
 
 
-class Quota(ClusterRow):
-    """One row for each name that an ElasticQuota has. Sorting by the names in `path` puts parents first."""
+Offer = Allocatable
+"""The released migration 0001 imports this name, so it must stay."""
+
+
+class NodeAllocatable(ClusterRow):
+    """What one node adds to `ClusterTotals`. When a node changes, the totals are updated without reading the others."""
 
     name = models.TextField()
-    namespace = models.TextField()
-    parent = models.TextField()
-    """As the quota's label has it, so it may not exist. `path` has the real ancestors."""
-    path = models.TextField()
-    depth = models.IntegerField()
-    is_parent = models.BooleanField()
-
-    # Each holds if it does for any resource.
-    over = models.BooleanField()
-    starved = models.BooleanField()
-    borrowing = models.BooleanField()
-    lending = models.BooleanField()
-    defective = models.BooleanField()
-    differs_since = models.DateTimeField(null=True)
-    """Since when the runtime that the scheduler reports has differed from ours."""
-
-    digest = models.TextField()
-    """Of everything that the row was made from."""
-    defects: StructField[list[Problem]] = StructField(list[Problem])
-    budgets: StructField[list[BudgetUsage]] = StructField(list[BudgetUsage])
-    rest_json = models.TextField()
-    """The quota as REST shows it."""
-    status: StructField[QuotaStatus] = StructField(QuotaStatus)
+    allocatable: StructField[Allocatable] = StructField(Allocatable)
+    labels = models.TextField()
+    """The node's labels as JSON. Decorators receive them with each pod on the node."""
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_quota")]
-        indexes = [
-            models.Index(fields=["cluster", "parent"]),
-            # Counting and finding by state then skip the long texts of every row.
-            models.Index(
-                fields=["cluster", "name", "depth", "is_parent", *STATE_FIELDS, "differs_since"], name="quota_states"
-            ),
-        ]
+        constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_allocatable")]
 
     def __str__(self) -> str:
         return self.name
 
-    @property
-    def ancestors(self) -> list[str]:
-        """From the top down."""
-        return self.path.split("/")[1:-2]
 
-    @property
-    def differs(self) -> bool:
-        return self.differs_since is not None and timezone.now() - self.differs_since >= SCHEDULER_LAG
+class ClusterTotals(ClusterRow):
+    """What all the nodes of a cluster give to quotas. Each cluster has one row."""
 
-
-class PodSetAdmission(Struct, frozen=True):
-    """On some pods that ask for the same, each judged alone."""
-
-    pods: list[str]
-    admission: PodAdmission
-    budget: PodAdmission | None
-    """The verdict on the decorated objects; None without decorators."""
-
-
-class PendingWorkload(ClusterRow):
-    """The pending pods of one gang or owner."""
-
-    namespace = models.TextField()
-    quota_label = models.TextField()
-    name = models.TextField()
-    quota = models.TextField()
-    pod_count = models.IntegerField()
-    since = models.FloatField(null=True)
-    """When the oldest was created, in seconds since the epoch."""
-    admitted = models.BooleanField()
-    """Of all the pods together, as `within_budget` is."""
-    within_budget = models.BooleanField(null=True)
-    limits_digest = models.TextField()
-    """A digest of the figures that the verdicts rest on."""
-    scheduler_message: StructField[str] = StructField(str)
-    admission: StructField[PodAdmission] = StructField(PodAdmission)
-    budget: StructField[PodAdmission | None] = StructField(PodAdmission | None)
-    pod_sets: StructField[list[PodSetAdmission]] = StructField(list[PodSetAdmission])
+    allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
+    reconciled_allocatable: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
+    """The value of `allocatable` from which the `Quota` rows were last computed."""
+    node_counts: StructField[Allocatable] = StructField(Allocatable, default=Allocatable)
+    """How many nodes list each resource. If none does, the resource is left out of the total instead of being zero."""
+    sums_version = models.BigIntegerField(default=0)
+    """Changes with Koordinator's configuration or a node's labels, since the same pods may then have other sums."""
+    limited_resources: StructField[list[str]] = StructField(list[str], default=list)
+    """The resources that at least one quota limits."""
+    decorator_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
 
     class Meta:
-        constraints = [
-            models.UniqueConstraint(fields=["cluster", "namespace", "quota_label", "name"], name="one_pending_workload")
-        ]
-        indexes = [models.Index(fields=["cluster", "quota"], name="pending_workloads_by_quota")]
+        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return f"Totals of cluster {self.cluster_id}"

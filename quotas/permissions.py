@@ -20,9 +20,8 @@ from quotas.engine import records
 from quotas.engine.gpu_model import budgets
 from quotas.engine.records import ROOT, Quota, is_users_key, quota_from
 from quotas.engine.status import SchedulerState
-from quotas.engine.tree import build_tree, subtrees
+from quotas.engine.tree import build_tree, lineage, subtrees
 from quotas.engine.webhook import is_forced
-from quotas.snapshot import lineage
 
 Problems = Iterator[Problem]
 ESCAPE_LABELS = (

@@ -1,4 +1,9 @@
-"""The engine's answers, less the names and figures of the quotas, and of the cluster, that a user may not see."""
+"""Removes from the engine's answers the names and values of whatever a user may not see.
+
+Only `QuotaScope` calls these, and only for a user whose roles are on subtrees. `visible` is the names of their quotas.
+"""
+
+from collections.abc import Set
 
 from msgspec.structs import replace
 
@@ -6,59 +11,66 @@ from quotas.engine.admission import PodAdmission, first_failure
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation, exceeded_max
 from quotas.engine.status import SchedulerState
-from quotas.scope import QuotaScope
 
-_ABOVE = "Limits outside your subtree leave no more {} for it."
+WITHHELD = {
+    "cycle": "The ancestors of {} form a cycle, which the scheduler cannot follow.",
+    "duplicate_name": "More than one quota is named {}. Names must be unique across the cluster.",
+    "max_keys_differ": "{} must set a max for the same resources as its parent.",
+    "min_above_parent": "{} would have more min than its parent has left to assign.",
+    "min_keys_differ": "{} can have a min only for resources that its parent has a min for.",
+    "min_not_guaranteed": "{} would have more min than its tree can guarantee.",
+    "namespace_taken": "{} lists a namespace that another quota lists too.",
+    "no_order": "{} cannot be changed like this, because Koordinator's webhook would refuse the steps in any order.",
+    "parent_is_leaf": "The parent of {} cannot hold other quotas.",
+    "parent_request_miscounted": "{} asks for more than its max, so the scheduler would miscount its old parent.",
+    "pods_escape": "Some pods of {} would move to where its limits no longer apply.",
+    "tree_differs": "{} must be in the same tree as its parent.",
+    "under_use": "{} would be left with less than it uses.",
+}
+"""By code, the message that replaces that of a problem which mentions a hidden quota."""
+
+_LIMITED_OUTSIDE = "Limits outside your subtree leave no more {} for it."
+_NO_REMEDY_INSIDE = (
+    "No change within your subtree was found that admits it. Ask for less, propose a higher limit, or ask someone "
+    "with a role on the whole cluster."
+)
 
 
-def admission(scope: QuotaScope, verdict: PodAdmission) -> PodAdmission:
-    shown = [each for each in verdict.shortfalls if scope.sees(each.quota)]
-    if scope.sees(verdict.quota) and shown == verdict.shortfalls:
-        return verdict
-    if not scope.sees(verdict.quota):
-        return PodAdmission(None, verdict.rule, verdict.admitted, "It is charged to a quota outside your subtree.")
-    reason = first_failure(shown) if shown else _ABOVE.format(verdict.shortfalls[0].resource)
-    return replace(verdict, reason=reason, shortfalls=shown)
-
-
-def budget(scope: QuotaScope, verdict: PodAdmission | None) -> PodAdmission | None:
-    return admission(scope, verdict) if verdict else None
-
-
-def explanation(scope: QuotaScope, state: SchedulerState, full: Explanation) -> Explanation:
-    """Whatever binds outside the scope reads the same, or trying many sizes would measure it."""
-    if scope.whole:
+def admission(full: PodAdmission, visible: Set[str]) -> PodAdmission:
+    if full.quota not in visible:
+        return PodAdmission(None, full.rule, full.admitted, "It is charged to a quota outside your subtree.")
+    shortfalls = [shortfall for shortfall in full.shortfalls if shortfall.quota in visible]
+    if shortfalls == full.shortfalls:
         return full
-    verdict = admission(scope, full.admission)
-    shown = replace(
+    reason = first_failure(shortfalls) if shortfalls else _LIMITED_OUTSIDE.format(full.shortfalls[0].resource)
+    return replace(full, reason=reason, shortfalls=shortfalls)
+
+
+def explanation(full: Explanation, state: SchedulerState, visible: Set[str]) -> Explanation:
+    """Every hidden limit gets the same words. Otherwise a user could measure it by checking pods of many sizes."""
+    result = admission(full.admission, visible)
+    redacted = replace(
         full,
-        admission=verdict,
-        summary=full.summary.replace(full.admission.reason, verdict.reason),
-        causes=[_cause(scope, state, cause) for cause in full.causes if scope.sees(cause.shortfall.quota)],
+        admission=result,
+        summary=full.summary.replace(full.admission.reason, result.reason),
+        causes=[_cause(cause, state, visible) for cause in full.causes if cause.shortfall.quota in visible],
     )
     edited = full.suggestion.specs if full.suggestion else {}
-    # Whether a larger share for the top of the subtree would do depends on the quotas around it.
-    inside = edited and all(scope.sees(name) and scope.sees(state.tree.parents.get(name)) for name in edited)
-    if inside or not full.causes:
-        return shown
-    remedy = (
-        "No change within your subtree was found that admits it. Ask for less, propose a higher limit, or ask someone "
-        "with a role on the whole cluster."
-    )
-    return replace(shown, suggestion=None, remedy=remedy)
+    # A suggestion for the top of the subtree is hidden too, because it depends on that quota's siblings.
+    inside = edited and all(name in visible and state.tree.parents.get(name) in visible for name in edited)
+    return redacted if inside or not full.causes else replace(redacted, suggestion=None, remedy=_NO_REMEDY_INSIDE)
 
 
-def _cause(scope: QuotaScope, state: SchedulerState, cause: Cause) -> Cause:
-    short, rivals = cause.shortfall, [rival for rival in cause.rivals if scope.sees(rival.quota)]
-    if scope.sees(cause.quota):
-        return replace(cause, rivals=rivals)
-    lineage = [state.statuses[name] for name in state.tree.lineage(short.quota) if scope.sees(name)]
-    return exceeded_max(lineage, short) or Cause(short, "ancestor", "", _ABOVE.format(short.resource), rivals)
+def _cause(full: Cause, state: SchedulerState, visible: Set[str]) -> Cause:
+    shortfall, rivals = full.shortfall, [rival for rival in full.rivals if rival.quota in visible]
+    if full.quota in visible:
+        return replace(full, rivals=rivals)
+    lineage = [state.statuses[name] for name in state.tree.lineage(shortfall.quota) if name in visible]
+    message = _LIMITED_OUTSIDE.format(shortfall.resource)
+    return exceeded_max(lineage, shortfall) or Cause(shortfall, "ancestor", "", message, rivals)
 
 
-def steps(scope: QuotaScope, full: list[RuntimeShare]) -> list[RuntimeShare]:
-    """The derivation of a visible quota, from the highest ancestor in sight."""
-    if scope.whole:
-        return full
-    top, *rest = (step for step in full if scope.sees(step.quota))
+def derivation(full: list[RuntimeShare], visible: Set[str]) -> list[RuntimeShare]:
+    """Starts at the highest visible ancestor, and says nothing about that quota's parent or siblings."""
+    top, *rest = (share for share in full if share.quota in visible)
     return [replace(top, available=None, promised=None, lenders=[], borrowers=[]), *rest]

@@ -1,169 +1,252 @@
-"""What one user may see of a cluster's quotas: the only way from a request to rows, records, figures and messages."""
+"""What one user may see of a cluster's quotas. Every page and endpoint reads quotas and pods through `QuotaScope`."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from django.db.models import BooleanField, Q, QuerySet
-from django.db.models.expressions import RawSQL
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q, QuerySet
 from django.http import Http404
+from msgspec import Struct
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
+from koordui.cluster.models import Pod as PodRow
 from koordui.cluster.watches import PODS
-from koordui.core.problems import Problem, redact
+from koordui.core import problems
+from koordui.core.pods import Pod
+from koordui.core.problems import Invalid, Problem
+from koordui.core.resources import Resources
+from quotas import redact, snapshot
+from quotas.engine import revoking
+from quotas.engine.admission import PodAdmission, admit_new
+from quotas.engine.demand import demand_key, is_pending, request_of
+from quotas.engine.derivation import RuntimeShare, derive
+from quotas.engine.explanations import Explanation, explain, explain_new
 from quotas.engine.records import ROOT
-from quotas.engine.records import Quota as Record
-from quotas.engine.status import QuotaStatus
+from quotas.engine.records import Quota as QuotaRecord
+from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import subtrees
-from quotas.models import PendingWorkload, PodRequestSum, Quota
-from quotas.snapshot import Snapshot, exclude_terminating, paths, quotas_by_name
+from quotas.engine.workloads import workload_name
+from quotas.models import (
+    ClusterTotals,
+    PendingWorkload,
+    PendingWorkloadQuerySet,
+    PodRequestSum,
+    PodRequestSumQuerySet,
+    Quota,
+    QuotaQuerySet,
+)
+from quotas.snapshot import Snapshot
 
-WITHHELD = {
-    "cycle": "The ancestors of {} form a cycle, which the scheduler cannot follow.",
-    "duplicate_name": "More than one quota is named {}. Names must be unique across the cluster.",
-    "max_keys_differ": "{} must cap the same resources as its parent.",
-    "min_above_parent": "{} would have more min than its parent has left to assign.",
-    "min_keys_differ": "{} can have a min only for resources that its parent has one for.",
-    "min_not_guaranteed": "{} would have more min than its tree can guarantee.",
-    "namespace_taken": "{} lists a namespace that another quota lists too.",
-    "no_order": "{} cannot be changed like this: no order of steps passes the webhook.",
-    "parent_is_leaf": "The parent of {} cannot hold other quotas.",
-    "parent_request_miscounted": "{} asks for more than its max, so the scheduler would miscount its old parent.",
-    "pods_escape": "{} would lose pods to a place where its limits no longer apply.",
-    "tree_differs": "{} must be in the same tree as its parent.",
-    "under_use": "{} would be left with less than it uses.",
-}
-"""What a reader is told in place of a problem that mentions a quota outside their scope."""
+MAX_REPLICAS = 1_000_000
+
+
+class PodDetails(Struct):
+    """A pod in a list. The last three fields are set only while it is pending."""
+
+    pod: Pod
+    quota: str
+    request: Resources
+    workload: PendingWorkload | None = None
+    admission: PodAdmission | None = None
+    budget: PodAdmission | None = None
+
+
+class QuotaCheck(Struct, frozen=True):
+    """Whether a quota admits a workload, and if not, why."""
+
+    explanation: Explanation
+    budget: PodAdmission | None
+    """The same check with decorators applied, or None if there are no decorators."""
 
 
 class QuotaScope:
     def __init__(self, access: Access, cluster: Cluster) -> None:
         self.access, self.cluster = access, cluster
         self.whole = access.has(Role.VIEWER, cluster)
-        """Whether they see the whole cluster, and not just subtrees."""
+        """True if the user sees the whole cluster, and false if they see only some subtrees."""
 
-    def quotas(self) -> QuerySet[Quota]:
-        rows = Quota.objects.filter(cluster=self.cluster)
-        # The root's figures are those of the cluster.
-        return rows if self.whole else rows.filter(self.access.within(Role.VIEWER, self.cluster)).exclude(name=ROOT)
+    # Quota rows
+
+    def quotas(self) -> QuotaQuerySet:
+        return Quota.objects.visible_to(self.access, self.cluster)
 
     def quota(self, name: str) -> Quota:
-        if row := self.quotas().filter(name=name).first():
-            return row
+        if quota := self.quotas().filter(name=name).first():
+            quota.cluster = self.cluster
+            return quota
         raise Http404(self.no_such_quota)
 
     @property
     def no_such_quota(self) -> str:
-        """For the user of a subtree it is the same whether the quota is hidden or missing."""
+        """The message is the same whether the quota is hidden or missing."""
         return "There is no such quota." if self.whole else "There is no such quota, or you have no role on it."
 
     @cached_property
-    def _names(self) -> set[str]:
+    def _visible(self) -> set[str]:
         return set(self.quotas().values_list("name", flat=True))
 
     def sees(self, name: str | None) -> bool:
-        return self.whole or name in self._names
+        return self.whole or name in self._visible
 
-    def redact(self, problems: Iterable[Problem]) -> list[Problem]:
-        return list(problems) if self.whole else redact(problems, self.sees, WITHHELD)
-
-    def outside_text(self, text: str) -> str:
-        """Such as the scheduler's message, which can name any quota or node."""
-        return text if self.whole or not text else "Reading this message needs a role on the whole cluster."
-
-    @cached_property
-    def roots(self) -> set[str]:
-        """The quotas that the user has a role on by name."""
-        return self.access.subtrees(Role.VIEWER, self.cluster)
-
-    def records(self) -> list[Record]:
-        """From the mirror, which is never behind the rows."""
-        quotas = exclude_terminating(Snapshot(self.cluster).quotas)
-        if self.whole:
-            return quotas
-        inside = subtrees(quotas, self.roots)
-        return [quota for quota in quotas if quota.name in self.roots or quota.parent in inside]
-
-    def named(self, names: Iterable[str]) -> dict[str, list[Record]]:
-        """Those of `records` that have these names, without reading the others."""
-        found = quotas_by_name(self.cluster, names)
-        if self.whole:
-            return found
-        parents = quotas_by_name(self.cluster, {quota.parent for quotas in found.values() for quota in quotas} - {ROOT})
-        places = paths(self.cluster, {name: quotas[0].parent for name, quotas in parents.items()})
-        inside = {name for name, path in places.items() if self.access.has(Role.VIEWER, self.cluster, path)}
-        kept = {name: [q for q in quotas if name in self.roots or q.parent in inside] for name, quotas in found.items()}
-        return {name: quotas for name, quotas in kept.items() if quotas}
-
-    @cached_property
-    def _figures(self) -> dict[str, QuotaStatus]:
-        return Snapshot(self.cluster).state.statuses
-
-    def status(self, name: str) -> QuotaStatus | None:
-        return self._figures.get(name) if self.sees(name) else None
-
-    def with_records(self, names: Iterable[str]) -> "QuotaScope":
-        """For judging a change: a scope that sees the `records` as they are now, and the new quotas of these names."""
-        scope = QuotaScope(self.access, self.cluster)
-        if not self.whole:
-            scope._names = {*names, *(quota.name for quota in self.records())} - {ROOT}
-        return scope
-
-    def linked(self, names: Iterable[str | None]) -> set[str]:
-        """Those of a few names that have a page for this user. A built-in quota whose object is missing has none."""
+    def linkable(self, names: Iterable[str | None]) -> set[str]:
+        """Which of these quotas have a page for this user. A built-in quota has none if its object does not exist."""
         return set(self.quotas().filter(name__in=set(names)).values_list("name", flat=True))
 
-    def may_edit(self, row: Quota) -> bool:
-        return self.access.has(Role.EDITOR, self.cluster, row.path)
+    def may_edit(self, quota: Quota) -> bool:
+        return self.access.has(Role.EDITOR, self.cluster, quota.path)
 
-    def _in_sight(self) -> Q:
+    # Quota objects, for the editors. They come from the mirror, which can be newer than the rows.
+
+    @cached_property
+    def granted_roots(self) -> set[str]:
+        """The quotas that the user's roles name."""
+        return self.access.subtrees(Role.VIEWER, self.cluster)
+
+    def records(self) -> list[QuotaRecord]:
+        quotas = snapshot.exclude_terminating(Snapshot(self.cluster).quotas)
+        if self.whole:
+            return quotas
+        inside = subtrees(quotas, self.granted_roots)
+        return [quota for quota in quotas if quota.name in self.granted_roots or quota.parent in inside]
+
+    def named(self, names: Iterable[str]) -> dict[str, list[QuotaRecord]]:
+        """The `records` that have these names, by name. This does not read the other quotas."""
+        found = snapshot.quotas_by_name(self.cluster, names)
+        if self.whole:
+            return found
+        parents = snapshot.paths(self.cluster, {quota.parent for quotas in found.values() for quota in quotas})
+        inside = {name for name, path in parents.items() if self.access.has(Role.VIEWER, self.cluster, path)}
+        visible = {
+            name: [quota for quota in quotas if name in self.granted_roots or quota.parent in inside]
+            for name, quotas in found.items()
+        }
+        return {name: quotas for name, quotas in visible.items() if quotas}
+
+    @cached_property
+    def _state(self) -> SchedulerState:
+        return snapshot.scheduler_state(self.cluster)
+
+    def status(self, name: str) -> QuotaStatus | None:
+        return self._state.statuses.get(name) if self.sees(name) else None
+
+    def with_records(self, names: Iterable[str]) -> "QuotaScope":
+        """A scope for previewing a change. It sees the current `records`, and also the quotas with these names."""
+        scope = QuotaScope(self.access, self.cluster)
+        if not self.whole:
+            scope._visible = {*names, *(quota.name for quota in self.records())} - {ROOT}
+        return scope
+
+    # Pods
+
+    def _in_visible_quotas(self) -> Q:
         return Q() if self.whole else Q(quota__in=self.quotas().values("name"))
 
-    def pending_workloads(self) -> QuerySet[PendingWorkload]:
-        return PendingWorkload.objects.filter(self._in_sight(), cluster=self.cluster)
-
-    def pod_request_sums(self) -> QuerySet[PodRequestSum]:
-        return PodRequestSum.objects.filter(self._in_sight(), cluster=self.cluster)
-
-    def pods(self) -> QuerySet[Any]:
-        return in_quotas(PODS.rows(self.cluster), self.cluster, self._in_sight())
-
-    def pods_below(self, row: Quota) -> QuerySet[Any]:
-        return in_quotas(PODS.rows(self.cluster), self.cluster, self.below(row))
-
-    def below(self, row: Quota) -> Q:
-        """For rows that have a ``quota``: those of this quota's subtree."""
-        if row.name == ROOT:
+    def in_subtree(self, name: str) -> Q:
+        """A filter for rows that have a ``quota`` column. A hidden name matches no descendants, so it reveals none."""
+        if name == ROOT and self.whole:
             return Q()
-        return Q(quota__in=self.subtree(row.name).values("name")) if row.is_parent else Q(quota=row.name)
+        if self.quotas().filter(name=name).exists():
+            return Q(quota__in=self.quotas().subtree(name).values("name"))
+        return Q(quota=name)
 
-    def subtree(self, name: str) -> QuerySet[Quota]:
-        return self.quotas().filter(path__contains=f"/{name}/")
+    def pending_workloads(self) -> PendingWorkloadQuerySet:
+        """Pass each row's `admission` and `budget` through `redact_admission` before showing them."""
+        return PendingWorkload.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
 
+    def pod_request_sums(self) -> PodRequestSumQuerySet:
+        return PodRequestSum.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
 
-def in_quotas(pods: QuerySet[Any], cluster: Cluster, quotas: Q) -> QuerySet[Any]:
-    """The pods that land in some quotas, given as a condition on ``quota``."""
-    if not quotas:
-        return pods
-    groups = PodRequestSum.objects.filter(quotas, cluster=cluster).values("namespace", "quota_label")
-    inner, parameters = groups.query.sql_with_params()
-    # The ORM has no IN on two columns.
-    return pods.filter(RawSQL(f"(namespace, quota_label) IN ({inner})", parameters, BooleanField()))
+    def pods(self, subtree: str = ROOT) -> QuerySet[Any]:
+        """The pods of the visible quotas, or only those of one quota and its descendants."""
+        pods, sums = PODS.rows(self.cluster), self.pod_request_sums()
+        if subtree != ROOT:
+            return sums.filter(self.in_subtree(subtree)).filter_pods(pods)
+        return pods if self.whole else sums.filter_pods(pods)
 
+    def pod_details(self, ids: Sequence[int]) -> list[PodDetails]:
+        """For one page of `pods`. Lists page through ids only, so that the database can sort within an index."""
+        texts = dict(PodRow.objects.filter(pk__in=ids).values_list("pk", "record"))
+        pods = [PODS.decode(texts[pk]) for pk in ids if pk in texts]
+        sums = PodRequestSum.objects.filter(cluster=self.cluster, namespace__in={pod.namespace for pod in pods})
+        quotas = {row[:2]: row[2] for row in sums.values_list("namespace", "quota_label", "quota")}
+        page = [PodDetails(pod, quotas.get(demand_key(pod), ""), request_of(pod, self.cluster.setup)) for pod in pods]
+        pending = {details.pod.key: details for details in page if is_pending(details.pod)}
+        workloads = self.pending_workloads().filter(
+            namespace__in={details.pod.namespace for details in pending.values()},
+            name__in={workload_name(details.pod) for details in pending.values()},
+        )
+        for workload in workloads:
+            workload.cluster = self.cluster
+            for pod_set in workload.pod_sets:
+                for name in pod_set.pods:
+                    if details := pending.get(f"{workload.namespace}/{name}"):
+                        details.workload, details.admission = workload, self.redact_admission(pod_set.admission)
+                        details.budget = pod_set.budget and self.redact_admission(pod_set.budget)
+        return page
 
-def named(text: str) -> Q:
-    """The pods with that in ``namespace/name``. Those are in lower case, so the database need not fold each one."""
-    return Q(key__contains=text.lower())
+    # Answers that the engine computes on request
 
+    def check_new(self, pod: Pod, replicas: int) -> QuotaCheck:
+        """Whether pods that do not exist yet would be admitted."""
+        if replicas > MAX_REPLICAS:
+            message = f"At most {MAX_REPLICAS:,} pods can be checked."
+            raise Invalid([Problem("invalid_workload", "", "replicas", message)])
+        current = Snapshot(self.cluster)
+        if not self.sees(current.state.tree.place(demand_key(pod)).quota):
+            raise PermissionDenied(
+                "It would not be charged to any quota that you have a role on. Check its namespace and quota label."
+            )
+        budget = current.decorated and admit_new(current.decorated, snapshot.decorators().pod(pod), replicas)
+        return self._redact_check(explain_new(current.state, pod, replicas), budget, current.state)
 
-def on_node(cluster: Cluster, node: str) -> Q:
-    """The pods on a node, or the pending ones for no node. As a subquery it keeps its index in a sorted list."""
-    pods = PODS.rows(cluster).filter(node=node)
-    return Q(pk__in=(pods if node else pods.filter(finished=False)).values("pk"))
+    def check_pending(self, workload_id: int) -> tuple[PendingWorkload, QuotaCheck]:
+        """Why a workload is pending."""
+        if workload := self.pending_workloads().filter(pk=workload_id).first():
+            pending = snapshot.pods_of(self.cluster, [(workload.namespace, workload.quota_label)], "pending")
+            pods = sorted((pod for pod in pending if workload_name(pod) == workload.name), key=lambda pod: pod.name)
+            # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
+            state = snapshot.scheduler_state(self.cluster)
+            if pods and self.sees((explanation := explain(state, pods)).admission.quota):
+                return workload, self._redact_check(explanation, workload.budget, state)
+        raise Http404("There is no such pending workload.")
 
+    def derivation(self, quota: Quota) -> dict[str, list[RuntimeShare]]:
+        """For each resource, how the quota's runtime follows from those of its ancestors."""
+        full = derive(self._state, quota.name) if quota.name in self._state.statuses else {}
+        if self.whole:
+            return full
+        return {resource: redact.derivation(shares, self._visible) for resource, shares in full.items()}
 
-def parents_first(path: str) -> str:
-    """A sort key that keeps each subtree together and siblings by name. Databases differ in how they collate."""
-    return "" if path == f"/{ROOT}/" else path.replace("/", " ")
+    def revoked_pods(self, quota: Quota) -> list[Pod]:
+        """The pods of the quota that the scheduler would evict to bring it back within its runtime."""
+        keys = list(self.pod_request_sums().filter(quota=quota.name).values_list("namespace", "quota_label"))
+        if not keys:
+            return []
+        pods = snapshot.pods_of(self.cluster, keys, "assigned")
+        return revoking.victims(self._state, pods, time.time()).get(quota.name, [])
+
+    def decorator_problems(self) -> list[Problem]:
+        """They can name any object, so only a user who sees the whole cluster gets them."""
+        stored = ClusterTotals.objects.filter(cluster=self.cluster).values_list("decorator_problems", flat=True)
+        return (stored.first() or []) if self.whole else []
+
+    # Redaction
+
+    def redact(self, found: Iterable[Problem]) -> list[Problem]:
+        return list(found) if self.whole else problems.redact(found, self.sees, redact.WITHHELD)
+
+    def redact_admission(self, admission: PodAdmission) -> PodAdmission:
+        return admission if self.whole else redact.admission(admission, self._visible)
+
+    def outside_text(self, text: str) -> str:
+        """Withholds text that koordui did not write, such as the scheduler's message, since it can name any quota."""
+        return text if self.whole or not text else "Reading this message needs a role on the whole cluster."
+
+    def _redact_check(self, explanation: Explanation, budget: PodAdmission | None, state: SchedulerState) -> QuotaCheck:
+        if not self.whole:
+            explanation = redact.explanation(explanation, state, self._visible)
+        return QuotaCheck(explanation, budget and self.redact_admission(budget))

@@ -1,6 +1,6 @@
 """The engine's inputs, from the mirror and the stored sums. A `Snapshot` reads no pods."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TypeVar
@@ -22,6 +22,7 @@ from quotas.engine.demand import Demand, DemandKey
 from quotas.engine.preview import FetchPods, PodSelection
 from quotas.engine.records import ROOT, Quota
 from quotas.engine.status import SchedulerState, compute
+from quotas.engine.tree import lineage, load_ancestors
 from quotas.engine.webhook import PodLocations
 from quotas.models import Allocatable, ClusterTotals, PodRequestSum, RequestSums
 from quotas.watches import QUOTAS
@@ -106,7 +107,7 @@ class Snapshot:
         memo = self._memo
         made = _reuse(memo.decorated_quotas, self._quotas, lambda text: active.quota(self._quotas[text]))
         memo.decorated_quotas, quotas = made, list(made.values())
-        demand = [each for sums in self._sums.values() for each in sums.seen_by_decorators]
+        demand = [each for sums in self._sums.values() for each in sums.after_decorators]
         if (quotas, demand, self._total.decorated) == (self.quotas, self.state.demand, self._total.plain):
             return self.state
         return memo.state(True, quotas, demand, self._total.decorated, self._setup)
@@ -115,7 +116,7 @@ class Snapshot:
     def decorated_groups(self) -> dict[DemandKey, list[DemandKey]]:
         """For each group whose pods decorators change, the groups that they are in afterwards."""
         changed = (sums for sums in self._sums.values() if sums.plain and sums.decorated)
-        return {sums.plain[0].key: [each.key for each in sums.seen_by_decorators] for sums in changed}
+        return {sums.plain[0].key: [each.key for each in sums.after_decorators] for sums in changed}
 
 
 def scheduler_state(cluster: Cluster) -> SchedulerState:
@@ -183,20 +184,12 @@ def quotas_by_name(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quo
     return found
 
 
-def lineage(name: str, parents: Mapping[str, str]) -> list[str]:
-    """The quota and its ancestors, nearest first, as far as the root, a missing parent or a cycle."""
-    names = {name: None}
-    while (name := parents.get(name, ROOT)) != ROOT and name in parents and name not in names:
-        names[name] = None
-    return list(names)
+def paths(cluster: Cluster, names: Iterable[str]) -> dict[str, str]:
+    """The path of each of these quotas that exists. This reads only their ancestors, with one query for each level."""
 
+    def read_parents(names: Iterable[str]) -> dict[str, str]:
+        return {name: quotas[0].parent for name, quotas in quotas_by_name(cluster, names).items()}
 
-def paths(cluster: Cluster, parents: Mapping[str, str]) -> dict[str, str]:
-    """The path of each quota, were these its parent. It reads only their ancestors, with one query a level."""
-    known = dict(parents)
-    above = set(known.values())
-    while wanted := above - known.keys() - {ROOT}:
-        found = {name: quotas[0].parent for name, quotas in quotas_by_name(cluster, wanted).items()}
-        known |= found
-        above = set(found.values())
-    return {name: quota_path(reversed(lineage(name, known))) for name in parents}
+    existing = read_parents(set(names) - {ROOT})
+    parents = load_ancestors(existing, read_parents)
+    return {name: quota_path(reversed(lineage(name, parents))) for name in existing}

@@ -10,7 +10,7 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster, Pod
 from noderesources.models import Node
-from quotas.scope import QuotaScope, named
+from quotas.scope import QuotaScope
 
 MAX_LENGTH = 320
 
@@ -39,7 +39,7 @@ def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, 
     nodes = Node.objects.filter(cluster=cluster) if scope.whole else Node.objects.none()
     namespaces = best(groups, "namespace").values_list("namespace", flat=True).distinct()
     # Unordered and from the index of keys alone, so that the scan of all pods is light and can stop at the first few.
-    found = list(pods.filter(named(text)).values_list("pk", flat=True)[:most])
+    found = list(pods.filter(key__contains=text).values_list("pk", flat=True)[:most])
     some_pods = Pod.objects.filter(pk__in=found).values_list("key", "node")
     hits = {
         "Quotas": [

@@ -15,7 +15,7 @@ from rest_framework.fields import (
 
 from quotas.engine.explanations import Binding
 from quotas.engine.tree import PLACEMENT_RULES
-from quotas.reading.reasons import MAX_REPLICAS
+from quotas.scope import MAX_REPLICAS
 
 
 def _text(**options: Any) -> CharField:

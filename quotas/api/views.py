@@ -29,7 +29,6 @@ from koordui.web.errors import RequestRefused
 from koordui.web.rest import IgnoreAccept, StableOrdering
 from koordui.web.schema import ProblemSerializer
 from koordui.web.write_options import options_of
-from quotas import redact
 from quotas.api import serializers as schemas
 from quotas.api.serializers import QuotaFiguresSerializer
 from quotas.changes.exports import exported
@@ -41,9 +40,7 @@ from quotas.engine.fields import WRITABLE
 from quotas.engine.workloads import pod_from_manifest, workload_name
 from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
 from quotas.models import PendingWorkload, Quota
-from quotas.reading import reasons
-from quotas.reading.pods import Placed, placed
-from quotas.scope import QuotaScope, parents_first
+from quotas.scope import PodDetails, QuotaScope
 
 
 class ReadView(ClusterView):
@@ -63,7 +60,7 @@ def quota_response(row: Quota, status: int = 200) -> Response:
 class QuotaListBase(ReadView, WriteView):
     queryset = Quota.objects.none()
     filterset_class = QuotaFilter
-    search_fields = ["name"]
+    filter_backends = [DjangoFilterBackend, StableOrdering]
     ordering_fields = ["name", "namespace", "parent"]
     ordering = ["name"]
 
@@ -84,18 +81,15 @@ class QuotaDetailBase(ReadView, WriteView):
 class QuotaTree(ReadView):
     @extend_schema(responses=schemas.QuotaTreeSerializer)
     def get(self, request: Request) -> Response:
-        """Every quota that you may see, parents first, each followed by its subtree."""
-        rows = sorted(self.scope.quotas().values_list("path", "rest_json"), key=lambda row: parents_first(row[0]))
-        return Response({"results": [msgspec.Raw(rendered) for _, rendered in rows]})
+        """Every quota that you may see, parents first, details followed by its subtree."""
+        return Response({"results": list(map(msgspec.Raw, self.scope.quotas().rest_json_parents_first()))})
 
 
 class Derivation(ReadView):
     @extend_schema(responses=schemas.RuntimeDerivationSerializer)
     def get(self, request: Request, name: str) -> Response:
-        """Why a quota's runtime is what it is, and who lends and borrows at each level."""
-        return Response(
-            {"resources": serialization.derivation_json(reasons.derivation(self.scope, self.scope.quota(name).name))}
-        )
+        """Why a quota's runtime is what it is, and who lends and borrows at details level."""
+        return Response({"resources": serialization.derivation_json(self.scope.derivation(self.scope.quota(name)))})
 
 
 class Defects(ReadView):
@@ -246,11 +240,11 @@ class PodList(ReadView):
     def get(self, request: Request) -> Response:
         """The pods of the quotas that you may see."""
         rows = self.scope.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
-        page = placed(self.scope, self.page_of(rows.values_list("pk", flat=True)))
-        return self.get_paginated_response([self._pod(each) for each in page])
+        page = self.scope.pod_details(self.page_of(rows.values_list("pk", flat=True)))
+        return self.get_paginated_response([self._pod(details) for details in page])
 
-    def _pod(self, each: Placed) -> dict[str, Any]:
-        pod = each.pod
+    def _pod(self, details: PodDetails) -> dict[str, Any]:
+        pod = details.pod
         return {
             "namespace": pod.namespace,
             "name": pod.name,
@@ -259,11 +253,11 @@ class PodList(ReadView):
             "pending": is_pending(pod),
             "preemptible": pod.preemptible,
             "workload": workload_name(pod),
-            "request": format_resources(each.request),
-            "quota": each.quota or None,
+            "request": format_resources(details.request),
+            "quota": details.quota or None,
             **(
-                serialization.admission_json(each.admission, each.budget)
-                if each.admission
+                serialization.admission_json(details.admission, details.budget)
+                if details.admission
                 else {"admitted": None, "reason": ""}
             ),
             "scheduler_message": self.scope.outside_text(pod.unscheduled),
@@ -277,7 +271,9 @@ def _group(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
         "name": row.name,
         "count": row.pod_count,
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
-        **serialization.admission_json(redact.admission(scope, row.admission), redact.budget(scope, row.budget)),
+        **serialization.admission_json(
+            scope.redact_admission(row.admission), row.budget and scope.redact_admission(row.budget)
+        ),
         "scheduler_message": scope.outside_text(row.scheduler_message),
     }
 
@@ -285,13 +281,13 @@ def _group(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
 class PendingList(ReadView):
     queryset = PendingWorkload.objects.none()
     filterset_class = PendingWorkloadFilter
-    search_fields = ["namespace", "name", "quota"]
+    filter_backends = [DjangoFilterBackend, StableOrdering]
     ordering_fields = ["namespace", "name", "quota", "since"]
     ordering = ["namespace", "name", "quota_label"]
 
     @extend_schema(responses=schemas.PendingGroupSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """Pending pods by gang or owner, each group judged as a whole."""
+        """Pending pods by gang or owner, details group judged as a whole."""
         page = self.page_of(self.scope.pending_workloads().defer("pod_sets"))
         return self.get_paginated_response([_group(self.scope, row) for row in page])
 
@@ -300,7 +296,7 @@ class PendingDetail(ReadView):
     @extend_schema(responses=schemas.PendingExplanationSerializer)
     def get(self, request: Request, id: int) -> Response:
         """Why a group waits: the limits that bind, and the smallest change that would admit it."""
-        row, answer = reasons.for_waiting(self.scope, id)
+        row, answer = self.scope.check_pending(id)
         pods = sorted(name for verdict in row.pod_sets for name in verdict.pods)
         return Response(
             _group(self.scope, row) | serialization.explanation_json(answer.explanation, answer.budget) | {"pods": pods}
@@ -317,5 +313,5 @@ class Admission(ReadView):
         question = schemas.AdmissionQuestionSerializer(data=request.data)
         question.is_valid(raise_exception=True)
         pod, replicas = pod_from_manifest(question.validated_data["pod"])
-        answer = reasons.for_new(self.scope, pod, question.validated_data.get("replicas", replicas))
+        answer = self.scope.check_new(pod, question.validated_data.get("replicas", replicas))
         return Response(serialization.explanation_json(answer.explanation, answer.budget))

@@ -34,7 +34,8 @@ from quotas.engine.manifests import quota_manifest
 from quotas.engine.plan import name_taken, plan_change
 from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
-from quotas.scope import WITHHELD, QuotaScope
+from quotas.redact import WITHHELD
+from quotas.scope import QuotaScope
 from quotas.snapshot import exclude_terminating, quotas_by_name
 from quotas.watches import QUOTAS
 

@@ -16,9 +16,8 @@ from koordui.core.wording import listed
 from koordui.web.errors import RequestRefused
 from quotas.engine import fields
 from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
-from quotas.engine.tree import subtrees
+from quotas.engine.tree import lineage, subtrees
 from quotas.scope import QuotaScope
-from quotas.snapshot import lineage
 
 KIND = "quota"
 

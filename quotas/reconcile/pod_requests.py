@@ -88,7 +88,7 @@ def _merged(parts: Collection[RequestSums]) -> RequestSums:
     plain = merge_demand(each for part in parts for each in part.plain)
     if all(part.decorated is None for part in parts):
         return RequestSums(plain)
-    return RequestSums(plain, merge_demand(each for part in parts for each in part.seen_by_decorators))
+    return RequestSums(plain, merge_demand(each for part in parts for each in part.after_decorators))
 
 
 def place(cluster: Cluster, tree: QuotaTree) -> None:

@@ -1,9 +1,10 @@
-"""Why pods wait, and whether new ones would."""
+"""The pages that explain why pods are pending, and check whether new pods would be admitted."""
 
 from typing import Any
 
+from django import forms
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q, Sum
+from django.db.models import Sum
 from django.http import Http404, HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_POST
@@ -12,95 +13,89 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
-from quotas import redact
 from quotas.engine.workloads import WORKLOAD_KINDS, pod_from_manifest
-from quotas.filters import BY_VERDICT, VERDICTS
+from quotas.filters import CHECK_CONDITIONS, CHECK_RESULTS, PendingWorkloadFilter
 from quotas.forms import suggestion_url
-from quotas.models import ClusterTotals, PendingWorkload
-from quotas.reading import reasons
-from quotas.scope import QuotaScope
-from quotas.views.tree import chosen
+from quotas.scope import QuotaCheck, QuotaScope
 
 MAX_PASTED_BYTES = 2**20
 MAX_PASTED_WORKLOADS = 10
-_GROUPS_A_PAGE = 25
-_BINDINGS = {
-    "own_max": "Its own max",
-    "ancestor": "An ancestor",
-    "sibling": "Others' claims",
-    "weight": "No weight",
-    "min": "Min, for non-preemptible pods",
-    "cluster": "The cluster",
-    "budget": "A budget",
+_WORKLOADS_PER_PAGE = 25
+_CAUSE_HEADINGS = {
+    "own_max": "Limited by the quota's own max",
+    "ancestor": "Limited by an ancestor",
+    "sibling": "Limited by what other quotas claim",
+    "weight": "Limited by a weight of zero",
+    "min": "Limited by min, because the pods are non-preemptible",
+    "cluster": "Limited by the size of the cluster",
+    "budget": "Limited by a budget",
 }
 
 
-def _shown(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
-    return {
-        "row": row,
-        "admission": redact.admission(scope, row.admission),
-        "budget": redact.budget(scope, row.budget),
-        "message": scope.outside_text(row.scheduler_message),
-    }
+class WorkloadCheckForm(forms.Form):
+    manifest = forms.CharField(strip=False, error_messages={"required": "Paste a manifest."})
+    namespace = forms.CharField(required=False)
+
+    def workloads(self) -> list[Manifest]:
+        """Raises Invalid."""
+        if not self.is_valid():
+            raise Invalid([Problem("invalid", "", name, str(errors[0])) for name, errors in self.errors.items()])
+        manifests = read_manifests(self.cleaned_data["manifest"].encode(), "The manifest", MAX_PASTED_BYTES)
+        workloads = [manifest for manifest in manifests if manifest.kind in WORKLOAD_KINDS]
+        if not 0 < len(workloads) <= MAX_PASTED_WORKLOADS:
+            message = (
+                f"Paste from 1 to {MAX_PASTED_WORKLOADS} objects of these kinds: {', '.join(WORKLOAD_KINDS)}. "
+                f"This text has {len(workloads)}."
+            )
+            raise Invalid([Problem("invalid_workload", "", "", message)])
+        return workloads
 
 
 @cluster_page()
 def pending(request: ClusterRequest) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
-    rows = scope.pending_workloads()
-    if quota := request.GET.get("quota"):
-        rows = rows.filter(Q(quota=quota) | Q(quota__in=scope.subtree(quota).values("name")))
-    for word in request.GET.get("search", "").split()[:5]:
-        rows = rows.filter(Q(namespace__icontains=word) | Q(name__icontains=word) | Q(quota__icontains=word))
-    counts = rows.aggregate(
-        all_pods=Sum("pod_count"),
-        **{f"{key}_pods": Sum("pod_count", filter=where) for key, where in BY_VERDICT.items()},
+    filters = PendingWorkloadFilter(request.GET, scope.pending_workloads(), request=request)
+    workloads = filters.qs.defer("pod_sets").prefetch_related("cluster")
+    workloads = ordered(request, workloads, ("name", "quota", "since"), "admitted", "since", "pk")
+    page = paged(request, workloads, _WORKLOADS_PER_PAGE)
+    # Each tab counts its own pods, so the counts apply every filter except the chosen tab.
+    counts = PendingWorkloadFilter(filters.applied | {"verdict": ""}, filters.queryset, request=request).qs.aggregate(
+        all_pods=Sum("pod_count", default=0),
+        **{f"{key}_pods": Sum("pod_count", filter=condition, default=0) for key, condition in CHECK_CONDITIONS.items()},
     )
-    if verdict := chosen(request, "verdict", VERDICTS):
-        rows = rows.filter(BY_VERDICT[verdict])
-    rows = ordered(request, rows.defer("pod_sets"), ("name", "quota", "since"), "admitted", "since", "pk")
-    page = paged(request, rows, _GROUPS_A_PAGE)
-    summary = ClusterTotals.objects.filter(cluster=request.cluster).first() if scope.whole else None
     context = {
+        "filters": filters.applied,
         "page": page,
-        "groups": [_shown(scope, row) for row in page],
-        "has_page": scope.linked(row.quota for row in page),
-        "verdict": verdict,
-        "total": counts["all_pods"] or 0,
-        "verdicts": [(key, words, counts[f"{key}_pods"] or 0) for key, words in VERDICTS.items()],
-        "decorator_problems": summary.decorator_problems if summary else [],
+        "rows": [
+            {
+                "workload": workload,
+                "admission": scope.redact_admission(workload.admission),
+                "budget": workload.budget and scope.redact_admission(workload.budget),
+                "scheduler_message": scope.outside_text(workload.scheduler_message),
+            }
+            for workload in page
+        ],
+        "linkable": scope.linkable(workload.quota for workload in page),
+        "total": counts["all_pods"],
+        "results": [(key, label, counts[f"{key}_pods"]) for key, label in CHECK_RESULTS.items()],
+        "decorator_problems": scope.decorator_problems(),
     }
     return render(request, "quotas/pending.html", context)
-
-
-def _explained(scope: QuotaScope, answer: reasons.Answer) -> dict[str, Any]:
-    """For ``quotas/parts/explanation.html``."""
-    explanation, cluster = answer.explanation, scope.cluster.name
-    specs = explanation.suggestion.specs if explanation.suggestion else {}
-    return {
-        "explanation": explanation,
-        "admission": explanation.admission,
-        "budget": answer.budget,
-        "causes": [(_BINDINGS[cause.binding], cause) for cause in explanation.causes],
-        "has_page": scope.linked([explanation.admission.quota]),
-        "editor": suggestion_url(cluster, explanation.suggestion) if explanation.suggestion else "",
-        "may_edit": all(map(scope.may_edit, scope.quotas().filter(name__in=specs).only("path"))),
-    }
 
 
 @cluster_page()
 def workload(request: ClusterRequest, id: int) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
     try:
-        row, answer = reasons.for_waiting(scope, id)
+        workload, check = scope.check_pending(id)
     except Http404:
-        # This is what the reader hopes for, and a page that is kept open comes to it by itself.
+        # An open page ends up here when its pods get scheduled, so it says that instead of showing an error.
         return render(request, "quotas/pending_workload.html", status=404)
     context = {
-        "row": row,
-        "message": scope.outside_text(row.scheduler_message),
-        "alike": [(each.pods, redact.admission(scope, each.admission)) for each in row.pod_sets],
-        "answer": _explained(scope, answer),
+        "workload": workload,
+        "scheduler_message": scope.outside_text(workload.scheduler_message),
+        "pod_sets": [(pod_set.pods, scope.redact_admission(pod_set.admission)) for pod_set in workload.pod_sets],
+        "check": _check_context(scope, check),
     }
     return render(request, "quotas/pending_workload.html", context)
 
@@ -108,11 +103,12 @@ def workload(request: ClusterRequest, id: int) -> HttpResponse:
 @require_POST
 @cluster_page()
 def check(request: ClusterRequest) -> HttpResponse:
-    """Judge pasted manifests. It writes nothing."""
-    scope, namespace = QuotaScope(request.access, request.cluster), request.POST.get("namespace", "").strip()
+    """Checks pasted manifests against their quotas. It writes nothing."""
+    scope, form = QuotaScope(request.access, request.cluster), WorkloadCheckForm(request.POST)
     context: dict[str, Any] = {}
     try:
-        context["answers"] = [_judged(scope, each, namespace) for each in _workloads(request.POST.get("manifest", ""))]
+        workloads = form.workloads()
+        context["checks"] = [_check_manifest(scope, manifest, form.cleaned_data["namespace"]) for manifest in workloads]
     except Invalid as error:
         context["problems"] = error.problems
     except PermissionDenied as error:
@@ -120,22 +116,24 @@ def check(request: ClusterRequest) -> HttpResponse:
     return render(request, "quotas/parts/check_result.html", context)
 
 
-def _workloads(text: str) -> list[Manifest]:
-    found = [
-        each for each in read_manifests(text.encode(), "The manifest", MAX_PASTED_BYTES) if each.kind in WORKLOAD_KINDS
-    ]
-    if not 0 < len(found) <= MAX_PASTED_WORKLOADS:
-        message = (
-            f"Paste from 1 to {MAX_PASTED_WORKLOADS} of these: {', '.join(WORKLOAD_KINDS)}. There are {len(found)}."
-        )
-        raise Invalid([Problem("invalid_workload", "", "", message)])
-    return found
-
-
-def _judged(scope: QuotaScope, manifest: Manifest, namespace: str) -> dict[str, Any]:
+def _check_manifest(scope: QuotaScope, manifest: Manifest, default_namespace: str) -> dict[str, Any]:
     content = manifest.content()
-    if namespace:
-        content["metadata"] = {"namespace": namespace, **content.get("metadata", {})}
+    if default_namespace:
+        content["metadata"] = {"namespace": default_namespace, **content.get("metadata", {})}
     pod, replicas = pod_from_manifest(content)
     title = f"{manifest.kind} {pod.namespace}/{manifest.name}"
-    return {"title": title} | _explained(scope, reasons.for_new(scope, pod, replicas))
+    return {"title": title} | _check_context(scope, scope.check_new(pod, replicas))
+
+
+def _check_context(scope: QuotaScope, check: QuotaCheck) -> dict[str, Any]:
+    """The ``check`` that ``quotas/parts/explanation.html`` takes."""
+    explanation, suggestion = check.explanation, check.explanation.suggestion
+    edited = scope.quotas().filter(name__in=suggestion.specs if suggestion else ()).only("path")
+    return {
+        "explanation": explanation,
+        "budget": check.budget,
+        "causes": [(_CAUSE_HEADINGS[cause.binding], cause) for cause in explanation.causes],
+        "linkable": scope.linkable([explanation.admission.quota]),
+        "editor_url": suggestion_url(scope.cluster.name, suggestion) if suggestion else "",
+        "may_edit": all(map(scope.may_edit, edited)),
+    }

@@ -1,79 +1,100 @@
-"""The quota tree. The server sends only the rows in view, and the URL says which those are."""
+"""The quota tree page. The URL says which rows are expanded, and the server sends only those."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from django.db.models import Count, Sum
-from django.http import HttpResponse
+from django import forms
+from django.http import HttpResponse, QueryDict
 from django.shortcuts import render
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.web.tables import paged
 from quotas.engine.records import ROOT
-from quotas.filters import STATES, in_state
+from quotas.filters import STATES, QuotaFilter
 from quotas.scope import QuotaScope
 from quotas.views.tree_chart import MEASURES, icicle
-from quotas.views.tree_outline import Line, Outline
+from quotas.views.tree_outline import Outline
 
 PAGE_SIZE = 100
-_MOST_TOGGLED = 40
-"""The oldest are forgotten, to keep the URL short."""
+_MAX_TOGGLED = 40
 
 
-def chosen(request: ClusterRequest, parameter: str, choices: Any, default: str = "") -> str:
-    value = request.GET.get(parameter, "")
-    return value if value in choices else default
+class ResourceForm(forms.Form):
+    """Which resource a page shows."""
+
+    resource = forms.CharField(required=False)
+
+    def value(self, name: str) -> Any:
+        """A value that is not valid counts as not given."""
+        self.is_valid()
+        return self.cleaned_data.get(name, "")
+
+    def resource_among(self, resources: Sequence[str]) -> str:
+        return self.value("resource") if self.value("resource") in resources else next(iter(resources), "cpu")
 
 
-def table_rows(scope: QuotaScope, names: list[str]) -> dict[str, dict[str, Any]]:
-    """What ``quotas/figure_cells.html`` needs, by quota."""
-    refused = scope.pending_workloads().filter(admitted=False, quota__in=names)
-    blocked = dict(refused.values_list("quota").annotate(Sum("pod_count")))
-    rows = scope.quotas().filter(name__in=names).defer("rest_json", "defects", "budgets")
-    return {row.name: {"row": row, "blocked": blocked.get(row.name, 0)} for row in rows}
+class TreeOptionsForm(ResourceForm):
+    """How the tree is displayed. `QuotaFilter` decides which quotas match."""
+
+    root = forms.CharField(required=False)
+    measure = forms.ChoiceField(choices=[(measure, measure) for measure in MEASURES], required=False)
+    expand = forms.ChoiceField(choices=[("all", "Expand all"), ("none", "Collapse all")], required=False)
+    toggle = forms.CharField(required=False)
+
+    def clean_toggle(self) -> list[str]:
+        """The parents that the user expanded or collapsed. The oldest are dropped, to keep the URL short."""
+        return [name for name in self.cleaned_data["toggle"].split(",") if name][-_MAX_TOGGLED:]
+
+    def query_that_toggles(self, name: str) -> str:
+        toggled, query = self.value("toggle"), QueryDict(mutable=True)
+        query.update(self.data)
+        query["toggle"] = ",".join(
+            [other for other in toggled if other != name] if name in toggled else [*toggled, name]
+        )
+        return query.urlencode(safe=",")
+
+
+def table_rows(scope: QuotaScope, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """For each name, the ``quota`` and the number of ``blocked_pods``, as a table of quotas shows them."""
+    blocked_pods = scope.pending_workloads().filter(quota__in=names).blocked_pods_by_quota()
+    quotas = scope.quotas().filter(name__in=names).defer("rest_json", "defects", "budgets").prefetch_related("cluster")
+    return {quota.name: {"quota": quota, "blocked_pods": blocked_pods.get(quota.name, 0)} for quota in quotas}
 
 
 @cluster_page()
 def tree(request: ClusterRequest) -> HttpResponse:
-    scope, cluster = QuotaScope(request.access, request.cluster), request.cluster
-    root = scope.quota(request.GET["root"]) if request.GET.get("root", ROOT) not in ("", ROOT) else None
-    rows = scope.subtree(root.name) if root else scope.quotas()
-    outline = Outline(rows)
+    access, cluster, options = request.access, request.cluster, TreeOptionsForm(request.GET)
+    scope = QuotaScope(access, cluster)
+    root = None if options.value("root") in ("", ROOT) else scope.quota(options.value("root"))
+    quotas = scope.quotas().subtree(root.name) if root else scope.quotas()
+    outline, filters = Outline(quotas), QuotaFilter(request.GET, quotas, request=request)
+    if filters.applied:
+        rows = outline.matching_rows(set(filters.qs.values_list("name", flat=True)))
+    else:
+        rows = outline.rows(options.value("expand"), options.value("toggle"))
+    page = paged(request, rows, PAGE_SIZE)
+    stored = table_rows(scope, [row.name for row in page])
     resources = outline.resources()
-    resource = chosen(request, "resource", resources, resources[0] if resources else "cpu")
-    measure, state = chosen(request, "measure", MEASURES, MEASURES[0]), chosen(request, "state", STATES)
-    search = request.GET.get("search", "").strip().lower()
-    matches = {name for name in outline.sizes if search in name} if search or state else None
-    if matches and state:
-        matches &= set(rows.filter(in_state(cluster, state)).values_list("name", flat=True))
-    toggled = request.GET.get("toggle", "").split(",")[-_MOST_TOGGLED:]
-    expand = chosen(request, "expand", ("all", "none"), "" if matches is None else "all")
-    levels = {"all": len(outline.sizes), "none": 0, "": outline.open_levels()}[expand]
-    page = paged(request, outline.lines(levels, toggled, matches), PAGE_SIZE)
-    stored = table_rows(scope, [line.name for line in page])
-    counts = rows.aggregate(**{f"{key}_count": Count("pk", filter=in_state(cluster, key)) for key in STATES})
+    resource, measure = options.resource_among(resources), options.value("measure") or MEASURES[0]
     context = {
         "root": root,
         "total": len(outline.sizes),
-        "matches": matches,
+        "filters": filters.applied,
+        "states": [(state, STATES[state], count) for state, count in quotas.count_by_state(*STATES).items()],
         "page": page,
-        "lines": [_line(request, line, toggled) | stored[line.name] for line in page if line.name in stored],
+        "rows": [
+            stored[row.name] | {"outline": row, "toggle": row.child_count and options.query_that_toggles(row.name)}
+            for row in page
+            if row.name in stored
+        ],
         "resources": resources,
         "resource": resource,
         "measures": MEASURES,
         "measure": measure,
-        "state": state,
-        "states": [(key, words, counts[f"{key}_count"]) for key, words in STATES.items()],
-        "figure": icicle(outline, cluster.name, resource, measure),
-        "may_create": request.access.has(Role.EDITOR, cluster) or request.access.subtrees(Role.EDITOR, cluster),
+        "chart": icicle(outline, cluster.name, resource, measure),
+        "may_create": access.has(Role.EDITOR, cluster) or access.subtrees(Role.EDITOR, cluster),
+        "may_rebalance": root.is_parent and scope.may_edit(root) if root else access.has(Role.EDITOR, cluster),
+        "rebalanced": root.name if root else ROOT,
     }
     return render(request, "quotas/tree.html", context)
-
-
-def _line(request: ClusterRequest, line: Line, toggled: list[str]) -> dict[str, Any]:
-    if not line.children:
-        return {"line": line}
-    query = request.GET.copy()
-    flipped = [name for name in toggled if name and name != line.name]
-    query["toggle"] = ",".join(flipped if line.name in toggled else [*flipped, line.name])
-    return {"line": line, "toggle": query.urlencode(safe=",")}

@@ -1,91 +1,85 @@
-"""The shape of the tree that a user sees, and which of its rows a page shows."""
+"""The shape of the tree that a user sees, and which of its rows are expanded."""
 
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
-from django.db.models import ExpressionWrapper, F, QuerySet, TextField
+from django.db.models import ExpressionWrapper, F, TextField
 from msgspec import Struct
 
 from koordui.core.resources import Resources
 from koordui.core.units import by_importance
 from quotas.engine.records import ROOT
-from quotas.models import Quota
-from quotas.scope import parents_first
+from quotas.engine.tree import children_by_parent, depth_first, with_ancestors
+from quotas.models import QuotaQuerySet
 
-OPEN_ROWS = 60
-"""Levels start open for as long as they add up to no more rows than this."""
+MAX_OPEN_ROWS = 60
+"""When the page opens, it expands as many levels as fit in this number of rows."""
 
 
-class _Limits(Struct, gc=False):
+class _MinAndMax(Struct, gc=False):
     min: Resources = {}
     max: Resources = {}
 
 
-class Sizes(Struct, gc=False):
-    """The few of a quota's figures that are needed of every quota. Decoding skips the rest."""
+class QuotaSizes(Struct, gc=False):
+    """The part of a `QuotaStatus` that the chart needs. Decoding only this is much faster for thousands of quotas."""
 
-    quota: _Limits
+    quota: _MinAndMax
     used: Resources
     runtime: Resources
 
 
-_decode_sizes = msgspec.json.Decoder(Sizes).decode
+_decode_sizes = msgspec.json.Decoder(QuotaSizes).decode
 
 
 @dataclass
-class Line:
+class OutlineRow:
     name: str
     level: int
-    children: int
-    open: bool
-    match: bool
+    child_count: int = 0
+    """Zero if the row cannot be expanded or collapsed."""
+    expanded: bool = True
+    matches: bool = True
+    """False for an ancestor that is shown only because a quota below it matches the filter."""
 
 
 class Outline:
-    def __init__(self, rows: QuerySet[Quota]) -> None:
-        text = ExpressionWrapper(F("status"), output_field=TextField())
-        # The root only sums up the others, so it is shown just if something is wrong with it.
-        found = rows.exclude(name=ROOT, defective=False).values_list("path", "name", text)
-        self.sizes: dict[str, Sizes] = {}
-        self.parents: dict[str, str] = {}
-        """The tops have an empty parent."""
-        self.children: dict[str, list[str]] = {"": []}
-        self.levels: dict[str, int] = {}
-        for path, name, figures in sorted(found, key=lambda row: parents_first(row[0])):
-            above = path.rsplit("/", 3)[-3]
-            parent = self.parents[name] = above if above in self.sizes else ""
-            self.children.setdefault(parent, []).append(name)
-            self.levels[name] = self.levels.get(parent, -1) + 1
-            self.sizes[name] = _decode_sizes(figures)
+    def __init__(self, quotas: QuotaQuerySet) -> None:
+        status_json = ExpressionWrapper(F("status"), output_field=TextField())
+        # The root only sums up the other quotas, so it is shown only if it has a defect.
+        rows = list(quotas.exclude(name=ROOT, defective=False).values_list("name", "path", status_json))
+        self.sizes = {name: _decode_sizes(text) for name, _, text in rows}
+        parents = {name: path.rsplit("/", 3)[-3] for name, path, _ in rows}
+        self.parents = {name: parent if parent in parents else "" for name, parent in parents.items()}
+        """The parent is "" for a quota at the top of what is shown."""
+        self.children = children_by_parent(self.parents)
+        self.levels = depth_first("", self.children, -1)
+        del self.levels[""]
 
     def resources(self) -> list[str]:
         return by_importance({resource for sizes in self.sizes.values() for resource in sizes.quota.max})
 
-    def open_levels(self) -> int:
+    def rows(self, expand: str, toggled: Collection[str]) -> list[OutlineRow]:
+        """`expand` is "all", "none", or empty for the default. The quotas in `toggled` do the opposite."""
+        open_levels = {"all": len(self.levels), "none": 0, "": self._default_open_levels()}[expand]
+        rows, expanded = [], {""}
+        for name, level in self.levels.items():
+            if self.parents[name] in expanded:
+                if (level < open_levels) != (name in toggled):
+                    expanded.add(name)
+                rows.append(OutlineRow(name, level, len(self.children.get(name, ())), name in expanded))
+        return rows
+
+    def matching_rows(self, names: set[str]) -> list[OutlineRow]:
+        """These quotas and their ancestors. Nothing is collapsed, so no match can be hidden."""
+        shown = names | with_ancestors(names, self.parents)
+        return [OutlineRow(name, level, matches=name in names) for name, level in self.levels.items() if name in shown]
+
+    def _default_open_levels(self) -> int:
         counts, rows = Counter(self.levels.values()), 0
         for level in sorted(counts):
-            if (rows := rows + counts[level]) > OPEN_ROWS:
+            if (rows := rows + counts[level]) > MAX_OPEN_ROWS:
                 return max(level - 1, 0)
         return len(counts)
-
-    def lines(self, open_levels: int, toggled: Collection[str], matches: set[str] | None) -> list[Line]:
-        """With `matches`, only those and their ancestors."""
-        kept = self.sizes.keys() if matches is None else self._with_ancestors(matches)
-        lines, opened = [], {""}
-        for name, level in self.levels.items():
-            if name in kept and self.parents[name] in opened:
-                children = sum(child in kept for child in self.children.get(name, ()))
-                if is_open := (level < open_levels) != (name in toggled):
-                    opened.add(name)
-                lines.append(Line(name, level, children, is_open, matches is None or name in matches))
-        return lines
-
-    def _with_ancestors(self, names: set[str]) -> set[str]:
-        kept: set[str] = set()
-        for name in names & self.parents.keys():
-            while name and name not in kept:
-                kept.add(name)
-                name = self.parents[name]
-        return kept

@@ -9,7 +9,6 @@ from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from quotas.engine import records
 from quotas.forms import suggestion_url
-from quotas.reading import reasons
 from quotas.scope import QuotaScope
 from tests import people
 from tests.browsing import assert_accessible
@@ -173,7 +172,7 @@ def suggested_link(stack, kube):
     kube.create(pod("big", requests=55, namespace="ads-prod"))
     stack.settle()
     scope = QuotaScope(Access(people.user("reader", "viewer")), Cluster.objects.get(name="test"))
-    _, answer = reasons.for_waiting(scope, scope.pending_workloads().get().pk)
+    _, answer = scope.check_pending(scope.pending_workloads().get().pk)
     return suggestion_url("test", answer.explanation.suggestion)
 
 
