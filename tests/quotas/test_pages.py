@@ -95,18 +95,68 @@ def test_the_url_says_which_rows_of_the_tree_are_shown(admin):
     assert "default/books" in client.get(f"{PAGES}/quotas/ledger/").text
 
 
+def test_a_filter_shows_a_match_inside_a_collapsed_parent(admin):
+    client = people.session(admin)
+    for collapsed in ("expand=none", "toggle=research"):
+        assert "vision" not in rows(client, collapsed)
+        assert rows(client, f"{collapsed}&search=vis") == ["research", "vision"]
+        assert rows(client, f"{collapsed}&state=blocked") == ["research", "vision"]
+
+
+def test_the_tree_links_to_rebalancing_for_those_who_may_do_it(admin):
+    def links(user, query=""):
+        return re.findall(r'href="([^"]+/rebalance/)"', people.session(user).get(f"{PAGES}/quotas/?{query}").text)
+
+    lead = people.user("dept-lead", "editor", quota="research")
+    assert links(admin) == [f"{PAGES}/quotas/koordinator-root-quota/rebalance/"]
+    assert "finance" in people.session(admin).get(links(admin)[0]).text
+    assert links(lead) == links(people.user("viewer", "viewer")) == []
+    assert links(lead, "root=research") == [f"{PAGES}/quotas/research/rebalance/"]
+
+
+def test_badges_say_what_a_quota_borrows_and_mention_lending_only_when_asked(admin):
+    def badges(path):
+        return re.findall(r">((?:Lends|Borrows) [^<]+)</span>", people.session(admin).get(f"{PAGES}/{path}").text)
+
+    assert badges("quotas/?root=research") == ["Borrows 10 cores"]
+    assert badges("quotas/?search=speech&state=lending")[-1] == "Lends 10 cores"
+    assert badges("quotas/speech/") == ["Lends CPU"]
+
+
+@pytest.mark.parametrize("query", ["pending=false", "pending=true", "node=n1", "quota=ledger", "search=TRAIN"])
+def test_the_pods_page_and_rest_filter_alike(admin, api, query):
+    on_page = re.findall(r'<tr id="pod-default/([^"]+)"', people.session(admin).get(f"{PAGES}/pods/?{query}").text)
+    assert on_page == [pod["name"] for pod in api.get(f"{API}/pods/?{query}").json()["results"]]
+    assert 0 < len(on_page) < 7
+
+
+def test_the_pending_page_and_rest_filter_alike(admin):
+    def names(user, query):
+        client = people.session(user)
+        on_page = re.findall(r'<tr id="workload-(\d+)"', client.get(f"{PAGES}/pending/?{query}").text)
+        results = client.get(f"{API}/pending/?{query}").json()["results"]
+        assert set(map(int, on_page)) == {workload["id"] for workload in results}
+        return [workload["name"] for workload in results]
+
+    assert names(admin, "subtree=research") == names(admin, "quota=vision") == ["Job/train", "Pod/render"]
+    assert names(admin, "quota=research") == names(admin, "namespace=elsewhere") == []
+    assert names(admin, "search=VISION+job") == names(admin, "verdict=quota") == ["Job/train"]
+    # The filter does not confirm a guess at a hidden ancestor.
+    assert names(people.user("team-lead", "viewer", quota="vision"), "subtree=research") == []
+
+
 def test_findings_count_each_trouble_and_link_to_it(stack, kube, cluster, admin):
     kube.create(quota("garbled", min=900, max=900, annotations={BUDGETS: "{"}))
     kube.create(pod("greedy", quota="garbled", requests=500))
     kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: '{"cpu": "3"}'}}}, "default")
     stack.settle()
-    assert "scheduler_differs" not in {each.code for each in findings(Access(admin), cluster)}
+    assert "scheduler_differs" not in {finding.code for finding in findings(Access(admin), cluster)}
     Quota.objects.exclude(differs_since=None).update(differs_since=timezone.now() - timedelta(minutes=2))
-    found = {each.code: each for each in findings(Access(admin), cluster)}
+    found = {finding.code: finding for finding in findings(Access(admin), cluster)}
     assert found.keys() == {"waiting_on_quota", "quota_defects", "over_runtime", "under_min", "scheduler_differs"}
     assert rows(people.session(admin), found["scheduler_differs"].url.split("?")[1]) == ["research", "speech"]
     assert found["quota_defects"].remedy == "Repair garbled"
-    assert not any(each.remedy for each in findings(Access(people.user("viewer", "viewer")), cluster))
+    assert not any(finding.remedy for finding in findings(Access(people.user("viewer", "viewer")), cluster))
 
     kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: "{}"}}}, "default")
     stack.settle()
