@@ -1,7 +1,6 @@
-"""What django-allauth does at a sign-in and a sign-out."""
+"""The django-allauth adapter, which throttles sign-ins and records them in the audit history."""
 
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from allauth.account.adapter import DefaultAccountAdapter
@@ -17,20 +16,22 @@ from koordui.audit.models import AuditEntry
 
 ANONYMOUS = "(anonymous)"
 FAILURES_A_DAY = 10
-"""How many failed sign-ins the history takes for each user, and for all unknown names together."""
+"""How many failed sign-ins are recorded for each user, and for all unknown names together."""
 PROVIDER_SESSION = timedelta(hours=12)
-"""Only a sign-in brings news from the provider, so its users do not stay signed in for long."""
+"""koordui learns of changes at the identity provider only at a sign-in, so those users' sessions are short."""
 
 
-def record_failure(request: HttpRequest, name: str, why: str) -> None:
-    """`name` is that of a user, or empty. What was typed may be a password."""
+def record_failure(request: HttpRequest, name: str, detail: str) -> None:
+    """`name` is an existing user's name, or empty. Never pass what was typed, which may be a password."""
     failure = {"actor": ANONYMOUS, "action": "user.sign_in", "object": name}
     recorded = AuditEntry.objects.filter(**failure, time__gt=timezone.now() - timedelta(days=1)).count()
     if recorded >= FAILURES_A_DAY:
         return
     if recorded == FAILURES_A_DAY - 1:
-        why += f" No more than {FAILURES_A_DAY} such failures are recorded in a day."
-    Actor(ANONYMOUS, address=client_address(request)).record("user.sign_in", object=name, outcome="failed", detail=why)
+        detail += f" No more than {FAILURES_A_DAY} such failures are recorded in a day."
+    Actor(ANONYMOUS, address=client_address(request)).record(
+        "user.sign_in", object=name, outcome="failed", detail=detail
+    )
 
 
 class AccountAdapter(DefaultAccountAdapter):
@@ -42,14 +43,16 @@ class AccountAdapter(DefaultAccountAdapter):
         return False
 
     def add_message(self, *args: Any, **kwargs: Any) -> None:
-        """The page that follows a sign-in or a sign-out says enough."""
+        """Show no message after a sign-in or a sign-out."""
 
     def get_client_ip(self, request: HttpRequest) -> str:
         return client_address(request)
 
     def authenticate(self, request: HttpRequest, **credentials: str) -> Any:
-        check = partial(super().authenticate, request, **credentials)
-        return login_throttle.guarded(credentials["username"], client_address(request), check)
+        attempt = login_throttle.begin_attempt(credentials["username"], client_address(request))
+        if user := super().authenticate(request, **credentials):
+            attempt.delete()
+        return user
 
     def authentication_failed(self, request: HttpRequest, **credentials: str) -> None:
         if user := User.objects.filter(username__iexact=credentials["username"]).first():

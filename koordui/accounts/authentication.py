@@ -1,4 +1,4 @@
-"""How REST callers prove who they are."""
+"""The authentication and permission classes of the REST API."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from rest_framework.request import Request
 
 from koordui.accounts import tokens
 from koordui.accounts.access import access_of
-from koordui.accounts.models import Token
+from koordui.accounts.models import Role, Token
 from koordui.core.problems import Invalid
 from koordui.web.write_options import only_reads, options_of
 
@@ -36,7 +36,7 @@ class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-c
 
 
 class MayUseMethod(IsAuthenticated):
-    """Refuses any option that a write would not honour. A read-only token may only read and make dry runs."""
+    """Refuses the options that a write does not support. A read-only token may only read and make dry runs."""
 
     message = "This token is read-only."
 
@@ -46,3 +46,17 @@ class MayUseMethod(IsAuthenticated):
         if request.method in SAFE_METHODS or request.method not in view.allowed_methods:
             return True
         return options_of(request).get("dry_run") or only_reads(view) or not access_of(request).read_only
+
+
+class IsGlobalAdmin(MayUseMethod):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        if allowed := super().has_permission(request, view):
+            access_of(request).require(Role.ADMIN)
+        return allowed
+
+
+class MayGrant(MayUseMethod):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        if allowed := super().has_permission(request, view):
+            access_of(request).require_may_grant()
+        return allowed

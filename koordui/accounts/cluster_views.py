@@ -1,4 +1,4 @@
-"""Pages and endpoints that belong to one cluster."""
+"""The decorator and the base class for views under ``clusters/<cluster>/``."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -24,20 +24,20 @@ Page = Callable[Concatenate[ClusterRequest, P], HttpResponseBase]
 
 
 def cluster_page(role: Role | None = None) -> Callable[[Page[P]], Callable[..., HttpResponseBase]]:
-    """Turn the URL's cluster into ``request.cluster``, for a user with `role` on all of it.
+    """Set ``request.cluster`` from the URL, and require `role` on the whole cluster.
 
-    With no `role`, any grant in the cluster will do, and the view must narrow what it shows with ``request.access``.
+    Without `role`, any grant in the cluster is enough, and the view must filter what it shows by ``request.access``.
     """
 
     def decorate(view: Page[P]) -> Callable[..., HttpResponseBase]:
         @wraps(view)
-        def scoped(request: ClusterRequest, cluster: str, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        def wrapper(request: ClusterRequest, cluster: str, *args: Any, **kwargs: Any) -> HttpResponseBase:
             request.cluster = access_of(request).cluster(cluster)
             if role:
                 request.access.require(role, request.cluster)
             return view(request, *args, **kwargs)
 
-        return scoped
+        return wrapper
 
     return decorate
 
@@ -56,7 +56,7 @@ class ClusterView(GenericAPIView[Any]):
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
         self.access = access_of(request)
-        # On the request too, as for a page, since that is all that a filter set gets.
+        # A FilterSet gets only the request, so the cluster is set there too, as for a page.
         self.cluster = vars(request)["cluster"] = self.access.cluster(self.cluster_name)
         if self.role:
             self.access.require(self.role, self.cluster)

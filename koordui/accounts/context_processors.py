@@ -7,7 +7,7 @@ from koordui.accounts.models import Role
 
 
 def navigation(request: HttpRequest) -> dict[str, Any]:
-    """For every template: the ``cluster`` in view, the ``clusters`` to switch to, and what the user ``can`` do."""
+    """The current ``cluster``, the ``clusters`` to switch to, and what the user ``can`` do."""
     if not hasattr(request, "user") or not request.user.is_authenticated:
         return {}
     access = access_of(request)

@@ -1,22 +1,24 @@
-"""The fields of the account pages. The rules are in `users`, `grants` and `tokens`."""
+"""The forms of the account pages. The rules are in `users`, `grants` and `tokens`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from django import forms
-from django.contrib.auth.models import Group
+from django.contrib.auth.models import Group, User
 from django.core.exceptions import PermissionDenied
+from django.utils import timezone
 
-from koordui.accounts import login_throttle
+from koordui.accounts import grants, login_throttle, tokens
 from koordui.accounts.access import Access
-from koordui.accounts.models import Role
+from koordui.accounts.models import Grant, Role
 from koordui.core.problems import Invalid
 
 
 @contextmanager
-def reporting(form: forms.Form) -> Iterator[None]:
-    """A refusal ends the block, and shows at the form's fields."""
+def errors_on(form: forms.Form) -> Iterator[None]:
+    """If the block is refused, add the reasons to the form's errors."""
     try:
         yield
     except Invalid as error:
@@ -26,24 +28,27 @@ def reporting(form: forms.Form) -> Iterator[None]:
         form.add_error(None, str(error))
 
 
-def _password(label: str, help_text: str = "", autocomplete: str = "new-password", **options: Any) -> forms.CharField:
+def _password_field(
+    label: str, help_text: str = "", autocomplete: str = "new-password", **options: Any
+) -> forms.CharField:
     widget = forms.PasswordInput({"autocomplete": autocomplete})
     return forms.CharField(label=label, help_text=help_text, strip=False, widget=widget, **options)
 
 
 class OwnPasswordForm(forms.Form):
-    current = _password("Current password", autocomplete="current-password")
-    password = _password("New password", "At least 10 characters, and not a common password.")
-    again = _password("New password again")
+    current = _password_field("Current password", autocomplete="current-password")
+    password = _password_field("New password", "Use at least 10 characters. Common passwords are refused.")
+    again = _password_field("New password again")
 
     def __init__(self, access: Access, data: Any) -> None:
         super().__init__(data)
         self.access = access
 
     def clean_current(self) -> None:
-        user, typed = self.access.user, self.cleaned_data["current"]
-        if not login_throttle.guarded(user.username, self.access.actor.address, lambda: user.check_password(typed)):
+        attempt = login_throttle.begin_attempt(self.access.user.username, self.access.actor.address)
+        if not self.access.user.check_password(self.cleaned_data["current"]):
             raise forms.ValidationError("This is not your current password.")
+        attempt.delete()
 
     def clean_again(self) -> None:
         if self.cleaned_data["again"] != self.cleaned_data.get("password"):
@@ -52,8 +57,18 @@ class OwnPasswordForm(forms.Form):
 
 class NewUserForm(forms.Form):
     username = forms.CharField(max_length=150, widget=forms.TextInput({"autocomplete": "off"}))
-    password = _password("Password", "Leave it empty to have one generated.", required=False)
-    service_account = forms.BooleanField(label="Service account: it is for scripts, and cannot sign in", required=False)
+    password = _password_field("Password", "Leave it empty to have one generated.", required=False)
+    service_account = forms.BooleanField(
+        required=False, help_text="It is for scripts. It has tokens, and cannot sign in."
+    )
+
+
+class UserActionForm(forms.Form):
+    """Which button of a user's page was pressed."""
+
+    do = forms.ChoiceField(
+        choices=[(action, action) for action in ("activate", "deactivate", "delete", "groups", "password", "token")]
+    )
 
 
 class MembershipForm(forms.Form):
@@ -66,40 +81,65 @@ class MembershipForm(forms.Form):
     )
 
     def changes(self) -> tuple[set[str], set[str]]:
-        """The names of the groups that the author ticked, and of those that they unticked."""
+        """The names of the groups that were ticked on the page, and of those that were unticked."""
         field = self["groups"]
         shown = set(field.field.widget.value_from_datadict(self.data, {}, field.html_initial_name))
         return set(field.data) - shown, shown - set(field.data)
 
 
 class GroupForm(forms.Form):
-    name = forms.CharField(max_length=150, help_text="For a group of your identity provider, its exact name there.")
+    name = forms.CharField(
+        max_length=150, help_text="To match a group of your identity provider, use exactly the same name."
+    )
 
 
 class GrantForm(forms.Form):
-    kind = forms.ChoiceField(label="To a", choices=[("user", "User"), ("group", "Group")])
+    kind = forms.ChoiceField(label="Grant to", choices=[("user", "User"), ("group", "Group")])
     name = forms.CharField(max_length=150, widget=forms.TextInput({"list": "holders", "autocomplete": "off"}))
     role = forms.ChoiceField(choices=[(role.name.lower(), role.label) for role in Role])
     cluster = forms.ChoiceField(label="On cluster", required=False)
     quota = forms.CharField(max_length=253, required=False)
 
-    def __init__(self, access: Access, data: Any, initial: dict[str, Any]) -> None:
-        super().__init__(data, initial=initial)
+    def __init__(self, access: Access, data: Any, shown: dict[str, str]) -> None:
+        """`shown` is the filter of the list beside the form, which the form starts from."""
+        kind = "group" if shown.get("group") else "user"
+        initial = {"kind": kind, "name": shown.get(kind), "cluster": shown.get("cluster"), "quota": shown.get("quota")}
+        super().__init__(data, initial={field: value for field, value in initial.items() if value})
         clusters = list(access.clusters())
-        whole = any(access.has(Role.ADMIN, cluster) for cluster in clusters)
-        names = [(c.name, c.name) for c in clusters if access.has(Role.ADMIN, c) or access.subtrees(Role.ADMIN, c)]
-        choices = [*names, ("", "Everything")] if access.has(Role.ADMIN) else names
+        whole = [cluster for cluster in clusters if access.has(Role.ADMIN, cluster)]
+        names = [cluster.name for cluster in clusters if cluster in whole or access.subtrees(Role.ADMIN, cluster)]
+        choices = [(name, name) for name in names] + ([("", "Everything")] if access.has(Role.ADMIN) else [])
         self.fields["cluster"].choices = choices  # type: ignore[attr-defined]
-        self.fields["cluster"].initial = names[0][0] if names else ""
-        self.fields["quota"].widget.attrs["placeholder"] = "The whole cluster" if whole else "Yours, or one below it"
+        self.fields["cluster"].initial = names[0] if names else ""
+        self.fields["quota"].help_text = "The role also applies to the quota's descendants. " + (
+            "Leave it empty for the whole cluster." if whole else "Name your own quota, or one below it."
+        )
+
+    def save(self, access: Access) -> Grant:
+        data = self.cleaned_data
+        holder = {data["kind"]: data["name"]}
+        return grants.create(access, data["role"], cluster=data["cluster"], quota=data["quota"], **holder)
 
 
 class TokenForm(forms.Form):
-    name = forms.CharField(max_length=100, help_text="What it is for. The history shows it.")
+    name = forms.CharField(max_length=100, help_text="Say what the token is for. The audit history shows this name.")
     days = forms.TypedChoiceField(
         label="Expires in",
         coerce=int,
         initial=90,
-        choices=[(1, "1 day"), *((n, f"{n} days") for n in (7, 30, 90, 365))],
+        choices=[(1, "1 day"), *((days, f"{days} days") for days in (7, 30, 90, 365))],
     )
-    read_only = forms.BooleanField(label="Read-only: it can read and preview, but change nothing", required=False)
+    read_only = forms.BooleanField(
+        label="Read-only", required=False, help_text="The token can read and preview, but cannot change anything."
+    )
+
+    def save(self, access: Access, owner: User) -> str:
+        """Returns the text of the new token."""
+        data = self.cleaned_data
+        expires = timezone.now() + timedelta(days=data["days"])
+        return tokens.create(access, data["name"], expires, data["read_only"], owner.username)[1]
+
+
+class RevokeTokenForm(forms.Form):
+    everyone = forms.BooleanField(required=False)
+    """The button was on the list of everyone's tokens, so the browser returns there."""

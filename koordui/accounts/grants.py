@@ -1,14 +1,13 @@
-"""Granting roles, for pages and REST alike. An admin grants any role, but only where they are an admin."""
+"""Granting roles, for pages and REST alike. An admin may grant any role, but only where they are an admin."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from django.contrib.auth.models import Group, User
-from django.core.exceptions import PermissionDenied
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
-from koordui.accounts.access import NOTHING, Access, quota_paths, with_lapsed
+from koordui.accounts.access import NOTHING, Access, quota_paths
 from koordui.accounts.models import Grant, QuotaIdentity, Role
 from koordui.accounts.tokens import SERVICE_ACCOUNT
 from koordui.audit.actors import KOORDUI, Actor
@@ -29,8 +28,8 @@ def _someone_is_admin() -> bool:
 
 
 @contextmanager
-def administering() -> Iterator[None]:
-    """A transaction that runs alone among its kind, and is refused if it removes the last admin."""
+def protect_last_admin() -> Iterator[None]:
+    """A transaction that is refused if it removes the last admin. Only one of these runs at a time."""
     with transaction.atomic():
         list(Grant.objects.filter(role=Role.ADMIN, cluster=None).order_by("pk").select_for_update())
         had_admin = _someone_is_admin()
@@ -40,37 +39,32 @@ def administering() -> Iterator[None]:
 
 
 def holder_name(holder: User | Group | None) -> str:
-    """As the history has it. No username begins with ``group:``."""
+    """The name of a user or a group in the audit history. No username begins with ``group:``."""
     return f"group:{holder}" if isinstance(holder, Group) else str(holder)
 
 
-def _described(grant: Grant) -> dict[str, object]:
+def _audit_fields(grant: Grant) -> dict[str, object]:
     cluster = grant.cluster and grant.cluster.name
-    return {"role": Role(grant.role).name.lower(), "cluster": cluster or "(all)", "quota": grant.quota}
+    return {"role": grant.role_name, "cluster": cluster or "(all)", "quota": grant.quota}
 
 
-def require_any(access: Access) -> None:
-    if not access.may_grant:
-        raise PermissionDenied("This needs the admin role on a quota, on a cluster or on everything.")
-
-
-def managed(access: Access) -> QuerySet[Grant]:
-    """The grants that the user may see and revoke, `with_lapsed`."""
-    require_any(access)
-    grants = with_lapsed(Grant.objects.select_related("user", "group", "cluster").order_by("id"))
+def revocable(access: Access) -> QuerySet[Grant]:
+    """The grants that the user may see and revoke, annotated with ``lapsed``."""
+    access.require_may_grant()
+    grants = Grant.objects.with_lapsed().select_related("user", "group", "cluster")
     if access.has(Role.ADMIN):
         return grants
-    mine = NOTHING
+    allowed = NOTHING
     for cluster in access.clusters():
         if access.has(Role.ADMIN, cluster):
-            mine |= Q(cluster=cluster)
+            allowed |= Q(cluster=cluster)
         elif access.subtrees(Role.ADMIN, cluster):
-            mine |= Q(cluster=cluster, quota_key__in=_administered(access, cluster))
-    return grants.filter(mine)
+            allowed |= Q(cluster=cluster, quota_key__in=_administered_keys(access, cluster))
+    return grants.filter(allowed)
 
 
-def _administered(access: Access, cluster: Cluster) -> list[str]:
-    """The keys of the quotas that have grants and are in the user's subtrees, or were there when they ended."""
+def _administered_keys(access: Access, cluster: Cluster) -> list[str]:
+    """The keys of the quotas that have grants and are in the user's subtrees, or were when they were deleted."""
     granted = set(Grant.objects.filter(cluster=cluster).exclude(quota="").values_list("quota_key", flat=True))
     identities = QuotaIdentity.objects.filter(cluster=cluster)
     parents: dict[str, str | None] = {}
@@ -106,8 +100,8 @@ def _holder(user: str, group: str) -> User | Group:
     return holder
 
 
-def _place(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
-    """The cluster and, for the admin of a subtree, the quota that their own right comes from."""
+def _target(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
+    """Check that the user may grant roles there. Returns the cluster and the value for `Grant.within`."""
     cluster = access.clusters().filter(name=name).first()
     if (name or quota) and not cluster:
         message = f"There is no cluster {name}, or you have no role in it." if name else "Name the quota's cluster."
@@ -121,33 +115,37 @@ def _place(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]:
         raise RequestRefused.because(400, "unknown", message, field="quota")
     if access.has(Role.ADMIN, cluster):
         return cluster, ""
-    own = (g for g in access.grants if g.role == Role.ADMIN and g.cluster_id == cluster.pk and f"/{g.quota}/" in path)
-    return cluster, min((grant.within or grant.quota for grant in own), key=lambda top: path.find(f"/{top}/"))
+    own = (
+        grant
+        for grant in access.grants
+        if grant.role == Role.ADMIN and grant.cluster_id == cluster.pk and f"/{grant.quota}/" in path
+    )
+    return cluster, min((grant.within or grant.quota for grant in own), key=lambda root: path.find(f"/{root}/"))
 
 
-def give(access: Access, role: str, user: str = "", group: str = "", cluster: str = "", quota: str = "") -> Grant:
-    """It replaces the role that the user or group has in that very place."""
-    with administering():
-        # The lock keeps the name from passing to another quota between this check and the grant.
+def create(access: Access, role: str, user: str = "", group: str = "", cluster: str = "", quota: str = "") -> Grant:
+    """The new role replaces any role that the user or group has on the same cluster and quota."""
+    with protect_last_admin():
+        # The lock keeps another quota from taking the name between this check and the grant.
         named = QuotaIdentity.objects.filter(cluster__name=cluster, name=quota).order_by("pk")
         list(named.select_for_update(of=["self"]))
-        where, within = _place(access, cluster, quota)
+        in_cluster, within = _target(access, cluster, quota)
         quota_key, within_key = (
-            QuotaIdentity.of(where, name).key if where and name else "" for name in (quota, within)
+            QuotaIdentity.of(in_cluster, name).key if in_cluster and name else "" for name in (quota, within)
         )
         holder = _holder(user, group)
-        place = {"cluster": where, "quota": quota or "", "quota_key": quota_key}
-        grant, created = holder.grants.get_or_create(**place, defaults={"role": Role[role.upper()]})
-        before = None if created else _described(grant)
+        target = {"cluster": in_cluster, "quota": quota or "", "quota_key": quota_key}
+        grant, created = holder.grants.get_or_create(**target, defaults={"role": Role[role.upper()]})
+        before = None if created else _audit_fields(grant)
         grant.role, grant.within, grant.within_key, grant.replaced = Role[role.upper()], within, within_key, False
         grant.save()
         action = "grant.create" if created else "grant.update"
-        access.actor.record(action, object=holder_name(holder), before=before, after=_described(grant))
-        return with_lapsed(Grant.objects.filter(pk=grant.pk)).get()
+        access.actor.record(action, object=holder_name(holder), before=before, after=_audit_fields(grant))
+        return Grant.objects.with_lapsed().get(pk=grant.pk)
 
 
 def update_after_name_reuse(cluster: Cluster, name: str) -> None:
-    """Call it in the transaction that passes a name to another quota. Roles lapse, or count again, to match."""
+    """Make roles lapse, or apply again. Call it in the transaction in which another quota takes the name."""
     naming = Grant.objects.filter(Q(quota=name) | Q(within=name), cluster=cluster)
     grants = list(naming.select_related("user", "group", "cluster"))
     names = {named for grant in grants for named in (grant.quota, grant.within)}
@@ -156,21 +154,21 @@ def update_after_name_reuse(cluster: Cluster, name: str) -> None:
     for grant in grants:
         if (replaced := not keys.isdisjoint([grant.quota_key, grant.within_key])) != grant.replaced:
             Grant.objects.filter(pk=grant.pk).update(replaced=replaced)
-            holder, role = holder_name(grant.user or grant.group), _described(grant)
+            holder, role = holder_name(grant.holder), _audit_fields(grant)
             if replaced:
-                reason = f"The name {name} now belongs to another quota, so this role no longer counts."
+                reason = f"The name {name} now belongs to another quota, so this role no longer applies."
                 KOORDUI.record("grant.lapse", object=holder, before=role, reason=reason)
             else:
-                reason = f"The earlier quota {name} is back, so this role counts again."
+                reason = f"The original quota {name} exists again, so this role applies again."
                 KOORDUI.record("grant.resume", object=holder, after=role, reason=reason)
 
 
 def remove(by: Actor, grant: Grant) -> None:
-    """Call it while `administering`."""
-    by.record("grant.delete", object=holder_name(grant.user or grant.group), before=_described(grant))
+    """`revoke` for a caller that has its own transaction."""
+    by.record("grant.delete", object=holder_name(grant.holder), before=_audit_fields(grant))
     grant.delete()
 
 
 def revoke(by: Actor, grant: Grant) -> None:
-    with administering():
+    with protect_last_admin():
         remove(by, grant)

@@ -26,16 +26,16 @@ log = logging.getLogger(__name__)
 
 class ProviderAdapter(DefaultSocialAccountAdapter):
     def pre_social_login(self, request: HttpRequest, sociallogin: Any) -> None:
-        """The provider's subject alone says who this is: never a name, an e-mail address or an open session."""
+        """Identify the user by the provider's subject alone, never by a name, an e-mail address or an open session."""
         sociallogin.state["process"] = "login"
         account = sociallogin.account
         claims = account.extra_data.get("id_token", {}) | account.extra_data.get("userinfo", {})
         provider = Actor("(identity provider)", address=client_address(request))
         with transaction.atomic():
             if not sociallogin.is_existing:
-                account.user = sociallogin.user = User.objects.create_user(_free_name(claims))
+                account.user = sociallogin.user = User.objects.create_user(_unused_username(claims))
                 account.save()
-                provider.record("user.create", object=account.user.username, after=users.described(account.user))
+                provider.record("user.create", object=account.user.username, after=users.audit_fields(account.user))
             with users.record_changes(provider, sociallogin.user):
                 sociallogin.user.groups.set(Group.objects.filter(name__in=_group_names(claims)))
 
@@ -43,13 +43,17 @@ class ProviderAdapter(DefaultSocialAccountAdapter):
         self, request: HttpRequest, provider: Any, error: Any = None, exception: Any = None, extra_context: Any = None
     ) -> None:
         if exception:
-            raise ImmediateHttpResponse(_broken(request, exception))
+            raise ImmediateHttpResponse(_provider_failure(request, exception))
         if "error" in request.GET and "state" in extra_context:
-            raise ImmediateHttpResponse(_failure(request, f"The provider refused: {request.GET['error'][:100]}.", 403))
-        raise ImmediateHttpResponse(_failure(request, "This sign-in has expired, or began in another browser.", 400))
+            raise ImmediateHttpResponse(
+                _failure_page(request, f"The provider refused: {request.GET['error'][:100]}.", 403)
+            )
+        raise ImmediateHttpResponse(
+            _failure_page(request, "This sign-in has expired, or began in another browser.", 400)
+        )
 
 
-def _free_name(claims: dict[str, Any]) -> str:
+def _unused_username(claims: dict[str, Any]) -> str:
     wanted = str(claims.get("preferred_username") or claims.get("email") or claims["sub"])
     stem = re.sub(r"[^\w.@+-]+", "-", wanted, flags=re.ASCII).strip(".@+-_")[:140] or "user"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -61,25 +65,25 @@ def _group_names(claims: dict[str, Any]) -> list[str]:
     return [name for name in (claimed if isinstance(claimed, list) else [claimed]) if isinstance(name, str)]
 
 
-def _failure(request: HttpRequest, message: str, status: int) -> HttpResponse:
+def _failure_page(request: HttpRequest, message: str, status: int) -> HttpResponse:
     return render(request, "socialaccount/failure.html", {"message": message}, status=status)
 
 
-def _broken(request: HttpRequest, error: Exception) -> HttpResponse:
+def _provider_failure(request: HttpRequest, error: Exception) -> HttpResponse:
     log.error("Cannot sign in through %s: %s", settings.OIDC_ISSUER, error)
-    return _failure(request, "koordui could not complete the exchange with the provider. Its log says why.", 502)
+    return _failure_page(request, "koordui could not complete the exchange with the provider. Its log says why.", 502)
 
 
-def _step(view: Any) -> Any:
-    def step(request: HttpRequest, provider_id: str) -> Any:
+def _public_view(view: Any) -> Any:
+    def wrapper(request: HttpRequest, provider_id: str) -> Any:
         try:
             return view(request, provider_id)
-        # The provider's configuration could not be fetched, or the note against replayed tokens not be stored.
+        # The provider's configuration could not be fetched, or Redis, which guards against replayed tokens, is down.
         except (OSError, RedisError) as error:
-            return _broken(request, error)
+            return _provider_failure(request, error)
 
-    return login_not_required(step)
+    return login_not_required(wrapper)
 
 
-start = require_POST(_step(views.login))
-finish = require_safe(_step(views.callback))
+start = require_POST(_public_view(views.login))
+finish = require_safe(_public_view(views.callback))

@@ -6,13 +6,10 @@ from rest_framework.routers import SimpleRouter
 from koordui.accounts import api, oidc, views
 
 _router = SimpleRouter()
-for _name, _views in {
-    "user": api.UserViewSet,
-    "group": api.GroupViewSet,
-    "grant": api.GrantViewSet,
-    "token": api.TokenViewSet,
-}.items():
-    _router.register(f"{_name}s", _views, f"api-{_name}")
+_router.register("users", api.UserViewSet, "api-user")
+_router.register("groups", api.GroupViewSet, "api-group")
+_router.register("grants", api.GrantViewSet, "api-grant")
+_router.register("tokens", api.TokenViewSet, "api-token")
 _provider = {"provider_id": settings.OIDC_ISSUER or "none"}
 
 urlpatterns = [
@@ -22,13 +19,13 @@ urlpatterns = [
     path("sign-out/", allauth.logout, name="account_logout"),
     path("account/", views.account, name="account"),
     path("tokens/", views.own_tokens, name="tokens"),
-    path("tokens/<int:number>/revoke/", views.revoke_token, name="token-revoke"),
+    path("tokens/<int:pk>/revoke/", views.revoke_token, name="token-revoke"),
     path("access/", views.user_list, name="users"),
-    path("access/users/<str:name>/", views.user_page, name="user"),
+    path("access/users/<str:name>/", views.user_detail, name="user"),
     path("access/groups/", views.group_list, name="groups"),
-    path("access/groups/<int:number>/delete/", views.delete_group, name="group-delete"),
+    path("access/groups/<int:pk>/delete/", views.delete_group, name="group-delete"),
     path("access/roles/", views.grant_list, name="grants"),
-    path("access/roles/<int:number>/revoke/", views.revoke_grant, name="grant-revoke"),
-    path("access/tokens/", views.all_tokens, name="all-tokens"),
+    path("access/roles/<int:pk>/revoke/", views.revoke_grant, name="grant-revoke"),
+    path("access/tokens/", views.token_list, name="all-tokens"),
     path("api/v1/", include(_router.urls)),
 ]

@@ -1,4 +1,4 @@
-"""Managing users and groups, for pages and REST alike. Each function checks its input and writes the history."""
+"""Managing users and groups, for pages and REST alike. Each function checks its input and records what it did."""
 
 import re
 import secrets
@@ -15,8 +15,8 @@ from koordui.accounts import grants, login_throttle, tokens
 from koordui.audit.actors import Actor
 from koordui.web.errors import RequestRefused
 
-MAX_NAME = 150
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
+MAX_USERNAME_LENGTH = 150
+_USERNAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]*")
 
 
 def all_users() -> QuerySet[User]:
@@ -31,23 +31,23 @@ def is_taken(name: str) -> bool:
     return User.objects.filter(username__iexact=name).exists()
 
 
-def described(user: User) -> dict[str, object]:
+def audit_fields(user: User) -> dict[str, object]:
     groups = Group.objects.filter(user=user).order_by("name").values_list("name", flat=True)
     return {"username": user.username, "active": user.is_active, "groups": list(groups)}
 
 
 @contextmanager
 def record_changes(by: Actor, user: User) -> Iterator[None]:
-    """Put what the block changes about the user into the history."""
-    before = described(user)
+    """Record in the audit history whatever the block changes about the user."""
+    before = audit_fields(user)
     yield
-    if (after := described(user)) != before:
+    if (after := audit_fields(user)) != before:
         by.record("user.update", object=user.username, before=before, after=after)
 
 
-def _choose_password(user: User, password: str) -> str:
+def _assign_password(user: User, password: str) -> str:
     if tokens.is_service_account(user):
-        message = "A service account cannot sign in, so it has no password. Make a token for it instead."
+        message = "A service account cannot sign in, so it has no password. Create a token for it instead."
         raise RequestRefused.because(400, "service_account", message, field="password")
     password = password or secrets.token_urlsafe(15)
     try:
@@ -66,28 +66,30 @@ def create(
     is_active: bool = True,
     service_account: bool = False,
 ) -> tuple[User, str]:
-    """Answers the user and the password, which is generated if none is given. A service account has none."""
+    """Returns the user and the password, which is generated if none is given. A service account has none."""
     name = username.removeprefix(tokens.SERVICE_ACCOUNT)
     username = tokens.SERVICE_ACCOUNT + name if service_account else username
-    if not _NAME.fullmatch(name):
-        message = "A username begins with a letter or digit, and holds only a-z, A-Z, digits and _ . @ + -"
+    if not _USERNAME.fullmatch(name):
+        message = "A username must begin with a letter or a digit, and may contain only a-z, A-Z, digits and _ . @ + -"
         raise RequestRefused.because(400, "invalid", message, field="username")
-    if len(username) > MAX_NAME:
-        message = f"A username has at most {MAX_NAME} characters, and {tokens.SERVICE_ACCOUNT} is part of it."
+    if len(username) > MAX_USERNAME_LENGTH:
+        message = (
+            f"A username has at most {MAX_USERNAME_LENGTH} characters, including the prefix {tokens.SERVICE_ACCOUNT}"
+        )
         raise RequestRefused.because(400, "invalid", message, field="username")
     user = User(username=username, is_active=is_active)
     if tokens.is_service_account(user) and not password:
         user.set_unusable_password()
     else:
-        password = _choose_password(user, password)
-    with grants.administering():
+        password = _assign_password(user, password)
+    with grants.protect_last_admin():
         if is_taken(username):
             raise RequestRefused.because(
                 409, "duplicate", f"There already is a user named {username}.", field="username"
             )
         user.save()
         user.groups.set(groups)
-        by.record("user.create", object=username, after=described(user))
+        by.record("user.create", object=username, after=audit_fields(user))
     return user, password
 
 
@@ -95,7 +97,7 @@ def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterabl
     if groups is not None and from_provider(user) and set(groups) != set(user.groups.all()):
         message = f"The identity provider sets the groups of {user} at each sign-in. Change them there."
         raise RequestRefused.because(400, "managed", message, field="groups")
-    with grants.administering(), record_changes(by, user):
+    with grants.protect_last_admin(), record_changes(by, user):
         if is_active is not None:
             user.is_active = is_active
             user.save(update_fields=["is_active"])
@@ -104,41 +106,43 @@ def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterabl
 
 
 def change_groups(by: Actor, user: User, joined: set[str], left: set[str]) -> None:
-    """The user's other groups stay as they are now, whoever set them."""
-    with grants.administering():
+    """Add the user to the `joined` groups and remove them from the `left` ones. Other groups are not touched."""
+    with grants.protect_last_admin():
         groups = {group.name: group for group in Group.objects.all()}
-        if gone := joined - groups.keys():
-            raise RequestRefused.because(400, "unknown", f"There is no group named {min(gone)}, so nothing was saved.")
+        if unknown := joined - groups.keys():
+            raise RequestRefused.because(
+                400, "unknown", f"There is no group named {min(unknown)}, so nothing was saved."
+            )
         names = set(user.groups.values_list("name", flat=True)) - left | joined
         update(by, user, groups=[groups[name] for name in names])
 
 
 def set_password(by: Actor, user: User, password: str = "") -> str:
-    """Ends the user's sessions. Answers the password, which is generated if none is given."""
+    """This ends the user's sessions. Returns the password, which is generated if none is given."""
     if from_provider(user):
         raise RequestRefused.because(
             400, "managed", f"{user} signs in through the identity provider, and has no password."
         )
-    password = _choose_password(user, password)
+    password = _assign_password(user, password)
     with transaction.atomic():
         user.save(update_fields=["password"])
-        login_throttle.forgive(user.username)
+        login_throttle.reset(user.username)
         by.record("user.password", object=user.username)
     return password
 
 
 def delete(by: Actor, user: User) -> None:
-    with grants.administering():
+    with grants.protect_last_admin():
         for token in user.tokens.all():
             tokens.revoke(by, token)
         for grant in user.grants.all():
             grants.remove(by, grant)
-        by.record("user.delete", object=user.username, before=described(user))
+        by.record("user.delete", object=user.username, before=audit_fields(user))
         user.delete()
 
 
 def create_group(by: Actor, name: str) -> Group:
-    with grants.administering():
+    with grants.protect_last_admin():
         group, created = Group.objects.get_or_create(name=name)
         if not created:
             raise RequestRefused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
@@ -147,7 +151,7 @@ def create_group(by: Actor, name: str) -> Group:
 
 
 def delete_group(by: Actor, group: Group) -> None:
-    with grants.administering():
+    with grants.protect_last_admin():
         for grant in group.grants.all():
             grants.remove(by, grant)
         members = sorted(group.user_set.values_list("username", flat=True))

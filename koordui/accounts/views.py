@@ -1,188 +1,196 @@
-"""One's own account and tokens, and the pages where admins manage everyone's."""
+"""A user's own account and tokens, and the pages on which admins manage everyone's."""
 
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from django.conf import settings
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
 from django.contrib.auth.models import Group, User
-from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.db.models import Prefetch, QuerySet
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
-from django.utils import timezone
 from django.views.decorators.http import require_POST, require_safe
 
-from koordui.accounts import forms, grants, tokens, users
-from koordui.accounts.access import Access, access_of, grants_of, with_lapsed
-from koordui.accounts.forms import reporting
-from koordui.accounts.models import Role
+from koordui.accounts import filters, forms, grants, tokens, users
+from koordui.accounts.access import Access, access_of
+from koordui.accounts.models import Grant, Role
 from koordui.core.problems import Invalid
 from koordui.web.idempotent_forms import with_secret
 from koordui.web.tables import ordered, paged
 
 
-def _admin(request: HttpRequest) -> Access:
+def _require_admin(request: HttpRequest) -> Access:
     access = access_of(request)
     access.require(Role.ADMIN)
     return access
 
 
-def _searched(request: HttpRequest, rows: QuerySet[Any], *fields: str) -> QuerySet[Any]:
-    text = request.GET.get("search", "").strip()[:253]
-    return rows.filter(Q(*((f"{field}__icontains", text) for field in fields), _connector=Q.OR)) if text else rows
+def _list_context(
+    request: HttpRequest, filter_class: type[filters.AccountFilter], rows: QuerySet[Any]
+) -> dict[str, Any]:
+    filterset = filter_class(request.GET, rows)
+    rows = filterset.qs if filterset.is_valid() else rows.none()
+    rows = ordered(request, rows, filterset.ordering_fields, *filterset.default_ordering)
+    return {"filter_form": filterset.form, "page": paged(request, rows)}
 
 
-def _attempt(request: HttpRequest, done: str, deed: Callable[..., None], *args: Any, **kwargs: Any) -> bool:
-    """Do it as the signed-in user, and say on the next page how it went."""
+def _prefetch_grants() -> "Prefetch[str]":
+    return Prefetch("grants", Grant.objects.with_lapsed().select_related("cluster"))
+
+
+def _user_context(user: User) -> dict[str, Any]:
+    roles = Grant.objects.held_by(user).with_lapsed().select_related("cluster", "group").order_by("-role", "id")
+    return {"roles": roles, "from_provider": users.from_provider(user)}
+
+
+def _token_context(request: HttpRequest, owner: User, data: QueryDict | None) -> dict[str, Any]:
+    """The owner's tokens. If `data` is a valid form, it first creates one, whose text is the ``secret``."""
+    access, form, secret = access_of(request), forms.TokenForm(data), None
+    if form.is_valid():
+        secret, form = form.save(access, owner), forms.TokenForm()
+    own = tokens.revocable(access).filter(user=owner)
+    return {"token_form": form, "secret": secret, **_list_context(request, filters.TokenFilter, own)}
+
+
+@contextmanager
+def _report(request: HttpRequest, success: str) -> Iterator[None]:
+    """Show `success` on the next page or, if the block is refused, the reason."""
     try:
-        deed(access_of(request).actor, *args, **kwargs)
+        yield
     except Invalid as error:
         messages.error(request, str(error))
-        return False
-    messages.success(request, done)
-    return True
+    else:
+        messages.success(request, success)
 
 
-def _render(request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
-    """For a page that may show a new token or password."""
+def _render_with_secret(request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
+    """`render` for a page that may show a new token or password."""
     response = render(request, template, context)
     return with_secret(response) if context.get("secret") else response
-
-
-def _about(user: User) -> dict[str, Any]:
-    held = grants_of(user).select_related("cluster", "group")
-    return {"roles": with_lapsed(held).order_by("-role", "id"), "from_provider": users.from_provider(user)}
 
 
 def account(request: HttpRequest) -> HttpResponse:
     access = access_of(request)
     form = forms.OwnPasswordForm(access, request.POST or None)
     if form.is_valid():
-        with reporting(form):
+        with forms.errors_on(form):
             users.set_password(access.actor, access.user, form.cleaned_data["password"])
             update_session_auth_hash(request, access.user)
-            messages.success(request, "Your password is changed, and your other sessions have ended.")
+            messages.success(request, "Your password was changed, and your other sessions have ended.")
             return redirect("account")
-    return render(request, "accounts/account.html", {"form": form, **_about(access.user)})
-
-
-def _tokens(request: HttpRequest, owner: User, data: Any) -> dict[str, Any]:
-    """The owner's tokens, with a new one if `data` asks for it."""
-    access, form, secret = access_of(request), forms.TokenForm(data), None
-    if form.is_valid():
-        expires = timezone.now() + timedelta(days=form.cleaned_data.pop("days"))
-        _, secret = tokens.create(access, expires=expires, user=owner.username, **form.cleaned_data)
-        form = forms.TokenForm()
-    page = paged(request, tokens.revocable(access).filter(user=owner))
-    return {"token_form": form, "secret": secret, "page": page, "now": timezone.now()}
+    return render(request, "accounts/account.html", {"form": form, **_user_context(access.user)})
 
 
 def own_tokens(request: HttpRequest) -> HttpResponse:
     user = access_of(request).user
     sign_in_days = users.from_provider(user) and settings.OIDC_TOKEN_DAYS
-    context = _tokens(request, user, request.POST or None) | {"sign_in_days": sign_in_days}
-    return _render(request, "accounts/tokens.html", context)
+    context = _token_context(request, user, request.POST or None) | {"sign_in_days": sign_in_days}
+    return _render_with_secret(request, "accounts/own_tokens.html", context)
 
 
 @require_safe
-def all_tokens(request: HttpRequest) -> HttpResponse:
-    page = paged(request, _searched(request, tokens.revocable(_admin(request)), "name", "user__username"))
-    return render(request, "accounts/all_tokens.html", {"page": page, "now": timezone.now(), "everyone": True})
+def token_list(request: HttpRequest) -> HttpResponse:
+    context = _list_context(request, filters.TokenFilter, tokens.revocable(_require_admin(request)))
+    return render(request, "accounts/token_list.html", context | {"everyone": True})
 
 
 @require_POST
-def revoke_token(request: HttpRequest, number: int) -> HttpResponse:
-    token = get_object_or_404(tokens.revocable(access_of(request)), pk=number)
-    _attempt(request, f"Token {token} is revoked.", tokens.revoke, token)
-    if "everyone" in request.POST:
+def revoke_token(request: HttpRequest, pk: int) -> HttpResponse:
+    access, form = access_of(request), forms.RevokeTokenForm(request.POST)
+    token = get_object_or_404(tokens.revocable(access), pk=pk)
+    tokens.revoke(access.actor, token)
+    messages.success(request, f"Token {token} is revoked.")
+    if form.is_valid() and form.cleaned_data["everyone"]:
         return redirect("all-tokens")
     return redirect("user", token.user) if tokens.is_service_account(token.user) else redirect("tokens")
 
 
 def user_list(request: HttpRequest) -> HttpResponse:
-    access, form, made = _admin(request), forms.NewUserForm(request.POST or None), {}
+    access, form, created = _require_admin(request), forms.NewUserForm(request.POST or None), {}
     if form.is_valid():
-        with reporting(form):
+        with forms.errors_on(form):
             user, password = users.create(access.actor, **form.cleaned_data)
             if form.cleaned_data["password"] or tokens.is_service_account(user):
                 messages.success(request, f"{user} is created, and has no role yet.")
                 return redirect("user", user)
-            form, made = forms.NewUserForm(), {"person": user, "secret": password}
-    rows = _searched(request, users.all_users(), "username").prefetch_related("grants__cluster")
-    page = paged(request, ordered(request, rows, ("username", "last_login"), "username"))
-    return _render(request, "accounts/users.html", {"form": form, "page": page, **made})
+            form, created = forms.NewUserForm(), {"person": user, "secret": password}
+    context = _list_context(request, filters.UserFilter, users.all_users().prefetch_related(_prefetch_grants()))
+    return _render_with_secret(request, "accounts/user_list.html", context | {"form": form, **created})
 
 
-def user_page(request: HttpRequest, name: str) -> HttpResponse:
-    access, secret = _admin(request), None
-    user = get_object_or_404(User, username=name)
-    do = request.POST.get("do")
-    form = forms.MembershipForm(initial={"groups": user.groups.all()})
-    match do:
-        case "password":
-            with reporting(form := forms.MembershipForm({"groups": user.groups.all()})):
-                secret = users.set_password(access.actor, user)
-                if user == access.user:
-                    update_session_auth_hash(request, user)
-        case "activate" | "deactivate" as verb:
-            _attempt(request, f"{user} is {verb}d.", users.update, user, is_active=verb == "activate")
+def user_detail(request: HttpRequest, name: str) -> HttpResponse:
+    actor, user = _require_admin(request).actor, get_object_or_404(User, username=name)
+    button = forms.UserActionForm(request.POST)
+    action = button.cleaned_data["do"] if button.is_valid() else None
+    context: dict[str, Any] = {"person": user, "service_account": tokens.is_service_account(user)}
+    match action:
+        case "activate" | "deactivate":
+            with _report(request, f"{user} is {action}d."):
+                users.update(actor, user, is_active=action == "activate")
             return redirect("user", name)
         case "delete":
-            gone = _attempt(request, f"{user} is deleted.", users.delete, user)
-            return redirect("users") if gone else redirect("user", name)
-        case "groups":
-            changes = forms.MembershipForm(request.POST).changes()
-            _attempt(request, f"The groups of {user} are saved.", users.change_groups, user, *changes)
+            with _report(request, f"{user} is deleted."):
+                users.delete(actor, user)
+                return redirect("users")
             return redirect("user", name)
-    context = {"person": user, "form": form, "secret": secret, "service_account": False, **_about(user)}
-    if tokens.is_service_account(user):
-        context |= _tokens(request, user, request.POST if do == "token" else None) | {"service_account": True}
-    return _render(request, "accounts/user.html", context)
+        case "groups":
+            with _report(request, f"The groups of {user} are saved."):
+                users.change_groups(actor, user, *forms.MembershipForm(request.POST).changes())
+            return redirect("user", name)
+        case "password":
+            try:
+                context["secret"] = users.set_password(actor, user)
+                if user == request.user:
+                    update_session_auth_hash(request, user)
+            except Invalid as error:
+                messages.error(request, str(error))
+    if context["service_account"]:
+        context |= _token_context(request, user, request.POST if action == "token" else None)
+    context |= {"form": forms.MembershipForm(initial={"groups": user.groups.all()}), **_user_context(user)}
+    return _render_with_secret(request, "accounts/user_detail.html", context)
 
 
 def group_list(request: HttpRequest) -> HttpResponse:
-    access, form = _admin(request), forms.GroupForm(request.POST or None)
+    access, form = _require_admin(request), forms.GroupForm(request.POST or None)
     if form.is_valid():
-        with reporting(form):
+        with forms.errors_on(form):
             group = users.create_group(access.actor, **form.cleaned_data)
             messages.success(request, f"Group {group} is created, and has no role yet.")
             return redirect("groups")
-    rows = _searched(request, Group.objects.order_by("name"), "name").prefetch_related("grants__cluster", "user_set")
-    return render(request, "accounts/groups.html", {"form": form, "page": paged(request, rows)})
+    groups = Group.objects.prefetch_related(_prefetch_grants(), "user_set")
+    context = _list_context(request, filters.GroupFilter, groups)
+    return render(request, "accounts/group_list.html", context | {"form": form})
 
 
 @require_POST
-def delete_group(request: HttpRequest, number: int) -> HttpResponse:
-    _admin(request)
-    group = get_object_or_404(Group, pk=number)
-    _attempt(request, f"Group {group} is deleted.", users.delete_group, group)
+def delete_group(request: HttpRequest, pk: int) -> HttpResponse:
+    access, group = _require_admin(request), get_object_or_404(Group, pk=pk)
+    with _report(request, f"Group {group} is deleted."):
+        users.delete_group(access.actor, group)
     return redirect("groups")
 
 
 def grant_list(request: HttpRequest) -> HttpResponse:
     access = access_of(request)
-    rows = _searched(request, grants.managed(access), "user__username", "group__name", "cluster__name", "quota")
-    form = forms.GrantForm(access, request.POST or None, request.GET.dict())
+    context = _list_context(request, filters.GrantFilter, grants.revocable(access))
+    form = forms.GrantForm(access, request.POST or None, context["filter_form"].cleaned_data)
     if form.is_valid():
-        with reporting(form):
-            asked = form.cleaned_data
-            grants.give(
-                access, asked["role"], cluster=asked["cluster"], quota=asked["quota"], **{asked["kind"]: asked["name"]}
-            )
-            messages.success(request, f"{asked['name']} has the {asked['role']} role there now.")
+        with forms.errors_on(form):
+            grant = form.save(access)
+            messages.success(request, f"{grant.holder} now has the {grant.role_name} role on {grant.target}.")
             return redirect("grants")
-    page = paged(request, rows)
-    context = {"form": form, "page": page, "holders": []}
     if access.has(Role.ADMIN):
         context["holders"] = User.objects.values_list("username").union(Group.objects.values_list("name"))[:1000]
-    return render(request, "accounts/grants.html", context)
+    return render(request, "accounts/grant_list.html", context | {"form": form})
 
 
 @require_POST
-def revoke_grant(request: HttpRequest, number: int) -> HttpResponse:
+def revoke_grant(request: HttpRequest, pk: int) -> HttpResponse:
     access = access_of(request)
-    grant = get_object_or_404(grants.managed(access), pk=number)
-    _attempt(request, f"The role of {grant.user or grant.group} is revoked.", grants.revoke, grant)
+    grant = get_object_or_404(grants.revocable(access), pk=pk)
+    with _report(request, f"The role of {grant.holder} is revoked."):
+        grants.revoke(access.actor, grant)
+    # The user may have revoked their own role, so their access is read again.
     return redirect("grants" if Access(access.user).may_grant else "home")

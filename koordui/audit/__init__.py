@@ -1,1 +1,1 @@
-"""The append-only record of who did what."""
+"""The append-only history of who did what, with its page and its REST endpoints."""

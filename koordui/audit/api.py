@@ -36,7 +36,7 @@ class EntrySerializer(serializers.ModelSerializer[AuditEntry]):
 class CappedPagination(Pagination):
     def paginate_queryset(self, queryset: Any, request: Request, view: Any = None) -> list[Any]:
         self.request, self.limit, self.offset = request, self.get_limit(request), self.get_offset(request)
-        entries, self.count, self.capped = queryset.slice(self.offset, self.limit)
+        entries, self.count, self.capped = queryset.page(self.offset, self.limit)
         return list(entries)
 
     def get_paginated_response(self, data: Any) -> Response:
@@ -45,10 +45,10 @@ class CappedPagination(Pagination):
         return response
 
     def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
-        answer = super().get_paginated_response_schema(schema)
-        meaning = f"There are more entries than `count`: counting stops {COUNTED_AHEAD:,} past the end of the page."
-        answer["properties"]["count_capped"] = {"type": "boolean", "description": meaning}
-        return answer
+        response_schema = super().get_paginated_response_schema(schema)
+        description = f"Whether there are more than `count`. Counting stops {COUNTED_AHEAD:,} entries past this page."
+        response_schema["properties"]["count_capped"] = {"type": "boolean", "description": description}
+        return response_schema
 
 
 class HistoryView(GenericAPIView[AuditEntry]):
@@ -61,19 +61,27 @@ class HistoryView(GenericAPIView[AuditEntry]):
 
 
 class AuditListView(HistoryView):
-    """The audit entries that the caller may read, newest first."""
+    """The audit entries that you may read, newest first."""
 
     serializer_class = EntrySerializer
     pagination_class = CappedPagination
 
     @extend_schema(responses=EntrySerializer(many=True))
     def get(self, request: Request) -> Response:
-        pages = CappedPagination()
-        return pages.get_paginated_response([_row(entry) for entry in pages.paginate_queryset(self.history(), request)])
+        paginator = CappedPagination()
+        return paginator.get_paginated_response(
+            [_row(entry) for entry in paginator.paginate_queryset(self.history(), request)]
+        )
 
 
 def _row(entry: AuditEntry) -> dict[str, Any]:
     return {field: getattr(entry, field) for field in FIELDS}
+
+
+def _csv_row(entry: AuditEntry) -> list[object]:
+    row = _row(entry)
+    documents = {side: to_json(row[side]) for side in ("before", "after") if row[side] is not None}
+    return [*(row | documents | {"time": entry.time.isoformat()}).values()]
 
 
 class AuditCsvView(HistoryView):
@@ -83,13 +91,7 @@ class AuditCsvView(HistoryView):
 
     @extend_schema(operation_id="audit_export_csv", filters=True, responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
-        def cells(entry: AuditEntry) -> list[object]:
-            documents = {
-                side: to_json(held) for side in ("before", "after") if (held := getattr(entry, side)) is not None
-            }
-            return [*(_row(entry) | documents | {"time": entry.time.isoformat()}).values()]
-
-        return csv_download("audit.csv", FIELDS, map(cells, self.history()))
+        return csv_download("audit.csv", FIELDS, map(_csv_row, self.history()))
 
 
 class AuditJsonLinesView(HistoryView):

@@ -21,27 +21,29 @@ def _within_calendar(time: datetime) -> None:
         raise ValidationError("Enter a time that falls between the years 1 and 9999 in UTC.") from None
 
 
-def _time_filter(lookup: str, label: str, meaning: str) -> filters.IsoDateTimeFilter:
-    help_text = f"{meaning} UTC by default."
+def _time_filter(lookup: str, label: str, description: str) -> filters.IsoDateTimeFilter:
+    help_text = f"{description} A time without a zone is in UTC."
     return filters.IsoDateTimeFilter("time", lookup, label=label, help_text=help_text, validators=[_within_calendar])
 
 
 class EntryFilter(filters.FilterSet):
     search = filters.CharFilter(
-        method="leave",
+        method="applied_by_history",
         max_length=MAX_SEARCH,
         help_text="Words that must each occur in the actor, action, object or reason.",
     )
-    actor = filters.CharFilter(help_text="A user or, for an outside edit, a field manager.")
+    actor = filters.CharFilter(help_text="A username or, for an edit made outside koordui, the field manager.")
     object = filters.CharFilter(help_text="The name of a quota, policy, cluster or user, or `group:NAME`.")
-    action = filters.CharFilter(help_text="Such as `quota.update`.")
+    action = filters.CharFilter(help_text="An action, such as `quota.update`.")
     cluster = filters.CharFilter()
-    outcome = filters.ChoiceFilter(choices=[(outcome, outcome.capitalize()) for outcome in OUTCOMES])
+    outcome = filters.ChoiceFilter(choices=[(outcome, outcome.capitalize()) for outcome in OUTCOMES], empty_label="Any")
     change = filters.NumberFilter(min_value=0, max_value=2**63 - 1, decimal_places=0, help_text="The id of a change.")
-    since = _time_filter("gte", "Since", "From this time on.")
-    until = _time_filter("lt", "Until", "Before this time.")
-    ordering = filters.ChoiceFilter(method="leave", choices=[("-time", "Newest first"), ("time", "Oldest first")])
+    since = _time_filter("gte", "Since", "Only entries at or after this time.")
+    until = _time_filter("lt", "Until", "Only entries before this time.")
+    ordering = filters.ChoiceFilter(
+        method="applied_by_history", choices=[("-time", "Newest first"), ("time", "Oldest first")]
+    )
 
-    def leave(self, entries: QuerySet[AuditEntry], name: str, value: Any) -> QuerySet[AuditEntry]:
-        """`History` applies it, together with what the reader may see."""
+    def applied_by_history(self, entries: QuerySet[AuditEntry], name: str, value: Any) -> QuerySet[AuditEntry]:
+        """`History` applies the search and the ordering itself, to each partition that the user may read."""
         return entries

@@ -6,8 +6,8 @@ from django.utils import timezone
 from koordui.db.fields import StructField
 
 OPEN_OUTCOMES = ("proposed", "queued")
-FILTERED = ("object", "actor", "action", "outcome", "cluster")
-"""The columns that are filtered by their whole value, from the most values to the fewest."""
+FILTERED_COLUMNS = ("object", "actor", "action", "outcome", "cluster")
+"""The columns that have an exact filter, ordered from the most distinct values to the fewest."""
 
 
 class AppendOnlyQuerySet(models.QuerySet["AuditEntry"]):
@@ -18,16 +18,16 @@ class AppendOnlyQuerySet(models.QuerySet["AuditEntry"]):
         raise TypeError("The audit history is append-only.")
 
     def settle(self, outcome: str, detail: str = "") -> None:
-        """The one write to a stored entry: a change that is still under way gets its outcome."""
+        """Set the outcome of proposed or queued entries. This is the only update that the history allows."""
         models.QuerySet.update(self.filter(outcome__in=OPEN_OUTCOMES), outcome=outcome, detail=detail)
 
 
 class AuditEntry(models.Model):
-    """One thing that someone did to one object. It holds names, not keys, so it outlives whatever it names."""
+    """One thing that someone did to one object. It has names and no foreign keys, so it outlives the object."""
 
     time = models.DateTimeField(default=timezone.now)
     actor = models.TextField()
-    """A user or, for an outside edit, a field manager."""
+    """A username or, for an edit made outside koordui, the Kubernetes field manager."""
     approver = models.TextField(db_default="", default="")
     """Who approved it, if it began as a proposal."""
     token = models.TextField(default="")
@@ -43,7 +43,7 @@ class AuditEntry(models.Model):
     reason = models.TextField(default="")
     outcome = models.TextField(default="applied")
     detail = models.TextField(default="")
-    """Why it has that outcome, in the cluster's own words if it refused."""
+    """The explanation of the outcome. If the cluster refused the change, this is the cluster's message."""
     source = models.TextField(default="")
     change = models.BigIntegerField(null=True, db_index=True)
 
@@ -51,13 +51,13 @@ class AuditEntry(models.Model):
 
     class Meta:
         db_table = "audit_entry"
-        # Each also holds the columns with fewer values, so that one index answers any mix of filters by itself.
+        # Each index also has the columns with fewer values, so that a single index covers any mix of filters.
         indexes = [
             models.Index(fields=["time", "id"], name="audit_time"),
             models.Index(fields=["outcome", "action", "time", "id", "cluster"], name="audit_outcome_action"),
             *(
-                models.Index(fields=[column, "time", "id", *FILTERED[place + 1 :]], name=f"audit_{column}")
-                for place, column in enumerate(FILTERED)
+                models.Index(fields=[column, "time", "id", *FILTERED_COLUMNS[position + 1 :]], name=f"audit_{column}")
+                for position, column in enumerate(FILTERED_COLUMNS)
             ),
         ]
 

@@ -9,8 +9,9 @@ from django.views.decorators.http import require_safe
 from koordui.accounts.access import Access, access_of
 from koordui.accounts.cluster_views import ClusterRequest
 from koordui.accounts.models import QuotaIdentity
-from koordui.audit.filters import MAX_SEARCH, EntryFilter
-from koordui.audit.history import History, actions, entries_of_quota
+from koordui.audit.filters import EntryFilter
+from koordui.audit.forms import PageNumberForm
+from koordui.audit.history import History, distinct_actions, entries_of_quota
 from koordui.audit.models import AuditEntry
 from koordui.changes.merge import differences
 from koordui.changes.models import Change
@@ -18,20 +19,19 @@ from koordui.changes.permissions import visible_changes
 from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
-TONES = {"applied": "ok", "proposed": "info", "queued": "info", "conflict": "warn", "expired": "warn"}
-TONES |= {"approved": "info", "applying": "info", "declined": "", "cancelled": ""}
+OUTCOME_TONES = {"applied": "ok", "conflict": "warn", "expired": "warn", "declined": "", "cancelled": ""}
+OUTCOME_TONES |= dict.fromkeys(["proposed", "approved", "queued", "applying"], "info")
+"""The colour of each outcome's badge. Any other outcome is a failure."""
 
 
 @require_safe
-def audit(request: HttpRequest) -> HttpResponse:
+def entry_list(request: HttpRequest) -> HttpResponse:
     context = {
-        "history": _page(request, request.GET),
-        "filtered": any(request.GET.get(name) for name in EntryFilter.base_filters),
-        "actions": actions(),
-        "outcomes": EntryFilter.base_filters["outcome"].extra["choices"],
-        "max_search": MAX_SEARCH,
+        "history": _history_context(request, request.GET),
+        "filter_form": EntryFilter(request.GET, AuditEntry.objects.none()).form,
+        "actions": distinct_actions(),
     }
-    return render(request, "audit/audit.html", context)
+    return render(request, "audit/entry_list.html", context)
 
 
 def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, Any]:
@@ -41,17 +41,16 @@ def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, A
         if kind == "quota"
         else Q(action__startswith=f"{kind}.")
     )
-    page = _page(request, {"cluster": request.cluster.name, "object": name}, own)
+    page = _history_context(request, {"cluster": request.cluster.name, "object": name}, own)
     return {"history": page | {"object": name}}
 
 
 def _readable_changes(access: Access, entries: list[AuditEntry]) -> set[int]:
-    """An entry can be within the reader's subtree when the rest of its change is not."""
+    """The changes that the user may open. An entry can be in their subtree when the rest of its change is not."""
     numbers = {entry.change for entry in entries if entry.change}
     clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
-    return {
-        pk for at in clusters for pk in visible_changes(access, at).filter(pk__in=numbers).values_list("pk", flat=True)
-    }
+    changes = (visible_changes(access, cluster).filter(pk__in=numbers) for cluster in clusters)
+    return {pk for in_cluster in changes for pk in in_cluster.values_list("pk", flat=True)}
 
 
 def _loans(entries: list[AuditEntry]) -> dict[int, Change]:
@@ -60,20 +59,22 @@ def _loans(entries: list[AuditEntry]) -> dict[int, Change]:
     return {loan.pk: loan for loan in loans.only("expires_at", "loan")}
 
 
-def _page(request: HttpRequest, query: Mapping[str, Any], *conditions: Q) -> dict[str, Any]:
-    asked = request.GET.get("page", "")[:9]
-    number = max(int(asked), 1) if asked.isdecimal() else 1
+def _history_context(request: HttpRequest, query: Mapping[str, Any], *conditions: Q) -> dict[str, Any]:
+    number = PageNumberForm(request.GET).number()
     offset = (number - 1) * PAGE_SIZE
     try:
-        found = History(access_of(request), query, *conditions).slice(offset, PAGE_SIZE)
+        page = History(access_of(request), query, *conditions).page(offset, PAGE_SIZE)
     except Invalid as error:
         return {"problems": error.problems}
     return {
-        "rows": [(e, differences(e.before, e.after), TONES.get(e.outcome, "bad")) for e in found.entries],
-        "found": found,
-        "readable": _readable_changes(access_of(request), found.entries),
-        "loans": _loans(found.entries),
+        "rows": [
+            (entry, differences(entry.before, entry.after), OUTCOME_TONES.get(entry.outcome, "bad"))
+            for entry in page.entries
+        ],
+        "page": page,
+        "readable": _readable_changes(access_of(request), page.entries),
+        "loans": _loans(page.entries),
         "number": number,
         "first": offset + 1,
-        "last": offset + len(found.entries),
+        "last": offset + len(page.entries),
     }

@@ -5,10 +5,10 @@ from django.db.models import Count, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from koordui.accounts.access import access_of, grants_of, with_lapsed
+from koordui.accounts.access import access_of
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.context_processors import navigation
-from koordui.accounts.models import Role
+from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
 from koordui.overview.findings import ranked
 from koordui.overview.search import search
@@ -30,7 +30,7 @@ class Gauge(NamedTuple):
 def home(request: HttpRequest) -> HttpResponse:
     if cluster := navigation(request)["cluster"]:
         return redirect("overview", cluster.name)
-    lapsed = with_lapsed(grants_of(access_of(request).user)).filter(Q(lapsed=True)).order_by("replaced", "within")
+    lapsed = Grant.objects.held_by(access_of(request).user).lapsed().order_by("replaced", "within")
     return render(request, "overview/no_cluster.html", {"lapsed": lapsed})
 
 

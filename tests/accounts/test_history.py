@@ -37,7 +37,7 @@ def text(response):
 
 @pytest.mark.parametrize("few", [2, 10_000])
 def test_each_reader_gets_only_what_their_roles_reach(cluster, api, monkeypatch, few):
-    monkeypatch.setattr(search, "_FEW", few)
+    monkeypatch.setattr(search, "_MAX_CANDIDATES", few)
     readers = {
         "everywhere": people.user("everywhere", "viewer"),
         "viewer": people.user("viewer", "viewer", cluster=cluster),

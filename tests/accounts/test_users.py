@@ -1,5 +1,7 @@
+import re
+
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, User
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Grant, Role
@@ -122,3 +124,35 @@ def test_the_home_page_says_why_a_role_has_lapsed_and_names_no_quota(stack, laps
     assert "hush" not in text
     Grant.objects.all().delete()
     assert "You have no role yet" in client.get("/").text
+
+
+@pytest.mark.parametrize(
+    ("page", "endpoint", "query", "count"),
+    [
+        ("/access/", USERS, "search=ann lee", 1),
+        ("/access/", USERS, "search=ann&ordering=-username", 2),
+        ("/access/groups/", GROUPS, "search=ops eu", 1),
+        ("/access/roles/", GRANTS, "user=ann", 1),
+        ("/access/roles/", GRANTS, f"cluster={CLUSTER}&ordering=-role", 2),
+        ("/access/roles/", GRANTS, "quota=team", 1),
+        ("/access/tokens/", "/api/v1/tokens/", "user=ann", 1),
+        ("/access/tokens/", "/api/v1/tokens/", "search=ann tests&ordering=id", 2),
+    ],
+)
+def test_a_query_string_lists_the_same_rows_on_a_page_as_in_rest(cluster, admin, api, page, endpoint, query, count):
+    people.rest(people.user("ann", "viewer", cluster=cluster))
+    people.rest(people.user("ann.lee", "editor", quota="team"))
+    Group.objects.bulk_create([Group(name="eu-ops"), Group(name="us-ops")])
+    user_ids = dict(User.objects.values_list("username", "pk"))
+
+    on_page = re.findall(r'<tr id="\w+-(\d+)"', people.session(admin).get(f"{page}?{query}").text)
+    in_rest = [row.get("id") or user_ids[row["username"]] for row in api.get(f"{endpoint}?{query}").json()["results"]]
+    assert list(map(int, on_page)) == in_rest
+    assert len(in_rest) == count
+
+
+def test_the_list_of_users_marks_a_role_whose_quota_left_the_granting_subtree(admin):
+    people.user("member", "editor", quota="team")
+    assert "Lapsed" not in people.session(admin).get("/access/").text
+    Grant.objects.filter(quota="team").update(within="dept")
+    assert "Lapsed" in people.session(admin).get("/access/").text
