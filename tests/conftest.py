@@ -1,26 +1,82 @@
-"""Fixtures. Tests that need Django share one running koordui and its database, which is emptied before each."""
+"""Fixtures, and the tier that a test belongs to because of the fixtures that it uses."""
 
 import contextlib
 import os
 import shutil
 
 import pytest
+from django.conf import settings
+from django.test import override_settings
 from playwright.sync_api import expect, sync_playwright
 
+from koordui import bootstrap
 from koordui.cluster.models import Cluster
-from tests import people
+from tests import openapi, people
 from tests.browsing import Visits
-from tests.stack import CLUSTER, Stack
+from tests.database import CLUSTER, Database
+from tests.stack import Stack, WatchedMirror
+
+TIERS = {
+    "browser": {"browser"},
+    "cluster": {"running_stack"},
+    "system": {"koordui", "install", "plane"},
+    "database": {"mirror"},
+}
+"""A test is in the first tier whose marker it has or one of whose fixtures it uses, and otherwise it is ``pure``."""
+
+
+def tier(item):
+    for name, fixtures in TIERS.items():
+        if item.get_closest_marker(name) or fixtures.intersection(item.fixturenames):
+            return name
+    return "pure"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(tier(item))
+
+
+@pytest.fixture(autouse=True)
+def _pure_tests_have_no_database(request, django_db_blocker):
+    with django_db_blocker.block() if tier(request.node) == "pure" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _rest_responses_match_the_schema():
+    yield
+    found, openapi.MISMATCHES[:] = openapi.MISMATCHES[:], []
+    if found:
+        pytest.fail("\n".join(["Responses differ from the OpenAPI schema:", *dict.fromkeys(found)]), pytrace=False)
 
 
 @pytest.fixture(scope="session")
-def running_stack(django_db_blocker):
-    with django_db_blocker.unblock(), contextlib.ExitStack() as exits:
+def static_files():
+    bootstrap.collect_static()
+
+
+@pytest.fixture(scope="session")
+def database_server(django_db_blocker):
+    with django_db_blocker.unblock(), settings.POSTGRES or contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(scope="session")
+def unwatched_database(database_server, static_files):
+    return Database()
+
+
+@pytest.fixture(scope="session")
+def running_stack(database_server, static_files):
+    with contextlib.ExitStack() as exits:
         yield Stack(exits)
 
 
 @pytest.fixture
 def stack(running_stack):
+    """A whole koordui and a real API server, both empty. A test needs it to apply a change or to call the server."""
     running_stack.reset()
     return running_stack
 
@@ -32,12 +88,28 @@ def kube(stack):
 
 
 @pytest.fixture
-def cluster(stack):
+def mirror(request):
+    """An empty koordui. Give it objects with `create`, `patch` and `delete`, and call `settle` before reading.
+
+    The objects go through the API server if the test also uses `stack`, and otherwise straight into the database.
+    """
+    if "running_stack" in request.fixturenames:
+        yield WatchedMirror(request.getfixturevalue("stack"))
+        return
+    with (
+        override_settings(PASSWORD_HASHERS=["django.contrib.auth.hashers.MD5PasswordHasher"]),
+        request.getfixturevalue("unwatched_database").emptied_afterwards() as mirror,
+    ):
+        yield mirror
+
+
+@pytest.fixture
+def cluster(mirror):
     return Cluster.objects.get(name=CLUSTER)
 
 
 @pytest.fixture
-def admin(stack):
+def admin(mirror):
     return people.user("admin", "admin")
 
 

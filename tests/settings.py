@@ -3,11 +3,16 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 from koordui.sandbox.postgres import Postgres
+
+# The tests start hundreds of Python processes, and each would otherwise compile Django anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 SCRATCH = Path(tempfile.mkdtemp(prefix="koordui-tests-"))
 atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)

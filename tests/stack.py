@@ -19,6 +19,7 @@ from koordui.cluster import workqueue
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
 from koordui.cluster.watches import WATCHED_RESOURCES
+from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
@@ -26,8 +27,8 @@ from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
 from quotas.watches import NAMESPACES
 from tests.builders import quota
+from tests.database import CLUSTER, STACK_DATABASE, use_database
 
-CLUSTER = "test"
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
 
 
@@ -55,11 +56,10 @@ def refusal_of_probe(kube):
 
 class Stack:
     def __init__(self, exits):
-        if settings.POSTGRES:
-            exits.enter_context(settings.POSTGRES)
+        use_database(STACK_DATABASE)
         self.redis = exits.enter_context(Redis(settings.SCRATCH))
         self.plane = exits.enter_context(ControlPlane(settings.SCRATCH / "cluster", context=CLUSTER))
-        bootstrap.prepare()
+        bootstrap.prepare_database()
         address = f"127.0.0.1:{free_ports()[0]}"
         self.url, self.commands, self.children = f"http://{address}", commands(address), {}
         exits.callback(lambda: stop(self.children.values(), grace=0))
@@ -105,6 +105,7 @@ class Stack:
 
     def reset(self):
         """An empty cluster in observe mode, and no users or history."""
+        use_database(STACK_DATABASE)
         for name in self.commands.keys() - self.children.keys():
             self.start(name)
         cluster = Cluster.objects.get(name=CLUSTER)
@@ -132,3 +133,11 @@ class Stack:
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")
         cache.clear()
+
+
+class WatchedMirror(Client):
+    """The `mirror` fixture of a test that has the stack."""
+
+    def __init__(self, stack):
+        super().__init__(stack.plane.kubeconfig)
+        self.settle = stack.settle

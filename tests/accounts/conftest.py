@@ -4,8 +4,8 @@ from tests import builders
 
 
 @pytest.fixture
-def tree(stack, kube):
+def tree(mirror):
     """`dept` with its child `team`, and `other` beside it."""
     for name, options in {"dept": {"is_parent": True}, "team": {"parent": "dept"}, "other": {}}.items():
-        kube.create(builders.quota(name, max={"cpu": "10"}, **options))
-    stack.settle()
+        mirror.create(builders.quota(name, max={"cpu": "10"}, **options))
+    mirror.settle()

@@ -20,7 +20,7 @@ def bearer(text):
     return APIClient(headers={"Authorization": f"Bearer {text}"})
 
 
-def test_the_tokens_of_a_provider_user_work_only_soon_after_a_sign_in(stack, settings):
+def test_the_tokens_of_a_provider_user_work_only_soon_after_a_sign_in(mirror, settings):
     settings.OIDC_TOKEN_DAYS = 3
     remote = people.user("remote")
     SocialAccount.objects.create(user=remote, provider="https://id.example", uid="1")

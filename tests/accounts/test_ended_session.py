@@ -46,6 +46,6 @@ def test_a_page_on_which_nothing_was_typed_goes_to_the_sign_in_by_itself(visit, 
 
 
 @pytest.mark.parametrize("referer", ["", "nonsense", "http://testserver//elsewhere.example/"])
-def test_without_a_page_to_return_to_the_sign_in_leads_home(stack, referer):
+def test_without_a_page_to_return_to_the_sign_in_leads_home(mirror, referer):
     location = Client().post("/tokens/1/revoke/", headers={"Referer": referer}).url
     assert parse_qs(urlsplit(location).query) == {"next": ["/"]}

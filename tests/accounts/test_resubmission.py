@@ -165,7 +165,7 @@ def test_after_five_minutes_a_secret_is_dropped_and_its_form_is_still_not_repeat
     assert kept.response not in str(list(IdempotentRequest.objects.values()))
 
 
-def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(api):
+def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(stack, api):
     def create():
         return api.post("/api/v1/tokens/", {"name": "ci"}, headers={"Idempotency-Key": "a"})
 

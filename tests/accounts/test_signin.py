@@ -20,7 +20,7 @@ def history():
     return list(AuditEntry.objects.order_by("id").values_list("actor", "action", "object", "outcome"))
 
 
-def test_signing_in_and_out_is_recorded_but_never_what_was_typed(stack):
+def test_signing_in_and_out_is_recorded_but_never_what_was_typed(mirror):
     people.user("viewer", password=PASSWORD)
     client = Client()
 
@@ -55,7 +55,7 @@ def test_guessing_is_throttled_whatever_happens_to_redis(stack):
     assert sign_in("viewer", PASSWORD).status_code == 302
 
 
-def test_many_addresses_or_many_names_are_throttled_too(stack, monkeypatch):
+def test_many_addresses_or_many_names_are_throttled_too(mirror, monkeypatch):
     monkeypatch.setattr(login_throttle, "PER_NAME", 2)
     monkeypatch.setattr(login_throttle, "PER_ADDRESS", 2)
 
@@ -63,7 +63,7 @@ def test_many_addresses_or_many_names_are_throttled_too(stack, monkeypatch):
     assert ["Too many" in sign_in(f"user-{n}", "x", "192.0.2.9").text for n in range(3)] == [False, False, True]
 
 
-def test_failures_cannot_flood_the_history(stack, monkeypatch):
+def test_failures_cannot_flood_the_history(mirror, monkeypatch):
     monkeypatch.setattr(adapter, "FAILURES_A_DAY", 2)
     for number in range(4):
         sign_in(f"user-{number}", "x", f"192.0.2.{number}")
@@ -83,7 +83,7 @@ def test_a_deactivated_user_is_told_only_with_the_right_password(api):
     assert (session.get("/tokens/").status_code, script.get("/api/v1/tokens/").status_code) == (302, 401)
 
 
-def test_changing_ones_password_ends_only_the_other_sessions(stack):
+def test_changing_ones_password_ends_only_the_other_sessions(mirror):
     viewer = people.user("viewer", password=PASSWORD)
     here, elsewhere = people.session(viewer), people.session(viewer)
 
@@ -99,7 +99,7 @@ def test_changing_ones_password_ends_only_the_other_sessions(stack):
     assert sign_in("viewer", "another long one").status_code == 302
 
 
-def test_there_is_no_sign_up_or_mail_flow(stack):
+def test_there_is_no_sign_up_or_mail_flow(mirror):
     client = Client()
     assert "sign up" not in client.get("/sign-in/").text.lower()
     for path in ("/accounts/signup/", "/accounts/password/reset/", "/admin/"):

@@ -14,7 +14,7 @@ def bearer(made):
     return APIClient(headers={"Authorization": f"Bearer {made['token']}"})
 
 
-def test_a_token_is_shown_once_notes_its_use_and_can_be_revoked(stack):
+def test_a_token_is_shown_once_notes_its_use_and_can_be_revoked(mirror):
     owner = people.rest(people.user("viewer"))
     made = owner.post(TOKENS, {"name": "reports", "read_only": True}).json()
     url = f"{TOKENS}{made['id']}/"

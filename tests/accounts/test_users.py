@@ -101,21 +101,21 @@ def test_an_admin_grants_only_where_they_are_admin(cluster, admin, tree):
     assert owner.get(USERS).status_code == owner.get(GROUPS).status_code == 403
 
 
-def test_a_subtree_admins_grant_does_not_follow_a_name_out_of_the_subtree(stack, kube, cluster, tree):
+def test_a_subtree_admins_grant_does_not_follow_a_name_out_of_the_subtree(mirror, cluster, tree):
     lead, member = people.user("dept-lead", "admin", quota="dept"), people.user("member")
     people.rest(lead).post(GRANTS, {"user": "member", "role": "editor", "cluster": CLUSTER, "quota": "team"})
     assert Access(member).subtrees(Role.EDITOR, cluster) == {"team"}
 
-    kube.delete("ElasticQuota", "team", "default")
-    kube.create(builders.quota("team", max={"cpu": "10"}))
-    stack.settle()
+    mirror.delete("ElasticQuota", "team", "default")
+    mirror.create(builders.quota("team", max={"cpu": "10"}))
+    mirror.settle()
     assert not Access(member).has(Role.VIEWER, cluster, "/team/")
 
 
 @pytest.mark.parametrize(
     ("lapse", "why"), [({"replaced": True}, "replaced by another"), ({"within": "hush"}, "has left the subtree")]
 )
-def test_the_home_page_says_why_a_role_has_lapsed_and_names_no_quota(stack, lapse, why):
+def test_the_home_page_says_why_a_role_has_lapsed_and_names_no_quota(mirror, lapse, why):
     client = people.session(people.user("lead", "editor", quota="hush-team"))
     Grant.objects.update(**lapse)
     text = client.get("/").text

@@ -21,7 +21,7 @@ DAY = timedelta(days=1)
 
 
 @pytest.fixture
-def wait(stack, monkeypatch):
+def wait(mirror, monkeypatch):
     """Lets seconds pass for those who want a lease, without touching the machine's clock."""
     passed = []
     monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: sum(passed)))
@@ -75,7 +75,7 @@ def test_beat_keeps_its_pace_when_the_clock_is_set_back(monkeypatch):
     assert {"koordui.changes.tasks.sweep", "noderesources.tasks.sweep_node_writes"} <= set(sent)
 
 
-def test_the_age_of_metrics_goes_by_the_clusters_clock(cluster):
+def test_the_age_of_metrics_goes_by_the_clusters_clock(stack, cluster):
     api = api_for(cluster)
     api.ping()
     assert api.server_time() == pytest.approx(time.time(), abs=30)

@@ -14,7 +14,6 @@ from koordui.cluster.watches import NODES, PODS
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from quotas.watches import QUOTAS
-from tests import people
 from tests.builders import pod, quota
 from tests.conformance.test_recorded import CASES, arguments
 from tests.noderesources import machines
@@ -24,14 +23,8 @@ from tests.quotas.writing.helpers import delete
 CHANGES = {name: case for name, case in CASES.items() if "apply" in case or "delete" in case}
 
 
-@pytest.fixture(scope="module")
-def client(running_stack):
-    running_stack.reset()
-    return people.rest(people.user("admin", "admin"))
-
-
 @pytest.fixture
-def recorded(request, client):
+def recorded(request, mirror):
     """A cluster that nothing watches, whose mirror holds the objects of a case."""
     case = CHANGES[request.param]
     cluster = Cluster.objects.create(name="recorded", listed=True, seen=timezone.now(), overrides=case["settings"])
@@ -44,8 +37,7 @@ def recorded(request, client):
             )
     workqueue.enqueue(cluster, workqueue.EVERYTHING)
     assert workqueue.reconcile(cluster.pk, "quotas", wait=30)
-    yield case
-    cluster.delete()
+    return case
 
 
 def judgement(answer):
@@ -53,16 +45,16 @@ def judgement(answer):
 
 
 @pytest.mark.parametrize("recorded", CHANGES, indirect=True)
-def test_rest_and_evaluate_agree_with_and_without_pruning(recorded, client, tmp_path, capsys):
+def test_rest_and_evaluate_agree_with_and_without_pruning(recorded, api, tmp_path, capsys):
     base = "/api/v1/clusters/recorded"
     for prune in (False, True) if "apply" in recorded else (False,):
         main([*arguments(recorded, tmp_path), *["--prune"] * prune])
         evaluated = json.loads(capsys.readouterr().out)
         if "apply" in recorded:
             manifests = {"kind": "List", "items": recorded["apply"]}
-            answer = client.post(f"{base}/import/?dry_run=true&prune={str(prune).lower()}", manifests)
+            answer = api.post(f"{base}/import/?dry_run=true&prune={str(prune).lower()}", manifests)
         else:
-            answer = client.post(f"{base}/changes/?dry_run=true", {"operations": [*map(delete, recorded["delete"])]})
+            answer = api.post(f"{base}/changes/?dry_run=true", {"operations": [*map(delete, recorded["delete"])]})
         assert judgement(answer.json()) == judgement(evaluated), f"prune={prune}"
 
 

@@ -19,14 +19,14 @@ PAGE_PATHS = ["nodes/", "nodes/?group=pool&selector=pool", "nodes/a/", "gpus/"]
 
 
 @pytest.fixture
-def fleet(stack, kube):
-    set_policy(kube)
-    add_node(kube, "a", {"pool": "gpu"})
-    add_gpus(kube, "a", True, True, False)
-    add_node(kube, "b", {"pool": "GPU"}, reclaimable="20")
-    add_node(kube, "c", age=3600)
-    kube.create(builders.pod("web", node="a", requests={"cpu": 4, "nvidia.com/gpu": 1}))
-    stack.settle()
+def fleet(mirror):
+    set_policy(mirror)
+    add_node(mirror, "a", {"pool": "gpu"})
+    add_gpus(mirror, "a", True, True, False)
+    add_node(mirror, "b", {"pool": "GPU"}, reclaimable="20")
+    add_node(mirror, "c", age=3600)
+    mirror.create(builders.pod("web", node="a", requests={"cpu": 4, "nvidia.com/gpu": 1}))
+    mirror.settle()
 
 
 def names(api, query):
@@ -91,14 +91,14 @@ def test_capacity_gpus_and_csv_add_up(fleet, api, cluster):
     assert [(row["name"], row["mid_cpu_cores"]) for row in rows] == [("b", "20.0"), ("a", "12.0")]
 
 
-def test_the_csv_has_the_label_that_it_is_grouped_by(fleet, stack, kube, api):
+def test_the_csv_has_the_label_that_it_is_grouped_by(fleet, mirror, api):
     def column(query, heading):
         export = api.get(f"{API}/nodes.csv?{query}").getvalue().decode()
         return {row["name"]: row[heading] for row in csv.DictReader(io.StringIO(export))}
 
     assert column("group=pool", "pool") == {"a": "gpu", "b": "GPU", "c": ""}
-    kube.patch("Node", "a", {"metadata": {"labels": {"state": "new"}}})
-    stack.settle()
+    mirror.patch("Node", "a", {"metadata": {"labels": {"state": "new"}}})
+    mirror.settle()
     assert column("group=state&search=a", "label:state") == {"a": "new"}
     assert column("group=state&search=a", "state") == {"a": "active"}
     assert api.get(f"{API}/nodes.csv?group=a b").status_code == 400
@@ -112,21 +112,21 @@ def test_a_page_refuses_the_group_that_rest_refuses_and_links_to_each_group(flee
     assert 'href="?group=pool&amp;selector=pool&amp;measure=unknown" aria-label="Remove the filter GPU model' in page
 
 
-def test_rows_follow_labels_pods_and_deletions(fleet, stack, kube, api):
-    kube.patch("Node", "b", {"metadata": {"labels": {"pool": "gpu"}}})
-    kube.delete("Pod", "web", "default")
-    kube.delete("Node", "c")
-    stack.settle()
+def test_rows_follow_labels_pods_and_deletions(fleet, mirror, api):
+    mirror.patch("Node", "b", {"metadata": {"labels": {"pool": "gpu"}}})
+    mirror.delete("Pod", "web", "default")
+    mirror.delete("Node", "c")
+    mirror.settle()
     assert names(api, "selector=pool=gpu") == ["a", "b"]
     assert list(Node.objects.order_by("name").values_list("name", "batch_cpu")) == [("a", 57), ("b", 57)]
     assert not NodeLabel.objects.filter(node="c").exists()
 
 
-def test_a_malformed_policy_leaves_the_last_good_one_in_force(fleet, stack, kube, cluster):
-    set_policy(kube, midUnallocatedPercent=50)
-    stack.settle()
-    set_policy(kube, text='{"enable": "yes"}')
-    stack.settle()
+def test_a_malformed_policy_leaves_the_last_good_one_in_force(fleet, mirror, cluster):
+    set_policy(mirror, midUnallocatedPercent=50)
+    mirror.settle()
+    set_policy(mirror, text='{"enable": "yes"}')
+    mirror.settle()
     standing = NodePolicy.objects.get(kind="colocation")
     assert ("enable" in standing.error, standing.nodes, standing.agreeing) == (True, 3, 1)
     assert snapshot.policies(cluster).colocation.values["midUnallocatedPercent"] == 50
@@ -142,10 +142,10 @@ def test_a_policy_put_over_rest_reaches_the_node(fleet, kube, cluster, api):
     eventually(lambda: offered(kube, "a") == "21300")
 
 
-def test_findings_name_each_trouble_for_those_who_may_see_nodes(fleet, stack, kube, cluster, admin):
-    set_policy(kube, "amplification", resourceAmplificationRatio={"cpu": 2})
-    set_policy(kube, "cpu-normalization", text="{")
-    stack.settle()
+def test_findings_name_each_trouble_for_those_who_may_see_nodes(fleet, mirror, cluster, admin):
+    set_policy(mirror, "amplification", resourceAmplificationRatio={"cpu": 2})
+    set_policy(mirror, "cpu-normalization", text="{")
+    mirror.settle()
     found = {finding.code: finding for finding in findings(Access(admin), cluster)}
     assert {code: finding.count for code, finding in found.items()} == {
         "gpu_unhealthy": 1,
@@ -167,7 +167,7 @@ def test_everything_needs_a_role_on_the_whole_cluster(fleet):
         assert {path: client.get(path).status_code for path in paths} == dict.fromkeys(paths, status)
 
 
-def test_query_counts_do_not_grow_with_the_cluster(fleet, stack, kube, admin):
+def test_query_counts_do_not_grow_with_the_cluster(fleet, mirror, admin):
     client = people.session(admin)
 
     def count(path):
@@ -178,17 +178,17 @@ def test_query_counts_do_not_grow_with_the_cluster(fleet, stack, kube, admin):
     paths = [f"{API}/{path}" for path in ENDPOINTS] + [f"{PAGES}/{path}" for path in PAGE_PATHS]
     before = list(map(count, paths))
     for index in range(8):
-        add_node(kube, f"n{index}", {"pool": f"p{index}"})
-        add_gpus(kube, f"n{index}", True, model=f"M{index}")
-        kube.create(builders.pod(f"p{index}", node="a", requests=1))
-    stack.settle()
+        add_node(mirror, f"n{index}", {"pool": f"p{index}"})
+        add_gpus(mirror, f"n{index}", True, model=f"M{index}")
+        mirror.create(builders.pod(f"p{index}", node="a", requests=1))
+    mirror.settle()
     assert list(map(count, paths)) == before
 
 
-def test_the_node_page_explains_an_old_version_a_dead_webhook_and_degradation(fleet, stack, kube, cluster, admin):
+def test_the_node_page_explains_an_old_version_a_dead_webhook_and_degradation(fleet, mirror, cluster, admin):
     cluster.update(overrides={"version": "v1.7"})
-    set_policy(kube, "amplification", resourceAmplificationRatio={"cpu": 2})
-    stack.settle()
+    set_policy(mirror, "amplification", resourceAmplificationRatio={"cpu": 2})
+    mirror.settle()
     page = people.session(admin).get(f"{PAGES}/nodes/c/").text
     for words in ("runs Koordinator v1.7", "The Node webhook is off", "more than 15 minutes old"):
         assert words in page

@@ -26,16 +26,16 @@ def read(admin):
 
 
 @pytest.fixture
-def faults(stack, admin, cluster):
+def faults(mirror, admin, cluster):
     def look():
-        stack.settle()
+        mirror.settle()
         found = findings(Access(admin), cluster)
         return [finding.code for finding in found if re.match("policy_(?!not_in_effect)", finding.code)]
 
     return look
 
 
-def test_a_flawed_policy_has_a_finding_and_opens_marked(kube, faults, read):
+def test_a_flawed_policy_has_a_finding_and_opens_marked(mirror, faults, read):
     rule = {"name": "big", "nodeSelector": {}}
     for kind, settings, code, words in (
         ("colocation", {"text": '{"enabled": true}'}, "policy_flawed", "Did you mean enable?"),
@@ -47,31 +47,31 @@ def test_a_flawed_policy_has_a_finding_and_opens_marked(kube, faults, read):
             "The ratios of this rule do nothing",
         ),
     ):
-        set_policy(kube)
-        set_policy(kube, kind, **settings)
+        set_policy(mirror)
+        set_policy(mirror, kind, **settings)
         assert faults() == [code]
         assert [path for path in ("", "policies/", f"policies/{kind}/") if words not in read(path)] == []
 
 
-def test_a_deleted_config_map_is_a_finding_until_the_policy_is_saved(kube, faults, read):
-    set_policy(kube)
-    add_node(kube, "a")
+def test_a_deleted_config_map_is_a_finding_until_the_policy_is_saved(mirror, faults, read):
+    set_policy(mirror)
+    add_node(mirror, "a")
     assert faults() == []
-    kube.delete("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE)
+    mirror.delete("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE)
     assert faults() == ["policy_removed"]
     assert [path for path in ("policies/", "policies/colocation/") if "This policy was deleted" not in read(path)] == []
-    set_policy(kube, enable=False)
+    set_policy(mirror, enable=False)
     assert faults() == []
 
 
-def test_nodes_with_batch_tell_of_a_deletion_that_koordui_did_not_see(kube, faults):
-    add_node(kube, "a")
+def test_nodes_with_batch_tell_of_a_deletion_that_koordui_did_not_see(mirror, faults):
+    add_node(mirror, "a")
     assert faults() == []
-    add_node(kube, "b", offers={BATCH_CPU: "5k"})
+    add_node(mirror, "b", offers={BATCH_CPU: "5k"})
     assert faults() == ["policy_removed"]
 
 
-def test_reverting_the_change_that_added_a_policy_is_no_deletion(api, faults):
+def test_reverting_the_change_that_added_a_policy_is_no_deletion(stack, api, faults):
     assert api.put(f"{API}/node-policies/colocation/", {"enable": True}).status_code == 200
     assert faults() == []
     assert api.post(f"{API}/changes/{Change.objects.get().pk}/revert/?confirm=true").status_code in (200, 201)
@@ -79,11 +79,11 @@ def test_reverting_the_change_that_added_a_policy_is_no_deletion(api, faults):
     assert NodePolicy.objects.get(kind="colocation").document is None
 
 
-def test_batch_that_no_node_has_is_not_totalled(stack, kube, read):
-    set_policy(kube)
-    add_node(kube, "a", {"pool": "x"})
-    kube.create(builders.pod("job", node="a", requests={BATCH_CPU: "141k"}, priority=5500))
-    stack.settle()
+def test_batch_that_no_node_has_is_not_totalled(mirror, read):
+    set_policy(mirror)
+    add_node(mirror, "a", {"pool": "x"})
+    mirror.create(builders.pod("job", node="a", requests={BATCH_CPU: "141k"}, priority=5500))
+    mirror.settle()
     eventually(lambda: Cluster.objects.filter(manager=Cluster.KoordManager.ABSENT).exists())
     assert "141 cores requested, but no node offers any" in read("")
     assert "Batch memory" not in read("").partition("Latest changes")[0]
@@ -91,30 +91,30 @@ def test_batch_that_no_node_has_is_not_totalled(stack, kube, read):
     for query in ("", "?search=a", "?group=pool&resource=batch_cpu"):
         assert "– 0 cores 57 cores by policy 141 cores" in read(f"nodes/{query}")
 
-    add_node(kube, "b", offers={BATCH_CPU: "200k"})
-    stack.settle()
+    add_node(mirror, "b", offers={BATCH_CPU: "200k"})
+    mirror.settle()
     assert "141 cores of 200 cores" in read("")
 
 
-def test_use_that_is_not_measured_is_not_zero(stack, kube, read):
-    add_node(kube, "a", metric=False)
-    stack.settle()
+def test_use_that_is_not_measured_is_not_zero(mirror, read):
+    add_node(mirror, "a", metric=False)
+    mirror.settle()
     assert "% used" not in read("")
     assert "Use is not measured" in read("")
     assert "CPU 100 cores 98 cores 0 cores –" in read("nodes/")
 
-    add_node(kube, "b")
-    stack.settle()
+    add_node(mirror, "b")
+    mirror.settle()
     assert [path for path in ("", "nodes/") if "Use is measured on only 1 of 2 nodes" not in read(path)] == []
 
 
-def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(stack, kube, read):
-    set_policy(kube)
-    add_node(kube, "a")
-    stack.settle()
+def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(mirror, read):
+    set_policy(mirror)
+    add_node(mirror, "a")
+    mirror.settle()
     assert re.findall(r"The (\S+) policy is not in effect", read("")) == ["colocation"]
     assert read("policies/").count("1 of 1 node agrees") == 2
-    kube.patch("Node", "a", {"metadata": {"annotations": {NORMALIZATION_RATIO: "2.00"}}})
-    set_policy(kube, "cpu-normalization", enable=False)
-    stack.settle()
+    mirror.patch("Node", "a", {"metadata": {"annotations": {NORMALIZATION_RATIO: "2.00"}}})
+    set_policy(mirror, "cpu-normalization", enable=False)
+    mirror.settle()
     assert sorted(re.findall(r"The (\S+) policy is not in effect", read(""))) == ["colocation", "cpu-normalization"]

@@ -23,7 +23,7 @@ def test_a_request_is_logged_under_the_id_of_its_answer_and_without_its_query(ap
     assert "one-time-secret" not in str(line)
 
 
-def test_the_id_of_a_proxy_is_kept_if_it_is_plain(stack):
+def test_the_id_of_a_proxy_is_kept_if_it_is_plain(mirror):
     def answered(given):
         return APIClient().get("/healthz", headers={"X-Request-ID": given})["X-Request-ID"]
 

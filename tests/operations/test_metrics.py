@@ -17,16 +17,16 @@ PROMETHEUS = "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;versio
 
 
 @pytest.fixture
-def scene(stack, kube):
-    set_policy(kube)
-    add_node(kube, "a")
-    add_gpus(kube, "a", True, False)
-    kube.create(quota("dept", min=40, max=80, is_parent=True))
-    kube.create(quota("team", min=10, max={"cpu": 20, "memory": "1Gi"}, parent="dept"))
-    kube.create(quota("other", min=5, max=5))
-    kube.create(pod("running", requests="1500m", quota="team", node="a"))
-    kube.create(pod("waiting", requests=30, quota="team"))
-    stack.settle()
+def scene(mirror):
+    set_policy(mirror)
+    add_node(mirror, "a")
+    add_gpus(mirror, "a", True, False)
+    mirror.create(quota("dept", min=40, max=80, is_parent=True))
+    mirror.create(quota("team", min=10, max={"cpu": 20, "memory": "1Gi"}, parent="dept"))
+    mirror.create(quota("other", min=5, max=5))
+    mirror.create(pod("running", requests="1500m", quota="team", node="a"))
+    mirror.create(pod("waiting", requests=30, quota="team"))
+    mirror.settle()
 
 
 class Scrape:

@@ -9,12 +9,12 @@ from tests.people import PAGES
 
 
 @pytest.fixture
-def objects(stack, kube):
-    kube.create(builders.node("alpha-node", allocatable=100))
+def objects(mirror):
+    mirror.create(builders.node("alpha-node", allocatable=100))
     for name in ("alpha-team", "beta-team"):
-        kube.create(builders.quota(name, min=4, max=20))
-        kube.create(builders.pod(f"{name}-pod", requests=10, quota=name, node="alpha-node"))
-    stack.settle()
+        mirror.create(builders.quota(name, min=4, max=20))
+        mirror.create(builders.pod(f"{name}-pod", requests=10, quota=name, node="alpha-node"))
+    mirror.settle()
 
 
 def test_a_finding_appears_in_place_and_leads_to_its_cause(objects, kube, admin, visit):

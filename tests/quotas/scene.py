@@ -13,7 +13,7 @@ def limits(cpu):
     return {"cpu": cpu, GPU: 8}
 
 
-def build(stack):
+def build(mirror):
     """`vision` is at its max with a job waiting, `speech` lends, and `ledger` is over its runtime."""
     a100 = {MODEL_LABEL: "A100"}
     for manifest in (
@@ -30,8 +30,8 @@ def build(stack):
         pod("books", quota="ledger", requests=11, node="n1"),
         pod("stray", requests=1),
     ):
-        stack.plane.client.create(manifest)
-    stack.settle()
+        mirror.create(manifest)
+    mirror.settle()
 
 
 def say_unschedulable(kube, name, message):

@@ -79,13 +79,13 @@ def test_stored_figures_equal_a_fresh_computation_after_random_churn(stack, kube
         assert_rows_equal_a_fresh_computation(cluster)
 
 
-def test_a_new_quota_rewrites_no_other_row(stack, kube):
+def test_a_new_quota_rewrites_no_other_row(mirror):
     for name in "bcd":
-        kube.create(quota(name, min=1, max=4))
-    stack.settle()
+        mirror.create(quota(name, min=1, max=4))
+    mirror.settle()
     Quota.objects.update(rest_json="untouched")
-    kube.create(quota("a", min=1, max=4))
-    stack.settle()
+    mirror.create(quota("a", min=1, max=4))
+    mirror.settle()
     assert [row.name for row in Quota.objects.exclude(rest_json="untouched")] == ["a"]
 
 
@@ -120,11 +120,11 @@ def test_broken_quotas_get_rows_that_name_each_problem(stack, kube):
     }
 
 
-def test_previews_get_pods_by_group_and_rules_see_finished_ones(stack, kube, cluster):
-    kube.create(pod("waits", quota="a", requests=1))
-    kube.create(pod("runs", quota="a", requests=1, node="n"))
-    kube.create(pod("done", quota="b", requests=1, node="n", phase="Succeeded"))
-    stack.settle()
+def test_previews_get_pods_by_group_and_rules_see_finished_ones(mirror, cluster):
+    mirror.create(pod("waits", quota="a", requests=1))
+    mirror.create(pod("runs", quota="a", requests=1, node="n"))
+    mirror.create(pod("done", quota="b", requests=1, node="n", phase="Succeeded"))
+    mirror.settle()
     groups = [("default", "a"), ("default", "b")]
     assert [each.name for each in pod_fetcher(cluster)(groups, "pending")] == ["waits"]
     assert [each.name for each in pod_fetcher(cluster)(groups, "assigned")] == ["runs"]

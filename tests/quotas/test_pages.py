@@ -23,8 +23,8 @@ RUNTIME = "quota.scheduling.koordinator.sh/runtime"
 
 
 @pytest.fixture(autouse=True)
-def built(stack):
-    scene.build(stack)
+def built(mirror):
+    scene.build(mirror)
 
 
 def rows(client, query=""):
@@ -145,11 +145,11 @@ def test_the_pending_page_and_rest_filter_alike(admin):
     assert names(people.user("team-lead", "viewer", quota="vision"), "subtree=research") == []
 
 
-def test_findings_count_each_trouble_and_link_to_it(stack, kube, cluster, admin):
-    kube.create(quota("garbled", min=900, max=900, annotations={BUDGETS: "{"}))
-    kube.create(pod("greedy", quota="garbled", requests=500))
-    kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: '{"cpu": "3"}'}}}, "default")
-    stack.settle()
+def test_findings_count_each_trouble_and_link_to_it(mirror, cluster, admin):
+    mirror.create(quota("garbled", min=900, max=900, annotations={BUDGETS: "{"}))
+    mirror.create(pod("greedy", quota="garbled", requests=500))
+    mirror.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: '{"cpu": "3"}'}}}, "default")
+    mirror.settle()
     assert "scheduler_differs" not in {finding.code for finding in findings(Access(admin), cluster)}
     Quota.objects.exclude(differs_since=None).update(differs_since=timezone.now() - timedelta(minutes=2))
     found = {finding.code: finding for finding in findings(Access(admin), cluster)}
@@ -158,18 +158,18 @@ def test_findings_count_each_trouble_and_link_to_it(stack, kube, cluster, admin)
     assert found["quota_defects"].remedy == "Repair garbled"
     assert not any(finding.remedy for finding in findings(Access(people.user("viewer", "viewer")), cluster))
 
-    kube.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: "{}"}}}, "default")
-    stack.settle()
+    mirror.patch("ElasticQuota", "speech", {"metadata": {"annotations": {RUNTIME: "{}"}}}, "default")
+    mirror.settle()
     assert Quota.objects.get(name="speech").differs_since is None
 
 
-def test_a_subtree_user_learns_nothing_of_other_quotas_or_of_the_cluster(stack, kube, cluster):
+def test_a_subtree_user_learns_nothing_of_other_quotas_or_of_the_cluster(mirror, cluster):
     cluster.update(overrides={"enableCheckParentQuota": True})
-    kube.patch("ElasticQuota", "research", {"spec": {"max": {"cpu": "19"}}}, "default")
-    kube.create(quota("team", parent="vision", max=scene.limits(500), namespaces=["shared"]))
-    kube.create(quota("audit", parent="finance", max=scene.limits(1), namespaces=["shared"]))
-    scene.say_unschedulable(kube, "train-0", "Insufficient quotas, quotaNameTopo: [research vision], runtime: cpu:19")
-    stack.settle()
+    mirror.patch("ElasticQuota", "research", {"spec": {"max": {"cpu": "19"}}}, "default")
+    mirror.create(quota("team", parent="vision", max=scene.limits(500), namespaces=["shared"]))
+    mirror.create(quota("audit", parent="finance", max=scene.limits(1), namespaces=["shared"]))
+    scene.say_unschedulable(mirror, "train-0", "Insufficient quotas, quotaNameTopo: [research vision], runtime: cpu:19")
+    mirror.settle()
     lead = people.user("dept-lead", "editor", quota="vision")
     client = people.session(lead)
     responses = [client.get(url) for url in (*every_read("vision"), f"{PAGES}/quotas/team/")]
@@ -193,7 +193,7 @@ def test_a_subtree_user_learns_nothing_of_other_quotas_or_of_the_cluster(stack, 
     assert (refused.status_code, "ledger" in refused.text) == (403, False)
 
 
-def test_query_counts_do_not_grow_with_the_cluster(stack, kube, admin):
+def test_query_counts_do_not_grow_with_the_cluster(mirror, admin):
     def counts(client):
         found = {}
         for url in every_read("research"):
@@ -204,9 +204,9 @@ def test_query_counts_do_not_grow_with_the_cluster(stack, kube, admin):
 
     def grow(indexes):
         for index in indexes:
-            kube.create(quota(f"team-{index}", parent="research", max=1))
-            kube.create(pod(f"idle-{index}", quota=f"team-{index}", requests=2))
-        stack.settle()
+            mirror.create(quota(f"team-{index}", parent="research", max=1))
+            mirror.create(pod(f"idle-{index}", quota=f"team-{index}", requests=2))
+        mirror.settle()
 
     grow([0])
     clients = people.session(admin), people.session(people.user("dept-lead", "viewer", quota="research"))

@@ -7,8 +7,8 @@ from tests.quotas import scene
 
 
 @pytest.fixture(autouse=True)
-def built(stack):
-    scene.build(stack)
+def built(mirror):
+    scene.build(mirror)
 
 
 def results(api, path):
@@ -76,11 +76,11 @@ def test_a_read_only_token_can_ask_whether_a_workload_would_be_admitted(admin):
     assert ask(pod=template, replicas=0)["errors"][0]["field"] == "replicas"
 
 
-def test_a_runtime_is_derived_from_the_top_and_defects_are_listed(stack, kube, api):
+def test_a_runtime_is_derived_from_the_top_and_defects_are_listed(mirror, api):
     top, own = api.get(f"{API}/quotas/vision/derivation/").json()["resources"]["cpu"]
     assert (top["quota"], top["available"]) == ("research", scene.TOTAL)
     assert (own["runtime"], own["lenders"], own["borrowers"]) == ("20", {"speech": "10"}, {"vision": "10"})
-    kube.create(quota("orphan", parent="gone", max=1))
-    stack.settle()
+    mirror.create(quota("orphan", parent="gone", max=1))
+    mirror.settle()
     assert [(each["object"], each["code"]) for each in results(api, "quota-defects/")] == [("orphan", "parent_missing")]
     assert api.get(f"{API}/quotas/orphan/derivation/").json() == {"resources": {}}

@@ -13,6 +13,8 @@ from koordui.sandbox.postgres import Postgres
 from koordui.sandbox.processes import Child, StartError, private_folder
 from koordui.sandbox.redis import Redis
 
+pytestmark = pytest.mark.system
+
 
 @pytest.mark.parametrize("name", ["short", "long" * 40, "with space & 100%"])
 def test_redis_serves_on_a_private_socket_whatever_the_folder(tmp_path, name):

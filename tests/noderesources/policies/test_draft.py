@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 from django.http import QueryDict
 from django.template.loader import render_to_string
-from django.test import override_settings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -20,14 +19,7 @@ from noderesources.forms.document import EditedDocument
 from noderesources.forms.fieldsets import build_fieldsets
 from noderesources.forms.widgets import MODEL_RATIOS
 
-
-@pytest.fixture(autouse=True, scope="module")
-def uncollected_static_files():
-    """These tests start no stack, so nothing has collected them."""
-    with override_settings(
-        STORAGES={"staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"}}
-    ):
-        yield
+pytestmark = pytest.mark.usefixtures("static_files")
 
 
 class Inputs(HTMLParser):
