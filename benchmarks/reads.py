@@ -44,7 +44,7 @@ def _paths(run: Run) -> list[str]:
         *("/quotas/?search=billing", f"/quotas/{team.name}/runtime/", f"/quotas/{team.name}/pods/"),
         *(f"/quotas/{top}/pods/", f"/quotas/{team.name}/history/", f"/quotas/{team.name}/edit/", "/quotas/-/new/"),
         *("/policies/", "/policies/colocation/", "/search/?q=billing-api", "/search/?q=nothing", "/settings/"),
-        "/pulse/",
+        "/status/",
     ]
     outside = ["/audit/", "/api/v1/audit/", "/api/v1/clusters/", "/access/"]
     return [TREE, *(API + path for path in shared + rest), *(PAGES + path for path in shared + pages), *outside]

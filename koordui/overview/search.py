@@ -21,7 +21,7 @@ class SearchResult(NamedTuple):
     url: str
 
 
-def search(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, list[SearchResult]]:
+def find_by_name(access: Access, cluster: Cluster, text: str, most: int) -> dict[str, list[SearchResult]]:
     """At most `most` hits of each kind."""
     # Kubernetes names are in lower case.
     text = text.strip().lower()[:MAX_LENGTH]

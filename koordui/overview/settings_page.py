@@ -79,7 +79,7 @@ def _review(request: ClusterRequest, update: administration.SettingsUpdate, save
         "sent": sent.items(),
         "address": f"?preview&{urlencode(sent)}" if sent else "",
     }
-    return render(request, "overview/review.html", context)
+    return render(request, "overview/settings_review.html", context)
 
 
 def _action(update: administration.SettingsUpdate) -> str:

@@ -10,8 +10,8 @@ urlpatterns = [
 ]
 cluster_pages = [
     path("", views.overview, name="overview"),
-    path("pulse/", views.pulse, name="pulse"),
-    path("search/", views.find, name="search"),
+    path("status/", views.status, name="cluster-status"),
+    path("search/", views.search, name="search"),
     path("settings/", cluster_settings, name="cluster-settings"),
     *(path(f"settings/{mode}/", switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]

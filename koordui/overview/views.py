@@ -11,7 +11,7 @@ from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
 from koordui.overview.findings import ranked
-from koordui.overview.search import search
+from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
 from noderesources.amounts import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
@@ -66,13 +66,13 @@ def _gauges(totals: CapacityTotals) -> Iterator[Gauge]:
 
 
 @cluster_page()
-def pulse(request: ClusterRequest) -> HttpResponse:
+def status(request: ClusterRequest) -> HttpResponse:
     """What an open page polls: how the cluster stands, and whether its figures have moved."""
-    return render(request, "overview/pulse.html")
+    return render(request, "overview/status.html")
 
 
 @cluster_page()
-def find(request: ClusterRequest) -> HttpResponse:
+def search(request: ClusterRequest) -> HttpResponse:
     text, as_typed = request.GET.get("q", ""), bool(request.headers.get("HX-Request"))
-    context = {"text": text, "hits": search(request.access, request.cluster, text, 5 if as_typed else 25)}
-    return render(request, "overview/hits.html" if as_typed else "overview/search.html", context)
+    context = {"text": text, "hits": find_by_name(request.access, request.cluster, text, 5 if as_typed else 25)}
+    return render(request, "overview/search_popup.html" if as_typed else "overview/search.html", context)

@@ -30,7 +30,7 @@ def test_a_paused_redis_hangs_no_request_and_is_reported_and_work_resumes(stack,
     headers = {"Authorization": f"Bearer {tokens.issue(admin, 'tests')}"}
 
     def banners():
-        return people.session(admin).get(f"{PAGES}/pulse/").text
+        return people.session(admin).get(f"{PAGES}/status/").text
 
     stack.redis.child.process.send_signal(signal.SIGSTOP)
     try:

@@ -70,7 +70,7 @@ def cases(ids):
 
 
 def _quotas(table, ids):
-    table.read(DEPT, "overview pulse usage quota-tree pods pending quota-new quota-import quota-export")
+    table.read(DEPT, "overview cluster-status usage quota-tree pods pending quota-new quota-import quota-export")
     table.read(DEPT, "api-cluster api-findings api-usage api-usage-csv api-quotas api-quota-tree api-quota-defects")
     table.read(DEPT, "api-pods api-pending api-export")
     table.read(DEPT, "usage", query="csv=1")

@@ -7,7 +7,7 @@ from tests.browsing import Visits, assert_accessible
 from tests.urls import routes
 from tests.urls.visitor import is_rest
 
-NOT_PAGES = {"healthz", "pulse", "quota-export", "account_logout"}
+NOT_PAGES = {"healthz", "cluster-status", "quota-export", "account_logout"}
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1024), ("dark", 390)])
