@@ -5,9 +5,10 @@ class QuotasConfig(AppConfig):
     name = "quotas"
 
     def ready(self) -> None:
-        from koordui.changes import handlers
+        from koordui.changes import handlers, preview
         from koordui.cluster import watches, workqueue
         from quotas.changes.handler import QuotaHandler
+        from quotas.changes.preview import assess_operations
         from quotas.reconcile import identities
         from quotas.reconcile.reconciler import RECONCILER
         from quotas.watches import NAMESPACES, PROFILES, QUOTAS
@@ -17,3 +18,4 @@ class QuotasConfig(AppConfig):
         watches.register(NAMESPACES)
         workqueue.register(RECONCILER)
         handlers.register(QuotaHandler())
+        preview.register_assessor(assess_operations)

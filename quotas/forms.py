@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
@@ -24,26 +24,25 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import Quantity, format_quantity, parse_quantity
 from koordui.core.resources import BATCH_RENAMES, parse_resources
 from koordui.core.units import by_importance
-from quotas.changes.imports import ManifestImport
-from quotas.changes.operations import KIND, QuotaEdit, find_target, operation, operations_for, to_document
+from quotas.changes.imports import import_manifests
+from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_for, quota_operation, to_document
 from quotas.engine import fields
-from quotas.engine.fields import present
-from quotas.engine.records import ROOT, Spec
+from quotas.engine.records import ROOT, Quota, Spec
 from quotas.engine.suggestions import Suggestion
 from quotas.reconcile.identities import Identities
 from quotas.scope import QuotaScope
 
 Fields = dict[str, Any]
-"""As `quotas.engine.fields.present` gives them, or a merge patch of those."""
+"""A quota's fields as REST names them, or a merge patch of those fields."""
 
-SIDES = ("min", "max", "shared_weight")
+AMOUNT_FIELDS = ("min", "max", "shared_weight")
 SECTIONS = ("labels", "annotations")
-_RESOURCE_COLUMNS = ("resource", *SIDES)
+_RESOURCE_COLUMNS = ("resource", *AMOUNT_FIELDS)
 _BUDGET_COLUMNS = ("model", "budgets")
 _METADATA_COLUMNS = ("new_section", "new_key", "new_value")
 
 
-class Amount(NamedTuple):
+class AmountInput(NamedTuple):
     """What was typed into one input for a quantity."""
 
     quota: str
@@ -52,8 +51,8 @@ class Amount(NamedTuple):
     text: str
 
 
-class OtherEdit(NamedTuple):
-    """A field that someone else has changed since the form opened."""
+class ConcurrentEdit(NamedTuple):
+    """A field that someone else has changed since the form opening_fields."""
 
     quota: str
     difference: Difference
@@ -61,137 +60,165 @@ class OtherEdit(NamedTuple):
 
 
 def resources_of(*quotas: Fields) -> list[str]:
-    return by_importance({key for shown in quotas for side in SIDES for key in shown[side]})
+    return by_importance({key for values in quotas for side in AMOUNT_FIELDS for key in values[side]})
+
+
+class HiddenJSONField(forms.Field):
+    """A JSON object that the page carries for the server. No user types it, so a malformed one is a bad request."""
+
+    def __init__(self, value_type: type) -> None:
+        super().__init__(required=False)
+        self.decoder = msgspec.json.Decoder(dict[str, value_type])  # type: ignore[valid-type]
+
+    def to_python(self, value: str | None) -> dict[str, Any]:
+        try:
+            return self.decoder.decode("{}" if value is None else value)
+        except ValueError as error:
+            raise BadRequest from error
 
 
 class ScopedForm(ChangeForm):
-    """It carries, in ``identities``, which quota each of its names meant when the form first showed that name."""
+    """The base of every form that changes quotas."""
+
+    identities = HiddenJSONField(str)
+    """Which quota each name meant when the form first showed it. A quota can be deleted and its name used again."""
+    warned = forms.CharField(required=False)
+    """The digests of the warnings about typing mistakes that the user has seen."""
 
     replaced = False
-    """Whether another quota has taken one of those names since."""
+    """Whether another quota has taken one of the form's names since it opened."""
 
     def __init__(self, request: ClusterRequest) -> None:
         self.scope = QuotaScope(request.access, request.cluster)
-        try:
-            self._first_keys = msgspec.json.decode(request.POST.get("identities", "{}"), type=dict[str, str])
-        except ValueError as error:
-            raise BadRequest from error
         super().__init__(request)
 
     def names(self) -> list[str]:
-        """Of the existing quotas that the form is about."""
+        """The names of the existing quotas that the form is about."""
         return []
 
+    def amounts(self) -> Iterable[AmountInput]:
+        return ()
+
+    def _posted(self, name: str) -> dict[str, Any]:
+        """The value of a `HiddenJSONField`. It is needed before the rest of the form can be validated."""
+        value: dict[str, Any] = self.fields[name].clean(self.data.get(name))
+        return value
+
     @cached_property
-    def _keys(self) -> dict[str, str]:
+    def _identity_keys(self) -> dict[str, str]:
         visible = self.scope.named(self.names())
         identities = Identities(self.scope.cluster, visible)
         return {name: identity.key for name in visible if (identity := identities.current(name))}
 
     @property
-    def identities(self) -> str:
-        keys = self._keys | self._first_keys
+    def identities_json(self) -> str:
+        keys = self._identity_keys | self._posted("identities")
         return msgspec.json.encode({name: keys[name] for name in self.names() if name in keys}).decode()
 
-    def _require_same(self, name: str, field: str = "") -> None:
-        if name in self._keys and self._first_keys.get(name, self._keys[name]) != self._keys[name]:
+    def _require_same_quota(self, name: str, field: str = "") -> None:
+        key = self._identity_keys.get(name)
+        if key and self.cleaned_data["identities"].get(name, key) != key:
             self.replaced = True
             message = f"Another quota has taken the name {name} since you began. It is not the one that you meant."
             raise Invalid([Problem("replaced", "", field, message)])
 
-    def amounts(self) -> Iterable[Amount]:
-        return ()
-
-    def _operations_for(self, wish: QuotaEdit) -> list[Operation]:
-        return operations_for(self.scope.access, self.scope.cluster, [wish])
-
 
 class UpdateForm(ScopedForm):
-    """Edits existing quotas. It carries the specs that it opened with in ``base``, and changes only what was typed.
+    """Edits existing quotas. It changes only the fields that were edited, so other people's edits stay."""
 
-    The browser can put anything in ``base``, so that says what the author saw and never what they may see.
-    """
-
+    base = HiddenJSONField(Spec)
+    """The specs as they were when the form opened. The browser can send anything here, so it grants no access."""
     acknowledged = forms.CharField(required=False)
+    """The digest of the conflicts that the user has agreed to overwrite."""
 
     def __init__(self, request: ClusterRequest, names: Iterable[str]) -> None:
-        self._carried = _read_base(request.POST.get("base", "{}"))
-        self._names = list(self._carried or names)
-        self.found = QuotaScope(request.access, request.cluster).named(self._names)
-        self.meanwhile: list[OtherEdit] = []
+        self._opening_names = list(names)
+        self.concurrent_edits: list[ConcurrentEdit] = []
         super().__init__(request)
 
-    def names(self) -> list[str]:
-        return [*self._names, *super().names()]
-
-    @cached_property
-    def bases(self) -> dict[str, Spec]:
-        return self._carried or {name: self.opening_spec(name) for name in self._names if name in self.found}
-
-    def opening_spec(self, name: str) -> Spec:
-        return self.found[name][0].spec
-
-    @cached_property
-    def shown(self) -> dict[str, Fields]:
-        return {name: fields.present(name, spec) for name, spec in self.bases.items()}
-
-    @property
-    def base(self) -> str:
-        return msgspec.json.encode(self.bases).decode()
-
     def patches(self) -> dict[str, Fields]:
-        """By quota, what was typed. Raises Invalid."""
+        """What was typed, as a merge patch for each quota. Raises Invalid."""
         raise NotImplementedError
 
     def build_operations(self) -> list[Operation]:
         operations, problems = [], []
         for name, patch in self.patches().items():
             try:
-                operations.append(self._rebased(name, patch))
+                operations.append(self._operation(name, patch))
             except Invalid as invalid:
                 problems += invalid.problems
         if problems:
             raise Invalid(problems)
         return operations
 
-    def _rebased(self, name: str, patch: Fields) -> Operation:
-        self._require_same(name)
-        now, base = find_target(QuotaEdit("update", name), self.found, self.scope.whole).spec, self.bases[name]
-        typed = operation(name, base, fields.merge(name, base, patch))
+    def _operation(self, name: str, patch: Fields) -> Operation:
+        """Applies the patch to the spec that the form opened with, and rebases that on the quota as it is now."""
+        self._require_same_quota(name)
+        now, base = find_target(self.scope, QuotaEdit("update", name), self.stored).spec, self.opening_specs[name]
+        typed = quota_operation(name, base, fields.merge(name, base, patch))
         rebased, conflicts = HANDLERS[KIND].rebase(typed, to_document(now))
-        for difference in differences(self.shown[name], fields.present(name, now)):
-            self.meanwhile.append(OtherEdit(name, difference, difference.field in conflicts))
+        for difference in differences(self.opening_values[name], fields.present(name, now)):
+            self.concurrent_edits.append(ConcurrentEdit(name, difference, difference.field in conflicts))
         return rebased
 
-    @property
-    def conflicts(self) -> list[OtherEdit]:
-        return [edit for edit in self.meanwhile if edit.conflicts]
+    @cached_property
+    def _posted_specs(self) -> dict[str, Spec]:
+        specs: dict[str, Spec] = self._posted("base")
+        try:
+            for spec in specs.values():
+                parse_resources(spec.min)
+                parse_resources(spec.max)
+        except ValueError as error:
+            raise BadRequest from error
+        return specs
 
     @property
-    def acknowledgement(self) -> str:
+    def _edited_names(self) -> list[str]:
+        return list(self._posted_specs or self._opening_names)
+
+    def names(self) -> list[str]:
+        return [*self._edited_names, *super().names()]
+
+    @cached_property
+    def stored(self) -> dict[str, list[Quota]]:
+        """The edited quotas as they are now."""
+        return self.scope.named(self._edited_names)
+
+    @cached_property
+    def opening_specs(self) -> dict[str, Spec]:
+        return self._posted_specs or {
+            name: self.opening_spec(name) for name in self._opening_names if name in self.stored
+        }
+
+    def opening_spec(self, name: str) -> Spec:
+        return self.stored[name][0].spec
+
+    @cached_property
+    def opening_values(self) -> dict[str, Fields]:
+        return {name: fields.present(name, spec) for name, spec in self.opening_specs.items()}
+
+    @property
+    def base_json(self) -> str:
+        return msgspec.json.encode(self.opening_specs).decode()
+
+    @property
+    def conflicts(self) -> list[ConcurrentEdit]:
+        return [edit for edit in self.concurrent_edits if edit.conflicts]
+
+    @property
+    def conflicts_digest(self) -> str:
         return digest(self.conflicts)
 
     @property
     def unacknowledged(self) -> bool:
-        return bool(self.conflicts) and self.cleaned_data["acknowledged"] != self.acknowledgement
-
-
-def _read_base(text: str) -> dict[str, Spec]:
-    try:
-        specs = msgspec.json.decode(text, type=dict[str, Spec])
-        for spec in specs.values():
-            parse_resources(spec.min)
-            parse_resources(spec.max)
-    except ValueError as error:
-        raise BadRequest from error
-    return specs
+        return bool(self.conflicts) and self.cleaned_data["acknowledged"] != self.conflicts_digest
 
 
 class QuotaForm(ScopedForm):
-    """The fields of one quota. The tables' columns, and its labels and annotations, are read from `data`."""
+    """The fields of one quota. Its tables can have any number of rows, so their inputs are read from `data`."""
 
     name: str
-    opened: Fields
+    opening_fields: Fields
     """What the fields held before anything was typed."""
 
     namespace = forms.CharField(required=False)
@@ -201,16 +228,16 @@ class QuotaForm(ScopedForm):
     allow_lent = forms.BooleanField(required=False)
 
     @staticmethod
-    def _data_for(shown: Fields, resources: list[str]) -> QueryDict:
+    def _data_for(values: Fields, resources: list[str]) -> QueryDict:
         data = QueryDict(mutable=True)
-        data.update({"namespace": shown["namespace"], "parent": "" if shown["parent"] == ROOT else shown["parent"]})
-        data.update({"namespaces": ", ".join(shown["namespaces"])})
-        data.update({flag: "on" for flag in ("is_parent", "allow_lent") if shown[flag]})
+        data.update({"namespace": values["namespace"], "parent": "" if values["parent"] == ROOT else values["parent"]})
+        data.update({"namespaces": ", ".join(values["namespaces"])})
+        data.update({flag: "on" for flag in ("is_parent", "allow_lent") if values[flag]})
         data.setlist("resource", resources)
-        for side in SIDES:
-            data.setlist(side, [shown[side].get(key, "") for key in resources])
-        data.setlist("model", list(shown["budgets"]))
-        data.setlist("budgets", list(shown["budgets"].values()))
+        for side in AMOUNT_FIELDS:
+            data.setlist(side, [values[side].get(key, "") for key in resources])
+        data.setlist("model", list(values["budgets"]))
+        data.setlist("budgets", list(values["budgets"].values()))
         return data
 
     @property
@@ -218,11 +245,11 @@ class QuotaForm(ScopedForm):
         return str(self.data.get("parent", "")).strip().replace("\0", "")
 
     def names(self) -> list[str]:
-        return [self.typed_parent] if self.typed_parent not in ("", self.opened["parent"]) else []
+        return [self.typed_parent] if self.typed_parent not in ("", self.opening_fields["parent"]) else []
 
     def _rows(self, columns: tuple[str, ...]) -> list[dict[str, str]]:
         rows = zip_longest(*map(self.data.getlist, columns), fillvalue="")
-        return [dict(zip(columns, map(_tidy, row), strict=True)) for row in rows]
+        return [dict(zip(columns, map(_strip, row), strict=True)) for row in rows]
 
     @property
     def resource_rows(self) -> list[dict[str, str]]:
@@ -244,26 +271,26 @@ class QuotaForm(ScopedForm):
             {"section": section, "key": key, "path": (path := f"{section}.{key}")}
             | {"text": self.data.get(path, text), "removed": path in removed}
             for section in SECTIONS
-            for key, text in self.opened[section].items()
+            for key, text in self.opening_fields[section].items()
         ]
 
-    def amounts(self) -> Iterator[Amount]:
+    def amounts(self) -> Iterator[AmountInput]:
         for heading, *sides in (_RESOURCE_COLUMNS, _BUDGET_COLUMNS):
             for row in self._rows((heading, *sides)):
-                yield from (Amount(self.name, side, row[heading], row[side]) for side in sides)
+                yield from (AmountInput(self.name, side, row[heading], row[side]) for side in sides)
 
     def patch(self) -> Fields:
-        """How the form differs from what it opened with. Raises Invalid."""
+        """How the form differs from what it opening_fields with. Raises Invalid."""
         typed = {name: self.cleaned_data[name] for name in ("namespace", "is_parent", "allow_lent")}
-        # A page leaves out a parent that its reader may not see.
+        # The page has no parent field if the user may not see the parent.
         if "parent" in self.data:
-            self._require_same(self.typed_parent, "parent")
+            self._require_same_quota(self.typed_parent, "parent")
             typed["parent"] = self.cleaned_data["parent"] or ("" if self.name == ROOT else ROOT)
-        names = _names_in(self.cleaned_data["namespaces"])
-        if names != _names_in(", ".join(self.opened["namespaces"])):
+        names = _split_names(self.cleaned_data["namespaces"])
+        if names != _split_names(", ".join(self.opening_fields["namespaces"])):
             typed["namespaces"] = names
         typed |= self._table(_RESOURCE_COLUMNS) | self._table(_BUDGET_COLUMNS) | self._metadata()
-        return merge_patch({name: self.opened[name] for name in typed}, typed)
+        return merge_patch({name: self.opening_fields[name] for name in typed}, typed)
 
     def _table(self, columns: tuple[str, ...]) -> dict[str, dict[str, str]]:
         heading, *sides = columns
@@ -272,11 +299,13 @@ class QuotaForm(ScopedForm):
         return {side: {row[heading]: row[side] for row in filled if row[side]} for side in sides}
 
     def _metadata(self) -> dict[str, dict[str, str]]:
-        """An entry that is not posted stays. One that is emptied or named in ``remove`` goes."""
-        entries = {(section, key): text for section in SECTIONS for key, text in self.opened[section].items()}
+        """A label or annotation that is not posted stays. One that is emptied or listed in ``remove`` is removed."""
+        entries = {(section, key): text for section in SECTIONS for key, text in self.opening_fields[section].items()}
         for path in self.data:
             section, _, key = path.partition(".")
-            if section in SECTIONS and (text := _tidy(str(self.data[path]))) != _tidy(entries.get((section, key), "")):
+            if section in SECTIONS and (text := _strip(str(self.data[path]))) != _strip(
+                entries.get((section, key), "")
+            ):
                 entries[section, key] = text
                 if not text:
                     del entries[section, key]
@@ -299,50 +328,51 @@ class QuotaForm(ScopedForm):
             seen.add((field, key))
 
 
-def _tidy(text: str) -> str:
+def _strip(text: str) -> str:
     return text.replace("\r\n", "\n").strip()
 
 
-def _names_in(text: str) -> list[str]:
+def _split_names(text: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"[^\s,;]+", text)))
 
 
 class QuotaCreateForm(QuotaForm):
     def __init__(self, request: ClusterRequest) -> None:
-        self.name, self.opened = request.POST.get("name", "").strip(), fields.present("", Spec(""))
+        self.opening_fields = fields.present("", Spec(""))
         super().__init__(request)
+        self.name = str(self.data.get("name", "")).strip()
 
     def opening_data(self) -> QueryDict:
-        """A child must cap the same resources as its parent, so it starts with its parent's max."""
-        shown, parent = self.opened, self.request.GET.get("parent", "")
+        """A child must limit the same resources as its parent, so it starts with its parent's max."""
+        values, parent = self.opening_fields, self.request.GET.get("parent", "")
         if found := self.scope.named([parent]).get(parent):
-            shown = shown | {"parent": parent, "max": fields.present(parent, found[0].spec)["max"]}
-        return self._data_for(shown, resources_of(shown) or ["cpu", "memory"])
+            values = values | {"parent": parent, "max": fields.present(parent, found[0].spec)["max"]}
+        return self._data_for(values, resources_of(values) or ["cpu", "memory"])
 
     def build_operations(self) -> list[Operation]:
-        return self._operations_for(QuotaEdit("create", self.name, fields=self.patch())) if self.name else []
+        return operations_for(self.scope, [QuotaEdit("create", self.name, fields=self.patch())]) if self.name else []
 
 
 class QuotaEditForm(UpdateForm, QuotaForm):
     def __init__(self, request: ClusterRequest, name: str) -> None:
         self.name = name
         super().__init__(request, [name])
-        self.opened = self._opened()
+        self.opening_fields = self._opening_fields()
 
-    def _opened(self) -> Fields:
-        if self.name not in self.shown:
+    def _opening_fields(self) -> Fields:
+        if self.name not in self.opening_values:
             raise Http404(self.scope.no_such_quota)
-        return self.shown[self.name]
+        return self.opening_values[self.name]
 
     def opening_data(self) -> QueryDict:
-        shown = self._opened()
-        data = self._data_for(shown, resources_of(shown))
-        if not self.scope.whole and not self.scope.named([shown["parent"]]):
+        values = self._opening_fields()
+        data = self._data_for(values, resources_of(values))
+        if not self.scope.whole and not self.scope.named([values["parent"]]):
             del data["parent"]
         return data
 
     def patches(self) -> dict[str, Fields]:
-        # Even an empty one, since saving repairs a damaged quota.
+        # An empty patch counts too, because saving repairs a damaged quota.
         return {self.name: self.patch()}
 
 
@@ -351,41 +381,41 @@ class QuotaTableForm(UpdateForm):
 
     @cached_property
     def resources(self) -> list[str]:
-        return resources_of(*self.shown.values())
+        return resources_of(*self.opening_values.values())
 
     def cells(self, name: str, resource: str) -> list[dict[str, str]]:
         cells = []
-        for side in SIDES:
-            field, was = f"{side}.{resource}", self.shown[name][side].get(resource, "")
+        for side in AMOUNT_FIELDS:
+            field, was = f"{side}.{resource}", self.opening_values[name][side].get(resource, "")
             value = str(self.data.get(f"{name} {field}", was)).strip()
             cells.append({"name": f"{name} {field}", "side": side, "field": field, "was": was, "value": value})
         return cells
 
-    def amounts(self) -> Iterator[Amount]:
-        for name in self.shown:
+    def amounts(self) -> Iterator[AmountInput]:
+        for name in self.opening_values:
             for resource in self.resources:
-                yield from (Amount(name, cell["side"], resource, cell["value"]) for cell in self.cells(name, resource))
+                yield from (
+                    AmountInput(name, cell["side"], resource, cell["value"]) for cell in self.cells(name, resource)
+                )
 
     def patches(self) -> dict[str, Fields]:
         patches: dict[str, Fields] = {}
         for name, side, key, text in self.amounts():
-            if text != self.shown[name][side].get(key, ""):
+            if text != self.opening_values[name][side].get(key, ""):
                 patches.setdefault(name, {}).setdefault(side, {})[key] = text or None
         return patches
 
 
 class SuggestionForm(QuotaTableForm):
-    """Opens with `suggested` typed in, as if that had been done when the quotas had the values in `made_from`."""
+    """Opens with a suggested change filled in. Any edit made since the suggestion was computed shows as a conflict."""
 
-    def __init__(
-        self, request: ClusterRequest, suggested: Mapping[str, Fields], made_from: Mapping[str, Fields]
-    ) -> None:
-        self.suggested, self.made_from = suggested, made_from
-        super().__init__(request, suggested)
+    def __init__(self, request: ClusterRequest) -> None:
+        self.suggested, self.made_from = _read_suggestion(request.GET)
+        super().__init__(request, self.suggested)
 
     def _applicable(self, name: str, patch: Fields) -> Fields:
-        """Weights that are not written follow the max by themselves, and writing one would zero the others."""
-        weighted = fields.present(name, self.found[name][0].spec)["shared_weight"]
+        """A quota without weights uses its max as its weights. Writing one weight would set the others to zero."""
+        weighted = fields.present(name, self.stored[name][0].spec)["shared_weight"]
         return {side: amounts for side, amounts in patch.items() if weighted or side != "shared_weight"}
 
     def opening_spec(self, name: str) -> Spec:
@@ -393,12 +423,12 @@ class SuggestionForm(QuotaTableForm):
 
     @cached_property
     def resources(self) -> list[str]:
-        suggested = [dict.fromkeys(SIDES, ()) | self.suggested.get(name, {}) for name in self.shown]
-        return resources_of(*self.shown.values(), *suggested)
+        suggested = [dict.fromkeys(AMOUNT_FIELDS, ()) | self.suggested.get(name, {}) for name in self.opening_values]
+        return resources_of(*self.opening_values.values(), *suggested)
 
     def opening_data(self) -> QueryDict:
         data = QueryDict(mutable=True)
-        for name in self.shown:
+        for name in self.opening_values:
             for side, amounts in self._applicable(name, self.suggested[name]).items():
                 data.update({f"{name} {side}.{key}": str(quantity or "0") for key, quantity in amounts.items()})
         return data
@@ -426,13 +456,13 @@ class QuotaDeleteForm(ScopedForm):
         return data
 
     def build_operations(self) -> list[Operation]:
-        self._require_same(self.name)
+        self._require_same_quota(self.name)
         namespace, recursive = self.cleaned_data["namespace"], self.cleaned_data["recursive"]
-        return self._operations_for(QuotaEdit("delete", self.name, namespace=namespace, recursive=recursive))
+        return operations_for(self.scope, [QuotaEdit("delete", self.name, namespace=namespace, recursive=recursive)])
 
 
 class ImportForm(ScopedForm):
-    """A browser forgets a chosen file, or refuses one that has changed. So the form carries it itself, in ``kept``."""
+    """A browser forgets a chosen file, and will not send one that has changed, so the form keeps a copy in ``kept``."""
 
     follows_cluster = True
 
@@ -441,7 +471,7 @@ class ImportForm(ScopedForm):
 
     @cached_property
     def file(self) -> tuple[str, bytes] | None:
-        if upload := self.request.FILES.get("file"):
+        if upload := self.files.get("file"):
             return str(upload.name), upload.read(MAX_UPLOAD_BYTES + 1)
         try:
             kept = b64decode(str(self.data.get("kept", "")))
@@ -459,23 +489,23 @@ class ImportForm(ScopedForm):
         return dict([self.file] if self.file else []) | ({"the pasted text": text.encode()} if text.strip() else {})
 
     def build_operations(self) -> list[Operation]:
-        job = ManifestImport(self.scope.access, self.scope.cluster, self.cleaned_data["prune"])
-        operations = job.operations(self.sources) if self.sources else []
-        self.warnings = job.warnings
+        if not self.sources:
+            return []
+        operations, self.warnings = import_manifests(self.scope, self.sources, self.cleaned_data["prune"])
         return operations
 
 
-_Amounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[str, Quantity | None]]]
+_SuggestedAmounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[str, Quantity | None]]]
 """By quota, side and resource."""
 
 
 def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
-    """It carries only the suggested fields, with the values that they had, so a later edit of one is a conflict."""
-    suggested: _Amounts = {}
-    made_from: _Amounts = {}
+    """The link to a `SuggestionForm`. It has only the suggested fields, each with its new and its present value."""
+    suggested: _SuggestedAmounts = {}
+    made_from: _SuggestedAmounts = {}
     for adjustment in suggestion.adjustments:
         name, side, resource = adjustment.quota, adjustment.field, adjustment.resource
-        written = present(name, suggestion.specs[name])[side]
+        written = fields.present(name, suggestion.specs[name])[side]
         # The quota may have the resource under a deprecated name.
         key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)
         for amounts, amount in ((suggested, adjustment.after), (made_from, adjustment.before)):
@@ -486,11 +516,11 @@ def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
     return reverse("quota-adjust", args=[cluster_name], query=query)
 
 
-def read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
     """The suggested values, and those that they were made from."""
     try:
-        suggested = msgspec.json.decode(str(query.get("suggest", "")), type=_Amounts)
-        made_from = msgspec.json.decode(str(query.get("from", "{}")), type=_Amounts)
+        suggested = msgspec.json.decode(str(query.get("suggest", "")), type=_SuggestedAmounts)
+        made_from = msgspec.json.decode(str(query.get("from", "{}")), type=_SuggestedAmounts)
         for sides in made_from.values():
             for quantity in (quantity for amounts in sides.values() for quantity in amounts.values()):
                 parse_quantity(0 if quantity is None else quantity)

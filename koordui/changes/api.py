@@ -1,10 +1,11 @@
-"""REST for changes and pins."""
+"""The REST endpoints for changes and pins."""
 
 from typing import Any
 
 from django.db.models import QuerySet
 from django.shortcuts import get_object_or_404
 from django.urls import reverse
+from django_filters.rest_framework import DjangoFilterBackend
 from msgspec.structs import replace
 from rest_framework import serializers
 from rest_framework.mixins import ListModelMixin
@@ -15,15 +16,14 @@ from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import database_write, idempotent
 from koordui.changes import decisions, permissions, pins, revert
-from koordui.changes.api_base import WriteView, change_write, preview
-from koordui.changes.filters import ChangeFilter
+from koordui.changes.api_base import WriteView, change_write
+from koordui.changes.filters import ORDERING_FIELDS, ChangeFilter
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
-from koordui.changes.submit import Assessment
 from koordui.web.errors import RequestRefused
-from koordui.web.rest import StrictSerializer
+from koordui.web.rest import StableOrdering, StrictSerializer
 from koordui.web.write_options import CommonWriteOptions, options_of
 
 MAX_OPERATIONS = 10_000
@@ -45,17 +45,17 @@ class _ChangeView(WriteView):
     def get_serializer_context(self) -> dict[str, Any]:
         return {"access": getattr(self, "access", None)}
 
-    def change(self) -> Change:
+    def get_object(self) -> Change:
         return permissions.get_change_or_404(self.access, self.cluster, self.kwargs["id"])
 
-    def show(self, change: Change) -> Response:
+    def detail_response(self, change: Change) -> Response:
         return Response(ChangeDetailSerializer(change, context=self.get_serializer_context()).data)
 
-    def created(self, change: Change | None) -> Response:
+    def get_success_response(self, change: Change | None) -> Response:
         if change is None:
             return Response(status=204)
         location = reverse("api-change", args=[self.cluster.name, change.pk])
-        return Response(self.show(change).data, 201, headers={"Location": location})
+        return Response(self.detail_response(change).data, 201, headers={"Location": location})
 
 
 _CREATES = {201: ChangeDetailSerializer, 204: None}
@@ -63,119 +63,126 @@ _CREATES = {201: ChangeDetailSerializer, 204: None}
 
 class ChangeListView(ListModelMixin, _ChangeView):
     serializer_class = ListedChangeSerializer
+    filter_backends = [DjangoFilterBackend, StableOrdering]
     filterset_class = ChangeFilter
-    search_fields = ["actor", "reason"]
-    ordering_fields = ["id", "created", "state", "actor", "expires_at"]
+    ordering_fields = ORDERING_FIELDS
     ordering = ["-id"]
 
     def get_queryset(self) -> QuerySet[Change]:
         return permissions.visible_changes(self.access, self.cluster) if hasattr(self, "access") else self.queryset
 
     def get(self, request: Request) -> Response:
-        """The changes that you may read, newest first."""
+        """List the changes that you may read, newest first."""
         return self.list(request)
 
     @change_write(NewChangeSerializer, _CREATES, if_match=True)
     def post(self, request: Request) -> Response:
-        """Make several operations as one change. 204 means that they change nothing.
+        """Make several operations as one change. It returns 204 if they change nothing.
 
-        `If-Match` is for a change of one existing object. For several, give each operation its `revision`.
+        Use `If-Match` only for a change to one existing object. For several, give each operation its `revision`.
         """
-        return self.write(self._operations, self.created)
+        return self.make_change()
 
-    def _operations(self) -> list[Operation]:
+    def get_operations(self) -> list[Operation]:
         body = NewChangeSerializer(data=self.request.data)
         body.is_valid(raise_exception=True)
-        asked = body.validated_data["operations"]
-        if "If-Match" in self.request.headers and (len(asked) > 1 or asked[0].get("action") == "create"):
-            message = (
-                "If-Match is for a change of one existing object. Give each operation its ETag as revision instead."
-            )
+        posted = body.validated_data["operations"]
+        if "If-Match" in self.request.headers and (len(posted) > 1 or posted[0].get("action") == "create"):
+            message = "If-Match is for a change to one existing object. Give each operation its ETag as its revision."
             raise RequestRefused.because(400, "unsupported_option", message, field="If-Match")
-        requests: dict[str, list[dict[str, Any]]] = {}
-        for index, operation in enumerate(asked):
+        by_kind: dict[str, list[dict[str, Any]]] = {}
+        for index, operation in enumerate(posted):
             if (kind := str(operation.get("kind"))) not in HANDLERS:
-                message = f"An operation's kind is {' or '.join(HANDLERS)}."
+                message = f"An operation's kind must be {' or '.join(HANDLERS)}."
                 raise RequestRefused.because(400, "invalid", message, field=f"operations.{index}.kind")
-            requests.setdefault(kind, []).append(operation)
-        parsed = [op for kind, own in requests.items() for op in HANDLERS[kind].parse(self.access, self.cluster, own)]
-        exact = {(request["kind"], request["name"]) for request in asked if request.get("revision") is not None}
-        parsed = [replace(op, exact=True) if (op.kind, op.name) in exact else op for op in parsed]
-        return [self.matched(op) if op.name == asked[0]["name"] else op for op in parsed]
+            by_kind.setdefault(kind, []).append(operation)
+        parsed = [
+            op for kind, group in by_kind.items() for op in HANDLERS[kind].parse(self.access, self.cluster, group)
+        ]
+        with_revision = {(item["kind"], item["name"]) for item in posted if item.get("revision") is not None}
+        parsed = [replace(op, exact=True) if op.key in with_revision else op for op in parsed]
+        return [self.with_if_match(op) if op.name == posted[0]["name"] else op for op in parsed]
 
 
 class ChangeDetailView(_ChangeView):
     def get(self, request: Request, id: int) -> Response:
-        """One change, with the steps that were sent to the cluster."""
-        return self.show(self.change())
+        """Get one change, with the steps that were sent to the cluster."""
+        return self.detail_response(self.get_object())
 
 
 class RevertView(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
-        """Undo what stands of a change, as a new change. Later edits of other fields stay."""
-        change = self.change()
-        return self.write(lambda: revert.operations_to_revert(change), self.created, reverts=change)
+        """Undo the applied steps of a change, as a new change. Later edits of other fields stay."""
+        self.change = self.get_object()
+        return self.make_change(reverts=self.change)
+
+    def get_operations(self) -> list[Operation]:
+        return revert.operations_to_revert(self.change)
 
 
 class ResumeView(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
-        """Make the rest of a partial, failed or cancelled change, as a new change. A loan keeps its end time."""
-        change = self.change()
-        return self.write(lambda: revert.operations_to_resume(change), self.created, change.own_end, resumes=change)
+        """Apply the rest of a partial, failed or cancelled change, as a new change. A loan keeps its end time."""
+        self.change = self.get_object()
+        return self.make_change(self.change.own_end, resumes=self.change)
+
+    def get_operations(self) -> list[Operation]:
+        return revert.operations_to_resume(self.change)
 
 
 class ApprovalOptions(CommonWriteOptions):
     expires_at = serializers.DateTimeField(
-        default=None, allow_null=True, help_text="Make it a loan until then, whatever end the proposal has."
+        default=None, allow_null=True, help_text="Undo the change at this time, instead of any time that was proposed."
     )
 
 
 class ApproveView(_ChangeView):
     @change_write(ApprovalOptions, {200: ChangeDetailSerializer}, ApprovalOptions)
     def post(self, request: Request, id: int) -> Response:
-        """Check a proposal against the present state, and apply it. A dry run gives its fresh preview."""
-        change = self.change()
-        if options_of(request)["dry_run"]:
-            return preview(self._assess(change))
+        """Check a proposal against the cluster as it is now, and apply it. A dry run returns its current preview."""
+        change, options = self.get_object(), options_of(request)
+        if options["dry_run"]:
+            return self.dry_run_response(decisions.preview_proposal(self.access, change, options["expires_at"]))
         self._approve(request, change)
-        # A repeated request gets the outcome as it is by then.
-        return self.outcome(self.change(), self.show)
-
-    def _assess(self, change: Change) -> Assessment:
-        decisions.require_proposed(change)
-        return decisions.assess_proposal(self.access, change, options_of(self.request)["expires_at"])
+        # The change is read again, so that a repeated request gets its latest state.
+        return self.wait_and_respond(self.get_object())
 
     @idempotent
     def _approve(self, request: Request, change: Change) -> Response:
         options = options_of(request)
-        decisions.approve(self._assess(change), change, options["confirm"], options["reason"])
+        preview = decisions.preview_proposal(self.access, change, options["expires_at"])
+        decisions.approve(self.access, change, preview, options["confirm"], options["reason"])
         return Response()
+
+    def get_success_response(self, change: Change | None) -> Response:
+        assert change
+        return self.detail_response(change)
 
 
 class DeclineView(_ChangeView):
     @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
         """Decline a proposal, or withdraw your own."""
-        decisions.decline(self.access, change := self.change(), options_of(request)["reason"])
-        return self.show(change)
+        decisions.decline(self.access, change := self.get_object(), options_of(request)["reason"])
+        return self.detail_response(change)
 
 
 class KeepView(_ChangeView):
     @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
-        """Call off the return of a loan."""
-        decisions.keep(self.access, change := self.change(), options_of(request)["reason"])
-        return self.show(change)
+        """Make a loan permanent, so that it is not undone."""
+        decisions.keep(self.access, change := self.get_object(), options_of(request)["reason"])
+        return self.detail_response(change)
 
 
 class CancelView(_ChangeView):
     @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
-        """Stop a change that is under way. One that a worker has begun ends before its next step, a moment later."""
-        decisions.cancel(self.access, change := self.change(), options_of(request)["reason"])
-        return self.show(change)
+        """Stop a change that is in progress. If a worker has begun it, it ends a moment later, before its next step."""
+        decisions.cancel(self.access, change := self.get_object(), options_of(request)["reason"])
+        return self.detail_response(change)
 
 
 class ExtensionOptions(CommonWriteOptions):
@@ -185,10 +192,10 @@ class ExtensionOptions(CommonWriteOptions):
 class ExtendView(_ChangeView):
     @database_write(ExtensionOptions, {200: ChangeDetailSerializer}, ExtensionOptions)
     def post(self, request: Request, id: int) -> Response:
-        """Give a loan another end time."""
-        change, options = self.change(), options_of(request)
+        """Change when a loan ends."""
+        change, options = self.get_object(), options_of(request)
         decisions.extend(self.access, change, options["expires_at"], options["reason"])
-        return self.show(change)
+        return self.detail_response(change)
 
 
 class PinSerializer(StrictSerializer, serializers.ModelSerializer[Pin]):
@@ -213,7 +220,7 @@ class PinListView(ListModelMixin, _PinView):
     ordering = ["kind", "name"]
 
     def get(self, request: Request) -> Response:
-        """The objects that koordui puts back when another tool changes them."""
+        """List the objects that koordui restores when another tool changes them."""
         return self.list(request)
 
     @database_write(PinSerializer, {201: PinSerializer})
@@ -221,12 +228,12 @@ class PinListView(ListModelMixin, _PinView):
         """Pin a `quota` or a `policy` as it is now."""
         body = PinSerializer(data=request.data)
         body.is_valid(raise_exception=True)
-        return Response(PinSerializer(pins.pin(self.access, self.cluster, **body.validated_data)).data, 201)
+        return Response(PinSerializer(pins.create_pin(self.access, self.cluster, **body.validated_data)).data, 201)
 
 
 class PinDetailView(_PinView):
     @database_write(None, {204: None})
     def delete(self, request: Request, kind: str, name: str) -> Response:
-        """Unpin."""
-        pins.unpin(self.access, get_object_or_404(self.get_queryset(), kind=kind, name=name))
+        """Remove a pin."""
+        pins.delete_pin(self.access, get_object_or_404(self.get_queryset(), kind=kind, name=name))
         return Response(status=204)

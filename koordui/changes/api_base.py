@@ -1,7 +1,7 @@
-"""What the REST writes that make a change share: preconditions, idempotency and answers."""
+"""The base view of every REST write that makes a change. It handles dry runs, If-Match and Idempotency-Key."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -16,11 +16,12 @@ from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.changes.permissions import redact_change
+from koordui.changes.preview import ChangePreview, preview_change
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
-from koordui.changes.submit import Assessment, assess, submit, wait_for
+from koordui.changes.submit import submit, wait_for
+from koordui.core.problems import Problem
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
-from koordui.web.idempotency import key_reused
 from koordui.web.write_options import CommonWriteOptions, fingerprint, options_of
 
 
@@ -31,99 +32,103 @@ def etag(kind: str, document: Document) -> str:
 def change_write(
     body: Any, responses: dict[int, Any], options: type[CommonWriteOptions] = WriteOptions, **more: Any
 ) -> Callable[[Method], Method]:
-    """`write` for a method that makes a change, usually with `WriteView.write`."""
+    """Declares the body, options and responses of a method that calls `WriteView.make_change`."""
     return write(body, {200: PreviewSerializer, 202: ChangeSerializer} | responses, options, **more)
 
 
-def preview(assessment: Assessment) -> Response:
-    assessment.check()
-    return Response(PreviewSerializer(assessment).data)
-
-
-def _lost_race(refused: RequestRefused) -> bool:
-    """Whether nothing was written because another edit came first."""
-    overtaken = any(problem.code in ("stale", "conflict") for problem in refused.problems)
-    return overtaken and refused.status == 409 and refused.members.get("state") != Change.State.PARTIAL
-
-
 class WriteView(ClusterView):
-    def require_match(self, kind: str, document: Document) -> None:
-        """Raise Refused unless ``If-Match``, if there is one, names this document."""
-        if header := self.request.headers.get("If-Match"):
-            given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
-            if given.isdisjoint({"*", etag(kind, document)}):
-                raise RequestRefused.because(
-                    412, "stale", "It has changed since you read it. Read it again for its ETag."
-                )
+    """A subclass defines `get_operations` and `get_success_response`, and its write methods call `make_change`."""
 
-    def matched(self, operation: Operation) -> Operation:
-        """Honour ``If-Match``, now and when the operation is applied."""
-        self.require_match(operation.kind, operation.before)
-        return replace(operation, exact=True) if self.request.headers.get("If-Match", "*") != "*" else operation
+    input_warnings: Sequence[Problem] = ()
+    """What `get_operations` has to say about the request."""
 
-    def handle_exception(self, exc: Exception) -> Response:
-        if isinstance(exc, RequestRefused) and "If-Match" in self.request.headers and _lost_race(exc):
-            exc.status = 412
-        return super().handle_exception(exc)
+    def get_operations(self) -> list[Operation]:
+        """It is not called for a repeated request, because the first request has changed the objects by then."""
+        raise NotImplementedError
 
-    def write(
-        self,
-        operations: Callable[[], list[Operation]],
-        answer: Callable[[Change | None], Response],
-        expires_at: datetime | None = None,
-        **fields: Any,
-    ) -> Response:
-        """Make a change, and give `answer` once the cluster has it (or with None, if there is nothing to change).
+    def get_success_response(self, change: Change | None) -> Response:
+        """The response once the change is applied. `change` is None if there was nothing to change."""
+        raise NotImplementedError
 
-        `operations` is not called for a repeated request, whose objects have moved on by then.
-        """
+    def make_change(self, default_end: datetime | None = None, **fields: Any) -> Response:
+        """`fields` are further fields of the new `Change`."""
         options = options_of(self.request)
-        expires_at = options["expires_at"] or expires_at
+        expires_at = options["expires_at"] or default_end
         if options["dry_run"]:
-            return preview(assess(self.access, self.cluster, operations(), expires_at))
-        identity = self._identity()
-        change = self._earlier(**identity)
-        if change is None:
-            fields |= identity | {name: options[name] for name in ("confirm", "propose", "reason")}
-            if not identity:
-                change = self._submit(operations, expires_at, fields)
-            else:
-                # A write that changes nothing stores no change to hold its key.
-                with idempotency.lock_request(
-                    self.access.user, identity["idempotency_key"], identity["fingerprint"]
-                ) as claim:
-                    if not claim.response:
-                        change = self._earlier(**identity) or self._submit(operations, expires_at, fields)
-                    if not (change or claim.response):
-                        claim.save_response(b"unchanged")
-        return self.outcome(change, answer) if change else answer(None)
+            return self.dry_run_response(self._preview(expires_at))
+        fields |= {"source": Change.Source.API} | {name: options[name] for name in ("confirm", "propose", "reason")}
+        if key := self.request.headers.get("Idempotency-Key"):
+            change = self._submit_once(key, expires_at, fields)
+        else:
+            change = submit(self._preview(expires_at), **fields)
+        return self.wait_and_respond(change) if change else self.get_success_response(None)
 
-    def _submit(
-        self, operations: Callable[[], list[Operation]], expires_at: datetime | None, fields: dict[str, Any]
-    ) -> Change | None:
-        return submit(assess(self.access, self.cluster, operations(), expires_at), source=Change.Source.API, **fields)
+    def dry_run_response(self, preview: ChangePreview) -> Response:
+        preview.raise_for_errors()
+        return Response(PreviewSerializer(preview).data)
 
-    def outcome(self, change: Change, answer: Callable[[Change], Response]) -> Response:
+    def wait_and_respond(self, change: Change) -> Response:
         wait_for(change)
-        location = {"Location": reverse("api-change", args=[self.cluster.name, change.pk])}
         if change.state == Change.State.APPLIED and change.observed:
-            return answer(change)
+            return self.get_success_response(change)
+        location = {"Location": reverse("api-change", args=[self.cluster.name, change.pk])}
         if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
         problems = redact_change(self.access, change).problems
         raise RequestRefused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
-    def _identity(self) -> dict[str, Any]:
-        """A change holds its own key, in the transaction that stores it, so not even a crash can repeat it."""
-        if not (key := self.request.headers.get("Idempotency-Key")):
-            return {}
-        return {"idempotency_key": key, "fingerprint": hashlib.sha256(fingerprint(self.request)).hexdigest()}
+    def _preview(self, expires_at: datetime | None) -> ChangePreview:
+        preview = preview_change(self.access, self.cluster, self.get_operations(), expires_at)
+        preview.warnings.extend(self.input_warnings)
+        return preview
 
-    def _earlier(self, idempotency_key: str = "", fingerprint: str = "") -> Change | None:
-        if not idempotency_key:
-            return None
-        change = Change.objects.filter(author=self.access.user, idempotency_key=idempotency_key).first()
-        if change and change.fingerprint != fingerprint:
-            raise key_reused()
+    # Idempotency-Key
+
+    def _submit_once(self, key: str, expires_at: datetime | None, fields: dict[str, Any]) -> Change | None:
+        """The key is stored in the change itself, in the same transaction, so not even a crash can repeat a change."""
+        request_hash = hashlib.sha256(fingerprint(self.request)).hexdigest()
+        if earlier := self._change_with_key(key, request_hash):
+            return earlier
+        with idempotency.lock_request(self.access.user, key, request_hash) as lock:
+            if lock.response:
+                return None
+            change = self._change_with_key(key, request_hash) or submit(
+                self._preview(expires_at), idempotency_key=key, fingerprint=request_hash, **fields
+            )
+            # If nothing changed there is no change to hold the key, so the lock remembers it.
+            if not change:
+                lock.save_response(b"unchanged")
+            return change
+
+    def _change_with_key(self, key: str, request_hash: str) -> Change | None:
+        change = Change.objects.filter(author=self.access.user, idempotency_key=key).first()
+        if change and change.fingerprint != request_hash:
+            raise idempotency.key_reused()
         return change
+
+    # If-Match
+
+    def require_match(self, kind: str, document: Document) -> None:
+        """Raises RequestRefused if the request has an ``If-Match`` that does not match this document."""
+        if header := self.request.headers.get("If-Match"):
+            given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
+            if given.isdisjoint({"*", etag(kind, document)}):
+                message = "It has changed since you read it. Read it again to get its current ETag."
+                raise RequestRefused.because(412, "stale", message)
+
+    def with_if_match(self, operation: Operation) -> Operation:
+        """Checks ``If-Match`` now, and marks the operation so that the worker checks it again."""
+        self.require_match(operation.kind, operation.before)
+        return replace(operation, exact=True) if self.request.headers.get("If-Match", "*") != "*" else operation
+
+    def handle_exception(self, exc: Exception) -> Response:
+        if isinstance(exc, RequestRefused) and "If-Match" in self.request.headers and _lost_race(exc):
+            exc = RequestRefused(412, exc.problems, exc.headers, **exc.members)
+        return super().handle_exception(exc)
+
+
+def _lost_race(refused: RequestRefused) -> bool:
+    """Whether nothing was written because another edit came first."""
+    conflicts = any(problem.code in ("stale", "conflict") for problem in refused.problems)
+    return conflicts and refused.status == 409 and refused.members.get("state") != Change.State.PARTIAL

@@ -1,12 +1,12 @@
-"""The back of the write path: workers take changes to the cluster, side by side unless they touch the same things.
+"""Workers apply queued changes to the cluster. Changes run at the same time unless their locks conflict.
 
-Everything here is safe to run again after a crash at any point, because a step is recorded before it is sent, and the
-live object is read before anything is written.
+Everything here is safe to run again after a crash at any point. Each step is recorded before it is sent, and the live
+object is read before anything is written.
 """
 
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -19,11 +19,10 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal
-from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler
-from koordui.changes.loan_checks import binding_loan
-from koordui.changes.locks import hold, merge_locks, overlap
+from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, locks_of
+from koordui.changes.loan_checks import limiting_loan
 from koordui.changes.models import Change, Step
-from koordui.changes.operations import Document, Locks, Operation, conflict_problem
+from koordui.changes.operations import Document, Locks, Operation, conflict_problem, locks_conflict, merge_locks
 from koordui.cluster import workqueue
 from koordui.cluster.client import LiveObject, api_for
 from koordui.cluster.connection import ApiError
@@ -36,45 +35,33 @@ from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 log = logging.getLogger(__name__)
 
 EXPIRY = timedelta(minutes=10)
-"""A change that gets no further for this long is given up, so that an old database cannot write to the cluster."""
+"""A change that makes no progress for this long fails, so that an old database cannot write to the cluster."""
 RETRY_SECONDS = (0.1, 0.4, 1)
-"""Between attempts at a step. A webhook replica can refuse a valid step until it has heard of the one before."""
-SHOW_SECONDS = 5
-
-
-def mirror_current(cluster: Cluster) -> bool:
-    """Whether the mirror has taken in the writes of every change that has ended."""
-    recent = timezone.now() - EXPIRY
-    unseen = Step.objects.filter(awaiting_watch=True, change__cluster=cluster, change__progressed__gt=recent)
-    return cluster.mirror_fresh and not unseen.exclude(change__state__in=Change.IN_PROGRESS).exists()
-
-
-def has_seen(cluster: Cluster, names: Collection[str]) -> bool:
-    """Whether the mirror has taken in what ended changes wrote to the objects of these names."""
-    unseen = Step.objects.filter(awaiting_watch=True, state=Step.State.DONE, change__cluster=cluster)
-    return set(unseen.exclude(change__state__in=Change.IN_PROGRESS).values_list("name", flat=True)).isdisjoint(names)
+"""The pauses between attempts at a step. A webhook replica can refuse a valid step until it sees the previous one."""
+OBSERVE_SECONDS = 5
+"""How long to wait for the watcher to see a write."""
 
 
 @shared_task
 def apply_pending(cluster_id: int) -> None:
-    """Apply the changes that can go ahead. Several of these tasks share them out."""
+    """Applies the changes that are not blocked. Several of these tasks can run at once, and share the work."""
     with apply_thread_limit(cluster_id) as granted:
         if granted:
-            _apply(cluster_id, waiting=False)
+            _apply_all(cluster_id, retrying=False)
 
 
 @shared_task
 def retry_waiting(cluster_id: int) -> None:
-    """Changes that the cluster did not answer share one thread, so that they leave the others to new changes."""
+    """Retries the changes that the cluster did not answer. They share one thread, and leave the others to new ones."""
     with lease(f"retry/{cluster_id}") as held:
-        if held and _apply(cluster_id, waiting=True):
+        if held and _apply_all(cluster_id, retrying=True):
             wake(apply_pending, cluster_id)
 
 
-def _apply(cluster_id: int, waiting: bool) -> bool:
-    """Answers whether a change ended."""
+def _apply_all(cluster_id: int, retrying: bool) -> bool:
+    """Returns whether a change ended."""
     tried, ended = set[int](), False
-    while ready := [number for number in _unblocked(cluster_id, waiting) if number not in tried]:
+    while ready := [number for number in _unblocked(cluster_id, retrying) if number not in tried]:
         with lease(f"change/{ready[0]}") as held:
             if held and (change := _claim(cluster_id, ready[0])):
                 if ended and ready[1:]:
@@ -85,25 +72,25 @@ def _apply(cluster_id: int, waiting: bool) -> bool:
     return ended
 
 
-def _unblocked(cluster_id: int, waiting: bool) -> Iterator[int]:
-    in_progress = Change.objects.filter(cluster=cluster_id, state__in=Change.IN_PROGRESS)
-    ahead: Locks = {}
+def _unblocked(cluster_id: int, retrying: bool) -> Iterator[int]:
+    in_progress = Change.objects.in_progress().filter(cluster=cluster_id).defer("operations", "harms")
+    earlier: Locks = {}
     # "applying" sorts before "queued".
-    for change in in_progress.order_by("state", "progressed", "pk").defer("operations", "harms"):
+    for change in in_progress.order_by("state", "progressed", "pk"):
         must_end = change.cancelled_by or _is_expired(change)
-        if must_end or (waiting == bool(change.problems) and not overlap(ahead, change.locks)):
+        if must_end or (retrying == bool(change.problems) and not locks_conflict(earlier, change.locks)):
             yield change.pk
-        hold(ahead, change.locks)
+        earlier |= {key: exclusive or earlier.get(key, False) for key, exclusive in change.locks.items()}
 
 
 def _claim(cluster_id: int, number: int) -> Change | None:
-    """Mark the change as applying, unless it has ended or another that touches the same things got there first."""
+    """Marks the change as applying, unless it has ended or a conflicting change was claimed first."""
     with transaction.atomic():
         cluster = Cluster.objects.select_for_update(no_key=True).get(pk=cluster_id)
-        change = Change.objects.select_for_update().filter(pk=number, state__in=Change.IN_PROGRESS).first()
+        change = Change.objects.in_progress().select_for_update().filter(pk=number).first()
         if change and change.state == Change.State.QUEUED and not _is_expired(change):
             applying = Change.objects.filter(cluster=cluster, state=Change.State.APPLYING)
-            if overlap(change.locks, merge_locks(applying.values_list("locks", flat=True))):
+            if locks_conflict(change.locks, merge_locks(applying.values_list("locks", flat=True))):
                 return None
         if change:
             change.cluster, change.state = cluster, Change.State.APPLYING
@@ -111,90 +98,145 @@ def _claim(cluster_id: int, number: int) -> Change | None:
         return change
 
 
-def _is_expired(change: Change) -> bool:
-    return timezone.now() - change.progressed > EXPIRY
-
-
-def cancellation(change: Change) -> Problem:
-    return Problem("cancelled", "", "", f"{change.cancelled_by} cancelled the change.")
-
-
 class _Stop(Exception):
+    """Ends the change in this state."""
+
     def __init__(self, state: Change.State, *problems: Problem) -> None:
         self.state, self.problems = state, list(problems)
 
 
-def _failure(code: str, message: str) -> _Stop:
-    return _Stop(Change.State.FAILED, Problem(code, "", "", message))
-
-
-def _in_the_clusters_words(code: str, message: str, name: str = "") -> Problem:
-    return Problem(code, name, "", message, (WHOLE_CLUSTER,))
-
-
-def _document(handler: Handler[Any], live: LiveObject[Any] | None, name: str) -> Document:
-    return handler.documents(live.record).get(name) if live else None
-
-
-def _remains(handler: Handler[Any], asked: Operation, rebased: Operation, live: LiveObject[Any] | None) -> bool:
-    """Whether the cluster lacks some of an operation. One that edits nothing is there to repair the object."""
-    repairs = asked.before == asked.after and live and handler.is_damaged(live.record)
-    return bool(repairs) or not handler.same(rebased.before, rebased.after)
-
-
 class _Applier:
+    """Applies one change: plans its steps, sends each, and records the result."""
+
     def __init__(self, change: Change, held: HeldLease) -> None:
-        self.change, self.cluster, self.held, self.api = change, change.cluster, held, api_for(change.cluster)
+        self.change, self.cluster, self.lease, self.api = change, change.cluster, held, api_for(change.cluster)
 
     def run(self) -> bool:
-        """Answers whether the change ended. If not, the cluster is out of reach, and a sweep will try again."""
+        """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""
         try:
-            self._advance()
+            if self.change.steps.exists():
+                self._check_role(self.change.operations)
+            else:
+                self._check_may_continue()
+                self._plan()
+            for step in self.change.steps.exclude(state=Step.State.DONE):
+                self._send(step)
             stop = _Stop(Change.State.APPLIED)
         except _Stop as stopped:
             stop = stopped
         except ApiError as error:
-            if error.transient and self._wait(error):
+            if error.transient and self._retry_later(error):
                 return False
-            problem = _in_the_clusters_words("expired" if error.transient else "refused", error.explained)
+            problem = _cluster_problem("expired" if error.transient else "refused", error.explained)
             stop = self._cancelled() or _Stop(Change.State.FAILED, problem)
         except (Error, LeaseLost):
             raise
         except Exception:
             log.exception("Change %s cannot be applied", self.change.pk)
-            stop = _failure("internal", "koordui met an internal error. Its log has the details.")
-        self._conclude(stop)
+            stop = _failure("internal", "koordui had an internal error. Its log has the details.")
+        self._finish(stop)
         return True
 
-    def _wait(self, error: ApiError) -> bool:
-        """Leave the change for another try, unless it must end. One with no steps yet goes back into the queue."""
-        if _is_expired(self.change) or self._cancelled():
-            return False
-        state = Change.State.APPLYING if self.change.steps.exists() else Change.State.QUEUED
+    def _plan(self) -> None:
+        """Rebases the operations on the live objects, validates them again, and stores the steps."""
+        mirror_current = is_mirror_current(self.cluster)
+        operations, steps = [], []
+        for handler, group in group_by_handler(self.change.operations).items():
+            outstanding = []
+            for operation in group:
+                live = handler.fetch(self.api, self.cluster, operation)
+                rebased = _rebase(handler, operation, live)
+                # If two people create the same object, the second must hear that it exists.
+                if self.change.author_id and operation.before is None and handler.same(rebased.before, operation.after):
+                    raise _Stop(Change.State.CONFLICT, conflict_problem(operation))
+                # An operation that the cluster already has stays in the change as it was requested.
+                is_needed = _is_needed(handler, operation, rebased, live)
+                outstanding += [rebased] if is_needed else []
+                operations.append(rebased if is_needed else operation)
+            try:
+                steps += handler.plan(self.api, self.cluster, outstanding, mirror_current) if outstanding else []
+            except Invalid as invalid:
+                refused = invalid.problems[0].code == "refused"
+                raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
+        loan_fields = self._loan_fields(self._check_role(operations), operations)
         with transaction.atomic():
-            self.held.renew()
-            self._row.update(state=state, problems=[_in_the_clusters_words("waiting", str(error))])
-        return True
+            self._save_progress(operations=operations, **loan_fields)
+            Step.objects.bulk_create(
+                Step(change=self.change, kind=step.kind, name=step.name, operation=step) for step in steps
+            )
 
-    @property
-    def _row(self) -> QuerySet[Change]:
-        return Change.objects.filter(pk=self.change.pk)
+    def _send(self, step: Step) -> None:
+        handler, planned = HANDLERS[step.kind], step.operation
+        for pause in (*RETRY_SECONDS, None):
+            started = time.monotonic()
+            live = handler.fetch(self.api, self.cluster, planned)
+            operation = _rebase(handler, planned, live)
+            if not _is_needed(handler, planned, operation, live):
+                return self._mark_done(step, step.operation.after)
+            self._check_may_continue()
+            step.operation = operation
+            self._save_state(step, Step.State.SENT)
+            try:
+                return self._mark_done(step, _document(handler, handler.send(self.api, operation, live), step.name))
+            except ApiError as error:
+                if not error.transient:
+                    self._save_state(step, Step.State.REFUSED)
+                    if pause is None:
+                        message = f"The cluster refused to {step}: {error.explained}"
+                        raise _Stop(Change.State.FAILED, _cluster_problem("refused", message, step.name)) from error
+                elif pause is None or max(error.retry_after, time.monotonic() - started) > OBSERVE_SECONDS:
+                    raise
+                time.sleep(max(pause or 0, error.retry_after))
+        return None
+
+    def _finish(self, stop: _Stop) -> None:
+        steps = self.change.steps
+        state, problems = stop.state, stop.problems
+        if state == Change.State.APPLIED and not steps.exists():
+            message = "Another edit had already set these values, so nothing was written."
+            problems = [Problem("unchanged", "", "", message)]
+        if state != Change.State.APPLIED:
+            if steps.filter(state=Step.State.DONE).exists():
+                state = Change.State.PARTIAL
+            if unsure := steps.filter(state=Step.State.SENT).first():
+                message = f"The cluster did not confirm the request to {unsure}. Check whether it was applied."
+                problems.append(Problem("unconfirmed", unsure.name, "", message))
+        self.change.observed = self._wait_until_observed()
+        with transaction.atomic():
+            self.lease.renew()
+            journal.finish(self.change, state, problems)
+
+    def _wait_until_observed(self) -> bool:
+        """Waits for the watcher to see the writes, and reconciles, so that the author's next read shows the result."""
+        awaiting_watch = self.change.steps.filter(state=Step.State.DONE, awaiting_watch=True)
+        deadline = time.monotonic() + OBSERVE_SECONDS
+        while awaiting_watch.exists():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        topics = [handler.source.name for handler in group_by_handler(self.change.operations)]
+        try:
+            return all(workqueue.catch_up(self.cluster, topic, OBSERVE_SECONDS) for topic in topics)
+        except Exception:
+            log.exception("The effect of change %s cannot be computed", self.change.pk)
+            return False
+
+    # Checks
 
     def _cancelled(self) -> _Stop | None:
         self.change.cancelled_by = self._row.values_list("cancelled_by", flat=True).get()
-        return _Stop(Change.State.CANCELLED, cancellation(self.change)) if self.change.cancelled_by else None
+        return _Stop(Change.State.CANCELLED, cancelled_problem(self.change)) if self.change.cancelled_by else None
 
-    def _check_allowed(self) -> None:
+    def _check_may_continue(self) -> None:
         if cancelled := self._cancelled():
             raise cancelled
         if _is_expired(self.change):
-            minutes = EXPIRY.seconds // 60
-            raise _failure("expired", f"The change got no further for {minutes} minutes, so it was given up.")
+            raise _failure("expired", f"The change made no progress for {EXPIRY.seconds // 60} minutes, so it failed.")
         if self.cluster.frozen:
             raise _failure("frozen", f"Cluster {self.cluster.name} was frozen before the change was made.")
 
     def _check_role(self, operations: list[Operation]) -> Access | None:
-        """Whoever set the change going must still be allowed to. Halfway, only their account can be judged."""
+        """The author or approver must still have the role. Once a step is done, only their account can be checked."""
         change = self.change
         if change.source not in (Change.Source.CONSOLE, Change.Source.API):
             return None
@@ -207,130 +249,100 @@ class _Applier:
         raise _failure("permission_denied", f"{who} may no longer make this change, so it was not completed.")
 
     def _loan_fields(self, access: Access | None, operations: list[Operation]) -> dict[str, object]:
-        """A loan that was still being applied when this change was judged counts now."""
+        """The change may depend on a loan that was still being applied when the change was previewed."""
         change = self.change
         if not access or change.ends_with_id or any(operation.ends_loan for operation in operations):
             return {}
-        loan = binding_loan(access, change, operations)
+        loan = limiting_loan(access, change, operations)
         if not (loan and loan.expires_at) or (change.expires_at and change.expires_at <= loan.expires_at):
             return {}
         return {"expires_at": loan.expires_at, "ends_with_id": loan.pk}
 
-    def _advance(self) -> None:
-        if self.change.steps.exists():
-            self._check_role(self.change.operations)
-        else:
-            self._check_allowed()
-            self._plan()
-        for step in self.change.steps.exclude(state=Step.State.DONE):
-            self._take(step)
+    # Recording progress
 
-    def _plan(self) -> None:
-        current = mirror_current(self.cluster)
-        operations, steps = [], []
-        for handler, own in group_by_handler(self.change.operations).items():
-            outstanding = []
-            for operation in own:
-                live = handler.fetch(self.api, self.cluster, operation)
-                rebased = self._caught_up(handler, operation, live)
-                # Of two people who create the same thing, only one has made it.
-                if self.change.author_id and operation.before is None and handler.same(rebased.before, operation.after):
-                    raise _Stop(Change.State.CONFLICT, conflict_problem(operation))
-                # One that the cluster has already stays in the change as it was asked for.
-                remains = _remains(handler, operation, rebased, live)
-                outstanding += [rebased] if remains else []
-                operations.append(rebased if remains else operation)
-            try:
-                steps += handler.plan(self.api, self.cluster, outstanding, current) if outstanding else []
-            except Invalid as invalid:
-                refused = invalid.problems[0].code == "refused"
-                raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
-        loan_fields = self._loan_fields(self._check_role(operations), operations)
+    @property
+    def _row(self) -> QuerySet[Change]:
+        return Change.objects.filter(pk=self.change.pk)
+
+    def _retry_later(self, error: ApiError) -> bool:
+        """Leaves the change for another attempt, unless it must end. With no steps yet, it goes back into the queue."""
+        if _is_expired(self.change) or self._cancelled():
+            return False
+        state = Change.State.APPLYING if self.change.steps.exists() else Change.State.QUEUED
         with transaction.atomic():
-            self._progress(operations=operations, **loan_fields)
-            Step.objects.bulk_create(Step(change=self.change, kind=s.kind, name=s.name, operation=s) for s in steps)
+            self.lease.renew()
+            self._row.update(state=state, problems=[_cluster_problem("waiting", str(error))])
+        return True
 
-    def _caught_up(self, handler: Handler[Any], operation: Operation, live: LiveObject[Any] | None) -> Operation:
-        rebased, conflict = handler.rebase_or_conflict(operation, _document(handler, live, operation.name))
-        if conflict:
-            raise _Stop(Change.State.CONFLICT, conflict)
-        return replace(rebased, exact=False)
-
-    def _take(self, step: Step) -> None:
-        handler, planned = HANDLERS[step.kind], step.operation
-        for pause in (*RETRY_SECONDS, None):
-            started = time.monotonic()
-            live = handler.fetch(self.api, self.cluster, planned)
-            operation = self._caught_up(handler, planned, live)
-            if not _remains(handler, planned, operation, live):
-                return self._done(step, step.operation.after)
-            self._check_allowed()
-            step.operation = operation
-            self._record(step, Step.State.SENT)
-            try:
-                return self._done(step, _document(handler, handler.send(self.api, operation, live), step.name))
-            except ApiError as error:
-                if not error.transient:
-                    self._record(step, Step.State.REFUSED)
-                    if pause is None:
-                        message = f"The cluster refused to {step}: {error.explained}"
-                        problem = _in_the_clusters_words("refused", message, step.name)
-                        raise _Stop(Change.State.FAILED, problem) from error
-                elif pause is None or max(error.retry_after, time.monotonic() - started) > SHOW_SECONDS:
-                    raise
-                time.sleep(max(pause or 0, error.retry_after))
-        return None
-
-    def _record(self, step: Step, state: Step.State) -> None:
-        # A repair leaves the document as it is, so there is no edit for the watcher to see.
-        step.state, step.awaiting_watch = (
-            state,
-            state == Step.State.SENT and step.operation.before != step.operation.after,
-        )
+    def _save_state(self, step: Step, state: Step.State) -> None:
+        step.state = state
+        # A repair leaves the document unchanged, so the watcher will see no edit.
+        step.awaiting_watch = state == Step.State.SENT and step.operation.before != step.operation.after
         with transaction.atomic():
-            self.held.renew()
+            self.lease.renew()
             step.save(update_fields=["state", "awaiting_watch", "operation"])
 
-    def _done(self, step: Step, stored: Document) -> None:
+    def _mark_done(self, step: Step, stored: Document) -> None:
         step.state, step.operation = Step.State.DONE, replace(step.operation, after=stored)
         with transaction.atomic():
-            self._progress()
+            self._save_progress()
             step.save(update_fields=["state", "operation"])
 
-    def _progress(self, **fields: object) -> None:
-        self.held.renew()
-        # Finding that a step landed long ago must not give an expired change leave to send the next.
+    def _save_progress(self, **fields: object) -> None:
+        self.lease.renew()
+        # An expired change may find that a step was applied long ago. That must not allow it to send the next one.
         fields |= {"progressed": self.change.progressed if _is_expired(self.change) else timezone.now(), "problems": []}
         self._row.update(**fields)
         vars(self.change).update(fields)
 
-    def _conclude(self, stop: _Stop) -> None:
-        steps = self.change.steps
-        state, problems = stop.state, stop.problems
-        if state == Change.State.APPLIED and not steps.exists():
-            problems = [Problem("unchanged", "", "", "Another edit had made this already, so nothing was written.")]
-        if state != Change.State.APPLIED:
-            if steps.filter(state=Step.State.DONE).exists():
-                state = Change.State.PARTIAL
-            if unsure := steps.filter(state=Step.State.SENT).first():
-                message = f"No answer confirmed the request to {unsure}, so look at what the cluster has."
-                problems.append(Problem("unconfirmed", unsure.name, "", message))
-        self.change.observed = self._show()
-        with transaction.atomic():
-            self.held.renew()
-            journal.conclude(self.change, state, problems)
 
-    def _show(self) -> bool:
-        """Wait for the watcher to see the writes, and compute their effect, so that the author's next read has both."""
-        awaited = self.change.steps.filter(state=Step.State.DONE, awaiting_watch=True)
-        deadline = time.monotonic() + SHOW_SECONDS
-        while awaited.exists():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
-        topics = [handler.source.name for handler in group_by_handler(self.change.operations)]
-        try:
-            return all(workqueue.catch_up(self.cluster, topic, SHOW_SECONDS) for topic in topics)
-        except Exception:
-            log.exception("The effect of change %s cannot be computed", self.change.pk)
-            return False
+def _is_expired(change: Change) -> bool:
+    return timezone.now() - change.progressed > EXPIRY
+
+
+def _failure(code: str, message: str) -> _Stop:
+    return _Stop(Change.State.FAILED, Problem(code, "", "", message))
+
+
+def _cluster_problem(code: str, message: str, name: str = "") -> Problem:
+    """A problem that quotes the API server. Such text can name anything, so it is hidden from roles on a subtree."""
+    return Problem(code, name, "", message, (WHOLE_CLUSTER,))
+
+
+def _document(handler: Handler[Any], live: LiveObject[Any] | None, name: str) -> Document:
+    return handler.documents(live.record).get(name) if live else None
+
+
+def _rebase(handler: Handler[Any], operation: Operation, live: LiveObject[Any] | None) -> Operation:
+    rebased, conflict = handler.rebase_or_conflict(operation, _document(handler, live, operation.name))
+    if conflict:
+        raise _Stop(Change.State.CONFLICT, conflict)
+    return replace(rebased, exact=False)
+
+
+def _is_needed(handler: Handler[Any], requested: Operation, rebased: Operation, live: LiveObject[Any] | None) -> bool:
+    """Whether the cluster still lacks some of an operation. One that edits nothing is there to repair the object."""
+    repairs = requested.before == requested.after and live and handler.is_damaged(live.record)
+    return bool(repairs) or not handler.same(rebased.before, rebased.after)
+
+
+def cancelled_problem(change: Change) -> Problem:
+    return Problem("cancelled", "", "", f"{change.cancelled_by} cancelled the change.")
+
+
+def is_locked(cluster_id: int, operations: Iterable[Operation]) -> bool:
+    """Whether these operations would have to wait for a change that is in progress."""
+    in_progress = Change.objects.in_progress().filter(cluster=cluster_id)
+    return locks_conflict(locks_of(operations), merge_locks(in_progress.values_list("locks", flat=True)))
+
+
+def is_mirror_current(cluster: Cluster) -> bool:
+    """Whether the mirror has the writes of every change that has ended."""
+    recent = Step.objects.unobserved().filter(change__cluster=cluster, change__progressed__gt=timezone.now() - EXPIRY)
+    return cluster.mirror_fresh and not recent.exists()
+
+
+def mirror_has_writes_to(cluster: Cluster, names: Collection[str]) -> bool:
+    """Whether the mirror has everything that ended changes wrote to the objects with these names."""
+    unobserved = Step.objects.unobserved().filter(state=Step.State.DONE, change__cluster=cluster)
+    return set(unobserved.values_list("name", flat=True)).isdisjoint(names)

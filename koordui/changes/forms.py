@@ -1,67 +1,151 @@
-"""The form that every editor builds on."""
+"""The form that every editor builds on, and the forms for acting on a stored change or a pin."""
 
+from datetime import datetime
 from typing import Any
 
 from django import forms
 from django.http import QueryDict
 
 from koordui.accounts.cluster_views import ClusterRequest
+from koordui.audit.actors import MAX_REASON
 from koordui.changes.operations import Operation
+from koordui.changes.permissions import get_change_or_404
+from koordui.changes.revert import operations_to_resume, operations_to_revert
 from koordui.core.problems import Invalid, Problem
+from koordui.web.templatetags.common_tags import stamp
+
+
+class ReasonField(forms.CharField):
+    """Why someone does something, for the history."""
+
+    def __init__(self) -> None:
+        message = f"A reason must be plain text of at most {MAX_REASON} characters."
+        messages = {"max_length": message, "null_characters_not_allowed": message}
+        super().__init__(required=False, max_length=MAX_REASON, error_messages=messages)
 
 
 class EndTimeField(forms.DateTimeField):
-    """When a loan ends, for ``changes/end_time.html``. That posts the browser's zone, and a time without one is UTC."""
+    """When a loan ends. ``changes/parts/end_time.html`` posts the browser's time zone. A time without one is UTC."""
 
-    default_error_messages = {"invalid": "The end of the loan is not a date and time."}
+    default_error_messages = {
+        "invalid": "The end of the loan is not a date and time.",
+        "required": "Enter the new end of the loan, as a date and time.",
+    }
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, label: str, **options: Any) -> None:
         widget = forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M")
-        defaults: dict[str, Any] = {"label": "Undo automatically at…", "widget": widget}
-        super().__init__(**defaults | options)
+        super().__init__(label=label, widget=widget, **options)
 
 
-class ExtensionForm(forms.Form):
-    expires_at = EndTimeField(label="New end of the loan")
+def require_valid(form: forms.BaseForm) -> None:
+    """Raises Invalid with the form's errors."""
+    if errors := form.errors.items():
+        raise Invalid(Problem("invalid", "", field, str(text)) for field, texts in errors for text in texts)
 
 
 class ChangeForm(forms.Form):
-    """What was typed into an editor. It is always bound: a page that has just opened has its `opening_data`."""
+    """What was typed into an editor. It is always bound: when a page opens, its data is `opening_data`."""
 
     data: QueryDict
 
-    reason = forms.CharField(required=False)
-    expires_at = EndTimeField(required=False, help_text="Leave it empty to make the change permanent.")
+    reason = ReasonField()
+    expires_at = EndTimeField(
+        "Undo automatically at…", required=False, help_text="Leave it empty to make the change permanent."
+    )
     propose = forms.BooleanField(required=False)
+    confirm = forms.CharField(required=False)
+    """The digest of the harms that the user has confirmed."""
+    seen = forms.CharField(required=False)
+    """The digest of the last preview that the user saw."""
+    restore = forms.BooleanField(required=False)
+    """The browser asks for the whole page, filled in with a draft that it kept."""
 
     follows_cluster = False
-    """Whether the same input gives other operations as the cluster changes. Saving then makes only those previewed."""
+    """Whether the same input can give other operations later. If so, a save must match the last preview."""
 
     def __init__(self, request: ClusterRequest) -> None:
+        super().__init__(request.POST, request.FILES, auto_id="%s")
         self.request = request
         self.warnings: list[Problem] = []
         """What `build_operations` has to say about the input."""
-        super().__init__(request.POST if request.method == "POST" else self.opening_data(), auto_id="%s")
+        if request.method != "POST":
+            self.data = self.opening_data()
 
     def opening_data(self) -> QueryDict:
-        """What the form would post, were nothing typed into it."""
+        """What the form would post if nothing were typed into it."""
         return QueryDict()
 
     def build_operations(self) -> list[Operation]:
-        """From `cleaned_data`. Raises Invalid."""
+        """Turns `cleaned_data` into operations. Raises Invalid."""
         raise NotImplementedError
 
     def operations(self) -> list[Operation]:
         """Raises Invalid."""
-        if errors := self.errors.items():
-            raise Invalid(Problem("invalid", "", field, str(text)) for field, texts in errors for text in texts)
+        require_valid(self)
         return self.build_operations()
 
     @property
     def unacknowledged(self) -> bool:
-        """Whether the operations replace someone else's edit, and their author has not yet agreed to that."""
+        """Whether the operations overwrite someone else's edit, and the user has not yet agreed to that."""
         return False
 
     def change_fields(self) -> dict[str, Any]:
-        """The arguments of `submit`."""
+        """The arguments for `submit`."""
         return {name: self.cleaned_data[name] for name in ("reason", "propose")}
+
+
+class RevertForm(ChangeForm):
+    follows_cluster = True
+
+    def __init__(self, request: ClusterRequest, number: int) -> None:
+        super().__init__(request)
+        self.change = get_change_or_404(request.access, request.cluster, number)
+        self.ends_loan = self.change.is_open_loan
+
+    def build_operations(self) -> list[Operation]:
+        return operations_to_revert(self.change)
+
+    def change_fields(self) -> dict[str, Any]:
+        return super().change_fields() | {"reverts": self.change}
+
+
+class ResumeForm(ChangeForm):
+    follows_cluster = True
+
+    def __init__(self, request: ClusterRequest, number: int) -> None:
+        super().__init__(request)
+        self.change = get_change_or_404(request.access, request.cluster, number)
+        if end := self.change.own_end:
+            self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {stamp(end)}."
+
+    def clean_expires_at(self) -> datetime | None:
+        typed: datetime | None = self.cleaned_data["expires_at"]
+        return typed or self.change.own_end
+
+    def build_operations(self) -> list[Operation]:
+        return operations_to_resume(self.change)
+
+    def change_fields(self) -> dict[str, Any]:
+        return super().change_fields() | {"resumes": self.change}
+
+
+class DecisionForm(forms.Form):
+    """The buttons on a change's page."""
+
+    decision = forms.ChoiceField(choices=[(name, name) for name in ("approve", "decline", "cancel", "keep", "extend")])
+    reason = ReasonField()
+    confirm = forms.CharField(required=False)
+    expires_at = EndTimeField("New end of the loan")
+
+    def clean(self) -> None:
+        decision = self.cleaned_data.get("decision")
+        # An approver is asked for an end time only if the proposed one has passed.
+        if not (decision == "extend" or (decision == "approve" and "expires_at" in self.data)):
+            self.errors.pop("expires_at", None)
+            self.cleaned_data["expires_at"] = None
+
+
+class PinForm(forms.Form):
+    kind = forms.CharField(required=False)
+    name = forms.CharField(required=False)
+    unpin = forms.BooleanField(required=False)

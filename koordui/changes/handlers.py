@@ -1,7 +1,7 @@
-"""How a kind of object plugs into the write path."""
+"""A handler teaches the write path one kind of object: how to compare, merge, authorise and write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.merge import Difference, differences
-from koordui.changes.operations import Document, Locks, Operation, Review, conflict_problem
+from koordui.changes.operations import Document, Locks, Operation, conflict_problem, merge_locks
 from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import WatchedResource
@@ -23,22 +23,23 @@ R = TypeVar("R", bound=Struct)
 
 class Provenance(NamedTuple):
     writer: FieldManager
+    """The tool that last wrote the object."""
     gitops: str
+    """The GitOps tool that manages the object, if there is one."""
 
 
 class Handler(ABC, Generic[R]):
     kind: str
-    """Such as ``quota``: the kind of its operations, and the first half of its audit actions."""
+    """Such as ``quota``. It is the kind of the operations, and the first half of their audit actions."""
     source: WatchedResource[R]
     preview_template: str
-    """Renders a review's ``preview``, given ``cluster`` too."""
+    """Shows the effect of a change on this kind. It gets ``preview`` and ``cluster``."""
     loan_harms: Collection[str] = ()
-    """The codes of harms that belong to taking a loan back, which koordui may therefore accept by itself."""
-
+    """The codes of the harms that are normal when a loan ends. koordui confirms these by itself."""
     withheld: Mapping[str, str] = {}
-    """By code, what to say in place of a problem that mentions a quota which the reader may not see."""
+    """By code, the sentence that replaces a problem which mentions a quota that the reader may not see."""
 
-    # Reading
+    # Reading objects from the mirror
 
     @abstractmethod
     def documents(self, record: R) -> Mapping[str, Document]:
@@ -49,22 +50,28 @@ class Handler(ABC, Generic[R]):
 
     @abstractmethod
     def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, R]:
-        """From the mirror, the object that holds (or would hold) each named document."""
+        """The mirrored object that holds, or would hold, each of the named documents."""
 
     def targets(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, R]:
-        """`records`, for operations, which can tell apart two objects that share a name."""
+        """Like `records`, but an operation can say which of two objects with the same name it means."""
         return self.records(cluster, {operation.name for operation in operations})
-
-    def is_damaged(self, record: R) -> bool:
-        """Whether a write would repair the object even if it left the document as it is."""
-        return False
 
     def stored(self, cluster: Cluster, names: Collection[str]) -> dict[str, Document]:
         records = self.records(cluster, names)
         return {name: self.documents(records[name]).get(name) if name in records else None for name in names}
 
+    def is_damaged(self, record: R) -> bool:
+        """Whether a write would repair the object, even one that leaves its document unchanged."""
+        return False
+
+    def upgrade_record(self, old: R, new: R) -> R:
+        """An earlier release may have mirrored fewer fields. This copies the missing ones from `new` into `old`."""
+        return old
+
+    # Comparing and merging documents
+
     def normalize(self, document: dict[str, Any]) -> object:
-        """The document without whatever spelling the cluster may change as it stores it."""
+        """A value that is equal for two documents with the same meaning, such as ``1000m`` and ``1``."""
         return document
 
     def revision(self, document: Document) -> str:
@@ -74,9 +81,9 @@ class Handler(ABC, Generic[R]):
         return left == right or self.revision(left) == self.revision(right)
 
     def rebase(self, operation: Operation, now: Document) -> tuple[Operation, list[str]]:
-        """The operation on top of `now`, changing only what its author changed, and the fields in conflict.
+        """Makes the author's edits on top of `now`. Returns that operation, and the fields that both sides changed.
 
-        Where both changed a field, the result has the author's version. An empty path stands for the whole object.
+        In those fields the author's value wins. An empty field name means the whole object.
         """
         after, conflicts = operation.after, list[str]()
         if not self.same(now, operation.before):
@@ -86,13 +93,13 @@ class Handler(ABC, Generic[R]):
 
     @abstractmethod
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
-        """For `rebase`, when all three documents differ."""
+        """`rebase` calls this when all three documents differ."""
 
     def rebase_or_conflict(self, operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
-        """`rebase`, and why the operation must not be made now, if it must not."""
+        """Like `rebase`, but returns a conflict as the error that refuses the operation."""
         rebased, conflicts = self.rebase(operation, now)
         if operation.exact and not self.same(now, operation.before):
-            message = f"{operation.name} has changed since you read it. Read it again for its ETag."
+            message = f"{operation.name} has changed since you read it. Read it again to get its current ETag."
             return rebased, Problem("stale", operation.name, "", message)
         return rebased, self.conflict(operation, now, conflicts) if conflicts else None
 
@@ -100,8 +107,14 @@ class Handler(ABC, Generic[R]):
         return conflict_problem(operation, fields)
 
     def restore_pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
-        """What a pin of `document` makes of the object as it is now."""
+        """The document to write, so that the object matches the pinned `document` again."""
         return document
+
+    def left_after_loan(self, document: dict[str, Any]) -> Document:
+        """What remains of an object that was created from borrowed resources, once that loan has ended."""
+        return None
+
+    # Showing documents
 
     @abstractmethod
     def present(self, name: str, document: dict[str, Any]) -> Any:
@@ -109,90 +122,72 @@ class Handler(ABC, Generic[R]):
 
     @abstractmethod
     def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
-        """What to commit to git for the cluster to have this document."""
+        """The manifest to commit to git, so that the cluster gets this document."""
 
     @abstractmethod
     def url(self, cluster: str, name: str) -> str:
         """The object's page."""
 
     def audit_scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
-        """By name, the quota path within which a role suffices to read an operation. The default is the cluster."""
+        """By name, the quota path on which a role is needed to read an operation. The default is the whole cluster."""
         return {}
 
     def replaced_names(self, cluster: Cluster, change_id: int) -> Collection[str]:
-        """The names in a stored change that now belong to another object."""
+        """The names in a stored change that now belong to a different object."""
         return ()
 
-    def upgrade_record(self, old: R, new: R) -> R:
-        """`old`, filled in from `new` where the release that mirrored it kept less."""
-        return old
-
-    # Judging, from the mirror alone
+    # Checking a change. None of these calls the cluster.
 
     @abstractmethod
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
-        """The operations of a change posted over REST. Raises Invalid."""
+        """The operations of a change that was posted to ``changes/``. Raises Invalid."""
 
     @abstractmethod
     def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
-        """Why the user may not preview or propose them (`role` is viewer), or may not make them (editor).
+        """Why the user lacks `role` for the operations. Previewing or proposing needs viewer, and saving needs editor.
 
-        The answer is for the cluster as it would be `after` some other operations.
+        If `after` is given, the check is for the cluster as it would be after those operations.
         """
 
-    def left_after_loan(self, document: dict[str, Any]) -> Document:
-        """What is left of a new object when the loan that it was made from ends."""
-        return None
-
     def visible_names(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
-        """Those of the objects that the user may see."""
         return names if access.has(Role.VIEWER, cluster) else ()
 
     def validate(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-        """What other objects have against the operations, without the cost of a preview."""
+        """The rules that the operations would break among other objects. This is cheaper than a preview."""
         return []
 
     def locks(self, operation: Operation) -> Locks:
         return {f"{self.kind}/{operation.name}": True}
 
-    # Applying, in a worker
+    # Applying a change. Only a worker calls these.
 
     @abstractmethod
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[R] | None:
-        """The live object that holds the operation's document."""
+        """Reads the object that holds the operation's document from the API server."""
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
     ) -> list[Operation]:
-        """Check again and order the steps, each an operation on one document. Raises Invalid.
+        """Validates the operations again, and returns the steps to send, in order. Raises Invalid.
 
-        The operations' own ``before`` has just been seen live. The mirror holds all of koordui's earlier writes only
-        if `mirror_current`.
+        Each operation's ``before`` has just been read from the API server. If `mirror_current` is false, the mirror
+        may lack some of koordui's own earlier writes.
         """
         return operations
 
     @abstractmethod
     def send(self, api: ApiClient, step: Operation, live: LiveObject[R] | None) -> LiveObject[R] | None:
-        """Make one request, which must fail unless the owned fields are still those of `live`. Answers the result."""
-
-
-class Reviewer:
-    review: Callable[[Access | None, Cluster, list[Operation]], Review]
-    """Validates and previews operations of all kinds together. The access is None when koordui acts by itself."""
+        """Sends one request and returns the stored object. It must fail if the document has changed since `live`."""
 
 
 HANDLERS: dict[str, Handler[Any]] = {}
 
 
 def register(handler: Handler[Any]) -> None:
-    """Plug a kind into the write path. Call it from the app's ``ready()``."""
+    """Call this from the app's ``ready()``."""
     HANDLERS[handler.kind] = handler
-
-
-REVIEWER = Reviewer()
-"""The app that knows every kind sets it up."""
 
 
 def group_by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:
@@ -205,25 +200,20 @@ def group_by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list
 def check_write(
     access: Access, cluster: Cluster, operations: Iterable[Operation], role: Role, after: Iterable[Operation] = ()
 ) -> list[Problem]:
-    """`Handler.authorise`, for operations of any kinds."""
+    """`Handler.check_write`, for operations of several kinds."""
     earlier = group_by_handler(after)
     return [
         problem
-        for handler, own in group_by_handler(operations).items()
-        for problem in handler.check_write(access, cluster, own, role, earlier.get(handler, []))
+        for handler, group in group_by_handler(operations).items()
+        for problem in handler.check_write(access, cluster, group, role, earlier.get(handler, []))
     ]
 
 
 def before_and_after(operation: Operation) -> dict[str, Any]:
-    """``before`` and ``after`` as people and scripts read them."""
+    """The operation's two documents, as REST and the history show them."""
     handler = HANDLERS[operation.kind]
     documents = {"before": operation.before, "after": operation.after}
     return {key: None if doc is None else handler.present(operation.name, doc) for key, doc in documents.items()}
-
-
-def json_pointer(*keys: str) -> str:
-    """A JSON Pointer, for a JSON Patch."""
-    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)
 
 
 def differences_of(operation: Operation) -> list[Difference]:
@@ -231,5 +221,9 @@ def differences_of(operation: Operation) -> list[Difference]:
 
 
 def edit_digest(operations: Iterable[Operation]) -> str:
-    """Of what the operations change."""
+    """A hash of the fields that the operations change, and of their values."""
     return digest([(operation.name, differences_of(operation)) for operation in operations])
+
+
+def locks_of(operations: Iterable[Operation]) -> Locks:
+    return merge_locks(HANDLERS[operation.kind].locks(operation) for operation in operations)

@@ -1,4 +1,4 @@
-"""Storing a change and its outcome, always together with their audit entries."""
+"""Saving a change and each of its new states, always in one transaction with their audit entries."""
 
 import logging
 import posixpath
@@ -6,7 +6,6 @@ from datetime import datetime
 from typing import Any
 
 from django.db import transaction
-from django.urls import reverse
 from django.utils import timezone
 
 from koordui.accounts.access import Access
@@ -22,28 +21,24 @@ from koordui.web.idempotent_forms import set_result_url
 log = logging.getLogger("koordui.change")
 
 LARGE_PROPOSAL = 2**16
-"""Bytes. The history gets the objects of a larger proposal only if it is approved."""
+"""In bytes. A larger proposal gets an audit entry for each object only once it is approved."""
 
 
 def store(change: Change, actor: Actor) -> None:
     entries = _entries(change, actor, change.created)
     with transaction.atomic():
         change.actor = actor.name
-        change.scope = _shared_scope({entry.scope for entry in entries})
+        change.scope = _common_scope({entry.scope for entry in entries})
         change.save()
         if change.state == Change.State.PROPOSED and change.size > LARGE_PROPOSAL:
-            note(change, actor, "propose", reason=change.reason, outcome=change.state, source=change.source)
+            record_action(change, actor, "propose", reason=change.reason, outcome=change.state, source=change.source)
         else:
             _save(entries, change)
         if change.took_effect:
-            _follow(change)
+            _update_loans_and_pins(change)
         if change.source == Change.Source.CONSOLE:
-            _tie_to_form(change)
+            set_result_url(change.get_absolute_url())
         _log(change, "change stored")
-
-
-def _tie_to_form(change: Change) -> None:
-    set_result_url(reverse("change", args=[change.cluster.name, change.pk]))
 
 
 def _entries(change: Change, actor: Actor, time: datetime) -> list[AuditEntry]:
@@ -75,20 +70,20 @@ def _save(entries: list[AuditEntry], change: Change) -> None:
 
 
 def approve(change: Change, access: Access, reason: str) -> None:
-    """The proposal stays in the history at its own time, and the edit enters it now. Call it in a transaction."""
+    """The proposal's audit entries keep their time, and the edit gets new ones. Call this in a transaction."""
     proposed = AuditEntry.objects.filter(change=change.pk)
     token, address = proposed.values_list("token", "address").first() or ("", "")
     proposed.settle("approved")
     change.approver, change.decided_by = access.user, access.actor.name
     entries = _entries(change, Actor(change.actor, token, address), timezone.now())
-    change.scope = _shared_scope({entry.scope for entry in entries})
+    change.scope = _common_scope({entry.scope for entry in entries})
     _decide(change, access.actor, Change.State.QUEUED, "approve", reason)
     _save(entries, change)
-    _tie_to_form(change)
+    set_result_url(change.get_absolute_url())
 
 
 def decline(change: Change, actor: Actor, reason: str) -> None:
-    """Call it in a transaction."""
+    """Call this in a transaction."""
     AuditEntry.objects.filter(change=change.pk).settle(Change.State.DECLINED)
     change.locks = {}
     _decide(change, actor, Change.State.DECLINED, "decline", reason)
@@ -98,7 +93,7 @@ def _decide(change: Change, actor: Actor, state: Change.State, verb: str, reason
     change.state, change.decided_by = state, actor.name
     change.decided_at = change.progressed = timezone.now()
     change.save()
-    note(change, actor, verb, reason=reason)
+    record_action(change, actor, verb, reason=reason)
 
 
 def _log(change: Change, message: str) -> None:
@@ -114,53 +109,52 @@ def _log(change: Change, message: str) -> None:
     transaction.on_commit(lambda: log.info(message, extra={"fields": fields}))
 
 
-def _shared_scope(scopes: set[str]) -> str:
+def _common_scope(scopes: set[str]) -> str:
     return "" if "" in scopes else posixpath.commonpath(scopes).rstrip("/") + "/"
 
 
-def conclude(change: Change, state: Change.State, problems: list[Problem]) -> None:
+def finish(change: Change, state: Change.State, problems: list[Problem]) -> None:
     change.state, change.problems, change.progressed, change.locks = state, problems, timezone.now(), {}
     if change.expires_at and change.took_effect:
         change.loan = Change.Loan.RUNNING if change.steps.exists() else Change.Loan.ENDED
     with transaction.atomic():
         change.save(update_fields=["state", "problems", "progressed", "observed", "loan", "locks"])
         if change.took_effect:
-            _follow(change)
+            _update_loans_and_pins(change)
         AuditEntry.objects.filter(change=change.pk).settle(
             state, " ".join(problem.message for problem in problems[:10])
         )
         _log(change, "change ended")
 
 
-def _follow(change: Change) -> None:
-    """Bring loans and pins in line with what a change did."""
+def _update_loans_and_pins(change: Change) -> None:
     applied = change.applied_operations()
     if change.source == Change.Source.OUTSIDE:
-        # koordui is about to put a pinned object back, with whatever is lent to it.
+        # koordui is about to restore a pinned object, so an outside edit of one must not affect its loans.
         for pin in Pin.objects.filter(cluster=change.cluster, stopped="", name__in=[name for _, name in applied]):
-            _remember(pin, applied.pop((pin.kind, pin.name), None))
+            _remember_deleted(pin, applied.pop((pin.kind, pin.name), None))
     else:
-        _move_pins(change)
-    if change.reverts and change.reverts.loan in Change.OPEN_LOAN and any(op.ends_loan for op in change.operations):
+        _update_pins(change)
+    if change.reverts and change.reverts.is_open_loan and any(op.ends_loan for op in change.operations):
         if change.state == Change.State.APPLIED:
             loans.end(change.reverts)
     elif change.expires_at:
-        # What the cluster had already is someone else's edit, and not this loan's to undo.
+        # A value that the cluster already had was someone else's edit, so this loan must not undo it.
         written = set(change.steps.values_list("kind", "name"))
         loans.start(change, [operation for key, operation in applied.items() if key in written])
     elif change.source != Change.Source.PIN:
         loans.make_permanent(change, applied.values())
     if change.state == Change.State.APPLIED:
-        loans.try_again(change.cluster, applied.values())
+        loans.retry_stuck(change.cluster, applied.values())
 
 
-def _remember(pin: Pin, edit: Operation | None) -> None:
-    """A deleted object comes back with all that it had, also what the pin does not hold."""
+def _remember_deleted(pin: Pin, edit: Operation | None) -> None:
+    """A deleted object is restored with everything that it had, including fields that the pin does not control."""
     if edit and edit.after is None and pin.document:
         Pin.objects.filter(pk=pin.pk).update(document=HANDLERS[pin.kind].restore_pinned(pin.document, edit.before))
 
 
-def _move_pins(change: Change) -> None:
+def _update_pins(change: Change) -> None:
     if change.source == Change.Source.PIN and change.unsuccessful:
         return
     for pin in Pin.objects.filter(cluster=change.cluster, name__in=change.steps.values("name")):
@@ -175,7 +169,7 @@ def _move_pins(change: Change) -> None:
             Pin.objects.filter(pk=pin.pk).update(document=document)
 
 
-def note(change: Change, actor: Actor, verb: str, **fields: Any) -> None:
-    """Record something that was done to a change, for those who may read the change."""
+def record_action(change: Change, actor: Actor, verb: str, **fields: Any) -> None:
+    """Records something that was done to a change. Whoever may read the change may read the entry."""
     where = {"cluster": change.cluster.name, "object": str(change), "scope": change.scope, "change": change.pk}
     actor.record(f"change.{verb}", **where, **fields)

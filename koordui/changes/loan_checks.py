@@ -1,4 +1,4 @@
-"""How a change stands to loans: its own end time, and the running loans that it edits or depends on."""
+"""Checking a change against loans: its own end time, and the running loans that it edits or depends on."""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -10,150 +10,210 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loans
-from koordui.changes.handlers import HANDLERS, check_write, differences_of, group_by_handler
-from koordui.changes.locks import locks_of, overlap
+from koordui.changes.handlers import HANDLERS, check_write, differences_of, group_by_handler, locks_of
 from koordui.changes.models import Change
-from koordui.changes.operations import Operation
+from koordui.changes.operations import Operation, locks_conflict
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Problem
+from koordui.core.problems import Problem, ValidationResult
 from koordui.web.templatetags.common_tags import stamp
 
 LONGEST_LOAN = timedelta(days=366)
 
 
+class LoanTerms(NamedTuple):
+    """When a change will be undone, if ever, and what its author must be told about loans."""
+
+    expires_at: datetime | None
+    ends_with: Change | None
+    forbidden: list[Problem]
+    validation: ValidationResult
+
+
 class Dependency(NamedTuple):
-    """A running loan without which a change would be invalid, or beyond its author's role."""
+    """A running loan without which a change would be invalid, or would need a role that its author lacks."""
 
     loan: Change
-    binding: bool
-    """The author could not keep what is lent, so the change must end when the loan does."""
+    must_end: bool
+    """The author may not keep what is lent, so the change must end when the loan does."""
 
 
-def end_errors(expires_at: datetime) -> list[Problem]:
+def loan_terms(
+    access: Access | None,
+    cluster: Cluster,
+    operations: list[Operation],
+    expires_at: datetime | None,
+    ends_with: Change | None,
+    forbidden: list[Problem],
+) -> LoanTerms:
+    """`ends_with` is the loan that a proposal was found to depend on. `forbidden` has the reasons known so far."""
+    result = ValidationResult()
+    ends_loan = any(operation.ends_loan for operation in operations)
+    if expires_at and ends_loan:
+        message = "A change that ends a loan cannot have an end time of its own."
+        result.errors.append(Problem("invalid", "", "expires_at", message))
+    elif expires_at:
+        result.errors += end_time_errors(expires_at)
+    if not access or result.errors:
+        return LoanTerms(expires_at, ends_with, forbidden, result)
+    if expires_at:
+        forbidden = forbidden + _check_undo(access, cluster, operations)
+
+    # Approval does not free a proposal from the loan that its author depended on.
+    if ends_with and ends_with.is_open_loan and not expires_at:
+        needed: Dependency | None = Dependency(ends_with, must_end=True)
+    else:
+        needed = None if forbidden else _find_dependency(access, cluster, operations)
+    ends_with = None
+    if needed and (end := needed.loan.expires_at) and not (expires_at and expires_at <= end):
+        depends = f"This change is possible only while a loan runs, until {stamp(end)}."
+        if not needed.must_end:
+            message = f"{depends} If this change is still in effect then, koordui cannot undo that loan."
+            result.warnings.append(Problem("blocks_return", "", "", message))
+        elif expires_at or ends_loan:
+            message = f"{depends} It must end by then."
+            result.errors.append(Problem("outlasts_loan", "", "expires_at", message))
+        else:
+            expires_at, ends_with = end, needed.loan
+            creates = any(operation.before is None for operation in operations)
+            remainder = ", but a new quota stays, with no min and no namespaces" if creates else ""
+            message = f"{depends} It is undone when that loan ends{remainder}."
+            result.warnings.append(Problem("ends_with_loan", "", "", message))
+
+    if expires_at:
+        result.warnings.append(_end_time_warning(cluster, expires_at))
+    elif not (forbidden or ends_loan):
+        result.warnings += _lent_field_warnings(cluster, operations)
+    return LoanTerms(expires_at, ends_with, forbidden, result)
+
+
+def end_time_errors(expires_at: datetime) -> list[Problem]:
     if timezone.now() < expires_at < timezone.now() + LONGEST_LOAN:
         return []
-    return [
-        Problem("invalid", "", "expires_at", f"A loan must end in the future, and within {LONGEST_LOAN.days} days.")
-    ]
+    message = f"A loan must end in the future, and within {LONGEST_LOAN.days} days."
+    return [Problem("invalid", "", "expires_at", message)]
 
 
-def end_warning(cluster: Cluster, expires_at: datetime) -> Problem:
+def repeated_loan_errors(cluster: Cluster, operations: list[Operation], expires_at: datetime) -> list[Problem]:
+    """A loan of values that are already on loan would change nothing. Its author probably wants another end time."""
+    lent = loans.lent_objects(cluster)
+    for operation in operations:
+        stack = lent.get(operation.key)
+        if stack and (end := stack[-1].change.expires_at) and end != expires_at:
+            message = (
+                f"{operation.name} already has these values, and has a loan until {stamp(end)}. "
+                "To change when that loan ends, extend it."
+            )
+            return [Problem("already_lent", operation.name, "expires_at", message)]
+    return []
+
+
+def limiting_loan(
+    access: Access, change: Change, operations: list[Operation], own_loans: Collection[int] = ()
+) -> Change | None:
+    """The running loan that a stored change must end with, if there is one."""
+    if access.has(Role.EDITOR, change.cluster):
+        return None
+    needed = _find_dependency(access, change.cluster, operations, own_loans)
+    return needed.loan if needed and needed.must_end else None
+
+
+def _end_time_warning(cluster: Cluster, expires_at: datetime) -> Problem:
     pods = (
         "Revoking is on, so the scheduler will then evict preemptible pods that exceed their quota's runtime."
         if cluster.setup.revoking
-        else "Running pods stay, because revoking is off: what they use comes back only as they end."
+        else "Running pods stay, because revoking is off. Their resources are freed only when they finish."
     )
     return Problem("loan", "", "expires_at", f"koordui will undo this change at {stamp(expires_at)}. {pods}")
 
 
-def undo_refusals(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    found = check_write(access, cluster, [operation.inverse for operation in operations], Role.EDITOR, after=operations)
-    return [replace(problem, message=f"A loan also needs the role to undo it. {problem.message}") for problem in found]
+def _check_undo(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    undo = [operation.inverse for operation in operations]
+    return [
+        replace(problem, message=f"To make a loan, you must also be allowed to undo it. {problem.message}")
+        for problem in check_write(access, cluster, undo, Role.EDITOR, after=operations)
+    ]
 
 
-def lent_near(access: Access, cluster: Cluster, operations: list[Operation]) -> loans.Stacks:
-    """The lent objects that may bear on these operations: for a role on a subtree, all that it sees."""
+def _lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    lent, warnings = loans.lent_objects(cluster), []
+    for operation in operations:
+        if stack := lent.get(operation.key):
+            name, on_loan = operation.name, {changed.field for row in stack for changed in differences_of(row.undo)}
+            for field in sorted(on_loan & {changed.field for changed in differences_of(operation)}):
+                message = f"{field} of {name} is on loan. This edit is permanent, so it stays when the loan ends."
+                warnings.append(Problem("ends_loan", name, field, message))
+    return warnings
+
+
+def _find_dependency(
+    access: Access, cluster: Cluster, operations: list[Operation], own_loans: Collection[int] = ()
+) -> Dependency | None:
+    """Simulates the end of each running loan, the earliest first, and checks the operations after each.
+
+    If the operations are already applied, `own_loans` has the ids of the loans that applied them.
+    """
+    lent = _relevant_objects(access, cluster, operations)
+    running = {row.change_id for stack in lent.values() for row in stack}.difference(own_loans)
+    if not running:
+        return None
+    after_all = loans.operations_to_end(cluster, lent, {*running, *own_loans})
+    if _must_end_before(access, cluster, operations, after_all) is None:
+        return None
+
+    dependent = Change.objects.filter(pk__in=running, ends_with__loan__in=Change.OPEN_LOAN)
+    ends_with = dict(dependent.values_list("pk", "ends_with"))
+    independent = Change.objects.filter(pk__in={ends_with.get(pk, pk) for pk in running}).defer("operations")
+    ended, first = set(own_loans), None
+    for loan in independent.order_by("expires_at", "-pk"):
+        ended |= loans.with_dependents(loan)
+        must_end = _must_end_before(access, cluster, operations, loans.operations_to_end(cluster, lent, ended))
+        if must_end:
+            return Dependency(loan, must_end=True)
+        if must_end is not None:
+            first = first or Dependency(loan, must_end=False)
+    return first
+
+
+def _relevant_objects(access: Access, cluster: Cluster, operations: list[Operation]) -> loans.Stacks:
+    """The lent objects that can affect these operations. For a role on a subtree, that is all that the user sees."""
     if not (lent := loans.lent_objects(cluster)):
         return {}
     if access.has(Role.EDITOR, cluster):
         locks = locks_of(operations)
-        near = {row.change_id for stack in lent.values() for row in stack if overlap(locks, locks_of([row.undo]))}
-        return {key: stack for key, stack in lent.items() if any(row.change_id in near for row in stack)}
-    seen = {
+        rows = (row for stack in lent.values() for row in stack)
+        related = {row.change_id for row in rows if locks_conflict(locks, locks_of([row.undo]))}
+        return {key: stack for key, stack in lent.items() if any(row.change_id in related for row in stack)}
+    visible = {
         (kind, name)
         for kind in {kind for kind, _ in lent}
         for name in HANDLERS[kind].visible_names(access, cluster, {name for of_kind, name in lent if of_kind == kind})
     }
-    return {key: stack for key, stack in lent.items() if key in seen}
+    return {key: stack for key, stack in lent.items() if key in visible}
 
 
-def dependency(
-    access: Access, cluster: Cluster, operations: list[Operation], ended: Collection[int] = ()
-) -> Dependency | None:
-    """Ends the loans in thought, the earliest first, and tries the operations after each.
+def _must_end_before(
+    access: Access, cluster: Cluster, operations: list[Operation], undos: list[Operation]
+) -> bool | None:
+    """Checks the operations against the cluster as it would be after `undos`, which end some loans.
 
-    `ended` has the loans that lent these very operations, if they are made already.
+    Returns None if they would still be fine. Otherwise returns whether the user lacks the role to keep those loans.
     """
-    lent = lent_near(access, cluster, operations)
-    lenders = {row.change_id for stack in lent.values() for row in stack}.difference(ended)
-    if (
-        not lenders
-        or _trouble(access, cluster, operations, loans.operations_to_end(cluster, lent, {*lenders, *ended})) is None
-    ):
-        return None
-    leaders = Change.objects.filter(pk__in=lenders, ends_with__loan__in=Change.OPEN_LOAN).values_list("pk", "ends_with")
-    ids = lenders - {pk for pk, _ in leaders} | {leader for _, leader in leaders}
-    ended, first = set(ended), None
-    for loan in Change.objects.filter(pk__in=ids).defer("operations").order_by("expires_at", "-pk"):
-        ended |= loans.with_dependents(loan)
-        binding = _trouble(access, cluster, operations, loans.operations_to_end(cluster, lent, ended))
-        if binding:
-            return Dependency(loan, binding=True)
-        first = first or (None if binding is None else Dependency(loan, binding=False))
-    return first
-
-
-def _trouble(access: Access, cluster: Cluster, operations: list[Operation], returns: list[Operation]) -> bool | None:
-    """None if the operations would be fine after these returns. Otherwise, whether that is beyond the user's role."""
-    returned = {(op.kind, op.name): op for op in returns}
-    afterwards = [
-        HANDLERS[op.kind].rebase(op, returned[key].after)[0] if (key := (op.kind, op.name)) in returned else op
-        for op in operations
-    ]
-    if check_write(access, cluster, afterwards, Role.EDITOR, after=returns):
+    undone = {undo.key: undo for undo in undos}
+    rebased = [HANDLERS[op.kind].rebase(op, undone[op.key].after)[0] if op.key in undone else op for op in operations]
+    if check_write(access, cluster, rebased, Role.EDITOR, after=undos):
         return True
-    both = returned | {
-        (op.kind, op.name): Operation(op.kind, op.name, returned.get((op.kind, op.name), op).before, op.after)
-        for op in afterwards
-    }
-    # An operation that ends a loan is among the returns itself, and its errors are its own.
-    own = {(op.kind, op.name) for op in operations if op.ends_loan}
-    others = [op for key, op in returned.items() if key not in own]
-    if not (errors := _errors(cluster, list(both.values()))) or not errors - _errors(cluster, others):
+    combined = undone | {op.key: Operation(*op.key, undone.get(op.key, op).before, op.after) for op in rebased}
+    # An operation that ends a loan is among the undos itself, and its errors count as its own.
+    own = {operation.key for operation in operations if operation.ends_loan}
+    others = [undo for undo in undos if undo.key not in own]
+    if not (errors := _errors(cluster, list(combined.values()))) or not errors - _errors(cluster, others):
         return None
-    return bool(check_write(access, cluster, [op.inverse for op in returns], Role.EDITOR, after=returns))
-
-
-def binding_loan(
-    access: Access, change: Change, operations: list[Operation], ended: Collection[int] = ()
-) -> Change | None:
-    """The loan that a stored change must end with, if there is one."""
-    if access.has(Role.EDITOR, change.cluster):
-        return None
-    needed = dependency(access, change.cluster, operations, ended)
-    return needed.loan if needed and needed.binding else None
+    return bool(check_write(access, cluster, [undo.inverse for undo in undos], Role.EDITOR, after=undos))
 
 
 def _errors(cluster: Cluster, operations: list[Operation]) -> set[tuple[str, str, str]]:
-    found = (
-        problem for handler, own in group_by_handler(operations).items() for problem in handler.validate(cluster, own)
-    )
-    return {(problem.code, problem.object, problem.field) for problem in found}
-
-
-def lent_field_warnings(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    """For a permanent change."""
-    lent, warnings = loans.lent_objects(cluster), []
-    for operation in operations:
-        if stack := lent.get((operation.kind, operation.name)):
-            on_loan = {difference.field for row in stack for difference in differences_of(row.undo)}
-            for field in sorted(on_loan & {difference.field for difference in differences_of(operation)}):
-                message = (
-                    f"{field} of {operation.name} is on loan. This edit is permanent, so it stays when the loan ends."
-                )
-                warnings.append(Problem("ends_loan", operation.name, field, message))
-    return warnings
-
-
-def repetition_errors(cluster: Cluster, operations: list[Operation], expires_at: datetime) -> list[Problem]:
-    """For a loan that would change nothing, as its values are lent already. Its author surely means another end."""
-    lent = loans.lent_objects(cluster)
-    for operation in operations:
-        stack = lent.get((operation.kind, operation.name))
-        if stack and (end := stack[-1].change.expires_at) and end != expires_at:
-            message = (
-                f"{operation.name} has these values already, and a loan until {stamp(end)}. "
-                "To give that loan another end, extend it."
-            )
-            return [Problem("already_lent", operation.name, "expires_at", message)]
-    return []
+    return {
+        (problem.code, problem.object, problem.field)
+        for handler, group in group_by_handler(operations).items()
+        for problem in handler.validate(cluster, group)
+    }

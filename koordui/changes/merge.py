@@ -1,4 +1,4 @@
-"""Putting one person's edit of a JSON value on top of another's, field by field."""
+"""Comparing JSON values field by field, and merging one person's edit of a value with another's."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from koordui.core.gojson import join_path
 _ABSENT: Any = object()
 
 Versions = list[Any]
-"""What the author saw, what they made of it, and what is there now."""
+"""Three values: what the author saw, what they changed it to, and what is there now."""
 
 
 class Merge:
-    """The `value` that has both edits, and the `conflicts`: fields that both changed, where the author's version wins.
+    """A three-way merge. `value` has both edits. `conflicts` lists the fields that both changed, where the author wins.
 
-    A list is one field, unless `keyed` has its path, with a function that tells its items apart. `normalize` gives
-    equal results for two spellings of a field's value.
+    A list counts as one field, unless `keyed` has a function for its path that identifies its items. `normalize`
+    returns equal results for two ways of writing the same value.
     """
 
     def __init__(
@@ -112,3 +112,8 @@ def differences(before: Any, after: Any) -> list[Difference]:
     return [
         Difference(field, old.get(field), new.get(field)) for field in old | new if old.get(field) != new.get(field)
     ]
+
+
+def json_pointer(*keys: str) -> str:
+    """The path to a nested member, for a JSON Patch."""
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in keys)

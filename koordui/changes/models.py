@@ -2,6 +2,7 @@ from datetime import datetime
 
 from django.contrib.auth.models import User
 from django.db import models
+from django.urls import reverse
 from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
@@ -11,7 +12,14 @@ from koordui.core.problems import Problem
 from koordui.db.fields import StructField
 
 
+class ChangeQuerySet(models.QuerySet["Change"]):
+    def in_progress(self) -> "ChangeQuerySet":
+        return self.filter(state__in=Change.IN_PROGRESS)
+
+
 class Change(ClusterRow):
+    """A list of operations with an author and a reason. A change with an end time is a *loan*."""
+
     class State(models.TextChoices):
         PROPOSED = "proposed"
         DECLINED = "declined"
@@ -34,7 +42,7 @@ class Change(ClusterRow):
         RUNNING = "running"
         ENDED = "ended"
         STUCK = "stuck"
-        """It is due and cannot be reverted."""
+        """Its end time has come, but it cannot be undone."""
         KEPT = "kept"
 
     IN_PROGRESS = (State.QUEUED, State.APPLYING)
@@ -48,26 +56,26 @@ class Change(ClusterRow):
     reason = models.TextField(default="")
     operations: StructField[list[Operation]] = StructField(list[Operation])
     size = models.IntegerField(default=0)
-    """Of the operations, in bytes."""
+    """The size of the operations, in bytes."""
     locks: StructField[Locks] = StructField(Locks, default=dict)
-    """Emptied when it ends."""
+    """They are removed when the change ends."""
     harms: StructField[list[Problem]] = StructField(list[Problem], default=list)
-    """Those that were confirmed."""
+    """The harms that its author or approver confirmed."""
     scope = models.TextField(default="")
-    """The quota path that all its operations lie within. A role on a quota in that path may read the change."""
+    """The quota path that contains all its operations. A role on any quota in that path may read the change."""
     reverts = models.ForeignKey("self", models.SET_NULL, null=True, related_name="reverted_by")
     resumes = models.ForeignKey("self", models.SET_NULL, null=True, related_name="resumed_by")
     idempotency_key = models.TextField(default="")
     fingerprint = models.TextField(default="")
-    """Of the request that came with the key."""
+    """A hash of the request that came with the key."""
 
     state = models.TextField(choices=State)
     progressed = models.DateTimeField(default=timezone.now)
-    """When it was queued, last got further, or ended."""
+    """When it was queued, last made progress, or ended."""
     problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
-    """Why it ended as it did or, while it is under way, what it waits for."""
+    """Why it ended as it did. While it is in progress, what it is waiting for."""
     observed = models.BooleanField(default=False)
-    """By the time it ended, the mirror and the figures had taken in its writes."""
+    """Whether the mirror and the computed rows already had its writes when it ended."""
     decided_by = models.TextField(default="")
     """Who approved or declined it."""
     decided_at = models.DateTimeField(null=True)
@@ -75,12 +83,14 @@ class Change(ClusterRow):
     cancelled_by = models.TextField(default="")
 
     expires_at = models.DateTimeField(null=True)
-    """When koordui is to revert it, which makes it a loan."""
+    """When koordui will undo it."""
     ends_with = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
-    """The loan that it depends on, if that alone makes it a loan too."""
+    """The loan that it depends on, if it has its end time from that loan."""
     loan = models.TextField(choices=Loan, default="")
-    """Empty until the cluster has some of it."""
+    """Empty until a step of the loan has been applied."""
     loan_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
+
+    objects = ChangeQuerySet.as_manager()
 
     class Meta:
         indexes = [
@@ -97,6 +107,13 @@ class Change(ClusterRow):
     def __str__(self) -> str:
         return f"change {self.pk}"
 
+    def get_absolute_url(self) -> str:
+        return reverse("change", args=[self.cluster.name, self.pk])
+
+    @property
+    def is_open_loan(self) -> bool:
+        return self.loan in self.OPEN_LOAN
+
     @property
     def in_progress(self) -> bool:
         return self.state in self.IN_PROGRESS
@@ -111,20 +128,24 @@ class Change(ClusterRow):
 
     @property
     def own_end(self) -> datetime | None:
-        """The end time that was asked for, which holds for its approval and for another try."""
+        """The end time that its author asked for. It still applies when the change is approved or resumed."""
         return None if self.ends_with_id or self.loan == self.Loan.KEPT else self.expires_at
 
     @property
     def decisions(self) -> models.QuerySet[AuditEntry]:
-        """Its approval and the like, with their comments, oldest first."""
+        """The audit entries of its approval, cancellation and so on, oldest first."""
         return (
             AuditEntry.objects.filter(change=self.pk, object=str(self)).exclude(action="change.propose").order_by("pk")
         )
 
+    def undo_operations(self) -> list[Operation]:
+        """What the end of this loan has to undo."""
+        return [row.undo for row in self.lent.all()]
+
     def applied_operations(self) -> dict[tuple[str, str], Operation]:
-        """What it did to the cluster, by kind and name."""
+        """What it has done to the cluster so far, by kind and name."""
         if self.state == self.State.APPLIED:
-            return {(operation.kind, operation.name): operation for operation in self.operations}
+            return {operation.key: operation for operation in self.operations}
         done: dict[tuple[str, str], Operation] = {}
         for step in self.steps.filter(state=Step.State.DONE):
             first = done.get((step.kind, step.name), step.operation)
@@ -133,7 +154,7 @@ class Change(ClusterRow):
 
 
 class LentObject(models.Model):
-    """What a running loan has yet to undo on one object."""
+    """What must be undone on one object when a running loan ends."""
 
     change = models.ForeignKey(Change, models.CASCADE, related_name="lent")
     kind = models.TextField()
@@ -144,13 +165,19 @@ class LentObject(models.Model):
         return f"{self.kind} {self.name}"
 
 
+class StepQuerySet(models.QuerySet["Step"]):
+    def unobserved(self) -> "StepQuerySet":
+        """The steps of ended changes whose effect the watcher has not seen."""
+        return self.filter(awaiting_watch=True).exclude(change__state__in=Change.IN_PROGRESS)
+
+
 class Step(models.Model):
     """One request to the cluster, recorded before it is sent."""
 
     class State(models.TextChoices):
         PLANNED = "planned"
         SENT = "sent"
-        """The cluster may or may not have it."""
+        """It may or may not have been applied."""
         DONE = "done"
         REFUSED = "refused"
 
@@ -163,6 +190,8 @@ class Step(models.Model):
     awaiting_watch = models.BooleanField(default=False)
     """It was sent, and the watcher has not yet seen its effect."""
 
+    objects = StepQuerySet.as_manager()
+
     class Meta:
         ordering = ["id"]
         indexes = [models.Index(fields=["name"], condition=models.Q(awaiting_watch=True), name="steps_awaiting_watch")]
@@ -172,7 +201,7 @@ class Step(models.Model):
 
 
 class Pin(ClusterRow):
-    """An object that koordui puts back when another tool changes it. koordui's own changes move the pin along."""
+    """An object that koordui restores when another tool changes it. A change made in koordui updates the pin."""
 
     kind = models.TextField()
     name = models.TextField()
@@ -180,9 +209,9 @@ class Pin(ClusterRow):
     actor = models.TextField()
     created = models.DateTimeField(default=timezone.now)
     restores: StructField[list[datetime]] = StructField(list[datetime], default=list)
-    """When it was lately put back."""
+    """When it was recently restored."""
     stopped = models.TextField(default="")
-    """Why koordui no longer puts it back."""
+    """Why koordui no longer restores it. Empty while the pin is active."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "kind", "name"], name="one_pin")]

@@ -1,18 +1,19 @@
-"""What a change is made of.
+"""A change is a list of operations, and each operation creates, updates or deletes one object.
 
-A *document* is the operator-owned part of one object, as plain JSON; None stands for an object that does not exist.
+An operation holds the object's *document* before and after. A document is the part of the object that operators own,
+as plain JSON. None means that the object does not exist.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import Struct, field
 
-from koordui.core.problems import Problem, ValidationResult
+from koordui.core.problems import Problem
 
 Document = dict[str, Any] | None
 Locks = dict[str, bool]
-"""The names of what a change relies on, each with whether it also alters it."""
+"""The names of the things that a change relies on. True means that the change also modifies that thing."""
 
 
 class Operation(Struct, frozen=True, omit_defaults=True):
@@ -22,15 +23,18 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     """What the author saw. Only the fields in which `after` differs from it are written."""
     after: Document
     overwrites: bool = False
-    """It repeats or undoes an earlier change over a later edit of the same fields."""
+    """It repeats or undoes an earlier change, and so overwrites a later edit of the same fields."""
     exact: bool = False
-    """Its author named a revision, so an edit of any field in the meantime refuses it, with the code ``stale``."""
+    """Its author sent a revision, so it is refused as ``stale`` if any field has changed since."""
     ends_loan: bool = field(default=False, name="returns")
-    """It ends a loan."""
     without_loans: Document = None
-    """What `before` would have been without the loans that were running, if there were any."""
+    """If loans were running on the object: what `before` would have been without them."""
     imported: tuple[str, Document] | None = None
     """If it comes from an edited export: the revision that was exported, and the document in the file."""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.kind, self.name
 
     @property
     def inverse(self) -> "Operation":
@@ -41,22 +45,25 @@ class Operation(Struct, frozen=True, omit_defaults=True):
         return "create" if self.before is None else "delete" if self.after is None else "update"
 
 
-class Review(Struct):
-    """The judgement of a change's operations. It holds nothing that the author may not see."""
-
-    operations: list[Operation]
-    """As they would be applied, with defaults filled in."""
-    verdict: ValidationResult = field(default_factory=ValidationResult)
-    previews: dict[str, Any] = {}
-    """By kind, whatever msgspec can encode, for REST and for that handler's `preview_template`."""
-
-
 def conflict_problem(operation: Operation, fields: Sequence[str] = ()) -> Problem:
-    name = operation.name
-    if named := [field for field in fields if field]:
+    """The error for an operation whose `fields`, or whose whole object, someone else has changed."""
+    name, named = operation.name, list(filter(None, fields))
+    if named:
         message = f"Someone else has changed {', '.join(named[:5])} of {name} in the meantime."
+    elif operation.before is None:
+        message = f"{name} already exists."
     else:
-        message = (
-            f"{name} {'already exists' if operation.before is None else 'was changed or deleted in the meantime'}."
-        )
+        message = f"{name} was changed or deleted in the meantime."
     return Problem("conflict", name, named[0] if named else "", f"{message} Look at it again before you change it.")
+
+
+def merge_locks(all_locks: Iterable[Locks]) -> Locks:
+    merged: Locks = {}
+    for locks in all_locks:
+        merged.update({key: exclusive or merged.get(key, False) for key, exclusive in locks.items()})
+    return merged
+
+
+def locks_conflict(left: Locks, right: Locks) -> bool:
+    """Whether two changes must wait for each other. All others are applied at the same time."""
+    return any(left[key] or right[key] for key in left.keys() & right.keys())

@@ -1,4 +1,4 @@
-"""Telling koordui's own writes from edits made with other tools, which are adopted and go into the history."""
+"""Telling koordui's own writes apart from edits made with other tools. Those edits are recorded as changes too."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -17,7 +17,7 @@ from koordui.core.kinds import FieldManager
 
 UNKNOWN_TOOL = "(unknown tool)"
 LONGEST_REQUEST = timedelta(minutes=1)
-"""The API server gives a request up after this long."""
+"""The API server times out a request after this long."""
 
 
 def record_edit(cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
@@ -48,18 +48,18 @@ def record_edit(cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
 
 
 def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start: Document, end: Document) -> Document:
-    """How far koordui's own steps take a document towards `end`. After a break in the watch there can be several."""
+    """Applies koordui's own steps to `start`, towards `end`. After a gap in the watch there can be several."""
     reached = start
     for step in Step.objects.filter(awaiting_watch=True, name=name, kind=handler.kind, change__cluster=cluster):
         operation = step.operation
-        # An admission webhook can amend a new object, and the event can come before the answer that says how.
-        answer_due = step.state == Step.State.SENT and operation.before is None and step.change.in_progress
+        # An admission webhook can amend a new object, and the watch event can arrive before the response that says how.
+        response_due = step.state == Step.State.SENT and operation.before is None and step.change.in_progress
         if not handler.same(operation.before, reached):
-            # Another tool's edit came first, unwatched. The step counts if its fields have arrived since.
-            if not _has(handler, end, operation) or _has(handler, reached, operation):
+            # The watch missed another tool's edit that came first. The step counts if its values appeared since.
+            if not _is_applied(handler, end, operation) or _is_applied(handler, reached, operation):
                 continue
             reached = handler.rebase(operation, reached)[0].after
-        elif handler.same(operation.after, end) or answer_due:
+        elif handler.same(operation.after, end) or response_due:
             reached = end
         elif step.state == Step.State.DONE:
             reached = operation.after
@@ -71,21 +71,19 @@ def _follow_own_steps(handler: Handler[Any], cluster: Cluster, name: str, start:
     return reached
 
 
-def _has(handler: Handler[Any], document: Document, operation: Operation) -> bool:
+def _is_applied(handler: Handler[Any], document: Document, operation: Operation) -> bool:
     return handler.same(handler.rebase(operation, document)[0].after, document)
 
 
 def forget_unseen_steps() -> None:
-    """A write that never landed, or that another undid unwatched, must not pass for a later edit's explanation."""
-    overtaken = Step.objects.filter(
-        awaiting_watch=True, change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST
-    )
-    if ids := list(overtaken.exclude(change__state__in=Change.IN_PROGRESS).values_list("pk", flat=True)):
+    """Stops waiting for writes that the watch will never show, so that a later outside edit is not taken for one."""
+    lost = Step.objects.unobserved().filter(change__cluster__seen__gt=F("change__progressed") + LONGEST_REQUEST)
+    if ids := list(lost.values_list("pk", flat=True)):
         Step.objects.filter(pk__in=ids).update(awaiting_watch=False)
 
 
 def _attribute(handler: Handler[Any], old: Any, new: Any, operations: list[Operation]) -> tuple[str, datetime]:
-    """The tool and the time, where Kubernetes tells them. It notes who set a field, and not who removed one."""
+    """The tool and the time of an edit, from managedFields. Kubernetes records who set a field, not who removed one."""
     now = timezone.now()
     earlier, writer = (handler.provenance(record).writer if record else FieldManager() for record in (old, new))
     if not writer.time or not (tool := writer.since(earlier)):

@@ -1,19 +1,20 @@
-"""Which changes a user may read, and how much of them."""
+"""Who may read a stored change, how much of it, and who may act on it."""
 
 from copy import copy
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.http import Http404
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.handlers import HANDLERS
-from koordui.changes.models import Change
+from koordui.changes import loan_checks, loans
+from koordui.changes.handlers import HANDLERS, check_write
+from koordui.changes.models import Change, ChangeQuerySet
 from koordui.cluster.models import Cluster
 from koordui.core.problems import redact
 
 
-def visible_changes(access: Access, cluster: Cluster) -> QuerySet[Change]:
+def visible_changes(access: Access, cluster: Cluster) -> ChangeQuerySet:
     readable = access.within(Role.VIEWER, cluster, "scope") | Q(author=access.user)
     return Change.objects.filter(readable, cluster=cluster).select_related("cluster")
 
@@ -25,12 +26,38 @@ def get_change_or_404(access: Access, cluster: Cluster, number: int) -> Change:
 
 
 def redact_change(access: Access, change: Change) -> Change:
-    """Whoever may read a change sees the objects that it names, as they were. Other names may have changed hands."""
+    """A reader with a role on a subtree sees only the problems that are about the change's own objects.
+
+    Any other name in a stored problem may belong to someone else's quota by now.
+    """
     if access.has(Role.VIEWER, change.cluster):
         return change
     names = {operation.name for operation in change.operations}
     sentences = {code: text for handler in HANDLERS.values() for code, text in handler.withheld.items()}
-    shown = copy(change)
+    redacted = copy(change)
     for field in ("harms", "problems", "loan_problems"):
-        setattr(shown, field, redact(getattr(change, field), names.__contains__, sentences))
-    return shown
+        setattr(redacted, field, redact(getattr(change, field), names.__contains__, sentences))
+    return redacted
+
+
+def is_author(access: Access, change: Change) -> bool:
+    return change.author_id == access.user.pk
+
+
+def may_stop(access: Access, change: Change) -> bool:
+    """Whether the user may decline or cancel the change. koordui's own changes need a role on the whole cluster."""
+    if change.source in (Change.Source.LOAN, Change.Source.PIN):
+        return access.has(Role.EDITOR, change.cluster)
+    return is_author(access, change) or not check_write(access, change.cluster, change.operations, Role.EDITOR)
+
+
+def why_not_keep(access: Access, loan: Change) -> str:
+    """Why the user may not keep or extend the loan. It is empty if they may."""
+    cluster, lent = loan.cluster, [undo.inverse for undo in loan.undo_operations()]
+    if any(check_write(access, cluster, operations, Role.EDITOR) for operations in (loan.operations, lent)):
+        return "Only someone who may make this change can keep or extend it."
+    if cluster.require_approval and is_author(access, loan):
+        return "This cluster requires approval by a second person, so someone else must keep or extend the loan."
+    if loan_checks.limiting_loan(access, loan, lent, loans.with_dependents(loan)):
+        return "This change depends on another loan, so only someone who may keep that one can keep or extend it."
+    return ""

@@ -1,4 +1,4 @@
-"""Bounds on proposals, which anyone with a role can store, and which are no history until they are approved."""
+"""Limits on the size and age of proposals, which anyone with any role can store."""
 
 from datetime import timedelta
 
@@ -15,10 +15,10 @@ from koordui.changes.models import Change
 from koordui.web.errors import RequestRefused
 
 LIFETIME = timedelta(days=30)
-"""A proposal waits this long for a decision, and a declined one is kept as long again."""
+"""A proposal waits this long for a decision, and a declined one is then kept for this long."""
 MOST_MIB, MOST_MIB_OF_EDITORS = 2, 64
 LEAST_SIZE = 4096
-"""A smaller proposal counts as this many bytes, which bounds their number too."""
+"""A smaller proposal counts as this many bytes, which limits their number too."""
 
 
 def require_room(access: Access, proposal: Change) -> None:
@@ -27,14 +27,14 @@ def require_room(access: Access, proposal: Change) -> None:
     stored = unapproved.aggregate(size=Sum(Greatest("size", Value(LEAST_SIZE)), default=0))["size"]
     if stored + max(proposal.size, LEAST_SIZE) > limit * 2**20:
         message = (
-            f"Your waiting proposals, with those declined in the last {LIFETIME.days} days, may hold {limit} MiB, and "
-            "this one does not fit. Propose less at once, or ask someone to approve those that wait."
+            f"This proposal does not fit. Your waiting proposals, and those declined in the last {LIFETIME.days} days, "
+            f"can use {limit} MiB in all. Propose less at once, or ask someone to approve the waiting ones."
         )
         raise RequestRefused.because(400, "too_large", message)
 
 
 def prune() -> None:
-    """The audit history keeps what was proposed and who decided."""
+    """Declines old proposals and deletes old declined ones. The audit history keeps both."""
     old = Change.objects.filter(progressed__lt=timezone.now() - LIFETIME)
     old.filter(pk__in=list(old.filter(state=Change.State.DECLINED).values_list("pk", flat=True)[:100])).delete()
     for number in old.filter(state=Change.State.PROPOSED).values_list("pk", flat=True)[:100]:

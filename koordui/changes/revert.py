@@ -1,4 +1,4 @@
-"""The operations that revert a change, or finish one that fell short, on the objects as they are now."""
+"""The operations that revert a change, or resume one that failed, starting from the objects as they are now."""
 
 from typing import Any
 
@@ -16,17 +16,17 @@ def operations_to_revert(change: Change) -> list[Operation]:
         raise RequestRefused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
-    if change.loan in Change.OPEN_LOAN:
+    if change.is_open_loan:
         return loans.operations_to_end(
             change.cluster, loans.lent_objects(change.cluster), loans.with_dependents(change)
         )
     if change.loan == Change.Loan.ENDED:
         return []
-    return _rebased(change, [_undo(operation) for operation in change.applied_operations().values()])
+    return _rebase_all(change, [_undo(operation) for operation in change.applied_operations().values()])
 
 
 def _undo(operation: Operation) -> Operation:
-    """An edit that replaced a lent value goes back to the permanent one."""
+    """If the edit replaced a lent value, the undo restores the permanent value from before the loan."""
     if operation.without_loans:
         return HANDLERS[operation.kind].rebase(operation, operation.without_loans)[0].inverse
     return operation.inverse
@@ -37,27 +37,29 @@ def operations_to_resume(change: Change) -> list[Operation]:
         raise RequestRefused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."
         )
-    if change.reverts and change.reverts.loan in Change.OPEN_LOAN:
+    if change.reverts and change.reverts.is_open_loan:
         return operations_to_revert(change.reverts)
     done = change.applied_operations()
-    # An object that only an interim step touched goes back to what it was.
+    # An object that only a temporary step changed gets its original values back.
     goals = {key: Operation(op.kind, op.name, op.before, op.before) for key, op in done.items()}
-    goals |= {(op.kind, op.name): op for op in change.operations}
+    goals |= {op.key: op for op in change.operations}
     rest = [
         Operation(goal.kind, goal.name, done[key].after if key in done else goal.before, goal.after)
         for key, goal in goals.items()
     ]
-    return _rebased(change, rest)
+    return _rebase_all(change, rest)
 
 
-def _rebased(change: Change, operations: list[Operation]) -> list[Operation]:
+def _rebase_all(change: Change, operations: list[Operation]) -> list[Operation]:
     rebased = []
-    for handler, own in group_by_handler(operations).items():
+    for handler, group in group_by_handler(operations).items():
         if taken := sorted(handler.replaced_names(change.cluster, change.pk)):
-            message = f"The name {taken[0]} now belongs to another {handler.kind} than the one in change {change.pk}."
+            message = (
+                f"The name {taken[0]} now belongs to a different {handler.kind} from the one in change {change.pk}."
+            )
             raise RequestRefused.because(409, "replaced", message, object=taken[0])
-        stored = handler.stored(change.cluster, [operation.name for operation in own])
-        rebased += [_rebase(handler, operation, stored[operation.name]) for operation in own]
+        stored = handler.stored(change.cluster, [operation.name for operation in group])
+        rebased += [_rebase(handler, operation, stored[operation.name]) for operation in group]
     return rebased
 
 

@@ -8,7 +8,7 @@ from koordui.changes.handlers import before_and_after
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import redact_change
-from koordui.changes.submit import Assessment
+from koordui.changes.preview import ChangePreview
 from koordui.web.schema import ProblemSerializer
 from koordui.web.write_options import CommonWriteOptions
 
@@ -16,8 +16,12 @@ LISTED_OPERATIONS = 20
 
 
 class WriteOptions(CommonWriteOptions):
-    propose = serializers.BooleanField(default=False, help_text="Leave the change for someone else to approve.")
-    expires_at = serializers.DateTimeField(default=None, allow_null=True, help_text="Make it a loan: revert it then.")
+    propose = serializers.BooleanField(
+        default=False, help_text="Store the change as a proposal, for someone else to approve."
+    )
+    expires_at = serializers.DateTimeField(
+        default=None, allow_null=True, help_text="Undo the change automatically at this time."
+    )
 
 
 class OperationSerializer(serializers.Serializer[Any]):
@@ -31,20 +35,20 @@ class OperationSerializer(serializers.Serializer[Any]):
         return {"kind": instance.kind, "name": instance.name, "action": instance.verb, **before_and_after(instance)}
 
 
-class PreviewSerializer(serializers.Serializer[Assessment]):
+class PreviewSerializer(serializers.Serializer[ChangePreview]):
     operations = OperationSerializer(many=True)
     needs_approval = serializers.BooleanField()
     harms = ProblemSerializer(many=True)
     warnings = ProblemSerializer(many=True)
     preview = serializers.DictField(help_text="The effect, for each kind of object that the change touches.")
 
-    def to_representation(self, instance: Assessment) -> dict[str, Any]:
+    def to_representation(self, instance: ChangePreview) -> dict[str, Any]:
         operations = OperationSerializer(instance.operations, many=True).data
         return {"operations": operations, "needs_approval": instance.needs_approval, "errors": []} | instance.details()
 
 
 class ChangeSerializer(serializers.ModelSerializer[Change]):
-    """Needs the reader's ``access`` in its context."""
+    """A change to quotas or node policies."""
 
     operations = OperationSerializer(many=True)
     harms = ProblemSerializer(many=True)
@@ -59,6 +63,7 @@ class ChangeSerializer(serializers.ModelSerializer[Change]):
         ]
 
     def to_representation(self, instance: Change) -> dict[str, Any]:
+        # The context must have the reader's access.
         return super().to_representation(redact_change(self.context["access"], instance))
 
 

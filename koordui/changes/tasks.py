@@ -1,7 +1,7 @@
 from celery import shared_task
 
 from koordui.changes import loan_expiry, loans, outside_edits, pins, proposals
-from koordui.changes.apply import apply_pending, mirror_current, retry_waiting
+from koordui.changes.apply import apply_pending, is_mirror_current, retry_waiting
 from koordui.changes.models import Change, Pin
 from koordui.cluster.leases import lease
 from koordui.cluster.models import Cluster
@@ -10,9 +10,9 @@ from koordui.cluster.tasks import wake
 
 @shared_task
 def sweep() -> None:
-    """Restart whatever the broker lost, a crash interrupted or an unreachable cluster held up."""
+    """Restarts any work that the broker lost, that a crash interrupted or that an unreachable cluster delayed."""
     outside_edits.forget_unseen_steps()
-    for cluster_id in set(Change.objects.filter(state__in=Change.IN_PROGRESS).values_list("cluster", flat=True)):
+    for cluster_id in set(Change.objects.in_progress().values_list("cluster", flat=True)):
         wake(apply_pending, cluster_id)
         wake(retry_waiting, cluster_id)
     for cluster_id in {*loans.due().values_list("cluster", flat=True), *Pin.objects.values_list("cluster", flat=True)}:
@@ -22,7 +22,7 @@ def sweep() -> None:
 
 @shared_task
 def automate(cluster_id: int) -> None:
-    """Make the changes that koordui makes by itself, one after another, each from a mirror that is up to date."""
+    """Restores pinned objects and undoes due loans, one change at a time, each from a mirror that is up to date."""
     while _queue_next(Cluster.objects.get(pk=cluster_id)):
         apply_pending(cluster_id)
 
@@ -32,5 +32,7 @@ def _queue_next(cluster: Cluster) -> bool:
         return False
     with lease(f"automate/{cluster.pk}") as held:
         return bool(
-            held and mirror_current(cluster) and (pins.restore_drifted(cluster) or loan_expiry.undo_due_loan(cluster))
+            held
+            and is_mirror_current(cluster)
+            and (pins.restore_drifted(cluster) or loan_expiry.undo_due_loan(cluster))
         )

@@ -1,13 +1,14 @@
 from django.urls import path
 
+from koordui.accounts.cluster_views import cluster_page
 from koordui.changes import api, views
 
 cluster_pages = [
-    path("changes/", views.changes, name="changes"),
-    path("changes/<int:number>/", views.change, name="change"),
+    path("changes/", views.change_list, name="changes"),
+    path("changes/<int:number>/", views.change_detail, name="change"),
     path("changes/<int:number>/decide/", views.decide, name="change-decide"),
-    path("changes/<int:number>/revert/", views.again, {"verb": "Revert"}, name="change-revert"),
-    path("changes/<int:number>/resume/", views.again, {"verb": "Resume"}, name="change-resume"),
+    path("changes/<int:number>/revert/", cluster_page()(views.RevertEditor.as_view()), name="change-revert"),
+    path("changes/<int:number>/resume/", cluster_page()(views.ResumeEditor.as_view()), name="change-resume"),
     path("changes/pins/", views.pin_list, name="pins"),
 ]
 cluster_api = [

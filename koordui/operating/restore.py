@@ -108,7 +108,7 @@ def _hold(taken: datetime) -> None:
     for change in Change.objects.filter(state__in=Change.IN_PROGRESS):
         begun = change.steps.filter(state=Step.State.DONE).exists()
         state = Change.State.PARTIAL if begun else Change.State.FAILED
-        journal.conclude(change, state, [Problem("restored", "", "", _CUT_OFF)])
+        journal.finish(change, state, [Problem("restored", "", "", _CUT_OFF)])
     Step.objects.filter(awaiting_watch=True).update(awaiting_watch=False)
     reason = f"The database was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC."
     for cluster in Cluster.objects.all():

@@ -4,18 +4,23 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import messages
+from django.forms import Form
 from django.http import HttpResponse, QueryDict
 from django.shortcuts import redirect, render
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.changes.submit import checked_reason
+from koordui.changes.forms import ReasonField, require_valid
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.core.problems import Invalid, Problem
 from koordui.overview import cluster_settings as administration
 from koordui.overview.forms import OptionsForm, SwitchesForm
 
 _UNCONFIRMED = "These harms have not been confirmed. They may have changed since you last saw them."
+
+
+class _ReasonForm(Form):
+    reason = ReasonField()
 
 
 @cluster_page(Role.VIEWER)
@@ -57,7 +62,8 @@ def _review(request: ClusterRequest, update: administration.SettingsUpdate, save
     if save:
         try:
             confirmed = request.POST.get("confirm") == update.verdict.digest
-            update.make(request.access, confirmed, checked_reason(request.POST.get("reason", "").strip()))
+            require_valid(reason_form := _ReasonForm(request.POST))
+            update.make(request.access, confirmed, reason_form.cleaned_data["reason"])
             messages.success(request, "Saved." if update.fields else "There was nothing to change.")
             return redirect("cluster-settings", request.cluster.name)
         except Invalid as invalid:

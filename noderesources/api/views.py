@@ -11,6 +11,7 @@ from rest_framework.response import Response
 from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.changes.api_base import WriteView, change_write, etag
+from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.cluster.watches import NODES
 from koordui.core.selectors import Selector
@@ -148,16 +149,19 @@ class PolicyDetailView(WriteView):
     @change_write(OpenApiTypes.OBJECT, {200: OpenApiTypes.OBJECT}, if_match=True, parameters=[_KIND])
     def put(self, request: Request, kind: str) -> Response:
         """Replace the document. The body is stored exactly as it is sent."""
-        before = self._stored(kind)
+        self.before = self._stored(kind)
+        return self.make_change()
 
-        def operations() -> list[Operation]:
-            self.require_match(KIND, before)
-            try:
-                return [self.matched(replace_policy(kind, before, request.body.decode("utf-8-sig")))]
-            except UnicodeDecodeError as error:
-                raise RequestRefused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
+    def get_operations(self) -> list[Operation]:
+        kind = self.kwargs["kind"]
+        self.require_match(KIND, self.before)
+        try:
+            return [self.with_if_match(replace_policy(kind, self.before, self.request.body.decode("utf-8-sig")))]
+        except UnicodeDecodeError as error:
+            raise RequestRefused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
 
-        return self.write(operations, lambda change: self.get(request, kind))
+    def get_success_response(self, change: Change | None) -> Response:
+        return self.get(self.request, self.kwargs["kind"])
 
     def _stored(self, kind: str) -> Document:
         if kind not in CONFIG_KEYS:

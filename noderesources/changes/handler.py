@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.handlers import Handler, Provenance, json_pointer
-from koordui.changes.merge import Merge
+from koordui.changes.handlers import Handler, Provenance
+from koordui.changes.merge import Merge, json_pointer
 from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.client import ApiClient, LiveObject, decode
 from koordui.cluster.connection import JSON_PATCH

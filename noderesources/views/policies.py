@@ -10,7 +10,8 @@ from django.views.decorators.http import require_GET
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.audit.views import object_history
-from koordui.changes.editors import ChangePreview, Editor
+from koordui.changes.editors import Editor
+from koordui.changes.preview import ChangePreview
 from koordui.cluster.watches import NODES, SLO
 from koordui.core.problems import Problem
 from koordui.web.views import error_response
@@ -64,7 +65,7 @@ class PolicyEditor(Editor[PolicyForm]):
         if not action:
             return super().post(request, **kwargs)
         # The preview follows by itself, so that a button answers at once however many nodes there are.
-        context = {"form": form} | self.get_preview_context(ChangePreview(request))
+        context = {"form": form} | self.get_preview_context(ChangePreview(request.access, request.cluster))
         response = render(request, "noderesources/policies/draft.html", context)
         response["HX-Trigger-After-Swap"] = "preview"
         return response

@@ -1,4 +1,4 @@
-"""The answers of the reads, for the OpenAPI schema. The views build them without these classes, for speed."""
+"""Requests and responses, for the OpenAPI schema. For speed, the views build responses without these classes."""
 
 from typing import Any, get_args
 
@@ -13,6 +13,8 @@ from rest_framework.fields import (
     ListField,
 )
 
+from koordui.changes.serializers import OperationSerializer, WriteOptions
+from koordui.web.schema import ProblemSerializer
 from quotas.engine.explanations import Binding
 from quotas.engine.tree import PLACEMENT_RULES
 from quotas.scope import MAX_REPLICAS
@@ -22,7 +24,7 @@ def _text(**options: Any) -> CharField:
     return CharField(allow_blank=True, **options)
 
 
-def _list(help_text: str = "", **options: Any) -> DictField:
+def _string_map(help_text: str = "", **options: Any) -> DictField:
     return DictField(child=_text(), help_text=help_text, **options)
 
 
@@ -30,28 +32,28 @@ class QuotaFiguresSerializer(serializers.Serializer[Any]):
     name = CharField()
     namespace = CharField()
     is_parent = BooleanField()
-    min = _list("What the quota is guaranteed, if it asks for it.")
-    max = _list("The most that it can get.")
-    shared_weight = _list()
+    min = _string_map("What the quota is guaranteed, if its pods request that much.")
+    max = _string_map("The most that it can get.")
+    shared_weight = _string_map()
     allow_lent = BooleanField()
     namespaces = ListField(child=_text())
-    budgets = _list("Cards by GPU model.")
-    labels = _list()
-    annotations = _list()
-    request = _list("What its running and pending pods ask for.")
-    used = _list("What its pods on nodes ask for.")
-    runtime = _list("What it may use now.")
-    non_preemptible_request = _list()
-    non_preemptible_used = _list()
+    budgets = _string_map("Cards by GPU model.")
+    labels = _string_map()
+    annotations = _string_map()
+    request = _string_map("What its scheduled and pending pods request.")
+    used = _string_map("What its scheduled pods request.")
+    runtime = _string_map("What it may use now.")
+    non_preemptible_request = _string_map()
+    non_preemptible_used = _string_map()
     pods = IntegerField()
     pending_pods = IntegerField()
     states = ListField(child=CharField(), help_text="Any of over, starved, borrowing, lending and defective.")
-    budget_used = _list("Use of each resource that a decorator caps.")
-    scheduler_runtime = _list("The runtime that the scheduler last wrote to the quota.", allow_null=True)
+    budget_used = _string_map("Use of each resource that a decorator caps.")
+    scheduler_runtime = _string_map("The runtime that the scheduler last wrote to the quota.", allow_null=True)
     scheduler_differs_since = DateTimeField(allow_null=True)
 
     def get_fields(self) -> dict[str, Any]:
-        # Declared here, since a serializer has an attribute of this name.
+        # This field is added here, because Serializer already has an attribute named "parent".
         return {**super().get_fields(), "parent": _text()}
 
 
@@ -61,32 +63,39 @@ class QuotaTreeSerializer(serializers.Serializer[Any]):
 
 class ShareSerializer(serializers.Serializer[Any]):
     quota = CharField()
-    available = CharField(allow_null=True, help_text="What it and its siblings share; null if you may not see that.")
+    available = CharField(
+        allow_null=True, help_text="The amount that it shares with its siblings. It is null if you may not see it."
+    )
     min = CharField()
     scaled_min = CharField()
     max = CharField(allow_null=True)
     request = CharField()
     weight = CharField()
     runtime = CharField()
-    lenders = _list("By quota.")
-    borrowers = _list("By quota.")
+    lenders = _string_map("By quota.")
+    borrowers = _string_map("By quota.")
     message = CharField()
 
 
 class RuntimeDerivationSerializer(serializers.Serializer[Any]):
-    resources = DictField(child=ShareSerializer(many=True), help_text="By resource, each split from the top down.")
+    resources = DictField(
+        child=ShareSerializer(many=True),
+        help_text="For each resource, how it is shared at every level, from the root down.",
+    )
 
 
-class _Verdict(serializers.Serializer[Any]):
+class _AdmissionSerializer(serializers.Serializer[Any]):
     quota = CharField(allow_null=True)
-    rule = ChoiceField(list(PLACEMENT_RULES), required=False, help_text="Why it lands in that quota.")
-    admitted = BooleanField(help_text="The verdict of the scheduler's quota check.")
+    rule = ChoiceField(list(PLACEMENT_RULES), required=False, help_text="Why the pod belongs to that quota.")
+    admitted = BooleanField(help_text="Whether it passes the scheduler's quota check.")
     reason = CharField()
-    within_budget = BooleanField(required=False, help_text="The verdict with decorators, if any are on.")
+    within_budget = BooleanField(
+        required=False, help_text="Whether it passes the check with decorators, if any are on."
+    )
     budget_reason = CharField(required=False)
 
 
-class PodSerializer(_Verdict):
+class PodSerializer(_AdmissionSerializer):
     namespace = CharField()
     name = CharField()
     node = _text()
@@ -94,13 +103,16 @@ class PodSerializer(_Verdict):
     pending = BooleanField()
     preemptible = BooleanField()
     workload = CharField()
-    request = _list()
-    admitted = BooleanField(allow_null=True, help_text="The verdict on a pending pod, judged alone.")
+    request = _string_map()
+    admitted = BooleanField(
+        allow_null=True,
+        help_text="Whether this pod alone passes the quota check. It is null unless the pod is pending.",
+    )
     reason = _text()
     scheduler_message = _text()
 
 
-class PendingGroupSerializer(_Verdict):
+class PendingGroupSerializer(_AdmissionSerializer):
     id = IntegerField()
     namespace = CharField()
     name = CharField(help_text="Gang/name, the owner's Kind/name, or Pod/name.")
@@ -127,9 +139,9 @@ class AdjustmentSerializer(serializers.Serializer[Any]):
     after = CharField()
 
 
-class ExplanationSerializer(_Verdict):
+class ExplanationSerializer(_AdmissionSerializer):
     count = IntegerField()
-    fitting = IntegerField(help_text="How many of the pods the quota would let through.")
+    fitting = IntegerField(help_text="How many of the pods pass the quota check.")
     causes = CauseSerializer(many=True)
     remedy = _text()
     suggestion = AdjustmentSerializer(many=True, help_text="The smallest change that would admit all the pods.")
@@ -142,3 +154,44 @@ class PendingExplanationSerializer(PendingGroupSerializer, ExplanationSerializer
 class AdmissionQuestionSerializer(serializers.Serializer[Any]):
     pod = DictField(help_text="The manifest of a Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet.")
     replicas = IntegerField(min_value=1, max_value=MAX_REPLICAS, required=False, help_text="Overrides the manifest.")
+
+
+def _writable_map(help_text: str) -> DictField:
+    return DictField(child=CharField(allow_null=True), required=False, allow_null=True, help_text=help_text)
+
+
+class QuotaFieldsSerializer(serializers.Serializer[Any]):
+    """A quota's writable fields. A quantity may be a number. In a patch, null removes a value."""
+
+    name = CharField()
+    namespace = CharField(required=False, help_text="The default is its parent's namespace, or else `default`.")
+    is_parent = BooleanField(required=False, allow_null=True)
+    min = _writable_map("What the quota is guaranteed, if its pods request that much.")
+    max = _writable_map("The most that it can get.")
+    shared_weight = _writable_map(
+        "Its weight when siblings share spare capacity. A new quota gets its max as its weight."
+    )
+    allow_lent = BooleanField(required=False, allow_null=True)
+    namespaces = ListField(child=CharField(), required=False, allow_null=True)
+    budgets = _writable_map("Cards by GPU model.")
+    labels = _writable_map("Your own labels, and Koordinator's other labels for a quota.")
+    annotations = _writable_map("Your own annotations, Koordinator's other ones, and any that does not parse.")
+
+    def get_fields(self) -> dict[str, Any]:
+        # This field is added here, because Serializer already has an attribute named "parent".
+        return {**super().get_fields(), "parent": CharField(required=False, allow_null=True, allow_blank=True)}
+
+
+class DeleteOptions(WriteOptions):
+    recursive = BooleanField(default=False, help_text="Also delete every quota below it.")
+    namespace = CharField(default="", help_text="If two quotas have this name, the namespace of the one to delete.")
+
+
+class ImportOptions(WriteOptions):
+    prune = BooleanField(default=False, help_text="Also delete the quotas that the manifests lack.")
+
+
+class ImportedSerializer(serializers.Serializer[Any]):
+    change = IntegerField(allow_null=True, help_text="Null if there was nothing to change.")
+    operations = OperationSerializer(many=True)
+    warnings = ProblemSerializer(many=True)

@@ -1,4 +1,4 @@
-"""Who may read the history of an operation on a quota."""
+"""Tying audit entries to quota identities. An entry's scope decides who may read it."""
 
 from koordui.accounts.access import quota_path
 from koordui.accounts.models import QuotaIdentity
@@ -8,13 +8,14 @@ from koordui.cluster.models import Cluster
 from koordui.db.bulk import BATCH
 from quotas.changes.operations import KIND, parent_in
 from quotas.engine.records import ROOT
+from quotas.engine.tree import lineage, load_ancestors
 from quotas.reconcile.identities import Identities
 
 
-def scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str]:
-    """By name, a path of keys. A move names both parents, so only the ancestors that the two places share count.
+def audit_scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str]:
+    """The scope of each operation, as a path of identity keys. A move gets only the ancestors common to both places.
 
-    A quota that is yet to be created gets its key here, so call this only for a change that is being stored.
+    A quota that does not exist yet gets its key here, so call this only for a change that is being stored.
     """
     after = {op.name: parent_in(op.after or op.before or {}) for op in operations}
     before = {op.name: parent_in(op.before or op.after or {}) for op in operations}
@@ -31,40 +32,34 @@ def scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str]:
     if unsaved := [identity for identity in own.values() if not identity.pk]:
         # Another request may have taken one of these keys meanwhile, so they are read back.
         QuotaIdentity.objects.bulk_create(unsaved, batch_size=BATCH, ignore_conflicts=True)
-        return scopes(cluster, operations)
+        return audit_scopes(cluster, operations)
     return {
         name: quota_path(
             own[member].key if member in own else identities.parent_key(member)
-            for member in reversed(lineage)
+            for member in reversed(members)
             if member in old[name]
         )
-        for name, lineage in new.items()
+        for name, members in new.items()
     }
 
 
-def _lineages(identities: Identities, parents: dict[str, str]) -> dict[str, dict[str, None]]:
-    """Each quota and its ancestors, nearest first, were these its parent. It takes one query a level.
+def _lineages(identities: Identities, parents: dict[str, str]) -> dict[str, list[str]]:
+    """Each quota and its ancestors, nearest first, if it had the parent given in `parents`.
 
-    The mirror cannot answer this, because the watcher writes a batch only after it has recorded the batch's edits.
+    The mirror cannot tell this, because the watcher records the edits in a batch before it writes that batch.
     """
-    known, above = dict(parents), set(parents.values())
-    while wanted := above - known.keys() - {ROOT}:
-        identities.load(wanted)
-        ancestors = filter(None, map(identities.current, wanted))
-        found = {ancestor.name: QuotaIdentity.name_in(ancestor.parent_key or ROOT) for ancestor in ancestors}
-        known |= found
-        above = set(found.values())
-    lineages = {}
-    for name in parents:
-        lineage, member = {name: None}, known[name]
-        while member != ROOT and member in known and member not in lineage:
-            lineage[member], member = None, known[member]
-        lineages[name] = lineage
-    return lineages
+
+    def read_parents(names: set[str]) -> dict[str, str]:
+        identities.load(names)
+        ancestors = filter(None, map(identities.current, names))
+        return {ancestor.name: QuotaIdentity.name_in(ancestor.parent_key or ROOT) for ancestor in ancestors}
+
+    known = load_ancestors(parents, read_parents)
+    return {name: lineage(name, known) for name in parents}
 
 
-def replaced(cluster: Cluster, change_id: int) -> set[str]:
-    """The quotas of a change whose name another existing quota has now. An entry's scope ends with its quota's key."""
+def replaced_names(cluster: Cluster, change_id: int) -> set[str]:
+    """The names in a change that a different quota has now. An entry's scope ends with its own quota's key."""
     entries = (
         AuditEntry.objects.filter(change=change_id, action__startswith=f"{KIND}.").exclude(scope="").order_by("pk")
     )

@@ -1,6 +1,6 @@
-"""The requests that read and write one quota.
+"""The API server requests that read and write quotas.
 
-None is ever a dry run, since Koordinator's webhook remembers each request that it accepts as if it had been made.
+None is ever sent as a dry run, because Koordinator's webhook remembers every request that it accepts as a real write.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,35 +9,35 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from koordui.changes.handlers import json_pointer
+from koordui.changes.merge import json_pointer
 from koordui.cluster.client import ApiClient, LiveObject, decode
 from koordui.cluster.connection import JSON_PATCH, ApiError
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
 
 _ABSENT = Raw(b"null")
-"""The API server passes a ``test`` against null where there is no such key."""
+"""A JSON Patch ``test`` against null passes if the key does not exist."""
 
 
-class _Metadata(Struct):
+class _RawMetadata(Struct):
     labels: dict[str, Raw] = {}
     annotations: dict[str, Raw] = {}
 
 
-class _Text(Struct):
-    """An object in the server's own JSON. A ``test`` compares bytes, so a value must go back escaped as it came."""
+class _RawQuota(Struct):
+    """An object as the server wrote it. A ``test`` compares bytes, so each value must keep its original escaping."""
 
-    metadata: _Metadata
+    metadata: _RawMetadata
     spec: Raw = _ABSENT
 
 
 class LiveQuota(LiveObject[Quota]):
-    text: _Text
+    raw: _RawQuota
 
 
-def _decoded(answer: bytes) -> LiveQuota:
-    live = decode(ELASTIC_QUOTA, answer)
-    return LiveQuota(live.metadata, live.record, msgspec.json.decode(answer, type=_Text))
+def _decoded(response: bytes) -> LiveQuota:
+    live = decode(ELASTIC_QUOTA, response)
+    return LiveQuota(live.metadata, live.record, msgspec.json.decode(response, type=_RawQuota))
 
 
 def read(api: ApiClient, namespace: str, name: str) -> LiveQuota | None:
@@ -49,31 +49,35 @@ def read(api: ApiClient, namespace: str, name: str) -> LiveQuota | None:
         raise
 
 
+def list_all(api: ApiClient) -> list[Quota]:
+    return [decode(ELASTIC_QUOTA, item).record for page in api.pages(ELASTIC_QUOTA.path()) for item in page.items]
+
+
 def create(api: ApiClient, name: str, spec: Spec) -> LiveQuota:
     return _decoded(api.write("POST", ELASTIC_QUOTA.path(spec.namespace), quota_manifest(name, spec)))
 
 
 def update(api: ApiClient, live: LiveQuota, spec: Spec) -> LiveQuota:
-    """Also removes those of Koordinator's own annotations that do not parse, which it then writes afresh."""
-    quota, meta = live.record, live.text.metadata
+    """Sends a JSON Patch. It also removes any of Koordinator's status annotations that do not parse."""
+    quota, meta = live.record, live.raw.metadata
     old, broken = quota.spec, dict.fromkeys(quota.observed.malformed, "")
     patch = [
         {"op": "test", "path": "/metadata/uid", "value": live.metadata.uid},
-        {"op": "test", "path": "/spec", "value": live.text.spec},
+        {"op": "test", "path": "/spec", "value": live.raw.spec},
         *_tests("labels", meta.labels, {*OWNED_LABELS, *old.labels, *spec.labels}),
         *_tests("annotations", meta.annotations, {*OWNED_ANNOTATIONS, *broken, *old.annotations, *spec.annotations}),
         *_edits("labels", meta.labels, old.labels, spec.labels),
         *_edits("annotations", meta.annotations, old.annotations | broken, spec.annotations),
     ]
     if sides := {side: getattr(spec, side) for side in ("min", "max") if getattr(spec, side) != getattr(old, side)}:
-        merged = (msgspec.json.decode(live.text.spec) or {}) | sides
+        merged = (msgspec.json.decode(live.raw.spec) or {}) | sides
         kept = {key: value for key, value in merged.items() if value or key not in sides}
         patch.append({"op": "add", "path": "/spec", "value": kept})
     return _decoded(api.write("PATCH", ELASTIC_QUOTA.path(old.namespace, quota.name), patch, JSON_PATCH))
 
 
 def _tests(section: str, stored: Mapping[str, Raw], keys: set[str]) -> list[dict[str, Any]]:
-    """Absent keys are tested too, so that one that someone adds meanwhile stops the patch."""
+    """Absent keys are tested too, so that the patch fails if someone has added one in the meantime."""
     if not stored:
         return [{"op": "test", "path": json_pointer("metadata", section), "value": _ABSENT}]
     return [
@@ -95,7 +99,7 @@ def _edits(
 
 
 def delete(api: ApiClient, live: LiveQuota) -> None:
-    """A deletion can test only the UID and the resource version, and the scheduler keeps moving the version."""
+    """A deletion can test only the UID and the resourceVersion. If only the status has changed, it is sent again."""
     quota, same_object = live.record, {"uid": live.metadata.uid}
     path = ELASTIC_QUOTA.path(quota.namespace, quota.name)
     try:

@@ -1,4 +1,4 @@
-"""Exports, which note what each quota was, so that importing one later changes only what was edited in it."""
+"""Exporting quotas. Each manifest notes its revision, so that a later import changes only what was edited in it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,24 +23,24 @@ def revision_of(spec: Spec) -> str:
     return HANDLERS[KIND].revision(to_document(spec))
 
 
-def _origin(cluster: Cluster) -> str:
+def _cluster_prefix(cluster: Cluster) -> str:
     return f"{cluster.uid[:8]}/"
 
 
-def exported(scope: QuotaScope) -> list[dict[str, Any]]:
+def export_scope(scope: QuotaScope) -> list[dict[str, Any]]:
     """The manifests of the quotas in the scope, parents first."""
-    quotas, loans = scope.records(), _loans(scope.cluster)
+    quotas, loans = scope.records(), _loan_notes(scope.cluster)
     specs = {(quota.namespace, quota.name): quota.spec for quota in quotas}
     manifests = export_manifests(quotas)
     for metadata in (manifest["metadata"] for manifest in manifests):
-        notes = {EXPORTED: _origin(scope.cluster) + revision_of(specs[metadata["namespace"], metadata["name"]])}
+        notes = {EXPORTED: _cluster_prefix(scope.cluster) + revision_of(specs[metadata["namespace"], metadata["name"]])}
         if metadata["name"] in loans:
             notes[ON_LOAN] = " ".join(loans[metadata["name"]])
         metadata["annotations"] = metadata.get("annotations", {}) | notes
     return manifests
 
 
-def _loans(cluster: Cluster) -> dict[str, list[str]]:
+def _loan_notes(cluster: Cluster) -> dict[str, list[str]]:
     lent = LentObject.objects.filter(change__cluster=cluster, kind=KIND).order_by("pk")
     sentences: dict[str, list[str]] = {}
     for name, undo, end in lent.values_list("name", "undo", "change__expires_at"):
@@ -50,14 +50,14 @@ def _loans(cluster: Cluster) -> dict[str, list[str]]:
 
 
 def exported_revision(cluster: Cluster, manifest: Manifest) -> str:
-    """The revision at which this cluster exported the manifest, if it did. One read with kubectl is no export."""
+    """The revision at which this cluster exported the manifest. It is empty for any other, such as kubectl's output."""
     metadata = manifest.content()["metadata"]
     note = "" if "uid" in metadata else metadata.get("annotations", {}).get(EXPORTED, "")
-    return note.removeprefix(_origin(cluster)) if note.startswith(_origin(cluster)) else ""
+    return note.removeprefix(_cluster_prefix(cluster)) if note.startswith(_cluster_prefix(cluster)) else ""
 
 
 def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:
-    """What each exported manifest said before its present edits: at its export, or when this user last imported it."""
+    """What each manifest said before its latest edits: when it was exported, or when this user last imported it."""
     history = AuditEntry.objects.filter(cluster=cluster.name, outcome="applied", change__isnull=False)
     ids = {
         pk for names in batches(revisions) for pk in history.filter(object__in=names).values_list("change", flat=True)

@@ -1,4 +1,4 @@
-"""The handler of the kind ``quota``, whose document is a `Spec`."""
+"""How the write path compares, authorises, orders and sends operations on quotas."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -9,60 +9,34 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.handlers import REVIEWER, Handler, Provenance
+from koordui.changes.handlers import Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
-from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Problem
+from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import format_resources, parse_resources
-from quotas import permissions, snapshot
+from quotas import permissions
 from quotas.changes import audit, client, namespaces
 from quotas.changes.operations import (
     KIND,
-    change_of,
-    operation,
+    QuotaEdit,
     operations_for,
     parent_in,
-    parse_edits,
+    quota_operation,
+    spec_changes,
     spec_of,
     to_document,
 )
-from quotas.changes.preview import errors, review
 from quotas.engine import fields
 from quotas.engine.manifests import quota_manifest
-from quotas.engine.plan import name_taken, plan_change
-from quotas.engine.records import ELASTIC_QUOTA, ROOT, Quota, quota_from, with_users_keys
+from quotas.engine.plan import ChangePlan, name_taken, plan_change
+from quotas.engine.records import ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
 from quotas.redact import WITHHELD
 from quotas.scope import QuotaScope
-from quotas.snapshot import exclude_terminating, quotas_by_name
+from quotas.snapshot import Snapshot, exclude_terminating, pod_locations, quotas_by_name
 from quotas.watches import QUOTAS
-
-
-def tree_locks(operation: Operation) -> Locks:
-    name = operation.name
-    before, after = (quota_from(name, spec_of(side)) if side else None for side in (operation.before, operation.after))
-    parents = {quota.parent for quota in (before, after) if quota} - {ROOT}
-    locks: Locks = {}
-    if _shape(before) != _shape(after):
-        locks |= {f"shape/{parent}": False for parent in parents} | {f"shape/{name}": True}
-    # A parent and its children share one sum of mins.
-    if _share(before) != _share(after):
-        locks |= {f"mins/{family}": True for family in (name, *parents)}
-    # Two moves can close a cycle wherever they are.
-    if before and after and before.parent != after.parent:
-        locks["moves"] = True
-    old, new = (set(quota.namespaces if quota else ()) for quota in (before, after))
-    return locks | {f"namespace/{namespace}": True for namespace in old ^ new}
-
-
-def _shape(quota: Quota | None) -> object:
-    return quota and (quota.parent, quota.is_parent, quota.tree, quota.spec.min.keys(), quota.spec.max.keys())
-
-
-def _share(quota: Quota | None) -> object:
-    return (quota.parent, quota.min) if quota and any(quota.min.values()) else None
 
 
 class QuotaHandler(Handler[Quota]):
@@ -82,14 +56,17 @@ class QuotaHandler(Handler[Quota]):
         return {name: quotas[0] for name, quotas in quotas_by_name(cluster, names).items()}
 
     def targets(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, Quota]:
-        homes = {op.name: op.before["namespace"] for op in operations if op.before}
+        namespace_of = {op.name: op.before["namespace"] for op in operations if op.before}
         return {
-            name: next((quota for quota in quotas if quota.namespace == homes.get(name)), quotas[0])
+            name: next((quota for quota in quotas if quota.namespace == namespace_of.get(name)), quotas[0])
             for name, quotas in quotas_by_name(cluster, (op.name for op in operations)).items()
         }
 
     def is_damaged(self, record: Quota) -> bool:
         return bool(record.observed.malformed)
+
+    def upgrade_record(self, old: Quota, new: Quota) -> Quota:
+        return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
 
     def normalize(self, document: dict[str, Any]) -> object:
         return document | {side: format_resources(parse_resources(document.get(side, {}))) for side in ("min", "max")}
@@ -98,7 +75,7 @@ class QuotaHandler(Handler[Quota]):
         name = operation.name
         if not (operation.before and operation.after and now):
             return operation.after, [""]
-        versions = [self.present(name, side) for side in (operation.before, operation.after, now)]
+        versions = [self.present(name, document) for document in (operation.before, operation.after, now)]
         merged = Merge(versions, normalize=fields.amount_at)
         return to_document(fields.patched(name, spec_of(now), merge_patch(versions[2], merged.value))), merged.conflicts
 
@@ -108,8 +85,14 @@ class QuotaHandler(Handler[Quota]):
         return super().conflict(operation, now, fields)
 
     def restore_pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
-        """Other tools may add labels and annotations to a pinned quota."""
+        """Other tools may add their own labels and annotations to a pinned quota."""
         return msgspec.to_builtins(with_users_keys(spec_of(document), spec_of(now))) if now else document
+
+    def left_after_loan(self, document: dict[str, Any]) -> Document:
+        """The quota is emptied and not deleted, because the webhook refuses to delete one that has pods."""
+        spec = spec_of(document)
+        patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
+        return to_document(fields.patched("", spec, patch))
 
     def present(self, name: str, document: dict[str, Any]) -> Any:
         return fields.present(name, spec_of(document))
@@ -121,47 +104,62 @@ class QuotaHandler(Handler[Quota]):
         return reverse("quota", args=[cluster, name])
 
     def audit_scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
-        return audit.scopes(cluster, operations)
+        return audit.audit_scopes(cluster, operations)
 
     def replaced_names(self, cluster: Cluster, change_id: int) -> Collection[str]:
-        return audit.replaced(cluster, change_id)
-
-    def upgrade_record(self, old: Quota, new: Quota) -> Quota:
-        return old if old.observed.has_users_keys else replace(old, spec=with_users_keys(old.spec, new.spec))
+        return audit.replaced_names(cluster, change_id)
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
-        return operations_for(access, cluster, parse_edits(requests))
+        try:
+            edits = msgspec.convert(requests, list[QuotaEdit])
+        except msgspec.ValidationError as error:
+            problem = Problem("invalid", "", "operations", f"An operation on a quota is not valid: {error}.")
+            raise Invalid([problem]) from None
+        return operations_for(QuotaScope(access, cluster), edits)
 
     def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()
     ) -> list[Problem]:
         return permissions.check_write(access, cluster, operations, role, after)
 
-    def left_after_loan(self, document: dict[str, Any]) -> Document:
-        """It may have pods by then, which would keep it from being deleted."""
-        spec = spec_of(document)
-        patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
-        emptied: Document = msgspec.to_builtins(fields.patched("", spec, patch))
-        return emptied
-
     def visible_names(self, access: Access, cluster: Cluster, names: Collection[str]) -> Collection[str]:
         return QuotaScope(access, cluster).named(names).keys()
 
     def validate(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-        return errors(cluster, operations)
+        try:
+            _plan(cluster, Snapshot(cluster).quotas, operations)
+        except Invalid as invalid:
+            return invalid.problems
+        return []
 
     def locks(self, operation: Operation) -> Locks:
-        return super().locks(operation) | tree_locks(operation)
+        """Besides the quota itself, an operation relies on whatever the webhook's rules compare it with."""
+        name, locks = operation.name, super().locks(operation)
+        before, after = (quota_from(name, spec_of(doc)) if doc else None for doc in (operation.before, operation.after))
+        parents = {quota.parent for quota in (before, after) if quota} - {ROOT}
+        if _structure(before) != _structure(after):
+            locks |= {f"shape/{parent}": False for parent in parents} | {f"shape/{name}": True}
+        # The mins of a parent's children must add up to no more than its own.
+        if _claim_on_parent(before) != _claim_on_parent(after):
+            locks |= {f"mins/{parent}": True for parent in (name, *parents)}
+        # Any two moves could close a cycle between them.
+        if before and after and before.parent != after.parent:
+            locks["moves"] = True
+        old, new = (set(quota.namespaces if quota else ()) for quota in (before, after))
+        return locks | {f"namespace/{namespace}": True for namespace in old ^ new}
 
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[Quota] | None:
-        homes = dict.fromkeys(side["namespace"] for side in (operation.before, operation.after) if side)
-        live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in homes)), None)
+        candidates = dict.fromkeys(doc["namespace"] for doc in (operation.before, operation.after) if doc)
+        live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in candidates)), None)
         return None if live and identities.was_replaced(cluster, operation, live.record) else live
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
     ) -> list[Operation]:
-        return steps(api, cluster, operations, mirror_current)
+        namespaces.require_in_cluster(api, operations)
+        quotas = _refreshed_mirror(api, cluster, operations) if mirror_current else None
+        plan = _plan(cluster, client.list_all(api) if quotas is None else quotas, operations)
+        return [quota_operation(step.name, step.before, step.after) for step in plan.steps]
 
     def send(self, api: ApiClient, step: Operation, live: LiveObject[Quota] | None) -> LiveObject[Quota] | None:
         if step.after and not step.before:
@@ -173,54 +171,43 @@ class QuotaHandler(Handler[Quota]):
         return None
 
 
-REVIEWER.review = review
+def _plan(cluster: Cluster, quotas: list[Quota], operations: list[Operation]) -> ChangePlan:
+    return plan_change(exclude_terminating(quotas), spec_changes(operations), pod_locations(cluster), cluster.setup)
 
 
-Quotas = dict[str, Quota]
-"""By ``namespace/name``."""
+def _structure(quota: Quota | None) -> object:
+    return quota and (quota.parent, quota.is_parent, quota.tree, quota.spec.min.keys(), quota.spec.max.keys())
 
 
-def steps(api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool) -> list[Operation]:
-    """Raises Invalid."""
-    namespaces.require(api, operations)
-    quotas = _from_mirror(api, cluster, operations) if mirror_current else _listed(api)
-    plan = plan_change(
-        exclude_terminating(quotas.values()), change_of(operations), snapshot.pod_locations(cluster), cluster.setup
-    )
-    return [operation(step.name, step.before, step.after) for step in plan.steps]
+def _claim_on_parent(quota: Quota | None) -> object:
+    return (quota.parent, quota.min) if quota and any(quota.min.values()) else None
 
 
-def _listed(api: ApiClient) -> Quotas:
-    found = (decode(ELASTIC_QUOTA, item) for page in api.pages(QUOTAS.path) for item in page.items)
-    return {live.metadata.key: live.record for live in found}
+def _refreshed_mirror(api: ApiClient, cluster: Cluster, operations: list[Operation]) -> list[Quota] | None:
+    """The mirrored quotas, with live versions of the edited ones and of the new ancestors of any that move.
 
-
-def _from_mirror(api: ApiClient, cluster: Cluster, operations: list[Operation]) -> Quotas:
-    """The mirror can be a moment behind other tools, so what matters most is taken from the cluster."""
-    quotas = {f"{quota.namespace}/{quota.name}": quota for quota in snapshot.Snapshot(cluster).quotas}
+    The mirror can be a moment behind other tools. The webhook accepts a cycle, and the scheduler crashes on one, so a
+    move must not rely on stale parents. Returns None if the mirror lacks one of those ancestors.
+    """
+    quotas = {(quota.namespace, quota.name): quota for quota in Snapshot(cluster).quotas}
     new_parents = set()
     for op in operations:
         if op.before:
-            key = f"{op.before['namespace']}/{op.name}"
+            key = op.before["namespace"], op.name
             quotas[key] = quota_from(op.name, spec_of(op.before), quotas[key].observed if key in quotas else None)
-        if op.before and op.after and parent_in(op.before) != parent_in(op.after):
-            new_parents.add(parent_in(op.after))
+            if op.after and parent_in(op.before) != parent_in(op.after):
+                new_parents.add(parent_in(op.after))
     created = {op.name: parent_in(op.after) for op in operations if op.after and not op.before}
-    return quotas if _refresh_ancestors(api, quotas, new_parents, created) else _listed(api)
-
-
-def _refresh_ancestors(api: ApiClient, quotas: Quotas, names: set[str], created: dict[str, str]) -> bool:
-    """The webhook lets a cycle through, and the scheduler dies of it. False if the mirror lacks an ancestor."""
-    homes = {quota.name: quota.namespace for _, quota in sorted(quotas.items(), reverse=True)} if names else {}
+    namespace_of = {name: namespace for namespace, name in sorted(quotas, reverse=True)} if new_parents else {}
     seen = {ROOT, ""}
-    for name in names:
+    for name in new_parents:
         while name not in seen:
             seen.add(name)
             if name in created:
                 name = created[name]
-            elif name in homes and (live := client.read(api, homes[name], name)):
-                quotas[live.metadata.key] = live.record
+            elif name in namespace_of and (live := client.read(api, namespace_of[name], name)):
+                quotas[namespace_of[name], name] = live.record
                 name = live.record.parent
             else:
-                return False
-    return True
+                return None
+    return list(quotas.values())

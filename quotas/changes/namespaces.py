@@ -1,4 +1,4 @@
-"""Whether the namespaces that new quotas are to live in can take them."""
+"""Checking that the namespace of each new quota exists and is not being deleted."""
 
 import time
 
@@ -12,7 +12,7 @@ from quotas.changes.operations import recreates
 from quotas.watches import NAMESPACES
 
 GRACE_SECONDS = 0.3
-"""A script may create a namespace and its quota in one breath, before the watcher has stored the first."""
+"""A script may create a quota right after its namespace, before the watcher has seen that namespace."""
 
 
 def _needed(operations: list[Operation]) -> dict[str, str]:
@@ -28,11 +28,11 @@ def _problem(code: str, quota: str, name: str, found: Namespace | None) -> Probl
     return Problem(code, quota, "namespace", message) if found.terminating else None
 
 
-def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
-    """From the mirror. It says nothing where koordui may not list namespaces."""
+def check_in_mirror(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+    """For a preview. It finds nothing if koordui has no permission to list namespaces."""
     needed = _needed(operations)
-    feed = WatchStatus.objects.filter(cluster=cluster, resource=NAMESPACES.name, state=WatchStatus.State.WATCHING)
-    if not (needed and cluster.mirror_fresh and feed.exists()):
+    watch = WatchStatus.objects.filter(cluster=cluster, resource=NAMESPACES.name, state=WatchStatus.State.WATCHING)
+    if not (needed and cluster.mirror_fresh and watch.exists()):
         return []
     deadline = time.monotonic() + GRACE_SECONDS
     while len(found := NAMESPACES.records(cluster, needed)) < len(needed) and time.monotonic() < deadline:
@@ -41,13 +41,13 @@ def errors(cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     return list(filter(None, problems))
 
 
-def require(api: ApiClient, operations: list[Operation]) -> None:
-    """Asks the cluster itself, so that no step is taken towards a create that must fail. Raises Invalid."""
+def require_in_cluster(api: ApiClient, operations: list[Operation]) -> None:
+    """For the worker, so that it sends no step of a change that is sure to fail. Raises Invalid."""
     for name, quota in sorted(_needed(operations).items()):
         try:
             live = api.get(NAMESPACE, "", name)
         except ApiError as error:
-            # Without the permission to look, the create itself will tell.
+            # If koordui may not read namespaces, the API server's response to the create will report the problem.
             if error.status == 403:
                 continue
             raise

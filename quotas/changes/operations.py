@@ -1,4 +1,4 @@
-"""From what people and scripts ask for to operations."""
+"""Building the operations of a quota change. A quota's document is its `Spec` as plain JSON."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
@@ -7,11 +7,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.accounts.access import Access
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.operations import Document, Operation, conflict_problem
-from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import Invalid
 from koordui.core.wording import listed
 from koordui.web.errors import RequestRefused
 from quotas.engine import fields
@@ -23,132 +21,126 @@ KIND = "quota"
 
 
 def to_document(spec: Spec | None) -> Document:
-    built: Document = msgspec.to_builtins(spec)
-    return built
+    document: Document = msgspec.to_builtins(spec)
+    return document
 
 
 def spec_of(document: dict[str, Any]) -> Spec:
     return msgspec.convert(document, Spec)
 
 
-def operation(name: str, before: Spec | None, after: Spec | None) -> Operation:
-    return Operation(KIND, name, to_document(before), to_document(after))
-
-
-def recreates(operation: Operation) -> bool:
-    """A quota gets into another namespace only by being deleted and created."""
-    return bool(operation.before and operation.after and operation.before["namespace"] != operation.after["namespace"])
-
-
-def change_of(operations: Iterable[Operation]) -> dict[str, Spec | None]:
-    change: dict[str, Spec | None] = {}
-    for each in operations:
-        if each.before and (each.after is None or recreates(each)):
-            change[f"{each.before['namespace']}/{each.name}"] = None
-        if each.after:
-            change[each.name] = spec_of(each.after)
-    return change
-
-
 def parent_in(document: Mapping[str, Any]) -> str:
     return document.get("labels", {}).get(PARENT) or ROOT
 
 
+def quota_operation(name: str, before: Spec | None, after: Spec | None) -> Operation:
+    return Operation(KIND, name, to_document(before), to_document(after))
+
+
+def recreates(operation: Operation) -> bool:
+    """A quota can move to another namespace only by being deleted and created again."""
+    return bool(operation.before and operation.after and operation.before["namespace"] != operation.after["namespace"])
+
+
+def spec_changes(operations: Iterable[Operation]) -> dict[str, Spec | None]:
+    """The operations as the engine takes them: a new spec by name, and None by ``namespace/name`` for a deletion."""
+    changes: dict[str, Spec | None] = {}
+    for operation in operations:
+        if operation.before and (operation.after is None or recreates(operation)):
+            changes[f"{operation.before['namespace']}/{operation.name}"] = None
+        if operation.after:
+            changes[operation.name] = spec_of(operation.after)
+    return changes
+
+
 class QuotaEdit(Struct, forbid_unknown_fields=True):
-    """One operation of a change, as ``changes/`` takes it."""
+    """A request to create, update or delete one quota. This is also the JSON that ``changes/`` takes."""
 
     action: Literal["create", "update", "delete"]
     name: str
     kind: str = KIND
     namespace: str = ""
-    """Picks one of two quotas that share a name."""
+    """If two quotas have this name, it says which one is meant."""
     revision: str | None = None
     recursive: bool = False
     fields: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
-        needless = {
+        unused = {
             "revision": self.revision is not None and self.action == "create",
             "fields": self.fields and self.action == "delete",
             "recursive": self.recursive and self.action != "delete",
         }
-        if member := next((member for member, given in needless.items() if given), None):
-            raise ValueError(f"To {self.action} a quota takes no `{member}`")
+        if member := next((member for member, given in unused.items() if given), None):
+            raise ValueError(f"The action {self.action} does not take `{member}`")
 
 
-def find_target(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) -> Quota:
-    """The quota that an update or a deletion means. `whole` is that of the user's scope. Raises Refused."""
-    name = wish.name
-    candidates = [quota for quota in found.get(name, ()) if wish.namespace in ("", quota.namespace)]
-    if not candidates:
-        place = f" in namespace {wish.namespace}" if wish.namespace else ""
-        message = f"The quota {name} does not exist{place}{'' if whole else ', or you have no role on it'}."
-        raise RequestRefused.because(404, "not_found", message, object=name)
-    if len(candidates) > 1 and wish.action == "delete":
-        places = listed(quota.namespace for quota in candidates)
-        message = f"Quotas named {name} live in several namespaces ({places}). Give the namespace of the one to delete."
-        raise RequestRefused.because(400, "duplicate_name", message, object=name, field="namespace")
-    return candidates[0]
-
-
-def parse_edits(requests: list[dict[str, Any]]) -> list[QuotaEdit]:
-    try:
-        return msgspec.convert(requests, list[QuotaEdit])
-    except msgspec.ValidationError as error:
-        raise Invalid(
-            [Problem("invalid", "", "operations", f"Cannot read an operation on a quota: {error}.")]
-        ) from None
-
-
-def operations_for(access: Access, cluster: Cluster, wishes: list[QuotaEdit]) -> list[Operation]:
-    """Raises Invalid, with the problems of all the wishes."""
-    parents = {parent for wish in wishes if isinstance(parent := wish.fields.get("parent"), str)}
-    scope = QuotaScope(access, cluster)
-    found = scope.named(parents | {wish.name for wish in wishes})
+def operations_for(scope: QuotaScope, edits: list[QuotaEdit]) -> list[Operation]:
+    """Raises Invalid, with the problems of all the edits."""
+    parents = {parent for edit in edits if isinstance(parent := edit.fields.get("parent"), str)}
+    stored = scope.named(parents | {edit.name for edit in edits})
     operations, problems = [], []
-    for wish in wishes:
+    for edit in edits:
         try:
-            operations.append(_operation(wish, found, scope.whole))
+            operations.append(_operation_for(scope, edit, stored))
         except Invalid as invalid:
             if isinstance(invalid, RequestRefused) and invalid.status == 409:
                 raise
             problems += invalid.problems
     if problems:
         raise Invalid(problems)
-    _settle_namespaces(operations, found)
-    # A namesake that stays keeps the children.
-    felled = {wish.name for wish in wishes if wish.action == "delete" and wish.recursive and len(found[wish.name]) == 1}
-    return operations + (_descendants(scope, operations, felled) if felled else [])
+    operations = _with_default_namespaces(operations, stored)
+    # If another quota has the same name, the children stay with that one.
+    deleted_roots = {edit.name for edit in edits if edit.recursive and len(stored[edit.name]) == 1}
+    return operations + (_delete_descendants(scope, operations, deleted_roots) if deleted_roots else [])
 
 
-def _operation(wish: QuotaEdit, found: Mapping[str, list[Quota]], whole: bool) -> Operation:
-    if wish.action == "create":
-        return operation(wish.name, None, fields.merge(wish.name, Spec(wish.namespace), wish.fields))
-    before = find_target(wish, found, whole).spec
-    after = fields.merge(wish.name, before, wish.fields) if wish.action == "update" else None
-    made = replace(operation(wish.name, before, after), exact=wish.revision is not None)
-    if wish.revision is not None and wish.revision.strip('"') != HANDLERS[KIND].revision(to_document(before)):
-        raise RequestRefused(409, [conflict_problem(made)])
-    return made
+def find_target(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list[Quota]]) -> Quota:
+    """The quota that an update or a deletion is for. `stored` comes from `scope.named`. Raises RequestRefused."""
+    name = edit.name
+    candidates = [quota for quota in stored.get(name, ()) if edit.namespace in ("", quota.namespace)]
+    if not candidates:
+        place = f" in namespace {edit.namespace}" if edit.namespace else ""
+        message = f"The quota {name} does not exist{place}{'' if scope.whole else ', or you have no role on it'}."
+        raise RequestRefused.because(404, "not_found", message, object=name)
+    if len(candidates) > 1 and edit.action == "delete":
+        places = listed(quota.namespace for quota in candidates)
+        message = f"Several namespaces have a quota named {name} ({places}). Give the namespace of the one to delete."
+        raise RequestRefused.because(400, "duplicate_name", message, object=name, field="namespace")
+    return candidates[0]
 
 
-def _settle_namespaces(operations: list[Operation], found: Mapping[str, list[Quota]]) -> None:
-    """A new quota that names no namespace lives in its parent's, which may be new too, or else in ``default``."""
-    written = {op.name: op.after for op in operations if op.after}
-    homes = {name: quotas[0].namespace for name, quotas in found.items() if name != ROOT}
-    homes |= {name: after["namespace"] for name, after in written.items() if after["namespace"]}
+def _operation_for(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list[Quota]]) -> Operation:
+    if edit.action == "create":
+        return quota_operation(edit.name, None, fields.merge(edit.name, Spec(edit.namespace), edit.fields))
+    before = find_target(scope, edit, stored).spec
+    after = fields.merge(edit.name, before, edit.fields) if edit.action == "update" else None
+    operation = replace(quota_operation(edit.name, before, after), exact=edit.revision is not None)
+    if edit.revision is not None and edit.revision.strip('"') != HANDLERS[KIND].revision(operation.before):
+        raise RequestRefused(409, [conflict_problem(operation)])
+    return operation
+
+
+def _with_default_namespaces(operations: list[Operation], stored: Mapping[str, list[Quota]]) -> list[Operation]:
+    """A new quota without a namespace gets that of its parent, which may be new too, or else ``default``."""
+    written = {operation.name: operation.after for operation in operations if operation.after}
+    namespaces = {name: quotas[0].namespace for name, quotas in stored.items() if name != ROOT}
+    namespaces |= {name: after["namespace"] for name, after in written.items() if after["namespace"]}
     parents = {name: parent_in(after) for name, after in written.items()}
-    for name, after in written.items():
-        if not after["namespace"]:
-            above = (parents[each] for each in lineage(name, parents))
-            after["namespace"] = next((homes[each] for each in above if each in homes), "default")
+
+    def with_namespace(operation: Operation) -> Operation:
+        if not operation.after or operation.after["namespace"]:
+            return operation
+        ancestors = (parents[name] for name in lineage(operation.name, parents))
+        namespace = next((namespaces[name] for name in ancestors if name in namespaces), "default")
+        return replace(operation, after=operation.after | {"namespace": namespace})
+
+    return list(map(with_namespace, operations))
 
 
-def _descendants(scope: QuotaScope, operations: list[Operation], felled: set[str]) -> list[Operation]:
-    """Deletions of what is still below the felled quotas once the operations have moved others away."""
-    quotas = scope.records()
+def _delete_descendants(scope: QuotaScope, operations: list[Operation], deleted_roots: set[str]) -> list[Operation]:
+    """Deletes what is still below `deleted_roots`, once the other operations have moved quotas away."""
+    quotas = sorted(scope.records(), key=lambda quota: quota.name)
     moved = {op.name: quota_from(op.name, spec_of(op.after)) for op in operations if op.after}
-    below = subtrees((moved.get(quota.name, quota) for quota in quotas), felled) - {op.name for op in operations}
-    return [
-        operation(quota.name, quota.spec, None) for quota in sorted(quotas, key=lambda q: q.name) if quota.name in below
-    ]
+    below = subtrees((moved.get(quota.name, quota) for quota in quotas), deleted_roots) - {op.name for op in operations}
+    return [quota_operation(quota.name, quota.spec, None) for quota in quotas if quota.name in below]

@@ -194,7 +194,7 @@ def _stay_in_place(lent: LentObject, why: str) -> None:
         lent.save()
     else:
         lent.delete()
-    journal.note(lent.change, KOORDUI, "expire", outcome="failed", detail=f"{lent.name} cannot go back. {why}")
+    journal.record_action(lent.change, KOORDUI, "expire", outcome="failed", detail=f"{lent.name} cannot go back. {why}")
 
 
 def _edits_existing(change: Change, name: str) -> bool:

@@ -10,21 +10,20 @@ from django.http import Http404, StreamingHttpResponse
 from django.urls import reverse
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
-from koordui.changes.editors import ChangePreview, Editor
+from koordui.changes.editors import Editor
 from koordui.changes.models import LentObject
-from koordui.changes.submit import Assessment
+from koordui.changes.preview import ChangePreview
 from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
 from quotas import forms
-from quotas.changes.exports import exported
+from quotas.changes.exports import export_scope
 from quotas.changes.operations import KIND
 from quotas.engine.fields import present
 from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
-from quotas.forms import read_suggestion
 from quotas.scope import QuotaScope
 from quotas.views.field_notes import field_notes
 
@@ -39,26 +38,26 @@ Q = TypeVar("Q", bound=forms.QuotaForm)
 class QuotaEditor(Editor[F]):
     notes_template = "quotas/editor/notes.html"
 
-    def page_of(self, name: str) -> str:
-        """A quota's page or, for no quota, the tree."""
+    def url_of(self, name: str) -> str:
+        """The URL of a quota's page, or of the tree if `name` is empty."""
         cluster = self.request.cluster.name
         return reverse("quota", args=[cluster, name]) if name else reverse("quota-tree", args=[cluster])
 
     def get_cancel_url(self) -> str:
-        return self.page_of(self.kwargs.get("name", ""))
+        return self.url_of(self.kwargs.get("name", ""))
 
     def get_parents(self) -> Collection[tuple[str, str]]:
-        """As `field_notes` takes them."""
+        """Pairs of a parent, and the quota beside whose min the page says how much of that parent's min is left."""
         return ()
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
         notes = field_notes(self.form, preview, self.get_parents())
         return {"field_notes": notes, "warned": " ".join(sorted(_typing_mistakes(preview)))}
 
-    def _still_to_do(self, preview: ChangePreview, assessment: Assessment) -> str:
-        if advice := super()._still_to_do(preview, assessment):
-            return advice
-        if not _typing_mistakes(preview) <= set(self.request.POST.get("warned", "").split()):
+    def reason_to_review(self, preview: ChangePreview) -> str:
+        if reason := super().reason_to_review(preview):
+            return reason
+        if not _typing_mistakes(preview) <= set(self.form.cleaned_data["warned"].split()):
             return "This may have a typing mistake. Read the warning, then correct it or save again."
         return ""
 
@@ -89,7 +88,7 @@ class QuotaCreateView(SingleQuotaEditor[forms.QuotaCreateForm]):
     form_class = forms.QuotaCreateForm
 
     def get_success_url(self) -> str:
-        return self.page_of(self.form.name)
+        return self.url_of(self.form.name)
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
         return super().get_preview_context(preview) | {"taken": bool(self.form.scope.named([self.form.name]))}
@@ -103,7 +102,7 @@ class QuotaUpdateView(SingleQuotaEditor[forms.QuotaEditForm]):
 
     def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
         context = super().get_preview_context(preview)
-        if duplicates := self.form.found.get(self.form.name):
+        if duplicates := self.form.stored.get(self.form.name):
             quota = duplicates[0]
             context |= {"quota": quota, "duplicates": duplicates, "deletable": quota.name not in BUILT_IN}
             context["malformed"] = [f"annotations.{key}" for key in quota.malformed]
@@ -117,7 +116,7 @@ class QuotaDeleteView(QuotaEditor[forms.QuotaDeleteForm]):
     template_name = "quotas/editor/delete.html"
 
     def get_success_url(self) -> str:
-        return self.page_of("")
+        return self.url_of("")
 
     def get_page_context(self) -> dict[str, Any]:
         return {"below": sorted(subtrees(self.form.scope.records(), [self.form.name]) - {self.form.name})}
@@ -128,53 +127,63 @@ class TableEditor(QuotaEditor[forms.QuotaTableForm]):
 
     def get_page_context(self) -> dict[str, Any]:
         form = self.form
-        figures = {name: form.scope.status(name) for name in form.found}
+        statuses = {name: form.scope.status(name) for name in form.stored}
         groups = {
-            key: [{"name": name, "figures": figures.get(name), "cells": form.cells(name, key)} for name in form.shown]
+            key: [
+                {"name": name, "status": statuses.get(name), "cells": form.cells(name, key)}
+                for name in form.opening_values
+            ]
             for key in form.resources
         }
-        lent = LentObject.objects.filter(change__cluster=self.request.cluster, kind=KIND, name__in=form.found)
+        lent = LentObject.objects.filter(change__cluster=self.request.cluster, kind=KIND, name__in=form.stored)
         return {"groups": groups, "lent": sorted(set(lent.values_list("name", flat=True)))}
 
 
 class RebalanceView(TableEditor):
-    """A parent with its children, or the root's children alone."""
+    """A table of a parent and its children. For the root, it has only the top-level quotas."""
 
     @property
     def parent(self) -> str:
         return "" if self.kwargs["name"] == ROOT else str(self.kwargs["name"])
 
     @cached_property
-    def family(self) -> tuple[list[Quota], list[Quota]]:
+    def parent_and_children(self) -> tuple[list[Quota], list[Quota]]:
         """The quotas that have the parent's name, and the children."""
         scope = QuotaScope(self.request.access, self.request.cluster)
         name, quotas = self.kwargs["name"], scope.records()
-        heads = [quota for quota in quotas if quota.name == self.parent]
-        if self.parent and not heads:
+        parents = [quota for quota in quotas if quota.name == self.parent]
+        if self.parent and not parents:
             raise Http404(scope.no_such_quota)
-        return heads, [quota for quota in quotas if quota.parent == name and quota.name not in (*BUILT_IN, name)]
+        return parents, [quota for quota in quotas if quota.parent == name and quota.name not in (*BUILT_IN, name)]
 
     @cached_property
     def page(self) -> "Page[str]":
-        heads, children = self.family
+        parents, children = self.parent_and_children
         terms = self.request.GET.get("search", "").lower().replace(",", " ").split() or [""]
         matching = sorted({child.name for child in children if any(term in child.name for term in terms)})
         # Django limits the number of fields in a form.
-        resources = forms.resources_of(*(present(quota.name, quota.spec) for quota in heads or children))
-        rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (len(forms.SIDES) * len(resources) or 1)
+        resources = forms.resources_of(*(present(quota.name, quota.spec) for quota in parents or children))
+        rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (
+            len(forms.AMOUNT_FIELDS) * len(resources) or 1
+        )
         return Paginator(matching, max(min(MOST_ROWS, rows - 1), 1)).get_page(self.request.GET.get("page"))
 
     def get_form(self) -> forms.QuotaTableForm:
         return forms.QuotaTableForm(self.request, filter(None, [self.parent, *self.page]))
 
     def get_cancel_url(self) -> str:
-        return self.page_of(self.parent)
+        return self.url_of(self.parent)
 
     def get_parents(self) -> Collection[tuple[str, str]]:
         return [(self.parent, self.parent)] if self.parent else []
 
     def get_page_context(self) -> dict[str, Any]:
-        context = {"head": self.parent, "rebalancing": True, "page": self.page, "children": len(self.family[1])}
+        context = {
+            "parent": self.parent,
+            "rebalancing": True,
+            "page": self.page,
+            "children": len(self.parent_and_children[1]),
+        }
         return super().get_page_context() | context
 
 
@@ -182,10 +191,10 @@ class SuggestionView(TableEditor):
     """The quotas of a suggested change, with the suggestion filled in."""
 
     def get_form(self) -> forms.QuotaTableForm:
-        return forms.SuggestionForm(self.request, *read_suggestion(self.request.GET))
+        return forms.SuggestionForm(self.request)
 
     def get_parents(self) -> Collection[tuple[str, str]]:
-        return [(name, name) for name, shown in self.form.shown.items() if shown["is_parent"]]
+        return [(name, name) for name, values in self.form.opening_values.items() if values["is_parent"]]
 
 
 class QuotaImportView(QuotaEditor[forms.ImportForm]):
@@ -198,5 +207,5 @@ class QuotaImportView(QuotaEditor[forms.ImportForm]):
 
 @cluster_page()
 def export(request: ClusterRequest) -> StreamingHttpResponse:
-    manifests = dump_yaml(exported(QuotaScope(request.access, request.cluster)))
+    manifests = dump_yaml(export_scope(QuotaScope(request.access, request.cluster)))
     return download(f"{request.cluster.name}-quotas.yaml", "application/yaml; charset=utf-8", [manifests])

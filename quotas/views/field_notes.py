@@ -1,27 +1,28 @@
-"""What ``quotas/editor.js`` puts beside the fields."""
+"""The errors, warnings and hints that ``quotas/editor.js`` shows beside an editor's inputs."""
 
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
-from koordui.changes.editors import ChangePreview
+from koordui.changes.preview import ChangePreview
 from koordui.core.problems import Problem
-from koordui.core.quantity import QuantityError, format_quantity
+from koordui.core.quantity import QuantityError
 from koordui.core.resources import subtract, total
 from quotas.changes.operations import spec_of
+from quotas.engine.amounts import format_amounts
 from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.typos import describe_quantity, typos_in_specs
 from quotas.engine.webhook import written_min
-from quotas.forms import Amount, ScopedForm
+from quotas.forms import AmountInput, ScopedForm
 from quotas.scope import QuotaScope
 
 MOST_NOTES = 200
 
 
 def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tuple[str, str]]) -> list[dict[str, str]]:
-    """`parents` pairs each parent whose unassigned min is of interest with the quota whose field tells of it."""
-    warnings = [*preview.assessment.forbidden, *preview.warnings] if preview.assessment else [*_doubts(form.amounts())]
+    """For each pair in `parents`, the second quota's min gets a hint of how much min the first has left to assign."""
+    warnings = [*preview.forbidden, *preview.warnings] if preview.requested else [*_typos(form.amounts())]
     groups = {
         "bad": preview.errors[:MOST_NOTES],
         "warn": warnings[:MOST_NOTES],
@@ -36,14 +37,14 @@ def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tu
     ]
 
 
-def _doubts(amounts: Iterable[Amount]) -> Iterator[Problem]:
-    """Judges each amount alone, for a form that cannot be read as a whole."""
+def _typos(amounts: Iterable[AmountInput]) -> Iterator[Problem]:
+    """Checks each amount alone, for when errors keep the form from being previewed."""
     for name, side, key, text in amounts:
         if side in ("min", "max"):
             yield from typos_in_specs({name: replace(Spec(""), **{side: {key: text}})})
 
 
-def _meanings(amounts: Iterable[Amount]) -> Iterator[Problem]:
+def _meanings(amounts: Iterable[AmountInput]) -> Iterator[Problem]:
     for name, side, key, text in amounts:
         with suppress(QuantityError):
             # A budget is in whole cards.
@@ -61,7 +62,7 @@ def _unassigned(scope: QuotaScope, preview: ChangePreview, parents: Iterable[tup
         assigned = total(written_min(quota) for quota in quotas.values() if quota.parent == parent)
         for key, room in subtract(own, assigned).items():
             if room > 0 and key in own:
-                message = f"The {key} min of {parent} has {format_quantity(room, key)} left for its children."
+                message = f"The {key} min of {parent} has {format_amounts(key, room, 0)[0]} left for its children."
                 yield Problem("room", name, f"min.{key}", message)
             elif room == 0 and key in own:
                 yield Problem("room", name, f"min.{key}", f"All of {parent}'s {key} min is assigned to its children.")

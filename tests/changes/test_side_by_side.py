@@ -7,12 +7,13 @@ from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
 from koordui.changes import proposals
-from koordui.changes.locks import locks_of, overlap
+from koordui.changes.handlers import locks_of
 from koordui.changes.models import Change
+from koordui.changes.operations import locks_conflict
 from koordui.changes.submit import wait_for
 from koordui.sandbox.processes import free_ports
 from koordui.sandbox.resources import manifest
-from quotas.changes.operations import operation
+from quotas.changes.operations import quota_operation
 from quotas.engine.records import ELASTIC_QUOTA
 from tests import people
 from tests.builders import quota
@@ -23,7 +24,7 @@ from tests.stack import eventually, refusal_of_probe
 
 def edit(name, before, **after):
     sides = (side and ELASTIC_QUOTA.read(quota(name, **side)).spec for side in (before, (before or {}) | after))
-    return locks_of([operation(name, *sides)])
+    return locks_of([quota_operation(name, *sides)])
 
 
 CHILD = {"parent": "dept", "min": 1, "max": 9}
@@ -44,7 +45,7 @@ CHILD = {"parent": "dept", "min": 1, "max": 9}
     ],
 )
 def test_only_changes_that_the_rules_tie_together_wait_for_each_other(left, right, waits):
-    assert overlap(left, right) == overlap(right, left) == waits
+    assert locks_conflict(left, right) == locks_conflict(right, left) == waits
 
 
 @pytest.fixture

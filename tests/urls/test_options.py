@@ -252,7 +252,7 @@ def test_several_operations_take_revisions_and_not_if_match(write):
 @pytest.mark.parametrize("write", ["PATCH C/quotas/search/"], indirect=True)
 def test_a_change_that_the_worker_finds_stale_fails_its_precondition(write, monkeypatch):
     def overtaken(change):
-        journal.conclude(change, Change.State.CONFLICT, [Problem("stale", "search", "", "Another edit came first.")])
+        journal.finish(change, Change.State.CONFLICT, [Problem("stale", "search", "", "Another edit came first.")])
 
     monkeypatch.setattr("koordui.changes.api_base.wait_for", overtaken)
     current = write.visitor.client.get(write.path, headers=write.visitor.token)["ETag"]

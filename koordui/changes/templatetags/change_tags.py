@@ -1,4 +1,4 @@
-"""Template tags of the write path, available everywhere."""
+"""Template tags for changes, loans and pins. Every template can use them without loading them."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from django.utils.html import format_html
 from koordui.accounts.access import access_of
 from koordui.audit.models import AuditEntry
 from koordui.changes import loans
-from koordui.changes.handlers import differences_of
+from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.merge import Difference
 from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
@@ -17,6 +17,7 @@ from koordui.changes.permissions import visible_changes
 
 register = template.Library()
 
+SHOWN_OPERATIONS = 50
 _DECISIONS = {
     "approve": "Approved by",
     "decline": "Declined by",
@@ -33,7 +34,7 @@ _STATES = {
     Change.State.APPLIED: ("ok", "Applied"),
     Change.State.CONFLICT: ("bad", "Conflict"),
     Change.State.FAILED: ("bad", "Failed"),
-    Change.State.PARTIAL: ("bad", "Partial"),
+    Change.State.PARTIAL: ("bad", "Partly applied"),
     Change.State.CANCELLED: ("", "Cancelled"),
 }
 
@@ -46,19 +47,29 @@ def state_badge(state: Change.State) -> str:
 @register.filter
 def decision_label(decision: AuditEntry) -> str:
     verb = decision.action.removeprefix("change.")
-    return "Return failed" if decision.outcome == "failed" else _DECISIONS.get(verb, verb.capitalize())
+    return "Undo failed" if decision.outcome == "failed" else _DECISIONS.get(verb, verb.capitalize())
 
 
-@register.inclusion_tag("changes/pin_button.html", takes_context=True)
+@register.inclusion_tag("changes/parts/operations.html", takes_context=True)
+def operation_cards(context: RequestContext, operations: list[Operation]) -> dict[str, Any]:
+    """A card for each of the first operations, with the fields that it changes."""
+    cluster, shown = context["cluster"].name, operations[:SHOWN_OPERATIONS]
+    # A quota that is yet to be created has no page, and its name may not even be valid in a URL.
+    urls = [op.verb == "update" and HANDLERS[op.kind].url(cluster, op.name) for op in shown]
+    cards = list(zip(shown, urls, map(differences_of, shown), strict=True))
+    return {"cards": cards, "total": len(operations)}
+
+
+@register.inclusion_tag("changes/parts/pin_button.html", takes_context=True)
 def pin_button(context: RequestContext, kind: str, name: str) -> dict[str, Any]:
     cluster, can = context["cluster"], context["can"]
     pin = Pin.objects.filter(cluster=cluster, kind=kind, name=name).first() if can["view_cluster"] else None
     return {"cluster": cluster, "can": can, "kind": kind, "name": name, "pin": pin}
 
 
-@register.inclusion_tag("changes/loan_notice.html", takes_context=True)
+@register.inclusion_tag("changes/parts/loan_notice.html", takes_context=True)
 def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]:
-    """The running loans of an object that the reader sees. The rest of such a change may be hidden from them."""
+    """Describes the running loans of an object. It links only to those changes that the reader may see."""
     cluster, access = context["cluster"], access_of(context["request"])
     rows = LentObject.objects.filter(change__cluster=cluster, kind=kind, name=name).select_related("change")
     lent = list(rows.defer("change__operations").order_by("pk"))
@@ -79,6 +90,6 @@ def loan_notice(context: RequestContext, kind: str, name: str) -> dict[str, Any]
 
 
 def _lent_fields(ending: Operation, sees_all: bool) -> list[Difference]:
-    """A quota may go back under a parent that the reader does not see."""
+    """The end of a loan can move a quota back under a parent that the reader may not see."""
     fields = differences_of(ending)
     return [lent if sees_all or lent.field != "parent" else lent._replace(after="what it was") for lent in fields]

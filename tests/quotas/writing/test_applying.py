@@ -12,7 +12,7 @@ from koordui.cluster.connection import ApiError
 from koordui.core.problems import Invalid
 from koordui.sandbox.client import Client
 from quotas.changes import client, handler
-from quotas.changes.operations import operation
+from quotas.changes.operations import quota_operation
 from quotas.engine import records
 from tests.builders import pod, quota
 from tests.people import API, rest, user
@@ -197,7 +197,7 @@ def test_a_move_never_closes_a_cycle_that_the_mirror_does_not_show_yet(stack, ku
         kube.create(quota(name, max=1, is_parent=True))
     stack.settle()
     left = records.ELASTIC_QUOTA.read(stored(kube, "left")).spec
-    move = operation("left", left, replace(left, labels=left.labels | {records.PARENT: "right"}))
+    move = quota_operation("left", left, replace(left, labels=left.labels | {records.PARENT: "right"}))
     with stack.paused("watcher"):
         patch(kube, "right", {"metadata": {"labels": {records.PARENT: "left"}}})
         for mirror_current in (True, False):

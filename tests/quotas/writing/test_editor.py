@@ -197,7 +197,7 @@ class TestSaving:
         field(page, "Name").fill("banned")
         field(page, "cpu min").fill("3")
         page.click("#save")
-        expect(page.locator("#verdict")).to_contain_text("That name is not allowed here")
+        expect(page.locator("#problems")).to_contain_text("That name is not allowed here")
         expect(field(page, "cpu min")).to_have_value("3")
 
         page.reload()
@@ -250,7 +250,7 @@ class TestSaving:
             kube.create(quota(f"team-{number}", max=1, parent="dept", labels=managed))
         stack.settle()
         page.goto(f"{QUOTAS}/dept/delete/?recursive")
-        expect(page.locator("#verdict summary")).to_have_text("Show 2 more, of 22 in all")
+        expect(page.locator("#problems summary")).to_have_text("Show 2 more, of 22 in all")
         assert page.locator("[name=confirm]").bounding_box()["y"] < page.locator("#save").bounding_box()["y"]
 
     def test_an_uploaded_file_is_fixed_and_sent_again(self, kube, page, tmp_path):
@@ -336,7 +336,7 @@ class TestAnotherQuotaOfTheSameName:
 
         for page in pages.values():
             page.click("#save")
-            expect(page.locator("#verdict")).to_contain_text("Another quota has taken the name ml")
+            expect(page.locator("#problems")).to_contain_text("Another quota has taken the name ml")
         assert not Change.objects.filter(source="console").exists()
 
     def test_a_draft_is_not_for_it_either_but_one_can_start_again(self, kube, page, recreate):
@@ -344,7 +344,7 @@ class TestAnotherQuotaOfTheSameName:
         field(page, "cpu max").fill("1")
         recreate("holding")
         page.reload()
-        expect(page.locator("#verdict")).to_contain_text("Another quota has taken the name ml")
+        expect(page.locator("#problems")).to_contain_text("Another quota has taken the name ml")
 
         page.get_by_role("link", name="Start again").click()
         expect(field(page, "Parent")).to_have_value("holding")
@@ -393,7 +393,7 @@ class TestTypingMistakes:
         expect(field(page, "gpu max")).to_have_accessible_description(re.compile("dept.*Did you mean nvidia.com/gpu"))
         expect(field(page, "memory max")).to_have_accessible_description(re.compile("Did you mean 64Gi"))
         field(page, "cpu max").fill("many")
-        expect(page.locator("#verdict")).to_contain_text("many")
+        expect(page.locator("#problems")).to_contain_text("many")
         expect(field(page, "memory max")).to_have_accessible_description(re.compile("Did you mean 64Gi"))
 
 
@@ -460,7 +460,7 @@ class TestEndTime:
         type_min(page, "22")
         field(page, "Undo automatically at…").fill(local)
         expect(page.locator("end-time")).to_contain_text("in Asia/Tokyo. The change lasts for 3 days 2 hours.")
-        expect(page.locator("#verdict")).to_contain_text(f"{end:%Y-%m-%d %H:%M}")
+        expect(page.locator("#problems")).to_contain_text(f"{end:%Y-%m-%d %H:%M}")
 
         page.reload()
         expect(field(page, "Undo automatically at…")).to_have_value(local)

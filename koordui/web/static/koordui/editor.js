@@ -80,7 +80,7 @@ function startAgain() {
 }
 
 function previewed() {
-  byId("save").textContent = byId("verdict").querySelector("[name=propose]") ? "Propose" : byId("save").dataset.verb;
+  byId("save").textContent = byId("problems").querySelector("[name=propose]") ? "Propose" : byId("save").dataset.verb;
   form.dispatchEvent(new Event("editor:previewed"));
 }
 
@@ -91,7 +91,7 @@ function signInAgain() {
 
 function showFailure(xhr, path) {
   // Without these a save would not be held to what was last previewed.
-  byId("verdict").replaceChildren(...byId("verdict").querySelectorAll("[name=seen], [name=identities]"));
+  byId("problems").replaceChildren(...byId("problems").querySelectorAll("[name=seen], [name=identities]"));
   for (const slot of [byId("effects"), ...form.querySelectorAll("[id$=-notes]")]) slot.replaceChildren();
   previewed();
   const kept = unkept ? "Copy what you typed before you leave this page." : "What you typed is kept.";
@@ -145,7 +145,7 @@ function start() {
   document.body.addEventListener("preview", () => keep());
 
   form.addEventListener("htmx:afterSwap", ({ detail }) => {
-    if (detail.target.id !== "verdict") return;
+    if (detail.target.id !== "problems") return;
     if (byId("editor-notice").matches(".bad")) byId("editor-notice").hidden = true;
     previewed();
     // A preview has hidden inputs that belong in the draft.

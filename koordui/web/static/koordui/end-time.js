@@ -1,4 +1,4 @@
-// changes/end_time.html in the browser's time zone. The server gets a time that says which zone it is in.
+// changes/parts/end_time.html in the browser's time zone. The server gets a time that says which zone it is in.
 
 /** @type {[name: string, minutes: number][]} */
 const UNITS = [["day", 1440], ["hour", 60], ["minute", 1]];
