@@ -7,7 +7,7 @@ from functools import cached_property
 from benchmarks import report
 from benchmarks.cluster import Cluster
 from benchmarks.console import Console
-from koordui.sandbox.demo.teams import STORY, Team
+from koordui.sandbox.demo.teams import FIXED_TEAMS, Team
 from koordui.sandbox.resources import RESOURCES
 
 MIRRORED = ("ElasticQuota", "ElasticQuotaProfile", "Node", "Pod", "NodeMetric", "Device", "NodeResourceTopology")
@@ -31,5 +31,5 @@ class Run:
     def leaves(self) -> list[Team]:
         """Quotas to edit and read, in a seeded order. Those of the demo's story serve only if there are no others."""
         teams = self.cluster.layout.teams
-        leaves = [team for team in teams[len(STORY) :] or teams if not team.is_parent]
+        leaves = [team for team in teams[len(FIXED_TEAMS) :] or teams if not team.is_parent]
         return random.Random(self.cluster.size.seed).sample(leaves, len(leaves))

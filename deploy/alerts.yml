@@ -13,25 +13,25 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: koordui is out of step with {{ $labels.cluster }}. Run koordui doctor.
-      - alert: KoorduiFiguresOld
+          summary: koordui's copy of {{ $labels.cluster }} is out of date. Run koordui doctor.
+      - alert: KoorduiComputedValuesOld
         expr: koordui_cluster_figures_age_seconds > 60
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The figures of {{ $labels.cluster }} are out of date. Run koordui doctor.
+          summary: The computed quota and node values of {{ $labels.cluster }} are out of date. Run koordui doctor.
       - alert: KoorduiRedisDown
         expr: koordui_redis_down == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Redis does not answer, so changes to {{ $labels.cluster }} and its Node writes wait.
+          summary: koordui cannot reach Redis, so changes and Node writes for {{ $labels.cluster }} are not being made.
       - alert: KoorduiClockSkew
         expr: koordui_cluster_clock_skew_seconds != 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: koordui's clock is {{ $value }} s from that of {{ $labels.cluster }}.
+          summary: koordui's clock differs from the clock of {{ $labels.cluster }} by {{ $value }} s.
       - alert: KoorduiUnreadableObjects
         expr: koordui_cluster_unreadable_objects > 0
         for: 10m
@@ -48,17 +48,17 @@ groups:
         expr: koordui_change_wait_seconds > 120
         labels: {severity: warning}
         annotations:
-          summary: A change to {{ $labels.cluster }} is getting no further. Check the apply worker and the cluster.
-      - alert: KoorduiChangeFellShort
+          summary: A change to {{ $labels.cluster }} is making no progress. Check the apply worker and the cluster.
+      - alert: KoorduiChangeFailed
         expr: increase(koordui_changes_total{outcome=~"failed|partial"}[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: A change to {{ $labels.cluster }} ended as {{ $labels.outcome }}. Its page says what stands.
+          summary: A change to {{ $labels.cluster }} has the outcome {{ $labels.outcome }}. Its page shows which steps were applied.
       - alert: KoorduiLoanStuck
         expr: koordui_loans_stuck > 0
         labels: {severity: warning}
         annotations:
-          summary: A loan in {{ $labels.cluster }} is due and cannot be reverted.
+          summary: A loan in {{ $labels.cluster }} has expired, and koordui cannot undo it.
       - alert: KoorduiNodeWritesFailing
         expr: koordui_node_writes_failing > 0
         for: 10m
@@ -78,13 +78,13 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Quota {{ $labels.quota }} asks for {{ $labels.resource }} within its min, and is not given it.
+          summary: Quota {{ $labels.quota }} has less {{ $labels.resource }} runtime than both its min and its request.
       - alert: NodesDegraded
         expr: sum by (cluster) (koordui_node_degraded) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Stale metrics leave {{ $value }} nodes of {{ $labels.cluster }} without mid and batch resources.
+          summary: In {{ $labels.cluster }}, {{ $value }} nodes have no mid or batch resources because their metrics are too old.
       - alert: GpuUnhealthy
         expr: koordui_node_unhealthy_gpus > 0
         for: 10m

@@ -1,4 +1,4 @@
-"""The Celery app of beat. It only sends the names of tasks, so it does without Django and half the memory."""
+"""The Celery app for beat. It only sends task names, so it does not load Django, which halves its memory."""
 
 import logging.config
 import time
@@ -13,15 +13,15 @@ from koordui import heartbeat, settings
 
 log = logging.getLogger(__name__)
 
-LONGEST_QUEUE = 1000
-"""A worker with so many tasks before it is down, and needs no more when it returns."""
+MAX_QUEUE_LENGTH = 1000
+"""A queue this long means that its worker is down, so beat adds no more to it."""
 
 _EPOCH = time.time() - time.monotonic()
 
 
-class SteadyCelery(Celery):
+class MonotonicCelery(Celery):
     def now(self) -> datetime:
-        """The schedule goes by this, so it keeps its pace when the machine's clock is set."""
+        """A monotonic time, so that the schedule is not affected when the machine's clock is set."""
         return datetime.fromtimestamp(_EPOCH + time.monotonic(), UTC)
 
 
@@ -32,16 +32,16 @@ class Scheduler(beat.Scheduler):
         task = str(entry.task)
         queue = app.amqp.router.route({}, task)["queue"]
         try:
-            if producer.channel.queue_declare(queue.name).message_count < LONGEST_QUEUE:
+            if producer.channel.queue_declare(queue.name).message_count < MAX_QUEUE_LENGTH:
                 app.send_task(task, producer=producer, retry=False)
         except (OperationalError, RedisError) as error:
             log.warning("Redis is unreachable, so %s is skipped: %s", task, error)
 
 
-app = SteadyCelery("koordui", fixups=[])
+app = MonotonicCelery("koordui", fixups=[])
 app.config_from_object(settings, namespace="CELERY")
 
 
 @signals.setup_logging.connect
-def _log_as_the_others_do(**_: object) -> None:
+def _configure_logging(**_: object) -> None:
     logging.config.dictConfig(settings.LOGGING)

@@ -1,4 +1,4 @@
-"""Making a database and a data folder ready to serve. Safe to run at every start."""
+"""Prepares the database and the data folder. It is safe to run at every start."""
 
 import fcntl
 import secrets
@@ -26,8 +26,8 @@ def prepare() -> str | None:
 
 
 def prepare_database() -> str | None:
-    """Answers the password of ``admin`` if it had to generate one. Raises Invalid for an unusable kubeconfig."""
-    with _alone():
+    """Returns the password of ``admin`` if it generated one. Raises Invalid for an unusable kubeconfig."""
+    with _migration_lock():
         call_command("migrate", verbosity=0, skip_checks=True)
         for cluster in register_clusters():
             if not is_watched(cluster):
@@ -36,8 +36,8 @@ def prepare_database() -> str | None:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
-    """Replicas start together. A lease cannot keep them apart, since its table may not exist yet."""
+def _migration_lock() -> Iterator[None]:
+    """Replicas start at the same time. A lease cannot be the lock, since its table may not exist yet."""
     if connection.vendor == "sqlite":
         with (settings.DATA_DIR / "migrate.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -62,5 +62,5 @@ def create_admin() -> str | None:
     with transaction.atomic():
         admin = User.objects.create_user("admin", password=settings.ADMIN_PASSWORD or generated)
         Grant.objects.create(user=admin, role=Role.ADMIN)
-        KOORDUI.record("user.create", object=admin.username, reason="The first run creates an admin.")
+        KOORDUI.record("user.create", object=admin.username, reason="koordui creates this admin at its first start.")
     return generated

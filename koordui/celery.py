@@ -1,4 +1,4 @@
-"""The Celery app. Pending work lives in the database, so a task only says where to look, and the sweeps look again."""
+"""The Celery app. Pending work is in the database. A task holds only ids, and periodic sweeps replace lost tasks."""
 
 import os
 import sys
@@ -26,12 +26,12 @@ def _keep_logging(**_: object) -> None:
 
 @signals.worker_init.connect
 def _switch_threads_often(**_: object) -> None:
-    """A thread waits this long for its turn after each row that it reads, while another thread computes."""
+    """While one thread computes, another waits this long for the GIL after each row that it reads."""
     sys.setswitchinterval(0.0002)
 
 
 class _Heartbeat(bootsteps.StartStopStep):
-    """The timer runs in the loop that takes tasks."""
+    """The timer runs in the loop that receives tasks, so the heartbeat stops if that loop hangs."""
 
     requires = ("celery.worker.components:Timer",)
 

@@ -1,4 +1,4 @@
-"""How a process that serves no requests shows that its main loop still turns: it keeps touching a file."""
+"""A process that serves no requests shows that it is alive by touching a file from its main loop."""
 
 import os
 from contextlib import suppress
@@ -14,6 +14,6 @@ def file_of(data: Path, process: str) -> Path:
 
 def touch() -> None:
     if file := os.environ.get(VARIABLE):
-        # On a full disk the file may not be made, and the process must outlast that.
+        # On a full disk this can fail, and the process must keep running.
         with suppress(OSError):
             Path(file).touch()

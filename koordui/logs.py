@@ -24,7 +24,7 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value != ""}
 
 
-class Text(logging.Formatter):
+class TextFormatter(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(name)s %(message)s")
 
@@ -36,7 +36,7 @@ class Text(logging.Formatter):
         return _redacted(super().format(record))
 
 
-class Json(logging.Formatter):
+class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC),
@@ -52,8 +52,8 @@ class Json(logging.Formatter):
 
 
 def configuration(style: str, level: str) -> dict[str, Any]:
-    """`level` is that of koordui's own lines. Libraries stay at warnings, since their debug lines hold credentials."""
-    formatters = {"text": Text, "json": Json}
+    """`level` applies to koordui's own lines. Libraries stay at warnings, since their debug lines hold credentials."""
+    formatters = {"text": TextFormatter, "json": JsonFormatter}
     if style not in formatters:
         raise ImproperlyConfigured(f"KOORDUI_LOG_FORMAT is {style!r}. It must be text or json.")
     return {

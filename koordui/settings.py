@@ -92,16 +92,16 @@ INSTALLED_APPS = [
     "drf_spectacular_sidecar",
 ]
 MIDDLEWARE = [
-    "koordui.web.tracing.traced",
+    "koordui.web.request_log.log_request",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "csp.middleware.CSPMiddleware",
-    "koordui.web.middleware.private",
+    "koordui.web.middleware.check_url_and_never_cache",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
-    "koordui.web.middleware.SignInRequired",
+    "koordui.web.middleware.SignInRequiredMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "allauth.account.middleware.AccountMiddleware",
@@ -112,7 +112,7 @@ ROOT_URLCONF = "koordui.urls"
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
-        # Inside the package in a wheel, and beside it in a checkout.
+        # The templates are inside the package in a wheel, and beside it in a checkout.
         "DIRS": [PACKAGE_DIR / "templates", PACKAGE_DIR.parent / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
@@ -184,7 +184,7 @@ CELERY_BEAT_SCHEDULE = {
     for task, seconds in [
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),
-        ("koordui.web.tasks.expire_submissions", 30),
+        ("koordui.web.tasks.expire_responses", 30),
         ("noderesources.tasks.expire_metrics", 5),
         ("noderesources.tasks.sweep_node_writes", 2),
     ]
@@ -201,7 +201,9 @@ LOGIN_URL = "account_login"
 LOGIN_REDIRECT_URL = "home"
 ACCOUNT_ADAPTER = "koordui.accounts.adapter.AccountAdapter"
 ACCOUNT_EMAIL_VERIFICATION = "none"
-ACCOUNT_RATE_LIMITS = False  # They live in Redis. koordui.accounts.login_throttle counts in the database instead.
+ACCOUNT_RATE_LIMITS = (
+    False  # allauth would keep them in Redis. koordui.accounts.login_throttle counts in the database instead.
+)
 ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
 
 OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")
@@ -210,7 +212,7 @@ OIDC_TOKEN_DAYS = max(int(env.text("KOORDUI_OIDC_TOKEN_DAYS", "7")), 1)
 SOCIALACCOUNT_ADAPTER = "koordui.accounts.oidc.ProviderAdapter"
 if OIDC_ISSUER:
     _provider = {
-        # A subject means nothing without its issuer, so another issuer's users are other users.
+        # A subject is unique only within its issuer, so a new issuer means new users.
         "provider_id": OIDC_ISSUER,
         "name": env.text("KOORDUI_OIDC_LABEL", "Sign in with SSO"),
         "client_id": env.required("KOORDUI_OIDC_CLIENT_ID"),

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 COMMANDS = {
     "demo": "Run koordui against a generated cluster on a local control plane.",
     "up": "Run koordui against your own clusters.",
-    "doctor": "Check the database, Redis and each cluster, and say what to do about any fault.",
+    "doctor": "Check the database, Redis and each cluster, and say how to fix each problem.",
     "migrate": "Bring the database up to date, register the clusters and create the first admin.",
     "run": "Run one of koordui's processes, as a container does.",
-    "health": "Exit with 0 if a process that `run` started here is healthy.",
-    "backup": "Save the database to a file, while koordui runs.",
-    "restore": "Make a backup the database.",
+    "health": "Exit with 0 if a process that `koordui run` started on this machine is healthy.",
+    "backup": "Save the database to a file. koordui can keep running.",
+    "restore": "Restore the database from a backup.",
     "token": "Print a new API token for a user.",
     "password": "Give a user a new random password, and print it.",
-    "rebind": "Accept that a cluster was rebuilt under the same context.",
-    "evaluate": "Compute quota and node figures from manifests, with no cluster.",
+    "rebind": "Accept a rebuilt cluster in place of the one that had the same context.",
+    "evaluate": "Compute quota runtimes and node resources from manifests, without a cluster.",
 }
 
 

@@ -23,16 +23,16 @@ class Address(NamedTuple):
 
     @property
     def local(self) -> str:
-        """Where a client on this machine finds it."""
+        """The address that a client on this machine connects to."""
         return f"{_EVERYWHERE.get(self.host, self.host)}:{self.port}"
 
     @property
     def allowed_hosts(self) -> str:
-        """Someone who listens everywhere is reached under names that this machine cannot know."""
+        """A server that listens on every interface can be reached by names that it cannot know."""
         return "*" if self.host in _EVERYWHERE else self.host
 
     def health(self) -> int:
-        """The status with which the server there answers ``/healthz``. Raises OSError."""
+        """The HTTP status that ``/healthz`` returns at this address. Raises OSError."""
         with contextlib.closing(http.client.HTTPConnection(self.local, timeout=5)) as connection:
             connection.request("GET", "/healthz", headers={"Host": "localhost"})
             return connection.getresponse().status
@@ -46,7 +46,7 @@ class Address(NamedTuple):
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise CommandError(
-                    f"Port {self.port} on {self.host} is already in use. Stop the program that has it, "
+                    f"Port {self.port} on {self.host} is already in use. Stop the program that uses it, "
                     f"or choose another port with --listen {self.host}:{self.port + 1}."
                 ) from error
             raise CommandError(

@@ -1,4 +1,4 @@
-"""``koordui backup``: the whole database in one file, while koordui runs."""
+"""``koordui backup``: saves the whole database to one file, while koordui runs."""
 
 import argparse
 import os
@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     target = Path(args.file).expanduser()
     if args.file == "-" and sys.stdout.isatty():
-        raise CommandError("A backup is compressed, so not for a terminal. Redirect the output, or name a file.")
+        raise CommandError(
+            "A backup is compressed, so it cannot be shown in a terminal. Redirect the output, or name a file."
+        )
     if args.file != "-" and target.exists():
         raise CommandError(f"{target} exists already. Name another file, or remove that one first.")
     database.require(args.data_dir)
@@ -28,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
             if args.file == "-":
                 backup.write(sys.stdout.buffer)
                 return 0
-            # It gets its name only once it is whole.
+            # The file gets its name only when it is complete.
             with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.") as draft:
                 rows = backup.write(draft)
                 os.fsync(draft.fileno())

@@ -1,4 +1,4 @@
-"""For the commands that act on koordui's database."""
+"""Helpers for the commands that use koordui's database."""
 
 import argparse
 import contextlib
@@ -15,15 +15,15 @@ from koordui import environment
 from koordui.cli import CommandError, folder
 
 
-def is_in(data: Path) -> bool:
+def exists_in(data: Path) -> bool:
     return any(data.glob("*.sqlite3"))
 
 
 def require(data: Path) -> None:
-    if not environment.text("DATABASE_URL") and not is_in(data):
+    if not environment.text("DATABASE_URL") and not exists_in(data):
         raise CommandError(
-            f"There is no koordui database in {data}. Give the --data-dir that koordui runs with; "
-            f"the demo's is {shlex.quote(str(folder.DEMO_FOLDER))}."
+            f"There is no koordui database in {data}. Give the --data-dir that koordui runs with. "
+            f"The demo's is {shlex.quote(str(folder.DEMO_FOLDER))}."
         )
 
 
@@ -31,7 +31,7 @@ def require(data: Path) -> None:
 def started(data: Path) -> Iterator[None]:
     """Start Django on the data folder. Models can be imported only inside the block."""
     if (data / folder.DEMO_SIZE).exists():
-        folder.forget("DATABASE_URL")
+        folder.unset("DATABASE_URL")
     folder.use(data)
     django.setup()
     try:
@@ -51,7 +51,9 @@ def opened(data: Path) -> Iterator[None]:
 
 def add_user_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("user", metavar="USER", help="a user's name, such as admin")
-    installed = folder.USUAL_FOLDER.exists() or environment.text("KOORDUI_DATA_DIR") or environment.text("DATABASE_URL")
+    installed = (
+        folder.DEFAULT_FOLDER.exists() or environment.text("KOORDUI_DATA_DIR") or environment.text("DATABASE_URL")
+    )
     # Someone who has run nothing but the demo means the demo.
     folder.add_folder_argument(parser, folder.DEMO_FOLDER if not installed and folder.DEMO_FOLDER.exists() else None)
 

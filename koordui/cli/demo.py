@@ -1,4 +1,4 @@
-"""``koordui demo``: the whole console against a generated cluster on a local control plane."""
+"""``koordui demo``: runs all of koordui against a generated cluster on a local control plane."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ import msgspec
 
 from koordui.cli import CommandError
 from koordui.cli.address import add_listen_argument
-from koordui.cli.folder import DEMO_CLUSTER, DEMO_FOLDER, DEMO_SIZE, FOREIGN_TO_DEMO, add_folder_argument, forget
+from koordui.cli.folder import DEMO_CLUSTER, DEMO_FOLDER, DEMO_SIZE, IGNORED_BY_DEMO, add_folder_argument, unset
 from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
@@ -19,8 +19,8 @@ from koordui.sandbox.processes import Program, write_secret
 
 _SIZES = {
     "nodes": "10 to 5000 (default: 40)",
-    "pods": "8 to 100 a node (default: 15 a node)",
-    "quotas": "up to 10000 (default: one for every four nodes, and at least the 32 of the story)",
+    "pods": "in total, from 8 to 100 per node (default: 15 per node)",
+    "quotas": "up to 10000 (default: one for every four nodes, and at least 32)",
     "seed": "another seed gives another cluster (default: 1)",
 }
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    forget(*FOREIGN_TO_DEMO)
+    unset(*IGNORED_BY_DEMO)
     os.environ.setdefault("KOORDUI_DECORATORS", "gpu-model")
     asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
     with supervising(args.data_dir, args.listen) as supervisor:
@@ -51,11 +51,11 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
     cluster, generated = supervisor.data / DEMO_CLUSTER, supervisor.data / DEMO_SIZE
     size = _size(generated, asked)
     if not generated.exists():
-        # Whatever is there was interrupted while it was being filled.
+        # If a cluster is there, an earlier start was interrupted while it generated that one.
         shutil.rmtree(cluster, ignore_errors=True)
     say("Starting a local Kubernetes API server...")
     plane = ControlPlane(cluster)
-    supervisor.keep(plane.etcd, plane.api_server)
+    supervisor.add_dependencies(plane.etcd, plane.api_server)
     plane.start()
     if not generated.exists():
         say(f"Generating {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
@@ -63,7 +63,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
         write_secret(generated, msgspec.json.encode(size))
     module = "koordui.sandbox.demo.simulator"
     simulator = Program("simulator", [sys.executable, "-m", module, plane.kubeconfig, generated.read_text()])
-    supervisor.keep(simulator)
+    supervisor.add_dependencies(simulator)
     simulator.start()
     os.environ["KOORDUI_KUBECONFIG"] = str(plane.kubeconfig)
     say(f"For kubectl: export KUBECONFIG={plane.kubeconfig}")
@@ -79,6 +79,6 @@ def _size(generated: Path, asked: dict[str, int]) -> Size:
     if differing := [f"--{name} {getattr(size, name)}" for name in asked if asked[name] != getattr(size, name)]:
         raise CommandError(
             f"{generated.parent} already holds a demo made with {' '.join(differing)}. "
-            "Name another folder with --data-dir, or delete that one to start afresh."
+            "Name another folder with --data-dir, or delete that one to start again."
         )
     return size

@@ -1,4 +1,4 @@
-"""``koordui doctor``: what stands between koordui and its work, and what to do about it. It changes nothing."""
+"""``koordui doctor``: checks the installation, and says how to fix each problem. It changes nothing."""
 
 import argparse
 import tempfile
@@ -15,19 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--access",
         choices=_LEVELS,
         default=_LEVELS[0],
-        help="the level of permissions to insist on (default: %(default)s, or control for a cluster in control mode)",
+        help="the access that koordui must have (default: %(default)s, or control for a cluster in control mode)",
     )
     folder.add_folder_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if (args.data_dir / folder.DEMO_SIZE).exists():
-        folder.forget(*folder.FOREIGN_TO_DEMO)
+        folder.unset(*folder.IGNORED_BY_DEMO)
         args.kubeconfig = args.kubeconfig or args.data_dir / folder.DEMO_CLUSTER / "kubeconfig"
     up.choose_clusters(args)
     failures = 0
-    # Starting Django fills a data folder, so one that koordui has not used yet is left alone.
-    used = database.is_in(args.data_dir)
+    # Starting Django creates files in the data folder, so use a temporary one if koordui has not run yet.
+    used = database.exists_in(args.data_dir)
     with tempfile.TemporaryDirectory() as scratch, database.started(args.data_dir if used else Path(scratch)):
         from koordui.operating import doctor
 

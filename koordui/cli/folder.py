@@ -1,4 +1,4 @@
-"""The data folder, and starting Django on it."""
+"""The data folder that ``--data-dir`` names."""
 
 import argparse
 import contextlib
@@ -12,11 +12,11 @@ import platformdirs
 from koordui.cli import CommandError
 from koordui.sandbox.processes import private_folder
 
-USUAL_FOLDER = platformdirs.user_data_path("koordui")
+DEFAULT_FOLDER = platformdirs.user_data_path("koordui")
 DEMO_FOLDER = platformdirs.user_data_path("koordui-demo")
 DEMO_CLUSTER = "demo-cluster"
-FOREIGN_TO_DEMO = ("DATABASE_URL", "REDIS_URL", "KUBECONFIG", "KOORDUI_KUBECONFIG", "KOORDUI_CONTEXTS")
-"""Left set, these would lead the demo to a real installation's database, broker or cluster."""
+IGNORED_BY_DEMO = ("DATABASE_URL", "REDIS_URL", "KUBECONFIG", "KOORDUI_KUBECONFIG", "KOORDUI_CONTEXTS")
+"""The demo unsets these, since they would point it at a real database, broker or cluster."""
 DEMO_SIZE = "demo-size.json"
 """Marks the folder of a demo whose cluster is complete."""
 UNSHOWN_PASSWORD = "unshown-password"
@@ -27,7 +27,7 @@ def add_folder_argument(parser: argparse.ArgumentParser, default: Path | None = 
     parser.add_argument(
         "--data-dir",
         type=lambda text: Path(text).expanduser().absolute(),
-        default=str(default or os.environ.get("KOORDUI_DATA_DIR") or USUAL_FOLDER),
+        default=str(default or os.environ.get("KOORDUI_DATA_DIR") or DEFAULT_FOLDER),
         metavar="DIR",
         help="where koordui keeps its data (default: %(default)s)",
     )
@@ -36,13 +36,13 @@ def add_folder_argument(parser: argparse.ArgumentParser, default: Path | None = 
 def use(folder: Path) -> None:
     """Point this process, and those it starts, at the folder."""
     os.environ.update(KOORDUI_DATA_DIR=str(folder), DJANGO_SETTINGS_MODULE="koordui.settings")
-    # glibc would give each thread a heap of its own, and keep freed pages of lists and large answers in it.
+    # glibc would give each thread a heap of its own, and never return the memory of large responses.
     os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
 
 
-def forget(*settings: str) -> None:
-    """Unset these for this process and those it starts, in both of the ways that a setting can be given."""
+def unset(*settings: str) -> None:
+    """Unset each NAME and NAME_FILE, for this process and those it starts."""
     for name in settings:
         os.environ.pop(name, None)
         os.environ.pop(f"{name}_FILE", None)
@@ -50,7 +50,7 @@ def forget(*settings: str) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder for the block. The kernel releases the lock however this process ends."""
+    """Lock the folder during the block. The kernel releases the lock however this process ends."""
     try:
         lock = (private_folder(folder) / "lock").open("a+")
     except OSError as error:

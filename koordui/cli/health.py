@@ -7,8 +7,8 @@ from koordui import heartbeat
 from koordui.cli import CommandError
 from koordui.cli import run as running
 
-LONGEST_SILENCE = 180
-"""Seconds. A heartbeat that far in the future is one from before the clock was set back."""
+MAX_HEARTBEAT_AGE = 180
+"""In seconds. A heartbeat this far in the future counts as old too, since the clock was set back after it."""
 
 add_arguments = running.add_arguments
 
@@ -17,11 +17,11 @@ def run(args: argparse.Namespace) -> int:
     try:
         if args.process == "web":
             if (status := args.listen.health()) != 200:
-                raise CommandError(f"web answers /healthz with status {status}. Check its database.")
-        elif (
-            silence := abs(time.time() - heartbeat.file_of(args.data_dir, args.process).stat().st_mtime)
-        ) > LONGEST_SILENCE:
-            raise CommandError(f"{args.process} has shown no sign of life for {silence:.0f} s. Restart it.")
+                raise CommandError(f"The web process returns {status} for /healthz. Check its database.")
+        else:
+            age = abs(time.time() - heartbeat.file_of(args.data_dir, args.process).stat().st_mtime)
+            if age > MAX_HEARTBEAT_AGE:
+                raise CommandError(f"{args.process} has shown no sign of life for {age:.0f} s. Restart it.")
     except OSError as error:
         raise CommandError(f"{args.process} is not running: {error}") from error
     return 0

@@ -1,4 +1,4 @@
-"""``koordui migrate``: what must happen before `koordui run`. Any number may run at once."""
+"""``koordui migrate``: prepares the database for `koordui run`. Several may run at once."""
 
 import argparse
 
@@ -18,6 +18,6 @@ def run(args: argparse.Namespace) -> int:
             raise CommandError(error) from error
     print("The database is up to date.")
     if generated:
-        # This output ends up in a log, which is no place for a password.
+        # This output usually goes to a log, so the generated password is not printed.
         print("The user admin was created. Give it a password with: koordui password admin")
     return 0

@@ -1,4 +1,4 @@
-"""``koordui password``: the way back in for someone who has lost theirs."""
+"""``koordui password``: sets a new random password for a user who has lost theirs."""
 
 import argparse
 

@@ -1,20 +1,20 @@
-"""The supervisor's first child: sets the database up and checks the clusters. It fails if none can be worked on."""
+"""The first process that the supervisor runs. It prepares the database, and fails if no cluster is usable."""
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import django
 from django.conf import settings
-from django.db import OperationalError, transaction
+from django.db import transaction
 
+from koordui.cli import CommandError, database
 from koordui.cli.folder import UNSHOWN_PASSWORD
 from koordui.core.problems import Invalid
 from koordui.sandbox.processes import write_secret
 
 
 def prepare(control: bool, resume: bool) -> None:
-    django.setup()
     # Models load only once Django has started.
     from koordui import bootstrap
     from koordui.audit.actors import KOORDUI
@@ -29,11 +29,11 @@ def prepare(control: bool, resume: bool) -> None:
     for cluster, problems in zip(clusters, findings, strict=True):
         for problem in problems:
             print(f"koordui: cluster {cluster.name}: {problem.message}", file=sys.stderr)
-    # One cluster that is down must not keep the console from the others.
+    # One cluster that is down must not stop koordui from serving the others.
     if all(findings):
         sys.exit(1)
     if resume:
-        # Without a time of last contact, the watcher finds no long absence to hold the cluster for.
+        # With `seen` cleared, the watcher does not put the cluster on hold for having been out of contact.
         Cluster.objects.update(held=False, seen=None)
     for cluster in clusters if control else ():
         with transaction.atomic():
@@ -45,9 +45,7 @@ def prepare(control: bool, resume: bool) -> None:
 
 if __name__ == "__main__":
     try:
-        prepare(control="--control" in sys.argv, resume="--resume" in sys.argv)
-    except Invalid as error:
+        with database.started(Path(os.environ["KOORDUI_DATA_DIR"])):
+            prepare(control="--control" in sys.argv, resume="--resume" in sys.argv)
+    except (Invalid, CommandError) as error:
         sys.exit(f"koordui: {error}")
-    except OperationalError as error:
-        remedy = "DATABASE_URL and that its server is running" if "DATABASE_URL" in os.environ else "the data folder"
-        sys.exit(f"koordui: Cannot use the database: {error}\nCheck {remedy}.")

@@ -1,4 +1,4 @@
-"""``koordui rebind``: lets a cluster's name pass to the cluster that its context now reaches."""
+"""``koordui rebind``: clears a cluster's stored UID, so that koordui accepts a rebuilt cluster in its place."""
 
 import argparse
 
@@ -19,13 +19,13 @@ def run(args: argparse.Namespace) -> int:
         clusters = {cluster.name: cluster for cluster in Cluster.objects.order_by("name")}
         if not (cluster := clusters.get(args.cluster)):
             raise CommandError(f"There is no cluster named {args.cluster!r}. The clusters are: {', '.join(clusters)}.")
-        # What was decided for the old cluster must not be written to the new one unasked.
+        # Pins, loans and control mode were meant for the old cluster, so an admin must confirm them.
         after = {"uid": "", "mode": Cluster.Mode.OBSERVE.value, "held": True}
         before = {name: getattr(cluster, name) for name in after}
         cluster.update(**after)
         COMMAND_LINE.record("cluster.rebind", cluster=cluster.name, object=cluster.name, before=before, after=after)
     print(
-        f"{cluster.name} will be bound to the next cluster that its context reaches. "
+        f"koordui will accept the next cluster that it reaches through this context as {cluster.name}. "
         "It is in observe mode, and pins and loans wait until an admin resumes them."
     )
     return 0

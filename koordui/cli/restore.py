@@ -1,4 +1,4 @@
-"""``koordui restore``: a backup becomes the database, wholly or not at all."""
+"""``koordui restore``: restores the database from a backup, in one transaction."""
 
 import argparse
 import sys
@@ -8,10 +8,10 @@ from koordui.cli import CommandError, database, folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="what `koordui backup` wrote, or - for standard input")
+    parser.add_argument("file", metavar="FILE", help="a file from `koordui backup`, or - for standard input")
     parser.add_argument("--replace", action="store_true", help="discard what the database holds now")
     parser.add_argument(
-        "--keep-access", action="store_true", help="bring back every token, role and user, even those revoked since"
+        "--keep-access", action="store_true", help="restore every token, role and user, even those revoked later"
     )
     folder.add_folder_argument(parser)
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         except backup.BackupError as error:
             raise CommandError(f"{error} Nothing was changed.") from error
     print(
-        f"Restored the backup of {taken:%Y-%m-%d %H:%M} UTC. Changes that were under way will not run. "
+        f"Restored the backup of {taken:%Y-%m-%d %H:%M} UTC. Changes that were in progress will not run. "
         "Pins, loans and control mode wait until an admin resumes each cluster in its settings."
     )
     print(*notes, sep="\n")

@@ -1,4 +1,4 @@
-"""``koordui run``: become one of koordui's processes, for a container or a service manager to look after."""
+"""``koordui run``: runs one of koordui's processes, under a container runtime or a service manager."""
 
 import argparse
 import os
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if missing := [name for name in _SHARED if not environment.text(name)]:
         raise CommandError(
-            f"Set {' and '.join(missing)}, to the same for every process. Or use `koordui up`, which runs them all."
+            f"Set {' and '.join(missing)}. Every process needs the same values. Or use `koordui up` to run them all."
         )
     folder.use(args.data_dir)
     os.environ[heartbeat.VARIABLE] = str(heartbeat.file_of(args.data_dir, args.process))
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if not environment.text("KOORDUI_URL"):
         defaults["KOORDUI_ALLOWED_HOSTS"] = args.listen.allowed_hosts
     os.environ.update({name: environment.text(name, default) for name, default in defaults.items()})
-    # Replicas share no disk, so each gathers its own static files.
+    # Replicas share no disk, so each collects its own static files.
     if args.process == "web" and subprocess.run([sys.executable, "-c", _COLLECT]).returncode:
-        raise CommandError(f"Cannot gather the static files in {args.data_dir}. Check that it is writable.")
+        raise CommandError(f"Cannot collect the static files in {args.data_dir}. Check that it is writable.")
     command = commands(str(args.listen))[args.process]
     os.execv(command[0], command)

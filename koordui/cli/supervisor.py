@@ -18,7 +18,7 @@ from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
 from koordui.sandbox.processes import Child, Program, Server, StartError, stop
 from koordui.sandbox.redis import Redis
 
-LONGEST_BACKOFF = 30
+MAX_BACKOFF = 30
 
 
 def commands(listen: str) -> dict[str, list[str]]:
@@ -49,12 +49,12 @@ class SupervisedServer:
     started: float = 0
     due: float = 0
 
-    def tend(self, now: float) -> None:
+    def restart_if_dead(self, now: float) -> None:
         if self.server.running:
             return
         if child := self.server.child:
-            steady = now - self.started > LONGEST_BACKOFF
-            self.delay = 0.5 if steady else min(2 * self.delay, LONGEST_BACKOFF)
+            steady = now - self.started > MAX_BACKOFF
+            self.delay = 0.5 if steady else min(2 * self.delay, MAX_BACKOFF)
             self.due = now + self.delay
             self.server.stop()
             status = child.process.returncode
@@ -68,18 +68,18 @@ class SupervisedServer:
 class Supervisor:
     def __init__(self, data: Path, address: Address) -> None:
         self.data, self.address = data, address
-        self._foundations: list[Server] = []
+        self._dependencies: list[Server] = []
         self._programs: list[Server] = []
 
-    def keep(self, *servers: Server) -> None:
-        """Look after servers that koordui's processes rely on. They are stopped last, in reverse order."""
-        self._foundations += servers
+    def add_dependencies(self, *servers: Server) -> None:
+        """Supervise servers that koordui's processes need. They are stopped last, in reverse order."""
+        self._dependencies += servers
 
     def prepare(self, *options: str) -> None:
-        """Start Redis unless there is one, bring the database up to date, and check the clusters."""
+        """Start Redis unless REDIS_URL is set, bring the database up to date, and check the clusters."""
         if not environment.text("REDIS_URL"):
             redis = Redis(self.data)
-            self.keep(redis)
+            self.add_dependencies(redis)
             redis.start()
             os.environ["REDIS_URL"] = redis.url
         # In a process of its own, so that this one never holds Django in memory.
@@ -95,15 +95,15 @@ class Supervisor:
         web, *_ = [program.launch() for program in self._programs]
         web.wait_until(self.address.health)
         self._announce()
-        kept = [SupervisedServer(server) for server in self._foundations + self._programs]
+        supervised = [SupervisedServer(server) for server in self._dependencies + self._programs]
         while True:
             time.sleep(0.25)
-            for server in kept:
-                server.tend(time.monotonic())
+            for server in supervised:
+                server.restart_if_dead(time.monotonic())
 
     def stop(self) -> None:
         stop(program.child for program in self._programs if program.child)
-        for server in reversed(self._foundations):
+        for server in reversed(self._dependencies):
             server.stop()
 
     def _announce(self) -> None:
@@ -127,7 +127,7 @@ class Supervisor:
 
 @contextlib.contextmanager
 def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
-    """Hold the data folder for the block, which SIGINT and SIGTERM end quietly, and then stop all that was started."""
+    """Lock the data folder during the block, and then stop every process. SIGINT and SIGTERM end the block."""
     _on_stop_signals(signal.default_int_handler)
     try:
         with folder.locked(data):

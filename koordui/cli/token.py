@@ -1,4 +1,4 @@
-"""``koordui token``: a new API token, for scripts."""
+"""``koordui token``: prints a new API token."""
 
 import argparse
 

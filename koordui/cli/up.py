@@ -1,4 +1,4 @@
-"""``koordui up``: the whole console against the user's own clusters."""
+"""``koordui up``: runs all of koordui against the user's own clusters."""
 
 import argparse
 import os
@@ -18,7 +18,10 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: $KUBECONFIG, ~/.kube/config, or the service account of the pod",
     )
     parser.add_argument(
-        "--context", action="append", metavar="NAME", help="a context to serve; repeatable (default: the current one)"
+        "--context",
+        action="append",
+        metavar="NAME",
+        help="a context to use; can be repeated (default: the current context)",
     )
 
 

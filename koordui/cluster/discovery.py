@@ -1,7 +1,7 @@
-"""What the mirror says about Koordinator itself: how it is set up, and whether koord-manager is there."""
+"""Finds out how Koordinator is configured in a cluster, and whether koord-manager runs there."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 from django.db import transaction
@@ -14,65 +14,67 @@ from koordui.core import installation
 
 MANAGER_EVIDENCE = (watches.COMPONENTS, watches.MANAGERS, watches.MANAGER_LEASES)
 
-Reader = Callable[[watches.WatchedResource[Any]], dict[str, Any]]
-"""Gives a resource's records by key, from the mirror or from the cluster itself."""
+RESOURCES = (*MANAGER_EVIDENCE, watches.SCHEDULER, watches.WEBHOOKS)
+
+Records = Mapping[watches.WatchedResource[Any], dict[str, Any]]
+"""The records of each of RESOURCES, by key. The watcher reads them from the mirror, and `doctor` from the cluster."""
 
 
-def detected_options(read: Reader) -> dict[str, object]:
-    components = read(watches.COMPONENTS) | read(watches.MANAGERS)
-    found = installation.component_options(
-        c for c in components.values() if c.app in (installation.MANAGER, installation.SCHEDULER)
+def detected_options(records: Records) -> dict[str, object]:
+    deployments = (records[watches.COMPONENTS] | records[watches.MANAGERS]).values()
+    options = installation.component_options(
+        deployment for deployment in deployments if deployment.app in (installation.MANAGER, installation.SCHEDULER)
     )
-    for config in read(watches.SCHEDULER).values():
-        found |= installation.scheduler_arguments(config)
-    for webhooks in read(watches.WEBHOOKS).values():
-        found["NodeMutatingWebhook"] = installation.NODE_WEBHOOK in webhooks.names
-    return found
+    for config in records[watches.SCHEDULER].values():
+        options |= installation.scheduler_arguments(config)
+    for webhooks in records[watches.WEBHOOKS].values():
+        options["NodeMutatingWebhook"] = installation.NODE_WEBHOOK in webhooks.names
+    return options
 
 
-def update_detected_options(cluster: Cluster) -> None:
-    if (detected := detected_options(lambda resource: resource.records(cluster))) != cluster.detected:
-        with transaction.atomic():
-            cluster.update(detected=detected)
-            enqueue(cluster, EVERYTHING)
-
-
-def manager_evidence(read: Reader, now: float | None = None) -> str:
-    """A sentence on what gives a koord-manager away; empty if nothing does."""
-    for component in (read(watches.COMPONENTS) | read(watches.MANAGERS)).values():
-        if component.app == installation.MANAGER or component.key.endswith(f"/{installation.MANAGER}"):
-            return f"koord-manager is installed (Deployment {component.key})."
-    for lease in read(watches.MANAGER_LEASES).values():
+def manager_evidence(records: Records, now: float | None = None) -> str:
+    """A sentence that says how koordui knows of a koord-manager. It is empty if there is no sign of one."""
+    for deployment in (records[watches.COMPONENTS] | records[watches.MANAGERS]).values():
+        if deployment.app == installation.MANAGER or deployment.key.endswith(f"/{installation.MANAGER}"):
+            return f"koord-manager is installed (Deployment {deployment.key})."
+    for lease in records[watches.MANAGER_LEASES].values():
         if lease.expires > (now or time.time()):
             return f"koord-manager is running (it holds the Lease {lease.key})."
     return ""
 
 
-def _find_manager(cluster: Cluster, now: float | None) -> tuple[Cluster.KoordManager, str]:
-    if sign := manager_evidence(lambda resource: resource.records(cluster), now):
-        return Cluster.KoordManager.PRESENT, sign
+def update_cluster(cluster: Cluster, now: float | None = None) -> None:
+    """Store on the cluster what the mirror shows of Koordinator. `now` is by the API server's clock."""
+    # The statuses are read first, so that the records of a resource that counts as watched are complete.
     statuses = WatchStatus.objects.filter(
         cluster=cluster, resource__in=[resource.name for resource in MANAGER_EVIDENCE]
     )
-    if blind := statuses.exclude(state=WatchStatus.State.WATCHING).first():
-        plural = watches.WATCHED_RESOURCES[blind.resource].kind.plural
-        cause = (
-            f"it may not list and watch {plural}"
-            if blind.state == WatchStatus.State.FORBIDDEN
-            else f"{plural} are not synced"
-        )
-        return Cluster.KoordManager.UNKNOWN, f"koordui cannot tell whether koord-manager runs, because {cause}."
-    return Cluster.KoordManager.ABSENT, "There is no koord-manager Deployment or live Lease."
-
-
-def check_for_manager(cluster: Cluster, now: float | None = None) -> None:
-    """Two writers would fight over Nodes, so control mode ends when a koord-manager appears, and stays off."""
-    manager, note = _find_manager(cluster, now)
+    unwatched = statuses.exclude(state=WatchStatus.State.WATCHING).first()
+    records = {resource: resource.records(cluster) for resource in RESOURCES}
+    if (detected := detected_options(records)) != cluster.detected:
+        with transaction.atomic():
+            cluster.update(detected=detected)
+            enqueue(cluster, EVERYTHING)
+    manager, note = _find_manager(records, unwatched, now)
     if (manager, note) != (cluster.manager, cluster.manager_note):
         cluster.update(manager=manager, manager_note=note)
+    # Two writers would fight over Nodes, so control mode ends when a koord-manager appears, and stays off.
     if manager == Cluster.KoordManager.PRESENT and cluster.mode == Cluster.Mode.CONTROL:
         with transaction.atomic():
             cluster.update(mode=Cluster.Mode.OBSERVE)
             enqueue(cluster, EVERYTHING)
             modes = {"before": {"mode": "control"}, "after": {"mode": "observe"}}
             KOORDUI.record("cluster.update", cluster=cluster.name, object=cluster.name, reason=note, **modes)
+
+
+def _find_manager(
+    records: Records, unwatched: WatchStatus | None, now: float | None
+) -> tuple[Cluster.KoordManager, str]:
+    if evidence := manager_evidence(records, now):
+        return Cluster.KoordManager.PRESENT, evidence
+    if unwatched:
+        plural = watches.WATCHED_RESOURCES[unwatched.resource].kind.plural
+        forbidden = unwatched.state == WatchStatus.State.FORBIDDEN
+        cause = f"it may not list and watch {plural}" if forbidden else f"it has not read all {plural} yet"
+        return Cluster.KoordManager.UNKNOWN, f"koordui cannot tell whether koord-manager runs, because {cause}."
+    return Cluster.KoordManager.ABSENT, "There is no koord-manager Deployment or live Lease."

@@ -1,6 +1,6 @@
 """Which clusters the server is configured with, and the credentials for each.
 
-The kubernetes package is imported on use, since the web processes never need it.
+The kubernetes package is imported only when it is used, since the web processes never need it.
 """
 
 import os
@@ -27,7 +27,9 @@ def contexts() -> list[str]:
     if not any(Path(file).expanduser().exists() for file in settings.KUBECONFIG.split(os.pathsep)):
         if "KUBERNETES_SERVICE_HOST" in os.environ:
             return [""]
-        raise _invalid(f"There is no kubeconfig at {settings.KUBECONFIG}. Name one with --kubeconfig, or try the demo.")
+        raise _invalid(
+            f"There is no kubeconfig at {settings.KUBECONFIG}. Name one with --kubeconfig, or run `koordui demo`."
+        )
     try:
         merged = config.kube_config.KubeConfigMerger(settings.KUBECONFIG).config.value
         known = [context["name"] for context in merged["contexts"]]
@@ -38,7 +40,9 @@ def contexts() -> list[str]:
     for context in chosen:
         if context not in known:
             lacks = f"no context {context!r}" if context else "no current context"
-            raise _invalid(f"{settings.KUBECONFIG} has {lacks}. Choose with --context among: {', '.join(known)}.")
+            raise _invalid(
+                f"{settings.KUBECONFIG} has {lacks}. Choose one of these with --context: {', '.join(known)}."
+            )
     return chosen
 
 
@@ -47,11 +51,13 @@ def cluster_name(context: str) -> str:
 
 
 def register_clusters() -> list[Cluster]:
-    """Make the database's clusters those of the configuration. One that has left it is hidden, and keeps its data."""
+    """Store the configured clusters. A cluster that is no longer configured is hidden, and keeps its data."""
     named: dict[str, str] = {}
     for context in contexts():
         if (other := named.setdefault(cluster_name(context), context)) != context:
-            raise _invalid(f"The contexts {other!r} and {context!r} give the same name in URLs. Rename one.")
+            raise _invalid(
+                f"The contexts {other!r} and {context!r} would have the same name in URLs. Rename one of them."
+            )
     with transaction.atomic():
         Cluster.objects.exclude(name__in=named).update(configured=False)
         return [
@@ -61,7 +67,7 @@ def register_clusters() -> list[Cluster]:
 
 
 def load(context: str) -> Any:
-    """The client configuration for a context, read afresh."""
+    """Read the client configuration for a context from the kubeconfig. Nothing is cached."""
     from kubernetes import client, config
 
     configuration = client.Configuration()

@@ -1,7 +1,7 @@
-"""Locks in the database that free themselves when their holder dies.
+"""Locks in the database that are released when their holder dies.
 
 A clock can be set back or forward, and two machines' clocks can differ. So, as with Kubernetes' own Leases, a holder
-counts as dead only once a contender has watched its lease go unrenewed.
+counts as dead only after another process has seen its lease go unrenewed for a while.
 """
 
 import logging
@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 TERM = timedelta(seconds=15)
 
 _sightings: dict[tuple[str, datetime], float] = {}
-"""When this process first saw a holder with an expiry, by the monotonic clock."""
+"""When this process first saw each pair of holder and expiry, by the monotonic clock."""
 
 
 class LeaseLost(Exception):
-    """Another process has taken over, so this one must write no more."""
+    """Another process has taken the lease, so this one must stop writing."""
 
 
 def _abandoned(lease: Lease) -> bool:
@@ -35,7 +35,7 @@ def _abandoned(lease: Lease) -> bool:
     for sighting, seen in _sightings.copy().items():
         if now - seen > 100 * term:
             _sightings.pop(sighting, None)
-    # A live holder renews three times a term, so half a term is proof enough if the clock agrees.
+    # A live holder renews three times a term, so half a term is enough if the lease has also expired.
     return not lease.holder or unrenewed >= (term / 2 if lease.expires <= timezone.now() else term)
 
 
@@ -45,7 +45,7 @@ class HeldLease:
         self.holder = uuid.uuid4().hex
         self.released = threading.Event()
 
-    def take(self) -> bool:
+    def acquire(self) -> bool:
         row, expires = Lease.objects.filter(name=self.name), timezone.now() + TERM
         if not (lease := row.first()):
             Lease.objects.bulk_create([Lease(self.name, self.holder, expires)], ignore_conflicts=True)
@@ -54,11 +54,11 @@ class HeldLease:
         return _abandoned(lease) and unchanged.update(holder=self.holder, expires=expires) == 1
 
     def renew(self) -> None:
-        """Renew, or raise LeaseLost. Inside a transaction, this fences off a holder that was too slow."""
+        """Raises LeaseLost if the lease was taken. In a transaction, that stops a former holder's writes."""
         if not Lease.objects.filter(name=self.name, holder=self.holder).update(expires=timezone.now() + TERM):
             raise LeaseLost(self.name)
 
-    def keep(self) -> None:
+    def keep_renewing(self) -> None:
         while not self.released.wait(TERM.total_seconds() / 3):
             try:
                 self.renew()
@@ -76,15 +76,15 @@ class HeldLease:
 
 @contextmanager
 def lease(name: str, wait: float = 0) -> Iterator[HeldLease | None]:
-    """Hold a lease for the length of the block. Gives None if someone else still has it after `wait` seconds."""
+    """Hold a lease for the length of the block. Yields None if another holder still has it after `wait` seconds."""
     held = HeldLease(name)
     deadline = time.monotonic() + wait
-    while not held.take():
+    while not held.acquire():
         if time.monotonic() >= deadline:
             yield None
             return
         time.sleep(0.01)
-    threading.Thread(target=held.keep, daemon=True).start()
+    threading.Thread(target=held.keep_renewing, daemon=True).start()
     try:
         yield held
     finally:

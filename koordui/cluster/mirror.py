@@ -1,4 +1,4 @@
-"""Writing one resource's objects to the database."""
+"""The mirror is koordui's copy of the cluster. This module writes one resource's objects to it."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -24,14 +24,15 @@ class Mirror(Generic[R]):
         self.cluster, self.resource, self.lease = cluster, resource, lease
         rows = resource.rows(cluster).values_list("key", "record")
         self.stored = {key: hash(record) for key, record in rows.iterator()}
+        """A hash of each stored record, by key."""
 
     def store(self, updates: Sequence[Update[R]], listed: bool) -> bool:
-        """Store the updates that change something koordui keeps. Answers whether the observer saw an edit."""
+        """Store the updates that change a field that koordui keeps. Returns whether the observer saw an edit."""
         edited = False
         for batch in batches(updates):
             texts = {key: None if record is None else to_json(record) for key, record in batch}
             changed = {key: text for key, text in texts.items() if self.stored.get(key) != (text and hash(text))}
-            # An edit and its undoing can share a batch, and the observer hears of both.
+            # One batch can hold an edit and its reversal. The observer must still see both.
             if not changed and not (self.resource.observer and len(texts) < len(batch)):
                 continue
             with transaction.atomic():
@@ -65,7 +66,7 @@ class Mirror(Generic[R]):
                 (self.cluster.pk, self.resource.name, key, key.rpartition("/")[2], text) for key, text in kept.items()
             ]
             upsert(MirroredObject, ("cluster_id", "resource", "key"), ("name", "record"), rows)
-            self._mark(self.resource.name, set(changed))
+            self._enqueue(self.resource.name, set(changed))
         if gone := changed.keys() - kept.keys():
             self.resource.rows(self.cluster).filter(key__in=gone).delete()
 
@@ -78,10 +79,10 @@ class Mirror(Generic[R]):
         ]
         upsert(Pod, ("cluster_id", "key"), ("namespace", "quota_label", "node", "finished", "record"), rows)
         places.update(row[2:5] for row in rows)
-        self._mark(POD_REQUEST_SUMS, {f"{namespace}/{label}" for namespace, label, _ in places})
-        self._mark(POD_NODES, {node for _, _, node in places if node})
+        self._enqueue(POD_REQUEST_SUMS, {f"{namespace}/{label}" for namespace, label, _ in places})
+        self._enqueue(POD_NODES, {node for _, _, node in places if node})
 
-    def _mark(self, topic: str, keys: set[str]) -> None:
-        # The end of the first sync marks everything at once.
+    def _enqueue(self, topic: str, keys: set[str]) -> None:
+        # During the first sync there is no need: its end enqueues everything.
         if self.cluster.listed:
             enqueue(self.cluster, topic, keys)

@@ -13,7 +13,7 @@ STALE_AFTER = timedelta(seconds=15)
 
 
 def _recent(moment: datetime) -> bool:
-    """A time in the future was noted before the clock was set back, so its age is unknown."""
+    """A time far in the future is not recent: it was stored before the clock was set back."""
     return abs(timezone.now() - moment) < STALE_AFTER
 
 
@@ -35,7 +35,7 @@ class Cluster(models.Model):
     """The kubeconfig context; empty for the in-cluster account."""
     configured = models.BooleanField(default=True)
     uid = models.TextField(default="")
-    """Of the ``kube-system`` namespace. Context names repeat, so this is what identifies the cluster."""
+    """The UID of ``kube-system``. It identifies the cluster, since context names are not unique."""
 
     # From admins.
     mode = models.TextField(choices=Mode, default=Mode.OBSERVE)
@@ -45,28 +45,28 @@ class Cluster(models.Model):
 
     # From the watcher.
     listed = models.BooleanField(default=False)
-    """The watcher has listed everything since it started, so figures can be computed from the mirror."""
+    """The watcher has listed everything since it started, so the reconcilers can run."""
     synced = models.BooleanField(default=False)
-    """They have been."""
+    """The reconcilers have finished their first run since then."""
     seen = models.DateTimeField(null=True)
     """When the mirror was last known to equal the cluster."""
     behind_since = models.DateTimeField(null=True)
-    """The figures lack what the mirror has taken in since then. Null if they lack nothing."""
+    """The reconcilers have not yet processed what changed after this time. Null if they are up to date."""
     error = models.TextField(default="")
     unreadable: StructField[list[str]] = StructField(list[str], default=list)
-    """A sentence for each of the first objects that koordui cannot read."""
+    """A message for each object that koordui cannot read, up to a limit."""
     clock_skew = models.IntegerField(default=0)
     """How many seconds koordui's clock is ahead of the API server's. 0 if they are close."""
     redis_down = models.BooleanField(default=False)
     held = models.BooleanField(default=False)
-    """After a long absence, whatever koordui would write by itself waits for an admin."""
+    """Automatic writes wait for an admin. It is set after a restore, a rebind or an hour without contact."""
     detected: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
     manager = models.TextField(choices=KoordManager, default=KoordManager.UNKNOWN)
     manager_note = models.TextField(default="koordui has not yet looked for koord-manager.")
 
-    # From the computations.
+    # From the reconcilers.
     generation = models.BigIntegerField(default=0)
-    """Rises with each reconciler, so that an open page knows when to look again."""
+    """Goes up after each run of a reconciler, so that an open page knows when to refresh."""
 
     def __str__(self) -> str:
         return self.name
@@ -81,22 +81,22 @@ class Cluster(models.Model):
 
     @property
     def fresh(self) -> bool:
-        """Whether both the mirror and the figures computed from it are current."""
+        """Whether both the mirror and the rows computed from it are up to date."""
         return self.mirror_fresh and (self.behind_since is None or _recent(self.behind_since))
 
     @property
     def as_of(self) -> datetime | None:
-        """The moment that the figures show."""
+        """The time at which the computed rows were last known to match the cluster."""
         return self.behind_since or self.seen
 
     @property
     def clock(self) -> float:
-        """`seen` by the cluster's own clock, which is what the times in its objects compare with."""
+        """`seen` by the API server's clock, for comparing with the timestamps in its objects."""
         return self.seen.timestamp() - self.clock_skew if self.seen else time.time()
 
     @property
     def may_automate(self) -> bool:
-        """Whether koordui may write unasked: pins, due loans and control mode."""
+        """Whether koordui may write by itself: restore pins, undo due loans, and write Nodes in control mode."""
         return self.configured and self.synced and self.mirror_fresh and not self.held and not self.frozen
 
     @property
@@ -128,7 +128,7 @@ class ClusterRow(models.Model):
 
 
 class WatchStatus(ClusterRow):
-    """How the mirroring of one resource stands."""
+    """The state of the watch on one resource."""
 
     class State(models.TextChoices):
         LISTING = "listing"
@@ -153,7 +153,7 @@ class WatchStatus(ClusterRow):
 
 
 class MirroredObject(ClusterRow):
-    """The slim record of any object but a pod."""
+    """The fields that koordui keeps of one Kubernetes object. Pods have a table of their own."""
 
     resource = models.TextField()
     key = models.TextField()
@@ -188,13 +188,13 @@ class Pod(ClusterRow):
 
 
 class WorkItem(ClusterRow):
-    """Something that a reconciler has yet to take into account."""
+    """A key that changed, and that a reconciler has not processed yet."""
 
     reconciler = models.TextField()
     topic = models.TextField()
     key = models.TextField()
     version = models.BigIntegerField()
-    """New at each marking, so that a mark set again during a reconciler outlasts it."""
+    """Changes each time the key is enqueued, so that a key enqueued again during a run is not lost."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "reconciler", "topic", "key"], name="one_work_item")]
@@ -204,11 +204,11 @@ class WorkItem(ClusterRow):
 
 
 class ReconcilerStatus(ClusterRow):
-    """How far a reconciler has come."""
+    """The last finished run of a reconciler."""
 
     reconciler = models.TextField()
     until = models.DateTimeField()
-    """It has taken in all that was marked before then."""
+    """It has processed every work item that was enqueued before this time."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "reconciler"], name="one_reconciler_status")]

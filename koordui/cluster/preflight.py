@@ -1,4 +1,4 @@
-"""Whether koordui can work on a cluster and, if not, what to do about it."""
+"""Checks at the start whether koordui can work on a cluster, and says what to do if it cannot."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from koordui.core.problems import Problem
 
 
 def diagnose(resource: WatchedResource[Any], error: ApiError) -> Problem | None:
-    """What a failure to read a resource means. None if koordui can do without it."""
+    """Explain a failure to read a resource. Returns None if koordui can work without that resource."""
     group = resource.kind.api_version.rpartition("/")[0]
     name = f"{resource.kind.plural}.{group}".rstrip(".")
     if error.status == 404:
@@ -24,12 +24,12 @@ def diagnose(resource: WatchedResource[Any], error: ApiError) -> Problem | None:
 
 
 def check(cluster: Cluster) -> list[Problem]:
-    """Reads only."""
+    """Try to list and watch every resource. It writes nothing."""
     api, problems = api_for(cluster), []
     for resource in WATCHED_RESOURCES.values():
         try:
             api.read(resource.path, resource.query | {"limit": 1})
-            # A watch that would replay nothing: only its permission is of interest.
+            # This watch matches no object. It only tests the permission.
             next(api.watch(resource.path, {"fieldSelector": "metadata.name=-"} | resource.query, ""))
         except ApiError as error:
             if problem := diagnose(resource, error):

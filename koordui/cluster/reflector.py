@@ -1,4 +1,4 @@
-"""Following one resource: list it, watch it, and list it again whenever the watch cannot go on."""
+"""Like client-go's Reflector: lists one resource, watches it, and lists it again if the watch cannot be resumed."""
 
 import logging
 import threading
@@ -20,24 +20,24 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Struct)
 
 RETRY_SECONDS = (0.5, 1, 2, 2, 3, 5)
-LOOK_AGAIN_SECONDS = 10
-"""For a kind that is absent or forbidden."""
+UNAVAILABLE_RETRY_SECONDS = 10
+"""For a resource that the cluster lacks, or that koordui may not read."""
 
 
 class Reflector(Generic[R]):
-    """`run` has a thread to itself. Watched events wait in a queue for `flush`, so that they are written in batches."""
+    """`run` needs a thread of its own. Events are queued until `flush`, so that they are written in batches."""
 
     def __init__(self, api: ApiClient, mirror: Mirror[R], stop: threading.Event, urgent: threading.Event) -> None:
         self.api, self.mirror, self.resource, self.stop, self.urgent = api, mirror, mirror.resource, stop, urgent
         self.status, _ = WatchStatus.objects.get_or_create(cluster=mirror.cluster, resource=self.resource.name)
         self.problem = ""
-        """Why the mirror cannot be trusted, if that is this resource's fault."""
+        """Why this resource is out of date in the mirror, or empty."""
         self.unreadable: dict[str, str] = {}
         """Why an object cannot be read, by key. The mirror keeps its last good record, if there was one."""
         self._events: deque[Update[R]] = deque()
         self._writing = threading.Lock()
         self._failures = 0
-        self._report(state=WatchStatus.State.LISTING)
+        self._update_status(state=WatchStatus.State.LISTING)
 
     @property
     def current(self) -> bool:
@@ -51,7 +51,7 @@ class Reflector(Generic[R]):
                 self.stop.wait(self._failed(error))
 
     def flush(self) -> bool:
-        """Store the events so far. Answers whether one was an edit."""
+        """Store the queued events. Returns whether one of them was an edit."""
         with self._writing:
             events = [self._events.popleft() for _ in range(len(self._events))]
             return self.mirror.store(events, self.status.listed)
@@ -67,9 +67,9 @@ class Reflector(Generic[R]):
             self._store([(key, record) for key, record in records.items() if record is not None])
             self.problem, version = "", page.metadata.resource_version
             expected = len(keys) + page.metadata.remaining_item_count
-            self._report(state=WatchStatus.State.LISTING, message="", count=len(keys), expected=expected)
-        self._keep_only(keys)
-        self._report(state=WatchStatus.State.WATCHING, listed=True)
+            self._update_status(state=WatchStatus.State.LISTING, message="", count=len(keys), expected=expected)
+        self._delete_all_except(keys)
+        self._update_status(state=WatchStatus.State.WATCHING, listed=True)
         return version
 
     def _watch(self, version: str) -> None:
@@ -82,15 +82,15 @@ class Reflector(Generic[R]):
                     if event is None:
                         opened = True
                     else:
-                        version = self._take(event)
+                        version = self._handle_event(event)
                 self._failures = 0
             except ApiError as error:
-                # A stream that merely broke is resumed. After anything else the version may mean nothing.
+                # Resume a stream that was only cut off. After any other error, the resourceVersion may be invalid.
                 if error.status or not opened:
                     raise
                 self.stop.wait(RETRY_SECONDS[0])
 
-    def _take(self, event: client.WatchEvent) -> str:
+    def _handle_event(self, event: client.WatchEvent) -> str:
         if event.type == "BOOKMARK":
             return client.metadata(event.object).resource_version
         metadata, record = self._read(event.object)
@@ -118,29 +118,29 @@ class Reflector(Generic[R]):
         self._events.extend(updates)
         self.flush()
 
-    def _keep_only(self, keys: set[str]) -> None:
+    def _delete_all_except(self, keys: set[str]) -> None:
         self.unreadable = {key: reason for key, reason in self.unreadable.items() if key in keys}
         self.flush()
         self._store([(key, None) for key in self.mirror.stored.keys() - keys])
 
     def _failed(self, error: ApiError) -> float:
-        """Report a failure, and answer how long to wait."""
+        """Record a failure, and return how many seconds to wait."""
         self._failures += 1
         wait = max(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS)) - 1], error.retry_after)
         if error.status == 410:
-            self._report(state=WatchStatus.State.LISTING)
+            self._update_status(state=WatchStatus.State.LISTING)
             return wait if self._failures > 1 else 0
         problem = diagnose(self.resource, error)
         self.problem = problem.message if problem else ""
         if not problem:
-            self._keep_only(set())
+            self._delete_all_except(set())
         state = {403: WatchStatus.State.FORBIDDEN, 404: WatchStatus.State.ABSENT}.get(
             error.status, WatchStatus.State.FAILING
         )
-        self._report(state=state, message=self.problem or str(error))
-        return wait if error.transient else LOOK_AGAIN_SECONDS
+        self._update_status(state=state, message=self.problem or str(error))
+        return wait if error.transient else UNAVAILABLE_RETRY_SECONDS
 
-    def _report(self, **fields: object) -> None:
+    def _update_status(self, **fields: object) -> None:
         if not fields.items() <= vars(self.status).items():
             WatchStatus.objects.filter(pk=self.status.pk).update(**fields)
             vars(self.status).update(fields)

@@ -12,21 +12,21 @@ from koordui.cluster import workqueue
 log = logging.getLogger(__name__)
 
 REDIS_PAUSE_SECONDS = 5
-"""After a failure, nobody in this process waits for Redis for so long."""
+"""After Redis fails, this process does not try it again for this long."""
 
 _redis_failed = float("-inf")
-_asked: dict[int, list[str]] = {}
-"""For each cluster that a thread of this worker is computing: the computations that were asked for meanwhile."""
-_asking = threading.Lock()
+_requested: dict[int, list[str]] = {}
+"""For each cluster that a thread of this worker is reconciling, the reconcilers that are to run next."""
+_requested_lock = threading.Lock()
 
 
 def wake(task: "Task[..., Any]", *ids: int | str) -> None:
-    """Ask a worker to look at pending work. It is in the database and will be swept up, so this may fail."""
+    """Tell a worker that there is work in the database. If this fails, a periodic sweep starts the work later."""
     global _redis_failed
     if time.monotonic() - _redis_failed < REDIS_PAUSE_SECONDS:
         return
     try:
-        # It has no expiry, since a worker whose clock is ahead would drop every task.
+        # The task has no expiry, since a worker whose clock is ahead would drop every task.
         task.apply_async(ids, retry=False)
     except OperationalError as error:
         _redis_failed = time.monotonic()
@@ -35,22 +35,22 @@ def wake(task: "Task[..., Any]", *ids: int | str) -> None:
 
 @shared_task
 def reconcile(cluster_id: int, name: str) -> None:
-    """A cluster takes one thread however often it asks, which leaves the others to other clusters."""
-    with _asking:
-        running = cluster_id in _asked
-        if name not in _asked.setdefault(cluster_id, []):
-            _asked[cluster_id].append(name)
-    while not running and (name := _next_computation(cluster_id)):
+    """Each cluster uses at most one thread, so a slow cluster does not delay the others."""
+    with _requested_lock:
+        running = cluster_id in _requested
+        if name not in _requested.setdefault(cluster_id, []):
+            _requested[cluster_id].append(name)
+    while not running and (name := _next_reconciler(cluster_id)):
         try:
             workqueue.reconcile(cluster_id, name)
         except Exception:
-            log.exception("The reconciler of %s failed, and will run again", name)
+            log.exception("The reconciler for %s failed, and will run again", name)
             close_old_connections()
 
 
-def _next_computation(cluster_id: int) -> str:
-    with _asking:
-        if _asked[cluster_id]:
-            return _asked[cluster_id].pop(0)
-        del _asked[cluster_id]
+def _next_reconciler(cluster_id: int) -> str:
+    with _requested_lock:
+        if _requested[cluster_id]:
+            return _requested[cluster_id].pop(0)
+        del _requested[cluster_id]
         return ""

@@ -1,4 +1,4 @@
-"""Whatever waits for a cluster holds a thread, so one cluster that does not answer may have only some of them."""
+"""Limits on the threads that may wait for a cluster, so that one unresponsive cluster cannot take them all."""
 
 import threading
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 WEB_THREADS = 20
-"""Of each web process."""
+"""The threads of each web process."""
 APPLY_THREADS = 12
 
 
@@ -19,7 +19,7 @@ class ThreadLimit:
 
     @contextmanager
     def __call__(self, cluster_id: int) -> Iterator[bool]:
-        """Gives whether this thread may wait during the block. One that may not must return at once."""
+        """Yields whether this thread may wait during the block. If it may not, it must return at once."""
         with self._counting:
             granted = self._taken.total() < self.total and self._taken[cluster_id] < self.per_cluster
             self._taken[cluster_id] += granted
@@ -31,5 +31,4 @@ class ThreadLimit:
 
 
 request_thread_limit = ThreadLimit(total=14, per_cluster=10)
-"""For requests."""
 apply_thread_limit = ThreadLimit(total=APPLY_THREADS, per_cluster=6)

@@ -1,4 +1,4 @@
-"""The watcher: for each cluster, one holder of a lease keeps the mirror equal to the cluster."""
+"""The watcher keeps the mirror equal to each cluster. A lease lets only one process do that for a cluster."""
 
 import logging
 import threading
@@ -29,13 +29,13 @@ from koordui.db.bulk import analyze
 log = logging.getLogger(__name__)
 
 LONGEST_TICK_SECONDS = 3
-"""Events wait to be stored and computed together, longer where a pass costs more. An edit does not wait."""
-OBJECTS_A_SECOND = 60_000
+"""Events are stored and reconciled together at each tick. Larger clusters tick less often. Edits do not wait."""
+OBJECTS_PER_TICK_SECOND = 60_000
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
 TOLERATED_SKEW_SECONDS = 30
-NAMED_UNREADABLE = 20
+MAX_UNREADABLE_MESSAGES = 20
 
 
 def _lease_name(cluster_id: int) -> str:
@@ -55,13 +55,13 @@ def watch(cluster_id: int, shutdown: threading.Event) -> None:
                 if held:
                     ClusterWatcher(Cluster.objects.get(pk=cluster_id), held).run(shutdown)
         except Exception:
-            log.exception("The watcher starts over")
+            log.exception("The watcher failed, and is restarting")
             connection.close()
         shutdown.wait(STANDBY_SECONDS)
 
 
 class ClusterWatcher:
-    """One holding of the lease. Any fault ends it, and the next begins with fresh lists."""
+    """Runs while this process holds the lease. Any error ends it, and the next one lists everything again."""
 
     def __init__(self, cluster: Cluster, held: HeldLease) -> None:
         self.cluster, self.held, self.api = cluster, held, api_for(cluster)
@@ -71,12 +71,12 @@ class ClusterWatcher:
             for resource in WATCHED_RESOURCES.values()
         ]
         self.unreachable, self.redis_down = "", False
-        self.computed_until = dict.fromkeys(RECONCILERS, cluster.as_of or timezone.now())
+        self.reconciled_until = dict.fromkeys(RECONCILERS, cluster.as_of or timezone.now())
         cluster.update(listed=False, synced=False)
 
     def run(self, shutdown: threading.Event) -> None:
         for work in (self._ping, self._ping_redis, *(reflector.run for reflector in self.reflectors)):
-            threading.Thread(target=self._work, args=(work,), daemon=True).start()
+            threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
         try:
             next_tick = 0.0
             while not shutdown.is_set() and not self.stop.is_set():
@@ -85,7 +85,7 @@ class ClusterWatcher:
                 edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
                 tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
                 if tick:
-                    next_tick = time.monotonic() + self._pause()
+                    next_tick = time.monotonic() + self._tick_interval()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
@@ -93,22 +93,22 @@ class ClusterWatcher:
         finally:
             self.stop.set()
 
-    def _pause(self) -> float:
+    def _tick_interval(self) -> float:
         objects = sum(len(reflector.mirror.stored) for reflector in self.reflectors)
-        return max(min(objects / OBJECTS_A_SECOND, LONGEST_TICK_SECONDS), settings.TICK_SECONDS)
+        return max(min(objects / OBJECTS_PER_TICK_SECOND, LONGEST_TICK_SECONDS), settings.TICK_SECONDS)
 
-    def _work(self, work: Callable[[], None]) -> None:
+    def _run_thread(self, work: Callable[[], None]) -> None:
         try:
             work()
         except Exception:
             if not self.stop.is_set():
-                log.exception("The watcher of %s starts over", self.cluster.name)
+                log.exception("The watcher of %s failed, and is restarting", self.cluster.name)
             self.stop.set()
         finally:
             connection.close()
 
     def _ping(self) -> None:
-        """A quiet watch and a dead one look alike, so ask."""
+        """A watch with no events looks the same as a dead one, so check the API server separately."""
         while not self.stop.wait(PING_SECONDS):
             try:
                 self.api.ping()
@@ -117,14 +117,14 @@ class ClusterWatcher:
                 self.unreachable = str(error) if error.transient else ""
 
     def _ping_redis(self) -> None:
-        """Without Redis no worker hears of anything, so it is for the watcher to tell."""
+        """The watcher must report a Redis outage, since no worker gets any task during one."""
         while not self.stop.wait(PING_SECONDS):
             try:
                 cache.get("ping")
                 self.redis_down = False
             except RedisError as error:
                 if not self.redis_down:
-                    log.warning("Redis does not answer, so all work on %s waits: %s", self.cluster.name, error)
+                    log.warning("Redis is unreachable, so all work on %s waits: %s", self.cluster.name, error)
                 self.redis_down = True
 
     def _current(self) -> bool:
@@ -134,44 +134,45 @@ class ClusterWatcher:
         heartbeat.touch()
         cluster, current = self.cluster, self._current()
         for reflector in self.reflectors:
-            # A reflector that is listing writes for itself, and waiting for it would hold up edits.
+            # A reflector flushes by itself while it lists, and waiting for it here would delay edits.
             if reflector.current:
                 reflector.flush()
         cluster.refresh_from_db()
-        discovery.update_detected_options(cluster)
-        discovery.check_for_manager(cluster, self.api.server_time())
+        discovery.update_cluster(cluster, self.api.server_time())
         error = self.unreachable or next((reflector.problem for reflector in self.reflectors if reflector.problem), "")
         if error != cluster.error:
-            log.warning("Cluster %s: %s", cluster.name, error or "in touch again")
+            log.warning("Cluster %s: %s", cluster.name, error or "koordui can read it again.")
             cluster.update(error=error)
         reasons = (reason for reflector in self.reflectors for reason in reflector.unreadable.copy().values())
-        unreadable = sorted(reasons)[:NAMED_UNREADABLE]
+        unreadable = sorted(reasons)[:MAX_UNREADABLE_MESSAGES]
         if (unreadable, self.redis_down) != (cluster.unreadable, cluster.redis_down):
             cluster.update(unreadable=unreadable, redis_down=self.redis_down)
         if current:
-            self._heartbeat()
+            self._record_progress()
 
     def _clock_skew(self, now: datetime) -> int:
         server_time = self.api.server_time()
         skew = round(now.timestamp() - server_time) if server_time else 0
         skew = skew if abs(skew) > TOLERATED_SKEW_SECONDS else 0
         if skew and not self.cluster.clock_skew:
-            log.warning("Cluster %s: this machine's clock is %+d s from the API server's", self.cluster.name, skew)
+            log.warning(
+                "Cluster %s: this machine's clock differs from the API server's by %+d s", self.cluster.name, skew
+            )
         return skew
 
     def _behind_since(self, now: datetime) -> datetime | None:
-        """A reconciler was last current when it had nothing to do, or else when its latest finished run began."""
+        """A reconciler was last up to date when it had no work, or else when its last finished run began."""
         behind = reconcilers_with_work(self.cluster)
         runs = dict(ReconcilerStatus.objects.filter(cluster=self.cluster).values_list("reconciler", "until"))
-        for name, until in self.computed_until.items():
-            self.computed_until[name] = min(max(until, runs.get(name, until)), now) if name in behind else now
-        return min((self.computed_until[name] for name in behind), default=None)
+        for name, until in self.reconciled_until.items():
+            self.reconciled_until[name] = min(max(until, runs.get(name, until)), now) if name in behind else now
+        return min((self.reconciled_until[name] for name in behind), default=None)
 
-    def _heartbeat(self) -> None:
+    def _record_progress(self) -> None:
         cluster, now = self.cluster, timezone.now()
         skew = self._clock_skew(now)
         if first := not cluster.listed:
-            # Before the marks: a reflector that stores an event from here on marks it itself.
+            # Set before EVERYTHING is enqueued, so that the mirror enqueues each later event itself.
             cluster.listed = True
             for reflector in self.reflectors:
                 reflector.flush()

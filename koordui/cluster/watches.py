@@ -1,4 +1,4 @@
-"""What the watcher mirrors. The apps add their own sources with `register`."""
+"""The Kubernetes resources that the watcher mirrors. Each app adds its own with `register`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ class WatchedResource(Generic[R]):
     required: bool = False
     """koordui cannot work on a cluster that lacks the kind."""
     optional: bool = False
-    """koordui can do without permission to read it."""
+    """koordui can work without permission to read it."""
     urgent: bool = False
     """Each event is stored at once, and does not wait for the watcher's next tick."""
     observer: Observer[R] | None = field(default=None, init=False)
@@ -61,12 +61,12 @@ class WatchedResource(Generic[R]):
         return {key: self.decode(record) for part in parts for key, record in part}
 
     def named(self, cluster: Cluster, names: Iterable[str]) -> list[R]:
-        """The records with these names, in whichever namespace. Not for pods."""
+        """The records with these names, in any namespace. It does not work for pods."""
         rows = self.rows(cluster).values_list("record", flat=True)
         return [self.decode(record) for batch in batches(names) for record in rows.filter(name__in=batch)]
 
     def first(self, cluster: Cluster) -> R | None:
-        """For a resource that selects one object."""
+        """The record of a resource whose query selects a single object."""
         return next(iter(self.records(cluster).values()), None)
 
 
@@ -79,25 +79,25 @@ def register(resource: WatchedResource[R], observer: Observer[R] | None = None) 
     resource.observer = observer
 
 
-def _named(name: str) -> dict[str, str]:
+def _by_name(name: str) -> dict[str, str]:
     return {"fieldSelector": f"metadata.name={name}"}
 
 
-_HOME = settings.KOORDINATOR_NAMESPACE
+_NAMESPACE = settings.KOORDINATOR_NAMESPACE
 
 NODES = WatchedResource("nodes", NODE)
 PODS = WatchedResource("pods", POD)
-SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, _HOME, _named(SLO_CONFIG), urgent=True)
-SCHEDULER = WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _HOME, _named(SCHEDULER_CONFIG), optional=True)
-# koord-manager is looked for in every namespace: by the chart's label, by name and by its Lease.
+SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, _NAMESPACE, _by_name(SLO_CONFIG), urgent=True)
+SCHEDULER = WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _NAMESPACE, _by_name(SCHEDULER_CONFIG), optional=True)
+# koordui looks for koord-manager in every namespace: by the chart's label, by name and by its Lease.
 COMPONENTS = WatchedResource("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
-MANAGERS = WatchedResource("managers", installation.DEPLOYMENT, query=_named(installation.MANAGER), optional=True)
+MANAGERS = WatchedResource("managers", installation.DEPLOYMENT, query=_by_name(installation.MANAGER), optional=True)
 MANAGER_LEASES = WatchedResource(
-    "manager-leases", installation.LEASE, query=_named("koordinator-manager"), optional=True
+    "manager-leases", installation.LEASE, query=_by_name("koordinator-manager"), optional=True
 )
 WEBHOOKS = WatchedResource(
     "webhooks",
     installation.MUTATING_WEBHOOKS,
-    query=_named("koordinator-mutating-webhook-configuration"),
+    query=_by_name("koordinator-mutating-webhook-configuration"),
     optional=True,
 )

@@ -1,4 +1,4 @@
-"""Work follows what changed: the mirror marks keys dirty, and each reconciler brings its own rows up to date."""
+"""The work queue: the mirror enqueues the keys of what changed, and each reconciler brings its rows up to date."""
 
 import secrets
 from collections import defaultdict
@@ -14,14 +14,14 @@ from koordui.cluster.models import Cluster, ReconcilerStatus, WorkItem
 from koordui.db.bulk import batches, upsert
 
 EVERYTHING = "everything"
-"""The topic of a first sync and of a change to Koordinator's setup. Every reconciler hears of it."""
+"""The topic for a first sync, or a change to Koordinator's configuration. Every reconciler gets it."""
 POD_NODES = "pod-nodes"
-"""Keys are the names of nodes whose pods changed."""
+"""Its keys are the names of nodes whose pods changed."""
 POD_REQUEST_SUMS = "pod-groups"
-"""Keys are ``namespace/quota label`` of pods that changed."""
+"""Its keys are the ``namespace/quota label`` of each pod that changed."""
 
 ChangedKeys = defaultdict[str, set[str]]
-"""Dirty keys by topic. Apart from the topics above, a topic is the name of a resource, with its objects' keys."""
+"""Keys by topic. Besides the topics above, each watched resource is a topic, with the keys of its objects."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ RECONCILERS: dict[str, Reconciler] = {}
 
 
 def register(reconciler: Reconciler) -> None:
+    """Call it from the app's ``ready()``."""
     RECONCILERS[reconciler.name] = reconciler
 
 
 def enqueue(cluster: Cluster, topic: str, keys: Iterable[str] = ("",)) -> None:
-    """Call it in the transaction that makes them dirty. The watcher starts the computations at its next tick."""
-    names = [name for name, reconciler in RECONCILERS.items() if topic in (EVERYTHING, *reconciler.topics)]
-    version = secrets.randbits(62)
+    """Call it in the transaction that changes the objects. The watcher starts the reconcilers at its next tick."""
+    names, version = _subscribers(topic), secrets.randbits(62)
     rows = [(cluster.pk, name, topic, key, version) for key in sorted(keys) for name in names]
     upsert(WorkItem, ("cluster_id", "reconciler", "topic", "key"), ("version",), rows)
 
@@ -52,25 +52,26 @@ def reconcilers_with_work(cluster: Cluster) -> list[str]:
 
 
 def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
-    """Take in all that is dirty now. False if another process was still at it after `wait` seconds."""
-    dirty = WorkItem.objects.filter(cluster=cluster_id, reconciler=name)
-    if not dirty.exists():
+    """Run a reconciler on all of its work items. Returns False if another process still runs it after `wait` s."""
+    queue = WorkItem.objects.filter(cluster=cluster_id, reconciler=name)
+    if not queue.exists():
         return True
     with lease(f"compute/{cluster_id}/{name}", wait) as held:
         if not held:
             return False
         started = timezone.now()
-        marks = list(dirty.values_list("pk", "version", "topic", "key"))
+        items = list(queue.values_list("pk", "version", "topic", "key", named=True))
         cluster = Cluster.objects.get(pk=cluster_id)
-        if marks and cluster.listed:
+        if items and cluster.listed:
             changed: ChangedKeys = defaultdict(set)
-            for _, _, topic, key in marks:
-                changed[topic].add(key)
+            for item in items:
+                changed[item.topic].add(item.key)
             RECONCILERS[name].run(cluster, changed)
-            for batch in batches(marks):
+            for batch in batches(items):
+                ids, versions = [item.pk for item in batch], {item.version for item in batch}
                 with transaction.atomic():
                     held.renew()
-                    WorkItem.objects.filter(pk__in=[m[0] for m in batch], version__in={m[1] for m in batch}).delete()
+                    WorkItem.objects.filter(pk__in=ids, version__in=versions).delete()
             with transaction.atomic():
                 Cluster.objects.filter(pk=cluster_id).update(generation=F("generation") + 1)
                 ReconcilerStatus.objects.update_or_create({"until": started}, cluster=cluster, reconciler=name)
@@ -78,10 +79,12 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
 
 
 def catch_up(cluster: Cluster, topic: str, wait: float) -> bool:
-    """Compute what a topic has made dirty, here and now, so that the next read shows it."""
-    behind = WorkItem.objects.filter(cluster=cluster, topic__in=(topic, EVERYTHING))
+    """Run, in this process, the reconcilers that have work for a topic, so that the next read shows the result."""
+    items = WorkItem.objects.filter(cluster=cluster, topic__in=(topic, EVERYTHING))
     return all(
-        reconcile(cluster.pk, name, wait)
-        for name, reconciler in RECONCILERS.items()
-        if topic in (EVERYTHING, *reconciler.topics) and behind.filter(reconciler=name).exists()
+        reconcile(cluster.pk, name, wait) for name in _subscribers(topic) if items.filter(reconciler=name).exists()
     )
+
+
+def _subscribers(topic: str) -> list[str]:
+    return [name for name, reconciler in RECONCILERS.items() if topic in (EVERYTHING, *reconciler.topics)]

@@ -8,7 +8,7 @@ from django.db import connection, models, transaction
 
 T = TypeVar("T")
 BATCH = 500
-"""Rows to a transaction or an ``IN`` list: few enough that no other writer waits long."""
+"""Rows in one transaction or ``IN`` list. It is small, so that no other writer waits long."""
 
 
 def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
@@ -20,7 +20,7 @@ def batches(items: Iterable[T], size: int = BATCH) -> Iterator[list[T]]:
 def upsert(
     model: type[models.Model], unique: Sequence[str], others: Sequence[str], rows: Iterable[Sequence[object]]
 ) -> None:
-    """Insert or overwrite rows, which hold database values for the `unique` columns and then the `others`."""
+    """Insert or overwrite rows. Each row holds database values: first the `unique` columns, then the `others`."""
     quote = connection.ops.quote_name
     columns = [quote(column) for column in (*unique, *others)]
     statement = (
@@ -34,7 +34,7 @@ def upsert(
 
 
 def analyze(filled: Iterable[type[models.Model]]) -> None:
-    """After a bulk load. PostgreSQL would plan for empty tables until autovacuum comes round."""
+    """Call it after a bulk load. Otherwise PostgreSQL plans queries for empty tables until autovacuum runs."""
     if connection.vendor == "postgresql":
         with connection.cursor() as cursor:
-            cursor.execute(f"ANALYZE {', '.join(connection.ops.quote_name(each._meta.db_table) for each in filled)}")
+            cursor.execute(f"ANALYZE {', '.join(connection.ops.quote_name(model._meta.db_table) for model in filled)}")

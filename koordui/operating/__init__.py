@@ -1,1 +1,1 @@
-"""For those who run koordui: metrics, diagnosis, backup and restore."""
+"""Tools for operating koordui itself: metrics, `doctor`, backup and restore."""

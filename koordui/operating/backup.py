@@ -1,6 +1,6 @@
-"""A backup is gzipped JSON lines: a `BackupHeader`, then each table's rows in `TableRows`es.
+"""A backup is gzipped JSON lines: a `BackupHeader`, then each table in batches of `TableRows`.
 
-It names the migrations that shaped its tables, so a later release can restore it, on either kind of database.
+The header lists the applied migrations, so a later release can restore the backup, to SQLite or to PostgreSQL.
 """
 
 import gzip
@@ -20,7 +20,8 @@ from msgspec import Struct
 from koordui.db.bulk import BATCH, batches
 from koordui.db.fields import StructField
 
-# A session's key would let whoever reads the file sign in, a lease belongs to a process, and a submission to a day.
+# A session's key would let whoever reads the file sign in. Leases and stored responses are short-lived.
+# The database may not be migrated yet, so a table's earlier names are here too.
 _LEFT_OUT = ("django_session", "cluster_lease", "web_submission", "web_idempotentrequest")
 
 
@@ -47,22 +48,22 @@ def tables(state: ProjectState) -> dict[str, type[models.Model]]:
 def require_known(migrations: list[tuple[str, str]], loader: MigrationLoader, owner: str) -> None:
     if unknown := sorted(set(migrations) - loader.graph.nodes.keys()):
         raise BackupError(
-            f"{owner} is from a later koordui: it has the migration {'.'.join(unknown[0])}. Upgrade first."
+            f"{owner} is from a later version of koordui: it has the migration {'.'.join(unknown[0])}. Upgrade first."
         )
 
 
 def write(file: IO[bytes]) -> int:
-    """Answers the number of rows."""
+    """Returns the number of rows."""
     count = 0
-    with _snapshot(), gzip.GzipFile("", "wb", 3, file) as packed:
+    with _snapshot(), gzip.GzipFile("", "wb", 3, file) as compressed:
         loader = MigrationLoader(connection)
         if not (applied := sorted(loader.applied_migrations)):
             raise BackupError("The database is empty. Check DATABASE_URL and --data-dir.")
         require_known(applied, loader, "The database")
-        packed.write(msgspec.json.encode(BackupHeader("koordui backup 1", timezone.now(), applied)) + b"\n")
+        compressed.write(msgspec.json.encode(BackupHeader("koordui backup 1", timezone.now(), applied)) + b"\n")
         for table, model in tables(loader.project_state(applied)).items():
             for batch in _batches(model) if table not in _LEFT_OUT else ():
-                packed.write(msgspec.json.encode(batch) + b"\n")
+                compressed.write(msgspec.json.encode(batch) + b"\n")
                 count += len(batch.rows)
     file.flush()
     return count
@@ -70,7 +71,7 @@ def write(file: IO[bytes]) -> int:
 
 @contextmanager
 def _snapshot() -> Iterator[None]:
-    """Every read in the block sees the same moment, and no writer waits for it."""
+    """Every read in the block sees the same moment, and no writer is blocked."""
     with connection.cursor() as cursor:
         cursor.execute("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         try:

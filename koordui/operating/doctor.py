@@ -1,6 +1,7 @@
 """The checks of `koordui doctor`. They read the cluster itself, not the mirror, so they work before a first start."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -25,6 +26,7 @@ from koordui.sandbox.redis import Redis
 from noderesources.engine.derivation import version_note
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
+_COPY = "koordui's copy"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -35,7 +37,7 @@ class CheckResult(NamedTuple):
 
 
 def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterator[CheckResult]]]:
-    """Headings, each with its results. `data` is the data folder, if it holds a database."""
+    """Yields each heading with its results. `data` is the data folder, if it holds a database."""
     database, known = _database(data)
     yield "koordui", iter([database, _redis(data)])
     try:
@@ -54,7 +56,9 @@ def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
     try:
         executor = MigrationExecutor(connection)
         if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
-            return CheckResult(FAIL, "database", f"It lacks {len(pending)} migrations. Run `koordui migrate`."), {}
+            return CheckResult(
+                FAIL, "database", f"{len(pending)} migrations are not applied. Run `koordui migrate`."
+            ), {}
         clusters = {cluster.name: cluster for cluster in Cluster.objects.all()}
     except Error as error:
         return CheckResult(FAIL, "database", f"{error}\nCheck DATABASE_URL, and that its server is running."), {}
@@ -74,18 +78,18 @@ def _redis(data: Path | None) -> CheckResult:
             if external
             else idle
         )
-    return CheckResult(OK, "Redis", "It answers.")
+    return CheckResult(OK, "Redis", "It is reachable.")
 
 
 def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResult]:
     try:
-        visit = _ClusterChecks(cluster, context)
-        yield visit.reach()
-        yield from visit.rights("control" if cluster.mode == Cluster.Mode.CONTROL else access)
-        yield visit.identity()
-        yield from visit.kinds()
-        yield from visit.setup()
-        yield visit.manager()
+        checks = _ClusterChecks(cluster, context)
+        yield checks.connectivity()
+        yield from checks.permissions("control" if cluster.mode == Cluster.Mode.CONTROL else access)
+        yield checks.identity()
+        yield from checks.crds()
+        yield from checks.configuration()
+        yield checks.manager()
     except ApiError as error:
         yield CheckResult(FAIL, "connection", error.explained)
     if cluster.pk:
@@ -95,15 +99,17 @@ def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResul
 def _mirror(cluster: Cluster) -> CheckResult:
     if cluster.held:
         return CheckResult(
-            NOTE, "mirror", "Pins, loans and control mode are on hold. Resume them in the cluster's settings."
+            NOTE, _COPY, "Pins, loans and control mode are on hold. Resume them in the cluster's settings."
         )
     if cluster.fresh:
-        return CheckResult(OK, "mirror", "It is in step with the cluster.")
+        return CheckResult(OK, _COPY, "It is up to date.")
     if cluster.mirror_fresh:
         return CheckResult(
-            NOTE, "mirror", "The figures lag behind it. Check that the compute worker and Redis are running."
+            NOTE,
+            _COPY,
+            "It is up to date, but the computed values are not. Check that the compute worker and Redis are running.",
         )
-    return CheckResult(NOTE, "mirror", f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
+    return CheckResult(NOTE, _COPY, f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
 
 
 class _ClusterChecks:
@@ -111,97 +117,110 @@ class _ClusterChecks:
         self.cluster, self.connection = cluster, KubeconfigConnection(context)
         self.unreadable: set[str] = set()
 
-    def _ask(self, path: str, query: dict[str, Any] | None = None) -> bytes:
+    def _get(self, path: str, query: dict[str, Any] | None = None) -> bytes:
         with self.connection.open("GET", f"{path}?{urlencode(query or {})}") as response:
             return response.data
 
-    def _may(self, permission: Permission) -> bool:
+    def _is_allowed(self, permission: Permission) -> bool:
         body = msgspec.json.encode({"spec": {"resourceAttributes": permission._asdict()}})
         with self.connection.open("POST", _REVIEWS, body, "application/json") as response:
             return bool(msgspec.json.decode(response.data)["status"]["allowed"])
 
-    def _records(self, source: WatchedResource[Any]) -> dict[str, Any]:
+    @cached_property
+    def _koordinator_records(self) -> discovery.Records:
+        return {resource: self._records(resource) for resource in discovery.RESOURCES}
+
+    def _records(self, resource: WatchedResource[Any]) -> dict[str, Any]:
         try:
-            page = msgspec.json.decode(self._ask(source.path, source.query), type=ListPage)
+            page = msgspec.json.decode(self._get(resource.path, resource.query), type=ListPage)
         except ApiError as error:
             if error.transient:
                 raise
-            self.unreadable.add(source.name)
+            self.unreadable.add(resource.name)
             return {}
-        return {live.metadata.key: live.record for live in (decode(source.kind, item) for item in page.items)}
+        return {live.metadata.key: live.record for live in (decode(resource.kind, item) for item in page.items)}
 
-    def reach(self) -> CheckResult:
-        version = msgspec.json.decode(self._ask("/version"))["gitVersion"]
+    def connectivity(self) -> CheckResult:
+        version = msgspec.json.decode(self._get("/version"))["gitVersion"]
         return CheckResult(OK, "connection", f"Kubernetes {version} at {self.connection.host}.")
 
     def identity(self) -> CheckResult:
-        uid = metadata(self._ask("/api/v1/namespaces/kube-system")).uid
+        uid = metadata(self._get("/api/v1/namespaces/kube-system")).uid
         if self.cluster.uid in ("", uid):
             return CheckResult(OK, "identity", f"The UID of kube-system is {uid}.")
         remedy = f"Correct the kubeconfig or, if the cluster was rebuilt, run `koordui rebind {self.cluster.name}`."
         return CheckResult(FAIL, "identity", f"This is not the cluster that koordui knows by that name. {remedy}")
 
-    def rights(self, wanted: str) -> Iterator[CheckResult]:
+    def permissions(self, wanted: str) -> Iterator[CheckResult]:
         levels = rbac.by_level()
         needed = list(levels)[: list(levels).index(wanted) + 1]
-        # Without these koordui cannot rule a koord-manager out, which only control mode must do.
-        spare = {p for s in WATCHED_RESOURCES.values() if s.optional and wanted != "control" for p in rbac.to_mirror(s)}
+        # koordui needs these to be sure that no koord-manager runs, which matters only in control mode.
+        resources = WATCHED_RESOURCES.values() if wanted != "control" else ()
+        optional = {
+            permission for resource in resources if resource.optional for permission in rbac.to_mirror(resource)
+        }
         for level, required in levels.items():
             verbs: dict[str, list[str]] = {}
-            for permission in (missing := [permission for permission in required if not self._may(permission)]):
+            for permission in (missing := [permission for permission in required if not self._is_allowed(permission)]):
                 verbs.setdefault(permission.target, []).append(permission.verb)
-            lines = [f"{', '.join(each)} on {target}" for target, each in verbs.items()]
-            text = "\n".join([f"Grant koordui's account these, or set access={level} in the Helm chart:", *lines])
-            status = OK if not missing else FAIL if level in needed and not spare.issuperset(missing) else NOTE
+            lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
+            text = "\n".join(
+                [f"Grant koordui's account these permissions, or set access={level} in the Helm chart:", *lines]
+            )
+            status = OK if not missing else FAIL if level in needed and not optional.issuperset(missing) else NOTE
             yield CheckResult(status, f"{level} access", text if missing else "Granted.")
 
-    def kinds(self) -> Iterator[CheckResult]:
-        for source in WATCHED_RESOURCES.values():
-            if "." not in source.kind.api_version or source.optional:
+    def crds(self) -> Iterator[CheckResult]:
+        for resource in WATCHED_RESOURCES.values():
+            if "." not in resource.kind.api_version or resource.optional:
                 continue
-            subject = f"CRD {source.kind.name}"
-            # Discovery is open to every account, so a missing permission cannot pass for a missing CRD.
+            subject = f"CRD {resource.kind.name}"
+            # Discovery is open to every account, so a missing permission cannot be mistaken for a missing CRD.
             try:
-                served = msgspec.json.decode(self._ask(f"/apis/{source.kind.api_version}"))["resources"]
+                served = msgspec.json.decode(self._get(f"/apis/{resource.kind.api_version}"))["resources"]
             except ApiError as error:
                 if error.status != 404:
                     raise
                 served = []
-            if any(resource["name"] == source.kind.plural for resource in served):
+            if any(entry["name"] == resource.kind.plural for entry in served):
                 yield CheckResult(OK, subject, "Installed.")
-            elif problem := diagnose(source, ApiError(404, "")):
+            elif problem := diagnose(resource, ApiError(404, "")):
                 yield CheckResult(FAIL, subject, problem.message)
             else:
                 yield CheckResult(
-                    NOTE, subject, "Not installed. koordui does without it; Koordinator's chart installs it."
+                    NOTE, subject, "It is not installed, and koordui works without it. Koordinator's chart installs it."
                 )
 
-    def setup(self) -> Iterator[CheckResult]:
-        options = discovery.detected_options(self._records) | usable_options(self.cluster.overrides)
-        setup, usual = KoordinatorConfig().with_options(options), KoordinatorConfig()
+    def configuration(self) -> Iterator[CheckResult]:
+        options = discovery.detected_options(self._koordinator_records) | usable_options(self.cluster.overrides)
+        setup, defaults = KoordinatorConfig().with_options(options), KoordinatorConfig()
         if "version" in options:
             note = version_note(setup)
             yield CheckResult(
-                NOTE if note else OK, "Koordinator", f"{note} Upgrade it for exact figures." if note else setup.version
+                NOTE if note else OK,
+                "Koordinator",
+                f"{note} Upgrade it to get exact numbers." if note else setup.version,
             )
         else:
-            remedy = "If it is another, set the version in the cluster's settings."
+            remedy = "If it runs another version, set that in the cluster's settings."
             yield CheckResult(
-                NOTE, "Koordinator", f"No Deployment shows its version, so {usual.version} is assumed. {remedy}"
+                NOTE, "Koordinator", f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
             )
         changed = [
             f"{name}={msgspec.json.encode(value).decode()}"
             for name, value in sorted(options.items())
-            if name != "version" and usual.with_options({name: value}) != usual
+            if name != "version" and defaults.with_options({name: value}) != defaults
         ]
         yield CheckResult(OK, "gates and arguments", ", ".join(changed) or "All at their defaults.")
 
     def manager(self) -> CheckResult:
         controlling = self.cluster.mode == Cluster.Mode.CONTROL
-        if found := discovery.manager_evidence(self._records):
+        if found := discovery.manager_evidence(self._koordinator_records):
             return CheckResult(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
-        if self.unreadable & {source.name for source in discovery.MANAGER_EVIDENCE}:
-            text = "koordui cannot tell whether it runs, so it writes no Node. Grant all of read-only access."
+        if self.unreadable & {resource.name for resource in discovery.MANAGER_EVIDENCE}:
+            text = (
+                "koordui cannot tell whether it runs, so it writes no Node. Grant every permission of read-only access."
+            )
             return CheckResult(FAIL if controlling else NOTE, "koord-manager", text)
         if controlling:
             return CheckResult(OK, "koord-manager", "There is none, and koordui writes the Nodes.")

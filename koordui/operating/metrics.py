@@ -1,6 +1,6 @@
-"""``/metrics``: read from the database at each scrape, so every web process gives the same answer.
+"""``/metrics``: read from the database at each scrape, so every web process returns the same values.
 
-The text format is written directly: at 150,000 series, prometheus_client's sample objects take most of a scrape.
+The text format is written directly: at 150,000 series, prometheus_client would take most of a scrape's time.
 """
 
 from collections import defaultdict
@@ -23,37 +23,37 @@ from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.scope import QuotaScope
 
-_AMOUNTS = "As Kubernetes counts the resource: cpu in cores, memory in bytes."
+_AMOUNTS = "The unit is Kubernetes' own: cores for cpu, and bytes for memory."
 FAMILIES = {
-    "cluster_synced": "1 once the first sync and computation are done.",
-    "cluster_sync_age_seconds": "Since the mirror was last known to equal the cluster.",
-    "cluster_figures_age_seconds": "Since the figures were last known to follow from the cluster as it was.",
+    "cluster_synced": "1 once koordui has read the whole cluster and computed its quotas and nodes.",
+    "cluster_sync_age_seconds": "Seconds since koordui's copy of the cluster was last known to be current.",
+    "cluster_figures_age_seconds": "Seconds since the computed quota and node values were last known to be current.",
     "cluster_unreadable_objects": "Objects that koordui cannot read, counted up to 20.",
     "cluster_clock_skew_seconds": "How far koordui's clock is ahead of the API server's. 0 within 30 s.",
-    "redis_down": "1 while the cluster's watcher gets no answer from Redis.",
+    "redis_down": "1 while the cluster's watcher cannot reach Redis.",
     "cluster_control_mode": "1 in control mode, 0 in observe mode.",
     "cluster_frozen": "1 while an admin has frozen all changes.",
     "cluster_held": "1 while pins, loans and control mode wait for an admin.",
     "changes_total": "Changes that have ended, by outcome.",
     "changes_proposed": "Changes that await approval.",
-    "change_wait_seconds": "The longest that a change under way has gone without progress.",
-    "queue_depth": "Pending work: changes to apply, keys to compute, objects for control mode to write.",
-    "loans_stuck": "Loans that are due and cannot be reverted.",
-    "pins_stopped": "Pins that koordui no longer puts back.",
+    "change_wait_seconds": "The longest time that an unfinished change has gone without progress.",
+    "queue_depth": "Pending work: changes to apply, changed objects to process, or objects for control mode to write.",
+    "loans_stuck": "Loans that have expired and cannot be undone.",
+    "pins_stopped": "Pins that koordui no longer restores.",
     "node_writes_failing": "Objects that control mode cannot write.",
     "quota_info": "Always 1. Its labels place the quota in the tree.",
     "quota_min": f"The quota's min. {_AMOUNTS}",
     "quota_max": f"The quota's max. {_AMOUNTS}",
-    "quota_request": f"What the quota asks for. {_AMOUNTS}",
-    "quota_used": f"What its assigned pods request. {_AMOUNTS}",
-    "quota_runtime": f"What it may use now. {_AMOUNTS}",
-    "quota_pending_pods": "Pods of the quota's subtree that have no node.",
-    "node_allocatable": f"What the node offers. {_AMOUNTS}",
+    "quota_request": f"What the quota's pods request, including pending ones. {_AMOUNTS}",
+    "quota_used": f"What the quota's pods that have a node request. {_AMOUNTS}",
+    "quota_runtime": f"What the quota may use now. {_AMOUNTS}",
+    "quota_pending_pods": "Pods in the quota and its descendants that have no node.",
+    "node_allocatable": f"The node's allocatable. {_AMOUNTS}",
     "node_requested": f"What the node's pods request. {_AMOUNTS}",
-    "node_used": f"What the node's metrics report. {_AMOUNTS}",
+    "node_used": f"The usage that the node's NodeMetric reports. {_AMOUNTS}",
     "node_degraded": "1 if the node's metrics are too old for mid and batch resources.",
-    "node_agrees": "1 if the stored Node has the computed resources.",
-    "node_unhealthy_gpus": "Cards that report themselves unhealthy, on nodes that have cards.",
+    "node_agrees": "1 if the Node in the cluster has the resources that koordui computed.",
+    "node_unhealthy_gpus": "GPUs that are reported as unhealthy. Only nodes with GPUs have this series.",
 }
 _ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.UNSUCCESSFUL)
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
@@ -66,19 +66,19 @@ def _labels(**values: str) -> str:
     return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items())
 
 
-class _Resources(dict[str, str]):
+class _ResourceLabels(dict[str, str]):
     def __missing__(self, name: str) -> str:
         return self.setdefault(name, "," + _labels(resource=name))
 
 
-def _sync(series: Series, cluster: Cluster) -> None:
+def _add_sync(series: Series, cluster: Cluster) -> None:
     here = _labels(cluster=cluster.name)
     series["cluster_synced"].append((here, int(cluster.synced)))
     if cluster.seen:
         series["cluster_sync_age_seconds"].append((here, (timezone.now() - cluster.seen).total_seconds()))
 
 
-def _work(series: Series, cluster: Cluster) -> None:
+def _add_work(series: Series, cluster: Cluster) -> None:
     here, now = _labels(cluster=cluster.name), timezone.now()
     changes, writes = Change.objects.filter(cluster=cluster), NodeWrite.objects.filter(cluster=cluster)
     counts = defaultdict(int, changes.values_list("state").annotate(Count("pk")))
@@ -108,8 +108,8 @@ def _work(series: Series, cluster: Cluster) -> None:
     series["changes_total"] += [(f"{here},{_labels(outcome=state)}", counts[state]) for state in _ENDED]
 
 
-def _quotas(series: Series, scope: QuotaScope) -> None:
-    resources = _Resources()
+def _add_quotas(series: Series, scope: QuotaScope) -> None:
+    resources = _ResourceLabels()
     for name, parent, is_parent, figures in scope.quotas().values_list("name", "parent", "is_parent", "status"):
         here, quota = _labels(cluster=scope.cluster.name, quota=name), figures.quota
         place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
@@ -127,8 +127,8 @@ def _quotas(series: Series, scope: QuotaScope) -> None:
                 series["quota_runtime"].append((labels, figures.runtime[resource] / UNIT))
 
 
-def _nodes(series: Series, cluster: Cluster) -> None:
-    resources = _Resources()
+def _add_nodes(series: Series, cluster: Cluster) -> None:
+    resources = _ResourceLabels()
     shown = {column: figure for column, figure in AMOUNT_COLUMNS.items() if figure.field != "physical"}
     for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
         here = _labels(cluster=cluster.name, node=row["name"])
@@ -148,11 +148,11 @@ def exposition(access: Access) -> str:
     series: Series = defaultdict(list)
     for cluster in access.clusters():
         scope = QuotaScope(access, cluster)
-        _sync(series, cluster)
-        _quotas(series, scope)
+        _add_sync(series, cluster)
+        _add_quotas(series, scope)
         if scope.whole:
-            _work(series, cluster)
-            _nodes(series, cluster)
+            _add_work(series, cluster)
+            _add_nodes(series, cluster)
     lines = []
     for family, summary in FAMILIES.items():
         name, kind = f"koordui_{family}", "counter" if family.endswith("_total") else "gauge"
@@ -167,5 +167,5 @@ class MetricsView(APIView):
 
     @extend_schema(responses={(200, "text/plain"): str})
     def get(self, request: Request) -> HttpResponse:
-        """Prometheus metrics of all that you may see."""
+        """Prometheus metrics for everything that you may see."""
         return HttpResponse(exposition(access_of(request)), "text/plain; version=0.0.4; charset=utf-8")

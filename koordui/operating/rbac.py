@@ -1,4 +1,4 @@
-"""What koordui asks of a cluster's RBAC at each level of access. The Helm chart grants exactly this."""
+"""The RBAC permissions that koordui needs at each level of access. The Helm chart grants exactly these."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from quotas.watches import QUOTAS
 
 
 class Permission(NamedTuple):
-    """The attributes of an access review. With no namespace or name, it is for all."""
+    """The attributes of an access review. An empty namespace or name means all of them."""
 
     verb: str
     group: str
@@ -25,18 +25,18 @@ class Permission(NamedTuple):
         return kind + (self.name and f" named {self.name}") + (self.namespace and f" in namespace {self.namespace}")
 
 
-def _on(source: WatchedResource[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
-    group = source.kind.api_version.rpartition("/")[0]
-    return [Permission(verb, group, source.kind.plural, subresource, source.namespace, name) for verb in verbs]
+def _on(resource: WatchedResource[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
+    group = resource.kind.api_version.rpartition("/")[0]
+    return [Permission(verb, group, resource.kind.plural, subresource, resource.namespace, name) for verb in verbs]
 
 
-def to_mirror(source: WatchedResource[Any]) -> list[Permission]:
-    return _on(source, "list", "watch", name=source.query.get("fieldSelector", "").removeprefix("metadata.name="))
+def to_mirror(resource: WatchedResource[Any]) -> list[Permission]:
+    return _on(resource, "list", "watch", name=resource.query.get("fieldSelector", "").removeprefix("metadata.name="))
 
 
 def by_level() -> dict[str, list[Permission]]:
-    """What each level adds to those before it."""
-    mirroring = [permission for source in watches.WATCHED_RESOURCES.values() for permission in to_mirror(source)]
+    """The permissions that each level adds to the levels before it."""
+    mirroring = [permission for resource in watches.WATCHED_RESOURCES.values() for permission in to_mirror(resource)]
     return {
         "read-only": [Permission("get", "", "namespaces", name="kube-system"), *mirroring],
         "editing": [

@@ -1,4 +1,4 @@
-"""Making a backup the database, in one transaction, in a state in which it writes nothing to any cluster."""
+"""Restores a backup in one transaction. Afterwards koordui writes nothing by itself until an admin resumes it."""
 
 import gzip
 import zlib
@@ -26,36 +26,34 @@ from koordui.db.fields import StructField
 from koordui.operating import revocations
 from koordui.operating.backup import BackupError, BackupHeader, TableRows, require_known, tables
 
-_CUT_OFF = (
-    "The database was restored from a backup taken while this change was under way. Look at what the cluster has."
-)
+_INTERRUPTED = "The database was restored from a backup taken while this change was in progress. Check the cluster."
 
 
 def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[datetime, list[str]]:
-    """Answers when the backup was taken, and what became of its accounts. Raises Unusable."""
+    """Returns when the backup was taken, and messages about its accounts. Raises Unusable."""
     try:
         with gzip.open(file) as lines, connection.constraint_checks_disabled(), transaction.atomic():
             header = msgspec.json.decode(lines.readline(), type=BackupHeader)
-            replaced = revocations.present()
-            _clear(replace)
+            replaced = revocations.snapshot_access()
+            _drop_tables(replace)
             _load(_create_tables(header), (msgspec.json.decode(line, type=TableRows) for line in lines))
             call_command("migrate", verbosity=0, skip_checks=True)
             if keep_access:
                 notes = ["Users, passwords, roles and tokens are as in the backup, even those that were revoked since."]
-            elif replaced and revocations.knows_what_followed(replaced):
-                notes = revocations.repeat(replaced)
+            elif replaced and revocations.is_later_state(replaced):
+                notes = revocations.repeat_revocations(replaced)
             else:
                 notes = revocations.revoke_all_tokens()
-            _hold(header.time)
+            _hold_clusters(header.time)
     except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise BackupError(f"This is not a whole backup from `koordui backup`: {error}.") from error
+        raise BackupError(f"This is not a complete backup from `koordui backup`: {error}.") from error
     return header.time, notes
 
 
-def _clear(replace: bool) -> None:
+def _drop_tables(replace: bool) -> None:
     present = set(connection.introspection.table_names())
     if Lease._meta.db_table in present and Lease.objects.filter(expires__gt=timezone.now()).exists():
-        raise BackupError("koordui is running on this database. Stop all of its processes, then try again in 15 s.")
+        raise BackupError("koordui is running on this database. Stop all of its processes, wait 15 s, and try again.")
     if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, AuditEntry)):
         raise BackupError(
             "The database already holds users or history. Back it up, then give --replace to discard them."
@@ -72,7 +70,7 @@ def _clear(replace: bool) -> None:
 
 
 def _create_tables(header: BackupHeader) -> dict[str, type[models.Model]]:
-    """As they were in the release that took the backup."""
+    """Create the tables as they were in the release that took the backup."""
     executor = MigrationExecutor(connection)
     require_known(header.migrations, executor.loader, "The backup")
     everything = executor.migration_plan(executor.loader.graph.leaf_nodes())
@@ -87,28 +85,28 @@ def _load(known: dict[str, type[models.Model]], batches: Iterable[TableRows]) ->
             by_name = {f.attname: f for f in known[batch.table]._meta.concrete_fields} if batch.table in known else {}
             if by_name.keys() != set(batch.columns):
                 raise BackupError(
-                    f"The backup's table {batch.table} does not fit the migrations that the backup names."
+                    f"The backup's table {batch.table} does not match the migrations that the backup lists."
                 )
             fields = [by_name[name] for name in batch.columns]
             columns, places = ", ".join(quote(str(f.column)) for f in fields), ", ".join(["%s"] * len(fields))
-            rows = [list(map(_stored, fields, row)) for row in batch.rows]
+            rows = [list(map(_db_value, fields, row)) for row in batch.rows]
             cursor.executemany(f"INSERT INTO {quote(batch.table)} ({columns}) VALUES ({places})", rows)
         connection.check_constraints()
         for statement in connection.ops.sequence_reset_sql(no_style(), list(known.values())):
             cursor.execute(statement)
 
 
-def _stored(field: "models.Field[Any, Any]", value: Any) -> Any:
+def _db_value(field: "models.Field[Any, Any]", value: Any) -> Any:
     if value is None or isinstance(field, StructField):
         return value
     return field.get_db_prep_save(field.to_python(value), connection)
 
 
-def _hold(taken: datetime) -> None:
+def _hold_clusters(taken: datetime) -> None:
     for change in Change.objects.filter(state__in=Change.IN_PROGRESS):
         begun = change.steps.filter(state=Step.State.DONE).exists()
         state = Change.State.PARTIAL if begun else Change.State.FAILED
-        journal.finish(change, state, [Problem("restored", "", "", _CUT_OFF)])
+        journal.finish(change, state, [Problem("restored", "", "", _INTERRUPTED)])
     Step.objects.filter(awaiting_watch=True).update(awaiting_watch=False)
     reason = f"The database was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC."
     for cluster in Cluster.objects.all():

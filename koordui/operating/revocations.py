@@ -1,4 +1,4 @@
-"""A restore gives back no access that was taken away after the backup."""
+"""Keeps a restore from giving back access that was revoked after the backup."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -14,13 +14,13 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Grant, Role, Token
 from koordui.audit.models import AuditEntry
 
-_RESTORE = replace(tokens.COMMAND_LINE, reason="A restore gives back no access that may have been taken away since.")
-_PLACE = ("user_id", "group_id", "cluster_id", "quota")
+_RESTORE = replace(tokens.COMMAND_LINE, reason="A restore does not give back access that may have been revoked.")
+_GRANT_KEY = ("user_id", "group_id", "cluster_id", "quota")
 
 
 @dataclass
-class Accounts:
-    """What the database that is being replaced allows."""
+class AccessSnapshot:
+    """The users, roles and tokens of the database that is being replaced."""
 
     passwords: dict[int, str]
     active: set[int]
@@ -31,15 +31,15 @@ class Accounts:
     """The id and time of each entry about an account."""
 
 
-def present() -> Accounts | None:
+def snapshot_access() -> AccessSnapshot | None:
     """None if the database is new or damaged. It may be of an earlier release, so only old columns are read."""
     try:
         with transaction.atomic():
-            return Accounts(
+            return AccessSnapshot(
                 passwords=dict(User.objects.values_list("pk", "password")),
                 active=set(User.objects.filter(is_active=True).values_list("pk", flat=True)),
                 memberships=set(User.groups.through.objects.values_list("user_id", "group_id")),
-                roles={row[1:]: row[0] for row in Grant.objects.values_list("role", *_PLACE)},
+                roles={row[1:]: row[0] for row in Grant.objects.values_list("role", *_GRANT_KEY)},
                 digests=set(Token.objects.values_list("digest", flat=True)),
                 history=_history(),
             )
@@ -51,29 +51,29 @@ def _history() -> set[tuple[int, datetime]]:
     return set(AuditEntry.objects.filter(cluster="").values_list("pk", "time"))
 
 
-def knows_what_followed(replaced: Accounts) -> bool:
+def is_later_state(replaced: AccessSnapshot) -> bool:
     """Whether the replaced database is a later state of the one just loaded, and not a new, older or foreign one."""
     restored = _history()
     return bool(restored) and restored <= replaced.history
 
 
 def revoke_all_tokens() -> list[str]:
-    """For when nothing says what was taken away. Answers what to tell the operator."""
+    """For when koordui cannot tell what was revoked. Returns messages for the operator."""
     revoked = _revoke(list(Token.objects.select_related("user")))
     return [
-        "This database cannot tell what was revoked after the backup, so every API token is revoked "
+        "koordui cannot tell what was revoked after the backup, so every API token is revoked "
         f"({revoked} in all). Make new ones. If none was revoked since, you can instead restore again with "
         "--replace --keep-access.",
-        "Users, passwords and roles are as in the backup. Take away again any that you took away since.",
+        "Users, passwords and roles are as in the backup. If you revoked any after the backup, revoke them again.",
     ]
 
 
-def repeat(replaced: Accounts) -> list[str]:
-    """Take away whatever the replaced database no longer allowed. Answers what to tell the operator."""
+def repeat_revocations(replaced: AccessSnapshot) -> list[str]:
+    """Revoke whatever the replaced database no longer allowed. Returns messages for the operator."""
     had_admin, done = _has_admin(), Counter[str]()
     held = Token.objects.select_related("user")
     done["tokens revoked"] = _revoke([token for token in held if token.digest not in replaced.digests])
-    done["roles revoked or lowered"] = sum(_limit(grant, replaced) for grant in Grant.objects.all())
+    done["roles revoked or lowered"] = sum(_lower_role(grant, replaced) for grant in Grant.objects.all())
     for user in users.all_users():
         left = [group for group in user.groups.all() if (user.pk, group.pk) not in replaced.memberships]
         inactive = user.is_active and user.pk not in replaced.active
@@ -86,23 +86,23 @@ def repeat(replaced: Accounts) -> list[str]:
                 user.is_active, user.password = user.is_active and not inactive, password
                 user.save(update_fields=["is_active", "password"])
     if not +done:
-        return ["No access was taken away after the backup, so its users, roles and tokens all work."]
+        return ["No access was revoked after the backup, so its users, roles and tokens all work."]
     counts = ", ".join(f"{what}: {number}" for what, number in (+done).items())
     notes = [
-        f"Access that was taken away after the backup stays so ({counts}). "
-        "To have it back, restore again with --replace --keep-access."
+        f"Access that was revoked after the backup stays revoked ({counts}). "
+        "To get it back, restore again with --replace --keep-access."
     ]
     return [*notes, _new_admin()] if had_admin and not _has_admin() else notes
 
 
-def _revoke(doomed: list[Token]) -> int:
-    for token in doomed:
+def _revoke(revoked: list[Token]) -> int:
+    for token in revoked:
         tokens.revoke(_RESTORE, token)
-    return len(doomed)
+    return len(revoked)
 
 
-def _limit(grant: Grant, replaced: Accounts) -> bool:
-    role = replaced.roles.get(tuple(getattr(grant, field) for field in _PLACE))
+def _lower_role(grant: Grant, replaced: AccessSnapshot) -> bool:
+    role = replaced.roles.get(tuple(getattr(grant, field) for field in _GRANT_KEY))
     if role is None:
         grants.remove(_RESTORE, grant)
     elif role < grant.role:
@@ -120,9 +120,9 @@ def _has_admin() -> bool:
 
 
 def _new_admin() -> str:
-    """Those who were admins by then may all have joined after the backup."""
+    """Every admin of the replaced database may have been created after the backup."""
     name = next(name for number in count(2) if not users.is_taken(name := f"admin-{number}"))
     user, password = users.create(_RESTORE, name)
     Grant.objects.create(user=user, role=Role.ADMIN)
     _RESTORE.record("grant.create", object=name, after={"role": "admin", "cluster": "(all)", "quota": ""})
-    return f"That left no admin of everything, so there is a new one. Sign in as {name}, with the password {password}"
+    return f"No global admin was left, so koordui created one. Sign in as {name}, with the password {password}"

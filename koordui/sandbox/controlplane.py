@@ -13,7 +13,7 @@ from koordui.sandbox import programs
 from koordui.sandbox.certificates import self_signed
 from koordui.sandbox.client import Client
 from koordui.sandbox.processes import Child, Server, free_ports, private_folder, write_secret
-from koordui.sandbox.resources import CUSTOM, KOORDINATOR_NAMESPACE, RESOURCES, Manifest, definition, manifest
+from koordui.sandbox.resources import CUSTOM_RESOURCES, KOORDINATOR_NAMESPACE, RESOURCES, Manifest, definition, manifest
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:
@@ -21,7 +21,7 @@ def _flags(values: Mapping[str, object]) -> list[str]:
 
 
 class Etcd(Server):
-    """Both of its ports demand a certificate that only the folder's owner can read."""
+    """Both of its ports require a client certificate that only the folder's owner can read."""
 
     def __init__(self, folder: Path, port: int, peer_port: int) -> None:
         super().__init__("etcd")
@@ -55,7 +55,7 @@ class Etcd(Server):
         return self._revision() > 0
 
     def compact(self) -> None:
-        """Forget all history."""
+        """Discard all earlier revisions."""
         # A write first, because etcd refuses to compact twice at one revision.
         self._call("put", key=base64.b64encode(b"koordui-compaction").decode())
         self._call("compaction", revision=self._revision(), physical=True)
@@ -132,15 +132,15 @@ class ApiServer(Server):
 
 
 class ControlPlane:
-    """Keeps its data and credentials in `folder`, across starts. As a context manager it runs for the block.
+    """Keeps its data and credentials in `folder`, across starts. As a context manager, it runs during the block.
 
     `kubeconfig` and `client` act as a cluster administrator.
     """
 
     def __init__(self, folder: Path, context: str = "demo", without: Collection[str] = ()) -> None:
-        """`without` names the kinds, such as ``Device``, whose CRD is not to be installed."""
+        """`without` names the kinds, such as ``Device``, whose CRD is left out."""
         self.folder = private_folder(folder)
-        self._kinds = [kind for kind in CUSTOM if kind not in without]
+        self._kinds = [kind for kind in CUSTOM_RESOURCES if kind not in without]
         port, etcd_port, peer_port = free_ports(3)
         self.etcd = Etcd(self.folder, etcd_port, peer_port)
         self.api_server = ApiServer(self.etcd, port, context)
@@ -161,7 +161,7 @@ class ControlPlane:
         self.etcd.stop()
 
     def restart_api_server(self) -> None:
-        """On the same port. Afterwards a watch from an older resource version gets a 410."""
+        """Restart it on the same port. Afterwards a watch from an older resource version gets a 410."""
         self.api_server.start()
 
     def compact(self) -> None:
@@ -183,8 +183,8 @@ class ControlPlane:
         self.client.create(manifest("ServiceAccount", account, "default"))
         self.client.create(manifest("ClusterRole", account, rules=rules))
         self.client.create(manifest("ClusterRoleBinding", account, subjects=[subject], roleRef=role))
-        answer = self.client.request("POST", RESOURCES["ServiceAccount"].path("default", f"{account}/token"), {})
-        return self.api_server.write_kubeconfig(f"{account}.kubeconfig", answer["status"]["token"])
+        response = self.client.request("POST", RESOURCES["ServiceAccount"].path("default", f"{account}/token"), {})
+        return self.api_server.write_kubeconfig(f"{account}.kubeconfig", response["status"]["token"])
 
     def __enter__(self) -> Self:
         self.start()

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, and waiting for them to serve."""
+"""Starts child processes that never outlive their parent, and waits until they are ready."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ class Child:
     """A command in a process group of its own. The whole group ends when it is stopped or this process dies."""
 
     def __init__(self, command: Sequence[str | Path], log: Path | None = None, name: str = "", **options: Any) -> None:
-        """Output replaces `log`, or else goes where ours does. `options` are those of Popen."""
+        """Output overwrites `log`, or else goes to this process's output. `options` are passed to Popen."""
         self.name, self.log = name or Path(command[0]).name, log
         with log.open("wb") if log else contextlib.nullcontext() as output:
             self.process = subprocess.Popen(
@@ -55,7 +55,7 @@ class Child:
         raise StartError("\n  ".join([f"{self.name} {cause}." + (f" The end of {self.log}:" if tail else ""), *tail]))
 
     def kill(self) -> None:
-        """End whatever is left of the group."""
+        """Kill every process that is left in the group."""
         if self._guard.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -77,7 +77,7 @@ def stop(children: Iterable[Child], grace: float = 10, ask: signal.Signals = sig
 
 
 class Server:
-    """One program that can be started, stopped and started again. As a context manager it runs for the block."""
+    """One program that can be started, stopped and started again. As a context manager, it runs during the block."""
 
     grace: float = 10
     stop_signal = signal.SIGTERM
@@ -97,7 +97,7 @@ class Server:
         return self.child is not None and self.child.running
 
     def start(self) -> None:
-        """Returns once it serves. A server that runs already is started afresh."""
+        """Returns once it is ready. A server that is already running is restarted."""
         self.launch().wait_until(self.ready)
 
     def launch(self) -> Child:
@@ -120,7 +120,7 @@ class Server:
 
 
 class Program(Server):
-    """A command that needs no waiting for, and whose output goes where ours does."""
+    """A command with no readiness check. Its output goes to this process's output."""
 
     def __init__(self, name: str, command: Sequence[str | Path]) -> None:
         super().__init__(name)
@@ -136,16 +136,18 @@ def free_ports(count: int = 1) -> list[int]:
 
 
 def private_folder(folder: Path) -> Path:
-    """Make `folder` if need be, for its owner alone, and return its absolute path."""
+    """Create `folder` if it is missing, make it private to its owner, and return its absolute path."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.stat().st_mode & stat.S_ISVTX:
-        raise StartError(f"{folder} is shared between users. Name a folder of its own, such as {folder / 'koordui'}.")
+        raise StartError(
+            f"{folder} is shared between users. Name a folder that is only for koordui, such as {folder / 'koordui'}."
+        )
     folder.chmod(0o700)
     return folder.resolve()
 
 
 def write_secret(path: Path, content: bytes) -> None:
-    """Replace the file in one step, readable by its owner alone."""
+    """Replace the file atomically, with one that only its owner can read."""
     draft = path.with_name(f"{path.name}.new")
     draft.touch(mode=0o600)
     draft.write_bytes(content)

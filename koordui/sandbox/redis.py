@@ -1,11 +1,11 @@
-"""A real Redis that only this user can reach. It stores nothing on disk, since koordui can lose its content."""
+"""A real Redis that only this user can reach. It saves nothing to disk, since koordui needs nothing in it."""
 
-import hashlib
 import os
 import re
 import socket
 from pathlib import Path
 
+from koordui.core.digests import digest
 from koordui.sandbox import programs
 from koordui.sandbox.processes import Child, Server, StartError, private_folder
 
@@ -42,4 +42,4 @@ def _socket_path(folder: Path) -> Path:
     short.mkdir(mode=0o700, exist_ok=True)
     if short.is_symlink() or short.stat().st_uid != os.getuid():
         raise StartError(f"{short} belongs to another user. Remove it, or use a data folder with a short, plain path.")
-    return private_folder(short) / f"{hashlib.sha256(bytes(folder)).hexdigest()[:16]}.sock"
+    return private_folder(short) / f"{digest(ascii(str(folder)))}.sock"

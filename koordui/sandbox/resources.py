@@ -19,7 +19,7 @@ class Resource(NamedTuple):
         return "/" + "/".join(filter(None, [root, self.api_version, scope, self.plural, name]))
 
 
-CUSTOM = {
+CUSTOM_RESOURCES = {
     "ElasticQuota": Resource("scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", namespaced=True),
     "ElasticQuotaProfile": Resource("quota.koordinator.sh/v1alpha1", "elasticquotaprofiles", namespaced=True),
     "NodeMetric": Resource("slo.koordinator.sh/v1alpha1", "nodemetrics", status=True),
@@ -27,7 +27,7 @@ CUSTOM = {
     "NodeResourceTopology": Resource("topology.node.k8s.io/v1alpha1", "noderesourcetopologies"),
 }
 _ADMISSION, _RBAC = "admissionregistration.k8s.io/v1", "rbac.authorization.k8s.io/v1"
-RESOURCES = CUSTOM | {
+RESOURCES = CUSTOM_RESOURCES | {
     "ClusterRole": Resource(_RBAC, "clusterroles"),
     "ClusterRoleBinding": Resource(_RBAC, "clusterrolebindings"),
     "ConfigMap": Resource("v1", "configmaps", namespaced=True),
@@ -77,7 +77,7 @@ def manifest(
 
 
 def definition(kind: str) -> Manifest:
-    resource = CUSTOM[kind]
+    resource = CUSTOM_RESOURCES[kind]
     group, version = resource.api_version.split("/")
     served = {
         "name": version,

@@ -10,7 +10,7 @@ Figure = dict[str, Any]
 
 
 def text(untrusted: str) -> str:
-    """For every name and label in a figure: Plotly reads some HTML tags, and ``%{...}`` in templates."""
+    """Escape a name or label, since Plotly interprets some HTML tags, and ``%{...}`` in templates."""
     return escape(untrusted, quote=False).replace("%", "&#37;")
 
 

@@ -25,10 +25,10 @@ def csv_download(filename: str, header: Sequence[str], rows: Iterable[Sequence[o
 
 def _lines(rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, row) for row in rows)
+    csv.writer(text).writerows(map(_escape_formula, row) for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: object) -> object:
-    """Spreadsheets run text that begins like a formula."""
+def _escape_formula(cell: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell

@@ -1,4 +1,4 @@
-"""Every REST error as an RFC 9457 problem document."""
+"""Turns every REST error into an RFC 9457 problem document."""
 
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
@@ -14,11 +14,13 @@ from koordui.core.problems import Invalid, Problem
 from koordui.web.rest import JSONRenderer
 
 MEDIA_TYPE = "application/problem+json"
-TOO_LARGE = Problem("too_large", "", "", f"A request is at most {settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20} MiB.")
+TOO_LARGE = Problem(
+    "too_large", "", "", f"A request can be at most {settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20} MiB."
+)
 
 
 class RequestRefused(Invalid):
-    """A request that cannot be met, with its HTTP status and any further members of the problem document."""
+    """Refuses a request with this HTTP status. `members` are added to the problem document."""
 
     def __init__(
         self, status: int, problems: list[Problem], headers: Mapping[str, str] | None = None, **members: object
@@ -54,7 +56,7 @@ def problems_of(error: ValidationError) -> list[Problem]:
 
 
 def problem_response(error: Exception, context: dict[str, Any]) -> Response | None:
-    # Also where the answer would have been YAML or HTML.
+    # An error is JSON even if the response would have been YAML or HTML.
     context["request"].accepted_renderer, context["request"].accepted_media_type = JSONRenderer(), MEDIA_TYPE
     if isinstance(error, RequestDataTooBig):
         error = RequestRefused(413, [TOO_LARGE])

@@ -13,7 +13,7 @@ class Severity(IntEnum):
 
 
 class Finding(Struct, frozen=True):
-    """One finding stands for all the objects with the same trouble, and names the first few."""
+    """One finding covers all the objects that have the same problem, and names the first few."""
 
     code: str
     severity: Severity
@@ -21,11 +21,11 @@ class Finding(Struct, frozen=True):
     title: str
     """Such as "3 quotas use more than their runtime"."""
     detail: str
-    """Which ones, and what it means."""
+    """Which objects they are, and what the problem means."""
     url: str
     """The page that shows the cause."""
     remedy: str = ""
-    """The words of a link to `remedy_url`, such as "Edit the quota". Left out for a user who could not follow it."""
+    """The text of a link to `remedy_url`, such as "Edit the quota". It is empty if the user may not do that."""
     remedy_url: str = ""
 
 

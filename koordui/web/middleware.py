@@ -17,28 +17,31 @@ MAX_SEARCH_WORDS = 50
 MAX_SEARCH_LENGTH = 1000
 
 
-def _unfit(request: HttpRequest) -> Problem | None:
-    """What is wrong with an address that no database query could be made from."""
+def _url_problem(request: HttpRequest) -> Problem | None:
+    """Finds a URL that would make a database query fail."""
     # No name holds a NUL, and PostgreSQL refuses it.
     if "\0" in request.path or "%00" in request.META.get("QUERY_STRING", ""):
-        return Problem("invalid", "", "", "The address holds a NUL character.")
+        return Problem("invalid", "", "", "The URL contains a NUL character.")
     search = request.GET.get("search", "") if request.path_info.startswith("/api/") else ""
     if len(search) > MAX_SEARCH_LENGTH or len(re.findall(r"[^\s,]+", search)) > MAX_SEARCH_WORDS:
-        message = f"A search is at most {MAX_SEARCH_WORDS} words and {MAX_SEARCH_LENGTH:,} characters."
+        message = f"A search can have at most {MAX_SEARCH_WORDS} words and {MAX_SEARCH_LENGTH:,} characters."
         return Problem("invalid", "", "search", message)
     return None
 
 
-def private(get_response: Handler) -> Handler:
-    """Keep answers out of shared caches, and unfit addresses away from the views."""
+def check_url_and_never_cache(get_response: Handler) -> Handler:
+    """Refuse URLs that no view can handle, and keep every response out of caches."""
 
     def middleware(request: HttpRequest) -> HttpResponseBase:
-        if problem := _unfit(request):
+        if problem := _url_problem(request):
             return error_response(request, 400, problem)
         response = get_response(request)
         if isinstance(response, HttpResponseNotAllowed):
-            # Django's own answer is empty, so a browser would show its error page.
-            allowed, message = response["Allow"], f"This address takes no {request.method} request. Nothing was done."
+            # Django's own response is empty, so a browser would show its built-in error page.
+            allowed, message = (
+                response["Allow"],
+                f"This URL does not accept {request.method} requests. Nothing was done.",
+            )
             response = error_response(request, 405, Problem("method_not_allowed", "", "", message))
             response["Allow"] = allowed
         add_never_cache_headers(response)
@@ -47,14 +50,14 @@ def private(get_response: Handler) -> Handler:
     return middleware
 
 
-class SignInRequired(LoginRequiredMiddleware):
-    """A form cannot be sent on after the sign-in, so its author hears that, and returns to the page that held it."""
+class SignInRequiredMiddleware(LoginRequiredMiddleware):
+    """A POST cannot be repeated after the sign-in, so tell the user that, and return them to the form's page."""
 
     def handle_no_permission(self, request: HttpRequest, view_func: Any) -> HttpResponseRedirect:
         if request.method != "POST":
             return super().handle_no_permission(request, view_func)
         if "HX-Request" not in request.headers and request.path != reverse("account_logout"):
             messages.warning(request, "Your session had ended, so nothing was done. Sign in, then try again.")
-        # Only the path, so the way back stays on this site.
+        # Use only the path, so that the redirect stays on this site.
         page = re.fullmatch(r"https?://[^/]+(/(?![/\\]).*)", request.headers.get("Referer", ""))
         return redirect_to_login(page[1] if page else reverse("home"))

@@ -1,4 +1,4 @@
-"""Telling a database that is full or out of service from a fault in koordui."""
+"""Recognises errors that mean that the database is full or unavailable, as opposed to a bug in koordui."""
 
 import errno
 import shutil
@@ -35,13 +35,13 @@ def _nothing_saved_yet(**_: object) -> None:
 
 @receiver(post_save)
 def _note_saving(sender: type, **_: object) -> None:
-    """Whatever a request writes comes with an entry in the history or is a change, and it may fail afterwards."""
+    """A request can fail after it has written. Every write saves an audit entry or a change, so note those."""
     if sender is AuditEntry or sender.__name__ == "Change":
         transaction.on_commit(lambda: _saved.set(True))
 
 
 def is_full() -> bool:
-    """PostgreSQL's disk is out of sight, so there only a request that has just failed can tell."""
+    """koordui cannot see PostgreSQL's disk, so there it goes only by requests that have just failed."""
     if time.monotonic() - _last_full < REMEMBERED_SECONDS:
         return True
     folder = Path(connection.settings_dict["NAME"]).parent
@@ -65,19 +65,19 @@ def _code(error: BaseException | None) -> str:
 
 
 def outage(error: BaseException | None) -> tuple[int, Problem] | None:
-    """The status and the problem to answer with, if an outage is what caused the error."""
+    """The HTTP status and the problem to return, if an outage caused the error."""
     global _last_full
     if not (code := _code(error)):
         return None
     if _saved.get():
-        outcome = "Your request was saved before that, and goes on. Look in the history before you send it again."
+        outcome = "Your request was saved first, and will be carried out. Check the history before you send it again."
     elif code == UNAVAILABLE and connection.vendor != "sqlite":
-        outcome = "Nothing was written, unless the connection broke just as it was saved. The history will tell."
+        outcome = "Nothing was written, unless the connection broke during the commit. Check the history."
     else:
         outcome = "Nothing was written."
     if code == UNAVAILABLE:
         cause = "koordui's database is unreachable, busy or read-only."
         return 503, Problem(code, "", "", f"{cause} {outcome} Try again shortly.")
     _last_full = time.monotonic()
-    remedy = "Whoever runs koordui must free some space. It then carries on by itself."
+    remedy = "Whoever runs koordui must free some space. koordui then continues by itself."
     return 507, Problem(code, "", "", f"The disk that holds koordui's data is full. {outcome} {remedy}")

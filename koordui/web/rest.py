@@ -1,4 +1,4 @@
-"""The conventions of every endpoint: JSON, pages of results and their order."""
+"""What every REST endpoint shares: JSON, pagination and ordering."""
 
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ _encoder = msgspec.json.Encoder(enc_hook=str)
 
 
 class JSONRenderer(renderers.JSONRenderer):
-    """Also takes msgspec structs, and ``msgspec.Raw`` for JSON that was rendered when it was stored."""
+    """Also renders msgspec structs, and ``msgspec.Raw`` for JSON that was rendered when it was stored."""
 
     def render(self, data: Any, accepted_media_type: str | None = None, renderer_context: Any = None) -> bytes:
         return b"" if data is None else _encoder.encode(data)
@@ -55,7 +55,7 @@ class MergePatchParser(JSONParser):
 
 
 class StrictSerializer(serializers.Serializer[Any]):
-    """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise give more than was meant."""
+    """Refuses unknown fields: a misspelt `quota` or `read_only` would otherwise grant more than was meant."""
 
     def to_internal_value(self, data: Any) -> Any:
         if unknown := [name for name in data if name not in self.fields]:
@@ -69,7 +69,7 @@ class Pagination(LimitOffsetPagination):
 
 
 class StableOrdering(OrderingFilter):
-    """Rows that tie keep the view's default order, which must be total, so that pages never overlap."""
+    """Breaks ties with the view's default ordering, which must be unique, so that pages never overlap."""
 
     def get_ordering(self, request: Request, queryset: QuerySet[Any], view: Any) -> list[str]:
         return [*(super().get_ordering(request, queryset, view) or ()), *(self.get_default_ordering(view) or ())]

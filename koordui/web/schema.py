@@ -1,4 +1,4 @@
-"""What the OpenAPI schema says of every endpoint."""
+"""Adds the error response to every endpoint of the OpenAPI schema."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class ProblemDocumentSerializer(serializers.Serializer[Any]):
     detail = serializers.CharField()
 
     def get_fields(self) -> dict[str, Any]:
-        # Declared here, since a serializer has a property of this name.
+        # It cannot be a class attribute, since every serializer has a property named `errors`.
         return {**super().get_fields(), "errors": ProblemSerializer(many=True)}
 
 
@@ -30,5 +30,8 @@ class Schema(AutoSchema):
     def get_operation(self, *args: Any, **kwargs: Any) -> Any:
         if operation := super().get_operation(*args, **kwargs):
             problem = self.resolve_serializer(ProblemDocumentSerializer(), "response").ref
-            operation["responses"]["4XX"] = {"description": "Refused", "content": {MEDIA_TYPE: {"schema": problem}}}
+            operation["responses"]["4XX"] = {
+                "description": "The request was refused.",
+                "content": {MEDIA_TYPE: {"schema": problem}},
+            }
         return operation

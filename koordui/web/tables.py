@@ -1,4 +1,4 @@
-"""Lists on pages. They take the same ``search`` and ``ordering`` as their endpoints do."""
+"""Sorting and pagination for tables on pages. They take the same ``search`` and ``ordering`` as their endpoints do."""
 
 from collections.abc import Collection
 from typing import Any
@@ -11,11 +11,11 @@ PAGE_SIZE = 50
 
 
 def ordered(request: HttpRequest, rows: QuerySet[Any], allowed: Collection[str], *default: str) -> QuerySet[Any]:
-    """`default` breaks ties, so it must be a total order."""
+    """`default` breaks ties, so no two rows may be equal in it."""
     asked = [term for term in request.GET.get("ordering", "").split(",") if term.removeprefix("-") in allowed]
     return rows.order_by(*asked, *default)
 
 
 def paged(request: HttpRequest, rows: Any, size: int = PAGE_SIZE) -> Page[Any]:
-    """For ``parts/pager.html``."""
+    """The requested page, for ``parts/pager.html``."""
     return Paginator(rows, size).get_page(request.GET.get("page"))

@@ -1,4 +1,4 @@
-"""Errors outside any endpoint: a page for people, a problem document under ``/api/``."""
+"""Django's error views, and ``/healthz``. An error is a page or, under ``/api/``, a problem document."""
 
 import sys
 from http import HTTPStatus
@@ -18,7 +18,7 @@ from koordui.web.outages import is_full, outage
 def error_response(request: HttpRequest, status: int, problem: Problem) -> HttpResponse:
     if request.path_info.startswith("/api/"):
         return HttpResponse(msgspec.json.encode(problem_document(status, [problem])), MEDIA_TYPE, status)
-    # While a form's first request is still being made, a reload must send it again to get the answer.
+    # While a form's first request is in progress, a reload must send the form again to get the response.
     context = {"title": HTTPStatus(status).phrase, "message": problem.message, "resend": problem.code == "in_progress"}
     # The menu needs the database, which may be what failed.
     return HttpResponse(render_to_string("error.html", context, None if status >= 500 else request), status=status)
@@ -27,12 +27,14 @@ def error_response(request: HttpRequest, status: int, problem: Problem) -> HttpR
 def bad_request(request: HttpRequest, exception: Exception) -> HttpResponse:
     if isinstance(exception, RequestDataTooBig):
         return error_response(request, 413, TOO_LARGE)
-    message = "koordui cannot accept this request. If the address is right, it may be missing from KOORDUI_URL."
+    message = "koordui cannot accept this request. If the URL is right, check that KOORDUI_URL has the same host name."
     return error_response(request, 400, Problem("invalid", "", "", message))
 
 
 def forbidden(request: HttpRequest, exception: Exception) -> HttpResponse:
-    return error_response(request, 403, Problem("permission_denied", "", "", str(exception) or "You may not do this."))
+    return error_response(
+        request, 403, Problem("permission_denied", "", "", str(exception) or "You do not have permission to do this.")
+    )
 
 
 def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
@@ -41,9 +43,9 @@ def csrf_failure(request: HttpRequest, reason: str = "") -> HttpResponse:
 
 
 def not_found(request: HttpRequest, exception: Exception) -> HttpResponse:
-    # The URL resolver passes its whole table, and a view passes a sentence.
-    said = next((argument for argument in exception.args if isinstance(argument, str)), "")
-    return error_response(request, 404, Problem("not_found", "", "", said or "There is nothing at this address."))
+    # A view's Http404 holds a message. The URL resolver's holds the URL patterns, which must not be shown.
+    message = next((argument for argument in exception.args if isinstance(argument, str)), "")
+    return error_response(request, 404, Problem("not_found", "", "", message or "There is nothing at this URL."))
 
 
 def server_error(request: HttpRequest) -> HttpResponse:
@@ -52,13 +54,13 @@ def server_error(request: HttpRequest) -> HttpResponse:
         response["Retry-After"] = "10"
         return response
     return error_response(
-        request, 500, Problem("internal", "", "", "koordui met an internal error. Its log has the details.")
+        request, 500, Problem("internal", "", "", "koordui had an internal error. Its log has the details.")
     )
 
 
 @login_not_required
 def healthz(request: HttpRequest) -> JsonResponse:
-    """Whether this process can serve. It is open to anyone, so it says nothing of any cluster."""
+    """Whether this process can serve requests. It needs no sign-in, so it says nothing about any cluster."""
     if is_full():
         return JsonResponse({"status": "the disk is full"}, status=503)
     try:

@@ -1,6 +1,6 @@
-"""The options of a REST write. Each is honoured or refused, and never ignored.
+"""The options of a REST write, such as ``?dry_run=true``. An option that a request does not support is an error.
 
-The default permission class reads the options of every write. A method that declares no `RequestSpec` takes none.
+The default permission class parses the options of every write. A method with no `RequestSpec` accepts none.
 """
 
 import difflib
@@ -20,41 +20,46 @@ from koordui.core.problems import Invalid, Problem
 MAX_KEY = 200
 MAX_PROBLEMS = 20
 KNOWN = ("dry_run", "confirm", "reason", "propose", "expires_at", "recursive", "prune")
-"""The options that some write takes."""
+"""Every option that at least one write accepts."""
 PRECONDITIONS = ("If-Match", "If-None-Match", "If-Unmodified-Since")
 
 
 class LengthRequired(exceptions.APIException):
-    """Django would take a chunked body for an empty one."""
+    """Django would treat a chunked body as empty."""
 
     status_code, default_code = 411, "length_required"
     default_detail = "Send the body with a Content-Length, and not in chunks."
 
 
 class CommonWriteOptions(serializers.Serializer[Any]):
-    """What every write takes."""
+    """The options that every write accepts."""
 
-    dry_run = serializers.BooleanField(default=False, help_text="Answer with the preview, and write nothing.")
-    confirm = serializers.BooleanField(default=False, help_text="Accept the harms of the write, if it has any.")
-    reason = serializers.CharField(default="", allow_blank=True, max_length=MAX_REASON, help_text="For the history.")
+    dry_run = serializers.BooleanField(default=False, help_text="Return the preview, and write nothing.")
+    confirm = serializers.BooleanField(default=False, help_text="Make the write even if it has harmful effects.")
+    reason = serializers.CharField(
+        default="",
+        allow_blank=True,
+        max_length=MAX_REASON,
+        help_text="Why you make this write. It is recorded in the history.",
+    )
 
 
 @dataclass(frozen=True)
 class RequestSpec:
-    """What one method of an endpoint takes."""
+    """The options, body and headers that one method of an endpoint accepts."""
 
     options: type[serializers.Serializer[Any]] = serializers.Serializer
     body: Any = object
-    """None if it takes no body. If this is a kind of `CommonWriteOptions`, then options may be given in the body too."""
+    """None if it takes no body. If this is a subclass of CommonWriteOptions, the body may hold options too."""
     headers: Collection[str] = ()
 
 
 def options_of(request: Request) -> dict[str, Any]:
-    """The options of a write, with defaults, worked out once. Raises an error for any that would not be honoured."""
+    """The options of a write, with their defaults. Raises an error for any that the endpoint does not support."""
     if "options" not in vars(request):
         assert request.parser_context and request.method
         view = request.parser_context["view"]
-        # What never writes is safe to repeat.
+        # A view that never writes is safe to repeat.
         undeclared = RequestSpec(headers=["Idempotency-Key"] if only_reads(view) else [])
         vars(request)["options"] = _read(
             request, getattr(getattr(view, request.method.lower()), "request_spec", undeclared)
@@ -63,12 +68,12 @@ def options_of(request: Request) -> dict[str, Any]:
 
 
 def only_reads(view: object) -> bool:
-    """Whether the view takes a POST only because its question needs a body. It says so with ``writes_nothing``."""
+    """Whether the view has ``writes_nothing``, which means that it uses POST only because it needs a body."""
     return hasattr(view, "writes_nothing")
 
 
 def fingerprint(request: Request) -> bytes:
-    """Equal for two requests that ask for the same."""
+    """The bytes are equal for two requests with the same method, URL and body."""
     query = urlencode(sorted(request.query_params.items()))
     return f"{request.method} {request.path}{query and '?'}{query}\n".encode() + request.body
 
@@ -80,7 +85,7 @@ def _read(request: Request, request_spec: RequestSpec) -> dict[str, Any]:
     given: dict[str, list[Any]] = dict(request.query_params.lists())
     problems = [
         *_header_problems(request, request_spec),
-        *(_refusal(name, fields) for name in given if name not in fields),
+        *(_unknown_name(name, fields) for name in given if name not in fields),
     ]
     if isinstance(request_spec.body, type) and issubclass(request_spec.body, CommonWriteOptions):
         own = request_spec.body().fields
@@ -88,7 +93,7 @@ def _read(request: Request, request_spec: RequestSpec) -> dict[str, Any]:
             if name in fields:
                 given[name] = [*given.get(name, ()), value]
             elif name not in own and len(problems) < MAX_PROBLEMS:
-                problems.append(_refusal(name, own, "field"))
+                problems.append(_unknown_name(name, own, "field"))
     else:
         problems += _body_problems(request.body, request_spec)
     if problems:
@@ -96,13 +101,13 @@ def _read(request: Request, request_spec: RequestSpec) -> dict[str, Any]:
     options = request_spec.options(data={name: values[0] for name, values in given.items()})
     options.is_valid(raise_exception=True)
     for name, values in given.items():
-        if not all(_means(fields[name], value, options.validated_data[name]) for value in values[1:]):
+        if not all(_parses_to(fields[name], value, options.validated_data[name]) for value in values[1:]):
             message = f"The option {name} is given more than once, with different values."
             raise Invalid([Problem("repeated_option", "", name, message)])
     return dict(options.validated_data)
 
 
-def _means(field: "serializers.Field[Any, Any, Any, Any]", text: object, value: object) -> bool:
+def _parses_to(field: "serializers.Field[Any, Any, Any, Any]", text: object, value: object) -> bool:
     try:
         return bool(field.run_validation(text) == value)
     except serializers.ValidationError:
@@ -110,12 +115,12 @@ def _means(field: "serializers.Field[Any, Any, Any, Any]", text: object, value: 
 
 
 def _known_as(name: str) -> str | None:
-    """The option that a name stands for, whatever its case and punctuation."""
+    """The option with this name, ignoring case and punctuation."""
     letters = re.sub("[^a-z]", "", name.lower())
     return next((option for option in KNOWN if option.replace("_", "") == letters), None)
 
 
-def _refusal(name: str, taken: Collection[str], noun: str = "option") -> Problem:
+def _unknown_name(name: str, taken: Collection[str], noun: str = "option") -> Problem:
     name = name[:100]
     if name in KNOWN:
         return Problem("unsupported_option", "", name, f"This request does not take the option {name}.")
@@ -131,15 +136,17 @@ def _header_problems(request: Request, request_spec: RequestSpec) -> Iterator[Pr
         if (value := request.headers.get(name)) is None:
             continue
         if name not in request_spec.headers:
-            yield Problem("unsupported_option", "", name, f"This request cannot honour the header {name}.")
+            yield Problem("unsupported_option", "", name, f"This request does not support the header {name}.")
         elif not value.strip():
             yield Problem("invalid", "", name, f"The header {name} is empty.")
         elif name == "Idempotency-Key" and (len(value) > MAX_KEY or not value.isprintable()):
-            yield Problem("invalid", "", name, f"An Idempotency-Key is text of at most {MAX_KEY} characters.")
+            yield Problem(
+                "invalid", "", name, f"An Idempotency-Key must be printable text of at most {MAX_KEY} characters."
+            )
 
 
 def _body_problems(body: bytes, request_spec: RequestSpec) -> Iterator[Problem]:
-    """Of a body that holds no options. The endpoint itself judges the rest of one that it reads."""
+    """Checks that a body holds no options. The endpoint validates everything else in it."""
     try:
         names = list(
             msgspec.json.decode(body.decode("utf-8-sig").strip() or "{}", type=dict[str, msgspec.Raw] | None) or ()

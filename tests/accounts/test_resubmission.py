@@ -19,6 +19,7 @@ from koordui.changes.models import Change
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
 from koordui.web.models import IdempotentRequest
+from koordui.web.tasks import expire_responses
 from tests import people
 from tests.stack import eventually
 
@@ -137,6 +138,7 @@ def test_a_token_is_not_shown_again_by_a_reload_or_by_going_back(visit, admin):
 
 def grow_old(**age):
     IdempotentRequest.objects.update(created=timezone.now() - timedelta(**age))
+    expire_responses()
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_a_secret_is_dropped_even_if_nobody_sends_anything_more(stack, api):
 
     assert create().json()["token"] == create().json()["token"]
     kept = IdempotentRequest.objects.get().response
-    grow_old(minutes=6)
+    IdempotentRequest.objects.update(created=timezone.now() - timedelta(minutes=6))
     eventually(lambda: kept not in str(list(IdempotentRequest.objects.values())), timeout=60)
     gone = create()
     assert (gone.status_code, gone.json()["errors"][0]["code"]) == (410, "secret_gone")
@@ -213,22 +215,22 @@ def answer(user, key):
 
 
 def test_the_store_keeps_only_the_newest_answers_of_a_user_and_only_for_a_day(admin, monkeypatch):
-    monkeypatch.setattr(idempotency, "MOST_PER_USER", 2)
+    monkeypatch.setattr(idempotency, "MAX_PER_USER", 2)
     other = people.user("other")
     assert [answer(other, "a"), *(answer(admin, key) for key in "abcca")] == [None, None, None, None, b"c", None]
     assert answer(other, "a") == b"a"
 
-    monkeypatch.setattr(idempotency, "MOST_BYTES_PER_USER", 1)
+    monkeypatch.setattr(idempotency, "MAX_BYTES_PER_USER", 1)
     answer(admin, "d")
     assert IdempotentRequest.objects.filter(user=admin).count() == 1
-    IdempotentRequest.objects.update(created=timezone.now() - timedelta(hours=25))
+    grow_old(hours=25)
     assert (answer(admin, "d"), IdempotentRequest.objects.count()) == (None, 1)
 
 
 def test_a_write_that_has_no_answer_holds_its_key_until_it_is_abandoned(admin, monkeypatch):
     monkeypatch.setattr(idempotency, "WAIT_SECONDS", 0)
     with idempotency.lock_request(admin, "a", ""):
-        with pytest.raises(RequestRefused, match="still being made"):
+        with pytest.raises(RequestRefused, match="still in progress"):
             answer(admin, "a")
         IdempotentRequest.objects.update(created=timezone.now() - timedelta(minutes=3))
         assert answer(admin, "a") is None

@@ -6,7 +6,7 @@ import pytest
 
 from koordui.cli import COMMANDS, main
 from koordui.cli.address import parse_address
-from koordui.cli.supervisor import LONGEST_BACKOFF, SupervisedServer
+from koordui.cli.supervisor import MAX_BACKOFF, SupervisedServer
 from koordui.sandbox.processes import Program
 
 
@@ -46,13 +46,13 @@ def test_a_process_that_keeps_dying_is_restarted_ever_later():
     kept.server.launch()
     for _ in range(8):
         kept.server.child.process.wait()
-        kept.tend(now)
+        kept.restart_if_dead(now)
         delays.append(kept.due - now)
-        kept.tend(kept.due - 0.1)
+        kept.restart_if_dead(kept.due - 0.1)
         assert kept.server.child is None
-        kept.tend(now := kept.due)
+        kept.restart_if_dead(now := kept.due)
     kept.server.stop()
-    assert delays == [0.5, 1, 2, 4, 8, 16, LONGEST_BACKOFF, LONGEST_BACKOFF]
+    assert delays == [0.5, 1, 2, 4, 8, 16, MAX_BACKOFF, MAX_BACKOFF]
 
 
 def test_a_token_for_a_folder_with_no_database_creates_nothing(koordui, tmp_path):

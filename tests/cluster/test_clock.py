@@ -33,19 +33,19 @@ def wait(mirror, monkeypatch):
 @pytest.mark.parametrize("step", [DAY, -DAY])
 def test_a_dead_holder_loses_its_lease_within_a_term(wait, step):
     Lease.objects.create(name="clock", holder="dead", expires=timezone.now() + step)
-    assert not HeldLease("clock").take()
+    assert not HeldLease("clock").acquire()
     wait(leases.TERM.total_seconds())
-    assert HeldLease("clock").take()
+    assert HeldLease("clock").acquire()
 
 
 @pytest.mark.parametrize("step", [DAY, -DAY])
 def test_a_live_holder_keeps_its_lease_whatever_its_clock_says(wait, step):
-    assert HeldLease("clock").take()
+    assert HeldLease("clock").acquire()
     for _ in range(10):
         Lease.objects.filter(name="clock").update(expires=timezone.now() + step)
-        assert not HeldLease("clock").take()
+        assert not HeldLease("clock").acquire()
         wait(leases.TERM.total_seconds() / 3)
-        assert not HeldLease("clock").take()
+        assert not HeldLease("clock").acquire()
 
 
 def test_a_lease_that_was_released_before_the_clock_was_set_back_is_free(wait, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_lease_that_was_released_before_the_clock_was_set_back_is_free(wait, m
         patch.setattr(leases, "timezone", SimpleNamespace(now=lambda: tomorrow))
         with lease("clock") as held:
             assert held
-    assert HeldLease("clock").take()
+    assert HeldLease("clock").acquire()
 
 
 def test_a_mirror_seen_in_the_future_is_not_fresh():

@@ -11,7 +11,7 @@ from tests import people
 @pytest.fixture
 def lines(caplog):
     caplog.set_level(logging.INFO, "koordui")
-    caplog.handler.setFormatter(logs.Json())
+    caplog.handler.setFormatter(logs.JsonFormatter())
     return lambda: [json.loads(line) for line in caplog.text.splitlines()]
 
 
@@ -31,7 +31,7 @@ def test_the_id_of_a_proxy_is_kept_if_it_is_plain(mirror):
     assert answered('with "quotes" and spaces').isalnum()
 
 
-@pytest.mark.parametrize("formatter", [logs.Json(), logs.Text()])
+@pytest.mark.parametrize("formatter", [logs.JsonFormatter(), logs.TextFormatter()])
 def test_secrets_that_a_library_quotes_are_hidden(formatter):
     error = ValueError("GET https://idp.example/token?client_secret=s3cret&x=1 with kui_s3cret" + "a" * 37)
     message, cause = "Cannot connect to redis://:s3c@ret@redis:6379/0. Is it up?", (ValueError, error, None)

@@ -10,14 +10,14 @@ image:
 secretName: ""
 
 # What the service account may do. Each level includes those before it.
-#   read-only  mirror the cluster, and look for koord-manager
+#   read-only  read the cluster, and check whether koord-manager runs
 #   editing    change quotas and node policies
 #   control    write computed resources to Nodes, once an admin turns control mode on
 access: read-only
 
 koordinatorNamespace: koordinator-system
 
-# Where people reach koordui, such as https://ops.example.com/koordui. The Ingress takes its host and path from it.
+# The URL at which people open koordui, such as https://ops.example.com/koordui. The Ingress takes its host and path from it.
 url: ""
 # How many proxies in front of koordui append to X-Forwarded-For. Default: 1 with the Ingress, else 0.
 trustedProxies: null
@@ -26,13 +26,13 @@ ingress:
   enabled: false
   className: ""
   annotations: {}
-  # Holds the certificate for an https url. Default: the controller's own.
+  # The Secret with the certificate for an https url. Default: the ingress controller's own certificate.
   tlsSecretName: ""
 
 # Further settings, such as KOORDUI_DECORATORS: gpu-model.
 settings: {}
 
-# A Deployment each. A second watcher stands by.
+# Each process has its own Deployment. A second watcher replica is only a standby.
 processes:
   web: {replicas: 2, resources: {requests: {cpu: 200m, memory: 384Mi}}}
   watcher: {replicas: 1, resources: {requests: {cpu: 100m, memory: 256Mi}}}

@@ -1,1 +1,1 @@
-"""A generated cluster that tells a story, and the simulator that keeps it alive."""
+"""The demo's generated cluster, and the simulator that plays its kubelets and koordlets."""

@@ -17,7 +17,7 @@ from koordui.sandbox.resources import Manifest, manifest
 
 
 def manifests(size: Size, now: float) -> Iterator[Manifest]:
-    """Every object, namespaces first, made as it is asked for. `now` is in seconds since the epoch."""
+    """Yields every object, namespaces first. `now` is in seconds since the epoch."""
     layout = Layout(size)
     quotas = Quotas(layout)
     for namespace in sorted({BORROWER_STAGING, *(team.namespace for team in layout.teams)}):

@@ -1,4 +1,4 @@
-"""What installing Koordinator leaves in a cluster, but for its workloads."""
+"""The objects that Koordinator's Helm chart installs, apart from its workloads."""
 
 import json
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ def installation() -> Iterator[Manifest]:
     documents = {key: json.dumps(policy, indent=2) for key, policy in _policies().items()}
     yield manifest("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE, data=documents)
     yield manifest("ConfigMap", SCHEDULER_CONFIG, KOORDINATOR_NAMESPACE, data={SCHEDULER_CONFIG: _SCHEDULER})
-    # Listed, so that koordui knows amplification is on. It has no rules and is never called: the simulator acts for it.
+    # It tells koordui that amplification is on. It has no rules and is never called: the simulator does its work.
     webhook = {
         "name": "mnode-status.koordinator.sh",
         "clientConfig": {"service": {"namespace": KOORDINATOR_NAMESPACE, "name": "koordinator-webhook-service"}},

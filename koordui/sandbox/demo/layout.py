@@ -1,4 +1,4 @@
-"""Decides the machines of a cluster and the jobs on each, compactly. Manifests are made from these."""
+"""Plans the machines of a cluster and the pods on each. Manifests are made from these small records."""
 
 import itertools
 import random
@@ -46,8 +46,6 @@ POOLS = (
 
 
 class Job(NamedTuple):
-    """One pod."""
-
     team: Team
     app: str
     serial: int
@@ -78,7 +76,7 @@ class Machine:
     stale: bool
     """Its koordlet has stopped reporting."""
     broken_cards: int
-    """The unhealthy ones are the last."""
+    """How many of its cards are unhealthy. They are the last ones."""
     jobs: list[Job] = field(default_factory=list)
 
     @property
@@ -97,9 +95,9 @@ class Layout:
         self._owners = self._service_owners()
         self._gpu_owners = {model: itertools.cycle(names) for model, names in teams.GPU_TEAMS.items()}
         self.pending = self._pending()
-        each, spare = divmod(size.pods - len(self.pending), size.nodes)
+        per_node, spare = divmod(size.pods - len(self.pending), size.nodes)
         for machine in self.machines:
-            self._populate(machine, each + (machine.index < spare))
+            self._populate(machine, per_node + (machine.index < spare))
 
     def running(self) -> Iterator[Job]:
         return (job for machine in self.machines for job in machine.jobs)

@@ -1,4 +1,4 @@
-"""Quotas sized from the pods that were laid out, so that the story holds at every size and seed."""
+"""Quotas sized from the pods that were laid out, so that the demo shows the same situations at every size and seed."""
 
 import math
 import random
@@ -25,7 +25,7 @@ _GANG_ROOM = 2
 
 @dataclass
 class Share:
-    """One team's figures."""
+    """The amounts of one team's quota."""
 
     used: Resources = field(default_factory=dict)
     pending: Resources = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Quotas:
             keys[team.name] = keys[team.parent] + _EXTRA_KEYS.get(team.name, ())
             if not team.is_parent:
                 self._size_leaf(self.shares[team.name], keys[team.name])
-        self._tell_story()
+        self._set_up_examples()
         for team in reversed(layout.teams):
             share, parent = self.shares[team.name], self.shares[team.parent]
             add_to(parent.min, share.min)
@@ -70,7 +70,7 @@ class Quotas:
         share.max = total((_scaled(share.min, self._random.choice((1.5, 2))), mask(_STEPS, ("cpu", "memory"))))
         share.cards.update(dict.fromkeys(share.cards, 2))
 
-    def _tell_story(self) -> None:
+    def _set_up_examples(self) -> None:
         borrower, lender = self.shares[teams.BORROWER], self.shares[teams.LENDER]
         for name in "cpu", "memory":
             loan = borrower.min[name] - borrower.used[name] // (2 * _STEPS[name]) * _STEPS[name]
@@ -121,15 +121,15 @@ class Quotas:
         if name == teams.WAITS_FOR_VOLUME:
             reason = "pod has unbound immediate PersistentVolumeClaims"
         elif name == teams.BEYOND_MIN:
-            figures = f"min: {_listed(share.min)}, nonPreemptibleUsed: {_listed(share.used)}"
-            reason = _insufficient("non-preemptible quotas", job, figures, "cpu")
+            amounts = f"min: {_listed(share.min)}, nonPreemptibleUsed: {_listed(share.used)}"
+            reason = _insufficient("non-preemptible quotas", job, amounts, "cpu")
         else:
             # The members of the gang that fit count as used while the scheduler tries the next.
             used = total([share.used, *[job.request] * (_GANG_ROOM if job.cards else 0)])
             request = total((share.used, share.pending))
             runtime = {key: min(request[key], limit) for key, limit in share.max.items()}
-            figures = f"runtime: {_listed(runtime)}, used: {_listed(used)}"
-            reason = _insufficient("quotas", job, figures, CARDS if job.cards else "cpu")
+            amounts = f"runtime: {_listed(runtime)}, used: {_listed(used)}"
+            reason = _insufficient("quotas", job, amounts, CARDS if job.cards else "cpu")
         return f"0/{self.layout.size.nodes} nodes are available: {reason}."
 
 
@@ -137,6 +137,6 @@ def _listed(resources: Resources) -> str:
     return ",".join(f"{name}:{quantity}" for name, quantity in format_resources(resources).items())
 
 
-def _insufficient(what: str, job: Job, figures: str, key: str) -> str:
+def _insufficient(what: str, job: Job, amounts: str, key: str) -> str:
     request = f"pod's request: {_listed(job.request)}"
-    return f"Insufficient {what}, quotaName: {job.team.name}, {figures}, {request}, exceedDimensions: [{key}]"
+    return f"Insufficient {what}, quotaName: {job.team.name}, {amounts}, {request}, exceedDimensions: [{key}]"

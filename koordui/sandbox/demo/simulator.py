@@ -1,4 +1,4 @@
-"""Stands in for the kubelets, koordlets and Node webhook of a generated cluster.
+"""Plays the kubelets, koordlets and Node webhook of a generated cluster.
 
 Run it as ``python -m koordui.sandbox.demo.simulator KUBECONFIG SIZE``, where SIZE is the cluster's `Size` in JSON.
 """
@@ -23,7 +23,7 @@ from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
 
 
 def amplification_patch(node: Manifest) -> Manifest | None:
-    """The status patch that brings allocatable in line with the ratio annotation, if it is not."""
+    """The status patch that makes allocatable match the ratio annotation, or None if it already does."""
     annotations = node["metadata"].get("annotations", {})
     stored = mask(parse_resources(node["status"].get("allocatable", {})), ("cpu", "memory"))
     saved, ratios = annotations.get(RAW_ALLOCATABLE), annotations.get(AMPLIFICATION_RATIO)
@@ -82,7 +82,7 @@ def run_koordlets(client: Client, size: Size) -> NoReturn:
         with contextlib.suppress(ApiError):
             client.patch_status("NodeMetric", machine.name, metric_status(machine, time.time()))
 
-    # All at once first: after a long stop every report is stale, and would cost its node its mid and batch resources.
+    # Report for all nodes at the start. After a long stop, stale metrics would zero their mid and batch resources.
     concurrently(report, machines)
     pause = min(60, max(20, len(machines) / 2)) / len(machines)
     while True:

@@ -1,4 +1,4 @@
-"""The organisation: departments, groups and teams, and the parts that some teams play."""
+"""The demo's departments, groups and teams. Some teams are set up to show a situation, such as borrowing."""
 
 from typing import NamedTuple
 
@@ -48,7 +48,7 @@ class Team(NamedTuple):
     name: str
     parent: str
     namespace: str
-    """Of its quota and its pods."""
+    """The namespace of its quota and its pods."""
     is_parent: bool = False
 
     @property
@@ -57,7 +57,7 @@ class Team(NamedTuple):
         return self.namespace != self.name
 
 
-def _story() -> list[Team]:
+def _fixed_teams() -> list[Team]:
     teams = []
     for department, groups in DEPARTMENTS.items():
         teams.append(Team(department, ROOT, department, is_parent=True))
@@ -67,15 +67,15 @@ def _story() -> list[Team]:
     return teams
 
 
-STORY = _story()
-STORY_QUOTAS = len(STORY) + len(BUILT_IN)
+FIXED_TEAMS = _fixed_teams()
+FIXED_QUOTAS = len(FIXED_TEAMS) + len(BUILT_IN)
 
 
 def organisation(quotas: int, deep: bool) -> list[Team]:
-    """The teams of the story, and enough others to make that many quotas. Parents come first."""
-    count = quotas - STORY_QUOTAS
+    """The fixed teams, and enough others to make that many quotas. Parents come first."""
+    count = quotas - FIXED_QUOTAS
     names = [f"{_AREAS[i % len(_AREAS)]}-{_CRAFTS[i % len(_CRAFTS)]}-{i + 1}" for i in range(count)]
-    return STORY + [
+    return FIXED_TEAMS + [
         Team(
             name,
             parent=names[(i - _TREES) // _FAN_OUT] if deep and i >= _TREES else ROOT,

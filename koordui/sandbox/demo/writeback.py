@@ -1,4 +1,4 @@
-"""The figures that koord-scheduler writes on each quota."""
+"""The annotations and status that koord-scheduler writes on each quota."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from koordui.sandbox.resources import Manifest
 from quotas.engine.records import ELASTIC_QUOTA
 from quotas.engine.status import compute_from
 
-_FIGURES = (
+_ANNOTATED = (
     "runtime",
     "request",
     "child_request",
@@ -30,9 +30,9 @@ def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator
     nodes = (NODE.read(node(machine, now)) for machine in layout.machines)
     state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, KoordinatorConfig(), now)
     for quota in quotas:
-        figures = state.statuses[quota["metadata"]["name"]]
+        status = state.statuses[quota["metadata"]["name"]]
         annotations = quota["metadata"].setdefault("annotations", {})
-        for name in _FIGURES:
+        for name in _ANNOTATED:
             key = "quota.scheduling.koordinator.sh/" + name.replace("_", "-")
-            annotations[key] = compact(format_resources(getattr(figures, name)))
-        yield quota | {"status": {"used": format_resources(figures.used)}}
+            annotations[key] = compact(format_resources(getattr(status, name)))
+        yield quota | {"status": {"used": format_resources(status.used)}}

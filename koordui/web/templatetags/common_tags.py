@@ -18,7 +18,7 @@ register = template.Library()
 
 @register.filter
 def amount(value: int | None, resource: str) -> str:
-    """Rounded for reading, with the exact quantity on hover. Unset is a dash, which zero is not."""
+    """Rounded for reading, with the exact quantity on hover. An unset value shows as a dash, and zero as 0."""
     if not isinstance(value, int):
         return format_html('<span class="muted" title="Not set">{}</span>', "–")
     return format_html(
@@ -76,7 +76,7 @@ def icon(name: str) -> str:
 
 @register.simple_tag(takes_context=True)
 def link(context: RequestContext, label: str, route: str, *args: object, symbol: str = "", exact: bool = False) -> str:
-    """A link of the menu or of a row of tabs, marked while the reader is on or below its page."""
+    """A link in the menu or in a row of tabs. It is marked as current on its own page and on those under it."""
     url = reverse(route, args=args)
     here = context.request.path == url if exact else context.request.path.startswith(url)
     current = "page" if here else "false"
@@ -85,7 +85,7 @@ def link(context: RequestContext, label: str, route: str, *args: object, symbol:
 
 @register.simple_tag(takes_context=True)
 def sortable(context: RequestContext, label: str, field: str, numeric: bool = False) -> str:
-    """A column's heading. Numbers sort largest first."""
+    """A column heading that sorts the table. Numbers sort largest first."""
     query = context.request.GET.copy()
     order = {field: "ascending", f"-{field}": "descending"}.get(query.get("ordering", ""), "none")
     query["ordering"] = f"-{field}" if order == "ascending" or (numeric and order == "none") else field
@@ -96,7 +96,7 @@ def sortable(context: RequestContext, label: str, field: str, numeric: bool = Fa
 
 @register.simple_tag
 def chart(identifier: str, figure: Figure, description: str) -> str:
-    """`description` stands in for the chart for those who cannot see it."""
+    """`description` is what a screen reader says in place of the chart."""
     plot = '<div class="plot" data-keep role="img" aria-label="{}" style="height:{}px"></div>'
     inner = format_html(plot, description, figure["layout"]["height"])
     return format_html('<div class="chart" id="{}">{}{}</div>', identifier, json_script(figure), inner)

@@ -3,7 +3,7 @@
 {{- $live := $probe }}
 {{- if eq $process "web" }}
 {{- $probe = dict "httpGet" (dict "path" "/healthz" "port" "http" "httpHeaders" (list (dict "name" "Host" "value" "localhost"))) }}
-{{- /* /healthz also fails while the database is down, which a restart would not mend. */}}
+{{- /* /healthz also fails while the database is down, which a restart would not fix. */}}
 {{- $live = dict "tcpSocket" (dict "port" "http") }}
 {{- end }}
 ---

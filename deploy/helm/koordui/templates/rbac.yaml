@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
-  # Koordinator's version and gates, and whether a koord-manager runs in any namespace.
+  # To detect Koordinator's version and feature gates, and whether a koord-manager runs in any namespace.
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [koordinator-manager], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
@@ -35,7 +35,7 @@ rules:
     verbs: [list, watch]
   {{- if $editing }}
   - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [get, create, patch, delete]}
-  # Whether a new quota's namespace exists.
+  # To check that a new quota's namespace exists.
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   {{- end }}
   {{- if eq .Values.access "control" }}

@@ -9,7 +9,7 @@ from koordui.cluster.watcher import watch
 
 
 class Command(BaseCommand):
-    help = "Mirror the configured clusters until SIGINT or SIGTERM. A second watcher stands by."
+    help = "Keep koordui's copy of each cluster up to date, until SIGINT or SIGTERM. A second watcher is a standby."
     requires_system_checks = []
 
     def handle(self, *args: Any, **options: Any) -> None:

@@ -1,4 +1,4 @@
-// changes/parts/end_time.html in the browser's time zone. The server gets a time that says which zone it is in.
+// Shows the field of changes/parts/end_time.html in the browser's time zone, and posts its value in UTC.
 
 /** @type {[name: string, minutes: number][]} */
 const UNITS = [["day", 1440], ["hour", 60], ["minute", 1]];

@@ -1,11 +1,11 @@
-// Keeps a page current without moving it under the reader.
+// Refreshes parts of a page in place, so that the reader keeps their scroll position and focus.
 //
-// An element with an id and `data-live` is refreshed in place from the page's own URL: whenever the cluster's figures
-// were computed anew or, with `data-live="always"`, at every beat. Links with `data-swap` and forms with `data-filter`
-// change the URL and refresh the same way. Inside, rows keep their identity by `id`, and `data-keep` is left alone.
+// An element with an id and `data-live` is fetched again from the page's own URL whenever the cluster's generation
+// changes or, with `data-live="always"`, at every poll. Links with `data-swap` and forms with `data-filter` change the
+// URL and refresh in the same way. Old and new rows are matched by `id`, and an element with `data-keep` is left alone.
 
-const BEAT_MS = 1500;
-const QUIET_BEATS = 20;
+const POLL_MS = 1500;
+const MAX_POLLS_WITHOUT_REFRESH = 20;
 
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -22,8 +22,8 @@ function morph(old, fresh) {
   const named = new Map([...old.children].map((child) => [child.id, child]));
   let next = old.firstChild;
   for (const child of [...fresh.childNodes]) {
-    const twin = child.id ? named.get(child.id) : next?.id ? null : next;
-    const kept = twin?.nodeName === child.nodeName ? twin : child;
+    const match = child.id ? named.get(child.id) : next?.id ? null : next;
+    const kept = match?.nodeName === child.nodeName ? match : child;
     if (kept === next) next = next.nextSibling;
     else old.insertBefore(kept, next);
     if (kept !== child) morph(kept, child);
@@ -35,33 +35,33 @@ function morph(old, fresh) {
   }
 }
 
-let latest = 0;
+let latestRequest = 0;
 const editor = document.querySelector("form[data-editor]");
 
-// What was typed into a form waits in this tab while its author signs in again. An editor keeps a draft of its own.
+// Text typed into a form is kept in this tab while the user signs in again. Editors keep their own drafts.
 const TYPED = "koordui-typed";
 const place = `${document.body.dataset.user} ${location.pathname}`;
 const FIELDS = "form:is([method=post], [hx-post]):not([data-editor]) :is(textarea, input)";
 const fields = () => /** @type {(HTMLInputElement | HTMLTextAreaElement)[]} */ ([...document.querySelectorAll(FIELDS)]);
 const typed = () => fields().filter((field) => /^text/.test(field.type) && field.value !== field.defaultValue);
 const keyOf = (field) => `${field.name} ${field.id} ${field.ariaLabel}`;
-const left = JSON.parse(sessionStorage.getItem(TYPED));
+const saved = JSON.parse(sessionStorage.getItem(TYPED));
 
 if (document.body.dataset.user) {
   sessionStorage.removeItem(TYPED);
-  if (left?.signedOut && left.place === place) {
-    for (const field of fields()) if (keyOf(field) in left.values) field.value = left.values[keyOf(field)];
+  if (saved?.signedOut && saved.place === place) {
+    for (const field of fields()) if (keyOf(field) in saved.values) field.value = saved.values[keyOf(field)];
   }
   addEventListener("pagehide", () => {
     const values = Object.fromEntries(typed().map((field) => [keyOf(field), field.value]));
     if (typed().length) sessionStorage.setItem(TYPED, JSON.stringify({ place, values }));
   });
-} else if (left) sessionStorage.setItem(TYPED, JSON.stringify({ ...left, signedOut: true }));
+} else if (saved) sessionStorage.setItem(TYPED, JSON.stringify({ ...saved, signedOut: true }));
 
-async function pull(url, wanted = () => true) {
+async function fetchAndMorph(url, wanted = () => true) {
   const response = await fetch(url, { redirect: "manual" });
   const signedOut = response.type === "opaqueredirect";
-  // Reloading leads to the sign-in. Someone who is filling in a form is told instead, and goes there when they choose.
+  // Reloading leads to the sign-in page. A user who is filling in a form sees a banner instead, and loses nothing.
   if (signedOut && !editor && !typed().length) return location.reload();
   if (response.status >= 500 || signedOut) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -75,8 +75,8 @@ async function pull(url, wanted = () => true) {
 }
 
 async function refresh() {
-  const mine = ++latest;
-  await pull(location.href, () => mine === latest);
+  const request = ++latestRequest;
+  await fetchAndMorph(location.href, () => request === latestRequest);
 }
 
 function visit(url, how = "pushState") {
@@ -112,17 +112,17 @@ addEventListener("popstate", () => shown === location.search || location.reload(
 
 const status = document.getElementById("status");
 let seen = status?.dataset.generation;
-let quiet = 0;
+let idlePolls = 0;
 
-async function beat() {
+async function poll() {
   if (!document.hidden) {
     try {
-      await pull(status.dataset.url);
+      await fetchAndMorph(status.dataset.url);
       const region = document.querySelector("main [data-live]");
-      const due = status.dataset.generation !== seen || ++quiet > QUIET_BEATS;
+      const due = status.dataset.generation !== seen || ++idlePolls > MAX_POLLS_WITHOUT_REFRESH;
       const busy = !getSelection().isCollapsed || editor?.querySelector("#save:disabled");
       if (region && (due || document.querySelector('[data-live="always"]')) && !busy) {
-        [seen, quiet] = [status.dataset.generation, 0];
+        [seen, idlePolls] = [status.dataset.generation, 0];
         await refresh();
       }
       document.getElementById("offline").hidden = true;
@@ -130,7 +130,7 @@ async function beat() {
       document.getElementById("offline").hidden = false;
     }
   }
-  setTimeout(beat, BEAT_MS);
+  setTimeout(poll, POLL_MS);
 }
 
-if (status) setTimeout(beat, BEAT_MS);
+if (status) setTimeout(poll, POLL_MS);

@@ -1,4 +1,4 @@
-// What every page does: theme, shortcuts, menus and ages.
+// What every page has: the theme switch, keyboard shortcuts, menus, and times such as "3 min ago".
 
 const root = document.documentElement;
 
@@ -6,7 +6,7 @@ if (document.body.dataset.cluster) {
   document.cookie = `koordui_cluster=${document.body.dataset.cluster}; path=${document.body.dataset.home}; samesite=lax`;
 }
 
-// This page answers a form. From now on a reload, or going back to it, opens its address and does not post again.
+// This page is the response to a POST. Make a reload or the Back button open its URL, and not post again.
 if ("address" in document.body.dataset) history.replaceState(null, "", document.body.dataset.address || location.href);
 
 document.addEventListener("click", async ({ target }) => {

@@ -1,4 +1,4 @@
-"""Each request gets an id, which is in its answer and in every line logged for it."""
+"""Logs each request, and gives it an id that is in its response and in all of its log lines."""
 
 import logging
 import re
@@ -18,7 +18,7 @@ HEADER = "X-Request-ID"
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.-]{8,64}")
 
 
-def traced(get_response: Handler) -> Handler:
+def log_request(get_response: Handler) -> Handler:
     def middleware(request: HttpRequest) -> HttpResponseBase:
         given = request.headers.get(HEADER, "")
         outer = REQUEST_ID.set(given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
@@ -35,8 +35,8 @@ def traced(get_response: Handler) -> Handler:
 
 
 def _log(request: HttpRequest, status: int, seconds: float) -> None:
-    """The query is left out, since a sign-in's code travels in it."""
-    # Only a user who is loaded already, so that logging never needs the database.
+    """The query is left out, since it holds the authorization code of an OIDC sign-in."""
+    # Name the user only if they are already loaded, so that logging never needs the database.
     users = (vars(request).get("user"), vars(request).get("_cached_user"))
     fields = {
         "method": request.method,
