@@ -1,1 +1,1 @@
-"""Times koordui through its real interfaces. docs/performance.md has the method and the figures."""
+"""Times koordui through its real interfaces. docs/performance.md has the method and the results."""

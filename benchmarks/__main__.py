@@ -7,7 +7,7 @@ from pathlib import Path
 import platformdirs
 
 from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report
-from benchmarks.run import Run
+from benchmarks.run import BenchmarkRun
 from koordui.sandbox.demo.size import Size
 
 PARTS = {
@@ -24,15 +24,17 @@ PARTS = {
     "evaluate": command.evaluate,
     "control": policies.control,
 }
-METRICS_LAST = 300
-"""Seconds. Nodes degrade when their metrics are 15 minutes old, and then need far less arithmetic."""
+METRICS_REFRESH_SECONDS = 300
+"""Nodes degrade when their metrics are 15 minutes old, and then need far less arithmetic."""
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench ARGS=...", description=__doc__)
     sizes = "; ".join(f"{name}: {n:,} nodes, {p:,} pods, {q:,} quotas" for name, (n, p, q) in cluster.SIZES.items())
     parser.add_argument("--size", choices=cluster.SIZES, default="M", help=f"{sizes} (default: M)")
-    parser.add_argument("--shape", choices=["deep", "flat"], default="deep", help="of the quota tree (default: deep)")
+    parser.add_argument(
+        "--shape", choices=["deep", "flat"], default="deep", help="the shape of the quota tree (default: deep)"
+    )
     parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
     parser.add_argument("--seed", type=int, default=1, help="another seed gives another cluster")
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS))
@@ -51,16 +53,16 @@ def main() -> None:
     size = Size(*cluster.SIZES[args.size], args.seed, args.shape, written_back=True)
     with (
         cluster.running(args.clusters / f"{args.size}-{args.shape}-{args.seed}", size) as filled,
-        console.prepared(filled, args.database) as own,
+        console.prepared(filled, args.database) as koordui,
     ):
         print(f"{size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas, {args.shape}, on {args.database}")
-        run, refreshed = Run(args.size, filled, own), 0.0
+        run, refreshed = BenchmarkRun(args.size, filled, koordui), 0.0
         for part in footprint.start, *(part for name, part in PARTS.items() if name in args.only):
-            if time.time() - refreshed > METRICS_LAST:
+            if time.time() - refreshed > METRICS_REFRESH_SECONDS:
                 filled.refresh_metrics()
                 refreshed = time.time()
             if part is not footprint.start:
-                own.rest()
+                koordui.wait_until_idle()
             report.heading(part.__doc__ or "")
             part(run)
 

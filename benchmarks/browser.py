@@ -7,7 +7,7 @@ from playwright.sync_api import Page, sync_playwright
 
 from benchmarks import report
 from benchmarks.console import PAGES
-from benchmarks.run import Run
+from benchmarks.run import BenchmarkRun
 
 _USABLE = """async () => {
   await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
@@ -33,7 +33,7 @@ def _keystroke(page: Page, field: str, value: str) -> float:
     return finished.value.timing["responseEnd"] / 1000
 
 
-def pages(run: Run) -> None:
+def pages(run: BenchmarkRun) -> None:
     """Pages in Chromium, with its cache warm"""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         print("  Skipped: it needs Chromium on PATH. On Debian: apt-get install chromium")
@@ -50,11 +50,11 @@ def pages(run: Run) -> None:
         page = context.new_page()
         for name, path in ("Overview", "/"), ("Quota tree", "/quotas/"), ("Capacity", "/nodes/"):
             usable, drawn = zip(*[_load(page, PAGES + path) for _ in range(8)][3:], strict=True)
-            report.duration(f"{name}, usable", statistics.median(usable), run.at(L=1))
+            report.duration(f"{name}, usable", statistics.median(usable), run.target(L=1))
             report.duration(f"{name}, with its charts drawn", statistics.median(drawn))
         for name, path, field, target in (
-            ("quota", f"/quotas/{run.leaves[0].name}/edit/", "[aria-label='cpu max']", run.at(M=0.1, L=0.4)),
-            ("policy", "/policies/colocation/", "input[name*=midUnallocatedPercent]", run.at(L=0.5)),
+            ("quota", f"/quotas/{run.leaves[0].name}/edit/", "[aria-label='cpu max']", run.target(M=0.1, L=0.4)),
+            ("policy", "/policies/colocation/", "input[name*=midUnallocatedPercent]", run.target(L=0.5)),
         ):
             page.goto(PAGES + path, wait_until="networkidle")
             times = [_keystroke(page, field, str(value)) for value in range(91, 100)]

@@ -23,7 +23,7 @@ SIZES = {"S": (40, 600, 32), "M": (500, 15_000, 1000), "L": (5000, 150_000, 5000
 """Nodes, pods and quotas."""
 
 
-class Cluster:
+class BenchmarkCluster:
     def __init__(self, plane: ControlPlane, size: Size) -> None:
         self.plane, self.client, self.size = plane, plane.client, size
         self.layout = Layout(size)
@@ -36,31 +36,31 @@ class Cluster:
         concurrently(self.report, self.machines)
 
     @contextlib.contextmanager
-    def reporting(self) -> Iterator["Pace"]:
+    def reporting(self) -> Iterator["BackgroundLoad"]:
         """Every koordlet reports once a minute."""
-        with Pace(self.report, self.machines, len(self.machines) / 60) as pace:
-            yield pace
+        with BackgroundLoad(self.report, self.machines, len(self.machines) / 60) as load:
+            yield load
 
     @contextlib.contextmanager
-    def churning(self, rate: float) -> Iterator["Pace"]:
-        """Pods all over the cluster finish and run again, which moves the figures of their quotas and nodes."""
-        jobs = list(self.layout.running())
-        jobs, finished = random.Random(self.size.seed).sample(jobs, min(2000, len(jobs))), set[int]()
+    def churning(self, rate: float) -> Iterator["BackgroundLoad"]:
+        """Pods all over the cluster finish and run again, which changes the usage of their quotas and nodes."""
+        pods = list(self.layout.running())
+        pods, finished = random.Random(self.size.seed).sample(pods, min(2000, len(pods))), set[int]()
 
         def toggle(index: int) -> None:
-            job, phase = jobs[index], "Running" if index in finished else "Succeeded"
-            self.client.patch_status("Pod", job.name, {"phase": phase}, job.team.namespace)
+            planned, phase = pods[index], "Running" if index in finished else "Succeeded"
+            self.client.patch_status("Pod", planned.name, {"phase": phase}, planned.team.namespace)
             finished.symmetric_difference_update({index})
 
         try:
-            with Pace(toggle, range(len(jobs)), rate) as pace:
-                yield pace
+            with BackgroundLoad(toggle, range(len(pods)), rate) as load:
+                yield load
         finally:
             concurrently(toggle, list(finished))
 
 
-class Pace:
-    """For the block, does `action` to the items in turn, `rate` times a second. `achieved` is the rate it reached."""
+class BackgroundLoad:
+    """During the block, calls `action` on the items in turn, `rate` times a second. `achieved` is the real rate."""
 
     def __init__(self, action: Callable[[T], object], items: Sequence[T], rate: float) -> None:
         self._stop, self._rate, self.achieved = threading.Event(), rate, 0.0
@@ -74,7 +74,7 @@ class Pace:
             self.achieved = count / (time.monotonic() - start)
             yield item
 
-    def __enter__(self) -> "Pace":
+    def __enter__(self) -> "BackgroundLoad":
         self._thread.start()
         return self
 
@@ -84,14 +84,14 @@ class Pace:
 
 
 @contextlib.contextmanager
-def running(folder: Path, size: Size) -> Iterator[Cluster]:
+def running(folder: Path, size: Size) -> Iterator[BenchmarkCluster]:
     filled = folder / "filled"
     if not filled.exists():
         shutil.rmtree(folder, ignore_errors=True)
         print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
-        # Filling leaves the API server bloated and slow, so the one that is measured starts afresh.
+        # Filling leaves the API server bloated and slow, so the one that is measured is a new process.
         with ControlPlane(folder, context=NAME) as plane:
             fill(plane.client, size)
         filled.touch()
     with ControlPlane(folder, context=NAME) as plane:
-        yield Cluster(plane, size)
+        yield BenchmarkCluster(plane, size)

@@ -7,16 +7,16 @@ import msgspec
 
 from benchmarks import report
 from benchmarks.console import KOORDUI
-from benchmarks.run import MIRRORED, Run
+from benchmarks.run import MIRRORED, BenchmarkRun
 from koordui.core.manifests import MAX_FILE_BYTES
 
 
-def evaluate(run: Run) -> None:
+def evaluate(run: BenchmarkRun) -> None:
     """`koordui evaluate -o json`"""
     dump = run.console.folder / "dump.json"
     for work, kinds, target in (
-        ("The quotas alone", ["ElasticQuota"], run.at(S=0.3)),
-        ("The whole cluster", [*MIRRORED, "ConfigMap"], run.at(M=3)),
+        ("The quotas alone", ["ElasticQuota"], run.target(S=0.3)),
+        ("The whole cluster", [*MIRRORED, "ConfigMap"], run.target(M=3)),
     ):
         # As `kubectl get -o json` prints it, which leaves managedFields out.
         items = (item for kind in kinds for page in run.cluster.client.pages(kind) for item in _typed(page))

@@ -16,7 +16,7 @@ import msgspec
 import psutil
 import urllib3
 
-from benchmarks.cluster import NAME, Cluster
+from benchmarks.cluster import NAME, BenchmarkCluster
 from koordui.sandbox.postgres import Postgres
 from koordui.sandbox.processes import Child, free_ports, stop
 
@@ -32,8 +32,8 @@ def until(check: Callable[[], object], pause: float, timeout: float = 600) -> No
         time.sleep(pause)
 
 
-class Console:
-    def __init__(self, cluster: Cluster, folder: Path, environment: dict[str, str]) -> None:
+class RunningKoordui:
+    def __init__(self, cluster: BenchmarkCluster, folder: Path, environment: dict[str, str]) -> None:
         self.folder, self.password = folder, secrets.token_urlsafe()
         self.url = f"http://127.0.0.1:{free_ports()[0]}"
         self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, timeout=120)
@@ -45,7 +45,7 @@ class Console:
         self._headers: dict[str, str] = {}
 
     def start(self, **environment: str) -> float:
-        """Answers the seconds from starting the command until the cluster is synced."""
+        """Returns the seconds from starting the command until the cluster is synced."""
         started = time.time()
         self.child = Child(self._command, self.folder / "up.log", env=self.environment | environment)
         self.child.wait_until(self._serves)
@@ -66,10 +66,10 @@ class Console:
         [csrf] = re.findall(r'name="csrfmiddlewaretoken" value="(\w+)"', form.data.decode())
         fields = {"login": "admin", "password": self.password, "csrfmiddlewaretoken": csrf}
         headers = {"Cookie": form.headers["Set-Cookie"].partition(";")[0]}
-        answer = self._pool.request("POST", "/sign-in/", fields=fields, headers=headers, redirect=False)
+        response = self._pool.request("POST", "/sign-in/", fields=fields, headers=headers, redirect=False)
         self.cookies = {
             name: cookie.value
-            for header in answer.headers.getlist("Set-Cookie")
+            for header in response.headers.getlist("Set-Cookie")
             for name, cookie in SimpleCookie(header).items()
         }
         return {
@@ -78,12 +78,12 @@ class Console:
         }
 
     def request(self, method: str, path: str, body: object = None) -> bytes:
-        """The whole answer, which must be a finished success."""
+        """The response's body. Raises an error unless the status is 200, 201 or 204."""
         content = None if body is None else msgspec.json.encode(body)
-        answer = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": "application/json"})
-        if answer.status not in (200, 201, 204):
-            raise RuntimeError(f"{method} {path}: {answer.status} {answer.data[:500]!r}")
-        return answer.data
+        response = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": "application/json"})
+        if response.status not in (200, 201, 204):
+            raise RuntimeError(f"{method} {path}: {response.status} {response.data[:500]!r}")
+        return response.data
 
     def get(self, path: str) -> bytes:
         return self.request("GET", path)
@@ -92,16 +92,14 @@ class Console:
         return msgspec.json.decode(self.request(method, path, body))
 
     def processes(self) -> list[psutil.Process]:
-        """All of koordui's, Redis among them. PostgreSQL is not."""
+        """All of koordui's processes, including Redis but not PostgreSQL."""
         main = psutil.Process(self.child.process.pid)
         return [main, *main.children(recursive=True)]
 
     def cpu(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
-    def rest(self) -> None:
-        """Wait until koordui has nothing left to do."""
-
+    def wait_until_idle(self) -> None:
         def idle() -> bool:
             before = self.cpu()
             time.sleep(2)
@@ -111,10 +109,10 @@ class Console:
 
 
 @contextlib.contextmanager
-def prepared(cluster: Cluster, database: str) -> Iterator[Console]:
+def prepared(cluster: BenchmarkCluster, database: str) -> Iterator[RunningKoordui]:
     with contextlib.ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="koordui-bench-")))
         url = exits.enter_context(Postgres()).url if database == "postgresql" else ""
-        console = Console(cluster, folder, {"DATABASE_URL": url})
+        console = RunningKoordui(cluster, folder, {"DATABASE_URL": url})
         exits.callback(console.stop)
         yield console

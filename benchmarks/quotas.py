@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import report
 from benchmarks.console import API, until
-from benchmarks.run import Run
+from benchmarks.run import BenchmarkRun
 from koordui.core.quantity import UNIT, parse_quantity
 from koordui.sandbox.demo.teams import Team
 
@@ -19,7 +19,7 @@ def _path(team: Team) -> str:
 
 
 @contextmanager
-def _restored(run: Run, teams: list[Team]) -> Iterator[None]:
+def _restored(run: BenchmarkRun, teams: list[Team]) -> Iterator[None]:
     client = run.cluster.client
     specs = {team: client.get("ElasticQuota", team.name, team.namespace)["spec"] for team in teams}
     try:
@@ -27,28 +27,28 @@ def _restored(run: Run, teams: list[Team]) -> Iterator[None]:
     finally:
         for team, spec in specs.items():
             client.patch("ElasticQuota", team.name, {"spec": spec}, team.namespace)
-        run.console.rest()
+        run.console.wait_until_idle()
 
 
-def _squeeze(run: Run, team: Team) -> dict[str, dict[str, str]]:
-    """Halves the quota's cpu runtime, which moves its ancestors' too and leaves it over its use."""
+def _squeeze(run: BenchmarkRun, team: Team) -> dict[str, dict[str, str]]:
+    """Halves the quota's cpu runtime, which also changes its ancestors' and leaves it using more than its runtime."""
     runtime = parse_quantity(run.console.json("GET", _path(team))["runtime"]["cpu"])
     return {side: {"cpu": f"{runtime * 500 // UNIT}m"} for side in ("min", "max")}
 
 
-def _each(run: Run, teams: list[Team], action: Callable[[Team, object], object]) -> list[float]:
+def _time_edits(run: BenchmarkRun, teams: list[Team], action: Callable[[Team, object], object]) -> list[float]:
     return [report.timed(partial(action, team, _squeeze(run, team))) for team in teams]
 
 
-def previews(run: Run) -> None:
+def previews(run: BenchmarkRun) -> None:
     """Previews"""
-    times = _each(
+    times = _time_edits(
         run, run.leaves[:EDITS], lambda team, patch: run.console.json("PATCH", _path(team) + "?dry_run=true", patch)
     )
-    report.duration("A quota change, REST dry run", sorted(times)[len(times) // 2], run.at(M=0.1, L=0.4))
+    report.duration("A quota change, REST dry run", sorted(times)[len(times) // 2], run.target(M=0.1, L=0.4))
 
 
-def outside_edits(run: Run) -> None:
+def outside_edits(run: BenchmarkRun) -> None:
     """Quotas edited on the API server"""
 
     def edit(team: Team, spec: object) -> None:
@@ -58,29 +58,29 @@ def outside_edits(run: Run) -> None:
 
     teams = [team for team in run.leaves[: 3 * EDITS] if run.console.json("GET", _path(team))["pods"]][:EDITS]
     with _restored(run, teams):
-        report.spread("Until REST shows the new runtime", _each(run, teams, edit), run.at(M=0.5))
+        report.spread("Until REST shows the new runtime", _time_edits(run, teams, edit), run.target(M=0.5))
 
 
-def writes(run: Run) -> None:
-    """Quotas changed through REST, until the answer says that the cluster has it"""
+def writes(run: BenchmarkRun) -> None:
+    """Quotas changed through REST, until the response says that the cluster has it"""
 
     def write(team: Team, patch: object) -> None:
         run.console.request("PATCH", _path(team) + "?confirm=true", patch)
 
     teams = run.leaves[:EDITS]
     with _restored(run, teams):
-        report.spread("A write", _each(run, teams, write), run.at(M=0.3))
+        report.spread("A write", _time_edits(run, teams, write), run.target(M=0.3))
     times: list[float] = []
     for _ in range(RELISTS):
         with _restored(run, teams):
             patches, listing = {team: _squeeze(run, team) for team in teams}, _relisting(run)
             times += [report.timed(partial(write, team, patches[team])) for team in teams if listing()]
     if times:
-        report.spread(f"A write during a relist ({len(times)} of them)", times, run.at(M=0.3))
+        report.spread(f"A write during a relist ({len(times)} of them)", times, run.target(M=0.3))
 
 
-def _relisting(run: Run) -> Callable[[], bool]:
-    """Restarts the API server, whose 410 makes koordui list every kind again. Answers a test for "still at it"."""
+def _relisting(run: BenchmarkRun) -> Callable[[], bool]:
+    """Restart the API server, so that koordui lists again. Returns a test for whether it still lists."""
     state = partial(run.console.json, "GET", f"{API}/")
     run.cluster.plane.api_server.stop()
     until(lambda: state()["error"], 0.1)

@@ -30,8 +30,8 @@ def heading(title: str) -> None:
 
 
 def line(work: str, value: float, unit: str, limit: float | None = None, note: str = "") -> None:
-    verdict = "" if limit is None else f"{'met' if value <= limit else 'MISSED':6} ≤ {limit:,.4g}"
-    print(f"  {work:66} {value:9,.{0 if value >= 100 else 1}f} {unit:3} {verdict:16} {note}".rstrip(), flush=True)
+    result = "" if limit is None else f"{'met' if value <= limit else 'MISSED':6} ≤ {limit:,.4g}"
+    print(f"  {work:66} {value:9,.{0 if value >= 100 else 1}f} {unit:3} {result:16} {note}".rstrip(), flush=True)
 
 
 def duration(work: str, seconds: float, limit: float | None = None, note: str = "") -> None:

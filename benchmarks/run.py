@@ -1,12 +1,12 @@
-"""What the parts of one run share."""
+"""The cluster and the koordui that every benchmark of a run uses."""
 
 import random
 from dataclasses import dataclass
 from functools import cached_property
 
 from benchmarks import report
-from benchmarks.cluster import Cluster
-from benchmarks.console import Console
+from benchmarks.cluster import BenchmarkCluster
+from benchmarks.console import RunningKoordui
 from koordui.sandbox.demo.teams import FIXED_TEAMS, Team
 from koordui.sandbox.resources import RESOURCES
 
@@ -14,12 +14,12 @@ MIRRORED = ("ElasticQuota", "ElasticQuotaProfile", "Node", "Pod", "NodeMetric", 
 
 
 @dataclass
-class Run:
+class BenchmarkRun:
     size: str
-    cluster: Cluster
-    console: Console
+    cluster: BenchmarkCluster
+    console: RunningKoordui
 
-    def at(self, **targets: float) -> float | None:
+    def target(self, **targets: float) -> float | None:
         """The target for this run's size, if it has one."""
         return targets.get(self.size)
 
@@ -29,7 +29,7 @@ class Run:
 
     @cached_property
     def leaves(self) -> list[Team]:
-        """Quotas to edit and read, in a seeded order. Those of the demo's story serve only if there are no others."""
+        """Quotas to edit and read, in a seeded order. The demo's fixed teams are used only if there are no others."""
         teams = self.cluster.layout.teams
         leaves = [team for team in teams[len(FIXED_TEAMS) :] or teams if not team.is_parent]
         return random.Random(self.cluster.size.seed).sample(leaves, len(leaves))

@@ -60,15 +60,15 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
         if not held:
             return False
         started = timezone.now()
-        items = list(queue.values_list("pk", "version", "topic", "key", named=True))
+        items = list(queue.values_list("pk", "version", "topic", "key"))
         cluster = Cluster.objects.get(pk=cluster_id)
         if items and cluster.listed:
             changed: ChangedKeys = defaultdict(set)
-            for item in items:
-                changed[item.topic].add(item.key)
+            for _, _, topic, key in items:
+                changed[topic].add(key)
             RECONCILERS[name].run(cluster, changed)
             for batch in batches(items):
-                ids, versions = [item.pk for item in batch], {item.version for item in batch}
+                ids, versions = [pk for pk, *_ in batch], {version for _, version, *_ in batch}
                 with transaction.atomic():
                     held.renew()
                     WorkItem.objects.filter(pk__in=ids, version__in=versions).delete()

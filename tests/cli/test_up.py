@@ -12,7 +12,7 @@ from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
 from koordui.sandbox.demo.size import Size
 from koordui.sandbox.processes import free_ports
-from koordui.sandbox.resources import CUSTOM
+from koordui.sandbox.resources import CUSTOM_RESOURCES
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def test_a_refused_credential_is_named(refusal, bare):
 
 
 def test_a_missing_permission_is_named(refusal, plane):
-    resources = ["nodes", "namespaces", "configmaps", *(each.plural for each in CUSTOM.values())]
+    resources = ["nodes", "namespaces", "configmaps", *(each.plural for each in CUSTOM_RESOURCES.values())]
     kubeconfig = plane.kubeconfig_for("no-pods", [{"apiGroups": ["*"], "resources": resources, "verbs": ["*"]}])
     assert "get, list and watch on pods" in refusal("--kubeconfig", kubeconfig)
 
@@ -98,7 +98,7 @@ def test_a_rebuilt_cluster_is_refused_until_it_is_rebound(refusal, koordui, plan
 
 
 def versions(plane):
-    kinds = [*CUSTOM, "Node", "Pod", "ConfigMap", "Namespace"]
+    kinds = [*CUSTOM_RESOURCES, "Node", "Pod", "ConfigMap", "Namespace"]
     listed = [each["metadata"] for kind in kinds for each in plane.client.list(kind)]
     listed += [
         each["metadata"] for each in plane.client.list("Lease") if each["metadata"]["namespace"] != "kube-system"

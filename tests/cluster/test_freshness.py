@@ -11,7 +11,7 @@ def test_figures_that_lag_are_not_fresh_although_the_mirror_is(stack, kube, clus
     with stack.paused("compute"):
         kube.create(builders.quota("late", max=1))
         eventually(lambda: not api.get(f"{API}/").json()["fresh"], 60)
-        assert "The figures are from" in people.session(admin).get(f"{PAGES}/status/").text
+        assert "The numbers are from" in people.session(admin).get(f"{PAGES}/status/").text
         eventually(lambda: Cluster.objects.get(pk=cluster.pk).may_automate)
     eventually(lambda: api.get(f"{API}/").json()["fresh"])
     assert api.get(f"{API}/quotas/late/").status_code == 200

@@ -37,7 +37,7 @@ def test_a_paused_redis_hangs_no_request_and_is_reported_and_work_resumes(stack,
         kube.create(builders.quota("meanwhile", max=1))
         url, body = f"{stack.url}{API}/quotas/team/", {"max": {"cpu": "6"}}
         assert urllib3.request("PATCH", url, json=body, headers=headers, timeout=60, retries=False).status == 202
-        eventually(lambda: "Redis does not answer" in banners())
+        eventually(lambda: "cannot reach its Redis" in banners())
         assert 'koordui_redis_down{cluster="test"} 1' in api.get("/metrics").text
     finally:
         stack.redis.child.process.send_signal(signal.SIGCONT)

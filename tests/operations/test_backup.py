@@ -97,7 +97,10 @@ def test_nothing_is_overwritten_unasked_or_by_a_bad_file(back_up, finished, runn
     assert "--replace" in finished("restore", file, "--data-dir", data, status=1)
 
     later = gzip.decompress(file.read_bytes()).replace(b'"migrations":[', b'"migrations":[["quotas","9999_later"],', 1)
-    for content, cause in (file.read_bytes()[:-20], "not a whole backup"), (gzip.compress(later), "a later koordui"):
+    for content, cause in (
+        (file.read_bytes()[:-20], "not a complete backup"),
+        (gzip.compress(later), "a later version of koordui"),
+    ):
         (tmp_path / "bad").write_bytes(content)
         assert cause in finished("restore", tmp_path / "bad", "--replace", "--data-dir", data, status=1)
     assert query(data, "SELECT * FROM audit_entry") == history

@@ -11,6 +11,8 @@ import pytest
 from django.conf import settings
 from django.core.management import call_command
 
+from koordui.sandbox.postgres import Postgres
+
 RELEASES = Path(__file__).with_name("releases")
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
@@ -47,6 +49,26 @@ def test_the_database_of_each_release_opens_whole(release, finished, tmp_path):
         "history": ["quota.create", "token.create", "quota.update", "quota.pin"],
         "usage": {"1000": [0, 0, 0, 0], "1001": [2000, 1000, 4000, 2000], "1002": [4000, 2000, 8000, 4000]},
     }
+
+
+def test_a_backup_of_0_1_0_replaces_a_database_of_0_1_0_and_moves_to_postgresql(finished, tmp_path):
+    """Tables and columns have been renamed since, both in the backup and in the database that is replaced."""
+    data, backup = tmp_path / "data", tmp_path / "backup"
+    data.mkdir()
+    (data / "koordui.sqlite3").write_bytes(gzip.decompress((RELEASES / "0.1.0.sqlite3.gz").read_bytes()))
+    finished("backup", backup, "--data-dir", data)
+    assert b'"table":"cluster_mirrored"' in gzip.decompress(backup.read_bytes())
+
+    def contents(url):
+        environment = settings.ENVIRONMENT | {"DATABASE_URL": url, "KOORDUI_DATA_DIR": str(data)}
+        return json.loads(subprocess.check_output([sys.executable, RELEASES / "contents.py"], env=environment))
+
+    assert "No access was revoked" in finished("restore", backup, "--replace", "--data-dir", data)
+    restored = contents("")
+    assert (restored["token"], restored["steps"]) == ("admin", [["update team", "done"]])
+    with Postgres() as postgres:
+        finished("restore", backup, "--keep-access", "--data-dir", data, DATABASE_URL=postgres.url)
+        assert contents(postgres.url) == restored
 
 
 def test_a_quota_that_0_1_0_saw_deleted_keeps_its_name_and_parent(finished, tmp_path):

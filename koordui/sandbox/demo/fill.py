@@ -9,7 +9,7 @@ from koordui.sandbox.demo.installation import installation
 from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import machine_manifests
 from koordui.sandbox.demo.pods import pending_pod, running_pod
-from koordui.sandbox.demo.quotas import Quotas
+from koordui.sandbox.demo.quotas import QuotaPlan
 from koordui.sandbox.demo.size import Size
 from koordui.sandbox.demo.teams import BORROWER_STAGING
 from koordui.sandbox.demo.writeback import written_back
@@ -19,15 +19,15 @@ from koordui.sandbox.resources import Manifest, manifest
 def manifests(size: Size, now: float) -> Iterator[Manifest]:
     """Yields every object, namespaces first. `now` is in seconds since the epoch."""
     layout = Layout(size)
-    quotas = Quotas(layout)
+    quotas = QuotaPlan(layout)
     for namespace in sorted({BORROWER_STAGING, *(team.namespace for team in layout.teams)}):
         yield manifest("Namespace", namespace)
     yield from installation()
     yield from written_back(list(quotas.manifests()), layout, now) if size.written_back else quotas.manifests()
     for machine in layout.machines:
         yield from machine_manifests(machine, now)
-        yield from (running_pod(job, machine, now) for job in machine.jobs)
-    yield from (pending_pod(job, quotas.refusal(job), now) for job in layout.pending)
+        yield from (running_pod(planned, machine, now) for planned in machine.pods)
+    yield from (pending_pod(planned, quotas.refusal(planned), now) for planned in layout.pending)
 
 
 def fill(client: Client, size: Size) -> None:

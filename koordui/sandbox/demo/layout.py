@@ -45,7 +45,7 @@ POOLS = (
 )
 
 
-class Job(NamedTuple):
+class PlannedPod(NamedTuple):
     team: Team
     app: str
     serial: int
@@ -77,7 +77,7 @@ class Machine:
     """Its koordlet has stopped reporting."""
     broken_cards: int
     """How many of its cards are unhealthy. They are the last ones."""
-    jobs: list[Job] = field(default_factory=list)
+    pods: list[PlannedPod] = field(default_factory=list)
 
     @property
     def healthy_cards(self) -> int:
@@ -99,19 +99,19 @@ class Layout:
         for machine in self.machines:
             self._populate(machine, per_node + (machine.index < spare))
 
-    def running(self) -> Iterator[Job]:
-        return (job for machine in self.machines for job in machine.jobs)
+    def running(self) -> Iterator[PlannedPod]:
+        return (planned for machine in self.machines for planned in machine.pods)
 
-    def _pending(self) -> list[Job]:
+    def _pending(self) -> list[PlannedPod]:
         named = self._named
         return [
             *(
-                Job(named[teams.GANG], "run-7b", rank, 4000, 32768, gpu_model="H100", cards=range(GANG_CARDS))
+                PlannedPod(named[teams.GANG], "run-7b", rank, 4000, 32768, gpu_model="H100", cards=range(GANG_CARDS))
                 for rank in range(GANG_MEMBERS)
             ),
-            Job(named[teams.BEYOND_MIN], "payments", 0, 8000, 4096),
-            Job(named[teams.OVER_LIMIT], "build", 0, 4000, 8192),
-            Job(named[teams.WAITS_FOR_VOLUME], "warehouse", 0, 1000, 2048),
+            PlannedPod(named[teams.BEYOND_MIN], "payments", 0, 8000, 4096),
+            PlannedPod(named[teams.OVER_LIMIT], "build", 0, 4000, 8192),
+            PlannedPod(named[teams.WAITS_FOR_VOLUME], "warehouse", 0, 1000, 2048),
         ]
 
     def _service_owners(self) -> Iterator[Team]:
@@ -127,12 +127,12 @@ class Layout:
         """The shares add up to well under the node, and under the mid and batch resources that it will get."""
         load = self._random.uniform(0.35, 0.65)
         if machine.pool.cards:
-            self._add_gpu_jobs(machine)
+            self._add_gpu_pods(machine)
             load = 0.15
         elif not machine.stale:
             self._add(machine, [self._named[teams.BATCH_TEAM]] * max(1, count // 8), 0.1, BATCH)
             self._add(machine, [self._named[teams.MID_TEAM]] * max(1, count // 15), 0.04, MID)
-        self._add(machine, list(itertools.islice(self._owners, count - len(machine.jobs))), load, PROD)
+        self._add(machine, list(itertools.islice(self._owners, count - len(machine.pods))), load, PROD)
 
     def _add(self, machine: Machine, owners: list[Team], share: float, priority_class: str) -> None:
         pool = machine.pool
@@ -143,9 +143,9 @@ class Layout:
             millicores = _round_down(1000 * cores * unit * weight, 500, 10)
             mebibytes = _round_down(1024 * pool.gibibytes * unit * weight, 1024, 16)
             app = self._random.choice(_APPS[priority_class])
-            machine.jobs.append(Job(team, app, next(self._serials), millicores, mebibytes, priority_class))
+            machine.pods.append(PlannedPod(team, app, next(self._serials), millicores, mebibytes, priority_class))
 
-    def _add_gpu_jobs(self, machine: Machine) -> None:
+    def _add_gpu_pods(self, machine: Machine) -> None:
         pool, first = machine.pool, 0
         # Half of the H100 cards stay free, so that the quota alone holds the gang back.
         layouts = {"H100": [(4,), (2, 2)], "A100": [(4, 2), (2, 2, 1), (4, 2, 1)], "L4": [(1, 1), (1, 1, 1), (2, 1)]}
@@ -155,7 +155,7 @@ class Layout:
             request = int(pool.cores * share) * 1000, int(pool.gibibytes * share) * 1024
             app = "inference" if pool.gpu_model == "L4" else "trainer"
             minors = range(first, first := first + cards)
-            machine.jobs.append(Job(team, app, next(self._serials), *request, PROD, pool.gpu_model, minors))
+            machine.pods.append(PlannedPod(team, app, next(self._serials), *request, PROD, pool.gpu_model, minors))
 
 
 def _round_down(amount: float, step: int, fine_step: int) -> int:

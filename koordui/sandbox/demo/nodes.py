@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from koordui.core.quantity import MILLI, UNIT, milli
 from koordui.core.resources import Resources, format_resources, subtract
-from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Job, Machine, NodePool
+from koordui.sandbox.demo.layout import CARDS, GI, MI, PROD, Machine, NodePool, PlannedPod
 from koordui.sandbox.resources import Manifest, manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, RAW_ALLOCATABLE
 
@@ -100,11 +100,13 @@ def node(machine: Machine, now: float) -> Manifest:
     return manifest("Node", machine.name, "", labels, annotations, status=status)
 
 
-def _usage(job: Job, now: float, machine: Machine) -> tuple[int, int]:
-    """Millicores and mebibytes. A machine's jobs swell together, and each also ripples on its own."""
-    wave = math.sin(2 * math.pi * now / _WAVE_SECONDS + machine.index) + 0.4 * math.sin(now / 47 + job.serial)
-    appetite = job.serial * 7 % 11 / 100
-    return int(job.millicores * (0.3 + appetite + 0.06 * wave)), int(job.mebibytes * (0.5 + appetite + 0.02 * wave))
+def _usage(planned: PlannedPod, now: float, machine: Machine) -> tuple[int, int]:
+    """Millicores and mebibytes. A machine's pods swell together, and each also ripples on its own."""
+    wave = math.sin(2 * math.pi * now / _WAVE_SECONDS + machine.index) + 0.4 * math.sin(now / 47 + planned.serial)
+    appetite = planned.serial * 7 % 11 / 100
+    return int(planned.millicores * (0.3 + appetite + 0.06 * wave)), int(
+        planned.mebibytes * (0.5 + appetite + 0.02 * wave)
+    )
 
 
 def _resources(millicores: float, mebibytes: float) -> Manifest:
@@ -112,17 +114,21 @@ def _resources(millicores: float, mebibytes: float) -> Manifest:
 
 
 def metric_status(machine: Machine, now: float) -> Manifest:
-    usages = [(job, _usage(job, now, machine)) for job in machine.jobs]
+    usages = [(planned, _usage(planned, now, machine)) for planned in machine.pods]
     system = 900 + 25 * len(usages), 4096 + 40 * len(usages)
     used = map(sum, zip(system, *(usage for _, usage in usages), strict=True))
-    idle = [(job.millicores - cpu, job.mebibytes - mem) for job, (cpu, mem) in usages if job.priority_class == PROD]
+    idle = [
+        (planned.millicores - cpu, planned.mebibytes - mem)
+        for planned, (cpu, mem) in usages
+        if planned.priority_class == PROD
+    ]
     return {
         "updateTime": timestamp(now),
         "nodeMetric": {"nodeUsage": _resources(*used), "systemUsage": _resources(*system)},
         "podsMetric": [
-            {"namespace": job.team.namespace, "name": job.name, "priority": job.priority_class}
+            {"namespace": planned.team.namespace, "name": planned.name, "priority": planned.priority_class}
             | {"podUsage": _resources(*usage)}
-            for job, usage in usages
+            for planned, usage in usages
         ],
         "prodReclaimableMetric": {"resource": _resources(*(0.4 * sum(part) for part in zip(*idle, strict=True)))},
     }

@@ -6,7 +6,7 @@ import uuid
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
 from koordui.core.resources import format_resources
 from koordui.sandbox.demo import teams
-from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, MID, PROD, Job, Machine
+from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, MID, PROD, Machine, PlannedPod
 from koordui.sandbox.demo.nodes import GPU_MODEL, address, card, compact, timestamp
 from koordui.sandbox.resources import Manifest, manifest
 from quotas.engine.records import DEFAULT
@@ -42,15 +42,15 @@ _CONTAINER = {
 }
 
 
-def running_pod(job: Job, machine: Machine, now: float) -> Manifest:
-    pod = pod_manifest(job, machine.name)
-    if job.cards:
-        cards = [{"minor": minor, "resources": card(machine.pool)} for minor in job.cards]
+def running_pod(planned: PlannedPod, machine: Machine, now: float) -> Manifest:
+    pod = pod_manifest(planned, machine.name)
+    if planned.cards:
+        cards = [{"minor": minor, "resources": card(machine.pool)} for minor in planned.cards]
         pod["metadata"]["annotations"]["scheduling.koordinator.sh/device-allocated"] = compact({"gpu": cards})
-    started = timestamp(now - 600 - job.serial * 7919 % 500_000)
-    image, digest = pod["spec"]["containers"][0]["image"], hashlib.sha256(job.name.encode()).hexdigest()
+    started = timestamp(now - 600 - planned.serial * 7919 % 500_000)
+    image, digest = pod["spec"]["containers"][0]["image"], hashlib.sha256(planned.name.encode()).hexdigest()
     container = {
-        "name": job.app,
+        "name": planned.app,
         "image": image,
         "imageID": f"{image}@sha256:{digest}",
         "containerID": f"containerd://{digest[::-1]}",
@@ -69,54 +69,54 @@ def running_pod(job: Job, machine: Machine, now: float) -> Manifest:
     return pod
 
 
-def pending_pod(job: Job, message: str, now: float) -> Manifest:
-    pod = pod_manifest(job)
-    if job.team.name == teams.GANG:
-        gang = {"name": job.app, "min-available": GANG_MEMBERS, "total-number": GANG_MEMBERS, "mode": "Strict"}
+def pending_pod(planned: PlannedPod, message: str, now: float) -> Manifest:
+    pod = pod_manifest(planned)
+    if planned.team.name == teams.GANG:
+        gang = {"name": planned.app, "min-available": GANG_MEMBERS, "total-number": GANG_MEMBERS, "mode": "Strict"}
         pod["metadata"]["annotations"] |= {_GANG + key: str(value) for key, value in gang.items()}
-    if job.team.name == teams.WAITS_FOR_VOLUME:
-        pod["spec"]["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": job.app}})
+    if planned.team.name == teams.WAITS_FOR_VOLUME:
+        pod["spec"]["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": planned.app}})
     refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
     pod["status"] = {"phase": "Pending", "conditions": [refusal | {"lastTransitionTime": timestamp(now)}]}
     return pod
 
 
-def _labels(job: Job) -> dict[str, str]:
+def _labels(planned: PlannedPod) -> dict[str, str]:
     labels = {
-        "app.kubernetes.io/name": job.app,
-        "app.kubernetes.io/part-of": job.team.name,
-        "koordinator.sh/priority-class": job.priority_class,
-        "koordinator.sh/qosClass": "BE" if job.priority_class == BATCH else "LS",
+        "app.kubernetes.io/name": planned.app,
+        "app.kubernetes.io/part-of": planned.team.name,
+        "koordinator.sh/priority-class": planned.priority_class,
+        "koordinator.sh/qosClass": "BE" if planned.priority_class == BATCH else "LS",
     }
-    if job.team.labels_pods and job.team.name != DEFAULT:
-        labels[QUOTA_LABEL] = job.team.name
-    if job.team.name in teams.NON_PREEMPTIBLE:
+    if planned.team.labels_pods and planned.team.name != DEFAULT:
+        labels[QUOTA_LABEL] = planned.team.name
+    if planned.team.name in teams.NON_PREEMPTIBLE:
         labels[PREEMPTIBLE_LABEL] = "false"
     return labels
 
 
-def pod_manifest(job: Job, node: str = "") -> Manifest:
+def pod_manifest(planned: PlannedPod, node: str = "") -> Manifest:
     """Without a status."""
-    workload, request = job.name.rpartition("-")[0], format_resources(job.request)
+    workload, request = planned.name.rpartition("-")[0], format_resources(planned.request)
     # The API server wants a limit equal to the request for every extended resource.
     limits = {name: quantity for name, quantity in request.items() if name != "cpu"}
     container = {
-        "name": job.app,
-        "image": f"images.example/{job.team.name}/{job.app}:2.14.0",
+        "name": planned.app,
+        "image": f"images.example/{planned.team.name}/{planned.app}:2.14.0",
         "resources": {"requests": request, "limits": limits},
     }
     spec = {
         "nodeName": node,
         "schedulerName": "koord-scheduler",
-        "priority": _PRIORITIES[job.priority_class],
-        "priorityClassName": job.priority_class,
-        "nodeSelector": {GPU_MODEL: job.gpu_model} if job.cards else {},
+        "priority": _PRIORITIES[planned.priority_class],
+        "priorityClassName": planned.priority_class,
+        "nodeSelector": {GPU_MODEL: planned.gpu_model} if planned.cards else {},
         "containers": [container | _CONTAINER],
         "volumes": [{"name": "config", "configMap": {"name": workload}}, {"name": "scratch", "emptyDir": {}}],
     }
     annotations = {"prometheus.io/scrape": "true", "prometheus.io/port": "9090"}
-    pod = manifest("Pod", job.name, job.team.namespace, _labels(job), annotations, spec=spec)
-    api, kind = ("batch/v1", "Job") if job.cards or job.priority_class == BATCH else ("apps/v1", "ReplicaSet")
+    pod = manifest("Pod", planned.name, planned.team.namespace, _labels(planned), annotations, spec=spec)
+    api, kind = ("batch/v1", "Job") if planned.cards or planned.priority_class == BATCH else ("apps/v1", "ReplicaSet")
     uid = str(uuid.uuid5(uuid.NAMESPACE_URL, workload))
     pod["metadata"]["ownerReferences"] = [
         {"apiVersion": api, "kind": kind, "name": workload, "uid": uid, "controller": True}

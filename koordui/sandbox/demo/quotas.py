@@ -10,7 +10,7 @@ from koordui.core.koordinator_config import UNLIMITED_MAX
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, format_resources, mask, total
 from koordui.sandbox.demo import teams
-from koordui.sandbox.demo.layout import CARDS, GANG_CARDS, GI, Job, Layout
+from koordui.sandbox.demo.layout import CARDS, GANG_CARDS, GI, Layout, PlannedPod
 from koordui.sandbox.demo.nodes import compact
 from koordui.sandbox.demo.teams import Team
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, Manifest, manifest
@@ -24,7 +24,7 @@ _GANG_ROOM = 2
 
 
 @dataclass
-class Share:
+class QuotaAmounts:
     """The amounts of one team's quota."""
 
     used: Resources = field(default_factory=dict)
@@ -39,17 +39,17 @@ def _scaled(resources: Resources, factor: float) -> Resources:
     return {name: math.ceil(amount * factor / _STEPS[name]) * _STEPS[name] for name, amount in resources.items()}
 
 
-class Quotas:
+class QuotaPlan:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.shares: dict[str, Share] = defaultdict(Share)
+        self.shares: dict[str, QuotaAmounts] = defaultdict(QuotaAmounts)
         self._random = random.Random(layout.size.seed)
-        for job in layout.running():
-            add_to(self.shares[job.team.name].used, job.request)
-            if job.cards:
-                self.shares[job.team.name].cards[job.gpu_model] += len(job.cards)
-        for job in layout.pending:
-            add_to(self.shares[job.team.name].pending, job.request)
+        for planned in layout.running():
+            add_to(self.shares[planned.team.name].used, planned.request)
+            if planned.cards:
+                self.shares[planned.team.name].cards[planned.gpu_model] += len(planned.cards)
+        for planned in layout.pending:
+            add_to(self.shares[planned.team.name].pending, planned.request)
         keys: dict[str, tuple[str, ...]] = {ROOT: ("cpu", "memory")}
         for team in layout.teams:
             keys[team.name] = keys[team.parent] + _EXTRA_KEYS.get(team.name, ())
@@ -62,7 +62,7 @@ class Quotas:
             add_to(parent.max, share.max)
             parent.cards += share.cards
 
-    def _size_leaf(self, share: Share, keys: tuple[str, ...]) -> None:
+    def _size_leaf(self, share: QuotaAmounts, keys: tuple[str, ...]) -> None:
         share.used = {name: share.used.get(name, 0) for name in keys}
         request = mask(total((share.used, share.pending)), keys)
         # Whole cards are guaranteed exactly, since sharing them out can lose one to the scheduler's rounding.
@@ -115,21 +115,21 @@ class Quotas:
             annotations[records.BUDGETS] = compact({model: str(share.cards[model]) for model in sorted(share.cards)})
         return manifest("ElasticQuota", team.name, team.namespace, labels, annotations, spec=spec)
 
-    def refusal(self, job: Job) -> str:
-        """What the scheduler said about one of the pending jobs."""
-        name, share = job.team.name, self.shares[job.team.name]
+    def refusal(self, planned: PlannedPod) -> str:
+        """What the scheduler said about one of the pending pods."""
+        name, share = planned.team.name, self.shares[planned.team.name]
         if name == teams.WAITS_FOR_VOLUME:
             reason = "pod has unbound immediate PersistentVolumeClaims"
         elif name == teams.BEYOND_MIN:
             amounts = f"min: {_listed(share.min)}, nonPreemptibleUsed: {_listed(share.used)}"
-            reason = _insufficient("non-preemptible quotas", job, amounts, "cpu")
+            reason = _insufficient("non-preemptible quotas", planned, amounts, "cpu")
         else:
             # The members of the gang that fit count as used while the scheduler tries the next.
-            used = total([share.used, *[job.request] * (_GANG_ROOM if job.cards else 0)])
+            used = total([share.used, *[planned.request] * (_GANG_ROOM if planned.cards else 0)])
             request = total((share.used, share.pending))
             runtime = {key: min(request[key], limit) for key, limit in share.max.items()}
             amounts = f"runtime: {_listed(runtime)}, used: {_listed(used)}"
-            reason = _insufficient("quotas", job, amounts, CARDS if job.cards else "cpu")
+            reason = _insufficient("quotas", planned, amounts, CARDS if planned.cards else "cpu")
         return f"0/{self.layout.size.nodes} nodes are available: {reason}."
 
 
@@ -137,6 +137,6 @@ def _listed(resources: Resources) -> str:
     return ",".join(f"{name}:{quantity}" for name, quantity in format_resources(resources).items())
 
 
-def _insufficient(what: str, job: Job, amounts: str, key: str) -> str:
-    request = f"pod's request: {_listed(job.request)}"
-    return f"Insufficient {what}, quotaName: {job.team.name}, {amounts}, {request}, exceedDimensions: [{key}]"
+def _insufficient(what: str, planned: PlannedPod, amounts: str, key: str) -> str:
+    request = f"pod's request: {_listed(planned.request)}"
+    return f"Insufficient {what}, quotaName: {planned.team.name}, {amounts}, {request}, exceedDimensions: [{key}]"

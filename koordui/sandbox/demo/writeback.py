@@ -25,7 +25,7 @@ _ANNOTATED = (
 
 
 def written_back(quotas: list[Manifest], layout: Layout, now: float) -> Iterator[Manifest]:
-    running = (pod_manifest(job, machine.name) for machine in layout.machines for job in machine.jobs)
+    running = (pod_manifest(planned, machine.name) for machine in layout.machines for planned in machine.pods)
     pods = (POD.read(pod) for group in (running, map(pod_manifest, layout.pending)) for pod in group)
     nodes = (NODE.read(node(machine, now)) for machine in layout.machines)
     state = compute_from(map(ELASTIC_QUOTA.read, quotas), pods, nodes, KoordinatorConfig(), now)

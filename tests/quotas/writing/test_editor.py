@@ -70,7 +70,7 @@ class TestPreview:
         [
             (lambda route: route.fulfill(status=500, body="<p data-failure>It broke.</p>"), "It broke."),
             (lambda route: route.fulfill(status=413, body="Too large"), "returned status 413"),
-            (lambda route: route.abort(), "koordui is not answering"),
+            (lambda route: route.abort(), "koordui is not responding"),
         ],
         ids=["500", "413", "network"],
     )
