@@ -96,8 +96,7 @@ class DirectMirror:
     def settle(self):
         """Do what the watcher does at a tick, and then what the compute worker does."""
         self.cluster.refresh_from_db()
-        discovery.update_detected_options(self.cluster)
-        discovery.check_for_manager(self.cluster)
+        discovery.update_cluster(self.cluster)
         self.cluster.update(seen=timezone.now())
         for name in workqueue.RECONCILERS:
             assert workqueue.reconcile(self.cluster.pk, name)
