@@ -19,7 +19,7 @@ from noderesources.engine.names import AMPLIFICATION_RATIO
 from noderesources.engine.records import GPU_MODEL
 from noderesources.models import Node, NodeWrite
 from noderesources.reconcile import control_mode, writer
-from tests.cluster.test_survey import deployment
+from tests.cluster.test_discovery import deployment
 from tests.noderesources.machines import (
     BATCH_CPU,
     GPU,
