@@ -6,12 +6,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from koordui.cli import CommandError, database, folder
+from koordui.cli import CommandError, data_dir, database
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a file that does not exist yet, or - for standard output")
-    folder.add_folder_argument(parser)
+    data_dir.add_folder_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from django.contrib.auth import get_user_model
 from django.db import DatabaseError, transaction
 
 from koordui import environment
-from koordui.cli import CommandError, folder
+from koordui.cli import CommandError, data_dir
 
 
 def exists_in(data: Path) -> bool:
@@ -23,16 +23,16 @@ def require(data: Path) -> None:
     if not environment.text("DATABASE_URL") and not exists_in(data):
         raise CommandError(
             f"There is no koordui database in {data}. Give the --data-dir that koordui runs with. "
-            f"The demo's is {shlex.quote(str(folder.DEMO_FOLDER))}."
+            f"The demo's is {shlex.quote(str(data_dir.DEMO_FOLDER))}."
         )
 
 
 @contextlib.contextmanager
 def started(data: Path) -> Iterator[None]:
     """Start Django on the data folder. Models can be imported only inside the block."""
-    if (data / folder.DEMO_SIZE).exists():
-        folder.unset("DATABASE_URL")
-    folder.use(data)
+    if (data / data_dir.DEMO_SIZE).exists():
+        data_dir.unset("DATABASE_URL")
+    data_dir.use(data)
     django.setup()
     try:
         yield
@@ -52,10 +52,12 @@ def opened(data: Path) -> Iterator[None]:
 def add_user_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("user", metavar="USER", help="a user's name, such as admin")
     installed = (
-        folder.DEFAULT_FOLDER.exists() or environment.text("KOORDUI_DATA_DIR") or environment.text("DATABASE_URL")
+        data_dir.DEFAULT_FOLDER.exists() or environment.text("KOORDUI_DATA_DIR") or environment.text("DATABASE_URL")
     )
     # Someone who has run nothing but the demo means the demo.
-    folder.add_folder_argument(parser, folder.DEMO_FOLDER if not installed and folder.DEMO_FOLDER.exists() else None)
+    data_dir.add_folder_argument(
+        parser, data_dir.DEMO_FOLDER if not installed and data_dir.DEMO_FOLDER.exists() else None
+    )
 
 
 def find_user(name: str) -> Any:

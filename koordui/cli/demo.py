@@ -10,7 +10,7 @@ import msgspec
 
 from koordui.cli import CommandError
 from koordui.cli.address import add_listen_argument
-from koordui.cli.folder import DEMO_CLUSTER, DEMO_FOLDER, DEMO_SIZE, IGNORED_BY_DEMO, add_folder_argument, unset
+from koordui.cli.data_dir import DEMO_CLUSTER, DEMO_FOLDER, DEMO_SIZE, IGNORED_BY_DEMO, add_folder_argument, unset
 from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill

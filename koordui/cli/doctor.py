@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from koordui.cli import database, folder, up
+from koordui.cli import data_dir, database, up
 
 _LEVELS = ("read-only", "editing", "control")
 
@@ -17,13 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_LEVELS[0],
         help="the access that koordui must have (default: %(default)s, or control for a cluster in control mode)",
     )
-    folder.add_folder_argument(parser)
+    data_dir.add_folder_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if (args.data_dir / folder.DEMO_SIZE).exists():
-        folder.unset(*folder.IGNORED_BY_DEMO)
-        args.kubeconfig = args.kubeconfig or args.data_dir / folder.DEMO_CLUSTER / "kubeconfig"
+    if (args.data_dir / data_dir.DEMO_SIZE).exists():
+        data_dir.unset(*data_dir.IGNORED_BY_DEMO)
+        args.kubeconfig = args.kubeconfig or args.data_dir / data_dir.DEMO_CLUSTER / "kubeconfig"
     up.choose_clusters(args)
     failures = 0
     # Starting Django creates files in the data folder, so use a temporary one if koordui has not run yet.

@@ -2,10 +2,10 @@
 
 import argparse
 
-from koordui.cli import CommandError, database, folder
+from koordui.cli import CommandError, data_dir, database
 from koordui.core.problems import Invalid
 
-add_arguments = folder.add_folder_argument
+add_arguments = data_dir.add_folder_argument
 
 
 def run(args: argparse.Namespace) -> int:

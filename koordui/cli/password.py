@@ -3,7 +3,7 @@
 import argparse
 
 from koordui.cli import CommandError, database
-from koordui.cli.folder import UNSHOWN_PASSWORD
+from koordui.cli.data_dir import UNSHOWN_PASSWORD
 from koordui.core.problems import Invalid
 
 add_arguments = database.add_user_arguments

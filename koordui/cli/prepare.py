@@ -9,7 +9,7 @@ from django.conf import settings
 from django.db import transaction
 
 from koordui.cli import CommandError, database
-from koordui.cli.folder import UNSHOWN_PASSWORD
+from koordui.cli.data_dir import UNSHOWN_PASSWORD
 from koordui.core.problems import Invalid
 from koordui.sandbox.processes import write_secret
 

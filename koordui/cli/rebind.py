@@ -3,7 +3,7 @@
 import argparse
 
 from koordui.cli import CommandError, database
-from koordui.cli.folder import add_folder_argument
+from koordui.cli.data_dir import add_folder_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

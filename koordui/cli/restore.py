@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from koordui.cli import CommandError, database, folder
+from koordui.cli import CommandError, data_dir, database
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-access", action="store_true", help="restore every token, role and user, even those revoked later"
     )
-    folder.add_folder_argument(parser)
+    data_dir.add_folder_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> int:
         source = sys.stdin.buffer if args.file == "-" else Path(args.file).expanduser().open("rb")
     except OSError as error:
         raise CommandError(f"Cannot read {args.file}: {error.strerror}.") from error
-    with source, folder.locked(args.data_dir), database.started(args.data_dir):
+    with source, data_dir.locked(args.data_dir), database.started(args.data_dir):
         from koordui.operating import backup, restore
 
         try:

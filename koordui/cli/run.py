@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from koordui import environment, heartbeat
-from koordui.cli import CommandError, folder
+from koordui.cli import CommandError, data_dir
 from koordui.cli.address import add_listen_argument
 from koordui.cli.supervisor import commands
 
@@ -17,7 +17,7 @@ _COLLECT = "import django; django.setup(); from koordui import bootstrap; bootst
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("process", choices=list(commands("")))
     add_listen_argument(parser)
-    folder.add_folder_argument(parser)
+    data_dir.add_folder_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(
             f"Set {' and '.join(missing)}. Every process needs the same values. Or use `koordui up` to run them all."
         )
-    folder.use(args.data_dir)
+    data_dir.use(args.data_dir)
     os.environ[heartbeat.VARIABLE] = str(heartbeat.file_of(args.data_dir, args.process))
     defaults = {"KOORDUI_LOG_FORMAT": "json", "KOORDUI_LOG_LEVEL": "INFO"}
     if not environment.text("KOORDUI_URL"):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from koordui import environment
-from koordui.cli import CommandError, folder
+from koordui.cli import CommandError, data_dir
 from koordui.cli.address import Address
 from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
 from koordui.sandbox.processes import Child, Program, Server, StartError, stop
@@ -110,7 +110,7 @@ class Supervisor:
         program = sys.argv[0] if Path(sys.argv[0]).name == "koordui" else f"{sys.executable} -m koordui"
         arguments = f"admin --data-dir {shlex.quote(str(self.data))}"
         url = environment.text("KOORDUI_URL", f"http://{self.address.local}/")
-        unshown = self.data / folder.UNSHOWN_PASSWORD
+        unshown = self.data / data_dir.UNSHOWN_PASSWORD
         if unshown.exists():
             password = f"Password:   {unshown.read_text()}\n              It is shown only this once."
         else:
@@ -130,9 +130,9 @@ def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
     """Lock the data folder during the block, and then stop every process. SIGINT and SIGTERM end the block."""
     _on_stop_signals(signal.default_int_handler)
     try:
-        with folder.locked(data):
+        with data_dir.locked(data):
             supervisor = Supervisor(data, listen.checked())
-            folder.use(data)
+            data_dir.use(data)
             os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
             try:
                 yield supervisor

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from koordui.cli import CommandError
 from koordui.cli.address import add_listen_argument
-from koordui.cli.folder import add_folder_argument
+from koordui.cli.data_dir import add_folder_argument
 from koordui.cli.supervisor import supervising
 
 
