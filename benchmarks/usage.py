@@ -20,7 +20,8 @@ def main() -> None:
             path = f"/department-{number % 7}/group-{number % 400}/{name}/"
             shards.setdefault(running_totals.shard_of(name), {})[name] = running_totals.Levels(path, values)
         size = sum(
-            len(running_totals.packed(running_totals.advance({}, levels, oldest, oldest))) for levels in shards.values()
+            len(running_totals.compress(running_totals.advance({}, levels, oldest, oldest)))
+            for levels in shards.values()
         )
         report.line(f"{QUOTAS:,} quotas of {len(resources)} resources, {samples} samples", size * samples / 1e6, "MB")
 

@@ -1,9 +1,8 @@
-"""The engine's inputs, from the mirror and the stored sums. A `Snapshot` reads no pods."""
+"""The quota engine's inputs, read from the database. A `Snapshot` reads the stored sums of pods, and no pods."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import TypeVar
 
 import msgspec
 from django.conf import settings
@@ -13,26 +12,29 @@ from msgspec.structs import replace
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
-from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
 from quotas.engine.demand import Demand, DemandKey
 from quotas.engine.preview import FetchPods, PodSelection
-from quotas.engine.records import ROOT, Quota
+from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors
 from quotas.engine.webhook import PodLocations
 from quotas.models import Allocatable, ClusterTotals, PodRequestSum, RequestSums
 from quotas.watches import QUOTAS
 
-T = TypeVar("T")
-
-_GROUPS_A_QUERY = 50
-"""The database probes every pair of a query's namespaces and labels."""
-_WHICH = {"pending": Q(node=""), "assigned": ~Q(node=""), None: Q()}
+_KEYS_PER_QUERY = 50
+"""The database looks up every combination of a query's namespaces and labels, so this must stay small."""
+_POD_SELECTIONS = {"pending": Q(node="", finished=False), "assigned": ~Q(node="") & Q(finished=False), None: Q()}
 _decode_sums = msgspec.json.Decoder(RequestSums).decode
+
+_decoded_quotas = Memo[str, Quota]()
+_decorated_quotas = Memo[Quota, Quota]()
+_decoded_sums = Memo[str, RequestSums]()
+_states = Memo[object, SchedulerState]()
 
 
 @cache
@@ -40,118 +42,86 @@ def decorators() -> plugins.Decorators:
     return plugins.load(settings.DECORATORS)
 
 
-class _Memo:
-    """What this process last worked out for a cluster. Each result is kept with its inputs, so none can be stale."""
-
-    def __init__(self) -> None:
-        self.quotas: dict[str, Quota] = {}
-        self.decorated_quotas: dict[str, Quota] = {}
-        self.sums: dict[str, RequestSums] = {}
-        self.states: dict[bool, tuple[list[Quota], SchedulerState]] = {}
-
-    def state(
-        self, decorated: bool, quotas: list[Quota], demand: list[Demand], total: Resources, setup: KoordinatorConfig
-    ) -> SchedulerState:
-        old_quotas, old = self.states.get(decorated) or ([], None)
-        # In control mode, batch and mid resources move all the time, whether or not a quota limits them.
-        if (
-            old
-            and (old_quotas, old.demand, old.setup) == (quotas, demand, setup)
-            and all(old.total.get(name) == total.get(name) for name in old.top_pools[""].resources)
-        ):
-            return replace(old, total=total)
-        state = compute(quotas, demand, total, setup, self.states[False][1] if decorated else old)
-        self.states[decorated] = quotas, state
-        return state
-
-
-@cache
-def _memo(cluster_id: int) -> _Memo:
-    return _Memo()
-
-
-def _reuse(known: dict[str, T], texts: Collection[str], make: Callable[[str], T]) -> dict[str, T]:
-    return {text: known.get(text) or make(text) for text in texts}
-
-
 class Snapshot:
-    """One reading of a cluster. What it holds is shared between threads, so modify none of it."""
+    """A cluster's quotas, pod requests and allocatable. Threads share what it holds, so do not modify any of it."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._setup = cluster.setup
-        self._memo = memo = _memo(cluster.pk)
-        texts = QUOTAS.rows(cluster).order_by("key").values_list("record", flat=True)
-        self._quotas = memo.quotas = _reuse(memo.quotas, texts, QUOTAS.decode)
-        self.quotas = list(self._quotas.values())
-        """Every stored quota, with those that share a name or are being deleted."""
-        texts = (
-            PodRequestSum.objects.filter(cluster=cluster)
-            .order_by("namespace", "quota_label")
-            .values_list("sums", flat=True)
-        )
-        self._sums = memo.sums = _reuse(memo.sums, texts, _decode_sums)
-        self._total: Allocatable = (
-            ClusterTotals.objects.filter(cluster=cluster).values_list("allocatable", flat=True).first() or Allocatable()
-        )
+        self._cluster_id, self._setup = cluster.pk, cluster.setup
+        texts = dict(QUOTAS.rows(cluster).order_by("key").values_list("key", "record"))
+        self._quotas_by_key = _decoded_quotas.get_many(cluster.pk, texts, QUOTAS.decode)
+        self.quotas = list(self._quotas_by_key.values())
+        """Every stored quota, including those that share a name or are being deleted."""
+        sums = PodRequestSum.objects.filter(cluster=cluster).order_by("namespace", "quota_label")
+        self._sums = _decoded_sums.get_many(cluster.pk, dict(sums.values_list("pk", "sums")), _decode_sums).values()
+        totals = ClusterTotals.objects.filter(cluster=cluster)
+        self._allocatable: Allocatable = totals.values_list("allocatable", flat=True).first() or Allocatable()
 
     @cached_property
     def state(self) -> SchedulerState:
-        demand = [each for sums in self._sums.values() for each in sums.plain]
-        return self._memo.state(False, self.quotas, demand, self._total.plain, self._setup)
+        """What the scheduler computes from the objects as they are stored."""
+        demands = [demand for sums in self._sums for demand in sums.plain]
+        return self._compute("plain", self.quotas, demands, self._allocatable.plain)
 
     @cached_property
     def decorated(self) -> SchedulerState | None:
-        """The state of the decorated objects; None without decorators."""
-        if not (active := decorators()):
+        """The same with decorators applied, or None if there are no decorators."""
+        if not decorators():
             return None
-        memo = self._memo
-        made = _reuse(memo.decorated_quotas, self._quotas, lambda text: active.quota(self._quotas[text]))
-        memo.decorated_quotas, quotas = made, list(made.values())
-        demand = [each for sums in self._sums.values() for each in sums.after_decorators]
-        if (quotas, demand, self._total.decorated) == (self.quotas, self.state.demand, self._total.plain):
+        quotas = list(_decorated_quotas.get_many(self._cluster_id, self._quotas_by_key, decorators().quota).values())
+        demands = [demand for sums in self._sums for demand in sums.after_decorators]
+        if (quotas, demands, self._allocatable.decorated) == (self.quotas, self.state.demand, self._allocatable.plain):
             return self.state
-        return memo.state(True, quotas, demand, self._total.decorated, self._setup)
+        return self._compute("decorated", quotas, demands, self._allocatable.decorated)
 
     @cached_property
-    def decorated_groups(self) -> dict[DemandKey, list[DemandKey]]:
-        """For each group whose pods decorators change, the groups that they are in afterwards."""
-        changed = (sums for sums in self._sums.values() if sums.plain and sums.decorated)
-        return {sums.plain[0].key: [each.key for each in sums.after_decorators] for sums in changed}
+    def decorated_keys(self) -> dict[DemandKey, list[DemandKey]]:
+        """For the pods that decorators change, maps their namespace and quota label to those they have afterwards."""
+        changed = (sums for sums in self._sums if sums.plain and sums.decorated)
+        return {sums.plain[0].key: [demand.key for demand in sums.after_decorators] for sums in changed}
+
+    def _compute(self, variant: str, quotas: list[Quota], demands: list[Demand], total: Resources) -> SchedulerState:
+        # In control mode, batch and mid resources change all the time. That matters only if a quota limits them.
+        limited = {resource for quota in quotas if quota.name not in BUILT_IN for resource in quota.max}
+        inputs = quotas, demands, {resource: total.get(resource) for resource in limited}, self._setup
+        similar = _states.latest((self._cluster_id, "plain"))
+        state = _states.get(
+            (self._cluster_id, variant), inputs, lambda _: compute(quotas, demands, total, self._setup, similar)
+        )
+        return replace(state, total=total)
 
 
 def scheduler_state(cluster: Cluster) -> SchedulerState:
-    """The figures now. They include every write that the mirror has, computed or not."""
+    """It includes every quota in the mirror, even if the reconciler has not updated the rows yet."""
     return Snapshot(cluster).state
 
 
-def pods_of(cluster: Cluster, groups: Collection[DemandKey], which: PodSelection) -> Iterator[Pod]:
-    """The unfinished pods of some groups that are pending, or assigned."""
-    return (PODS.decode(record) for _, _, record in pod_records(cluster, groups, which))
+def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelection) -> Iterator[Pod]:
+    """The unfinished pods with these namespaces and quota labels: either the pending ones or those on a node."""
+    return (PODS.decode(record) for _, _, record in pod_records(cluster, keys, selection))
 
 
 def pod_records(
-    cluster: Cluster, groups: Collection[DemandKey], which: PodSelection | None = None
+    cluster: Cluster, keys: Collection[DemandKey], selection: PodSelection | None = None
 ) -> Iterator[tuple[str, str, str]]:
-    """The namespace, label and undecoded record of each pod. With no `which`, finished ones too."""
-    rows = PODS.rows(cluster).filter(_WHICH[which]).values_list("namespace", "quota_label", "record")
-    if which:
-        rows = rows.filter(finished=False)
-    # Pending pods are few and have an index of their own, so one query serves any number of groups.
-    for batch in batches(sorted(set(groups)), len(groups) if which == "pending" else _GROUPS_A_QUERY):
-        wanted, part = set(batch), rows
-        if len(batch) <= _GROUPS_A_QUERY:
-            part = rows.filter(namespace__in={each[0] for each in batch}, quota_label__in={each[1] for each in batch})
-        yield from (row for row in part.iterator() if row[:2] in wanted)
+    """The namespace, quota label and undecoded record of each pod. With no `selection`, finished pods are included."""
+    pods = PODS.rows(cluster).filter(_POD_SELECTIONS[selection]).values_list("namespace", "quota_label", "record")
+    # Pending pods are few and have an index of their own, so one query serves any number of keys.
+    for batch in batches(sorted(set(keys)), len(keys) if selection == "pending" else _KEYS_PER_QUERY):
+        wanted, candidates = set(batch), pods
+        if len(batch) <= _KEYS_PER_QUERY:
+            namespaces, labels = map(set, zip(*batch, strict=True))
+            candidates = pods.filter(namespace__in=namespaces, quota_label__in=labels)
+        yield from (row for row in candidates.iterator() if row[:2] in wanted)
 
 
 def pod_fetcher(cluster: Cluster) -> FetchPods:
-    """The `fetch` that a preview takes."""
+    """`pods_of` for one cluster, as the engine's preview takes it."""
     return partial(pods_of, cluster)
 
 
 @dataclass
-class _Present:
-    """The values of a column of the pod groups, read when first asked for."""
+class _LazyColumn:
+    """The values in one column of `PodRequestSum`. They are read on first use."""
 
     cluster: Cluster
     column: str
@@ -165,17 +135,17 @@ class _Present:
 
 
 def pod_locations(cluster: Cluster) -> PodLocations:
-    """Where pods are, for the webhook's rules."""
-    return PodLocations(_Present(cluster, "quota_label"), _Present(cluster, "namespace"))
+    """Which quota labels and namespaces have pods. The webhook's rules depend on that."""
+    return PodLocations(_LazyColumn(cluster, "quota_label"), _LazyColumn(cluster, "namespace"))
 
 
 def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:
-    """A deleted quota that a finalizer holds is gone, for Koordinator and for koordui."""
+    """Koordinator and koordui both treat a deleted quota as gone, even while a finalizer keeps its object."""
     return [quota for quota in quotas if not quota.observed.deleting]
 
 
 def quotas_by_name(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quota]]:
-    """From the mirror, the quotas with each name. The first is the one that the figures follow."""
+    """The quotas with each name, sorted by namespace. If several share a name, the first one counts."""
     found: dict[str, list[Quota]] = {}
     # No quota has such a name, and PostgreSQL refuses to look for one.
     named = QUOTAS.named(cluster, (name for name in names if name.isprintable()))

@@ -1,1 +1,1 @@
-"""Usage history: samples of each quota and of the cluster's capacity, their charts and the usage report."""
+"""Usage history: samples of each quota and of the cluster's capacity, with their charts and the usage report."""

@@ -1,9 +1,11 @@
-from typing import Any
+"""The REST endpoints of usage history."""
 
+from django import forms
 from django.http import HttpResponseBase
+from django_filters.utils import translate_validation
 from drf_spectacular.types import OpenApiTypes
-from drf_spectacular.utils import extend_schema
-from rest_framework import serializers
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework.exceptions import ValidationError
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -11,76 +13,81 @@ from koordui.accounts.cluster_views import ClusterView
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.core.units import unit_of
 from koordui.usage import charts
-from koordui.usage.forms import ReportQuery, TimelineQuery, as_csv, run_report, valid
-from koordui.usage.reports import SPANS, timeline
+from koordui.usage.forms import TimelineForm, UsageReportForm
+from koordui.usage.reports import UsageReport
 from koordui.usage.sampling import CAPACITY
+from koordui.usage.serializers import TimelineSerializer, UsageLineSerializer
 from quotas.scope import QuotaScope
 
 
-class UsageLineSerializer(serializers.Serializer[Any]):
-    quota = serializers.CharField()
-    depth = serializers.IntegerField()
-    resource = serializers.CharField()
-    unit = serializers.CharField(allow_blank=True, help_text="The figures are in this unit, times hours.")
-    own = serializers.FloatField(help_text="Use up to min.")
-    borrowed = serializers.FloatField(help_text="Use above min.")
-    used = serializers.FloatField()
-    min = serializers.FloatField()
-    deleted = serializers.BooleanField(help_text="The quota no longer exists, and another may have its name.")
+def _parameters(form: type[forms.Form]) -> list[OpenApiParameter]:
+    """Describes a form's fields as query parameters."""
+    return [
+        OpenApiParameter(
+            name,
+            OpenApiTypes.DATE if isinstance(field, forms.DateField) else str,
+            description=field.help_text,
+            enum=[value for value, _ in getattr(field, "choices", ())] or None,
+        )
+        for name, field in form.base_fields.items()
+    ]
 
 
-class TimelineSerializer(serializers.Serializer[Any]):
-    resource = serializers.CharField()
-    unit = serializers.CharField(allow_blank=True)
-    points = serializers.ListField(
-        child=serializers.DictField(), help_text="Averages, null where nothing was measured."
-    )
+def _require_valid(form: forms.Form) -> None:
+    if not form.is_valid():
+        raise translate_validation(form.errors)
+
+
+def _report(view: ClusterView) -> UsageReport:
+    _require_valid(form := UsageReportForm(view.request.query_params))
+    return form.report(view.access, view.cluster)
+
+
+def _timeline_response(view: ClusterView, key: str, measures: tuple[charts.Measure, ...]) -> Response:
+    _require_valid(form := TimelineForm(view.request.query_params))
+    timeline = form.timeline(view.cluster, key)
+    if timeline.resource != form.cleaned_data["resource"]:
+        raise ValidationError({"resource": f"There are samples only of {', '.join(timeline.resources)}."})
+    points = [
+        {"start": point.start, "end": point.end, "coverage": point.coverage}
+        | {measure.name: point.average(index) for index, measure in enumerate(measures)}
+        for point in timeline.points
+    ]
+    return Response({"resource": timeline.resource, "unit": unit_of(timeline.resource), "points": points})
 
 
 class UsageReportView(ClusterView):
     filter_backends = ()
 
-    @extend_schema(parameters=[ReportQuery], responses=UsageLineSerializer(many=True))
+    @extend_schema(parameters=_parameters(UsageReportForm), responses=UsageLineSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Resource-hours of each quota, with the period's `hours`, its `sampled_hours` and the days with `gaps`."""
-        query = valid(ReportQuery, request.query_params)
-        found = run_report(self.access, self.cluster, query)
-        response = self.get_paginated_response(self.paginate_queryset(found.lines))
-        coverage = {"hours": found.hours, "sampled_hours": found.sampled_hours, "gaps": found.gaps}
-        response.data = {"start": query["start"], "end": query["end"], **coverage, **response.data}
+        report = _report(self)
+        response = self.get_paginated_response(self.paginate_queryset(report.rows))
+        coverage = {"hours": report.hours, "sampled_hours": report.sampled_hours, "gaps": report.gaps}
+        response.data = {"start": report.start, "end": report.end, **coverage, **response.data}
         return response
 
 
 class UsageCsvView(ClusterView):
-    @extend_schema(parameters=[ReportQuery], responses={(200, "text/csv"): OpenApiTypes.STR})
+    @extend_schema(parameters=_parameters(UsageReportForm), responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
         """The usage report as CSV."""
-        query = valid(ReportQuery, request.query_params)
-        return as_csv(self.cluster, query, run_report(self.access, self.cluster, query))
+        return _report(self).csv_download(self.cluster)
 
 
-class _TimelineView(ClusterView):
-    def answer(self, key: str, measures: tuple[charts.Measure, ...]) -> Response:
-        query = valid(TimelineQuery, self.request.query_params)
-        found = timeline(self.cluster, key, query["resource"], SPANS[query["span"]])
-        if found.resource != query["resource"]:
-            raise serializers.ValidationError({"resource": f"It has samples of {', '.join(found.resources)} only."})
-        points = charts.measured(found, measures)
-        return Response({"resource": found.resource, "unit": unit_of(found.resource), "points": points})
-
-
-class QuotaUsageView(_TimelineView):
-    @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)
+class QuotaUsageView(ClusterView):
+    @extend_schema(parameters=_parameters(TimelineForm), responses=TimelineSerializer)
     def get(self, request: Request, name: str) -> Response:
-        """A quota's own and borrowed use, runtime and min over time."""
+        """A quota's own and borrowed usage, its runtime and its min, over time."""
         quota = QuotaScope(self.access, self.cluster).quota(name)
-        return self.answer(QuotaIdentity.of(self.cluster, quota.name).key, charts.QUOTA)
+        return _timeline_response(self, QuotaIdentity.of(self.cluster, quota.name).key, charts.QUOTA_MEASURES)
 
 
-class CapacityUsageView(_TimelineView):
+class CapacityUsageView(ClusterView):
     role = Role.VIEWER
 
-    @extend_schema(parameters=[TimelineQuery], responses=TimelineSerializer)
+    @extend_schema(parameters=_parameters(TimelineForm), responses=TimelineSerializer)
     def get(self, request: Request) -> Response:
         """What the cluster's pods requested and used, and what was allocatable, over time."""
-        return self.answer(CAPACITY, charts.CLUSTER)
+        return _timeline_response(self, CAPACITY, charts.CLUSTER_MEASURES)

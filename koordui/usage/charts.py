@@ -1,4 +1,4 @@
-"""A series over time, with the changes that were made to it."""
+"""Draws a timeline, with a mark at each change that was applied in that time."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,10 @@ from django.urls import reverse
 
 from koordui.audit.models import AuditEntry
 from koordui.core.units import unit_of
-from koordui.usage.reports import Timeline
+from koordui.usage.timelines import Timeline
 from koordui.web import charts
 
-MOST_MARKS = 200
+MAX_MARKS = 200
 
 
 class Measure(NamedTuple):
@@ -20,26 +20,17 @@ class Measure(NamedTuple):
     dash: str = "solid"
 
 
-QUOTA = (
+QUOTA_MEASURES = (
     Measure("own", "series-1", area=True),
     Measure("borrowed", "series-2", area=True),
     Measure("runtime", "series-3"),
     Measure("min", "text-soft", dash="dot"),
 )
-CLUSTER = (
+CLUSTER_MEASURES = (
     Measure("requested", "series-1"),
     Measure("used", "series-2"),
     Measure("allocatable", "text-soft", dash="dot"),
 )
-
-
-def measured(timeline: Timeline, measures: tuple[Measure, ...]) -> list[dict[str, Any]]:
-    """The points as REST gives them."""
-    return [
-        {"start": point.start, "end": point.end, "coverage": point.coverage}
-        | {measure.name: point.averages[index] if point.averages else None for index, measure in enumerate(measures)}
-        for point in timeline.points
-    ]
 
 
 def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[AuditEntry]) -> charts.Figure:
@@ -47,12 +38,18 @@ def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[
     unit = unit_of(timeline.resource)
     traces = [_trace(timeline, index, measure) for index, measure in enumerate(measures)]
     applied = changes.filter(time__gte=first, outcome__in=("applied", "partial"), change__isnull=False)
-    marks = list(applied.order_by("-time").only("time", "actor", "change", "cluster")[:MOST_MARKS])
-    rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "var(--series-4)", "width": 1}}
+    marks = list(applied.order_by("-time").only("time", "actor", "change", "cluster")[:MAX_MARKS])
+    vertical_line = {
+        "type": "line",
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "line": {"color": "var(--series-4)", "width": 1},
+    }
     return charts.figure(
         *traces,
         {
-            "name": "change",
+            "name": "Change",
             "x": [mark.time for mark in marks],
             "y": [1] * len(marks),
             "yaxis": "y2",
@@ -65,7 +62,7 @@ def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[
         },
         barmode="stack",
         hovermode="x unified",
-        shapes=[rule | {"x0": mark.time, "x1": mark.time} for mark in marks],
+        shapes=[vertical_line | {"x0": mark.time, "x1": mark.time} for mark in marks],
         legend={"traceorder": "normal", "y": 1.04},
         xaxis={"type": "date", "range": [first, max([last, *(mark.time for mark in marks)])], "title": {"text": "UTC"}},
         yaxis={"rangemode": "tozero", "title": {"text": unit}},
@@ -76,13 +73,13 @@ def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[
 def _trace(timeline: Timeline, index: int, measure: Measure) -> dict[str, Any]:
     """Each average is drawn flat across its interval, and nothing is drawn across a gap."""
     points, colour = timeline.points, f"var(--{measure.colour})"
-    values = [point.averages[index] if point.averages else None for point in points]
+    values = [point.average(index) for point in points]
     if measure.area:
         widths = [(point.end - point.start).total_seconds() * 1000 for point in points]
         shape = {"type": "bar", "width": widths, "offset": 0, "marker": {"color": colour, "line": {"width": 0}}}
-        return {"name": measure.name, "x": [point.start for point in points], "y": values, **shape}
+        return {"name": measure.name.capitalize(), "x": [point.start for point in points], "y": values, **shape}
     return {
-        "name": measure.name,
+        "name": measure.name.capitalize(),
         "x": [edge for point in points for edge in (point.start, point.end)],
         "y": [value for value in values for _ in range(2)],
         "mode": "lines",

@@ -1,68 +1,64 @@
-"""What the pages and the endpoints take from a query string, and what they make of it."""
+"""The query parameters of the usage pages. The REST endpoints use the same forms."""
 
-from datetime import date, timedelta
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
-from django.http import QueryDict, StreamingHttpResponse
+from django import forms
 from django.utils import timezone
-from rest_framework import serializers
 
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster
-from koordui.usage.reports import SPANS, Report, report
+from koordui.usage.reports import UsageReport, report
 from koordui.usage.running_totals import DAY, TIERS
-from koordui.web.downloads import csv_download
+from koordui.usage.timelines import SPANS, Timeline, timeline
 
-ORDERINGS = ("quota", "own", "borrowed", "used", "min")
-
-
-class TimelineQuery(serializers.Serializer[Any]):
-    resource = serializers.CharField(default="cpu")
-    span = serializers.ChoiceField(list(SPANS), default="1h")
+_KEPT_DAYS = TIERS[DAY] // DAY
+_ORDERINGS = [sign + column for column in ("quota", "own", "borrowed", "used", "min") for sign in ("", "-")]
 
 
-class ReportQuery(serializers.Serializer[Any]):
-    start = serializers.DateField(required=False, help_text="The first day, in UTC. Default: the 1st of the month.")
-    end = serializers.DateField(required=False, help_text="The last day, included. Default: today.")
-    resource = serializers.CharField(default="", allow_blank=True, help_text="Default: all of them.")
-    search = serializers.CharField(default="", allow_blank=True)
-    ordering = serializers.ChoiceField([sign + name for name in ORDERINGS for sign in ("", "-")], required=False)
+class TimelineForm(forms.Form):
+    resource = forms.CharField(required=False, help_text="The default is `cpu`.")
+    span = forms.ChoiceField(choices=[(span, span) for span in SPANS], required=False, help_text="The default is `1h`.")
 
-    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+    def clean(self) -> dict[str, Any]:
+        """The defaults also replace values that are not valid, so a page can show a chart anyway."""
+        return {"resource": "cpu", "span": "1h"} | {name: value for name, value in self.cleaned_data.items() if value}
+
+    def timeline(self, cluster: Cluster, key: str) -> Timeline:
+        return timeline(cluster, key, self.cleaned_data["resource"], SPANS[self.cleaned_data["span"]])
+
+
+class UsageReportForm(forms.Form):
+    start = forms.DateField(required=False, help_text="The first day, in UTC. The default is the 1st of the month.")
+    end = forms.DateField(required=False, help_text="The last day, which is included. The default is today.")
+    resource = forms.CharField(required=False, help_text="By default, the report has every resource.")
+    search = forms.CharField(required=False, help_text="Part of the quota's name.")
+    ordering = forms.ChoiceField(choices=[(ordering, ordering) for ordering in _ORDERINGS], required=False)
+
+    def clean(self) -> dict[str, Any]:
         today = timezone.now().date()
-        end: date = attrs.setdefault("end", today)
-        earliest = today - timedelta(days=TIERS[DAY] // DAY - 1)
-        start = attrs.setdefault("start", max(end.replace(day=1), earliest))
+        earliest = today - timedelta(days=_KEPT_DAYS - 1)
+        end = self.cleaned_data.get("end") or today
+        start = self.cleaned_data.get("start") or max(end.replace(day=1), earliest)
         if min(start, end) < earliest:
-            raise serializers.ValidationError(
-                {"start": f"Samples are kept for {TIERS[DAY] // DAY} days, back to {earliest}."}
-            )
+            message = f"Samples are kept for {_KEPT_DAYS} days, back to {earliest}."
+            raise forms.ValidationError({"start": forms.ValidationError(message, "invalid")})
         if start > end:
-            raise serializers.ValidationError({"end": "The period ends before it starts."})
-        return attrs | {"end": min(end, max(start, today))}
+            raise forms.ValidationError({"end": forms.ValidationError("The period ends before it starts.", "invalid")})
+        return self.cleaned_data | {"start": start, "end": min(end, max(start, today))}
+
+    def report(self, access: Access, cluster: Cluster) -> UsageReport:
+        query = self.cleaned_data
+        found = report(access, cluster, query["start"], query["end"], query["resource"])
+        found.rows = [row for row in found.rows if query["search"].lower() in row.quota]
+        if ordering := query["ordering"]:
+            found.rows.sort(key=attrgetter(ordering.removeprefix("-")), reverse=ordering.startswith("-"))
+        return found
 
 
-def valid(query: type[serializers.Serializer[Any]], given: QueryDict, **defaults: str) -> dict[str, Any]:
-    serializer = query(data=defaults | {key: value for key, value in given.dict().items() if value})
-    serializer.is_valid(raise_exception=True)
-    return dict(serializer.validated_data)
+class UsagePageForm(UsageReportForm):
+    """The page shows one resource at a time, and can return its report as CSV."""
 
-
-def run_report(access: Access, cluster: Cluster, query: dict[str, Any]) -> Report:
-    found = report(access, cluster, query["start"], query["end"], query["resource"])
-    found.lines = [line for line in found.lines if query["search"].lower() in line.quota]
-    if ordering := query.get("ordering"):
-        found.lines.sort(key=attrgetter(ordering.removeprefix("-")), reverse=ordering.startswith("-"))
-    return found
-
-
-def as_csv(cluster: Cluster, query: dict[str, Any], found: Report) -> StreamingHttpResponse:
-    header = ["start", "end", "period_hours", "sampled_hours", "quota", "resource", "unit"]
-    period = [query["start"], query["end"], found.hours, found.sampled_hours]
-    rows = (
-        [*period, line.quota, line.resource, line.unit, line.own, line.borrowed, line.used, line.min, line.deleted]
-        for line in found.lines
-    )
-    header += ["own_hours", "borrowed_hours", "used_hours", "min_hours", "deleted"]
-    return csv_download(f"usage-{cluster.name}-{query['start']}-{query['end']}.csv", header, rows)
+    resource = forms.CharField(required=False, empty_value="cpu")
+    csv = forms.BooleanField(required=False)

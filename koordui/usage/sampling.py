@@ -1,4 +1,4 @@
-"""Taking a sample, and thinning out old ones."""
+"""Takes samples, and thins out the old ones."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -18,11 +18,12 @@ from noderesources.models import ClusterCapacity
 from quotas.models import Quota
 
 CAPACITY = "/"
-"""The series of the whole cluster. It measures requested, used, allocatable, and 1 while metrics told what was used.
-A quota's series has the quota's key, and measures own use (up to its min), borrowed use, runtime and min."""
+"""The key of the cluster's own series. Its measures are requested, used, allocatable, and 1 while usage is measured.
+A quota's series has the key of its `QuotaIdentity`. Its measures are usage up to min and above it, runtime and min."""
 
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
+    """The current values of every series."""
     capacity = ClusterCapacity.objects.totals(cluster).offered()
     parts = (capacity.requested, capacity.used, capacity.allocatable)
     totals = {}
@@ -31,25 +32,20 @@ def levels(cluster: Cluster) -> dict[str, Levels]:
         if requested or in_use or allocatable:
             totals[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
     found = {CAPACITY: Levels("", totals)}
-    keys = _keys(cluster)
-    for name, path, figures in Quota.objects.filter(cluster=cluster).values_list("name", "path", "status").iterator():
+    keys = _identity_keys(cluster)
+    for name, path, status in Quota.objects.filter(cluster=cluster).values_list("name", "path", "status").iterator():
         values = {}
-        for resource in figures.quota.max:
-            used, least = figures.used.get(resource, 0), figures.quota.min.get(resource, 0)
-            amounts = min(used, least), max(used - least, 0), figures.runtime.get(resource, 0), least
+        for resource in status.quota.max:
+            used, minimum = status.used.get(resource, 0), status.quota.min.get(resource, 0)
+            amounts = min(used, minimum), max(used - minimum, 0), status.runtime.get(resource, 0), minimum
             values[resource] = [scaled(amount, resource) for amount in amounts]
         found[keys.get(name, name)] = Levels(quota_path(keys.get(part, part) for part in path.split("/")[1:-1]), values)
-    # If a name passed on meanwhile, one quota's figures may have got the other's key.
-    return found if keys.items() <= _keys(cluster).items() else levels(cluster)
+    # If a new quota took over a name in the meantime, its usage may be under the old quota's key, so read again.
+    return found if keys.items() <= _identity_keys(cluster).items() else levels(cluster)
 
 
-def _keys(cluster: Cluster) -> dict[str, str]:
+def _identity_keys(cluster: Cluster) -> dict[str, str]:
     return dict(QuotaIdentity.objects.filter(cluster=cluster, current=True).values_list("name", "key"))
-
-
-def series_of(sample: Sample | None) -> Shard:
-    parts = SampleShard.objects.filter(sample=sample).values_list("data", flat=True) if sample else ()
-    return {name: series for data in parts for name, series in running_totals.unpacked(bytes(data)).items()}
 
 
 def latest(cluster: Cluster) -> Sample | None:
@@ -57,15 +53,15 @@ def latest(cluster: Cluster) -> Sample | None:
 
 
 def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
-    """Does nothing for a minute that is not after the latest sample."""
+    """Stores a sample, unless there already is one for this minute or a later one."""
     previous = latest(cluster)
     if previous and previous.minute >= minute:
         return
     minutes = running_totals.counted_minutes(previous.minute, minute) if previous else 0
     shards: dict[int, Shard] = defaultdict(dict)
-    for name, series in running_totals.advance(series_of(previous), now, minute, minutes).items():
+    for name, series in running_totals.advance(previous.series() if previous else {}, now, minute, minutes).items():
         shards[running_totals.shard_of(name)][name] = series
-    packed = {number: running_totals.packed(shard) for number, shard in shards.items()}
+    packed = {number: running_totals.compress(shard) for number, shard in shards.items()}
     # Another worker may be taking the same sample.
     with suppress(IntegrityError), transaction.atomic():
         sampled_minutes = minutes + (previous.sampled_minutes if previous else 0)
@@ -82,7 +78,7 @@ def _thin(cluster: Cluster, minute: int) -> None:
     expired = Q()
     for step, kept in running_totals.TIERS.items():
         expired |= Q(tier=step, minute__lt=minute - kept)
-    # The newest of the samples that have outlived every tier stays, because later ones are measured from it.
-    ancient = Sample.objects.filter(cluster=cluster, minute__lt=minute - running_totals.TIERS[running_totals.DAY])
-    base = ancient.order_by("-minute").values("pk")[:1]
+    # Of the samples that are too old for every tier, the newest is kept, because later ones are measured from it.
+    too_old = Sample.objects.filter(cluster=cluster, minute__lt=minute - running_totals.TIERS[running_totals.DAY])
+    base = too_old.order_by("-minute").values("pk")[:1]
     Sample.objects.filter(expired, cluster=cluster).exclude(pk__in=base).delete()

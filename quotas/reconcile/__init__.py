@@ -1,1 +1,1 @@
-"""The computation that keeps this app's rows equal to what the engine makes of the mirror."""
+"""Keeps this app's rows equal to what the engine computes from the mirror."""

@@ -1,8 +1,8 @@
-"""Which quota an ElasticQuota is, given that names are used again and that a move can replace the object.
+"""Decides whether an ElasticQuota object is a quota that koordui already knows, or a new quota with a reused name.
 
-An object is a quota that koordui already knows if it has the same UID, if koordui moved or restored it, or if it has
-that quota's name and parent. Any other is a new quota. This is decided in the transaction that writes the mirror, so
-no request finds the new quota together with the old one's roles.
+It is a known quota if it has the same UID, if koordui created it to move or restore that quota, or if it has that
+quota's name and parent. This is decided in the transaction that writes the mirror, so no request ever sees a new
+quota with the roles of the old one.
 """
 
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ from quotas.watches import QUOTAS
 
 
 class Identities:
-    """A cluster's identities by name, read as they are needed."""
+    """A cluster's `QuotaIdentity` rows by name. Each name is read from the database when it is first needed."""
 
     def __init__(self, cluster: Cluster, names: Iterable[str]) -> None:
         self.cluster = cluster
@@ -42,7 +42,7 @@ class Identities:
                 self._named[identity.name].append(identity)
 
     def named(self, name: str) -> list[QuotaIdentity]:
-        """The current one first, and then the newest."""
+        """The current identity comes first, followed by the others from newest to oldest."""
         self.load([name])
         return sorted(self._named[name], key=lambda identity: (identity.current, identity.created), reverse=True)
 
@@ -53,13 +53,13 @@ class Identities:
         return next((identity for identity in self.named(name) if namespace in identity.namespaces), None)
 
     def parent_key(self, parent: str) -> str:
-        """For a quota whose label names that parent."""
+        """The `parent_key` of a quota whose parent label has this name."""
         if parent in (ROOT, ""):
             return ""
         return identity.key if (identity := self.current(parent)) else parent
 
     def under(self, parent_key: str, name: str) -> QuotaIdentity:
-        """The quota that a new object of that name and parent is. A new quota is not saved yet."""
+        """The identity of a new object with this parent and name. If the identity is new too, it is not saved yet."""
         known = self.named(name)
         if returning := next((identity for identity in known if identity.parent_key == parent_key), None):
             return returning
@@ -77,8 +77,8 @@ def was_replaced(cluster: Cluster, operation: Operation, live: Quota) -> bool:
 
 
 def observe(cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:
-    """Wraps the observer that writes the history, so that each entry is written while its quota is known."""
-    # A deleted quota that a finalizer holds is gone, for Koordinator and for koordui.
+    """Updates identities for one watch event, and calls `record_edit` while the name means the quota it is about."""
+    # A deleted quota counts as gone, even while a finalizer keeps its object.
     before, after = (quota if quota and not quota.observed.deleting else None for quota in (old, new))
     if before and after and (before.observed.uid, before.parent) == (after.observed.uid, after.parent):
         return record_edit(cluster, old, new, listed)
@@ -116,7 +116,7 @@ def _identify(identities: Identities, quota: Quota, listed: bool) -> QuotaIdenti
 
 
 def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
-    """The key of the quota, if koordui created this object to move it or to bring it back."""
+    """The key of the quota, if koordui created this object to move it or to restore it."""
     awaited = Step.objects.filter(awaiting_watch=True, kind=KIND, name=quota.name, change__cluster=identities.cluster)
     steps = [step for step in awaited if (step.operation.after or {}).get("namespace") == quota.namespace]
     creation = next((step for step in reversed(steps) if step.operation.before is None), None)
@@ -125,7 +125,7 @@ def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
     change = creation.change
     if _edits_existing(change, quota.name) or change.source == Change.Source.PIN:
         return current.key if (current := identities.current(quota.name)) else None
-    # A revert, or the rest of a change that stopped halfway, is about the quota that the first change was about.
+    # A change that reverts or resumes another is about the same quota as the original change.
     while earlier := change.reverts or change.resumes:
         change = earlier
     entries = AuditEntry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.").exclude(
@@ -142,13 +142,13 @@ def _remove(identities: Identities, identity: QuotaIdentity, quota: Quota) -> No
         if WatchStatus.objects.filter(cluster=cluster, resource=QUOTAS.name, state=WatchStatus.State.WATCHING).exists():
             identity.deleted, identity.parent_key = timezone.now(), identities.parent_key(quota.parent)
         else:
-            # A list does not tell when it went, nor whether that was before its parent was replaced.
+            # A fresh list does not tell when the quota was deleted, nor whether its parent was replaced after that.
             identity.deleted = cluster.seen or timezone.now()
     identity.save()
 
 
 def _assign_name(identities: Identities, name: str) -> None:
-    """Of several objects with one name, the figures follow the first by namespace, and so does the name."""
+    """Decides which identity the name means. If several objects share it, the first by namespace gets it."""
     existing = [identity for identity in identities.named(name) if identity.namespaces]
     first = min(existing, key=lambda identity: identity.namespaces[0], default=None)
     cluster, previous = identities.cluster, identities.current(name)
@@ -158,51 +158,57 @@ def _assign_name(identities: Identities, name: str) -> None:
         identity.current = identity is first
         identity.save(update_fields=["current"])
     grants.update_after_name_reuse(cluster, name)
-    _call_off_writes(cluster, name)
-    # Until the next computation, the row would show the old quota's place and figures as those of the new one.
+    _cancel_pending_writes(cluster, name)
+    # Otherwise, until the reconciler runs, the row would show the old quota's path and usage for the new quota.
     models.Quota.objects.filter(cluster=cluster, name=name).delete()
     enqueue(cluster, QUOTAS.name, [name])
     if previous:
         _replace_children(identities, previous, first)
 
 
-def _call_off_writes(cluster: Cluster, name: str) -> None:
+def _cancel_pending_writes(cluster: Cluster, name: str) -> None:
     """The old quota's pin, loans and proposals must not be written to the new one."""
-    why = f"Another quota has taken the name {name}, so this no longer applies."
-    if Pin.objects.filter(cluster=cluster, kind=KIND, name=name, stopped="").update(stopped=why):
-        KOORDUI.record(f"{KIND}.restore", cluster=cluster.name, object=name, outcome="failed", detail=why)
+    reason = f"Another quota has taken the name {name}, so this no longer applies."
+    if Pin.objects.filter(cluster=cluster, kind=KIND, name=name, stopped="").update(stopped=reason):
+        KOORDUI.record(f"{KIND}.restore", cluster=cluster.name, object=name, outcome="failed", detail=reason)
     LentObject.objects.filter(change__cluster=cluster, kind=KIND, name=name).delete()
     for proposal in Change.objects.filter(cluster=cluster, state=Change.State.PROPOSED).select_for_update():
-        if _edits_existing(proposal, name) or any(_enters(op, name) for op in proposal.operations):
-            journal.decline(proposal, KOORDUI, why)
+        if _edits_existing(proposal, name) or any(_moves_under(operation, name) for operation in proposal.operations):
+            journal.decline(proposal, KOORDUI, reason)
     for lent in LentObject.objects.filter(change__cluster=cluster, kind=KIND):
-        if _enters(lent.undo, name):
-            _stay_in_place(lent, why)
+        if _moves_under(lent.undo, name):
+            _keep_current_parent(lent, reason)
 
 
-def _enters(operation: Operation, parent: str) -> bool:
-    """Whether it puts a quota under that parent."""
+def _moves_under(operation: Operation, parent: str) -> bool:
+    """Whether the operation creates a quota under this parent or moves one there."""
     before, after = (side and parent_in(side) for side in (operation.before, operation.after))
     return operation.kind == KIND and after == parent != before
 
 
-def _stay_in_place(lent: LentObject, why: str) -> None:
-    """The end of the loan no longer moves the quota, or brings it back. It still undoes the quota's other fields."""
+def _keep_current_parent(lent: LentObject, reason: str) -> None:
+    """When the loan ends, it will not move or recreate the quota. It will still restore the other fields."""
     now, wanted = lent.undo.before, lent.undo.after
     if now and wanted:
         lent.undo = replace(lent.undo, after=wanted | {"labels": wanted["labels"] | {PARENT: parent_in(now)}})
         lent.save()
     else:
         lent.delete()
-    journal.record_action(lent.change, KOORDUI, "expire", outcome="failed", detail=f"{lent.name} cannot go back. {why}")
+    journal.record_action(
+        lent.change,
+        KOORDUI,
+        "expire",
+        outcome="failed",
+        detail=f"{lent.name} cannot return to its old parent. {reason}",
+    )
 
 
 def _edits_existing(change: Change, name: str) -> bool:
-    return any(op.before for op in change.operations if (op.kind, op.name) == (KIND, name))
+    return any(operation.before for operation in change.operations if (operation.kind, operation.name) == (KIND, name))
 
 
 def _replace_children(identities: Identities, previous: QuotaIdentity, parent: QuotaIdentity) -> None:
-    """A child can be seen before its parent. If it seemed to return to one that was already gone, it is new too."""
+    """A child's event can arrive before its new parent's. Such a child was mistaken for the old parent's child."""
     cluster = identities.cluster
     last_seen = previous.deleted or cluster.seen or timezone.now()
     mistaken = QuotaIdentity.objects.filter(cluster=cluster, parent_key=previous.key, returned__gt=last_seen)

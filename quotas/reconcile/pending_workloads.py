@@ -1,4 +1,4 @@
-"""The verdicts on pending pods. A group is judged again only when its pods, or the figures they are held to, change."""
+"""Keeps the `PendingWorkload` rows current. A workload is checked again only if its pods or its limits change."""
 
 from collections.abc import Collection, Sequence
 
@@ -21,65 +21,74 @@ _COLUMNS = (
 )
 
 
-def update(cluster: Cluster, snapshot: Snapshot, dirty: Collection[DemandKey]) -> None:
+def update(cluster: Cluster, snapshot: Snapshot, changed: Collection[DemandKey]) -> None:
     rows = PendingWorkload.objects.filter(cluster=cluster)
     stored = list(rows.values_list("pk", "namespace", "quota_label", "name", "limits_digest"))
-    bases = {group: _basis(snapshot, group) for group in {(row[1], row[2]) for row in stored}}
-    stale = {(namespace, label) for _, namespace, label, _, basis in stored if basis != bases[namespace, label]}
-    stale.update(dirty)
+    digests = {key: _limits_digest(snapshot, key) for key in {(row[1], row[2]) for row in stored}}
+    stale = {
+        (namespace, label)
+        for _, namespace, label, _, limits_digest in stored
+        if limits_digest != digests[namespace, label]
+    }
+    stale.update(changed)
     fresh = {}
     for workload in group_pods(pods_of(cluster, stale, "pending")):
-        group = demand_key(workload.pods[0])
-        if group not in bases:
-            bases[group] = _basis(snapshot, group)
-        fresh[(*group, workload.name)] = _row(snapshot, workload, bases[group])
-    upsert(PendingWorkload, _KEY, _COLUMNS, [(cluster.pk, *key, *row) for key, row in fresh.items()])
+        key = demand_key(workload.pods[0])
+        if key not in digests:
+            digests[key] = _limits_digest(snapshot, key)
+        fresh[(*key, workload.name)] = _row(snapshot, workload, digests[key])
+    upsert(PendingWorkload, _KEY, _COLUMNS, [(cluster.pk, *unique, *values) for unique, values in fresh.items()])
     for batch in batches(row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh):
         rows.filter(pk__in=batch).delete()
 
 
-def _basis(snapshot: Snapshot, group: DemandKey) -> str:
-    parts = [_limits(snapshot.state, group)]
+def _limits_digest(snapshot: Snapshot, key: DemandKey) -> str:
+    parts = [_limits(snapshot.state, key)]
     if decorated := snapshot.decorated:
-        parts += [_limits(decorated, each) for each in snapshot.decorated_groups.get(group, [group])]
+        parts += [_limits(decorated, relabelled) for relabelled in snapshot.decorated_keys.get(key, [key])]
     return digest(parts)
 
 
-def _limits(state: SchedulerState, group: DemandKey) -> object:
-    """Everything in a state that a verdict on a pod of the group depends on."""
-    placement = state.tree.place(group)
+def _limits(state: SchedulerState, key: DemandKey) -> object:
+    """Everything in the state that the quota check of a pod with this key depends on."""
+    placement = state.tree.place(key)
     if (name := placement.quota) is None:
         return placement
     own = state.statuses[name]
-    tested = [
-        (each.quota.name, state.limit(each), each.quota.caps, each.used)
-        for each in map(state.statuses.__getitem__, state.tree.lineage(name))
-        if each is own or each.quota.caps or state.setup.enable_check_parent_quota
+    checked = [
+        (status.quota.name, state.limit(status), status.quota.caps, status.used)
+        for status in map(state.statuses.__getitem__, state.tree.lineage(name))
+        if status is own or status.quota.caps or state.setup.enable_check_parent_quota
     ]
     detached = name in state.tree.detached
-    return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, tested
+    return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, checked
 
 
-def _judge(state: SchedulerState, pods: Sequence[Pod]) -> PodAdmission:
-    ask = charge_for(state, pods)
-    return check_charge(state, ask, lineage_statuses(state, ask))
+def _check(state: SchedulerState, pods: Sequence[Pod]) -> PodAdmission:
+    charge = charge_for(state, pods)
+    return check_charge(state, charge, lineage_statuses(state, charge))
 
 
-def _row(snapshot: Snapshot, workload: Workload, basis: str) -> tuple[object, ...]:
+def _row(snapshot: Snapshot, workload: Workload, limits_digest: str) -> tuple[object, ...]:
     state, decorated, pods = snapshot.state, snapshot.decorated, workload.pods
-    twins = [decorators().pod(pod) for pod in pods] if decorated else pods
-    admission, budget = _judge(state, pods), decorated and _judge(decorated, twins)
-    verdicts: dict[str, PodSetAdmission] = {}
-    for pod, twin in zip(pods, twins, strict=True):
-        shape = to_json([(request_of(each, state.setup), each.preemptible, demand_key(each)) for each in (pod, twin)])
-        if shape not in verdicts:
-            verdicts[shape] = PodSetAdmission(
-                [], _judge(state, [pod]), _judge(decorated, [twin]) if decorated else None
+    decorated_pods = [decorators().pod(pod) for pod in pods] if decorated else pods
+    admission, budget = _check(state, pods), decorated and _check(decorated, decorated_pods)
+    pod_sets: dict[str, PodSetAdmission] = {}
+    for pod, decorated_pod in zip(pods, decorated_pods, strict=True):
+        pod_set = to_json(
+            [
+                (request_of(version, state.setup), version.preemptible, demand_key(version))
+                for version in (pod, decorated_pod)
+            ]
+        )
+        if pod_set not in pod_sets:
+            pod_sets[pod_set] = PodSetAdmission(
+                [], _check(state, [pod]), _check(decorated, [decorated_pod]) if decorated else None
             )
-        verdicts[shape].pods.append(pod.name)
+        pod_sets[pod_set].pods.append(pod.name)
     since = min(filter(None, (pod.created for pod in pods)), default=None)
     message = next(filter(None, (pod.unscheduled for pod in pods)), "")
     return (
-        *(admission.quota or "", len(pods), since, admission.admitted, budget and budget.admitted, basis),
-        *map(to_json, (message, admission, budget, list(verdicts.values()))),
+        *(admission.quota or "", len(pods), since, admission.admitted, budget and budget.admitted, limits_digest),
+        *map(to_json, (message, admission, budget, list(pod_sets.values()))),
     )

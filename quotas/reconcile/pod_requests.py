@@ -1,18 +1,18 @@
-"""The stored sums of pods, which spare every other reader from looking at them.
+"""Keeps the `PodRequestSum` rows current, so that other code does not have to read pods.
 
-One changed pod makes its whole group dirty, and a group can hold thousands. So a group is summed in parts, chosen by
-the hash of each record, and the process remembers the sums of the parts.
+When one pod changes, its whole row is summed again, and a row can cover thousands of pods. So the pods are split into
+buckets by the hash of their records, and the process remembers the sums of the buckets that did not change.
 """
 
 import time
 from collections.abc import Collection
-from functools import cache
 
 import msgspec
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
 from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
@@ -21,81 +21,75 @@ from quotas.engine.tree import QuotaTree
 from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
 from quotas.snapshot import decorators, pod_records
 
-_GROUP_KEY = ("cluster_id", "namespace", "quota_label")
+_KEY = ("cluster_id", "namespace", "quota_label")
 _decode_labels = msgspec.json.Decoder(dict[str, str]).decode
-Labels = dict[str, dict[str, str]]
+LabelsByNode = dict[str, dict[str, str]]
+
+_bucket_sums = Memo[int, dict[DemandKey, dict[int, RequestSums]]]()
+"""For the current `ClusterTotals.sums_version`. `update` can fill it in place, since only one pass runs at a time."""
 
 
-class _Memory:
-    def __init__(self) -> None:
-        self.sums_version: int | None = None
-        self.parts: dict[DemandKey, dict[int, RequestSums]] = {}
-
-
-@cache
-def _memory(cluster_id: int) -> _Memory:
-    return _Memory()
-
-
-def update(cluster: Cluster, sums_version: int, groups: Collection[DemandKey]) -> None:
-    memory, setup = _memory(cluster.pk), cluster.setup
-    # Under this gate, a pod stops counting as time passes.
-    if memory.sums_version != sums_version or setup.ignore_terminating_pod:
-        memory.sums_version, memory.parts = sums_version, {}
-    labels: Labels = {}
-    for batch in batches(sorted(groups), 200):
+def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> None:
+    setup, node_labels = cluster.setup, LabelsByNode()
+    # With this feature gate, a pod stops counting as time passes, so no sum can be reused.
+    remembered = {} if setup.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
+    for batch in batches(sorted(keys), 200):
         records: dict[DemandKey, list[str]] = {}
         for namespace, label, record in pod_records(cluster, batch):
             records.setdefault((namespace, label), []).append(record)
-        known = {key: sums for group in batch for key, sums in memory.parts.pop(group, {}).items()}
-        parts = {group: _parts(texts) for group, texts in records.items()}
-        unknown = {key: _live(texts) for each in parts.values() for key, texts in each.items() if key not in known}
+        buckets = {key: _split_into_buckets(texts) for key, texts in records.items()}
+        sums = {bucket: known for key in batch for bucket, known in remembered.pop(key, {}).items()}
+        changed = {
+            bucket: [pod for pod in map(PODS.decode, texts) if not pod.finished]
+            for key in buckets
+            for bucket, texts in buckets[key].items()
+            if bucket not in sums
+        }
         if decorators():
-            labels |= _node_labels(cluster, {pod.node for pods in unknown.values() for pod in pods} - labels.keys())
-        known |= {key: _sum(pods, labels, setup) for key, pods in unknown.items()}
-        memory.parts |= {group: {key: known[key] for key in keys} for group, keys in parts.items()}
-        rows = [(cluster.pk, *group, to_json(_merged(memory.parts[group].values()))) for group in parts]
-        upsert(PodRequestSum, _GROUP_KEY, ("sums",), rows)
-        for namespace, label in set(batch) - parts.keys():
+            nodes = {pod.node for pods in changed.values() for pod in pods}
+            node_labels |= _node_labels(cluster, nodes - node_labels.keys())
+        sums |= {bucket: _sum(pods, node_labels, setup) for bucket, pods in changed.items()}
+        remembered |= {key: {bucket: sums[bucket] for bucket in buckets[key]} for key in buckets}
+        rows = [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
+        upsert(PodRequestSum, _KEY, ("sums",), rows)
+        for namespace, label in set(batch) - buckets.keys():
             PodRequestSum.objects.filter(cluster=cluster, namespace=namespace, quota_label=label).delete()
 
 
-def _parts(records: list[str]) -> dict[int, list[str]]:
-    """By a hash of their contents. Their number is a power of two near the root of the size, and so seldom changes."""
+def _split_into_buckets(records: list[str]) -> dict[int, list[str]]:
+    """Each bucket is keyed by a hash of its contents."""
+    # This is a power of two near the square root of the number of pods, so it seldom changes.
     count = 1 << len(records).bit_length() // 2
-    parts: list[list[str]] = [[] for _ in range(count)]
+    buckets: list[list[str]] = [[] for _ in range(count)]
     for record in records:
-        parts[hash(record) % count].append(record)
-    return {hash(frozenset(part)): part for part in parts if part}
+        buckets[hash(record) % count].append(record)
+    return {hash(frozenset(bucket)): bucket for bucket in buckets if bucket}
 
 
-def _live(records: list[str]) -> list[Pod]:
-    return [pod for pod in map(PODS.decode, records) if not pod.finished]
-
-
-def _node_labels(cluster: Cluster, names: set[str]) -> Labels:
+def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:
     rows = NodeAllocatable.objects.filter(cluster=cluster).values_list("name", "labels")
     return {name: _decode_labels(text) for batch in batches(names) for name, text in rows.filter(name__in=batch)}
 
 
-def _sum(pods: list[Pod], labels: Labels, setup: KoordinatorConfig) -> RequestSums:
+def _sum(pods: list[Pod], labels: LabelsByNode, setup: KoordinatorConfig) -> RequestSums:
     now, active = time.time(), decorators()
     decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
     return RequestSums(sum_demand(pods, setup, now), None if decorated == pods else sum_demand(decorated, setup, now))
 
 
-def _merged(parts: Collection[RequestSums]) -> RequestSums:
-    plain = merge_demand(each for part in parts for each in part.plain)
-    if all(part.decorated is None for part in parts):
+def _merge(buckets: Collection[RequestSums]) -> RequestSums:
+    plain = merge_demand(demand for bucket in buckets for demand in bucket.plain)
+    if all(bucket.decorated is None for bucket in buckets):
         return RequestSums(plain)
-    return RequestSums(plain, merge_demand(each for part in parts for each in part.after_decorators))
+    return RequestSums(plain, merge_demand(demand for bucket in buckets for demand in bucket.after_decorators))
 
 
-def place(cluster: Cluster, tree: QuotaTree) -> None:
+def assign_quotas(cluster: Cluster, tree: QuotaTree) -> None:
+    """Updates the quota that each row's pods are charged to."""
     rows = PodRequestSum.objects.filter(cluster=cluster).values_list("namespace", "quota_label", "quota")
     moved = [
         (cluster.pk, namespace, label, quota)
         for namespace, label, old in rows
         if (quota := tree.place((namespace, label)).quota or "") != old
     ]
-    upsert(PodRequestSum, _GROUP_KEY, ("quota",), moved)
+    upsert(PodRequestSum, _KEY, ("quota",), moved)

@@ -1,4 +1,4 @@
-"""One pass: the sums of what is dirty, then the tree, then the rows that differ."""
+"""One pass of the reconciler: it sums the nodes and pods that changed, computes the tree, and updates the rows."""
 
 import secrets
 
@@ -12,36 +12,36 @@ from quotas.snapshot import Snapshot, decorators
 from quotas.watches import QUOTAS
 
 
-def reconcile(cluster: Cluster, touched: ChangedKeys) -> None:
-    everything = EVERYTHING in touched
+def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
+    everything = EVERYTHING in changed
     totals, _ = ClusterTotals.objects.get_or_create(cluster=cluster)
     if everything:
         totals.sums_version = secrets.randbits(62)
         totals.save(update_fields=["sums_version"])
-    dirty_nodes, dirty_groups = _all(cluster) if everything else _dirty(touched)
-    dirty_groups |= allocatable.update(cluster, totals, dirty_nodes)
-    pod_requests.update(cluster, totals.sums_version, dirty_groups)
-    if everything or dirty_groups or QUOTAS.name in touched or allocatable.matters(totals):
+    node_names, demand_keys = _all_keys(cluster) if everything else _changed_keys(changed)
+    demand_keys |= allocatable.update(cluster, totals, node_names)
+    pod_requests.update(cluster, totals.sums_version, demand_keys)
+    if everything or demand_keys or QUOTAS.name in changed or allocatable.affects_quotas(totals):
         snapshot = Snapshot(cluster)
-        pod_requests.place(cluster, snapshot.state.tree)
+        pod_requests.assign_quotas(cluster, snapshot.state.tree)
         quota_rows.update(cluster, snapshot, rewrite=everything)
-        pending_workloads.update(cluster, snapshot, dirty_groups)
+        pending_workloads.update(cluster, snapshot, demand_keys)
         states = filter(None, (snapshot.state, snapshot.decorated))
         totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
         totals.reconciled_allocatable = totals.allocatable
-    # Each process knows only its own decorators' failures, so they add up until everything is computed anew.
+    # A process knows only the decorator failures that it saw itself, so stored ones are kept until a full pass.
     failures = [*decorators().problems, *([] if everything else totals.decorator_problems)]
-    totals.decorator_problems = list({(each.object, each.field): each for each in failures}.values())
+    totals.decorator_problems = list({(problem.object, problem.field): problem for problem in failures}.values())
     totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems"])
 
 
-def _dirty(touched: ChangedKeys) -> tuple[set[str], set[DemandKey]]:
-    keys = (key.partition("/") for key in touched[POD_REQUEST_SUMS])
-    return touched[NODES.name], {(namespace, label) for namespace, _, label in keys}
+def _changed_keys(changed: ChangedKeys) -> tuple[set[str], set[DemandKey]]:
+    keys = (key.partition("/") for key in changed[POD_REQUEST_SUMS])
+    return changed[NODES.name], {(namespace, label) for namespace, _, label in keys}
 
 
-def _all(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
-    """Those that exist, and those that have left a row behind."""
+def _all_keys(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
+    """The keys of the nodes and pods that exist, and of those that are gone but still have a row."""
     names = {*NODES.rows(cluster).values_list("key", flat=True)}
     names.update(NodeAllocatable.objects.filter(cluster=cluster).values_list("name", flat=True))
     keys = {*PODS.rows(cluster).values_list("namespace", "quota_label").distinct()}

@@ -15,7 +15,7 @@ from koordui.cluster.models import Cluster
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
-from koordui.usage.reports import moment
+from koordui.usage.running_totals import to_datetime
 from quotas.engine.records import PARENT
 from tests import people
 from tests.builders import node, pod, quota
@@ -156,7 +156,7 @@ def test_usage_stays_with_the_quota_that_had_it(stack, kube, cluster, editor, re
         sampling.store(cluster, minute, sampling.levels(cluster))
 
     def billed(client):
-        lines = client.get(f"{API}/usage/", {"start": moment(start).date(), "search": "ml"}).json()["results"]
+        lines = client.get(f"{API}/usage/", {"start": to_datetime(start).date(), "search": "ml"}).json()["results"]
         return [(line["quota"], line["used"], line["deleted"]) for line in lines]
 
     assert (billed(north), billed(south)) == ([("ml", 1, True)], [("ml", 0, False)])

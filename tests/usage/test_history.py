@@ -6,8 +6,7 @@ from playwright.sync_api import expect
 
 from koordui.usage import sampling, tasks
 from koordui.usage.models import Sample
-from koordui.usage.reports import moment
-from koordui.usage.running_totals import DAY, HOUR, TIERS, Levels
+from koordui.usage.running_totals import DAY, HOUR, TIERS, Levels, to_datetime
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
@@ -35,7 +34,7 @@ def test_the_report_counts_own_and_borrowed_hours_and_names_the_gap(busy, cluste
     midnight = int(time.time() // 60) // DAY * DAY - 5 * DAY
     # An hour on either side of midnight, then nothing for two days.
     sample(cluster, [*range(midnight - HOUR, midnight + HOUR + 1, 3), midnight + 2 * DAY + 5])
-    day = moment(midnight).date()
+    day = to_datetime(midnight).date()
     period = f"start={day}&end={day}"
 
     report = api.get(f"{API}/usage/?{period}&search=team").json()
@@ -85,7 +84,7 @@ def test_no_sample_is_taken_of_stale_figures(busy, stack, cluster):
 
     cluster.update(error="")
     tasks.sample()
-    assert "team" in sampling.series_of(sampling.latest(cluster))
+    assert "team" in sampling.latest(cluster).series()
 
 
 def test_the_chart_marks_a_change_and_the_report_downloads(busy, cluster, api, admin, visit):
@@ -94,7 +93,7 @@ def test_the_chart_marks_a_change_and_the_report_downloads(busy, cluster, api, a
     api.patch(f"{API}/quotas/team/", {"max": {"cpu": "30"}})
     page = visit(admin)
 
-    page.goto(f"{PAGES}/usage/?start={moment(now - 30).date()}")
+    page.goto(f"{PAGES}/usage/?start={to_datetime(now - 30).date()}")
     expect(page.locator("#usage-team")).to_contain_text("3.0")
     assert_accessible(page)
     with page.expect_download() as download:
@@ -127,3 +126,17 @@ def test_use_that_was_not_measured_is_a_gap_and_does_not_dilute_the_average(busy
 )
 def test_the_report_takes_dates_at_the_ends_of_the_calendar(api, start, end, status):
     assert api.get(f"{API}/usage/?start={start}&end={end}").status_code == status
+
+
+def test_a_bad_parameter_is_refused_by_rest_and_explained_or_ignored_by_the_page(api, admin):
+    for path, field in (
+        ("usage/?start=soon", "start"),
+        ("usage/?ordering=x", "ordering"),
+        ("capacity/usage/?span=x", "span"),
+    ):
+        response = api.get(f"{API}/{path}")
+        assert (response.status_code, response.json()["errors"][0]["field"]) == (400, field)
+    browser = people.session(admin)
+    assert "Enter a valid date" in browser.get(f"{PAGES}/usage/?start=soon").text
+    assert 'aria-current="true">1h<' in browser.get(f"{PAGES}/?span=x").text
+    assert not browser.get(f"{PAGES}/usage/?csv=false").streaming

@@ -18,7 +18,7 @@ def contents():
     from koordui.audit.models import AuditEntry
     from koordui.changes.models import Change, Pin
     from koordui.changes.permissions import visible_changes
-    from koordui.usage import reports, sampling
+    from koordui.usage import reports
     from koordui.usage.models import Sample
 
     change = Change.objects.get(author__username="admin")
@@ -31,7 +31,7 @@ def contents():
         "the lead's subtrees": sorted(lead.subtrees(Role.EDITOR, cluster)),
         "the lead's history": [entry.action for entry in History(lead, {}, entries_of_quota(team))],
         "the lead's changes": visible_changes(lead, cluster).count(),
-        "the lead's usage": [[line.quota, line.used, line.deleted] for line in report.lines],
+        "the lead's usage": [[line.quota, line.used, line.deleted] for line in report.rows],
         "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
         "token": tokens.authenticate(TOKEN).user.username,
         "grants": {grant.user.username: [grant.get_role_display(), grant.quota] for grant in Grant.objects.all()},
@@ -40,7 +40,7 @@ def contents():
         "pins": [[str(pin), pin.document["min"]] for pin in Pin.objects.all()],
         "entry": [entry.actor, entry.action, entry.before["min"], entry.after["min"], entry.outcome],
         "history": list(AuditEntry.objects.order_by("pk").values_list("action", flat=True)),
-        "usage": {sample.minute: sampling.series_of(sample)["team"].totals["cpu"] for sample in Sample.objects.all()},
+        "usage": {sample.minute: sample.series()["team"].totals["cpu"] for sample in Sample.objects.all()},
     }
 
 

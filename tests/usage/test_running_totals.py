@@ -14,7 +14,9 @@ def test_the_difference_of_two_samples_is_the_use_between_them(steps, data):
         now += wait
         levels = {} if level is None else {"team": Levels("/team/", {"cpu": [level]})}
         samples.append(
-            running_totals.unpacked(running_totals.packed(running_totals.advance(samples[-1], levels, now, minutes)))
+            running_totals.decompress(
+                running_totals.compress(running_totals.advance(samples[-1], levels, now, minutes))
+            )
         )
         uses.append((level or 0) * 1000 * (wait if wait <= 3 else 0))
     first = data.draw(st.integers(0, len(steps) - 1))
@@ -36,6 +38,6 @@ def test_an_ended_series_is_dropped_and_its_name_can_start_afresh():
     later = running_totals.advance(old, {}, 102 * DAY, 1)
     reborn = running_totals.advance(later, {"team": Levels("/team/", {"cpu": [1]})}, 102 * DAY + 1, 1)
 
-    assert running_totals.unpacked(running_totals.packed(old)) == old
+    assert running_totals.decompress(running_totals.compress(old)) == old
     assert later == {}
     assert running_totals.growth(old["team"], reborn["team"], "cpu") == [1000]

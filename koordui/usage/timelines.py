@@ -1,0 +1,83 @@
+"""The averages of one series over time, for a chart."""
+
+from datetime import datetime
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from koordui.cluster.models import Cluster
+from koordui.core.units import by_importance
+from koordui.usage import running_totals
+from koordui.usage.models import Sample, SampleShard
+from koordui.usage.running_totals import DAY, HOUR, current_minute, to_datetime
+from koordui.usage.sampling import CAPACITY
+
+
+class TimeSpan(NamedTuple):
+    minutes: int
+    step: int
+    """The minutes that each point covers."""
+
+
+SPANS = {
+    "1h": TimeSpan(HOUR, 1),
+    "24h": TimeSpan(DAY, 10),
+    "7d": TimeSpan(7 * DAY, HOUR),
+    "30d": TimeSpan(30 * DAY, DAY),
+    "90d": TimeSpan(90 * DAY, DAY),
+}
+
+
+class TimelinePoint(Struct):
+    start: datetime
+    end: datetime
+    coverage: float
+    """The share of the interval that was sampled."""
+    averages: list[float | None] | None
+    """The average of each measure over the sampled time, or None in a gap. A single measure can be missing too."""
+
+    def average(self, index: int) -> float | None:
+        return self.averages[index] if self.averages else None
+
+
+class Timeline(Struct):
+    resource: str
+    resources: list[str]
+    """All the resources that the series has."""
+    points: list[TimelinePoint]
+
+
+def timeline(cluster: Cluster, key: str, resource: str, span: TimeSpan) -> Timeline:
+    """If the series with this key does not have the `resource`, the timeline shows the first one that it has."""
+    now = current_minute()
+    edges = [*range((now - span.minutes) // span.step * span.step, now, span.step), now]
+    samples = Sample.objects.filter(cluster=cluster).as_of(edges)
+    shards = SampleShard.objects.filter(
+        sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key)
+    )
+    series = {pk: running_totals.decompress(bytes(data)).get(key) for pk, data in shards.values_list("sample", "data")}
+    newest = series.get(samples[-1].pk)
+    resources = by_importance(newest.totals) if newest else []
+    resource = resource if resource in resources or not resources else resources[0]
+    points = []
+    for (start, first), (end, last) in pairwise(zip(edges, samples, strict=True)):
+        minutes = last.sampled_minutes - first.sampled_minutes
+        growth = running_totals.growth(series.get(first.pk), series.get(last.pk), resource)
+        averages = _averages(key, growth, minutes) if minutes and growth else None
+        coverage = round(min(minutes / (end - start), 1), 3)
+        points.append(TimelinePoint(to_datetime(start), to_datetime(end), coverage, averages))
+    return Timeline(resource, resources, points)
+
+
+def _averages(key: str, growth: list[int], minutes: int) -> list[float | None]:
+    divisor = minutes * 1000
+    if key != CAPACITY:
+        return [round(total / divisor, 3) for total in growth]
+    # Samples from release 0.1.0 do not say how long usage was measured, so they count as measured throughout.
+    requested, used, allocatable, measured = [*growth, divisor][:4]
+    return [
+        round(requested / divisor, 3),
+        round(used / measured, 3) if used and measured else None,
+        round(allocatable / divisor, 3),
+    ]
