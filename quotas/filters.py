@@ -1,14 +1,13 @@
 """The filters of the quota, pod and pending lists. Each page shares its filter set with its REST endpoint."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import django_filters
 from django.db.models import Q, QuerySet
-from rest_framework.filters import search_smart_split
 
 from koordui.accounts.access import access_of
 from koordui.cluster.models import Pod
+from koordui.web.filters import WordSearchFilter
 from quotas.models import PendingWorkloadQuerySet, QuotaQuerySet
 from quotas.scope import QuotaScope
 
@@ -27,19 +26,6 @@ CHECK_CONDITIONS = {
     "budget": Q(admitted=True, within_budget=False),
     "other": Q(admitted=True),
 }
-
-
-class WordSearchFilter(django_filters.CharFilter):
-    """Keeps the rows in which each of the words appears in one of the `columns`."""
-
-    def __init__(self, columns: Sequence[str], **options: Any) -> None:
-        super().__init__(max_length=400, **options)
-        self.columns = columns
-
-    def filter(self, rows: QuerySet[Any], text: str) -> QuerySet[Any]:
-        for word in search_smart_split(text):
-            rows = rows.filter(Q(*((f"{column}__icontains", word) for column in self.columns), _connector=Q.OR))
-        return rows
 
 
 class ScopedFilterSet(django_filters.FilterSet):

@@ -200,7 +200,7 @@ class QuotaScope:
             raise PermissionDenied(
                 "It would not be charged to any quota that you have a role on. Check its namespace and quota label."
             )
-        budget = current.decorated and admit_new(current.decorated, snapshot.decorators().pod(pod), replicas)
+        budget = admit_new(current.decorated, snapshot.decorators().pod(pod), replicas) if current.decorated else None
         return self._redact_check(explain_new(current.state, pod, replicas), budget, current.state)
 
     def check_pending(self, workload_id: int) -> tuple[PendingWorkload, QuotaCheck]:

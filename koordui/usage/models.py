@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from django.db import models
 
-from koordui.cluster.models import ClusterRow
+from koordui.cluster.models import Cluster, ClusterRow
 from koordui.usage.running_totals import Shard, decompress
 
 
 class SampleQuerySet(models.QuerySet["Sample"]):
-    def as_of(self, minutes: Iterable[int]) -> list["Sample"]:
+    def as_of(self, cluster: Cluster, minutes: Iterable[int]) -> list["Sample"]:
         """The last sample up to each minute. Before the first sample, it gives an empty one that is not saved."""
-        rows = list(self.order_by("minute").values_list("minute", "pk", "sampled_minutes"))
+        rows = list(self.filter(cluster=cluster).order_by("minute").values_list("minute", "pk", "sampled_minutes"))
         times = [row[0] for row in rows]
         found = (rows[index - 1] if (index := bisect_right(times, minute)) else (minute, None, 0) for minute in minutes)
         return [Sample(minute=minute, pk=pk, sampled_minutes=sampled) for minute, pk, sampled in found]

@@ -74,7 +74,7 @@ def report(access: Access, cluster: Cluster, start: date, end: date, resource: s
     first_midnight, last_midnight = ((day - date(1970, 1, 1)).days * DAY for day in (start, end))
     now = current_minute()
     edges = [min(edge, now) for edge in range(first_midnight, last_midnight + DAY + 1, DAY)]
-    samples = Sample.objects.filter(cluster=cluster).as_of(edges)
+    samples = Sample.objects.as_of(cluster, edges)
     days = []
     for (begins, before), (ends, after) in pairwise(zip(edges, samples, strict=True)):
         if begins < now:

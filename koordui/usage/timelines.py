@@ -52,7 +52,7 @@ def timeline(cluster: Cluster, key: str, resource: str, span: TimeSpan) -> Timel
     """If the series with this key does not have the `resource`, the timeline shows the first one that it has."""
     now = current_minute()
     edges = [*range((now - span.minutes) // span.step * span.step, now, span.step), now]
-    samples = Sample.objects.filter(cluster=cluster).as_of(edges)
+    samples = Sample.objects.as_of(cluster, edges)
     shards = SampleShard.objects.filter(
         sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key)
     )
