@@ -17,7 +17,7 @@ from koordui.core.selectors import Selector
 from koordui.core.wording import counted
 from noderesources import snapshot
 from noderesources.changes.handler import HANDLER
-from noderesources.changes.operations import KIND, documents_in, pretty
+from noderesources.changes.operations import KIND, documents_in, format_json
 from noderesources.engine.checks import ineffective_settings, unread_keys
 from noderesources.engine.derivation import NodeDerivation, explain_node
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
@@ -176,7 +176,7 @@ def _was_removed(cluster: Cluster, kind: str) -> bool:
     history = AuditEntry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
     if last := history.order_by("-time", "-id").first():
         by_other = last.action == f"{KIND}.delete" and last.source == Change.Source.OUTSIDE
-        return by_other and read_policy(kind, pretty(last.before)).is_on
+        return by_other and read_policy(kind, format_json(last.before)).is_on
     # koordui may have missed the deletion. Nodes that still have mid or batch show that the policy was on.
     colocated = Node.objects.filter(cluster=cluster, colocated=True)
     return kind == COLOCATION and SLO.first(cluster) is None and colocated.exists()

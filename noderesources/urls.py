@@ -1,14 +1,14 @@
 from django.urls import path
 
 from noderesources.api import views
-from noderesources.views import capacity, gpus, node, policies
+from noderesources.views import capacity, editors, gpus, node, policies
 
 cluster_pages = [
     path("nodes/", capacity.capacity, name="nodes"),
     path("nodes/<str:name>/", node.node, name="node"),
     path("gpus/", gpus.gpus, name="gpus"),
     path("policies/", policies.policies, name="policies"),
-    path("policies/<str:kind>/", policies.policy, name="policy"),
+    path("policies/<str:kind>/", editors.policy, name="policy"),
     path("policies/<str:kind>/history/", policies.history, name="policy-history"),
 ]
 cluster_api = [

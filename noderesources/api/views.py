@@ -22,7 +22,7 @@ from koordui.web.rest import IgnoreAccept, StableOrdering
 from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
-from noderesources.changes.operations import KIND, malformations, replace_policy, text_of
+from noderesources.changes.operations import KIND, decoding_errors, replace_policy, text_of
 from noderesources.engine.checks import size_error
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
@@ -142,7 +142,7 @@ class PolicyDetailView(WriteView):
         """Get the policy's document, or `{}` if there is none. A malformed document returns 409 with its `text`."""
         document = self._stored(kind)
         text, headers = text_of(kind, document), {"ETag": etag(KIND, document)}
-        if problems := malformations(kind, text):
+        if problems := decoding_errors(kind, text):
             raise RequestRefused(409, problems, headers, text=text)
         return Response(msgspec.Raw(text), headers=headers)
 

@@ -1,8 +1,8 @@
-"""The ConfigMap's keys as documents of the write path.
+"""Builds the operations that change a policy, and reads the documents in them.
 
-A document has the exact ``text`` of one key and the ``kind`` of policy to read it as. One that was read from the
-cluster also has ``stored``. A policy goes by its kind, and a key that looks meant for one, but that nothing reads, by
-``unread:KEY``.
+A document has the exact ``text`` of one ConfigMap key, and the ``kind`` of policy to read it as. A document that was
+read from the cluster also has ``stored``. An operation names a policy by its kind, such as ``colocation``. It names
+a misspelled key, which Koordinator does not read, as ``unread:KEY``.
 """
 
 from collections.abc import Mapping
@@ -18,57 +18,58 @@ from noderesources.engine.policies import read_document
 
 KIND = "policy"
 UNREAD = "unread:"
+RULES = "nodeConfigs"
 
 
-def key_of(name: str) -> str:
+def config_map_key(name: str) -> str:
     return CONFIG_KEYS.get(name) or name.removeprefix(UNREAD)
 
 
 def documents_in(data: Mapping[str, str]) -> dict[str, Document]:
     kinds = {kind: kind for kind, key in CONFIG_KEYS.items() if key in data}
     kinds |= {UNREAD + key: kind for key, kind in unread_keys(data).items()}
-    return {name: {"kind": kind, "text": data[key_of(name)], "stored": True} for name, kind in kinds.items()}
+    return {name: {"kind": kind, "text": data[config_map_key(name)], "stored": True} for name, kind in kinds.items()}
 
 
 def text_of(kind: str, document: Document) -> str:
-    """With ``{}`` for each way in which Koordinator is told to use the defaults."""
+    """The document's text, or ``{}`` if it is missing or empty in a way that makes Koordinator use the defaults."""
     return "{}" if document is None or (kind == COLOCATION and not document["text"]) else document["text"]
 
 
-def malformations(kind: str, text: str) -> list[Problem]:
+def decoding_errors(kind: str, text: str) -> list[Problem]:
     return [Problem("malformed", kind, path, reason) for path, reason in read_document(kind, text).errors]
 
 
 def parse_object(text: str) -> dict[str, Any] | None:
-    """The JSON object that a text holds, if it is one."""
+    """The JSON object in a text, or None if the text is anything else."""
     try:
         return None if size_error(text) else msgspec.json.decode(text, type=dict[str, Any])
     except ValueError:
         return None
 
 
-def pretty(value: object) -> str:
+def format_json(value: object) -> str:
     return msgspec.json.format(msgspec.json.encode(value), indent=2).decode()
 
 
-def meaning(kind: str, text: str) -> object:
-    """Equal for two texts that say the same. ``2.0`` is ``2`` in a ratio, but ``60.0`` spoils a whole number."""
-    if (value := parse_object(text)) is None or (reading := read_document(kind, text)).errors:
+def normalize(kind: str, text: str) -> object:
+    """Equal for texts that mean the same. A ratio of ``2.0`` is ``2``, but an integer cannot be ``60.0``."""
+    if (value := parse_object(text)) is None or (decoded := read_document(kind, text)).errors:
         return text
-    return reading.value, reading.repeated, _without_points(value)
+    return decoded.value, decoded.repeated, _floats_to_integers(value)
 
 
-def _without_points(value: Any) -> Any:
+def _floats_to_integers(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_points(inner) for key, inner in value.items()}
+        return {key: _floats_to_integers(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_without_points(inner) for inner in value]
+        return [_floats_to_integers(inner) for inner in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def replace_policy(kind: str, before: Document, text: str) -> Operation:
     """The operation that gives a policy this text. Raises Invalid if it is empty, or malformed and stored already."""
-    if text in ("", text_of(kind, before)) and (problems := malformations(kind, text)):
+    if text in ("", text_of(kind, before)) and (problems := decoding_errors(kind, text)):
         raise Invalid(problems)
     still_unset = text_of(kind, before) == "{}" and parse_object(text) == {}
     return Operation(KIND, kind, before, before if still_unset else {"kind": kind, "text": text})

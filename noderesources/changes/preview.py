@@ -1,10 +1,10 @@
-"""What a change of policies does to the nodes, as REST gives it and the editor shows it."""
+"""What a change of policies does to the nodes. It is stored with the change, and REST and the pages show it."""
 
 from msgspec import Struct
 
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import format_resources, parse_resources
-from koordui.core.units import humanize
+from koordui.core.units import humanize, title_of
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.preview import NodeChange, NodesPreview
 
@@ -12,7 +12,7 @@ MAX_NODES = 200
 
 
 class NodeSummary(Struct):
-    """A node as ``koordui evaluate`` gives it, with what else a policy decides."""
+    """The values of a node that policies decide."""
 
     state: str
     resources: dict[str, str]
@@ -22,13 +22,14 @@ class NodeSummary(Struct):
     failures: dict[str, str]
 
     def readable(self) -> dict[str, str]:
+        """Each value as text for a page, by its title."""
         amounts = parse_resources(self.allocatable | self.resources)
         return {
-            "state": self.state,
-            **{name: humanize(amount, name) for name, amount in amounts.items()},
-            **{f"{name} ratio": f"{ratio:.2f}" for name, ratio in self.amplification.items()},
-            "normalization ratio": self.normalization or "–",
-            **dict.fromkeys(self.failures, "fails"),
+            "State": self.state,
+            **{title_of(name): humanize(amount, name) for name, amount in amounts.items()},
+            **{f"{title_of(name)} ratio": f"{ratio:.2f}" for name, ratio in self.amplification.items()},
+            "Normalization ratio": self.normalization or "–",
+            **{step.capitalize(): "fails" for step in self.failures},
         }
 
 
@@ -39,17 +40,20 @@ class NodeBeforeAfter(Struct):
     zeroed: tuple[str, ...]
     """The resources that fall to zero or are withdrawn."""
     short: dict[str, str]
-    """What the node's pods request, of each resource that newly falls below that."""
+    """For each resource that falls below what the node's pods request, how much they request."""
 
     def rows(self) -> list[tuple[str, str, str, str]]:
-        """For a page, each figure that changes: what it is, before, after, and what is wrong with that."""
+        """For a page, each value that changes: its title, its text before and after, and any warning."""
         old, new = self.before.readable(), self.after.readable()
-        notes = dict.fromkeys(self.zeroed, "zero")
-        notes |= {name: f"pods request {humanize(parse_quantity(amount), name)}" for name, amount in self.short.items()}
+        warnings = {title_of(name): "falls to zero" for name in self.zeroed}
+        for name, amount in self.short.items():
+            warnings[title_of(name)] = f"pods request {humanize(parse_quantity(amount), name)}"
+        # Rounding can hide a small change in the text.
+        changed = {title_of(name) for name, _ in self.before.resources.items() ^ self.after.resources.items()}
         return [
-            (name.removeprefix("kubernetes.io/"), old.get(name, "–"), new.get(name, "–"), notes.get(name, ""))
-            for name in old | new
-            if old.get(name) != new.get(name) or self.before.resources.get(name) != self.after.resources.get(name)
+            (title, old.get(title, "–"), new.get(title, "–"), warnings.get(title, ""))
+            for title in old | new
+            if old.get(title) != new.get(title) or title in changed
         ]
 
 
@@ -62,13 +66,13 @@ class PolicyChangePreview(Struct):
     """Totals over all nodes."""
     after: dict[str, str]
     changes: list[NodeBeforeAfter]
-    """At most `MAX_NODES`, the worst first."""
+    """At most `MAX_NODES` nodes, starting with those that the change harms most."""
 
     def totals(self) -> list[tuple[str, int, int, int]]:
-        """Each resource whose total rows: its name, before, after and the difference."""
+        """Each resource whose total changes: its name, before, after and the difference."""
         old, new = parse_resources(self.before), parse_resources(self.after)
         rows = [(name, old.get(name, 0), new.get(name, 0)) for name in sorted(old | new)]
-        return [(name, was, will, will - was) for name, was, will in rows if was != will]
+        return [(name, before, after, after - before) for name, before, after in rows if before != after]
 
 
 def summarize(preview: NodesPreview) -> PolicyChangePreview:
@@ -80,16 +84,16 @@ def summarize(preview: NodesPreview) -> PolicyChangePreview:
         short=sum(bool(change.below_requested) for change in changes),
         before=format_resources(preview.before),
         after=format_resources(preview.after),
-        changes=[_node_effect(change) for change in changes[:MAX_NODES]],
+        changes=[_before_after(change) for change in changes[:MAX_NODES]],
     )
 
 
-def _node_effect(change: NodeChange) -> NodeBeforeAfter:
-    before, after = _figures(change.before), _figures(change.after)
+def _before_after(change: NodeChange) -> NodeBeforeAfter:
+    before, after = _summary(change.before), _summary(change.after)
     return NodeBeforeAfter(change.name, before, after, change.zeroed, format_resources(change.below_requested))
 
 
-def _figures(result: NodeValues) -> NodeSummary:
+def _summary(result: NodeValues) -> NodeSummary:
     resources, allocatable = format_resources(result.resources), format_resources(result.allocatable)
     return NodeSummary(
         result.state, resources, allocatable, result.amplification, result.normalization_text, result.failures

@@ -1,8 +1,8 @@
-"""A policy document while it is edited, as JSON text or as the rows of a form.
+"""A policy document while it is being edited, either as JSON text or as the rows of a form.
 
-The form remembers the text that it was opened from, and writes back only the members whose rows have changed. So it
-loses nothing that it does not show: unknown fields, nulls, order and spelling. The one exception is a plain
-misspelling of a field, such as ``enabled``, which goes when that field is set.
+The form remembers the text that it was opened from, and writes back only the fields whose rows have changed. So it
+keeps everything that it does not show: unknown fields, nulls, order and spelling. The one exception is an obvious
+misspelling, such as ``enabled``, which is removed when the real field is set.
 """
 
 import json
@@ -15,7 +15,7 @@ from django.http import QueryDict
 
 from koordui.core.gojson import join_path
 from koordui.core.problems import Invalid, Problem
-from noderesources.changes.operations import parse_object, pretty
+from noderesources.changes.operations import RULES, format_json, parse_object
 from noderesources.engine.checks import MAX_PROBLEMS, closest_name, size_error
 from noderesources.engine.policies import read_document, sections
 from noderesources.forms.widgets import (
@@ -25,181 +25,193 @@ from noderesources.forms.widgets import (
     Json,
     Row,
     SettingWidget,
-    member,
-    spelling,
-    updated,
+    get_field,
+    key_as_written,
+    with_fields,
 )
 
-RULES = "nodeConfigs"
 MAX_INPUTS = 900
-"""A browser may post 1,000 fields."""
-_PLAIN_MISSPELLING = 0.9
+"""Django accepts at most 1,000 fields in one request."""
+_OBVIOUS_MISSPELLING = 0.9
 
 
 @dataclass
 class Section:
     """The cluster's values, or one rule."""
 
-    source: int | None = None
-    """Its place among the sections of the text that the form was opened from. None for a new rule."""
+    original_position: int | None = None
+    """Its position in the text that the form was opened from. None for a new rule."""
     rows: dict[str, list[Row]] = field(default_factory=dict)
 
 
-def path_of(place: int) -> str:
-    """Where a section is in the document. Place 0 is the cluster, and the rules follow."""
-    return f"{RULES}.{place - 1}" if place else ""
+def path_of(position: int) -> str:
+    """The path of a section in the document. Position 0 is the cluster, and the rules follow."""
+    return f"{RULES}.{position - 1}" if position else ""
 
 
 @dataclass
 class EditedDocument:
     kind: str
-    origin: str
-    """In the JSON view, the text. In the form, the text that it was opened from."""
+    original_text: str
+    """The text that the form was opened from. In the JSON view, this is the current text."""
     sections: list[Section] = field(default_factory=list)
     """Empty in the JSON view."""
 
     @classmethod
-    def of(cls, kind: str, text: str) -> "EditedDocument":
-        """In the form, if that can hold the text."""
-        draft = cls(kind, text)
-        if not draft.obstacle:
-            draft.sections = [Section(place, dict(rows)) for place, rows in enumerate(draft._opened)]
-        return draft
+    def from_text(cls, kind: str, text: str) -> "EditedDocument":
+        """Open the text in the form if possible, and otherwise in the JSON view."""
+        edited = cls(kind, text)
+        if not edited.json_only_reason:
+            edited.sections = [Section(position, dict(rows)) for position, rows in enumerate(edited._original_rows)]
+        return edited
 
     @classmethod
-    def posted(cls, kind: str, data: QueryDict) -> "EditedDocument":
-        """Raises ValueError for what no page of the editor sends."""
+    def from_post(cls, kind: str, data: QueryDict) -> "EditedDocument":
+        """Raises ValueError for data that the editor's page would never post."""
         if "text" in data:
             return cls(kind, str(data["text"]).replace("\r\n", "\n"))
-        draft = cls(kind, str(json.loads(data.get("origin", ""))))
-        sources = [int(source) if source else None for source in data.getlist("source")]
-        if draft.obstacle or sources[:1] != [0] or not {*sources[1:]} <= {None, *range(1, len(draft._opened))}:
-            raise ValueError("The form does not fit its document")
-        for place, source in enumerate(sources):
+        edited = cls(kind, str(json.loads(data.get("origin", ""))))
+        original_positions = [
+            int(original_position) if original_position else None for original_position in data.getlist("source")
+        ]
+        if (
+            edited.json_only_reason
+            or original_positions[:1] != [0]
+            or not {*original_positions[1:]} <= {None, *range(1, len(edited._original_rows))}
+        ):
+            raise ValueError("The posted sections do not match the document")
+        for position, original_position in enumerate(original_positions):
             columns = {
-                name: [data.getlist(f"{place}.{name}.{column}") for column in range(len(control.blank))]
-                for name, control in draft.controls(place).items()
+                name: [data.getlist(f"{position}.{name}.{column}") for column in range(len(widget.blank))]
+                for name, widget in edited.widgets(position).items()
             }
             rows = {name: list(zip(*cells, strict=True)) for name, cells in columns.items() if cells[0]}
-            draft.sections.append(Section(source, rows))
-        return draft
+            edited.sections.append(Section(original_position, rows))
+        return edited
 
-    def controls(self, place: int) -> dict[str, SettingWidget]:
-        return RULE_WIDGETS | WIDGETS[self.kind] if place else WIDGETS[self.kind]
+    def widgets(self, position: int) -> dict[str, SettingWidget]:
+        return RULE_WIDGETS | WIDGETS[self.kind] if position else WIDGETS[self.kind]
 
     @cached_property
-    def obstacle(self) -> str:
-        """Why the form cannot hold `origin`, if it cannot."""
-        if limit := size_error(self.origin):
+    def json_only_reason(self) -> str:
+        """Why the text can only be edited as JSON, or an empty string if the form can show it."""
+        if limit := size_error(self.original_text):
             return limit
-        reading = read_document(self.kind, self.origin)
-        if reading.errors or parse_object(self.origin) is None:
-            return "The form opens once the document is well formed."
-        if reading.repeated:
-            return f"The form opens once {reading.repeated[0]} is written only once."
-        if _inputs(self._opened) > MAX_INPUTS:
+        decoded = read_document(self.kind, self.original_text)
+        if decoded.errors or parse_object(self.original_text) is None:
+            return "The form cannot show this document until you correct its errors."
+        if decoded.repeated:
+            return f"The form cannot show this document, because {decoded.repeated[0]} appears more than once."
+        if _count_inputs(self._original_rows) > MAX_INPUTS:
             return "This policy has too many rules and ratios for the form."
         return ""
 
     @cached_property
-    def _opened(self) -> list[dict[str, list[Row]]]:
+    def _original_rows(self) -> list[dict[str, list[Row]]]:
         return [
-            {name: control.show(values[name]) for name, control in self.controls(place).items() if name in values}
-            for place, (_, values) in enumerate(sections(read_document(self.kind, self.origin).value))
+            {name: widget.to_rows(values[name]) for name, widget in self.widgets(position).items() if name in values}
+            for position, (_, values) in enumerate(sections(read_document(self.kind, self.original_text).value))
         ]
 
     @cached_property
-    def _written(self) -> list[Any]:
-        document = parse_object(self.origin)
-        return [document, *(member(document, RULES) or ())]
+    def _original_sections(self) -> list[Any]:
+        document = parse_object(self.original_text)
+        return [document, *(get_field(document, RULES) or ())]
 
     @cached_property
     def _unknown(self) -> list[tuple[str, str, tuple[str, ...]]]:
-        return read_document(self.kind, self.origin).unknown[:MAX_PROBLEMS]
+        return read_document(self.kind, self.original_text).unknown[:MAX_PROBLEMS]
 
-    def ignored(self, place: int) -> dict[str, str]:
-        """The members of a section that Koordinator does not know, each with the field that it may stand for."""
-        source = self.sections[place].source
-        path = None if source is None else path_of(source)
+    def unknown_fields(self, position: int) -> dict[str, str]:
+        """The fields of a section that Koordinator does not know, each with the field that was probably meant."""
+        original_position = self.sections[position].original_position
+        path = None if original_position is None else path_of(original_position)
         return {name: closest_name(name, names) for where, name, names in self._unknown if where == path}
 
-    def repaired(self, place: int, index: int, rename: bool) -> "EditedDocument":
-        """Without one of the `ignored` members. Raises Invalid or LookupError."""
-        name, meant = list(self.ignored(place).items())[index]
+    def fix_unknown_field(self, position: int, index: int, rename: bool) -> "EditedDocument":
+        """A copy with one of the `unknown_fields` renamed or removed. Raises Invalid or LookupError."""
+        name, meant = list(self.unknown_fields(position).items())[index]
         document = json.loads(self.text())
-        section = [document, *(member(document, RULES) or ())][place]
+        section = [document, *(get_field(document, RULES) or ())][position]
         value = section.pop(name, None)
-        if rename and meant and value is not None and member(section, meant) is None:
-            section[spelling(section, meant)] = value
-        return EditedDocument.of(self.kind, pretty(document))
+        if rename and meant and value is not None and get_field(section, meant) is None:
+            section[key_as_written(section, meant)] = value
+        return EditedDocument.from_text(self.kind, format_json(document))
 
-    def kept(self, place: int) -> list[str]:
-        """The other members of a section that the form does not show."""
-        source = self.sections[place].source
+    def hidden_fields(self, position: int) -> list[str]:
+        """The known fields of a section that the form keeps but does not show."""
+        original_position = self.sections[position].original_position
         shown = {
-            name.casefold() for name in (*self.controls(place), *self.ignored(place), *(() if place else (RULES,)))
+            name.casefold()
+            for name in (*self.widgets(position), *self.unknown_fields(position), *(() if position else (RULES,)))
         }
-        return [] if source is None else [name for name in self._written[source] or () if name.casefold() not in shown]
+        return (
+            []
+            if original_position is None
+            else [name for name in self._original_sections[original_position] or () if name.casefold() not in shown]
+        )
 
     def text(self) -> str:
-        """The document. Raises Invalid if the rows make none."""
+        """The document as it would be saved. Raises Invalid if the rows cannot be read."""
         if not self.sections:
-            return self.origin
-        top, *rules = (self._section(place) for place in range(len(self.sections)))
-        if pretty(rules) != pretty(self._written[1:]):
-            top = updated(top, {RULES: rules or None})
-        # As text, since Python takes 60.0 for 60 and Koordinator does not.
-        return self.origin if pretty(top) == pretty(self._written[0]) else pretty(top)
+            return self.original_text
+        top, *rules = (self._section(position) for position in range(len(self.sections)))
+        if format_json(rules) != format_json(self._original_sections[1:]):
+            top = with_fields(top, {RULES: rules or None})
+        # Compare the texts, because 60.0 equals 60 in Python but not in Koordinator.
+        return self.original_text if format_json(top) == format_json(self._original_sections[0]) else format_json(top)
 
-    def _section(self, place: int) -> Any:
-        source = self.sections[place].source
-        written = {} if source is None else self._written[source]
-        changes = dict(self._changes(place, written))
-        first_set = [name for name, value in changes.items() if value is not None and member(written, name) is None]
-        for name, meant in self.ignored(place).items() if first_set else ():
-            if meant in first_set and closest_name(name, [meant], _PLAIN_MISSPELLING):
+    def _section(self, position: int) -> Any:
+        original_position = self.sections[position].original_position
+        original = {} if original_position is None else self._original_sections[original_position]
+        changes = dict(self._changes(position, original))
+        first_set = [name for name, value in changes.items() if value is not None and get_field(original, name) is None]
+        for name, meant in self.unknown_fields(position).items() if first_set else ():
+            if meant in first_set and closest_name(name, [meant], _OBVIOUS_MISSPELLING):
                 changes[name] = None
-        return updated(written, changes) if changes else written
+        return with_fields(original, changes) if changes else original
 
-    def _changes(self, place: int, written: Json | None) -> Iterator[tuple[str, Any]]:
-        section = self.sections[place]
-        opened = {} if section.source is None else self._opened[section.source]
-        for name, control in self.controls(place).items():
-            rows = control.filled(section.rows.get(name, []))
-            if rows == control.filled(opened.get(name, [])):
+    def _changes(self, position: int, original: Json | None) -> Iterator[tuple[str, Any]]:
+        section = self.sections[position]
+        original_rows = {} if section.original_position is None else self._original_rows[section.original_position]
+        for name, widget in self.widgets(position).items():
+            rows = widget.filled(section.rows.get(name, []))
+            if rows == widget.filled(original_rows.get(name, [])):
                 continue
             try:
-                yield name, control.read(rows, member(written, name)) if rows else None
+                yield name, widget.from_rows(rows, get_field(original, name)) if rows else None
             except ValueError as error:
-                raise Invalid([Problem("invalid", self.kind, join_path(path_of(place), name), str(error))]) from error
+                raise Invalid(
+                    [Problem("invalid", self.kind, join_path(path_of(position), name), str(error))]
+                ) from error
 
-    def act(self, action: str) -> str:
-        """Do what a button of the form asks, and answer what to focus. Raises LookupError or ValueError."""
+    def apply_action(self, action: str) -> str:
+        """Add, move or remove a rule or a row, and return the input to focus. Raises LookupError or ValueError."""
         sections = self.sections
         match action.split():
             case ["add-rule"] if sections:
                 sections.append(Section())
                 return f"{len(sections) - 1}.{NAME.name}"
-            case ["remove-rule", place] if int(place) > 0:
-                del sections[int(place)]
+            case ["remove-rule", position] if int(position) > 0:
+                del sections[int(position)]
                 return "add-rule"
-            case ["move", place, to] if min(int(place), int(to)) > 0:
-                sections.insert(int(to), sections.pop(int(place)))
+            case ["move", position, to] if min(int(position), int(to)) > 0:
+                sections.insert(int(to), sections.pop(int(position)))
                 return f"{to}.{NAME.name}"
-            case ["add", place, name]:
-                rows = sections[int(place)].rows
-                rows[name] = [*rows.get(name, ()), self.controls(int(place))[name].blank]
-                return f"{place}.{name}"
-            case ["remove", place, name, row]:
-                del sections[int(place)].rows[name][int(row)]
-                return f"{place}.{name if sections[int(place)].rows[name] else NAME.name}"
+            case ["add", position, name]:
+                rows = sections[int(position)].rows
+                rows[name] = [*rows.get(name, ()), self.widgets(int(position))[name].blank]
+                return f"{position}.{name}"
+            case ["remove", position, name, row]:
+                del sections[int(position)].rows[name][int(row)]
+                return f"{position}.{name if sections[int(position)].rows[name] else NAME.name}"
         raise ValueError(action)
 
     @cached_property
-    def full(self) -> bool:
-        return _inputs([section.rows for section in self.sections]) > MAX_INPUTS
+    def is_full(self) -> bool:
+        return _count_inputs([section.rows for section in self.sections]) > MAX_INPUTS
 
 
-def _inputs(sections: list[dict[str, list[Row]]]) -> int:
-    """At most this many. Each rule has its source, a name and a selector, even if they are blank."""
+def _count_inputs(sections: list[dict[str, list[Row]]]) -> int:
+    """An upper bound. Each rule has five inputs for its position, name and selector, even if they are blank."""
     return sum(5 + sum(len(row) for rows in section.values() for row in rows) for section in sections)

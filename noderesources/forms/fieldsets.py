@@ -1,4 +1,4 @@
-"""A draft as its templates need it: each field with its rows and messages, and what each selector matches."""
+"""An edited document laid out for the templates: each field with its messages, and each rule with its nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,27 +13,27 @@ from noderesources.forms.document import EditedDocument, path_of
 from noderesources.forms.widgets import NAME, OPERATORS, SELECTOR, Row, SettingWidget, choices
 
 MAX_SUGGESTIONS = 100
-_USUAL_GROUPS = ("General", "Mid", "Batch")
+_OPEN_GROUPS = ("General", "Mid", "Batch")
 
 
 @dataclass
 class BoundSetting:
-    """One field of one section."""
+    """One field of one section, with its current rows. It is like Django's `BoundField`."""
 
-    place: int
+    position: int
     field: PolicyField
-    control: SettingWidget
+    widget: SettingWidget
     rows: list[Row]
     errors: Sequence[str] = ()
     warnings: Sequence[str] = ()
 
     @property
     def name(self) -> str:
-        return f"{self.place}.{self.field.name}"
+        return f"{self.position}.{self.field.name}"
 
     @property
     def id(self) -> str:
-        return f"f{self.place}-{self.field.name}"
+        return f"f{self.position}-{self.field.name}"
 
     @property
     def value(self) -> str:
@@ -41,21 +41,21 @@ class BoundSetting:
 
     @property
     def table(self) -> list[list[tuple[str, str]]]:
-        return [list(zip(self.control.headings, row, strict=True)) for row in self.rows]
+        return [list(zip(self.widget.headings, row, strict=True)) for row in self.rows]
 
     @property
-    def unset(self) -> str:
-        """What a blank stands for."""
-        if self.place:
-            return "As for the cluster"
+    def placeholder(self) -> str:
+        """What applies if the input is left blank."""
+        if self.position:
+            return "Same as the cluster"
         if self.field.default is None:
             return "Not set"
-        text = self.control.show(self.field.default)[0][0]
-        return f"Default: {self.options.get(text, text) if self.control.widget == 'choice' else text}"
+        text = self.widget.to_rows(self.field.default)[0][0]
+        return f"Default: {self.options.get(text, text) if self.widget.input_type == 'choice' else text}"
 
     @property
     def options(self) -> dict[str, str]:
-        """With whatever else the document holds, so that opening the form does not change it."""
+        """The options of a select. They include an unknown current value, so that opening the form keeps it."""
         if self.field is SELECTOR:
             return {row[1]: row[1] for row in self.rows if row[1] not in OPERATORS} | OPERATORS
         known = choices(self.field)
@@ -66,13 +66,14 @@ class BoundSetting:
 class Fieldset:
     """The cluster's values, or one rule."""
 
-    place: int
-    source: int | None
-    slots: dict[str, BoundSetting]
-    kept: list[str]
-    ignored: dict[str, str]
-    more: list[PolicyField]
-    """What a rule could override too."""
+    position: int
+    original_position: int | None
+    inputs: dict[str, BoundSetting]
+    """By name. A rule also has its own name and selector here."""
+    hidden_fields: list[str]
+    unknown_fields: dict[str, str]
+    overridable: list[PolicyField]
+    """The settings that this rule does not override yet."""
     matches: list[str] | None = None
     """The nodes that a rule's selector matches."""
     suggestions: list[list[str]] = field(default_factory=list)
@@ -80,64 +81,78 @@ class Fieldset:
 
     @property
     def settings(self) -> list[BoundSetting]:
-        return [slot for slot in self.slots.values() if slot.field not in (NAME, SELECTOR)]
+        return [setting for setting in self.inputs.values() if setting.field not in (NAME, SELECTOR)]
 
     @property
     def groups(self) -> list[tuple[str, list[BoundSetting], bool]]:
-        """Each group's title and fields, and whether it is folded away."""
+        """Each group's title and fields, and whether it starts collapsed."""
         groups = defaultdict(list)
-        for slot in self.settings:
-            groups[slot.field.group].append(slot)
-        return [(title, slots, title not in _USUAL_GROUPS) for title, slots in groups.items()]
+        for setting in self.settings:
+            groups[setting.field.group].append(setting)
+        return [(title, inputs, title not in _OPEN_GROUPS) for title, inputs in groups.items()]
 
     @property
     def used_groups(self) -> set[str]:
-        return {slot.field.group for slot in self.settings if slot.value}
+        return {setting.field.group for setting in self.settings if setting.value}
 
 
-def build_fieldsets(draft: EditedDocument, nodes: Sequence[Node]) -> list[Fieldset]:
-    parts = [_part(draft, place) for place in range(len(draft.sections))]
-    rules = [read_rule(draft.kind, part.place, _selector(part.slots[SELECTOR.name])) for part in parts[1:]]
-    keys = {row[0] for part in parts[1:] for row in part.slots[SELECTOR.name].rows}
+def build_fieldsets(edited: EditedDocument, nodes: Sequence[Node]) -> list[Fieldset]:
+    fieldsets = [_fieldset(edited, position) for position in range(len(edited.sections))]
+    rules = [
+        read_rule(edited.kind, fieldset.position, _selector(fieldset.inputs[SELECTOR.name]))
+        for fieldset in fieldsets[1:]
+    ]
+    keys = {row[0] for fieldset in fieldsets[1:] for row in fieldset.inputs[SELECTOR.name].rows}
     values = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in keys}
-    for part, names in zip(parts[1:], matching_nodes(rules, nodes), strict=True):
-        part.matches = names
-        part.suggestions = [_completions(row, values[row[0]]) for row in part.slots[SELECTOR.name].rows]
-    return parts
+    for fieldset, names in zip(fieldsets[1:], matching_nodes(rules, nodes), strict=True):
+        fieldset.matches = names
+        fieldset.suggestions = [_completions(row, values[row[0]]) for row in fieldset.inputs[SELECTOR.name].rows]
+    return fieldsets
 
 
-def _part(draft: EditedDocument, place: int) -> Fieldset:
-    section, controls = draft.sections[place], draft.controls(place)
-    fields = {NAME.name: NAME, SELECTOR.name: SELECTOR} | FIELDS[draft.kind]
-    shown = [NAME.name, SELECTOR.name, *(name for name, rows in section.rows.items() if rows)] if place else controls
-    slots = {
-        name: BoundSetting(place, fields[name], controls[name], section.rows.get(name) or [controls[name].blank])
+def _fieldset(edited: EditedDocument, position: int) -> Fieldset:
+    section, widgets = edited.sections[position], edited.widgets(position)
+    fields = {NAME.name: NAME, SELECTOR.name: SELECTOR} | FIELDS[edited.kind]
+    shown = [NAME.name, SELECTOR.name, *(name for name, rows in section.rows.items() if rows)] if position else widgets
+    inputs = {
+        name: BoundSetting(position, fields[name], widgets[name], section.rows.get(name) or [widgets[name].blank])
         for name in shown
     }
-    more = [fields[name] for name in controls if name not in slots]
-    return Fieldset(place, section.source, slots, draft.kept(place), draft.ignored(place), more)
+    overridable = [fields[name] for name in widgets if name not in inputs]
+    return Fieldset(
+        position,
+        section.original_position,
+        inputs,
+        edited.hidden_fields(position),
+        edited.unknown_fields(position),
+        overridable,
+    )
 
 
-def _selector(slot: BoundSetting) -> dict[str, object]:
-    rows = slot.control.filled(slot.rows)
-    return {SELECTOR.name: slot.control.read(rows, None) if rows else None}
+def _selector(setting: BoundSetting) -> dict[str, object]:
+    rows = setting.widget.filled(setting.rows)
+    return {SELECTOR.name: setting.widget.from_rows(rows, None) if rows else None}
 
 
 def _completions(row: Row, values: list[str]) -> list[str]:
-    """In a list of values, they complete the last."""
+    """Suggestions for a selector's value. In a comma-separated list, they complete the last item."""
     head, comma, typed = row[2].rpartition(",")
     lead = f"{head}, " if comma else ""
     return [lead + value for value in values if typed.strip() in value][:MAX_SUGGESTIONS]
 
 
-def label_keys(nodes: Iterable[Node]) -> list[str]:
+def common_label_keys(nodes: Iterable[Node]) -> list[str]:
     counts = Counter(key for node in nodes for key in node.labels)
     return sorted(key for key, _ in counts.most_common(MAX_SUGGESTIONS))
 
 
-def place_messages(parts: list[Fieldset], errors: list[Problem], warnings: list[Problem]) -> None:
-    """Put each problem beside the field that it is about."""
-    slots = {f"{path_of(part.place)}.{name}.".lstrip("."): slot for part in parts for name, slot in part.slots.items()}
-    for path, slot in slots.items():
-        slot.errors = [problem.message for problem in errors if f"{problem.field}.".startswith(path)]
-        slot.warnings = [problem.message for problem in warnings if f"{problem.field}.".startswith(path)]
+def attach_messages(fieldsets: list[Fieldset], errors: list[Problem], warnings: list[Problem]) -> None:
+    """Attach each problem to the field that it is about."""
+    inputs = {
+        f"{path_of(fieldset.position)}.{name}.".lstrip("."): setting
+        for fieldset in fieldsets
+        for name, setting in fieldset.inputs.items()
+    }
+    for path, setting in inputs.items():
+        setting.errors = [problem.message for problem in errors if f"{problem.field}.".startswith(path)]
+        setting.warnings = [problem.message for problem in warnings if f"{problem.field}.".startswith(path)]

@@ -1,10 +1,8 @@
-"""How each member of a policy document is shown as rows of text, and read back from them."""
+"""How each field of a policy document is shown as rows of inputs, and read back from them."""
 
 import json
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -29,43 +27,132 @@ OPERATORS = {
 MODEL_RATIOS = ModelRatios.__struct_encode_fields__
 
 
-@dataclass(frozen=True)
+def key_as_written(document: Json, name: str) -> str:
+    """The key that the document has for a field. Koordinator ignores case."""
+    return next((key for key in document if key.casefold() == name.casefold()), name)
+
+
+def get_field(document: Json | None, name: str) -> Any:
+    return document.get(key_as_written(document, name)) if document else None
+
+
+def with_fields(document: Json | None, fields: Json) -> Json:
+    """A copy in which these fields are set without changing their order. A value of None removes the field."""
+    result = dict(document or {})
+    for name, value in fields.items():
+        if value is None:
+            result.pop(key_as_written(result, name), None)
+        else:
+            result[key_as_written(result, name)] = value
+    return result
+
+
 class SettingWidget:
-    widget: str
-    blank: Row
-    show: Callable[[Any], list[Row]]
-    """Takes a value as Koordinator decodes it."""
-    read: Callable[[list[Row], Any], Any]
-    """Takes the rows that are not blank, and the member as it was written, whose unknown parts it keeps. Text that is
-    not of the right type stays text, for the checks to refuse. Raises ValueError."""
+    """One text input for a number. Subclasses edit the other types of field."""
+
+    input_type = "text"
+    blank: Row = ("",)
+    """The inputs of an empty row."""
     headings: Row = ()
+
+    def to_rows(self, value: Any) -> list[Row]:
+        """`value` is the field as Koordinator decodes it."""
+        return [(_text(value),)]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        """The field's value, from rows that are not blank. Raises ValueError.
+
+        Unknown parts of the `original` value are kept. Text of the wrong type stays text, and validation rejects it.
+        """
+        return _number(rows[0][0])
 
     def filled(self, rows: list[Row]) -> list[Row]:
         return [row for row in rows if tuple(map(str.strip, row)) != self.blank]
 
 
-def spelling(holder: Json, name: str) -> str:
-    """The name as `holder` spells it: Koordinator ignores case."""
-    return next((key for key in holder if key.casefold() == name.casefold()), name)
+class NameWidget(SettingWidget):
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        return rows[0][0].strip()
 
 
-def member(holder: Json | None, name: str) -> Any:
-    return holder.get(spelling(holder, name)) if holder else None
+class ChoiceWidget(SettingWidget):
+    input_type = "choice"
+
+    def to_rows(self, value: Any) -> list[Row]:
+        return [(json.dumps(value),)]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        return _CHOICE.decode(rows[0][0])
 
 
-def updated(holder: Json | None, members: Json) -> Json:
-    """A copy with these members set where they stand, or removed if they are None."""
-    result = dict(holder or {})
-    for name, value in members.items():
-        if value is None:
-            result.pop(spelling(result, name), None)
-        else:
-            result[spelling(result, name)] = value
-    return result
+class DurationsWidget(SettingWidget):
+    def to_rows(self, value: Any) -> list[Row]:
+        return [(", ".join(value.get("durations", ())),)]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        return with_fields(original, {"durations": _words(rows[0][0])})
+
+
+class ResourceRatiosWidget(SettingWidget):
+    input_type = "ratios"
+    blank = ("", "")
+    headings = ("Resource", "Ratio")
+
+    def to_rows(self, value: Any) -> list[Row]:
+        return [(_text(resource), _text(ratio)) for resource, ratio in value.items()]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        return _unique_keys([(resource.strip(), _number(ratio)) for resource, ratio in rows], "resource")
+
+
+class ModelRatiosWidget(SettingWidget):
+    input_type = "models"
+    blank = ("",) * (1 + len(MODEL_RATIOS))
+    headings = ("CPU model", "Base", "Hyper-threading", "Turbo", "Both")
+
+    def to_rows(self, value: Any) -> list[Row]:
+        return [(_text(model), *(_text(ratios.get(name)) for name in MODEL_RATIOS)) for model, ratios in value.items()]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        models = []
+        # The name is not stripped: Koordinator matches it exactly, and some processors pad theirs with spaces.
+        for model, *texts in rows:
+            ratios = zip(MODEL_RATIOS, (_number(text) if text.strip() else None for text in texts), strict=True)
+            models.append((model, with_fields((original or {}).get(model), dict(ratios))))
+        return _unique_keys(models, "CPU model")
+
+
+class SelectorWidget(SettingWidget):
+    input_type = "selector"
+    blank = ("", IS, "")
+
+    def to_rows(self, value: Any) -> list[Row]:
+        rows: list[Row] = [(_text(key), IS, _text(label)) for key, label in value.get("matchLabels", {}).items()]
+        return rows + list(map(self._expression_row, value.get("matchExpressions", ()))) or [("", EVERY, "")]
+
+    def from_rows(self, rows: list[Row], original: Any) -> Any:
+        unedited = {self._expression_row(term): term for term in get_field(original, "matchExpressions") or ()}
+        labels: dict[str, str] = {}
+        expressions = []
+        for row in rows:
+            key, operator, text = map(str.strip, row)
+            if row in unedited:
+                expressions.append(unedited[row])
+            elif operator == IS and key not in labels:
+                labels[key] = text
+            elif operator in (IS, "In", "NotIn"):
+                expressions.append({"key": key, "operator": operator.replace(IS, "In"), "values": _words(text)})
+            elif operator != EVERY:
+                expressions.append({"key": key, "operator": operator})
+        return with_fields(original, {"matchLabels": labels or None, "matchExpressions": expressions or None})
+
+    def _expression_row(self, expression: Json | None) -> Row:
+        values = ", ".join(map(_text, get_field(expression, "values") or ()))
+        return _text(get_field(expression, "key")), _text(get_field(expression, "operator")), values
 
 
 def _text(value: object) -> str:
-    """As a text input would send it back."""
+    """The value as a text input would post it."""
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return "" if value is None else re.sub("[\r\n\0]", "", str(value))
@@ -83,105 +170,40 @@ def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _keyed(entries: list[tuple[str, Any]], noun: str) -> Json:
+def _unique_keys(entries: list[tuple[str, Any]], noun: str) -> Json:
     result = {}
     for key, value in entries:
         if not key.strip():
-            raise ValueError(f"Name the {noun} of each row.")
+            raise ValueError(f"Each row needs a {noun}.")
         if key in result:
             raise ValueError(f"The {noun} {key[:64]!r} has two rows. Remove one.")
         result[key] = value
     return result
 
 
-def _show_models(models: Json) -> list[Row]:
-    return [(_text(model), *(_text(ratios.get(name)) for name in MODEL_RATIOS)) for model, ratios in models.items()]
-
-
-def _read_models(rows: list[Row], written: Json | None) -> Json:
-    def ratios(model: str, *texts: str) -> Json:
-        numbers = (_number(text) if text.strip() else None for text in texts)
-        return updated((written or {}).get(model), dict(zip(MODEL_RATIOS, numbers, strict=True)))
-
-    # A model is matched exactly, and some processors pad their names with spaces.
-    return _keyed([(row[0], ratios(*row)) for row in rows], "CPU model")
-
-
-def _show_expression(expression: Json | None) -> Row:
-    values = ", ".join(map(_text, member(expression, "values") or ()))
-    return _text(member(expression, "key")), _text(member(expression, "operator")), values
-
-
-def _show_selector(selector: Json) -> list[Row]:
-    rows: list[Row] = [(_text(key), IS, _text(value)) for key, value in selector.get("matchLabels", {}).items()]
-    return rows + list(map(_show_expression, selector.get("matchExpressions", ()))) or [("", EVERY, "")]
-
-
-def _read_selector(rows: list[Row], written: Json | None) -> Json:
-    untouched = {_show_expression(each): each for each in member(written, "matchExpressions") or ()}
-    labels: dict[str, str] = {}
-    expressions = []
-    for row in rows:
-        key, operator, text = map(str.strip, row)
-        if row in untouched:
-            expressions.append(untouched[row])
-        elif operator == IS and key not in labels:
-            labels[key] = text
-        elif operator in (IS, "In", "NotIn"):
-            expressions.append({"key": key, "operator": operator.replace(IS, "In"), "values": _words(text)})
-        elif operator != EVERY:
-            expressions.append({"key": key, "operator": operator})
-    return updated(written, {"matchLabels": labels or None, "matchExpressions": expressions or None})
-
-
-_chosen: msgspec.json.Decoder[bool | str] = msgspec.json.Decoder(bool | str)
-_NUMBER = SettingWidget("text", ("",), lambda value: [(_text(value),)], lambda rows, _: _number(rows[0][0]))
-_CHOICE = SettingWidget(
-    "choice", ("",), lambda value: [(json.dumps(value),)], lambda rows, _: _chosen.decode(rows[0][0])
-)
+_CHOICE: msgspec.json.Decoder[bool | str] = msgspec.json.Decoder(bool | str)
 _BY_TYPE: dict[Any, SettingWidget] = {
-    bool: _CHOICE,
-    str: _CHOICE,
-    int: _NUMBER,
-    float: _NUMBER,
-    AggregatePolicy: SettingWidget(
-        "text",
-        ("",),
-        lambda policy: [(", ".join(policy.get("durations", ())),)],
-        lambda rows, written: updated(written, {"durations": _words(rows[0][0])}),
-    ),
-    dict[str, float]: SettingWidget(
-        "ratios",
-        ("", ""),
-        lambda ratios: [(_text(name), _text(ratio)) for name, ratio in ratios.items()],
-        lambda rows, _: _keyed([(name.strip(), _number(ratio)) for name, ratio in rows], "resource"),
-        ("Resource", "Ratio"),
-    ),
-    dict[str, ModelRatios]: SettingWidget(
-        "models",
-        ("",) * (1 + len(MODEL_RATIOS)),
-        _show_models,
-        _read_models,
-        ("CPU model", "Base", "Hyper-threading", "Turbo", "Both"),
-    ),
+    bool: ChoiceWidget(),
+    str: ChoiceWidget(),
+    int: SettingWidget(),
+    float: SettingWidget(),
+    AggregatePolicy: DurationsWidget(),
+    dict[str, float]: ResourceRatiosWidget(),
+    dict[str, ModelRatios]: ModelRatiosWidget(),
 }
-
 WIDGETS = {
     kind: {name: _BY_TYPE[field.type] for name, field in fields.items() if field.type in _BY_TYPE}
     for kind, fields in FIELDS.items()
 }
-"""By kind, then by name: the settings that the form can edit."""
-RULE_WIDGETS = {
-    NAME.name: SettingWidget("text", ("",), _NUMBER.show, lambda rows, _: rows[0][0].strip()),
-    SELECTOR.name: SettingWidget("selector", ("", IS, ""), _show_selector, _read_selector),
-}
-"""What a rule has beside its settings."""
+"""The widget of each setting that the form can edit, by the kind of policy and then by name."""
+RULE_WIDGETS = {NAME.name: NameWidget(), SELECTOR.name: SelectorWidget()}
+"""The widgets that a rule has in addition to its settings."""
 
 
 def choices(field: PolicyField) -> dict[str, str]:
-    """The options of a choice, each as JSON, with their labels."""
+    """The options of a select: each value as JSON, with its label."""
     if field.type is bool:
         return {"true": "On", "false": "Off"}
-    # A rule cannot unset a choice that the cluster made, but it can set an empty one.
+    # A rule cannot unset the cluster's choice, but it can override it with an empty string.
     none = {'""': "predicted"} if field.default is None else {}
     return {json.dumps(choice): choice for choice in field.choices} | none

@@ -69,7 +69,7 @@ def assess_operations(access: Access | None, cluster: Cluster, operations: list[
 
 
 def _cluster_change(operations: list[Operation]) -> ClusterChange:
-    documents = {policies.key_of(op.name): op.after for op in operations if op.kind == policies.KIND}
+    documents = {policies.config_map_key(op.name): op.after for op in operations if op.kind == policies.KIND}
     return ClusterChange(
         quotas=spec_changes(operation for operation in operations if operation.kind == KIND),
         policies={key: after["text"] if after else None for key, after in documents.items()},

@@ -16,7 +16,7 @@ POOL = "gpu-training-a100-80gb-reserved-until-the-end-of-next-quarter"
 CPU_MODEL = "Intel(R) Xeon(R) Platinum 8269CY CPU @ 2.50GHz"
 
 FIND_CLIPPED = """() => {
-  const boxes = [...document.querySelectorAll("html, main :is(.card, .scroll, h1, h2, h3, th, legend, .headings > *)")];
+  const boxes = [...document.querySelectorAll("html, main :is(.card, .scroll, h1, h2, h3, th, legend, .cells span)")];
   return boxes.filter((box) => box.scrollWidth > box.clientWidth + 1).map((box) => box.outerHTML.slice(0, 120));
 }"""
 
@@ -52,6 +52,9 @@ def pages(page):
         page.get_by_label(label).fill(value)
         expect(page.locator("#policy-preview")).to_contain_text(NODE)
         yield f"the preview of {kind}"
+    page.get_by_role("button", name="JSON").click()
+    expect(page.locator(".gutter")).to_be_visible()
+    yield "the JSON view"
 
 
 def test_no_table_or_heading_is_cut_off(long_names, admin, visit):

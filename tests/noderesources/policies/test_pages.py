@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ from koordui.changes.models import Change
 from tests import people
 from tests.browsing import assert_accessible
 from tests.people import PAGES
+from tests.stack import eventually
 
 POLICIES = f"{PAGES}/policies/"
 COLOCATION = f"{POLICIES}colocation/"
@@ -109,12 +111,49 @@ def test_a_malformed_document_is_repaired(visit, admin, config):
     assert_accessible(page)
 
     press(page, "Form")
-    expect(page.get_by_role("alert").filter(has_text="once the document is well formed")).to_be_visible()
+    expect(page.get_by_role("alert").filter(has_text="until you correct its errors")).to_be_visible()
     page.get_by_label("Document").fill('{\n"enable": true}')
     expect(page.locator("#text-notes")).to_be_hidden()
     save(page)
 
     assert config.data == {"colocation-config": '{\n"enable": true}'}
+
+
+def test_the_json_view_numbers_the_lines_that_its_errors_cite(visit, admin, config):
+    config.create({"colocation-config": "{" + "\n" * 80 + "oops}"})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    text, gutter = page.get_by_label("Document"), page.locator(".gutter")
+    expect(page.locator("#text-notes")).to_contain_text("line 81")
+    assert gutter.inner_text().split() == [str(number) for number in range(1, 82)]
+
+    text.press("Control+End")
+    text.press("Enter")
+    expect(gutter).to_contain_text("81 82")
+    expect(text).to_have_accessible_description(re.compile("The cursor is at line 82, column 1"))
+    geometry = "box => [box.scrollTop, box.getBoundingClientRect().top, getComputedStyle(box).lineHeight]"
+    assert text.evaluate(geometry)[0] > 0
+    eventually(lambda: gutter.evaluate(geometry) == text.evaluate(geometry))
+
+    text.fill("{}")
+    press(page, "Form")
+    expect(gutter).to_have_count(0)
+    press(page, "JSON")
+    expect(gutter).to_have_text("1")
+
+
+def test_a_shadowed_rule_is_fixed_by_following_its_advice(visit, admin, config, nodes):
+    big = {"name": "big", "nodeSelector": {"matchLabels": {"pool": "big"}}, "cpuReclaimThresholdPercent": 70}
+    config.create({"colocation-config": json.dumps({"enable": True, "nodeConfigs": [{"nodeSelector": {}}, big]})})
+    page = visit(admin)
+    page.goto(COLOCATION)
+    page.get_by_label("Unallocated share").fill("20")
+    page.wait_for_timeout(1500)
+    print(page.locator("[id$=nodeSelector-notes]").all_inner_texts())
+    press(page.get_by_role("region", name="Rule 2"), "Move up")
+    page.wait_for_timeout(1500)
+    print(page.locator("[id$=nodeSelector-notes]").all_inner_texts())
+    assert 0
 
 
 def test_the_second_editor_keeps_the_first_ones_edit_of_another_setting(visit, admin, config):

@@ -39,23 +39,27 @@ class Inputs(HTMLParser):
             self.data.setlist(self.select, [*self.data.getlist(self.select)[:-1], attrs["value"]])
 
 
-def submitted(draft, typed=None):
-    form = SimpleNamespace(draft=draft, hidden={"origin": json.dumps(draft.origin)})
+def submitted(edited_document, typed=None):
+    form = SimpleNamespace(
+        document=edited_document, hidden_inputs={"origin": json.dumps(edited_document.original_text)}
+    )
     data = Inputs(
-        render_to_string("noderesources/policies/draft.html", {"form": form, "parts": build_fieldsets(draft, [])})
+        render_to_string(
+            "noderesources/policies/document.html", {"form": form, "fieldsets": build_fieldsets(edited_document, [])}
+        )
     ).data
     for name, value in (typed or {}).items():
         assert name in data
         data.setlist(name, value if isinstance(value, list) else [value])
-    return EditedDocument.posted(draft.kind, data)
+    return EditedDocument.from_post(edited_document.kind, data)
 
 
 def edited(kind, document, typed=None, actions=()):
-    draft = EditedDocument.of(kind, json.dumps(document))
+    edited_document = EditedDocument.from_text(kind, json.dumps(document))
     for action in actions:
-        draft = submitted(draft)
-        draft.act(action)
-    return json.loads(submitted(draft, typed).text())
+        edited_document = submitted(edited_document)
+        edited_document.apply_action(action)
+    return json.loads(submitted(edited_document, typed).text())
 
 
 words = st.text('ab ,"<&é\n', max_size=4)
@@ -100,7 +104,7 @@ def policies(draw):
 def test_the_form_loses_nothing(policy):
     kind, document = policy
     text = json.dumps(document)
-    assert submitted(EditedDocument.of(kind, text)).text() == text
+    assert submitted(EditedDocument.from_text(kind, text)).text() == text
 
     rules = document.get("nodeConfigs", [])
     expected = document | {"nodeConfigs": [{"name": "new"}, *rules]}
@@ -155,9 +159,9 @@ def test_ratios_and_models_are_typed_in_rows():
     "text", ["{", '{"enable": 1}', '{"enable": true, "Enable": false}', json.dumps({"nodeConfigs": [{}] * 300})]
 )
 def test_what_the_form_cannot_hold_stays_text(text):
-    draft = EditedDocument.of("colocation", text)
-    assert (draft.sections, draft.text()) == ([], text)
-    assert draft.obstacle
+    edited_document = EditedDocument.from_text("colocation", text)
+    assert (edited_document.sections, edited_document.text()) == ([], text)
+    assert edited_document.json_only_reason
 
 
 def test_an_empty_selector_differs_from_none():

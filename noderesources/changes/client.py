@@ -1,0 +1,37 @@
+"""Writes one key of the ConfigMap ``slo-controller-config`` to the API server."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from koordui.changes.merge import json_pointer
+from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.connection import JSON_PATCH
+from koordui.cluster.watches import SLO
+from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
+
+
+def write_key(
+    api: ApiClient, live: LiveObject[ConfigMap] | None, key: str, text: str | None
+) -> LiveObject[ConfigMap] | None:
+    """Set the key, or remove it if `text` is None. The request fails if the key has changed since `live` was read."""
+    if live is None:
+        response = api.write("POST", SLO.path, config_map_manifest({key: text}))
+    else:
+        response = api.write("PATCH", f"{SLO.path}/{SLO_CONFIG}", _patch(live, key, text), JSON_PATCH)
+    return decode(CONFIG_MAP, response)
+
+
+def config_map_manifest(data: Mapping[str, str | None]) -> dict[str, Any]:
+    metadata = {"name": SLO_CONFIG, "namespace": SLO.namespace}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+
+def _patch(live: LiveObject[ConfigMap], key: str, text: str | None) -> list[dict[str, Any]]:
+    data, path = live.record.data, json_pointer("data", key)
+    # A patch cannot test that a key is absent, so it tests that the whole ConfigMap is unchanged instead.
+    expected = {path: data[key]} if key in data else {"/metadata/resourceVersion": live.metadata.resource_version}
+    expected["/metadata/uid"] = live.metadata.uid
+    tests = [{"op": "test", "path": where, "value": value} for where, value in expected.items()]
+    if text is None:
+        return [*tests, {"op": "remove", "path": path}]
+    return [*tests, {"op": "add", "path": path if data else "/data", "value": text if data else {key: text}}]

@@ -1,0 +1,68 @@
+"""The policy editor."""
+
+from typing import Any
+
+from django.http import HttpResponse, HttpResponseBase
+from django.shortcuts import render
+from django.urls import reverse
+
+from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.models import Role
+from koordui.changes.editors import Editor
+from koordui.changes.preview import ChangePreview
+from koordui.cluster.watches import NODES
+from koordui.core.problems import Problem
+from koordui.web.views import error_response
+from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
+from noderesources.forms.policy import PolicyForm
+from noderesources.views.policies import policy_context, require_kind
+
+
+class PolicyEditor(Editor[PolicyForm]):
+    form_class = PolicyForm
+    template_name = "noderesources/policies/editor.html"
+    notes_template = "noderesources/policies/preview_updates.html"
+
+    def post(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
+        try:
+            form = self.form
+            if action := form["action"].data:
+                form.apply_action(action)
+        except (LookupError, ValueError):
+            return error_response(
+                request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page.")
+            )
+        if not action:
+            return super().post(request, **kwargs)
+        # The browser asks for the preview separately, so that a button responds at once in a large cluster.
+        context = {"form": form} | self.get_preview_context(ChangePreview(request.access, request.cluster))
+        response = render(request, "noderesources/policies/document.html", context)
+        response["HX-Trigger-After-Swap"] = "preview"
+        return response
+
+    def get_cancel_url(self) -> str:
+        return reverse("policies", args=[self.request.cluster.name])
+
+    def get_success_url(self) -> str:
+        return reverse("policy", args=[self.request.cluster.name, self.form.kind])
+
+    def get_preview_context(self, preview: ChangePreview) -> dict[str, Any]:
+        document = self.form.document
+        nodes = list(NODES.records(self.request.cluster).values()) if len(document.sections) > 1 else []
+        fieldsets = build_fieldsets(document, nodes)
+        attach_messages(fieldsets, preview.errors, preview.warnings)
+        return {
+            "fieldsets": fieldsets,
+            "errors": preview.errors,
+            "node_count": len(nodes),
+            "label_keys": common_label_keys(nodes),
+        }
+
+    def get_page_context(self) -> dict[str, Any]:
+        return policy_context(self.request, self.form.kind)
+
+
+@cluster_page(Role.VIEWER)
+def policy(request: ClusterRequest, kind: str) -> HttpResponseBase:
+    require_kind(kind)
+    return PolicyEditor.as_view()(request, kind=kind)
