@@ -59,7 +59,7 @@ class PolicyEditor(Editor[PolicyForm]):
         }
 
     def get_page_context(self) -> dict[str, Any]:
-        return policy_context(self.request, self.form.kind)
+        return policy_context(self.request, self.form.kind) | {"full_page": True}
 
 
 @cluster_page(Role.VIEWER)

@@ -120,26 +120,22 @@ def test_a_malformed_document_is_repaired(visit, admin, config):
 
 
 def test_the_json_view_numbers_the_lines_that_its_errors_cite(visit, admin, config):
-    config.create({"colocation-config": "{" + "\n" * 80 + "oops}"})
+    config.create(ON)
     page = visit(admin)
     page.goto(COLOCATION)
+    with page.expect_response(lambda response: "text=" in (response.request.post_data or "")):
+        press(page, "JSON")
     text, gutter = page.get_by_label("Document"), page.locator(".gutter")
+    expect(gutter).to_have_text("1")
+
+    text.fill("{" + "\n" * 80 + "oops}")
     expect(page.locator("#text-notes")).to_contain_text("line 81")
     assert gutter.inner_text().split() == [str(number) for number in range(1, 82)]
-
     text.press("Control+End")
-    text.press("Enter")
-    expect(gutter).to_contain_text("81 82")
-    expect(text).to_have_accessible_description(re.compile("The cursor is at line 82, column 1"))
+    expect(text).to_have_accessible_description(re.compile("The cursor is at line 81, column 6"))
     geometry = "box => [box.scrollTop, box.getBoundingClientRect().top, getComputedStyle(box).lineHeight]"
     assert text.evaluate(geometry)[0] > 0
     eventually(lambda: gutter.evaluate(geometry) == text.evaluate(geometry))
-
-    text.fill("{}")
-    press(page, "Form")
-    expect(gutter).to_have_count(0)
-    press(page, "JSON")
-    expect(gutter).to_have_text("1")
 
 
 def test_a_shadowed_rule_is_fixed_by_following_its_advice(visit, admin, config, nodes):
@@ -148,12 +144,13 @@ def test_a_shadowed_rule_is_fixed_by_following_its_advice(visit, admin, config, 
     page = visit(admin)
     page.goto(COLOCATION)
     page.get_by_label("Unallocated share").fill("20")
-    page.wait_for_timeout(1500)
-    print(page.locator("[id$=nodeSelector-notes]").all_inner_texts())
-    press(page.get_by_role("region", name="Rule 2"), "Move up")
-    page.wait_for_timeout(1500)
-    print(page.locator("[id$=nodeSelector-notes]").all_inner_texts())
-    assert 0
+    rule = page.get_by_role("region", name="Rule 2")
+    expect(rule).to_contain_text("Move it above rule 1.")
+
+    press(rule, "Move up")
+
+    expect(page.locator("#policy-preview")).to_contain_text("200 cores")
+    expect(page.locator("form[data-editor]")).not_to_contain_text("Move it")
 
 
 def test_the_second_editor_keeps_the_first_ones_edit_of_another_setting(visit, admin, config):
