@@ -86,3 +86,11 @@ def test_the_theme_follows_the_system_until_it_is_chosen_and_plotly_waits_for_a_
         page.goto(f"{PAGES}/nodes/")
     assert plotly.value.headers["content-encoding"] == "gzip"
     assert "immutable" in plotly.value.headers["cache-control"]
+
+
+def test_a_long_user_name_leaves_room_for_the_search_box(stack, visit):
+    user = people.user("a-very-long-user-name.with.a.domain@engineering.subsidiary.example.com", "viewer")
+    page = visit(user, viewport={"width": 1280, "height": 720})
+    page.goto(f"{PAGES}/changes/")
+    assert page.locator(".top .search").bounding_box()["width"] >= 200
+    assert page.evaluate("document.documentElement.scrollWidth") <= 1280
