@@ -182,6 +182,11 @@ def _was_removed(cluster: Cluster, kind: str) -> bool:
     return kind == COLOCATION and SLO.first(cluster) is None and colocated.exists()
 
 
+def require_kind(kind: str) -> None:
+    if kind not in CONFIG_KEYS:
+        raise Http404(f"There is no such policy. The policies are {', '.join(CONFIG_KEYS)}.")
+
+
 def policy_statuses(cluster: Cluster) -> dict[str, PolicyStatus]:
     data = snapshot.config_map_data(cluster)
     documents, unread, policies = documents_in(data), unread_keys(data), snapshot.policies(cluster, data)

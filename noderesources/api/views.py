@@ -1,7 +1,7 @@
 from typing import Any, cast
 
 import msgspec
-from django.http import Http404, StreamingHttpResponse
+from django.http import StreamingHttpResponse
 from django_filters.rest_framework import DjangoFilterBackend
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
@@ -29,7 +29,7 @@ from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import PolicyRule
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
-from noderesources.status import node_detail, policy_statuses
+from noderesources.status import node_detail, policy_statuses, require_kind
 
 
 class _FilteredNodesView(ClusterView):
@@ -164,8 +164,7 @@ class PolicyDetailView(WriteView):
         return self.get(self.request, self.kwargs["kind"])
 
     def _stored(self, kind: str) -> Document:
-        if kind not in CONFIG_KEYS:
-            raise Http404(f"There is no such policy. The policies are {', '.join(CONFIG_KEYS)}.")
+        require_kind(kind)
         return HANDLER.stored(self.cluster, [kind])[kind]
 
 

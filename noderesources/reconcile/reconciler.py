@@ -22,7 +22,7 @@ from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
 from noderesources.models import AGREEMENT_COLUMNS, ClusterCapacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.reconcile import write_plan
-from noderesources.reconcile.rows import ObservedNode, build_row
+from noderesources.reconcile.node_rows import ObservedNode, build_row
 from noderesources.watches import DEVICES, METRICS, STALE_METRICS, TOPOLOGIES
 
 _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, STALE_METRICS)

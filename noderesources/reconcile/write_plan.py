@@ -20,7 +20,7 @@ from noderesources.engine.policies import Policies
 from noderesources.engine.records import NODE_METRIC, NodeMetric, NodeResourceTopology
 from noderesources.engine.zones import ZoneInputs, build_zone_inputs, zone_batch
 from noderesources.models import NodeWrite
-from noderesources.reconcile.rows import ObservedNode
+from noderesources.reconcile.node_rows import ObservedNode
 
 Target = NodeWrite.Target
 PlannedWrite = tuple[float | None, str]

@@ -15,7 +15,8 @@ from koordui.core.problems import Problem
 from koordui.web.views import error_response
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
 from noderesources.forms.policy import PolicyForm
-from noderesources.views.policies import policy_context, require_kind
+from noderesources.status import require_kind
+from noderesources.views.policies import policy_context
 
 
 class PolicyEditor(Editor[PolicyForm]):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.http import Http404, HttpResponse
+from django.http import HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_GET
 
@@ -11,8 +11,7 @@ from koordui.accounts.models import Role
 from koordui.audit.views import object_history
 from koordui.cluster.watches import SLO
 from noderesources.changes.operations import KIND
-from noderesources.engine.fields import CONFIG_KEYS
-from noderesources.status import policy_statuses
+from noderesources.status import policy_statuses, require_kind
 
 
 @require_GET
@@ -25,11 +24,6 @@ def policies(request: ClusterRequest) -> HttpResponse:
 def policy_context(request: ClusterRequest, kind: str) -> dict[str, Any]:
     """The context of ``policies/base.html``, which the editor and the history share."""
     return {"kind": kind, "status": policy_statuses(request.cluster)[kind], "config_map": SLO.first(request.cluster)}
-
-
-def require_kind(kind: str) -> None:
-    if kind not in CONFIG_KEYS:
-        raise Http404(f"There is no such policy. The policies are {', '.join(CONFIG_KEYS)}.")
 
 
 @require_GET
