@@ -1,15 +1,17 @@
-"""Whether the scheduler's quota check lets pods through."""
+"""The scheduler's quota check, which decides whether a pending pod may be scheduled."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, add_to, mask
-from quotas.engine.amounts import format_amounts
+from quotas.engine.amounts import excess_over, format_amounts
 from quotas.engine.demand import demand_key, request_of
 from quotas.engine.records import ROOT
+from quotas.engine.shares import step_of
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import Placement, PlacementRule
 
@@ -17,15 +19,17 @@ LimitKind = Literal["runtime", "max", "min", "budget"]
 
 
 class Shortfall(Struct, frozen=True, gc=False):
-    """One limit that a request does not fit under."""
+    """One limit that a request would exceed."""
 
     check: LimitKind
-    """``min`` bounds non-preemptible pods, which alone are then counted. ``budget`` is a cap that a decorator set."""
+    """``min`` limits non-preemptible pods, and then only those are counted. ``budget`` is a decorator's cap."""
     quota: str
     resource: str
     limit: int
     used: int
     asked: int
+    rounded_down: bool = False
+    """Whether the request would fit if the scheduler did not round the runtime."""
 
     @property
     def need(self) -> int:
@@ -35,17 +39,25 @@ class Shortfall(Struct, frozen=True, gc=False):
     def missing(self) -> int:
         return self.need - self.limit
 
-    def sentence(self) -> str:
-        limit, used, asked, missing = format_amounts(self.resource, self.limit, self.used, self.asked, self.missing)
-        has = f"{self.quota} has a {self.check} of {limit} for {self.resource}"
+    def message(self) -> str:
+        # The need is not shown, but the limit must not be rounded up to it.
+        amounts = self.limit, self.used, self.asked, self.missing, self.need
+        limit, used, asked, missing, _ = format_amounts(self.resource, *amounts)
+        cause = ", because the scheduler rounds down" if self.rounded_down else ""
+        fact = f"The {self.resource} {self.check} of {self.quota} is {limit}{cause}."
+        usage = f"It already uses {used}"
         if self.check == "min":
-            has, used = f"Non-preemptible pods must fit within min. {has}", f"{used} for them"
+            fact = f"Non-preemptible pods must fit within min. {fact}"
+            usage = f"Its non-preemptible pods already use {used}"
         if not self.asked:
-            return f"{has} and already uses {used}, which holds back even pods that ask for none."
-        return f"{has} and uses {used}, so a request for {asked} is {missing} short."
+            return f"{fact} {usage}, so even pods that request no {self.resource} must wait."
+        request = f"{usage}, so a request" if self.used else "A request"
+        return f"{fact} {request} for {asked} would exceed that limit by {missing}."
 
 
 class PodAdmission(Struct, frozen=True, gc=False):
+    """The result of the quota check for one pod, or for several pods together."""
+
     quota: str | None
     rule: PlacementRule
     admitted: bool
@@ -53,99 +65,116 @@ class PodAdmission(Struct, frozen=True, gc=False):
     charge: Resources = {}
     """The part of the request that the quota counts."""
     shortfalls: list[Shortfall] = []
-    """Every limit that is in the way, in the order that the scheduler tests them."""
+    """Every limit that the request exceeds, in the order in which the scheduler tests them."""
 
 
 class QuotaCharge(Struct, frozen=True, gc=False):
-    """What some pods of one quota need together."""
+    """What some pods of one quota request together, counting only the resources that the quota limits."""
 
     placement: Placement
-    charge: Resources
+    request: Resources
     non_preemptible: Resources | None
-    """The part of `charge` that must fit within min; None if every pod is preemptible."""
+    """The part of `request` that must fit within min. None if every pod is preemptible."""
     new: bool
-    """Whether the pods are yet to be created, and so are not part of the quota's request."""
+    """Whether the pods do not exist yet, and so are not part of the quota's request."""
 
 
 def admit(state: SchedulerState, pod: Pod) -> PodAdmission:
-    """The verdict on a pending pod that `state` already counts, judged alone."""
-    ask = charge_for(state, [pod])
-    return check_charge(state, ask, lineage_statuses(state, ask))
+    """Checks one pending pod that `state` already counts, as if no other pod were waiting to be scheduled."""
+    charge = charge_for(state, [pod])
+    return check_charge(state, charge, lineage_statuses(state, charge))
 
 
 def admit_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> PodAdmission:
-    """The verdict on all the replicas of a pod that does not exist yet. Their request moves the runtime."""
-    ask = charge_for(state, [pod], replicas, new=True)
-    return check_charge(state, ask, lineage_statuses(state, ask))
+    """Checks all the replicas of a pod that does not exist yet. Their request changes the runtime."""
+    charge = charge_for(state, [pod], replicas, new=True)
+    return check_charge(state, charge, lineage_statuses(state, charge))
 
 
 def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1, *, new: bool = False) -> QuotaCharge:
     """The pods must share a namespace and a quota label."""
     placement = state.tree.place(demand_key(pods[0]))
     counted = state.counted(placement.quota) if placement.quota else {}
-    charge: Resources = {}
+    together: Resources = {}
     non_preemptible: Resources | None = None
     for pod in pods:
         request = {name: amount * replicas for name, amount in mask(request_of(pod, state.setup), counted).items()}
-        add_to(charge, request)
+        add_to(together, request)
         if not pod.preemptible:
             non_preemptible = non_preemptible or {}
             add_to(non_preemptible, request)
-    return QuotaCharge(placement, charge, non_preemptible, new)
+    return QuotaCharge(placement, together, non_preemptible, new)
 
 
-def lineage_statuses(state: SchedulerState, ask: QuotaCharge) -> list[QuotaStatus]:
-    """The figures of the pods' quota and its ancestors, nearest first, once the pods exist."""
-    name = ask.placement.quota
+def lineage_statuses(state: SchedulerState, charge: QuotaCharge) -> list[QuotaStatus]:
+    """The status of the pods' quota and of its ancestors, nearest first, once the pods exist."""
+    name = charge.placement.quota
     if name is None:
         return []
-    if ask.new:
-        return recompute_lineage(state, name, ask.charge, {}, state.statuses[name].runtime.keys() | ask.charge.keys())
-    return [state.statuses[each] for each in state.tree.lineage(name)]
+    if charge.new:
+        resources = state.statuses[name].runtime.keys() | charge.request.keys()
+        return recompute_lineage(state, name, charge.request, {}, resources)
+    return [state.statuses[member] for member in state.tree.lineage(name)]
 
 
-def check_charge(state: SchedulerState, ask: QuotaCharge, lineage: list[QuotaStatus]) -> PodAdmission:
-    name, rule = ask.placement.quota, ask.placement.rule
+def check_charge(state: SchedulerState, charge: QuotaCharge, lineage: list[QuotaStatus]) -> PodAdmission:
+    """`lineage` comes from `lineage_statuses`."""
+    name, rule = charge.placement.quota, charge.placement.rule
     if name is None:
-        return PodAdmission(None, rule, True, "No quota applies, so none limits it.")
-    if found := shortfalls(state, ask, lineage):
-        return PodAdmission(name, rule, False, first_failure(found), ask.charge, found)
+        return PodAdmission(None, rule, True, "No quota applies to this pod, so there is no limit.")
+    if found := shortfalls(state, charge, lineage):
+        found = [_note_rounding(state, charge, name, shortfall) for shortfall in found]
+        return PodAdmission(name, rule, False, first_failure(found), charge.request, found)
     if name not in state.tree.detached:
         limited = name != ROOT and state.limit(lineage[0])
-        reason = f"It fits within {name}." if limited else f"The scheduler sets no limit on {name}."
-        return PodAdmission(name, rule, True, reason, ask.charge)
+        reason = f"The request fits within {name}." if limited else f"The scheduler sets no limit on {name}."
+        return PodAdmission(name, rule, True, reason, charge.request)
     admitted = not state.setup.enable_check_parent_quota
-    outcome = "it has no runtime to hold the pod back" if admitted else "the check of its ancestors fails"
+    outcome = "it has no runtime to limit its pods" if admitted else "the scheduler's check of its ancestors fails"
     reason = f"{name} is cut off from the root by a missing parent or a cycle, so {outcome}."
-    return PodAdmission(name, rule, admitted, reason, ask.charge)
+    return PodAdmission(name, rule, admitted, reason, charge.request)
 
 
 def first_failure(found: list[Shortfall]) -> str:
-    """In words, the test that ends the scheduler's check."""
-    return " ".join(each.sentence() for each in found if (each.check, each.quota) == (found[0].check, found[0].quota))
+    """Describes the first test that fails, since the scheduler stops there."""
+    first = found[0].check, found[0].quota
+    return " ".join(shortfall.message() for shortfall in found if (shortfall.check, shortfall.quota) == first)
 
 
-def shortfalls(state: SchedulerState, ask: QuotaCharge, lineage: list[QuotaStatus]) -> list[Shortfall]:
-    own, charge = lineage[0], ask.charge
+def shortfalls(state: SchedulerState, charge: QuotaCharge, lineage: list[QuotaStatus]) -> list[Shortfall]:
+    own, request = lineage[0], charge.request
     check: LimitKind = "runtime" if state.setup.enable_runtime_quota else "max"
-    # The pod's own quota is tested on every resource, its ancestors only on those that the pod asks for.
-    found = _over(check, own, state.limit(own), own.used, charge)
-    if ask.non_preemptible is not None:
-        found += _over("min", own, own.quota.min, own.non_preemptible_used, ask.non_preemptible)
+    # The pod's own quota is tested on every resource, but its ancestors only on those that the pod requests.
+    found = _exceeded(check, own, state.limit(own), own.used, request)
+    if charge.non_preemptible is not None:
+        found += _exceeded("min", own, own.quota.min, own.non_preemptible_used, charge.non_preemptible)
     if state.setup.enable_check_parent_quota:
-        for above in lineage[1:]:
-            found += _over(check, above, mask(state.limit(above), charge), above.used, charge)
+        for ancestor in lineage[1:]:
+            found += _exceeded(check, ancestor, mask(state.limit(ancestor), request), ancestor.used, request)
     if state.capped:
-        for each in lineage:
-            found += _over("budget", each, mask(each.quota.caps, charge), each.used, charge)
+        for status in lineage:
+            found += _exceeded("budget", status, mask(status.quota.caps, request), status.used, request)
     return found
 
 
-def _over(
-    check: LimitKind, figures: QuotaStatus, limits: Resources, used: Resources, asked: Resources
+def _exceeded(
+    check: LimitKind, status: QuotaStatus, limits: Resources, used: Resources, asked: Resources
 ) -> list[Shortfall]:
     return [
-        Shortfall(check, figures.quota.name, resource, limit, used.get(resource, 0), asked.get(resource, 0))
+        Shortfall(check, status.quota.name, resource, limit, used.get(resource, 0), asked.get(resource, 0))
         for resource, limit in sorted(limits.items())
         if used.get(resource, 0) + asked.get(resource, 0) > limit and (resource in used or resource in asked)
     ]
+
+
+def _note_rounding(state: SchedulerState, charge: QuotaCharge, name: str, shortfall: Shortfall) -> Shortfall:
+    """If a runtime is only just too low, computes it again with finer rounding to see whether rounding is the cause."""
+    resource, need = shortfall.resource, shortfall.need
+    # Each level of the tree rounds the scaled min and the share, and so loses at most about two steps.
+    close = shortfall.missing <= 2 * step_of(resource) * state.tree.depths[shortfall.quota]
+    if shortfall.check != "runtime" or not close or excess_over({resource: need}, {resource: shortfall.limit}):
+        return shortfall
+    lineage = recompute_lineage(state, name, charge.request if charge.new else {}, {}, [resource], precision=1000)
+    runtime = next(status.runtime[resource] for status in lineage if status.quota.name == shortfall.quota)
+    # The finer computation rounds too, so it may miss by a small part of a step.
+    return replace(shortfall, rounded_down=need - runtime <= step_of(resource) // 50)

@@ -1,4 +1,4 @@
-"""The one judgement of a change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`."""
+"""Assesses a whole change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +22,7 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
 from quotas.engine.demand import DemandKey, cluster_total
+from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
 from quotas.engine.preview import PodSelection, QuotaImpact, compare
 from quotas.engine.profiles import with_profiles
@@ -29,122 +30,6 @@ from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota, QuotaProfile
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.typos import typos_in_quota, typos_in_specs
 from quotas.engine.webhook import PodLocations, is_forced
-
-Problems = Iterator[Problem]
-
-
-def advise(plan: ChangePlan, preview: QuotaImpact) -> ValidationResult:
-    """The harms of the preview, and the warnings. `preview` is that of `plan.quotas`."""
-    state = preview.after
-    written = {edit.name: edit.after for edit in plan.edits if edit.after and edit.name in state.tree.quotas}
-    verdict = ValidationResult(harms=list(preview.harms))
-    for quota in written.values():
-        verdict.warnings += _max_above_parent(state, quota)
-        for check in (_no_weight, typos_in_quota, _forced, _profile_owned):
-            verdict.warnings += check(quota)
-    verdict.warnings += _top_mins(state, written)
-    verdict.warnings += _captures(preview)
-    verdict.warnings += uncapped_gpus(state, written)
-    verdict.warnings += _dips(plan)
-    verdict.warnings += _namesakes(plan, state)
-    verdict.warnings = list(dict.fromkeys(verdict.warnings))
-    return verdict
-
-
-def _max_above_parent(state: SchedulerState, quota: Quota) -> Problems:
-    tree = state.tree
-    for name in (quota.name, *tree.children.get(quota.name, ())):
-        child, parent = tree.quotas[name], tree.quotas[tree.parents.get(name, ROOT)]
-        for key, amount in child.max.items():
-            if amount > parent.max.get(key, amount):
-                own, above = format_amounts(key, amount, parent.max[key])
-                message = (
-                    f"The {key} max of {name} ({own}) is above that of {parent.name} ({above}), which binds first."
-                )
-                yield Problem("max_above_parent", name, f"max.{key}", message, (parent.name,))
-
-
-def _no_weight(quota: Quota) -> Problems:
-    if any(quota.shared_weight.values()):
-        for key, amount in quota.max.items():
-            if not quota.shared_weight.get(key) and amount > quota.min.get(key, 0):
-                message = f"{quota.name} has no shared weight for {key}, so it can never borrow any. Give it one."
-                yield Problem("no_shared_weight", quota.name, f"shared_weight.{key}", message)
-
-
-def _forced(quota: Quota) -> Problems:
-    if is_forced(quota) and not quota.is_root:
-        message = (
-            f"{quota.name} has the label {records.ALLOW_FORCE_UPDATE}, so its min is not checked against its parent "
-            "or its children. If it overfills a parent, the webhook refuses edits of its siblings."
-        )
-        yield Problem("forced", quota.name, "min", message)
-
-
-def _profile_owned(quota: Quota) -> Problems:
-    if profile := quota.spec.labels.get(records.PROFILE):
-        message = f"The min and max of {quota.name} follow the profile {profile}, and an edit of them is soon undone."
-        yield Problem("profile_managed", quota.name, "", message)
-
-
-def _top_mins(state: SchedulerState, written: dict[str, Quota]) -> Problems:
-    """Says nothing without nodes: then the size of the cluster is unknown."""
-    if not state.total:
-        return
-    pool = state.top_pools[""]
-    mins = {name: state.tree.quotas[name].min for name in pool.members if name not in BUILT_IN}
-    for key in pool.resources:
-        promised, size = sum(least.get(key, 0) for least in mins.values()), state.total.get(key, 0)
-        culprit = next((name for name in mins if name in written and mins[name].get(key)), None)
-        if culprit and promised > size:
-            total, have = format_amounts(key, promised, size)
-            message = f"The top-level mins add up to {total} of {key}, and the cluster has {have}. Not all can be met."
-            yield Problem("min_above_cluster", culprit, f"min.{key}", message, (WHOLE_CLUSTER,))
-
-
-def _captures(preview: QuotaImpact) -> Problems:
-    for remap in preview.reassignments:
-        if remap.after and remap.after != DEFAULT and not remap.label:
-            source = f", which are in {remap.before} now" if remap.before else ""
-            message = f"{remap.after} would capture namespace {remap.namespace} and its {counted(remap.pods, 'pod')}"
-            owner = remap.before or WHOLE_CLUSTER
-            yield Problem("captures_namespace", remap.after, "namespaces", f"{message}{source}.", (owner,))
-
-
-def uncapped_gpus(state: SchedulerState, written: dict[str, Quota]) -> Problems:
-    for demand in state.demand if written else ():
-        if quota := written.get(state.tree.place(demand.key).quota or ""):
-            for key, amount in demand.request.items():
-                if amount and "gpu" in key and key not in quota.max:
-                    message = f"Pods of {quota.name} request {key}, which it neither counts nor limits. Give it a max."
-                    yield Problem("uncapped_gpu", quota.name, f"max.{key}", message)
-
-
-def _dips(plan: ChangePlan) -> Problems:
-    """A quota whose min is, between two steps, below both the one it has and the one it gets."""
-    first = {step.name: step.before for step in reversed(plan.steps)}
-    last = {step.name: step.after for step in plan.steps}
-    for step in plan.steps:
-        start, end = first[step.name], last[step.name]
-        if start and end and step.after and step.after is not end:
-            was, interim, final = parse_resources(start.min), parse_resources(step.after.min), parse_resources(end.min)
-            for key in sorted(was.keys() & final.keys()):
-                if (low := interim.get(key, 0)) < min(was[key], final[key]):
-                    message = (
-                        f"For a moment the {key} min of {step.name} is {format_quantity(low, key)}, because a new parent can "
-                        "grow only after the old one has shrunk. A later step restores it."
-                    )
-                    yield Problem("min_dips", step.name, f"min.{key}", message)
-
-
-def _namesakes(plan: ChangePlan, state: SchedulerState) -> Problems:
-    for edit in plan.edits:
-        if edit.after is None and edit.name in state.tree.quotas:
-            message = (
-                f"Koordinator forgets the name {edit.name} when either of its quotas is deleted. "
-                "Restart koord-manager and koord-scheduler afterwards."
-            )
-            yield Problem("restart_needed", edit.name, "", message)
 
 
 class ClusterState(Protocol):
@@ -178,28 +63,28 @@ class ClusterChange:
     policies: Mapping[str, str | None] = field(default_factory=dict)
     """The new text of each ConfigMap key, or None to remove the key."""
     restored: Collection[str] = ()
-    """The keys that get back a text that the cluster once had, as in a revert. Flaws in such a text are no errors."""
+    """The keys that are restored to a text that the cluster once had. Flaws in such a text are not errors."""
     through_gitops: bool = False
-    """Whether Argo CD or Flux itself makes the change, so that editing what it manages is no harm."""
+    """Whether Argo CD or Flux itself makes the change, in which case editing what it manages is not harmful."""
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """A refused change has only its verdict."""
+    """The result of `assess`. A refused change has only `validation`."""
 
     validation: ValidationResult
     plan: ChangePlan | None = None
     quotas: QuotaImpact | None = None
-    """None if the change edits no quota, and moves no cluster total that a quota limits."""
+    """None if the change edits no quota and alters no cluster total that a quota limits."""
     nodes: node_preview.NodesPreview | None = None
     """None if the change leaves the ConfigMap as it is."""
 
 
 def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerState | None = None) -> Assessment:
-    """Judges the whole change. What its policies do to the nodes' allocatable carries through to the quotas.
+    """Validates and previews the change. If its policies alter the nodes' allocatable, the quotas see that too.
 
-    A caller that has already put other new objects into `present`, such as nodes or scheduler settings, gives the
-    figures from before that as `baseline`. The quota preview then starts from those, and is never None.
+    A caller that has already put other new objects into `present`, such as nodes or scheduler settings, passes the
+    state from before that as `baseline`. The impact on quotas is then measured from there, and is never None.
     """
     config = present.slo_config() if change.policies else None
     stored = config.data if config else {}
@@ -208,44 +93,44 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     old_nodes = new_nodes = [node_inputs.node for node_inputs in inputs]
 
     final = {key: text for key, text in {**stored, **edits}.items() if text is not None}
-    verdict, nodes = check_change(stored, final, old_nodes, change.restored), None
-    if edits and not verdict.errors:
+    result, nodes = check_change(stored, final, old_nodes, change.restored), None
+    if edits and not result.errors:
         old = present.policies()
         nodes = node_preview.preview_policies(inputs, old, read_policies(final, old), present.setup, present.now)
         new_nodes = node_preview.nodes_after(old_nodes, nodes.changes)
 
     live = [quota for quota in present.quotas if not quota.observed.deleting]
-    profiles = _profiles(present, live) if baseline or (nodes and nodes.changes) else []
+    profiles = _profiles_with_quota(present, live) if baseline or (nodes and nodes.changes) else []
     try:
         plan = _plan(present, with_profiles(live, profiles, new_nodes) if profiles else live, change)
     except Invalid as refusal:
-        verdict.errors += refusal.problems
-    if verdict.errors:
-        return Assessment(ValidationResult(verdict.errors, [], [*verdict.warnings, *typos_in_specs(change.quotas)]))
+        result.errors += refusal.problems
+    if result.errors:
+        return Assessment(ValidationResult(result.errors, [], [*result.warnings, *typos_in_specs(change.quotas)]))
     if profiles:
-        # The profile controller soon undoes an edit of the quotas that it keeps.
+        # The profile controller soon undoes an edit of the quotas that it manages.
         plan = replace(plan, quotas=with_profiles(plan.quotas, profiles, new_nodes))
 
     quotas = None
-    totals = _Totals.of(old_nodes, new_nodes) if nodes and nodes.changes else _Totals({}, {})
-    if baseline or change.quotas or totals.limit_any(plan.quotas):
+    totals = _ClusterTotals.of(old_nodes, new_nodes) if nodes and nodes.changes else _ClusterTotals({}, {})
+    if baseline or change.quotas or totals.change_is_limited_by(plan.quotas):
         before = present.scheduler_state()
         after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.setup, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
     if nodes:
-        verdict.extend(nodes.validation)
+        result.extend(nodes.validation)
     if quotas:
-        verdict.extend(advise(plan, quotas))
-    verdict.harms += _recreations(plan)
+        result.extend(advise(plan, quotas))
+    result.harms += _recreation_harms(plan)
     if not change.through_gitops:
-        verdict.harms += _managed(plan, config, edits)
+        result.harms += _gitops_harms(plan, config, edits)
     edited = {edit.name for edit in plan.edits}
-    verdict.harms.sort(key=lambda harm: harm.object not in edited)
-    return Assessment(verdict, plan, quotas, nodes)
+    result.harms.sort(key=lambda harm: harm.object not in edited)
+    return Assessment(result, plan, quotas, nodes)
 
 
-def _profiles(present: ClusterState, live: list[Quota]) -> list[QuotaProfile]:
-    """Those whose quota exists. Making the others is no effect of this change."""
+def _profiles_with_quota(present: ClusterState, live: list[Quota]) -> list[QuotaProfile]:
+    """The controller will create the quotas of the other profiles, but that is not an effect of this change."""
     keys = {(quota.namespace, quota.name) for quota in live}
     return [profile for profile in present.profiles() if (profile.namespace, profile.quota_name) in keys]
 
@@ -254,7 +139,7 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
     """Raises Invalid."""
     if not change.quotas:
         return ChangePlan([], [], live)
-    message = "{} was deleted, but a finalizer still holds the object. Its name is free once it is gone."
+    message = "{} was deleted, but a finalizer still holds the object. You can reuse the name once the object is gone."
     if terminating := [
         Problem("terminating", quota.name, "name", message.format(quota.name))
         for quota in present.quotas
@@ -265,25 +150,27 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
 
 
 @dataclass(frozen=True)
-class _Totals:
+class _ClusterTotals:
     """The sum of the nodes before and after a change of policies."""
 
     before: Resources
     after: Resources
 
     @classmethod
-    def of(cls, old: Iterable[Node], new: Iterable[Node]) -> "_Totals":
+    def of(cls, old: Iterable[Node], new: Iterable[Node]) -> "_ClusterTotals":
         return cls(cluster_total(old), cluster_total(new))
 
-    def limit_any(self, quotas: Iterable[Quota]) -> bool:
-        """Whether one of the quotas has a max for a resource whose total moves."""
-        moved = {name for name in self.before | self.after if self.before.get(name) != self.after.get(name)}
-        return bool(moved) and any(quota.name not in BUILT_IN and not moved.isdisjoint(quota.max) for quota in quotas)
+    def change_is_limited_by(self, quotas: Iterable[Quota]) -> bool:
+        """Whether one of the quotas has a max for a resource whose total changes."""
+        changed = {name for name in self.before | self.after if self.before.get(name) != self.after.get(name)}
+        return bool(changed) and any(
+            quota.name not in BUILT_IN and not changed.isdisjoint(quota.max) for quota in quotas
+        )
 
     def applied_to(self, total: Resources) -> Resources:
         """Adds only the difference, as `total` may have been summed a moment earlier or later than the nodes were read.
 
-        A resource that no node lists any more is absent, which the scheduler tells apart from zero.
+        A resource that no node lists any more is left out, because the scheduler treats that differently from zero.
         """
         kept = {name: amount for name, amount in total.items() if name in self.after or name not in self.before}
         return kept | {
@@ -293,19 +180,143 @@ class _Totals:
         }
 
 
-def _recreations(plan: ChangePlan) -> Iterator[Problem]:
+def _recreation_harms(plan: ChangePlan) -> Iterator[Problem]:
     for edit in plan.edits:
         if edit.before and edit.after and edit.creates:
             message = (
-                f"To change its namespace, {edit.name} is deleted and created again. In between its pods have no quota."
+                f"To change its namespace, {edit.name} must be deleted and created again. "
+                "In between, its pods have no quota."
             )
             yield Problem("recreated", edit.name, "namespace", message)
 
 
-def _managed(plan: ChangePlan, config: ConfigMap | None, keys: Iterable[str]) -> list[Problem]:
-    """One harm for each edited quota or policy that a GitOps tool would put back."""
+def _gitops_harms(plan: ChangePlan, config: ConfigMap | None, keys: Iterable[str]) -> list[Problem]:
+    """One harm for each edited quota or policy that a GitOps tool would restore."""
     managed = [(edit.before.observed.gitops, edit.name) for edit in plan.edits if edit.before]
     if config:
         kinds = unread_keys(config.data) | {key: kind for kind, key in CONFIG_KEYS.items()}
         managed += ((config.gitops, kinds.get(key, SLO_CONFIG)) for key in keys)
     return [gitops_harm(tool, name) for tool, name in dict.fromkeys(managed) if tool]
+
+
+def advise(plan: ChangePlan, impact: QuotaImpact) -> ValidationResult:
+    """The harms and warnings of a valid quota change. `impact` must be that of `plan.quotas`."""
+    state = impact.after
+    written = {edit.name: edit.after for edit in plan.edits if edit.after and edit.name in state.tree.quotas}
+    warnings: list[Problem] = []
+    for quota in written.values():
+        warnings += _max_above_parent(state, quota)
+        for check in (_missing_weights, typos_in_quota, _label_warnings):
+            warnings += check(quota)
+    warnings += _min_above_cluster(state, written)
+    warnings += _captured_namespaces(impact)
+    warnings += uncapped_gpus(state, written)
+    warnings += _temporarily_lower_mins(plan.steps)
+    warnings += _deleted_duplicates(plan, state)
+    return ValidationResult(harms=list(impact.harms), warnings=list(dict.fromkeys(warnings)))
+
+
+def _max_above_parent(state: SchedulerState, quota: Quota) -> Iterator[Problem]:
+    tree = state.tree
+    for name in (quota.name, *tree.children.get(quota.name, ())):
+        child, parent = tree.quotas[name], tree.quotas[tree.parents.get(name, ROOT)]
+        for resource, amount in child.max.items():
+            if amount > parent.max.get(resource, amount):
+                child_max, parent_max = format_amounts(resource, amount, parent.max[resource])
+                message = (
+                    f"The {resource} max of {name} ({child_max}) is above the max of its parent {parent.name} "
+                    f"({parent_max}), so the parent's max is the real limit."
+                )
+                yield Problem("max_above_parent", name, f"max.{resource}", message, (parent.name,))
+
+
+def _missing_weights(quota: Quota) -> Iterator[Problem]:
+    if any(quota.shared_weight.values()):
+        for resource, amount in quota.max.items():
+            if not quota.shared_weight.get(resource) and amount > quota.min.get(resource, 0):
+                message = f"{quota.name} has no shared weight for {resource}, so it can never borrow any. Add a weight."
+                yield Problem("no_shared_weight", quota.name, f"shared_weight.{resource}", message)
+
+
+def _label_warnings(quota: Quota) -> Iterator[Problem]:
+    if is_forced(quota) and not quota.is_root:
+        message = (
+            f"{quota.name} has the label {records.ALLOW_FORCE_UPDATE}, so its min is not checked against its parent "
+            "or its children. If it and its siblings exceed their parent's min, the webhook refuses edits of the "
+            "siblings."
+        )
+        yield Problem("forced", quota.name, "min", message)
+    if profile := quota.spec.labels.get(records.PROFILE):
+        message = (
+            f"The ElasticQuotaProfile {profile} sets the min and max of {quota.name}, so Koordinator will soon undo "
+            "any edit of them."
+        )
+        yield Problem("profile_managed", quota.name, "", message)
+
+
+def _min_above_cluster(state: SchedulerState, written: dict[str, Quota]) -> Iterator[Problem]:
+    # Without nodes, the size of the cluster is unknown.
+    if not state.total:
+        return
+    pool = state.top_pools[""]
+    mins = {name: state.tree.quotas[name].min for name in pool.members if name not in BUILT_IN}
+    for resource in pool.resources:
+        assigned, size = sum(amounts.get(resource, 0) for amounts in mins.values()), state.total.get(resource, 0)
+        edited = next((name for name in mins if name in written and mins[name].get(resource)), None)
+        if edited and assigned > size:
+            assigned_text, size_text = format_amounts(resource, assigned, size)
+            message = (
+                f"The {resource} mins of the top-level quotas add up to {assigned_text}, but the cluster has only "
+                f"{size_text}, so they cannot all be guaranteed."
+            )
+            yield Problem("min_above_cluster", edited, f"min.{resource}", message, (WHOLE_CLUSTER,))
+
+
+def _captured_namespaces(impact: QuotaImpact) -> Iterator[Problem]:
+    for moved in impact.reassignments:
+        if moved.after and moved.after != DEFAULT and not moved.label:
+            source = f" from {moved.before}" if moved.before else ""
+            pods = counted(moved.pods, "pod")
+            message = f"{moved.after} would take over namespace {moved.namespace} and its {pods}{source}."
+            yield Problem("captures_namespace", moved.after, "namespaces", message, (moved.before or WHOLE_CLUSTER,))
+
+
+def uncapped_gpus(state: SchedulerState, quotas: dict[str, Quota]) -> Iterator[Problem]:
+    """Warns about each of these quotas whose pods request a GPU resource for which it has no max."""
+    for demand in state.demand if quotas else ():
+        if quota := quotas.get(state.tree.place(demand.key).quota or ""):
+            for resource, amount in demand.request.items():
+                if amount and "gpu" in resource and resource not in quota.max:
+                    message = (
+                        f"Pods of {quota.name} request {resource}, but the quota neither counts nor limits that "
+                        "resource. Add a max for it."
+                    )
+                    yield Problem("uncapped_gpu", quota.name, f"max.{resource}", message)
+
+
+def _temporarily_lower_mins(steps: list[PlanStep]) -> Iterator[Problem]:
+    """Warns about each min that is, between two steps, below both its old and its new value."""
+    first = {step.name: step.before for step in reversed(steps)}
+    last = {step.name: step.after for step in steps}
+    for step in steps:
+        start, end = first[step.name], last[step.name]
+        if start and end and step.after and step.after is not end:
+            old, interim, new = parse_resources(start.min), parse_resources(step.after.min), parse_resources(end.min)
+            for resource in sorted(old.keys() & new.keys()):
+                if (low := interim.get(resource, 0)) < min(old[resource], new[resource]):
+                    message = (
+                        f"The {resource} min of {step.name} drops to {format_quantity(low, resource)} for a moment, "
+                        "because the new parent can grow only after the old one has shrunk. A later step raises it "
+                        "again."
+                    )
+                    yield Problem("min_dips", step.name, f"min.{resource}", message)
+
+
+def _deleted_duplicates(plan: ChangePlan, state: SchedulerState) -> Iterator[Problem]:
+    for edit in plan.edits:
+        if edit.after is None and edit.name in state.tree.quotas:
+            message = (
+                f"When one of the quotas named {edit.name} is deleted, Koordinator forgets the other too. "
+                "Restart koord-manager and koord-scheduler afterwards."
+            )
+            yield Problem("restart_needed", edit.name, "", message)

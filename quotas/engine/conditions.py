@@ -1,48 +1,51 @@
-"""How a quota stands: the states that lists filter by and findings count. Each ignores the scheduler's rounding."""
+"""The conditions that a quota can be in, such as starved or borrowing. Lists filter by them, and findings count them.
+
+Each function that returns `Resources` ignores differences that are only the scheduler's rounding.
+"""
 
 from koordui.core.resources import Resources, mask
 from quotas.engine.amounts import excess_over
 from quotas.engine.status import QuotaStatus, SchedulerState
 
 
-def starved(figures: QuotaStatus) -> Resources:
-    """The min that a quota asks for and does not get."""
-    owed = {name: min(amount, figures.limited.get(name, 0)) for name, amount in figures.quota.min.items()}
-    return excess_over(owed, figures.runtime)
+def starved(status: QuotaStatus) -> Resources:
+    """The part of its min that a quota requests but does not get."""
+    requested_min = {name: min(amount, status.limited.get(name, 0)) for name, amount in status.quota.min.items()}
+    return excess_over(requested_min, status.runtime)
 
 
-def borrowing(figures: QuotaStatus) -> Resources:
-    """Runtime beyond min."""
-    return excess_over(figures.runtime, dict.fromkeys(figures.runtime, 0) | figures.quota.min)
+def borrowing(status: QuotaStatus) -> Resources:
+    """The part of a quota's runtime that is above its min."""
+    return excess_over(status.runtime, dict.fromkeys(status.runtime, 0) | status.quota.min)
 
 
-def lending(figures: QuotaStatus) -> Resources:
-    """Min that is left to others."""
-    least = figures.quota.min
-    return excess_over({name: lent(figures, name) for name in least}, dict.fromkeys(least, 0))
+def lending(status: QuotaStatus) -> Resources:
+    """The part of a quota's min that other quotas may use."""
+    mins = status.quota.min
+    return excess_over({name: lent(status, name) for name in mins}, dict.fromkeys(mins, 0))
 
 
-def runtime_mismatches(figures: QuotaStatus) -> list[str]:
-    """The resources whose runtime the scheduler reports otherwise. It leaves out zeros."""
-    if figures.quota.observed.runtime is None:
+def runtime_mismatches(status: QuotaStatus) -> list[str]:
+    """The resources for which the scheduler reports another runtime than koordui computes. It does not report zeros."""
+    if status.quota.observed.runtime is None:
         return []
-    ours = mask(figures.runtime, figures.quota.max)
-    theirs = {name: figures.quota.observed.runtime.get(name, 0) for name in ours}
-    return sorted(excess_over(ours, theirs) | excess_over(theirs, ours))
+    computed = mask(status.runtime, status.quota.max)
+    reported = {name: status.quota.observed.runtime.get(name, 0) for name in computed}
+    return sorted(excess_over(computed, reported) | excess_over(reported, computed))
 
 
-def overuse(state: SchedulerState, figures: QuotaStatus) -> Resources:
+def overuse(state: SchedulerState, status: QuotaStatus) -> Resources:
     """What a quota uses beyond its runtime, or beyond its max with ``enableRuntimeQuota`` off."""
-    return excess_over(figures.used, state.limit(figures))
+    return excess_over(status.used, state.limit(status))
 
 
-def lent(figures: QuotaStatus, resource: str) -> int:
-    """The min that a quota does not ask for, and so leaves to others."""
-    if not figures.lends or resource not in figures.runtime:
+def lent(status: QuotaStatus, resource: str) -> int:
+    """The exact part of its min that a quota does not request, and so leaves to others."""
+    if not status.lends or resource not in status.runtime:
         return 0
-    return max(figures.quota.min.get(resource, 0) - max(figures.limited.get(resource, 0), figures.runtime[resource]), 0)
+    return max(status.quota.min.get(resource, 0) - max(status.limited.get(resource, 0), status.runtime[resource]), 0)
 
 
-def borrowed(figures: QuotaStatus, resource: str) -> int:
-    """A quota's runtime beyond its min."""
-    return max(figures.runtime.get(resource, 0) - figures.quota.min.get(resource, 0), 0)
+def borrowed(status: QuotaStatus, resource: str) -> int:
+    """The exact part of a quota's runtime that is above its min."""
+    return max(status.runtime.get(resource, 0) - status.quota.min.get(resource, 0), 0)

@@ -16,13 +16,13 @@ from quotas.engine.records import Quota
 from quotas.engine.status import SchedulerState, compute_from
 
 ENTRY_POINTS = "koordui.decorators"
-_SHIPPED = {"gpu-model": ("quotas.engine.gpu_model", "GpuModel")}
+_BUILT_IN_DECORATORS = {"gpu-model": ("quotas.engine.gpu_model", "GpuModel")}
 
-R = TypeVar("R", Node, Pod, Quota)
+Record = TypeVar("Record", Node, Pod, Quota)
 
 
 class Decorator:
-    """Override the hooks you need. Each gets its own copy of a record, and returns the record to account.
+    """Override the hooks you need. Each gets its own copy of a record, and returns the record to count.
 
     A result must depend on the arguments alone: koordui calls hooks in any order, and from several processes.
     """
@@ -42,7 +42,7 @@ class Decorator:
 
 
 class Decorators:
-    """Decorators in order, each given the result of the one before. False if there are none to run."""
+    """Runs decorators in order, giving each the result of the one before. It is falsy if there are none."""
 
     def __init__(self, factories: Mapping[str, Callable[[], Decorator]]) -> None:
         self._active: dict[str, Decorator] = {}
@@ -52,7 +52,7 @@ class Decorators:
                 decorator = factory()
                 decorator.init()
             except Exception as error:
-                self._report(name, "init", "could not start and is left out", error)
+                self._report(name, "init", "could not start, so koordui runs without it", error)
             else:
                 self._active[name] = decorator
 
@@ -82,7 +82,7 @@ class Decorators:
         decorated = (self.pod(pod, labels.get(pod.node)) for pod in pods if not pod.finished)
         return compute_from(map(self.quota, quotas), decorated, map(self.node, stored), setup, now)
 
-    def _decorate(self, hook: str, record: R, *context: object) -> R:
+    def _decorate(self, hook: str, record: Record, *context: object) -> Record:
         kind = type(record)
         for name, decorator in self._active.items():
             try:
@@ -90,26 +90,28 @@ class Decorators:
                 result = getattr(decorator, hook)(_copy(record, kind), *context)
                 record = record if result == record else _copy(result, kind)
             except Exception as error:
-                self._report(name, hook, f"failed on {kind.__name__} {record.name} and skips such objects", error)
+                self._report(
+                    name, hook, f"failed on {kind.__name__} {record.name} and leaves such objects unchanged", error
+                )
         return record
 
-    def _report(self, name: str, hook: str, what: str, error: Exception) -> None:
-        message = f"Decorator {name} {what}. {type(error).__name__}: {error}"
+    def _report(self, name: str, hook: str, failure: str, error: Exception) -> None:
+        message = f"Decorator {name} {failure}. {type(error).__name__}: {error}"
         self._problems.setdefault((name, hook), Problem("decorator_failed", name, hook, message))
 
 
-def _copy(record: object, kind: type[R]) -> R:
+def _copy(record: object, kind: type[Record]) -> Record:
     return msgspec.json.decode(msgspec.json.encode(record), type=kind)
 
 
 def load(names: Iterable[str]) -> Decorators:
-    """Start the named decorators. One that is unknown or fails to start is among the result's `problems`."""
+    """Starts the named decorators. One that is unknown or fails to start is reported in the result's `problems`."""
     return Decorators({name: partial(_create, name) for name in filter(None, map(str.strip, names))})
 
 
 def _create(name: str) -> Decorator:
-    if name in _SHIPPED:
-        module, attribute = _SHIPPED[name]
+    if name in _BUILT_IN_DECORATORS:
+        module, attribute = _BUILT_IN_DECORATORS[name]
         factory = getattr(import_module(module), attribute)
     else:
         # Importing this, and scanning the installed packages, would slow every start.
@@ -117,7 +119,9 @@ def _create(name: str) -> Decorator:
 
         installed = entry_points(group=ENTRY_POINTS)
         if name not in installed.names:
-            raise LookupError(f"No such decorator. Choose from {', '.join(sorted({*_SHIPPED, *installed.names}))}.")
+            raise LookupError(
+                f"No such decorator. Choose from {', '.join(sorted({*_BUILT_IN_DECORATORS, *installed.names}))}."
+            )
         factory = installed[name].load()
     decorator: Decorator = factory()
     return decorator

@@ -1,4 +1,4 @@
-"""What is wrong with the quotas as they are stored. The webhook can be bypassed, so any rule may be broken."""
+"""Finds what is wrong with the stored quotas. The webhook can be bypassed, so any of its rules may be broken."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,16 +7,19 @@ from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.wording import listed
 from quotas.engine.records import ROOT, Quota
 from quotas.engine.tree import cycle_members
-from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, cycle, malformed
+from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, cycle_error, malformed_annotation
 
 
 def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
-    """Orphans, cycles, duplicate names, malformed annotations and broken rules, by quota. A change can repair each."""
+    """Missing parents, cycles, duplicate names, malformed annotations and broken rules, sorted by quota."""
     topology = QuotaTopology(quotas)
     rules = WebhookRules(topology, PodLocations(), setup)
-    problems = [*_duplicates(topology), *(cycle(topology.quotas[name]) for name in cycle_members(topology.parents))]
+    problems = [
+        *_duplicate_names(topology),
+        *(cycle_error(topology.quotas[name]) for name in cycle_members(topology.parents)),
+    ]
     for quota in topology.quotas.values():
-        problems += _annotations(quota)
+        problems += _malformed_annotations(quota)
         problems += rules.own_values(quota)
         problems += rules.namespaces(quota)
         problems += rules.under_parent(quota)
@@ -25,21 +28,22 @@ def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
     return sorted(dict.fromkeys(problems), key=lambda problem: (problem.object, problem.code, problem.field))
 
 
-def _duplicates(topology: QuotaTopology) -> Iterator[Problem]:
-    for name, twins in topology.twins.items():
-        keys = sorted(f"{twin.namespace}/{name}" for twin in twins)
+def _duplicate_names(topology: QuotaTopology) -> Iterator[Problem]:
+    for name, duplicates in topology.duplicates.items():
+        keys = sorted(f"{quota.namespace}/{name}" for quota in duplicates)
         message = (
             f"{len(keys)} quotas are named {name} ({listed(keys)}), and the scheduler follows whichever was written "
-            f"last. Keep one and delete the rest, naming each with its namespace, as in {keys[-1]}."
+            f"last. Keep one and delete the rest. To delete one, give its namespace too, as in {keys[-1]}."
         )
         yield Problem("duplicate_name", name, "name", message, (WHOLE_CLUSTER,))
 
 
-def _annotations(quota: Quota) -> Iterator[Problem]:
-    yield from (malformed(quota, key) for key in quota.malformed)
+def _malformed_annotations(quota: Quota) -> Iterator[Problem]:
+    yield from (malformed_annotation(quota, key) for key in quota.malformed)
     for key in quota.observed.malformed:
         message = (
-            f"Koordinator's own annotation {key} on {quota.name} does not parse, so its figures there are stale. "
-            "Save the quota, even unchanged, to remove the annotation."
+            f"The annotation {key}, which Koordinator writes on {quota.name}, cannot be parsed, so the value that "
+            f"Koordinator reports there is out of date. "
+            "To remove the annotation, save the quota, even with no changes."
         )
         yield Problem("malformed_status", quota.name, "", message)

@@ -1,4 +1,4 @@
-"""What pods ask for and nodes offer, reduced to the sums that quota figures need."""
+"""Sums what pods request and what nodes offer, which is all that the quota computation needs of them."""
 
 from collections.abc import Iterable
 
@@ -10,11 +10,11 @@ from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, subtract, total, with_current_names
 
 DemandKey = tuple[str, str]
-"""A namespace and a quota label, which may be empty. All pods of a group land in the same quota."""
+"""A namespace and a quota label, which may be empty. All pods with the same key are charged to the same quota."""
 
 
 class Demand(Struct, gc=False, omit_defaults=True):
-    """The pods of one group, summed over every resource they request, whether or not a quota limits it."""
+    """The sums of the pods with one `DemandKey`, for every resource that they request, limited or not."""
 
     namespace: str
     label: str = ""
@@ -22,7 +22,7 @@ class Demand(Struct, gc=False, omit_defaults=True):
     pending: int = 0
     request: Resources = field(default_factory=dict)
     used: Resources = field(default_factory=dict)
-    """The part of `request` that is on nodes."""
+    """The part of `request` that belongs to pods with a node."""
     non_preemptible_request: Resources = field(default_factory=dict)
     non_preemptible_used: Resources = field(default_factory=dict)
 
@@ -57,13 +57,13 @@ def is_pending(pod: Pod) -> bool:
 
 
 def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> list[Demand]:
-    """One `Demand` for each group that has a counted pod. Sum again when a pod of the group, or the setup, changes."""
+    """One `Demand` for each key that has a counted pod. Sum again when one of its pods or the setup changes."""
     sums: dict[DemandKey, Demand] = {}
     for pod in pods:
         if not is_counted(pod, setup, now):
             continue
-        group = demand_key(pod)
-        demand = sums.get(group) or sums.setdefault(group, Demand(*group))
+        key = demand_key(pod)
+        demand = sums.get(key) or sums.setdefault(key, Demand(*key))
         request = request_of(pod, setup)
         demand.pods += 1
         add_to(demand.request, request)
@@ -79,7 +79,7 @@ def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> lis
 
 
 def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
-    """One `Demand` for each group, from the sums of parts of its pods."""
+    """Adds up partial sums, giving one `Demand` for each key."""
     sums: dict[DemandKey, Demand] = {}
     for part in parts:
         demand = sums.get(part.key) or sums.setdefault(part.key, Demand(*part.key))

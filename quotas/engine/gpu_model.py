@@ -1,4 +1,4 @@
-"""The ``gpu-model`` decorator, which accounts GPUs by model against each quota's budgets."""
+"""The ``gpu-model`` decorator, which counts GPUs by model against each quota's budgets."""
 
 from collections.abc import Mapping
 
@@ -12,8 +12,8 @@ from quotas.engine.decorators import Decorator
 from quotas.engine.records import BUDGETS, Quota, resource_annotation
 
 MODEL_LABEL = "node.koordinator.sh/gpu-model"
-_CARD = 100
-_SHARES = (GPU, "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
+_PER_CARD = 100
+_GPU_SHARE_RESOURCES = (GPU, "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
 
 
 class GpuModel(Decorator):
@@ -34,19 +34,21 @@ class GpuModel(Decorator):
         return replace(pod, request=decorated(pod.request), replaced=pod.replaced and decorated(pod.replaced))
 
     def decorate_quota(self, quota: Quota) -> Quota:
-        caps = {GPU_MODEL_PREFIX + model: cards * _CARD for model, cards in budgets(quota).items()}
+        caps = {GPU_MODEL_PREFIX + model: cards * _PER_CARD for model, cards in budgets(quota).items()}
         return replace(quota, caps=quota.caps | caps) if caps else quota
 
 
 def budgets(quota: Quota) -> Resources:
-    """The number of cards, as an amount, by model. A malformed annotation sets none."""
+    """The budget for each GPU model, as an amount of cards. A malformed annotation sets no budgets."""
     return {} if BUDGETS in quota.malformed else resource_annotation(quota.spec.annotations.get(BUDGETS, ""))
 
 
 def _with_model(resources: Resources, model: str) -> Resources:
-    # The names describe the same cards, so the largest counts and not the sum.
-    share = max(resources.get("nvidia.com/gpu", 0) * _CARD, *(resources.get(name, 0) for name in _SHARES))
+    # These resources describe the same cards, so take the largest and not the sum.
+    share = max(
+        resources.get("nvidia.com/gpu", 0) * _PER_CARD, *(resources.get(name, 0) for name in _GPU_SHARE_RESOURCES)
+    )
     if not share and resources.get("koordinator.sh/gpu-memory"):
         # Bytes do not say what part of a card they are, so each card they touch counts in full.
-        share = resources.get("koordinator.sh/gpu.shared", UNIT) * _CARD
+        share = resources.get("koordinator.sh/gpu.shared", UNIT) * _PER_CARD
     return resources | {GPU_MODEL_PREFIX + model: share} if share else resources

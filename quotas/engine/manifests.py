@@ -1,7 +1,8 @@
-"""Quotas to manifests, and manifests to a change. Importing an export changes nothing."""
+"""Exports quotas as manifests, and imports manifests as a change. Importing an export changes nothing."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from koordui.core.manifests import Manifest, misspelt_kinds
@@ -9,21 +10,23 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.yaml_documents import dump_yaml
 from quotas.engine.plan import same_spec
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, ROOT, SYSTEM, Quota, Spec, quota_from, with_users_keys
+from quotas.engine.tree import depths, parents_of
 from quotas.engine.webhook import QuotaTopology, with_defaults
 
+METADATA_FIELDS = (
+    *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName", "generation"),
+    *("uid", "resourceVersion", "selfLink", "managedFields"),
+    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+)
 _FIELDS = {
     "": ("apiVersion", "kind", "metadata", "spec", "status"),
-    "metadata": (
-        *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName", "generation"),
-        *("uid", "resourceVersion", "selfLink", "managedFields"),
-        *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
-    ),
+    "metadata": METADATA_FIELDS,
     "spec": ("min", "max"),
 }
 
 
 def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
-    """The object that creates a quota. It has only what people write."""
+    """The manifest that creates a quota, without anything that controllers add."""
     metadata = {"name": name, "namespace": spec.namespace, "labels": spec.labels, "annotations": spec.annotations}
     return {
         "apiVersion": ELASTIC_QUOTA.api_version,
@@ -36,10 +39,11 @@ def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
 
 
 def export_manifests(quotas: Iterable[Quota]) -> list[dict[str, Any]]:
-    """Parents first, so that the webhook accepts them in this order. The two quotas nobody can edit are left out."""
+    """Parents come first, as the webhook requires. The root and system quotas cannot be edited, and are left out."""
     quotas = [quota for quota in quotas if quota.name not in (ROOT, SYSTEM)]
-    depths = QuotaTopology(quotas).depths(quota.name for quota in quotas)
-    quotas.sort(key=lambda quota: (depths[quota.name], quota.name, quota.namespace))
+    parents = parents_of(quotas)
+    depth = depths(parents, parents)
+    quotas.sort(key=lambda quota: (depth[quota.name], quota.name, quota.namespace))
     return [quota_manifest(quota.name, quota.spec) for quota in quotas]
 
 
@@ -48,10 +52,10 @@ def export_yaml(quotas: Iterable[Quota]) -> str:
 
 
 def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:
-    """The change that applies the ElasticQuotas among `manifests`, without those it would leave as they are.
+    """The change that applies the ElasticQuotas among `manifests`, leaving out those that would not change.
 
     As with kubectl, the users' own labels and annotations stay if a manifest lacks them. `prune` also deletes every
-    quota that the manifests lack, built-ins aside. Raises Invalid.
+    quota that the manifests lack, except the built-in ones. Raises Invalid.
     """
     wanted = _specs(manifests)
     quotas = list(quotas)
@@ -74,7 +78,7 @@ def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: 
 def _specs(manifests: list[Manifest]) -> dict[tuple[str, str], Spec]:
     specs: dict[tuple[str, str], Spec] = {}
     problems = list(misspelt_kinds(manifests, [ELASTIC_QUOTA.name]))
-    for manifest in (each for each in manifests if each.is_a(ELASTIC_QUOTA)):
+    for manifest in (manifest for manifest in manifests if manifest.is_a(ELASTIC_QUOTA)):
         try:
             quota = manifest.read(ELASTIC_QUOTA)
             problems += _unknown_fields(manifest)
@@ -82,7 +86,7 @@ def _specs(manifests: list[Manifest]) -> dict[tuple[str, str], Spec]:
             problems += error.problems
             continue
         if not same_spec(specs.setdefault((quota.namespace, quota.name), quota.spec), quota.spec):
-            message = "An earlier document gives this quota other values. Keep one of the two."
+            message = "An earlier document has different values for this quota. Keep one of the two."
             problems.append(manifest.problem("duplicate_manifest", "", message))
     if problems:
         raise Invalid(problems)
@@ -90,17 +94,16 @@ def _specs(manifests: list[Manifest]) -> dict[tuple[str, str], Spec]:
 
 
 def _unknown_fields(manifest: Manifest) -> Iterator[Problem]:
-    """kubectl refuses these too. Passing over a misspelt ``max`` would remove the limit."""
+    """kubectl refuses these too. Ignoring a misspelt ``max`` would remove the limit."""
     content = manifest.content()
     for path, known in _FIELDS.items():
         for key in content.get(path, {}) if path else content:
             if key not in known:
-                close = get_close_matches(key.lower(), known, n=1)
-                advice = (
-                    f"Write {close[0]}."
-                    if close
-                    else f"Check its indentation: the fields here are {', '.join(known[:5])}."
-                )
-                yield manifest.problem(
-                    "unknown_field", f"{path}.{key}".lstrip("."), f"There is no such field. {advice}"
-                )
+                yield manifest.problem("unknown_field", f"{path}.{key}".lstrip("."), unknown_field_message(key, known))
+
+
+def unknown_field_message(key: str, known: Collection[str]) -> str:
+    if close := get_close_matches(key[:64], known, n=1) or get_close_matches(key[:64].lower(), known, n=1):
+        return f"There is no such field. Write {close[0]}."
+    examples = f" The fields here include {', '.join(islice(known, 5))}." if known else ""
+    return f"There is no such field. Check its spelling and its indentation.{examples}"

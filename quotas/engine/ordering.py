@@ -1,10 +1,10 @@
-"""Orders the edits of a valid change so that the webhook accepts every step and no step closes a cycle.
+"""Orders the edits of a valid change so that the webhook accepts every step and no step creates a cycle.
 
-The planner escalates only as far as it must:
+The planner uses the first of these methods that works:
 
-1. One write for each quota, in any order that passes.
-2. Interim writes, which give up what a quota will lose and take as much of the rest as is free.
-3. Moves with a lowered min, when the new parent can grow only once the old one has shrunk.
+1. One write for each quota, in some order that passes.
+2. Interim writes, which give up what a quota will lose and take as much of what it will gain as is free.
+3. Moves with a lowered min, for when the new parent can grow only after the old one has shrunk.
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -17,96 +17,14 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities, Resources
 from quotas.engine.records import IS_PARENT, NAMESPACES, PARENT, Quota, Spec, quota_from
-from quotas.engine.tree import with_descendants
-from quotas.engine.webhook import KEY_GATE, WebhookRules, is_forced, with_defaults, written_min
+from quotas.engine.tree import IN_CYCLE, with_descendants
+from quotas.engine.webhook import RESOURCE_KEY_GATE, WebhookRules, is_forced, with_defaults, written_min
 
-
-def interim(rules: WebhookRules, now: Quota | None, target: Quota | None, dip: bool) -> Iterator[Quota]:
-    """Quotas between `now` and `target`, best first. Each stays under its parent or goes straight to its new one.
-
-    With `dip`, the quota moves, and its min may fall below both the present and the final one.
-    """
-    if target is None:
-        assert now is not None
-        # A quota that will be deleted can first hand over its min and its namespaces.
-        annotations = {key: value for key, value in now.spec.annotations.items() if key != NAMESPACES}
-        target = quota_from(now.name, replace(now.spec, min={}, annotations=annotations), now.observed)
-    places = [(target, target)] if now is None or dip else [(target, target), (now, target), (now, now)]
-    for place, capped in places:
-        candidate = _closest(rules, now, target, place, capped, dip)
-        if now is None:
-            yield with_defaults(rules.topology, candidate)
-        elif _footprint(candidate) == _footprint(now):
-            return
-        else:
-            yield candidate
-
-
-def without_min(quota: Quota, keys: Container[str], keep: Container[str]) -> Quota | None:
-    """The quota with no min for `keys`: zero for those in `keep`, absent for the rest. None if it has none already."""
-    least = {k: "0" if k in keys else value for k, value in quota.spec.min.items() if k in keep or k not in keys}
-    lowered = quota_from(quota.name, replace(quota.spec, min=least), quota.observed)
-    return None if written_min(lowered) == written_min(quota) else lowered
-
-
-def _footprint(quota: Quota) -> tuple[object, ...]:
-    """All that can decide whether a write to another quota passes."""
-    return quota.parent, quota.is_parent, written_min(quota), quota.spec.max.keys(), set(quota.namespaces)
-
-
-def _closest(rules: WebhookRules, now: Quota | None, target: Quota, place: Quota, capped: Quota, dip: bool) -> Quota:
-    """The nearest to `target` that fits under the parent of `place`, and caps the resources that `capped` does."""
-    name, topology, start = target.name, rules.topology, now or target
-    parent = topology.parent_of(place)
-    keys = set(capped.spec.max)
-    if rules.setup.enable_update_resource_key:
-        if parent:
-            keys &= {*parent.spec.max, *(now.spec.max if now else ())}
-        keys |= (+topology.family(name).max_keys).keys()
-    most = {key: value for key, value in (start.spec.max | target.spec.max).items() if key in keys}
-
-    least: Quantities = {}
-    for key, amount in _closest_min(rules, now, target, parent, dip).items():
-        if key in most:
-            written = (spec.min[key] for spec in (target.spec, start.spec) if key in spec.min)
-            least[key] = next(
-                (text for text in written if parse_quantity(text) == amount), format_quantity(amount, key)
-            )
-            most[key] = max(most[key], least[key], key=parse_quantity)
-
-    blocked = now and not now.is_parent and rules.bound_pods(name, now.namespaces)
-    is_parent = (target.is_parent and not blocked) or (start.is_parent and bool(topology.children[name]))
-    labels = target.spec.labels | {PARENT: place.parent}
-    if is_parent != target.is_parent:
-        labels[IS_PARENT] = "true" if is_parent else "false"
-    annotations = dict(target.spec.annotations)
-    kept = tuple(namespace for namespace in target.namespaces if topology.holders[namespace] == {name})
-    if kept != target.namespaces:
-        annotations[NAMESPACES] = msgspec.json.encode(kept).decode()
-    spec = replace(target.spec, min=least, max=most, labels=labels, annotations=annotations)
-    return quota_from(name, spec, target.observed)
-
-
-def _closest_min(rules: WebhookRules, now: Quota | None, target: Quota, parent: Quota | None, dip: bool) -> Resources:
-    """As near to the target as the parent has room for, and never less than the children hold."""
-    least = written_min(target)
-    if parent:
-        room = rules.topology.room(parent, target.name)
-        floor = written_min(now) if now and not dip else {}
-        least = {
-            key: min(amount, max(room.get(key, 0), floor.get(key, 0)))
-            for key, amount in least.items()
-            if key in parent.spec.min or key in floor
-        }
-    family = rules.topology.family(target.name)
-    return least | {key: max(least.get(key, 0), family.min[key]) for key in +family.min_keys}
-
-
-# The searches for a shorter plan are exponential and quadratic, so larger changes do without them.
+# Searching every order takes exponential time, and dropping needless writes quadratic, so large changes skip them.
 MAX_SEARCHED_EDITS = 8
 MAX_TRIMMED_STEPS = 40
-# Above this many pending quotas, the planner accepts a few spare steps so that its work stays linear.
-MANY = 64
+# Above this many pending quotas, the planner accepts a few needless steps so that its work stays linear.
+_MANY_PENDING = 64
 
 
 class QuotaDiff(Struct, frozen=True):
@@ -123,13 +41,13 @@ class QuotaDiff(Struct, frozen=True):
 
 
 class PlanStep(Struct, frozen=True):
-    """One request: a create if `before` is None, a delete if `after` is None, and otherwise a patch."""
+    """One request to the API server: a create if `before` is None, a delete if `after` is None, or else a patch."""
 
     name: str
     before: Spec | None
     after: Spec | None
     clear: tuple[str, ...] = ()
-    """Malformed annotations of Koordinator's own, which the patch removes so that Koordinator writes them afresh."""
+    """Koordinator's own annotations that are malformed. The patch removes them, and Koordinator writes them again."""
 
     @property
     def action(self) -> str:
@@ -137,13 +55,13 @@ class PlanStep(Struct, frozen=True):
 
 
 def order_steps(rules: WebhookRules, edits: list[QuotaDiff]) -> list[PlanStep]:
-    """The topology of `rules` holds the present state, and is used up. Raises Invalid if no order passes."""
+    """The topology of `rules` must hold the present state, and gets modified. Raises Invalid if no order passes."""
     planner = _Planner(rules, edits)
-    if not (len(edits) <= MAX_SEARCHED_EDITS and planner.search(set())):
+    if not (len(edits) <= MAX_SEARCHED_EDITS and planner.search_orders(set())):
         planner.advance()
         if planner.pending:
-            raise Invalid(planner.obstacles())
-        planner.trim()
+            raise Invalid(planner.errors())
+        planner.drop_needless_writes()
     cleared = {edit.name: edit.before.observed.malformed for edit in edits if edit.before and not edit.creates}
     return [
         PlanStep(
@@ -176,7 +94,7 @@ class _Planner:
         return problem
 
     def write(self, name: str, after: Quota | None) -> bool:
-        """Takes the step if it passes."""
+        """Records the write and returns True, if the webhook would accept it."""
         before = self.topology.put(name, after)
         if next(self.rules.step(before, after), None):
             self.topology.put(name, before)
@@ -192,28 +110,33 @@ class _Planner:
             self.topology.put(write.name, write.before)
             self.pending.add(write.name)
 
-    def goal(self, name: str) -> Quota | None:
-        """The target, or a deletion if the quota has to be re-created first."""
-        now, target = self.topology.quotas.get(name), self.targets[name]
-        return None if now and QuotaDiff(name, now, target).creates else target
+    def next_target(self, name: str) -> Quota | None:
+        """The quota's target, or None if it must first be deleted in order to be re-created."""
+        current, target = self.topology.quotas.get(name), self.targets[name]
+        return None if current and QuotaDiff(name, current, target).creates else target
 
-    def finish(self, name: str) -> bool:
-        return self.write(name, self.goal(name))
+    def write_final(self, name: str) -> bool:
+        return self.write(name, self.next_target(name))
 
     def sweep(self, attempt: Callable[[str], bool], names: Iterable[str], once: bool = False) -> int:
         """Tries each quota from the leaves up, which suits shrinking, then from the top down, which suits growing."""
         start, names = len(self.writes), sorted(names)
-        upwards = sorted((n for n in names if n in self.topology.quotas), key=lambda n: -self.old_depths.get(n, 0))
+        existing = [name for name in names if name in self.topology.quotas]
+        upwards = sorted(existing, key=lambda name: -self.old_depths.get(name, 0))
         for name in upwards + sorted(names, key=lambda name: self.new_depths.get(name, 0)):
             if name in self.pending and attempt(name) and once:
                 break
         return len(self.writes) - start
 
-    def search(self, dead_ends: set[frozenset[str]]) -> bool:
-        """Tries every order of whole writes. On failure it leaves the state as it found it."""
+    def search_orders(self, dead_ends: set[frozenset[str]]) -> bool:
+        """Tries every order of one write for each quota. If none passes, it leaves the state unchanged."""
         length = len(self.writes)
         for name in sorted(self.pending):
-            if frozenset(self.pending - {name}) not in dead_ends and self.finish(name) and self.search(dead_ends):
+            if (
+                frozenset(self.pending - {name}) not in dead_ends
+                and self.write_final(name)
+                and self.search_orders(dead_ends)
+            ):
                 return True
             self.rewind(length)
         dead_ends.add(frozenset(self.pending))
@@ -222,50 +145,54 @@ class _Planner:
     def advance(self) -> None:
         """Writes until nothing is pending or nothing passes."""
         while self.pending:
-            few = len(self.pending) <= MANY
-            # A forced write can overfill a parent, which then refuses every other write. So those wait.
+            few = len(self.pending) <= _MANY_PENDING
+            # A forced write can exceed a parent's min, which blocks all other writes below it, so forced writes wait.
             forced = {name for name in self.pending if (target := self.targets[name]) and is_forced(target)}
-            whole = self.sweep(self.finish, self.pending - forced)
-            # A long chain, in which each quota waits for the next, gains little a sweep. Interim writes cut it short.
-            if whole and (few or whole * 4 >= len(self.pending)):
+            finished = self.sweep(self.write_final, self.pending - forced)
+            # In a long chain where each quota waits for the next, a sweep finishes few. Interim writes are faster.
+            if finished and (few or finished * 4 >= len(self.pending)):
                 continue
             if not (
-                self.sweep(self.approach, self.pending - forced)
-                or whole
-                or self.sweep(self.approach, forced)
-                or self.sweep(self.squeeze, self.pending, once=few)
+                self.sweep(self.write_interim, self.pending - forced)
+                or finished
+                or self.sweep(self.write_interim, forced)
+                or self.sweep(self.move_with_lower_min, self.pending, once=few)
             ):
                 return
 
-    def approach(self, name: str, dip: bool = False) -> bool:
-        if self.finish(name):
+    def write_interim(self, name: str, lower_min: bool = False) -> bool:
+        if self.write_final(name):
             return True
-        candidates = interim(self.rules, self.topology.quotas.get(name), self.goal(name), dip)
+        candidates = _interim_quotas(self.rules, self.topology.quotas.get(name), self.next_target(name), lower_min)
         return any(self.write(name, candidate) for candidate in candidates)
 
-    def squeeze(self, name: str) -> bool:
-        """Moves a quota with less min than it has or will have, lowering the quotas below it if that is not enough."""
-        now, target = self.topology.quotas.get(name), self.goal(name)
-        if not (now and target and now.parent != target.parent and (parent := self.topology.parent_of(target))):
+    def move_with_lower_min(self, name: str) -> bool:
+        """Moves a quota with a temporarily lower min. If that is not enough, it lowers its descendants' mins too."""
+        current, target = self.topology.quotas.get(name), self.next_target(name)
+        if not (current and target and current.parent != target.parent and (parent := self.topology.parent_of(target))):
             return False
-        if self.approach(name, dip=True):
+        if self.write_interim(name, lower_min=True):
             return True
-        if self.topology.depths([name])[name] < 0:
+        if self.topology.depths([name])[name] == IN_CYCLE:
             return False
-        room, limit = self.topology.room(parent, name), written_min(parent)
-        short = {key for key, need in self.topology.family(name).min.items() if key not in limit or need > room[key]}
+        available, limit = self.topology.available_min(parent, name), written_min(parent)
+        too_high = {
+            resource
+            for resource, need in self.topology.child_totals(name).min.items()
+            if resource not in limit or need > available[resource]
+        }
         length, pending = len(self.writes), set(self.pending)
         for member in reversed(with_descendants([name], self.topology.children)[1:]):
-            if lowered := without_min(self.topology.quotas[member], short, keep=limit):
+            if lowered := _without_min(self.topology.quotas[member], too_high, keep=limit):
                 self.write(member, lowered)
-        if self.approach(name, dip=True):
+        if self.write_interim(name, lower_min=True):
             self.new_depths |= self.topology.depths(self.pending - pending)
             return True
         self.rewind(length)
         self.pending = pending
         return False
 
-    def trim(self) -> None:
+    def drop_needless_writes(self) -> None:
         """Drops each interim write that the rest of the plan can do without."""
         if len(self.writes) > MAX_TRIMMED_STEPS:
             return
@@ -279,17 +206,114 @@ class _Planner:
 
     def replay(self, writes: list[QuotaDiff]) -> bool:
         self.rewind(0)
-        return all(self.topology.quotas.get(w.name) is w.after or self.write(w.name, w.after) for w in writes)
+        return all(
+            self.topology.quotas.get(write.name) is write.after or self.write(write.name, write.after)
+            for write in writes
+        )
 
-    def obstacles(self) -> list[Problem]:
-        refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.goal(name)))]
-        keys = [problem for problem in refusals if problem.code == "max_keys_differ"]
-        if keys and not self.rules.setup.enable_update_resource_key:
+    def errors(self) -> list[Problem]:
+        refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.next_target(name)))]
+        key_errors = [problem for problem in refusals if problem.code == "max_keys_differ"]
+        if key_errors and not self.rules.setup.enable_update_resource_key:
             message = (
-                "No order of steps adds or removes this resource on {} and its family: the webhook requires a parent "
-                "and its children to cap the same resources after every step. Turn on the feature gate "
-                f"{KEY_GATE} of koord-manager, or create a new parent with the new resources and move the leaves to it."
+                "No order of steps can add or remove this resource on {} and its relatives, because the webhook "
+                "requires a parent and its children to limit the same resources after every step. Turn on the feature "
+                f"gate {RESOURCE_KEY_GATE} of koord-manager, or create a new parent with the new resources and move "
+                "the leaf quotas to it."
             )
-            return [replace(key, code="no_order", message=message.format(key.object)) for key in keys]
-        message = "No order of steps passes the webhook. {} Settle that in a change of its own first."
+            return [replace(error, code="no_order", message=message.format(error.object)) for error in key_errors]
+        message = "No order of steps passes Koordinator's webhook. {} Fix that first, in a separate change."
         return [replace(refusal, code="no_order", message=message.format(refusal.message)) for refusal in refusals]
+
+
+def _interim_quotas(
+    rules: WebhookRules, current: Quota | None, target: Quota | None, lower_min: bool
+) -> Iterator[Quota]:
+    """Versions of a quota between `current` and `target`, best first. Each is under the old or the new parent.
+
+    With `lower_min`, the quota moves, and its min may fall below both the current and the final min.
+    """
+    if target is None:
+        assert current is not None
+        # A quota that will be deleted can first hand over its min and its namespaces.
+        annotations = {key: value for key, value in current.spec.annotations.items() if key != NAMESPACES}
+        target = quota_from(current.name, replace(current.spec, min={}, annotations=annotations), current.observed)
+    options = [(target, target)]
+    if current and not lower_min:
+        options += [(current, target), (current, current)]
+    for placed_like, limited_like in options:
+        candidate = _closest_to_target(rules, current, target, placed_like, limited_like, lower_min)
+        if current is None:
+            yield with_defaults(rules.topology, candidate)
+        elif _effect_on_others(candidate) == _effect_on_others(current):
+            return
+        else:
+            yield candidate
+
+
+def _without_min(quota: Quota, resources: Container[str], keep: Container[str]) -> Quota | None:
+    """Removes the min for `resources`, or sets it to zero for those in `keep`. None if that changes nothing."""
+    mins = {
+        resource: "0" if resource in resources else value
+        for resource, value in quota.spec.min.items()
+        if resource in keep or resource not in resources
+    }
+    lowered = quota_from(quota.name, replace(quota.spec, min=mins), quota.observed)
+    return None if written_min(lowered) == written_min(quota) else lowered
+
+
+def _effect_on_others(quota: Quota) -> tuple[object, ...]:
+    """Everything about a quota that can decide whether a write to another quota passes."""
+    return quota.parent, quota.is_parent, written_min(quota), quota.spec.max.keys(), set(quota.namespaces)
+
+
+def _closest_to_target(
+    rules: WebhookRules, current: Quota | None, target: Quota, placed_like: Quota, limited_like: Quota, lower_min: bool
+) -> Quota:
+    """The version nearest to `target` that has the parent of `placed_like` and the max keys of `limited_like`."""
+    name, topology, start = target.name, rules.topology, current or target
+    parent = topology.parent_of(placed_like)
+    resources = set(limited_like.spec.max)
+    if rules.setup.enable_update_resource_key:
+        if parent:
+            resources &= {*parent.spec.max, *(current.spec.max if current else ())}
+        resources |= (+topology.child_totals(name).max_keys).keys()
+    maxes = {resource: value for resource, value in (start.spec.max | target.spec.max).items() if resource in resources}
+
+    mins: Quantities = {}
+    for resource, amount in _closest_min(rules, current, target, parent, lower_min).items():
+        if resource in maxes:
+            written = (spec.min[resource] for spec in (target.spec, start.spec) if resource in spec.min)
+            mins[resource] = next(
+                (text for text in written if parse_quantity(text) == amount), format_quantity(amount, resource)
+            )
+            maxes[resource] = max(maxes[resource], mins[resource], key=parse_quantity)
+
+    blocked = current and not current.is_parent and rules.blocking_pods(name, current.namespaces)
+    is_parent = (target.is_parent and not blocked) or (start.is_parent and bool(topology.children[name]))
+    labels = target.spec.labels | {PARENT: placed_like.parent}
+    if is_parent != target.is_parent:
+        labels[IS_PARENT] = "true" if is_parent else "false"
+    annotations = dict(target.spec.annotations)
+    kept = tuple(namespace for namespace in target.namespaces if topology.namespace_owners[namespace] == {name})
+    if kept != target.namespaces:
+        annotations[NAMESPACES] = msgspec.json.encode(kept).decode()
+    spec = replace(target.spec, min=mins, max=maxes, labels=labels, annotations=annotations)
+    return quota_from(name, spec, target.observed)
+
+
+def _closest_min(
+    rules: WebhookRules, current: Quota | None, target: Quota, parent: Quota | None, lower_min: bool
+) -> Resources:
+    """The min nearest to the target's that fits in the parent's, but never less than the sum of the children's."""
+    mins = written_min(target)
+    if parent:
+        available = rules.topology.available_min(parent, target.name)
+        floor = written_min(current) if current and not lower_min else {}
+        mins = {
+            resource: min(amount, max(available.get(resource, 0), floor.get(resource, 0)))
+            for resource, amount in mins.items()
+            if resource in parent.spec.min or resource in floor
+        }
+    totals = rules.topology.child_totals(target.name)
+    return mins | {resource: max(mins.get(resource, 0), totals.min[resource]) for resource in +totals.min_keys}

@@ -1,9 +1,10 @@
-"""What a change of quotas, or of the cluster total, would do to the figures and to pods."""
+"""What a change of the quotas, or of the cluster total, would do to runtimes and to pods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
@@ -14,13 +15,30 @@ from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.amounts import excess_over, fits, format_amounts
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import DemandKey, demand_key, is_pending
-from quotas.engine.records import DEFAULT, ROOT, Quota
+from quotas.engine.records import DEFAULT, ROOT
 from quotas.engine.revoking import victims
-from quotas.engine.status import QuotaStatus, SchedulerState, compute
+from quotas.engine.status import QuotaStatus, SchedulerState
+from quotas.engine.tree import with_descendants
+
+PodSelection = Literal["pending", "assigned"]
+FetchPods = Callable[[Sequence[DemandKey], PodSelection], Iterable[Pod]]
+"""Returns the pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
+
+MAX_VICTIM_LISTS = 50
+
+
+class StatusChange(Struct, frozen=True, gc=False):
+    """A quota whose parent, min, max, used or runtime changes."""
+
+    quota: str
+    before: QuotaStatus | None
+    """None if the change creates the quota."""
+    after: QuotaStatus | None
+    """None if the change deletes the quota."""
 
 
 class PodReassignment(Struct, frozen=True, gc=False):
-    """A group of pods that lands in another quota. None stands for no quota at all."""
+    """Pods that the change charges to another quota. None means that they have no quota."""
 
     namespace: str
     label: str
@@ -29,97 +47,31 @@ class PodReassignment(Struct, frozen=True, gc=False):
     after: str | None
 
 
-def find_harms(
-    before: SchedulerState, after: SchedulerState, newly_over: list[str], remaps: list[PodReassignment]
-) -> list[Problem]:
-    under_use = [problem for name in newly_over for problem in _under_use(before, after, name)]
-    return [*under_use, *_escapes(remaps), *_miscounts(before, after)]
-
-
-def _under_use(before: SchedulerState, after: SchedulerState, name: str) -> Iterator[Problem]:
-    own, limit = after.statuses[name], "runtime" if after.setup.enable_runtime_quota else "max"
-    already = overuse(before, before.statuses[name]) if name in before.statuses else {}
-    if name in after.tree.children:
-        outcome = "Its children share less than they use."
-    elif after.setup.revoking:
-        outcome = "Revoking is on, so the scheduler would evict its preemptible pods."
-    else:
-        outcome = "Its pods keep running, as revoking is off, but new ones wait."
-    for resource in sorted(overuse(after, own).keys() - already.keys()):
-        used, left = format_amounts(resource, own.used[resource], after.limit(own)[resource])
-        message = f"{name} uses {used} of {resource} and would be left with a {limit} of {left}. {outcome}"
-        yield Problem("under_use", name, f"{limit}.{resource}", message)
-
-
-def _escapes(remaps: list[PodReassignment]) -> Iterator[Problem]:
-    escaping: dict[str, list[PodReassignment]] = {}
-    for remap in remaps:
-        if remap.before and remap.before != DEFAULT and remap.after in (DEFAULT, None):
-            escaping.setdefault(remap.before, []).append(remap)
-    for name, groups in sorted(escaping.items()):
-        pods = counted(sum(group.pods for group in groups), "pod")
-        namespaces = ", ".join(sorted({group.namespace for group in groups}))
-        place = f"for {DEFAULT}" if groups[0].after else "and have no quota"
-        message = f"{pods} in {namespaces} would leave {name} {place}, where its limits no longer apply."
-        yield Problem("pods_escape", name, "", message)
-
-
-def _miscounts(before: SchedulerState, after: SchedulerState) -> Iterator[Problem]:
-    """The scheduler takes a departing child's whole request off its parent, though it added only what max allows."""
-    for name, parent in before.tree.parents.items():
-        if parent == ROOT or after.tree.parents.get(name) == parent or parent not in after.statuses:
-            continue
-        own = before.statuses[name]
-        for resource, excess in sorted(excess_over(own.request, own.limited).items()):
-            # The parent's count stops at zero, so it is wrong only if others ask for the resource too.
-            if others := before.statuses[parent].child_request[resource] - own.limited[resource]:
-                message = (
-                    f"{name} asks for more {resource} than its max. When it leaves {parent}, a Koordinator bug takes "
-                    f"{humanize(min(excess, others), resource)} too much off that quota's request, which starves the "
-                    f"remaining children until the scheduler restarts. First bring its request within its max."
-                )
-                yield Problem("parent_request_miscounted", name, "parent", message, (parent,))
-
-
-PodSelection = Literal["pending", "assigned"]
-FetchPods = Callable[[Sequence[DemandKey], PodSelection], Iterable[Pod]]
-"""Gives the pending, or the assigned, pods of some groups. It may give more: the rest are ignored."""
-
-MAX_VICTIM_LISTS = 50
-
-
-class StatusChange(Struct, frozen=True, gc=False):
-    """A quota whose parent, min, max, used or runtime moves."""
-
-    quota: str
-    before: QuotaStatus | None
-    """None if the change creates the quota, as `after` is if it deletes it."""
-    after: QuotaStatus | None
-
-
 class AdmissionChange(Struct, frozen=True, gc=False):
-    """A pending pod whose verdict changes."""
+    """A pending pod for which the quota check has another result after the change."""
 
     pod: str
     admission: PodAdmission
-    """The new verdict."""
+    """The new result."""
 
 
 class Overuse(Struct, frozen=True, gc=False):
-    """A quota that moves and is left using more than its limit."""
+    """A quota that the change affects, and that then uses more than its limit."""
 
     quota: str
     excess: Resources
     new: bool
     """Whether some of these resources were within the limit before."""
     victims: list[str] | None
-    """The pods that revoking would evict. Only `MAX_VICTIM_LISTS` quotas have a list, the newly over first."""
+    """The pods that revoking would evict. Only the first `MAX_VICTIM_LISTS` quotas have a list, new ones first."""
 
 
 class QuotaImpact(Struct, frozen=True):
+    """Everything that a change does to quotas and their pods. See `compare`."""
+
     after: SchedulerState
     status_changes: list[StatusChange]
-    """Parents first, and deleted quotas last."""
+    """Parents come first, and deleted quotas last."""
     reassignments: list[PodReassignment]
     admitted: list[AdmissionChange]
     refused: list[AdmissionChange]
@@ -129,35 +81,34 @@ class QuotaImpact(Struct, frozen=True):
     harms: list[Problem]
 
 
-def preview(
-    before: SchedulerState, quotas: Iterable[Quota], fetch: FetchPods, now: float, cluster: Resources | None = None
-) -> QuotaImpact:
-    """The effect of replacing all quotas by `quotas` and, if it is given, the cluster total by `cluster`.
-
-    `fetch` is called at most once for pending pods and once for assigned ones, and only for groups that are affected.
-    """
-    after = compute(quotas, before.demand, before.total if cluster is None else cluster, before.setup, before)
-    return compare(before, after, fetch, now)
-
-
 def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now: float) -> QuotaImpact:
-    """`preview`, for two states of the same pods that may also differ in their setup."""
-    moves, remaps = _moves(before, after), _remaps(before, after)
-    admitted, refused = _flips(before, after, moves, remaps, fetch)
-    over = _overuse(before, after, moves, fetch, now)
-    harms = find_harms(before, after, [each.quota for each in over if each.new], remaps)
-    return QuotaImpact(after, moves, remaps, admitted, refused, over, after.setup.revoking, harms)
+    """Compares two states of the same pods. Their quotas, cluster totals and scheduler settings may differ.
+
+    `fetch` is called at most once for pending pods and once for assigned pods, and only for those that are affected.
+    """
+    changes, reassignments = _status_changes(before, after), _reassignments(before, after)
+    results = _admission_changes(before, after, changes, reassignments, fetch)
+    overused = _overuse(before, after, changes, fetch, now)
+    harms = [harm for entry in overused if entry.new for harm in _limit_below_usage(before, after, entry.quota)]
+    return QuotaImpact(
+        after=after,
+        status_changes=changes,
+        reassignments=reassignments,
+        admitted=[result for result in results if result.admission.admitted],
+        refused=[result for result in results if not result.admission.admitted],
+        overuse=overused,
+        revoking=after.setup.revoking,
+        harms=[*harms, *_escaping_pods(reassignments), *_miscounted_parents(before, after)],
+    )
 
 
-def _moves(before: SchedulerState, after: SchedulerState) -> list[StatusChange]:
-    moves = [
+def _status_changes(before: SchedulerState, after: SchedulerState) -> list[StatusChange]:
+    deleted = [StatusChange(name, old, None) for name, old in before.statuses.items() if name not in after.statuses]
+    return [
         StatusChange(name, old, new)
         for name, new in after.statuses.items()
         if (old := before.statuses.get(name)) is None or (name != ROOT and _differ(old, new))
-    ]
-    return moves + [
-        StatusChange(name, old, None) for name, old in before.statuses.items() if name not in after.statuses
-    ]
+    ] + deleted
 
 
 def _differ(old: QuotaStatus, new: QuotaStatus) -> bool:
@@ -166,81 +117,123 @@ def _differ(old: QuotaStatus, new: QuotaStatus) -> bool:
         return True
     if old.used != new.used or old.runtime.keys() == new.runtime.keys():
         return old.used != new.used or old.runtime != new.runtime
-    # A top-level runtime has a zero for every resource that any quota limits, which says nothing about this one.
+    # A top-level runtime has a zero for every resource that any quota limits, so ignore those that are not its own.
     return any(old.runtime.get(name) != new.runtime.get(name) for name in now.max.keys() | new.used.keys())
 
 
-def _remaps(before: SchedulerState, after: SchedulerState) -> list[PodReassignment]:
+def _reassignments(before: SchedulerState, after: SchedulerState) -> list[PodReassignment]:
     old, new = before.tree, after.tree
     if old.by_namespace == new.by_namespace and old.quotas.keys() == new.quotas.keys():
         return []
-    places = ((each, old.place(each.key).quota, new.place(each.key).quota) for each in before.demand)
-    remaps = [
-        PodReassignment(each.namespace, each.label, each.pods, was, now) for each, was, now in places if was != now
+    found = [
+        PodReassignment(demand.namespace, demand.label, demand.pods, was, now)
+        for demand in before.demand
+        if (was := old.place(demand.key).quota) != (now := new.place(demand.key).quota)
     ]
-    return sorted(remaps, key=lambda remap: (remap.namespace, remap.label))
+    return sorted(found, key=lambda moved: (moved.namespace, moved.label))
 
 
-def _flips(
+def _admission_changes(
     before: SchedulerState,
     after: SchedulerState,
-    moves: list[StatusChange],
-    remaps: list[PodReassignment],
+    changes: list[StatusChange],
+    reassignments: list[PodReassignment],
     fetch: FetchPods,
-) -> tuple[list[AdmissionChange], list[AdmissionChange]]:
-    moved = {move.quota for move in moves} | (before.tree.detached ^ after.tree.detached)
-    moved |= {name for remap in remaps for name in (remap.before, remap.after) if name}
+) -> list[AdmissionChange]:
+    affected = {change.quota for change in changes} | (before.tree.detached ^ after.tree.detached)
+    affected |= {name for moved in reassignments for name in (moved.before, moved.after) if name}
     if after.setup.enable_check_parent_quota:
-        for name in after.statuses:
-            if after.tree.parents.get(name) in moved:
-                moved.add(name)
-    remapped = {(remap.namespace, remap.label) for remap in remaps}
-    groups = []
-    for group in (each.key for each in after.demand if each.pending):
-        home = after.tree.place(group).quota
-        if group in remapped or (home and home in moved and not _is_settled(before, after, home)):
-            groups.append(group)
-    flips = []
-    for pod in _fetch(fetch, groups, "pending"):
-        if is_pending(pod) and (verdict := admit(after, pod)).admitted != admit(before, pod).admitted:
-            flips.append(AdmissionChange(pod.key, verdict))
-    flips.sort(key=lambda flip: flip.pod)
-    return [f for f in flips if f.admission.admitted], [f for f in flips if not f.admission.admitted]
+        affected = set(with_descendants(affected, after.tree.children))
+    reassigned = {(moved.namespace, moved.label) for moved in reassignments}
+    keys = []
+    for key in (demand.key for demand in after.demand if demand.pending):
+        name = after.tree.place(key).quota
+        if key in reassigned or (name and name in affected and not _same_for_all_pods(before, after, name)):
+            keys.append(key)
+    results = [
+        AdmissionChange(pod.key, admission)
+        for pod in _fetch(fetch, keys, "pending")
+        if is_pending(pod) and (admission := admit(after, pod)).admitted != admit(before, pod).admitted
+    ]
+    return sorted(results, key=lambda result: result.pod)
 
 
-def _is_settled(before: SchedulerState, after: SchedulerState, name: str) -> bool:
-    """Whether the sums alone show that all of a quota's pending pods are admitted, or all refused, on both sides."""
+def _same_for_all_pods(before: SchedulerState, after: SchedulerState, name: str) -> bool:
+    """Whether the sums alone show that the quota admits all its pending pods, or refuses all, in both states."""
     sides = [(state, state.statuses[name]) for state in (before, after)]
-    if not any(fits(own.used, state.limit(own)) for state, own in sides):
+    if not any(fits(status.used, state.limit(status)) for state, status in sides):
         return True
     return not after.setup.enable_check_parent_quota and all(
         name not in state.tree.children
-        and fits(own.child_request, state.limit(own))
-        and fits(own.non_preemptible_request, own.quota.min)
-        for state, own in sides
+        and fits(status.child_request, state.limit(status))
+        and fits(status.non_preemptible_request, status.quota.min)
+        for state, status in sides
     )
 
 
 def _overuse(
-    before: SchedulerState, after: SchedulerState, moves: list[StatusChange], fetch: FetchPods, now: float
+    before: SchedulerState, after: SchedulerState, changes: list[StatusChange], fetch: FetchPods, now: float
 ) -> list[Overuse]:
     found = []
-    for move in moves:
-        if move.after and (excess := overuse(after, move.after)):
-            was = overuse(before, move.before) if move.before else {}
-            found.append((move.quota, excess, not excess.keys() <= was.keys()))
-    found.sort(key=lambda each: not each[2])
-    listed = {name for name, _, _ in found[:MAX_VICTIM_LISTS]}
-    running = (each.key for each in after.demand if each.pods > each.pending)
-    revocable = set(filter(after.has_runtime, listed))
-    groups = [group for group in running if after.tree.place(group).quota in revocable] if revocable else []
-    taken = victims(after, _fetch(fetch, groups, "assigned"), now)
-    return [
-        Overuse(name, excess, new, [pod.key for pod in taken.get(name, ())] if name in listed else None)
-        for name, excess, new in found
-    ]
+    for change in changes:
+        if change.after and (excess := overuse(after, change.after)):
+            earlier = overuse(before, change.before) if change.before else {}
+            found.append(Overuse(change.quota, excess, not excess.keys() <= earlier.keys(), None))
+    found.sort(key=lambda entry: not entry.new)
+    first, rest = found[:MAX_VICTIM_LISTS], found[MAX_VICTIM_LISTS:]
+    revocable = {entry.quota for entry in first if after.has_runtime(entry.quota)}
+    running = (demand.key for demand in after.demand if demand.pods > demand.pending)
+    keys = [key for key in running if after.tree.place(key).quota in revocable] if revocable else []
+    evicted = victims(after, _fetch(fetch, keys, "assigned"), now)
+    return [replace(entry, victims=[pod.key for pod in evicted.get(entry.quota, ())]) for entry in first] + rest
 
 
-def _fetch(fetch: FetchPods, groups: list[DemandKey], which: PodSelection) -> list[Pod]:
-    wanted = set(groups)
-    return [pod for pod in fetch(groups, which) if demand_key(pod) in wanted] if groups else []
+def _fetch(fetch: FetchPods, keys: list[DemandKey], selection: PodSelection) -> list[Pod]:
+    wanted = set(keys)
+    return [pod for pod in fetch(keys, selection) if demand_key(pod) in wanted] if keys else []
+
+
+def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str) -> Iterator[Problem]:
+    status, limit = after.statuses[name], "runtime" if after.setup.enable_runtime_quota else "max"
+    earlier = overuse(before, before.statuses[name]) if name in before.statuses else {}
+    if name in after.tree.children:
+        outcome = "Its children would have less to share than they use."
+    elif after.setup.revoking:
+        outcome = "Revoking is on, so the scheduler would evict some of its preemptible pods."
+    else:
+        outcome = "Revoking is off, so its pods would keep running, but new pods would have to wait."
+    for resource in sorted(overuse(after, status).keys() - earlier.keys()):
+        used, left = format_amounts(resource, status.used[resource], after.limit(status)[resource])
+        message = f"{name} uses {used} of {resource} and would be left with a {limit} of {left}. {outcome}"
+        yield Problem("under_use", name, f"{limit}.{resource}", message)
+
+
+def _escaping_pods(reassignments: list[PodReassignment]) -> Iterator[Problem]:
+    by_quota: dict[str, list[PodReassignment]] = {}
+    for moved in reassignments:
+        if moved.before and moved.before != DEFAULT and moved.after in (DEFAULT, None):
+            by_quota.setdefault(moved.before, []).append(moved)
+    for name, escaping in sorted(by_quota.items()):
+        pods = counted(sum(moved.pods for moved in escaping), "pod")
+        namespaces = ", ".join(sorted({moved.namespace for moved in escaping}))
+        place = f"for {DEFAULT}" if escaping[0].after else "and have no quota"
+        message = f"{pods} in {namespaces} would leave {name} {place}. The limits of {name} would no longer apply."
+        yield Problem("pods_escape", name, "", message)
+
+
+def _miscounted_parents(before: SchedulerState, after: SchedulerState) -> Iterator[Problem]:
+    """When a child leaves, the scheduler subtracts its whole request from the parent, though it added at most max."""
+    for name, parent in before.tree.parents.items():
+        if parent == ROOT or after.tree.parents.get(name) == parent or parent not in after.statuses:
+            continue
+        child = before.statuses[name]
+        for resource, excess in sorted(excess_over(child.request, child.limited).items()):
+            # The parent's request stops at zero, so it is wrong only if other children request the resource too.
+            if others := before.statuses[parent].child_request[resource] - child.limited[resource]:
+                message = (
+                    f"{name} requests more {resource} than its max. When it leaves {parent}, a bug in Koordinator "
+                    f"subtracts {humanize(min(excess, others), resource)} too much from the request of {parent}. The "
+                    "remaining children then get too little until the scheduler restarts. To avoid that, first bring "
+                    f"the request of {name} within its max."
+                )
+                yield Problem("parent_request_miscounted", name, "parent", message, (parent,))

@@ -1,4 +1,4 @@
-"""The quota that Koordinator's profile controller keeps for each ElasticQuotaProfile."""
+"""The quota that Koordinator's profile controller maintains for each ElasticQuotaProfile."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -22,15 +22,15 @@ def with_profiles(quotas: Iterable[Quota], profiles: Iterable[QuotaProfile], nod
         key = profile.namespace, profile.quota_name
         name_is_taken = key not in result and any(name == profile.quota_name for _, name in result)
         if profile.quota_name and not name_is_taken and not (profile.node_selector and profile.node_selector.error()):
-            result[key] = _quota(profile, nodes, result.get(key))
+            result[key] = _profile_quota(profile, nodes, result.get(key))
     return list(result.values())
 
 
-def _quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
+def _profile_quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
     capacity = _capacity(profile, nodes)
     resources = _resources(profile)
-    ceiling = format_quantity(UNLIMITED)
-    weight = msgspec.json.encode(dict.fromkeys(resources, ceiling)).decode()
+    unlimited = format_quantity(UNLIMITED)
+    weight = msgspec.json.encode(dict.fromkeys(resources, unlimited)).decode()
     # The webhook gives a new quota its parent and weights.
     created = Spec(
         profile.namespace, labels={records.PARENT: records.ROOT}, annotations={records.SHARED_WEIGHT: weight}
@@ -45,7 +45,7 @@ def _quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota | None) -
     spec = replace(
         spec,
         min={resource: format_quantity(capacity.get(resource, 0), resource) for resource in resources},
-        max=dict.fromkeys(resources, ceiling),
+        max=dict.fromkeys(resources, unlimited),
         labels=spec.labels | labels,
     )
     return quota_from(profile.quota_name, spec, replace(stored.observed if stored else Observed(), total=capacity))

@@ -1,4 +1,4 @@
-"""The slim records of ElasticQuota and ElasticQuotaProfile."""
+"""The parts of ElasticQuota and ElasticQuotaProfile that koordui keeps, and how they are read from the API."""
 
 from typing import Any
 
@@ -15,28 +15,28 @@ SYSTEM = "koordinator-system-quota"
 DEFAULT = "koordinator-default-quota"
 BUILT_IN = (ROOT, SYSTEM, DEFAULT)
 
-_Q = "quota.scheduling.koordinator.sh/"
-PARENT = _Q + "parent"
-IS_PARENT = _Q + "is-parent"
-ALLOW_LENT = _Q + "allow-lent-resource"
-ALLOW_FORCE_UPDATE = _Q + "allow-force-update"
-TREE_ID = _Q + "tree-id"
-IS_ROOT = _Q + "is-root"
-PROFILE = _Q + "profile"
-IGNORE_DEFAULT_TREE = _Q + "ignore-default-tree"
-SHARED_WEIGHT = _Q + "shared-weight"
-NAMESPACES = _Q + "namespaces"
-STRICT_KEYS = _Q + "max-strict-check-resource-keys"
-ADMISSION = _Q + "admission"
-TOTAL_RESOURCE = _Q + "total-resource"
-RESOURCE_KEYS = _Q + "resource-keys"
+_PREFIX = "quota.scheduling.koordinator.sh/"
+PARENT = _PREFIX + "parent"
+IS_PARENT = _PREFIX + "is-parent"
+ALLOW_LENT = _PREFIX + "allow-lent-resource"
+ALLOW_FORCE_UPDATE = _PREFIX + "allow-force-update"
+TREE_ID = _PREFIX + "tree-id"
+IS_ROOT = _PREFIX + "is-root"
+PROFILE = _PREFIX + "profile"
+IGNORE_DEFAULT_TREE = _PREFIX + "ignore-default-tree"
+SHARED_WEIGHT = _PREFIX + "shared-weight"
+NAMESPACES = _PREFIX + "namespaces"
+STRICT_KEYS = _PREFIX + "max-strict-check-resource-keys"
+ADMISSION = _PREFIX + "admission"
+TOTAL_RESOURCE = _PREFIX + "total-resource"
+RESOURCE_KEYS = _PREFIX + "resource-keys"
 BUDGETS = "koordui/budgets"
 
 OWNED_LABELS = (PARENT, IS_PARENT, ALLOW_LENT, ALLOW_FORCE_UPDATE, TREE_ID, IS_ROOT, PROFILE, IGNORE_DEFAULT_TREE)
 OWNED_ANNOTATIONS = (SHARED_WEIGHT, NAMESPACES, STRICT_KEYS, ADMISSION, BUDGETS)
 EXPORTED, ON_LOAN = "koordui/exported", "koordui/loan"
-"""Notes in an export, which are no part of a quota."""
-_BOOKKEEPING = (
+"""Annotations that only exported files have. They are never stored on a quota."""
+_TOOL_KEYS = (
     *(EXPORTED, ON_LOAN, "kubectl.kubernetes.io/last-applied-configuration", "applyset.kubernetes.io/"),
     *("argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "argocd.argoproj.io/installation-id"),
     *("kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name"),
@@ -45,12 +45,12 @@ _BOOKKEEPING = (
 
 
 def is_users_key(key: str) -> bool:
-    """Whether a label or annotation is the users' own, such as ``cost-centre``: no setting, and no tool's record."""
-    return "koordinator.sh/" not in key and key != BUDGETS and not key.startswith(_BOOKKEEPING)
+    """Whether a label or annotation is the users' own, such as ``cost-centre``, and not a setting or a tool's."""
+    return "koordinator.sh/" not in key and key != BUDGETS and not key.startswith(_TOOL_KEYS)
 
 
 class Spec(Struct, frozen=True, gc=False, omit_defaults=True):
-    """What people write in a quota, exactly as written, without what controllers add. koordui changes nothing else."""
+    """The parts of a quota that people write, exactly as written. koordui changes nothing else."""
 
     namespace: str
     min: Quantities = {}
@@ -67,14 +67,14 @@ class Observed(Struct, frozen=True, gc=False, omit_defaults=True):
     gitops: str = ""
     writer: FieldManager = field(default_factory=FieldManager)
     total: Resources = {}
-    """The total of a tree, on its root."""
+    """The total resources of a tree. Only the tree's top quota has it."""
     runtime: Resources | None = None
     used: Resources = {}
     guaranteed: Resources = {}
     malformed: tuple[str, ...] = ()
-    """Annotations of the scheduler or the profile controller that do not parse."""
+    """The annotations of the scheduler or the profile controller that cannot be parsed."""
     has_users_keys: bool = False
-    """False in a record that 0.1.0 mirrored, whose spec lacks the users' own labels and annotations."""
+    """False in a record that koordui 0.1.0 stored, whose spec lacks the users' own labels and annotations."""
 
 
 class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -89,15 +89,15 @@ class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
     tree: str = ""
     is_root: bool = False
     min: Resources = {}
-    """With deprecated batch names renamed, as `max` is. The webhook reads `spec` instead."""
+    """Here and in `max`, deprecated batch resources have their current names. The webhook reads `spec` instead."""
     max: Resources = {}
     shared_weight: Resources = {}
     """Empty if it is absent or malformed."""
     namespaces: tuple[str, ...] = ()
     malformed: tuple[str, ...] = ()
-    """Owned annotations that do not parse, and so are read as absent."""
+    """Those of `OWNED_ANNOTATIONS` that cannot be parsed. They are treated as absent."""
     caps: Resources = {}
-    """Set only by decorators: hard limits on the use of the whole subtree, which are neither lent nor shared."""
+    """Hard limits on what the whole subtree uses, which are neither lent nor shared. Only decorators set them."""
 
     @property
     def namespace(self) -> str:
@@ -105,18 +105,18 @@ class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
 
 
 def resource_annotation(text: str) -> Resources:
-    """The list in an annotation. Raises ValueError."""
+    """Parses an annotation that holds a JSON resource list. Raises ValueError."""
     quantities = msgspec.json.decode(text or "null", type=dict[str, str | int | float | None] | None) or {}
     return parse_resources({name: 0 if quantity is None else quantity for name, quantity in quantities.items()})
 
 
 def names_annotation(text: str) -> tuple[str, ...]:
-    """The array of names in an annotation. Raises ValueError."""
+    """Parses an annotation that holds a JSON array of names. Raises ValueError."""
     return tuple(name or "" for name in msgspec.json.decode(text or "null", type=list[str | None] | None) or ())
 
 
-def _parsed(annotations: dict[str, str], keys: tuple[str, ...]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    """Those of the annotations that parse, and the keys of those that do not."""
+def _parse_annotations(annotations: dict[str, str], keys: tuple[str, ...]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """The values of the annotations that can be parsed, and the keys of those that cannot."""
     values: dict[str, Any] = {}
     malformed = []
     for key in keys:
@@ -129,8 +129,8 @@ def _parsed(annotations: dict[str, str], keys: tuple[str, ...]) -> tuple[dict[st
 
 
 def quota_from(name: str, spec: Spec, observed: Observed | None = None) -> Quota:
-    """Raises QuantityError for a min or max that is no quantity."""
-    values, malformed = _parsed(spec.annotations, OWNED_ANNOTATIONS)
+    """Raises QuantityError for a min or max that is not a quantity."""
+    values, malformed = _parse_annotations(spec.annotations, OWNED_ANNOTATIONS)
     return Quota(
         name=name,
         spec=spec,
@@ -157,7 +157,7 @@ class QuotaProfile(Struct, frozen=True, omit_defaults=True):
     resource_ratio: str = ""
     tree: str = ""
     resource_keys: str = ""
-    """The annotation, as written."""
+    """The annotation `RESOURCE_KEYS`, not yet parsed."""
 
 
 class _ElasticQuotaSpec(ApiStruct):
@@ -176,7 +176,7 @@ class _ElasticQuota(ApiStruct):
 
 
 WRITTEN_BACK = tuple(
-    _Q + name
+    _PREFIX + name
     for name in (
         "runtime",
         "request",
@@ -196,7 +196,7 @@ def _owns_spec(fields: dict[str, Any]) -> bool:
     return "f:spec" in fields or any(key in _OWNED_FIELDS or (key != "." and is_users_key(key[2:])) for key in keys)
 
 
-def _authored(entries: dict[str, str], owned: tuple[str, ...]) -> dict[str, str]:
+def _written_by_people(entries: dict[str, str], owned: tuple[str, ...]) -> dict[str, str]:
     return {key: entries[key] for key in owned if key in entries} | _users_entries(entries)
 
 
@@ -205,7 +205,7 @@ def _users_entries(entries: dict[str, str]) -> dict[str, str]:
 
 
 def with_users_keys(spec: Spec, other: Spec) -> Spec:
-    """`spec`, with the users' own labels and annotations of `other` wherever it has none of that key."""
+    """Adds to `spec` the users' own labels and annotations that only `other` has."""
 
     def filled(own: dict[str, str], others: dict[str, str]) -> dict[str, str]:
         return own | {key: value for key, value in _users_entries(others).items() if key not in own}
@@ -214,25 +214,25 @@ def with_users_keys(spec: Spec, other: Spec) -> Spec:
     return replace(spec, labels=labels, annotations=annotations)
 
 
-def _slim_quota(quota: _ElasticQuota) -> Quota:
+def _quota_record(quota: _ElasticQuota) -> Quota:
     meta = quota.metadata
     spec = Spec(
         namespace=meta.namespace or "default",
         min=quota.spec.min,
         max=quota.spec.max,
-        labels=_authored(meta.labels, OWNED_LABELS),
-        annotations=_authored(meta.annotations, OWNED_ANNOTATIONS),
+        labels=_written_by_people(meta.labels, OWNED_LABELS),
+        annotations=_written_by_people(meta.annotations, OWNED_ANNOTATIONS),
     )
-    values, malformed = _parsed(meta.annotations, (*WRITTEN_BACK, TOTAL_RESOURCE))
+    values, malformed = _parse_annotations(meta.annotations, (*WRITTEN_BACK, TOTAL_RESOURCE))
     observed = Observed(
         uid=meta.uid,
         deleting=meta.deletion_timestamp is not None,
         gitops=meta.gitops(),
         writer=meta.last_writer(_owns_spec),
         total=values.get(TOTAL_RESOURCE, {}),
-        runtime=values.get(_Q + "runtime"),
+        runtime=values.get(_PREFIX + "runtime"),
         used=parse_resources(quota.status.used),
-        guaranteed=values.get(_Q + "guaranteed", {}),
+        guaranteed=values.get(_PREFIX + "guaranteed", {}),
         malformed=malformed,
         has_users_keys=True,
     )
@@ -251,7 +251,7 @@ class _ElasticQuotaProfile(ApiStruct):
     spec: _ElasticQuotaProfileSpec = field(default_factory=_ElasticQuotaProfileSpec)
 
 
-def _slim_profile(profile: _ElasticQuotaProfile) -> QuotaProfile:
+def _profile_record(profile: _ElasticQuotaProfile) -> QuotaProfile:
     meta, spec = profile.metadata, profile.spec
     return QuotaProfile(
         namespace=meta.namespace or "default",
@@ -266,7 +266,7 @@ def _slim_profile(profile: _ElasticQuotaProfile) -> QuotaProfile:
 
 
 ELASTIC_QUOTA = Kind(
-    "ElasticQuota", "scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", _ElasticQuota, Quota, _slim_quota
+    "ElasticQuota", "scheduling.sigs.k8s.io/v1alpha1", "elasticquotas", _ElasticQuota, Quota, _quota_record
 )
 QUOTA_PROFILE = Kind(
     "ElasticQuotaProfile",
@@ -274,5 +274,5 @@ QUOTA_PROFILE = Kind(
     "elasticquotaprofiles",
     _ElasticQuotaProfile,
     QuotaProfile,
-    _slim_profile,
+    _profile_record,
 )

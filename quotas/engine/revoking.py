@@ -1,4 +1,4 @@
-"""The pods that the scheduler evicts from a quota that uses more than its runtime."""
+"""Revoking, in which the scheduler evicts pods from a quota that uses more than its runtime."""
 
 import math
 from collections.abc import Iterable
@@ -14,34 +14,34 @@ _CLASS_PRIORITIES = {"koord-prod": 9500, "koord-mid": 7500, "koord-batch": 5500,
 
 
 def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
-    """The pods that revoking would evict, by quota, whether or not it is on. Pass all pods of a quota, or none.
+    """The pods that revoking would evict, by quota, even if it is off. Pass all of a quota's pods or none.
 
     The scheduler's order among pods of equal priority is arbitrary; here the latest to start goes first.
     """
-    over = {name for name, figures in state.statuses.items() if not fits(figures.used, figures.runtime)}
+    over = {name for name, status in state.statuses.items() if not fits(status.used, status.runtime)}
     candidates: dict[str, list[Pod]] = {}
     for pod in pods:
         if pod.node and pod.preemptible and is_counted(pod, state.setup, now):
             name = state.tree.place(demand_key(pod)).quota
             if name is not None and name in over:
                 candidates.setdefault(name, []).append(pod)
-    return {name: taken for name in sorted(candidates) if (taken := _choose(state, name, candidates[name]))}
+    return {name: chosen for name in sorted(candidates) if (chosen := _victims_of(state, name, candidates[name]))}
 
 
-def _choose(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
+def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
     setup, used, runtime = state.setup, state.statuses[name].used, state.statuses[name].runtime
-    taken = []
+    chosen = []
     for pod in sorted(pods, key=lambda pod: (_priority(pod, setup), -(pod.started or math.inf), pod.key)):
         if fits(used, runtime):
             break
         request = request_of(pod, setup)
         # Like the scheduler, this forgets every resource that the pod does not request, even an exceeded one.
         used = mask(subtract(used, request), request)
-        taken.append((pod, request))
+        chosen.append((pod, request))
     if not fits(used, runtime):
-        return [pod for pod, _ in taken]
+        return [pod for pod, _ in chosen]
     evicted = []
-    for pod, request in reversed(taken):
+    for pod, request in reversed(chosen):
         used = mask(total((used, request)), request)
         if not fits(used, runtime):
             used = subtract(used, request)

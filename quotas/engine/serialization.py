@@ -1,4 +1,4 @@
-"""The engine's results as JSON, alike in REST and ``evaluate``. Scripts depend on these names: change none."""
+"""The engine's results as JSON, shared by REST and ``evaluate``. Scripts depend on these keys, so change none."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from quotas.engine.status import QuotaStatus
 from quotas.engine.suggestions import Adjustment
 
 Json = dict[str, Any]
-_SUMS = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
+_STATUS_FIELDS = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
 
 
-def status_json(figures: QuotaStatus) -> Json:
-    return {name: format_resources(getattr(figures, name)) for name in _SUMS}
+def status_json(status: QuotaStatus) -> Json:
+    return {name: format_resources(getattr(status, name)) for name in _STATUS_FIELDS}
 
 
 def admission_json(admission: PodAdmission, budget: PodAdmission | None) -> Json:
@@ -35,38 +35,44 @@ def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> J
         "reason": explanation.summary,
         "count": explanation.pods,
         "fitting": explanation.fitting,
-        "causes": [_cause(cause) for cause in explanation.causes],
+        "causes": [_cause_json(cause) for cause in explanation.causes],
         "remedy": explanation.remedy,
-        "suggestion": [_adjustment(each) for each in suggestion.adjustments] if suggestion else [],
+        "suggestion": [_adjustment_json(adjustment) for adjustment in suggestion.adjustments] if suggestion else [],
     }
 
 
 def derivation_json(derivation: dict[str, list[RuntimeShare]]) -> Json:
-    return {resource: [_share(step, resource) for step in steps] for resource, steps in derivation.items()}
+    return {resource: [_share_json(share, resource) for share in shares] for resource, shares in derivation.items()}
 
 
-def _amounts(record: object, resource: str, names: tuple[str, ...]) -> Json:
+def _quantities(record: object, resource: str, names: tuple[str, ...]) -> Json:
     return {
         name: None if (amount := getattr(record, name)) is None else format_quantity(amount, resource) for name in names
     }
 
 
-def _cause(cause: Cause) -> Json:
+def _cause_json(cause: Cause) -> Json:
     resource = cause.shortfall.resource
-    numbers = _amounts(cause.shortfall, resource, ("limit", "used", "asked", "missing"))
-    return {"binding": cause.binding, "quota": cause.quota, "resource": resource, **numbers, "message": cause.message}
-
-
-def _adjustment(adjustment: Adjustment) -> Json:
-    numbers = _amounts(adjustment, adjustment.resource, ("before", "after"))
-    return {"quota": adjustment.quota, "field": f"{adjustment.field}.{adjustment.resource}", **numbers}
-
-
-def _share(step: RuntimeShare, resource: str) -> Json:
+    quantities = _quantities(cause.shortfall, resource, ("limit", "used", "asked", "missing"))
     return {
-        "quota": step.quota,
-        **_amounts(step, resource, ("available", "min", "scaled_min", "max", "request", "weight", "runtime")),
-        "lenders": {loan.quota: format_quantity(loan.amount, resource) for loan in step.lenders},
-        "borrowers": {loan.quota: format_quantity(loan.amount, resource) for loan in step.borrowers},
-        "message": step.message,
+        "binding": cause.binding,
+        "quota": cause.quota,
+        "resource": resource,
+        **quantities,
+        "message": cause.message,
+    }
+
+
+def _adjustment_json(adjustment: Adjustment) -> Json:
+    quantities = _quantities(adjustment, adjustment.resource, ("before", "after"))
+    return {"quota": adjustment.quota, "field": f"{adjustment.field}.{adjustment.resource}", **quantities}
+
+
+def _share_json(share: RuntimeShare, resource: str) -> Json:
+    return {
+        "quota": share.quota,
+        **_quantities(share, resource, ("available", "min", "scaled_min", "max", "request", "weight", "runtime")),
+        "lenders": {lender.quota: format_quantity(lender.amount, resource) for lender in share.lenders},
+        "borrowers": {borrower.quota: format_quantity(borrower.amount, resource) for borrower in share.borrowers},
+        "message": share.message,
     }

@@ -8,7 +8,7 @@ _HALF = 2**63
 
 
 def step_of(resource: str) -> int:
-    """The amount that the scheduler counts as one: a milli-core of cpu, and a whole unit of anything else."""
+    """The smallest amount that the scheduler counts: a millicore of cpu, or a whole unit of any other resource."""
     return MILLI if resource == "cpu" else UNIT
 
 
@@ -17,61 +17,62 @@ def _wrap(value: int) -> int:
 
 
 def to_steps(amounts: Sequence[int], step: int) -> list[int]:
-    """Rounded up, and wrapped to 64 bits as in Go. That is how the default quota's cpu weight comes to be -600."""
+    """Rounds up, and overflows at 64 bits as Go does. The overflow gives the default quota a cpu weight of -600."""
     return [count if (count := -(-amount // step)) < _HALF else _wrap(count) for amount in amounts]
 
 
 def scale_mins(mins: list[int], available: int, step: int) -> list[int]:
-    """The mins, shrunk in proportion if together they exceed what is available."""
+    """Scales the mins down in proportion if together they exceed what is available."""
     promised = sum(mins)
     if available >= promised:
         return mins
     if available <= 0:
         return [0] * len(mins)
-    have, owe = map(float, to_steps((available, promised), step))
-    return [int(have * count / owe) * step if owe else 0 for count in to_steps(mins, step)]
+    numerator, denominator = map(float, to_steps((available, promised), step))
+    return [int(numerator * count / denominator) * step if denominator else 0 for count in to_steps(mins, step)]
 
 
 def divide(
-    available: int, wants: list[int], floors: list[int], weights: list[int], lends: list[bool], *, exact: bool
+    available: int, requests: list[int], floors: list[int], weights: list[int], lends: list[bool], *, exact: bool
 ) -> list[int]:
-    """Each sibling's runtime, in steps: its floor, and then a weighted share of the rest, up to what it wants.
+    """Each sibling's runtime, in steps: its floor plus a weighted share of the rest, up to its request.
 
-    `exact` selects largest-remainder rounding, whose ties go to the earlier sibling, so pass them sorted by name.
+    `exact` selects largest-remainder rounding, in which the earlier sibling wins a tie, so sort the siblings by name.
     """
     runtimes = [
-        want if lend and want < floor else floor for want, floor, lend in zip(wants, floors, lends, strict=True)
+        request if lend and request < floor else floor
+        for request, floor, lend in zip(requests, floors, lends, strict=True)
     ]
-    hungry = [index for index, want in enumerate(wants) if want > floors[index]]
-    pool = available - sum(runtimes)
-    while pool > 0 and hungry:
-        claims = [weights[index] for index in hungry]
-        weight = _wrap(sum(claims))
-        if weight <= 0:
+    unsatisfied = [index for index, request in enumerate(requests) if request > floors[index]]
+    rest = available - sum(runtimes)
+    while rest > 0 and unsatisfied:
+        competing = [weights[index] for index in unsatisfied]
+        total_weight = _wrap(sum(competing))
+        if total_weight <= 0:
             break
-        shares = (_largest_remainder if exact else _nearest)(pool, claims, weight)
-        pool, still_hungry = 0, []
-        for index, share in zip(hungry, shares, strict=True):
-            surplus = runtimes[index] + share - wants[index]
+        shares = (_largest_remainder if exact else _nearest)(rest, competing, total_weight)
+        rest, still_unsatisfied = 0, []
+        for index, share in zip(unsatisfied, shares, strict=True):
+            surplus = runtimes[index] + share - requests[index]
             if surplus < 0:
                 runtimes[index] += share
-                still_hungry.append(index)
+                still_unsatisfied.append(index)
             else:
-                runtimes[index] = wants[index]
-                pool += surplus
-        hungry = still_hungry
+                runtimes[index] = requests[index]
+                rest += surplus
+        unsatisfied = still_unsatisfied
     return runtimes
 
 
-def _nearest(pool: int, claims: list[int], weight: int) -> list[int]:
-    size, whole = float(pool), float(weight)
-    return [int(claim * size / whole + 0.5) for claim in claims]
+def _nearest(rest: int, weights: list[int], total_weight: int) -> list[int]:
+    amount, divisor = float(rest), float(total_weight)
+    return [int(weight * amount / divisor + 0.5) for weight in weights]
 
 
-def _largest_remainder(pool: int, claims: list[int], weight: int) -> list[int]:
-    shares = [claim * pool // weight if claim > 0 else 0 for claim in claims]
-    if (left := pool - sum(shares)) > 0:
-        ranked = sorted((-(claim * pool % weight), index) for index, claim in enumerate(claims) if claim > 0)
+def _largest_remainder(rest: int, weights: list[int], total_weight: int) -> list[int]:
+    shares = [weight * rest // total_weight if weight > 0 else 0 for weight in weights]
+    if (left := rest - sum(shares)) > 0:
+        ranked = sorted((-(weight * rest % total_weight), index) for index, weight in enumerate(weights) if weight > 0)
         for _, index in ranked[:left]:
             shares[index] += 1
     return shares

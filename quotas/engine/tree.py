@@ -164,6 +164,15 @@ class QuotaTree(Struct, frozen=True):
             names.append(name)
         return names
 
+    def with_ancestors(self, names: Iterable[str]) -> list[str]:
+        """These quotas and their ancestors, each once and without the root. Children come before their parents."""
+        found: dict[str, int] = {}
+        for name in names:
+            while name not in found and name != ROOT:
+                found[name] = self.depths[name]
+                name = self.parents.get(name, ROOT)
+        return sorted(found, key=found.__getitem__, reverse=True)
+
 
 def tree_id(quota: Quota, setup: KoordinatorConfig) -> str:
     """The id of the tree in which the scheduler computes this quota. The default tree's id is empty."""

@@ -1,4 +1,4 @@
-"""What a quantity means, and values that are valid but surely not what their author meant."""
+"""Finds likely typos that Koordinator would silently accept: in resource names, quantities, labels and annotations."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -15,11 +15,11 @@ from noderesources.engine import names
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec, quota_from
 
-_BOOLEANS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
+_BOOLEAN_LABELS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
 _NVIDIA_GPU = "nvidia.com/gpu"
 _KNOWN_RESOURCES = {"cpu", "memory", "ephemeral-storage", "pods", MID_CPU, MID_MEMORY, _NVIDIA_GPU, *RENAMES.values()}
 _OWN_PREFIXES = ("", "kubernetes.io", "koordinator.sh", "koordinator.io", "koordinator")
-_MEANT = {name.rpartition("/")[2]: name for name in _KNOWN_RESOURCES} | {
+_INTENDED_RESOURCES = {name.rpartition("/")[2]: name for name in _KNOWN_RESOURCES} | {
     "gpu": f"{_NVIDIA_GPU} (in cards) or {GPU} (100 to a card)",
     "core": "cpu",
     "vcpu": "cpu",
@@ -29,22 +29,25 @@ _MEANT = {name.rpartition("/")[2]: name for name in _KNOWN_RESOURCES} | {
     "batchcpu": BATCH_CPU,
     "nvidia-gpu": _NVIDIA_GPU,
 }
-"""By a name without its prefix, the resource that pods request."""
+"""For a name without its prefix, the resource that was probably intended."""
 
 
 def typos_in_quota(quota: Quota) -> Iterator[Problem]:
     for resource in quota.spec.max | quota.spec.min:
-        if meant := _meant_resource(resource):
+        if intended := _intended_resource(resource):
             field = f"{'max' if resource in quota.spec.max else 'min'}.{resource}"
-            message = f"{quota.name} limits {resource}, which pods do not request by that name. Did you mean {meant}?"
+            message = (
+                f"{quota.name} limits {resource}, but pods do not request a resource of that name. "
+                f"Did you mean {intended}?"
+            )
             yield Problem("suspicious_resource", quota.name, field, message)
     for side, quantities in (("min", quota.spec.min), ("max", quota.spec.max)):
         for resource, quantity in quantities.items():
-            if doubt := _doubt(BATCH_RENAMES.get(resource, resource), str(quantity).strip()):
+            if advice := _quantity_advice(BATCH_RENAMES.get(resource, resource), str(quantity).strip()):
                 words = describe_quantity(resource, quantity)
-                message = f"The {resource} {side} of {quota.name} is {quantity}, which means {words}. {doubt}"
+                message = f"The {resource} {side} of {quota.name} is {quantity}, which means {words}. {advice}"
                 yield Problem("suspicious_quantity", quota.name, f"{side}.{resource}", message)
-    for label, field in _BOOLEANS.items():
+    for label, field in _BOOLEAN_LABELS.items():
         if (value := quota.spec.labels.get(label, "true")) not in ("true", "false"):
             read = str(getattr(quota, field)).lower()
             message = f"Koordinator reads {value!r} in the label {label} as {read}. Write true or false."
@@ -52,14 +55,14 @@ def typos_in_quota(quota: Quota) -> Iterator[Problem]:
 
 
 def typos_in_specs(specs: Mapping[str, Spec | None]) -> Iterator[Problem]:
-    """For a change that may be refused, since a typing mistake is often the reason."""
+    """`typos_in_quota`, for specs that may be invalid. A typo is often the reason that a change is refused."""
     for name, spec in specs.items():
         with suppress(QuantityError):
             yield from typos_in_quota(quota_from(name, spec)) if spec else ()
 
 
 def describe_quantity(resource: str, quantity: Quantity) -> str:
-    """Such as ``64 bytes`` or ``0.04 cards``. Raises QuantityError."""
+    """What a quantity means, such as ``64 bytes`` or ``0.04 cards``. Raises QuantityError."""
     resource, amount = BATCH_RENAMES.get(resource, resource), parse_quantity(quantity)
     if is_bytes(resource) and not _in_bytes(resource):
         return humanize(amount, "")
@@ -74,22 +77,26 @@ def _in_bytes(resource: str) -> bool:
     return is_bytes(resource) and (resource in _KNOWN_RESOURCES or "/" not in resource)
 
 
-def _meant_resource(resource: str) -> str:
+def _intended_resource(resource: str) -> str:
     if resource in _KNOWN_RESOURCES or resource in BATCH_RENAMES:
         return ""
-    # A ResourceQuota's names have these beginnings.
+    # People copy these prefixes from a ResourceQuota.
     name = resource.lower().replace("_", "-").removeprefix("requests.").removeprefix("limits.")
     if name in _KNOWN_RESOURCES:
         return name
     prefix, _, name = name.rpartition("/")
     if prefix in ("nvidia", "nvidia.com", "nvidia.io"):
         return _NVIDIA_GPU if name in ("gpu", "gpus") else ""
-    return _MEANT.get(name) or _MEANT.get(name.removesuffix("s"), "") if prefix in _OWN_PREFIXES else ""
+    return (
+        _INTENDED_RESOURCES.get(name) or _INTENDED_RESOURCES.get(name.removesuffix("s"), "")
+        if prefix in _OWN_PREFIXES
+        else ""
+    )
 
 
-def _doubt(resource: str, text: str) -> str:
-    """What to write instead, if the quantity is in all likelihood a mistake."""
-    amount, thing = parse_quantity(text), unit_of(resource).removesuffix("s")
+def _quantity_advice(resource: str, text: str) -> str:
+    """What to write instead, if the quantity is very likely a mistake. Otherwise empty."""
+    amount, unit = parse_quantity(text), unit_of(resource).removesuffix("s")
     if amount <= 0:
         return ""
     if is_bytes(resource):
@@ -99,21 +106,23 @@ def _doubt(resource: str, text: str) -> str:
             return f"Did you mean {text[:-1]}Mi?"
         number = format_quantity(amount) if text[-1].isalpha() or "e" in text.lower() else text
         return f"Did you mean {number}Gi or {number}Mi?" if number[-1].isdigit() else "Add a unit, such as Gi."
-    if not thing:
+    if not unit:
         return ""
     if text.endswith(("Mi", "Gi", "Ti")):
         return f"{text[-2:]} is a unit of memory."
     if resource == "cpu":
         return f"Did you mean {text[:-1]}m?" if text.endswith("M") else ""
-    parts = round(1 / scaled(UNIT, resource))
-    if parts == 1:
+    per_unit = round(1 / scaled(UNIT, resource))
+    if per_unit == 1:
         return "Pods request it in whole cards." if amount < UNIT else ""
-    # Round shares, such as a tenth, a quarter or a half, are what people do give on purpose.
-    twentieths, rest = divmod(amount * 20, parts * UNIT)
+    # People give round shares, such as a tenth, a quarter or a half, on purpose.
+    twentieths, rest = divmod(amount * 20, per_unit * UNIT)
     if twentieths < 2 or (twentieths < 20 and rest):
-        meant = amount * parts
-        written = str(meant // UNIT) if meant % UNIT == 0 else format_quantity(meant)
-        return f"One {thing} is {parts}, so for {humanize(meant, resource)} write {written}."
+        intended = amount * per_unit
+        written = str(intended // UNIT) if intended % UNIT == 0 else format_quantity(intended)
+        return (
+            f"This resource counts {per_unit} for each {unit}, so for {humanize(intended, resource)} write {written}."
+        )
     return ""
 
 
@@ -128,7 +137,7 @@ _ON_QUOTAS = dict.fromkeys(records.OWNED_LABELS, "labels") | dict.fromkeys(
     "annotations",
 )
 _ON_PROFILES = {records.TREE_ID: "labels", records.RESOURCE_KEYS: "annotations"}
-# The keys of Koordinator v1.5 to v1.8 and its main branch, by what their prefix has before koordinator.sh.
+# The keys of Koordinator v1.5 to v1.8 and its main branch, grouped by the part of the prefix before koordinator.sh.
 _OTHER_KEYS = {
     "": """binding-admission-bypass blkioQOS core-sched-group-id core-sched-policy cpuBurst cpuQOS evict-policy
         evict-reason evict-trigger eviction-enabled eviction-policy eviction-priority gpu-isolation-provider
@@ -155,61 +164,65 @@ _OTHER_KEYS = {
         reservation-owners reservation-resize-allocatable reservation-restricted-options reserve-pod resource-spec
         resource-status scheduler-name scheduling-hint soft-eviction topology-key-to-explain usage-thresholds""",
 }
-_ELSEWHERE = {
+_ON_OTHER_KINDS = {
     **{f"{prefix}koordinator.sh/{name}": "" for prefix, keys in _OTHER_KEYS.items() for name in keys.split()},
     **dict.fromkeys((QUOTA_LABEL, PREEMPTIBLE_LABEL, names.NORMALIZATION_ENABLED, *names.RATIO_LABELS), "labels"),
     **dict.fromkeys(("koordinator.sh/qosClass", "koordinator.sh/priority-class"), "labels"),
     **dict.fromkeys((names.COLOCATION_STRATEGY, "node.koordinator.sh/reservation"), "annotations"),
 }
-"""Each key with its section, which is empty where it is not checked."""
+"""Whether each key belongs in ``labels`` or ``annotations``. Empty means that this is not checked."""
 _KEYS_BY_KIND = {records.ELASTIC_QUOTA.name: _ON_QUOTAS, records.QUOTA_PROFILE.name: _ON_PROFILES}
 _MAX_WARNINGS = 100
 
 
 def unread_metadata(manifests: Iterable[Manifest]) -> list[Problem]:
-    """A warning for each such key of these objects and their pod templates, up to a limit. Raises Invalid."""
+    """Warns about labels and annotations that look like Koordinator's, but that it does not read. Raises Invalid."""
     warnings: list[Problem] = []
     for manifest in manifests:
         for path, keys, section, known in _key_sets(manifest):
             for key in keys:
-                if message := unread_key(key, section, known):
+                if message := _unread_key_message(key, section, known):
                     warnings.append(manifest.problem("unread_metadata", f"{path}.{key[:320]}", message))
                 if len(warnings) == _MAX_WARNINGS:
                     return warnings
     return warnings
 
 
-def unread_key(key: str, section: str, known: Mapping[str, str] = _ON_QUOTAS) -> str:
-    """Why a key among a quota's ``labels`` or ``annotations`` has no effect. Empty if it has one, or is a user's."""
+def _unread_key_message(key: str, section: str, known: Mapping[str, str]) -> str:
+    """Why a key in ``labels`` or ``annotations`` has no effect. Empty if it has one, or is the user's own key."""
     prefix, _, name = key[:320].rpartition("/")
     if key in known:
         if known[key] in ("", section):
             return ""
-        return f"Koordinator does not read this among the {section}. Move it to the {known[key]}."
+        return f"Koordinator does not read this key in {section}. Move it to {known[key]}."
     if "koordinator" not in prefix.lower():
         return ""
     by_name = {other.rpartition("/")[2].lower(): other for other in known}
-    meant = [by_name[close] for close in get_close_matches(name.lower(), by_name, 1, 0.8)]
-    if meant and known is _ELSEWHERE:
-        # Here one name can have several prefixes.
-        meant = get_close_matches(key[:320], [other for other in known if other.endswith(meant[0].split("/")[1])], 1, 0)
+    intended = [by_name[close] for close in get_close_matches(name.lower(), by_name, 1, 0.8)]
+    if intended and known is _ON_OTHER_KINDS:
+        # The same name can occur under several prefixes, so pick the closest whole key.
+        intended = get_close_matches(
+            key[:320], [other for other in known if other.endswith(intended[0].split("/")[1])], 1, 0
+        )
     # Koordinator's manual has people choose labels such as koordinator.sh/enable-colocation for their own selectors.
-    if known is _ELSEWHERE and prefix == "koordinator.sh" and not meant:
+    if known is _ON_OTHER_KINDS and prefix == "koordinator.sh" and not intended:
         return ""
-    return f"Koordinator does not read this {section[:-1]} here." + (f" Did you mean {meant[0]}?" if meant else "")
+    return f"Koordinator does not read this {section[:-1]} here." + (
+        f" Did you mean {intended[0]}?" if intended else ""
+    )
 
 
 def _key_sets(manifest: Manifest) -> Iterator[tuple[str, Iterable[str], str, Mapping[str, str]]]:
     """The path, keys and section of each set of labels or annotations, with the keys that Koordinator reads there."""
-    content, known = manifest.content(), _KEYS_BY_KIND.get(manifest.kind, _ELSEWHERE)
-    for holder in ("metadata", "spec.template.metadata", "spec.jobTemplate.spec.template.metadata"):
+    content, known = manifest.content(), _KEYS_BY_KIND.get(manifest.kind, _ON_OTHER_KINDS)
+    for path in ("metadata", "spec.template.metadata", "spec.jobTemplate.spec.template.metadata"):
         for section in _SECTIONS:
-            yield f"{holder}.{section}", _at(content, f"{holder}.{section}"), section, known
+            yield f"{path}.{section}", _mapping_at(content, f"{path}.{section}"), section, known
     if manifest.kind == records.QUOTA_PROFILE.name:
-        yield "spec.quotaLabels", _at(content, "spec.quotaLabels"), "labels", _ON_QUOTAS
+        yield "spec.quotaLabels", _mapping_at(content, "spec.quotaLabels"), "labels", _ON_QUOTAS
 
 
-def _at(content: Any, path: str) -> Mapping[str, Any]:
+def _mapping_at(content: Any, path: str) -> Mapping[str, Any]:
     for step in path.split("."):
         content = content.get(step) if isinstance(content, dict) else None
     return content if isinstance(content, dict) else {}

@@ -16,7 +16,7 @@ _GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
 
 
 class Workload(Struct, frozen=True):
-    """Pods that wait together. They share a namespace and a quota label."""
+    """Pods that are scheduled together. They share a namespace and a quota label."""
 
     namespace: str
     name: str
@@ -30,7 +30,7 @@ def workload_name(pod: Pod) -> str:
 
 
 def group_pods(pods: Iterable[Pod]) -> list[Workload]:
-    """By gang, or else by owner, in order of name. A workload that spans quota labels is listed once for each."""
+    """Groups pods by gang or else by owner, sorted by name. A workload is listed once for each of its quota labels."""
     groups: dict[tuple[str, str, str], list[Pod]] = {}
     for pod in sorted(pods, key=lambda pod: pod.name):
         groups.setdefault((pod.namespace, workload_name(pod), pod.quota_label), []).append(pod)
@@ -56,7 +56,7 @@ class _Workload(ApiStruct):
 
 
 def pod_from_manifest(manifest: Mapping[str, Any]) -> tuple[Pod, int]:
-    """The pending pod that a manifest of one of `WORKLOAD_KINDS` would create, and how many at once. Raises Invalid."""
+    """The pending pod that a workload's manifest would create, and how many of them at once. Raises Invalid."""
     kind = manifest.get("kind") or "Pod"
     if kind not in WORKLOAD_KINDS:
         raise _invalid(

@@ -69,7 +69,7 @@ def codes(problems):
 def test_a_job_can_wait_although_each_of_its_pods_fits(evaluate):
     status, result = evaluate(STATE)
     (group,) = result["pending"]
-    assert (status, [each["admitted"] for each in result["pods"].values()]) == (0, [True, True])
+    assert (status, [check["admitted"] for check in result["pods"].values()]) == (0, [True, True])
     assert (group["name"], group["admitted"], group["fitting"]) == ("default/Job/job", False, 1)
     assert group["causes"][0]["binding"] == "own_max"
     assert group["suggestion"] == [{"quota": "a", "field": "max.cpu", "before": "12", "after": "14"}]
@@ -287,3 +287,9 @@ def test_pinned_cores_and_unhealthy_cards_are_noted(evaluate):
     table = " ".join(evaluate(state, "--set", "NodeMutatingWebhook=true", output="table")[1].split())
     assert "takes 3 cores of the node's 150 cores." in table
     assert "[n1] GPU card 3 is unhealthy (Xid48: ECC error)." in table
+
+
+def test_the_node_table_gives_the_full_name_of_the_gpu_resource(evaluate):
+    cards = [{"type": "gpu", "minor": 0, "health": True, "resources": {"koordinator.sh/gpu-core": 100}}]
+    table = evaluate([STATE[0], colocation(), manifest("Device", "n1", spec={"devices": cards})], output="table")[1]
+    assert table.splitlines()[1].split()[:4] == ["NODE", "CPU", "MEMORY", "koordinator.sh/gpu"]

@@ -1,11 +1,13 @@
 """What ``evaluate`` refuses or warns of. `REFUSED` and `ACCEPTED` follow a real kubectl and API server, 1.34."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from koordui.cli import main
+from koordui.core import manifests
 from koordui.core.pods import QUOTA_LABEL
 from quotas.engine import records
 from tests.builders import node, pod, quota
@@ -124,7 +126,7 @@ def test_the_present_state_may_leave_out_quotes(evaluate):
 
 def test_an_empty_file_is_no_order_to_prune_everything(evaluate):
     status, result = evaluate([NODE, TEAM], "", "--prune")
-    assert (status, result["errors"][0]["message"].startswith("--apply has no objects")) == (2, True)
+    assert (status, result["errors"][0]["message"].startswith("The --apply files have no objects")) == (2, True)
 
 
 def test_an_array_is_read_with_a_warning(evaluate):
@@ -163,11 +165,11 @@ def test_skipped_kinds_are_named(evaluate):
     [
         (quota("a", labels={records.PARENT.replace("rent", "rnet"): "b"}), f"Did you mean {records.PARENT}?"),
         (quota("a", labels={"quota.koordinator.sh/parent": "b"}), f"Did you mean {records.PARENT}?"),
-        (quota("a", annotations={records.PARENT: "b"}), "Move it to the labels."),
+        (quota("a", annotations={records.PARENT: "b"}), "Move it to labels."),
         (quota("a", labels={QUOTA_LABEL: "a"}), "does not read this label here."),
         (job(1, labels={"koordinator.sh/qosclass": "BE"}), "Did you mean koordinator.sh/qosClass?"),
         (job(1, labels={"quota.koordinator.sh/name": "a"}), f"Did you mean {QUOTA_LABEL}?"),
-        (job(1, annotations={QUOTA_LABEL: "a"}), "Move it to the labels."),
+        (job(1, annotations={QUOTA_LABEL: "a"}), "Move it to labels."),
     ],
 )
 def test_a_key_that_koordinator_does_not_read_is_pointed_out(evaluate, manifest, expected):
@@ -242,7 +244,7 @@ def test_pods_in_a_parent_quota_are_said_to_be_denied(evaluate):
     assert evaluate(state, [job(1)], "--set=SupportParentQuotaSubmitPod=true")[1]["warnings"] == []
 
 
-@pytest.mark.parametrize(("least", "expected"), [(2, "it can start"), (3, "so none starts."), (9, "has only 5")])
+@pytest.mark.parametrize(("least", "expected"), [(2, "gang can start"), (3, "so no pod starts."), (9, "has only 5")])
 def test_a_gang_is_held_against_its_minimum(evaluate, least, expected):
     gang = job(4, 5, annotations={"gang.scheduling.koordinator.sh/min-available": str(least)})
     assert expected in said(evaluate([NODE, TEAM], [gang])[1], "gang_minimum")
@@ -251,7 +253,7 @@ def test_a_gang_is_held_against_its_minimum(evaluate, least, expected):
 def test_a_pod_that_fits_by_now_is_said_to_await_a_retry(evaluate):
     waiting = pod("p", quota="team", requests=1)
     waiting["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "Insufficient quotas"}]
-    assert evaluate([NODE, TEAM, waiting])[1]["pending"][0]["reason"].endswith("the scheduler will try again.")
+    assert evaluate([NODE, TEAM, waiting])[1]["pending"][0]["reason"].endswith("but it will try again.")
 
 
 FAMILY = [
@@ -279,3 +281,23 @@ def test_gpus_that_a_quota_does_not_limit_are_pointed_out_without_a_change(evalu
     state = [NODE, TEAM, pod("p", quota="team", requests={"nvidia.com/gpu": 1}, node="n1")]
     assert codes(evaluate(state)[1]["warnings"]) == ["uncapped_gpu"]
     assert codes(evaluate(state, [quota("team", min=4, max=9)])[1]["warnings"]) == ["uncapped_gpu"]
+
+
+def test_an_applied_file_is_parsed_once(evaluate, monkeypatch):
+    load_yaml = Mock(wraps=manifests.load_yaml)
+    monkeypatch.setattr(manifests, "load_yaml", load_yaml)
+    assert evaluate([TEAM], QUOTA)[0] == 0
+    assert [call.args[0] for call in load_yaml.call_args_list].count(QUOTA.encode()) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_octal_quantity_in_an_applied_file_is_refused(encoding, tmp_path, capsys):
+    (tmp_path / "state.yaml").write_text(yaml.dump(TEAM))
+    (tmp_path / "change.yaml").write_text(QUOTA.replace("cpu: 2", "cpu: 010"), encoding)
+    assert main(["evaluate", str(tmp_path / "state.yaml"), "--apply", str(tmp_path / "change.yaml")]) == 2
+    assert "kubectl reads 010 as an octal number" in capsys.readouterr().err
+
+
+def test_a_step_gives_an_unquoted_quantity_as_a_string(evaluate):
+    [step] = evaluate(QUOTA, QUOTA.replace("cpu: 2", "cpu: 3"))[1]["change"]["steps"]
+    assert (step["action"], step["manifest"]["spec"]) == ("patch", {"max": {"cpu": "3"}})

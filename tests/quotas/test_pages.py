@@ -60,7 +60,7 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     expect(page.locator("#budgets")).to_contain_text("gpu-model/A100")
     assert_accessible(page)
     page.get_by_role("link", name="Why this runtime").click()
-    expect(page.locator("#step-vision")).to_contain_text("held to its max")
+    expect(page.locator("#step-vision")).to_contain_text("gets its max")
     assert_accessible(page)
     page.get_by_role("link", name="Pending pods").click()
     expect(page.locator("#workloads")).to_contain_text(MARKUP)
@@ -79,7 +79,7 @@ def test_a_pasted_manifest_is_judged_and_its_markup_stays_text(visit, admin):
     page.get_by_text("Would it be admitted?").click()
     spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1)}
     job = json.dumps({"kind": "Job", "metadata": {"name": MARKUP}, "spec": spec})
-    for text, answer in ((job, f"Job default/{MARKUP}"), (job, "Raise the max of ledger"), ("a: [", "line")):
+    for text, answer in ((job, f"Job default/{MARKUP}"), (job, "Raise the cpu max of ledger"), ("a: [", "line")):
         page.get_by_label("Manifest, as YAML").fill(text)
         page.get_by_role("button", name="Check").click()
         expect(page.locator("#checked")).to_contain_text(answer)

@@ -1,4 +1,4 @@
-"""``koordui evaluate``: the engines over manifests, with no cluster, database or server."""
+"""``koordui evaluate``: runs the engines on manifests, with no cluster, database or server."""
 
 import argparse
 import sys
@@ -12,8 +12,6 @@ from koordui.cli.evaluate.evaluation import EvaluationInput, evaluate
 from koordui.cli.evaluate.files import read_paths
 from koordui.cli.evaluate.json_output import report
 from koordui.cli.evaluate.table_output import printable, render
-from koordui.cli.evaluate.validation import refusals
-from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 
 FINE, REFUSED, UNREADABLE, HARMFUL = range(4)
@@ -21,26 +19,31 @@ FINE, REFUSED, UNREADABLE, HARMFUL = range(4)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Exit status: 0 fine, 1 the change is refused, 2 unreadable input, 3 the change is valid but harmful."
+        "The exit status is 0 if all is well, 1 if the change is refused, 2 if the input cannot be read, "
+        "and 3 if the change is valid but has harmful effects."
     )
-    parser.add_argument("files", nargs="+", metavar="FILE", help="the present state: a file, a folder, or - for stdin")
+    parser.add_argument(
+        "files", nargs="+", metavar="FILE", help="the cluster's present state: a file, a folder, or - for stdin"
+    )
     for flag, metavar, text in (
-        ("--apply", "FILE", "manifests that replace or create objects; a Job or Deployment gets a verdict"),
+        ("--apply", "FILE", "manifests that replace or create objects; a Job or Deployment gets a quota check"),
         ("--delete", "QUOTA", "a quota to delete, as NAME or NAMESPACE/NAME"),
         ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, or version=v1.8|main"),
-        ("--explain", "NAME", "derive the runtime of a quota, or say why the pod NAMESPACE/NAME waits"),
-        ("--decorator", "NAME", "also judge pending pods on decorated objects, such as with gpu-model"),
+        ("--explain", "NAME", "show how a quota gets its runtime, or why the pod NAMESPACE/NAME is pending"),
+        ("--decorator", "NAME", "also check pending pods against a decorator's budgets, such as those of gpu-model"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
-    parser.add_argument("--prune", action="store_true", help="delete each quota that no --apply file has")
-    parser.add_argument("--gitops", action="store_true", help="the change goes through Argo CD or Flux itself")
-    parser.add_argument("--now", metavar="TIME", help="the time of the state, such as 2027-01-01T12:00:00Z")
-    parser.add_argument("-o", "--output", choices=("table", "json"), default="table")
+    parser.add_argument("--prune", action="store_true", help="delete every quota that is not in an --apply file")
+    parser.add_argument(
+        "--gitops", action="store_true", help="Argo CD or Flux makes this change, so it may edit what they manage"
+    )
+    parser.add_argument("--now", metavar="TIME", help="when the state was saved, such as 2027-01-01T12:00:00Z")
+    parser.add_argument("-o", "--output", choices=("table", "json"), default="table", help="the default is table")
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        evaluation = evaluate(_request(args))
+        evaluation = evaluate(_read_input(args))
     except Invalid as error:
         for problem in error.problems:
             print(f"koordui: {printable(problem.message)}", file=sys.stderr)
@@ -48,21 +51,21 @@ def run(args: argparse.Namespace) -> int:
             _write(_json({"errors": error.problems, "harms": [], "warnings": []}))
         return UNREADABLE
     _write(_json(report(evaluation)) if args.output == "json" else render(evaluation).encode())
-    return REFUSED if evaluation.verdict.errors else HARMFUL if evaluation.verdict.harms else FINE
+    return REFUSED if evaluation.validation.errors else HARMFUL if evaluation.validation.harms else FINE
 
 
-def _request(args: argparse.Namespace) -> EvaluationInput:
+def _read_input(args: argparse.Namespace) -> EvaluationInput:
     options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
     if [*args.files, *args.apply].count("-") > 1:
-        raise _usage("Standard input can be read only once. Give - in one place.")
-    typed: list[Manifest] = []
-    present, applied = read_paths(args.files), read_paths(args.apply, typed.extend)
+        raise _usage("Standard input can be read only once. Use - in only one place.")
+    present, applied = read_paths(args.files), read_paths(args.apply, typed=True)
     if args.apply and not applied and not args.delete:
-        raise _usage("--apply has no objects, which kubectl refuses too. Did the command that wrote them fail?")
+        raise _usage(
+            "The --apply files have no objects, which kubectl refuses too. Did the command that wrote them fail?"
+        )
     return EvaluationInput(
         present=present,
         applied=applied,
-        refusals=refusals(typed),
         delete=args.delete,
         prune=args.prune,
         gitops=args.gitops,
@@ -100,7 +103,7 @@ def _json(document: object) -> bytes:
 
 
 def _write(output: bytes) -> None:
-    # A reader such as head may leave early. The exit status still tells the verdict.
+    # A reader such as head may close the pipe early. The exit status must still be right.
     with suppress(BrokenPipeError):
         sys.stdout.buffer.write(output)
         sys.stdout.buffer.flush()

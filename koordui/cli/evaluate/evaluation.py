@@ -1,14 +1,14 @@
-"""Runs the engines over a present state and a change to it."""
+"""Runs the engines on the present state of a cluster and on a change to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from koordui.cli.evaluate import input_warnings
-from koordui.cli.evaluate.nodes import SettledNode, settle_nodes
+from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
 from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
-from koordui.cli.evaluate.pod_warnings import Caveats, unchecked_parents
-from koordui.cli.evaluate.validation import bare_lists
+from koordui.cli.evaluate.pod_warnings import WorkloadReviewer, unchecked_parents
+from koordui.cli.evaluate.validation import bare_lists, kubectl_errors
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
@@ -37,10 +37,11 @@ from quotas.engine.webhook import PodLocations
 
 @dataclass(frozen=True)
 class EvaluationInput:
+    """The files and options of the command line."""
+
     present: list[Manifest]
     applied: list[Manifest]
-    refusals: list[Problem]
-    """What kubectl or the API server would refuse in the applied files."""
+    """Read with the types that kubectl gives unquoted values."""
     delete: Sequence[str]
     prune: bool
     gitops: bool
@@ -64,22 +65,24 @@ class Evaluation:
     """The state after the change, or the present one if there is no change or it is refused."""
 
     state: SchedulerState
-    verdict: ValidationResult
-    effect: AcceptedChange | None
+    validation: ValidationResult
+    change: AcceptedChange | None
     defects: list[Problem]
-    nodes: dict[str, SettledNode]
+    nodes: dict[str, EvaluatedNode]
     node_notes: dict[str, list[str]]
-    """With a change, only of the nodes whose figures or notes it alters."""
-    waiting: PendingPods
+    """With a change, this has only the nodes whose resources or notes it alters."""
+    pending: PendingPods
     revoked: dict[str, list[Pod]]
     derivations: dict[str, dict[str, list[RuntimeShare]]]
 
 
 @dataclass(frozen=True)
 class _Cluster:
+    """The objects of a cluster, and what the engines make of them."""
+
     objects: ObjectStore
     setup: KoordinatorConfig
-    inputs: list[NodeInputs]
+    node_inputs: list[NodeInputs]
     nodes: list[Node]
     quotas: list[Quota]
     state: SchedulerState
@@ -108,123 +111,133 @@ class _AppliedCluster(ClusterState):
         return read_policies(self.before.objects.policy_data())
 
     def nodes(self) -> list[NodeInputs]:
-        return self.applied.inputs
+        return self.applied.node_inputs
 
     def profiles(self) -> list[QuotaProfile]:
         return _profiles(self.applied.objects, self.before.quotas)
 
 
-def evaluate(request: EvaluationInput) -> Evaluation:
-    """Raises Invalid for input that cannot be read. A refused change is a result, with its errors in the verdict."""
-    objects, now = ObjectStore(request.present), request.now
-    world = before = _world(objects, objects.all(ELASTIC_QUOTA), request)
-    verdict, effect = ValidationResult(warnings=list(input_warnings.skipped(request.present, request.applied))), None
-    if request.delete or request.prune or request.applied:
-        world, effect = _change(request, world, verdict)
-    verdict.warnings += bare_lists(request.applied)
-    verdict.warnings += unread_metadata(filter(is_used, request.applied))
-    verdict.warnings += input_warnings.missing_pods(objects, effect.plan if effect else None)
+def evaluate(given: EvaluationInput) -> Evaluation:
+    """Raises Invalid if the input cannot be read. A refused change is not an exception: see `validation.errors`."""
+    objects, now = ObjectStore(given.present), given.now
+    cluster = before = _load_cluster(objects, objects.all(ELASTIC_QUOTA), given)
+    validation, change = ValidationResult(warnings=list(input_warnings.skipped(given.present, given.applied))), None
+    if given.delete or given.prune or given.applied:
+        cluster, change = _apply_change(given, cluster, validation)
+    validation.warnings += bare_lists(given.applied)
+    validation.warnings += unread_metadata(filter(is_used, given.applied))
+    validation.warnings += input_warnings.missing_pods(objects, change.plan if change else None)
 
-    state, pods, data = world.state, world.objects.all(POD), world.objects.policy_data()
-    waiting = check_pending_pods(state, pods, now, list(filter(is_workload, request.applied)), request.explain)
-    verdict.warnings += waiting.check_budgets(request.decorators, world.quotas, pods, world.nodes, world.setup, now)
-    caveats = Caveats.of(state, world.objects, [*request.present, *request.applied])
-    verdict.warnings += dict.fromkeys(
-        problem for group in (*waiting.workloads, *waiting.groups) for problem in caveats.amend(group)
+    state, pods, setup = cluster.state, cluster.objects.all(POD), cluster.setup
+    pending = check_pending_pods(state, pods, now, list(filter(is_workload, given.applied)), given.explain)
+    validation.warnings += pending.check_budgets(given.decorators, cluster.quotas, pods, cluster.nodes, setup, now)
+    reviewer = WorkloadReviewer(state, cluster.objects, [*given.present, *given.applied])
+    validation.warnings += dict.fromkeys(
+        problem for workload in (*pending.applied, *pending.existing) for problem in reviewer.review(workload)
     )
-    found = [*defects(world.quotas, world.setup), *policy_defects(data), *unchecked_parents(state)]
-    found += dict.fromkeys(uncapped_gpus(state, {n: q for n, q in state.tree.quotas.items() if n not in BUILT_IN}))
-    found += unread_metadata(_kept_quotas(request, state))
-    found += (problem for quota in world.quotas for problem in typos_in_quota(quota))
-    if error := read_thresholds(data).error:
-        found.append(Problem("malformed", SLO_CONFIG, f"data.{THRESHOLD_KEY}", error))
-    nodes, said = settle_nodes(world.objects, world.inputs, world.setup, now), set(verdict.warnings)
+    nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, setup, now), set(validation.warnings)
     return Evaluation(
         state=state,
-        verdict=verdict,
-        effect=effect,
-        defects=[problem for problem in found if problem not in said],
+        validation=validation,
+        change=change,
+        defects=[problem for problem in _defects(given, cluster) if problem not in reported],
         nodes=nodes,
-        node_notes=_node_notes(nodes, before, effect, now),
-        waiting=waiting,
-        revoked=victims(state, pods, now) if world.setup.revoking else {},
-        derivations={name: derive(state, name) for name in request.explain if name in state.statuses},
+        node_notes=_node_notes(nodes, before, change, now),
+        pending=pending,
+        revoked=victims(state, pods, now) if setup.revoking else {},
+        derivations={name: derive(state, name) for name in given.explain if name in state.statuses},
     )
+
+
+def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
+    """What is wrong with the resulting state, whether or not the change caused it."""
+    state, policy_data = cluster.state, cluster.objects.policy_data()
+    yield from defects(cluster.quotas, cluster.setup)
+    yield from policy_defects(policy_data)
+    yield from unchecked_parents(state)
+    own_quotas = {name: quota for name, quota in state.tree.quotas.items() if name not in BUILT_IN}
+    yield from dict.fromkeys(uncapped_gpus(state, own_quotas))
+    yield from unread_metadata(_unchanged_quotas(given, state))
+    yield from (problem for quota in cluster.quotas for problem in typos_in_quota(quota))
+    if error := read_thresholds(policy_data).error:
+        yield Problem("malformed", SLO_CONFIG, f"data.{THRESHOLD_KEY}", error)
 
 
 def _node_notes(
-    nodes: dict[str, SettledNode], before: _Cluster, effect: AcceptedChange | None, now: float
+    nodes: dict[str, EvaluatedNode], before: _Cluster, change: AcceptedChange | None, now: float
 ) -> dict[str, list[str]]:
     noted = {name: notes for name, node in nodes.items() if (notes := node.notes)}
-    if effect is None or not noted:
+    if change is None or not noted:
         return noted
-    moved = {change.name for change in effect.nodes.changes}
-    unmoved = (inputs for inputs in before.inputs if inputs.node.name in noted and inputs.node.name not in moved)
-    earlier = settle_nodes(before.objects, unmoved, before.setup, now)
+    unchanged = noted.keys() - {node.name for node in change.nodes.changes}
+    old_inputs = (inputs for inputs in before.node_inputs if inputs.node.name in unchanged)
+    earlier = evaluate_nodes(before.objects, old_inputs, before.setup, now)
     return {name: notes for name, notes in noted.items() if name not in earlier or earlier[name].notes != notes}
 
 
-def _kept_quotas(request: EvaluationInput, state: SchedulerState) -> Iterator[Manifest]:
+def _unchanged_quotas(given: EvaluationInput, state: SchedulerState) -> Iterator[Manifest]:
     """The manifests of the present quotas that the change neither replaces nor deletes."""
-    kept = state.tree.quotas.keys() - {manifest.name for manifest in request.applied if manifest.is_a(ELASTIC_QUOTA)}
-    return (manifest for manifest in request.present if manifest.is_a(ELASTIC_QUOTA) and manifest.name in kept)
+    kept = state.tree.quotas.keys() - {manifest.name for manifest in given.applied if manifest.is_a(ELASTIC_QUOTA)}
+    return (manifest for manifest in given.present if manifest.is_a(ELASTIC_QUOTA) and manifest.name in kept)
 
 
 def _profiles(objects: ObjectStore, quotas: list[Quota]) -> list[QuotaProfile]:
-    """Without nodes the size of a tree is unknown, so its stored top quota stands."""
+    """Without nodes the size of a tree is unknown, so its top quota stays as it is stored."""
     names = set() if objects.all(NODE) else {quota.name for quota in quotas}
     return [profile for profile in objects.all(QUOTA_PROFILE) if profile.quota_name not in names]
 
 
-def _world(objects: ObjectStore, stored: list[Quota], request: EvaluationInput) -> _Cluster:
-    setup, nodes = objects.setup(request.options), objects.all(NODE)
+def _load_cluster(objects: ObjectStore, stored: list[Quota], given: EvaluationInput) -> _Cluster:
+    setup, nodes = objects.setup(given.options), objects.all(NODE)
     quotas = with_profiles(stored, _profiles(objects, stored), nodes)
-    state = compute_from(quotas, objects.all(POD), nodes, setup, request.now)
+    state = compute_from(quotas, objects.all(POD), nodes, setup, given.now)
     return _Cluster(objects, setup, objects.node_inputs(), nodes, quotas, state)
 
 
-def _change(
-    request: EvaluationInput, before: _Cluster, verdict: ValidationResult
+def _apply_change(
+    given: EvaluationInput, before: _Cluster, validation: ValidationResult
 ) -> tuple[_Cluster, AcceptedChange | None]:
-    """Adds to `verdict`, and gives `before` back if the change is refused."""
-    world, baseline = before, before.state
-    if others := [manifest for manifest in request.applied if not manifest.is_a(ELASTIC_QUOTA)]:
-        world = _world(ObjectStore(others, before.objects), before.quotas, request)
-        # Both sides count the same pods, so that what moves is the doing of quotas, nodes and settings.
-        baseline = compute_from(before.quotas, world.objects.all(POD), before.nodes, before.setup, request.now)
-    old, new = before.objects.policy_data(), world.objects.policy_data()
+    """Adds what it finds to `validation`. If the change is refused, it returns `before`."""
+    cluster, baseline = before, before.state
+    if others := [manifest for manifest in given.applied if not manifest.is_a(ELASTIC_QUOTA)]:
+        cluster = _load_cluster(ObjectStore(others, before.objects), before.quotas, given)
+        # Both sides count the same pods, so that only quotas, nodes and settings cause differences.
+        baseline = compute_from(before.quotas, cluster.objects.all(POD), before.nodes, before.setup, given.now)
+    old, new = before.objects.policy_data(), cluster.objects.policy_data()
     change = ClusterChange(
-        quotas=_quota_change(request, [quota for quota in world.quotas if not quota.observed.deleting], verdict),
+        quotas=_quota_change(given, [quota for quota in cluster.quotas if not quota.observed.deleting], validation),
         policies=dict.fromkeys(old) | new,
-        through_gitops=request.gitops,
+        through_gitops=given.gitops,
     )
-    if request.refusals:
-        verdict.errors += request.refusals
+    if refusals := kubectl_errors(given.applied):
+        validation.errors += refusals
         return before, None
-    assessment = assess(_AppliedCluster(before, world, request.now), change, baseline)
+    assessment = assess(_AppliedCluster(before, cluster, given.now), change, baseline)
     plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.NodesPreview()
-    if verdict.errors or plan is None or quotas is None:
-        verdict.errors += assessment.validation.errors
-        verdict.warnings += [] if plan else assessment.validation.warnings
+    if validation.errors or plan is None or quotas is None:
+        validation.errors += assessment.validation.errors
+        validation.warnings += [] if plan else assessment.validation.warnings
         return before, None
-    verdict.extend(assessment.validation)
-    input_warnings.explain_dropped_keys(verdict, old, new)
-    moved = node_preview.nodes_after(world.nodes, nodes.changes)
-    return replace(world, nodes=moved, quotas=plan.quotas, state=quotas.after), AcceptedChange(plan, quotas, nodes)
+    validation.extend(assessment.validation)
+    input_warnings.explain_dropped_keys(validation, old, new)
+    new_nodes = node_preview.nodes_after(cluster.nodes, nodes.changes)
+    return replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after), AcceptedChange(
+        plan, quotas, nodes
+    )
 
 
-def _quota_change(request: EvaluationInput, present: list[Quota], verdict: ValidationResult) -> SpecChanges:
+def _quota_change(given: EvaluationInput, present: list[Quota], validation: ValidationResult) -> SpecChanges:
     try:
-        change = import_change(present, request.applied, prune=request.prune)
+        change = import_change(present, given.applied, prune=given.prune)
     except Invalid as error:
         if any(problem.code != "duplicate_name" for problem in error.problems):
             raise
-        verdict.errors += error.problems
+        validation.errors += error.problems
         return {}
-    # An applied profile stands for the quota that its controller keeps.
-    for profile in (each.read(QUOTA_PROFILE) for each in request.applied if each.is_a(QUOTA_PROFILE)):
+    # --prune must not delete the quota that an applied profile manages.
+    for profile in (manifest.read(QUOTA_PROFILE) for manifest in given.applied if manifest.is_a(QUOTA_PROFILE)):
         change.pop(f"{profile.namespace}/{profile.quota_name}", None)
-    written = {manifest.name for manifest in request.applied if manifest.is_a(ELASTIC_QUOTA)}
-    for name in sorted(written.intersection(request.delete)):
-        verdict.errors.append(Problem("contradiction", name, "", f"The change both applies and deletes {name}."))
-    return dict.fromkeys(name for name in request.delete if name not in written) | change
+    written = {manifest.name for manifest in given.applied if manifest.is_a(ELASTIC_QUOTA)}
+    for name in sorted(written.intersection(given.delete)):
+        validation.errors.append(Problem("contradiction", name, "", f"The change both applies and deletes {name}."))
+    return dict.fromkeys(name for name in given.delete if name not in written) | change

@@ -1,31 +1,34 @@
-"""The manifests in the files and folders of a command line."""
+"""Reads the manifests in the files and folders that the command line names."""
 
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
 from koordui.core.manifests import MAX_FILE_BYTES, Manifest, read_manifests, too_large
 from koordui.core.problems import Invalid, Problem
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_MAYBE_OCTAL = re.compile(rb"\s0+[1-7][0-7]+\b|\0")
+"""The NUL matches any file in UTF-16."""
 
 
-def read_paths(paths: Iterable[str], check: Callable[[list[Manifest]], None] | None = None) -> list[Manifest]:
-    """Raises Invalid with the faults of every file. `check` gets the manifests of each file as kubectl reads them."""
+def read_paths(paths: Iterable[str], *, typed: bool = False) -> list[Manifest]:
+    """With `typed`, unquoted values have the types that kubectl gives them. Raises Invalid with every file's errors."""
     manifests: list[Manifest] = []
     problems: list[Problem] = []
     for path in paths:
         is_folder = path != "-" and Path(path).is_dir()
-        for file in map(str, _walk(Path(path))) if is_folder else [path]:
+        for file in map(str, _manifest_files(Path(path))) if is_folder else [path]:
             # Bytes of a name that are not UTF-8 cannot go into JSON as they are.
             source = "standard input" if file == "-" else file.encode(errors="replace").decode()
             try:
-                read = partial(read_manifests, _read(file, source), source, MAX_FILE_BYTES, skip_others=is_folder)
-                manifests += read()
-                if check:
-                    check(read(typed=True))
+                data = _read(file, source)
+                if typed and _MAYBE_OCTAL.search(data):
+                    # Only an untyped read refuses a quantity such as 010.
+                    read_manifests(data, source, MAX_FILE_BYTES, skip_others=is_folder)
+                manifests += read_manifests(data, source, MAX_FILE_BYTES, skip_others=is_folder, typed=typed)
             except Invalid as error:
                 problems += error.problems
             except OSError as error:
@@ -35,8 +38,8 @@ def read_paths(paths: Iterable[str], check: Callable[[list[Manifest]], None] | N
     return manifests
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Hidden entries, such as .git and .github, hold no manifests."""
+def _manifest_files(folder: Path) -> Iterator[Path]:
+    """Skips hidden entries, such as .git and .github."""
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         if path.suffix.lower() in _SUFFIXES and not hidden and not path.is_dir():

@@ -1,4 +1,4 @@
-"""Warnings about what the input has and ``evaluate`` passes over, and about what the input lacks."""
+"""Warnings about what ``evaluate`` skips in its input, and about what the input lacks."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,25 +16,23 @@ from quotas.engine.amounts import excess_over, format_amounts
 from quotas.engine.plan import ChangePlan
 from quotas.engine.records import ELASTIC_QUOTA
 
-_MAX_KINDS = 20
-
 
 def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Problem]:
     for manifest in (*present, *applied):
         if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
-            message = f"It is skipped, as Koordinator reads only {ELASTIC_QUOTA.api_version}."
+            message = f"This object is skipped, because Koordinator reads only {ELASTIC_QUOTA.api_version}."
             yield manifest.problem("skipped", "apiVersion", message)
     names: dict[str, list[str]] = {}
     for manifest in applied:
         if manifest.kind != ELASTIC_QUOTA.name and not is_used(manifest):
             names.setdefault(_title(manifest), []).append(manifest.name[:253] or "without a name")
     if names:
-        objects = _some([f"{title} {listed(names[title])}" for title in sorted(names)])
-        yield Problem("skipped", "", "", f"These applied objects are skipped, and get no verdict: {objects}.")
-    # A dump has many other ConfigMaps, and a workload counts through its pods.
+        objects = "; ".join(f"{title} {listed(names[title])}" for title in sorted(names))
+        yield Problem("skipped", "", "", f"These applied objects are skipped and get no quota check: {objects}.")
+    # A dump has many unrelated ConfigMaps, and a workload is counted through its pods, so neither is reported.
     others = (manifest for manifest in present if manifest.kind not in KINDS and not is_workload(manifest))
     if counts := Counter(title for title in map(_title, others) if title not in names):
-        kinds = _some([f"{count:,} {title}" for title, count in sorted(counts.items())])
+        kinds = "; ".join(f"{count:,} {title}" for title, count in sorted(counts.items()))
         yield Problem("skipped", "", "", f"These objects of the present state are skipped: {kinds}.")
     if not any(map(kind_of, present)):
         yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
@@ -45,41 +43,38 @@ def _title(manifest: Manifest) -> str:
     return (f"{manifest.kind} ({group})" if "." in group else manifest.kind)[:320]
 
 
-def _some(parts: list[str]) -> str:
-    more = f"; and {len(parts) - _MAX_KINDS:,} more kinds" if len(parts) > _MAX_KINDS else ""
-    return "; ".join(parts[:_MAX_KINDS]) + more
-
-
 def missing_pods(objects: ObjectStore, plan: ChangePlan | None) -> Iterator[Problem]:
-    """A dump of quotas alone still says, in their status, what the scheduler counts as used."""
-    busy = [quota.name for quota in objects.all(ELASTIC_QUOTA) if any(quota.observed.used.values())]
-    if not busy or objects.all(POD):
+    """In a dump without pods, the quotas' ``status.used`` still shows what the scheduler counts as used."""
+    in_use = [quota.name for quota in objects.all(ELASTIC_QUOTA) if any(quota.observed.used.values())]
+    if not in_use or objects.all(POD):
         return
     message = (
-        f"The state has no pods, although status.used shows use in {listed(busy)}. "
-        "Use counts as zero, so harm to pods cannot be judged. Add the pods to the state."
+        f"The state has no pods, although status.used is not zero for {listed(in_use)}. "
+        "koordui counts usage as zero, so it cannot find harmful effects on pods. Add the pods to the state."
     )
     yield Problem("no_pods", "", "", message)
     for edit in plan.edits if plan else ():
         if edit.before and edit.after:
             for resource in sorted(excess_over(edit.before.observed.used, edit.after.max)):
-                used, most = format_amounts(resource, edit.before.observed.used[resource], edit.after.max[resource])
-                message = f"By its status, {edit.name} uses {used} of {resource}, and its max would be {most}."
+                used, maximum = format_amounts(resource, edit.before.observed.used[resource], edit.after.max[resource])
+                message = (
+                    f"The status of {edit.name} says that it uses {used} of {resource}, but its max would be {maximum}."
+                )
                 yield Problem("below_reported_use", edit.name, f"max.{resource}", message)
 
 
-def explain_dropped_keys(verdict: ValidationResult, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-    """Koordinator's manual gives ConfigMaps with one key, which are meant for ``kubectl patch``."""
+def explain_dropped_keys(validation: ValidationResult, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+    """Koordinator's manual shows ConfigMaps with one key. They are meant for ``kubectl patch``, not to replace all."""
     if not (dropped := sorted(old.keys() - new.keys())):
         return
     message = (
         f"The applied {CONFIG_MAP.name} lacks {listed(dropped)}, and evaluate replaces the whole object. kubectl patch "
         "keeps such keys, and kubectl apply keeps those that it did not write. To keep them here, add them to the file."
     )
-    verdict.warnings.append(Problem("keys_dropped", SLO_CONFIG, "data", message))
+    validation.warnings.append(Problem("keys_dropped", SLO_CONFIG, "data", message))
     if CONFIG_KEYS[COLOCATION] in dropped:
         cause = f"The file lacks {CONFIG_KEYS[COLOCATION]}. If it replaces the whole {CONFIG_MAP.name}, c"
-        verdict.harms = [
+        validation.harms = [
             replace(harm, message=cause + harm.message[1:]) if harm.code == "colocation_off" else harm
-            for harm in verdict.harms
+            for harm in validation.harms
         ]

@@ -1,7 +1,9 @@
-"""An evaluation as JSON. Scripts depend on these names: add to them, and change none."""
+"""An evaluation as JSON. Scripts depend on these keys, so add to them but change none."""
+
+from msgspec.structs import replace
 
 from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
-from koordui.cli.evaluate.nodes import SettledNode
+from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.pods import Pod
 from koordui.core.resources import format_resources
@@ -12,41 +14,44 @@ from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
 from quotas.engine.serialization import Json
 from quotas.engine.status import QuotaStatus
+from quotas.engine.webhook import limits_as_text
 
 
 def report(evaluation: Evaluation) -> Json:
-    verdict, waiting = evaluation.verdict, evaluation.waiting
+    validation, pending = evaluation.validation, evaluation.pending
     return {
-        "quotas": {name: _quota(figures) for name, figures in evaluation.state.statuses.items()},
-        "pods": {pod.key: _pod(pod, admission, waiting.budgets.get(pod.key)) for pod, admission in waiting.pods},
-        "pending": [_group(group) | {"pods": [pod.key for pod in group.pods]} for group in waiting.groups],
-        "workloads": [_group(group) for group in waiting.workloads],
+        "quotas": {name: _quota(status) for name, status in evaluation.state.statuses.items()},
+        "pods": {pod.key: _pod(pod, admission, pending.budgets.get(pod.key)) for pod, admission in pending.pods},
+        "pending": [
+            _workload(workload) | {"pods": [pod.key for pod in workload.pods]} for workload in pending.existing
+        ],
+        "workloads": [_workload(workload) for workload in pending.applied],
         "revoked": {name: [pod.key for pod in pods] for name, pods in evaluation.revoked.items()},
         "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
-        "derivations": {name: serialization.derivation_json(each) for name, each in evaluation.derivations.items()},
-        "change": _effect(evaluation.effect) if evaluation.effect else None,
-        "errors": verdict.errors,
-        "harms": verdict.harms,
-        "warnings": verdict.warnings + evaluation.defects,
+        "derivations": {name: serialization.derivation_json(shares) for name, shares in evaluation.derivations.items()},
+        "change": _change(evaluation.change) if evaluation.change else None,
+        "errors": validation.errors,
+        "harms": validation.harms,
+        "warnings": validation.warnings + evaluation.defects,
     }
 
 
-def _quota(figures: QuotaStatus) -> Json:
-    quota = figures.quota
+def _quota(status: QuotaStatus) -> Json:
+    quota = status.quota
     return {
         "parent": quota.parent,
         "namespace": quota.namespace,
         "is_parent": quota.is_parent,
         "min": format_resources(quota.min),
         "max": format_resources(quota.max),
-        **serialization.status_json(figures),
+        **serialization.status_json(status),
     }
 
 
-def _node(node: SettledNode) -> Json:
-    return node.result.as_json() | {
-        "state": node.result.state,
-        "reason": node.result.reason,
+def _node(node: EvaluatedNode) -> Json:
+    return node.values.as_json() | {
+        "state": node.values.state,
+        "reason": node.values.reason,
         "eviction": node.eviction,
         "pinned_pods": format_pinned_pods(node.pinned),
         "unhealthy_gpus": [
@@ -60,25 +65,29 @@ def _pod(pod: Pod, admission: PodAdmission, budget: PodAdmission | None) -> Json
     return serialization.admission_json(admission, budget) | {"scheduler_message": pod.unscheduled}
 
 
-def _group(group: CheckedWorkload) -> Json:
-    return {"name": group.name, **serialization.explanation_json(group.explanation, group.budget)}
+def _workload(workload: CheckedWorkload) -> Json:
+    return {"name": workload.name, **serialization.explanation_json(workload.explanation, workload.budget)}
 
 
-def _effect(effect: AcceptedChange) -> Json:
-    quotas = effect.quotas
+def _change(accepted: AcceptedChange) -> Json:
+    quotas = accepted.quotas
     return {
-        "steps": [_step(step) for step in effect.plan.steps],
-        "before": {move.quota: _quota(move.before) if move.before else None for move in quotas.status_changes},
-        "nodes_before": {change.name: change.before.as_json() for change in effect.nodes.changes},
-        "admitted": [flip.pod for flip in quotas.admitted],
-        "refused": [flip.pod for flip in quotas.refused],
+        "steps": [_step(step) for step in accepted.plan.steps],
+        "before": {change.quota: _quota(change.before) if change.before else None for change in quotas.status_changes},
+        "nodes_before": {change.name: change.before.as_json() for change in accepted.nodes.changes},
+        "admitted": [result.pod for result in quotas.admitted],
+        "refused": [result.pod for result in quotas.refused],
         "over_runtime": {
-            each.quota: {"excess": format_resources(each.excess), "victims": each.victims} for each in quotas.overuse
+            entry.quota: {"excess": format_resources(entry.excess), "victims": entry.victims}
+            for entry in quotas.overuse
         },
         "revoking": quotas.revoking,
     }
 
 
 def _step(step: PlanStep) -> Json:
-    manifest = quota_manifest(step.name, step.after) if step.after else None
+    manifest = None
+    if step.after:
+        mins, maxes = limits_as_text(step.after)
+        manifest = quota_manifest(step.name, replace(step.after, min=dict(mins), max=dict(maxes)))
     return {"action": step.action, "quota": step.name, "manifest": manifest}

@@ -1,4 +1,4 @@
-"""Each node as it settles, with what its figures do not tell: eviction, pinned cores and unhealthy GPUs."""
+"""Calculates each node's resources, and notes eviction risk, pinned cores and unhealthy GPUs."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,30 +15,30 @@ from noderesources.engine.records import DEVICE
 
 
 @dataclass(frozen=True)
-class SettledNode:
-    result: NodeValues
+class EvaluatedNode:
+    values: NodeValues
     eviction: EvictionRisk | None
     pinned: list[PinnedPod]
     unhealthy: list[GpuCard]
 
     @property
     def notes(self) -> list[str]:
-        notes = [self.eviction.message if self.eviction else "", pinning_note(self.pinned, self.result)]
+        notes = [self.eviction.message if self.eviction else "", pinning_note(self.pinned, self.values)]
         return [*filter(None, notes), *map(health_note, self.unhealthy)]
 
 
-def settle_nodes(
+def evaluate_nodes(
     objects: ObjectStore, nodes: Iterable[NodeInputs], setup: KoordinatorConfig, now: float
-) -> dict[str, SettledNode]:
-    data, bound = objects.policy_data(), objects.pods_by_node()
+) -> dict[str, EvaluatedNode]:
+    data, pods_by_node = objects.policy_data(), objects.pods_by_node()
     policies, thresholds = read_policies(data), read_thresholds(data)
-    settled = {}
+    evaluated = {}
     for inputs in nodes:
-        node, result = inputs.node, calculate_node(inputs, policies, setup, now)
-        settled[node.name] = SettledNode(
-            result,
+        node, values = inputs.node, calculate_node(inputs, policies, setup, now)
+        evaluated[node.name] = EvaluatedNode(
+            values,
             eviction_risk(inputs, thresholds, policies, now),
-            pinned_pods(node, bound.get(node.name, ()), result),
+            pinned_pods(node, pods_by_node.get(node.name, ()), values),
             [card for card in gpu_inventory(inputs, objects.get(DEVICE, node.name)).cards if not card.healthy],
         )
-    return settled
+    return evaluated

@@ -1,4 +1,4 @@
-"""The records that a set of manifests amounts to."""
+"""The objects that a set of manifests describes, as the engines' records."""
 
 from collections.abc import Mapping
 from itertools import islice
@@ -19,7 +19,7 @@ from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 _NAMESPACED: tuple[Kind[Any], ...] = (POD, ELASTIC_QUOTA, QUOTA_PROFILE)
 KINDS = {kind.name: kind for kind in (*_NAMESPACED, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)}
 _NAMESPACED_NAMES = {kind.name for kind in _NAMESPACED}
-_ONLY = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
+_KOORDINATOR_OBJECTS = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
 WORKLOAD_VERSIONS = dict.fromkeys(("Job", "CronJob"), "batch/v1") | dict.fromkeys(
     ("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"
 )
@@ -27,13 +27,17 @@ _MAX_PROBLEMS = 100
 
 
 def kind_of(manifest: Manifest) -> Kind[Any] | None:
-    """None for an object that is no part of the state."""
+    """None for an object that the engines do not read."""
     kind = KINDS.get(manifest.kind)
-    return kind if kind and manifest.is_a(kind) and manifest.name in _ONLY.get(kind.name, (manifest.name,)) else None
+    return (
+        kind
+        if kind and manifest.is_a(kind) and manifest.name in _KOORDINATOR_OBJECTS.get(kind.name, (manifest.name,))
+        else None
+    )
 
 
 def is_workload(manifest: Manifest) -> bool:
-    """Whether it gets a verdict when it is applied."""
+    """Whether it is a Job, a Deployment or the like, whose pods get a quota check when it is applied."""
     served = WORKLOAD_VERSIONS.get(manifest.kind)
     return served is not None and manifest.api_version in ("", served) and not kind_of(manifest)
 
@@ -43,7 +47,7 @@ def is_used(manifest: Manifest) -> bool:
 
 
 class ObjectStore:
-    """Records by kind and identity. A later manifest replaces an earlier one, or a record of `base`."""
+    """Records by kind and name. A later manifest replaces an earlier one, or a record of `base`."""
 
     def __init__(self, manifests: list[Manifest], base: "ObjectStore | None" = None) -> None:
         """Raises Invalid."""
@@ -73,22 +77,26 @@ class ObjectStore:
         return config.data if config else {}
 
     def setup(self, options: Mapping[str, object]) -> KoordinatorConfig:
-        """What Koordinator's own objects say, with `options` on top. Raises Invalid."""
+        """The configuration in Koordinator's own objects, overridden by `options`. Raises Invalid."""
         config = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
         found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config) if config else {})
         return KoordinatorConfig().with_options({**found, **options})
 
     def pods_by_node(self) -> dict[str, list[Pod]]:
-        bound: dict[str, list[Pod]] = {}
+        by_node: dict[str, list[Pod]] = {}
         for pod in self.all(POD):
-            bound.setdefault(pod.node, []).append(pod)
-        return bound
+            by_node.setdefault(pod.node, []).append(pod)
+        return by_node
 
     def node_inputs(self) -> list[NodeInputs]:
-        bound = self.pods_by_node()
+        by_node = self.pods_by_node()
         return [
             build_inputs(
-                node, bound.get(name, ()), self.get(NODE_METRIC, name), self.get(DEVICE, name), self.get(TOPOLOGY, name)
+                node,
+                by_node.get(name, ()),
+                self.get(NODE_METRIC, name),
+                self.get(DEVICE, name),
+                self.get(TOPOLOGY, name),
             )
             for name, node in sorted(self._records[NODE.name].items())
         ]

@@ -1,4 +1,4 @@
-"""Verdicts on the pods that wait, alone and in their groups, and on workloads that do not exist yet."""
+"""The quota check for pending pods, alone and as workloads, and for applied workloads that do not exist yet."""
 
 import re
 from collections.abc import Sequence
@@ -18,29 +18,30 @@ from quotas.engine.status import SchedulerState, compute
 from quotas.engine.workloads import group_pods, pod_from_manifest
 
 MAX_SEARCHES = 20
-"""Refused groups that get a suggestion unasked. The search is the slow part of an explanation."""
+"""How many refused workloads get a suggestion without ``--explain``. The search for one is slow."""
 
 
 @dataclass
 class CheckedWorkload:
-    """Pods judged together: a gang, those of one owner, or the replicas of an applied workload."""
+    """Pods that are checked together: a gang, the pods of one owner, or the replicas of an applied workload."""
 
     name: str
     pods: list[Pod]
     explanation: Explanation
-    asked: bool = False
+    explained: bool = False
+    """Whether ``--explain`` names one of the pods."""
     budget: PodAdmission | None = None
     manifest: Manifest | None = None
-    """Of an applied workload. None for pods that exist."""
+    """Only an applied workload has one."""
 
 
 @dataclass
 class PendingPods:
     pods: list[tuple[Pod, PodAdmission]]
-    groups: list[CheckedWorkload]
-    workloads: list[CheckedWorkload]
+    existing: list[CheckedWorkload]
+    applied: list[CheckedWorkload]
     budgets: dict[str, PodAdmission] = field(default_factory=dict)
-    """By pod, the verdict on the decorated objects."""
+    """For each pod, the result of the quota check on the decorated objects."""
 
     def check_budgets(
         self,
@@ -51,42 +52,42 @@ class PendingPods:
         setup: KoordinatorConfig,
         now: float,
     ) -> list[Problem]:
-        """Adds the second verdict, if there are decorators, and returns their failures."""
+        """If there are decorators, repeats the quota check on the decorated objects. Returns their failures."""
         chain = decorators.load(names)
         if chain:
             state = chain.compute(quotas, pods, nodes, setup, now)
             self.budgets = {pod.key: admit(state, chain.pod(pod)) for pod, _ in self.pods}
-            for group in self.groups:
-                group.budget = explain(state, list(map(chain.pod, group.pods)), search=False).admission
-            for group in self.workloads:
-                group.budget = admit_new(state, chain.pod(group.pods[0]), group.explanation.pods)
+            for workload in self.existing:
+                workload.budget = explain(state, list(map(chain.pod, workload.pods)), search=False).admission
+            for workload in self.applied:
+                workload.budget = admit_new(state, chain.pod(workload.pods[0]), workload.explanation.pods)
         return chain.problems
 
 
 def check_pending_pods(
-    state: SchedulerState, pods: list[Pod], now: float, manifests: list[Manifest], asked: Sequence[str]
+    state: SchedulerState, pods: list[Pod], now: float, manifests: list[Manifest], explained: Sequence[str]
 ) -> PendingPods:
-    """`asked` may name quotas and pending pods. The groups of those always get a suggestion. Raises Invalid."""
+    """`explained` names quotas and pending pods. Those pods' workloads always get a suggestion. Raises Invalid."""
     pending = sorted(filter(is_pending, pods), key=lambda pod: pod.key)
-    if unknown := set(asked) - state.statuses.keys() - {pod.key for pod in pending}:
+    if unknown := set(explained) - state.statuses.keys() - {pod.key for pod in pending}:
         message = "--explain: {} is neither a quota nor the NAMESPACE/NAME of a pending pod."
         raise Invalid(Problem("not_found", name, "", message.format(name)) for name in sorted(unknown))
-    groups, searches = [], 0
+    existing, searches = [], 0
     for workload in group_pods(pending):
-        named = any(pod.key in asked for pod in workload.pods)
+        named = any(pod.key in explained for pod in workload.pods)
         explanation = explain(state, workload.pods, search=named or searches < MAX_SEARCHES)
         searches += not explanation.admission.admitted
-        groups.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload.pods, explanation, named))
-    workloads = [_workload(state, pods, now, manifest) for manifest in manifests]
-    return PendingPods([(pod, admit(state, pod)) for pod in pending], groups, workloads)
+        existing.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload.pods, explanation, named))
+    applied = [_check_applied(state, pods, now, manifest) for manifest in manifests]
+    return PendingPods([(pod, admit(state, pod)) for pod in pending], existing, applied)
 
 
-def _workload(state: SchedulerState, pods: list[Pod], now: float, manifest: Manifest) -> CheckedWorkload:
+def _check_applied(state: SchedulerState, pods: list[Pod], now: float, manifest: Manifest) -> CheckedWorkload:
     try:
         pod, replicas = pod_from_manifest(manifest.content())
     except Invalid as error:
         raise manifest.invalid(ValueError(error)) from None
-    # An applied workload replaces the pods it has. Those of a Deployment belong to a ReplicaSet named after it.
+    # An applied workload replaces its existing pods. Those of a Deployment belong to a ReplicaSet named after it.
     name = re.escape(manifest.name)
     owner = re.compile(f"ReplicaSet/{name}-[a-z0-9]+" if manifest.kind == "Deployment" else f"{manifest.kind}/{name}")
     others = [other for other in pods if other.namespace != pod.namespace or not owner.fullmatch(other.owner)]

@@ -1,7 +1,6 @@
-"""Warnings for the cases in which the quota check alone would mislead."""
+"""Warnings for the cases in which the result of the quota check alone would mislead."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import msgspec
 from msgspec import field
@@ -50,118 +49,119 @@ def unchecked_parents(state: SchedulerState) -> Iterator[Problem]:
             yield Problem("parent_unchecked", name, "", message)
 
 
-@dataclass
-class Caveats:
-    """Corrects the explanations of groups of pods. Create it with `of`."""
+class WorkloadReviewer:
+    """Corrects the explanation of a workload where something other than the quota check decides."""
 
-    state: SchedulerState
-    has_nodes: bool
-    schedulers: list[str]
-    """The scheduler names that koord-scheduler answers to."""
-    profiles: list[_ColocationProfile]
-    overusing: dict[str, list[str]]
-    """For each quota, the leaves below it that use more than their limit."""
-
-    @classmethod
-    def of(cls, state: SchedulerState, objects: ObjectStore, manifests: list[Manifest]) -> "Caveats":
+    def __init__(self, state: SchedulerState, objects: ObjectStore, manifests: list[Manifest]) -> None:
         """Raises Invalid."""
+        self.state, self.has_nodes = state, bool(objects.all(NODE))
         config = objects.get(CONFIG_MAP, SCHEDULER_CONFIG)
-        profiles = {
+        self.schedulers = (scheduler_names(config) if config else []) or [SCHEDULER]
+        """The scheduler names that koord-scheduler serves."""
+        self.profiles = {
             manifest.name: _profile(manifest) for manifest in manifests if manifest.kind == "ClusterColocationProfile"
         }
-        overusing: dict[str, list[str]] = {}
-        for name, figures in state.statuses.items():
-            if name not in state.tree.children and state.has_runtime(name) and overuse(state, figures):
+        self.overusing: dict[str, list[str]] = {}
+        """For each quota, the leaves below it that use more than their limit."""
+        for name, status in state.statuses.items():
+            if name not in state.tree.children and state.has_runtime(name) and overuse(state, status):
                 for ancestor in state.tree.lineage(name)[1:]:
-                    overusing.setdefault(ancestor, []).append(name)
-        schedulers = (scheduler_names(config) if config else []) or [SCHEDULER]
-        return cls(state, bool(objects.all(NODE)), schedulers, list(profiles.values()), overusing)
+                    self.overusing.setdefault(ancestor, []).append(name)
 
-    def amend(self, group: CheckedWorkload) -> Iterator[Problem]:
-        """Withdraws advice that would not help, and says why."""
-        explanation, pod = group.explanation, group.pods[0]
+    def review(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        """Replaces advice that would not help, and yields warnings that say why."""
+        explanation, pod = workload.explanation, workload.pods[0]
         if explanation.admission.admitted and any(words in pod.unscheduled for words in _QUOTA_REFUSALS):
             summary = (
-                f"{explanation.admission.reason} Quota refused it at the scheduler's last attempt, "
-                "and the scheduler will try again."
+                f"{explanation.admission.reason} At its last attempt the scheduler refused it for lack of quota, "
+                "but it will try again."
             )
-            group.explanation = replace(explanation, summary=summary)
-        for check in (self._no_nodes, self._profiles, self._other_scheduler, self._parent, self._gang, self._borrowers):
-            yield from check(group)
-        yield from _label_on_owner(group)
+            workload.explanation = replace(explanation, summary=summary)
+        for check in (
+            self._no_nodes,
+            self._colocation_profiles,
+            self._other_scheduler,
+            self._pods_in_parent,
+            self._gang,
+            self._held_by_borrowers,
+        ):
+            yield from check(workload)
+        yield from _label_on_owner(workload)
 
-    def _no_nodes(self, group: CheckedWorkload) -> Iterator[Problem]:
-        causes = group.explanation.causes
+    def _no_nodes(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        causes = workload.explanation.causes
         if self.has_nodes or not any(cause.binding == "cluster" for cause in causes):
             return
-        message = "The state has no nodes, so the size of the cluster is unknown and borrowing cannot be judged."
+        message = "The state has no nodes, so koordui cannot tell how much a quota can borrow."
         causes = [replace(cause, message=message) if cause.binding == "cluster" else cause for cause in causes]
         remedy = "Add the cluster's nodes to the state, and evaluate again."
-        group.explanation = replace(group.explanation, causes=causes, remedy=remedy, suggestion=None)
+        workload.explanation = replace(workload.explanation, causes=causes, remedy=remedy, suggestion=None)
         yield Problem("no_nodes", "", "", message)
 
-    def _matching(self, group: CheckedWorkload) -> list[_ColocationProfile]:
-        """A stored pod already has what the profiles gave it."""
-        labels = group.pods[0].labels
-        return [profile for profile in self.profiles if group.manifest and profile.spec.selector.matches(labels)]
+    def _matching_profiles(self, workload: CheckedWorkload) -> list[_ColocationProfile]:
+        """The profiles that would change an applied workload. They have already changed pods that exist."""
+        labels, profiles = workload.pods[0].labels, self.profiles.values() if workload.manifest else ()
+        return [profile for profile in profiles if profile.spec.selector.matches(labels)]
 
-    def _profiles(self, group: CheckedWorkload) -> Iterator[Problem]:
-        for profile in self._matching(group):
+    def _colocation_profiles(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        for profile in self._matching_profiles(workload):
             condition = "" if profile.spec.namespace_selector == Selector() else ", if it selects their namespace"
             message = (
-                f"The ClusterColocationProfile {profile.metadata.name} matches these pods{condition}, and the verdict "
-                "ignores it. A profile can turn their cpu and memory into batch or mid, and set their quota and "
-                "scheduler."
+                f"The ClusterColocationProfile {profile.metadata.name} matches these pods{condition}, but the quota "
+                "check ignores it. A profile can turn their cpu and memory into batch or mid resources, and set their "
+                "quota and scheduler."
             )
-            yield Problem("colocation_profile", group.name, "", message)
+            yield Problem("colocation_profile", workload.name, "", message)
 
-    def _other_scheduler(self, group: CheckedWorkload) -> Iterator[Problem]:
-        pod = group.pods[0]
+    def _other_scheduler(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        pod = workload.pods[0]
         # The API server fills in the name, so only a hand-written state has a stored pod without one.
-        scheduler = pod.labels.get(_SCHEDULER_LABEL) or pod.scheduler or (group.manifest and "default-scheduler")
-        if not scheduler or scheduler in self.schedulers or self._matching(group):
+        scheduler = pod.labels.get(_SCHEDULER_LABEL) or pod.scheduler or (workload.manifest and "default-scheduler")
+        if not scheduler or scheduler in self.schedulers or self._matching_profiles(workload):
             return
-        admission = group.explanation.admission
-        if admission.admitted and (not group.manifest or admission.quota in (None, *BUILT_IN)):
+        admission = workload.explanation.admission
+        if admission.admitted and (not workload.manifest or admission.quota in (None, *BUILT_IN)):
             return
         message = (
-            f"These pods go to {scheduler}, which does not enforce quota: they can start whatever the verdict, and "
-            f"then count as used. To hold them to their quota, set schedulerName: {self.schedulers[0]}."
+            f"These pods go to {scheduler}, which does not enforce quota. They can start even if they do not fit, "
+            f"and then they count as used. To enforce their quota, set schedulerName: {self.schedulers[0]}."
         )
         if not admission.admitted:
             remedy = f"No quota change is needed, as {scheduler} does not enforce quota."
-            group.explanation = replace(group.explanation, remedy=remedy)
-        yield Problem("other_scheduler", group.name, "schedulerName", message)
+            workload.explanation = replace(workload.explanation, remedy=remedy)
+        yield Problem("other_scheduler", workload.name, "schedulerName", message)
 
-    def _parent(self, group: CheckedWorkload) -> Iterator[Problem]:
-        name, state = group.explanation.admission.quota, self.state
-        if not group.manifest or not name or state.setup.support_parent_quota_submit_pod:
+    def _pods_in_parent(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        name, state = workload.explanation.admission.quota, self.state
+        if not workload.manifest or not name or state.setup.support_parent_quota_submit_pod:
             return
         if state.tree.quotas[name].is_parent:
             message = (
                 f"Koordinator's pod webhook denies these pods, because {name} is a parent quota. "
                 "Put them in a leaf quota, or turn on the feature gate SupportParentQuotaSubmitPod."
             )
-            yield Problem("pods_in_parent", group.name, "", message)
+            yield Problem("pods_in_parent", workload.name, "", message)
 
-    def _gang(self, group: CheckedWorkload) -> Iterator[Problem]:
-        text, explanation = group.pods[0].annotations.get(_MIN_AVAILABLE, ""), group.explanation
-        # Of a stored gang, some members may be running or may belong to another group.
-        if not group.manifest or not (text.isdecimal() and len(text) < 10):
+    def _gang(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        text, explanation = workload.pods[0].annotations.get(_MIN_AVAILABLE, ""), workload.explanation
+        # Some members of an existing gang may be running or belong to another workload, so only applied ones count.
+        if not workload.manifest or not (text.isdecimal() and len(text) < 10):
             return
-        least, fitting = int(text), explanation.fitting
-        if least > explanation.pods:
-            outcome = f"This workload has only {explanation.pods:,}, so none starts until the gang has more members."
+        min_available, fitting = int(text), explanation.fitting
+        if min_available > explanation.pods:
+            outcome = f"This workload has only {explanation.pods:,}, so no pod starts until the gang has more members."
         elif explanation.admission.admitted:
             return
-        elif fitting >= least:
-            outcome = f"Quota has room for {fitting:,}, so it can start with those while the rest wait."
+        elif fitting >= min_available:
+            outcome = f"The quota has room for {fitting:,}, so the gang can start with those while the rest wait."
         else:
-            outcome = f"Quota has room for {fitting:,}, so none starts."
-        yield Problem("gang_minimum", group.name, "", f"The gang needs {counted(least, 'pod')} to start. {outcome}")
+            outcome = f"The quota has room for {fitting:,}, so no pod starts."
+        yield Problem(
+            "gang_minimum", workload.name, "", f"The gang needs {counted(min_available, 'pod')} to start. {outcome}"
+        )
 
-    def _borrowers(self, group: CheckedWorkload) -> Iterator[Problem]:
-        admission, state = group.explanation.admission, self.state
+    def _held_by_borrowers(self, workload: CheckedWorkload) -> Iterator[Problem]:
+        admission, state = workload.explanation.admission, self.state
         if state.setup.revoking:
             return
         for shortfall in admission.shortfalls:
@@ -173,11 +173,11 @@ class Caveats:
             ]
             if excess:
                 message = (
-                    f"Under {shortfall.quota}, others are over their runtime for {resource}: {listed(excess)}. Nothing "
-                    "takes that back, because monitorAllQuotas is off. Turn it on or end some of their pods, instead "
-                    "of raising a limit."
+                    f"Other quotas under {shortfall.quota} use more {resource} than their runtime: {listed(excess)}. "
+                    "The scheduler does not take that back, because monitorAllQuotas is off. Instead of raising a "
+                    "limit, turn that setting on or delete some of their pods."
                 )
-                yield Problem("held_by_borrower", group.name, "", message)
+                yield Problem("held_by_borrower", workload.name, "", message)
 
 
 def _profile(manifest: Manifest) -> _ColocationProfile:
@@ -187,14 +187,14 @@ def _profile(manifest: Manifest) -> _ColocationProfile:
         raise manifest.invalid(error) from None
 
 
-def _label_on_owner(group: CheckedWorkload) -> Iterator[Problem]:
-    if not group.manifest:
+def _label_on_owner(workload: CheckedWorkload) -> Iterator[Problem]:
+    if not workload.manifest:
         return
-    labels = group.manifest.content().get("metadata", {}).get("labels")
+    labels = workload.manifest.content().get("metadata", {}).get("labels")
     named = labels.get(QUOTA_LABEL) if isinstance(labels, dict) else None
-    if named and named not in (group.pods[0].quota_label, group.explanation.admission.quota):
+    if named and named not in (workload.pods[0].quota_label, workload.explanation.admission.quota):
         message = (
-            f"The {group.manifest.kind} names the quota {named}, and its pods do not. The scheduler reads only a "
+            f"The {workload.manifest.kind} names the quota {named}, but its pods do not. The scheduler reads only a "
             f"pod's own label, so put {QUOTA_LABEL} in the labels of the pod template."
         )
-        yield Problem("label_not_on_pods", group.name, "", message)
+        yield Problem("label_not_on_pods", workload.name, "", message)

@@ -1,9 +1,10 @@
-"""What ``kubectl apply`` and the API server refuse in a manifest that koordui can read.
+"""Finds what ``kubectl apply`` or the API server would refuse in a manifest that koordui can read.
 
-Quotas, profiles and ConfigMaps are checked against their whole schema. Other objects are checked in their metadata, and
-workloads also in the fields that decide their verdict.
+Quotas, profiles and ConfigMaps are checked against their whole schema. Other objects are checked only in their
+metadata, and workloads also in the fields that decide their quota check.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -15,46 +16,47 @@ import msgspec
 from koordui.cli.evaluate.objects import KINDS, WORKLOAD_VERSIONS, is_used
 from koordui.core.manifests import Manifest
 from koordui.core.problems import Problem
-from koordui.core.selectors import is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name
+from quotas.engine.manifests import METADATA_FIELDS, unknown_field_message
+from quotas.engine.plan import ANNOTATION_KEY, LABEL_KEY, LABEL_VALUE, NAMESPACE_NAME, OBJECT_NAME, NameRule
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_CONFIG_BYTES = 1024 * 1024
 _MAX_PROBLEMS = 100
 _BUILT_IN_GROUPS = ("", "apps", "batch", "extensions")
 
-Faults = Iterator[tuple[str, str, str]]
-"""A code, a path and a message for each fault."""
-Schema = Callable[[Any, str], Faults]
-"""Finds the faults of the value at a path."""
+FieldErrors = Iterator[tuple[str, str, str]]
+"""A code, a path and a message for each error."""
+Schema = Callable[[Any, str], FieldErrors]
+"""Checks the value at a path."""
 
 
-def refusals(manifests: Iterable[Manifest]) -> list[Problem]:
-    """The manifests must have been read with their types."""
-    return list(islice((problem for manifest in manifests for problem in _refusals(manifest)), _MAX_PROBLEMS))
+def kubectl_errors(manifests: Iterable[Manifest]) -> list[Problem]:
+    """The manifests must have been read with ``typed=True``."""
+    return list(islice((problem for manifest in manifests for problem in _manifest_errors(manifest)), _MAX_PROBLEMS))
 
 
 def bare_lists(manifests: Iterable[Manifest]) -> Iterator[Problem]:
-    """Only a warning, as scripts hand objects to ``evaluate`` in this way."""
+    """A plain array of objects gets only a warning, because scripts pass objects to ``evaluate`` in that form."""
     for source in dict.fromkeys(manifest.source for manifest in manifests if manifest.in_bare_list):
         message = f"{source}: kubectl takes a list of objects only with kind: List and apiVersion: v1."
         yield Problem("bare_list", source, "", message)
 
 
-def _refusals(manifest: Manifest) -> Iterator[Problem]:
+def _manifest_errors(manifest: Manifest) -> Iterator[Problem]:
     try:
         content = msgspec.json.decode(manifest.json)
     except (ValueError, RecursionError) as error:
         yield manifest.problem("invalid_field", "", f"{error}.")
         return
     used = is_used(manifest)
-    # Files such as kustomization.yaml lie among manifests, and never reach the API server.
+    # Files such as kustomization.yaml are kept among manifests but never reach the API server.
     if used or "metadata" in content:
-        yield from _version(manifest)
+        yield from _api_version_errors(manifest)
         schema = _SCHEMAS.get(manifest.kind, _ANY_OBJECT) if used else _ANY_OBJECT
-        yield from (manifest.problem(*fault) for fault in schema(content, ""))
+        yield from (manifest.problem(*error) for error in schema(content, ""))
 
 
-def _version(manifest: Manifest) -> Iterator[Problem]:
+def _api_version_errors(manifest: Manifest) -> Iterator[Problem]:
     written = manifest.api_version
     served = KINDS[manifest.kind].api_version if manifest.kind in KINDS else WORKLOAD_VERSIONS.get(manifest.kind, "")
     if not written:
@@ -66,16 +68,16 @@ def _version(manifest: Manifest) -> Iterator[Problem]:
         yield manifest.problem("invalid_api_version", "apiVersion", message)
 
 
-def _anything(value: Any, path: str) -> Faults:
+def _anything(value: Any, path: str) -> FieldErrors:
     yield from ()
 
 
-def _text(value: Any, path: str) -> Faults:
+def _text(value: Any, path: str) -> FieldErrors:
     if isinstance(value, dict | list):
         yield "invalid_field", path, "This must be text. Put it in quotes."
     elif not isinstance(value, str):
         read = f"the boolean {str(value).lower()}" if isinstance(value, bool) else "a number"
-        yield "invalid_field", path, f"kubectl reads this as {read}, and refuses it where text belongs. Quote it."
+        yield "invalid_field", path, f"kubectl reads this as {read}, but it must be text. Quote it."
 
 
 def _is_integer(value: Any) -> bool:
@@ -83,13 +85,13 @@ def _is_integer(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 2**63 and value == int(value)
 
 
-def _integer(value: Any, path: str) -> Faults:
+def _integer(value: Any, path: str) -> FieldErrors:
     if not _is_integer(value):
         yield "invalid_field", path, "This must be a whole number, without quotes."
 
 
-def _quantity(value: Any, path: str) -> Faults:
-    """As a CRD takes it. Built-in kinds also take a fraction."""
+def _quantity(value: Any, path: str) -> FieldErrors:
+    """A quantity in a custom resource. Built-in kinds also accept an unquoted fraction."""
     if isinstance(value, str):
         if value != value.strip():
             yield "invalid_quantity", path, "The API server refuses spaces around a quantity. Remove them."
@@ -101,17 +103,23 @@ def _quantity(value: Any, path: str) -> Faults:
         )
 
 
-def _text_that(accepts: Callable[[str], bool], rule: str) -> Schema:
-    def check(value: Any, path: str) -> Faults:
+def _name(rule: NameRule, *, may_be_empty: bool = False) -> Schema:
+    def check(value: Any, path: str) -> FieldErrors:
         yield from _text(value, path)
-        if isinstance(value, str) and not accepts(value):
-            yield "invalid_name", path, f"The API server refuses {value[:80]!r}. {rule}"
+        if isinstance(value, str) and (value or not may_be_empty) and (message := rule.error(value)):
+            yield "invalid_name", path, message
 
     return check
 
 
+def _config_map_key(key: str, path: str) -> FieldErrors:
+    if not re.fullmatch(r"[-._a-zA-Z0-9]{1,253}", key):
+        message = f"{key[:80]!r} is not a valid key. Write up to 253 letters, digits, dashes, dots and underscores."
+        yield "invalid_name", path, message
+
+
 def _list_of(item_schema: Schema) -> Schema:
-    def check(value: Any, path: str) -> Faults:
+    def check(value: Any, path: str) -> FieldErrors:
         if not isinstance(value, list):
             yield "invalid_field", path, "This must be a list."
             return
@@ -129,7 +137,7 @@ def _entries(value: Any, path: str) -> Iterator[tuple[str, Any, str]]:
 
 
 def _map_of(value_schema: Schema, key_schema: Schema = _anything, max_bytes: int | None = None) -> Schema:
-    def check(value: Any, path: str) -> Faults:
+    def check(value: Any, path: str) -> FieldErrors:
         if not isinstance(value, dict):
             yield "invalid_field", path, "This must be a mapping of keys to values."
             return
@@ -147,46 +155,33 @@ class _ObjectSchema:
     fields: Mapping[str, Schema]
     required: tuple[str, ...] = ()
     partial: bool = False
-    """Whether it has more fields than these. An unknown field is then a fault only if it is one of these, misspelt."""
+    """Whether it has more fields than these. If so, an unknown field is an error only if it looks like a typo."""
 
-    def __call__(self, value: Any, path: str) -> Faults:
+    def __call__(self, value: Any, path: str) -> FieldErrors:
         if not isinstance(value, dict):
             yield "invalid_field", path, "This must be a mapping of fields to values."
             return
         for key, item, here in _entries(value, path):
             if key in self.fields:
                 yield from self.fields[key](item, here)
-            elif close := get_close_matches(key[:64], self.fields, 1, 0.9 if self.partial else 0.6):
-                yield "unknown_field", here, f"There is no such field. Write {close[0]}."
-            elif not self.partial:
-                yield "unknown_field", here, "There is no such field. Check its spelling and its indentation."
+            elif not self.partial or get_close_matches(key[:64], self.fields, 1, 0.9):
+                yield "unknown_field", here, unknown_field_message(key, self.fields)
         for key in self.required:
             if value.get(key) is None:
                 yield "missing_field", f"{path}.{key}".lstrip("."), "The API server needs this field."
 
 
-_ENDS = "and starts and ends with a letter or digit."
-_KEY_RULE = f"After an optional prefix such as example.com/, a key has up to 63 letters, digits, -, _ and ., {_ENDS}"
-_LABELS = _map_of(
-    _text_that(is_label_value, f"A label's value has up to 63 letters, digits, dashes, dots and underscores, {_ENDS}"),
-    _text_that(is_qualified_name, _KEY_RULE),
-)
+_LABELS = _map_of(_name(LABEL_VALUE), _name(LABEL_KEY))
 _METADATA_FIELDS: dict[str, Schema] = {
-    **dict.fromkeys(("name", "generateName", "uid", "resourceVersion", "selfLink"), _text),
-    **dict.fromkeys(("creationTimestamp", "deletionTimestamp"), _text),
+    **dict.fromkeys(METADATA_FIELDS, _text),
     **dict.fromkeys(("generation", "deletionGracePeriodSeconds"), _integer),
     **dict.fromkeys(("ownerReferences", "managedFields"), _list_of(_anything)),
-    "namespace": _text_that(
-        lambda text: not text or is_dns_label(text),
-        f"A namespace has up to 63 lower-case letters, digits and dashes, {_ENDS}",
-    ),
+    "namespace": _name(NAMESPACE_NAME, may_be_empty=True),
     "labels": _LABELS,
-    "annotations": _map_of(
-        _text, _text_that(lambda key: is_qualified_name(key.lower()), _KEY_RULE), MAX_ANNOTATION_BYTES
-    ),
+    "annotations": _map_of(_text, _name(ANNOTATION_KEY), MAX_ANNOTATION_BYTES),
     "finalizers": _list_of(_text),
 }
-_NAME = _text_that(is_dns_subdomain, f"A name has up to 253 lower-case letters, digits, dashes and dots, {_ENDS}")
+_NAME = _name(OBJECT_NAME)
 _HEADER: dict[str, Schema] = {
     "apiVersion": _text,
     "kind": _text,
@@ -200,10 +195,6 @@ _SELECTOR = _ObjectSchema({"matchLabels": _map_of(_text), "matchExpressions": _l
 _PROFILE_SPEC = _ObjectSchema(
     {"quotaName": _text, "nodeSelector": _SELECTOR, "quotaLabels": _map_of(_text), "resourceRatio": _text},
     required=("quotaName", "nodeSelector"),
-)
-_CONFIG_KEY = _text_that(
-    lambda key: len(key) <= 253 and key.isascii() and key.translate(str.maketrans("-._", "aaa")).isalnum(),
-    "A ConfigMap's key has up to 253 letters, digits, dashes, dots and underscores.",
 )
 
 _CONTAINER = _ObjectSchema(
@@ -241,7 +232,7 @@ _WORKLOAD = _ObjectSchema(
 )
 
 _CONFIG_FIELDS: dict[str, Schema] = {
-    "data": _map_of(_text, _CONFIG_KEY, MAX_CONFIG_BYTES),
+    "data": _map_of(_text, _config_map_key, MAX_CONFIG_BYTES),
     "binaryData": _map_of(_text),
     "immutable": _anything,
 }

@@ -15,7 +15,47 @@ def verdict(waiting, *others, **options):
 def test_a_refusal_gives_the_numbers():
     running = pod("r", quota="a", requests=8, node="n")
     reason = verdict(pod("p", quota="a", requests=4), running, quota("a", max=10)).reason
-    assert reason == "a has a runtime of 10 cores for cpu and uses 8 cores, so a request for 4 cores is 2 cores short."
+    assert reason == (
+        "The cpu runtime of a is 10 cores. It already uses 8 cores, so a request for 4 cores would exceed that limit "
+        "by 2 cores."
+    )
+
+
+@pytest.mark.parametrize(
+    ("quotas", "cause"),
+    [
+        # The parent's min is scaled to a third of 100 cores, and the child's to 30% of that.
+        (
+            [
+                *(quota(name, min=100, max=100, lends=False) for name in ("d", "e", "f")),
+                quota("a", parent="d", min=30, max=100, weight=1),
+                quota("b", parent="d", min=70, max=100, lends=False),
+            ],
+            ", because the scheduler rounds down",
+        ),
+        ([quota("a", max="9999m")], ""),
+        (
+            [quota("d", max=10), quota("a", parent="d", max=10), quota("b", parent="d", min="1m", max=1, lends=False)],
+            "",
+        ),
+    ],
+)
+def test_a_runtime_that_just_misses_is_exact_and_rounding_is_blamed_only_if_it_is_the_cause(quotas, cause):
+    running, waiting = pod("r", quota="a", requests=8, node="n"), pod("p", quota="a", requests=2)
+    result = verdict(waiting, running, *quotas)
+    assert result.reason == (
+        f"The cpu runtime of a is 9.999 cores{cause}. It already uses 8 cores, so a request for 2 cores would exceed "
+        "that limit by 0.001 cores."
+    )
+    assert admit_new(state_of(running, *quotas), POD.read(waiting)) == result
+
+
+def test_memory_that_just_misses_is_given_exactly():
+    limit = {"memory": 2**30 - 1}
+    result = verdict(pod("p", quota="a", requests={"memory": "1Gi"}), quota("a", max=limit), cluster={"memory": "8Gi"})
+    assert result.reason == (
+        "The memory runtime of a is 1,073,741,823 bytes. A request for 1Gi would exceed that limit by 1 byte."
+    )
 
 
 def test_a_non_preemptible_pod_must_fit_within_min():
@@ -47,13 +87,13 @@ def test_new_replicas_raise_the_runtime_of_an_idle_quota():
 @given(clusters())
 def test_a_hypothetical_pod_is_judged_as_it_would_be_once_created(cluster):
     manifests, options = cluster
-    for manifest in (each for each in manifests if each.get("status") == {"phase": "Pending"}):
-        others = [each for each in manifests if each is not manifest]
+    for manifest in (found for found in manifests if found.get("status") == {"phase": "Pending"}):
+        others = [other for other in manifests if other is not manifest]
         assert admit_new(state_of(*others, **options), POD.read(manifest)) == verdict(manifest, *others, **options)
 
 
 def evicted(*manifests, **options):
-    return [each.name for each in victims(state_of(*manifests, **options), read(POD, manifests), NOW)["a"]]
+    return [victim.name for victim in victims(state_of(*manifests, **options), read(POD, manifests), NOW)["a"]]
 
 
 def test_revoking_takes_the_least_important_pods_and_spares_what_fits():

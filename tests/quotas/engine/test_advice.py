@@ -5,10 +5,10 @@ from koordui.core.pods import POD
 from quotas.engine import records
 from quotas.engine.assessment import advise
 from quotas.engine.plan import plan_change
-from quotas.engine.preview import preview
 from quotas.engine.status import compute_from
 from tests import builders
 from tests.quotas.engine.changes import NO_PODS, PLAIN, ROOMY, group, leaf, stored
+from tests.quotas.engine.worlds import preview
 
 TREE = stored({"dept": group(cpu=10), "team": leaf("dept"), "solo": leaf()})
 NODES = [NODE.read(builders.node("n", allocatable={"cpu": 50, "memory": "1Gi"}))]
@@ -20,7 +20,7 @@ PODS = [
 
 def advice(change, quotas=TREE):
     plan = plan_change(quotas, change, NO_PODS, PLAIN)
-    return advise(plan, preview(compute_from(quotas, PODS, NODES, PLAIN, 0), plan.quotas, lambda *_: PODS, 0))
+    return advise(plan, preview(compute_from(quotas, PODS, NODES, PLAIN, 0), plan.quotas, lambda *_: PODS))
 
 
 @pytest.mark.parametrize(

@@ -21,23 +21,23 @@ RIVAL = pod("r", quota="b", requests=100, node="n")
 @pytest.mark.parametrize(
     ("others", "binding", "remedy"),
     [
-        ([quota("a", max=20)], "own_max", "Raise the max of a for cpu to 30."),
-        ([quota("a", parent="d", max=50), quota("d", max=20)], "ancestor", "Raise the max of d for cpu to 30."),
+        ([quota("a", max=20)], "own_max", "Raise the cpu max of a to 30."),
+        ([quota("a", parent="d", max=50), quota("d", max=20)], "ancestor", "Raise the cpu max of d to 30."),
         (
             [quota("a", max=50, weight=1), quota("b", max=100, weight=9999), RIVAL],
             "sibling",
-            "Raise the min of a for cpu to 29993m.",
+            "Raise the cpu min of a to 29993m.",
         ),
         (
             [quota("a", min=30, max=30), quota("b", min=90, max=90, lends=False)],
             "sibling",
-            "Lower the min of b for cpu to 70.",
+            "Lower the cpu min of b to 70.",
         ),
-        ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the shared weight of a for cpu to 50."),
+        ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the cpu shared weight of a to 50."),
         (
             [quota("a", max=50), pod("stray", requests=80, node="n")],
             "cluster",
-            "No quota change can admit it. Ask for less, or add capacity.",
+            "No quota change can admit these pods. Request less, or add nodes.",
         ),
     ],
 )
@@ -59,7 +59,7 @@ def test_each_pod_of_a_job_can_fit_while_the_job_cannot():
     manifests = [pod(f"p{index}", quota="a", requests=4, owner="Job/train") for index in range(3)]
     state = state_of(quota("a", max=10), *manifests)
     [job] = group_pods(read(POD, manifests))
-    assert all(admit(state, each).admitted for each in job.pods)
+    assert all(admit(state, member).admitted for member in job.pods)
     assert explain(state, job.pods).summary.startswith("2 of 3 pods would fit.")
     assert explain_new(state_of(quota("a", max=10)), job.pods[0], 3).fitting == 2
 
@@ -71,7 +71,7 @@ def test_a_pod_that_quota_does_not_block_is_said_to_be_so():
 def test_a_gang_outranks_the_owner():
     gang = {"gang.scheduling.koordinator.sh/name": "g"}
     pods = read(POD, [pod("a", owner="Job/x", annotations=gang), pod("b", owner="Job/y", annotations=gang), pod("c")])
-    assert [(each.name, len(each.pods)) for each in group_pods(pods)] == [("Gang/g", 2), ("Pod/c", 1)]
+    assert [(found.name, len(found.pods)) for found in group_pods(pods)] == [("Gang/g", 2), ("Pod/c", 1)]
 
 
 @quick
@@ -79,14 +79,14 @@ def test_a_gang_outranks_the_owner():
 def test_a_suggested_change_is_valid_and_admits_the_pod(cluster):
     manifests, options = cluster
     state = state_of(*manifests, **options)
-    for waiting in (each for each in read(POD, manifests) if not each.node):
+    for waiting in (found for found in read(POD, manifests) if not found.node):
         if suggestion := explain(state, [waiting]).suggestion:
             after = compute(with_specs(state, suggestion.specs), state.demand, state.total, state.setup)
             assert admit(after, waiting).admitted
-            for name, each in after.tree.quotas.items():
+            for name, edited in after.tree.quotas.items():
                 promised = total(after.tree.quotas[child].min for child in after.tree.children.get(name, ()))
                 assert name == ROOT or all(
-                    promised.get(key, 0) <= low <= each.max[key] for key, low in each.min.items()
+                    promised.get(key, 0) <= low <= edited.max[key] for key, low in edited.min.items()
                 )
 
 

@@ -40,7 +40,11 @@ def test_importing_the_same_file_again_changes_nothing():
 
 
 def test_an_export_has_parents_first_and_only_quotas_that_can_be_edited():
-    assert [each["metadata"]["name"] for each in yaml.safe_load_all(export_yaml(QUOTAS))] == [DEFAULT, "y", "a-team"]
+    assert [manifest["metadata"]["name"] for manifest in yaml.safe_load_all(export_yaml(QUOTAS))] == [
+        DEFAULT,
+        "y",
+        "a-team",
+    ]
 
 
 def test_text_that_kubectl_would_read_as_a_number_or_boolean_is_quoted():
@@ -65,8 +69,8 @@ def test_import_deletes_only_when_asked_and_never_a_built_in():
     ("manifests", "expected"),
     [
         ([builders.quota("a") | {"spec": {"Max": {"cpu": 1}}}], "spec.Max: There is no such field. Write max."),
-        ([builders.quota("a") | {"max": {"cpu": 1}}], "Check its indentation"),
-        ([builders.quota("a", max=1), builders.quota("a", max=2)], "gives this quota other values"),
+        ([builders.quota("a") | {"max": {"cpu": 1}}], "Check its spelling and its indentation"),
+        ([builders.quota("a", max=1), builders.quota("a", max=2)], "has different values for this quota"),
         ([builders.quota("a"), builders.quota("a", namespace="b")], "in two namespaces"),
     ],
 )

@@ -4,17 +4,16 @@ from hypothesis import given
 from koordui.core.pods import POD
 from koordui.core.resources import parse_resources
 from quotas.engine.admission import admit
-from quotas.engine.preview import preview
 from quotas.engine.records import ELASTIC_QUOTA
 from tests.builders import pod, quota
-from tests.quotas.engine.worlds import NOW, clusters, quick, read, state_of
+from tests.quotas.engine.worlds import clusters, preview, quick, read, state_of
 
 RUNNING = pod("r", quota="a", requests=8, node="n")
 
 
 def effect(before, after, pods, total=None, **options):
     state = state_of(*before, *pods, **options)
-    return preview(state, read(ELASTIC_QUOTA, after), lambda groups, which: read(POD, pods), NOW, total)
+    return preview(state, read(ELASTIC_QUOTA, after), lambda groups, which: read(POD, pods), total)
 
 
 def harms(result):
@@ -61,7 +60,7 @@ def test_pods_are_fetched_only_where_a_limit_moved():
     pods = [pod(name, quota=name, requests=20) for name in "ab"]
     state, fetched = state_of(quota("a", max=10), quota("b", max=10), *pods), []
     after = read(ELASTIC_QUOTA, [quota("a", max=20), quota("b", max=10)])
-    preview(state, after, lambda *call: fetched.append(call) or [], NOW)
+    preview(state, after, lambda *call: fetched.append(call) or [])
     assert fetched == [([("default", "a")], "pending")]
 
 
@@ -70,14 +69,16 @@ def test_pods_are_fetched_only_where_a_limit_moved():
 def test_a_preview_finds_every_verdict_that_changes(one, other):
     (manifests, options), pods = one, read(POD, one[0])
     before = state_of(*manifests, **options)
-    result = preview(before, read(ELASTIC_QUOTA, other[0]), lambda groups, which: pods, NOW)
+    result = preview(before, read(ELASTIC_QUOTA, other[0]), lambda groups, which: pods)
     applied = state_of(
         *(m for m in manifests if m["kind"] != "ElasticQuota"),
         *(m for m in other[0] if m["kind"] == "ElasticQuota"),
         **options,
     )
     changed = {
-        each.key for each in pods if not each.node and admit(before, each).admitted != admit(applied, each).admitted
+        waiting.key
+        for waiting in pods
+        if not waiting.node and admit(before, waiting).admitted != admit(applied, waiting).admitted
     }
     assert result.after.statuses == applied.statuses
     assert {flip.pod for flip in result.admitted + result.refused} == changed

@@ -70,6 +70,13 @@ def test_the_message_gives_the_room_that_is_left():
     )
 
 
+def test_the_message_says_when_no_min_is_left():
+    (problem,) = errors({"dept": group(cpu=8), "a": leaf("dept", cpu=8)}, {"a": leaf("dept", cpu=9)})
+    assert problem.message == (
+        "All of dept's cpu min is assigned to its children, so the min of a can be at most 8, not 9."
+    )
+
+
 def test_every_error_is_reported():
     problems = errors(TREE, {"a": leaf("dept", cpu=101), "new": leaf("gone")})
     assert [problem.code for problem in problems] == ["min_above_max", "min_above_parent", "parent_missing"]
@@ -106,7 +113,7 @@ def test_a_strict_key_keeps_max_above_used():
     spec = leaf(annotations={records.STRICT_KEYS: '["cpu"]'})
     quotas = [quota_from("a", spec, Observed(used={"cpu": 50 * UNIT}))]
     assert plan_change(quotas, {"a": replace(spec, max={"cpu": 50})}, NO_PODS, PLAIN).steps
-    with pytest.raises(Invalid, match="uses 50 cpu"):
+    with pytest.raises(Invalid, match="uses 50 of cpu"):
         plan_change(quotas, {"a": replace(spec, max={"cpu": 49})}, NO_PODS, PLAIN)
 
 
@@ -121,7 +128,7 @@ def test_with_guaranteed_usage_a_min_must_fit_beside_what_siblings_use():
     ]
     setup = KoordinatorConfig(guarantee_usage=True)
     assert plan_change(quotas, {"a": leaf("top", cpu=5, labels=IN_TREE)}, NO_PODS, setup).steps
-    with pytest.raises(Invalid, match="top is 1 cpu short"):
+    with pytest.raises(Invalid, match=r"top cannot guarantee the cpu min of a\. It would need 1 more"):
         plan_change(quotas, {"a": leaf("top", cpu=6, labels=IN_TREE)}, NO_PODS, setup)
 
 
@@ -160,12 +167,12 @@ def test_a_defect_is_named_and_repairable(quotas, found, repair):
     assert defects(plan_change(quotas, repair, NO_PODS, PLAIN).quotas, PLAIN) == []
 
 
-def test_of_two_namesakes_the_one_named_by_namespace_is_deleted():
+def test_of_two_duplicates_the_one_named_by_namespace_is_deleted():
     quotas = stored({"a": leaf()}) + stored({"a": leaf(namespace="other")})
     plan = plan_change(quotas, {"quotas/a": None}, NO_PODS, PLAIN)
     assert [(step.before.namespace, step.after) for step in plan.steps] == [("quotas", None)]
     assert [quota.namespace for quota in plan.quotas] == ["other"]
-    with pytest.raises(Invalid, match="name it with its namespace"):
+    with pytest.raises(Invalid, match="give its namespace as well as its name"):
         plan_change(quotas, {"a": None}, NO_PODS, PLAIN)
 
 

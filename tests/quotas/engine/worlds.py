@@ -7,8 +7,9 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.resources import format_resources
+from quotas.engine.preview import compare
 from quotas.engine.records import ELASTIC_QUOTA, quota_from
-from quotas.engine.status import compute_from
+from quotas.engine.status import compute, compute_from
 from tests.builders import node, pod, quota
 
 NOW = 1_800_000_000.0
@@ -27,11 +28,19 @@ def state_of(*manifests, cluster=100, **options):
 
 
 def runtimes(state, resource="cpu"):
-    return {name: format_resources(each.runtime)[resource] for name, each in state.statuses.items() if each.runtime}
+    return {
+        name: format_resources(status.runtime)[resource] for name, status in state.statuses.items() if status.runtime
+    }
 
 
 def with_specs(state, specs):
-    return [quota_from(name, specs[name]) if name in specs else each for name, each in state.tree.quotas.items()]
+    return [quota_from(name, specs[name]) if name in specs else old for name, old in state.tree.quotas.items()]
+
+
+def preview(before, quotas, fetch, total=None):
+    """The impact of replacing all the quotas and, if it is given, the cluster total."""
+    after = compute(quotas, before.demand, before.total if total is None else total, before.setup, before)
+    return compare(before, after, fetch, NOW)
 
 
 @st.composite

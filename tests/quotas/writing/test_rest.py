@@ -126,4 +126,4 @@ def test_a_name_with_a_slash_is_an_error_in_the_forms_too(admin):
     form = {"name": "a/b", "namespace": "default", "resource": "cpu", "max": "1"}
     for page, body in (("new", form), ("import", {"text": json.dumps(quota("a/b", max=1))})):
         answer = people.session(admin).post(f"{PAGES}/quotas/-/{page}/", body)
-        assert (answer.status_code, "is not a quota name" in answer.text) == (200, True)
+        assert (answer.status_code, "is not a valid name" in answer.text) == (200, True)
