@@ -137,7 +137,7 @@ def _bar_chart(rows: list[TotalsRow], series: dict[str, list[Any]], unit: str) -
 
 
 def _heat_map(nodes: NodeQuerySet, measure: HeatMeasure, key: str) -> list[dict[str, Any]]:
-    """The data for ``heat-map.js``: a band for each of the largest groups. Nodes go by name, so cells keep their places."""
+    """The data for ``heat-map.js``: a band for each large group. Nodes are sorted by name, so cells never move."""
     groups: dict[str | None, dict[str, int | None]] = {}
     for name, amount, whole, value in sorted(
         nodes.values_list("name", measure.column, measure.whole, label_value(key))

@@ -1,4 +1,4 @@
-"""What the figures leave out reaches the pages, the overview and REST."""
+"""Eviction, pinned cores and GPU health reach the pages, the overview and REST."""
 
 import json
 

@@ -64,7 +64,7 @@ def test_bad_filters_are_refused_with_their_field(fleet, api, admin):
     assert api.get(f"{API}/nodes/nowhere/").status_code == 404
 
 
-def test_the_detail_derives_each_figure(fleet, api):
+def test_the_detail_explains_each_value(fleet, api):
     node = api.get(f"{API}/nodes/a/").json()
     batch = node["derivation"]["waterfalls"][2]
     assert [step["amount"] for step in batch["steps"]] == ["100k", "-40k", "-3k", "-4k", "53k"]
@@ -127,8 +127,8 @@ def test_a_malformed_policy_leaves_the_last_good_one_in_force(fleet, mirror, clu
     mirror.settle()
     set_policy(mirror, text='{"enable": "yes"}')
     mirror.settle()
-    standing = NodePolicy.objects.get(kind="colocation")
-    assert ("enable" in standing.error, standing.nodes, standing.agreeing) == (True, 3, 1)
+    policy = NodePolicy.objects.get(kind="colocation")
+    assert ("enable" in policy.error, policy.nodes, policy.agreeing) == (True, 3, 1)
     assert snapshot.policies(cluster).colocation.values["midUnallocatedPercent"] == 50
     assert Node.objects.get(name="b").mid_cpu == 68.5
 
@@ -142,7 +142,7 @@ def test_a_policy_put_over_rest_reaches_the_node(fleet, kube, cluster, api):
     eventually(lambda: offered(kube, "a") == "21300")
 
 
-def test_findings_name_each_trouble_for_those_who_may_see_nodes(fleet, mirror, cluster, admin):
+def test_findings_name_each_problem_for_those_who_may_see_nodes(fleet, mirror, cluster, admin):
     set_policy(mirror, "amplification", resourceAmplificationRatio={"cpu": 2})
     set_policy(mirror, "cpu-normalization", text="{")
     mirror.settle()
