@@ -30,7 +30,7 @@ def overview(request: ClusterRequest, name: str) -> HttpResponse:
         **_resource_choice(request, quota),
         "linkable": scope.linkable([quota.parent]),
         "defects": scope.redact(quota.defects),
-        "mismatched_resources": conditions.runtime_mismatches(quota.status),
+        "mismatched_resources": by_importance(conditions.runtime_mismatches(quota.status)),
         "non_preemptible": list(_non_preemptible(quota)),
         "blocked_workloads": scope.pending_workloads().filter(scope.in_subtree(name), admitted=False).count(),
         "page": page,

@@ -73,6 +73,30 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     expect(page.locator('input[value="22"]')).to_be_visible()
 
 
+def test_no_table_is_cut_off_at_1280_px_with_long_names(stack, kube, visit, admin):
+    def amounts(cores):
+        gpus = {scene.GPU: 8, "koordinator.sh/gpu-memory-ratio": 800}
+        return {"cpu": cores, "memory": f"{cores}Gi", "kubernetes.io/batch-cpu": cores * 1000, **gpus}
+
+    department, team = "machine-learning-platform-research-and-development-emea", "x" * 63
+    annotations = {BUDGETS: '{"NVIDIA-A100-SXM4-80GB": 2}', RUNTIME: '{"cpu": "3"}'}
+    kube.create(quota(department, is_parent=True, min=amounts(1500), max=amounts(3000)))
+    kube.create(quota(team, parent=department, min=amounts(100), max=amounts(1200), annotations=annotations))
+    kube.create(pod(f"{team}-0", quota=team, requests=amounts(1250), node="n1", preemptible=False))
+    kube.create(pod(f"{team}-1", quota=team, requests=amounts(1250), owner=f"Job/{team}"))
+    stack.settle()
+    job = PendingWorkload.objects.get(quota=team)
+    page = visit(admin, viewport={"width": 1280, "height": 800})
+    tabs = [f"quotas/{team}/{tab}" for tab in ("", "runtime/", "pods/")]
+    for path in ("quotas/", f"quotas/{department}/", *tabs, "pods/", "pending/", f"pending/{job.pk}/"):
+        page.goto(f"{PAGES}/{path}")
+        expect(page.locator("main")).to_contain_text(team)
+        hidden = page.locator("html, .scroll").evaluate_all(
+            "boxes => boxes.map(box => box.scrollWidth - box.clientWidth)"
+        )
+        assert not any(hidden), path
+
+
 def test_a_pasted_manifest_is_judged_and_its_markup_stays_text(visit, admin):
     page = visit(admin)
     page.goto(f"{PAGES}/pending/")
