@@ -1,1 +1,1 @@
-"""What spans the apps: the overview, search and each cluster's settings."""
+"""The pages that span the apps: the overview, search and each cluster's settings."""

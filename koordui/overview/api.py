@@ -13,17 +13,22 @@ from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import idempotent, write
 from koordui.cluster.models import Cluster
 from koordui.overview import cluster_settings
-from koordui.overview.findings import ranked
+from koordui.overview.findings import all_findings
 from koordui.web.rest import StrictSerializer
 from koordui.web.write_options import options_of
 
 
 class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
-    fresh = serializers.BooleanField(read_only=True, help_text="The mirror and the figures are at most 15 s old.")
+    fresh = serializers.BooleanField(
+        read_only=True,
+        help_text="koordui's copy of the cluster, and all that it computes from it, is at most 15 s old.",
+    )
     error = serializers.SerializerMethodField()
-    setup = serializers.SerializerMethodField(help_text="Koordinator's version, arguments and gates, as in force.")
+    setup = serializers.SerializerMethodField(
+        help_text="Koordinator's version, scheduler arguments and feature gates, with the overrides applied."
+    )
     overrides = serializers.DictField(
-        required=False, help_text="Options that an admin set over those that were detected. Null removes one."
+        required=False, help_text="The options that an admin has set in place of the detected ones. Null removes one."
     )
 
     class Meta:
@@ -43,7 +48,9 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
 
     def get_error(self, cluster: Cluster) -> str:
         access = access_of(self.context["request"])
-        return cluster.error and (cluster.error if access.has(Role.VIEWER, cluster) else "It cannot be read.")
+        return cluster.error and (
+            cluster.error if access.has(Role.VIEWER, cluster) else "koordui cannot read this cluster."
+        )
 
     @extend_schema_field(serializers.DictField())
     def get_setup(self, cluster: Cluster) -> dict[str, Any]:
@@ -65,7 +72,7 @@ class ClusterDetailView(ClusterView):
     serializer_class = ClusterSerializer
 
     def get(self, request: Request) -> Response:
-        """One cluster."""
+        """The state and the settings of one cluster."""
         return Response(self.get_serializer(self.cluster).data)
 
     @write(ClusterSerializer, {200: ClusterSerializer})
@@ -74,17 +81,19 @@ class ClusterDetailView(ClusterView):
         """Switch mode, freeze or thaw, require approval, resume held automation, or override detected options."""
         options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
-        update = cluster_settings.plan(self.access, self.cluster, dict(body.validated_data))
+        update = cluster_settings.plan_update(self.access, self.cluster, dict(body.validated_data))
         if options["dry_run"]:
             update.check()
             return Response({"after": update.fields, "errors": [], **update.details()})
-        update.make(self.access, options["confirm"], options["reason"])
+        update.save(self.access, options["confirm"], options["reason"])
         return self.get(request)
 
 
 class FindingSerializer(serializers.Serializer[Any]):
     code = serializers.CharField()
-    severity = serializers.IntegerField(help_text="0: work is blocked or at risk; 1: a warning; 2: for information.")
+    severity = serializers.IntegerField(
+        help_text="0 means that work is blocked or at risk, 1 is a warning, and 2 is a notice."
+    )
     count = serializers.IntegerField()
     title = serializers.CharField()
     detail = serializers.CharField()
@@ -96,5 +105,5 @@ class FindingListView(ClusterView):
 
     @extend_schema(responses=FindingSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """What is wrong, the worst first."""
-        return self.get_paginated_response(self.paginate_queryset(ranked(self.access, self.cluster)))
+        """The problems in the cluster, with the most severe first."""
+        return self.get_paginated_response(self.paginate_queryset(all_findings(self.access, self.cluster)))

@@ -1,4 +1,4 @@
-"""What an admin sets on a cluster, for the page and for REST alike."""
+"""Checking and saving a cluster's settings. The page and REST both call `plan_update`, then `SettingsUpdate.save`."""
 
 from copy import copy
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from django.urls import reverse
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes.operations import Operation
 from koordui.changes.submit import WAIT_SECONDS
 from koordui.cluster.models import Cluster
 from koordui.cluster.thread_limits import request_thread_limit
@@ -26,12 +27,12 @@ from noderesources.reconcile import control_mode
 class SettingsUpdate:
     cluster: Cluster
     fields: dict[str, Any]
-    """The new values of those that change."""
+    """The new values of the cluster's fields that change."""
     options: dict[str, Any] = field(default_factory=dict)
     """The overrides that change. None removes one."""
-    verdict: ValidationResult = field(default_factory=ValidationResult)
+    validation: ValidationResult = field(default_factory=ValidationResult)
     preview: control_mode.ModePreview | None = None
-    """Of the Nodes that koordui would then write."""
+    """What koordui would write to Nodes after the update."""
 
     @property
     def resumes(self) -> bool:
@@ -43,21 +44,28 @@ class SettingsUpdate:
 
     @property
     def needs_review(self) -> bool:
-        """Whether it can make koordui write to the cluster."""
-        return self.resumes or self.thaws or self.preview is not None or bool(self.verdict.errors)
+        """Whether the page must show a preview first, because the update is refused or leads to writes."""
+        return self.resumes or self.thaws or self.preview is not None or bool(self.validation.errors)
+
+    @property
+    def button_label(self) -> str:
+        if mode := self.fields.get("mode"):
+            return f"Switch to {mode} mode"
+        return "Resume" if self.resumes else "Thaw" if self.thaws else "Save options" if self.options else "Save"
 
     def details(self) -> dict[str, Any]:
+        """What REST returns with a dry run, or with a refusal of unconfirmed harms."""
         preview = self.preview and self.preview.presented()
-        return {"harms": self.verdict.harms, "warnings": self.verdict.warnings, "preview": preview}
+        return {"harms": self.validation.harms, "warnings": self.validation.warnings, "preview": preview}
 
     def check(self) -> None:
-        if self.verdict.errors:
-            raise RequestRefused(409, self.verdict.errors)
+        if self.validation.errors:
+            raise RequestRefused(409, self.validation.errors)
 
-    def make(self, access: Access, confirm: bool, reason: str) -> None:
+    def save(self, access: Access, confirm: bool, reason: str) -> None:
         self.check()
-        if self.verdict.harms and not confirm:
-            raise RequestRefused(409, self.verdict.harms, **self.details())
+        if self.validation.harms and not confirm:
+            raise RequestRefused(409, self.validation.harms, **self.details())
         if not self.fields:
             return
         cluster = self.cluster
@@ -67,35 +75,39 @@ class SettingsUpdate:
             if self.options:
                 self.fields["overrides"] = _merged(cluster.overrides, self.options)
                 enqueue(cluster, EVERYTHING)
-                transaction.on_commit(self._compute)
+                transaction.on_commit(self._reconcile)
             before = {name: getattr(cluster, name) for name in self.fields}
             if "mode" in self.fields:
                 control_mode.switch(cluster, self.fields["mode"])
             cluster.update(**self.fields)
-            where = {"cluster": cluster.name, "object": cluster.name}
-            access.actor.record("cluster.update", before=before, after=self.fields, reason=reason, **where)
+            access.actor.record(
+                "cluster.update",
+                cluster=cluster.name,
+                object=cluster.name,
+                before=before,
+                after=self.fields,
+                reason=reason,
+            )
             set_result_url(reverse("cluster-settings", args=[cluster.name]))
 
-    def _compute(self) -> None:
-        """So that the next read shows the effect. A worker does it if too many requests are waiting already."""
+    def _reconcile(self) -> None:
+        """Reconcile now, so that the next read shows the effect. If too many requests wait, a worker does it."""
         with request_thread_limit(self.cluster.pk) as may_wait:
             if may_wait:
                 catch_up(self.cluster, EVERYTHING, WAIT_SECONDS)
 
 
-def plan(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> SettingsUpdate:
-    """Writes nothing. In ``overrides``, None removes an option. Raises Invalid."""
+def plan_update(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> SettingsUpdate:
+    """Work out what would change, and save nothing. In ``overrides``, None removes an option. Raises Invalid."""
     access.require(Role.ADMIN, cluster)
-    asked = wanted.get("overrides", {})
-    typed = (
-        KoordinatorConfig().with_options({name: value for name, value in asked.items() if value is not None}).options()
-    )
-    options = {name: None if value is None else typed[name] for name, value in asked.items()}
+    overrides = wanted.get("overrides", {})
+    typed = KoordinatorConfig().with_options(_merged({}, overrides)).options()
+    options = {name: None if value is None else typed[name] for name, value in overrides.items()}
     options = {name: value for name, value in options.items() if value != cluster.overrides.get(name)}
     wanted = wanted | {"overrides": _merged(cluster.overrides, options)}
     fields = {name: value for name, value in wanted.items() if value != getattr(cluster, name)}
     update = SettingsUpdate(cluster, fields, options)
-    _judge(update)
+    _validate(update)
     return update
 
 
@@ -103,32 +115,32 @@ def _merged(overrides: dict[str, Any], options: dict[str, Any]) -> dict[str, Any
     return {name: value for name, value in (overrides | options).items() if value is not None}
 
 
-def _judge(update: SettingsUpdate) -> None:
-    cluster, verdict = update.cluster, update.verdict
+def _validate(update: SettingsUpdate) -> None:
+    cluster, validation = update.cluster, update.validation
     mode = update.fields.get("mode", cluster.mode)
-    # As it will be, but for the mode, from which a switch starts.
+    # The cluster as it will be. It keeps the old mode, because the preview of a switch starts from that.
     after = copy(cluster)
     after.assign(**update.fields | {"mode": cluster.mode})
-    # Thawing a held cluster starts nothing: the preview then belongs to the resuming.
+    # Thawing a cluster that is on hold starts no writes. They are previewed when it is resumed.
     restarts = update.resumes or (update.thaws and not after.held)
-    new_figures = mode == Cluster.Mode.CONTROL and update.options
-    if mode != cluster.mode or new_figures or (restarts and control_mode.has_writes(cluster)):
-        nodes, update.preview = control_mode.preview(after, mode)
-        verdict.extend(nodes)
+    recomputes_nodes = mode == Cluster.Mode.CONTROL and update.options
+    if mode != cluster.mode or recomputes_nodes or (restarts and control_mode.has_writes(cluster)):
+        node_validation, update.preview = control_mode.preview(after, mode)
+        validation.extend(node_validation)
     if mode != cluster.mode and after.frozen:
         message = f"Cluster {cluster.name} is frozen, and a change of mode writes to Nodes. Thaw it first."
-        verdict.errors.append(Problem("frozen", cluster.name, "mode", message))
+        validation.errors.append(Problem("frozen", cluster.name, "mode", message))
     if restarts and not (cluster.synced and cluster.fresh):
-        message = f"koordui is not in step with {cluster.name}, so it cannot yet tell all that it would write there."
+        message = f"koordui's copy of {cluster.name} is not up to date, so it cannot yet show all that it would write."
         if update.resumes:
-            verdict.errors.append(Problem("not_synced", cluster.name, "held", f"{message} Resume once it is."))
+            validation.errors.append(Problem("not_synced", cluster.name, "held", f"{message} Try again once it is."))
         else:
-            verdict.warnings.append(Problem("not_synced", cluster.name, "frozen", message))
-    operations: list[Any] = []
+            validation.warnings.append(Problem("not_synced", cluster.name, "frozen", message))
+    operations: list[Operation] = []
     if restarts:
-        writes, operations = pending_writes.waiting_writes(cluster)
-        # A held cluster's database may be from a backup, which does not know what was unpinned or kept since.
-        (verdict.harms if update.resumes else verdict.warnings).extend(writes)
+        writes, operations = pending_writes.due_writes(cluster)
+        # A held cluster's database may be from a backup, which lacks the later unpins and kept loans.
+        (validation.harms if update.resumes else validation.warnings).extend(writes)
     if update.resumes:
-        verdict.warnings += pending_writes.running_loans(cluster)
-    verdict.edit = digest([update.fields | {"overrides": update.options}, operations])
+        validation.warnings += pending_writes.running_loans(cluster)
+    validation.edit = digest([update.fields | {"overrides": update.options}, operations])

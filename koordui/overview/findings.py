@@ -6,7 +6,7 @@ from noderesources import findings as nodes
 from quotas import findings as quotas
 
 
-def ranked(access: Access, cluster: Cluster) -> list[Finding]:
-    """The worst first. Counts do not rank them, so that rows stay put while figures move."""
+def all_findings(access: Access, cluster: Cluster) -> list[Finding]:
+    """The findings of every app, with the most severe first. Counts are ignored, so that rows keep their order."""
     found = [finding for app in (quotas, nodes, changes) for finding in app.findings(access, cluster)]
     return sorted(found, key=lambda finding: finding.severity)

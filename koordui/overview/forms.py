@@ -1,4 +1,4 @@
-"""The forms of a cluster's settings. Each says only what its author changed."""
+"""The forms of the search box and of a cluster's settings."""
 
 from typing import Any
 
@@ -6,22 +6,23 @@ import msgspec
 from django import forms
 from django.http import QueryDict
 
+from koordui.audit.actors import MAX_REASON
 from koordui.cluster.models import Cluster
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
 
-_LIST = 'It is JSON, such as {"cpu": "100", "memory": "1Ti"}.'
-HELP = {
+_JSON_HINT = 'Write it as JSON, such as {"cpu": "100", "memory": "1Ti"}.'
+OPTION_HELP = {
     "version": "Koordinator's release, such as v1.8, or main. Releases round and calculate differently.",
-    "enableRuntimeQuota": "A pod must fit its quota's runtime. When this is false, it must only fit the max.",
+    "enableRuntimeQuota": "A pod must fit within its quota's runtime. When this is false, the limit is the quota's max.",
     "enableMinQuotaScale": "When the children's mins add up to more than there is to share, each is scaled down.",
     "enableCheckParentQuota": "A pod must also fit every ancestor of its quota.",
     "disableDefaultQuotaPreemption": "Pods of the default quota are never preempted.",
     "monitorAllQuotas": "The scheduler evicts pods of a quota that uses more than its runtime.",
     "delayEvictTime": "How long a quota may exceed its runtime before its pods are evicted, such as 120s or 5m.",
     "revokePodInterval": "How often the scheduler looks for quotas that exceed their runtime, such as 1s.",
-    "defaultQuotaGroupMax": f"The max that the scheduler gives the default quota. {_LIST}",
-    "systemQuotaGroupMax": f"The max that the scheduler gives the system quota. {_LIST}",
+    "defaultQuotaGroupMax": f"The max that the scheduler gives the default quota. {_JSON_HINT}",
+    "systemQuotaGroupMax": f"The max that the scheduler gives the system quota. {_JSON_HINT}",
     "quotaGroupNamespace": "The namespace in which the scheduler creates the root, system and default quotas.",
     "MultiQuotaTree": "Quota profiles divide the nodes among several quota trees.",
     "ElasticQuotaGuaranteeUsage": "No quota lends its min, and what a quota's running pods use is guaranteed to it.",
@@ -41,78 +42,98 @@ HELP = {
 }
 
 
-def _spelt(value: object) -> str:
+NO_OVERRIDE = "No override"
+SWITCHES = ("frozen", "require_approval", "held")
+
+
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-class SwitchesForm(forms.Form):
-    """Each button sends one of these."""
+class SearchForm(forms.Form):
+    q = forms.CharField(max_length=320)
+
+
+class SettingsForm(forms.Form):
+    """What the settings page and its preview send. It has a field for each option of `KoordinatorConfig`.
+
+    It is always bound. An option that was not sent keeps its stored override, and an empty one has no override.
+    """
+
+    data: dict[str, str]
 
     frozen = forms.NullBooleanField()
     require_approval = forms.NullBooleanField()
     held = forms.NullBooleanField()
-
-    def wanted(self) -> dict[str, bool]:
-        self.full_clean()
-        return {name: value for name, value in self.cleaned_data.items() if value is not None}
-
-
-class OptionsForm(forms.Form):
-    """A field for each option of `KoordinatorConfig`. An empty one leaves the option as it was found."""
+    reason = forms.CharField(required=False, max_length=MAX_REASON)
+    reviewed = forms.BooleanField(required=False)
+    confirm = forms.CharField(required=False)
+    """The digest of the harms that the admin has confirmed."""
 
     def __init__(self, cluster: Cluster, data: QueryDict | None = None, disabled: bool = False) -> None:
-        initial = {name: _spelt(value) for name, value in cluster.overrides.items()}
-        super().__init__(None if data is None else data.copy(), auto_id="option-%s", initial=initial)
+        stored = {name: _as_text(value) for name, value in cluster.overrides.items()}
+        super().__init__(stored | (data.dict() if data else {}), auto_id="option-%s", initial=stored)
         self.cluster, self.defaults = cluster, KoordinatorConfig().options()
-        choices = [("", "As found"), ("true", "true"), ("false", "false")]
+        self.options: dict[str, object] = {}
+        """After validation, the overrides that the admin changed. None removes one."""
+        choices = [("", NO_OVERRIDE), ("true", "true"), ("false", "false")]
         for name, default in self.defaults.items():
-            text = forms.TextInput({"size": 12, "placeholder": "As found"})
+            text = forms.TextInput({"size": 12, "placeholder": NO_OVERRIDE})
             self.fields[name] = forms.CharField(
                 required=False,
                 disabled=disabled,
                 show_hidden_initial=True,
-                help_text=HELP[name],
+                help_text=OPTION_HELP[name],
                 widget=forms.Select(choices=choices) if isinstance(default, bool) else text,
             )
+            self.data.setdefault(self[name].html_initial_name, stored.get(name, ""))
 
-    def clean(self) -> dict[str, Any]:
-        """Only the options that the author changed, with None for one that they emptied."""
-        options = {}
-        for name in [name for name in self.changed_data if name in self.cleaned_data]:
-            try:
-                self._check_unmoved(name, self.cleaned_data[name])
-                options[name] = self._value(name, self.cleaned_data[name])
-            except forms.ValidationError as error:
-                self.add_error(name, error)
-        return options
+    def clean(self) -> None:
+        for name in self.changed_data:
+            if name in self.defaults and name in self.cleaned_data:
+                try:
+                    self._check_conflict(name, self.cleaned_data[name])
+                    self.options[name] = self._parse(name, self.cleaned_data[name])
+                except forms.ValidationError as error:
+                    self.add_error(name, error)
 
-    def _check_unmoved(self, name: str, text: str) -> None:
-        stored, shown = self.initial.get(name, ""), self[name].html_initial_name
-        if stored not in (text, self.data.get(shown, stored)):
-            # The author has now seen the other value, so saving again replaces it.
-            self.data[shown] = stored  # type: ignore[index]
-            now = stored or "As found"
+    def _check_conflict(self, name: str, text: str) -> None:
+        stored, hidden_name = self.initial.get(name, ""), self[name].html_initial_name
+        if stored not in (text, self.data[hidden_name]):
+            # The admin has now seen the other value, so saving again replaces it.
+            self.data[hidden_name] = stored
+            now = stored or NO_OVERRIDE
             raise forms.ValidationError(f"Someone else has since set {name} to “{now}”. Save again to replace that.")
 
-    def _value(self, name: str, text: str) -> object:
+    def _parse(self, name: str, text: str) -> object:
         if not text:
             return None
         try:
             value = msgspec.json.decode(text) if isinstance(self.defaults[name], dict) else text
             return KoordinatorConfig().with_options({name: value}).options()[name]
         except (msgspec.DecodeError, RecursionError) as error:
-            raise forms.ValidationError(f"{name} cannot be read. {_LIST}") from error
+            raise forms.ValidationError(f"{name} cannot be read. {_JSON_HINT}") from error
         except Invalid as invalid:
             raise forms.ValidationError(str(invalid)) from invalid
 
-    def rows(self) -> list[dict[str, Any]]:
+    def changes(self) -> dict[str, Any]:
+        """The argument for `plan_update`. The form must be valid."""
+        switches = {name: self.cleaned_data[name] for name in SWITCHES if self.cleaned_data[name] is not None}
+        return switches | ({"overrides": self.options} if self.options else {})
+
+    def changes_as_sent(self) -> dict[str, str]:
+        """The part of the data that asks for `changes`, which a preview sends again."""
+        names = [*SWITCHES, *self.options, *(self[name].html_initial_name for name in self.options)]
+        return {name: self.data[name] for name in names if name in self.data}
+
+    def option_rows(self) -> list[dict[str, Any]]:
         detected, usable = usable_options(self.cluster.detected), usable_options(self.cluster.overrides)
         return [
             {
                 "field": self[name],
-                "found": "Unlimited"
+                "value": "Unlimited"
                 if name not in detected and isinstance(default, dict)
-                else _spelt(detected.get(name, default)),
+                else _as_text(detected.get(name, default)),
                 "detected": name in detected,
                 "ignored": name in self.cluster.overrides and name not in usable,
             }

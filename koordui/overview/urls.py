@@ -2,7 +2,6 @@ from django.urls import path
 
 from koordui.cluster.models import Cluster
 from koordui.overview import api, views
-from koordui.overview.settings_page import cluster_settings, switch_mode
 
 urlpatterns = [
     path("", views.home, name="home"),
@@ -12,8 +11,8 @@ cluster_pages = [
     path("", views.overview, name="overview"),
     path("status/", views.status, name="cluster-status"),
     path("search/", views.search, name="search"),
-    path("settings/", cluster_settings, name="cluster-settings"),
-    *(path(f"settings/{mode}/", switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
+    path("settings/", views.settings, name="cluster-settings"),
+    *(path(f"settings/{mode}/", views.switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]
 cluster_api = [
     path("", api.ClusterDetailView.as_view(), name="api-cluster"),

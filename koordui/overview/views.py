@@ -1,6 +1,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
+from django.contrib import messages
 from django.db.models import Count, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
@@ -10,7 +12,11 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
-from koordui.overview.findings import ranked
+from koordui.cluster.models import Cluster, WatchStatus
+from koordui.core.problems import Invalid, Problem
+from koordui.overview.cluster_settings import SettingsUpdate, plan_update
+from koordui.overview.findings import all_findings
+from koordui.overview.forms import SearchForm, SettingsForm
 from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
 from noderesources.amounts import RESOURCES, CapacityTotals
@@ -18,13 +24,20 @@ from noderesources.models import ClusterCapacity
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
 
+_UNCONFIRMED = Problem(
+    "unconfirmed",
+    "",
+    "confirm",
+    "Read the harmful effects below and tick the box. They may have changed since you last saw them.",
+)
 
-class Gauge(NamedTuple):
+
+class CapacityBar(NamedTuple):
     resource: str
-    whole: int
+    allocatable: int
     requested: int
     used: int | None
-    """None unless it is measured."""
+    """None if no node reports its usage of the resource."""
 
 
 def home(request: HttpRequest) -> HttpResponse:
@@ -38,19 +51,19 @@ def home(request: HttpRequest) -> HttpResponse:
 def overview(request: ClusterRequest) -> HttpResponse:
     access, cluster = request.access, request.cluster
     scope = QuotaScope(access, cluster)
-    quotas, waiting = scope.quotas(), scope.pending_workloads()
+    quotas, pending = scope.quotas(), scope.pending_workloads()
     context: dict[str, Any] = {}
     if scope.whole:
         totals = ClusterCapacity.objects.totals(cluster).offered()
-        context = {"totals": totals, "gauges": list(_gauges(totals)), **capacity_history(request)}
+        context = {"totals": totals, "capacity_bars": list(_capacity_bars(totals)), **capacity_history(request)}
     else:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
     context |= {
-        "findings": ranked(access, cluster),
+        "findings": all_findings(access, cluster),
         "quotas": quotas.exclude(name=ROOT).aggregate(
             count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))
         ),
-        "pending": waiting.aggregate(
+        "pending": pending.aggregate(
             count=Sum("pod_count", default=0), refused=Sum("pod_count", filter=Q(admitted=False), default=0)
         ),
         "changes": visible_changes(access, cluster).order_by("-pk")[:6],
@@ -58,21 +71,87 @@ def overview(request: ClusterRequest) -> HttpResponse:
     return render(request, "overview/overview.html", context)
 
 
-def _gauges(totals: CapacityTotals) -> Iterator[Gauge]:
+def _capacity_bars(totals: CapacityTotals) -> Iterator[CapacityBar]:
     for resource in RESOURCES.values():
-        whole, requested = totals.allocatable.get(resource, 0), totals.requested.get(resource, 0)
-        if whole or requested:
-            yield Gauge(resource, whole, requested, totals.amount("used", resource))
+        allocatable, requested = totals.allocatable.get(resource, 0), totals.requested.get(resource, 0)
+        if allocatable or requested:
+            yield CapacityBar(resource, allocatable, requested, totals.amount("used", resource))
 
 
 @cluster_page()
 def status(request: ClusterRequest) -> HttpResponse:
-    """What an open page polls: how the cluster stands, and whether its figures have moved."""
+    """Open pages poll this for the banners, and for the generation that tells them when to refresh."""
     return render(request, "overview/status.html")
 
 
 @cluster_page()
 def search(request: ClusterRequest) -> HttpResponse:
-    text, as_typed = request.GET.get("q", ""), bool(request.headers.get("HX-Request"))
-    context = {"text": text, "hits": find_by_name(request.access, request.cluster, text, 5 if as_typed else 25)}
-    return render(request, "overview/search_popup.html" if as_typed else "overview/search.html", context)
+    """The results of the search box: a popup while the user types, and a page after Enter."""
+    form, popup = SearchForm(request.GET), "HX-Request" in request.headers
+    scope, limit = QuotaScope(request.access, request.cluster), 5 if popup else 25
+    results = find_by_name(scope, form.cleaned_data["q"], limit) if form.is_valid() else {}
+    context = {"text": (form["q"].value() or "").strip(), "results": results, "limit": limit}
+    return render(request, "overview/search_popup.html" if popup else "overview/search.html", context)
+
+
+@cluster_page(Role.VIEWER)
+def settings(request: ClusterRequest) -> HttpResponse:
+    """A setting that makes koordui write to the cluster is previewed before it is saved.
+
+    A GET that asks for such a setting shows that preview, so that the browser can go back to it.
+    """
+    access, cluster, posted = request.access, request.cluster, request.method == "POST"
+    if posted:
+        access.require(Role.ADMIN, cluster)
+    form = SettingsForm(cluster, request.POST if posted else request.GET, disabled=not access.has(Role.ADMIN, cluster))
+    if not form.is_valid() or not (posted or form.changes()):
+        return _settings_page(request, form)
+    update = plan_update(access, cluster, form.changes())
+    if posted and (form.cleaned_data["reviewed"] or not update.needs_review):
+        return _save_settings(request, form, update)
+    # A preview explains one setting, so a second one must not be saved along with it.
+    if update.needs_review and len(update.fields) == 1:
+        return _review_page(request, form, update, update.validation.errors)
+    return redirect("cluster-settings", cluster.name)
+
+
+@cluster_page(Role.ADMIN)
+def switch_mode(request: ClusterRequest, mode: Cluster.Mode) -> HttpResponse:
+    form = SettingsForm(request.cluster, request.POST)
+    if not form.is_valid():
+        return _settings_page(request, form)
+    update = plan_update(request.access, request.cluster, {"mode": mode.value})
+    if request.method == "POST":
+        return _save_settings(request, form, update)
+    return _review_page(request, form, update, update.validation.errors)
+
+
+def _save_settings(request: ClusterRequest, form: SettingsForm, update: SettingsUpdate) -> HttpResponse:
+    confirmed = form.cleaned_data["confirm"] == update.validation.digest
+    try:
+        update.save(request.access, confirmed, form.cleaned_data["reason"])
+    except Invalid as invalid:
+        unconfirmed = invalid.problems == update.validation.harms
+        return _review_page(request, form, update, [_UNCONFIRMED] if unconfirmed else invalid.problems)
+    messages.success(request, "Saved." if update.fields else "There was nothing to change.")
+    return redirect("cluster-settings", request.cluster.name)
+
+
+def _settings_page(request: ClusterRequest, form: SettingsForm) -> HttpResponse:
+    problems = [Problem("invalid_option", "", name, str(errors[0])) for name, errors in form.errors.items()]
+    watches = WatchStatus.objects.filter(cluster=request.cluster).order_by("pk")
+    return render(request, "overview/settings.html", {"form": form, "problems": problems, "watches": watches})
+
+
+def _review_page(
+    request: ClusterRequest, form: SettingsForm, update: SettingsUpdate, problems: list[Problem]
+) -> HttpResponse:
+    sent = form.changes_as_sent()
+    context = {
+        "form": form,
+        "update": update,
+        "problems": problems,
+        "sent": sent,
+        "address": f"?{urlencode(sent)}" if sent else "",
+    }
+    return render(request, "overview/settings_review.html", context)

@@ -10,7 +10,7 @@ from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.core.koordinator_config import OPTIONS
 from koordui.overview import cluster_settings
-from koordui.overview.forms import OptionsForm
+from koordui.overview.forms import SettingsForm
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.noderesources.machines import MID_CPU, add_gpus, add_node, offered, report, set_mode, set_policy
@@ -26,7 +26,7 @@ def stored():
 
 
 def test_every_option_has_help_text():
-    fields = OptionsForm(Cluster()).fields
+    fields = SettingsForm(Cluster()).fields
     assert [name for name, field in fields.items() if field.help_text.endswith(".")] == list(OPTIONS)
 
 
@@ -54,11 +54,11 @@ def test_a_second_tab_changes_only_what_its_author_changed(cluster, admin, api, 
 def test_two_admins_who_save_at_once_keep_both_options(admin):
     access = Access(admin)
     updates = [
-        cluster_settings.plan(access, stored(), {"overrides": {name: True}})
+        cluster_settings.plan_update(access, stored(), {"overrides": {name: True}})
         for name in ("MultiQuotaTree", "monitorAllQuotas")
     ]
     for update in updates:
-        update.make(access, False, "")
+        update.save(access, False, "")
     assert stored().overrides == {"MultiQuotaTree": True, "monitorAllQuotas": True}
 
 
@@ -216,3 +216,11 @@ def test_a_confirmation_covers_only_the_harms_that_were_shown(waiting, stack, ku
     page.get_by_role("button", name="Resume").click()
     expect(page.get_by_text("Saved.", exact=True)).to_be_visible()
     assert not stored().held
+
+
+def test_a_refused_option_leaves_the_other_overrides_in_the_form(cluster, admin):
+    """A preview sends only the options that changed."""
+    cluster.update(overrides={"delayEvictTime": "5m"})
+    page = people.session(admin).post(SETTINGS, {"revokePodInterval": "abc", "reviewed": "true"}).text
+    assert "Expected a duration" in page
+    assert 'name="delayEvictTime" value="5m"' in page
