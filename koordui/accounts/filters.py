@@ -1,39 +1,35 @@
 """The query strings of the account lists, which mean the same on a page as in REST."""
 
-from typing import Any
-
 import django_filters as filters
-from django.db.models import Q, QuerySet
-from rest_framework.filters import search_smart_split
+
+from koordui.web.filters import WordSearchFilter
 
 
 class AccountFilter(filters.FilterSet):
-    search_fields: list[str]
     ordering_fields: list[str]
     """The fields that ``?ordering=`` may name."""
     default_ordering: list[str]
 
-    search = filters.CharFilter(method="by_words", max_length=1000, help_text="Words that must each occur in a name.")
-
-    def by_words(self, rows: QuerySet[Any], _: str, text: str) -> QuerySet[Any]:
-        for word in search_smart_split(text):
-            rows = rows.filter(Q(*((f"{field}__icontains", word) for field in self.search_fields), _connector=Q.OR))
-        return rows
-
 
 class UserFilter(AccountFilter):
-    search_fields = default_ordering = ["username"]
-    ordering_fields = ["username", "last_login"]
+    ordering_fields, default_ordering = ["username", "last_login"], ["username"]
+
+    search = WordSearchFilter(["username"], help_text="Part of the username.")
 
 
 class GroupFilter(AccountFilter):
-    search_fields = ordering_fields = default_ordering = ["name"]
+    ordering_fields = default_ordering = ["name"]
+
+    search = WordSearchFilter(["name"], help_text="Part of the name.")
 
 
 class GrantFilter(AccountFilter):
-    search_fields = ["user__username", "group__name", "cluster__name", "quota"]
     ordering_fields, default_ordering = ["id", "role", "quota"], ["id"]
 
+    search = WordSearchFilter(
+        ["user__username", "group__name", "cluster__name", "quota"],
+        help_text="Part of the name of the user, group, cluster or quota.",
+    )
     user = filters.CharFilter("user__username", label="User")
     group = filters.CharFilter("group__name", label="Group")
     cluster = filters.CharFilter("cluster__name", label="Cluster")
@@ -41,7 +37,7 @@ class GrantFilter(AccountFilter):
 
 
 class TokenFilter(AccountFilter):
-    search_fields = ["name", "user__username"]
     ordering_fields, default_ordering = ["id", "name", "expires", "last_used"], ["-id"]
 
+    search = WordSearchFilter(["name", "user__username"], help_text="Part of the name of the token or of its owner.")
     user = filters.CharFilter("user__username", label="User")

@@ -6,7 +6,7 @@ import msgspec
 from django import forms
 from django.http import QueryDict
 
-from koordui.audit.actors import MAX_REASON
+from koordui.changes.forms import ReasonField
 from koordui.cluster.models import Cluster
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
@@ -14,7 +14,7 @@ from koordui.core.problems import Invalid
 _JSON_HINT = 'Write it as JSON, such as {"cpu": "100", "memory": "1Ti"}.'
 OPTION_HELP = {
     "version": "Koordinator's release, such as v1.8, or main. Releases round and calculate differently.",
-    "enableRuntimeQuota": "A pod must fit within its quota's runtime. When this is false, the limit is the quota's max.",
+    "enableRuntimeQuota": "A pod must fit within its quota's runtime. If this is false, the limit is the quota's max.",
     "enableMinQuotaScale": "When the children's mins add up to more than there is to share, each is scaled down.",
     "enableCheckParentQuota": "A pod must also fit every ancestor of its quota.",
     "disableDefaultQuotaPreemption": "Pods of the default quota are never preempted.",
@@ -65,7 +65,7 @@ class SettingsForm(forms.Form):
     frozen = forms.NullBooleanField()
     require_approval = forms.NullBooleanField()
     held = forms.NullBooleanField()
-    reason = forms.CharField(required=False, max_length=MAX_REASON)
+    reason = ReasonField()
     reviewed = forms.BooleanField(required=False)
     confirm = forms.CharField(required=False)
     """The digest of the harms that the admin has confirmed."""

@@ -34,11 +34,11 @@ def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
 def running_loans(cluster: Cluster) -> list[Problem]:
     """A warning about the loans that are not yet due."""
     running = Change.objects.filter(cluster=cluster, loan=Change.Loan.RUNNING).exclude(pk__in=loans.due())
-    if not (numbers := [str(number) for number in running.values_list("pk", flat=True)]):
+    if not (names := [f"change {number}" for number in running.values_list("pk", flat=True)]):
         return []
     message = (
-        f"These changes are loans that koordui will undo later: {listed(numbers)}. "
-        "If one was made permanent after the backup of this database was taken, keep it again."
+        f"koordui will undo these loans later: {listed(names)}. "
+        "If one was made permanent after the backup of this database was taken, make it permanent again."
     )
     return [Problem("loans_running", cluster.name, "", message)]
 

@@ -38,6 +38,6 @@ def find_by_name(scope: QuotaScope, text: str, limit: int) -> dict[str, list[Sea
         "Quotas": [SearchResult(name, url("quota", name)) for name in names(scope.quotas())],
         "Nodes": [SearchResult(name, url("node", name)) for name in names(nodes)],
         "Namespaces": [SearchResult(name, url("pods", namespace=name)) for name in namespaces],
-        "Pods": [SearchResult(key, url("pods", search=key), node or "pending") for key, node in pods],
+        "Pods": [SearchResult(key, url("pods", search=key), f"on {node}" if node else "pending") for key, node in pods],
     }
     return {kind: found for kind, found in results.items() if found}

@@ -12,7 +12,7 @@ def test_lists_the_clusters_in_which_a_user_has_a_role(api):
     listed = api.get("/api/v1/clusters/").json()["results"]
     stranger = people.rest(people.user("stranger"))
 
-    assert [(each["name"], each["synced"], each["mode"], each["frozen"]) for each in listed] == [
+    assert [(cluster["name"], cluster["synced"], cluster["mode"], cluster["frozen"]) for cluster in listed] == [
         (CLUSTER, True, "observe", False)
     ]
     assert stranger.get("/api/v1/clusters/").json()["count"] == 0
@@ -45,7 +45,7 @@ def test_bad_settings_are_refused_with_their_field(api):
     ]
     answers = [api.patch(f"{API}/", body) for body in bodies]
 
-    assert [(each.status_code, each.json()["errors"][0]["field"]) for each in answers] == [
+    assert [(answer.status_code, answer.json()["errors"][0]["field"]) for answer in answers] == [
         (400, "mode"),
         (400, "MultiQuotaTree"),
         (400, "typo"),

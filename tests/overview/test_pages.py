@@ -94,3 +94,17 @@ def test_a_long_user_name_leaves_room_for_the_search_box(stack, visit):
     page.goto(f"{PAGES}/changes/")
     assert page.locator(".top .search").bounding_box()["width"] >= 200
     assert page.evaluate("document.documentElement.scrollWidth") <= 1280
+
+
+def test_long_names_leave_room_for_a_finding_and_for_search_results(stack, kube, admin, visit):
+    quota, node = "machine-learning-platform-recommendations-training-europe-west4", "highmem-gpu-pool-" * 3 + "x9z8"
+    kube.create(builders.node(node, allocatable=100))
+    kube.create(builders.quota(quota, max=5))
+    kube.create(builders.pod(f"{quota}-0", requests=10, quota=quota, node=node))
+    stack.settle()
+    page = visit(admin, viewport={"width": 1280, "height": 800})
+
+    page.goto(f"{PAGES}/")
+    assert page.locator("#findings li p").first.bounding_box()["width"] > 300
+    page.goto(f"{PAGES}/search/?q=machine")
+    assert page.locator(".scroll").evaluate_all("all => all.map(box => box.scrollWidth - box.clientWidth)") == [0, 0]

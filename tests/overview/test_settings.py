@@ -165,8 +165,8 @@ def test_going_back_to_a_preview_shows_it_again(waiting, admin, visit):
     page = visit(admin)
     page.goto(SETTINGS)
     page.get_by_role("button", name="Preview resuming").click()
-    page.get_by_role("link", name="Keep it").click()
-    expect(page.get_by_role("button", name="Keep it for good")).to_be_visible()
+    page.get_by_role("link", name="Make it permanent").click()
+    expect(page.get_by_role("button", name="Make it permanent")).to_be_visible()
     page.go_back()
     preview = page.url
 
@@ -201,7 +201,7 @@ def test_a_confirmation_covers_only_the_harms_that_were_shown(waiting, stack, ku
     page = visit(admin)
     page.goto(SETTINGS)
     page.get_by_role("button", name="Preview resuming").click()
-    expect(page.get_by_role("link", name="Keep it")).to_have_attribute("href", re.compile(r"/changes/\d+/$"))
+    expect(page.get_by_role("link", name="Make it permanent")).to_have_attribute("href", re.compile(r"/changes/\d+/$"))
     expect(page.get_by_role("link", name="Unpin it")).to_have_count(1)
     assert_accessible(page)
     page.get_by_label("I have read this").check()
