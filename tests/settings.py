@@ -32,3 +32,5 @@ ENVIRONMENT = {
 }
 with mock.patch.dict(os.environ, ENVIRONMENT, clear=True):
     from koordui.settings import *  # noqa: F403
+
+MIDDLEWARE = ["tests.openapi.middleware", *MIDDLEWARE]  # noqa: F405

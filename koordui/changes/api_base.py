@@ -22,6 +22,7 @@ from koordui.changes.submit import submit, wait_for
 from koordui.core.problems import Problem
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
+from koordui.web.schema import result_or_preview
 from koordui.web.write_options import CommonWriteOptions, fingerprint, options_of
 
 
@@ -33,6 +34,8 @@ def change_write(
     body: Any, responses: dict[int, Any], options: type[CommonWriteOptions] = WriteOptions, **more: Any
 ) -> Callable[[Method], Method]:
     """Declares the body, options and responses of a method that calls `WriteView.make_change`."""
+    if isinstance(responses.get(200), type):
+        responses = responses | {200: result_or_preview(responses[200], PreviewSerializer)}
     return write(body, {200: PreviewSerializer, 202: ChangeSerializer} | responses, options, **more)
 
 

@@ -9,7 +9,7 @@ from koordui.changes.models import Change, Step
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import redact_change
 from koordui.changes.preview import ChangePreview
-from koordui.web.schema import ProblemSerializer
+from koordui.web.schema import ProblemSerializer, SerializerWithErrors
 from koordui.web.write_options import CommonWriteOptions
 
 LISTED_OPERATIONS = 20
@@ -35,7 +35,7 @@ class OperationSerializer(serializers.Serializer[Any]):
         return {"kind": instance.kind, "name": instance.name, "action": instance.verb, **before_and_after(instance)}
 
 
-class PreviewSerializer(serializers.Serializer[ChangePreview]):
+class PreviewSerializer(SerializerWithErrors):
     operations = OperationSerializer(many=True)
     needs_approval = serializers.BooleanField()
     harms = ProblemSerializer(many=True)
@@ -53,6 +53,7 @@ class ChangeSerializer(serializers.ModelSerializer[Change]):
     operations = OperationSerializer(many=True)
     harms = ProblemSerializer(many=True)
     problems = ProblemSerializer(many=True)
+    loan = serializers.ChoiceField(Change.Loan.choices, allow_blank=True, help_text="Empty unless it became a loan.")
     loan_problems = ProblemSerializer(many=True)
 
     class Meta:

@@ -15,6 +15,7 @@ from koordui.cluster.models import Cluster
 from koordui.overview import cluster_settings
 from koordui.overview.findings import all_findings
 from koordui.web.rest import StrictSerializer
+from koordui.web.schema import ProblemSerializer, SerializerWithErrors, result_or_preview
 from koordui.web.write_options import options_of
 
 
@@ -57,6 +58,13 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
         return cluster.setup.options()
 
 
+class SettingsPreviewSerializer(SerializerWithErrors):
+    after = serializers.DictField(help_text="The new values of the settings that would change.")
+    harms = ProblemSerializer(many=True)
+    warnings = ProblemSerializer(many=True)
+    preview = serializers.DictField(allow_null=True, help_text="The Nodes that koordui would then write.")
+
+
 class ClusterListView(ListAPIView[Cluster]):
     """The clusters in which you have a role."""
 
@@ -75,7 +83,7 @@ class ClusterDetailView(ClusterView):
         """The state and the settings of one cluster."""
         return Response(self.get_serializer(self.cluster).data)
 
-    @write(ClusterSerializer, {200: ClusterSerializer})
+    @write(ClusterSerializer, {200: result_or_preview(ClusterSerializer, SettingsPreviewSerializer)})
     @idempotent
     def patch(self, request: Request) -> Response:
         """Switch mode, freeze or thaw, require approval, resume held automation, or override detected options."""
@@ -98,6 +106,8 @@ class FindingSerializer(serializers.Serializer[Any]):
     title = serializers.CharField()
     detail = serializers.CharField()
     url = serializers.CharField()
+    remedy = serializers.CharField(allow_blank=True, help_text="What you can do about it, if anything.")
+    remedy_url = serializers.CharField(allow_blank=True)
 
 
 class FindingListView(ClusterView):

@@ -1,5 +1,7 @@
 """The REST endpoints of usage history."""
 
+from typing import Any
+
 from django import forms
 from django.http import HttpResponseBase
 from django_filters.utils import translate_validation
@@ -17,6 +19,7 @@ from koordui.usage.forms import TimelineForm, UsageReportForm
 from koordui.usage.reports import UsageReport
 from koordui.usage.sampling import CAPACITY
 from koordui.usage.serializers import TimelineSerializer, UsageLineSerializer
+from koordui.web.rest import Pagination
 from quotas.scope import QuotaScope
 
 
@@ -56,7 +59,18 @@ def _timeline_response(view: ClusterView, key: str, measures: tuple[charts.Measu
     return Response({"resource": timeline.resource, "unit": unit_of(timeline.resource), "points": points})
 
 
+class UsageReportPagination(Pagination):
+    def get_paginated_response_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
+        page = super().get_paginated_response_schema(schema)
+        day = {"type": "string", "format": "date"}
+        coverage = {"hours": {"type": "number"}, "sampled_hours": {"type": "number"}}
+        gap = {"type": "object", "properties": {"date": day, **coverage}, "required": ["date", *coverage]}
+        period = {"start": day, "end": day, **coverage, "gaps": {"type": "array", "items": gap}}
+        return page | {"properties": period | page["properties"], "required": [*period, *page["required"]]}
+
+
 class UsageReportView(ClusterView):
+    pagination_class = UsageReportPagination
     filter_backends = ()
 
     @extend_schema(parameters=_parameters(UsageReportForm), responses=UsageLineSerializer(many=True))

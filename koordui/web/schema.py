@@ -3,6 +3,7 @@
 from typing import Any
 
 from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.utils import PolymorphicProxySerializer
 from rest_framework import serializers
 
 from koordui.web.errors import MEDIA_TYPE
@@ -13,25 +14,44 @@ class ProblemSerializer(serializers.Serializer[Any]):
     object = serializers.CharField(allow_blank=True)
     field = serializers.CharField(allow_blank=True)
     message = serializers.CharField()
+    mentions = serializers.ListField(
+        child=serializers.CharField(), required=False, help_text="Other quotas that it concerns. `*` is the cluster."
+    )
 
 
-class ProblemDocumentSerializer(serializers.Serializer[Any]):
+class SerializerWithErrors(serializers.Serializer[Any]):
+    """Has a field named ``errors``, which cannot be declared as usual because serializers have such a property."""
+
+    def get_fields(self) -> dict[str, Any]:
+        return {**super().get_fields(), "errors": ProblemSerializer(many=True)}
+
+
+class ProblemDocumentSerializer(SerializerWithErrors):
     type = serializers.CharField()
     title = serializers.CharField()
     status = serializers.IntegerField()
     detail = serializers.CharField()
+    harms = ProblemSerializer(many=True, required=False, help_text="The harmful effects of a refused change.")
+    warnings = ProblemSerializer(many=True, required=False)
+    preview = serializers.DictField(required=False, allow_null=True, help_text="What a refused change would do.")
+    change = serializers.IntegerField(required=False, help_text="The id of a change that failed or was partly applied.")
+    state = serializers.CharField(required=False, help_text="The state of that change.")
+    text = serializers.CharField(required=False, help_text="The text of a malformed policy.")
 
-    def get_fields(self) -> dict[str, Any]:
-        # It cannot be a class attribute, since every serializer has a property named `errors`.
-        return {**super().get_fields(), "errors": ProblemSerializer(many=True)}
+
+def result_or_preview(result: type[serializers.Serializer[Any]], preview: type[serializers.Serializer[Any]]) -> Any:
+    """The response of a write that returns 200 both when it is made and for a dry run."""
+    name = result.__name__.removesuffix("Serializer")
+    return PolymorphicProxySerializer(f"{name}OrPreview", [result, preview], resource_type_field_name=None)
 
 
 class Schema(AutoSchema):
     def get_operation(self, *args: Any, **kwargs: Any) -> Any:
         if operation := super().get_operation(*args, **kwargs):
             problem = self.resolve_serializer(ProblemDocumentSerializer(), "response").ref
-            operation["responses"]["4XX"] = {
-                "description": "The request was refused.",
-                "content": {MEDIA_TYPE: {"schema": problem}},
-            }
+            for status, description in (("4XX", "The request was refused."), ("5XX", "koordui could not serve it.")):
+                operation["responses"][status] = {
+                    "description": description,
+                    "content": {MEDIA_TYPE: {"schema": problem}},
+                }
         return operation

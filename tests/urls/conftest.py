@@ -1,5 +1,7 @@
 import pytest
 
+from koordui.changes import api_base, editors
+
 pytest.register_assert_rewrite("tests.urls.world")
 
 from tests.urls import world  # noqa: E402
@@ -14,5 +16,5 @@ def ids(running_stack):
 @pytest.fixture
 def unhurried(monkeypatch):
     """No worker sees a change that is about to be rolled back, so there is nothing to wait for."""
-    for module in ("rest", "editing"):
-        monkeypatch.setattr(f"koordui.changes.{module}.wait_for", lambda *arguments: None)
+    for module in (api_base, editors):
+        monkeypatch.setattr(module, "wait_for", lambda *arguments: None)
