@@ -32,8 +32,11 @@ def _restored(run: BenchmarkRun, teams: list[Team]) -> Iterator[None]:
 
 def _squeeze(run: BenchmarkRun, team: Team) -> dict[str, dict[str, str]]:
     """Halves the quota's cpu runtime, which also changes its ancestors' and leaves it using more than its runtime."""
-    runtime = parse_quantity(run.console.json("GET", _path(team))["runtime"]["cpu"])
-    return {side: {"cpu": f"{runtime * 500 // UNIT}m"} for side in ("min", "max")}
+    quota = run.console.json("GET", _path(team))
+    half = parse_quantity(quota["runtime"]["cpu"]) // 2
+    # The min must not rise, since the parent may have none to spare.
+    amounts = {"min": min(half, parse_quantity(quota["min"]["cpu"])), "max": half}
+    return {side: {"cpu": f"{amount * 1000 // UNIT}m"} for side, amount in amounts.items()}
 
 
 def _time_edits(run: BenchmarkRun, teams: list[Team], action: Callable[[Team, object], object]) -> list[float]:
