@@ -155,9 +155,9 @@ class UpdateForm(ScopedForm):
         """Applies the patch to the spec that the form opened with, and rebases that on the quota as it is now."""
         self._require_same_quota(name)
         now, base = find_target(self.scope, QuotaEdit("update", name), self.stored).spec, self.opening_specs[name]
-        typed = quota_operation(name, base, fields.merge(name, base, patch))
+        typed = quota_operation(name, base, fields.apply_patch(name, base, patch))
         rebased, conflicts = HANDLERS[KIND].rebase(typed, to_document(now))
-        for difference in differences(self.opening_values[name], fields.present(name, now)):
+        for difference in differences(self.opening_values[name], fields.spec_to_fields(name, now)):
             self.concurrent_edits.append(ConcurrentEdit(name, difference, difference.field in conflicts))
         return rebased
 
@@ -195,7 +195,7 @@ class UpdateForm(ScopedForm):
 
     @cached_property
     def opening_values(self) -> dict[str, Fields]:
-        return {name: fields.present(name, spec) for name, spec in self.opening_specs.items()}
+        return {name: fields.spec_to_fields(name, spec) for name, spec in self.opening_specs.items()}
 
     @property
     def base_json(self) -> str:
@@ -338,7 +338,7 @@ def _split_names(text: str) -> list[str]:
 
 class QuotaCreateForm(QuotaForm):
     def __init__(self, request: ClusterRequest) -> None:
-        self.opening_fields = fields.present("", Spec(""))
+        self.opening_fields = fields.spec_to_fields("", Spec(""))
         super().__init__(request)
         self.name = str(self.data.get("name", "")).strip()
 
@@ -346,7 +346,7 @@ class QuotaCreateForm(QuotaForm):
         """A child must limit the same resources as its parent, so it starts with its parent's max."""
         values, parent = self.opening_fields, self.request.GET.get("parent", "")
         if found := self.scope.named([parent]).get(parent):
-            values = values | {"parent": parent, "max": fields.present(parent, found[0].spec)["max"]}
+            values = values | {"parent": parent, "max": fields.spec_to_fields(parent, found[0].spec)["max"]}
         return self._data_for(values, resources_of(values) or ["cpu", "memory"])
 
     def build_operations(self) -> list[Operation]:
@@ -415,11 +415,13 @@ class SuggestionForm(QuotaTableForm):
 
     def _applicable(self, name: str, patch: Fields) -> Fields:
         """A quota without weights uses its max as its weights. Writing one weight would set the others to zero."""
-        weighted = fields.present(name, self.stored[name][0].spec)["shared_weight"]
+        weighted = fields.spec_to_fields(name, self.stored[name][0].spec)["shared_weight"]
         return {side: amounts for side, amounts in patch.items() if weighted or side != "shared_weight"}
 
     def opening_spec(self, name: str) -> Spec:
-        return fields.patched(name, super().opening_spec(name), self._applicable(name, self.made_from.get(name, {})))
+        return fields.apply_unchecked_patch(
+            name, super().opening_spec(name), self._applicable(name, self.made_from.get(name, {}))
+        )
 
     @cached_property
     def resources(self) -> list[str]:
@@ -505,7 +507,7 @@ def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
     made_from: _SuggestedAmounts = {}
     for adjustment in suggestion.adjustments:
         name, side, resource = adjustment.quota, adjustment.field, adjustment.resource
-        written = fields.present(name, suggestion.specs[name])[side]
+        written = fields.spec_to_fields(name, suggestion.specs[name])[side]
         # The quota may have the resource under a deprecated name.
         key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)
         for amounts, amount in ((suggested, adjustment.after), (made_from, adjustment.before)):

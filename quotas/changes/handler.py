@@ -77,7 +77,9 @@ class QuotaHandler(Handler[Quota]):
             return operation.after, [""]
         versions = [self.present(name, document) for document in (operation.before, operation.after, now)]
         merged = Merge(versions, normalize=fields.amount_at)
-        return to_document(fields.patched(name, spec_of(now), merge_patch(versions[2], merged.value))), merged.conflicts
+        return to_document(
+            fields.apply_unchecked_patch(name, spec_of(now), merge_patch(versions[2], merged.value))
+        ), merged.conflicts
 
     def conflict(self, operation: Operation, now: Document, fields: list[str]) -> Problem:
         if now and operation.after and not operation.before and now["namespace"] != operation.after["namespace"]:
@@ -92,10 +94,10 @@ class QuotaHandler(Handler[Quota]):
         """The quota is emptied and not deleted, because the webhook refuses to delete one that has pods."""
         spec = spec_of(document)
         patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
-        return to_document(fields.patched("", spec, patch))
+        return to_document(fields.apply_unchecked_patch("", spec, patch))
 
     def present(self, name: str, document: dict[str, Any]) -> Any:
-        return fields.present(name, spec_of(document))
+        return fields.spec_to_fields(name, spec_of(document))
 
     def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
         return quota_manifest(name, spec_of(document))

@@ -112,9 +112,9 @@ def find_target(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list[Qu
 
 def _operation_for(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list[Quota]]) -> Operation:
     if edit.action == "create":
-        return quota_operation(edit.name, None, fields.merge(edit.name, Spec(edit.namespace), edit.fields))
+        return quota_operation(edit.name, None, fields.apply_patch(edit.name, Spec(edit.namespace), edit.fields))
     before = find_target(scope, edit, stored).spec
-    after = fields.merge(edit.name, before, edit.fields) if edit.action == "update" else None
+    after = fields.apply_patch(edit.name, before, edit.fields) if edit.action == "update" else None
     operation = replace(quota_operation(edit.name, before, after), exact=edit.revision is not None)
     if edit.revision is not None and edit.revision.strip('"') != HANDLERS[KIND].revision(operation.before):
         raise RequestRefused(409, [conflict_problem(operation)])

@@ -30,7 +30,7 @@ from quotas.changes import namespaces
 from quotas.changes.operations import KIND, spec_changes, to_document
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.demand import DemandKey
-from quotas.engine.fields import present
+from quotas.engine.fields import spec_to_fields
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, plan_change
 from quotas.engine.preview import AdmissionChange, PodReassignment, PodSelection, QuotaImpact
@@ -249,5 +249,5 @@ def _amounts(status: QuotaStatus | None) -> QuotaAmounts | None:
 def _planned_request(step: PlanStep) -> PlannedRequest:
     if not (step.before and step.after):
         return PlannedRequest(step.action, step.name, {})
-    changed = differences(present(step.name, step.before), present(step.name, step.after))
+    changed = differences(spec_to_fields(step.name, step.before), spec_to_fields(step.name, step.after))
     return PlannedRequest(step.action, step.name, {difference.field: difference.after for difference in changed})

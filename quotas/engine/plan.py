@@ -39,7 +39,7 @@ under the plain name, it re-creates the quota in another namespace.
 
 MAX_RESOURCES = 100
 MAX_BYTES = 64 * 1024
-_LABEL_FIELDS = {records.PARENT: "parent", records.TREE_ID: "tree"}
+_LABEL_FIELDS = {label: records.FIELD_NAMES[label] for label in (records.PARENT, records.TREE_ID)}
 
 
 class ChangePlan(Struct, frozen=True):

@@ -34,6 +34,11 @@ BUDGETS = "koordui/budgets"
 
 OWNED_LABELS = (PARENT, IS_PARENT, ALLOW_LENT, ALLOW_FORCE_UPDATE, TREE_ID, IS_ROOT, PROFILE, IGNORE_DEFAULT_TREE)
 OWNED_ANNOTATIONS = (SHARED_WEIGHT, NAMESPACES, STRICT_KEYS, ADMISSION, BUDGETS)
+FIELD_NAMES = {
+    **{PARENT: "parent", IS_PARENT: "is_parent", ALLOW_LENT: "allow_lent", TREE_ID: "tree", BUDGETS: "budgets"},
+    **{SHARED_WEIGHT: "shared_weight", NAMESPACES: "namespaces", STRICT_KEYS: "strict_keys", ADMISSION: "admission"},
+}
+"""The name that REST, the forms and errors give to each of these labels and annotations."""
 EXPORTED, ON_LOAN = "koordui/exported", "koordui/loan"
 """Annotations that only exported files have. They are never stored on a quota."""
 _TOOL_KEYS = (

@@ -12,22 +12,21 @@ from koordui.core.quantity import UNIT, Quantity, QuantityError, format_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, GPU, MID_CPU, MID_MEMORY, RENAMES
 from koordui.core.units import humanize, scaled, unit_of
 from noderesources.engine import names
+from noderesources.engine.names import PLUGIN_GPU
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec, quota_from
 
-_BOOLEAN_LABELS = {records.IS_PARENT: "is_parent", records.ALLOW_LENT: "allow_lent"}
-_NVIDIA_GPU = "nvidia.com/gpu"
-_KNOWN_RESOURCES = {"cpu", "memory", "ephemeral-storage", "pods", MID_CPU, MID_MEMORY, _NVIDIA_GPU, *RENAMES.values()}
+_KNOWN_RESOURCES = {"cpu", "memory", "ephemeral-storage", "pods", MID_CPU, MID_MEMORY, PLUGIN_GPU, *RENAMES.values()}
 _OWN_PREFIXES = ("", "kubernetes.io", "koordinator.sh", "koordinator.io", "koordinator")
 _INTENDED_RESOURCES = {name.rpartition("/")[2]: name for name in _KNOWN_RESOURCES} | {
-    "gpu": f"{_NVIDIA_GPU} (in cards) or {GPU} (100 to a card)",
+    "gpu": f"{PLUGIN_GPU} (in cards) or {GPU} (100 to a card)",
     "core": "cpu",
     "vcpu": "cpu",
     "mem": "memory",
     "ram": "memory",
     "batch-mem": BATCH_MEMORY,
     "batchcpu": BATCH_CPU,
-    "nvidia-gpu": _NVIDIA_GPU,
+    "nvidia-gpu": PLUGIN_GPU,
 }
 """For a name without its prefix, the resource that was probably intended."""
 
@@ -47,8 +46,9 @@ def typos_in_quota(quota: Quota) -> Iterator[Problem]:
                 words = describe_quantity(resource, quantity)
                 message = f"The {resource} {side} of {quota.name} is {quantity}, which means {words}. {advice}"
                 yield Problem("suspicious_quantity", quota.name, f"{side}.{resource}", message)
-    for label, field in _BOOLEAN_LABELS.items():
+    for label in (records.IS_PARENT, records.ALLOW_LENT):
         if (value := quota.spec.labels.get(label, "true")) not in ("true", "false"):
+            field = records.FIELD_NAMES[label]
             read = str(getattr(quota, field)).lower()
             message = f"Koordinator reads {value!r} in the label {label} as {read}. Write true or false."
             yield Problem("suspicious_label", quota.name, field, message)
@@ -86,12 +86,10 @@ def _intended_resource(resource: str) -> str:
         return name
     prefix, _, name = name.rpartition("/")
     if prefix in ("nvidia", "nvidia.com", "nvidia.io"):
-        return _NVIDIA_GPU if name in ("gpu", "gpus") else ""
-    return (
-        _INTENDED_RESOURCES.get(name) or _INTENDED_RESOURCES.get(name.removesuffix("s"), "")
-        if prefix in _OWN_PREFIXES
-        else ""
-    )
+        return PLUGIN_GPU if name in ("gpu", "gpus") else ""
+    if prefix not in _OWN_PREFIXES:
+        return ""
+    return _INTENDED_RESOURCES.get(name) or _INTENDED_RESOURCES.get(name.removesuffix("s"), "")
 
 
 def _quantity_advice(resource: str, text: str) -> str:

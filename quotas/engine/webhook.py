@@ -21,13 +21,6 @@ from quotas.engine.records import BUILT_IN, PARENT, ROOT, SHARED_WEIGHT, SYSTEM,
 
 Problems = Iterator[Problem]
 RESOURCE_KEY_GATE = "ElasticQuotaEnableUpdateResourceKey"
-_ANNOTATION_FIELDS = {
-    records.SHARED_WEIGHT: "shared_weight",
-    records.NAMESPACES: "namespaces",
-    records.STRICT_KEYS: "strict_keys",
-    records.ADMISSION: "admission",
-    records.BUDGETS: "budgets",
-}
 _WEBHOOK_PARSES = (records.SHARED_WEIGHT, records.STRICT_KEYS)
 _EXAMPLES = {records.NAMESPACES: '["team-a"]', records.STRICT_KEYS: '["cpu"]'}
 
@@ -192,7 +185,7 @@ def is_forced(quota: Quota) -> bool:
 def malformed_annotation(quota: Quota, key: str) -> Problem:
     example = _EXAMPLES.get(key, '{"cpu": "4"}')
     message = f"The annotation {key} of {quota.name} cannot be parsed. It must be JSON such as {example}."
-    return Problem("malformed_annotation", quota.name, _ANNOTATION_FIELDS[key], message)
+    return Problem("malformed_annotation", quota.name, records.FIELD_NAMES[key], message)
 
 
 def cycle_error(quota: Quota) -> Problem:

@@ -21,7 +21,7 @@ from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from quotas.engine import conditions, records, serialization
 from quotas.engine.defects import defects
-from quotas.engine.fields import present
+from quotas.engine.fields import spec_to_fields
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import build_tree
 from quotas.models import STATE_FIELDS, BudgetUsage, Quota
@@ -144,7 +144,7 @@ def _rest_fields(inputs: _RowInputs, states: list[str], differs_since: datetime 
     status, quota = inputs.status, inputs.status.quota
     reported = quota.observed.runtime
     return {
-        **present(quota.name, quota.spec),
+        **spec_to_fields(quota.name, quota.spec),
         **serialization.status_json(status),
         "pods": status.pods,
         "pending_pods": status.pending,

@@ -20,7 +20,7 @@ from koordui.web.downloads import download
 from quotas import forms
 from quotas.changes.exports import export_scope
 from quotas.changes.operations import KIND
-from quotas.engine.fields import present
+from quotas.engine.fields import spec_to_fields
 from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
@@ -162,7 +162,7 @@ class RebalanceView(TableEditor):
         terms = self.request.GET.get("search", "").lower().replace(",", " ").split() or [""]
         matching = sorted({child.name for child in children if any(term in child.name for term in terms)})
         # Django limits the number of fields in a form.
-        resources = forms.resources_of(*(present(quota.name, quota.spec) for quota in parents or children))
+        resources = forms.resources_of(*(spec_to_fields(quota.name, quota.spec) for quota in parents or children))
         rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (
             len(forms.AMOUNT_FIELDS) * len(resources) or 1
         )

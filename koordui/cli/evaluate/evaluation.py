@@ -221,9 +221,8 @@ def _apply_change(
     validation.extend(assessment.validation)
     input_warnings.explain_dropped_keys(validation, old, new)
     new_nodes = node_preview.nodes_after(cluster.nodes, nodes.changes)
-    return replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after), AcceptedChange(
-        plan, quotas, nodes
-    )
+    after = replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after)
+    return after, AcceptedChange(plan, quotas, nodes)
 
 
 def _quota_change(given: EvaluationInput, present: list[Quota], validation: ValidationResult) -> SpecChanges:
