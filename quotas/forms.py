@@ -529,3 +529,13 @@ def _read_suggestion(query: QueryDict) -> tuple[dict[str, Any], dict[str, Any]]:
     except ValueError:
         raise Http404("This link holds no suggestion. It may have been cut short.") from None
     return suggested, made_from
+
+
+class RebalanceSearchForm(forms.Form):
+    """Which of a parent's children the table shows."""
+
+    search = forms.CharField(required=False)
+
+    def matches(self, names: Iterable[str]) -> list[str]:
+        words = (self.cleaned_data["search"] if self.is_valid() else "").lower().replace(",", " ").split() or [""]
+        return sorted({name for name in names if any(word in name for word in words)})

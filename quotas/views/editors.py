@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from django.conf import settings
-from django.core.paginator import Page, Paginator
+from django.core.paginator import Page
 from django.http import Http404, StreamingHttpResponse
 from django.urls import reverse
 
@@ -17,6 +17,7 @@ from koordui.core.digests import digest
 from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
+from koordui.web.tables import paged
 from quotas import forms
 from quotas.changes.exports import export_scope
 from quotas.changes.operations import KIND
@@ -159,14 +160,13 @@ class RebalanceView(TableEditor):
     @cached_property
     def page(self) -> "Page[str]":
         parents, children = self.parent_and_children
-        terms = self.request.GET.get("search", "").lower().replace(",", " ").split() or [""]
-        matching = sorted({child.name for child in children if any(term in child.name for term in terms)})
+        matching = forms.RebalanceSearchForm(self.request.GET).matches(child.name for child in children)
         # Django limits the number of fields in a form.
         resources = forms.resources_of(*(spec_to_fields(quota.name, quota.spec) for quota in parents or children))
         rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (
             len(forms.AMOUNT_FIELDS) * len(resources) or 1
         )
-        return Paginator(matching, max(min(MOST_ROWS, rows - 1), 1)).get_page(self.request.GET.get("page"))
+        return paged(self.request, matching, max(min(MOST_ROWS, rows - 1), 1))
 
     def get_form(self) -> forms.QuotaTableForm:
         return forms.QuotaTableForm(self.request, filter(None, [self.parent, *self.page]))

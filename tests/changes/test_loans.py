@@ -115,7 +115,7 @@ def test_a_loan_needs_the_role_for_its_return(api, borrower, spec):
     lend(api, "dept", min={"cpu": 40})
     refused = lend(borrower, "dept", min={"cpu": 20})
     assert (refused.status_code, spec("dept")["min"]) == (403, {"cpu": "40"})
-    assert "the role to undo it" in refused.json()["detail"]
+    assert "be allowed to undo it" in refused.json()["detail"]
     assert lend(borrower, "team-a").status_code == 200
 
 
@@ -192,7 +192,7 @@ def test_a_loan_can_be_extended_and_shows_wherever_the_quota_does(api, admin):
     assert "A loan of max.cpu ends at" in people.rest(viewer).get(f"{API}/export/").text
 
 
-def test_a_loan_of_a_pinned_quota_outlasts_another_tools_edit(api, cluster, spec, kubectl_edit, stack):
+def test_a_loan_of_a_pinned_quota_survives_another_tools_edit(api, cluster, spec, kubectl_edit, stack):
     api.post(f"{API}/pins/", {"kind": "quota", "name": "team-a"})
     lend(api)
     kubectl_edit("team-a", max={"cpu": "33"})
@@ -267,7 +267,7 @@ def test_the_notice_says_what_each_end_will_write(api, boss):
     api.patch(f"{QUOTAS}team-a/?expires_at={later(1)}", {"max": {"cpu": 25}})
     api.patch(f"{QUOTAS}team-a/?expires_at={later(3)}", {"max": {"cpu": 28}})
     text = page_text(boss, "quotas/team-a/")
-    assert text.index("Its end changes nothing") < text.index("goes from 28 back to 20")
+    assert text.index("Nothing changes when it ends") < text.index("goes from 28 back to 20")
     assert text.count("back to") == 1
 
 
@@ -297,9 +297,9 @@ def test_a_proposed_loan_whose_end_has_passed_is_approved_with_another(api, boss
     Change.objects.filter(pk=proposal.pk).update(expires_at=past, created=past - timedelta(days=2))
     browser, page = people.session(boss), f"{PAGES}/changes/{proposal.pk}/"
     opened = browser.get(page)
-    assert "The proposed end has passed" in opened.text
+    assert "The proposed end of the loan has passed" in opened.text
     assert " disabled" not in opened.text
-    offered = opened.context["extension"].initial["expires_at"]
+    offered = opened.context["new_end"].initial
     assert offered > timezone.now() + timedelta(days=1)
     browser.post(f"{page}decide/", {"decision": "approve", "expires_at": offered.isoformat()})
     eventually(lambda: last_loan().pk == proposal.pk and last_loan().loan == "running")

@@ -50,7 +50,7 @@ def test_two_first_edits_of_a_policy_merge():
 
 @pytest.mark.usefixtures("family")
 class TestInTheCluster:
-    def test_a_proposal_outlasts_an_edit_of_another_field_but_not_of_its_own(self, api, spec):
+    def test_a_proposal_survives_an_edit_of_another_field_but_not_of_its_own(self, api, spec):
         viewer = people.rest(people.user("viewer", "viewer"))
         memory, cpu = (
             viewer.patch(f"{QUOTAS}other/?propose=true", {"max": edit})["Location"]
@@ -104,7 +104,7 @@ class TestInTheCluster:
                 eventually(lambda: Change.objects.filter(state="queued").count() == 4)
             assert sorted(answer.status_code for answer in answers) == [201, 201, 201, 409]
         details = AuditEntry.objects.filter(object="other", actor="admin").values_list("detail", flat=True)
-        assert sorted(details) == ["", "Another edit had made this already, so nothing was written."]
+        assert sorted(details) == ["", "Another edit had already set these values, so nothing was written."]
 
     def test_a_write_that_changed_nothing_is_not_made_when_it_is_repeated(self, api, spec):
         for amount, headers in ((20, {"Idempotency-Key": "a"}), (25, {}), (20, {"Idempotency-Key": "a"})):

@@ -20,7 +20,7 @@ def pin(api, name="team-a", kind="quota"):
     return api.post(f"{API}/pins/", {"kind": kind, "name": name})
 
 
-def test_a_policy_outlasts_a_helm_upgrade(stack, kube, api):
+def test_a_policy_survives_a_helm_upgrade(stack, kube, api):
     ours = json.dumps({"enable": True, "midUnallocatedPercent": 30})
     kube.create(manifest("ConfigMap", "slo-controller-config", KOORDINATOR_NAMESPACE, data={"colocation-config": ours}))
     stack.settle()
@@ -79,7 +79,7 @@ def test_pinning_in_the_browser(visit, admin):
     page.goto(f"{PAGES}/quotas/team-a/")
 
     page.get_by_role("button", name="Pin", exact=True).click()
-    expect(page.get_by_role("row").filter(has_text="team-a")).to_contain_text("Holding")
+    expect(page.get_by_role("row").filter(has_text="team-a")).to_contain_text("Active")
     assert_accessible(page)
     page.get_by_role("button", name="Unpin").click()
 

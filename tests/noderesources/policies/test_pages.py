@@ -64,7 +64,7 @@ def test_a_rule_is_built_previewed_and_saved(visit, admin, config, nodes):
     expect(page.locator("#history")).to_contain_text("admin")
 
 
-def test_a_draft_outlasts_a_link_in_its_preview(visit, admin, config, nodes):
+def test_a_draft_survives_a_link_in_its_preview(visit, admin, config, nodes):
     config.create(ON)
     page = visit(admin)
     page.goto(COLOCATION)

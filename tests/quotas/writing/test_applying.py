@@ -202,7 +202,7 @@ def test_a_move_never_closes_a_cycle_that_the_mirror_does_not_show_yet(stack, ku
         patch(kube, "right", {"metadata": {"labels": {records.PARENT: "left"}}})
         for mirror_current in (True, False):
             with pytest.raises(Invalid, match="cycle"):
-                handler.steps(api_for(cluster), cluster, [move], mirror_current)
+                handler.QuotaHandler().plan(api_for(cluster), cluster, [move], mirror_current)
 
 
 def test_either_of_two_quotas_with_one_name_can_be_deleted(stack, kube, api):

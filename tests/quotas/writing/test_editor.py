@@ -127,7 +127,7 @@ class TestPreview:
 
 
 class TestDrafts:
-    def test_one_outlasts_a_link_in_the_preview_and_a_reload_until_it_is_saved(self, kube, page):
+    def test_one_survives_a_link_in_the_preview_and_a_reload_until_it_is_saved(self, kube, page):
         page.goto(ADS)
         press(page, "Add a model")
         page.fill("[name=model]", "A100")

@@ -44,7 +44,7 @@ def edited(exported, name, **limits):
 
 @pytest.mark.usefixtures("labelled")
 class TestLabels:
-    def test_outlast_a_reverted_deletion_and_a_move_to_another_namespace(self, api, kube):
+    def test_survive_a_reverted_deletion_and_a_move_to_another_namespace(self, api, kube):
         deletion = change(api, delete("search")).json()["id"]
         assert api.post(f"{API}/changes/{deletion}/revert/").status_code == 201
         assert own_keys(kube) == ("cc-7", "Search")
@@ -52,7 +52,7 @@ class TestLabels:
         assert change(api, update("search", namespace="spare"), query="confirm=true").status_code == 201
         assert own_keys(kube, "spare") == ("cc-7", "Search")
 
-    def test_outlast_an_export_and_an_import_that_lacks_them(self, api, kube):
+    def test_survive_an_export_and_an_import_that_lacks_them(self, api, kube):
         exported = export(api)
         change(api, delete("search"))
         assert api.post(f"{API}/import/", exported).status_code == 200

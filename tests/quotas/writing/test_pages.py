@@ -59,17 +59,17 @@ def test_typing_shows_the_room_errors_and_effects_and_a_harm_needs_its_tick(stac
     stack.settle()
     page.goto(f"{QUOTAS}/ads/edit/")
     least, review = field(page, "cpu min"), page.locator("#review")
-    expect(least).to_have_accessible_description("The cpu min of dept has 10 left for its children.")
+    expect(least).to_have_accessible_description("The cpu min of dept has 10 cores left for its children.")
 
     least.fill("31")
     expect(least).to_have_attribute("aria-invalid", "true")
     expect(page.locator("#resources")).to_contain_text("can be at most 30")
     assert_accessible(page)
     least.fill("26")
-    expect(least).to_have_accessible_description("The cpu min of dept has 4 left for its children.")
+    expect(least).to_have_accessible_description("The cpu min of dept has 4 cores left for its children.")
 
     field(page, "cpu max").fill("30")
-    for words in ("This change does harm", "moves for 3 quotas", "Revoking is off", "ads-prod/busy"):
+    for words in ("This change has harmful effects", "changes for 3 quotas", "Revoking is off", "ads-prod/busy"):
         expect(review).to_contain_text(words)
     assert_accessible(page)
     page.click("#save")
@@ -227,7 +227,7 @@ def test_an_exported_file_is_edited_and_uploaded_and_undoes_no_later_edit(kube, 
     assert [cpu(kube, name) for name in ("ads", "search", "secret")] == ["21", "9", "1"]
 
 
-def test_an_upload_outlasts_a_save_that_is_held_because_the_cluster_changed(stack, kube, page):
+def test_an_upload_survives_a_save_that_is_held_because_the_cluster_changed(stack, kube, page):
     page.goto(f"{QUOTAS}/-/import/")
     manifest = yaml.safe_dump(quota("search", min=11, max=50, parent="dept")).encode()
     page.set_input_files("#file", {"name": "search.yaml", "mimeType": "text/plain", "buffer": manifest})
