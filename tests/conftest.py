@@ -120,9 +120,11 @@ def api(admin):
 
 @pytest.fixture(scope="session")
 def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+    # The headless shell opens a page in a quarter of the time that the whole browser needs.
+    found = filter(None, map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser")))
+    if not (chromium := next(found, None)):
         stop = pytest.fail if os.environ.get("KOORDUI_REQUIRE_BROWSER") else pytest.skip
-        stop("Browser tests need Chromium on PATH. On Debian: apt-get install chromium")
+        stop("Browser tests need Chromium on PATH. On Debian: apt-get install chromium-headless-shell")
     expect.set_options(timeout=15_000)
     # Playwright runs an event loop in this thread, which Django would take for asynchronous code.
     with pytest.MonkeyPatch.context() as patch, sync_playwright() as playwright:
