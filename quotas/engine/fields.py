@@ -1,4 +1,4 @@
-"""Converts a quota's spec to the fields that REST, the forms and the history use, and applies patches of those fields."""
+"""Converts a quota's spec to the fields that REST, the forms and the history use, and applies patches to it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
