@@ -1,1 +1,1 @@
-"""Elastic quotas: the engine, computed figures, changes, pages and API."""
+"""Koordinator's elastic quotas: the engine, the rows computed with it, changes, pages and REST endpoints."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import msgspec
 from django.conf import settings
@@ -18,7 +18,7 @@ from koordui.core.resources import Resources
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
 from quotas.engine.demand import Demand, DemandKey
-from quotas.engine.preview import FetchPods, PodSelection
+from quotas.engine.preview import PodSelection
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors
@@ -112,11 +112,6 @@ def pod_records(
             namespaces, labels = map(set, zip(*batch, strict=True))
             candidates = pods.filter(namespace__in=namespaces, quota_label__in=labels)
         yield from (row for row in candidates.iterator() if row[:2] in wanted)
-
-
-def pod_fetcher(cluster: Cluster) -> FetchPods:
-    """`pods_of` for one cluster, as the engine's preview takes it."""
-    return partial(pods_of, cluster)
 
 
 @dataclass

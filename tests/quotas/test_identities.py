@@ -241,7 +241,7 @@ def test_of_two_quotas_with_one_name_a_role_reaches_only_its_own(stack, kube, ed
     stack.settle()
     assert sees_ml(editor)
 
-    # The figures follow the first by namespace.
+    # The row shows the first by namespace.
     kube.create(ml("south", namespace="aaa"))
     stack.settle()
     assert not sees_ml(editor)

@@ -97,7 +97,7 @@ def test_no_table_is_cut_off_at_1280_px_with_long_names(stack, kube, visit, admi
         assert not any(hidden), path
 
 
-def test_a_pasted_manifest_is_judged_and_its_markup_stays_text(visit, admin):
+def test_a_pasted_manifest_is_checked_and_its_markup_stays_text(visit, admin):
     page = visit(admin)
     page.goto(f"{PAGES}/pending/")
     page.get_by_text("Would it be admitted?").click()

@@ -18,11 +18,11 @@ def results(api, path):
 
 
 def names(api, path):
-    return [each["name"] for each in results(api, path)]
+    return [result["name"] for result in results(api, path)]
 
 
-def test_quotas_are_listed_with_their_figures_and_without_missing_built_ins(api):
-    tree = {each["name"]: each for each in results(api, "quota-tree/")}
+def test_quotas_are_listed_with_their_usage_and_without_missing_built_ins(api):
+    tree = {result["name"]: result for result in results(api, "quota-tree/")}
     assert list(tree) == ["finance", "ledger", "research", "speech", "vision"]
     vision = tree["vision"]
     assert [vision[key]["cpu"] for key in ("request", "used", "runtime", "non_preemptible_used")] == [
@@ -37,15 +37,15 @@ def test_quotas_are_listed_with_their_figures_and_without_missing_built_ins(api)
     assert api.get(f"{API}/quotas/koordinator-default-quota/").status_code == 404
 
 
-def test_pods_are_filtered_and_pending_ones_carry_both_verdicts(api):
+def test_pods_are_filtered_and_pending_ones_carry_both_checks(api):
     assert names(api, "pods/?node=n1&ordering=-name") == ["serve", "pinned", "books"]
     assert names(api, "pods/?quota=ledger") == ["books"]
     assert names(api, "pods/?pending=false&search=PIN") == ["pinned"]
-    verdicts = {
-        each["name"]: (each["quota"], each["admitted"], each["within_budget"])
-        for each in results(api, "pods/?pending=true")
+    admissions = {
+        result["name"]: (result["quota"], result["admitted"], result["within_budget"])
+        for result in results(api, "pods/?pending=true")
     }
-    assert verdicts == {
+    assert admissions == {
         "render": ("vision", True, False),
         "stray": ("koordinator-default-quota", True, True),
         "train-0": ("vision", True, True),
@@ -82,5 +82,7 @@ def test_a_runtime_is_derived_from_the_top_and_defects_are_listed(mirror, api):
     assert (own["runtime"], own["lenders"], own["borrowers"]) == ("20", {"speech": "10"}, {"vision": "10"})
     mirror.create(quota("orphan", parent="gone", max=1))
     mirror.settle()
-    assert [(each["object"], each["code"]) for each in results(api, "quota-defects/")] == [("orphan", "parent_missing")]
+    assert [(result["object"], result["code"]) for result in results(api, "quota-defects/")] == [
+        ("orphan", "parent_missing")
+    ]
     assert api.get(f"{API}/quotas/orphan/derivation/").json() == {"resources": {}}

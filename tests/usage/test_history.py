@@ -76,7 +76,7 @@ def test_samples_stay_bounded(busy, cluster):
     assert Sample.objects.filter(tier=DAY).count() == 101
 
 
-def test_no_sample_is_taken_of_stale_figures(busy, stack, cluster):
+def test_no_sample_is_taken_of_a_stale_cluster(busy, stack, cluster):
     stack.stop("watcher")
     cluster.update(error="It cannot be reached.")
     tasks.sample()

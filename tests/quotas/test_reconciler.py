@@ -8,7 +8,7 @@ from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
 from quotas.models import PendingWorkload, PodRequestSum, Quota
-from quotas.snapshot import decorators, pod_fetcher, pod_locations, scheduler_state
+from quotas.snapshot import decorators, pod_locations, pods_of, scheduler_state
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
 
@@ -23,15 +23,19 @@ def assert_rows_equal_a_fresh_computation(cluster):
     assert {row.name: row.status for row in rows} == {n: f for n, f in state.statuses.items() if n not in BUILT_IN}
     for row in rows:
         own = decorated.statuses[row.name]
-        assert {each.resource: each.used for each in row.budgets} == {r: own.used.get(r, 0) for r in own.quota.caps}
+        assert {budget.resource: budget.used for budget in row.budgets} == {
+            r: own.used.get(r, 0) for r in own.quota.caps
+        }
     assert (scheduler_state(cluster).statuses, scheduler_state(cluster).total) == (state.statuses, state.total)
-    verdicts = {
-        f"{row.namespace}/{name}": (verdict.admission, verdict.budget)
+    admissions = {
+        f"{row.namespace}/{name}": (pod_set.admission, pod_set.budget)
         for row in PendingWorkload.objects.all()
-        for verdict in row.pod_sets
-        for name in verdict.pods
+        for pod_set in row.pod_sets
+        for name in pod_set.pods
     }
-    assert verdicts == {p.key: (admit(state, p), admit(decorated, decorators().pod(p))) for p in pods if is_pending(p)}
+    assert admissions == {
+        p.key: (admit(state, p), admit(decorated, decorators().pod(p))) for p in pods if is_pending(p)
+    }
     places = {(p.namespace, p.quota_label): state.tree.place((p.namespace, p.quota_label)).quota for p in pods}
     assert {(row.namespace, row.quota_label): row.quota for row in PodRequestSum.objects.all()} == places
 
@@ -54,7 +58,7 @@ def random_manifest(dice):
     return pod(
         f"p{number(14)}",
         requests={"cpu": number(1, 5), GPU: number(2)},
-        quota=dice.choice([None, *(f"q{each}" for each in range(5))]),
+        quota=dice.choice([None, *(f"q{index}" for index in range(5))]),
         node=dice.choice([None, None, "n0", "n1", "n2"]),
         preemptible=number(4) > 0,
         owner=dice.choice([None, "Job/train"]),
@@ -63,7 +67,7 @@ def random_manifest(dice):
     )
 
 
-def test_stored_figures_equal_a_fresh_computation_after_random_churn(stack, kube, cluster):
+def test_stored_rows_equal_a_fresh_computation_after_random_churn(stack, kube, cluster):
     dice, present = random.Random(7), set()
     for _ in range(8):
         for manifest in (random_manifest(dice) for _ in range(9)):
@@ -126,6 +130,6 @@ def test_previews_get_pods_by_group_and_rules_see_finished_ones(mirror, cluster)
     mirror.create(pod("done", quota="b", requests=1, node="n", phase="Succeeded"))
     mirror.settle()
     groups = [("default", "a"), ("default", "b")]
-    assert [each.name for each in pod_fetcher(cluster)(groups, "pending")] == ["waits"]
-    assert [each.name for each in pod_fetcher(cluster)(groups, "assigned")] == ["runs"]
+    assert [found.name for found in pods_of(cluster, groups, "pending")] == ["waits"]
+    assert [found.name for found in pods_of(cluster, groups, "assigned")] == ["runs"]
     assert [label in pod_locations(cluster).quota_labels for label in "abc"] == [True, True, False]
