@@ -134,9 +134,18 @@ def metric_status(machine: Machine, now: float) -> Manifest:
     }
 
 
+_XID_ERROR = {
+    "type": "Healthy",
+    "status": "False",
+    "reason": "XidCriticalError",
+    "message": "Xid 79: the GPU has fallen off the bus",
+    "lastTransitionTime": "2026-01-01T00:00:00Z",
+}
+
+
 def _device(machine: Machine) -> Manifest:
     pool = machine.pool
-    devices = [
+    devices: list[Manifest] = [
         {
             "type": "gpu",
             "id": f"GPU-{machine.index:08x}-{minor:04x}",
@@ -146,6 +155,8 @@ def _device(machine: Machine) -> Manifest:
         }
         for minor in range(pool.cards)
     ]
+    for device in devices[machine.healthy_cards :]:
+        device["conditions"] = [_XID_ERROR]
     if pool.gpu_model == "H100":
         rdma = {"type": "rdma", "health": True, "resources": {"koordinator.sh/rdma": "100"}}
         devices += [rdma | {"id": f"0000:{minor + 1:02x}:00.0", "minor": minor} for minor in range(4)]

@@ -24,7 +24,7 @@ _GANG_ROOM = 2
 
 
 @dataclass
-class QuotaAmounts:
+class QuotaSizing:
     """The amounts of one team's quota."""
 
     used: Resources = field(default_factory=dict)
@@ -42,7 +42,7 @@ def _scaled(resources: Resources, factor: float) -> Resources:
 class QuotaPlan:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.shares: dict[str, QuotaAmounts] = defaultdict(QuotaAmounts)
+        self.shares: dict[str, QuotaSizing] = defaultdict(QuotaSizing)
         self._random = random.Random(layout.size.seed)
         for planned in layout.running():
             add_to(self.shares[planned.team.name].used, planned.request)
@@ -62,7 +62,7 @@ class QuotaPlan:
             add_to(parent.max, share.max)
             parent.cards += share.cards
 
-    def _size_leaf(self, share: QuotaAmounts, keys: tuple[str, ...]) -> None:
+    def _size_leaf(self, share: QuotaSizing, keys: tuple[str, ...]) -> None:
         share.used = {name: share.used.get(name, 0) for name in keys}
         request = mask(total((share.used, share.pending)), keys)
         # Whole cards are guaranteed exactly, since sharing them out can lose one to the scheduler's rounding.

@@ -250,7 +250,7 @@ def test_a_quota_that_a_finalizer_holds_counts_as_deleted_and_keeps_its_name(sta
     assert AuditEntry.objects.filter(object="search", action="quota.delete").count() == 1
 
 
-def test_one_change_builds_a_family_in_any_order_and_fells_what_was_not_moved_out(kube, api):
+def test_one_change_builds_a_family_in_any_order_and_deletes_what_was_not_moved_out(kube, api):
     family = [
         create("young", parent="middle", max={"cpu": 5}),
         create("middle", parent="old", is_parent=True, max={"cpu": 5}),

@@ -412,7 +412,9 @@ def test_the_button_says_when_it_proposes(visit):
 def test_tables_fit_a_laptop_screen(visit, admin, api):
     page = visit(admin, viewport={"width": 1280, "height": 800})
     page.goto(f"{QUOTAS}/dept/rebalance/")
-    assert page.locator(".scroll:has(.family)").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert page.locator(".scroll:has(.rebalance)").evaluate("box => box.scrollWidth <= box.clientWidth")
+    (amount := page.get_by_label("ads max.cpu", exact=True)).fill("122880Gi")
+    assert amount.evaluate("input => input.scrollWidth <= input.clientWidth")
     page.goto(ADS)
     api.patch(f"{people.API}/quotas/ads/", {"min": {"cpu": "20500m"}, "labels": {"cost-centre-of-the-team": "7"}})
     type_min(page, "22")
