@@ -135,7 +135,7 @@ class _YamlBuilder:
                     raise _error_at(event, f"YAML reads {key[:80]} as a key with no value. {advice}")
             entries[key] = value
             if field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent and event.implicit[0]:
-                _refuse_octal(event, value)
+                _refuse_octal(event, event.value)
         if "<<" in entries:
             entries = _merged(event, entries.pop("<<")) | entries
         return {key: value for key, value in entries.items() if value is not None}

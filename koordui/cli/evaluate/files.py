@@ -1,6 +1,5 @@
 """Reads the manifests in the files and folders that the command line names."""
 
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -10,8 +9,6 @@ from koordui.core.manifests import MAX_FILE_BYTES, Manifest, read_manifests, too
 from koordui.core.problems import Invalid, Problem
 
 _SUFFIXES = (".yaml", ".yml", ".json")
-_MAYBE_OCTAL = re.compile(rb"\s0+[1-7][0-7]+\b|\0")
-"""The NUL matches any file in UTF-16."""
 
 
 def read_paths(paths: Iterable[str], *, typed: bool = False) -> list[Manifest]:
@@ -25,9 +22,6 @@ def read_paths(paths: Iterable[str], *, typed: bool = False) -> list[Manifest]:
             source = "standard input" if file == "-" else file.encode(errors="replace").decode()
             try:
                 data = _read(file, source)
-                if typed and _MAYBE_OCTAL.search(data):
-                    # Only an untyped read refuses a quantity such as 010.
-                    read_manifests(data, source, MAX_FILE_BYTES, skip_others=is_folder)
                 manifests += read_manifests(data, source, MAX_FILE_BYTES, skip_others=is_folder, typed=typed)
             except Invalid as error:
                 problems += error.problems
