@@ -72,7 +72,7 @@ def test_an_unreachable_server_is_named(refusal, plane, tmp_path):
 
 
 def test_an_unknown_context_is_answered_with_the_known_ones(refusal, plane):
-    assert "among: team@prod" in refusal("--kubeconfig", plane.kubeconfig, "--context", "staging")
+    assert "--context: team@prod" in refusal("--kubeconfig", plane.kubeconfig, "--context", "staging")
 
 
 def test_a_missing_kubeconfig_is_named(refusal, tmp_path):
