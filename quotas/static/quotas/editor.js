@@ -1,8 +1,8 @@
-// Rows that come and go, the chosen file, and each message of the preview beside the field that it is about.
+// For the quota editors: adds and removes rows, reads the chosen file, and shows each message beside its field.
 
 const form = document.querySelector("form[data-editor]");
 
-// In a row that names its own resource, the field of an input follows what is typed.
+// If a row has an input for its resource's name, this names the row's other inputs after what is typed there.
 function label(row) {
   const key = row.querySelector("[data-key]").value.trim();
   for (const input of row.querySelectorAll("[data-side]")) {

@@ -1,13 +1,13 @@
-// The browser's half of the editors' protocol, which koordui/changes/editing.py describes.
+// The browser's side of every editor. koordui/changes/editors.py describes the requests that it sends.
 //
-// The form hears "editor:previewed" whenever the preview was replaced or taken away.
+// The form gets the event "editor:previewed" whenever the preview is replaced or removed.
 
-// A draft is what was typed and is not saved yet. It stays in this tab, by user and address.
+// A draft is what was typed and not yet saved. It is stored in this tab, under the user and the page's URL.
 // It has the form's `entries` and a `state`:
-// - "typed" is where it starts.
-// - "sent" lasts from a save until the next page, which tells how that went.
-// - "interrupted" is a draft whose save never arrived, or whose author had to sign in again.
-// - "pending" became the change at the address `change`, which was still under way and so may yet fail.
+// - "typed": the user is still editing.
+// - "sent": it was submitted, and the next page will show whether it was saved.
+// - "interrupted": the save never arrived, or the user had to sign in again.
+// - "pending": it became the change at the URL `change`, which was still in progress and so may yet fail.
 
 const PREFIX = "koordui-draft ";
 const user = document.body.dataset.user;
@@ -34,7 +34,7 @@ for (const key of Object.keys(sessionStorage).filter((key) => key.startsWith(PRE
   const draft = readDraft(key);
   if (user && !key.startsWith(own)) dropDraft(key);
   else if (draft.state !== "sent") continue;
-  // Only a save that was taken redirects to a page of someone who is signed in.
+  // A save was accepted only if it redirected to a page where the user is still signed in.
   else if (!user || !arrival?.redirectCount) keepDraft({ ...draft, state: "interrupted" }, key);
   else if (document.querySelector("#change progress")) keepDraft({ ...draft, state: "pending", change: location.href }, key);
   else dropDraft(key);
@@ -90,7 +90,7 @@ function signInAgain() {
 }
 
 function showFailure(xhr, path) {
-  // Without these a save would not be held to what was last previewed.
+  // These inputs stay, so that the server can still compare a save with the last preview.
   byId("problems").replaceChildren(...byId("problems").querySelectorAll("[name=seen], [name=identities]"));
   for (const slot of [byId("effects"), ...form.querySelectorAll("[id$=-notes]")]) slot.replaceChildren();
   previewed();
@@ -128,7 +128,7 @@ function offer(draft) {
   })];
   if (draft.state !== "pending") return notify("info", "You have an unsaved draft of this form.", "", ...actions);
   const link = element("a", { href: draft.change, textContent: "See how it ended" });
-  notify("info", "Your last change from this form was still under way.", "What you typed is kept in case it failed.", link, ...actions);
+  notify("info", "Your last change from this form was still in progress.", "What you typed is kept in case it failed.", link, ...actions);
 }
 
 function setSaving(now) {
@@ -163,11 +163,11 @@ function start() {
     if (saving) return event.preventDefault();
     if (edited) keep("sent");
     saving = true;
-    // Not at once, since a disabled button's own name is left out of what is posted.
+    // This is delayed, because the browser does not post the name of a disabled button.
     setTimeout(() => setSaving(true));
   });
   addEventListener("pageshow", () => setSaving(false));
-  // Stopping the browser leaves this page as it is.
+  // If the user stops the navigation, this page stays, and Save must work again.
   window.navigation?.addEventListener("navigateerror", () => setSaving(false));
   addEventListener("beforeunload", (event) => unkept && !saving && event.preventDefault());
 
