@@ -4,11 +4,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
 # ARGS goes to the command, as in: make demo ARGS="--nodes 500 --listen 127.0.0.1:8080"
-.PHONY: help demo test lint check-install bench lock
+.PHONY: help demo test test-quick lint check-install bench lock
 
 help:
 	@echo "make demo    run koordui against a generated cluster"
-	@echo "make test    run the tests"
+	@echo "make test    run all the tests"
+	@echo "make test-quick  run the tests that need no cluster and no browser"
 	@echo "make lint    check the style and types of Python, templates, JavaScript and CSS (needs npm)"
 	@echo "make check-install  install from a wheel and from git, and run the demo with each"
 	@echo "make bench   run the benchmarks"
@@ -18,7 +19,10 @@ demo: .venv/.run
 	@exec $(BIN)/koordui demo $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/python -m pytest -n logical -m "pure or database" $(ARGS)
 
 lint: .venv/.dev node_modules/.installed
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ KOORDINATOR_NAMESPACE = env.text("KOORDUI_KOORDINATOR_NAMESPACE", "koordinator-s
 DECORATORS = env.names("KOORDUI_DECORATORS")
 NODE_WRITES_PER_SECOND = max(float(env.text("KOORDUI_NODE_WRITES_PER_SECOND", "200")), 0)
 TICK_SECONDS = max(float(env.text("KOORDUI_TICK_SECONDS", "1")), 0.05)
+LEASE_SECONDS = max(float(env.text("KOORDUI_LEASE_SECONDS", "15")), 1)
 ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 
 # Address and transport security
@@ -180,7 +181,8 @@ CELERY_TASK_ROUTES = {
     "noderesources.tasks.sweep_node_writes": {"queue": "control"},
 }
 CELERY_BEAT_SCHEDULE = {
-    task: {"task": task, "schedule": seconds}
+    # A tick of less than a second speeds these up in proportion.
+    task: {"task": task, "schedule": max(seconds * min(TICK_SECONDS, 1), 1)}
     for task, seconds in [
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),

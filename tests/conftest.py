@@ -1,6 +1,7 @@
 """Fixtures, and the tier that a test belongs to because of the fixtures that it uses."""
 
 import contextlib
+import gc
 import os
 import shutil
 
@@ -23,6 +24,8 @@ TIERS = {
     "database": {"mirror"},
 }
 """A test is in the first tier whose marker it has or one of whose fixtures it uses, and otherwise it is ``pure``."""
+SLOWEST_FIRST = ("resilience", "cli", "urls", "operations", "writing", "policies", "changes")
+"""Parallel workers start with the files of these folders, so that none is left with a long one at the end."""
 
 
 def tier(item):
@@ -33,9 +36,24 @@ def tier(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         item.add_marker(tier(item))
+    if hasattr(config, "workerinput"):
+        rank = {folder: index for index, folder in enumerate(SLOWEST_FIRST)}
+        items.sort(key=lambda item: rank.get(item.path.parent.name, len(rank)))
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through all the imported modules again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """``-n auto`` is one more than there are cores, since a test of the stack waits for much of its time."""
+    return min(os.cpu_count() + 1, 8) if config.option.numprocesses == "auto" else None
 
 
 @pytest.fixture(autouse=True)

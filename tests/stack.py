@@ -23,12 +23,14 @@ from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
 from quotas.watches import NAMESPACES
 from tests.builders import quota
 from tests.database import CLUSTER, STACK_DATABASE, use_database
 
+_OWN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease", KOORDINATOR_NAMESPACE}
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
 
 
@@ -114,10 +116,10 @@ class Stack:
         for kind in _ADMISSION:
             self.plane.client.delete(kind)
         eventually(lambda: not refusal_of_probe(self.plane.client))
-        # With no controller to empty it, a deleted namespace would never go away.
         for source in (source for source in WATCHED_RESOURCES.values() if source is not NAMESPACES):
             for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
                 self.plane.client.delete(source.kind.name, namespace=namespace)
+        self._delete_namespaces()
         if (
             MirroredObject.objects.exclude(resource=NAMESPACES.name).exists()
             or Pod.objects.exists()
@@ -126,6 +128,13 @@ class Stack:
             workqueue.enqueue(cluster, workqueue.EVERYTHING)
         self.settle()
         self._forget()
+
+    def _delete_namespaces(self):
+        kube = self.plane.client
+        for name in {namespace["metadata"]["name"] for namespace in kube.list("Namespace")} - _OWN_NAMESPACES:
+            path = f"/api/v1/namespaces/{name}"
+            # No controller runs that would remove the finalizer.
+            kube.request("PUT", f"{path}/finalize", kube.request("DELETE", path) | {"spec": {}})
 
     def _forget(self):
         for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
+from django.conf import settings
 from django.db import Error, connection
 from django.utils import timezone
 
@@ -19,7 +20,7 @@ from koordui.cluster.models import Lease
 
 log = logging.getLogger(__name__)
 
-TERM = timedelta(seconds=15)
+TERM = timedelta(seconds=settings.LEASE_SECONDS)
 
 _sightings: dict[tuple[str, datetime], float] = {}
 """When this process first saw each pair of holder and expiry, by the monotonic clock."""

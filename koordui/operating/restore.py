@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import IO, Any
 
 import msgspec
+from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.core.management.color import no_style
@@ -53,7 +54,10 @@ def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[
 def _drop_tables(replace: bool) -> None:
     present = set(connection.introspection.table_names())
     if Lease._meta.db_table in present and Lease.objects.filter(expires__gt=timezone.now()).exists():
-        raise BackupError("koordui is running on this database. Stop all of its processes, wait 15 s, and try again.")
+        raise BackupError(
+            "koordui is running on this database. "
+            f"Stop all of its processes, wait {settings.LEASE_SECONDS:g} s, and try again."
+        )
     if not replace and any(model._meta.db_table in present and model.objects.exists() for model in (User, AuditEntry)):
         raise BackupError(
             "The database already holds users or history. Back it up, then give --replace to discard them."

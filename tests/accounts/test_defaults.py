@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from django.conf import settings
 from django.test import Client
 
@@ -56,6 +57,7 @@ print(client.post("/sign-in/", {"login": "admin", "password": "correct horse bat
 """
 
 
+@pytest.mark.system
 def test_behind_tls_cookies_are_secure_and_the_deployment_check_is_clean(tmp_path):
     production = {"KOORDUI_URL": "https://console.example", "KOORDUI_ADMIN_PASSWORD": "correct horse battery"}
     tmp_path.chmod(0o755)

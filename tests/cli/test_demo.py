@@ -1,4 +1,4 @@
-"""`koordui demo` from end to end. The tests share one demo, and the last ones stop it."""
+"""`koordui demo` from end to end. The tests share one demo."""
 
 import contextlib
 import signal
@@ -14,14 +14,23 @@ from tests.stack import eventually
 
 
 @pytest.fixture(scope="module")
-def demo(koordui, tmp_path_factory):
+def shared_demo(koordui, tmp_path_factory):
     data = tmp_path_factory.mktemp("demo") / "data"
     elsewhere = {"KUBECONFIG": str(data / "none"), "REDIS_URL": f"unix://{data}/none", "DATABASE_URL": "none://"}
     running = koordui("demo", "--data-dir", data, "--nodes", 10, **elsewhere).serving().synced()
     issued = koordui("token", "admin", "--data-dir", data)
     assert issued.end() == 0, issued.output
     token = issued.output.strip()
-    return SimpleNamespace(running=running, data=data, token=token, kubeconfig=data / "demo-cluster" / "kubeconfig")
+    kubeconfig = data / "demo-cluster" / "kubeconfig"
+    return SimpleNamespace(running=running, data=data, token=token, password=running.password, kubeconfig=kubeconfig)
+
+
+@pytest.fixture
+def demo(shared_demo, koordui):
+    """It is started again if a test has stopped it."""
+    if shared_demo.running.process.poll() is not None:
+        shared_demo.running = koordui("demo", "--data-dir", shared_demo.data).serving().synced()
+    return shared_demo
 
 
 def child(demo, word):
@@ -30,7 +39,7 @@ def child(demo, word):
 
 
 def test_it_prints_a_password_and_serves_in_control_mode(demo):
-    assert len(demo.running.password) >= 16
+    assert len(demo.password) >= 16
     assert demo.running.cluster()["mode"] == "control"
     assert demo.data.stat().st_mode & 0o777 == 0o700
 

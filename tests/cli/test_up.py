@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import signal
 import socket
 import sqlite3
@@ -16,21 +17,23 @@ from koordui.sandbox.resources import CUSTOM_RESOURCES
 
 
 @pytest.fixture(scope="module")
-def bare(tmp_path_factory):
-    with ControlPlane(tmp_path_factory.mktemp("plane"), context="team@prod", without=["ElasticQuota"]) as plane:
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("plane"), context="team@prod") as plane:
+        fill(plane.client, Size(nodes=10))
         yield plane
 
 
 @pytest.fixture(scope="module")
-def plane(bare):
-    bare.install("ElasticQuota")
-    fill(bare.client, Size(nodes=10))
-    return bare
+def migrated(koordui, plane, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("migrated")
+    assert koordui("migrate", "--data-dir", folder, KOORDUI_KUBECONFIG=str(plane.kubeconfig)).end() == 0
+    return folder
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return tmp_path_factory.mktemp("data")
+@pytest.fixture
+def data(migrated, tmp_path):
+    """A data folder of the test's own. Copying one is quicker than migrating one."""
+    return shutil.copytree(migrated, tmp_path / "data")
 
 
 @pytest.fixture
@@ -46,14 +49,14 @@ def refusal(koordui, data):
     return start
 
 
-def test_a_missing_crd_is_named(refusal, bare):
-    assert "no CRD elasticquotas.scheduling.sigs.k8s.io. Install Koordinator" in refusal(
-        "--kubeconfig", bare.kubeconfig
-    )
+def test_a_missing_crd_is_named(refusal, tmp_path):
+    with ControlPlane(tmp_path / "plane", without=["ElasticQuota"]) as bare:
+        output = refusal("--kubeconfig", bare.kubeconfig)
+    assert "no CRD elasticquotas.scheduling.sigs.k8s.io. Install Koordinator" in output
 
 
-def test_a_refused_credential_is_named(refusal, bare):
-    assert "credential" in refusal("--kubeconfig", bare.api_server.write_kubeconfig("revoked", "revoked"))
+def test_a_refused_credential_is_named(refusal, plane):
+    assert "credential" in refusal("--kubeconfig", plane.api_server.write_kubeconfig("revoked", "revoked"))
 
 
 def test_a_missing_permission_is_named(refusal, plane):
@@ -112,11 +115,11 @@ def test_it_keeps_the_password_of_a_failed_start_writes_nothing_and_survives_bei
     assert koordui("up", "--data-dir", tmp_path, "--kubeconfig", revoked).end() == 1
 
     arguments = "--data-dir", tmp_path, "--kubeconfig", plane.kubeconfig, "--listen", f"127.0.0.1:{free_ports()[0]}"
-    first = koordui("up", *arguments).serving()
+    first = koordui("up", *arguments, KOORDUI_LEASE_SECONDS="4").serving()
     assert first.password
     first.end(signal.SIGKILL)
 
-    second = koordui("up", *arguments).serving().synced()
+    second = koordui("up", *arguments, KOORDUI_LEASE_SECONDS="4").serving().synced()
     assert second.cluster().items() >= {"name": "team-prod", "mode": "observe"}.items()
     assert second.end(signal.SIGTERM) == 0
     assert second.password is None

@@ -57,6 +57,7 @@ class Installation:
             "KOORDUI_DATA_DIR": str(folder),
             "KOORDUI_KUBECONFIG": str(folder / "kubeconfig"),
             "KOORDUI_CONTEXTS": ",".join(clusters),
+            "KOORDUI_LEASE_SECONDS": "6",
         }
         self._options = {"env": environment, "cwd": Path(__file__).parents[2]}
         self.migrate()

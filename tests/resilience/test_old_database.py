@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.conf import settings
 
 from tests.builders import quota
 from tests.noderesources.machines import add_node, offered, report, set_policy
@@ -13,11 +14,11 @@ from tests.resilience.gateway import Ambush, Exchange
 from tests.resilience.installation import PATIENCE
 from tests.stack import eventually
 
-SWEEPS_SECONDS = 12
-"""Long enough for each periodic task to come round twice."""
+SWEEPS_SECONDS = 2 + 2 * settings.CELERY_BEAT_SCHEDULE["koordui.changes.tasks.sweep"]["schedule"]
+"""Long enough for each periodic task that could write to the cluster to run twice."""
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def koordui(install):
     koordui = install("prod")
     kube = koordui.site.kube
@@ -57,8 +58,7 @@ def test_an_empty_database_changes_nothing(koordui):
 
 def test_a_week_old_database_changes_nothing_until_an_admin_resumes(koordui):
     kube, gateway = koordui.site.kube, koordui.site.gateway
-    if not koordui.children:
-        koordui.start_all()
+    koordui.start_all()
     write(koordui, "PATCH", "?confirm=true", {"mode": "control"})
     eventually(lambda: offered(kube, "a") == "12k", PATIENCE)
     write(koordui, "POST", "pins/", {"kind": "quota", "name": "pinned"})

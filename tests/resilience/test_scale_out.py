@@ -4,8 +4,6 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from koordui.cli.supervisor import commands
 from tests.builders import pod
 from tests.quotas.writing.helpers import cpu, names
@@ -18,17 +16,18 @@ DEPARTMENTS = ["ads", "search", "video"]
 TAKEOVER_SECONDS = 30
 
 
-@pytest.fixture(scope="module")
-def koordui(install):
-    koordui = install("near", "far")
+def start(koordui, twice):
+    """Start every process, and a second replica of those named in `twice`."""
     for site in koordui.sites:
         furnish(site, DEPARTMENTS)
     koordui.start_all()
     # The first watcher holds the leases by now.
-    koordui.start(*(f"{name}-2" for name in commands("")))
-    eventually(lambda: koordui.request("GET", "", web="web-2"), PATIENCE)
-    for name in commands("").keys() - {"web"}:
-        eventually((koordui.folder / f"{name}-2" / f"{name}.heartbeat").exists, PATIENCE)
+    koordui.start(*(f"{name}-2" for name in twice))
+    for name in twice:
+        if name == "web":
+            eventually(lambda: koordui.request("GET", "", web="web-2"), PATIENCE)
+        else:
+            eventually((koordui.folder / f"{name}-2" / f"{name}.heartbeat").exists, PATIENCE)
     return koordui
 
 
@@ -42,7 +41,8 @@ class Impatient(Script):
         return answers[0]
 
 
-def test_each_change_applies_once(koordui):
+def test_each_change_applies_once(install):
+    koordui = start(install("near"), twice=commands(""))
     initial = names(koordui.site.kube)
     scripts = [Impatient(koordui, name, number) for number, name in enumerate(DEPARTMENTS)]
 
@@ -55,7 +55,8 @@ def test_each_change_applies_once(koordui):
     assert sum(change["state"] == "applied" for change in ledger.changes) > 20
 
 
-def test_the_standby_watcher_takes_over(koordui):
+def test_the_standby_watcher_takes_over(install):
+    koordui = start(install("near"), twice=["watcher"])
     site, killed = koordui.site, koordui.holder("watch", koordui.site)
     assert killed
 
@@ -69,12 +70,10 @@ def test_the_standby_watcher_takes_over(koordui):
     assert [change["actor"] for change in koordui.listed("changes/") if change["source"] == "outside"] == ["kubectl"]
 
 
-def test_a_cluster_that_never_answers_does_not_hold_up_another(koordui):
-    near, far = koordui.sites
+def test_a_cluster_that_never_answers_does_not_hold_up_another(install):
     # With one worker of each kind, no spare can hide a blocked one.
-    koordui.kill("apply-2", "compute-2", "control-2")
-    for site in koordui.sites:
-        koordui.settle(site)
+    koordui = start(install("near", "far"), twice=[])
+    near, far = koordui.sites
     script, stranded = Script(koordui, "search", 3), Script(koordui, "ads", 0, site=far)
 
     def edit_and_see_a_pod():
