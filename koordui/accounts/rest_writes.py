@@ -17,6 +17,7 @@ from koordui.accounts.access import access_of
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
 from koordui.web.rest import JSONRenderer
+from koordui.web.schema import result_or_dry_run
 from koordui.web.write_options import CommonWriteOptions, RequestSpec, fingerprint, options_of
 
 Method = Callable[..., Response]
@@ -60,8 +61,10 @@ def database_write(
 ) -> Callable[[Method], Method]:
     """For a method that only writes to the database. This handles `dry_run` and ``Idempotency-Key`` for it."""
 
+    responses = responses | {200: result_or_dry_run(responses[200]) if 200 in responses else _DRY_RUN}
+
     def decorate(method: Method) -> Method:
-        return write(body, {200: _DRY_RUN} | responses, options)(idempotent(_roll_back_dry_run(method)))
+        return write(body, responses, options)(idempotent(_roll_back_dry_run(method)))
 
     return decorate
 

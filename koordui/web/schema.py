@@ -1,5 +1,6 @@
 """Adds the error response to every endpoint of the OpenAPI schema."""
 
+from functools import cache
 from typing import Any
 
 from drf_spectacular.openapi import AutoSchema
@@ -37,6 +38,18 @@ class ProblemDocumentSerializer(SerializerWithErrors):
     change = serializers.IntegerField(required=False, help_text="The id of a change that failed or was partly applied.")
     state = serializers.CharField(required=False, help_text="The state of that change.")
     text = serializers.CharField(required=False, help_text="The text of a malformed policy.")
+
+
+@cache
+def result_or_dry_run(result: type[serializers.Serializer[Any]]) -> type:
+    """The response of a write whose dry run returns the usual result, marked with ``dry_run``."""
+
+    def get_fields(serializer: Any) -> dict[str, Any]:
+        dry_run = serializers.BooleanField(required=False, help_text="Present and true if nothing was written.")
+        return {**result.get_fields(serializer), "dry_run": dry_run}
+
+    name = result.__name__.removesuffix("Serializer")
+    return type(f"{name}OrDryRunSerializer", (result,), {"get_fields": get_fields})
 
 
 def result_or_preview(result: type[serializers.Serializer[Any]], preview: type[serializers.Serializer[Any]]) -> Any:
