@@ -10,7 +10,7 @@ from koordui.sandbox.resources import RESOURCES
 def start(run: BenchmarkRun) -> None:
     """Start, with an empty database"""
     paths = [RESOURCES[kind].path() for kind in MIRRORED]
-    download = min(report.timed(lambda: [len(run.cluster.client.download(path)) for path in paths]) for _ in range(2))
+    download = min(report.timed(lambda: [len(run.cluster.client.read(path, 120)) for path in paths]) for _ in range(2))
     report.duration("API server, download of every list that koordui mirrors", download)
     report.duration("From `koordui up` to synced", run.console.start(), run.target(L=2 * download))
 

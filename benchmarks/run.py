@@ -25,7 +25,7 @@ class BenchmarkRun:
 
     def baseline(self, kind: str, count: int = 5) -> float:
         """Seconds for the API server to send the whole list, as uncompressed JSON that nobody decodes."""
-        return report.median(lambda: self.cluster.client.download(RESOURCES[kind].path()), count)
+        return report.median(lambda: self.cluster.client.read(RESOURCES[kind].path(), 120), count)
 
     @cached_property
     def leaves(self) -> list[Team]:

@@ -13,6 +13,7 @@ from django.db import DatabaseError, transaction
 
 from koordui import environment
 from koordui.cli import CommandError, data_dir
+from koordui.core.problems import Invalid
 
 
 def exists_in(data: Path) -> bool:
@@ -36,6 +37,8 @@ def started(data: Path) -> Iterator[None]:
     django.setup()
     try:
         yield
+    except Invalid as error:
+        raise CommandError(error) from error
     except DatabaseError as error:
         remedy = "DATABASE_URL, and that its server is running" if environment.text("DATABASE_URL") else data
         raise CommandError(f"Cannot use the database: {error}\nCheck {remedy}.") from error

@@ -2,8 +2,7 @@
 
 import argparse
 
-from koordui.cli import CommandError, data_dir, database
-from koordui.core.problems import Invalid
+from koordui.cli import data_dir, database
 
 add_arguments = data_dir.add_folder_argument
 
@@ -12,10 +11,7 @@ def run(args: argparse.Namespace) -> int:
     with database.started(args.data_dir):
         from koordui import bootstrap
 
-        try:
-            generated = bootstrap.prepare_database()
-        except Invalid as error:
-            raise CommandError(error) from error
+        generated = bootstrap.prepare_database()
     print("The database is up to date.")
     if generated:
         # This output usually goes to a log, so the generated password is not printed.

@@ -2,9 +2,8 @@
 
 import argparse
 
-from koordui.cli import CommandError, database
+from koordui.cli import database
 from koordui.cli.data_dir import UNSHOWN_PASSWORD
-from koordui.core.problems import Invalid
 
 add_arguments = database.add_user_arguments
 
@@ -14,10 +13,7 @@ def run(args: argparse.Namespace) -> int:
         from koordui.accounts import tokens, users
 
         user = database.find_user(args.user)
-        try:
-            password = users.set_password(tokens.COMMAND_LINE, user)
-        except Invalid as error:
-            raise CommandError(str(error)) from error
+        password = users.set_password(tokens.COMMAND_LINE, user)
     if user.username == "admin":
         (args.data_dir / UNSHOWN_PASSWORD).unlink(missing_ok=True)
     print(password)

@@ -10,7 +10,6 @@ from django.db import transaction
 
 from koordui.cli import CommandError, database
 from koordui.cli.data_dir import UNSHOWN_PASSWORD
-from koordui.core.problems import Invalid
 from koordui.sandbox.processes import write_secret
 
 
@@ -47,5 +46,5 @@ if __name__ == "__main__":
     try:
         with database.started(Path(os.environ["KOORDUI_DATA_DIR"])):
             prepare(control="--control" in sys.argv, resume="--resume" in sys.argv)
-    except (Invalid, CommandError) as error:
+    except CommandError as error:
         sys.exit(f"koordui: {error}")

@@ -101,6 +101,9 @@ class KubeconfigConnection(Connection):
     def auth_headers(self) -> dict[str, str]:
         return {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
 
+    def cluster_uid(self) -> str:
+        return metadata(self.read("/api/v1/namespaces/kube-system")).uid
+
 
 class ApiClient:
     """Get it with `api_for`. It is safe to share between threads."""
@@ -131,11 +134,10 @@ class ApiClient:
                 self._connection = None
             raise
 
-    def _verify_identity(self, connection: Connection) -> Connection:
+    def _verify_identity(self, connection: KubeconfigConnection) -> Connection:
         """Store the UID of the first cluster that the context reaches, and refuse any other cluster from then on."""
         try:
-            with connection.open("GET", "/api/v1/namespaces/kube-system") as response:
-                uid = metadata(response.data).uid
+            uid = connection.cluster_uid()
         except ApiError as error:
             if error.transient:
                 raise

@@ -82,6 +82,10 @@ class Connection:
             message = f"Cannot reach the API server at {self.host}: {error.__cause__ or error}. {advice}"
             raise ApiError(0, message) from error
 
+    def read(self, path: str, timeout: float = 15) -> bytes:
+        with self.open("GET", path, timeout=timeout) as response:
+            return response.data
+
     def _error(self, response: urllib3.BaseHTTPResponse) -> ApiError:
         if response.status == 401:
             return ApiError(401, f"The API server at {self.host} refused the credential. Renew it in the kubeconfig.")

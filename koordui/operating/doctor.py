@@ -13,7 +13,7 @@ from django.db.migrations.executor import MigrationExecutor
 
 from koordui import environment
 from koordui.cluster import discovery, kubeconfig
-from koordui.cluster.client import KubeconfigConnection, ListPage, decode, metadata
+from koordui.cluster.client import KubeconfigConnection, ListPage, decode
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
@@ -26,7 +26,6 @@ from koordui.sandbox.redis import Redis
 from noderesources.engine.derivation import version_note
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
-_COPY = "koordui's copy"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -56,9 +55,7 @@ def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
     try:
         executor = MigrationExecutor(connection)
         if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
-            return CheckResult(
-                FAIL, "database", f"{len(pending)} migrations are not applied. Run `koordui migrate`."
-            ), {}
+            return CheckResult(FAIL, "database", f"It needs {len(pending)} migrations. Run `koordui migrate`."), {}
         clusters = {cluster.name: cluster for cluster in Cluster.objects.all()}
     except Error as error:
         return CheckResult(FAIL, "database", f"{error}\nCheck DATABASE_URL, and that its server is running."), {}
@@ -73,11 +70,8 @@ def _redis(data: Path | None) -> CheckResult:
     try:
         redis.Redis.from_url(url, socket_connect_timeout=5, socket_timeout=5).ping()
     except (redis.RedisError, ValueError) as error:
-        return (
-            CheckResult(FAIL, "Redis", f"{error}\nCheck REDIS_URL, and that its server is running.")
-            if external
-            else idle
-        )
+        advice = "Check REDIS_URL, and that its server is running."
+        return CheckResult(FAIL, "Redis", f"{error}\n{advice}") if external else idle
     return CheckResult(OK, "Redis", "It is reachable.")
 
 
@@ -93,33 +87,24 @@ def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResul
     except ApiError as error:
         yield CheckResult(FAIL, "connection", error.explained)
     if cluster.pk:
-        yield _mirror(cluster)
+        problem = _mirror_problem(cluster)
+        yield CheckResult(NOTE if problem else OK, "koordui's copy", problem or "It is up to date.")
 
 
-def _mirror(cluster: Cluster) -> CheckResult:
+def _mirror_problem(cluster: Cluster) -> str:
     if cluster.held:
-        return CheckResult(
-            NOTE, _COPY, "Pins, loans and control mode are on hold. Resume them in the cluster's settings."
-        )
-    if cluster.fresh:
-        return CheckResult(OK, _COPY, "It is up to date.")
-    if cluster.mirror_fresh:
-        return CheckResult(
-            NOTE,
-            _COPY,
-            "It is up to date, but the computed values are not. Check that the compute worker and Redis are running.",
-        )
-    return CheckResult(NOTE, _COPY, f"It is out of date. {cluster.error or 'Check that the watcher is running.'}")
+        return "Pins, loans and control mode are on hold. Resume them in the cluster's settings."
+    if not cluster.mirror_fresh:
+        return f"It is out of date. {cluster.error or 'Check that the watcher is running.'}"
+    if not cluster.fresh:
+        return "It is up to date, but the computed values are not. Check that the compute worker and Redis are running."
+    return ""
 
 
 class _ClusterChecks:
     def __init__(self, cluster: Cluster, context: str) -> None:
         self.cluster, self.connection = cluster, KubeconfigConnection(context)
         self.unreadable: set[str] = set()
-
-    def _get(self, path: str, query: dict[str, Any] | None = None) -> bytes:
-        with self.connection.open("GET", f"{path}?{urlencode(query or {})}") as response:
-            return response.data
 
     def _is_allowed(self, permission: Permission) -> bool:
         body = msgspec.json.encode({"spec": {"resourceAttributes": permission._asdict()}})
@@ -132,20 +117,21 @@ class _ClusterChecks:
 
     def _records(self, resource: WatchedResource[Any]) -> dict[str, Any]:
         try:
-            page = msgspec.json.decode(self._get(resource.path, resource.query), type=ListPage)
+            document = self.connection.read(f"{resource.path}?{urlencode(resource.query)}")
         except ApiError as error:
             if error.transient:
                 raise
             self.unreadable.add(resource.name)
             return {}
-        return {live.metadata.key: live.record for live in (decode(resource.kind, item) for item in page.items)}
+        objects = (decode(resource.kind, item) for item in msgspec.json.decode(document, type=ListPage).items)
+        return {live.metadata.key: live.record for live in objects}
 
     def connectivity(self) -> CheckResult:
-        version = msgspec.json.decode(self._get("/version"))["gitVersion"]
+        version = msgspec.json.decode(self.connection.read("/version"))["gitVersion"]
         return CheckResult(OK, "connection", f"Kubernetes {version} at {self.connection.host}.")
 
     def identity(self) -> CheckResult:
-        uid = metadata(self._get("/api/v1/namespaces/kube-system")).uid
+        uid = self.connection.cluster_uid()
         if self.cluster.uid in ("", uid):
             return CheckResult(OK, "identity", f"The UID of kube-system is {uid}.")
         remedy = f"Correct the kubeconfig or, if the cluster was rebuilt, run `koordui rebind {self.cluster.name}`."
@@ -177,7 +163,7 @@ class _ClusterChecks:
             subject = f"CRD {resource.kind.name}"
             # Discovery is open to every account, so a missing permission cannot be mistaken for a missing CRD.
             try:
-                served = msgspec.json.decode(self._get(f"/apis/{resource.kind.api_version}"))["resources"]
+                served = msgspec.json.decode(self.connection.read(f"/apis/{resource.kind.api_version}"))["resources"]
             except ApiError as error:
                 if error.status != 404:
                     raise
@@ -194,18 +180,12 @@ class _ClusterChecks:
     def configuration(self) -> Iterator[CheckResult]:
         options = discovery.detected_options(self._koordinator_records) | usable_options(self.cluster.overrides)
         setup, defaults = KoordinatorConfig().with_options(options), KoordinatorConfig()
-        if "version" in options:
-            note = version_note(setup)
-            yield CheckResult(
-                NOTE if note else OK,
-                "Koordinator",
-                f"{note} Upgrade it to get exact numbers." if note else setup.version,
-            )
-        else:
+        if "version" not in options:
             remedy = "If it runs another version, set that in the cluster's settings."
-            yield CheckResult(
-                NOTE, "Koordinator", f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
-            )
+            warning = f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
+        else:
+            warning = (note := version_note(setup)) and f"{note} Upgrade it to get exact numbers."
+        yield CheckResult(NOTE if warning else OK, "Koordinator", warning or setup.version)
         changed = [
             f"{name}={msgspec.json.encode(value).decode()}"
             for name, value in sorted(options.items())
@@ -218,9 +198,7 @@ class _ClusterChecks:
         if found := discovery.manager_evidence(self._koordinator_records):
             return CheckResult(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
         if self.unreadable & {resource.name for resource in discovery.MANAGER_EVIDENCE}:
-            text = (
-                "koordui cannot tell whether it runs, so it writes no Node. Grant every permission of read-only access."
-            )
+            text = "koordui cannot tell whether it runs, so it writes no Node. Grant it full read-only access."
             return CheckResult(FAIL if controlling else NOTE, "koord-manager", text)
         if controlling:
             return CheckResult(OK, "koord-manager", "There is none, and koordui writes the Nodes.")

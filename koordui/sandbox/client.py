@@ -53,10 +53,6 @@ class Client(Connection):
             content = response.data
         return msgspec.json.decode(content) if content.startswith(b"{") else content.decode()
 
-    def download(self, path: str) -> bytes:
-        with self.open("GET", path, timeout=_TIMEOUT) as response:
-            return response.data
-
     def create(self, manifest: Manifest) -> Manifest:
         """Create the object, with its status if it has one."""
         kind, namespace = manifest["kind"], manifest["metadata"].get("namespace", "")

@@ -1,20 +1,32 @@
+"""koordui's own middleware, apart from that of `idempotent_forms`."""
+
+import logging
 import re
+import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 from django.contrib import messages
 from django.contrib.auth.middleware import LoginRequiredMiddleware
+from django.contrib.auth.models import User
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponseBase, HttpResponseNotAllowed, HttpResponseRedirect
 from django.urls import reverse
 from django.utils.cache import add_never_cache_headers
+from django.utils.encoding import escape_uri_path
 
 from koordui.core.problems import Problem
+from koordui.logs import REQUEST_ID
 from koordui.web.views import error_response
+
+log = logging.getLogger("koordui.request")
 
 Handler = Callable[[HttpRequest], HttpResponseBase]
 MAX_SEARCH_WORDS = 50
 MAX_SEARCH_LENGTH = 1000
+REQUEST_ID_HEADER = "X-Request-ID"
+_USABLE_ID = re.compile(r"[A-Za-z0-9_.-]{8,64}")
 
 
 def _url_problem(request: HttpRequest) -> Problem | None:
@@ -61,3 +73,36 @@ class SignInRequiredMiddleware(LoginRequiredMiddleware):
         # Use only the path, so that the redirect stays on this site.
         page = re.fullmatch(r"https?://[^/]+(/(?![/\\]).*)", request.headers.get("Referer", ""))
         return redirect_to_login(page[1] if page else reverse("home"))
+
+
+def log_request(get_response: Handler) -> Handler:
+    """Log each request, and give it an id that is in its response and in all of its log lines."""
+
+    def middleware(request: HttpRequest) -> HttpResponseBase:
+        given = request.headers.get(REQUEST_ID_HEADER, "")
+        outer = REQUEST_ID.set(given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex)
+        try:
+            started = time.monotonic()
+            response = get_response(request)
+            response[REQUEST_ID_HEADER] = REQUEST_ID.get()
+            _log(request, response.status_code, time.monotonic() - started)
+            return response
+        finally:
+            REQUEST_ID.reset(outer)
+
+    return middleware
+
+
+def _log(request: HttpRequest, status: int, seconds: float) -> None:
+    """The query is left out, since it holds the authorization code of an OIDC sign-in."""
+    # Name the user only if they are already loaded, so that logging never needs the database.
+    users = (vars(request).get("user"), vars(request).get("_cached_user"))
+    fields = {
+        "method": request.method,
+        "path": escape_uri_path(request.path),
+        "status": status,
+        "ms": round(seconds * 1000, 1),
+        "user": next((user.username for user in users if type(user) is User), ""),
+    }
+    routine = request.path_info == "/healthz" and status == 200
+    log.log(logging.DEBUG if routine else logging.INFO, "request", extra={"fields": fields})
