@@ -13,11 +13,11 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
+from noderesources.changes.status import PolicyStatus, nothing_writes_nodes, policy_statuses
 from noderesources.engine.eviction import EVICTION_GATES_NOTE
 from noderesources.engine.fields import AMPLIFICATION
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
-from noderesources.status import PolicyStatus, nothing_writes_nodes, policy_statuses
 
 _NODE_FINDINGS = {
     "write_fails": FindingType(
@@ -81,7 +81,7 @@ def findings(access: Access, cluster: Cluster) -> list[Finding]:
 
 def _node_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
     tests = {key: CONDITIONS[key].test if key in CONDITIONS else Q(state=key) for key in _NODE_FINDINGS}
-    if cluster.setup.node_mutating_webhook:
+    if cluster.config.node_mutating_webhook:
         del tests["amplified"]
     affected = Node.objects.filter(reduce(or_, tests.values()), cluster=cluster)
     rows = list(affected.values_list("name", *(ExpressionWrapper(test, BooleanField()) for test in tests.values())))

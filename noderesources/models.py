@@ -13,7 +13,7 @@ from koordui.cluster.models import Cluster, ClusterRow
 from koordui.core.nodes import Taint
 from koordui.core.resources import Resources
 from koordui.db.fields import StructField
-from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, CapacityTotals
+from noderesources.engine.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, CapacityTotals
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
 from noderesources.engine.gpus import GpuInventory
 from noderesources.engine.inputs import NodeInputs

@@ -42,7 +42,7 @@ def check_write(
     present, granted_roots = snapshot.scheduler_state(cluster), access.subtrees(role, cluster)
     if after:
         present = replace(
-            present, tree=build_tree(_SubtreeCheck(present, granted_roots, list(after)).new.values(), present.setup)
+            present, tree=build_tree(_SubtreeCheck(present, granted_roots, list(after)).new.values(), present.config)
         )
     delegation = _SubtreeCheck(present, granted_roots, operations)
     return list(dict.fromkeys(delegation.viewer_problems() if role == Role.VIEWER else delegation.editor_problems()))
@@ -188,7 +188,7 @@ class _SubtreeCheck:
                 name, "min", f"{name} skips the webhook's check of min, so you cannot move it or change its min."
             )
         # Without this feature gate the edit is invalid anyway, and that error is more useful.
-        if parent and self.state.setup.enable_update_resource_key:
+        if parent and self.state.config.enable_update_resource_key:
             for key in sorted(parent.max.keys() - after.max.keys()):
                 if before is None or key in before.max or before.parent != after.parent:
                     yield _denied(
@@ -216,7 +216,7 @@ class _SubtreeCheck:
             yield _denied(after.name, "namespace", f"None of your quotas is in or covers namespace {after.namespace}.")
 
     def _pod_problems(self, owned_namespaces: set[str]) -> Problems:
-        old, new = self.state.tree, build_tree(self.new.values(), self.state.setup)
+        old, new = self.state.tree, build_tree(self.new.values(), self.state.config)
         for namespace, label in (demand.key for demand in self.state.demand):
             was, now = (tree.place((namespace, label)).quota or "" for tree in (old, new))
             if was in self.owned and now != was and now not in self.owned_after:

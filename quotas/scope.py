@@ -173,7 +173,7 @@ class QuotaScope:
         pods = [PODS.decode(texts[pk]) for pk in ids if pk in texts]
         sums = PodRequestSum.objects.filter(cluster=self.cluster, namespace__in={pod.namespace for pod in pods})
         quotas = {row[:2]: row[2] for row in sums.values_list("namespace", "quota_label", "quota")}
-        page = [PodDetails(pod, quotas.get(demand_key(pod), ""), request_of(pod, self.cluster.setup)) for pod in pods]
+        page = [PodDetails(pod, quotas.get(demand_key(pod), ""), request_of(pod, self.cluster.config)) for pod in pods]
         pending = {details.pod.key: details for details in page if is_pending(details.pod)}
         workloads = self.pending_workloads().filter(
             namespace__in={details.pod.namespace for details in pending.values()},

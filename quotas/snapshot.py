@@ -46,7 +46,7 @@ class Snapshot:
     """A cluster's quotas, pod requests and allocatable. Threads share what it holds, so do not modify any of it."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster_id, self._setup = cluster.pk, cluster.setup
+        self._cluster_id, self._config = cluster.pk, cluster.config
         texts = dict(QUOTAS.rows(cluster).order_by("key").values_list("key", "record"))
         self._quotas_by_key = _decoded_quotas.get_many(cluster.pk, texts, QUOTAS.decode)
         self.quotas = list(self._quotas_by_key.values())
@@ -82,10 +82,10 @@ class Snapshot:
     def _compute(self, variant: str, quotas: list[Quota], demands: list[Demand], total: Resources) -> SchedulerState:
         # In control mode, batch and mid resources change all the time. That matters only if a quota limits them.
         limited = {resource for quota in quotas if quota.name not in BUILT_IN for resource in quota.max}
-        inputs = quotas, demands, {resource: total.get(resource) for resource in limited}, self._setup
+        inputs = quotas, demands, {resource: total.get(resource) for resource in limited}, self._config
         similar = _states.latest((self._cluster_id, "plain"))
         state = _states.get(
-            (self._cluster_id, variant), inputs, lambda _: compute(quotas, demands, total, self._setup, similar)
+            (self._cluster_id, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
         )
         return replace(state, total=total)
 

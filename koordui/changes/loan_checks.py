@@ -120,7 +120,7 @@ def limiting_loan(
 def _end_time_warning(cluster: Cluster, expires_at: datetime) -> Problem:
     pods = (
         "Revoking is on, so the scheduler will then evict preemptible pods that exceed their quota's runtime."
-        if cluster.setup.revoking
+        if cluster.config.revoking
         else "Running pods stay, because revoking is off. Their resources are freed only when they finish."
     )
     return Problem("loan", "", "expires_at", f"koordui will undo this change at {stamp(expires_at)}. {pods}")

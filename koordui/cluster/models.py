@@ -72,7 +72,7 @@ class Cluster(models.Model):
         return self.name
 
     @cached_property
-    def setup(self) -> KoordinatorConfig:
+    def config(self) -> KoordinatorConfig:
         return KoordinatorConfig.from_stored(self.detected, self.overrides)
 
     @property
@@ -116,7 +116,7 @@ class Cluster(models.Model):
     def assign(self, **fields: Any) -> None:
         """Set fields without saving them."""
         vars(self).update(fields)
-        vars(self).pop("setup", None)
+        vars(self).pop("config", None)
 
 
 class ClusterRow(models.Model):

@@ -179,13 +179,13 @@ class _ClusterChecks:
 
     def configuration(self) -> Iterator[CheckResult]:
         options = discovery.detected_options(self._koordinator_records) | usable_options(self.cluster.overrides)
-        setup, defaults = KoordinatorConfig().with_options(options), KoordinatorConfig()
+        config, defaults = KoordinatorConfig().with_options(options), KoordinatorConfig()
         if "version" not in options:
             remedy = "If it runs another version, set that in the cluster's settings."
             warning = f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
         else:
-            warning = (note := version_note(setup)) and f"{note} Upgrade it to get exact numbers."
-        yield CheckResult(NOTE if warning else OK, "Koordinator", warning or setup.version)
+            warning = (note := version_note(config)) and f"{note} Upgrade it to get exact numbers."
+        yield CheckResult(NOTE if warning else OK, "Koordinator", warning or config.version)
         changed = [
             f"{name}={msgspec.json.encode(value).decode()}"
             for name, value in sorted(options.items())

@@ -55,7 +55,7 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
 
     @extend_schema_field(serializers.DictField())
     def get_setup(self, cluster: Cluster) -> dict[str, Any]:
-        return cluster.setup.options()
+        return cluster.config.options()
 
 
 class SettingsPreviewSerializer(SerializerWithErrors):

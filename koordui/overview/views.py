@@ -19,7 +19,7 @@ from koordui.overview.findings import all_findings
 from koordui.overview.forms import SearchForm, SettingsForm
 from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
-from noderesources.amounts import RESOURCES, CapacityTotals
+from noderesources.engine.amounts import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope

@@ -14,13 +14,13 @@ from rest_framework.serializers import BooleanField, CharField, DictField, Float
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_resources
 from koordui.web.schema import ProblemSerializer
-from noderesources.amounts import Amounts, CapacityTotals
+from noderesources.changes.status import NodeDetail
+from noderesources.engine.amounts import Amounts, CapacityTotals
 from noderesources.engine.derivation import UnmatchedPod, Waterfall
 from noderesources.engine.gpus import GpuCard, GpuInventory
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY
 from noderesources.engine.pinning import format_pinned_pods
 from noderesources.models import Node
-from noderesources.status import NodeDetail
 
 MAX_EXAMPLES = 100
 

@@ -19,17 +19,17 @@ from koordui.core.units import unit_of
 from koordui.web.downloads import csv_download
 from koordui.web.errors import RequestRefused
 from koordui.web.rest import IgnoreAccept, StableOrdering
-from noderesources.amounts import AMOUNT_COLUMNS
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, decoding_errors, replace_policy, text_of
+from noderesources.changes.status import node_detail, policy_statuses, require_kind
+from noderesources.engine.amounts import AMOUNT_COLUMNS
 from noderesources.engine.checks import size_error
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import PolicyRule
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
-from noderesources.status import node_detail, policy_statuses, require_kind
 
 
 class _FilteredNodesView(ClusterView):

@@ -24,9 +24,9 @@ from noderesources.changes.operations import (
     replace_policy,
     text_of,
 )
+from noderesources.changes.status import policy_statuses
 from noderesources.engine.fields import NORMALIZATION
 from noderesources.forms.document import EditedDocument
-from noderesources.status import policy_statuses
 
 
 class PolicyForm(ChangeForm):

@@ -49,8 +49,8 @@ def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview 
         return ValidationResult(errors=errors), None
     inputs = snapshot.all_inputs(cluster)
     if mode == Cluster.Mode.CONTROL:
-        effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.setup, cluster.clock)
-        if note := version_note(cluster.setup):
+        effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.config, cluster.clock)
+        if note := version_note(cluster.config):
             effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
     else:
         effect = preview_control_off(inputs)

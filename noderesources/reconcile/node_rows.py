@@ -10,7 +10,7 @@ from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, format_resources
 from koordui.core.units import scaled
 from koordui.db.fields import to_json
-from noderesources.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
+from noderesources.engine.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION

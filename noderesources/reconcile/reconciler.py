@@ -13,7 +13,7 @@ from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconc
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from noderesources import snapshot, tasks
-from noderesources.amounts import CapacityTotals
+from noderesources.engine.amounts import CapacityTotals
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.eviction import read_thresholds
 from noderesources.engine.fields import CONFIG_KEYS
@@ -76,7 +76,7 @@ def _store_nodes(
     cluster: Cluster, policies: Policies, thresholds: Policy, nodes: list[ObservedNode], policies_changed: bool
 ) -> None:
     now = cluster.clock
-    calculated = {node.name: (node, calculate_node(node.inputs, policies, cluster.setup, now)) for node in nodes}
+    calculated = {node.name: (node, calculate_node(node.inputs, policies, cluster.config, now)) for node in nodes}
     stored = Node.objects.filter(cluster=cluster, name__in=calculated).values_list("name", "digest", "labels_digest")
     digests = {name: pair for name, *pair in stored}
     changed, relabelled = {}, {}

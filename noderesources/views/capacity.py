@@ -12,12 +12,12 @@ from koordui.core.resources import GPU
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources.amounts import RESOURCES, Amounts, CapacityTotals, percent
+from noderesources.changes.status import nothing_writes_nodes
+from noderesources.engine.amounts import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.engine.derivation import version_note
 from noderesources.filters import ORDERINGS, GroupedNodeFilter
 from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
 from noderesources.models import ClusterCapacity, Node, NodeLabel, NodeQuerySet, NodeWrite, label_value
-from noderesources.status import nothing_writes_nodes
 
 MAX_GROUPS = 12
 _COLOURS = {"physical": 6, "allocatable": 3, "requested": 1, "used": 2}
@@ -70,7 +70,7 @@ def capacity(request: ClusterRequest) -> HttpResponse:
         "totals": totals,
         "policy_not_written": totals.offered().allocatable != totals.allocatable,
         "counts_gpus": totals.physical.get(GPU) and (not key or resource == GPU),
-        "version_note": version_note(cluster.setup),
+        "version_note": version_note(cluster.config),
         "heat_map": _heat_map(nodes, measure, key),
         **_node_table(request, nodes),
     }

@@ -13,9 +13,9 @@ from koordui.changes.preview import ChangePreview
 from koordui.cluster.watches import NODES
 from koordui.core.problems import Problem
 from koordui.web.views import error_response
+from noderesources.changes.status import require_kind
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
 from noderesources.forms.policy import PolicyForm
-from noderesources.status import require_kind
 from noderesources.views.policies import policy_context
 
 

@@ -11,13 +11,13 @@ from koordui.accounts.models import Role
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
-from noderesources.amounts import gpu_request
+from noderesources.changes.status import NodeDetail, node_detail
+from noderesources.engine.amounts import gpu_request
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active_pods, priority_class, qos, request_of
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
-from noderesources.status import NodeDetail, node_detail
 
 
 @cluster_page(Role.VIEWER)

@@ -11,7 +11,7 @@ from koordui.accounts.models import Role
 from koordui.audit.views import object_history
 from koordui.cluster.watches import SLO
 from noderesources.changes.operations import KIND
-from noderesources.status import policy_statuses, require_kind
+from noderesources.changes.status import policy_statuses, require_kind
 
 
 @require_GET

@@ -174,7 +174,7 @@ class QuotaHandler(Handler[Quota]):
 
 
 def _plan(cluster: Cluster, quotas: list[Quota], operations: list[Operation]) -> ChangePlan:
-    return plan_change(exclude_terminating(quotas), spec_changes(operations), pod_locations(cluster), cluster.setup)
+    return plan_change(exclude_terminating(quotas), spec_changes(operations), pod_locations(cluster), cluster.config)
 
 
 def _structure(quota: Quota | None) -> object:

@@ -82,7 +82,7 @@ class _MirroredCluster(ClusterState):
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.snapshot = cluster, snapshot.Snapshot(cluster)
-        self.setup, self.now = cluster.setup, cluster.clock
+        self.config, self.now = cluster.config, cluster.clock
         self.quotas, self.pod_locations = self.snapshot.quotas, snapshot.pod_locations(cluster)
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
@@ -114,7 +114,7 @@ def _assess_subtree_alone(scope: QuotaScope, operations: list[Operation]) -> Cha
 
     changes = {key: spec and detached(spec) for key, spec in spec_changes(operations).items()}
     quotas = [quota_from(quota.name, detached(quota.spec), quota.observed) for quota in quotas]
-    config = replace(scope.cluster.setup, guarantee_usage=False)
+    config = replace(scope.cluster.config, guarantee_usage=False)
     validation = ValidationResult(warnings=list(typos_in_specs(changes)))
     try:
         plan_change(quotas, changes, snapshot.pod_locations(scope.cluster), config)

@@ -98,7 +98,7 @@ def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1, *,
     together: Resources = {}
     non_preemptible: Resources | None = None
     for pod in pods:
-        request = {name: amount * replicas for name, amount in mask(request_of(pod, state.setup), counted).items()}
+        request = {name: amount * replicas for name, amount in mask(request_of(pod, state.config), counted).items()}
         add_to(together, request)
         if not pod.preemptible:
             non_preemptible = non_preemptible or {}
@@ -129,7 +129,7 @@ def check_charge(state: SchedulerState, charge: QuotaCharge, lineage: list[Quota
         limited = name != ROOT and state.limit(lineage[0])
         reason = f"The request fits within {name}." if limited else f"The scheduler sets no limit on {name}."
         return PodAdmission(name, rule, True, reason, charge.request)
-    admitted = not state.setup.enable_check_parent_quota
+    admitted = not state.config.enable_check_parent_quota
     outcome = "it has no runtime to limit its pods" if admitted else "the scheduler's check of its ancestors fails"
     reason = f"{name} is cut off from the root by a missing parent or a cycle, so {outcome}."
     return PodAdmission(name, rule, admitted, reason, charge.request)
@@ -143,12 +143,12 @@ def first_failure(found: list[Shortfall]) -> str:
 
 def shortfalls(state: SchedulerState, charge: QuotaCharge, lineage: list[QuotaStatus]) -> list[Shortfall]:
     own, request = lineage[0], charge.request
-    check: LimitKind = "runtime" if state.setup.enable_runtime_quota else "max"
+    check: LimitKind = "runtime" if state.config.enable_runtime_quota else "max"
     # The pod's own quota is tested on every resource, but its ancestors only on those that the pod requests.
     found = _exceeded(check, own, state.limit(own), own.used, request)
     if charge.non_preemptible is not None:
         found += _exceeded("min", own, own.quota.min, own.non_preemptible_used, charge.non_preemptible)
-    if state.setup.enable_check_parent_quota:
+    if state.config.enable_check_parent_quota:
         for ancestor in lineage[1:]:
             found += _exceeded(check, ancestor, mask(state.limit(ancestor), request), ancestor.used, request)
     if state.capped:

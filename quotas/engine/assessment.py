@@ -35,7 +35,7 @@ from quotas.engine.webhook import PodLocations, is_forced
 class ClusterState(Protocol):
     """The cluster before a change. The methods can be slow, so `assess` calls only those that the change needs."""
 
-    setup: KoordinatorConfig
+    config: KoordinatorConfig
     now: float
     quotas: list[Quota]
     """Every stored quota, including those that share a name or are being deleted."""
@@ -86,8 +86,8 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     A caller that has already put other new objects into `present`, such as nodes or scheduler settings, passes the
     state from before that as `baseline`. The impact on quotas is then measured from there, and is never None.
     """
-    config = present.slo_config() if change.policies else None
-    stored = config.data if config else {}
+    config_map = present.slo_config() if change.policies else None
+    stored = config_map.data if config_map else {}
     edits = {key: text for key, text in change.policies.items() if text != stored.get(key)}
     inputs = list(present.nodes()) if edits or baseline else []
     old_nodes = new_nodes = [node_inputs.node for node_inputs in inputs]
@@ -96,7 +96,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     result, nodes = check_change(stored, final, old_nodes, change.restored), None
     if edits and not result.errors:
         old = present.policies()
-        nodes = node_preview.preview_policies(inputs, old, read_policies(final, old), present.setup, present.now)
+        nodes = node_preview.preview_policies(inputs, old, read_policies(final, old), present.config, present.now)
         new_nodes = node_preview.nodes_after(old_nodes, nodes.changes)
 
     live = [quota for quota in present.quotas if not quota.observed.deleting]
@@ -115,7 +115,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     totals = _ClusterTotals.of(old_nodes, new_nodes) if nodes and nodes.changes else _ClusterTotals({}, {})
     if baseline or change.quotas or totals.change_is_limited_by(plan.quotas):
         before = present.scheduler_state()
-        after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.setup, before)
+        after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.config, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
     if nodes:
         result.extend(nodes.validation)
@@ -123,7 +123,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
         result.extend(advise(plan, quotas))
     result.harms += _recreation_harms(plan)
     if not change.through_gitops:
-        result.harms += _gitops_harms(plan, config, edits)
+        result.harms += _gitops_harms(plan, config_map, edits)
     edited = {edit.name for edit in plan.edits}
     result.harms.sort(key=lambda harm: harm.object not in edited)
     return Assessment(result, plan, quotas, nodes)
@@ -146,7 +146,7 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
         if quota.observed.deleting and (spec := change.quotas.get(quota.name)) and spec.namespace == quota.namespace
     ]:
         raise Invalid(terminating)
-    return plan_change(live, change.quotas, present.pod_locations, present.setup)
+    return plan_change(live, change.quotas, present.pod_locations, present.config)
 
 
 @dataclass(frozen=True)
@@ -190,12 +190,12 @@ def _recreation_harms(plan: ChangePlan) -> Iterator[Problem]:
             yield Problem("recreated", edit.name, "namespace", message)
 
 
-def _gitops_harms(plan: ChangePlan, config: ConfigMap | None, keys: Iterable[str]) -> list[Problem]:
+def _gitops_harms(plan: ChangePlan, config_map: ConfigMap | None, keys: Iterable[str]) -> list[Problem]:
     """One harm for each edited quota or policy that a GitOps tool would restore."""
     managed = [(edit.before.observed.gitops, edit.name) for edit in plan.edits if edit.before]
-    if config:
-        kinds = unread_keys(config.data) | {key: kind for kind, key in CONFIG_KEYS.items()}
-        managed += ((config.gitops, kinds.get(key, SLO_CONFIG)) for key in keys)
+    if config_map:
+        kinds = unread_keys(config_map.data) | {key: kind for kind, key in CONFIG_KEYS.items()}
+        managed += ((config_map.gitops, kinds.get(key, SLO_CONFIG)) for key in keys)
     return [gitops_harm(tool, name) for tool, name in dict.fromkeys(managed) if tool]
 
 

@@ -74,13 +74,13 @@ class Decorators:
         return self._decorate("decorate_quota", quota)
 
     def compute(
-        self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
+        self, quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], config: KoordinatorConfig, now: float
     ) -> SchedulerState:
         """The state of the decorated objects. `within_budget` is ``admit(state, decorators.pod(pod)).admitted``."""
         stored = list(nodes)
         labels = {node.name: node.labels for node in stored}
         decorated = (self.pod(pod, labels.get(pod.node)) for pod in pods if not pod.finished)
-        return compute_from(map(self.quota, quotas), decorated, map(self.node, stored), setup, now)
+        return compute_from(map(self.quota, quotas), decorated, map(self.node, stored), config, now)
 
     def _decorate(self, hook: str, record: Record, *context: object) -> Record:
         kind = type(record)

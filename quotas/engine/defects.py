@@ -10,10 +10,10 @@ from quotas.engine.tree import cycle_members
 from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, cycle_error, malformed_annotation
 
 
-def defects(quotas: Iterable[Quota], setup: KoordinatorConfig) -> list[Problem]:
+def defects(quotas: Iterable[Quota], config: KoordinatorConfig) -> list[Problem]:
     """Missing parents, cycles, duplicate names, malformed annotations and broken rules, sorted by quota."""
     topology = QuotaTopology(quotas)
-    rules = WebhookRules(topology, PodLocations(), setup)
+    rules = WebhookRules(topology, PodLocations(), config)
     problems = [
         *_duplicate_names(topology),
         *(cycle_error(topology.quotas[name]) for name in cycle_members(topology.parents)),

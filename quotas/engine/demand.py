@@ -35,18 +35,18 @@ def demand_key(pod: Pod) -> DemandKey:
     return pod.namespace, pod.quota_label
 
 
-def request_of(pod: Pod, setup: KoordinatorConfig) -> Resources:
+def request_of(pod: Pod, config: KoordinatorConfig) -> Resources:
     """The pod's effective request, as the scheduler reads it. Do not modify the result."""
-    request = pod.replaced if pod.replaced and setup.replace_resources else pod.request
-    if request.overhead and not setup.ignore_pod_overhead:
+    request = pod.replaced if pod.replaced and config.replace_resources else pod.request
+    if request.overhead and not config.ignore_pod_overhead:
         return total((request.containers, request.overhead))
     return request.containers
 
 
-def is_counted(pod: Pod, setup: KoordinatorConfig, now: float) -> bool:
+def is_counted(pod: Pod, config: KoordinatorConfig, now: float) -> bool:
     """Whether the pod is charged to its quota. `now` matters only under ``ElasticQuotaIgnoreTerminatingPod``."""
     if pod.deleted is not None and (
-        setup.immediate_ignore_terminating_pod or (setup.ignore_terminating_pod and now > pod.deleted + pod.grace)
+        config.immediate_ignore_terminating_pod or (config.ignore_terminating_pod and now > pod.deleted + pod.grace)
     ):
         return False
     return not pod.finished
@@ -56,15 +56,15 @@ def is_pending(pod: Pod) -> bool:
     return not pod.node and not pod.finished
 
 
-def sum_demand(pods: Iterable[Pod], setup: KoordinatorConfig, now: float) -> list[Demand]:
-    """One `Demand` for each key that has a counted pod. Sum again when one of its pods or the setup changes."""
+def sum_demand(pods: Iterable[Pod], config: KoordinatorConfig, now: float) -> list[Demand]:
+    """One `Demand` for each key that has a counted pod. Sum again when one of its pods or the configuration changes."""
     sums: dict[DemandKey, Demand] = {}
     for pod in pods:
-        if not is_counted(pod, setup, now):
+        if not is_counted(pod, config, now):
             continue
         key = demand_key(pod)
         demand = sums.get(key) or sums.setdefault(key, Demand(*key))
-        request = request_of(pod, setup)
+        request = request_of(pod, config)
         demand.pods += 1
         add_to(demand.request, request)
         if pod.node:

@@ -214,7 +214,7 @@ class _Planner:
     def errors(self) -> list[Problem]:
         refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.next_target(name)))]
         key_errors = [problem for problem in refusals if problem.code == "max_keys_differ"]
-        if key_errors and not self.rules.setup.enable_update_resource_key:
+        if key_errors and not self.rules.config.enable_update_resource_key:
             message = (
                 "No order of steps can add or remove this resource on {} and its relatives, because the webhook "
                 "requires a parent and its children to limit the same resources after every step. Turn on the feature "
@@ -274,7 +274,7 @@ def _closest_to_target(
     name, topology, start = target.name, rules.topology, current or target
     parent = topology.parent_of(placed_like)
     resources = set(limited_like.spec.max)
-    if rules.setup.enable_update_resource_key:
+    if rules.config.enable_update_resource_key:
         if parent:
             resources &= {*parent.spec.max, *(current.spec.max if current else ())}
         resources |= (+topology.child_totals(name).max_keys).keys()

@@ -54,14 +54,14 @@ class ChangePlan(Struct, frozen=True):
 
 
 def plan_change(
-    quotas: Iterable[Quota], change: SpecChanges, pod_locations: PodLocations, setup: KoordinatorConfig
+    quotas: Iterable[Quota], change: SpecChanges, pod_locations: PodLocations, config: KoordinatorConfig
 ) -> ChangePlan:
     """Validates the final state and orders the steps. Raises Invalid with every error.
 
     A problem that the quotas already have is an error only if the webhook would refuse a step because of it.
     """
     topology = QuotaTopology(quotas)
-    rules = WebhookRules(topology, pod_locations, setup)
+    rules = WebhookRules(topology, pod_locations, config)
     errors: list[Problem] = []
     deleted, duplicates = _deletions(topology, change, errors)
     edits = _writes(topology, change, deleted, errors)

@@ -97,7 +97,7 @@ def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now
         admitted=[result for result in results if result.admission.admitted],
         refused=[result for result in results if not result.admission.admitted],
         overuse=overused,
-        revoking=after.setup.revoking,
+        revoking=after.config.revoking,
         harms=[*harms, *_escaping_pods(reassignments), *_miscounted_parents(before, after)],
     )
 
@@ -142,7 +142,7 @@ def _admission_changes(
 ) -> list[AdmissionChange]:
     affected = {change.quota for change in changes} | (before.tree.detached ^ after.tree.detached)
     affected |= {name for moved in reassignments for name in (moved.before, moved.after) if name}
-    if after.setup.enable_check_parent_quota:
+    if after.config.enable_check_parent_quota:
         affected = set(with_descendants(affected, after.tree.children))
     reassigned = {(moved.namespace, moved.label) for moved in reassignments}
     keys = []
@@ -163,7 +163,7 @@ def _same_for_all_pods(before: SchedulerState, after: SchedulerState, name: str)
     sides = [(state, state.statuses[name]) for state in (before, after)]
     if not any(fits(status.used, state.limit(status)) for state, status in sides):
         return True
-    return not after.setup.enable_check_parent_quota and all(
+    return not after.config.enable_check_parent_quota and all(
         name not in state.tree.children
         and fits(status.child_request, state.limit(status))
         and fits(status.non_preemptible_request, status.quota.min)
@@ -194,11 +194,11 @@ def _fetch(fetch: FetchPods, keys: list[DemandKey], selection: PodSelection) -> 
 
 
 def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str) -> Iterator[Problem]:
-    status, limit = after.statuses[name], "runtime" if after.setup.enable_runtime_quota else "max"
+    status, limit = after.statuses[name], "runtime" if after.config.enable_runtime_quota else "max"
     earlier = overuse(before, before.statuses[name]) if name in before.statuses else {}
     if name in after.tree.children:
         outcome = "Its children would have less to share than they use."
-    elif after.setup.revoking:
+    elif after.config.revoking:
         outcome = "Revoking is on, so the scheduler would evict some of its preemptible pods."
     else:
         outcome = "Revoking is off, so its pods would keep running, but new pods would have to wait."

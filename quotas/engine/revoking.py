@@ -21,7 +21,7 @@ def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str,
     over = {name for name, status in state.statuses.items() if not fits(status.used, status.runtime)}
     candidates: dict[str, list[Pod]] = {}
     for pod in pods:
-        if pod.node and pod.preemptible and is_counted(pod, state.setup, now):
+        if pod.node and pod.preemptible and is_counted(pod, state.config, now):
             name = state.tree.place(demand_key(pod)).quota
             if name is not None and name in over:
                 candidates.setdefault(name, []).append(pod)
@@ -29,12 +29,12 @@ def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str,
 
 
 def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
-    setup, used, runtime = state.setup, state.statuses[name].used, state.statuses[name].runtime
+    config, used, runtime = state.config, state.statuses[name].used, state.statuses[name].runtime
     chosen = []
-    for pod in sorted(pods, key=lambda pod: (_priority(pod, setup), -(pod.started or math.inf), pod.key)):
+    for pod in sorted(pods, key=lambda pod: (_priority(pod, config), -(pod.started or math.inf), pod.key)):
         if fits(used, runtime):
             break
-        request = request_of(pod, setup)
+        request = request_of(pod, config)
         # Like the scheduler, this forgets every resource that the pod does not request, even an exceeded one.
         used = mask(subtract(used, request), request)
         chosen.append((pod, request))
@@ -49,8 +49,8 @@ def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
     return evicted[::-1]
 
 
-def _priority(pod: Pod, setup: KoordinatorConfig) -> int:
-    if pod.priority or not setup.priority_transformer:
+def _priority(pod: Pod, config: KoordinatorConfig) -> int:
+    if pod.priority or not config.priority_transformer:
         return pod.priority or 0
     qos = pod.labels.get("koordinator.sh/qosClass")
     best_effort = qos == "BE" or (qos not in ("SYSTEM", "LSE", "LSR", "LS") and pod.qos == "BestEffort")

@@ -54,7 +54,7 @@ class SiblingPool(Struct, frozen=True):
 class SchedulerState(Struct, frozen=True):
     """The quota tree with the status of every quota. See `compute`."""
 
-    setup: KoordinatorConfig
+    config: KoordinatorConfig
     tree: QuotaTree
     demand: list[Demand]
     total: Resources
@@ -69,7 +69,7 @@ class SchedulerState(Struct, frozen=True):
 
     def limit(self, status: QuotaStatus) -> Resources:
         """The most that the scheduler lets a quota use: its runtime, or its max with ``enableRuntimeQuota`` off."""
-        return status.runtime if self.setup.enable_runtime_quota else status.quota.max
+        return status.runtime if self.config.enable_runtime_quota else status.quota.max
 
     def counted(self, name: str) -> Resources:
         """Its keys are the resources that the quota charges its own pods for."""
@@ -77,7 +77,7 @@ class SchedulerState(Struct, frozen=True):
 
     def top_pool(self, name: str) -> SiblingPool:
         """The pool at the top of the quota's tree. The quota must not be detached."""
-        return self.top_pools[tree_id(self.tree.quotas[name], self.setup)]
+        return self.top_pools[tree_id(self.tree.quotas[name], self.config)]
 
     def pool(self, name: str, statuses: Mapping[str, QuotaStatus]) -> SiblingPool:
         """The pool that the quota's runtime comes from. `statuses` must have its parent."""
@@ -87,37 +87,37 @@ class SchedulerState(Struct, frozen=True):
         return SiblingPool(statuses[parent].runtime, statuses[parent].quota.max, self.tree.children[parent])
 
     def has_runtime(self, name: str) -> bool:
-        return self.setup.enable_runtime_quota and name not in BUILT_IN and name not in self.tree.detached
+        return self.config.enable_runtime_quota and name not in BUILT_IN and name not in self.tree.detached
 
 
 def compute(
     quotas: Iterable[Quota],
     demand: Iterable[Demand],
     cluster: Resources,
-    setup: KoordinatorConfig,
+    config: KoordinatorConfig,
     previous: SchedulerState | None = None,
 ) -> SchedulerState:
     """The state that a freshly started scheduler reaches. `cluster` is the sum of every node's `node_share`.
 
     `previous` only saves time: runtimes whose inputs have not changed are copied from it.
     """
-    tree, demand = build_tree(quotas, setup), list(demand)
+    tree, demand = build_tree(quotas, config), list(demand)
     statuses = {name: QuotaStatus(quota) for name, quota in tree.quotas.items()}
     capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
-    _charge_pods(statuses, tree, demand, capped, setup)
-    _add_children_to_parents(statuses, tree, setup)
-    top_pools = _top_pools(statuses, tree, cluster, setup)
-    state = SchedulerState(setup, tree, demand, cluster, statuses, top_pools, capped, setup.release > (1, 8))
-    if setup.enable_runtime_quota:
-        _set_runtimes(state, previous if previous and previous.setup == setup else None)
+    _charge_pods(statuses, tree, demand, capped, config)
+    _add_children_to_parents(statuses, tree, config)
+    top_pools = _top_pools(statuses, tree, cluster, config)
+    state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, config.release > (1, 8))
+    if config.enable_runtime_quota:
+        _set_runtimes(state, previous if previous and previous.config == config else None)
     return state
 
 
 def compute_from(
-    quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], setup: KoordinatorConfig, now: float
+    quotas: Iterable[Quota], pods: Iterable[Pod], nodes: Iterable[Node], config: KoordinatorConfig, now: float
 ) -> SchedulerState:
     """`compute`, for a caller that has the pods and nodes instead of their sums."""
-    return compute(quotas, sum_demand(pods, setup, now), cluster_total(nodes), setup)
+    return compute(quotas, sum_demand(pods, config, now), cluster_total(nodes), config)
 
 
 def recompute_lineage(
@@ -143,7 +143,7 @@ def recompute_lineage(
     updated[name].child_request = total((updated[name].child_request, extra))
     for member, new in updated.items():
         old = state.statuses[member]
-        _derive_request(new, state.setup)
+        _derive_request(new, state.config)
         if parent := updated.get(tree.parents.get(member, ROOT)):
             parent.child_request = total((parent.child_request, subtract(new.limited, old.limited)))
             parent.allocated = total((parent.allocated, subtract(new.guaranteed, old.guaranteed)))
@@ -163,7 +163,11 @@ def _counted(quota: Quota, capped: Resources) -> Resources:
 
 
 def _charge_pods(
-    statuses: dict[str, QuotaStatus], tree: QuotaTree, demand: list[Demand], capped: Resources, setup: KoordinatorConfig
+    statuses: dict[str, QuotaStatus],
+    tree: QuotaTree,
+    demand: list[Demand],
+    capped: Resources,
+    config: KoordinatorConfig,
 ) -> None:
     for sums in demand:
         name = tree.place((sums.namespace, sums.label)).quota
@@ -178,7 +182,7 @@ def _charge_pods(
         if sums.non_preemptible_request:
             _add_counted(status.non_preemptible_request, sums.non_preemptible_request, counted)
             _add_counted(status.non_preemptible_used, sums.non_preemptible_used, counted)
-        if setup.guarantee_usage:
+        if config.guarantee_usage:
             _add_counted(status.allocated, sums.used, counted)
 
 
@@ -188,11 +192,11 @@ def _add_counted(target: Resources, more: Resources, counted: Resources) -> None
             target[resource] = target.get(resource, 0) + amount
 
 
-def _add_children_to_parents(statuses: dict[str, QuotaStatus], tree: QuotaTree, setup: KoordinatorConfig) -> None:
+def _add_children_to_parents(statuses: dict[str, QuotaStatus], tree: QuotaTree, config: KoordinatorConfig) -> None:
     for name, child in reversed(statuses.items()):
-        _derive_request(child, setup)
+        _derive_request(child, config)
         parent_name = tree.parents.get(name)
-        if parent_name is None or (parent_name == ROOT and tree_id(child.quota, setup)):
+        if parent_name is None or (parent_name == ROOT and tree_id(child.quota, config)):
             continue
         parent = statuses[parent_name]
         parent.pods += child.pods
@@ -206,18 +210,18 @@ def _add_children_to_parents(statuses: dict[str, QuotaStatus], tree: QuotaTree, 
             add_to(parent.allocated, child.guaranteed)
 
 
-def _derive_request(status: QuotaStatus, setup: KoordinatorConfig) -> None:
+def _derive_request(status: QuotaStatus, config: KoordinatorConfig) -> None:
     """Works out what a quota requests from its parent, given what its pods and children request from it."""
     quota = status.quota
     # The scheduler ignores a built-in quota's min until a pod is charged to that quota.
     built_in = quota.name in BUILT_IN
-    status.lends = quota.allow_lent and not setup.guarantee_usage
+    status.lends = quota.allow_lent and not config.guarantee_usage
     status.weight = quota.shared_weight if any(quota.shared_weight.values()) else quota.max
     status.scaled_min = {} if built_in else quota.min
     status.request = status.child_request
     if not status.lends and (not built_in or any(status.request.values())):
         status.request = max_resources(status.request, quota.min)
-    if setup.guarantee_usage and (not built_in or any(status.allocated.values())):
+    if config.guarantee_usage and (not built_in or any(status.allocated.values())):
         status.guaranteed = max_resources(status.allocated, quota.min)
     status.limited = status.request
     for resource, maximum in quota.max.items():
@@ -226,14 +230,14 @@ def _derive_request(status: QuotaStatus, setup: KoordinatorConfig) -> None:
 
 
 def _top_pools(
-    statuses: dict[str, QuotaStatus], tree: QuotaTree, cluster: Resources, setup: KoordinatorConfig
+    statuses: dict[str, QuotaStatus], tree: QuotaTree, cluster: Resources, config: KoordinatorConfig
 ) -> dict[str, SiblingPool]:
     totals = {"": subtract(cluster, total((statuses[DEFAULT].used, statuses[SYSTEM].used)))}
     resources: dict[str, set[str]] = {"": set()}
     for name, quota in tree.quotas.items():
         if name in BUILT_IN:
             continue
-        key = tree_id(quota, setup)
+        key = tree_id(quota, config)
         resources.setdefault(key, set()).update(quota.max)
         if key and quota.is_root and key not in totals:
             totals[key] = quota.observed.total
@@ -241,7 +245,7 @@ def _top_pools(
                 totals[""] = subtract(totals[""], quota.observed.total)
     pools = {key: SiblingPool(totals.get(key, {}), sorted(names), []) for key, names in resources.items()}
     for name in tree.children[ROOT]:
-        pools[tree_id(tree.quotas[name], setup)].members.append(name)
+        pools[tree_id(tree.quotas[name], config)].members.append(name)
     return pools
 
 
@@ -291,12 +295,12 @@ def _share_resource(
     pool: SiblingPool, resource: str, members: list[QuotaStatus], state: SchedulerState, precision: int = 1
 ) -> tuple[list[int], list[int]]:
     """The scaled min and the runtime of each member."""
-    setup, step = state.setup, step_of(resource) // precision
+    config, step = state.config, step_of(resource) // precision
     mins = [0 if member.quota.name in BUILT_IN else member.quota.min.get(resource, 0) for member in members]
-    if setup.enable_min_quota_scale and resource in pool.available:
+    if config.enable_min_quota_scale and resource in pool.available:
         mins = scale_mins(mins, pool.available[resource], step)
     floors = mins
-    if setup.guarantee_usage:
+    if config.guarantee_usage:
         floors = [max(low, member.guaranteed.get(resource, 0)) for low, member in zip(mins, members, strict=True)]
     runtimes = divide(
         -(-pool.available.get(resource, 0) // step),

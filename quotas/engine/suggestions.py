@@ -76,7 +76,7 @@ class _ResourceSearch:
         self.state, self.charge, self.name, self.resource, self.chosen = state, charge, name, resource, chosen
         self.lineage = state.tree.lineage(name)
         self.step = 2**20 * UNIT if is_bytes(resource) else step_of(resource)
-        checked = self.lineage if state.setup.enable_check_parent_quota and resource in charge.request else [name]
+        checked = self.lineage if state.config.enable_check_parent_quota and resource in charge.request else [name]
         asked = charge.request.get(resource, 0)
         self.needs = {
             member: self._in_scheduler_steps(state.statuses[member].used.get(resource, 0) + asked) for member in checked

@@ -174,26 +174,26 @@ class QuotaTree(Struct, frozen=True):
         return sorted(found, key=found.__getitem__, reverse=True)
 
 
-def tree_id(quota: Quota, setup: KoordinatorConfig) -> str:
+def tree_id(quota: Quota, config: KoordinatorConfig) -> str:
     """The id of the tree in which the scheduler computes this quota. The default tree's id is empty."""
-    return quota.tree if setup.multi_quota_tree and quota.name not in BUILT_IN else ""
+    return quota.tree if config.multi_quota_tree and quota.name not in BUILT_IN else ""
 
 
-def built_in_quotas(setup: KoordinatorConfig) -> list[Quota]:
+def built_in_quotas(config: KoordinatorConfig) -> list[Quota]:
     """The quotas that the scheduler creates when it starts."""
-    namespace = setup.quota_group_namespace
+    namespace = config.quota_group_namespace
     return [
         quota_from(ROOT, Spec(namespace, labels={IS_PARENT: "true", ALLOW_LENT: "false"})),
-        quota_from(SYSTEM, Spec(namespace, max=setup.system_quota_group_max)),
-        quota_from(DEFAULT, Spec(namespace, max=setup.default_quota_group_max)),
+        quota_from(SYSTEM, Spec(namespace, max=config.system_quota_group_max)),
+        quota_from(DEFAULT, Spec(namespace, max=config.default_quota_group_max)),
     ]
 
 
-def build_tree(quotas: Iterable[Quota], setup: KoordinatorConfig) -> QuotaTree:
+def build_tree(quotas: Iterable[Quota], config: KoordinatorConfig) -> QuotaTree:
     """Leaves out quotas that are being deleted. If several share a name, the one whose namespace sorts first counts."""
     stored = sorted(quotas, key=lambda quota: (quota.name, quota.spec.namespace), reverse=True)
-    known = {quota.name: quota for quota in built_in_quotas(setup) + stored if not quota.observed.deleting}
-    parents = _scheduler_parents(known, setup)
+    known = {quota.name: quota for quota in built_in_quotas(config) + stored if not quota.observed.deleting}
+    parents = _scheduler_parents(known, config)
     children = children_by_parent(parents)
 
     depth_by_name = depth_first(ROOT, children)
@@ -203,19 +203,19 @@ def build_tree(quotas: Iterable[Quota], setup: KoordinatorConfig) -> QuotaTree:
             depth_by_name |= depth_first(_detach_top(name, parents, children), children, 1)
 
     ordered = {name: known[name] for name in depth_by_name}
-    if setup.disable_default_quota:
+    if config.disable_default_quota:
         return QuotaTree(ordered, parents, children, depth_by_name, detached, {}, None)
     return QuotaTree(ordered, parents, children, depth_by_name, detached, _by_namespace(stored, known), DEFAULT)
 
 
-def _scheduler_parents(known: dict[str, Quota], setup: KoordinatorConfig) -> dict[str, str]:
+def _scheduler_parents(known: dict[str, Quota], config: KoordinatorConfig) -> dict[str, str]:
     """The scheduler ignores a parent that is missing, is built in or belongs to another tree."""
     parents = {}
     for name, quota in known.items():
         parent = None if quota.parent in BUILT_IN else known.get(quota.parent)
         if quota.parent == ROOT or name in (SYSTEM, DEFAULT):
             parents[name] = ROOT
-        elif parent and tree_id(parent, setup) == tree_id(quota, setup):
+        elif parent and tree_id(parent, config) == tree_id(quota, config):
             parents[name] = parent.name
     return parents
 

@@ -204,7 +204,7 @@ def _tree_name(quota: Quota) -> str:
 class WebhookRules:
     topology: QuotaTopology
     pod_locations: PodLocations
-    setup: KoordinatorConfig
+    config: KoordinatorConfig
 
     def step(self, before: Quota | None, after: Quota | None) -> Problems:
         """Why one request would be refused or would create a cycle. The topology must already hold its result."""
@@ -342,7 +342,7 @@ class WebhookRules:
             if resource in quota.spec.max:
                 fact = f"{name} has a max for {resource}, but its parent {parent.name} has none."
                 yield self._max_keys_differ(name, resource, fact, mentions)
-            elif not self.setup.enable_update_resource_key:
+            elif not self.config.enable_update_resource_key:
                 fact = f"{name} has no max for {resource}, but its parent {parent.name} has one."
                 yield self._max_keys_differ(name, resource, fact, mentions)
         for resource in sorted(quota.spec.min.keys() - parent.spec.min.keys()):
@@ -354,7 +354,7 @@ class WebhookRules:
             f"A parent and its children must limit the same resources, unless koord-manager has the feature gate "
             f"{RESOURCE_KEY_GATE} on."
         )
-        if self.setup.enable_update_resource_key:
+        if self.config.enable_update_resource_key:
             rule = "A child can limit only the resources that its parent limits."
         return Problem("max_keys_differ", name, f"max.{resource}", f"{fact} {rule}", mentions)
 
@@ -371,7 +371,7 @@ class WebhookRules:
 
     def _children_keys(self, quota: Quota) -> Problems:
         name, totals = quota.name, self.topology.child_totals(quota.name)
-        required = 0 if self.setup.enable_update_resource_key else len(self.topology.children[name])
+        required = 0 if self.config.enable_update_resource_key else len(self.topology.children[name])
         for resource in sorted({*totals.max_keys, *quota.spec.max}):
             if resource not in quota.spec.max and totals.max_keys[resource]:
                 others = listed(child.name for child in self._children(quota) if resource in child.spec.max)
@@ -428,7 +428,7 @@ class WebhookRules:
 
     def _guarantee(self, quota: Quota) -> Problems:
         """With ``ElasticQuotaGuaranteeUsage``, a higher min must fit into what some ancestor is already guaranteed."""
-        if not (self.setup.guarantee_usage and quota.tree):
+        if not (self.config.guarantee_usage and quota.tree):
             return
         need, member = max_resources(written_min(quota), quota.observed.guaranteed), quota
         for name in tree.lineage(quota.name, self.topology.parents)[1:]:

@@ -58,7 +58,7 @@ def _limits(state: SchedulerState, key: DemandKey) -> object:
     checked = [
         (status.quota.name, state.limit(status), status.quota.caps, status.used)
         for status in map(state.statuses.__getitem__, state.tree.lineage(name))
-        if status is own or status.quota.caps or state.setup.enable_check_parent_quota
+        if status is own or status.quota.caps or state.config.enable_check_parent_quota
     ]
     detached = name in state.tree.detached
     return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, checked
@@ -77,7 +77,7 @@ def _row(snapshot: Snapshot, workload: Workload, limits_digest: str) -> tuple[ob
     for pod, decorated_pod in zip(pods, decorated_pods, strict=True):
         pod_set = to_json(
             [
-                (request_of(version, state.setup), version.preemptible, demand_key(version))
+                (request_of(version, state.config), version.preemptible, demand_key(version))
                 for version in (pod, decorated_pod)
             ]
         )

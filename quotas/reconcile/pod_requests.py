@@ -30,9 +30,9 @@ _bucket_sums = Memo[int, dict[DemandKey, dict[int, RequestSums]]]()
 
 
 def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> None:
-    setup, node_labels = cluster.setup, LabelsByNode()
+    config, node_labels = cluster.config, LabelsByNode()
     # With this feature gate, a pod stops counting as time passes, so no sum can be reused.
-    remembered = {} if setup.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
+    remembered = {} if config.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
     for batch in batches(sorted(keys), 200):
         records: dict[DemandKey, list[str]] = {}
         for namespace, label, record in pod_records(cluster, batch):
@@ -48,7 +48,7 @@ def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> 
         if decorators():
             nodes = {pod.node for pods in changed.values() for pod in pods}
             node_labels |= _node_labels(cluster, nodes - node_labels.keys())
-        sums |= {bucket: _sum(pods, node_labels, setup) for bucket, pods in changed.items()}
+        sums |= {bucket: _sum(pods, node_labels, config) for bucket, pods in changed.items()}
         remembered |= {key: {bucket: sums[bucket] for bucket in buckets[key]} for key in buckets}
         rows = [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
         upsert(PodRequestSum, _KEY, ("sums",), rows)
@@ -71,10 +71,10 @@ def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:
     return {name: _decode_labels(text) for batch in batches(names) for name, text in rows.filter(name__in=batch)}
 
 
-def _sum(pods: list[Pod], labels: LabelsByNode, setup: KoordinatorConfig) -> RequestSums:
+def _sum(pods: list[Pod], labels: LabelsByNode, config: KoordinatorConfig) -> RequestSums:
     now, active = time.time(), decorators()
     decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
-    return RequestSums(sum_demand(pods, setup, now), None if decorated == pods else sum_demand(decorated, setup, now))
+    return RequestSums(sum_demand(pods, config, now), None if decorated == pods else sum_demand(decorated, config, now))
 
 
 def _merge(buckets: Collection[RequestSums]) -> RequestSums:

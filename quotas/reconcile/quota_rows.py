@@ -68,11 +68,11 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
 
 
 def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _RowInputs]]:
-    specs = cluster.setup, [_fields_that_defects_depend_on(quota) for quota in snapshot.quotas]
+    specs = cluster.config, [_fields_that_defects_depend_on(quota) for quota in snapshot.quotas]
     paths, defects_by_name = _paths_and_defects.get(
         cluster.pk,
         specs,
-        lambda _: _PathsAndDefects(_paths(snapshot, cluster.setup), _defects(snapshot, cluster.setup)),
+        lambda _: _PathsAndDefects(_paths(snapshot, cluster.config), _defects(snapshot, cluster.config)),
     )
     terminating = {quota.name: QuotaStatus(quota) for quota in snapshot.quotas if quota.observed.deleting}
     for name, path in paths.items():
@@ -91,9 +91,9 @@ def _fields_that_defects_depend_on(quota: records.Quota) -> tuple[object, ...]:
     return quota.name, quota.spec, observed.deleting, observed.malformed, used
 
 
-def _defects(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, list[Problem]]:
+def _defects(snapshot: Snapshot, config: KoordinatorConfig) -> dict[str, list[Problem]]:
     found: dict[str, list[Problem]] = {}
-    for problem in defects(snapshot.quotas, setup):
+    for problem in defects(snapshot.quotas, config):
         found.setdefault(problem.object, []).append(problem)
     for quota in snapshot.quotas:
         if quota.observed.deleting:
@@ -105,12 +105,12 @@ def _defects(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, list[Pro
     return found
 
 
-def _paths(snapshot: Snapshot, setup: KoordinatorConfig) -> dict[str, str]:
+def _paths(snapshot: Snapshot, config: KoordinatorConfig) -> dict[str, str]:
     """A quota that is being deleted keeps its path, so that users with a role above it can still see it."""
     tree = snapshot.state.tree
     if terminating := [quota for quota in snapshot.quotas if quota.name not in tree.quotas]:
         as_if_kept = (replace(quota, observed=records.Observed()) for quota in terminating)
-        tree = build_tree([*tree.quotas.values(), *as_if_kept], setup)
+        tree = build_tree([*tree.quotas.values(), *as_if_kept], config)
     # The engine adds the built-in quotas that a cluster lacks, and those get no row.
     return {quota.name: quota_path(reversed(tree.lineage(quota.name))) for quota in snapshot.quotas}
 

@@ -129,8 +129,8 @@ def test_a_broken_tree_is_still_evaluated(evaluate):
 
 
 def test_an_applied_job_gets_a_verdict_on_all_its_pods(evaluate):
-    (verdict,) = evaluate(STATE, apply=[workload("Job", "more", 1, parallelism=5)])[1]["workloads"]
-    assert (verdict["quota"], verdict["admitted"], verdict["fitting"], verdict["count"]) == ("a", False, 4, 5)
+    (result,) = evaluate(STATE, apply=[workload("Job", "more", 1, parallelism=5)])[1]["workloads"]
+    assert (result["quota"], result["admitted"], result["fitting"], result["count"]) == ("a", False, 4, 5)
 
 
 def test_an_applied_deployment_replaces_its_own_pods(evaluate):
@@ -190,8 +190,8 @@ def test_a_decorator_adds_a_second_verdict(evaluate):
         quota("a", max={gpu: 8}, annotations={records.BUDGETS: '{"A100": 1}'}),
         pod("p", quota="a", requests={gpu: 2}, spec={"nodeSelector": {MODEL_LABEL: "A100"}}),
     ]
-    verdict = evaluate(state, "--decorator", "gpu-model")[1]["pods"]["default/p"]
-    assert (verdict["admitted"], verdict["within_budget"]) == (True, False)
+    result = evaluate(state, "--decorator", "gpu-model")[1]["pods"]["default/p"]
+    assert (result["admitted"], result["within_budget"]) == (True, False)
 
 
 def test_explain_derives_a_runtime_from_the_top(evaluate):

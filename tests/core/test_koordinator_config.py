@@ -5,10 +5,10 @@ from koordui.core.problems import Invalid
 
 
 def test_options_go_by_their_koordinator_names():
-    setup = KoordinatorConfig().with_options(
+    config = KoordinatorConfig().with_options(
         {"enableRuntimeQuota": "false", "MultiQuotaTree": True, "version": "v1.7.2"}
     )
-    assert (setup.enable_runtime_quota, setup.multi_quota_tree, setup.release) == (False, True, (1, 7))
+    assert (config.enable_runtime_quota, config.multi_quota_tree, config.release) == (False, True, (1, 7))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ STATUS_WRITES = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDAT
 
 @pytest.fixture
 def controlled(stack, kube, cluster):
-    """Nodes a and b, which koordui has brought to their figures."""
+    """Nodes a and b, which koordui has brought to their values."""
     set_policy(kube)
     add_node(kube, "a", {"pool": "x"}, {"example.com/dongle": 2})
     add_node(kube, "b")
@@ -287,8 +287,8 @@ def test_a_manager_stops_a_roll_out_and_nothing_is_withdrawn(controlled, stack, 
 
 def test_control_is_refused_while_koordui_cannot_tell(cluster):
     cluster.manager = Cluster.KoordManager.UNKNOWN
-    verdict, preview = control_mode.preview(cluster, "control")
-    assert ([error.code for error in verdict.errors], preview) == (["manager_unknown"], None)
+    validation, preview = control_mode.preview(cluster, "control")
+    assert ([error.code for error in validation.errors], preview) == (["manager_unknown"], None)
 
 
 def test_turning_control_off_withdraws_mid_and_batch_even_after_a_crash(controlled, stack, kube):

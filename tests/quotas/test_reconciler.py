@@ -17,8 +17,8 @@ GPU = "nvidia.com/gpu"
 
 def assert_rows_equal_a_fresh_computation(cluster):
     quotas, pods, nodes = (list(source.records(cluster).values()) for source in (QUOTAS, PODS, NODES))
-    state = compute_from(quotas, pods, nodes, cluster.setup, time.time())
-    decorated = decorators().compute(quotas, pods, nodes, cluster.setup, time.time())
+    state = compute_from(quotas, pods, nodes, cluster.config, time.time())
+    decorated = decorators().compute(quotas, pods, nodes, cluster.config, time.time())
     rows = Quota.objects.filter(cluster=cluster)
     assert {row.name: row.status for row in rows} == {n: f for n, f in state.statuses.items() if n not in BUILT_IN}
     for row in rows:

@@ -24,7 +24,7 @@ from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 from quotas.engine.status import compute_from
 
 NOW = 1_800_000_000
-SETUP = KoordinatorConfig(node_mutating_webhook=True)
+CONFIG = KoordinatorConfig(node_mutating_webhook=True)
 SIZES = {
     "default": Size(),
     "smallest": Size(nodes=10, pods=80, seed=2),
@@ -54,10 +54,10 @@ def settled(size):
     results = {}
     for node in nodes:
         inputs = build_inputs(node, placed[node.name], *(report.get(node.name) for report in reports))
-        results[node.name] = calculate_node(inputs, policies, SETUP, NOW)
+        results[node.name] = calculate_node(inputs, policies, CONFIG, NOW)
         node.allocatable.update(results[node.name].resources)
     pending = {team: [pod for pod in pods if not pod.node and pod.name.startswith(team)] for team in WAITING}
-    state = compute_from(quotas, pods, nodes, SETUP, NOW)
+    state = compute_from(quotas, pods, nodes, CONFIG, NOW)
     return SimpleNamespace(**locals())
 
 
@@ -87,7 +87,7 @@ def test_it_has_the_size_asked_for_with_unique_names(cluster):
 
 
 def test_quotas_break_no_webhook_rule(cluster):
-    assert defects(cluster.quotas, SETUP) == []
+    assert defects(cluster.quotas, CONFIG) == []
 
 
 def test_pods_fit_their_nodes(cluster):

@@ -81,7 +81,7 @@ class _Cluster:
     """The objects of a cluster, and what the engines make of them."""
 
     objects: ObjectStore
-    setup: KoordinatorConfig
+    config: KoordinatorConfig
     node_inputs: list[NodeInputs]
     nodes: list[Node]
     quotas: list[Quota]
@@ -93,7 +93,7 @@ class _AppliedCluster(ClusterState):
 
     def __init__(self, before: _Cluster, applied: _Cluster, now: float) -> None:
         self.before, self.applied, self.all_pods = before, applied, applied.objects.all(POD)
-        self.setup, self.now, self.quotas = applied.setup, now, applied.quotas
+        self.config, self.now, self.quotas = applied.config, now, applied.quotas
         self.pod_locations = PodLocations(
             {pod.quota_label for pod in self.all_pods}, {pod.namespace for pod in self.all_pods}
         )
@@ -128,14 +128,14 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += unread_metadata(filter(is_used, given.applied))
     validation.warnings += input_warnings.missing_pods(objects, change.plan if change else None)
 
-    state, pods, setup = cluster.state, cluster.objects.all(POD), cluster.setup
+    state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
     pending = check_pending_pods(state, pods, now, list(filter(is_workload, given.applied)), given.explain)
-    validation.warnings += pending.check_budgets(given.decorators, cluster.quotas, pods, cluster.nodes, setup, now)
+    validation.warnings += pending.check_budgets(given.decorators, cluster.quotas, pods, cluster.nodes, config, now)
     reviewer = WorkloadReviewer(state, cluster.objects, [*given.present, *given.applied])
     validation.warnings += dict.fromkeys(
         problem for workload in (*pending.applied, *pending.existing) for problem in reviewer.review(workload)
     )
-    nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, setup, now), set(validation.warnings)
+    nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, config, now), set(validation.warnings)
     return Evaluation(
         state=state,
         validation=validation,
@@ -144,7 +144,7 @@ def evaluate(given: EvaluationInput) -> Evaluation:
         nodes=nodes,
         node_notes=_node_notes(nodes, before, change, now),
         pending=pending,
-        revoked=victims(state, pods, now) if setup.revoking else {},
+        revoked=victims(state, pods, now) if config.revoking else {},
         derivations={name: derive(state, name) for name in given.explain if name in state.statuses},
     )
 
@@ -152,7 +152,7 @@ def evaluate(given: EvaluationInput) -> Evaluation:
 def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
     """What is wrong with the resulting state, whether or not the change caused it."""
     state, policy_data = cluster.state, cluster.objects.policy_data()
-    yield from defects(cluster.quotas, cluster.setup)
+    yield from defects(cluster.quotas, cluster.config)
     yield from policy_defects(policy_data)
     yield from unchecked_parents(state)
     own_quotas = {name: quota for name, quota in state.tree.quotas.items() if name not in BUILT_IN}
@@ -171,7 +171,7 @@ def _node_notes(
         return noted
     unchanged = noted.keys() - {node.name for node in change.nodes.changes}
     old_inputs = (inputs for inputs in before.node_inputs if inputs.node.name in unchanged)
-    earlier = evaluate_nodes(before.objects, old_inputs, before.setup, now)
+    earlier = evaluate_nodes(before.objects, old_inputs, before.config, now)
     return {name: notes for name, notes in noted.items() if name not in earlier or earlier[name].notes != notes}
 
 
@@ -188,10 +188,10 @@ def _profiles(objects: ObjectStore, quotas: list[Quota]) -> list[QuotaProfile]:
 
 
 def _load_cluster(objects: ObjectStore, stored: list[Quota], given: EvaluationInput) -> _Cluster:
-    setup, nodes = objects.setup(given.options), objects.all(NODE)
+    config, nodes = objects.config(given.options), objects.all(NODE)
     quotas = with_profiles(stored, _profiles(objects, stored), nodes)
-    state = compute_from(quotas, objects.all(POD), nodes, setup, given.now)
-    return _Cluster(objects, setup, objects.node_inputs(), nodes, quotas, state)
+    state = compute_from(quotas, objects.all(POD), nodes, config, given.now)
+    return _Cluster(objects, config, objects.node_inputs(), nodes, quotas, state)
 
 
 def _apply_change(
@@ -202,7 +202,7 @@ def _apply_change(
     if others := [manifest for manifest in given.applied if not manifest.is_a(ELASTIC_QUOTA)]:
         cluster = _load_cluster(ObjectStore(others, before.objects), before.quotas, given)
         # Both sides count the same pods, so that only quotas, nodes and settings cause differences.
-        baseline = compute_from(before.quotas, cluster.objects.all(POD), before.nodes, before.setup, given.now)
+        baseline = compute_from(before.quotas, cluster.objects.all(POD), before.nodes, before.config, given.now)
     old, new = before.objects.policy_data(), cluster.objects.policy_data()
     change = ClusterChange(
         quotas=_quota_change(given, [quota for quota in cluster.quotas if not quota.observed.deleting], validation),

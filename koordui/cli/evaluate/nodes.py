@@ -28,13 +28,13 @@ class EvaluatedNode:
 
 
 def evaluate_nodes(
-    objects: ObjectStore, nodes: Iterable[NodeInputs], setup: KoordinatorConfig, now: float
+    objects: ObjectStore, nodes: Iterable[NodeInputs], config: KoordinatorConfig, now: float
 ) -> dict[str, EvaluatedNode]:
     data, pods_by_node = objects.policy_data(), objects.pods_by_node()
     policies, thresholds = read_policies(data), read_thresholds(data)
     evaluated = {}
     for inputs in nodes:
-        node, values = inputs.node, calculate_node(inputs, policies, setup, now)
+        node, values = inputs.node, calculate_node(inputs, policies, config, now)
         evaluated[node.name] = EvaluatedNode(
             values,
             eviction_risk(inputs, thresholds, policies, now),

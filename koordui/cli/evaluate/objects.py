@@ -73,13 +73,13 @@ class ObjectStore:
         return record
 
     def policy_data(self) -> dict[str, str]:
-        config = self.get(CONFIG_MAP, SLO_CONFIG)
-        return config.data if config else {}
+        config_map = self.get(CONFIG_MAP, SLO_CONFIG)
+        return config_map.data if config_map else {}
 
-    def setup(self, options: Mapping[str, object]) -> KoordinatorConfig:
+    def config(self, options: Mapping[str, object]) -> KoordinatorConfig:
         """The configuration in Koordinator's own objects, overridden by `options`. Raises Invalid."""
-        config = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
-        found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config) if config else {})
+        config_map = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
+        found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config_map) if config_map else {})
         return KoordinatorConfig().with_options({**found, **options})
 
     def pods_by_node(self) -> dict[str, list[Pod]]:

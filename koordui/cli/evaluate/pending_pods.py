@@ -49,13 +49,13 @@ class PendingPods:
         quotas: list[Quota],
         pods: list[Pod],
         nodes: list[Node],
-        setup: KoordinatorConfig,
+        config: KoordinatorConfig,
         now: float,
     ) -> list[Problem]:
         """If there are decorators, repeats the quota check on the decorated objects. Returns their failures."""
         chain = decorators.load(names)
         if chain:
-            state = chain.compute(quotas, pods, nodes, setup, now)
+            state = chain.compute(quotas, pods, nodes, config, now)
             self.budgets = {pod.key: admit(state, chain.pod(pod)) for pod, _ in self.pods}
             for workload in self.existing:
                 workload.budget = explain(state, list(map(chain.pod, workload.pods)), search=False).admission
@@ -92,6 +92,6 @@ def _check_applied(state: SchedulerState, pods: list[Pod], now: float, manifest:
     owner = re.compile(f"ReplicaSet/{name}-[a-z0-9]+" if manifest.kind == "Deployment" else f"{manifest.kind}/{name}")
     others = [other for other in pods if other.namespace != pod.namespace or not owner.fullmatch(other.owner)]
     if len(others) < len(pods):
-        state = compute(state.tree.quotas.values(), sum_demand(others, state.setup, now), state.total, state.setup)
+        state = compute(state.tree.quotas.values(), sum_demand(others, state.config, now), state.total, state.config)
     title = f"{pod.namespace}/{manifest.kind}/{manifest.name}"
     return CheckedWorkload(title, [pod], explain_new(state, pod, replicas), manifest=manifest)

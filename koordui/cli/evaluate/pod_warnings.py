@@ -38,7 +38,7 @@ class _ColocationProfile(ApiStruct):
 
 
 def unchecked_parents(state: SchedulerState) -> Iterator[Problem]:
-    if state.setup.enable_check_parent_quota:
+    if state.config.enable_check_parent_quota:
         return
     for name in state.tree.children:
         if name != ROOT and (excess := overuse(state, state.statuses[name])):
@@ -55,8 +55,8 @@ class WorkloadReviewer:
     def __init__(self, state: SchedulerState, objects: ObjectStore, manifests: list[Manifest]) -> None:
         """Raises Invalid."""
         self.state, self.has_nodes = state, bool(objects.all(NODE))
-        config = objects.get(CONFIG_MAP, SCHEDULER_CONFIG)
-        self.schedulers = (scheduler_names(config) if config else []) or [SCHEDULER]
+        config_map = objects.get(CONFIG_MAP, SCHEDULER_CONFIG)
+        self.schedulers = (scheduler_names(config_map) if config_map else []) or [SCHEDULER]
         """The scheduler names that koord-scheduler serves."""
         self.profiles = {
             manifest.name: _profile(manifest) for manifest in manifests if manifest.kind == "ClusterColocationProfile"
@@ -133,7 +133,7 @@ class WorkloadReviewer:
 
     def _pods_in_parent(self, workload: CheckedWorkload) -> Iterator[Problem]:
         name, state = workload.explanation.admission.quota, self.state
-        if not workload.manifest or not name or state.setup.support_parent_quota_submit_pod:
+        if not workload.manifest or not name or state.config.support_parent_quota_submit_pod:
             return
         if state.tree.quotas[name].is_parent:
             message = (
@@ -162,7 +162,7 @@ class WorkloadReviewer:
 
     def _held_by_borrowers(self, workload: CheckedWorkload) -> Iterator[Problem]:
         admission, state = workload.explanation.admission, self.state
-        if state.setup.revoking:
+        if state.config.revoking:
             return
         for shortfall in admission.shortfalls:
             resource = shortfall.resource

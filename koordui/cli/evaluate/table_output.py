@@ -124,7 +124,7 @@ def _quota_amounts(status: QuotaStatus, resource: str) -> list[int | None]:
 
 def _condition_note(state: SchedulerState, status: QuotaStatus, resource: str) -> str:
     if excess := overuse(state, status).get(resource):
-        unchecked = status.quota.name in state.tree.children and not state.setup.enable_check_parent_quota
+        unchecked = status.quota.name in state.tree.children and not state.config.enable_check_parent_quota
         return f"over by {humanize(excess, resource)}{' (enableCheckParentQuota is off)' if unchecked else ''}"
     if amount := borrowed(status, resource):
         return f"borrows {humanize(amount, resource)}"

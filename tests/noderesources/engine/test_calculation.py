@@ -122,9 +122,9 @@ def test_the_last_of_a_repeated_pod_metric_counts():
 
 
 def test_the_webhook_amplifies_by_the_two_decimal_ratio():
-    figures = calculate_node(busy(), policies(amplifying(memory=1.151)), WEBHOOK, NOW).as_json()
-    assert figures["amplification"] == {"memory": 1.15}
-    assert figures["allocatable"] == {"cpu": "98", "memory": "153115584102400m"}
+    values = calculate_node(busy(), policies(amplifying(memory=1.151)), WEBHOOK, NOW).as_json()
+    assert values["amplification"] == {"memory": 1.15}
+    assert values["allocatable"] == {"cpu": "98", "memory": "153115584102400m"}
 
 
 def test_normalization_reaches_amplification_only_on_a_later_pass():

@@ -19,12 +19,12 @@ from tests.noderesources.engine.builders import (
 )
 
 
-def patch_for(inputs, under, last_written=None, setup=PLAIN):
-    return node_patch(inputs, calculate_node(inputs, under, setup, NOW), under, NOW, last_written)
+def patch_for(inputs, under, last_written=None, config=PLAIN):
+    return node_patch(inputs, calculate_node(inputs, under, config, NOW), under, NOW, last_written)
 
 
-def differing(inputs, under, setup=PLAIN):
-    return find_drift(inputs, calculate_node(inputs, under, setup, NOW), under)
+def differing(inputs, under, config=PLAIN):
+    return find_drift(inputs, calculate_node(inputs, under, config, NOW), under)
 
 
 def written(under=None):
@@ -64,7 +64,7 @@ def test_stale_metrics_withdraw_with_explicit_nulls():
 
 
 def test_amplified_cpu_and_memory_are_never_written():
-    patch = patch_for(busy(), policies(amplifying(cpu=1.5, memory=1.2)), setup=WEBHOOK)
+    patch = patch_for(busy(), policies(amplifying(cpu=1.5, memory=1.2)), config=WEBHOOK)
     assert patch["metadata"]["annotations"][AMPLIFICATION_RATIO] == '{"cpu":1.50,"memory":1.20}'
     assert patch["status"]["allocatable"].keys() == set(COLOCATED_RESOURCES)
 

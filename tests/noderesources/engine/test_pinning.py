@@ -13,14 +13,14 @@ def lsr(name="p", cpu=2, **fields):
     return pod(name, {"cpu": cpu}, **({"labels": {QOS_LABEL: "LSR"}, "scheduler": "koord-scheduler"} | fields))
 
 
-def derived(*pods, ratio=1.5, setup=WEBHOOK, labels=None):
-    return explain_node(build_inputs(node(labels=labels), pods), policies(amplifying(cpu=ratio)), setup, NOW, pods)
+def derived(*pods, ratio=1.5, config=WEBHOOK, labels=None):
+    return explain_node(build_inputs(node(labels=labels), pods), policies(amplifying(cpu=ratio)), config, NOW, pods)
 
 
-@pytest.mark.parametrize("setup", [WEBHOOK, PLAIN])
-def test_pinned_cores_count_at_the_ratio_of_the_annotation(setup):
-    assert format_pinned_pods(derived(lsr(), setup=setup).pinned) == {"ns/p": {"cpu": "2", "amplified": "3"}}
-    assert derived(lsr(), ratio=1, setup=setup).pinned == []
+@pytest.mark.parametrize("config", [WEBHOOK, PLAIN])
+def test_pinned_cores_count_at_the_ratio_of_the_annotation(config):
+    assert format_pinned_pods(derived(lsr(), config=config).pinned) == {"ns/p": {"cpu": "2", "amplified": "3"}}
+    assert derived(lsr(), ratio=1, config=config).pinned == []
 
 
 def test_the_recorded_cpuset_decides():

@@ -151,8 +151,8 @@ def test_the_decoder_raises_only_value_errors(text):
 @settings(seeded, max_examples=200)
 @given(st.sampled_from(list(CONFIG_KEYS)), texts, texts)
 def test_any_text_can_be_judged_and_an_accepted_one_is_usable(kind, text, stored):
-    verdict = check_document(kind, text, {CONFIG_KEYS[kind]: stored}, [node()])
+    validation = check_document(kind, text, {CONFIG_KEYS[kind]: stored}, [node()])
     under = read_policies({"colocation-config": '{"enable": true}', CONFIG_KEYS[kind]: text})
-    assert verdict.errors or under.of(kind).usable
+    assert validation.errors or under.of(kind).usable
     annotated = node(annotations={NK + "colocation-strategy": stored})
-    assert msgspec.json.encode([verdict, explain_node(busy(annotated, topology=topology()), under, WEBHOOK, NOW)])
+    assert msgspec.json.encode([validation, explain_node(busy(annotated, topology=topology()), under, WEBHOOK, NOW)])

@@ -199,7 +199,7 @@ def test_a_revert_keeps_a_later_edit_of_another_field(api, config):
 def test_an_unread_key_is_listed_and_moved_in_one_change(api, config, nodes):
     ratios = {"enable": True, "resourceAmplificationRatio": {"cpu": 1.5}}
     config.create(ON | {"amplification-config": json.dumps(ratios)})
-    listed = {each["kind"]: each for each in api.get(POLICIES).json()["results"]}
+    listed = {policy["kind"]: policy for policy in api.get(POLICIES).json()["results"]}
     assert listed["amplification"]["unread_keys"] == ["amplification-config"]
     assert (listed["colocation"]["enabled"], listed["colocation"]["nodes"]) == (True, 3)
     assert (listed["colocation"]["agreeing"], listed["colocation"]["rules"]) == (0, 0)

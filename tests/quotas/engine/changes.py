@@ -31,21 +31,21 @@ def stored(specs):
     return [quota_from(name, spec) for name, spec in specs.items()]
 
 
-def refusal(specs, name, spec, setup=PLAIN, occupied=NO_PODS):
+def refusal(specs, name, spec, config=PLAIN, occupied=NO_PODS):
     """The first problem with one request, judged on a freshly built index."""
     topology = QuotaTopology(stored(specs))
     after = spec and quota_from(name, spec)
-    return next(WebhookRules(topology, occupied, setup).step(topology.put(name, after), after), None)
+    return next(WebhookRules(topology, occupied, config).step(topology.put(name, after), after), None)
 
 
-def planned(specs, change, setup=PLAIN, occupied=NO_PODS):
+def planned(specs, change, config=PLAIN, occupied=NO_PODS):
     """The steps of a change, after checking that each passes, that none parks a quota, and where they end."""
-    plan = plan_change(stored(specs), change, occupied, setup)
+    plan = plan_change(stored(specs), change, occupied, config)
     final = {quota.name: quota.spec for quota in plan.quotas}
     state = dict(specs)
     for step in plan.steps:
         assert state.get(step.name) == step.before
-        assert refusal(state, step.name, step.after, setup, occupied) is None
+        assert refusal(state, step.name, step.after, config, occupied) is None
         if step.after is None:
             del state[step.name]
             continue
@@ -57,9 +57,9 @@ def planned(specs, change, setup=PLAIN, occupied=NO_PODS):
     return plan.steps
 
 
-def errors(specs, change, setup=PLAIN, occupied=NO_PODS):
+def errors(specs, change, config=PLAIN, occupied=NO_PODS):
     with pytest.raises(Invalid) as raised:
-        plan_change(stored(specs), change, occupied, setup)
+        plan_change(stored(specs), change, occupied, config)
     return raised.value.problems
 
 
@@ -93,12 +93,12 @@ def random_write(random, specs, names, force=False):
     return name, spec if old else with_defaults(QuotaTopology(stored(specs)), quota_from(name, spec)).spec
 
 
-def random_walk(random, specs, tries, setup, *, names="abcdefgh", once=False, force=False):
+def random_walk(random, specs, tries, config, *, names="abcdefgh", once=False, force=False):
     """The state after those of some random requests that pass."""
     specs, names = dict(specs), list(names)
     for _ in range(tries):
         name, spec = random_write(random, specs, names, force)
-        if refusal(specs, name, spec, setup) is None:
+        if refusal(specs, name, spec, config) is None:
             specs = {other: kept for other, kept in (specs | {name: spec}).items() if kept}
             if once and len(names) == 1:
                 break

@@ -8,13 +8,13 @@ from tests.builders import pod, quota
 from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, state_of
 
 
-def verdict(waiting, *others, **options):
+def admission_of(waiting, *others, **options):
     return admit(state_of(waiting, *others, **options), POD.read(waiting))
 
 
 def test_a_refusal_gives_the_numbers():
     running = pod("r", quota="a", requests=8, node="n")
-    reason = verdict(pod("p", quota="a", requests=4), running, quota("a", max=10)).reason
+    reason = admission_of(pod("p", quota="a", requests=4), running, quota("a", max=10)).reason
     assert reason == (
         "The cpu runtime of a is 10 cores. It already uses 8 cores, so a request for 4 cores would exceed that limit "
         "by 2 cores."
@@ -42,7 +42,7 @@ def test_a_refusal_gives_the_numbers():
 )
 def test_a_runtime_that_just_misses_is_exact_and_rounding_is_blamed_only_if_it_is_the_cause(quotas, cause):
     running, waiting = pod("r", quota="a", requests=8, node="n"), pod("p", quota="a", requests=2)
-    result = verdict(waiting, running, *quotas)
+    result = admission_of(waiting, running, *quotas)
     assert result.reason == (
         f"The cpu runtime of a is 9.999 cores{cause}. It already uses 8 cores, so a request for 2 cores would exceed "
         "that limit by 0.001 cores."
@@ -52,20 +52,22 @@ def test_a_runtime_that_just_misses_is_exact_and_rounding_is_blamed_only_if_it_i
 
 def test_memory_that_just_misses_is_given_exactly():
     limit = {"memory": 2**30 - 1}
-    result = verdict(pod("p", quota="a", requests={"memory": "1Gi"}), quota("a", max=limit), cluster={"memory": "8Gi"})
+    result = admission_of(
+        pod("p", quota="a", requests={"memory": "1Gi"}), quota("a", max=limit), cluster={"memory": "8Gi"}
+    )
     assert result.reason == (
         "The memory runtime of a is 1,073,741,823 bytes. A request for 1Gi would exceed that limit by 1 byte."
     )
 
 
 def test_a_non_preemptible_pod_must_fit_within_min():
-    [short] = verdict(pod("p", quota="a", requests=5, preemptible=False), quota("a", min=3, max=10)).shortfalls
+    [short] = admission_of(pod("p", quota="a", requests=5, preemptible=False), quota("a", min=3, max=10)).shortfalls
     assert (short.check, short.missing) == ("min", 2 * 10**9)
 
 
 def test_a_quota_over_in_one_resource_refuses_pods_that_ask_for_another():
     over = pod("r", quota="a", requests={GPU: 2}, node="n")
-    result = verdict(
+    result = admission_of(
         pod("p", quota="a", requests=1), over, quota("a", max={"cpu": 9, GPU: 1}), cluster={"cpu": 9, GPU: 4}
     )
     assert [short.resource for short in result.shortfalls] == [GPU]
@@ -75,7 +77,7 @@ def test_a_quota_over_in_one_resource_refuses_pods_that_ask_for_another():
 def test_a_parent_refuses_only_when_parents_are_checked(checked):
     tree = [quota("dept", max=10), quota("a", parent="dept", max=10), quota("b", parent="dept", max=10)]
     pods = [pod("p", quota="a", requests=4), pod("r", quota="b", requests=9, node="n")]
-    assert verdict(*pods, *tree, enableCheckParentQuota=checked).admitted is not checked
+    assert admission_of(*pods, *tree, enableCheckParentQuota=checked).admitted is not checked
 
 
 def test_new_replicas_raise_the_runtime_of_an_idle_quota():
@@ -89,7 +91,7 @@ def test_a_hypothetical_pod_is_judged_as_it_would_be_once_created(cluster):
     manifests, options = cluster
     for manifest in (found for found in manifests if found.get("status") == {"phase": "Pending"}):
         others = [other for other in manifests if other is not manifest]
-        assert admit_new(state_of(*others, **options), POD.read(manifest)) == verdict(manifest, *others, **options)
+        assert admit_new(state_of(*others, **options), POD.read(manifest)) == admission_of(manifest, *others, **options)
 
 
 def evicted(*manifests, **options):

@@ -37,16 +37,16 @@ def colocation(**settings):
 
 def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
     quotas = [ELASTIC_QUOTA.read(manifest) for manifest in manifests]
-    config = ConfigMap("koordinator-system", SLO_CONFIG, data=colocation(), gitops=gitops)
+    config_map = ConfigMap("koordinator-system", SLO_CONFIG, data=colocation(), gitops=gitops)
     fields = {
-        "setup": KoordinatorConfig(),
+        "config": KoordinatorConfig(),
         "now": NOW,
         "quotas": quotas,
         "pod_locations": PodLocations(),
         "pods": lambda keys, selection: PODS,
         "scheduler_state": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
-        "slo_config": lambda: config,
-        "policies": lambda: read_policies(config.data),
+        "slo_config": lambda: config_map,
+        "policies": lambda: read_policies(config_map.data),
         "nodes": lambda: [build_inputs(N1, PODS, METRIC)],
         "profiles": list,
     }
@@ -152,6 +152,6 @@ def test_the_harms_to_an_edited_quota_come_before_those_to_its_ancestors():
 
 def test_a_refusal_still_tells_of_typing_mistakes():
     present = cluster(quota("dept", max={"memory": "9Gi"}, is_parent=True))
-    verdict = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).validation
-    assert codes(verdict.errors) == ["max_keys_differ"]
-    assert codes(verdict.warnings) == ["suspicious_resource", "suspicious_quantity"]
+    result = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).validation
+    assert codes(result.errors) == ["max_keys_differ"]
+    assert codes(result.warnings) == ["suspicious_resource", "suspicious_quantity"]

@@ -81,7 +81,7 @@ def test_a_suggested_change_is_valid_and_admits_the_pod(cluster):
     state = state_of(*manifests, **options)
     for waiting in (found for found in read(POD, manifests) if not found.node):
         if suggestion := explain(state, [waiting]).suggestion:
-            after = compute(with_specs(state, suggestion.specs), state.demand, state.total, state.setup)
+            after = compute(with_specs(state, suggestion.specs), state.demand, state.total, state.config)
             assert admit(after, waiting).admitted
             for name, edited in after.tree.quotas.items():
                 promised = total(after.tree.quotas[child].min for child in after.tree.children.get(name, ()))

@@ -132,18 +132,18 @@ def test_a_long_chain_of_namespace_handovers():
     assert len(planned(before, {f"q{i}": leaf(namespaces=[f"n{i + 1}"]) for i in range(150)})) < 300
 
 
-@pytest.mark.parametrize("setup", [PLAIN, KEY_GATE], ids=["plain", "gate"])
+@pytest.mark.parametrize("config", [PLAIN, KEY_GATE], ids=["plain", "gate"])
 @quick
 @given(random=seeds)
-def test_any_valid_tree_can_become_any_other(setup, random):
-    before, after = (full_tree(random, drop_keys=setup is KEY_GATE) for _ in range(2))
+def test_any_valid_tree_can_become_any_other(config, random):
+    before, after = (full_tree(random, drop_keys=config is KEY_GATE) for _ in range(2))
     change = difference(before, after)
-    assert set(names(planned(before, change, setup))) >= set(change)
+    assert set(names(planned(before, change, config))) >= set(change)
 
 
 @quick
-@given(random=seeds, setup=st.sampled_from([PLAIN, KEY_GATE]))
-def test_accepted_writes_to_distinct_quotas_are_planned_with_one_step_each(random, setup):
+@given(random=seeds, config=st.sampled_from([PLAIN, KEY_GATE]))
+def test_accepted_writes_to_distinct_quotas_are_planned_with_one_step_each(random, config):
     before = full_tree(random)
-    change = difference(before, random_walk(random, before, 60, setup, once=True, force=True))
-    assert sorted(names(planned(before, change, setup))) == sorted(change)
+    change = difference(before, random_walk(random, before, 60, config, once=True, force=True))
+    assert sorted(names(planned(before, change, config))) == sorted(change)

@@ -95,8 +95,8 @@ def test_a_very_deep_chain_is_computed():
 def test_a_terminating_pod_stops_counting_after_its_grace_period():
     manifest = pod("p", requests=1, node="n")
     manifest["metadata"] |= {"deletionTimestamp": "2027-01-15T08:00:00Z", "deletionGracePeriodSeconds": 30}
-    pods, setup = [POD.read(manifest)], KoordinatorConfig(ignore_terminating_pod=True)
-    assert [len(sum_demand(pods, setup, NOW + delay)) for delay in (30, 31)] == [1, 0]
+    pods, config = [POD.read(manifest)], KoordinatorConfig(ignore_terminating_pod=True)
+    assert [len(sum_demand(pods, config, NOW + delay)) for delay in (30, 31)] == [1, 0]
 
 
 def test_a_reservation_comes_off_a_nodes_share():
@@ -114,9 +114,9 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
     quotas = read(
         ELASTIC_QUOTA, [quota("in", parent="pool", max=99, labels={records.TREE_ID: "t"}), quota("out", max=99)]
     )
-    setup = KoordinatorConfig(multi_quota_tree=True)
-    demand = sum_demand([POD.read(pod(name, quota=name, requests=99)) for name in ("in", "out")], setup, NOW)
-    state = compute(with_profiles(quotas, [profile], nodes), demand, parse_resources({"cpu": 100}), setup)
+    config = KoordinatorConfig(multi_quota_tree=True)
+    demand = sum_demand([POD.read(pod(name, quota=name, requests=99)) for name in ("in", "out")], config, NOW)
+    state = compute(with_profiles(quotas, [profile], nodes), demand, parse_resources({"cpu": 100}), config)
     assert runtimes(state) == {"out": "80", "pool": "20", "in": "20"}
 
 
@@ -124,8 +124,8 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
 @given(clusters())
 def test_runtime_stays_within_max(cluster):
     manifests, options = cluster
-    for figures in state_of(*manifests, **options).statuses.values():
-        assert all(0 <= amount <= figures.quota.max[name] for name, amount in figures.runtime.items())
+    for status in state_of(*manifests, **options).statuses.values():
+        assert all(0 <= amount <= status.quota.max[name] for name, amount in status.runtime.items())
 
 
 @quick

@@ -126,10 +126,10 @@ def test_with_guaranteed_usage_a_min_must_fit_beside_what_siblings_use():
         quota("a", leaf("top", cpu=2, labels=IN_TREE), 2),
         quota("b", leaf("top", cpu=2, labels=IN_TREE), 15),
     ]
-    setup = KoordinatorConfig(guarantee_usage=True)
-    assert plan_change(quotas, {"a": leaf("top", cpu=5, labels=IN_TREE)}, NO_PODS, setup).steps
+    config = KoordinatorConfig(guarantee_usage=True)
+    assert plan_change(quotas, {"a": leaf("top", cpu=5, labels=IN_TREE)}, NO_PODS, config).steps
     with pytest.raises(Invalid, match=r"top cannot guarantee the cpu min of a\. It would need 1 more"):
-        plan_change(quotas, {"a": leaf("top", cpu=6, labels=IN_TREE)}, NO_PODS, setup)
+        plan_change(quotas, {"a": leaf("top", cpu=6, labels=IN_TREE)}, NO_PODS, config)
 
 
 def test_a_sound_tree_has_no_defects():

@@ -23,8 +23,8 @@ def read(kind, manifests):
 
 def state_of(*manifests, cluster=100, **options):
     nodes = read(NODE, manifests) or [NODE.read(node("n", allocatable=cluster))]
-    setup = KoordinatorConfig().with_options(options)
-    return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, setup, NOW)
+    config = KoordinatorConfig().with_options(options)
+    return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, config, NOW)
 
 
 def runtimes(state, resource="cpu"):
@@ -39,7 +39,7 @@ def with_specs(state, specs):
 
 def preview(before, quotas, fetch, total=None):
     """The impact of replacing all the quotas and, if it is given, the cluster total."""
-    after = compute(quotas, before.demand, before.total if total is None else total, before.setup, before)
+    after = compute(quotas, before.demand, before.total if total is None else total, before.config, before)
     return compare(before, after, fetch, NOW)
 
 

@@ -61,7 +61,7 @@ def node_detail(cluster: Cluster, name: str) -> NodeDetail:
     policies, thresholds = snapshot.policies(cluster, data), read_thresholds(data)
     pods = snapshot.pods_on(cluster, [name])[name]
     metric = METRICS.records(cluster, [name]).get(name)
-    derivation = explain_node(node.inputs, policies, cluster.setup, now, pods, metric)
+    derivation = explain_node(node.inputs, policies, cluster.config, now, pods, metric)
     if thresholds.error:
         derivation.notes.append(thresholds.error)
     return NodeDetail(
