@@ -173,7 +173,7 @@ class TestDrafts:
             expect(page.locator("#change progress")).to_be_visible()
             page.wait_for_load_state()
             page.goto(ADS)
-            expect(page.locator("#editor-notice")).to_contain_text("was still under way")
+            expect(page.locator("#editor-notice")).to_contain_text("was still in progress")
             press(page, "Restore it")
             expect(field(page, "cpu min")).to_have_value("22")
         eventually(Change.objects.filter(source="console", state="applied").exists)
