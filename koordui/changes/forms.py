@@ -11,7 +11,8 @@ from koordui.audit.actors import MAX_REASON
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import get_change_or_404
 from koordui.changes.revert import operations_to_resume, operations_to_revert
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import Problem
+from koordui.web.forms import require_valid
 from koordui.web.templatetags.common_tags import stamp
 
 
@@ -35,12 +36,6 @@ class EndTimeField(forms.DateTimeField):
     def __init__(self, label: str, **options: Any) -> None:
         widget = forms.DateTimeInput({"type": "datetime-local"}, "%Y-%m-%dT%H:%M")
         super().__init__(label=label, widget=widget, **options)
-
-
-def require_valid(form: forms.BaseForm) -> None:
-    """Raises Invalid with the form's errors."""
-    if errors := form.errors.items():
-        raise Invalid(Problem("invalid", "", field, str(text)) for field, texts in errors for text in texts)
 
 
 class ChangeForm(forms.Form):

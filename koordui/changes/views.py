@@ -15,12 +15,13 @@ from koordui.accounts.models import Role
 from koordui.changes import decisions, permissions, pins
 from koordui.changes.editors import PAGE_WAIT_SECONDS, Editor, redirect_after_save
 from koordui.changes.filters import ORDERING_FIELDS, ChangeFilter
-from koordui.changes.forms import DecisionForm, PinForm, ResumeForm, RevertForm, require_valid
+from koordui.changes.forms import DecisionForm, PinForm, ResumeForm, RevertForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.preview import ChangePreview
 from koordui.changes.submit import wait_for
 from koordui.core.problems import Invalid, ValidationResult
+from koordui.web.forms import require_valid
 from koordui.web.tables import ordered, paged
 
 SHOWN_STEPS = 200

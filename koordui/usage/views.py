@@ -10,12 +10,12 @@ from koordui.accounts.cluster_views import ClusterRequest, cluster_page
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.audit.history import entries_of_quota
 from koordui.audit.models import AuditEntry
-from koordui.core.problems import Problem
 from koordui.core.units import unit_of
 from koordui.usage import charts
 from koordui.usage.forms import TimelineForm, UsagePageForm
 from koordui.usage.sampling import CAPACITY
 from koordui.usage.timelines import SPANS
+from koordui.web.forms import form_problems
 from koordui.web.tables import paged
 from quotas.scope import QuotaScope
 
@@ -50,8 +50,7 @@ def quota_usage(request: ClusterRequest, name: str) -> HttpResponse:
 @cluster_page()
 def usage(request: ClusterRequest) -> HttpResponseBase:
     form = UsagePageForm(request.GET)
-    if not form.is_valid():
-        problems = [Problem("invalid", "", name, str(errors[0])) for name, errors in form.errors.items()]
+    if problems := form_problems(form):
         return render(request, "usage/report.html", {"form": form, "problems": problems})
     report = form.report(request.access, request.cluster)
     if form.cleaned_data["csv"]:

@@ -11,9 +11,10 @@ from koordui.audit.views import object_history
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import conditions
+from quotas.forms.tree import ResourceForm
 from quotas.models import Quota
 from quotas.scope import QuotaScope
-from quotas.views.tree import ResourceForm, table_rows
+from quotas.views.tree import table_rows
 
 _CHILDREN_PER_PAGE = 25
 

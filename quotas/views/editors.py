@@ -18,13 +18,13 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
 from koordui.web.tables import paged
-from quotas import forms
 from quotas.changes.exports import export_scope
 from quotas.changes.operations import KIND
 from quotas.engine.fields import spec_to_fields
 from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
+from quotas.forms import editors as forms
 from quotas.scope import QuotaScope
 from quotas.views.field_notes import field_notes
 

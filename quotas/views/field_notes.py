@@ -14,7 +14,7 @@ from quotas.engine.amounts import format_amounts
 from quotas.engine.records import ROOT, Spec, quota_from
 from quotas.engine.typos import describe_quantity, typos_in_specs
 from quotas.engine.webhook import written_min
-from quotas.forms import AmountInput, ScopedForm
+from quotas.forms.editors import AmountInput, ScopedForm
 from quotas.scope import QuotaScope
 
 MOST_NOTES = 200

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django import forms
 from django.core.exceptions import PermissionDenied
 from django.db.models import Sum
 from django.http import Http404, HttpResponse
@@ -10,16 +9,15 @@ from django.shortcuts import render
 from django.views.decorators.http import require_POST
 
 from koordui.accounts.cluster_views import ClusterRequest, cluster_page
-from koordui.core.manifests import Manifest, read_manifests
+from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
-from quotas.engine.workloads import WORKLOAD_KINDS, pod_from_manifest
+from quotas.engine.workloads import pod_from_manifest
 from quotas.filters import CHECK_CONDITIONS, CHECK_RESULTS, PendingWorkloadFilter
-from quotas.forms import suggestion_url
+from quotas.forms.editors import suggestion_url
+from quotas.forms.pending import WorkloadCheckForm
 from quotas.scope import QuotaCheck, QuotaScope
 
-MAX_PASTED_BYTES = 2**20
-MAX_PASTED_WORKLOADS = 10
 _WORKLOADS_PER_PAGE = 25
 _CAUSE_HEADINGS = {
     "own_max": "Limited by the quota's own max",
@@ -30,25 +28,6 @@ _CAUSE_HEADINGS = {
     "cluster": "Limited by the size of the cluster",
     "budget": "Limited by a budget",
 }
-
-
-class WorkloadCheckForm(forms.Form):
-    manifest = forms.CharField(strip=False, error_messages={"required": "Paste a manifest."})
-    namespace = forms.CharField(required=False)
-
-    def workloads(self) -> list[Manifest]:
-        """Raises Invalid."""
-        if not self.is_valid():
-            raise Invalid([Problem("invalid", "", name, str(errors[0])) for name, errors in self.errors.items()])
-        manifests = read_manifests(self.cleaned_data["manifest"].encode(), "The manifest", MAX_PASTED_BYTES)
-        workloads = [manifest for manifest in manifests if manifest.kind in WORKLOAD_KINDS]
-        if not 0 < len(workloads) <= MAX_PASTED_WORKLOADS:
-            message = (
-                f"Paste from 1 to {MAX_PASTED_WORKLOADS} objects of these kinds: {', '.join(WORKLOAD_KINDS)}. "
-                f"This text has {len(workloads)}."
-            )
-            raise Invalid([Problem("invalid_workload", "", "", message)])
-        return workloads
 
 
 @cluster_page()

@@ -9,7 +9,6 @@ from koordui.web import charts
 from quotas.engine.amounts import excess_over
 from quotas.views.tree_outline import Outline, QuotaSizes
 
-MEASURES = ("used", "runtime", "min")
 _MAX_SIBLINGS = 24
 _MAX_EXPANDED = 40
 _LEVELS_IN_VIEW = 4
