@@ -14,7 +14,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: koordui's copy of {{ $labels.cluster }} is out of date. Run koordui doctor.
-      - alert: KoorduiComputedValuesOld
+      - alert: KoorduiFiguresOld
         expr: koordui_cluster_figures_age_seconds > 60
         for: 10m
         labels: {severity: warning}
@@ -49,7 +49,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A change to {{ $labels.cluster }} is making no progress. Check the apply worker and the cluster.
-      - alert: KoorduiChangeFailed
+      - alert: KoorduiChangeFellShort
         expr: increase(koordui_changes_total{outcome=~"failed|partial"}[15m]) > 0
         labels: {severity: warning}
         annotations:

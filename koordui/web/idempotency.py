@@ -83,9 +83,10 @@ def lock_request(user: User, key: str, fingerprint: str) -> Iterator[RequestLock
 
 def _create_or_wait(user: User, key: str, fingerprint: str) -> IdempotentRequest:
     deadline = time.monotonic() + WAIT_SECONDS
-    IdempotentRequest.objects.filter(
-        key=key, response="", location="", created__lt=timezone.now() - ABANDONED_AFTER
-    ).delete()
+    earlier = IdempotentRequest.objects.filter(key=key)
+    # A timer does this for all requests. It is repeated here so that no secret is returned late if the timer is down.
+    earlier.expire()
+    earlier.filter(response="", location="", created__lt=timezone.now() - ABANDONED_AFTER).delete()
     while True:
         stored, first = IdempotentRequest.objects.get_or_create(
             key=key, defaults={"user": user, "fingerprint": fingerprint}

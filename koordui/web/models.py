@@ -1,6 +1,20 @@
+from datetime import timedelta
+
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
+
+KEPT_FOR = timedelta(hours=24)
+SECRETS_KEPT_FOR = timedelta(minutes=5)
+
+
+class IdempotentRequestQuerySet(models.QuerySet["IdempotentRequest"]):
+    def expire(self) -> None:
+        """Deletes the old requests, and takes the secrets out of the responses of newer ones."""
+        now = timezone.now()
+        self.filter(created__lt=now - KEPT_FOR).delete()
+        with_secrets = self.filter(created__lt=now - SECRETS_KEPT_FOR).exclude(redacted_response="")
+        with_secrets.update(response=models.F("redacted_response"), redacted_response="")
 
 
 class IdempotentRequest(models.Model):
@@ -18,6 +32,8 @@ class IdempotentRequest(models.Model):
     """Replaces `response` after a few minutes, if that holds a secret."""
     location = models.TextField(default="")
     """The page that shows the result. It is stored with the write, in case the process dies before it responds."""
+
+    objects = IdempotentRequestQuerySet.as_manager()
 
     def __str__(self) -> str:
         return f"request {self.pk}"

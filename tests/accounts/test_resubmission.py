@@ -19,7 +19,6 @@ from koordui.changes.models import Change
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
 from koordui.web.models import IdempotentRequest
-from koordui.web.tasks import expire_responses
 from tests import people
 from tests.stack import eventually
 
@@ -138,7 +137,6 @@ def test_a_token_is_not_shown_again_by_a_reload_or_by_going_back(visit, admin):
 
 def grow_old(**age):
     IdempotentRequest.objects.update(created=timezone.now() - timedelta(**age))
-    expire_responses()
 
 
 @pytest.mark.parametrize(
