@@ -3,17 +3,20 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
+# Packages are installed without bytecode, so Python must be allowed to store it on first use.
+unexport PYTHONDONTWRITEBYTECODE
+
 # ARGS goes to the command, as in: make demo ARGS="--nodes 500 --listen 127.0.0.1:8080"
 .PHONY: help demo test test-quick lint check-install bench lock
 
 help:
-	@echo "make demo    run koordui against a generated cluster"
-	@echo "make test    run all the tests"
-	@echo "make test-quick  run the tests that need no cluster and no browser"
-	@echo "make lint    check the style and types of Python, templates, JavaScript and CSS (needs npm)"
+	@echo "make demo           run koordui against a generated cluster"
+	@echo "make test           run all the tests"
+	@echo "make test-quick     run the tests that need no cluster and no browser"
+	@echo "make lint           check the style and types of Python, templates, JavaScript and CSS (needs npm)"
 	@echo "make check-install  install from a wheel and from git, and run the demo with each"
-	@echo "make bench   run the benchmarks"
-	@echo "make lock    bring requirements.lock in line with pyproject.toml (needs uv)"
+	@echo "make bench          run the benchmarks"
+	@echo "make lock           bring requirements.lock in line with pyproject.toml (needs uv)"
 
 demo: .venv/.run
 	@exec $(BIN)/koordui demo $(ARGS)

@@ -34,14 +34,14 @@ _OWN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease", K
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
 
 
-def eventually(check, timeout=30):
+def eventually(check, timeout=30, pause=0.05):
     """Retry until `check` returns something true without a failed assertion, and return that."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with contextlib.suppress(AssertionError):
             if result := check():
                 return result
-        time.sleep(0.05)
+        time.sleep(pause)
     result = check()
     assert result, f"still {result!r} after {timeout} s"
     return result

@@ -111,7 +111,7 @@ def test_the_services_carry_an_edit_to_the_cluster_and_log_it(stack, kube, tmp_p
         for names in ["redis"], commands(""):
             children += [host.start(name) for name in names]
             for name in names:
-                eventually(lambda name=name: host.healthy(name), timeout=120)
+                eventually(lambda name=name: host.healthy(name), timeout=120, pause=1)
 
         token = host.run("web", "koordui", "token", "admin").stdout.strip()
         send = remote.client(f"http://127.0.0.1:{web}{people.API}", token)

@@ -1,4 +1,5 @@
 import pytest
+from django.template import Template
 
 from koordui.changes import api_base, editors
 
@@ -18,3 +19,9 @@ def unhurried(monkeypatch):
     """No worker sees a change that is about to be rolled back, so there is nothing to wait for."""
     for module in (api_base, editors):
         monkeypatch.setattr(module, "wait_for", lambda *arguments: None)
+
+
+@pytest.fixture(autouse=True)
+def _templates_are_not_recorded(monkeypatch):
+    """Django's test client copies the context of every template. These tests render thousands and read none."""
+    monkeypatch.setattr(Template, "_render", lambda template, context: template.nodelist.render(context))
