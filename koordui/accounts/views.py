@@ -11,13 +11,14 @@ from django.contrib.auth.models import Group, User
 from django.db.models import Prefetch, QuerySet
 from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import get_object_or_404, redirect, render
+from django.template.loader import render_to_string
 from django.views.decorators.http import require_POST, require_safe
 
 from koordui.accounts import filters, forms, grants, tokens, users
 from koordui.accounts.access import Access, access_of
 from koordui.accounts.models import Grant, Role
 from koordui.core.problems import Invalid
-from koordui.web.idempotent_forms import with_secret
+from koordui.web.idempotent_forms import SecretResponse
 from koordui.web.tables import ordered, paged
 
 
@@ -67,8 +68,8 @@ def _report(request: HttpRequest, success: str) -> Iterator[None]:
 
 def _render_with_secret(request: HttpRequest, template: str, context: dict[str, Any]) -> HttpResponse:
     """`render` for a page that may show a new token or password."""
-    response = render(request, template, context)
-    return with_secret(response) if context.get("secret") else response
+    response_class = SecretResponse if context.get("secret") else HttpResponse
+    return response_class(render_to_string(template, context, request))
 
 
 def account(request: HttpRequest) -> HttpResponse:

@@ -86,7 +86,7 @@ class ClusterDetailView(ClusterView):
     @write(ClusterSerializer, {200: result_or_preview(ClusterSerializer, SettingsPreviewSerializer)})
     @idempotent
     def patch(self, request: Request) -> Response:
-        """Switch mode, freeze or thaw, require approval, resume held automation, or override detected options."""
+        """Switch mode, freeze or unfreeze, require approval, resume held automation, or override detected options."""
         options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
         update = cluster_settings.plan_update(self.access, self.cluster, dict(body.validated_data))

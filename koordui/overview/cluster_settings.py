@@ -39,19 +39,21 @@ class SettingsUpdate:
         return self.fields.get("held") is False
 
     @property
-    def thaws(self) -> bool:
+    def unfreezes(self) -> bool:
         return self.fields.get("frozen") is False
 
     @property
     def needs_review(self) -> bool:
         """Whether the page must show a preview first, because the update is refused or leads to writes."""
-        return self.resumes or self.thaws or self.preview is not None or bool(self.validation.errors)
+        return self.resumes or self.unfreezes or self.preview is not None or bool(self.validation.errors)
 
     @property
     def button_label(self) -> str:
         if mode := self.fields.get("mode"):
             return f"Switch to {mode} mode"
-        return "Resume" if self.resumes else "Thaw" if self.thaws else "Save options" if self.options else "Save"
+        return (
+            "Resume" if self.resumes else "Unfreeze" if self.unfreezes else "Save options" if self.options else "Save"
+        )
 
     def details(self) -> dict[str, Any]:
         """What REST returns with a dry run, or with a refusal of unconfirmed harms."""
@@ -121,14 +123,14 @@ def _validate(update: SettingsUpdate) -> None:
     # The cluster as it will be. It keeps the old mode, because the preview of a switch starts from that.
     after = copy(cluster)
     after.assign(**update.fields | {"mode": cluster.mode})
-    # Thawing a cluster that is on hold starts no writes. They are previewed when it is resumed.
-    restarts = update.resumes or (update.thaws and not after.held)
+    # Unfreezing a cluster that is on hold starts no writes. They are previewed when it is resumed.
+    restarts = update.resumes or (update.unfreezes and not after.held)
     recomputes_nodes = mode == Cluster.Mode.CONTROL and update.options
     if mode != cluster.mode or recomputes_nodes or (restarts and control_mode.has_writes(cluster)):
         node_validation, update.preview = control_mode.preview(after, mode)
         validation.extend(node_validation)
     if mode != cluster.mode and after.frozen:
-        message = f"Cluster {cluster.name} is frozen, and a change of mode writes to Nodes. Thaw it first."
+        message = f"Cluster {cluster.name} is frozen, and a change of mode writes to Nodes. Unfreeze it first."
         validation.errors.append(Problem("frozen", cluster.name, "mode", message))
     if restarts and not (cluster.synced and cluster.fresh):
         message = f"koordui's copy of {cluster.name} is not up to date, so it cannot yet show all that it would write."

@@ -1,4 +1,4 @@
-"""What koordui will write automatically once an admin resumes or thaws a cluster."""
+"""What koordui will write automatically once an admin resumes or unfreezes a cluster."""
 
 from koordui.changes import loans, pins
 from koordui.changes.handlers import differences_of

@@ -57,10 +57,8 @@ def set_result_url(location: str) -> None:
         IdempotentRequest.objects.filter(pk=pk).update(location=location)
 
 
-def with_secret(response: HttpResponse) -> HttpResponse:
-    """Mark a page that shows a new token or password, so that it is stored only for a few minutes."""
-    vars(response)["has_secret"] = True
-    return response
+class SecretResponse(HttpResponse):
+    """A page that shows a new token or password. It is stored only for a few minutes."""
 
 
 def idempotent_forms(get_response: Handler) -> Handler:
@@ -130,7 +128,7 @@ def _submit(get_response: Handler, request: HttpRequest, lock: idempotency.Reque
             last_entry=_last_entry(),
         )
         redacted = replace(stored, new_session=None)
-        if "has_secret" in vars(response):
+        if isinstance(response, SecretResponse):
             # With nothing written, it is never outdated.
             notice = [(messages.INFO, SECRET_GONE)]
             redacted = _StoredResponse(

@@ -19,6 +19,7 @@ from koordui.changes.models import Change
 from koordui.web import idempotency
 from koordui.web.errors import RequestRefused
 from koordui.web.models import IdempotentRequest
+from koordui.web.tasks import expire_responses
 from tests import people
 from tests.stack import eventually
 
@@ -222,6 +223,7 @@ def test_the_store_keeps_only_the_newest_answers_of_a_user_and_only_for_a_day(ad
     answer(admin, "d")
     assert IdempotentRequest.objects.filter(user=admin).count() == 1
     grow_old(hours=25)
+    expire_responses()
     assert (answer(admin, "d"), IdempotentRequest.objects.count()) == (None, 1)
 
 

@@ -85,7 +85,7 @@ def test_approval_checks_the_present_state(stack, kube, api, spec, kubectl_edit)
     assert [spec(name)["max"]["cpu"] for name in ("team-a", "team-b", "other")] == ["20", "25", "6"]
 
 
-def test_a_frozen_cluster_refuses_every_change_until_thawed(api, spec):
+def test_a_frozen_cluster_refuses_every_change_until_unfrozen(api, spec):
     change = propose(people.rest(people.user("viewer", "viewer")))
     api.patch(f"{API}/?reason=incident", {"frozen": True})
 

@@ -96,7 +96,7 @@ def test_options_are_previewed_in_control_mode(stack, kube, cluster, admin, api,
     eventually(lambda: offered(kube, "a", SHARED_GPU) == "200")
 
 
-def test_node_writes_that_do_harm_need_confirming_before_a_thaw(stack, kube, cluster, api):
+def test_node_writes_that_do_harm_need_confirming_before_a_unfreeze(stack, kube, cluster, api):
     set_policy(kube)
     add_node(kube, "a")
     kube.create(builders.pod("mid", requests={MID_CPU: 10_000}, node="a"))
@@ -146,7 +146,7 @@ def test_resuming_needs_each_pin_restore_and_due_loan_confirmed(waiting, kube, a
     eventually(lambda: cpu_max(kube, "lent") == cpu_max(kube, "pinned") == "10")
 
 
-def test_thawing_tells_what_waits_and_a_frozen_cluster_is_no_way_round_confirming(waiting, cluster, api):
+def test_unfreezing_tells_what_waits_and_a_frozen_cluster_is_no_way_round_confirming(waiting, cluster, api):
     cluster.update(frozen=True)
     assert api.patch(f"{API}/", {"held": False}).status_code == 409
     cluster.update(held=False)
