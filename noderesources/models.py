@@ -198,10 +198,8 @@ class Node(ClusterRow):
         return self._amounts("used")
 
     def _amounts(self, field: str) -> Resources:
-        columns = AMOUNT_COLUMNS.items()
-        return {
-            column.resource: column.amount(getattr(self, name)) for name, column in columns if column.field == field
-        }
+        columns = ((name, column) for name, column in AMOUNT_COLUMNS.items() if column.field == field)
+        return {column.resource: column.amount(getattr(self, name)) for name, column in columns}
 
 
 class NodeLabel(ClusterRow):

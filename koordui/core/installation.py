@@ -62,10 +62,10 @@ class _SchedulerConfiguration(ApiStruct):
 
 def _scheduler_profiles(config_map: ConfigMap) -> list[_SchedulerProfile]:
     try:
-        document = msgspec.convert(yaml.safe_load(config_map.data.get(SCHEDULER_CONFIG, "{}")), _SchedulerConfiguration)
+        document = yaml.safe_load(config_map.data.get(SCHEDULER_CONFIG, "{}"))
+        return msgspec.convert(document, _SchedulerConfiguration).profiles
     except (yaml.YAMLError, ValueError, RecursionError):
         return []
-    return document.profiles
 
 
 def scheduler_names(config_map: ConfigMap) -> list[str]:

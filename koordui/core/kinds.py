@@ -4,7 +4,7 @@ An `ApiStruct` names only the fields that koordui reads, so msgspec skips the re
 A *record* is the small, frozen, parsed result. koordui stores records in its database, and the engines take them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, TypeVar
@@ -35,6 +35,15 @@ class StatusCondition(ApiStruct):
     status: str = ""
     reason: str = ""
     message: str = ""
+
+
+_NO_CONDITION = StatusCondition()
+
+
+def failed_condition(conditions: Iterable[StatusCondition], name: str) -> StatusCondition:
+    """The condition of this type if it is not true, or else an empty one."""
+    failed = (condition for condition in conditions if condition.type == name and condition.status != "True")
+    return next(failed, _NO_CONDITION)
 
 
 class Metadata(ApiStruct):

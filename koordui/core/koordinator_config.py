@@ -101,9 +101,8 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
                     raise ValueError(f"There is no such option. The options are {', '.join(OPTIONS)}")
                 config = msgspec.convert(config.options() | {name: value}, KoordinatorConfig, strict=False)
             except ValueError as error:
-                problems.append(
-                    Problem("invalid_option", "", name, f"{name}: {str(error).split(' - at ')[0].rstrip('.')}.")
-                )
+                reason = str(error).split(" - at ")[0].rstrip(".")
+                problems.append(Problem("invalid_option", "", name, f"{name}: {reason}."))
         if problems:
             raise Invalid(problems)
         return config

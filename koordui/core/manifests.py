@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from koordui.core.gojson import join_path
 from koordui.core.kinds import ApiStruct, Kind, R
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import MAX_PROBLEMS, Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_quantity
 from koordui.core.yaml_documents import MAX_DEPTH, RESOURCE_LISTS, TEXT_MAPS, TOO_DEEP, YamlError, load_yaml
 
@@ -129,12 +130,9 @@ def too_large(source: str, max_bytes: int) -> Invalid:
 _FLOATS_AS_TEXT = msgspec.json.Decoder(float_hook=str)
 _FLOATS_AS_DECIMALS = msgspec.json.Decoder(float_hook=Decimal)
 _AS_JSON = msgspec.json.Encoder(decimal_format="number").encode
-_HEADER: msgspec.json.Decoder[_ManifestHeader | list[Raw] | None] = msgspec.json.Decoder(
-    _ManifestHeader | list[Raw] | None
-)
+_HEADER = msgspec.json.Decoder(_ManifestHeader | list[Raw] | None)
 _ITEMS = msgspec.json.Decoder(list[Raw] | None)
 _NO_LIST = _ManifestHeader()
-_MAX_PROBLEMS = 100
 _MAX_SUGGESTED_CHARACTERS = 2000
 
 
@@ -184,7 +182,7 @@ class _ManifestReader(Struct):
                 self.refuse(position, f"This is not a Kubernetes object: {str(error).replace('$.', '')}.")
             return
         for number, item in enumerate(items, 1):
-            if len(self.problems) < _MAX_PROBLEMS:
+            if len(self.problems) < MAX_PROBLEMS:
                 self.add(item, f"{position}, item {number}", header, depth + 1)
 
     def add_object(self, raw: Raw, position: str, header: _ManifestHeader, outer: _ManifestHeader) -> None:
@@ -200,7 +198,7 @@ class _ManifestReader(Struct):
             self.refuse(position, "The object has no kind. Add a line such as kind: ElasticQuota.")
 
     def refuse(self, position: str, message: str) -> None:
-        if len(self.problems) < _MAX_PROBLEMS:
+        if len(self.problems) < MAX_PROBLEMS:
             self.problems.append(Problem("not_a_manifest", self.source, "", f"{self.source}, {position}: {message}"))
 
 
@@ -223,7 +221,7 @@ def _field_errors(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
         return
     parent = path.rpartition(".")[2]
     for key, item in value.items():
-        here = f"{path}.{key}" if path else key
+        here = join_path(path, key)
         if item is None:
             continue
         if parent in RESOURCE_LISTS or (parent == "resources" and not isinstance(item, dict | list)):
@@ -233,11 +231,8 @@ def _field_errors(value: Any, path: str) -> Iterator[tuple[str, str, str]]:
                 yield "invalid_quantity", here, str(error)
         elif parent in TEXT_MAPS and isinstance(item, dict | list):
             text = _AS_JSON(item).decode().replace("'", "''")
-            advice = (
-                f"Quote it: '{text}'."
-                if len(text) <= _MAX_SUGGESTED_CHARACTERS
-                else "Write it as JSON, in single quotes."
-            )
+            is_short = len(text) <= _MAX_SUGGESTED_CHARACTERS
+            advice = f"Quote it: '{text}'." if is_short else "Write it as JSON, in single quotes."
             yield "invalid_field", here, f"This must be text. {advice}"
         else:
             yield from _field_errors(item, here)

@@ -1,15 +1,15 @@
 """The record of a Pod, with its effective request."""
 
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds
+from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds, failed_condition
 from koordui.core.quantity import UNIT, milli
 from koordui.core.resources import (
     Quantities,
     Resources,
-    add_to,
     max_resources,
     parse_resources,
     total,
@@ -25,6 +25,11 @@ class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
     containers: Resources = {}
     """The effective request of the containers, sidecars and init containers. A pod-level request overrides it."""
     overhead: Resources = {}
+
+    @property
+    def with_overhead(self) -> Resources:
+        """Do not modify the result."""
+        return total((self.containers, self.overhead)) if self.overhead else self.containers
 
 
 class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -84,10 +89,6 @@ class _Container(ApiStruct):
     restart_policy: str = ""
 
 
-class _SchedulingGate(ApiStruct):
-    pass
-
-
 class _PodSpec(ApiStruct):
     containers: list[_Container] = []
     init_containers: list[_Container] = []
@@ -97,7 +98,7 @@ class _PodSpec(ApiStruct):
     node_selector: dict[str, str] = {}
     priority: int | None = None
     scheduler_name: str = ""
-    scheduling_gates: list[_SchedulingGate] = []
+    scheduling_gates: list[dict[str, Any]] = []
 
 
 class _PodStatus(ApiStruct):
@@ -127,8 +128,7 @@ def _effective_request(spec: _PodSpec, rewrite: Callable[[Resources], Resources]
             startup = max_resources(startup, stage)
             if container.restart_policy == "Always":
                 sidecars = stage
-        add_to(effective, sidecars)
-        effective = max_resources(effective, startup)
+        effective = max_resources(total((effective, sidecars)), startup)
     if spec.resources:
         for name, amount in parse_resources(spec.resources.requests).items():
             if name in ("cpu", "memory") or name.startswith("hugepages-"):
@@ -161,13 +161,6 @@ def _is_best_effort(spec: _PodSpec) -> bool:
     )
 
 
-def _unscheduled_message(status: _PodStatus) -> str:
-    for condition in status.conditions:
-        if condition.type == "PodScheduled" and condition.status != "True":
-            return condition.message
-    return ""
-
-
 def _to_record(pod: _Pod) -> Pod:
     meta, spec, status = pod.metadata, pod.spec, pod.status
     replacements = meta.annotations.get(REPLACE_RESOURCES)
@@ -186,7 +179,7 @@ def _to_record(pod: _Pod) -> Pod:
         owner=next((f"{owner.kind}/{owner.name}" for owner in meta.owner_references if owner.controller), ""),
         scheduler=spec.scheduler_name,
         gated=bool(spec.scheduling_gates),
-        unscheduled=_unscheduled_message(status),
+        unscheduled=failed_condition(status.conditions, "PodScheduled").message,
         created=epoch_seconds(meta.creation_timestamp),
         started=epoch_seconds(status.start_time),
         deleted=epoch_seconds(meta.deletion_timestamp),

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from koordui.core.digests import digest
 
 WHOLE_CLUSTER = "*"
 """In `Problem.mentions`, this marks a message with a cluster-wide number, or with text from outside koordui."""
+MAX_PROBLEMS = 100
+"""The most problems that koordui reports for one input."""
 _WITHHELD = "The reason is outside your subtree. Someone with a role on the whole cluster can read it."
 
 
@@ -51,9 +53,9 @@ def gitops_harm(tool: str, name: str) -> Problem:
 class ValidationResult(Struct):
     """What is wrong with a change. Errors refuse it, harmful effects must be confirmed, and warnings are advice."""
 
-    errors: list[Problem] = field(default_factory=list)
-    harms: list[Problem] = field(default_factory=list)
-    warnings: list[Problem] = field(default_factory=list)
+    errors: list[Problem] = []
+    harms: list[Problem] = []
+    warnings: list[Problem] = []
     edit: str = ""
     """A digest of the edit that was validated."""
 

@@ -93,6 +93,11 @@ def whole(amount: int) -> int:
     return -(-amount // UNIT)
 
 
+def step_of(resource: str) -> int:
+    """The smallest amount that Koordinator counts: a millicore of cpu, or a whole unit of any other resource."""
+    return MILLI if resource == "cpu" else UNIT
+
+
 def milli(amount: int) -> int:
     """Thousandths of a unit, rounded up: Kubernetes' ``MilliValue()``."""
     return -(-amount // MILLI)

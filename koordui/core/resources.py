@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from koordui.core.quantity import Quantity, format_quantity, parse_quantity
+from koordui.core.quantity import MILLI, UNIT, Quantity, format_quantity, is_bytes, parse_quantity
 
 Resources = dict[str, int]
 Quantities = dict[str, Quantity]
@@ -23,12 +23,26 @@ RENAMES = BATCH_RENAMES | {
 }
 
 
+_CPU_MARGINS = {"cpu": 100 * MILLI, BATCH_CPU: 100 * UNIT, MID_CPU: 100 * UNIT}
+
+
 def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
     return {name: parse_quantity(quantity) for name, quantity in quantities.items()}
 
 
 def format_resources(resources: Mapping[str, int]) -> dict[str, str]:
     return {name: format_quantity(resources[name], name) for name in sorted(resources)}
+
+
+def format_fields(record: object, resource: str, *names: str) -> dict[str, str | None]:
+    """These fields of a record, which hold amounts of one resource or None, as quantities."""
+    amounts = {name: getattr(record, name) for name in names}
+    return {name: None if amount is None else format_quantity(amount, resource) for name, amount in amounts.items()}
+
+
+def rounding_margin(resource: str) -> int:
+    """The smallest difference that is more than the scheduler's rounding: 100m of cpu, or 1Mi of memory."""
+    return 2**20 * UNIT if is_bytes(resource) else _CPU_MARGINS.get(resource, 1)
 
 
 def add_to(target: Resources, more: Mapping[str, int]) -> None:

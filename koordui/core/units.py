@@ -70,9 +70,13 @@ def humanize(amount: int, resource: str) -> str:
     if is_bytes(resource):
         power = min(max((abs(amount) // UNIT).bit_length() - 1, 0) // 10, len(_SIZES) - 1)
         return f"{_trimmed(amount / (UNIT * 1024**power), 1)} {_SIZES[power]}"
-    value = scaled(amount, resource)
-    number = _trimmed(value, 3 if abs(value) < 1 else 2 if abs(value) < 100 else 1)
-    unit = unit_of(resource)
+    size = abs(scaled(amount, resource))
+    return format_scaled(amount, resource, 3 if size < 1 else 2 if size < 100 else 1)
+
+
+def format_scaled(amount: int, resource: str, places: int) -> str:
+    """The result of `scaled` with its unit, rounded to this many decimal places."""
+    number, unit = _trimmed(scaled(amount, resource), places), unit_of(resource)
     return f"{number} {unit.removesuffix('s') if number == '1' else unit}".rstrip()
 
 

@@ -134,8 +134,9 @@ class _YamlBuilder:
                     advice = f"Put a space after the colon: {pair[1][:80]}: {pair[2][:80]}."
                     raise _error_at(event, f"YAML reads {key[:80]} as a key with no value. {advice}")
             entries[key] = value
-            if field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent and event.implicit[0]:
-                _refuse_octal(event, event.value)
+            is_quantity = field in RESOURCE_LISTS and type(event) is yaml.ScalarEvent
+            if is_quantity and event.implicit[0] and _OCTAL.fullmatch(text := event.value):
+                raise _error_at(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
         if "<<" in entries:
             entries = _merged(event, entries.pop("<<")) | entries
         return {key: value for key, value in entries.items() if value is not None}
@@ -165,11 +166,6 @@ def _typed(text: str) -> str | bool | int | float | None:
     return _BOOLEANS.get(text, _PLAIN.get(text, text))
 
 
-def _refuse_octal(event: Any, text: object) -> None:
-    if isinstance(text, str) and _OCTAL.fullmatch(text):
-        raise _error_at(event, f"kubectl reads {text} as an octal number. Write {int(text)} or {int(text, 8)}.")
-
-
 def _merged(event: Any, sources: Any) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for source in reversed(sources) if isinstance(sources, list) else [sources]:
@@ -184,9 +180,8 @@ class _YamlDumper(yaml.CSafeDumper):
 
     def text(self, value: str) -> yaml.ScalarNode:
         risky = value[:1] in "0123456789+-." or value.lower() in ("y", "n")
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", value, style="|" if "\n" in value else '"' if risky else None
-        )
+        style = "|" if "\n" in value else '"' if risky else None
+        return self.represent_scalar("tag:yaml.org,2002:str", value, style)
 
 
 _YamlDumper.add_representer(str, _YamlDumper.text)

@@ -4,23 +4,28 @@ The serializers describe the responses for the OpenAPI schema. For speed, the re
 dictionaries from the functions at the end, or JSON that was rendered when the node was reconciled.
 """
 
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
+from msgspec import Struct, structs
 from msgspec.structs import asdict
 from rest_framework import serializers
 from rest_framework.serializers import BooleanField, CharField, DictField, FloatField, IntegerField
 
+from koordui.core.nodes import Taint
 from koordui.core.quantity import format_quantity
-from koordui.core.resources import format_resources
+from koordui.core.resources import format_fields, format_resources
 from koordui.web.schema import ProblemSerializer
-from noderesources.changes.status import NodeDetail
 from noderesources.engine.amounts import Amounts, CapacityTotals
-from noderesources.engine.derivation import UnmatchedPod, Waterfall
+from noderesources.engine.derivation import EffectiveSetting, ResourceAmplification, Waterfall, WaterfallStep
+from noderesources.engine.eviction import EvictionRisk
 from noderesources.engine.gpus import GpuCard, GpuInventory
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY
+from noderesources.engine.patches import NodeDrift
 from noderesources.engine.pinning import format_pinned_pods
+from noderesources.engine.records import CpuAndMemory
 from noderesources.models import Node
+from noderesources.snapshot import NodeDetail
 
 MAX_EXAMPLES = 100
 
@@ -29,17 +34,31 @@ def _quantities(help_text: str = "") -> DictField:
     return DictField(child=CharField(), help_text=help_text)
 
 
-class NodeDifferenceSerializer(serializers.Serializer[Any]):
+_PLAIN_FIELDS = {str: CharField, bool: BooleanField, int: IntegerField, float: FloatField}
+
+
+class _StructSerializer(serializers.Serializer[Any]):
+    # As a ModelSerializer does with a model, this adds the fields of `struct` that the class does not declare.
+    struct: type[Struct]
+
+    def get_fields(self) -> dict[str, Any]:
+        fields = super().get_fields()
+        for field in structs.fields(self.struct):
+            if field.name not in fields:
+                plain, *optional = get_args(field.type) or [field.type]
+                fields[field.name] = _PLAIN_FIELDS[plain](allow_null=bool(optional))
+        return fields
+
+
+class NodeDifferenceSerializer(_StructSerializer):
+    struct = NodeDrift
     name = CharField(help_text="A resource, label or annotation.")
-    stored = CharField(allow_null=True)
-    expected = CharField(allow_null=True)
 
 
-class NodeEvictionSerializer(serializers.Serializer[Any]):
+class NodeEvictionSerializer(_StructSerializer):
+    struct = EvictionRisk
     used_percent = IntegerField(help_text="Memory use as a share of capacity, rounded down.")
-    threshold_percent = IntegerField()
     layer = CharField(help_text="Where the threshold comes from: `default`, `cluster` or a rule.")
-    message = CharField()
 
 
 class NodeSerializer(serializers.Serializer[Any]):
@@ -62,14 +81,10 @@ class NodeSerializer(serializers.Serializer[Any]):
     labels = DictField(child=CharField())
 
 
-class WaterfallStepSerializer(serializers.Serializer[Any]):
+class WaterfallStepSerializer(_StructSerializer):
+    struct = WaterfallStep
     amount = CharField(help_text="A signed change or, for a total, the sum so far.")
     kind = CharField(help_text="`total` or `change`.")
-    setting = CharField()
-
-    def get_fields(self) -> dict[str, Any]:
-        # `label` cannot be declared in the class body, because every DRF field has an attribute of that name.
-        return {"label": CharField(), **super().get_fields()}
 
 
 class WaterfallSerializer(serializers.Serializer[Any]):
@@ -78,19 +93,14 @@ class WaterfallSerializer(serializers.Serializer[Any]):
     binding = CharField(help_text="A sentence that says what limits the amount.")
 
 
-class NodeSettingSerializer(serializers.Serializer[Any]):
-    kind = CharField()
-    name = CharField()
+class NodeSettingSerializer(_StructSerializer):
+    struct = EffectiveSetting
     value = serializers.JSONField(allow_null=True)
     layer = CharField(help_text="Where the value comes from: `default`, `cluster`, a rule, `annotation` or `label`.")
 
 
-class AmplifiedSerializer(serializers.Serializer[Any]):
-    resource = CharField()
-    configured = FloatField(allow_null=True)
-    expected = FloatField(allow_null=True)
-    annotated = FloatField(allow_null=True)
-    effective = FloatField(allow_null=True)
+class AmplifiedSerializer(_StructSerializer):
+    struct = ResourceAmplification
     raw = CharField()
     allocatable = CharField()
 
@@ -119,12 +129,9 @@ class NodeDerivationSerializer(serializers.Serializer[Any]):
     notes = serializers.ListField(child=CharField())
 
 
-class GpuCardSerializer(serializers.Serializer[Any]):
-    minor = IntegerField(allow_null=True)
-    id = CharField()
-    healthy = BooleanField()
+class GpuCardSerializer(_StructSerializer):
+    struct = GpuCard
     reason = CharField(help_text="Why the card is unhealthy, from the Device. This and `message` may be empty.")
-    message = CharField()
     memory = CharField()
     core = CharField(help_text="100 is a whole card.")
     allocated_memory = CharField()
@@ -132,11 +139,9 @@ class GpuCardSerializer(serializers.Serializer[Any]):
     pods = DictField(child=_quantities())
 
 
-class NodeGpusSerializer(serializers.Serializer[Any]):
+class NodeGpusSerializer(_StructSerializer):
+    struct = GpuInventory
     node = CharField()
-    vendor = CharField()
-    model = CharField()
-    driver = CharField()
     cards = GpuCardSerializer(many=True)
     disagreements = ProblemSerializer(many=True)
 
@@ -146,10 +151,8 @@ class WriteErrorSerializer(serializers.Serializer[Any]):
     message = CharField()
 
 
-class TaintSerializer(serializers.Serializer[Any]):
-    key = CharField()
-    value = CharField()
-    effect = CharField()
+class TaintSerializer(_StructSerializer):
+    struct = Taint
 
 
 class NodeDetailSerializer(NodeSerializer):
@@ -218,17 +221,17 @@ def serialize_node_detail(detail: NodeDetail) -> dict[str, Any]:
             "waterfalls": [_waterfall(waterfall) for waterfall in derivation.waterfalls],
             "settings": derivation.settings,
             "amplification": [
-                asdict(entry) | _format(entry, entry.resource, "raw", "allocatable")
+                asdict(entry) | format_fields(entry, entry.resource, "raw", "allocatable")
                 for entry in derivation.amplification
             ],
             "cpu_ratio_product": derivation.cpu_ratio_product,
             "stale_metrics_cost": [
-                asdict(cost) | _format(cost, cost.resource, "if_fresh", "offered", "requested")
+                asdict(cost) | format_fields(cost, cost.resource, "if_fresh", "offered", "requested")
                 for cost in derivation.stale_metrics_cost
             ],
             "webhook": derivation.webhook,
-            "without_metrics": _unmatched(derivation.without_metrics),
-            "without_pods": _unmatched(derivation.without_pods),
+            "without_metrics": _pod_amounts(derivation.without_metrics),
+            "without_pods": _pod_amounts(derivation.without_pods),
             "pinned_pods": format_pinned_pods(derivation.pinned),
             "notes": derivation.notes,
         },
@@ -254,22 +257,16 @@ def serialize_capacity(sums: dict[str, Any]) -> dict[str, Any]:
     return {"value": sums["value"], **totals, **amounts}
 
 
-def _format(record: msgspec.Struct, resource: str, *fields: str) -> dict[str, str]:
-    """These fields of the record, as Kubernetes quantities of the resource."""
-    return {field: format_quantity(getattr(record, field), resource) for field in fields}
-
-
 def _waterfall(waterfall: Waterfall) -> dict[str, Any]:
-    steps = [asdict(step) | _format(step, waterfall.resource, "amount") for step in waterfall.steps]
+    steps = [asdict(step) | format_fields(step, waterfall.resource, "amount") for step in waterfall.steps]
     return asdict(waterfall) | {"steps": steps}
 
 
 def _card(card: GpuCard) -> dict[str, Any]:
-    amounts = _format(card, GPU_MEMORY, "memory", "allocated_memory") | _format(
-        card, GPU_CORE, "core", "allocated_core"
-    )
-    return asdict(card) | amounts | {"pods": {pod: format_resources(held) for pod, held in card.pods.items()}}
+    memory = format_fields(card, GPU_MEMORY, "memory", "allocated_memory")
+    core = format_fields(card, GPU_CORE, "core", "allocated_core")
+    return asdict(card) | memory | core | {"pods": {pod: format_resources(held) for pod, held in card.pods.items()}}
 
 
-def _unmatched(pods: list[UnmatchedPod]) -> dict[str, dict[str, str]]:
-    return {entry.pod: format_resources({"cpu": entry.amounts[0], "memory": entry.amounts[1]}) for entry in pods}
+def _pod_amounts(pods: dict[str, CpuAndMemory]) -> dict[str, dict[str, str]]:
+    return {pod: format_resources({"cpu": cpu, "memory": memory}) for pod, (cpu, memory) in pods.items()}

@@ -22,14 +22,14 @@ from koordui.web.rest import IgnoreAccept, StableOrdering
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, decoding_errors, replace_policy, text_of
-from noderesources.changes.status import node_detail, policy_statuses, require_kind
+from noderesources.changes.status import policy_statuses, require_kind
 from noderesources.engine.amounts import AMOUNT_COLUMNS
 from noderesources.engine.checks import size_error
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
-from noderesources.engine.policies import PolicyRule
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
+from noderesources.snapshot import NodeDetail
 
 
 class _FilteredNodesView(ClusterView):
@@ -71,7 +71,7 @@ class NodeDetailView(ClusterView):
 
     def get(self, request: Request, name: str) -> Response:
         """Get one node, with an explanation of each of its values."""
-        return Response(serializers.serialize_node_detail(node_detail(self.cluster, name)))
+        return Response(serializers.serialize_node_detail(NodeDetail(self.cluster, name)))
 
 
 class NodeCsvView(_OrderedNodesView):
@@ -189,5 +189,5 @@ class SelectorMatchesView(ClusterView):
         if error:
             raise RequestRefused.because(400, "invalid_selector", error)
         nodes = NODES.records(self.cluster).values()
-        [names] = matching_nodes([PolicyRule("", selector, {})], nodes)
+        [names] = matching_nodes([selector], nodes)
         return Response({"count": len(names), "total": len(nodes), "nodes": sorted(names)[: serializers.MAX_EXAMPLES]})

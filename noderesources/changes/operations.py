@@ -5,6 +5,7 @@ read from the cluster also has ``stored``. An operation names a policy by its ki
 a misspelled key, which Koordinator does not read, as ``unread:KEY``.
 """
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,17 +55,13 @@ def format_json(value: object) -> str:
 
 def normalize(kind: str, text: str) -> object:
     """Equal for texts that mean the same. A ratio of ``2.0`` is ``2``, but an integer cannot be ``60.0``."""
-    if (value := parse_object(text)) is None or (decoded := read_document(kind, text)).errors:
+    if parse_object(text) is None or (decoded := read_document(kind, text)).errors:
         return text
-    return decoded.value, decoded.repeated, _floats_to_integers(value)
+    return decoded.value, decoded.repeated, json.loads(text, parse_float=_plain_number)
 
 
-def _floats_to_integers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _floats_to_integers(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_floats_to_integers(inner) for inner in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _plain_number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def replace_policy(kind: str, before: Document, text: str) -> Operation:

@@ -94,7 +94,5 @@ def _before_after(change: NodeChange) -> NodeBeforeAfter:
 
 
 def _summary(result: NodeValues) -> NodeSummary:
-    resources, allocatable = format_resources(result.resources), format_resources(result.allocatable)
-    return NodeSummary(
-        result.state, resources, allocatable, result.amplification, result.normalization_text, result.failures
-    )
+    amounts = format_resources(result.resources), format_resources(result.allocatable)
+    return NodeSummary(result.state, *amounts, result.amplification, result.normalization_text, result.failures)

@@ -1,8 +1,7 @@
-"""The current status of one node and of each policy, as pages, REST and findings show it."""
+"""The status of each policy: what is stored, what is in effect, and what is wrong with it."""
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 from django.http import Http404
 
@@ -11,22 +10,16 @@ from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
-from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from koordui.core.wording import counted
 from noderesources import snapshot
 from noderesources.changes.handler import HANDLER
-from noderesources.changes.operations import KIND, documents_in, format_json
-from noderesources.engine.checks import ineffective_settings, unread_keys
-from noderesources.engine.derivation import NodeDerivation, explain_node
-from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
+from noderesources.changes.operations import KIND, config_map_key, documents_in, format_json
+from noderesources.engine.checks import ineffective_settings
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
-from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policy, PolicySettings, read_policy
-from noderesources.engine.records import NodeMetric
-from noderesources.models import Node, NodePolicy, NodeWrite
-from noderesources.watches import METRICS
+from noderesources.models import Node, NodePolicy
 
 _PURPOSES = {
     COLOCATION: "Offers the cpu and memory that prod pods leave unused as mid and batch resources. It also keeps the "
@@ -37,63 +30,26 @@ _PURPOSES = {
 _TERMS = {"In": "{key} in ({values})", "NotIn": "{key} notin ({values})", "Exists": "{key}", "DoesNotExist": "!{key}"}
 
 
-def nothing_writes_nodes(cluster: Cluster) -> bool:
-    """Whether there is no koord-manager and koordui only observes, so that no policy reaches the Nodes."""
-    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.KoordManager.ABSENT
-
-
-class NodeDetail(NamedTuple):
-    node: Node
-    derivation: NodeDerivation
-    differences: list[NodeDrift]
-    pods: list[Pod]
-    metric: NodeMetric | None
-    failed_writes: list[NodeWrite]
-    eviction: EvictionRisk | None
-
-
-def node_detail(cluster: Cluster, name: str) -> NodeDetail:
-    """Explain one node's values, by running the engine on its stored inputs. Raises Http404."""
-    node = None if "\0" in name else Node.objects.filter(cluster=cluster, name=name).first()
-    if node is None:
-        raise Http404("The cluster has no such node.")
-    data, now = snapshot.config_map_data(cluster), cluster.clock
-    policies, thresholds = snapshot.policies(cluster, data), read_thresholds(data)
-    pods = snapshot.pods_on(cluster, [name])[name]
-    metric = METRICS.records(cluster, [name]).get(name)
-    derivation = explain_node(node.inputs, policies, cluster.config, now, pods, metric)
-    if thresholds.error:
-        derivation.notes.append(thresholds.error)
-    return NodeDetail(
-        node=node,
-        derivation=derivation,
-        differences=find_drift(node.inputs, derivation.result, policies),
-        pods=pods,
-        metric=metric,
-        failed_writes=list(NodeWrite.objects.filter(cluster=cluster, name=name).exclude(error="").order_by("target")),
-        eviction=eviction_risk(node.inputs, thresholds, policies, now),
-    )
-
-
-@dataclass(frozen=True)
 class PolicyStatus:
-    kind: str
-    key: str
-    stored: bool
-    revision: str
-    policy: Policy
-    """The version that is in effect. If the stored version is malformed, this is the last valid one."""
-    unread_keys: list[str]
-    flaws: tuple[Problem, ...]
-    """The parts of the stored document that have no effect."""
-    removed: bool
-    """Whether it is off only because its key, or the whole ConfigMap, is gone."""
-    nodes: int
-    agreeing: int
-
-    @property
-    def enabled(self) -> bool:
-        return bool(self.policy.values.get("enable"))
+    def __init__(
+        self, cluster: Cluster, policy: Policy, data: dict[str, str], documents: dict[str, Any], row: NodePolicy
+    ) -> None:
+        kind = policy.kind
+        self.kind, self.key = kind, CONFIG_KEYS[kind]
+        self.title, self.purpose = FIELDS[kind]["enable"].label, _PURPOSES[kind]
+        self.policy = policy
+        """The version that is in effect. If the stored version is malformed, this is the last valid one."""
+        self.stored = self.key in data
+        self.revision = HANDLER.revision(documents.get(kind))
+        self.unread_keys = [
+            config_map_key(name) for name in documents if name != kind and documents[name]["kind"] == kind
+        ]
+        self.flaws = ineffective_settings(kind, data)
+        """The parts of the stored document that have no effect."""
+        self.removed = not self.stored and _was_removed(cluster, kind)
+        """Whether it is off only because its key, or the whole ConfigMap, is gone."""
+        self.enabled, self.rules = policy.enabled, len(policy.rules)
+        self.nodes, self.agreeing, self.disagreeing = row.nodes, row.agreeing, row.nodes - row.agreeing
 
     @property
     def has_mistakes(self) -> bool:
@@ -120,14 +76,6 @@ class PolicyStatus:
         )
 
     @property
-    def title(self) -> str:
-        return FIELDS[self.kind]["enable"].label
-
-    @property
-    def purpose(self) -> str:
-        return _PURPOSES[self.kind]
-
-    @property
     def layers(self) -> list[tuple[str, str | None, list[Difference], str]]:
         """A row for the cluster and for each rule: its title, its selector, its settings and any error."""
         rules = [
@@ -135,14 +83,6 @@ class PolicyStatus:
             for rule in self.policy.rules
         ]
         return [("the cluster", "", _summary(self.policy.values), ""), *rules]
-
-    @property
-    def rules(self) -> int:
-        return len(self.policy.rules)
-
-    @property
-    def disagreeing(self) -> int:
-        return self.nodes - self.agreeing
 
 
 def _flaw_message(flaw: Problem, policy: Policy) -> str:
@@ -189,20 +129,9 @@ def require_kind(kind: str) -> None:
 
 def policy_statuses(cluster: Cluster) -> dict[str, PolicyStatus]:
     data = snapshot.config_map_data(cluster)
-    documents, unread, policies = documents_in(data), unread_keys(data), snapshot.policies(cluster, data)
+    documents = documents_in(data)
     rows = {row.kind: row for row in NodePolicy.objects.filter(cluster=cluster).defer("document")}
     return {
-        kind: PolicyStatus(
-            kind=kind,
-            key=key,
-            stored=kind in documents,
-            revision=HANDLER.revision(documents.get(kind)),
-            policy=policies.of(kind),
-            unread_keys=[name for name, meant in unread.items() if meant == kind],
-            flaws=ineffective_settings(kind, data),
-            removed=key not in data and _was_removed(cluster, kind),
-            nodes=rows.get(kind, NodePolicy()).nodes,
-            agreeing=rows.get(kind, NodePolicy()).agreeing,
-        )
-        for kind, key in CONFIG_KEYS.items()
+        policy.kind: PolicyStatus(cluster, policy, data, documents, rows.get(policy.kind, NodePolicy()))
+        for policy in snapshot.policies(cluster, data)
     }

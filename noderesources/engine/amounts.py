@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.quantity import MILLI, UNIT
+from koordui.core.quantity import step_of
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, Resources
 from koordui.core.units import scaled
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY_RATIO, PLUGIN_GPU
@@ -64,7 +64,7 @@ class AmountColumn(NamedTuple):
 
     def amount(self, value: float) -> int:
         """The inverse of `value`, rounded to a millicore or a byte."""
-        step = MILLI if self.resource == "cpu" else UNIT
+        step = step_of(self.resource)
         return round(value / scaled(step, self.resource)) * step
 
 

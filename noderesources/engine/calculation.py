@@ -8,25 +8,15 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, format_resources
 from koordui.core.wording import counted
-from noderesources.engine import formulas, ratios
+from noderesources.engine import formulas, names, ratios
 from noderesources.engine.formulas import CPU, MEMORY
 from noderesources.engine.go_arithmetic import INT64, wrap_int64
 from noderesources.engine.inputs import NodeInputs
-from noderesources.engine.names import (
-    AMPLIFICATION_RATIO,
-    DEVICE_NAMES,
-    GPU_NAMES,
-    GPU_SHARED,
-    MANAGED_RESOURCES,
-    NORMALIZATION_RATIO,
-    RDMA,
-    WHOLE_CARD,
-)
+from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, WHOLE_CARD
 from noderesources.engine.policies import Policies, PolicySettings
 from noderesources.engine.records import CpuAndMemory
 
 NodeState = Literal["active", "degraded", "disabled", "untouched"]
-_TOO_LARGE = INT64 * UNIT
 
 
 class NodeValues(Struct, gc=False, omit_defaults=True):
@@ -85,7 +75,7 @@ def calculate_node(inputs: NodeInputs, policies: Policies, config: KoordinatorCo
     if not strategy.values["enable"]:
         result.state, result.reason = "disabled", f"Colocation is off {strategy.source('enable')}."
         result.allocatable = _allocatable(inputs, webhook, None)
-        _keep(result, inputs, DEVICE_NAMES)
+        _keep(result, inputs, names.DEVICE_NAMES)
         return result
     _add_ratios(result, inputs, policies)
     result.allocatable = _allocatable(inputs, webhook, result.amplification_text)
@@ -119,9 +109,9 @@ def _allocatable(inputs: NodeInputs, webhook: bool, annotation: str | None) -> R
     return {name: stored[name] for name in ("cpu", "memory") if name in stored}
 
 
-def _keep(result: NodeValues, inputs: NodeInputs, names: tuple[str, ...]) -> None:
+def _keep(result: NodeValues, inputs: NodeInputs, resources: tuple[str, ...]) -> None:
     stored = inputs.node.allocatable
-    kept = {name: stored[name] for name in names if name in stored and name not in result.resources}
+    kept = {name: stored[name] for name in resources if name in stored and name not in result.resources}
     result.resources |= kept
     result.kept = tuple(kept)
 
@@ -136,7 +126,7 @@ def _untouched(inputs: NodeInputs, webhook: bool, reason: str, degrades_at: floa
         normalization_text=annotations.get(NORMALIZATION_RATIO),
         degrades_at=degrades_at,
     )
-    _keep(result, inputs, MANAGED_RESOURCES)
+    _keep(result, inputs, names.MANAGED_RESOURCES)
     return result
 
 
@@ -177,7 +167,7 @@ def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicyS
         BATCH_MEMORY: batch_memory.value,
     }
     for name, amount in result.resources.items():
-        if not 0 <= amount < _TOO_LARGE:
+        if not 0 <= amount < INT64 * UNIT:
             return f"Its settings make {name} negative or too large, so the API server refuses the write."
     return ""
 
@@ -185,13 +175,13 @@ def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicyS
 def _add_devices(result: NodeValues, inputs: NodeInputs, config: KoordinatorConfig) -> str:
     """Returns the reason why the Node cannot be written, or an empty string."""
     if inputs.rdma:
-        result.resources[RDMA] = inputs.rdma * WHOLE_CARD
+        result.resources[names.RDMA] = inputs.rdma * WHOLE_CARD
     if not inputs.gpus:
         return ""
     if inputs.gpu_labels and not inputs.node.labels:
         return "The Node has no labels at all, so koord-manager fails when it adds the GPU labels."
     result.resources |= inputs.gpu_resources
     if config.sync_gpu_shared_resource:
-        result.resources[GPU_SHARED] = inputs.gpus * WHOLE_CARD
-    _keep(result, inputs, GPU_NAMES)
+        result.resources[names.GPU_SHARED] = inputs.gpus * WHOLE_CARD
+    _keep(result, inputs, names.GPU_NAMES)
     return ""

@@ -13,7 +13,7 @@ import msgspec
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.core.gojson import DecodedJson, join_path
 from koordui.core.nodes import Node
-from koordui.core.problems import Problem, ValidationResult
+from koordui.core.problems import MAX_PROBLEMS, Problem, ValidationResult
 from koordui.core.selectors import Selector
 from noderesources.engine.eviction import THRESHOLD_KEY
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION, PolicyField
@@ -23,7 +23,6 @@ from noderesources.engine.policies import PolicySettings, read_document, read_po
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_RULES = 500
-MAX_PROBLEMS = 100
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _OTHER_KEYS = (
@@ -88,9 +87,8 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
     decoded = read_document(kind, text)
     entries = (decoded.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
-        return ValidationResult(
-            [Problem("too_large", kind, "nodeConfigs", f"A policy can have at most {MAX_RULES} rules.")]
-        )
+        message = f"A policy can have at most {MAX_RULES} rules."
+        return ValidationResult([Problem("too_large", kind, "nodeConfigs", message)])
     validation = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in decoded.errors])
     known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(CONFIG_KEYS[kind], "{}")))))
     refused = not read_policy(kind, text).usable
@@ -179,10 +177,9 @@ def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
             hint = " Put its fields at the top level."
         else:
             # Finding a near name is slow, and nobody reads a hundred suggestions.
-            hint = _did_you_mean(name, names) if count < 100 else ""
-        yield Problem(
-            "unknown_field", kind, join_path(path, name), f"Koordinator ignores the field {name[:64]!r}.{hint}"
-        )
+            hint = _did_you_mean(name, names) if count < MAX_PROBLEMS else ""
+        message = f"Koordinator ignores the field {name[:64]!r}.{hint}"
+        yield Problem("unknown_field", kind, join_path(path, name), message)
     if decoded.errors:
         return
     for path, section in sections(decoded.value):
@@ -230,7 +227,7 @@ def _warnings(kind: str, decoded: DecodedJson, data: Mapping[str, str]) -> Itera
 
 
 def _is_colocated(data: Mapping[str, str]) -> bool:
-    return bool(read_policy(COLOCATION, data.get(CONFIG_KEYS[COLOCATION])).values.get("enable"))
+    return read_policy(COLOCATION, data.get(CONFIG_KEYS[COLOCATION])).enabled
 
 
 def _without_effect(kind: str, document: PolicySettings, colocated: bool) -> Iterator[Problem]:

@@ -1,6 +1,6 @@
 """Explains a node's calculated values, using the terms of the formulas that gave them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -66,11 +66,6 @@ class ResourceAmplification(Struct, frozen=True):
     """As the Node has it now."""
 
 
-class UnmatchedPod(Struct, frozen=True):
-    pod: str
-    amounts: CpuAndMemory
-
-
 class StaleMetricsCost(Struct, frozen=True):
     """What a node loses of one mid or batch resource because its metrics are too old."""
 
@@ -94,9 +89,9 @@ class NodeDerivation(Struct, frozen=True):
     stale_metrics_cost: list[StaleMetricsCost]
     """Empty unless the node is degraded and has usable metrics from earlier."""
     webhook: bool
-    without_metrics: list[UnmatchedPod]
+    without_metrics: dict[str, CpuAndMemory]
     """Prod and mid pods that have no metrics, with their requests, which are counted as their usage."""
-    without_pods: list[UnmatchedPod]
+    without_pods: dict[str, CpuAndMemory]
     """Metrics of pods that no longer run here, whose usage still counts."""
     pinned: list[PinnedPod]
     """On an amplified node, the pods with pinned cores."""
@@ -115,8 +110,9 @@ def explain_node(
     """`pods` and `metric` are those that `inputs` was built from. Only the lists of pods need them."""
     result = calculate_node(inputs, policies, config, now)
     high_priority = sorted(high_priority_pods(pods, metric), key=attrgetter("key")) if result.state == "active" else []
-    without_metrics = [UnmatchedPod(entry.key, entry.request) for entry in high_priority if entry.usage is None]
+    without_metrics = {entry.key: entry.request for entry in high_priority if entry.usage is None}
     pinned = pinned_pods(inputs.node, pods, result)
+    notes = *_notes(inputs, result, policies, config, bool(without_metrics)), pinning_note(pinned, result)
     return NodeDerivation(
         result=result,
         waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
@@ -126,9 +122,9 @@ def explain_node(
         stale_metrics_cost=_stale_metrics_cost(inputs, result, policies, config),
         webhook=config.node_mutating_webhook,
         without_metrics=without_metrics,
-        without_pods=[UnmatchedPod(entry.key, entry.usage) for entry in high_priority if not entry.pod and entry.usage],
+        without_pods={entry.key: entry.usage for entry in high_priority if not entry.pod and entry.usage},
         pinned=pinned,
-        notes=_notes(inputs, result, policies, config, bool(without_metrics), pinned),
+        notes=list(filter(None, notes)),
     )
 
 
@@ -221,10 +217,8 @@ def _mid_limit(amounts: ResourceInputs, limited: bool, percent: int) -> str:
 def _batch_waterfall(
     dimension: Dimension, amounts: ResourceInputs, reserved: int, settings: PolicySettings, ratio: float
 ) -> Waterfall:
-    terms, builder = (
-        formulas.batch(dimension, amounts, reserved, settings, ratio),
-        _WaterfallBuilder(dimension, amounts),
-    )
+    terms = formulas.batch(dimension, amounts, reserved, settings, ratio)
+    builder = _WaterfallBuilder(dimension, amounts)
     threshold, cap = settings[dimension.reclaim], f"{settings[dimension.batch_cap]}% of capacity"
     builder.add(f"Safety margin of {100 - threshold}%", -terms.margin, dimension.reclaim)
     builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
@@ -304,51 +298,35 @@ def _stale_metrics_cost(
 
 
 def _notes(
-    inputs: NodeInputs,
-    result: NodeValues,
-    policies: Policies,
-    config: KoordinatorConfig,
-    unmeasured: bool,
-    pinned: list[PinnedPod],
-) -> list[str]:
-    notes = [version_note(config)]
-    notes += [f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items()]
+    inputs: NodeInputs, result: NodeValues, policies: Policies, config: KoordinatorConfig, unmeasured: bool
+) -> Iterator[str]:
+    yield version_note(config)
+    yield from (f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items())
     for policy in policies:
-        notes += policy.strategy(inputs.node).ignored
-        if policy.error and policy.usable:
-            notes.append(
-                f"koord-manager refuses the stored {policy.kind} policy, so its last valid version applies. "
-                f"{policy.error}"
-            )
+        yield from policy.strategy(inputs.node).ignored
+        if (error := policy.error) and policy.usable:
+            yield f"koord-manager refuses the stored {policy.kind} policy, so its last valid version applies. {error}"
     if result.state in ("active", "degraded") and "normalization" not in result.failures:
-        notes.append(_normalization_note(inputs, policies.normalization))
+        yield " ".join(_normalization_notes(inputs, policies.normalization))
     if result.state == "disabled":
-        notes.append("With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated.")
+        yield "With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated."
     if result.amplification_text and not config.node_mutating_webhook:
-        notes.append("The Node webhook is off, so the ratio is only an annotation and allocatable stays as it is.")
+        yield "The Node webhook is off, so the ratio is only an annotation and allocatable stays as it is."
     if result.state == "active":
         settings = policies.colocation.strategy(inputs.node).values
-        raw = ratios.raw_allocatable(inputs)
-        if any(
-            raw[name] < min(amount, inputs.node.capacity.get(name, 0)) for name, amount in result.allocatable.items()
-        ):
-            notes.append(
+        raw, capacity = ratios.raw_allocatable(inputs), inputs.node.capacity
+        if any(raw[name] < min(amount, capacity.get(name, 0)) for name, amount in result.allocatable.items()):
+            yield (
                 "koord-manager takes capacity minus allocatable as the kubelet's reservation. "
                 "Amplification makes that look smaller, which can raise mid and batch."
             )
         if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
-            notes.append("Under maxUsageRequest, koord-manager counts a pod without metrics as zero.")
-    return list(filter(None, (*notes, pinning_note(pinned, result))))
+            yield "Under maxUsageRequest, koord-manager counts a pod without metrics as zero."
 
 
-def _normalization_note(inputs: NodeInputs, policy: Policy) -> str:
+def _normalization_notes(inputs: NodeInputs, policy: Policy) -> Iterator[str]:
     ratio, source = ratios.normalize(inputs, policy)
-    label = inputs.node.labels.get(NORMALIZATION_ENABLED)
-    notes = (
-        [] if label is None else [f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's enable setting."]
-    )
+    if (label := inputs.node.labels.get(NORMALIZATION_ENABLED)) is not None:
+        yield f"The label {NORMALIZATION_ENABLED}={label} overrides the policy's enable setting."
     if source != "enable":
-        notes.append(
-            f"The normalization ratio {ratio} comes from {source} {policy.strategy(inputs.node).source(source)}."
-        )
-    return " ".join(notes)
+        yield f"The normalization ratio {ratio} comes from {source} {policy.strategy(inputs.node).source(source)}."

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from koordui.core import gojson
 from koordui.core.kinds import ApiStruct
+from koordui.core.resources import mask
 from koordui.core.selectors import Selector
 from noderesources.engine.calculation import metrics_deadline
 from noderesources.engine.inputs import NodeInputs
@@ -59,9 +60,7 @@ def _read(text: str) -> Policy:
         )
         return Policy(THRESHOLD_KEY, error=error, usable=False)
     rules = tuple(
-        PolicyRule(
-            rule_title(index, entry), rule_selector(entry), {name: entry[name] for name in _DEFAULTS if name in entry}
-        )
+        PolicyRule(rule_title(index, entry), rule_selector(entry), mask(entry, _DEFAULTS))
         for index, entry in enumerate(decoded.value.get("nodeStrategies", ()))
     )
     return Policy(THRESHOLD_KEY, decoded.value.get("clusterStrategy", {}), rules)

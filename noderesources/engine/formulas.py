@@ -99,12 +99,9 @@ def mid(dimension: Dimension, amounts: ResourceInputs, reservation: int, setting
 
 
 def batch(
-    dimension: Dimension,
-    amounts: ResourceInputs,
-    reservation: int,
-    settings: PolicySettings,
-    normalization: float = 1.0,
+    dimension: Dimension, amounts: ResourceInputs, reservation: int, settings: PolicySettings, ratio: float = 1.0
 ) -> BatchTerms:
+    """`ratio` is the CPU normalization ratio."""
     unit = dimension.unit
     capacity = -(-amounts.capacity // unit)
     margin = percent_of(capacity, wrap_int64(100 - settings[dimension.reclaim])) * unit
@@ -119,8 +116,8 @@ def batch(
     if (percent := settings[dimension.batch_cap]) is not None:
         capped = min(uncapped, percent_of(capacity, percent) * unit)
     count = -(-capped // unit)
-    if normalization > 1:
-        count = -(-to_int64(count * 1000 * normalization) // 1000)
+    if ratio > 1:
+        count = -(-to_int64(count * 1000 * ratio) // 1000)
     origin = count * UNIT
     value = max(origin - amounts.third_party, 0) if origin >= 0 else origin
     return BatchTerms(value, policy, margin, held, pods, uncapped, capped, origin)

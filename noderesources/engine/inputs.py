@@ -124,7 +124,9 @@ def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterat
     for pod in active_pods(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            yield HighPriorityPod(pod.key, pod, cpu_and_memory(request_of(pod)), usage.amounts if usage else None)
+            yield HighPriorityPod(
+                pod.key, pod, cpu_and_memory(pod.request.with_overhead), usage.amounts if usage else None
+            )
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
             yield HighPriorityPod(key, None, (0, 0), usage.amounts)
@@ -160,14 +162,9 @@ def build_inputs(
         gpu_resources=gpu_resources,
         gpu_labels=device.labels if gpus else {},
         rdma=sum(card.type == "rdma" for card in healthy),
-        requested=mask(total(map(request_of, running)), _REQUESTED),
+        requested=mask(total(pod.request.with_overhead for pod in running), _REQUESTED),
         pods=len(running),
     )
-
-
-def request_of(pod: Pod) -> Resources:
-    request = pod.request
-    return total((request.containers, request.overhead)) if request.overhead else request.containers
 
 
 def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:

@@ -1,9 +1,9 @@
 """Warnings about rules that apply to fewer nodes than they match. A node gets only the first rule that it matches."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from koordui.core.grouping import grouped
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
@@ -12,14 +12,13 @@ from noderesources.engine.policies import PolicyRule
 from noderesources.engine.preview import describe_nodes
 
 
-def matching_nodes(rules: Sequence[PolicyRule], nodes: Iterable[Node]) -> list[list[str]]:
-    """For each rule, the names of the nodes that its selector matches, even those that an earlier rule matches too."""
-    selectors = [rule.selector for rule in rules]
+def matching_nodes(selectors: Sequence[Selector | None], nodes: Iterable[Node]) -> list[list[str]]:
+    """For each selector, the names of the nodes that it matches, even those that an earlier one matches too."""
     keys = {key for selector in selectors if selector for key in selector.label_keys}
     # Nodes with the same values for these keys match the same selectors, so each group is tested once.
-    alike = defaultdict(list)
-    for node in nodes:
-        alike[frozenset(label for label in node.labels.items() if label[0] in keys)].append(node.name)
+    alike = grouped(
+        (frozenset(label for label in node.labels.items() if label[0] in keys), node.name) for node in nodes
+    )
     groups = [(dict(labels), names) for labels, names in alike.items()]
     return [
         [name for labels, names in groups if selector and selector.matches(labels) for name in names]
@@ -37,7 +36,8 @@ class _CheckedRule(NamedTuple):
 def check_rules(kind: str, rules: Sequence[PolicyRule], nodes: Iterable[Node]) -> Iterator[Problem]:
     earlier: list[_CheckedRule] = []
     taken: set[str] = set()
-    for index, (rule, names) in enumerate(zip(rules, matching_nodes(rules, nodes), strict=True)):
+    matches = matching_nodes([rule.selector for rule in rules], nodes)
+    for index, (rule, names) in enumerate(zip(rules, matches, strict=True)):
         if rule.selector is None:
             code, predicate = "matches_nothing", "has no valid selector, so it matches no node."
         else:

@@ -9,12 +9,13 @@ from koordui.core import gojson
 from koordui.core.kinds import ApiStruct
 from koordui.core.nodes import Node, count_cpus
 from koordui.core.pods import Pod
-from koordui.core.quantity import MILLI, UNIT, format_quantity, milli
+from koordui.core.quantity import MILLI, UNIT, milli
+from koordui.core.resources import format_fields
 from koordui.core.units import humanize
 from koordui.core.wording import listed
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.go_arithmetic import INT64
-from noderesources.engine.inputs import PROD, QOS_LABEL, active_pods, priority_class, request_of
+from noderesources.engine.inputs import PROD, QOS_LABEL, active_pods, priority_class
 from noderesources.engine.names import RESOURCE_STATUS
 
 RESOURCE_SPEC = "scheduling.koordinator.sh/resource-spec"
@@ -58,12 +59,9 @@ def pinning_note(pinned: list[PinnedPod], result: NodeValues) -> str:
     )
 
 
-def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str]]:
+def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str | None]]:
     """The pods as ``koordui evaluate`` and REST return them."""
-    return {
-        entry.pod: {"cpu": format_quantity(entry.cpu, "cpu"), "amplified": format_quantity(entry.amplified, "cpu")}
-        for entry in pinned
-    }
+    return {entry.pod: format_fields(entry, "cpu", "cpu", "amplified") for entry in pinned}
 
 
 def _pinned_cpu(node: Node, pod: Pod) -> int:
@@ -72,7 +70,7 @@ def _pinned_cpu(node: Node, pod: Pod) -> int:
         if RESOURCE_STATUS in pod.annotations:
             cpuset = gojson.decode(pod.annotations[RESOURCE_STATUS], _CpusetStatus).cpuset
             return count_cpus(cpuset) * UNIT if cpuset else 0
-        cpu = request_of(pod).get("cpu", 0)
+        cpu = pod.request.with_overhead.get("cpu", 0)
         return cpu if cpu % UNIT == 0 and _would_pin(node, pod) else 0
     except ValueError:
         return 0
@@ -82,11 +80,7 @@ def _would_pin(node: Node, pod: Pod) -> bool:
     """Raises ValueError for a malformed annotation, as the scheduler refuses such a pod."""
     if pod.scheduler in ("", "default-scheduler"):
         return False
-    spec = (
-        gojson.decode(text, _ResourceSpec)
-        if (text := pod.annotations.get(RESOURCE_SPEC)) is not None
-        else _ResourceSpec()
-    )
+    spec = gojson.decode(pod.annotations.get(RESOURCE_SPEC, "{}"), _ResourceSpec)
     if node.labels.get(NODE_BIND_POLICY) in ("FullPCPUsOnly", "SpreadByPCPUs"):
         return True
     pins = (spec.required or spec.preferred) in ("", "Default", "FullPCPUs", "SpreadByPCPUs")

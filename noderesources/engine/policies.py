@@ -80,10 +80,14 @@ class Policy:
     """False if the document is refused and there is no earlier, valid version to use."""
 
     @property
+    def enabled(self) -> bool:
+        """Whether it is enabled for the cluster."""
+        return bool(self.values.get("enable"))
+
+    @property
     def is_on(self) -> bool:
         """Whether it is enabled for the cluster, or by a rule. A rule cannot enable colocation."""
-        by_rule = self.kind != COLOCATION and any(rule.values.get("enable") for rule in self.rules)
-        return bool(self.values.get("enable")) or by_rule
+        return self.enabled or (self.kind != COLOCATION and any(rule.values.get("enable") for rule in self.rules))
 
     def rule_for(self, labels: Mapping[str, str]) -> int | None:
         """The position of the first rule that matches."""
@@ -185,12 +189,10 @@ def _document_type(kind: str) -> type:
 
 
 def _bad_durations(path: str, values: PolicySettings) -> list[tuple[str, str]]:
+    path = gojson.join_path(path, "metricAggregatePolicy.durations")
     return [
-        (
-            gojson.join_path(path, f"metricAggregatePolicy.durations.{i}"),
-            f"{text[:40]!r} is not a duration such as 1h30m.",
-        )
-        for i, text in enumerate(values.get("metricAggregatePolicy", {}).get("durations", ()))
+        (f"{path}.{index}", f"{text[:40]!r} is not a duration such as 1h30m.")
+        for index, text in enumerate(values.get("metricAggregatePolicy", {}).get("durations", ()))
         if gojson.parse_duration(text) is None
     ]
 

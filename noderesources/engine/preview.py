@@ -1,15 +1,14 @@
 """What a policy change, or a switch of control mode, would do to every node."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct, field, structs
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, ValidationResult
-from koordui.core.quantity import MILLI, UNIT, is_bytes
-from koordui.core.resources import BATCH_CPU, MID_CPU, Resources, add_to
+from koordui.core.resources import Resources, add_to, rounding_margin
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues, calculate_node, stored_values
@@ -23,7 +22,6 @@ MAX_LISTED = 20
 """How many nodes get a harmful effect of their own. One more entry counts the rest."""
 
 _BeforeAndAfter = tuple[NodeInputs, NodeValues, NodeValues]
-_CPU_ROUNDING = {"cpu": 100 * MILLI, MID_CPU: 100 * UNIT, BATCH_CPU: 100 * UNIT}
 
 
 class NodeChange(Struct, gc=False):
@@ -68,7 +66,7 @@ def preview_policies(
         for change in changes
         if change.after.state == "disabled" and change.before.state in ("active", "degraded")
     ]
-    everywhere = old.colocation.values.get("enable") and not new.colocation.values.get("enable")
+    everywhere = old.colocation.enabled and not new.colocation.enabled
     if everywhere or stopped:
         message = (
             f"This switches colocation off for {'the whole cluster' if everywhere else describe_nodes(stopped)}. "
@@ -122,11 +120,6 @@ def _node_after(node: Node, change: NodeChange) -> Node:
     return structs.replace(node, allocatable=kept | moved)
 
 
-def _is_below_requested(resource: str, offered: int, requested: int) -> bool:
-    """Whether pods request more than is offered, by more than the scheduler's rounding."""
-    return requested - offered >= (2**20 * UNIT if is_bytes(resource) else _CPU_ROUNDING.get(resource, 1))
-
-
 def describe_nodes(names: Sequence[str]) -> str:
     """Such as ``5 nodes (a, b, c and 2 more)``."""
     return f"node {names[0]}" if len(names) == 1 else f"{counted(len(names), 'node')} ({listed(names)})"
@@ -146,7 +139,9 @@ def _compare(outcomes: Iterable[_BeforeAndAfter], keep_unchanged: bool = False) 
         ):
             preview.changes.append(_node_change(inputs, before, after, old, new))
     preview.changes.sort(key=lambda change: (not change.below_requested, not change.zeroed, change.name))
-    preview.validation = ValidationResult(harms=_harms(preview.changes), warnings=_warnings(preview.changes))
+    preview.validation = ValidationResult(
+        harms=list(_harms(preview.changes)), warnings=list(_warnings(preview.changes))
+    )
     return preview
 
 
@@ -163,49 +158,34 @@ def _node_change(
             continue
         if not will:
             zeroed.append(name)
-        if (requested := inputs.requested.get(name)) and _is_below_requested(name, will, requested):
-            if _is_below_requested(name, was, requested):
+        if (requested := inputs.requested.get(name)) and requested - will >= rounding_margin(name):
+            if requested - was >= rounding_margin(name):
                 further_below.append(name)
             else:
                 below[name] = requested
     return NodeChange(inputs.node.name, before, after, tuple(zeroed), below, tuple(further_below))
 
 
-def _harms(changes: list[NodeChange]) -> list[Problem]:
+def _harms(changes: list[NodeChange]) -> Iterator[Problem]:
     harmed = [change for change in changes if change.below_requested]
-    harms = []
     for change in harmed[:MAX_LISTED]:
-        offered = change.after.offered
-        for name, requested in change.below_requested.items():
-            message = (
-                f"{change.name} would offer {humanize(offered.get(name, 0), name)} of {name}, "
-                f"and its pods request {humanize(requested, name)}."
-            )
-            harms.append(Problem("below_requested", change.name, name, message))
+        for name, amount in change.below_requested.items():
+            offered, requested = humanize(change.after.offered.get(name, 0), name), humanize(amount, name)
+            message = f"{change.name} would offer {offered} of {name}, and its pods request {requested}."
+            yield Problem("below_requested", change.name, name, message)
     if rest := [change.name for change in harmed[MAX_LISTED:]]:
-        harms.append(
-            Problem(
-                "below_requested", "", "", f"Pods would also request more than is offered on {describe_nodes(rest)}."
-            )
-        )
-    return harms
+        message = f"Pods would also request more than is offered on {describe_nodes(rest)}."
+        yield Problem("below_requested", "", "", message)
 
 
-def _warnings(changes: list[NodeChange]) -> list[Problem]:
-    warnings = []
+def _warnings(changes: list[NodeChange]) -> Iterator[Problem]:
     if names := [change.name for change in changes if change.zeroed]:
         resources = ", ".join(sorted({name for change in changes for name in change.zeroed}))
-        warnings.append(
-            Problem(
-                "falls_to_zero",
-                "",
-                "",
-                f"On {describe_nodes(names)}, at least one of these resources falls to zero: {resources}.",
-            )
-        )
+        message = f"On {describe_nodes(names)}, at least one of these resources falls to zero: {resources}."
+        yield Problem("falls_to_zero", "", "", message)
     if names := [change.name for change in changes if change.further_below_requested]:
         message = f"On {describe_nodes(names)}, pods already request more than is offered, and the gap grows."
-        warnings.append(Problem("further_below_requested", "", "", message))
+        yield Problem("further_below_requested", "", "", message)
     failures = Counter(
         (part, reason)
         for change in changes
@@ -214,5 +194,4 @@ def _warnings(changes: list[NodeChange]) -> list[Problem]:
     )
     for (part, reason), count in failures.most_common(MAX_LISTED):
         message = f"{part.capitalize()} would fail on {counted(count, 'node')}. {reason}"
-        warnings.append(Problem("calculation_fails", "", "", message))
-    return warnings
+        yield Problem("calculation_fails", "", "", message)

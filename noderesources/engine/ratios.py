@@ -30,7 +30,7 @@ class RatioError(Exception):
 
 
 def normalize(inputs: NodeInputs, policy: Policy) -> tuple[str, str]:
-    """The text of the normalization annotation, and the path of the setting that gave it. Raises Failure."""
+    """The text of the normalization annotation, and the path of the setting that gave it. Raises RatioError."""
     if not policy.usable:
         raise RatioError(f"The CPU normalization policy is malformed. {policy.error}")
     settings = policy.strategy(inputs.node).values

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds
+from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds, failed_condition
 from koordui.core.quantity import Quantity, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_resources
 
@@ -65,7 +65,7 @@ class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
     """Cpu and memory."""
     listed: tuple[str, ...] = ()
     """The names of all its resources, in their order."""
-    batch: dict[str, tuple[int, int, int]] = {}
+    batch: dict[str, tuple[int, ...]] = {}
     """The capacity, allocatable and available of each batch resource."""
 
 
@@ -168,9 +168,7 @@ def _one_line(text: str, limit: int) -> str:
 
 
 def _card_record(card: _DeviceInfo) -> DeviceInfo:
-    conditions = () if card.health else card.conditions
-    failed = (condition for condition in conditions if condition.type == "Healthy" and condition.status != "True")
-    condition = next(failed, StatusCondition())
+    condition = failed_condition(() if card.health else card.conditions, "Healthy")
     reason, message = _one_line(condition.reason, MAX_REASON), _one_line(condition.message, MAX_MESSAGE)
     return DeviceInfo(card.type, card.minor, card.id, card.health, card.read(), reason, message)
 
@@ -202,24 +200,13 @@ class _NodeResourceTopology(ApiStruct):
 
 
 def _zone_record(zone: _Zone) -> Zone:
-    batch = [resource for resource in zone.resources if resource.name in (BATCH_CPU, BATCH_MEMORY)]
-    return Zone(
-        name=zone.name,
-        allocatable={
-            resource.name: parse_quantity(resource.allocatable)
-            for resource in zone.resources
-            if resource.name in ("cpu", "memory")
-        },
-        listed=tuple(resource.name for resource in zone.resources),
-        batch={
-            resource.name: (
-                parse_quantity(resource.capacity),
-                parse_quantity(resource.allocatable),
-                parse_quantity(resource.available),
-            )
-            for resource in batch
-        },
-    )
+    allocatable, batch = {}, {}
+    for entry in zone.resources:
+        if entry.name in ("cpu", "memory"):
+            allocatable[entry.name] = parse_quantity(entry.allocatable)
+        elif entry.name in (BATCH_CPU, BATCH_MEMORY):
+            batch[entry.name] = tuple(map(parse_quantity, (entry.capacity, entry.allocatable, entry.available)))
+    return Zone(zone.name, allocatable, tuple(entry.name for entry in zone.resources), batch)
 
 
 def _topology_record(topology: _NodeResourceTopology) -> NodeResourceTopology:

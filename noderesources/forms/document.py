@@ -14,9 +14,9 @@ from typing import Any
 from django.http import QueryDict
 
 from koordui.core.gojson import join_path
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import MAX_PROBLEMS, Invalid, Problem
 from noderesources.changes.operations import RULES, format_json, parse_object
-from noderesources.engine.checks import MAX_PROBLEMS, closest_name, size_error
+from noderesources.engine.checks import closest_name, size_error
 from noderesources.engine.policies import read_document, sections
 from noderesources.forms.widgets import (
     NAME,
@@ -71,22 +71,17 @@ class EditedDocument:
         if "text" in data:
             return cls(kind, str(data["text"]).replace("\r\n", "\n"))
         edited = cls(kind, str(json.loads(data.get("origin", ""))))
-        original_positions = [
-            int(original_position) if original_position else None for original_position in data.getlist("source")
-        ]
-        if (
-            edited.json_only_reason
-            or original_positions[:1] != [0]
-            or not {*original_positions[1:]} <= {None, *range(1, len(edited._original_rows))}
-        ):
+        sources = [int(source) if source else None for source in data.getlist("source")]
+        rules = () if edited.json_only_reason else range(1, len(edited._original_rows))
+        if edited.json_only_reason or sources[:1] != [0] or not {*sources[1:]} <= {None, *rules}:
             raise ValueError("The posted sections do not match the document")
-        for position, original_position in enumerate(original_positions):
+        for position, source in enumerate(sources):
             columns = {
                 name: [data.getlist(f"{position}.{name}.{column}") for column in range(len(widget.blank))]
                 for name, widget in edited.widgets(position).items()
             }
             rows = {name: list(zip(*cells, strict=True)) for name, cells in columns.items() if cells[0]}
-            edited.sections.append(Section(original_position, rows))
+            edited.sections.append(Section(source, rows))
         return edited
 
     def widgets(self, position: int) -> dict[str, SettingWidget]:
@@ -124,8 +119,8 @@ class EditedDocument:
 
     def unknown_fields(self, position: int) -> dict[str, str]:
         """The fields of a section that Koordinator does not know, each with the field that was probably meant."""
-        original_position = self.sections[position].original_position
-        path = None if original_position is None else path_of(original_position)
+        source = self.sections[position].original_position
+        path = None if source is None else path_of(source)
         return {name: closest_name(name, names) for where, name, names in self._unknown if where == path}
 
     def fix_unknown_field(self, position: int, index: int, rename: bool) -> "EditedDocument":
@@ -140,16 +135,12 @@ class EditedDocument:
 
     def hidden_fields(self, position: int) -> list[str]:
         """The known fields of a section that the form keeps but does not show."""
-        original_position = self.sections[position].original_position
-        shown = {
-            name.casefold()
-            for name in (*self.widgets(position), *self.unknown_fields(position), *(() if position else (RULES,)))
-        }
-        return (
-            []
-            if original_position is None
-            else [name for name in self._original_sections[original_position] or () if name.casefold() not in shown]
-        )
+        source = self.sections[position].original_position
+        if source is None:
+            return []
+        known = (*self.widgets(position), *self.unknown_fields(position), *(() if position else (RULES,)))
+        shown = set(map(str.casefold, known))
+        return [name for name in self._original_sections[source] or () if name.casefold() not in shown]
 
     def text(self) -> str:
         """The document as it would be saved. Raises Invalid if the rows cannot be read."""
@@ -162,8 +153,8 @@ class EditedDocument:
         return self.original_text if format_json(top) == format_json(self._original_sections[0]) else format_json(top)
 
     def _section(self, position: int) -> Any:
-        original_position = self.sections[position].original_position
-        original = {} if original_position is None else self._original_sections[original_position]
+        source = self.sections[position].original_position
+        original = {} if source is None else self._original_sections[source]
         changes = dict(self._changes(position, original))
         first_set = [name for name, value in changes.items() if value is not None and get_field(original, name) is None]
         for name, meant in self.unknown_fields(position).items() if first_set else ():
@@ -181,9 +172,8 @@ class EditedDocument:
             try:
                 yield name, widget.from_rows(rows, get_field(original, name)) if rows else None
             except ValueError as error:
-                raise Invalid(
-                    [Problem("invalid", self.kind, join_path(path_of(position), name), str(error))]
-                ) from error
+                path = join_path(path_of(position), name)
+                raise Invalid([Problem("invalid", self.kind, path, str(error))]) from error
 
     def apply_action(self, action: str) -> str:
         """Add, move or remove a rule or a row, and return the input to focus. Raises LookupError or ValueError."""

@@ -1,14 +1,16 @@
 """An edited document laid out for the templates: each field with its messages, and each rule with its nodes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from koordui.core.grouping import grouped
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem
+from koordui.core.selectors import Selector
 from noderesources.engine.fields import FIELDS, PolicyField
 from noderesources.engine.overlaps import matching_nodes
-from noderesources.engine.policies import read_rule
+from noderesources.engine.policies import rule_selector
 from noderesources.forms.document import EditedDocument, path_of
 from noderesources.forms.widgets import NAME, OPERATORS, SELECTOR, Row, SettingWidget, choices
 
@@ -86,9 +88,7 @@ class Fieldset:
     @property
     def groups(self) -> list[tuple[str, list[BoundSetting], bool]]:
         """Each group's title and fields, and whether it starts collapsed."""
-        groups = defaultdict(list)
-        for setting in self.settings:
-            groups[setting.field.group].append(setting)
+        groups = grouped((setting.field.group, setting) for setting in self.settings)
         return [(title, inputs, title not in _OPEN_GROUPS) for title, inputs in groups.items()]
 
     @property
@@ -98,13 +98,10 @@ class Fieldset:
 
 def build_fieldsets(edited: EditedDocument, nodes: Sequence[Node]) -> list[Fieldset]:
     fieldsets = [_fieldset(edited, position) for position in range(len(edited.sections))]
-    rules = [
-        read_rule(edited.kind, fieldset.position, _selector(fieldset.inputs[SELECTOR.name]))
-        for fieldset in fieldsets[1:]
-    ]
+    selectors = [_selector(fieldset.inputs[SELECTOR.name]) for fieldset in fieldsets[1:]]
     keys = {row[0] for fieldset in fieldsets[1:] for row in fieldset.inputs[SELECTOR.name].rows}
     values = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in keys}
-    for fieldset, names in zip(fieldsets[1:], matching_nodes(rules, nodes), strict=True):
+    for fieldset, names in zip(fieldsets[1:], matching_nodes(selectors, nodes), strict=True):
         fieldset.matches = names
         fieldset.suggestions = [_completions(row, values[row[0]]) for row in fieldset.inputs[SELECTOR.name].rows]
     return fieldsets
@@ -119,19 +116,13 @@ def _fieldset(edited: EditedDocument, position: int) -> Fieldset:
         for name in shown
     }
     overridable = [fields[name] for name in widgets if name not in inputs]
-    return Fieldset(
-        position,
-        section.original_position,
-        inputs,
-        edited.hidden_fields(position),
-        edited.unknown_fields(position),
-        overridable,
-    )
+    hidden, unknown = edited.hidden_fields(position), edited.unknown_fields(position)
+    return Fieldset(position, section.original_position, inputs, hidden, unknown, overridable)
 
 
-def _selector(setting: BoundSetting) -> dict[str, object]:
+def _selector(setting: BoundSetting) -> Selector | None:
     rows = setting.widget.filled(setting.rows)
-    return {SELECTOR.name: setting.widget.from_rows(rows, None) if rows else None}
+    return rule_selector({SELECTOR.name: setting.widget.from_rows(rows, None)}) if rows else None
 
 
 def _completions(row: Row, values: list[str]) -> list[str]:

@@ -109,9 +109,8 @@ class PolicyForm(ChangeForm):
 
     def _merged(self) -> tuple[str, list[str]]:
         """The edit applied to the policy as it is stored now, and the fields that both sides changed."""
-        mine = Operation(
-            KIND, self.kind, self._base_document(self.kind), {"kind": self.kind, "text": self.document.text()}
-        )
+        edited = {"kind": self.kind, "text": self.document.text()}
+        mine = Operation(KIND, self.kind, self._base_document(self.kind), edited)
         merged, conflicts = HANDLER.rebase(mine, self.stored.get(self.kind))
         return text_of(self.kind, merged.after), conflicts
 
@@ -125,11 +124,8 @@ class PolicyForm(ChangeForm):
             overlapping = [field or "the whole document" for field in self._merged()[1]]
         except Invalid:
             overlapping = []
-        return {
-            "differences": differences,
-            "overlapping": overlapping,
-            "revision": HANDLER.revision(self.stored.get(self.kind)),
-        }
+        revision = HANDLER.revision(self.stored.get(self.kind))
+        return {"differences": differences, "overlapping": overlapping, "revision": revision}
 
     def cpu_models(self) -> list[str]:
         if self.kind != NORMALIZATION:
@@ -143,9 +139,8 @@ class PolicyForm(ChangeForm):
     @property
     def hidden_inputs(self) -> dict[str, str]:
         """The values are JSON, because a browser rewrites the line endings in what it posts."""
-        return {"base": json.dumps(self.base)} | (
-            {"origin": json.dumps(self.document.original_text)} if self.document.sections else {}
-        )
+        origin = {"origin": json.dumps(self.document.original_text)} if self.document.sections else {}
+        return {"base": json.dumps(self.base), **origin}
 
 
 def _texts(stored: dict[str, Document], names: list[str]) -> dict[str, str | None]:

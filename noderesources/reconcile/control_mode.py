@@ -37,6 +37,11 @@ class ModePreview(Struct):
         return structs.asdict(self) | {"before": format_resources(self.before), "after": format_resources(self.after)}
 
 
+def nothing_writes_nodes(cluster: Cluster) -> bool:
+    """Whether there is no koord-manager and koordui only observes, so that no policy reaches the Nodes."""
+    return cluster.mode == Cluster.Mode.OBSERVE and cluster.manager == Cluster.KoordManager.ABSENT
+
+
 def has_writes(cluster: Cluster) -> bool:
     """Whether koordui would write to Nodes if the cluster were neither frozen nor held."""
     withdrawals = NodeWrite.objects.filter(cluster=cluster, target=Target.WITHDRAWAL)
@@ -72,10 +77,8 @@ def _switch_errors(cluster: Cluster, mode: str) -> list[Problem]:
     elif cluster.manager == Cluster.KoordManager.UNKNOWN:
         code, message = "manager_unknown", cluster.manager_note
     elif not (cluster.synced and cluster.mirror_fresh):
-        code, message = (
-            "manager_unknown",
-            "koordui's copy of the cluster is out of date, so a koord-manager may be running.",
-        )
+        code = "manager_unknown"
+        message = "koordui's copy of the cluster is out of date, so a koord-manager may be running."
     else:
         return []
     return [Problem(code, cluster.name, "mode", message)]
@@ -95,7 +98,6 @@ def switch(cluster: Cluster, mode: str) -> None:
         # The mirror may not show the latest writes yet.
         names = set(writes.filter(target=Target.NODE).exclude(sent="").values_list("name", flat=True))
         names.update(Node.objects.filter(cluster=cluster, colocated=True).values_list("name", flat=True))
-        upsert(
-            NodeWrite, WRITE_KEY, ("due",), [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)]
-        )
+        withdrawals = [(cluster.pk, name, Target.WITHDRAWAL.value, 0) for name in sorted(names)]
+        upsert(NodeWrite, WRITE_KEY, ("due",), withdrawals)
     enqueue(cluster, EVERYTHING)

@@ -92,7 +92,7 @@ def _amounts(observed: ObservedNode, result: NodeValues) -> Amounts:
     used = {"cpu": inputs.cpu.used or 0, "memory": inputs.memory.used or 0}
     return Amounts(
         physical={"cpu": inputs.cpu.capacity, "memory": inputs.memory.capacity, GPU: cards * 100},
-        allocatable=result.resources | result.allocatable | {GPU: healthy * 100},
+        allocatable=result.offered | {GPU: healthy * 100},
         requested=inputs.requested | {GPU: gpu_request(inputs.requested)},
         used={} if result.state == "degraded" or inputs.cpu.used is None else used,
     )

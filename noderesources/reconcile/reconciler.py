@@ -62,14 +62,15 @@ def _store_policies(cluster: Cluster) -> Policies:
 
 
 def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
-    pods = snapshot.pods_on(cluster, names)
+    pods_by_node = snapshot.pods_on(cluster, names)
     metrics, devices = METRICS.records(cluster, names), DEVICES.records(cluster, names)
-    topologies = TOPOLOGIES.records(cluster, names)
+    topologies, in_control = TOPOLOGIES.records(cluster, names), cluster.mode == Cluster.Mode.CONTROL
     for name, node in NODES.records(cluster, names).items():
-        metric, device, topology = metrics.get(name), devices.get(name), topologies.get(name)
-        inputs = build_inputs(node, pods[name], metric, device, topology)
-        control_inputs = write_plan.control_inputs(cluster, inputs, pods[name], metric, topology)
-        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods[name]), control_inputs)
+        pods, metric = pods_by_node.get(name, []), metrics.get(name)
+        device, topology = devices.get(name), topologies.get(name)
+        inputs = build_inputs(node, pods, metric, device, topology)
+        control_inputs = write_plan.control_inputs(inputs, pods, metric, topology) if in_control else ""
+        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods), control_inputs)
 
 
 def _store_nodes(

@@ -42,17 +42,10 @@ _decode_control_inputs = msgspec.json.Decoder(ControlInputs).decode
 
 
 def control_inputs(
-    cluster: Cluster,
-    inputs: NodeInputs,
-    pods: list[Pod],
-    metric: NodeMetric | None,
-    topology: NodeResourceTopology | None,
+    inputs: NodeInputs, pods: list[Pod], metric: NodeMetric | None, topology: NodeResourceTopology | None
 ) -> str:
-    if cluster.mode != Cluster.Mode.CONTROL:
-        return ""
-    return to_json(
-        ControlInputs(metric.collect_policy if metric else None, build_zone_inputs(inputs, pods, metric, topology))
-    )
+    zones = build_zone_inputs(inputs, pods, metric, topology)
+    return to_json(ControlInputs(metric.collect_policy if metric else None, zones))
 
 
 def discard_writes_in_observe_mode(cluster: Cluster) -> None:

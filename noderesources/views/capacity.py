@@ -12,12 +12,12 @@ from koordui.core.resources import GPU
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources.changes.status import nothing_writes_nodes
 from noderesources.engine.amounts import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.engine.derivation import version_note
 from noderesources.filters import ORDERINGS, GroupedNodeFilter
 from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
 from noderesources.models import ClusterCapacity, Node, NodeLabel, NodeQuerySet, NodeWrite, label_value
+from noderesources.reconcile.control_mode import nothing_writes_nodes
 
 MAX_GROUPS = 12
 _COLOURS = {"physical": 6, "allocatable": 3, "requested": 1, "used": 2}
@@ -89,12 +89,7 @@ def _totals_by_resource(totals: CapacityTotals) -> dict[str, object]:
 
 def _totals_by_label(filters: GroupedNodeFilter, resource: str, stored: bool) -> dict[str, object]:
     groups = list(filters.nodes.sums_by_label(filters.label_key, stored)[: MAX_GROUPS + 1])
-    rows = [
-        TotalsRow(
-            _group_title(sums["value"]), resource, CapacityTotals.from_sums(sums), _group_url(filters, sums["value"])
-        )
-        for sums in groups[:MAX_GROUPS]
-    ]
+    rows = [_group_row(filters, resource, sums) for sums in groups[:MAX_GROUPS]]
     series: dict[str, list[Any]] = {
         field: [None if amount is None else round(scaled(amount, resource), 1) for amount in amounts]
         for field, *amounts in zip(Amounts.__struct_fields__, *(row.amounts for row in rows), strict=True)
@@ -108,11 +103,12 @@ def _group_title(value: str | None) -> str:
     return "(no such label)" if value is None else value or "(empty)"
 
 
-def _group_url(filters: GroupedNodeFilter, value: str | None) -> str:
-    """This page, narrowed to the nodes of one group."""
-    key = filters.label_key
+def _group_row(filters: GroupedNodeFilter, resource: str, sums: dict[str, Any]) -> TotalsRow:
+    """Its link leads to this page, narrowed to the nodes of the group."""
+    key, value = filters.label_key, sums["value"]
     terms = filters.form["selector"].data, f"!{key}" if value is None else f"{key}={value}"
-    return filters.query_string(group="", selector=",".join(filter(None, terms)))
+    href = filters.query_string(group="", selector=",".join(filter(None, terms)))
+    return TotalsRow(_group_title(value), resource, CapacityTotals.from_sums(sums), href)
 
 
 def _bar_chart(rows: list[TotalsRow], series: dict[str, list[Any]], unit: str) -> charts.Figure:
@@ -139,9 +135,8 @@ def _bar_chart(rows: list[TotalsRow], series: dict[str, list[Any]], unit: str) -
 def _heat_map(nodes: NodeQuerySet, measure: HeatMeasure, key: str) -> list[dict[str, Any]]:
     """The data for ``heat-map.js``: a band for each large group. Nodes are sorted by name, so cells never move."""
     groups: dict[str | None, dict[str, int | None]] = {}
-    for name, amount, whole, value in sorted(
-        nodes.values_list("name", measure.column, measure.whole, label_value(key))
-    ):
+    rows = nodes.values_list("name", measure.column, measure.whole, label_value(key))
+    for name, amount, whole, value in sorted(rows):
         unmeasured = not amount and measure.column.endswith("_used")
         groups.setdefault(value, {})[name] = None if unmeasured else percent(amount, whole)
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))

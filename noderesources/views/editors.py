@@ -30,9 +30,8 @@ class PolicyEditor(Editor[PolicyForm]):
             if action := form["action"].data:
                 form.apply_action(action)
         except (LookupError, ValueError):
-            return error_response(
-                request, 400, Problem("invalid", "", "", "This form cannot be read. Reload the page.")
-            )
+            problem = Problem("invalid", "", "", "This form cannot be read. Reload the page.")
+            return error_response(request, 400, problem)
         if not action:
             return super().post(request, **kwargs)
         # The browser asks for the preview separately, so that a button responds at once in a large cluster.

@@ -11,18 +11,18 @@ from koordui.accounts.models import Role
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
-from noderesources.changes.status import NodeDetail, node_detail
 from noderesources.engine.amounts import gpu_request
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
-from noderesources.engine.inputs import active_pods, priority_class, qos, request_of
+from noderesources.engine.inputs import active_pods, priority_class, qos
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
+from noderesources.snapshot import NodeDetail
 
 
 @cluster_page(Role.VIEWER)
 def node(request: ClusterRequest, name: str) -> HttpResponse:
-    detail = node_detail(request.cluster, name)
+    detail = NodeDetail(request.cluster, name)
     derivation, inputs = detail.derivation, detail.node.inputs
     layers = {setting.name: setting.layer for setting in derivation.settings if setting.kind == COLOCATION}
     own_model = f"ratioModel.{inputs.cpu_info.cpu_model}" if inputs.cpu_info else ""
@@ -32,10 +32,9 @@ def node(request: ClusterRequest, name: str) -> HttpResponse:
         if setting.name == own_model or not setting.name.startswith("ratioModel.")
     ]
     context = {
-        **detail._asdict(),
+        **vars(detail),
         "result": derivation.result,
         "pinned": {pinned.pod: pinned for pinned in derivation.pinned},
-        "counted_by_request": {unmatched.pod for unmatched in derivation.without_metrics},
         "differences": [_difference(difference) for difference in detail.differences],
         "waterfalls": [_waterfall(waterfall, layers) for waterfall in derivation.waterfalls],
         "settings": [setting for setting in settings if setting["layer"] != "default"],
@@ -82,7 +81,7 @@ def _setting(setting: EffectiveSetting) -> dict[str, str]:
 
 
 def _pod(pod: Pod, detail: NodeDetail) -> dict[str, Any]:
-    requests = request_of(pod)
+    requests = pod.request.with_overhead
     usage = detail.metric.pods.get(pod.key) if detail.metric and detail.node.state != "degraded" else None
     cpu = next(filter(requests.get, (MID_CPU, BATCH_CPU)), "cpu")
     memory = next(filter(requests.get, (MID_MEMORY, BATCH_MEMORY)), "memory")

@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.core.pods import Pod
+from koordui.core.quantity import step_of
 from koordui.core.resources import Resources, add_to, mask
 from quotas.engine.amounts import excess_over, format_amounts
 from quotas.engine.demand import demand_key, request_of
 from quotas.engine.records import ROOT
-from quotas.engine.shares import step_of
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import Placement, PlacementRule
 
@@ -79,9 +79,9 @@ class QuotaCharge(Struct, frozen=True, gc=False):
     """Whether the pods do not exist yet, and so are not part of the quota's request."""
 
 
-def admit(state: SchedulerState, pod: Pod) -> PodAdmission:
-    """Checks one pending pod that `state` already counts, as if no other pod were waiting to be scheduled."""
-    charge = charge_for(state, [pod])
+def admit(state: SchedulerState, *pods: Pod) -> PodAdmission:
+    """Checks pending pods that `state` already counts, together and as if no other pod were waiting."""
+    charge = charge_for(state, pods)
     return check_charge(state, charge, lineage_statuses(state, charge))
 
 

@@ -1,11 +1,9 @@
 """Comparing and printing amounts of resources, so that rounding does not mislead."""
 
-from koordui.core.quantity import MILLI, UNIT, format_quantity, is_bytes
-from koordui.core.resources import BATCH_CPU, MID_CPU, Resources
-from koordui.core.units import UNLIMITED, humanize, scaled, unit_of
+from koordui.core.quantity import format_quantity, is_bytes
+from koordui.core.resources import Resources, rounding_margin
+from koordui.core.units import UNLIMITED, format_scaled, humanize
 from koordui.core.wording import counted
-
-_CPU_TOLERANCES = {"cpu": 100 * MILLI, BATCH_CPU: 100 * UNIT, MID_CPU: 100 * UNIT}
 
 
 def fits(used: Resources, limit: Resources) -> bool:
@@ -14,12 +12,11 @@ def fits(used: Resources, limit: Resources) -> bool:
 
 
 def excess_over(amounts: Resources, limits: Resources) -> Resources:
-    """How far each amount exceeds its limit. Less than 100m of cpu or 1Mi of memory counts as rounding, not excess."""
+    """How far each amount exceeds its limit. An excess within `rounding_margin` does not count."""
     return {
         resource: excess
         for resource, amount in amounts.items()
-        if (excess := amount - limits.get(resource, amount)) > 0
-        and excess >= (2**20 * UNIT if is_bytes(resource) else _CPU_TOLERANCES.get(resource, 0))
+        if (excess := amount - limits.get(resource, amount)) > 0 and excess >= rounding_margin(resource)
     }
 
 
@@ -40,5 +37,4 @@ def _precise(amount: int, resource: str) -> str:
     if is_bytes(resource):
         quantity = format_quantity(amount, resource)
         return counted(int(quantity), "byte") if quantity.isdigit() else quantity
-    number, unit = f"{scaled(amount, resource):,.3f}".rstrip("0").rstrip("."), unit_of(resource)
-    return f"{number} {unit.removesuffix('s') if number == '1' else unit}".rstrip()
+    return format_scaled(amount, resource, 3)

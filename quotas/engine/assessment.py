@@ -112,10 +112,11 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
         plan = replace(plan, quotas=with_profiles(plan.quotas, profiles, new_nodes))
 
     quotas = None
-    totals = _ClusterTotals.of(old_nodes, new_nodes) if nodes and nodes.changes else _ClusterTotals({}, {})
-    if baseline or change.quotas or totals.change_is_limited_by(plan.quotas):
+    totals = _total_changes(old_nodes, new_nodes) if nodes and nodes.changes else {}
+    limited = (quota for quota in plan.quotas if quota.name not in BUILT_IN and totals.keys() & quota.max.keys())
+    if baseline or change.quotas or (totals and any(limited)):
         before = present.scheduler_state()
-        after = compute(plan.quotas, before.demand, totals.applied_to(before.total), present.config, before)
+        after = compute(plan.quotas, before.demand, _new_total(before.total, totals), present.config, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
     if nodes:
         result.extend(nodes.validation)
@@ -149,35 +150,20 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
     return plan_change(live, change.quotas, present.pod_locations, present.config)
 
 
-@dataclass(frozen=True)
-class _ClusterTotals:
-    """The sum of the nodes before and after a change of policies."""
+def _total_changes(old: Iterable[Node], new: Iterable[Node]) -> dict[str, int | None]:
+    """How much each cluster total changes. None for a resource that no node lists any more."""
+    before, after = cluster_total(old), cluster_total(new)
+    changed = (name for name in before | after if before.get(name) != after.get(name))
+    return {name: after[name] - before.get(name, 0) if name in after else None for name in changed}
 
-    before: Resources
-    after: Resources
 
-    @classmethod
-    def of(cls, old: Iterable[Node], new: Iterable[Node]) -> "_ClusterTotals":
-        return cls(cluster_total(old), cluster_total(new))
+def _new_total(total: Resources, changes: dict[str, int | None]) -> Resources:
+    """Adds only the differences, as `total` may have been summed a moment earlier or later than the nodes were read.
 
-    def change_is_limited_by(self, quotas: Iterable[Quota]) -> bool:
-        """Whether one of the quotas has a max for a resource whose total changes."""
-        changed = {name for name in self.before | self.after if self.before.get(name) != self.after.get(name)}
-        return bool(changed) and any(
-            quota.name not in BUILT_IN and not changed.isdisjoint(quota.max) for quota in quotas
-        )
-
-    def applied_to(self, total: Resources) -> Resources:
-        """Adds only the difference, as `total` may have been summed a moment earlier or later than the nodes were read.
-
-        A resource that no node lists any more is left out, because the scheduler treats that differently from zero.
-        """
-        kept = {name: amount for name, amount in total.items() if name in self.after or name not in self.before}
-        return kept | {
-            name: max(total.get(name, 0) + amount - self.before.get(name, 0), 0)
-            for name, amount in self.after.items()
-            if amount != self.before.get(name)
-        }
+    A resource that no node lists any more is left out, because the scheduler treats that differently from zero.
+    """
+    kept = {name: amount for name, amount in total.items() if name not in changes}
+    return kept | {name: max(total.get(name, 0) + change, 0) for name, change in changes.items() if change is not None}
 
 
 def _recreation_harms(plan: ChangePlan) -> Iterator[Problem]:

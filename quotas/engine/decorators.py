@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib import import_module
+from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from quotas.engine.records import Quota
 from quotas.engine.status import SchedulerState, compute_from
 
 ENTRY_POINTS = "koordui.decorators"
-_BUILT_IN_DECORATORS = {"gpu-model": ("quotas.engine.gpu_model", "GpuModel")}
+_BUILT_IN_DECORATORS = {"gpu-model": "quotas.engine.gpu_model:GpuModel"}
 
 Record = TypeVar("Record", Node, Pod, Quota)
 
@@ -90,9 +90,8 @@ class Decorators:
                 result = getattr(decorator, hook)(_copy(record, kind), *context)
                 record = record if result == record else _copy(result, kind)
             except Exception as error:
-                self._report(
-                    name, hook, f"failed on {kind.__name__} {record.name} and leaves such objects unchanged", error
-                )
+                failure = f"failed on {kind.__name__} {record.name} and leaves such objects unchanged"
+                self._report(name, hook, failure, error)
         return record
 
     def _report(self, name: str, hook: str, failure: str, error: Exception) -> None:
@@ -111,17 +110,15 @@ def load(names: Iterable[str]) -> Decorators:
 
 def _create(name: str) -> Decorator:
     if name in _BUILT_IN_DECORATORS:
-        module, attribute = _BUILT_IN_DECORATORS[name]
-        factory = getattr(import_module(module), attribute)
+        factory = resolve_name(_BUILT_IN_DECORATORS[name])
     else:
         # Importing this, and scanning the installed packages, would slow every start.
         from importlib.metadata import entry_points
 
         installed = entry_points(group=ENTRY_POINTS)
         if name not in installed.names:
-            raise LookupError(
-                f"No such decorator. Choose from {', '.join(sorted({*_BUILT_IN_DECORATORS, *installed.names}))}."
-            )
+            names = ", ".join(sorted({*_BUILT_IN_DECORATORS, *installed.names}))
+            raise LookupError(f"No such decorator. Choose from {names}.")
         factory = installed[name].load()
     decorator: Decorator = factory()
     return decorator

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, reservation
@@ -20,11 +20,11 @@ class Demand(Struct, gc=False, omit_defaults=True):
     label: str = ""
     pods: int = 0
     pending: int = 0
-    request: Resources = field(default_factory=dict)
-    used: Resources = field(default_factory=dict)
+    request: Resources = {}
+    used: Resources = {}
     """The part of `request` that belongs to pods with a node."""
-    non_preemptible_request: Resources = field(default_factory=dict)
-    non_preemptible_used: Resources = field(default_factory=dict)
+    non_preemptible_request: Resources = {}
+    non_preemptible_used: Resources = {}
 
     @property
     def key(self) -> DemandKey:
@@ -38,9 +38,7 @@ def demand_key(pod: Pod) -> DemandKey:
 def request_of(pod: Pod, config: KoordinatorConfig) -> Resources:
     """The pod's effective request, as the scheduler reads it. Do not modify the result."""
     request = pod.replaced if pod.replaced and config.replace_resources else pod.request
-    if request.overhead and not config.ignore_pod_overhead:
-        return total((request.containers, request.overhead))
-    return request.containers
+    return request.containers if config.ignore_pod_overhead else request.with_overhead
 
 
 def is_counted(pod: Pod, config: KoordinatorConfig, now: float) -> bool:

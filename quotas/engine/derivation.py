@@ -39,10 +39,8 @@ def derive(state: SchedulerState, name: str) -> dict[str, list[RuntimeShare]]:
     """For each resource in a quota's max, the shares from its top-level ancestor down. Empty if it has no runtime."""
     if not state.has_runtime(name):
         return {}
-    status = state.statuses[name]
-    path = [
-        (state.statuses[member], state.pool(member, state.statuses)) for member in reversed(state.tree.lineage(name))
-    ]
+    status, top_down = state.statuses[name], reversed(state.tree.lineage(name))
+    path = [(state.statuses[member], state.pool(member, state.statuses)) for member in top_down]
     return {
         resource: [_runtime_share(state, status, pool, resource) for status, pool in path]
         for resource in sorted(status.quota.max.keys() & status.runtime.keys())

@@ -20,6 +20,7 @@ from quotas.engine.admission import (
     shortfalls,
 )
 from quotas.engine.amounts import format_amounts
+from quotas.engine.derivation import QuotaAmount
 from quotas.engine.records import BUILT_IN, SYSTEM
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.suggestions import MAX_DEPTH, Adjustment, Suggestion, suggest
@@ -27,11 +28,6 @@ from quotas.engine.suggestions import MAX_DEPTH, Adjustment, Suggestion, suggest
 Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
 """The kind of setting that is the limit."""
 _MAX_RIVALS = 5
-
-
-class CompetingQuota(Struct, frozen=True):
-    quota: str
-    runtime: int
 
 
 class Cause(Struct, frozen=True):
@@ -42,7 +38,7 @@ class Cause(Struct, frozen=True):
     quota: str
     """The quota that has the setting. Empty if the size of the cluster is the limit."""
     message: str
-    rivals: list[CompetingQuota] = []
+    rivals: list[QuotaAmount] = []
     """The quotas with the largest shares of the same resource. No message names them, so a caller can hide them."""
 
 
@@ -61,48 +57,37 @@ class Explanation(Struct, frozen=True):
 
 def explain(state: SchedulerState, pods: Sequence[Pod], *, search: bool = True) -> Explanation:
     """Explains one pending pod, or the pods of a `Workload`. Lists skip the slow `search` for a suggestion."""
-    charge = charge_for(state, pods)
-    lineage = lineage_statuses(state, charge)
-    admission = check_charge(state, charge, lineage)
-    if admission.admitted:
-        return Explanation(admission, len(pods), len(pods), f"{admission.reason} {_other_obstacle(pods)}")
-    fitting = _count_fitting(state, pods, lineage) if admission.shortfalls else 0
-    return _explain_refusal(state, charge, lineage, admission, fitting, len(pods), search)
+    return _explain(state, charge_for(state, pods), pods, len(pods), search)
 
 
-def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1, *, search: bool = True) -> Explanation:
+def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> Explanation:
     """Explains pods that do not exist yet, such as those from `pod_from_manifest`."""
-    charge = charge_for(state, [pod], replicas, new=True)
+    return _explain(state, charge_for(state, [pod], replicas, new=True), [pod], replicas, search=True)
+
+
+def _explain(state: SchedulerState, charge: QuotaCharge, pods: Sequence[Pod], count: int, search: bool) -> Explanation:
     lineage = lineage_statuses(state, charge)
     admission = check_charge(state, charge, lineage)
+    reason, found = admission.reason, admission.shortfalls
     if admission.admitted:
-        return Explanation(admission, replicas, replicas, admission.reason)
-    # Each replica adds the same amount, so a division tells how many fit under each limit.
-    counts = [
-        (shortfall.limit - shortfall.used) * replicas // shortfall.asked if shortfall.asked else 0
-        for shortfall in admission.shortfalls
-    ]
-    return _explain_refusal(state, charge, lineage, admission, max(min(counts, default=0), 0), replicas, search)
-
-
-def _explain_refusal(
-    state: SchedulerState,
-    charge: QuotaCharge,
-    lineage: list[QuotaStatus],
-    admission: PodAdmission,
-    fitting: int,
-    pods: int,
-    search: bool,
-) -> Explanation:
-    summary = f"{fitting:,} of {pods:,} pods would fit. {admission.reason}" if pods > 1 else admission.reason
-    causes = [_cause(state, lineage, shortfall) for shortfall in admission.shortfalls]
+        return Explanation(admission, count, count, reason if charge.new else f"{reason} {_other_obstacle(pods)}")
+    fitting = 0
+    if found:
+        fitting = _fitting_replicas(found, count) if charge.new else _fitting_pods(state, pods, lineage)
+    summary = f"{fitting:,} of {count:,} pods would fit. {reason}" if count > 1 else reason
+    causes = [_cause(state, lineage, shortfall) for shortfall in found]
     if not search:
-        return Explanation(admission, pods, fitting, summary, causes)
-    suggestion = suggest(state, charge, admission.shortfalls)
-    return Explanation(admission, pods, fitting, summary, causes, suggestion, _remedy(suggestion, causes, lineage))
+        return Explanation(admission, count, fitting, summary, causes)
+    suggestion = suggest(state, charge, found)
+    return Explanation(admission, count, fitting, summary, causes, suggestion, _remedy(suggestion, causes, lineage))
 
 
-def _count_fitting(state: SchedulerState, pods: Sequence[Pod], lineage: list[QuotaStatus]) -> int:
+def _fitting_replicas(found: list[Shortfall], replicas: int) -> int:
+    """Each replica adds the same amount, so a division tells how many fit under each limit."""
+    return min(max(short.limit - short.used, 0) * replicas // short.asked if short.asked else 0 for short in found)
+
+
+def _fitting_pods(state: SchedulerState, pods: Sequence[Pod], lineage: list[QuotaStatus]) -> int:
     charges = [charge_for(state, [pod]) for pod in pods]
     count, admitted = 0, QuotaCharge(charges[0].placement, {}, None, False)
     for charge in charges:
@@ -158,8 +143,8 @@ def _contention(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Sh
             message = f"{name} has no shared weight for {resource}, so it cannot borrow beyond its min."
             return Cause(shortfall, "weight", name, message)
         siblings = [sibling for sibling in state.pool(name, state.statuses).members if sibling != name]
-        rivals += [CompetingQuota(sibling, _share_of(state.statuses[sibling], resource)) for sibling in siblings]
-        rivals = nlargest(_MAX_RIVALS, [rival for rival in rivals if rival.runtime], key=lambda rival: rival.runtime)
+        rivals += [QuotaAmount(sibling, _share_of(state.statuses[sibling], resource)) for sibling in siblings]
+        rivals = nlargest(_MAX_RIVALS, [rival for rival in rivals if rival.amount], key=lambda rival: rival.amount)
         if parent is None:
             break
         parent_name, runtime = parent.quota.name, parent.runtime.get(resource, 0)

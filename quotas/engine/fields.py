@@ -10,25 +10,11 @@ from msgspec.structs import replace
 
 from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import Quantity, QuantityError, parse_quantity, parse_user_quantity
-from quotas.engine.records import (
-    ALLOW_LENT,
-    BUDGETS,
-    FIELD_NAMES,
-    IS_PARENT,
-    NAMESPACES,
-    OWNED_ANNOTATIONS,
-    OWNED_LABELS,
-    PARENT,
-    ROOT,
-    SHARED_WEIGHT,
-    Spec,
-    is_users_key,
-    names_annotation,
-    resource_annotation,
-)
+from quotas.engine import records
+from quotas.engine.records import ALLOW_LENT, BUDGETS, IS_PARENT, NAMESPACES, PARENT, ROOT, SHARED_WEIGHT, Spec
 
-LABEL_FIELDS = {FIELD_NAMES[key]: key for key in (PARENT, IS_PARENT, ALLOW_LENT)}
-ANNOTATION_FIELDS = {FIELD_NAMES[key]: key for key in (SHARED_WEIGHT, NAMESPACES, BUDGETS)}
+LABEL_FIELDS = {records.FIELD_NAMES[key]: key for key in (PARENT, IS_PARENT, ALLOW_LENT)}
+ANNOTATION_FIELDS = {records.FIELD_NAMES[key]: key for key in (SHARED_WEIGHT, NAMESPACES, BUDGETS)}
 
 _QUANTITIES = (dict[str, Quantity | None], 'an object of quantities, such as {"cpu": "8"}')
 _STRING_MAP = (dict[str, str | None], "an object of strings")
@@ -85,7 +71,7 @@ def _pop_quantities(annotations: dict[str, str], key: str) -> dict[str, str]:
     if key not in annotations:
         return {}
     try:
-        resource_annotation(annotations[key])
+        records.resource_annotation(annotations[key])
     except ValueError:
         return {}
     return _strings(msgspec.json.decode(annotations.pop(key) or "null") or {})
@@ -93,7 +79,7 @@ def _pop_quantities(annotations: dict[str, str], key: str) -> dict[str, str]:
 
 def _pop_namespaces(annotations: dict[str, str]) -> list[str]:
     try:
-        names = names_annotation(annotations.get(NAMESPACES, ""))
+        names = records.names_annotation(annotations.get(NAMESPACES, ""))
     except ValueError:
         return []
     annotations.pop(NAMESPACES, None)
@@ -135,7 +121,7 @@ def apply_unchecked_patch(name: str, spec: Spec, patch: Mapping[str, Any]) -> Sp
             _set_or_remove(annotations, ANNOTATION_FIELDS[field], _json(value or None))
     limits = {
         side: {key: stored[key] if current[side].get(key) == text else text for key, text in edited[side].items()}
-        for side, stored in (("min", spec.min), ("max", spec.max))
+        for side, stored in spec.limits.items()
         if side in edited
     }
     namespace = edited.get("namespace") or spec.namespace
@@ -187,7 +173,9 @@ def _field_errors(name: str, field: str, value: Any) -> list[Problem]:
 
 def _entry_error(name: str, field: str, key: str, value: Quantity) -> Problem | None:
     if field in ("labels", "annotations"):
-        if is_users_key(key) or key in (OWNED_LABELS if field == "labels" else OWNED_ANNOTATIONS):
+        if records.is_users_key(key) or key in (
+            records.OWNED_LABELS if field == "labels" else records.OWNED_ANNOTATIONS
+        ):
             return None
         message = f"{key} is not a quota setting. A controller manages it, so koordui does not write it."
         return Problem("not_owned", name, f"{field}.{key}", message)

@@ -8,23 +8,23 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod, PodRequest
 from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, GPU_MODEL_PREFIX, Resources, with_current_names
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.decorators import Decorator
 from quotas.engine.records import BUDGETS, Quota, resource_annotation
 
-MODEL_LABEL = "node.koordinator.sh/gpu-model"
 _PER_CARD = 100
-_GPU_SHARE_RESOURCES = (GPU, "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
 
 
 class GpuModel(Decorator):
     """Adds a resource for each model, counted in hundredths of a card as ``koordinator.sh/gpu`` is."""
 
     def decorate_node(self, node: Node) -> Node:
-        model = node.labels.get(MODEL_LABEL)
+        model = node.labels.get(GPU_MODEL)
         return replace(node, allocatable=_with_model(with_current_names(node.allocatable), model)) if model else node
 
     def decorate_pod(self, pod: Pod, node_labels: Mapping[str, str]) -> Pod:
-        model = (node_labels if pod.node else pod.node_selector).get(MODEL_LABEL)
+        model = (node_labels if pod.node else pod.node_selector).get(GPU_MODEL)
         if not model:
             return pod
 
@@ -45,10 +45,9 @@ def budgets(quota: Quota) -> Resources:
 
 def _with_model(resources: Resources, model: str) -> Resources:
     # These resources describe the same cards, so take the largest and not the sum.
-    share = max(
-        resources.get("nvidia.com/gpu", 0) * _PER_CARD, *(resources.get(name, 0) for name in _GPU_SHARE_RESOURCES)
-    )
-    if not share and resources.get("koordinator.sh/gpu-memory"):
+    shares = (resources.get(name, 0) for name in (GPU, GPU_CORE, GPU_MEMORY_RATIO))
+    share = max(resources.get(PLUGIN_GPU, 0) * _PER_CARD, *shares)
+    if not share and resources.get(GPU_MEMORY):
         # Bytes do not say what part of a card they are, so each card they touch counts in full.
-        share = resources.get("koordinator.sh/gpu.shared", UNIT) * _PER_CARD
+        share = resources.get(GPU_SHARED, UNIT) * _PER_CARD
     return resources | {GPU_MODEL_PREFIX + model: share} if share else resources

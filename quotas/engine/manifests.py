@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
+from koordui.core.gojson import join_path
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.problems import Invalid, Problem
 from koordui.core.yaml_documents import dump_yaml
@@ -32,9 +33,7 @@ def quota_manifest(name: str, spec: Spec) -> dict[str, Any]:
         "apiVersion": ELASTIC_QUOTA.api_version,
         "kind": ELASTIC_QUOTA.name,
         "metadata": {key: value for key, value in metadata.items() if value},
-        "spec": {
-            side: dict(sorted(values.items())) for side, values in (("min", spec.min), ("max", spec.max)) if values
-        },
+        "spec": {side: dict(sorted(values.items())) for side, values in spec.limits.items() if values},
     }
 
 
@@ -99,7 +98,7 @@ def _unknown_fields(manifest: Manifest) -> Iterator[Problem]:
     for path, known in _FIELDS.items():
         for key in content.get(path, {}) if path else content:
             if key not in known:
-                yield manifest.problem("unknown_field", f"{path}.{key}".lstrip("."), unknown_field_message(key, known))
+                yield manifest.problem("unknown_field", join_path(path, key), unknown_field_message(key, known))
 
 
 def unknown_field_message(key: str, known: Collection[str]) -> str:

@@ -132,11 +132,8 @@ class _Planner:
         """Tries every order of one write for each quota. If none passes, it leaves the state unchanged."""
         length = len(self.writes)
         for name in sorted(self.pending):
-            if (
-                frozenset(self.pending - {name}) not in dead_ends
-                and self.write_final(name)
-                and self.search_orders(dead_ends)
-            ):
+            untried = frozenset(self.pending - {name}) not in dead_ends
+            if untried and self.write_final(name) and self.search_orders(dead_ends):
                 return True
             self.rewind(length)
         dead_ends.add(frozenset(self.pending))
@@ -284,9 +281,8 @@ def _closest_to_target(
     for resource, amount in _closest_min(rules, current, target, parent, lower_min).items():
         if resource in maxes:
             written = (spec.min[resource] for spec in (target.spec, start.spec) if resource in spec.min)
-            mins[resource] = next(
-                (text for text in written if parse_quantity(text) == amount), format_quantity(amount, resource)
-            )
+            same_amount = (text for text in written if parse_quantity(text) == amount)
+            mins[resource] = next(same_amount, format_quantity(amount, resource))
             maxes[resource] = max(maxes[resource], mins[resource], key=parse_quantity)
 
     blocked = current and not current.is_parent and rules.blocking_pods(name, current.namespaces)

@@ -13,22 +13,11 @@ from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_user_quantity
 from koordui.core.selectors import is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name
 from koordui.core.wording import listed
-from quotas.engine import records
+from quotas.engine import records, webhook
 from quotas.engine.ordering import PlanStep, QuotaDiff, order_steps
 from quotas.engine.records import Quota, Spec, quota_from
 from quotas.engine.tree import IN_CYCLE
-from quotas.engine.webhook import (
-    PodLocations,
-    QuotaTopology,
-    WebhookRules,
-    cycle_error,
-    is_checked,
-    is_forced,
-    limits_as_text,
-    malformed_annotation,
-    normalized,
-    with_defaults,
-)
+from quotas.engine.webhook import PodLocations, QuotaTopology, WebhookRules, is_forced, limits_as_text, normalized
 
 SpecChanges = Mapping[str, Spec | None]
 """The new spec of each quota by name, or None to delete it.
@@ -166,14 +155,14 @@ def _with_defaults(topology: QuotaTopology, edits: list[QuotaDiff]) -> list[Quot
     created = [edit.name for edit in edits if edit.creates]
     depths = topology.depths(created)
     for name in sorted(created, key=lambda name: depths.get(name, 0)):
-        topology.put(name, with_defaults(topology, topology.quotas[name]))
+        topology.put(name, webhook.with_defaults(topology, topology.quotas[name]))
     return [replace(edit, after=topology.quotas[edit.name]) if edit.creates else edit for edit in edits]
 
 
 def _own_problems(rules: WebhookRules, quota: Quota) -> Iterator[Problem]:
     """What is wrong with a quota, whatever the other quotas are."""
     yield from _name_errors(quota)
-    yield from (malformed_annotation(quota, key) for key in quota.malformed)
+    yield from (webhook.malformed_annotation(quota, key) for key in quota.malformed)
     yield from rules.own_values(quota)
 
 
@@ -192,8 +181,8 @@ def _final_state_errors(
         known = old_problems.get(edit.name, ())
         yield from (problem for problem in _own_problems(rules, after) if problem not in known)
         if depths.get(edit.name) == IN_CYCLE and (before is None or before.parent != after.parent):
-            yield cycle_error(after)
-        elif is_checked(before, after):
+            yield webhook.cycle_error(after)
+        elif webhook.is_checked(before, after):
             # An earlier step can remove the namespaces that the quota gives up.
             kept = set(before.namespaces if before else ()).intersection(after.namespaces)
             parent_by_code = {"min_above_parent": after.parent, "min_below_children": after.name}
@@ -245,7 +234,7 @@ def _name_errors(quota: Quota) -> Iterator[Problem]:
 
 
 def _quantity_errors(name: str, spec: Spec, stored: Spec | None) -> Iterator[Problem]:
-    for side, quantities in (("min", spec.min), ("max", spec.max)):
+    for side, quantities in spec.limits.items():
         for resource, quantity in quantities.items():
             if stored and getattr(stored, side).get(resource) == quantity:
                 continue

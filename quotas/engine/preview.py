@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
@@ -209,10 +210,8 @@ def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str)
 
 
 def _escaping_pods(reassignments: list[PodReassignment]) -> Iterator[Problem]:
-    by_quota: dict[str, list[PodReassignment]] = {}
-    for moved in reassignments:
-        if moved.before and moved.before != DEFAULT and moved.after in (DEFAULT, None):
-            by_quota.setdefault(moved.before, []).append(moved)
+    falling_back = (moved for moved in reassignments if moved.after in (DEFAULT, None))
+    by_quota = grouped((moved.before, moved) for moved in falling_back if moved.before and moved.before != DEFAULT)
     for name, escaping in sorted(by_quota.items()):
         pods = counted(sum(moved.pods for moved in escaping), "pod")
         namespaces = ", ".join(sorted({moved.namespace for moved in escaping}))

@@ -7,12 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from koordui.core.nodes import Node
-from koordui.core.quantity import format_quantity
+from koordui.core.quantity import format_quantity, step_of
 from koordui.core.resources import Resources, total
 from koordui.core.units import UNLIMITED
 from quotas.engine import records
 from quotas.engine.records import Observed, Quota, QuotaProfile, Spec, names_annotation, quota_from
-from quotas.engine.shares import step_of, to_steps
+from quotas.engine.shares import to_steps
 
 
 def with_profiles(quotas: Iterable[Quota], profiles: Iterable[QuotaProfile], nodes: Sequence[Node]) -> list[Quota]:

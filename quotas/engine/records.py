@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from koordui.core.kinds import ApiStruct, FieldManager, Kind, ManagedMetadata, Metadata
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, parse_resources, with_current_names
@@ -62,6 +62,10 @@ class Spec(Struct, frozen=True, gc=False, omit_defaults=True):
     max: Quantities = {}
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+
+    @property
+    def limits(self) -> dict[str, Quantities]:
+        return {"min": self.min, "max": self.max}
 
 
 class Observed(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -180,17 +184,9 @@ class _ElasticQuota(ApiStruct):
     status: _ElasticQuotaStatus = field(default_factory=_ElasticQuotaStatus)
 
 
-WRITTEN_BACK = tuple(
-    _PREFIX + name
-    for name in (
-        "runtime",
-        "request",
-        "child-request",
-        "guaranteed",
-        "allocated",
-        "non-preemptible-request",
-        "non-preemptible-used",
-    )
+WRITTEN_BACK = (
+    *(_PREFIX + name for name in ("runtime", "request", "child-request", "guaranteed", "allocated")),
+    *(_PREFIX + name for name in ("non-preemptible-request", "non-preemptible-used")),
 )
 _OWNED_FIELDS = frozenset(f"f:{key}" for key in OWNED_LABELS + OWNED_ANNOTATIONS)
 
@@ -257,14 +253,11 @@ class _ElasticQuotaProfile(ApiStruct):
 
 
 def _profile_record(profile: _ElasticQuotaProfile) -> QuotaProfile:
-    meta, spec = profile.metadata, profile.spec
+    meta = profile.metadata
     return QuotaProfile(
         namespace=meta.namespace or "default",
         name=meta.name,
-        quota_name=spec.quota_name,
-        node_selector=spec.node_selector,
-        quota_labels=spec.quota_labels,
-        resource_ratio=spec.resource_ratio,
+        **asdict(profile.spec),
         tree=meta.labels.get(TREE_ID, ""),
         resource_keys=meta.annotations.get(RESOURCE_KEYS, ""),
     )

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterable
 
+from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.resources import mask, subtract, total
+from noderesources.engine.inputs import BATCH, FREE, MID, PROD, qos
 from quotas.engine.amounts import fits
 from quotas.engine.demand import demand_key, is_counted, request_of
 from quotas.engine.status import SchedulerState
 
-_CLASS_PRIORITIES = {"koord-prod": 9500, "koord-mid": 7500, "koord-batch": 5500, "koord-free": 3500}
+_CLASS_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500, FREE: 3500}
 
 
 def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
@@ -19,13 +21,13 @@ def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str,
     The scheduler's order among pods of equal priority is arbitrary; here the latest to start goes first.
     """
     over = {name for name, status in state.statuses.items() if not fits(status.used, status.runtime)}
-    candidates: dict[str, list[Pod]] = {}
-    for pod in pods:
-        if pod.node and pod.preemptible and is_counted(pod, state.config, now):
-            name = state.tree.place(demand_key(pod)).quota
-            if name is not None and name in over:
-                candidates.setdefault(name, []).append(pod)
-    return {name: chosen for name in sorted(candidates) if (chosen := _victims_of(state, name, candidates[name]))}
+    running = (pod for pod in pods if pod.node and pod.preemptible and is_counted(pod, state.config, now))
+    candidates = grouped((state.tree.place(demand_key(pod)).quota, pod) for pod in running)
+    return {
+        name: chosen
+        for name in sorted(over & candidates.keys())
+        if (chosen := _victims_of(state, name, candidates[name]))
+    }
 
 
 def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
@@ -52,7 +54,5 @@ def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
 def _priority(pod: Pod, config: KoordinatorConfig) -> int:
     if pod.priority or not config.priority_transformer:
         return pod.priority or 0
-    qos = pod.labels.get("koordinator.sh/qosClass")
-    best_effort = qos == "BE" or (qos not in ("SYSTEM", "LSE", "LSR", "LS") and pod.qos == "BestEffort")
-    by_qos = _CLASS_PRIORITIES["koord-batch" if best_effort else "koord-prod"]
+    by_qos = _CLASS_PRIORITIES[BATCH if qos(pod) == "BE" else PROD]
     return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from koordui.core.quantity import format_quantity
-from koordui.core.resources import format_resources
+from koordui.core.resources import format_fields, format_resources
 from quotas.engine.admission import PodAdmission
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation
@@ -11,20 +11,15 @@ from quotas.engine.status import QuotaStatus
 from quotas.engine.suggestions import Adjustment
 
 Json = dict[str, Any]
-_STATUS_FIELDS = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
 
 
 def status_json(status: QuotaStatus) -> Json:
-    return {name: format_resources(getattr(status, name)) for name in _STATUS_FIELDS}
+    names = ("request", "used", "runtime", "non_preemptible_request", "non_preemptible_used")
+    return {name: format_resources(getattr(status, name)) for name in names}
 
 
 def admission_json(admission: PodAdmission, budget: PodAdmission | None) -> Json:
-    fields = {
-        "quota": admission.quota,
-        "rule": admission.rule,
-        "admitted": admission.admitted,
-        "reason": admission.reason,
-    }
+    fields = {name: getattr(admission, name) for name in ("quota", "rule", "admitted", "reason")}
     return fields | ({"within_budget": budget.admitted, "budget_reason": budget.reason} if budget else {})
 
 
@@ -45,15 +40,9 @@ def derivation_json(derivation: dict[str, list[RuntimeShare]]) -> Json:
     return {resource: [_share_json(share, resource) for share in shares] for resource, shares in derivation.items()}
 
 
-def _quantities(record: object, resource: str, names: tuple[str, ...]) -> Json:
-    return {
-        name: None if (amount := getattr(record, name)) is None else format_quantity(amount, resource) for name in names
-    }
-
-
 def _cause_json(cause: Cause) -> Json:
     resource = cause.shortfall.resource
-    quantities = _quantities(cause.shortfall, resource, ("limit", "used", "asked", "missing"))
+    quantities = format_fields(cause.shortfall, resource, "limit", "used", "asked", "missing")
     return {
         "binding": cause.binding,
         "quota": cause.quota,
@@ -64,14 +53,14 @@ def _cause_json(cause: Cause) -> Json:
 
 
 def _adjustment_json(adjustment: Adjustment) -> Json:
-    quantities = _quantities(adjustment, adjustment.resource, ("before", "after"))
+    quantities = format_fields(adjustment, adjustment.resource, "before", "after")
     return {"quota": adjustment.quota, "field": f"{adjustment.field}.{adjustment.resource}", **quantities}
 
 
 def _share_json(share: RuntimeShare, resource: str) -> Json:
     return {
         "quota": share.quota,
-        **_quantities(share, resource, ("available", "min", "scaled_min", "max", "request", "weight", "runtime")),
+        **format_fields(share, resource, "available", "min", "scaled_min", "max", "request", "weight", "runtime"),
         "lenders": {lender.quota: format_quantity(lender.amount, resource) for lender in share.lenders},
         "borrowers": {borrower.quota: format_quantity(borrower.amount, resource) for borrower in share.borrowers},
         "message": share.message,

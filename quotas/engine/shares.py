@@ -2,23 +2,12 @@
 
 from collections.abc import Sequence
 
-from koordui.core.quantity import MILLI, UNIT
-
-_HALF = 2**63
-
-
-def step_of(resource: str) -> int:
-    """The smallest amount that the scheduler counts: a millicore of cpu, or a whole unit of any other resource."""
-    return MILLI if resource == "cpu" else UNIT
-
-
-def _wrap(value: int) -> int:
-    return (value + _HALF) % (2 * _HALF) - _HALF
+from noderesources.engine.go_arithmetic import INT64, wrap_int64
 
 
 def to_steps(amounts: Sequence[int], step: int) -> list[int]:
     """Rounds up, and overflows at 64 bits as Go does. The overflow gives the default quota a cpu weight of -600."""
-    return [count if (count := -(-amount // step)) < _HALF else _wrap(count) for amount in amounts]
+    return [count if (count := -(-amount // step)) < INT64 else wrap_int64(count) for amount in amounts]
 
 
 def scale_mins(mins: list[int], available: int, step: int) -> list[int]:
@@ -47,7 +36,7 @@ def divide(
     rest = available - sum(runtimes)
     while rest > 0 and unsatisfied:
         competing = [weights[index] for index in unsatisfied]
-        total_weight = _wrap(sum(competing))
+        total_weight = wrap_int64(sum(competing))
         if total_weight <= 0:
             break
         shares = (_largest_remainder if exact else _nearest)(rest, competing, total_weight)

@@ -5,16 +5,17 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
+from koordui.core.quantity import step_of
 from koordui.core.resources import Resources, add_to, max_resources, subtract, total
 from quotas.engine.demand import Demand, cluster_total, sum_demand
 from quotas.engine.records import BUILT_IN, DEFAULT, IGNORE_DEFAULT_TREE, ROOT, SYSTEM, Quota
-from quotas.engine.shares import divide, scale_mins, step_of, to_steps
+from quotas.engine.shares import divide, scale_mins, to_steps
 from quotas.engine.tree import QuotaTree, build_tree, tree_id
 
 
@@ -24,22 +25,22 @@ class QuotaStatus(Struct, gc=False):
     quota: Quota
     pods: int = 0
     pending: int = 0
-    child_request: Resources = field(default_factory=dict)
+    child_request: Resources = {}
     """What the quota's own pods and its children request."""
-    request: Resources = field(default_factory=dict)
+    request: Resources = {}
     """`child_request`, raised to min if the quota does not lend."""
-    limited: Resources = field(default_factory=dict)
+    limited: Resources = {}
     """`request` capped at max. This is what the quota requests from its parent."""
-    used: Resources = field(default_factory=dict)
-    non_preemptible_request: Resources = field(default_factory=dict)
-    non_preemptible_used: Resources = field(default_factory=dict)
-    allocated: Resources = field(default_factory=dict)
+    used: Resources = {}
+    non_preemptible_request: Resources = {}
+    non_preemptible_used: Resources = {}
+    allocated: Resources = {}
     """This and `guaranteed` are empty unless the feature gate ``ElasticQuotaGuaranteeUsage`` is on."""
-    guaranteed: Resources = field(default_factory=dict)
+    guaranteed: Resources = {}
     lends: bool = True
-    weight: Resources = field(default_factory=dict)
-    scaled_min: Resources = field(default_factory=dict)
-    runtime: Resources = field(default_factory=dict)
+    weight: Resources = {}
+    scaled_min: Resources = {}
+    runtime: Resources = {}
     """Empty for built-in and detached quotas, and with ``enableRuntimeQuota`` off. A missing resource is unlimited."""
 
 

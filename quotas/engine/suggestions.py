@@ -13,11 +13,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.quantity import UNIT, format_quantity, is_bytes
+from koordui.core.quantity import UNIT, format_quantity, is_bytes, step_of
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
-from quotas.engine.shares import step_of
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import with_descendants
 
@@ -52,8 +51,7 @@ def suggest(state: SchedulerState, charge: QuotaCharge, found: list[Shortfall]) 
         return None
     edits: EditedQuotas = {}
     for resource in sorted({shortfall.resource for shortfall in found}):
-        extended = _ResourceSearch(state, charge, pods_quota, resource, edits).run()
-        if extended is None:
+        if (extended := _ResourceSearch(state, charge, pods_quota, resource).run(edits)) is None:
             return None
         edits = extended
     edits = {name: quota for name, quota in edits.items() if quota != quotas[name]}
@@ -70,22 +68,23 @@ def suggest(state: SchedulerState, charge: QuotaCharge, found: list[Shortfall]) 
 class _ResourceSearch:
     """Looks for edits of one resource, on top of those already chosen for others."""
 
-    def __init__(
-        self, state: SchedulerState, charge: QuotaCharge, name: str, resource: str, chosen: EditedQuotas
-    ) -> None:
-        self.state, self.charge, self.name, self.resource, self.chosen = state, charge, name, resource, chosen
+    def __init__(self, state: SchedulerState, charge: QuotaCharge, name: str, resource: str) -> None:
+        self.state, self.charge, self.name, self.resource = state, charge, name, resource
         self.lineage = state.tree.lineage(name)
         self.step = 2**20 * UNIT if is_bytes(resource) else step_of(resource)
         checked = self.lineage if state.config.enable_check_parent_quota and resource in charge.request else [name]
         asked = charge.request.get(resource, 0)
         self.needs = {
-            member: self._in_scheduler_steps(state.statuses[member].used.get(resource, 0) + asked) for member in checked
+            member: _round_up(state.statuses[member].used.get(resource, 0) + asked, step_of(resource))
+            for member in checked
         }
 
-    def run(self) -> EditedQuotas | None:
-        if not self._cluster_can_hold():
-            return None
-        base = dict(self.chosen)
+    def run(self, chosen: EditedQuotas) -> EditedQuotas | None:
+        if self.state.has_runtime(self.name):
+            available = self.state.top_pool(self.name).available.get(self.resource, 0)
+            if self.needs[self.name] > _round_up(available, step_of(self.resource)):
+                return None
+        base = dict(chosen)
         for shortfall in self._shortfalls(base):
             if shortfall.check == "min":
                 self._raise_mins(base, {self.name: _round_up(shortfall.need, self.step)})
@@ -134,12 +133,6 @@ class _ResourceSearch:
             return max(promised - self._get(quotas, name, "min"), 0)
 
         return all(overdrawn(edits, member) <= overdrawn({}, member) for member in {*edits, *self.lineage})
-
-    def _cluster_can_hold(self) -> bool:
-        if not self.state.has_runtime(self.name):
-            return True
-        available = self.state.top_pool(self.name).available.get(self.resource, 0)
-        return self.needs[self.name] <= self._in_scheduler_steps(available)
 
     def _bisect(self, strategy: Callable[[int], EditedQuotas], upper_bound: int) -> EditedQuotas | None:
         """Finds the smallest amount for which the strategy's edits admit the pods, and returns those edits."""
@@ -250,16 +243,12 @@ class _ResourceSearch:
         return lowered
 
     def _recompute(self, edits: EditedQuotas, resources: tuple[str, ...]) -> list[QuotaStatus]:
-        return recompute_lineage(
-            self.state, self.name, self.charge.request if self.charge.new else {}, edits, resources
-        )
+        extra = self.charge.request if self.charge.new else {}
+        return recompute_lineage(self.state, self.name, extra, edits, resources)
 
     def _shortfalls(self, edits: EditedQuotas) -> list[Shortfall]:
         found = shortfalls(self.state, self.charge, self._recompute(edits, (self.resource,)))
         return [shortfall for shortfall in found if shortfall.resource == self.resource]
-
-    def _in_scheduler_steps(self, amount: int) -> int:
-        return _round_up(amount, step_of(self.resource))
 
     def _quota(self, edits: EditedQuotas, name: str) -> Quota:
         return edits.get(name) or self.state.tree.quotas[name]

@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
 from quotas.engine.demand import DemandKey
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
@@ -29,10 +30,7 @@ def parents_of(quotas: Iterable[Quota]) -> dict[str, str]:
 
 def children_by_parent(parents: Parents) -> dict[str, list[str]]:
     """The children of each quota that has any, sorted by name."""
-    children: dict[str, list[str]] = {}
-    for name in sorted(parents):
-        children.setdefault(parents[name], []).append(name)
-    return children
+    return grouped((parents[name], name) for name in sorted(parents))
 
 
 def lineage(name: str, parents: Parents) -> list[str]:

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 from koordui.core.manifests import Manifest
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
-from koordui.core.problems import Problem
+from koordui.core.problems import MAX_PROBLEMS, Problem
 from koordui.core.quantity import UNIT, Quantity, QuantityError, format_quantity, is_bytes, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, GPU, MID_CPU, MID_MEMORY, RENAMES
 from koordui.core.units import humanize, scaled, unit_of
@@ -40,7 +41,7 @@ def typos_in_quota(quota: Quota) -> Iterator[Problem]:
                 f"Did you mean {intended}?"
             )
             yield Problem("suspicious_resource", quota.name, field, message)
-    for side, quantities in (("min", quota.spec.min), ("max", quota.spec.max)):
+    for side, quantities in quota.spec.limits.items():
         for resource, quantity in quantities.items():
             if advice := _quantity_advice(BATCH_RENAMES.get(resource, resource), str(quantity).strip()):
                 words = describe_quantity(resource, quantity)
@@ -124,7 +125,6 @@ def _quantity_advice(resource: str, text: str) -> str:
     return ""
 
 
-_SECTIONS = ("labels", "annotations")
 _QUOTA_PREFIX = "quota.scheduling.koordinator.sh"
 _ON_QUOTAS = dict.fromkeys(records.OWNED_LABELS, "labels") | dict.fromkeys(
     (
@@ -170,20 +170,18 @@ _ON_OTHER_KINDS = {
 }
 """Whether each key belongs in ``labels`` or ``annotations``. Empty means that this is not checked."""
 _KEYS_BY_KIND = {records.ELASTIC_QUOTA.name: _ON_QUOTAS, records.QUOTA_PROFILE.name: _ON_PROFILES}
-_MAX_WARNINGS = 100
 
 
 def unread_metadata(manifests: Iterable[Manifest]) -> list[Problem]:
     """Warns about labels and annotations that look like Koordinator's, but that it does not read. Raises Invalid."""
-    warnings: list[Problem] = []
-    for manifest in manifests:
-        for path, keys, section, known in _key_sets(manifest):
-            for key in keys:
-                if message := _unread_key_message(key, section, known):
-                    warnings.append(manifest.problem("unread_metadata", f"{path}.{key[:320]}", message))
-                if len(warnings) == _MAX_WARNINGS:
-                    return warnings
-    return warnings
+    warnings = (
+        manifest.problem("unread_metadata", f"{path}.{key[:320]}", message)
+        for manifest in manifests
+        for path, keys, section, known in _key_sets(manifest)
+        for key in keys
+        if (message := _unread_key_message(key, section, known))
+    )
+    return list(islice(warnings, MAX_PROBLEMS))
 
 
 def _unread_key_message(key: str, section: str, known: Mapping[str, str]) -> str:
@@ -199,22 +197,20 @@ def _unread_key_message(key: str, section: str, known: Mapping[str, str]) -> str
     intended = [by_name[close] for close in get_close_matches(name.lower(), by_name, 1, 0.8)]
     if intended and known is _ON_OTHER_KINDS:
         # The same name can occur under several prefixes, so pick the closest whole key.
-        intended = get_close_matches(
-            key[:320], [other for other in known if other.endswith(intended[0].split("/")[1])], 1, 0
-        )
+        same_name = [other for other in known if other.endswith(intended[0].split("/")[1])]
+        intended = get_close_matches(key[:320], same_name, 1, 0)
     # Koordinator's manual has people choose labels such as koordinator.sh/enable-colocation for their own selectors.
     if known is _ON_OTHER_KINDS and prefix == "koordinator.sh" and not intended:
         return ""
-    return f"Koordinator does not read this {section[:-1]} here." + (
-        f" Did you mean {intended[0]}?" if intended else ""
-    )
+    hint = f" Did you mean {intended[0]}?" if intended else ""
+    return f"Koordinator does not read this {section[:-1]} here.{hint}"
 
 
 def _key_sets(manifest: Manifest) -> Iterator[tuple[str, Iterable[str], str, Mapping[str, str]]]:
     """The path, keys and section of each set of labels or annotations, with the keys that Koordinator reads there."""
     content, known = manifest.content(), _KEYS_BY_KIND.get(manifest.kind, _ON_OTHER_KINDS)
     for path in ("metadata", "spec.template.metadata", "spec.jobTemplate.spec.template.metadata"):
-        for section in _SECTIONS:
+        for section in ("labels", "annotations"):
             yield f"{path}.{section}", _mapping_at(content, f"{path}.{section}"), section, known
     if manifest.kind == records.QUOTA_PROFILE.name:
         yield "spec.quotaLabels", _mapping_at(content, "spec.quotaLabels"), "labels", _ON_QUOTAS

@@ -212,11 +212,8 @@ class WebhookRules:
             yield from self.deletion(before) if before else ()
             return
         moved = before is None or before.parent != after.parent
-        if (
-            moved
-            and self.topology.children[after.name]
-            and self.topology.depths([after.name]).get(after.name) == tree.IN_CYCLE
-        ):
+        name, topology = after.name, self.topology
+        if moved and topology.children[name] and topology.depths([name]).get(name) == tree.IN_CYCLE:
             yield cycle_error(after)
         if is_checked(before, after):
             yield from self.write(before, after, before.namespaces if before else ())
@@ -375,17 +372,13 @@ class WebhookRules:
         for resource in sorted({*totals.max_keys, *quota.spec.max}):
             if resource not in quota.spec.max and totals.max_keys[resource]:
                 others = listed(child.name for child in self._children(quota) if resource in child.spec.max)
-                yield self._max_keys_differ(
-                    name, resource, f"{name} has no max for {resource}, but some of its children have one ({others})."
-                )
+                fact = f"{name} has no max for {resource}, but some of its children have one ({others})."
+                yield self._max_keys_differ(name, resource, fact)
             elif resource in quota.spec.max and totals.max_keys[resource] < required:
                 others = listed(child.name for child in self._children(quota) if resource not in child.spec.max)
-                yield self._max_keys_differ(
-                    name, resource, f"{name} has a max for {resource}, but some of its children have none ({others})."
-                )
-        for resource in sorted(
-            resource for resource, count in totals.min_keys.items() if count and resource not in quota.spec.min
-        ):
+                fact = f"{name} has a max for {resource}, but some of its children have none ({others})."
+                yield self._max_keys_differ(name, resource, fact)
+        for resource in sorted((+totals.min_keys).keys() - quota.spec.min.keys()):
             others = listed(child.name for child in self._children(quota) if resource in child.spec.min)
             message = f"{name} needs a min for {resource}, because some of its children have one ({others})."
             yield Problem("min_keys_differ", name, f"min.{resource}", message)

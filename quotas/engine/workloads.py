@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from koordui.core.grouping import grouped
 from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
@@ -31,9 +32,8 @@ def workload_name(pod: Pod) -> str:
 
 def group_pods(pods: Iterable[Pod]) -> list[Workload]:
     """Groups pods by gang or else by owner, sorted by name. A workload is listed once for each of its quota labels."""
-    groups: dict[tuple[str, str, str], list[Pod]] = {}
-    for pod in sorted(pods, key=lambda pod: pod.name):
-        groups.setdefault((pod.namespace, workload_name(pod), pod.quota_label), []).append(pod)
+    by_name = sorted(pods, key=lambda pod: pod.name)
+    groups = grouped(((pod.namespace, workload_name(pod), pod.quota_label), pod) for pod in by_name)
     return [Workload(namespace, name, members) for (namespace, name, _), members in sorted(groups.items())]
 
 
@@ -59,9 +59,8 @@ def pod_from_manifest(manifest: Mapping[str, Any]) -> tuple[Pod, int]:
     """The pending pod that a workload's manifest would create, and how many of them at once. Raises Invalid."""
     kind = manifest.get("kind") or "Pod"
     if kind not in WORKLOAD_KINDS:
-        raise _invalid(
-            "kind", f"Expected a {', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}, but the kind is {kind!r}."
-        )
+        kinds = f"{', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}"
+        raise _invalid("kind", f"Expected a {kinds}, but the kind is {kind!r}.")
     try:
         template, replicas = (msgspec.convert(manifest, _PodTemplate), 1) if kind == "Pod" else _unwrap(manifest)
         spec = {key: value for key, value in (template.spec or {}).items() if key != "nodeName"}

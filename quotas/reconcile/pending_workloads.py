@@ -1,13 +1,12 @@
 """Keeps the `PendingWorkload` rows current. A workload is checked again only if its pods or its limits change."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from koordui.cluster.models import Cluster
 from koordui.core.digests import digest
-from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
-from quotas.engine.admission import PodAdmission, charge_for, check_charge, lineage_statuses
+from quotas.engine.admission import admit
 from quotas.engine.demand import DemandKey, demand_key, request_of
 from quotas.engine.status import SchedulerState
 from quotas.engine.workloads import Workload, group_pods
@@ -64,15 +63,10 @@ def _limits(state: SchedulerState, key: DemandKey) -> object:
     return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, checked
 
 
-def _check(state: SchedulerState, pods: Sequence[Pod]) -> PodAdmission:
-    charge = charge_for(state, pods)
-    return check_charge(state, charge, lineage_statuses(state, charge))
-
-
 def _row(snapshot: Snapshot, workload: Workload, limits_digest: str) -> tuple[object, ...]:
     state, decorated, pods = snapshot.state, snapshot.decorated, workload.pods
     decorated_pods = [decorators().pod(pod) for pod in pods] if decorated else pods
-    admission, budget = _check(state, pods), decorated and _check(decorated, decorated_pods)
+    admission, budget = admit(state, *pods), decorated and admit(decorated, *decorated_pods)
     pod_sets: dict[str, PodSetAdmission] = {}
     for pod, decorated_pod in zip(pods, decorated_pods, strict=True):
         pod_set = to_json(
@@ -83,7 +77,7 @@ def _row(snapshot: Snapshot, workload: Workload, limits_digest: str) -> tuple[ob
         )
         if pod_set not in pod_sets:
             pod_sets[pod_set] = PodSetAdmission(
-                [], _check(state, [pod]), _check(decorated, [decorated_pod]) if decorated else None
+                [], admit(state, pod), admit(decorated, decorated_pod) if decorated else None
             )
         pod_sets[pod_set].pods.append(pod.name)
     since = min(filter(None, (pod.created for pod in pods)), default=None)

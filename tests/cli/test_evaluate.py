@@ -8,8 +8,8 @@ import yaml
 from koordui.cli import main
 from koordui.sandbox.resources import manifest
 from noderesources.engine.names import RESOURCE_STATUS
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine import records
-from quotas.engine.gpu_model import MODEL_LABEL
 from tests.builders import node, pod, quota
 
 NOW = "2027-01-01T12:00:00Z"
@@ -186,9 +186,9 @@ def test_a_bad_node_policy_is_refused(evaluate):
 def test_a_decorator_adds_a_second_verdict(evaluate):
     gpu = "nvidia.com/gpu"
     state = [
-        node("n1", allocatable={gpu: 8}, labels={MODEL_LABEL: "A100"}),
+        node("n1", allocatable={gpu: 8}, labels={GPU_MODEL: "A100"}),
         quota("a", max={gpu: 8}, annotations={records.BUDGETS: '{"A100": 1}'}),
-        pod("p", quota="a", requests={gpu: 2}, spec={"nodeSelector": {MODEL_LABEL: "A100"}}),
+        pod("p", quota="a", requests={gpu: 2}, spec={"nodeSelector": {GPU_MODEL: "A100"}}),
     ]
     result = evaluate(state, "--decorator", "gpu-model")[1]["pods"]["default/p"]
     assert (result["admitted"], result["within_budget"]) == (True, False)

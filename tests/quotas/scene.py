@@ -1,6 +1,6 @@
 """A small cluster with one of everything that the read side shows."""
 
-from quotas.engine.gpu_model import MODEL_LABEL
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.records import BUDGETS
 from tests.builders import node, pod, quota
 
@@ -15,7 +15,7 @@ def limits(cpu):
 
 def build(mirror):
     """`vision` is at its max with a job waiting, `speech` lends, and `ledger` is over its runtime."""
-    a100 = {MODEL_LABEL: "A100"}
+    a100 = {GPU_MODEL: "A100"}
     for manifest in (
         node("n1", allocatable=limits(TOTAL), labels=a100),
         quota("research", is_parent=True, min=40, max=limits(60)),

@@ -2,9 +2,9 @@ import random
 import time
 
 from koordui.cluster.watches import NODES, PODS
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.admission import admit
 from quotas.engine.demand import is_pending
-from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
 from quotas.models import PendingWorkload, PodRequestSum, Quota
@@ -42,7 +42,7 @@ def assert_rows_equal_a_fresh_computation(cluster):
 
 def random_manifest(dice):
     kind, number = dice.choice(["quota", "pod", "pod", "node"]), dice.randrange
-    model = {MODEL_LABEL: dice.choice(["A100", "H100"])}
+    model = {GPU_MODEL: dice.choice(["A100", "H100"])}
     if kind == "node":
         return node(f"n{number(3)}", allocatable={"cpu": number(20)} | dice.choice([{}, {GPU: 4}]), labels=model)
     if kind == "quota":

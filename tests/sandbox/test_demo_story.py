@@ -18,7 +18,7 @@ from noderesources.engine.calculation import calculate_node
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
-from quotas.engine.admission import admit, charge_for, check_charge, lineage_statuses
+from quotas.engine.admission import admit
 from quotas.engine.defects import defects
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 from quotas.engine.status import compute_from
@@ -143,8 +143,7 @@ def test_one_team_alone_is_over_its_limit(cluster):
 def test_each_member_of_the_gang_fits_but_the_job_does_not(cluster):
     gang = cluster.pending[teams.GANG]
     assert [admit(cluster.state, pod).admitted for pod in gang] == [True] * 4
-    ask = charge_for(cluster.state, gang)
-    assert not check_charge(cluster.state, ask, lineage_statuses(cluster.state, ask)).admitted
+    assert not admit(cluster.state, *gang).admitted
 
 
 @pytest.mark.parametrize(

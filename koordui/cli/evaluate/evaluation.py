@@ -20,6 +20,7 @@ from noderesources.engine.checks import policy_defects
 from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
+from quotas.engine import decorators
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
 from quotas.engine.demand import DemandKey
@@ -94,9 +95,8 @@ class _AppliedCluster(ClusterState):
     def __init__(self, before: _Cluster, applied: _Cluster, now: float) -> None:
         self.before, self.applied, self.all_pods = before, applied, applied.objects.all(POD)
         self.config, self.now, self.quotas = applied.config, now, applied.quotas
-        self.pod_locations = PodLocations(
-            {pod.quota_label for pod in self.all_pods}, {pod.namespace for pod in self.all_pods}
-        )
+        labels, namespaces = {pod.quota_label for pod in self.all_pods}, {pod.namespace for pod in self.all_pods}
+        self.pod_locations = PodLocations(labels, namespaces)
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> list[Pod]:
         return self.all_pods
@@ -130,7 +130,9 @@ def evaluate(given: EvaluationInput) -> Evaluation:
 
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
     pending = check_pending_pods(state, pods, now, list(filter(is_workload, given.applied)), given.explain)
-    validation.warnings += pending.check_budgets(given.decorators, cluster.quotas, pods, cluster.nodes, config, now)
+    if chain := decorators.load(given.decorators):
+        pending.check_budgets(chain, chain.compute(cluster.quotas, pods, cluster.nodes, config, now))
+    validation.warnings += chain.problems
     reviewer = WorkloadReviewer(state, cluster.objects, [*given.present, *given.applied])
     validation.warnings += dict.fromkeys(
         problem for workload in (*pending.applied, *pending.existing) for problem in reviewer.review(workload)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_used, is_workload, kind_of
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
+from koordui.core.grouping import grouped
 from koordui.core.manifests import Manifest
 from koordui.core.pods import POD
 from koordui.core.problems import Problem, ValidationResult
@@ -22,10 +23,8 @@ def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Proble
         if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
             message = f"This object is skipped, because Koordinator reads only {ELASTIC_QUOTA.api_version}."
             yield manifest.problem("skipped", "apiVersion", message)
-    names: dict[str, list[str]] = {}
-    for manifest in applied:
-        if manifest.kind != ELASTIC_QUOTA.name and not is_used(manifest):
-            names.setdefault(_title(manifest), []).append(manifest.name[:253] or "without a name")
+    unused = (manifest for manifest in applied if manifest.kind != ELASTIC_QUOTA.name and not is_used(manifest))
+    names = grouped((_title(manifest), manifest.name[:253] or "without a name") for manifest in unused)
     if names:
         objects = "; ".join(f"{title} {listed(names[title])}" for title in sorted(names))
         yield Problem("skipped", "", "", f"These applied objects are skipped and get no quota check: {objects}.")

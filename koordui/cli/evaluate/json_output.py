@@ -5,14 +5,11 @@ from msgspec.structs import replace
 from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
 from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
-from koordui.core.pods import Pod
 from koordui.core.resources import format_resources
 from noderesources.engine.pinning import format_pinned_pods
-from quotas.engine import serialization
-from quotas.engine.admission import PodAdmission
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
-from quotas.engine.serialization import Json
+from quotas.engine.serialization import Json, admission_json, derivation_json, explanation_json, status_json
 from quotas.engine.status import QuotaStatus
 from quotas.engine.webhook import limits_as_text
 
@@ -21,14 +18,17 @@ def report(evaluation: Evaluation) -> Json:
     validation, pending = evaluation.validation, evaluation.pending
     return {
         "quotas": {name: _quota(status) for name, status in evaluation.state.statuses.items()},
-        "pods": {pod.key: _pod(pod, admission, pending.budgets.get(pod.key)) for pod, admission in pending.pods},
+        "pods": {
+            pod.key: admission_json(admission, pending.budgets.get(pod.key)) | {"scheduler_message": pod.unscheduled}
+            for pod, admission in pending.pods
+        },
         "pending": [
             _workload(workload) | {"pods": [pod.key for pod in workload.pods]} for workload in pending.existing
         ],
         "workloads": [_workload(workload) for workload in pending.applied],
         "revoked": {name: [pod.key for pod in pods] for name, pods in evaluation.revoked.items()},
         "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
-        "derivations": {name: serialization.derivation_json(shares) for name, shares in evaluation.derivations.items()},
+        "derivations": {name: derivation_json(shares) for name, shares in evaluation.derivations.items()},
         "change": _change(evaluation.change) if evaluation.change else None,
         "errors": validation.errors,
         "harms": validation.harms,
@@ -44,7 +44,7 @@ def _quota(status: QuotaStatus) -> Json:
         "is_parent": quota.is_parent,
         "min": format_resources(quota.min),
         "max": format_resources(quota.max),
-        **serialization.status_json(status),
+        **status_json(status),
     }
 
 
@@ -61,12 +61,8 @@ def _node(node: EvaluatedNode) -> Json:
     }
 
 
-def _pod(pod: Pod, admission: PodAdmission, budget: PodAdmission | None) -> Json:
-    return serialization.admission_json(admission, budget) | {"scheduler_message": pod.unscheduled}
-
-
 def _workload(workload: CheckedWorkload) -> Json:
-    return {"name": workload.name, **serialization.explanation_json(workload.explanation, workload.budget)}
+    return {"name": workload.name, **explanation_json(workload.explanation, workload.budget)}
 
 
 def _change(accepted: AcceptedChange) -> Json:

@@ -5,35 +5,33 @@ from itertools import islice
 from typing import Any
 
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.grouping import grouped
 from koordui.core.installation import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
 from koordui.core.kinds import Kind, R
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD, Pod
-from koordui.core.problems import Invalid
+from koordui.core.problems import MAX_PROBLEMS, Invalid
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 
-_NAMESPACED: tuple[Kind[Any], ...] = (POD, ELASTIC_QUOTA, QUOTA_PROFILE)
-KINDS = {kind.name: kind for kind in (*_NAMESPACED, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)}
-_NAMESPACED_NAMES = {kind.name for kind in _NAMESPACED}
+KINDS: dict[str, Kind[Any]] = {
+    kind.name: kind
+    for kind in (POD, ELASTIC_QUOTA, QUOTA_PROFILE, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)
+}
+_NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name}
 _KOORDINATOR_OBJECTS = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
 WORKLOAD_VERSIONS = dict.fromkeys(("Job", "CronJob"), "batch/v1") | dict.fromkeys(
     ("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"
 )
-_MAX_PROBLEMS = 100
 
 
 def kind_of(manifest: Manifest) -> Kind[Any] | None:
     """None for an object that the engines do not read."""
-    kind = KINDS.get(manifest.kind)
-    return (
-        kind
-        if kind and manifest.is_a(kind) and manifest.name in _KOORDINATOR_OBJECTS.get(kind.name, (manifest.name,))
-        else None
-    )
+    kind, names = KINDS.get(manifest.kind), _KOORDINATOR_OBJECTS.get(manifest.kind)
+    return kind if kind and manifest.is_a(kind) and (names is None or manifest.name in names) else None
 
 
 def is_workload(manifest: Manifest) -> bool:
@@ -52,15 +50,15 @@ class ObjectStore:
     def __init__(self, manifests: list[Manifest], base: "ObjectStore | None" = None) -> None:
         """Raises Invalid."""
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
-        problems = list(islice(misspelt_kinds(manifests, KINDS), _MAX_PROBLEMS))
+        problems = list(islice(misspelt_kinds(manifests, KINDS), MAX_PROBLEMS))
         for manifest in manifests:
-            if len(problems) < _MAX_PROBLEMS and (kind := kind_of(manifest)):
+            if len(problems) < MAX_PROBLEMS and (kind := kind_of(manifest)):
                 try:
                     record = manifest.read(kind)
                 except Invalid as error:
                     problems += error.problems
                     continue
-                key = f"{record.namespace}/{record.name}" if kind.name in _NAMESPACED_NAMES else manifest.name
+                key = f"{record.namespace}/{record.name}" if kind.name in _NAMESPACED else manifest.name
                 self._records[kind.name][key] = record
         if problems:
             raise Invalid(problems)
@@ -83,20 +81,11 @@ class ObjectStore:
         return KoordinatorConfig().with_options({**found, **options})
 
     def pods_by_node(self) -> dict[str, list[Pod]]:
-        by_node: dict[str, list[Pod]] = {}
-        for pod in self.all(POD):
-            by_node.setdefault(pod.node, []).append(pod)
-        return by_node
+        return grouped((pod.node, pod) for pod in self.all(POD))
 
     def node_inputs(self) -> list[NodeInputs]:
-        by_node = self.pods_by_node()
+        pods, get = self.pods_by_node(), self.get
         return [
-            build_inputs(
-                node,
-                by_node.get(name, ()),
-                self.get(NODE_METRIC, name),
-                self.get(DEVICE, name),
-                self.get(TOPOLOGY, name),
-            )
+            build_inputs(node, pods.get(name, ()), get(NODE_METRIC, name), get(DEVICE, name), get(TOPOLOGY, name))
             for name, node in sorted(self._records[NODE.name].items())
         ]

@@ -4,16 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
-from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
-from quotas.engine import decorators
 from quotas.engine.admission import PodAdmission, admit, admit_new
+from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending, sum_demand
 from quotas.engine.explanations import Explanation, explain, explain_new
-from quotas.engine.records import Quota
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.workloads import group_pods, pod_from_manifest
 
@@ -43,25 +40,13 @@ class PendingPods:
     budgets: dict[str, PodAdmission] = field(default_factory=dict)
     """For each pod, the result of the quota check on the decorated objects."""
 
-    def check_budgets(
-        self,
-        names: Sequence[str],
-        quotas: list[Quota],
-        pods: list[Pod],
-        nodes: list[Node],
-        config: KoordinatorConfig,
-        now: float,
-    ) -> list[Problem]:
-        """If there are decorators, repeats the quota check on the decorated objects. Returns their failures."""
-        chain = decorators.load(names)
-        if chain:
-            state = chain.compute(quotas, pods, nodes, config, now)
-            self.budgets = {pod.key: admit(state, chain.pod(pod)) for pod, _ in self.pods}
-            for workload in self.existing:
-                workload.budget = explain(state, list(map(chain.pod, workload.pods)), search=False).admission
-            for workload in self.applied:
-                workload.budget = admit_new(state, chain.pod(workload.pods[0]), workload.explanation.pods)
-        return chain.problems
+    def check_budgets(self, chain: Decorators, state: SchedulerState) -> None:
+        """Repeats the quota check on the decorated objects. `state` is the one that `chain` computed."""
+        self.budgets = {pod.key: admit(state, chain.pod(pod)) for pod, _ in self.pods}
+        for workload in self.existing:
+            workload.budget = admit(state, *map(chain.pod, workload.pods))
+        for workload in self.applied:
+            workload.budget = admit_new(state, chain.pod(workload.pods[0]), workload.explanation.pods)
 
 
 def check_pending_pods(

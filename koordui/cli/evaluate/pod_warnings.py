@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from koordui.cli.evaluate.objects import ObjectStore
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG
+from koordui.core.grouping import grouped
 from koordui.core.installation import SCHEDULER, scheduler_names
 from koordui.core.kinds import ApiStruct, Metadata
 from koordui.core.manifests import Manifest
@@ -61,12 +62,10 @@ class WorkloadReviewer:
         self.profiles = {
             manifest.name: _profile(manifest) for manifest in manifests if manifest.kind == "ClusterColocationProfile"
         }
-        self.overusing: dict[str, list[str]] = {}
+        leaves = (name for name in state.statuses if name not in state.tree.children and state.has_runtime(name))
+        over = (name for name in leaves if overuse(state, state.statuses[name]))
+        self.overusing = grouped((ancestor, name) for name in over for ancestor in state.tree.lineage(name)[1:])
         """For each quota, the leaves below it that use more than their limit."""
-        for name, status in state.statuses.items():
-            if name not in state.tree.children and state.has_runtime(name) and overuse(state, status):
-                for ancestor in state.tree.lineage(name)[1:]:
-                    self.overusing.setdefault(ancestor, []).append(name)
 
     def review(self, workload: CheckedWorkload) -> Iterator[Problem]:
         """Replaces advice that would not help, and yields warnings that say why."""
@@ -156,9 +155,8 @@ class WorkloadReviewer:
             outcome = f"The quota has room for {fitting:,}, so the gang can start with those while the rest wait."
         else:
             outcome = f"The quota has room for {fitting:,}, so no pod starts."
-        yield Problem(
-            "gang_minimum", workload.name, "", f"The gang needs {counted(min_available, 'pod')} to start. {outcome}"
-        )
+        message = f"The gang needs {counted(min_available, 'pod')} to start. {outcome}"
+        yield Problem("gang_minimum", workload.name, "", message)
 
     def _held_by_borrowers(self, workload: CheckedWorkload) -> Iterator[Problem]:
         admission, state = workload.explanation.admission, self.state

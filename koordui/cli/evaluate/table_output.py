@@ -9,11 +9,11 @@ from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
 from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.problems import Problem
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, Resources
+from koordui.core.resources import GPU, Resources
 from koordui.core.units import humanize, title_of
 from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues
-from noderesources.engine.names import RDMA
+from noderesources.engine.names import COLOCATED_RESOURCES, RDMA
 from noderesources.engine.preview import NodeChange
 from quotas.engine.amounts import format_amounts
 from quotas.engine.conditions import borrowed, lent, overuse
@@ -26,9 +26,9 @@ Lines = Iterator[str]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _QUOTA_HEADER = ("QUOTA", "RESOURCE", "MIN", "MAX", "REQUEST", "USED", "NON-PREEMPTIBLE", "RUNTIME", "NOTE")
-_NODE_COLUMNS = {
-    **{name: title_of(name).upper() for name in ("cpu", "memory", MID_CPU, MID_MEMORY, BATCH_CPU, BATCH_MEMORY)},
-    **{name: name for name in (GPU, RDMA)},
+_NODE_COLUMNS = {name: title_of(name).upper() for name in ("cpu", "memory", *COLOCATED_RESOURCES)} | {
+    GPU: GPU,
+    RDMA: RDMA,
 }
 
 
@@ -239,7 +239,7 @@ def _steps(steps: list[PlanStep]) -> Lines:
 
 def _spec_fields(spec: Spec) -> dict[str, str]:
     fields = {key.rpartition("/")[2]: value for key, value in (spec.labels | spec.annotations).items()}
-    for side, quantities in (("min", spec.min), ("max", spec.max)):
+    for side, quantities in spec.limits.items():
         fields |= {f"{side}.{resource}": str(quantity) for resource, quantity in quantities.items()}
     return fields
 

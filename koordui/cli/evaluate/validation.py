@@ -14,14 +14,14 @@ from typing import Any
 import msgspec
 
 from koordui.cli.evaluate.objects import KINDS, WORKLOAD_VERSIONS, is_used
+from koordui.core.gojson import join_path
 from koordui.core.manifests import Manifest
-from koordui.core.problems import Problem
+from koordui.core.problems import MAX_PROBLEMS, Problem
 from quotas.engine.manifests import METADATA_FIELDS, unknown_field_message
 from quotas.engine.plan import ANNOTATION_KEY, LABEL_KEY, LABEL_VALUE, NAMESPACE_NAME, OBJECT_NAME, NameRule
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_CONFIG_BYTES = 1024 * 1024
-_MAX_PROBLEMS = 100
 _BUILT_IN_GROUPS = ("", "apps", "batch", "extensions")
 
 FieldErrors = Iterator[tuple[str, str, str]]
@@ -32,7 +32,7 @@ Schema = Callable[[Any, str], FieldErrors]
 
 def kubectl_errors(manifests: Iterable[Manifest]) -> list[Problem]:
     """The manifests must have been read with ``typed=True``."""
-    return list(islice((problem for manifest in manifests for problem in _manifest_errors(manifest)), _MAX_PROBLEMS))
+    return list(islice((problem for manifest in manifests for problem in _manifest_errors(manifest)), MAX_PROBLEMS))
 
 
 def bare_lists(manifests: Iterable[Manifest]) -> Iterator[Problem]:
@@ -96,11 +96,8 @@ def _quantity(value: Any, path: str) -> FieldErrors:
         if value != value.strip():
             yield "invalid_quantity", path, "The API server refuses spaces around a quantity. Remove them."
     elif not _is_integer(value):
-        yield (
-            "invalid_quantity",
-            path,
-            f'Without quotes, the API server takes only a 64-bit whole number. Write "{value}".',
-        )
+        message = f'Without quotes, the API server takes only a 64-bit whole number. Write "{value}".'
+        yield "invalid_quantity", path, message
 
 
 def _name(rule: NameRule, *, may_be_empty: bool = False) -> Schema:
@@ -168,7 +165,7 @@ class _ObjectSchema:
                 yield "unknown_field", here, unknown_field_message(key, self.fields)
         for key in self.required:
             if value.get(key) is None:
-                yield "missing_field", f"{path}.{key}".lstrip("."), "The API server needs this field."
+                yield "missing_field", join_path(path, key), "The API server needs this field."
 
 
 _LABELS = _map_of(_name(LABEL_VALUE), _name(LABEL_KEY))
@@ -181,15 +178,16 @@ _METADATA_FIELDS: dict[str, Schema] = {
     "annotations": _map_of(_text, _name(ANNOTATION_KEY), MAX_ANNOTATION_BYTES),
     "finalizers": _list_of(_text),
 }
-_NAME = _name(OBJECT_NAME)
 _HEADER: dict[str, Schema] = {
     "apiVersion": _text,
     "kind": _text,
-    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _NAME}, required=("name",)),
+    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _name(OBJECT_NAME)}, required=("name",)),
 }
-_ANY_OBJECT = _ObjectSchema({"metadata": _ObjectSchema(_METADATA_FIELDS)}, partial=True)
+_METADATA = _ObjectSchema(_METADATA_FIELDS)
+_ANY_OBJECT = _ObjectSchema({"metadata": _METADATA}, partial=True)
 
 _QUANTITIES = _map_of(_quantity)
+_QUOTA_SPEC = _ObjectSchema({"min": _QUANTITIES, "max": _QUANTITIES})
 _EXPRESSION = _ObjectSchema({"key": _text, "operator": _text, "values": _list_of(_text)}, required=("key", "operator"))
 _SELECTOR = _ObjectSchema({"matchLabels": _map_of(_text), "matchExpressions": _list_of(_EXPRESSION)})
 _PROFILE_SPEC = _ObjectSchema(
@@ -217,14 +215,12 @@ _POD_SPEC = _ObjectSchema(
 _WORKLOAD_FIELDS: dict[str, Schema] = {
     **dict.fromkeys(("replicas", "parallelism", "completions"), _integer),
     "selector": _SELECTOR,
-    "template": _ObjectSchema({"metadata": _ObjectSchema(_METADATA_FIELDS), "spec": _POD_SPEC}, partial=True),
+    "template": _ObjectSchema({"metadata": _METADATA, "spec": _POD_SPEC}, partial=True),
 }
-_JOB_TEMPLATE = _ObjectSchema(
-    {"metadata": _ObjectSchema(_METADATA_FIELDS), "spec": _ObjectSchema(_WORKLOAD_FIELDS, partial=True)}
-)
+_JOB_TEMPLATE = _ObjectSchema({"metadata": _METADATA, "spec": _ObjectSchema(_WORKLOAD_FIELDS, partial=True)})
 # A Job is often made with generateName and kubectl create, so it needs no name.
 _WORKLOAD_HEADER: dict[str, Schema] = _HEADER | {
-    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _NAME}),
+    "metadata": _ObjectSchema(_METADATA_FIELDS | {"name": _name(OBJECT_NAME)}),
     "status": _anything,
 }
 _WORKLOAD = _ObjectSchema(
@@ -238,13 +234,7 @@ _CONFIG_FIELDS: dict[str, Schema] = {
 }
 
 _SCHEMAS: dict[str, Schema] = {
-    "ElasticQuota": _ObjectSchema(
-        _HEADER
-        | {
-            "spec": _ObjectSchema({"min": _QUANTITIES, "max": _QUANTITIES}),
-            "status": _ObjectSchema({"used": _QUANTITIES}),
-        }
-    ),
+    "ElasticQuota": _ObjectSchema(_HEADER | {"spec": _QUOTA_SPEC, "status": _ObjectSchema({"used": _QUANTITIES})}),
     "ElasticQuotaProfile": _ObjectSchema(_HEADER | {"spec": _PROFILE_SPEC, "status": _ObjectSchema({})}),
     "ConfigMap": _ObjectSchema(_HEADER | _CONFIG_FIELDS),
     "Pod": _ObjectSchema(_WORKLOAD_HEADER | {"spec": _POD_SPEC}),

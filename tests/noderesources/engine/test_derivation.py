@@ -57,7 +57,7 @@ def test_what_limits_the_amount_is_named(resource, settings, words):
 
 def test_pods_without_metrics_and_metrics_without_pods_are_listed():
     derivation = explain_node(busy(), policies(), PLAIN, NOW, BUSY_PODS, BUSY_METRIC)
-    assert [entry.pod for entry in derivation.without_metrics + derivation.without_pods] == ["ns/unmeasured", "ns/gone"]
+    assert [*derivation.without_metrics, *derivation.without_pods] == ["ns/unmeasured", "ns/gone"]
 
 
 def test_a_degraded_node_has_a_reason_and_no_waterfall():

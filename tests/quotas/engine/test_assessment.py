@@ -7,9 +7,9 @@ from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
+from koordui.core.problems import MAX_PROBLEMS
 from koordui.core.quantity import UNIT
 from koordui.core.selectors import Selector
-from noderesources.engine.checks import MAX_PROBLEMS
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import NODE_METRIC

@@ -6,14 +6,14 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.units import humanize
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.admission import admit
 from quotas.engine.decorators import Decorator, Decorators, load
-from quotas.engine.gpu_model import MODEL_LABEL
 from quotas.engine.records import BUDGETS, ELASTIC_QUOTA
 from tests.builders import node, pod, quota
 from tests.quotas.engine.worlds import GPU, NOW, read, state_of
 
-NODES = [node(model, allocatable={GPU: 16}, labels={MODEL_LABEL: model}) for model in ("A100", "H100")]
+NODES = [node(model, allocatable={GPU: 16}, labels={GPU_MODEL: model}) for model in ("A100", "H100")]
 
 
 def budgeted(name, parent=None, **cards):
@@ -21,7 +21,7 @@ def budgeted(name, parent=None, **cards):
 
 
 def wanting(model, requests):
-    return pod("p", quota="a", requests=requests, spec={"nodeSelector": {MODEL_LABEL: model}})
+    return pod("p", quota="a", requests=requests, spec={"nodeSelector": {GPU_MODEL: model}})
 
 
 def within_budget(waiting, *others):
