@@ -88,6 +88,6 @@ def _relisting(run: BenchmarkRun) -> Callable[[], bool]:
     run.cluster.plane.api_server.stop()
     until(lambda: state()["error"], 0.1)
     seen = state()["seen"]
-    run.cluster.plane.restart_api_server()
+    run.cluster.plane.api_server.start()
     until(lambda: not state()["error"], 0.02)
     return lambda: bool(state()["seen"] == seen)

@@ -39,7 +39,7 @@ def check_write(
     """Why the user may not preview or propose the operations (`role` is viewer), or may not make them (editor)."""
     if access.has(role, cluster):
         return []
-    present, granted_roots = snapshot.scheduler_state(cluster), access.subtrees(role, cluster)
+    present, granted_roots = snapshot.Snapshot(cluster).state, access.subtrees(role, cluster)
     if after:
         present = replace(
             present, tree=build_tree(_SubtreeCheck(present, granted_roots, list(after)).new.values(), present.config)
@@ -54,7 +54,7 @@ def reaches_outside(access: Access, cluster: Cluster, operations: list[Operation
         return False
     return any(
         _SubtreeCheck(
-            snapshot.scheduler_state(cluster), access.subtrees(Role.VIEWER, cluster), operations
+            snapshot.Snapshot(cluster).state, access.subtrees(Role.VIEWER, cluster), operations
         ).editor_problems()
     )
 

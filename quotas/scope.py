@@ -128,7 +128,7 @@ class QuotaScope:
 
     @cached_property
     def _state(self) -> SchedulerState:
-        return snapshot.scheduler_state(self.cluster)
+        return Snapshot(self.cluster).state
 
     def status(self, name: str) -> QuotaStatus | None:
         return self._state.statuses.get(name) if self.sees(name) else None
@@ -209,9 +209,8 @@ class QuotaScope:
             pending = snapshot.pods_of(self.cluster, [(workload.namespace, workload.quota_label)], "pending")
             pods = sorted((pod for pod in pending if workload_name(pod) == workload.name), key=lambda pod: pod.name)
             # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
-            state = snapshot.scheduler_state(self.cluster)
-            if pods and self.sees((explanation := explain(state, pods)).admission.quota):
-                return workload, self._redact_check(explanation, workload.budget, state)
+            if pods and self.sees((explanation := explain(self._state, pods)).admission.quota):
+                return workload, self._redact_check(explanation, workload.budget, self._state)
         raise Http404("There is no such pending workload.")
 
     def derivation(self, quota: Quota) -> dict[str, list[RuntimeShare]]:

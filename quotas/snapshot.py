@@ -58,7 +58,7 @@ class Snapshot:
 
     @cached_property
     def state(self) -> SchedulerState:
-        """What the scheduler computes from the objects as they are stored."""
+        """What the scheduler computes. It includes every quota in the mirror, even those that have no row yet."""
         demands = [demand for sums in self._sums for demand in sums.plain]
         return self._compute("plain", self.quotas, demands, self._allocatable.plain)
 
@@ -88,11 +88,6 @@ class Snapshot:
             (self._cluster_id, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
         )
         return replace(state, total=total)
-
-
-def scheduler_state(cluster: Cluster) -> SchedulerState:
-    """It includes every quota in the mirror, even if the reconciler has not updated the rows yet."""
-    return Snapshot(cluster).state
 
 
 def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelection) -> Iterator[Pod]:

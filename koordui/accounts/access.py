@@ -67,6 +67,10 @@ class Access:
             for grant in self.grants
         )
 
+    def has_anywhere(self, role: Role, cluster: Cluster) -> bool:
+        """Whether the user has the role on all of the cluster, or on any of its quotas."""
+        return any(grant.role >= role and grant.cluster_id in (None, cluster.pk) for grant in self.grants)
+
     def require(self, role: Role, cluster: Cluster | None = None) -> None:
         if not self.has(role, cluster):
             target = f"all of cluster {cluster.name}" if cluster else "everything"

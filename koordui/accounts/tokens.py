@@ -16,7 +16,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role, Token
 from koordui.audit.actors import Actor
 from koordui.core.problems import Invalid, Problem
-from koordui.web.templatetags.common_tags import stamp
+from koordui.web.templatetags.common_tags import utc_time
 
 DEFAULT_LIFETIME = timedelta(days=90)
 MAX_LIFETIME = timedelta(days=366)
@@ -73,7 +73,7 @@ def create(
     expires = expires or min(now + DEFAULT_LIFETIME, latest)
     if not now < expires <= latest:
         limit = "A token lasts at most a year, and no longer than the token that creates it."
-        message = f"Choose a time between now and {stamp(latest)}. {limit}"
+        message = f"Choose a time between now and {utc_time(latest)}. {limit}"
         raise Invalid([Problem("invalid", "", "expires", message)])
     text = issue(owner, name, expires=expires, read_only=read_only or access.read_only, by=access.actor)
     return Token.objects.get(digest=_digest(text)), text

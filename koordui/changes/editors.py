@@ -114,8 +114,7 @@ class Editor(View, Generic[F]):
     def only_proposes(self) -> bool:
         """Whether every change that this user makes in the cluster needs approval."""
         access, cluster = self.request.access, self.request.cluster
-        is_editor = access.has(Role.EDITOR, cluster) or access.subtrees(Role.EDITOR, cluster)
-        return cluster.require_approval or not is_editor
+        return cluster.require_approval or not access.has_anywhere(Role.EDITOR, cluster)
 
     # Subclasses override the methods below.
 

@@ -13,7 +13,7 @@ from koordui.changes.permissions import get_change_or_404
 from koordui.changes.revert import operations_to_resume, operations_to_revert
 from koordui.core.problems import Problem
 from koordui.web.forms import require_valid
-from koordui.web.templatetags.common_tags import stamp
+from koordui.web.templatetags.common_tags import utc_time
 
 
 class ReasonField(forms.CharField):
@@ -111,7 +111,7 @@ class ResumeForm(ChangeForm):
         super().__init__(request)
         self.change = get_change_or_404(request.access, request.cluster, number)
         if end := self.change.own_end:
-            self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {stamp(end)}."
+            self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {utc_time(end)}."
 
     def clean_expires_at(self) -> datetime | None:
         typed: datetime | None = self.cleaned_data["expires_at"]

@@ -15,7 +15,7 @@ from koordui.changes.models import Change
 from koordui.changes.operations import Operation, locks_conflict
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem, ValidationResult
-from koordui.web.templatetags.common_tags import stamp
+from koordui.web.templatetags.common_tags import utc_time
 
 LONGEST_LOAN = timedelta(days=366)
 
@@ -65,7 +65,7 @@ def loan_terms(
         needed = None if forbidden else _find_dependency(access, cluster, operations)
     ends_with = None
     if needed and (end := needed.loan.expires_at) and not (expires_at and expires_at <= end):
-        depends = f"This change is possible only while a loan runs, until {stamp(end)}."
+        depends = f"This change is possible only while a loan runs, until {utc_time(end)}."
         if not needed.must_end:
             message = f"{depends} If this change is still in effect then, koordui cannot undo that loan."
             result.warnings.append(Problem("blocks_return", "", "", message))
@@ -100,7 +100,7 @@ def repeated_loan_errors(cluster: Cluster, operations: list[Operation], expires_
         stack = lent.get(operation.key)
         if stack and (end := stack[-1].change.expires_at) and end != expires_at:
             message = (
-                f"{operation.name} already has these values, and has a loan until {stamp(end)}. "
+                f"{operation.name} already has these values, and has a loan until {utc_time(end)}. "
                 "To change when that loan ends, extend it."
             )
             return [Problem("already_lent", operation.name, "expires_at", message)]
@@ -123,7 +123,7 @@ def _end_time_warning(cluster: Cluster, expires_at: datetime) -> Problem:
         if cluster.config.revoking
         else "Running pods stay, because revoking is off. Their resources are freed only when they finish."
     )
-    return Problem("loan", "", "expires_at", f"koordui will undo this change at {stamp(expires_at)}. {pods}")
+    return Problem("loan", "", "expires_at", f"koordui will undo this change at {utc_time(expires_at)}. {pods}")
 
 
 def _check_undo(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:

@@ -8,7 +8,7 @@ from koordui.changes.revert import operations_to_revert
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
-from koordui.web.templatetags.common_tags import stamp
+from koordui.web.templatetags.common_tags import utc_time
 
 
 def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
@@ -24,7 +24,7 @@ def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
         except Invalid:
             reverts = []
         assert loan.expires_at
-        ended = f"Change {loan.pk} is a loan that was due to end at {stamp(loan.expires_at)}"
+        ended = f"Change {loan.pk} is a loan that was due to end at {utc_time(loan.expires_at)}"
         message = f"{ended}, so koordui will {_describe(reverts) or 'end it'}."
         problems.append(Problem("loan_return", str(loan.pk), "", message))
         operations += reverts

@@ -72,6 +72,8 @@ class Etcd(Server):
 
 
 class ApiServer(Server):
+    """It keeps its port when it is restarted. A watch from an older resource version then gets a 410."""
+
     # It holds no state, and an orderly shutdown waits up to a minute for open watches.
     grace = 0
 
@@ -159,13 +161,6 @@ class ControlPlane:
     def stop(self) -> None:
         self.api_server.stop()
         self.etcd.stop()
-
-    def restart_api_server(self) -> None:
-        """Restart it on the same port. Afterwards a watch from an older resource version gets a 410."""
-        self.api_server.start()
-
-    def compact(self) -> None:
-        self.etcd.compact()
 
     def install(self, *kinds: str) -> None:
         """Install the CRDs of these kinds, and wait until they are served."""

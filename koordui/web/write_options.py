@@ -68,8 +68,8 @@ def options_of(request: Request) -> dict[str, Any]:
 
 
 def only_reads(view: object) -> bool:
-    """Whether the view has ``writes_nothing``, which means that it uses POST only because it needs a body."""
-    return hasattr(view, "writes_nothing")
+    """Whether the view sets ``writes_nothing``, which means that it uses POST only because it needs a body."""
+    return getattr(view, "writes_nothing", False)
 
 
 def fingerprint(request: Request) -> bytes:

@@ -174,9 +174,7 @@ class _StrictSelector(Selector, frozen=True, forbid_unknown_fields=True):
 
 class SelectorMatchesView(ClusterView):
     role = Role.VIEWER
-
-    def writes_nothing(self, request: Request) -> bool:
-        return True
+    writes_nothing = True
 
     @extend_schema(request=serializers.SelectorSerializer, responses=serializers.MatchesSerializer)
     def post(self, request: Request) -> Response:

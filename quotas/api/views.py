@@ -265,8 +265,7 @@ class PendingDetailView(ScopedView):
 
 
 class AdmissionView(ScopedView):
-    def writes_nothing(self, request: Request) -> bool:
-        return True
+    writes_nothing = True
 
     @extend_schema(request=serializers.AdmissionQuestionSerializer, responses=serializers.ExplanationSerializer)
     def post(self, request: Request) -> Response:

@@ -12,7 +12,7 @@ from koordui.changes.operations import Document
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import Manifest
 from koordui.db.bulk import batches
-from koordui.web.templatetags.common_tags import stamp
+from koordui.web.templatetags.common_tags import utc_time
 from quotas.changes.operations import KIND, to_document
 from quotas.engine.manifests import export_manifests
 from quotas.engine.records import EXPORTED, ON_LOAN, Spec
@@ -45,7 +45,7 @@ def _loan_notes(cluster: Cluster) -> dict[str, list[str]]:
     sentences: dict[str, list[str]] = {}
     for name, undo, end in lent.values_list("name", "undo", "change__expires_at"):
         fields = ", ".join(field.field for field in differences_of(undo)) if undo.after else "the quota"
-        sentences.setdefault(name, []).append(f"A loan of {fields} ends at {stamp(end or 0)}.")
+        sentences.setdefault(name, []).append(f"A loan of {fields} ends at {utc_time(end or 0)}.")
     return sentences
 
 

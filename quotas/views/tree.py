@@ -57,7 +57,7 @@ def tree(request: ClusterRequest) -> HttpResponse:
         "measures": MEASURES,
         "measure": measure,
         "chart": icicle(outline, cluster.name, resource, measure),
-        "may_create": access.has(Role.EDITOR, cluster) or access.subtrees(Role.EDITOR, cluster),
+        "may_create": access.has_anywhere(Role.EDITOR, cluster),
         "may_rebalance": root.is_parent and scope.may_edit(root) if root else access.has(Role.EDITOR, cluster),
         "rebalanced": root.name if root else ROOT,
     }

@@ -40,7 +40,7 @@ def test_reports_an_outage_and_catches_up_after_it(stack, kube, cluster):
     stack.plane.api_server.stop()
     eventually(lambda: "Cannot reach the API server" in now(cluster).error)
     assert not now(cluster).fresh
-    stack.plane.restart_api_server()
+    stack.plane.api_server.start()
     kube.delete("Node", "old")
     kube.create(builders.node("new", allocatable=4))
 
@@ -52,11 +52,11 @@ def test_lists_again_when_its_version_is_gone(stack, kube, cluster):
     stack.settle()
 
     with stack.paused("watcher"):
-        stack.plane.restart_api_server()
+        stack.plane.api_server.start()
         kube.delete("Node", "old")
         kube.create(builders.node("new", allocatable=4))
-        stack.plane.compact()
-        stack.plane.restart_api_server()
+        stack.plane.etcd.compact()
+        stack.plane.api_server.start()
 
     eventually(lambda: watches.NODES.records(cluster).keys() == {"new"} and now(cluster).fresh)
 

@@ -65,7 +65,7 @@ def test_a_banner_says_when_the_cluster_is_unreachable(objects, stack, admin, vi
         stack.plane.api_server.stop()
         expect(page.locator("#banners")).to_contain_text("Cannot reach the API server")
     finally:
-        stack.plane.restart_api_server()
+        stack.plane.api_server.start()
     expect(page.locator("#banners .note")).to_have_count(0, timeout=60_000)
 
 

@@ -8,7 +8,7 @@ from quotas.engine.demand import is_pending
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
 from quotas.models import PendingWorkload, PodRequestSum, Quota
-from quotas.snapshot import decorators, pod_locations, pods_of, scheduler_state
+from quotas.snapshot import Snapshot, decorators, pod_locations, pods_of
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
 
@@ -26,7 +26,7 @@ def assert_rows_equal_a_fresh_computation(cluster):
         assert {budget.resource: budget.used for budget in row.budgets} == {
             r: own.used.get(r, 0) for r in own.quota.caps
         }
-    assert (scheduler_state(cluster).statuses, scheduler_state(cluster).total) == (state.statuses, state.total)
+    assert (Snapshot(cluster).state.statuses, Snapshot(cluster).state.total) == (state.statuses, state.total)
     admissions = {
         f"{row.namespace}/{name}": (pod_set.admission, pod_set.budget)
         for row in PendingWorkload.objects.all()

@@ -46,7 +46,7 @@ def _redis_killed(koordui):
 
 @contextlib.contextmanager
 def _etcd_compacted(koordui):
-    koordui.site.plane.compact()
+    koordui.site.plane.etcd.compact()
     koordui.site.gateway.cut_watches()
     yield
 

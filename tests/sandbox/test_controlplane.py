@@ -64,7 +64,7 @@ def test_neither_server_answers_without_a_credential(plane):
 def test_a_restart_keeps_the_data_and_expires_old_watches(plane):
     first = plane.client.create(manifest("ConfigMap", "kept", "default"))
     plane.client.patch("ConfigMap", "kept", {"data": {"a": "b"}}, "default")
-    plane.compact()
-    plane.restart_api_server()
+    plane.etcd.compact()
+    plane.api_server.start()
     assert plane.client.get("ConfigMap", "kept", "default")["data"] == {"a": "b"}
     assert next(plane.client.watch("ConfigMap", first["metadata"]["resourceVersion"]))["object"]["code"] == 410

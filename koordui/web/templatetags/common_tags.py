@@ -59,11 +59,11 @@ def age(time: datetime | float | None) -> str:
     if not time:
         return "never"
     moment = _moment(time)
-    return format_html('<time data-age datetime="{0}" title="{1}">{1}</time>', moment.isoformat(), stamp(moment))
+    return format_html('<time data-age datetime="{0}" title="{1}">{1}</time>', moment.isoformat(), utc_time(moment))
 
 
 @register.filter
-def stamp(time: datetime | float) -> str:
+def utc_time(time: datetime | float) -> str:
     return f"{_moment(time).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
