@@ -7,14 +7,7 @@ from msgspec import Struct, field
 
 from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds, failed_condition
 from koordui.core.quantity import UNIT, milli
-from koordui.core.resources import (
-    Quantities,
-    Resources,
-    max_resources,
-    parse_resources,
-    total,
-    with_current_names,
-)
+from koordui.core.resources import Quantities, Resources, max_resources, parse_resources, total, with_current_names
 
 QUOTA_LABEL = "quota.scheduling.koordinator.sh/name"
 PREEMPTIBLE_LABEL = "quota.scheduling.koordinator.sh/preemptible"

@@ -10,15 +10,9 @@ from koordui.core.kinds import ApiStruct
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_resources, total
+from noderesources.engine import records
 from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED_RESOURCES, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
-from noderesources.engine.records import (
-    GPU_VENDOR,
-    CpuAndMemory,
-    Device,
-    NodeMetric,
-    NodeResourceTopology,
-    cpu_and_memory,
-)
+from noderesources.engine.records import CpuAndMemory, Device, NodeMetric, NodeResourceTopology
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 QOS_LABEL = "koordinator.sh/qosClass"
@@ -124,9 +118,8 @@ def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterat
     for pod in active_pods(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            yield HighPriorityPod(
-                pod.key, pod, cpu_and_memory(pod.request.with_overhead), usage.amounts if usage else None
-            )
+            request = records.cpu_and_memory(pod.request.with_overhead)
+            yield HighPriorityPod(pod.key, pod, request, usage.amounts if usage else None)
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
             yield HighPriorityPod(key, None, (0, 0), usage.amounts)
@@ -146,7 +139,7 @@ def build_inputs(
     healthy = [card for card in device.cards if card.health]
     gpus = [card.resources for card in healthy if card.type == "gpu"]
     gpu_resources = mask(total(gpus), GPU_NAMES)
-    if gpus and device.labels.get(GPU_VENDOR, "") in ("", "nvidia"):
+    if gpus and device.labels.get(records.GPU_VENDOR, "") in ("", "nvidia"):
         gpu_resources[GPU] = gpu_resources.get(GPU_CORE, 0)
     collected = metric.collect_policy.get("nodeMemoryCollectPolicy") if metric else None
     return NodeInputs(

@@ -84,16 +84,11 @@ def write_due(inputs: NodeInputs, result: NodeValues, policies: Policies, last_w
     return last_written + float(settings["updateTimeThresholdSeconds"])
 
 
-def node_patch(
-    inputs: NodeInputs, result: NodeValues, policies: Policies, now: float, last_written: float | None = None
-) -> Patch | None:
-    """The patch that gives the Node its calculated values, or None if `write_due` says that none is due.
+def node_patch(inputs: NodeInputs, result: NodeValues) -> Patch:
+    """The patch that gives the Node its calculated values. `write_due` tells whether and when to send it.
 
     It never sets cpu or memory, because the Node webhook would take amplified values for raw and amplify them again.
     """
-    due = write_due(inputs, result, policies, last_written)
-    if due is None or now < due:
-        return None
     node = inputs.node
     annotations = _annotation_changes(node, result)
     if result.state != "disabled" or ORIGIN in node.annotations:

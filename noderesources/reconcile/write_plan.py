@@ -1,6 +1,5 @@
 """Decides what control mode has to write for each node, and when. `writer` sends the writes."""
 
-import math
 import time
 from collections.abc import Mapping
 
@@ -94,8 +93,8 @@ def _plan(
 ) -> dict[Target, PlannedWrite]:
     inputs, node = observed.inputs, observed.inputs.node
     planned = dict.fromkeys((Target.NODE, Target.METRIC, Target.TOPOLOGY), _NOTHING)
-    if patch := patches.node_patch(inputs, result, policies, math.inf):
-        planned[Target.NODE] = patches.write_due(inputs, result, policies, written), to_json(with_uid(node, patch))
+    if (due := patches.write_due(inputs, result, policies, written)) is not None:
+        planned[Target.NODE] = due, to_json(with_uid(node, patches.node_patch(inputs, result)))
     if observed.control_inputs and policies.colocation.usable:
         control = _decode_control_inputs(observed.control_inputs)
         if body := _metric_body(node, policies, control.collect_policy):

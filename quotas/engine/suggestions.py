@@ -7,7 +7,7 @@ It tests every candidate by recomputing the runtime, because shares do not chang
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -267,8 +267,7 @@ def _round_up(amount: int, step: int) -> int:
 
 
 def _adjustments(old: Quota, new: Quota) -> Iterator[Adjustment]:
-    fields: tuple[QuotaField, ...] = ("min", "max", "shared_weight")
-    for field in fields:
+    for field in get_args(QuotaField):
         before = getattr(old, field)
         for resource, amount in sorted(getattr(new, field).items()):
             if before.get(resource) != amount:

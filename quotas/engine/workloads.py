@@ -11,7 +11,11 @@ from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
 
-WORKLOAD_KINDS = ("Pod", "Job", "CronJob", "Deployment", "StatefulSet", "ReplicaSet")
+WORKLOAD_VERSIONS = {
+    **dict.fromkeys(("Job", "CronJob"), "batch/v1"),
+    **dict.fromkeys(("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"),
+}
+WORKLOAD_KINDS = ("Pod", *WORKLOAD_VERSIONS)
 _GANG_LABELS = ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name")
 _GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
 

@@ -16,6 +16,7 @@ from koordui.core.problems import MAX_PROBLEMS, Invalid
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
+from quotas.engine.workloads import WORKLOAD_VERSIONS
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
@@ -23,9 +24,6 @@ KINDS: dict[str, Kind[Any]] = {
 }
 _NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name}
 _KOORDINATOR_OBJECTS = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
-WORKLOAD_VERSIONS = dict.fromkeys(("Job", "CronJob"), "batch/v1") | dict.fromkeys(
-    ("Deployment", "StatefulSet", "ReplicaSet"), "apps/v1"
-)
 
 
 def kind_of(manifest: Manifest) -> Kind[Any] | None:

@@ -9,7 +9,7 @@ from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
 from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.problems import Problem
-from koordui.core.resources import GPU, Resources
+from koordui.core.resources import GPU
 from koordui.core.units import humanize, title_of
 from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues
@@ -132,11 +132,11 @@ def _condition_note(state: SchedulerState, status: QuotaStatus, resource: str) -
 
 
 def _node_table(nodes: dict[str, EvaluatedNode]) -> list[str]:
-    present = {resource for node in nodes.values() for resource in _offered(node.values)}
+    present = {resource for node in nodes.values() for resource in node.values.offered}
     titles = {resource: title for resource, title in _NODE_COLUMNS.items() if resource in present}
     rows = []
     for name, node in nodes.items():
-        offered = _offered(node.values)
+        offered = node.values.offered
         cells = [_amount(resource, offered.get(resource)) for resource in titles]
         eviction = "It has reached the memory eviction threshold." if node.eviction else ""
         rows.append([name, *cells, _ratios(node.values), f"{node.values.reason} {eviction}".strip()])
@@ -150,17 +150,13 @@ def _node_changes_table(changes: list[NodeChange]) -> list[str]:
 
 def _node_rows(change: NodeChange) -> Iterator[list[str]]:
     before, after = change.before, change.after
-    old, new = _offered(before), _offered(after)
+    old, new = before.allocatable | before.resources, after.allocatable | after.resources
     for resource in old | new:
         if old.get(resource) != new.get(resource):
             yield [resource, *_amount_pair(resource, old.get(resource), new.get(resource))]
     for title, was, now in (("amplification", _ratios(before), _ratios(after)), ("state", before.state, after.state)):
         if was != now:
             yield [title, was or "-", now or "-"]
-
-
-def _offered(values: NodeValues) -> Resources:
-    return values.allocatable | values.resources
 
 
 def _ratios(values: NodeValues) -> str:

@@ -13,12 +13,13 @@ from typing import Any
 
 import msgspec
 
-from koordui.cli.evaluate.objects import KINDS, WORKLOAD_VERSIONS, is_used
+from koordui.cli.evaluate.objects import KINDS, is_used
 from koordui.core.gojson import join_path
 from koordui.core.manifests import Manifest
 from koordui.core.problems import MAX_PROBLEMS, Problem
 from quotas.engine.manifests import METADATA_FIELDS, unknown_field_message
 from quotas.engine.plan import ANNOTATION_KEY, LABEL_KEY, LABEL_VALUE, NAMESPACE_NAME, OBJECT_NAME, NameRule
+from quotas.engine.workloads import WORKLOAD_VERSIONS
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_CONFIG_BYTES = 1024 * 1024

@@ -12,6 +12,7 @@ from koordui.core.resources import format_resources, parse_resources
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import build_inputs
+from noderesources.engine.patches import node_patch, write_due
 from noderesources.engine.policies import read_policies
 from noderesources.engine.ratios import RatioError, amplify
 from noderesources.engine.records import CPU_BASIC_INFO, TOPOLOGY, Device, DeviceInfo, NodeMetric, ReportedUsage
@@ -131,3 +132,9 @@ def patched(stored, patch):
         **{part: merge(getattr(stored, part), new) for part, new in metadata.items()},
         **{part: merge(getattr(stored, part), new, parse_quantity) for part, new in status.items()},
     )
+
+
+def due_patch(inputs, result, under, now, last_written=None):
+    """The patch that control mode would send at this time, or None."""
+    due = write_due(inputs, result, under, last_written)
+    return None if due is None or now < due else node_patch(inputs, result)

@@ -3,7 +3,7 @@ from msgspec import structs
 from koordui.core.resources import BATCH_CPU, GPU, MID_CPU
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED_RESOURCES, ORIGIN
-from noderesources.engine.patches import NodeDrift, find_drift, node_metric_spec, node_patch, withdrawal_patch
+from noderesources.engine.patches import NodeDrift, find_drift, node_metric_spec, withdrawal_patch
 from tests.noderesources.engine.builders import (
     NK,
     NOW,
@@ -12,6 +12,7 @@ from tests.noderesources.engine.builders import (
     amplifying,
     busy,
     device,
+    due_patch,
     metric,
     node,
     patched,
@@ -20,7 +21,7 @@ from tests.noderesources.engine.builders import (
 
 
 def patch_for(inputs, under, last_written=None, config=PLAIN):
-    return node_patch(inputs, calculate_node(inputs, under, config, NOW), under, NOW, last_written)
+    return due_patch(inputs, calculate_node(inputs, under, config, NOW), under, NOW, last_written)
 
 
 def differing(inputs, under, config=PLAIN):

@@ -4,7 +4,6 @@ from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, MID_CPU
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.inputs import build_inputs
-from noderesources.engine.patches import node_patch
 from noderesources.engine.policies import read_policies
 from noderesources.engine.preview import MAX_LISTED, preview_control_off, preview_control_on, preview_policies
 from tests.noderesources.engine.builders import (
@@ -13,6 +12,7 @@ from tests.noderesources.engine.builders import (
     WEBHOOK,
     amplifying,
     busy,
+    due_patch,
     metric,
     node,
     patched,
@@ -82,7 +82,7 @@ def test_many_harmed_nodes_are_summarised():
 
 def test_control_previews_list_the_nodes_that_would_be_written():
     under, fresh = policies(), busy(node("fresh"))
-    written = busy(patched(node("written"), node_patch(fresh, calculate_node(fresh, under, PLAIN, NOW), under, NOW)))
+    written = busy(patched(node("written"), due_patch(fresh, calculate_node(fresh, under, PLAIN, NOW), under, NOW)))
     assert [change.name for change in preview_control_on([fresh, written], under, PLAIN, NOW).changes] == ["fresh"]
     (withdrawn,) = preview_control_off([fresh, written]).changes
     assert (withdrawn.name, withdrawn.below_requested.keys()) == ("written", {MID_CPU, BATCH_CPU})

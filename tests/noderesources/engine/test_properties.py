@@ -16,7 +16,7 @@ from noderesources.engine.derivation import explain_node
 from noderesources.engine.fields import CONFIG_KEYS, FIELDS
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
-from noderesources.engine.patches import find_drift, node_patch
+from noderesources.engine.patches import find_drift
 from noderesources.engine.policies import read_policies
 from tests.noderesources.engine.builders import (
     NK,
@@ -26,6 +26,7 @@ from tests.noderesources.engine.builders import (
     amplifying,
     busy,
     device,
+    due_patch,
     metric,
     next_pass,
     node,
@@ -113,10 +114,10 @@ def test_every_waterfall_adds_up_to_its_figure(inputs, under):
 @seeded
 @given(inputs, policy_sets)
 def test_a_patched_node_agrees_and_needs_no_other_patch(inputs, under):
-    patch = node_patch(inputs, calculate_node(inputs, under, PLAIN, NOW), under, NOW)
+    patch = due_patch(inputs, calculate_node(inputs, under, PLAIN, NOW), under, NOW)
     inputs = structs.replace(inputs, node=patched(inputs.node, patch or {}))
     result = calculate_node(inputs, under, PLAIN, NOW)
-    assert (node_patch(inputs, result, under, NOW), find_drift(inputs, result, under)) == (None, [])
+    assert (due_patch(inputs, result, under, NOW), find_drift(inputs, result, under)) == (None, [])
 
 
 @seeded
@@ -129,7 +130,7 @@ def test_repeated_passes_come_to_rest_at_the_settled_result(stored, under):
     raw = {RAW_ALLOCATABLE: json.dumps(format_resources(ratios.raw_allocatable(read(stored))))}
     for _ in range(3):
         stored = patched(
-            stored, node_patch(read(stored), next_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
+            stored, due_patch(read(stored), next_pass(read(stored), under, WEBHOOK, NOW), under, NOW) or {}
         )
         amplified = ratios.amplified(read(stored), ratios.read_ratios(stored.annotations.get(AMPLIFICATION_RATIO)))
         stored = structs.replace(
