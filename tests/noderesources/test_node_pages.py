@@ -58,3 +58,15 @@ def test_markup_in_a_group_stays_text(stack, kube, cluster, admin, visit):
     page.goto(f"{PAGES}/nodes/?group=pool")
     expect(page.locator("#capacity-chart .ytick")).to_have_text(MARKUP)
     expect(page.locator("#heat-cells span")).to_contain_text(MARKUP)
+
+
+def test_the_usage_of_a_pod_that_is_gone_is_listed(stack, kube, admin, visit):
+    set_policy(kube)
+    add_node(kube, "a")
+    gone = {"namespace": "default", "name": "gone", "podUsage": {"resources": {"cpu": "3", "memory": "5Gi"}}}
+    kube.patch_status("NodeMetric", "a", report() | {"podsMetric": [gone]})
+    stack.settle()
+
+    page = visit(admin)
+    page.goto(f"{PAGES}/nodes/a/")
+    expect(page.locator('[id="pod-default/gone"] .num')).to_have_text(["3 cores", "5 GiB"])
