@@ -9,7 +9,7 @@ from celery import Celery, beat, signals
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
-from koordui import heartbeat, settings
+from koordui import liveness, settings
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class MonotonicCelery(Celery):
 class Scheduler(beat.Scheduler):
     def apply_entry(self, entry: beat.ScheduleEntry, producer: Any = None) -> None:
         """Tasks get no expiry, since a worker whose clock is ahead would drop them all."""
-        heartbeat.touch()
+        liveness.touch()
         task = str(entry.task)
         queue = app.amqp.router.route({}, task)["queue"]
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from koordui import heartbeat
+from koordui import liveness
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "koordui.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "true")
@@ -36,7 +36,7 @@ class _Heartbeat(bootsteps.StartStopStep):
     requires = ("celery.worker.components:Timer",)
 
     def start(self, worker: Any) -> None:
-        worker.timer.call_repeatedly(2, heartbeat.touch)
+        worker.timer.call_repeatedly(2, liveness.touch)
 
 
 app.steps["worker"].add(_Heartbeat)

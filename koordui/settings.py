@@ -143,7 +143,7 @@ STATIC_ROOT = DATA_DIR / "static"
 _plotly = find_spec("plotly")
 assert _plotly and _plotly.origin
 STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")]
-STORAGES = {"staticfiles": {"BACKEND": "koordui.web.storage.StaticStorage"}}
+STORAGES = {"staticfiles": {"BACKEND": "koordui.web.staticfiles.StaticStorage"}}
 
 LOGGING = logs.configuration(env.text("KOORDUI_LOG_FORMAT", "text"), env.text("KOORDUI_LOG_LEVEL", "WARNING"))
 

@@ -7,9 +7,9 @@ import django_filters
 from django import forms
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.core.selectors import LabelRequirement, is_qualified_name, parse_selector
-from noderesources.engine.amounts import AMOUNT_COLUMNS
+from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import AGREEMENT_COLUMNS, Node, NodeLabel, NodeQuerySet, NodeWrite
 
 ORDERINGS = ("name", "state", "agrees", "pods", "gpu_model", "gpu_unhealthy", *AMOUNT_COLUMNS)

@@ -13,11 +13,11 @@ from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
-from noderesources.changes.status import PolicyStatus, policy_statuses
 from noderesources.engine.eviction import EVICTION_GATES_NOTE
 from noderesources.engine.fields import AMPLIFICATION
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
+from noderesources.policy_status import PolicyStatus, policy_statuses
 from noderesources.reconcile.control_mode import nothing_writes_nodes
 
 _NODE_FINDINGS = {

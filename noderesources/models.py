@@ -13,11 +13,11 @@ from koordui.cluster.models import Cluster, ClusterRow
 from koordui.core.nodes import Taint
 from koordui.core.resources import Resources
 from koordui.db.fields import StructField
-from noderesources.engine.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, CapacityTotals
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
 from noderesources.engine.gpus import GpuInventory
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import GPU_MEMORY
+from noderesources.engine.totals import AMOUNT_COLUMNS, STORED_COLUMNS, AmountColumn, CapacityTotals
 
 AGREEMENT_COLUMNS = {
     COLOCATION: "colocation_agrees",

@@ -1,16 +1,16 @@
 from django.urls import path
 
-from koordui.accounts.cluster_views import cluster_page
+from koordui.accounts.base_views import cluster_page
 from quotas.api import views as api
-from quotas.views import detail, editors, pending, tree
+from quotas.views import editors, pending, quota, tree
 from quotas.views import pods as pod_pages
 
 cluster_pages = [
     path("quotas/", tree.tree, name="quota-tree"),
-    path("quotas/<str:name>/", detail.overview, name="quota"),
-    path("quotas/<str:name>/runtime/", detail.runtime, name="quota-runtime"),
+    path("quotas/<str:name>/", quota.overview, name="quota"),
+    path("quotas/<str:name>/runtime/", quota.runtime, name="quota-runtime"),
     path("quotas/<str:name>/pods/", pod_pages.quota_pods, name="quota-pods"),
-    path("quotas/<str:name>/history/", detail.history, name="quota-history"),
+    path("quotas/<str:name>/history/", quota.history, name="quota-history"),
     path("pods/", pod_pages.cluster_pods, name="pods"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),

@@ -7,7 +7,7 @@ from django.shortcuts import render
 from django.views.decorators.http import require_safe
 
 from koordui.accounts.access import Access, access_of
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import QuotaIdentity
 from koordui.audit.filters import EntryFilter
 from koordui.audit.forms import PageNumberForm
@@ -35,7 +35,7 @@ def entry_list(request: HttpRequest) -> HttpResponse:
 
 
 def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, Any]:
-    """The context of ``audit/entries.html`` for one object of ``request.cluster``."""
+    """The context of ``audit/parts/entry_table.html`` for one object of ``request.cluster``."""
     own = (
         entries_of_quota(QuotaIdentity.of(request.cluster, name))
         if kind == "quota"

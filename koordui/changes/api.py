@@ -12,7 +12,7 @@ from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import database_write, idempotent
 from koordui.changes import decisions, permissions, pins, revert

@@ -10,7 +10,7 @@ from django.utils.http import parse_etags
 from msgspec.structs import replace
 from rest_framework.response import Response
 
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.accounts.rest_writes import Method, write
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change

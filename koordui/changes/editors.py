@@ -13,7 +13,7 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.views import View
 
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import Role
 from koordui.changes.forms import ChangeForm
 from koordui.changes.models import Change

@@ -6,7 +6,7 @@ from typing import Any
 from django import forms
 from django.http import QueryDict
 
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.audit.actors import MAX_REASON
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import get_change_or_404

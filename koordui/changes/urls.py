@@ -1,6 +1,6 @@
 from django.urls import path
 
-from koordui.accounts.cluster_views import cluster_page
+from koordui.accounts.base_views import cluster_page
 from koordui.changes import api, views
 
 cluster_pages = [

@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from koordui import heartbeat
+from koordui import liveness
 from koordui.cli import CommandError
 from koordui.cli import run as running
 
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
             if (status := args.listen.health()) != 200:
                 raise CommandError(f"The web process returns {status} for /healthz. Check its database.")
         else:
-            age = abs(time.time() - heartbeat.file_of(args.data_dir, args.process).stat().st_mtime)
+            age = abs(time.time() - liveness.file_of(args.data_dir, args.process).stat().st_mtime)
             if age > MAX_HEARTBEAT_AGE:
                 raise CommandError(f"{args.process} has shown no sign of life for {age:.0f} s. Restart it.")
     except OSError as error:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from koordui import environment, heartbeat
+from koordui import environment, liveness
 from koordui.cli import CommandError, data_dir
 from koordui.cli.address import add_listen_argument
 from koordui.cli.supervisor import commands
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
             f"Set {' and '.join(missing)}. Every process needs the same values. Or use `koordui up` to run them all."
         )
     data_dir.use(args.data_dir)
-    os.environ[heartbeat.VARIABLE] = str(heartbeat.file_of(args.data_dir, args.process))
+    os.environ[liveness.VARIABLE] = str(liveness.file_of(args.data_dir, args.process))
     defaults = {"KOORDUI_LOG_FORMAT": "json", "KOORDUI_LOG_LEVEL": "INFO"}
     if not environment.text("KOORDUI_URL"):
         defaults["KOORDUI_ALLOWED_HOSTS"] = args.listen.allowed_hosts

@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from django.utils import timezone
 from redis import RedisError
 
-from koordui import heartbeat
+from koordui import liveness
 from koordui.audit.actors import KOORDUI
 from koordui.cluster import discovery, tasks
 from koordui.cluster.client import api_for
@@ -49,7 +49,7 @@ def is_watched(cluster: Cluster) -> bool:
 def watch(cluster_id: int, shutdown: threading.Event) -> None:
     """Until `shutdown`, watch the cluster whenever no other process does."""
     while not shutdown.is_set():
-        heartbeat.touch()
+        liveness.touch()
         try:
             with lease(_lease_name(cluster_id)) as held:
                 if held:
@@ -131,7 +131,7 @@ class ClusterWatcher:
         return not self.unreachable and all(reflector.current for reflector in self.reflectors)
 
     def _tick(self) -> None:
-        heartbeat.touch()
+        liveness.touch()
         cluster, current = self.cluster, self._current()
         for reflector in self.reflectors:
             # A reflector flushes by itself while it lists, and waiting for it here would delay edits.

@@ -19,7 +19,7 @@ from koordui.changes.models import Change, Pin
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
 from koordui.web.rest import IgnoreAccept
-from noderesources.engine.amounts import AMOUNT_COLUMNS
+from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.scope import QuotaScope
 

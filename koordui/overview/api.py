@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.access import access_of
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import idempotent, write
 from koordui.cluster.models import Cluster

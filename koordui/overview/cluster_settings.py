@@ -17,7 +17,7 @@ from koordui.cluster.workqueue import EVERYTHING, catch_up, enqueue
 from koordui.core.digests import digest
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Problem, ValidationResult
-from koordui.overview import pending_writes
+from koordui.overview import resume_preview
 from koordui.web.errors import RequestRefused
 from koordui.web.idempotent_forms import set_result_url
 from noderesources.reconcile import control_mode
@@ -140,9 +140,9 @@ def _validate(update: SettingsUpdate) -> None:
             validation.warnings.append(Problem("not_synced", cluster.name, "frozen", message))
     operations: list[Operation] = []
     if restarts:
-        writes, operations = pending_writes.due_writes(cluster)
+        writes, operations = resume_preview.due_writes(cluster)
         # A held cluster's database may be from a backup, which lacks the later unpins and kept loans.
         (validation.harms if update.resumes else validation.warnings).extend(writes)
     if update.resumes:
-        validation.warnings += pending_writes.running_loans(cluster)
+        validation.warnings += resume_preview.running_loans(cluster)
     validation.edit = digest([update.fields | {"overrides": update.options}, operations])

@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from koordui.accounts.access import access_of
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
@@ -19,7 +19,7 @@ from koordui.overview.findings import all_findings
 from koordui.overview.forms import SearchForm, SettingsForm
 from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
-from noderesources.engine.amounts import RESOURCES, CapacityTotals
+from noderesources.engine.totals import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
@@ -81,7 +81,7 @@ def _capacity_bars(totals: CapacityTotals) -> Iterator[CapacityBar]:
 @cluster_page()
 def status(request: ClusterRequest) -> HttpResponse:
     """Open pages poll this for the banners, and for the generation that tells them when to refresh."""
-    return render(request, "overview/status.html")
+    return render(request, "overview/parts/status.html")
 
 
 @cluster_page()
@@ -91,7 +91,7 @@ def search(request: ClusterRequest) -> HttpResponse:
     scope, limit = QuotaScope(request.access, request.cluster), 5 if popup else 25
     results = find_by_name(scope, form.cleaned_data["q"], limit) if form.is_valid() else {}
     context = {"text": (form["q"].value() or "").strip(), "results": results, "limit": limit}
-    return render(request, "overview/search_popup.html" if popup else "overview/search.html", context)
+    return render(request, "overview/parts/search_popup.html" if popup else "overview/search.html", context)
 
 
 @cluster_page(Role.VIEWER)

@@ -11,7 +11,7 @@ from rest_framework.exceptions import ValidationError
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.core.units import unit_of
 from koordui.usage import charts

@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.audit.history import entries_of_quota
 from koordui.audit.models import AuditEntry
@@ -23,7 +23,7 @@ from quotas.scope import QuotaScope
 def _timeline_context(
     request: ClusterRequest, key: str, measures: tuple[charts.Measure, ...], changes: QuerySet[AuditEntry]
 ) -> dict[str, Any]:
-    """The context of ``usage/timeline.html``."""
+    """The context of ``usage/parts/timeline.html``."""
     form = TimelineForm(request.GET)
     form.full_clean()
     timeline = form.timeline(request.cluster, key)

@@ -16,14 +16,14 @@ from koordui.core.nodes import Taint
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_fields, format_resources
 from koordui.web.schema import ProblemSerializer
-from noderesources.engine.amounts import Amounts, CapacityTotals
+from noderesources.engine.cpu_pinning import format_pinned_pods
 from noderesources.engine.derivation import EffectiveSetting, ResourceAmplification, Waterfall, WaterfallStep
 from noderesources.engine.eviction import EvictionRisk
 from noderesources.engine.gpus import GpuCard, GpuInventory
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY
 from noderesources.engine.patches import NodeDrift
-from noderesources.engine.pinning import format_pinned_pods
 from noderesources.engine.records import CpuAndMemory
+from noderesources.engine.totals import Amounts, CapacityTotals
 from noderesources.models import Node
 from noderesources.snapshot import NodeDetail
 
@@ -116,7 +116,9 @@ class NodeDerivationSerializer(serializers.Serializer[Any]):
     waterfalls = WaterfallSerializer(many=True)
     settings = NodeSettingSerializer(many=True)
     amplification = AmplifiedSerializer(many=True)
-    cpu_ratio_product = CharField(help_text="Normalization times amplification, as a sentence. Empty unless above 1.")
+    cpu_ratio_explanation = CharField(
+        help_text="Normalization times amplification, as a sentence. Empty unless above 1."
+    )
     stale_metrics_cost = StaleMetricsCostSerializer(many=True, help_text="Empty unless the node is degraded.")
     webhook = BooleanField(help_text="Whether Koordinator's Node webhook is on.")
     without_metrics = DictField(
@@ -224,7 +226,7 @@ def serialize_node_detail(detail: NodeDetail) -> dict[str, Any]:
                 asdict(entry) | format_fields(entry, entry.resource, "raw", "allocatable")
                 for entry in derivation.amplification
             ],
-            "cpu_ratio_product": derivation.cpu_ratio_product,
+            "cpu_ratio_explanation": derivation.cpu_ratio_explanation,
             "stale_metrics_cost": [
                 asdict(cost) | format_fields(cost, cost.resource, "if_fresh", "offered", "requested")
                 for cost in derivation.stale_metrics_cost

@@ -8,7 +8,7 @@ from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.models import Change
@@ -22,13 +22,13 @@ from koordui.web.rest import IgnoreAccept, StableOrdering
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, decoding_errors, replace_policy, text_of
-from noderesources.changes.status import policy_statuses, require_kind
-from noderesources.engine.amounts import AMOUNT_COLUMNS
 from noderesources.engine.checks import size_error
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
+from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
+from noderesources.policy_status import policy_statuses, require_kind
 from noderesources.snapshot import NodeDetail
 
 

@@ -45,7 +45,7 @@ class _PolicyOperationBody(Struct, forbid_unknown_fields=True):
 class PolicyHandler(Handler[ConfigMap]):
     kind = KIND
     source = SLO
-    preview_template = "noderesources/policies/preview.html"
+    preview_template = "noderesources/policies/parts/preview.html"
     loan_harms = ("below_requested", "colocation_off")
 
     def documents(self, record: ConfigMap) -> Mapping[str, Document]:

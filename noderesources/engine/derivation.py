@@ -11,11 +11,11 @@ from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
 from noderesources.engine import formulas, ratios
 from noderesources.engine.calculation import NodeValues, batch_ratio, calculate_node
+from noderesources.engine.cpu_pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.fields import FIELDS
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import NodeInputs, ResourceInputs, high_priority_pods
 from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED_RESOURCES, NORMALIZATION_ENABLED
-from noderesources.engine.pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.policies import Policies, Policy, PolicySettings
 from noderesources.engine.records import CpuAndMemory, NodeMetric
 
@@ -84,7 +84,7 @@ class NodeDerivation(Struct, frozen=True):
     """Mid and batch. Empty unless the node is active: `result.reason` then says why."""
     settings: list[EffectiveSetting]
     amplification: list[ResourceAmplification]
-    cpu_ratio_product: str
+    cpu_ratio_explanation: str
     """Such as ``Normalization 1.50 × amplification 1.20 = 1.80.`` Empty unless the product is above 1."""
     stale_metrics_cost: list[StaleMetricsCost]
     """Empty unless the node is degraded and has usable metrics from earlier."""
@@ -118,7 +118,7 @@ def explain_node(
         waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
         settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
         amplification=_amplification(inputs, result, policies),
-        cpu_ratio_product=_cpu_ratio_product(inputs, result, policies),
+        cpu_ratio_explanation=_explain_cpu_ratio(inputs, result, policies),
         stale_metrics_cost=_stale_metrics_cost(inputs, result, policies, config),
         webhook=config.node_mutating_webhook,
         without_metrics=without_metrics,
@@ -264,7 +264,7 @@ def _amplification(inputs: NodeInputs, result: NodeValues, policies: Policies) -
     ]
 
 
-def _cpu_ratio_product(inputs: NodeInputs, result: NodeValues, policies: Policies) -> str:
+def _explain_cpu_ratio(inputs: NodeInputs, result: NodeValues, policies: Policies) -> str:
     if result.state == "untouched" or (ratio := result.amplification.get("cpu")) is None:
         return ""
     configured = ratios.configured_ratios(inputs, policies.amplification)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from django import forms
 
-from noderesources.engine.amounts import RESOURCES
+from noderesources.engine.totals import RESOURCES
 
 
 class HeatMeasure(NamedTuple):

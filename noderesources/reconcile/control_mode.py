@@ -17,7 +17,7 @@ MAX_NAMED_NODES = 20
 
 
 class ModePreview(Struct):
-    """What a switch would write to the Nodes. ``noderesources/mode_preview.html`` shows it."""
+    """What a switch would write to the Nodes. ``noderesources/parts/mode_preview.html`` shows it."""
 
     mode: str
     nodes: int

@@ -10,7 +10,6 @@ from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, format_resources
 from koordui.core.units import scaled
 from koordui.db.fields import to_json
-from noderesources.engine.amounts import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
@@ -25,6 +24,7 @@ from noderesources.engine.names import (
 )
 from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policies, Policy
+from noderesources.engine.totals import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
 from noderesources.models import AGREEMENT_COLUMNS
 
 _POLICY_OF = {NORMALIZATION_RATIO: NORMALIZATION} | dict.fromkeys((AMPLIFICATION_RATIO, "cpu", "memory"), AMPLIFICATION)

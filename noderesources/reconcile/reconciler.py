@@ -13,13 +13,13 @@ from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconc
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from noderesources import snapshot, tasks
-from noderesources.engine.amounts import CapacityTotals
 from noderesources.engine.calculation import calculate_node
 from noderesources.engine.eviction import read_thresholds
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
+from noderesources.engine.totals import CapacityTotals
 from noderesources.models import AGREEMENT_COLUMNS, ClusterCapacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.reconcile import write_plan
 from noderesources.reconcile.node_rows import ObservedNode, build_row

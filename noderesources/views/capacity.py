@@ -6,14 +6,14 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from msgspec.structs import replace
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.core.resources import GPU
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources.engine.amounts import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.engine.derivation import version_note
+from noderesources.engine.totals import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.filters import ORDERINGS, GroupedNodeFilter
 from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
 from noderesources.models import ClusterCapacity, Node, NodeLabel, NodeQuerySet, NodeWrite, label_value

@@ -6,23 +6,23 @@ from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from django.urls import reverse
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.changes.editors import Editor
 from koordui.changes.preview import ChangePreview
 from koordui.cluster.watches import NODES
 from koordui.core.problems import Problem
 from koordui.web.views import error_response
-from noderesources.changes.status import require_kind
+from noderesources.forms.editors import PolicyForm
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
-from noderesources.forms.policy import PolicyForm
+from noderesources.policy_status import require_kind
 from noderesources.views.policies import policy_context
 
 
 class PolicyEditor(Editor[PolicyForm]):
     form_class = PolicyForm
     template_name = "noderesources/policies/editor.html"
-    notes_template = "noderesources/policies/preview_updates.html"
+    notes_template = "noderesources/policies/parts/preview_updates.html"
 
     def post(self, request: ClusterRequest, **kwargs: Any) -> HttpResponse:
         try:
@@ -36,7 +36,7 @@ class PolicyEditor(Editor[PolicyForm]):
             return super().post(request, **kwargs)
         # The browser asks for the preview separately, so that a button responds at once in a large cluster.
         context = {"form": form} | self.get_preview_context(ChangePreview(request.access, request.cluster))
-        response = render(request, "noderesources/policies/document.html", context)
+        response = render(request, "noderesources/policies/parts/document.html", context)
         response["HX-Trigger-After-Swap"] = "preview"
         return response
 

@@ -3,7 +3,7 @@
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.web.tables import ordered, paged
 from noderesources.filters import ORDERINGS, NodeFilter

@@ -6,17 +6,17 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
-from noderesources.engine.amounts import gpu_request
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active_pods, priority_class, qos
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
+from noderesources.engine.totals import gpu_request
 from noderesources.snapshot import NodeDetail
 
 

@@ -6,12 +6,12 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.views.decorators.http import require_GET
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.audit.views import object_history
 from koordui.cluster.watches import SLO
 from noderesources.changes.operations import KIND
-from noderesources.changes.status import policy_statuses, require_kind
+from noderesources.policy_status import policy_statuses, require_kind
 
 
 @require_GET

@@ -16,7 +16,7 @@ from rest_framework.parsers import BaseParser
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from koordui.accounts.cluster_views import ClusterView
+from koordui.accounts.base_views import ClusterView
 from koordui.changes.api_base import WriteView, change_write, etag
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation

@@ -13,7 +13,7 @@ from django.core.exceptions import BadRequest
 from django.http import Http404, QueryDict
 from django.urls import reverse
 
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.merge import Difference, differences, merge_patch

@@ -7,7 +7,7 @@ from django.template import RequestContext
 from django.utils.html import format_html, format_html_join
 
 from koordui.accounts.access import quota_path
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import Role
 from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.resources import Resources

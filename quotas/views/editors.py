@@ -9,7 +9,7 @@ from django.core.paginator import Page
 from django.http import Http404, StreamingHttpResponse
 from django.urls import reverse
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.changes.editors import Editor
 from koordui.changes.models import LentObject
 from koordui.changes.preview import ChangePreview
@@ -26,7 +26,7 @@ from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.forms import editors as forms
 from quotas.scope import QuotaScope
-from quotas.views.field_notes import field_notes
+from quotas.views.editor_messages import field_notes
 
 PARENT_CHOICES = 20
 MOST_ROWS = 40

@@ -6,7 +6,7 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
 from koordui.web.tables import paged
 from quotas.engine.records import ROOT

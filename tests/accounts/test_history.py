@@ -129,7 +129,7 @@ def test_an_objects_history_has_only_that_object(cluster, admin):
     request = RequestFactory().get("/")
     request.access, request.cluster = Access(admin), cluster
 
-    html = render_to_string("audit/entries.html", object_history(request, "quota", "colocation"), request)
+    html = render_to_string("audit/parts/entry_table.html", object_history(request, "quota", "colocation"), request)
     assert "the quota" in html and "the policy" not in html and "another cluster" not in html
 
 

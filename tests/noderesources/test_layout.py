@@ -75,6 +75,6 @@ def test_the_node_page_and_rest_explain_the_ratio_the_taints_and_stale_metrics(l
 
     node = api.get(f"{API}/nodes/{NODE}/").json()
     assert {"key": LABEL, "value": POOL, "effect": "NoSchedule"} in node["taints"]
-    assert "1.50 × amplification 1.20 = 1.80" in node["derivation"]["cpu_ratio_product"]
+    assert "1.50 × amplification 1.20 = 1.80" in node["derivation"]["cpu_ratio_explanation"]
     cost = api.get(f"{API}/nodes/{STALE_NODE}/").json()["derivation"]["stale_metrics_cost"]
     assert {"resource": BATCH_CPU, "if_fresh": "57k", "offered": "57k", "requested": "8k"} in cost

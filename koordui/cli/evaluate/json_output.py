@@ -6,7 +6,7 @@ from koordui.cli.evaluate.evaluation import AcceptedChange, Evaluation
 from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.resources import format_resources
-from noderesources.engine.pinning import format_pinned_pods
+from noderesources.engine.cpu_pinning import format_pinned_pods
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
 from quotas.engine.serialization import Json, admission_json, derivation_json, explanation_json, status_json

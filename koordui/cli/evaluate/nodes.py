@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from koordui.cli.evaluate.objects import ObjectStore
 from koordui.core.koordinator_config import KoordinatorConfig
 from noderesources.engine.calculation import NodeValues, calculate_node
+from noderesources.engine.cpu_pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, read_thresholds
 from noderesources.engine.gpus import GpuCard, gpu_inventory, health_note
 from noderesources.engine.inputs import NodeInputs
-from noderesources.engine.pinning import PinnedPod, pinned_pods, pinning_note
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE
 

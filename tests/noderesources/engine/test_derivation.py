@@ -86,7 +86,7 @@ def test_a_ratio_without_the_webhook_is_shown_to_do_nothing():
 )
 def test_the_cpu_ratio_is_written_out_as_a_product(normalization, amplification, product):
     under = policies(amplification and amplifying(cpu=amplification), {"enable": True, "defaultRatio": normalization})
-    assert explain_node(busy(topology=topology(cpuModel="M")), under, PLAIN, NOW).cpu_ratio_product == product
+    assert explain_node(busy(topology=topology(cpuModel="M")), under, PLAIN, NOW).cpu_ratio_explanation == product
 
 
 def test_stale_metrics_cost_what_the_node_would_offer_if_they_were_fresh():

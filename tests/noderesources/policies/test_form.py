@@ -45,7 +45,8 @@ def submitted(edited_document, typed=None):
     )
     data = Inputs(
         render_to_string(
-            "noderesources/policies/document.html", {"form": form, "fieldsets": build_fieldsets(edited_document, [])}
+            "noderesources/policies/parts/document.html",
+            {"form": form, "fieldsets": build_fieldsets(edited_document, [])},
         )
     ).data
     for name, value in (typed or {}).items():

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from koordui.core.nodes import count_cpus
+from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, RESOURCE_SPEC, RESOURCE_STATUS, format_pinned_pods
 from noderesources.engine.derivation import explain_node
 from noderesources.engine.inputs import QOS_LABEL, build_inputs
-from noderesources.engine.pinning import NODE_BIND_POLICY, RESOURCE_SPEC, RESOURCE_STATUS, format_pinned_pods
 from tests.noderesources.engine.builders import NOW, PLAIN, WEBHOOK, amplifying, node, pod, policies
 
 

@@ -8,7 +8,7 @@ import msgspec
 from django import forms
 from django.http import Http404, QueryDict
 
-from koordui.accounts.cluster_views import ClusterRequest
+from koordui.accounts.base_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
 from koordui.changes.handlers import differences_of
 from koordui.changes.operations import Document, Operation
@@ -24,9 +24,9 @@ from noderesources.changes.operations import (
     replace_policy,
     text_of,
 )
-from noderesources.changes.status import policy_statuses
 from noderesources.engine.fields import NORMALIZATION
 from noderesources.forms.document import EditedDocument
+from noderesources.policy_status import policy_statuses
 
 
 class PolicyForm(ChangeForm):

@@ -6,7 +6,7 @@ from typing import Any
 from django.http import HttpResponse
 from django.shortcuts import render
 
-from koordui.accounts.cluster_views import ClusterRequest, cluster_page
+from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.audit.views import object_history
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
