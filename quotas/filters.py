@@ -4,6 +4,7 @@ from typing import Any
 
 import django_filters
 from django.db.models import Q, QuerySet
+from django_filters.widgets import BooleanWidget
 
 from koordui.accounts.access import access_of
 from koordui.cluster.models import Pod
@@ -53,7 +54,7 @@ class QuotaFilter(ScopedFilterSet):
 class PodFilter(ScopedFilterSet):
     search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
     pending = django_filters.BooleanFilter(
-        method="filter_pending", help_text="Whether the pod is unfinished and has no node."
+        method="filter_pending", widget=BooleanWidget, help_text="Whether the pod is unfinished and has no node."
     )
     quota = django_filters.CharFilter(method="filter_quota", help_text="The quota that the pod is charged to directly.")
     node = django_filters.CharFilter(method="filter_node")

@@ -86,8 +86,8 @@ class NodeCsvView(_OrderedNodesView):
         header = facts + [f"{column}_{unit_of(AMOUNT_COLUMNS[column].resource).lower()}" for column in amounts]
         columns: list[Any] = facts + amounts
         if key := self.label_key():
-            header.insert(1, f"label:{key}" if key in header else key)
-            columns.insert(1, label_value(key))
+            header.append(f"label:{key}" if key in header else key)
+            columns.append(label_value(key))
         rows = self.nodes().values_list(*columns)
         rounded = [[round(cell, 3) if isinstance(cell, float) else cell for cell in row] for row in rows]
         return csv_download(f"{self.cluster.name}-nodes.csv", header, rounded)

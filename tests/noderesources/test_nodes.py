@@ -96,6 +96,10 @@ def test_the_csv_has_the_label_that_it_is_grouped_by(fleet, mirror, api):
         export = api.get(f"{API}/nodes.csv?{query}").getvalue().decode()
         return {row["name"]: row[heading] for row in csv.DictReader(io.StringIO(export))}
 
+    plain, grouped = (
+        api.get(f"{API}/nodes.csv?{query}").getvalue().decode().splitlines()[0] for query in ("", "group=pool")
+    )
+    assert grouped == f"{plain},pool"
     assert column("group=pool", "pool") == {"a": "gpu", "b": "GPU", "c": ""}
     mirror.patch("Node", "a", {"metadata": {"labels": {"state": "new"}}})
     mirror.settle()
