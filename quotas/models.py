@@ -8,7 +8,7 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Sum
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 from django.utils import timezone
-from msgspec import Struct, field
+from msgspec import Struct
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -261,8 +261,8 @@ class PodRequestSum(ClusterRow):
 class Allocatable(Struct, omit_defaults=True):
     """The resources that nodes give to quotas, before and after decorators are applied."""
 
-    plain: Resources = field(default_factory=dict)
-    decorated: Resources = field(default_factory=dict)
+    plain: Resources = {}
+    decorated: Resources = {}
 
 
 Offer = Allocatable

@@ -1,12 +1,12 @@
 """The quota engine's inputs, read from the database. A `Snapshot` reads the stored sums of pods, and no pods."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache, cached_property
 
 import msgspec
 from django.conf import settings
 from django.db.models import Q
+from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
@@ -109,24 +109,13 @@ def pod_records(
         yield from (row for row in candidates.iterator() if row[:2] in wanted)
 
 
-@dataclass
-class _LazyColumn:
-    """The values in one column of `PodRequestSum`. They are read on first use."""
-
-    cluster: Cluster
-    column: str
-
-    @cached_property
-    def _values(self) -> set[str]:
-        return set(PodRequestSum.objects.filter(cluster=self.cluster).values_list(self.column, flat=True))
-
-    def __contains__(self, value: object) -> bool:
-        return value in self._values
-
-
 def pod_locations(cluster: Cluster) -> PodLocations:
-    """Which quota labels and namespaces have pods. The webhook's rules depend on that."""
-    return PodLocations(_LazyColumn(cluster, "quota_label"), _LazyColumn(cluster, "namespace"))
+    """Which quota labels and namespaces have pods. Few of the webhook's rules ask, so each is read on first use."""
+    sums = PodRequestSum.objects.filter(cluster=cluster)
+    return PodLocations(
+        quota_labels=SimpleLazyObject(lambda: set(sums.values_list("quota_label", flat=True))),
+        namespaces=SimpleLazyObject(lambda: set(sums.values_list("namespace", flat=True))),
+    )
 
 
 def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:

@@ -29,9 +29,8 @@ def record_failure(request: HttpRequest, name: str, detail: str) -> None:
         return
     if recorded == FAILURES_A_DAY - 1:
         detail += f" No more than {FAILURES_A_DAY} such failures are recorded in a day."
-    Actor(ANONYMOUS, address=client_address(request)).record(
-        "user.sign_in", object=name, outcome="failed", detail=detail
-    )
+    anonymous = Actor(ANONYMOUS, address=client_address(request))
+    anonymous.record("user.sign_in", object=name, outcome="failed", detail=detail)
 
 
 class AccountAdapter(DefaultAccountAdapter):

@@ -63,14 +63,6 @@ class NewUserForm(forms.Form):
     )
 
 
-class UserActionForm(forms.Form):
-    """Which button of a user's page was pressed."""
-
-    do = forms.ChoiceField(
-        choices=[(action, action) for action in ("activate", "deactivate", "delete", "groups", "password", "token")]
-    )
-
-
 class MembershipForm(forms.Form):
     groups = forms.ModelMultipleChoiceField(
         Group.objects.order_by("name"),
@@ -106,8 +98,8 @@ class GrantForm(forms.Form):
         initial = {"kind": kind, "name": shown.get(kind), "cluster": shown.get("cluster"), "quota": shown.get("quota")}
         super().__init__(data, initial={field: value for field, value in initial.items() if value})
         clusters = list(access.clusters())
-        whole = [cluster for cluster in clusters if access.has(Role.ADMIN, cluster)]
-        names = [cluster.name for cluster in clusters if cluster in whole or access.subtrees(Role.ADMIN, cluster)]
+        names = [cluster.name for cluster in clusters if access.has_anywhere(Role.ADMIN, cluster)]
+        whole = any(access.has(Role.ADMIN, cluster) for cluster in clusters)
         choices = [(name, name) for name in names] + ([("", "Everything")] if access.has(Role.ADMIN) else [])
         self.fields["cluster"].choices = choices  # type: ignore[attr-defined]
         self.fields["cluster"].initial = names[0] if names else ""
@@ -138,8 +130,3 @@ class TokenForm(forms.Form):
         data = self.cleaned_data
         expires = timezone.now() + timedelta(days=data["days"])
         return tokens.create(access, data["name"], expires, data["read_only"], owner.username)[1]
-
-
-class RevokeTokenForm(forms.Form):
-    everyone = forms.BooleanField(required=False)
-    """The button was on the list of everyone's tokens, so the browser returns there."""

@@ -123,25 +123,25 @@ def _target(access: Access, name: str, quota: str) -> tuple[Cluster | None, str]
     return cluster, min((grant.within or grant.quota for grant in own), key=lambda root: path.find(f"/{root}/"))
 
 
+@protect_last_admin()
 def create(access: Access, role: str, user: str = "", group: str = "", cluster: str = "", quota: str = "") -> Grant:
     """The new role replaces any role that the user or group has on the same cluster and quota."""
-    with protect_last_admin():
-        # The lock keeps another quota from taking the name between this check and the grant.
-        named = QuotaIdentity.objects.filter(cluster__name=cluster, name=quota).order_by("pk")
-        list(named.select_for_update(of=["self"]))
-        in_cluster, within = _target(access, cluster, quota)
-        quota_key, within_key = (
-            QuotaIdentity.of(in_cluster, name).key if in_cluster and name else "" for name in (quota, within)
-        )
-        holder = _holder(user, group)
-        target = {"cluster": in_cluster, "quota": quota or "", "quota_key": quota_key}
-        grant, created = holder.grants.get_or_create(**target, defaults={"role": Role[role.upper()]})
-        before = None if created else _audit_fields(grant)
-        grant.role, grant.within, grant.within_key, grant.replaced = Role[role.upper()], within, within_key, False
-        grant.save()
-        action = "grant.create" if created else "grant.update"
-        access.actor.record(action, object=holder_name(holder), before=before, after=_audit_fields(grant))
-        return Grant.objects.with_lapsed().get(pk=grant.pk)
+    # The lock keeps another quota from taking the name between this check and the grant.
+    named = QuotaIdentity.objects.filter(cluster__name=cluster, name=quota).order_by("pk")
+    list(named.select_for_update(of=["self"]))
+    in_cluster, within = _target(access, cluster, quota)
+    quota_key, within_key = (
+        QuotaIdentity.of(in_cluster, name).key if in_cluster and name else "" for name in (quota, within)
+    )
+    holder = _holder(user, group)
+    target = {"cluster": in_cluster, "quota": quota or "", "quota_key": quota_key}
+    grant, created = holder.grants.get_or_create(**target, defaults={"role": Role[role.upper()]})
+    before = None if created else _audit_fields(grant)
+    grant.role, grant.within, grant.within_key, grant.replaced = Role[role.upper()], within, within_key, False
+    grant.save()
+    action = "grant.create" if created else "grant.update"
+    access.actor.record(action, object=holder_name(holder), before=before, after=_audit_fields(grant))
+    return Grant.objects.with_lapsed().get(pk=grant.pk)
 
 
 def update_after_name_reuse(cluster: Cluster, name: str) -> None:
@@ -169,6 +169,6 @@ def remove(by: Actor, grant: Grant) -> None:
     grant.delete()
 
 
+@protect_last_admin()
 def revoke(by: Actor, grant: Grant) -> None:
-    with protect_last_admin():
-        remove(by, grant)
+    remove(by, grant)

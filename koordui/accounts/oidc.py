@@ -43,14 +43,12 @@ class ProviderAdapter(DefaultSocialAccountAdapter):
         self, request: HttpRequest, provider: Any, error: Any = None, exception: Any = None, extra_context: Any = None
     ) -> None:
         if exception:
-            raise ImmediateHttpResponse(_provider_failure(request, exception))
-        if "error" in request.GET and "state" in extra_context:
-            raise ImmediateHttpResponse(
-                _failure_page(request, f"The provider refused: {request.GET['error'][:100]}.", 403)
-            )
-        raise ImmediateHttpResponse(
-            _failure_page(request, "This sign-in has expired, or began in another browser.", 400)
-        )
+            page = _provider_failure(request, exception)
+        elif "error" in request.GET and "state" in extra_context:
+            page = _failure_page(request, f"The provider refused: {request.GET['error'][:100]}.", 403)
+        else:
+            page = _failure_page(request, "This sign-in has expired, or began in another browser.", 400)
+        raise ImmediateHttpResponse(page)
 
 
 def _unused_username(claims: dict[str, Any]) -> str:

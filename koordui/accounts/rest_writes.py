@@ -60,13 +60,8 @@ def database_write(
     body: Any, responses: dict[int, Any], options: type[CommonWriteOptions] = CommonWriteOptions
 ) -> Callable[[Method], Method]:
     """For a method that only writes to the database. This handles `dry_run` and ``Idempotency-Key`` for it."""
-
     responses = responses | {200: result_or_dry_run(responses[200]) if 200 in responses else _DRY_RUN}
-
-    def decorate(method: Method) -> Method:
-        return write(body, responses, options)(idempotent(_roll_back_dry_run(method)))
-
-    return decorate
+    return lambda method: write(body, responses, options)(idempotent(_roll_back_dry_run(method)))
 
 
 def _roll_back_dry_run(method: Method) -> Method:
@@ -94,8 +89,8 @@ def idempotent(method: Method) -> Method:
         access = access_of(request)
         # The token is part of it, so that one token cannot fetch a secret that was returned to another.
         identity = f"{access.token and access.token.pk} {idempotency.digest('request', fingerprint(request))}"
-        with idempotency.lock_request(access.user, f"Idempotency-Key {key}", identity) as claim:
-            if earlier := claim.response:
+        with idempotency.lock_request(access.user, f"Idempotency-Key {key}", identity) as lock:
+            if earlier := lock.response:
                 status, data = msgspec.json.decode(earlier)
                 if status == HTTPStatus.GONE:
                     message = "This was already done, and was not done again. Its token or password is no longer kept."
@@ -103,8 +98,8 @@ def idempotent(method: Method) -> Method:
                 return Response(data, status)
             response = method(view, request, *args, **kwargs)
             has_secret = any((response.data or {}).get(name) for name in SECRETS)
-            later = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
-            claim.save_response(JSONRenderer().render([response.status_code, response.data]), later)
+            redacted = msgspec.json.encode([HTTPStatus.GONE, None]) if has_secret else b""
+            lock.save_response(JSONRenderer().render([response.status_code, response.data]), redacted)
             return response
 
     return wrapper

@@ -84,9 +84,8 @@ def create(
         password = _assign_password(user, password)
     with grants.protect_last_admin():
         if is_taken(username):
-            raise RequestRefused.because(
-                409, "duplicate", f"There already is a user named {username}.", field="username"
-            )
+            message = f"There already is a user named {username}."
+            raise RequestRefused.because(409, "duplicate", message, field="username")
         user.save()
         user.groups.set(groups)
         by.record("user.create", object=username, after=audit_fields(user))
@@ -105,24 +104,21 @@ def update(by: Actor, user: User, is_active: bool | None = None, groups: Iterabl
             user.groups.set(groups)
 
 
+@grants.protect_last_admin()
 def change_groups(by: Actor, user: User, joined: set[str], left: set[str]) -> None:
     """Add the user to the `joined` groups and remove them from the `left` ones. Other groups are not touched."""
-    with grants.protect_last_admin():
-        groups = {group.name: group for group in Group.objects.all()}
-        if unknown := joined - groups.keys():
-            raise RequestRefused.because(
-                400, "unknown", f"There is no group named {min(unknown)}, so nothing was saved."
-            )
-        names = set(user.groups.values_list("name", flat=True)) - left | joined
-        update(by, user, groups=[groups[name] for name in names])
+    groups = {group.name: group for group in Group.objects.all()}
+    if unknown := joined - groups.keys():
+        raise RequestRefused.because(400, "unknown", f"There is no group named {min(unknown)}, so nothing was saved.")
+    names = set(user.groups.values_list("name", flat=True)) - left | joined
+    update(by, user, groups=[groups[name] for name in names])
 
 
 def set_password(by: Actor, user: User, password: str = "") -> str:
     """This ends the user's sessions. Returns the password, which is generated if none is given."""
     if from_provider(user):
-        raise RequestRefused.because(
-            400, "managed", f"{user} signs in through the identity provider, and has no password."
-        )
+        message = f"{user} signs in through the identity provider, and has no password."
+        raise RequestRefused.because(400, "managed", message)
     password = _assign_password(user, password)
     with transaction.atomic():
         user.save(update_fields=["password"])
@@ -131,29 +127,29 @@ def set_password(by: Actor, user: User, password: str = "") -> str:
     return password
 
 
+@grants.protect_last_admin()
 def delete(by: Actor, user: User) -> None:
-    with grants.protect_last_admin():
-        for token in user.tokens.all():
-            tokens.revoke(by, token)
-        for grant in user.grants.all():
-            grants.remove(by, grant)
-        by.record("user.delete", object=user.username, before=audit_fields(user))
-        user.delete()
+    for token in user.tokens.all():
+        tokens.revoke(by, token)
+    for grant in user.grants.all():
+        grants.remove(by, grant)
+    by.record("user.delete", object=user.username, before=audit_fields(user))
+    user.delete()
 
 
+@grants.protect_last_admin()
 def create_group(by: Actor, name: str) -> Group:
-    with grants.protect_last_admin():
-        group, created = Group.objects.get_or_create(name=name)
-        if not created:
-            raise RequestRefused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
-        by.record("group.create", object=grants.holder_name(group), after={"name": name})
+    group, created = Group.objects.get_or_create(name=name)
+    if not created:
+        raise RequestRefused.because(409, "duplicate", f"There already is a group named {name}.", field="name")
+    by.record("group.create", object=grants.holder_name(group), after={"name": name})
     return group
 
 
+@grants.protect_last_admin()
 def delete_group(by: Actor, group: Group) -> None:
-    with grants.protect_last_admin():
-        for grant in group.grants.all():
-            grants.remove(by, grant)
-        members = sorted(group.user_set.values_list("username", flat=True))
-        by.record("group.delete", object=grants.holder_name(group), before={"name": group.name, "members": members})
-        group.delete()
+    for grant in group.grants.all():
+        grants.remove(by, grant)
+    members = sorted(group.user_set.values_list("username", flat=True))
+    by.record("group.delete", object=grants.holder_name(group), before={"name": group.name, "members": members})
+    group.delete()

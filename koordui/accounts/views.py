@@ -99,11 +99,12 @@ def token_list(request: HttpRequest) -> HttpResponse:
 
 @require_POST
 def revoke_token(request: HttpRequest, pk: int) -> HttpResponse:
-    access, form = access_of(request), forms.RevokeTokenForm(request.POST)
+    access = access_of(request)
     token = get_object_or_404(tokens.revocable(access), pk=pk)
     tokens.revoke(access.actor, token)
     messages.success(request, f"Token {token} is revoked.")
-    if form.is_valid() and form.cleaned_data["everyone"]:
+    # Return to the list that the button was on.
+    if "everyone" in request.POST:
         return redirect("all-tokens")
     return redirect("user", token.user) if tokens.is_service_account(token.user) else redirect("tokens")
 
@@ -123,10 +124,8 @@ def user_list(request: HttpRequest) -> HttpResponse:
 
 def user_detail(request: HttpRequest, name: str) -> HttpResponse:
     actor, user = _require_admin(request).actor, get_object_or_404(User, username=name)
-    button = forms.UserActionForm(request.POST)
-    action = button.cleaned_data["do"] if button.is_valid() else None
     context: dict[str, Any] = {"person": user, "service_account": tokens.is_service_account(user)}
-    match action:
+    match action := request.POST.get("do"):
         case "activate" | "deactivate":
             with _report(request, f"{user} is {action}d."):
                 users.update(actor, user, is_active=action == "activate")

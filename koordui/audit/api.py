@@ -40,9 +40,7 @@ class CappedPagination(Pagination):
         return list(entries)
 
     def get_paginated_response(self, data: Any) -> Response:
-        response = super().get_paginated_response(data)
-        response.data["count_capped"] = self.capped
-        return response
+        return Response(super().get_paginated_response(data).data | {"count_capped": self.capped})
 
     def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
         response_schema = super().get_paginated_response_schema(schema)
@@ -68,10 +66,8 @@ class AuditListView(HistoryView):
 
     @extend_schema(responses=EntrySerializer(many=True))
     def get(self, request: Request) -> Response:
-        paginator = CappedPagination()
-        return paginator.get_paginated_response(
-            [_row(entry) for entry in paginator.paginate_queryset(self.history(), request)]
-        )
+        pagination = CappedPagination()
+        return pagination.get_paginated_response(list(map(_row, pagination.paginate_queryset(self.history(), request))))
 
 
 def _row(entry: AuditEntry) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from koordui.audit.filters import EntryFilter
 from koordui.audit.models import AuditEntry
 from koordui.audit.search import SEARCHED_COLUMNS, Partition, matching
 from koordui.core.problems import Invalid, Problem
+from koordui.web.forms import form_problems
 
 COUNTED_AHEAD = 1000
 """Counting stops this far past the end of a page, because counting a million entries is slow."""
@@ -32,11 +33,11 @@ class History:
 
     def __init__(self, access: Access, query: Mapping[str, Any], *conditions: Q) -> None:
         filterset = EntryFilter(query, AuditEntry.objects.filter(*conditions))
-        if not filterset.is_valid():
+        if problems := form_problems(filterset.form):
+            # A page lists these apart from its form, so each message names its field.
             raise Invalid(
-                Problem("invalid", "", field, f"{field.capitalize()}: {message}")
-                for field, messages in filterset.errors.items()
-                for message in messages
+                Problem("invalid", "", problem.field, f"{problem.field.capitalize()}: {problem.message}")
+                for problem in problems
             )
         self.access, self.clusters = access, {cluster.name: cluster for cluster in access.clusters()}
         self.newest_first = filterset.form.cleaned_data["ordering"] != "time"

@@ -48,15 +48,17 @@ def object_history(request: ClusterRequest, kind: str, name: str) -> dict[str, A
 def _readable_changes(access: Access, entries: list[AuditEntry]) -> set[int]:
     """The changes that the user may open. An entry can be in their subtree when the rest of its change is not."""
     numbers = {entry.change for entry in entries if entry.change}
-    clusters = access.clusters().filter(name__in={entry.cluster for entry in entries})
-    changes = (visible_changes(access, cluster).filter(pk__in=numbers) for cluster in clusters)
-    return {pk for in_cluster in changes for pk in in_cluster.values_list("pk", flat=True)}
+    return {
+        number
+        for cluster in access.clusters().filter(name__in={entry.cluster for entry in entries})
+        for number in visible_changes(access, cluster).filter(pk__in=numbers).values_list("pk", flat=True)
+    }
 
 
 def _loans(entries: list[AuditEntry]) -> dict[int, Change]:
     """Whoever may read an entry learns that its change is a loan, even if they may not read the rest of the change."""
-    loans = Change.objects.filter(pk__in={entry.change for entry in entries if entry.change}, expires_at__isnull=False)
-    return {loan.pk: loan for loan in loans.only("expires_at", "loan")}
+    loans = Change.objects.filter(expires_at__isnull=False).only("expires_at", "loan")
+    return loans.in_bulk({entry.change for entry in entries if entry.change})
 
 
 def _history_context(request: HttpRequest, query: Mapping[str, Any], *conditions: Q) -> dict[str, Any]:

@@ -1,9 +1,14 @@
-"""The ``koordui`` command. Each subcommand is a module with `add_arguments` and `run`, imported only when chosen."""
+"""The ``koordui`` command. Each subcommand is a module with `add_arguments` and `run`, imported only when chosen.
+
+`run` may return an exit status. The default is 0.
+"""
 
 import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+
+from koordui.sandbox.processes import StartError
 
 COMMANDS = {
     "demo": "Run koordui against a generated cluster on a local control plane.",
@@ -36,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     args = parser.parse_args(argv or ["--help"])
     try:
-        return int(module.run(args))
-    except CommandError as error:
+        return module.run(args) or 0
+    except (CommandError, StartError) as error:
         print(f"koordui: {error}", file=sys.stderr)
         return 1

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_dir.add_folder_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     target = Path(args.file).expanduser()
     if args.file == "-" and sys.stdout.isatty():
         raise CommandError(
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             if args.file == "-":
                 backup.write(sys.stdout.buffer)
-                return 0
+                return
             # The file gets its name only when it is complete.
             with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.") as draft:
                 rows = backup.write(draft)
@@ -40,4 +40,3 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise CommandError(f"Cannot write {args.file}: {error.strerror}.") from error
     print(f"Saved {rows:,} rows to {target}.")
-    return 0

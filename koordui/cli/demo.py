@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         sizes.add_argument(f"--{name}", type=int, metavar="N", help=summary)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     unset(*IGNORED_BY_DEMO)
     os.environ.setdefault("KOORDUI_DECORATORS", "gpu-model")
     asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
@@ -44,7 +44,6 @@ def run(args: argparse.Namespace) -> int:
         supervisor.prepare("--resume" if controlled.exists() else "--control")
         controlled.touch()
         supervisor.serve()
-    return 0
 
 
 def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
@@ -55,7 +54,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
         shutil.rmtree(cluster, ignore_errors=True)
     say("Starting a local Kubernetes API server...")
     plane = ControlPlane(cluster)
-    supervisor.add_dependencies(plane.etcd, plane.api_server)
+    supervisor.dependencies += [plane.etcd, plane.api_server]
     plane.start()
     if not generated.exists():
         say(f"Generating {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
@@ -63,7 +62,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
         write_secret(generated, msgspec.json.encode(size))
     module = "koordui.sandbox.demo.simulator"
     simulator = Program("simulator", [sys.executable, "-m", module, plane.kubeconfig, generated.read_text()])
-    supervisor.add_dependencies(simulator)
+    supervisor.dependencies.append(simulator)
     simulator.start()
     os.environ["KOORDUI_KUBECONFIG"] = str(plane.kubeconfig)
     say(f"For kubectl: export KUBECONFIG={plane.kubeconfig}")

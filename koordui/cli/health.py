@@ -13,7 +13,7 @@ MAX_HEARTBEAT_AGE = 180
 add_arguments = running.add_arguments
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     try:
         if args.process == "web":
             if (status := args.listen.health()) != 200:
@@ -24,4 +24,3 @@ def run(args: argparse.Namespace) -> int:
                 raise CommandError(f"{args.process} has shown no sign of life for {age:.0f} s. Restart it.")
     except OSError as error:
         raise CommandError(f"{args.process} is not running: {error}") from error
-    return 0

@@ -7,7 +7,7 @@ from koordui.cli import data_dir, database
 add_arguments = data_dir.add_folder_argument
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     with database.started(args.data_dir):
         from koordui import bootstrap
 
@@ -16,4 +16,3 @@ def run(args: argparse.Namespace) -> int:
     if generated:
         # This output usually goes to a log, so the generated password is not printed.
         print("The user admin was created. Give it a password with: koordui password admin")
-    return 0

@@ -8,7 +8,7 @@ from koordui.cli.data_dir import UNSHOWN_PASSWORD
 add_arguments = database.add_user_arguments
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     with database.opened(args.data_dir):
         from koordui.accounts import tokens, users
 
@@ -17,4 +17,3 @@ def run(args: argparse.Namespace) -> int:
     if user.username == "admin":
         (args.data_dir / UNSHOWN_PASSWORD).unlink(missing_ok=True)
     print(password)
-    return 0

@@ -36,10 +36,8 @@ def prepare(control: bool, resume: bool) -> None:
         Cluster.objects.update(held=False, seen=None)
     for cluster in clusters if control else ():
         with transaction.atomic():
-            modes = {"before": {"mode": cluster.mode}, "after": {"mode": Cluster.Mode.CONTROL.value}}
-            cluster.update(mode=Cluster.Mode.CONTROL)
             reason = "The demo starts in control mode."
-            KOORDUI.record("cluster.update", cluster=cluster.name, object=cluster.name, reason=reason, **modes)
+            cluster.update_and_record(KOORDUI, "cluster.update", reason, mode=Cluster.Mode.CONTROL.value)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_folder_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     with database.opened(args.data_dir):
         from koordui.accounts.tokens import COMMAND_LINE
         from koordui.cluster.models import Cluster
@@ -20,12 +20,8 @@ def run(args: argparse.Namespace) -> int:
         if not (cluster := clusters.get(args.cluster)):
             raise CommandError(f"There is no cluster named {args.cluster!r}. The clusters are: {', '.join(clusters)}.")
         # Pins, loans and control mode were meant for the old cluster, so an admin must confirm them.
-        after = {"uid": "", "mode": Cluster.Mode.OBSERVE.value, "held": True}
-        before = {name: getattr(cluster, name) for name in after}
-        cluster.update(**after)
-        COMMAND_LINE.record("cluster.rebind", cluster=cluster.name, object=cluster.name, before=before, after=after)
+        cluster.update_and_record(COMMAND_LINE, "cluster.rebind", uid="", mode=Cluster.Mode.OBSERVE.value, held=True)
     print(
         f"koordui will accept the next cluster that it reaches through this context as {cluster.name}. "
         "It is in observe mode, and pins and loans wait until an admin resumes them."
     )
-    return 0

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_dir.add_folder_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     try:
         source = sys.stdin.buffer if args.file == "-" else Path(args.file).expanduser().open("rb")
     except OSError as error:
@@ -33,4 +33,3 @@ def run(args: argparse.Namespace) -> int:
         "Pins, loans and control mode wait until an admin resumes each cluster in its settings."
     )
     print(*notes, sep="\n")
-    return 0

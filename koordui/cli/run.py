@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data_dir.add_folder_argument(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if missing := [name for name in _SHARED if not environment.text(name)]:
         raise CommandError(
             f"Set {' and '.join(missing)}. Every process needs the same values. Or use `koordui up` to run them all."

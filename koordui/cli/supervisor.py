@@ -15,7 +15,7 @@ from koordui import environment
 from koordui.cli import CommandError, data_dir
 from koordui.cli.address import Address
 from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
-from koordui.sandbox.processes import Child, Program, Server, StartError, stop
+from koordui.sandbox.processes import Child, Program, Server, stop
 from koordui.sandbox.redis import Redis
 
 MAX_BACKOFF = 30
@@ -68,18 +68,15 @@ class SupervisedServer:
 class Supervisor:
     def __init__(self, data: Path, address: Address) -> None:
         self.data, self.address = data, address
-        self._dependencies: list[Server] = []
+        self.dependencies: list[Server] = []
+        """The servers that koordui's processes need. They are stopped last, in reverse order."""
         self._programs: list[Server] = []
-
-    def add_dependencies(self, *servers: Server) -> None:
-        """Supervise servers that koordui's processes need. They are stopped last, in reverse order."""
-        self._dependencies += servers
 
     def prepare(self, *options: str) -> None:
         """Start Redis unless REDIS_URL is set, bring the database up to date, and check the clusters."""
         if not environment.text("REDIS_URL"):
             redis = Redis(self.data)
-            self.add_dependencies(redis)
+            self.dependencies.append(redis)
             redis.start()
             os.environ["REDIS_URL"] = redis.url
         # In a process of its own, so that this one never holds Django in memory.
@@ -95,7 +92,7 @@ class Supervisor:
         web, *_ = [program.launch() for program in self._programs]
         web.wait_until(self.address.health)
         self._announce()
-        supervised = [SupervisedServer(server) for server in self._dependencies + self._programs]
+        supervised = [SupervisedServer(server) for server in self.dependencies + self._programs]
         while True:
             time.sleep(0.25)
             for server in supervised:
@@ -103,7 +100,7 @@ class Supervisor:
 
     def stop(self) -> None:
         stop(program.child for program in self._programs if program.child)
-        for server in reversed(self._dependencies):
+        for server in reversed(self.dependencies):
             server.stop()
 
     def _announce(self) -> None:
@@ -129,21 +126,16 @@ class Supervisor:
 def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
     """Lock the data folder during the block, and then stop every process. SIGINT and SIGTERM end the block."""
     _on_stop_signals(signal.default_int_handler)
-    try:
-        with data_dir.locked(data):
-            supervisor = Supervisor(data, listen.checked())
-            data_dir.use(data)
-            os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
-            try:
-                yield supervisor
-            finally:
-                # A second signal ends this process at once, and with it every child.
-                _on_stop_signals(signal.SIG_DFL)
-                supervisor.stop()
-    except KeyboardInterrupt:
-        pass
-    except StartError as error:
-        raise CommandError(error) from error
+    with contextlib.suppress(KeyboardInterrupt), data_dir.locked(data):
+        supervisor = Supervisor(data, listen.checked())
+        data_dir.use(data)
+        os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
+        try:
+            yield supervisor
+        finally:
+            # A second signal ends this process at once, and with it every child.
+            _on_stop_signals(signal.SIG_DFL)
+            supervisor.stop()
 
 
 def _on_stop_signals(handler: "signal._HANDLER") -> None:

@@ -7,10 +7,9 @@ from koordui.cli import database
 add_arguments = database.add_user_arguments
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     with database.opened(args.data_dir):
         from koordui.accounts import tokens
 
         text = tokens.issue(database.find_user(args.user), "command line")
     print(text)
-    return 0

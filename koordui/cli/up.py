@@ -42,9 +42,8 @@ def choose_clusters(args: argparse.Namespace) -> None:
         os.environ["KOORDUI_CONTEXTS"] = ",".join(args.context)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     choose_clusters(args)
     with supervising(args.data_dir, args.listen) as supervisor:
         supervisor.prepare()
         supervisor.serve()
-    return 0

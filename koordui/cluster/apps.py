@@ -12,8 +12,5 @@ class ClusterConfig(AppConfig):
         celery_app.set_default()
         watches.register(watches.NODES)
         watches.register(watches.PODS)
-        watches.register(watches.SCHEDULER)
-        watches.register(watches.COMPONENTS)
-        watches.register(watches.MANAGERS)
-        watches.register(watches.MANAGER_LEASES)
-        watches.register(watches.WEBHOOKS)
+        for resource in watches.KOORDINATOR_INSTALLATION:
+            watches.register(resource)

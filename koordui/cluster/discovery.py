@@ -12,12 +12,11 @@ from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.workqueue import EVERYTHING, enqueue
 from koordui.core import installation
 
-MANAGER_EVIDENCE = (watches.COMPONENTS, watches.MANAGERS, watches.MANAGER_LEASES)
-
-RESOURCES = (*MANAGER_EVIDENCE, watches.SCHEDULER, watches.WEBHOOKS)
+MANAGER_EVIDENCE = {watches.COMPONENTS.name, watches.MANAGERS.name, watches.MANAGER_LEASES.name}
+"""The resources that can show a koord-manager."""
 
 Records = Mapping[watches.WatchedResource[Any], dict[str, Any]]
-"""The records of each of RESOURCES, by key. The watcher reads them from the mirror, and `doctor` from the cluster."""
+"""The records of each resource, by key. The watcher reads them from the mirror, and `doctor` from the cluster."""
 
 
 def detected_options(records: Records) -> dict[str, object]:
@@ -46,11 +45,9 @@ def manager_evidence(records: Records, now: float | None = None) -> str:
 def update_cluster(cluster: Cluster, now: float | None = None) -> None:
     """Store on the cluster what the mirror shows of Koordinator. `now` is by the API server's clock."""
     # The statuses are read first, so that the records of a resource that counts as watched are complete.
-    statuses = WatchStatus.objects.filter(
-        cluster=cluster, resource__in=[resource.name for resource in MANAGER_EVIDENCE]
-    )
+    statuses = WatchStatus.objects.filter(cluster=cluster, resource__in=MANAGER_EVIDENCE)
     unwatched = statuses.exclude(state=WatchStatus.State.WATCHING).first()
-    records = {resource: resource.records(cluster) for resource in RESOURCES}
+    records = {resource: resource.records(cluster) for resource in watches.KOORDINATOR_INSTALLATION}
     if (detected := detected_options(records)) != cluster.detected:
         with transaction.atomic():
             cluster.update(detected=detected)
@@ -61,10 +58,8 @@ def update_cluster(cluster: Cluster, now: float | None = None) -> None:
     # Two writers would fight over Nodes, so control mode ends when a koord-manager appears, and stays off.
     if manager == Cluster.KoordManager.PRESENT and cluster.mode == Cluster.Mode.CONTROL:
         with transaction.atomic():
-            cluster.update(mode=Cluster.Mode.OBSERVE)
+            cluster.update_and_record(KOORDUI, "cluster.update", note, mode=Cluster.Mode.OBSERVE.value)
             enqueue(cluster, EVERYTHING)
-            modes = {"before": {"mode": "control"}, "after": {"mode": "observe"}}
-            KOORDUI.record("cluster.update", cluster=cluster.name, object=cluster.name, reason=note, **modes)
 
 
 def _find_manager(

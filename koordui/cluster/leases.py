@@ -78,15 +78,15 @@ class HeldLease:
 @contextmanager
 def lease(name: str, wait: float = 0) -> Iterator[HeldLease | None]:
     """Hold a lease for the length of the block. Yields None if another holder still has it after `wait` seconds."""
-    held = HeldLease(name)
+    own_lease = HeldLease(name)
     deadline = time.monotonic() + wait
-    while not held.acquire():
+    while not own_lease.acquire():
         if time.monotonic() >= deadline:
             yield None
             return
         time.sleep(0.01)
-    threading.Thread(target=held.keep_renewing, daemon=True).start()
+    threading.Thread(target=own_lease.keep_renewing, daemon=True).start()
     try:
-        yield held
+        yield own_lease
     finally:
-        held.release()
+        own_lease.release()

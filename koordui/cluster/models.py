@@ -6,6 +6,7 @@ from typing import Any
 from django.db import models
 from django.utils import timezone
 
+from koordui.audit.actors import Actor
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.db.fields import StructField
 
@@ -112,6 +113,12 @@ class Cluster(models.Model):
     def update(self, **fields: Any) -> None:
         Cluster.objects.filter(pk=self.pk).update(**fields)
         self.assign(**fields)
+
+    def update_and_record(self, by: Actor, action: str, reason: str = "", **fields: Any) -> None:
+        """Also records the old and new values in the audit history. Call it in a transaction."""
+        before = {name: getattr(self, name) for name in fields}
+        self.update(**fields)
+        by.record(action, cluster=self.name, object=self.name, before=before, after=fields, reason=reason)
 
     def assign(self, **fields: Any) -> None:
         """Set fields without saving them."""

@@ -18,6 +18,7 @@ from koordui.core.kinds import Metadata
 log = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Struct)
+State = WatchStatus.State
 
 RETRY_SECONDS = (0.5, 1, 2, 2, 3, 5)
 UNAVAILABLE_RETRY_SECONDS = 10
@@ -37,11 +38,11 @@ class Reflector(Generic[R]):
         self._events: deque[Update[R]] = deque()
         self._writing = threading.Lock()
         self._failures = 0
-        self._update_status(state=WatchStatus.State.LISTING)
+        self._update_status(state=State.LISTING)
 
     @property
     def current(self) -> bool:
-        return self.status.state != WatchStatus.State.LISTING and not self.problem
+        return self.status.state != State.LISTING and not self.problem
 
     def run(self) -> None:
         while not self.stop.is_set():
@@ -67,9 +68,9 @@ class Reflector(Generic[R]):
             self._store([(key, record) for key, record in records.items() if record is not None])
             self.problem, version = "", page.metadata.resource_version
             expected = len(keys) + page.metadata.remaining_item_count
-            self._update_status(state=WatchStatus.State.LISTING, message="", count=len(keys), expected=expected)
+            self._update_status(state=State.LISTING, message="", count=len(keys), expected=expected)
         self._delete_all_except(keys)
-        self._update_status(state=WatchStatus.State.WATCHING, listed=True)
+        self._update_status(state=State.WATCHING, listed=True)
         return version
 
     def _watch(self, version: str) -> None:
@@ -128,15 +129,13 @@ class Reflector(Generic[R]):
         self._failures += 1
         wait = max(RETRY_SECONDS[min(self._failures, len(RETRY_SECONDS)) - 1], error.retry_after)
         if error.status == 410:
-            self._update_status(state=WatchStatus.State.LISTING)
+            self._update_status(state=State.LISTING)
             return wait if self._failures > 1 else 0
         problem = diagnose(self.resource, error)
         self.problem = problem.message if problem else ""
         if not problem:
             self._delete_all_except(set())
-        state = {403: WatchStatus.State.FORBIDDEN, 404: WatchStatus.State.ABSENT}.get(
-            error.status, WatchStatus.State.FAILING
-        )
+        state = {403: State.FORBIDDEN, 404: State.ABSENT}.get(error.status, State.FAILING)
         self._update_status(state=state, message=self.problem or str(error))
         return wait if error.transient else UNAVAILABLE_RETRY_SECONDS
 

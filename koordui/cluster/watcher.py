@@ -51,9 +51,9 @@ def watch(cluster_id: int, shutdown: threading.Event) -> None:
     while not shutdown.is_set():
         liveness.touch()
         try:
-            with lease(_lease_name(cluster_id)) as held:
-                if held:
-                    ClusterWatcher(Cluster.objects.get(pk=cluster_id), held).run(shutdown)
+            with lease(_lease_name(cluster_id)) as own_lease:
+                if own_lease:
+                    ClusterWatcher(Cluster.objects.get(pk=cluster_id), own_lease).run(shutdown)
         except Exception:
             log.exception("The watcher failed, and is restarting")
             connection.close()
@@ -63,11 +63,11 @@ def watch(cluster_id: int, shutdown: threading.Event) -> None:
 class ClusterWatcher:
     """Runs while this process holds the lease. Any error ends it, and the next one lists everything again."""
 
-    def __init__(self, cluster: Cluster, held: HeldLease) -> None:
-        self.cluster, self.held, self.api = cluster, held, api_for(cluster)
+    def __init__(self, cluster: Cluster, own_lease: HeldLease) -> None:
+        self.cluster, self.lease, self.api = cluster, own_lease, api_for(cluster)
         self.stop, self.urgent = threading.Event(), threading.Event()
         self.reflectors: list[Reflector[Any]] = [
-            Reflector(self.api, Mirror(cluster, resource, held), self.stop, self.urgent)
+            Reflector(self.api, Mirror(cluster, resource, own_lease), self.stop, self.urgent)
             for resource in WATCHED_RESOURCES.values()
         ]
         self.unreachable, self.redis_down = "", False
@@ -183,7 +183,7 @@ class ClusterWatcher:
         if computed:
             analyze(set(ClusterRow.__subclasses__()) - {MirroredObject, Pod})
         with transaction.atomic():
-            self.held.renew()
+            self.lease.renew()
             if first:
                 enqueue(cluster, EVERYTHING)
             if cluster.seen and now - cluster.seen > LONG_ABSENCE and not cluster.held:

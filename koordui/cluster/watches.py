@@ -101,3 +101,5 @@ WEBHOOKS = WatchedResource(
     query=_by_name("koordinator-mutating-webhook-configuration"),
     optional=True,
 )
+KOORDINATOR_INSTALLATION: tuple[WatchedResource[Any], ...] = (SCHEDULER, COMPONENTS, MANAGERS, MANAGER_LEASES, WEBHOOKS)
+"""The resources from which `discovery` learns how Koordinator is installed."""

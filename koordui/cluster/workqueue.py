@@ -56,8 +56,8 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
     queue = WorkItem.objects.filter(cluster=cluster_id, reconciler=name)
     if not queue.exists():
         return True
-    with lease(f"compute/{cluster_id}/{name}", wait) as held:
-        if not held:
+    with lease(f"compute/{cluster_id}/{name}", wait) as own_lease:
+        if not own_lease:
             return False
         started = timezone.now()
         items = list(queue.values_list("pk", "version", "topic", "key"))
@@ -70,7 +70,7 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
             for batch in batches(items):
                 ids, versions = [pk for pk, *_ in batch], {version for _, version, *_ in batch}
                 with transaction.atomic():
-                    held.renew()
+                    own_lease.renew()
                     WorkItem.objects.filter(pk__in=ids, version__in=versions).delete()
             with transaction.atomic():
                 Cluster.objects.filter(pk=cluster_id).update(generation=F("generation") + 1)

@@ -1,6 +1,6 @@
 """The checks of `koordui doctor`. They read the cluster itself, not the mirror, so they work before a first start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from koordui.cluster.client import KubeconfigConnection, ListPage, decode
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
-from koordui.cluster.watches import WATCHED_RESOURCES, WatchedResource
+from koordui.cluster.watches import KOORDINATOR_INSTALLATION, WATCHED_RESOURCES, WatchedResource
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
 from koordui.operating import rbac
@@ -35,14 +35,14 @@ class CheckResult(NamedTuple):
     text: str
 
 
-def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterator[CheckResult]]]:
+def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterable[CheckResult]]]:
     """Yields each heading with its results. `data` is the data folder, if it holds a database."""
     database, known = _database(data)
-    yield "koordui", iter([database, _redis(data)])
+    yield "koordui", [database, _redis(data)]
     try:
         contexts = kubeconfig.contexts()
     except Invalid as error:
-        yield "Clusters", iter([CheckResult(FAIL, "kubeconfig", str(error))])
+        yield "Clusters", [CheckResult(FAIL, "kubeconfig", str(error))]
         return
     for context in contexts:
         name = kubeconfig.cluster_name(context)
@@ -113,7 +113,7 @@ class _ClusterChecks:
 
     @cached_property
     def _koordinator_records(self) -> discovery.Records:
-        return {resource: self._records(resource) for resource in discovery.RESOURCES}
+        return {resource: self._records(resource) for resource in KOORDINATOR_INSTALLATION}
 
     def _records(self, resource: WatchedResource[Any]) -> dict[str, Any]:
         try:
@@ -197,7 +197,7 @@ class _ClusterChecks:
         controlling = self.cluster.mode == Cluster.Mode.CONTROL
         if found := discovery.manager_evidence(self._koordinator_records):
             return CheckResult(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
-        if self.unreadable & {resource.name for resource in discovery.MANAGER_EVIDENCE}:
+        if self.unreadable & discovery.MANAGER_EVIDENCE:
             text = "koordui cannot tell whether it runs, so it writes no Node. Grant it full read-only access."
             return CheckResult(FAIL if controlling else NOTE, "koord-manager", text)
         if controlling:

@@ -4,6 +4,7 @@ The text format is written directly: at 150,000 series, prometheus_client would 
 """
 
 from collections import defaultdict
+from functools import lru_cache
 
 from django.db.models import Count, Min
 from django.http import HttpResponse
@@ -66,9 +67,9 @@ def _labels(**values: str) -> str:
     return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items())
 
 
-class _ResourceLabels(dict[str, str]):
-    def __missing__(self, name: str) -> str:
-        return self.setdefault(name, "," + _labels(resource=name))
+@lru_cache
+def _resource_label(name: str) -> str:
+    return "," + _labels(resource=name)
 
 
 def _add_sync(series: Series, cluster: Cluster) -> None:
@@ -109,39 +110,37 @@ def _add_work(series: Series, cluster: Cluster) -> None:
 
 
 def _add_quotas(series: Series, scope: QuotaScope) -> None:
-    resources = _ResourceLabels()
-    for name, parent, is_parent, figures in scope.quotas().values_list("name", "parent", "is_parent", "status"):
-        here, quota = _labels(cluster=scope.cluster.name, quota=name), figures.quota
+    for name, parent, is_parent, status in scope.quotas().values_list("name", "parent", "is_parent", "status"):
+        here, quota = _labels(cluster=scope.cluster.name, quota=name), status.quota
         place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
         series["quota_info"].append((f"{here},{place}", 1))
-        series["quota_pending_pods"].append((here, figures.pending))
-        for resource in {**quota.max, **quota.min, **figures.request, **figures.used}:
-            labels = here + resources[resource]
+        series["quota_pending_pods"].append((here, status.pending))
+        for resource in {**quota.max, **quota.min, **status.request, **status.used}:
+            labels = here + _resource_label(resource)
             series["quota_min"].append((labels, quota.min.get(resource, 0) / UNIT))
-            series["quota_request"].append((labels, figures.request.get(resource, 0) / UNIT))
-            series["quota_used"].append((labels, figures.used.get(resource, 0) / UNIT))
+            series["quota_request"].append((labels, status.request.get(resource, 0) / UNIT))
+            series["quota_used"].append((labels, status.used.get(resource, 0) / UNIT))
             # A limit that is absent is not zero.
             if resource in quota.max:
                 series["quota_max"].append((labels, quota.max[resource] / UNIT))
-            if resource in figures.runtime:
-                series["quota_runtime"].append((labels, figures.runtime[resource] / UNIT))
+            if resource in status.runtime:
+                series["quota_runtime"].append((labels, status.runtime[resource] / UNIT))
 
 
 def _add_nodes(series: Series, cluster: Cluster) -> None:
-    resources = _ResourceLabels()
-    shown = {column: figure for column, figure in AMOUNT_COLUMNS.items() if figure.field != "physical"}
+    shown = {name: column for name, column in AMOUNT_COLUMNS.items() if column.field != "physical"}
     for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
         here = _labels(cluster=cluster.name, node=row["name"])
         series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
         series["node_agrees"].append((here, int(row["agrees"])))
         if row["gpu_physical"] or row["gpu_unhealthy"]:
             series["node_unhealthy_gpus"].append((here, row["gpu_unhealthy"]))
-        for column, figure in shown.items():
+        for name, column in shown.items():
             # A resource that the node neither offers nor is asked for has no series, nor has use without metrics.
-            base = column.removesuffix("_requested")
+            base = name.removesuffix("_requested")
             if row[base] or row.get(f"{base}_requested"):
-                amount = figure.amount(row[column]) / UNIT
-                series[f"node_{figure.field}"].append((here + resources[figure.resource], amount))
+                amount = column.amount(row[name]) / UNIT
+                series[f"node_{column.field}"].append((here + _resource_label(column.resource), amount))
 
 
 def exposition(access: Access) -> str:

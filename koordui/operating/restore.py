@@ -31,7 +31,7 @@ _INTERRUPTED = "The database was restored from a backup taken while this change 
 
 
 def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[datetime, list[str]]:
-    """Returns when the backup was taken, and messages about its accounts. Raises Unusable."""
+    """Returns when the backup was taken, and messages about its accounts. Raises BackupError."""
     try:
         with gzip.open(file) as lines, connection.constraint_checks_disabled(), transaction.atomic():
             header = msgspec.json.decode(lines.readline(), type=BackupHeader)
@@ -92,9 +92,9 @@ def _load(known: dict[str, type[models.Model]], batches: Iterable[TableRows]) ->
                     f"The backup's table {batch.table} does not match the migrations that the backup lists."
                 )
             fields = [by_name[name] for name in batch.columns]
-            columns, places = ", ".join(quote(str(f.column)) for f in fields), ", ".join(["%s"] * len(fields))
+            columns, placeholders = ", ".join(quote(str(f.column)) for f in fields), ", ".join(["%s"] * len(fields))
             rows = [list(map(_db_value, fields, row)) for row in batch.rows]
-            cursor.executemany(f"INSERT INTO {quote(batch.table)} ({columns}) VALUES ({places})", rows)
+            cursor.executemany(f"INSERT INTO {quote(batch.table)} ({columns}) VALUES ({placeholders})", rows)
         connection.check_constraints()
         for statement in connection.ops.sequence_reset_sql(no_style(), list(known.values())):
             cursor.execute(statement)

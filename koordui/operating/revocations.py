@@ -71,8 +71,8 @@ def revoke_all_tokens() -> list[str]:
 def repeat_revocations(replaced: AccessSnapshot) -> list[str]:
     """Revoke whatever the replaced database no longer allowed. Returns messages for the operator."""
     had_admin, done = _has_admin(), Counter[str]()
-    held = Token.objects.select_related("user")
-    done["tokens revoked"] = _revoke([token for token in held if token.digest not in replaced.digests])
+    restored = Token.objects.select_related("user")
+    done["tokens revoked"] = _revoke([token for token in restored if token.digest not in replaced.digests])
     done["roles revoked or lowered"] = sum(_lower_role(grant, replaced) for grant in Grant.objects.all())
     for user in users.all_users():
         left = [group for group in user.groups.all() if (user.pk, group.pk) not in replaced.memberships]
@@ -106,10 +106,8 @@ def _lower_role(grant: Grant, replaced: AccessSnapshot) -> bool:
     if role is None:
         grants.remove(_RESTORE, grant)
     elif role < grant.role:
-        before, after = ({"role": Role(held).name.lower(), "quota": grant.quota} for held in (grant.role, role))
-        _RESTORE.record(
-            "grant.update", object=grants.holder_name(grant.user or grant.group), before=before, after=after
-        )
+        before, after = ({"role": Role(value).name.lower(), "quota": grant.quota} for value in (grant.role, role))
+        _RESTORE.record("grant.update", object=grants.holder_name(grant.holder), before=before, after=after)
         Grant.objects.filter(pk=grant.pk).update(role=role)
     return role is None or role < grant.role
 

@@ -51,9 +51,9 @@ class SettingsUpdate:
     def button_label(self) -> str:
         if mode := self.fields.get("mode"):
             return f"Switch to {mode} mode"
-        return (
-            "Resume" if self.resumes else "Unfreeze" if self.unfreezes else "Save options" if self.options else "Save"
-        )
+        if self.resumes or self.unfreezes:
+            return "Resume" if self.resumes else "Unfreeze"
+        return "Save options" if self.options else "Save"
 
     def details(self) -> dict[str, Any]:
         """What REST returns with a dry run, or with a refusal of unconfirmed harms."""

@@ -1,5 +1,4 @@
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import messages
@@ -19,6 +18,7 @@ from koordui.overview.findings import all_findings
 from koordui.overview.forms import SearchForm, SettingsForm
 from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
+from koordui.web.forms import form_problems
 from noderesources.engine.totals import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
 from quotas.engine.records import ROOT
@@ -30,14 +30,6 @@ _UNCONFIRMED = Problem(
     "confirm",
     "Read the harmful effects below and tick the box. They may have changed since you last saw them.",
 )
-
-
-class CapacityBar(NamedTuple):
-    resource: str
-    allocatable: int
-    requested: int
-    used: int | None
-    """None if no node reports its usage of the resource."""
 
 
 def home(request: HttpRequest) -> HttpResponse:
@@ -55,7 +47,7 @@ def overview(request: ClusterRequest) -> HttpResponse:
     context: dict[str, Any] = {}
     if scope.whole:
         totals = ClusterCapacity.objects.totals(cluster).offered()
-        context = {"totals": totals, "capacity_bars": list(_capacity_bars(totals)), **capacity_history(request)}
+        context = {"totals": totals, "capacity_bars": _capacity_bars(totals), **capacity_history(request)}
     else:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
     context |= {
@@ -71,11 +63,18 @@ def overview(request: ClusterRequest) -> HttpResponse:
     return render(request, "overview/overview.html", context)
 
 
-def _capacity_bars(totals: CapacityTotals) -> Iterator[CapacityBar]:
-    for resource in RESOURCES.values():
-        allocatable, requested = totals.allocatable.get(resource, 0), totals.requested.get(resource, 0)
-        if allocatable or requested:
-            yield CapacityBar(resource, allocatable, requested, totals.amount("used", resource))
+def _capacity_bars(totals: CapacityTotals) -> list[dict[str, Any]]:
+    """``used`` is None if no node reports its usage of the resource."""
+    return [
+        {
+            "resource": resource,
+            "allocatable": totals.allocatable.get(resource, 0),
+            "requested": totals.requested.get(resource, 0),
+            "used": totals.amount("used", resource),
+        }
+        for resource in RESOURCES.values()
+        if totals.allocatable.get(resource) or totals.requested.get(resource)
+    ]
 
 
 @cluster_page()
@@ -138,9 +137,9 @@ def _save_settings(request: ClusterRequest, form: SettingsForm, update: Settings
 
 
 def _settings_page(request: ClusterRequest, form: SettingsForm) -> HttpResponse:
-    problems = [Problem("invalid_option", "", name, str(errors[0])) for name, errors in form.errors.items()]
     watches = WatchStatus.objects.filter(cluster=request.cluster).order_by("pk")
-    return render(request, "overview/settings.html", {"form": form, "problems": problems, "watches": watches})
+    context = {"form": form, "problems": form_problems(form), "watches": watches}
+    return render(request, "overview/settings.html", context)
 
 
 def _review_page(

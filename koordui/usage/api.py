@@ -4,7 +4,6 @@ from typing import Any
 
 from django import forms
 from django.http import HttpResponseBase
-from django_filters.utils import translate_validation
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework.exceptions import ValidationError
@@ -19,6 +18,7 @@ from koordui.usage.forms import TimelineForm, UsageReportForm
 from koordui.usage.reports import UsageReport
 from koordui.usage.sampling import CAPACITY
 from koordui.usage.serializers import TimelineSerializer, UsageLineSerializer
+from koordui.web.forms import require_valid
 from koordui.web.rest import Pagination
 from quotas.scope import QuotaScope
 
@@ -36,18 +36,13 @@ def _parameters(form: type[forms.Form]) -> list[OpenApiParameter]:
     ]
 
 
-def _require_valid(form: forms.Form) -> None:
-    if not form.is_valid():
-        raise translate_validation(form.errors)
-
-
 def _report(view: ClusterView) -> UsageReport:
-    _require_valid(form := UsageReportForm(view.request.query_params))
+    require_valid(form := UsageReportForm(view.request.query_params))
     return form.report(view.access, view.cluster)
 
 
 def _timeline_response(view: ClusterView, key: str, measures: tuple[charts.Measure, ...]) -> Response:
-    _require_valid(form := TimelineForm(view.request.query_params))
+    require_valid(form := TimelineForm(view.request.query_params))
     timeline = form.timeline(view.cluster, key)
     if timeline.resource != form.cleaned_data["resource"]:
         raise ValidationError({"resource": f"There are samples only of {', '.join(timeline.resources)}."})
@@ -77,10 +72,9 @@ class UsageReportView(ClusterView):
     def get(self, request: Request) -> Response:
         """Resource-hours of each quota, with the period's `hours`, its `sampled_hours` and the days with `gaps`."""
         report = _report(self)
-        response = self.get_paginated_response(self.paginate_queryset(report.rows))
+        page = self.get_paginated_response(self.paginate_queryset(report.rows)).data
         coverage = {"hours": report.hours, "sampled_hours": report.sampled_hours, "gaps": report.gaps}
-        response.data = {"start": report.start, "end": report.end, **coverage, **response.data}
-        return response
+        return Response({"start": report.start, "end": report.end, **coverage, **page})
 
 
 class UsageCsvView(ClusterView):

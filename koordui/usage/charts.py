@@ -39,13 +39,8 @@ def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[
     traces = [_trace(timeline, index, measure) for index, measure in enumerate(measures)]
     applied = changes.filter(time__gte=first, outcome__in=("applied", "partial"), change__isnull=False)
     marks = list(applied.order_by("-time").only("time", "actor", "change", "cluster")[:MAX_MARKS])
-    vertical_line = {
-        "type": "line",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "line": {"color": "var(--series-4)", "width": 1},
-    }
+    colour = "var(--series-4)"
+    vertical_line = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": colour, "width": 1}}
     return charts.figure(
         *traces,
         {
@@ -55,7 +50,7 @@ def figure(timeline: Timeline, measures: tuple[Measure, ...], changes: QuerySet[
             "yaxis": "y2",
             "mode": "markers",
             "cliponaxis": False,
-            "marker": {"symbol": "triangle-down", "size": 10, "color": "var(--series-4)"},
+            "marker": {"symbol": "triangle-down", "size": 10, "color": colour},
             "hoverinfo": "text",
             "hovertext": [charts.text(f"Change {mark.change} by {mark.actor}") for mark in marks],
             "customdata": [{"href": reverse("change", args=[mark.cluster, mark.change])} for mark in marks],

@@ -52,22 +52,22 @@ def latest(cluster: Cluster) -> Sample | None:
     return Sample.objects.filter(cluster=cluster).order_by("minute").last()
 
 
-def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
+def store(cluster: Cluster, minute: int, current: Mapping[str, Levels]) -> None:
     """Stores a sample, unless there already is one for this minute or a later one."""
     previous = latest(cluster)
     if previous and previous.minute >= minute:
         return
     minutes = running_totals.counted_minutes(previous.minute, minute) if previous else 0
     shards: dict[int, Shard] = defaultdict(dict)
-    for name, series in running_totals.advance(previous.series() if previous else {}, now, minute, minutes).items():
+    for name, series in running_totals.advance(previous.series() if previous else {}, current, minute, minutes).items():
         shards[running_totals.shard_of(name)][name] = series
-    packed = {number: running_totals.compress(shard) for number, shard in shards.items()}
+    compressed = {number: running_totals.compress(shard) for number, shard in shards.items()}
     # Another worker may be taking the same sample.
     with suppress(IntegrityError), transaction.atomic():
         sampled_minutes = minutes + (previous.sampled_minutes if previous else 0)
         sample = Sample.objects.create(cluster=cluster, minute=minute, sampled_minutes=sampled_minutes)
         SampleShard.objects.bulk_create(
-            SampleShard(sample=sample, shard=number, data=data) for number, data in packed.items()
+            SampleShard(sample=sample, shard=number, data=data) for number, data in compressed.items()
         )
         if previous:
             Sample.objects.filter(pk=previous.pk).update(tier=running_totals.tier_of(previous.minute, minute))
@@ -75,9 +75,8 @@ def store(cluster: Cluster, minute: int, now: Mapping[str, Levels]) -> None:
 
 
 def _thin(cluster: Cluster, minute: int) -> None:
-    expired = Q()
-    for step, kept in running_totals.TIERS.items():
-        expired |= Q(tier=step, minute__lt=minute - kept)
+    tiers = (Q(tier=step, minute__lt=minute - kept) for step, kept in running_totals.TIERS.items())
+    expired = Q(*tiers, _connector=Q.OR)
     # Of the samples that are too old for every tier, the newest is kept, because later ones are measured from it.
     too_old = Sample.objects.filter(cluster=cluster, minute__lt=minute - running_totals.TIERS[running_totals.DAY])
     base = too_old.order_by("-minute").values("pk")[:1]

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from django.http import StreamingHttpResponse
 from django.utils.http import content_disposition_header
@@ -16,11 +17,7 @@ def download(filename: str, content_type: str, chunks: Iterable[str] | Iterable[
 
 
 def csv_download(filename: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> StreamingHttpResponse:
-    def chunks() -> Iterator[str]:
-        yield _lines([header])
-        yield from map(_lines, batches(rows))
-
-    return download(filename, "text/csv; charset=utf-8", chunks())
+    return download(filename, "text/csv; charset=utf-8", map(_lines, batches(chain([header], rows))))
 
 
 def _lines(rows: Iterable[Sequence[object]]) -> str:

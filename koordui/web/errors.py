@@ -6,7 +6,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
-from rest_framework.exceptions import ErrorDetail, ValidationError
+from rest_framework.exceptions import ErrorDetail
 from rest_framework.response import Response
 from rest_framework.views import exception_handler
 
@@ -49,10 +49,6 @@ def _problems(detail: Any, path: tuple[str, ...] = ()) -> Iterator[Problem]:
     else:
         code = detail.code if isinstance(detail, ErrorDetail) else None
         yield Problem(code or "invalid", "", ".".join(path), str(detail))
-
-
-def problems_of(error: ValidationError) -> list[Problem]:
-    return list(_problems(error.detail))
 
 
 def problem_response(error: Exception, context: dict[str, Any]) -> Response | None:

@@ -5,8 +5,13 @@ from django.forms import BaseForm
 from koordui.core.problems import Invalid, Problem
 
 
-def form_problems(form: BaseForm, code: str = "invalid") -> list[Problem]:
-    return [Problem(code, "", field, str(message)) for field, messages in form.errors.items() for message in messages]
+def form_problems(form: BaseForm) -> list[Problem]:
+    return [
+        Problem(error.code or "invalid", "", field, message)
+        for field, errors in form.errors.as_data().items()
+        for error in errors
+        for message in error.messages
+    ]
 
 
 def require_valid(form: BaseForm) -> None:

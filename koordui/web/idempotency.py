@@ -50,11 +50,10 @@ class RequestLock:
     def save_response(self, response: bytes, redacted: bytes = b"") -> None:
         """If the response holds a secret, also give a `redacted` one, which replaces it after a few minutes."""
         self.stored.response = self._encrypted(response)
-        responses = {
-            "response": self.stored.response,
-            "redacted_response": self._encrypted(redacted) if redacted else "",
-        }
-        IdempotentRequest.objects.filter(pk=self.stored.pk).update(**responses)
+        self.stored.redacted_response = self._encrypted(redacted) if redacted else ""
+        IdempotentRequest.objects.filter(pk=self.stored.pk).update(
+            response=self.stored.response, redacted_response=self.stored.redacted_response
+        )
         _trim(self.stored.user)
 
     def _encrypted(self, response: bytes) -> str:
@@ -74,11 +73,12 @@ def lock_request(user: User, key: str, fingerprint: str) -> Iterator[RequestLock
     """Wait while another request makes the write. If the block saves no response, it can be sent again."""
     key = f"{user.pk} {key}"
     stored = _create_or_wait(user, digest("key", key), digest("fingerprint", fingerprint))
+    lock = RequestLock(stored, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
     try:
-        yield RequestLock(stored, Fernet(urlsafe_b64encode(bytes.fromhex(digest("cipher", key)))))
+        yield lock
     finally:
         if not (stored.response or stored.location):
-            IdempotentRequest.objects.filter(pk=stored.pk).delete()
+            lock.forget()
 
 
 def _create_or_wait(user: User, key: str, fingerprint: str) -> IdempotentRequest:

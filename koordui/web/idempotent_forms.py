@@ -105,11 +105,11 @@ def _last_entry() -> int:
 
 def _submit(get_response: Handler, request: HttpRequest, lock: idempotency.RequestLock) -> HttpResponseBase:
     name, session, before = request.user.get_username(), request.session.session_key, _last_entry()
-    handling = _request_id.set(lock.stored.pk)
+    previous = _request_id.set(lock.stored.pk)
     try:
         response = get_response(request)
     finally:
-        _request_id.reset(handling)
+        _request_id.reset(previous)
     own = AuditEntry.objects.filter(pk__gt=before).exclude(outcome__in=("failed", "conflict"))
     # Filtered here, so that the database reads only the newest rows and not all of the user's.
     written = [
@@ -142,15 +142,15 @@ def _submit(get_response: Handler, request: HttpRequest, lock: idempotency.Reque
 
 def _pending_messages(request: HttpRequest) -> list[tuple[int, str]]:
     storage = messages.get_messages(request)
-    waiting = [(message.level, str(message)) for message in storage]
+    pending = [(message.level, str(message)) for message in storage]
     storage.used = False  # type: ignore[union-attr]
-    return waiting
+    return pending
 
 
 def _replay(request: HttpRequest, stored: _StoredResponse) -> HttpResponse:
-    waiting = _pending_messages(request)
+    pending = _pending_messages(request)
     for level, text in stored.messages:
-        if (level, text) not in waiting:
+        if (level, text) not in pending:
             messages.add_message(request, level, text)
     # The session that came with the request is gone only if the first request has just replaced it.
     if stored.new_session and not request.session.exists(request.session.session_key or ""):

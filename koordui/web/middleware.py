@@ -50,10 +50,8 @@ def check_url_and_never_cache(get_response: Handler) -> Handler:
         response = get_response(request)
         if isinstance(response, HttpResponseNotAllowed):
             # Django's own response is empty, so a browser would show its built-in error page.
-            allowed, message = (
-                response["Allow"],
-                f"This URL does not accept {request.method} requests. Nothing was done.",
-            )
+            allowed = response["Allow"]
+            message = f"This URL does not accept {request.method} requests. Nothing was done."
             response = error_response(request, 405, Problem("method_not_allowed", "", "", message))
             response["Allow"] = allowed
         add_never_cache_headers(response)

@@ -10,6 +10,8 @@ from rest_framework.negotiation import DefaultContentNegotiation
 from rest_framework.pagination import LimitOffsetPagination
 from rest_framework.request import Request
 
+from koordui.web.tables import ordered
+
 MAX_DEPTH = 32
 
 _encoder = msgspec.json.Encoder(enc_hook=str)
@@ -71,5 +73,5 @@ class Pagination(LimitOffsetPagination):
 class StableOrdering(OrderingFilter):
     """Breaks ties with the view's default ordering, which must be unique, so that pages never overlap."""
 
-    def get_ordering(self, request: Request, queryset: QuerySet[Any], view: Any) -> list[str]:
-        return [*(super().get_ordering(request, queryset, view) or ()), *(self.get_default_ordering(view) or ())]
+    def filter_queryset(self, request: Request, queryset: QuerySet[Any], view: Any) -> QuerySet[Any]:
+        return ordered(request, queryset, view.ordering_fields, *view.ordering)

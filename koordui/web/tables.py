@@ -11,9 +11,9 @@ PAGE_SIZE = 50
 
 
 def ordered(request: HttpRequest, rows: QuerySet[Any], allowed: Collection[str], *default: str) -> QuerySet[Any]:
-    """`default` breaks ties, so no two rows may be equal in it."""
-    asked = [term for term in request.GET.get("ordering", "").split(",") if term.removeprefix("-") in allowed]
-    return rows.order_by(*asked, *default)
+    """Applies ``?ordering=``, for a page or an endpoint. `default` breaks ties, so no two rows may be equal in it."""
+    asked = map(str.strip, request.GET.get("ordering", "").split(","))
+    return rows.order_by(*(term for term in asked if term.removeprefix("-") in allowed), *default)
 
 
 def paged(request: HttpRequest, rows: Any, size: int = PAGE_SIZE) -> Page[Any]:

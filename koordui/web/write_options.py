@@ -61,9 +61,8 @@ def options_of(request: Request) -> dict[str, Any]:
         view = request.parser_context["view"]
         # A view that never writes is safe to repeat.
         undeclared = RequestSpec(headers=["Idempotency-Key"] if only_reads(view) else [])
-        vars(request)["options"] = _read(
-            request, getattr(getattr(view, request.method.lower()), "request_spec", undeclared)
-        )
+        method = getattr(view, request.method.lower())
+        vars(request)["options"] = _read(request, getattr(method, "request_spec", undeclared))
     return dict(vars(request)["options"])
 
 
@@ -78,27 +77,27 @@ def fingerprint(request: Request) -> bytes:
     return f"{request.method} {request.path}{query and '?'}{query}\n".encode() + request.body
 
 
-def _read(request: Request, request_spec: RequestSpec) -> dict[str, Any]:
+def _read(request: Request, spec: RequestSpec) -> dict[str, Any]:
     if "Transfer-Encoding" in request.headers and not request.headers.get("Content-Length"):
         raise LengthRequired
-    fields = request_spec.options().fields
+    fields = spec.options().fields
     given: dict[str, list[Any]] = dict(request.query_params.lists())
     problems = [
-        *_header_problems(request, request_spec),
+        *_header_problems(request, spec),
         *(_unknown_name(name, fields) for name in given if name not in fields),
     ]
-    if isinstance(request_spec.body, type) and issubclass(request_spec.body, CommonWriteOptions):
-        own = request_spec.body().fields
+    if isinstance(spec.body, type) and issubclass(spec.body, CommonWriteOptions):
+        own = spec.body().fields
         for name, value in dict(request.data).items():
             if name in fields:
                 given[name] = [*given.get(name, ()), value]
             elif name not in own and len(problems) < MAX_PROBLEMS:
                 problems.append(_unknown_name(name, own, "field"))
     else:
-        problems += _body_problems(request.body, request_spec)
+        problems += _body_problems(request.body, spec)
     if problems:
         raise Invalid(problems[:MAX_PROBLEMS])
-    options = request_spec.options(data={name: values[0] for name, values in given.items()})
+    options = spec.options(data={name: values[0] for name, values in given.items()})
     options.is_valid(raise_exception=True)
     for name, values in given.items():
         if not all(_parses_to(fields[name], value, options.validated_data[name]) for value in values[1:]):
@@ -131,11 +130,11 @@ def _unknown_name(name: str, taken: Collection[str], noun: str = "option") -> Pr
     return Problem(f"unknown_{noun}", "", name, f"There is no {noun} {name!r}. {advice}")
 
 
-def _header_problems(request: Request, request_spec: RequestSpec) -> Iterator[Problem]:
+def _header_problems(request: Request, spec: RequestSpec) -> Iterator[Problem]:
     for name in (*PRECONDITIONS, "Idempotency-Key"):
         if (value := request.headers.get(name)) is None:
             continue
-        if name not in request_spec.headers:
+        if name not in spec.headers:
             yield Problem("unsupported_option", "", name, f"This request does not support the header {name}.")
         elif not value.strip():
             yield Problem("invalid", "", name, f"The header {name} is empty.")
@@ -145,23 +144,23 @@ def _header_problems(request: Request, request_spec: RequestSpec) -> Iterator[Pr
             )
 
 
-def _body_problems(body: bytes, request_spec: RequestSpec) -> Iterator[Problem]:
+def _body_problems(body: bytes, spec: RequestSpec) -> Iterator[Problem]:
     """Checks that a body holds no options. The endpoint validates everything else in it."""
     try:
         names = list(
             msgspec.json.decode(body.decode("utf-8-sig").strip() or "{}", type=dict[str, msgspec.Raw] | None) or ()
         )
     except (ValueError, RecursionError):
-        if request_spec.body is None:
+        if spec.body is None:
             yield Problem("unknown_field", "", "", "This request takes no body. Give its options in the query.")
         return
     for name in names:
-        if (option := _known_as(name)) and option in request_spec.options().fields:
+        if (option := _known_as(name)) and option in spec.options().fields:
             message = f"The body cannot hold {name[:100]!r}. Give the option in the query, as ?{option}=…"
             yield Problem("unknown_field", "", name[:100], message)
         elif option:
             yield Problem("unknown_field", "", name[:100], f"This request does not take the option {option}.")
-        elif request_spec.body is None:
+        elif spec.body is None:
             yield Problem(
                 "unknown_field", "", name[:100], f"This request takes no body, so it cannot hold {name[:100]!r}."
             )

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection
+from copy import deepcopy
 
 from django.db import transaction
 
@@ -28,15 +29,14 @@ def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> s
         if not (changed := [name for name in batch if old.get(name) != new.get(name)]):
             continue
         absent = Allocatable(), to_json({})
-        total, node_counts = _copy(totals.allocatable), _copy(totals.node_counts)
+        total, node_counts = deepcopy(totals.allocatable), deepcopy(totals.node_counts)
         for name in changed:
             for sign, (allocatable, _) in ((-1, old.get(name, absent)), (1, new.get(name, absent))):
                 _add(total.plain, node_counts.plain, allocatable.plain, sign)
                 _add(total.decorated, node_counts.decorated, allocatable.decorated, sign)
         totals.allocatable, totals.node_counts = total, node_counts
-        keys = _demand_keys_on(
-            cluster, [name for name in changed if old.get(name, absent)[1] != new.get(name, absent)[1]]
-        )
+        relabelled = [name for name in changed if old.get(name, absent)[1] != new.get(name, absent)[1]]
+        keys = _demand_keys_on(cluster, relabelled)
         if keys:
             totals.sums_version = secrets.randbits(62)
         rows = [(cluster.pk, name, to_json(new[name][0]), new[name][1]) for name in changed if name in new]
@@ -52,10 +52,6 @@ def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> s
 
 def _allocatable(node: Node) -> Allocatable:
     return Allocatable(node_share(node), node_share(decorators().node(node)) if decorators() else {})
-
-
-def _copy(allocatable: Allocatable) -> Allocatable:
-    return Allocatable(dict(allocatable.plain), dict(allocatable.decorated))
 
 
 def _add(total: Resources, node_counts: Resources, amounts: Resources, sign: int) -> None:

@@ -128,10 +128,8 @@ def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
     # A change that reverts or resumes another is about the same quota as the original change.
     while earlier := change.reverts or change.resumes:
         change = earlier
-    entries = AuditEntry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.").exclude(
-        scope=""
-    )
-    entry = entries.order_by("pk").last() if change is not creation.change else None
+    entries = AuditEntry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.")
+    entry = entries.exclude(scope="").order_by("pk").last() if change is not creation.change else None
     return entry.scope.split("/")[-2] if entry else None
 
 
@@ -194,13 +192,8 @@ def _keep_current_parent(lent: LentObject, reason: str) -> None:
         lent.save()
     else:
         lent.delete()
-    journal.record_action(
-        lent.change,
-        KOORDUI,
-        "expire",
-        outcome="failed",
-        detail=f"{lent.name} cannot return to its old parent. {reason}",
-    )
+    detail = f"{lent.name} cannot return to its old parent. {reason}"
+    journal.record_action(lent.change, KOORDUI, "expire", outcome="failed", detail=detail)
 
 
 def _edits_existing(change: Change, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.db import connection
 from django.utils import timezone
@@ -40,14 +40,8 @@ class _RowInputs(Struct, frozen=True, gc=False):
     budgets: list[BudgetUsage]
 
 
-class _PathsAndDefects(NamedTuple):
-    """These follow from the quotas' specs, so they do not change with pods or with what the scheduler writes."""
-
-    paths: dict[str, str]
-    defects: dict[str, list[Problem]]
-
-
-_paths_and_defects = Memo[object, _PathsAndDefects]()
+_paths_and_defects = Memo[object, tuple[dict[str, str], dict[str, list[Problem]]]]()
+"""These follow from the quotas' specs, so they do not change with pods or with what the scheduler writes."""
 _digests = Memo[_RowInputs, str]()
 
 
@@ -70,9 +64,7 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
 def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _RowInputs]]:
     specs = cluster.config, [_fields_that_defects_depend_on(quota) for quota in snapshot.quotas]
     paths, defects_by_name = _paths_and_defects.get(
-        cluster.pk,
-        specs,
-        lambda _: _PathsAndDefects(_paths(snapshot, cluster.config), _defects(snapshot, cluster.config)),
+        cluster.pk, specs, lambda _: (_paths(snapshot, cluster.config), _defects(snapshot, cluster.config))
     )
     terminating = {quota.name: QuotaStatus(quota) for quota in snapshot.quotas if quota.observed.deleting}
     for name, path in paths.items():

@@ -104,3 +104,10 @@ def test_nothing_is_overwritten_unasked_or_by_a_bad_file(back_up, finished, runn
         (tmp_path / "bad").write_bytes(content)
         assert cause in finished("restore", tmp_path / "bad", "--replace", "--data-dir", data, status=1)
     assert query(data, "SELECT * FROM audit_entry") == history
+
+
+def test_a_restore_into_a_shared_folder_is_refused_in_a_sentence(finished, tmp_path):
+    (file := tmp_path / "backup").touch()
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o1777)
+    assert "is shared between users" in finished("restore", file, "--data-dir", shared, status=1)

@@ -87,8 +87,8 @@ def run_koordlets(client: Client, size: Size) -> NoReturn:
     pause = min(60, max(20, len(machines) / 2)) / len(machines)
     while True:
         start = time.monotonic()
-        for turn, machine in enumerate(machines, 1):
-            time.sleep(max(0, start + turn * pause - time.monotonic()))
+        for position, machine in enumerate(machines, 1):
+            time.sleep(max(0, start + position * pause - time.monotonic()))
             report(machine)
 
 
