@@ -53,8 +53,8 @@ def apply_pending(cluster_id: int) -> None:
 @shared_task
 def retry_waiting(cluster_id: int) -> None:
     """Retries the changes that the cluster did not answer. They share one thread, and leave the others to new ones."""
-    with lease(f"retry/{cluster_id}") as held:
-        if held and _apply_all(cluster_id, retrying=True):
+    with lease(f"retry/{cluster_id}") as own_lease:
+        if own_lease and _apply_all(cluster_id, retrying=True):
             wake(apply_pending, cluster_id)
 
 
@@ -62,11 +62,11 @@ def _apply_all(cluster_id: int, retrying: bool) -> bool:
     """Returns whether a change ended."""
     tried, ended = set[int](), False
     while ready := [number for number in _unblocked(cluster_id, retrying) if number not in tried]:
-        with lease(f"change/{ready[0]}") as held:
-            if held and (change := _claim(cluster_id, ready[0])):
+        with lease(f"change/{ready[0]}") as own_lease:
+            if own_lease and (change := _claim(cluster_id, ready[0])):
                 if ended and ready[1:]:
                     wake(apply_pending, cluster_id)
-                if _Applier(change, held).run():
+                if _Applier(change, own_lease).run():
                     tried, ended = set(), True
         tried.add(ready[0])
     return ended
@@ -108,8 +108,8 @@ class _Stop(Exception):
 class _Applier:
     """Applies one change: plans its steps, sends each, and records the result."""
 
-    def __init__(self, change: Change, held: HeldLease) -> None:
-        self.change, self.cluster, self.lease, self.api = change, change.cluster, held, api_for(change.cluster)
+    def __init__(self, change: Change, own_lease: HeldLease) -> None:
+        self.change, self.cluster, self.lease, self.api = change, change.cluster, own_lease, api_for(change.cluster)
 
     def run(self) -> bool:
         """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""

@@ -30,9 +30,9 @@ def automate(cluster_id: int) -> None:
 def _queue_next(cluster: Cluster) -> bool:
     if not cluster.may_automate or not (loans.due().filter(cluster=cluster).exists() or pins.drifted(cluster)):
         return False
-    with lease(f"automate/{cluster.pk}") as held:
+    with lease(f"automate/{cluster.pk}") as own_lease:
         return bool(
-            held
+            own_lease
             and is_mirror_current(cluster)
             and (pins.restore_drifted(cluster) or loan_expiry.undo_due_loan(cluster))
         )

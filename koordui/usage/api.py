@@ -30,6 +30,7 @@ def _parameters(form: type[forms.Form]) -> list[OpenApiParameter]:
             name,
             OpenApiTypes.DATE if isinstance(field, forms.DateField) else str,
             description=field.help_text,
+            default=field.initial,
             enum=[value for value, _ in getattr(field, "choices", ())] or None,
         )
         for name, field in form.base_fields.items()

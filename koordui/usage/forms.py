@@ -18,12 +18,12 @@ _ORDERINGS = [sign + column for column in ("quota", "own", "borrowed", "used", "
 
 
 class TimelineForm(forms.Form):
-    resource = forms.CharField(required=False, help_text="The default is `cpu`.")
-    span = forms.ChoiceField(choices=[(span, span) for span in SPANS], required=False, help_text="The default is `1h`.")
+    resource = forms.CharField(required=False, initial="cpu")
+    span = forms.ChoiceField(choices=[(span, span) for span in SPANS], required=False, initial="1h")
 
     def clean(self) -> dict[str, Any]:
         """The defaults also replace values that are not valid, so a page can show a chart anyway."""
-        return {"resource": "cpu", "span": "1h"} | {name: value for name, value in self.cleaned_data.items() if value}
+        return {name: self.cleaned_data.get(name) or field.initial for name, field in self.fields.items()}
 
     def timeline(self, cluster: Cluster, key: str) -> Timeline:
         return timeline(cluster, key, self.cleaned_data["resource"], SPANS[self.cleaned_data["span"]])

@@ -41,6 +41,7 @@ def test_pods_are_filtered_and_pending_ones_carry_both_checks(api):
     assert names(api, "pods/?node=n1&ordering=-name") == ["serve", "pinned", "books"]
     assert names(api, "pods/?quota=ledger") == ["books"]
     assert names(api, "pods/?pending=false&search=PIN") == ["pinned"]
+    assert names(api, "pods/?pending=1") == names(api, "pods/?pending=true") != names(api, "pods/")
     admissions = {
         result["name"]: (result["quota"], result["admitted"], result["within_budget"])
         for result in results(api, "pods/?pending=true")
