@@ -16,7 +16,7 @@ STATES = {
     "over": "Over runtime",
     "starved": "Gets less than min",
     "blocked": "Blocks pods",
-    "defective": "Has defects",
+    "defective": "Has a defect",
     "differs": "Scheduler differs",
     "borrowing": "Borrows",
     "lending": "Lends",

@@ -65,7 +65,7 @@ def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
             first, remedy, remedy_url = min(paths), "", ""
             if state in _REMEDIES and scope.access.has(Role.EDITOR, cluster, paths[first]):
                 remedy, remedy_url = f"{_REMEDIES[state]} {first}", reverse("quota-edit", args=[cluster.name, first])
-            yield finding_type.finding("quota", len(paths), listed(paths), url, remedy, remedy_url)
+            yield finding_type.finding("quota", len(paths), f"This affects {listed(paths)}", url, remedy, remedy_url)
 
 
 def _blocked_pods(scope: QuotaScope) -> Iterator[Finding]:

@@ -141,6 +141,6 @@ class Editor(View, Generic[F]):
 def redirect_after_save(request: ClusterRequest, change: Change, success_url: str) -> HttpResponse:
     """Goes to `success_url` if the change is applied, and otherwise to the change's own page."""
     if change.state == Change.State.APPLIED and change.observed:
-        messages.success(request, f"Saved. The cluster has it, as change {change.pk}.")
+        messages.success(request, f"Saved and applied, as change {change.pk}.")
         return redirect(success_url)
     return redirect(change)

@@ -123,7 +123,9 @@ def _end_time_warning(cluster: Cluster, expires_at: datetime) -> Problem:
         if cluster.config.revoking
         else "Running pods stay, because revoking is off. Their resources are freed only when they finish."
     )
-    return Problem("loan", "", "expires_at", f"koordui will undo this change at {utc_time(expires_at)}. {pods}")
+    return Problem(
+        "loan", "", "expires_at", f"This is a loan: koordui will undo this change at {utc_time(expires_at)}. {pods}"
+    )
 
 
 def _check_undo(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:

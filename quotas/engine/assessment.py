@@ -248,8 +248,9 @@ def _min_above_cluster(state: SchedulerState, written: dict[str, Quota]) -> Iter
     mins = {name: state.tree.quotas[name].min for name in pool.members if name not in BUILT_IN}
     for resource in pool.resources:
         assigned, size = sum(amounts.get(resource, 0) for amounts in mins.values()), state.total.get(resource, 0)
-        edited = next((name for name in mins if name in written and mins[name].get(resource)), None)
-        if edited and assigned > size:
+        # The warning goes on the edited quota with the largest min, which is the likeliest cause.
+        amount, edited = max(((mins[name].get(resource, 0), name) for name in mins if name in written), default=(0, ""))
+        if amount and assigned > size:
             assigned_text, size_text = format_amounts(resource, assigned, size)
             message = (
                 f"The {resource} mins of the top-level quotas add up to {assigned_text}, but the cluster has only "

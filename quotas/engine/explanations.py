@@ -9,7 +9,7 @@ from msgspec import Struct
 from koordui.core.pods import Pod
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import total
-from koordui.core.units import humanize
+from koordui.core.units import format_scaled, humanize
 from quotas.engine.admission import (
     PodAdmission,
     QuotaCharge,
@@ -188,4 +188,11 @@ def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[Qu
 def _instruction(adjustment: Adjustment) -> str:
     verb = "Lower" if adjustment.after < (adjustment.before or 0) else "Raise"
     setting = f"{adjustment.resource} {adjustment.field.replace('_', ' ')}"
-    return f"{verb} the {setting} of {adjustment.quota} to {format_quantity(adjustment.after, adjustment.resource)}."
+    # The value must be exact, so that it can be typed in. A number of cores is both exact and readable.
+    in_cores = adjustment.resource == "cpu" and adjustment.field != "shared_weight"
+    value = (
+        format_scaled(adjustment.after, "cpu", 3)
+        if in_cores
+        else format_quantity(adjustment.after, adjustment.resource)
+    )
+    return f"{verb} the {setting} of {adjustment.quota} to {value}."

@@ -90,7 +90,7 @@ def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now
     changes, reassignments = _status_changes(before, after), _reassignments(before, after)
     results = _admission_changes(before, after, changes, reassignments, fetch)
     overused = _overuse(before, after, changes, fetch, now)
-    harms = [harm for entry in overused if entry.new for harm in _limit_below_usage(before, after, entry.quota)]
+    harms = [harm for entry in overused for harm in _limit_below_usage(before, after, entry.quota)]
     return QuotaImpact(
         after=after,
         status_changes=changes,
@@ -202,8 +202,11 @@ def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str)
     elif after.config.revoking:
         outcome = "Revoking is on, so the scheduler would evict some of its preemptible pods."
     else:
-        outcome = "Revoking is off, so its pods would keep running, but new pods would have to wait."
-    for resource in sorted(overuse(after, status).keys() - earlier.keys()):
+        outcome = "Revoking is off, so the scheduler would not evict its pods, but new pods would have to wait."
+    for resource, excess in sorted(overuse(after, status).items()):
+        # If the quota was over its limit already, going further over is harmful only when that evicts more pods.
+        if resource in earlier and not (after.config.revoking and excess_over({resource: excess}, earlier)):
+            continue
         used, left = format_amounts(resource, status.used[resource], after.limit(status)[resource])
         message = f"{name} uses {used} of {resource} and would be left with a {limit} of {left}. {outcome}"
         yield Problem("under_use", name, f"{limit}.{resource}", message)
@@ -215,8 +218,11 @@ def _escaping_pods(reassignments: list[PodReassignment]) -> Iterator[Problem]:
     for name, escaping in sorted(by_quota.items()):
         pods = counted(sum(moved.pods for moved in escaping), "pod")
         namespaces = ", ".join(sorted({moved.namespace for moved in escaping}))
-        place = f"for {DEFAULT}" if escaping[0].after else "and have no quota"
-        message = f"{pods} in {namespaces} would leave {name} {place}. The limits of {name} would no longer apply."
+        place = f"to {DEFAULT}" if escaping[0].after else "to no quota at all"
+        message = (
+            f"{pods} in namespace {namespaces} would move from quota {name} {place}. "
+            f"The limits of {name} would no longer apply."
+        )
         yield Problem("pods_escape", name, "", message)
 
 

@@ -116,7 +116,7 @@ def depth_first(root: str, children: Mapping[str, list[str]], depth: int = 0) ->
 PlacementRule = Literal["label", "namespace_name", "namespace_list", "unknown_label", "unmatched"]
 PLACEMENT_RULES: dict[PlacementRule, str] = {
     "label": "The pod's quota label names this quota.",
-    "namespace_name": "This quota is in the pod's namespace and has the same name as that namespace.",
+    "namespace_name": "This quota is named after the pod's namespace, and is stored there.",
     "namespace_list": "This quota lists the pod's namespace.",
     "unknown_label": "The pod's quota label names a quota that does not exist.",
     "unmatched": "The pod has no quota label, and no quota applies to its namespace.",

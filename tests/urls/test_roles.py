@@ -51,7 +51,9 @@ def test_a_role_gets_in_only_where_it_may_and_learns_nothing_else(ids, who):
             # A change to a quota that is out of sight is one to a quota that does not exist.
             right = turned_away(answer) or (answer.status == 400 and '"not_found"' in answer.text)
         if not right or (answer.wrote and not case.writes):
-            faults.append(f"{case.method} {case.path} {case.body}: {answer.status}, wrote={answer.wrote}")
+            faults.append(
+                f"{case.method} {case.path} {case.body}: {answer.status}, {answer.wrote=}, {answer.text[:300]}"
+            )
         seen |= (words := told(answer, case.path, case.body))
         if words and who in OUTSIDERS:
             faults.append(f"{case.method} {case.path} {case.body} tells of {words}")

@@ -12,6 +12,7 @@ from django.utils import timezone
 from koordui.accounts import tokens
 from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
+from tests.database import CLUSTER
 
 FORM = "application/x-www-form-urlencoded"
 
@@ -51,8 +52,9 @@ class Visitor:
         headers = (self.token if rest else self.always) | (headers or {})
         content_type = content_type or ("application/json" if rest else FORM)
         with transaction.atomic():
-            # On SQLite, one transaction after another can keep the watcher from noting that it is alive.
+            # On SQLite, one transaction after another can keep the watcher from noting that it is alive and watching.
             Cluster.objects.exclude(seen=None).update(seen=timezone.now())
+            Cluster.objects.filter(name=CLUSTER).update(error="", manager=Cluster.KoordManager.ABSENT)
             before = AuditEntry.objects.count()
             response = self.client.generic(method, path, body or b"", content_type, headers=headers)
             text, location = response.getvalue().decode(), response.get("Location", "")

@@ -22,7 +22,7 @@ def press(page, name):
 
 def save(page):
     press(page, "Save")
-    expect(page.get_by_text("Saved. The cluster has it")).to_be_visible()
+    expect(page.get_by_text("Saved and applied")).to_be_visible()
 
 
 def test_a_rule_is_built_previewed_and_saved(visit, admin, config, nodes):

@@ -21,17 +21,17 @@ RIVAL = pod("r", quota="b", requests=100, node="n")
 @pytest.mark.parametrize(
     ("others", "binding", "remedy"),
     [
-        ([quota("a", max=20)], "own_max", "Raise the cpu max of a to 30."),
-        ([quota("a", parent="d", max=50), quota("d", max=20)], "ancestor", "Raise the cpu max of d to 30."),
+        ([quota("a", max=20)], "own_max", "Raise the cpu max of a to 30 cores."),
+        ([quota("a", parent="d", max=50), quota("d", max=20)], "ancestor", "Raise the cpu max of d to 30 cores."),
         (
             [quota("a", max=50, weight=1), quota("b", max=100, weight=9999), RIVAL],
             "sibling",
-            "Raise the cpu min of a to 29993m.",
+            "Raise the cpu min of a to 29.993 cores.",
         ),
         (
             [quota("a", min=30, max=30), quota("b", min=90, max=90, lends=False)],
             "sibling",
-            "Lower the cpu min of b to 70.",
+            "Lower the cpu min of b to 70 cores.",
         ),
         ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the cpu shared weight of a to 50."),
         (

@@ -82,3 +82,8 @@ def test_a_preview_finds_every_verdict_that_changes(one, other):
     }
     assert result.after.statuses == applied.statuses
     assert {flip.pod for flip in result.admitted + result.refused} == changed
+
+
+@pytest.mark.parametrize(("after", "expected"), [(6, [("under_use", "a")]), ("6950m", []), ("7500m", [])])
+def test_going_further_over_the_runtime_is_a_harm_if_the_scheduler_evicts(after, expected):
+    assert harms(effect([quota("a", max=7)], [quota("a", max=after)], [RUNNING], monitorAllQuotas=True)) == expected

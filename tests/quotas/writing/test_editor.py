@@ -39,7 +39,7 @@ def press(page, name):
 
 def save(page):
     page.click("#save")
-    expect(page.locator("main")).to_contain_text("Saved. The cluster has it")
+    expect(page.locator("main")).to_contain_text("Saved and applied")
 
 
 def type_min(page, text):

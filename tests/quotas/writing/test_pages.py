@@ -31,7 +31,7 @@ def field(page, label):
 
 def save(page):
     page.click("#save")
-    expect(page.locator("main")).to_contain_text("Saved. The cluster has it")
+    expect(page.locator("main")).to_contain_text("Saved and applied")
 
 
 def test_someone_signs_in_edits_a_quota_and_finds_it_in_the_cluster_and_the_history(kube, visit):

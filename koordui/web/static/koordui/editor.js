@@ -99,7 +99,7 @@ function showFailure(xhr, path) {
   const page = new DOMParser().parseFromString(xhr.responseText, "text/html");
   const said = page.querySelector("[data-failure]")?.textContent ?? `koordui returned status ${xhr.status}.`;
   const retry = xhr.status === 403 ? button("Reload", signInAgain) : button("Try again", () => htmx.trigger(document.body, "preview"));
-  notify("bad", "The preview failed.", `${xhr.status ? said : "koordui is not answering."} ${kept}`, retry);
+  notify("bad", "The preview failed.", `${xhr.status ? said : "koordui is not responding."} ${kept}`, retry);
 }
 
 async function restore(draft) {
@@ -138,6 +138,8 @@ function setSaving(now) {
 
 function start() {
   form.addEventListener("input", ({ target }) => {
+    // Typing replaces the stored draft, so an offer to restore it no longer holds.
+    if (!edited && byId("editor-notice").matches(".info")) byId("editor-notice").hidden = true;
     keep();
     if (!target.closest("#review") || target.closest("end-time")) htmx.trigger(byId("review"), "edited");
   });
