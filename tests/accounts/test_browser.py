@@ -108,3 +108,20 @@ def test_going_back_to_a_form_that_was_refused_opens_its_page(visit, admin):
     page.get_by_role("link", name="Audit history").click()
     page.go_back()
     expect(page.get_by_role("button", name="Create user")).to_be_visible()
+
+
+def test_the_history_shows_a_whole_edit_and_says_that_an_approval_came_later(cluster, admin, visit):
+    documents = {
+        "before": {"overrides": {"monitorAllQuotas": True}},
+        "after": {"overrides": {"monitorAllQuotas": False}},
+    }
+    name, reason = "machine-learning-platform-experimental-workloads-europe-west-01", "Need more for launch on Monday"
+    Actor("tina").record(
+        "quota.update", cluster=cluster.name, object=name, reason=reason, outcome="approved", **documents
+    )
+    page = visit(admin, viewport={"width": 1280, "height": 900})
+    page.goto("/audit/")
+    row = page.get_by_role("row", name=name)
+    expect(row.locator(".badge")).to_have_text("Proposed, later approved")
+    assert row.locator("summary").evaluate("summary => summary.scrollWidth <= summary.clientWidth")
+    assert row.locator(".object").bounding_box()["width"] > 190
