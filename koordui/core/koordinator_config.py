@@ -60,15 +60,15 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"main|v[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?", self.version):
-            raise ValueError("Expected `main` or a release such as `v1.8`")
+            raise ValueError("Expected main, or a release such as v1.8")
         for text in (self.delay_evict_time, self.revoke_pod_interval):
             if (nanoseconds := parse_duration(text)) is None or nanoseconds < 0:
-                raise ValueError("Expected a duration that is not negative, such as `120s` or `1h30m`")
+                raise ValueError("Expected a duration that is not negative, such as 120s or 1h30m")
         for quantities in (self.default_quota_group_max, self.system_quota_group_max):
             if any(amount < 0 for amount in parse_resources(quantities).values()):
                 raise ValueError("Expected amounts that are not negative")
         if not is_dns_label(self.quota_group_namespace):
-            raise ValueError("Expected the name of a namespace, such as `koordinator-system`")
+            raise ValueError("Expected the name of a namespace, such as koordinator-system")
 
     @property
     def revoking(self) -> bool:
@@ -101,7 +101,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
                     raise ValueError(f"There is no such option. The options are {', '.join(OPTIONS)}")
                 config = msgspec.convert(config.options() | {name: value}, KoordinatorConfig, strict=False)
             except ValueError as error:
-                reason = str(error).split(" - at ")[0].rstrip(".")
+                reason = str(error).split(" - at ")[0].rstrip(".").replace("`", "")
                 problems.append(Problem("invalid_option", "", name, f"{name}: {reason}."))
         if problems:
             raise Invalid(problems)

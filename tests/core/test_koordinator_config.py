@@ -41,3 +41,9 @@ def test_every_bad_option_is_reported():
     with pytest.raises(Invalid) as caught:
         KoordinatorConfig().with_options({"multiQuotaTree": True, "version": "latest", "monitorAllQuotas": "maybe"})
     assert [problem.field for problem in caught.value.problems] == ["multiQuotaTree", "version", "monitorAllQuotas"]
+
+
+@pytest.mark.parametrize("name", ["version", "delayEvictTime", "quotaGroupNamespace", "monitorAllQuotas"])
+def test_a_message_has_no_markdown(name):
+    with pytest.raises(Invalid, match=rf"^{name}: Expected [^`]*$"):
+        KoordinatorConfig().with_options({name: "?"})
