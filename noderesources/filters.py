@@ -61,13 +61,13 @@ class NodeFilter(django_filters.FilterSet):
     selector = SelectorFilter(label="Label selector", max_length=2000, help_text="As `kubectl -l` takes it.")
     state = django_filters.ChoiceFilter(label="State", choices=Node.State.choices, empty_label="Any state")
     agrees = django_filters.TypedChoiceFilter(
-        label="Agreement with the policies",
-        choices=[("", "Agrees or not"), ("true", "Agrees"), ("false", "Disagrees")],
+        label="Match with the policies",
+        choices=[("", "Matching or not"), ("true", "Matching"), ("false", "Not matching")],
         coerce="true".__eq__,
         help_text="Whether the Node object has the calculated values, within the policy's threshold.",
     )
     disagrees = django_filters.ChoiceFilter(
-        label="Disagrees with policy",
+        label="Does not match policy",
         choices=[(kind, kind) for kind in AGREEMENT_COLUMNS],
         method="filter_disagrees",
         help_text="Only Nodes that do not have the values that this policy gives them.",

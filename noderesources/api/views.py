@@ -21,8 +21,8 @@ from koordui.web.errors import RequestRefused
 from koordui.web.rest import IgnoreAccept, StableOrdering
 from noderesources.api import serializers
 from noderesources.changes.handler import HANDLER
-from noderesources.changes.operations import KIND, decoding_errors, replace_policy, text_of
-from noderesources.engine.checks import size_error
+from noderesources.changes.operations import KIND, replace_policy, text_of
+from noderesources.engine.checks import decoding_errors, size_error
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.totals import AMOUNT_COLUMNS

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from koordui.changes.operations import Document, Operation
-from koordui.core.problems import Invalid, Problem
-from noderesources.engine.checks import size_error, unread_keys
+from koordui.core.problems import Invalid
+from noderesources.engine.checks import decoding_errors, size_error, unread_keys
 from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from noderesources.engine.policies import read_document
 
@@ -35,10 +35,6 @@ def documents_in(data: Mapping[str, str]) -> dict[str, Document]:
 def text_of(kind: str, document: Document) -> str:
     """The document's text, or ``{}`` if it is missing or empty in a way that makes Koordinator use the defaults."""
     return "{}" if document is None or (kind == COLOCATION and not document["text"]) else document["text"]
-
-
-def decoding_errors(kind: str, text: str) -> list[Problem]:
-    return [Problem("malformed", kind, path, reason) for path, reason in read_document(kind, text).errors]
 
 
 def parse_object(text: str) -> dict[str, Any] | None:

@@ -89,7 +89,7 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
     if len(entries) > MAX_RULES:
         message = f"A policy can have at most {MAX_RULES} rules."
         return ValidationResult([Problem("too_large", kind, "nodeConfigs", message)])
-    validation = ValidationResult([Problem("malformed", kind, path, reason) for path, reason in decoded.errors])
+    validation = ValidationResult(decoding_errors(kind, text))
     known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(CONFIG_KEYS[kind], "{}")))))
     refused = not read_policy(kind, text).usable
     for problem in _mistakes(kind, decoded):
@@ -101,6 +101,27 @@ def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterabl
         validation.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
     validation.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
     return validation
+
+
+def decoding_errors(kind: str, text: str) -> list[Problem]:
+    return [
+        Problem("malformed", kind, path, f"{path[:253]}: {reason}" if path else reason)
+        for path, reason in read_document(kind, text).errors
+    ]
+
+
+def range_errors_of_readable_fields(kind: str, text: str, data: Mapping[str, str]) -> list[Problem]:
+    """The range errors that `check_document` reports only once every value in the text has the right type."""
+    readable = msgspec.json.encode(_without_unreadable(read_document(kind, text).value) or {}).decode()
+    errors = check_document(kind, readable, data).errors
+    return [problem for problem in errors if problem.code == "out_of_range"][:MAX_PROBLEMS]
+
+
+def _without_unreadable(value: Any) -> Any:
+    """A value of the wrong type is decoded as None. In a list it stays, so that the rules keep their positions."""
+    if isinstance(value, dict):
+        return {key: _without_unreadable(item) for key, item in value.items() if item is not None}
+    return list(map(_without_unreadable, value)) if isinstance(value, list) else value
 
 
 def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
@@ -184,7 +205,7 @@ def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
         return
     for path, section in sections(decoded.value):
         if error := msgspec.convert(section.get("nodeSelector", {}), Selector).error():
-            yield Problem("invalid_selector", kind, join_path(path, "nodeSelector"), error)
+            yield Problem("invalid_selector", kind, join_path(path, "nodeSelector"), f"nodeSelector: {error}")
         for name in section.get("resourceAmplificationRatio", ()):
             if name not in ("cpu", "memory") and "/" not in name and (hint := _did_you_mean(name, ("cpu", "memory"))):
                 where = join_path(path, f"resourceAmplificationRatio.{name}")
@@ -195,7 +216,7 @@ def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
             message = f"{field.name} cannot be {value[:64]!r}.{hint} The choices are: {', '.join(field.choices)}."
             yield Problem("unknown_choice", kind, where, message)
         elif field.range and not field.accepts(value):
-            subject = field.name if where.endswith(field.name) else "A ratio"
+            subject = re.sub(r"^nodeConfigs\.[0-9]+\.", "", where)[:253]
             yield Problem("out_of_range", kind, where, f"{subject} must be {field.range}, not {value}.")
 
 
@@ -218,7 +239,7 @@ def _limited_values(kind: str, document: PolicySettings) -> Iterator[tuple[str, 
 def _warnings(kind: str, decoded: DecodedJson, data: Mapping[str, str]) -> Iterator[Problem]:
     document = decoded.value
     for path in decoded.repeated:
-        yield Problem("repeated_field", kind, path, "This field is written more than once. The last value wins.")
+        yield Problem("repeated_field", kind, path, f"{path[:253]} is written more than once. The last value wins.")
     for where, field, value in _limited_values(kind, document):
         if field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
             message = f"{value} is unusually high. This setting is normally at most {field.usual_maximum:g}."

@@ -317,8 +317,8 @@ def _notes(
         raw, capacity = ratios.raw_allocatable(inputs), inputs.node.capacity
         if any(raw[name] < min(amount, capacity.get(name, 0)) for name, amount in result.allocatable.items()):
             yield (
-                "koord-manager takes capacity minus allocatable as the kubelet's reservation. "
-                "Amplification makes that look smaller, which can raise mid and batch."
+                "Amplification can raise mid and batch on this node. koord-manager takes capacity minus allocatable "
+                "as the kubelet's reservation, and an amplified allocatable makes that reservation look smaller."
             )
         if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
             yield "Under maxUsageRequest, koord-manager counts a pod without metrics as zero."

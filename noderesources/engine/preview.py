@@ -9,7 +9,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.resources import Resources, add_to, rounding_margin
-from koordui.core.units import humanize
+from koordui.core.units import humanize, title_of
 from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues, calculate_node, stored_values
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION
@@ -125,6 +125,17 @@ def describe_nodes(names: Sequence[str]) -> str:
     return f"node {names[0]}" if len(names) == 1 else f"{counted(len(names), 'node')} ({listed(names)})"
 
 
+def describe_shortfalls(shortfalls: Sequence[tuple[str, str]]) -> str:
+    """One sentence for all the pairs of a node and a resource of which it would offer too little."""
+    count = len({node for node, _ in shortfalls})
+    nodes, pods = counted(count, "node"), "its pods" if count == 1 else "their pods"
+    resources = Counter(title_of(resource) for _, resource in shortfalls)
+    if len(resources) == 1:
+        return f"{nodes} would offer less {next(iter(resources))} than {pods} request."
+    each = ", ".join(f"{title} on {counted(number, 'node')}" for title, number in sorted(resources.items()))
+    return f"{nodes} would offer less than {pods} request: {each}."
+
+
 def _compare(outcomes: Iterable[_BeforeAndAfter], keep_unchanged: bool = False) -> NodesPreview:
     """`keep_unchanged` also lists a node whose two sets of values are equal, unless they are the same object."""
     preview = NodesPreview()
@@ -174,7 +185,8 @@ def _harms(changes: list[NodeChange]) -> Iterator[Problem]:
             message = f"{change.name} would offer {offered} of {name}, and its pods request {requested}."
             yield Problem("below_requested", change.name, name, message)
     if rest := [change.name for change in harmed[MAX_LISTED:]]:
-        message = f"Pods would also request more than is offered on {describe_nodes(rest)}."
+        totals = describe_shortfalls([(change.name, name) for change in harmed for name in change.below_requested])
+        message = f"{totals} The list leaves out {describe_nodes(rest)}."
         yield Problem("below_requested", "", "", message)
 
 

@@ -173,7 +173,7 @@ class EditedDocument:
                 yield name, widget.from_rows(rows, get_field(original, name)) if rows else None
             except ValueError as error:
                 path = join_path(path_of(position), name)
-                raise Invalid([Problem("invalid", self.kind, path, str(error))]) from error
+                raise Invalid([Problem("invalid", self.kind, path, f"{path}: {error}")]) from error
 
     def apply_action(self, action: str) -> str:
         """Add, move or remove a rule or a row, and return the input to focus. Raises LookupError or ValueError."""

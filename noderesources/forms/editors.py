@@ -24,6 +24,7 @@ from noderesources.changes.operations import (
     replace_policy,
     text_of,
 )
+from noderesources.engine.checks import check_document
 from noderesources.engine.fields import NORMALIZATION
 from noderesources.forms.document import EditedDocument
 from noderesources.policy_status import policy_statuses
@@ -76,6 +77,9 @@ class PolicyForm(ChangeForm):
     def build_operations(self) -> list[Operation]:
         removals = [Operation(KIND, name, self._base_document(name), None) for name in self.base if name != self.kind]
         before, text = self._base_document(self.kind), self.document.text()
+        # A text that is not a JSON object has no fields to compare, so it must not become an operation with a diff.
+        if parse_object(text) is None and (errors := check_document(self.kind, text, {}).errors):
+            raise Invalid(errors)
         # An empty policy is not written, but a deleted one needs a document to show that it is off on purpose.
         if before is None and parse_object(text) == {} and policy_statuses(self.request.cluster)[self.kind].removed:
             text = format_json({"enable": False})

@@ -13,6 +13,8 @@ from koordui.changes.preview import ChangePreview
 from koordui.cluster.watches import NODES
 from koordui.core.problems import Problem
 from koordui.web.views import error_response
+from noderesources import snapshot
+from noderesources.engine.checks import range_errors_of_readable_fields
 from noderesources.forms.editors import PolicyForm
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
 from noderesources.policy_status import require_kind
@@ -39,6 +41,14 @@ class PolicyEditor(Editor[PolicyForm]):
         response = render(request, "noderesources/policies/parts/document.html", context)
         response["HX-Trigger-After-Swap"] = "preview"
         return response
+
+    def get_preview(self) -> ChangePreview:
+        """Adds the range errors that a type error hides, so that the form marks every wrong field at once."""
+        preview = super().get_preview()
+        if any(problem.code == "malformed" and problem.field for problem in preview.errors):
+            stored = snapshot.config_map_data(self.request.cluster)
+            preview.errors.extend(range_errors_of_readable_fields(self.form.kind, self.form.document.text(), stored))
+        return preview
 
     def get_cancel_url(self) -> str:
         return reverse("policies", args=[self.request.cluster.name])

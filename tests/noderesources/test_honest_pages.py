@@ -100,12 +100,12 @@ def test_use_that_is_not_measured_is_not_zero(mirror, read):
     add_node(mirror, "a", metric=False)
     mirror.settle()
     assert "% used" not in read("")
-    assert "Use is not measured" in read("")
+    assert "Usage is not measured" in read("")
     assert "CPU 100 cores 98 cores 0 cores –" in read("nodes/")
 
     add_node(mirror, "b")
     mirror.settle()
-    assert [path for path in ("", "nodes/") if "Use is measured on only 1 of 2 nodes" not in read(path)] == []
+    assert [path for path in ("", "nodes/") if "Usage is measured on only 1 of 2 nodes" not in read(path)] == []
 
 
 def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(mirror, read):
@@ -113,7 +113,7 @@ def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(mirror, rea
     add_node(mirror, "a")
     mirror.settle()
     assert re.findall(r"The (\S+) policy is not in effect", read("")) == ["colocation"]
-    assert read("policies/").count("1 of 1 node agrees") == 2
+    assert read("policies/").count("1 of 1 node matches") == 2
     mirror.patch("Node", "a", {"metadata": {"annotations": {NORMALIZATION_RATIO: "2.00"}}})
     set_policy(mirror, "cpu-normalization", enable=False)
     mirror.settle()

@@ -78,3 +78,13 @@ def test_the_node_page_and_rest_explain_the_ratio_the_taints_and_stale_metrics(l
     assert "1.50 × amplification 1.20 = 1.80" in node["derivation"]["cpu_ratio_explanation"]
     cost = api.get(f"{API}/nodes/{STALE_NODE}/").json()["derivation"]["stale_metrics_cost"]
     assert {"resource": BATCH_CPU, "if_fresh": "57k", "offered": "57k", "requested": "8k"} in cost
+
+
+def test_badges_and_inputs_line_up(long_names, admin, visit):
+    page = visit(admin, viewport={"width": 1280, "height": 900})
+    page.goto(f"{PAGES}/nodes/")
+    assert len({badge.bounding_box()["x"] for badge in page.locator("#nodes .badge").all()}) == 1
+    page.goto(f"{PAGES}/policies/colocation/")
+    page.locator("[for=f0-memoryReclaimThresholdPercent]").evaluate("label => label.append(' that wraps to two lines')")
+    inputs = [page.locator(f"#f0-{resource}ReclaimThresholdPercent") for resource in ("cpu", "memory")]
+    assert len({field.bounding_box()["y"] for field in inputs}) == 1

@@ -64,7 +64,7 @@ def test_an_admin_turns_control_on_after_a_preview(stack, kube, admin, visit):
     page.goto(f"{PAGES}/settings/")
     assert_accessible(page)
 
-    page.get_by_role("link", name="Preview control mode").click()
+    page.get_by_role("link", name="Switch to control mode").click()
     assert_accessible(page)
     page.get_by_label("Reason").fill("no manager here")
     page.get_by_role("button", name="Switch to control mode").click()

@@ -224,3 +224,12 @@ def test_a_refused_option_leaves_the_other_overrides_in_the_form(cluster, admin)
     page = people.session(admin).post(SETTINGS, {"revokePodInterval": "abc", "reviewed": "true"}).text
     assert "Expected a duration" in page
     assert 'name="delayEvictTime" value="5m"' in page
+
+
+def test_a_refused_switch_says_that_nothing_was_saved_only_after_a_save(cluster, admin):
+    cluster.update(mode="control", frozen=True)
+    client = people.session(admin)
+    opened = client.get(f"{SETTINGS}observe/").text
+    assert "Unfreeze it first" in opened
+    assert "Nothing was saved" not in opened
+    assert "Nothing was saved" in client.post(f"{SETTINGS}observe/").text

@@ -2,7 +2,12 @@ import json
 
 import pytest
 
-from noderesources.engine.checks import check_document, ineffective_settings, unread_keys
+from noderesources.engine.checks import (
+    check_document,
+    ineffective_settings,
+    range_errors_of_readable_fields,
+    unread_keys,
+)
 from noderesources.engine.fields import CONFIG_KEYS
 from tests.noderesources.engine.builders import amplifying, node, rule
 
@@ -118,3 +123,19 @@ def test_a_key_that_nothing_reads_is_traced_to_its_policy():
     data = ENABLED | dict.fromkeys(("amplification-config", "cpu-burst-config", "resource-qos-confg", "notes"), "{}")
     assert unread_keys(data) == {"amplification-config": "amplification"}
     assert found(check({}, "amplification", data).warnings) == [("unread_key", "")]
+
+
+def test_type_and_range_errors_name_their_fields():
+    errors = check({"enable": "yes", "defaultRatio": []}, "cpu-normalization").errors
+    assert [problem.message for problem in errors] == [
+        'enable: Expected true or false, not "yes".',
+        "defaultRatio: Expected a number, not a list.",
+    ]
+    (error,) = check({"resourceAmplificationRatio": {"cpu": 0.5}}, "amplification").errors
+    assert error.message.startswith("resourceAmplificationRatio.cpu must be")
+
+
+def test_range_errors_are_found_beside_type_errors():
+    text = json.dumps({"enable": 1, "nodeConfigs": [7, {"nodeSelector": [], "midUnallocatedPercent": 150}]})
+    errors = range_errors_of_readable_fields("colocation", text, ENABLED)
+    assert found(errors) == [("out_of_range", "nodeConfigs.1.midUnallocatedPercent")]

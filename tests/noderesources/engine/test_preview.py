@@ -77,7 +77,8 @@ def test_many_harmed_nodes_are_summarised():
     nodes = [busy(node(f"n{i}")) for i in range(MAX_LISTED + 5)]
     harms = preview_policies(nodes, policies(), policies(batchCPUThresholdPercent=1), PLAIN, NOW).validation.harms
     assert len(harms) == MAX_LISTED + 1
-    assert "5 nodes" in harms[-1].message
+    assert harms[-1].message.startswith("25 nodes would offer less")
+    assert "leaves out 5 nodes" in harms[-1].message
 
 
 def test_control_previews_list_the_nodes_that_would_be_written():

@@ -29,7 +29,7 @@ def test_a_rule_is_built_previewed_and_saved(visit, admin, config, nodes):
     config.create({"colocation-config": '{"enable": true, "extensions": {"kept": 1.0}}'})
     page = visit(admin)
     page.goto(POLICIES)
-    expect(page.locator("#policy-colocation")).to_contain_text("0 of 3 nodes agree")
+    expect(page.locator("#policy-colocation")).to_contain_text("0 of 3 nodes match")
     assert_accessible(page)
     page.get_by_role("link", name="Edit Colocation").click()
 
@@ -292,3 +292,19 @@ def test_a_deleted_policy_is_saved_as_off(visit, admin, config):
 
     assert config.colocation == {"enable": False}
     expect(page.locator("main")).not_to_contain_text("This policy was deleted")
+
+
+def test_errors_name_their_fields_and_text_that_is_not_json_has_no_diff(visit, admin, config):
+    config.create(ON)
+    page = visit(admin)
+    page.goto(COLOCATION)
+    page.get_by_label("Mid CPU cap").fill("abc")
+    page.get_by_label("Unallocated share").fill("150")
+    expect(page.locator("#f0-midUnallocatedPercent-notes")).to_contain_text("not 150")
+    expect(page.locator("#problems")).to_contain_text("midCPUThresholdPercent: Expected a whole number")
+    expect(page.locator("#effects .diff")).to_be_visible()
+
+    press(page, "JSON")
+    page.get_by_label("Document").fill('{"enable": tru}')
+    expect(page.locator("#problems")).to_contain_text("This is not JSON")
+    expect(page.locator("#effects .diff")).to_have_count(0)
