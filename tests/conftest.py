@@ -24,7 +24,7 @@ TIERS = {
     "database": {"mirror"},
 }
 """A test is in the first tier whose marker it has or one of whose fixtures it uses, and otherwise it is ``pure``."""
-SLOWEST_FIRST = ("resilience", "cli", "urls", "operations", "writing", "policies", "changes")
+SLOWEST_FIRST = ("resilience", "cli", "urls", "operations", "changes", "policies")
 """Parallel workers start with the files of these folders, so that none is left with a long one at the end."""
 
 

@@ -95,7 +95,9 @@ def test_a_frozen_cluster_refuses_every_change_until_unfrozen(api, spec):
         api.post(f"{change}approve/"),
         api.patch(f"{API}/", {"mode": "control"}),
     ]
-    assert [(each.status_code, each.json()["errors"][-1]["code"]) for each in refusals] == [(409, "frozen")] * 4
+    assert [(refusal.status_code, refusal.json()["errors"][-1]["code"]) for refusal in refusals] == [
+        (409, "frozen")
+    ] * 4
     assert api.patch(f"{API}/quotas/team-b/?dry_run=true", {"max": {"cpu": "30"}}).status_code == 200
 
     api.patch(f"{API}/", {"frozen": False})

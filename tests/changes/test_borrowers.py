@@ -9,7 +9,7 @@ from koordui.sandbox.resources import manifest
 from tests import builders, people
 from tests.changes.test_loans import end, last_loan, later, lend
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, change, codes, create, delete, update
+from tests.quotas.changes.helpers import QUOTAS, change, codes, create, delete, update
 from tests.stack import eventually
 
 pytestmark = pytest.mark.usefixtures("family")

@@ -11,7 +11,7 @@ from koordui.changes.tasks import automate
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
-from tests.quotas.writing.helpers import QUOTAS, admit_only
+from tests.quotas.changes.helpers import QUOTAS, admit_only
 from tests.stack import eventually, refusal_of_probe
 
 pytestmark = pytest.mark.usefixtures("family")

@@ -15,7 +15,7 @@ from koordui.changes.operations import Operation
 from quotas.engine.records import SHARED_WEIGHT
 from tests import people
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, change, codes, create, delete, update
+from tests.quotas.changes.helpers import QUOTAS, change, codes, create, delete, update
 from tests.stack import eventually
 
 documents = st.fixed_dictionaries({side: st.dictionaries(st.sampled_from("xyz"), st.integers(1, 3)) for side in "ab"})

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
-from tests.quotas.writing.helpers import admit_only
+from tests.quotas.changes.helpers import admit_only
 
 
 def latest(api):

@@ -18,7 +18,7 @@ from quotas.engine.records import ELASTIC_QUOTA
 from tests import people
 from tests.builders import quota
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, change, codes, create, update
+from tests.quotas.changes.helpers import QUOTAS, change, codes, create, update
 from tests.stack import eventually, refusal_of_probe
 
 

@@ -90,6 +90,6 @@ def koordui():
         return started[-1]
 
     yield start
-    for each in started:
-        if each.process.poll() is None:
-            each.end(signal.SIGKILL)
+    for running in started:
+        if running.process.poll() is None:
+            running.end(signal.SIGKILL)

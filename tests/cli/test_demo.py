@@ -34,8 +34,10 @@ def demo(shared_demo, koordui):
 
 
 def child(demo, word):
-    commands = {each: each.as_dict(["cmdline"], ad_value=[])["cmdline"] for each in demo.running.process.children()}
-    return next((each for each, command in commands.items() if word in " ".join(command)), None)
+    commands = {
+        process: process.as_dict(["cmdline"], ad_value=[])["cmdline"] for process in demo.running.process.children()
+    }
+    return next((process for process, command in commands.items() if word in " ".join(command)), None)
 
 
 def test_it_prints_a_password_and_serves_in_control_mode(demo):

@@ -60,7 +60,7 @@ def test_a_refused_credential_is_named(refusal, plane):
 
 
 def test_a_missing_permission_is_named(refusal, plane):
-    resources = ["nodes", "namespaces", "configmaps", *(each.plural for each in CUSTOM_RESOURCES.values())]
+    resources = ["nodes", "namespaces", "configmaps", *(item.plural for item in CUSTOM_RESOURCES.values())]
     kubeconfig = plane.kubeconfig_for("no-pods", [{"apiGroups": ["*"], "resources": resources, "verbs": ["*"]}])
     assert "get, list and watch on pods" in refusal("--kubeconfig", kubeconfig)
 
@@ -102,11 +102,11 @@ def test_a_rebuilt_cluster_is_refused_until_it_is_rebound(refusal, koordui, plan
 
 def versions(plane):
     kinds = [*CUSTOM_RESOURCES, "Node", "Pod", "ConfigMap", "Namespace"]
-    listed = [each["metadata"] for kind in kinds for each in plane.client.list(kind)]
+    listed = [item["metadata"] for kind in kinds for item in plane.client.list(kind)]
     listed += [
-        each["metadata"] for each in plane.client.list("Lease") if each["metadata"]["namespace"] != "kube-system"
+        item["metadata"] for item in plane.client.list("Lease") if item["metadata"]["namespace"] != "kube-system"
     ]
-    return {each["uid"]: each["resourceVersion"] for each in listed}
+    return {item["uid"]: item["resourceVersion"] for item in listed}
 
 
 def test_it_keeps_the_password_of_a_failed_start_writes_nothing_and_survives_being_killed(koordui, plane, tmp_path):

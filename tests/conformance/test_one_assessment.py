@@ -18,7 +18,7 @@ from tests.builders import pod, quota
 from tests.conformance.test_recorded import CASES, arguments
 from tests.noderesources import machines
 from tests.people import API
-from tests.quotas.writing.helpers import delete
+from tests.quotas.changes.helpers import delete
 
 CHANGES = {name: case for name, case in CASES.items() if "apply" in case or "delete" in case}
 

@@ -51,8 +51,8 @@ def test_each_level_grants_no_more_than_koordui_asks_for():
     for level, added in by_level().items():
         needed.update(added)
         objects = list(filter(None, yaml.safe_load_all(template(**NEEDED, access=level).stdout)))
-        assert {permission for each in objects if "rules" in each for permission in granted(each)} <= needed
-        assert "Secret" not in {each["kind"] for each in objects}
+        assert {permission for item in objects if "rules" in item for permission in granted(item)} <= needed
+        assert "Secret" not in {item["kind"] for item in objects}
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from quotas.engine.records import PARENT
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API, PAGES
-from tests.quotas.writing.helpers import change, create, names
+from tests.quotas.changes.helpers import change, create, names
 from tests.stack import CLUSTER, eventually
 
 ML, GRANTS, AUDIT = f"{API}/quotas/ml/", "/api/v1/grants/", "/api/v1/audit/"

@@ -43,7 +43,7 @@ class Ledger:
         writes = koordui.site.gateway.writes
         self.landed = Counter(_written(write) for write in writes if write.status in (200, 201) and write.stored)
         self.unanswered = sum(write.stored is None for write in writes)
-        self.quotas = {each["metadata"]["name"]: each for each in koordui.site.kube.list("ElasticQuota")}
+        self.quotas = {item["metadata"]["name"]: item for item in koordui.site.kube.list("ElasticQuota")}
 
     def check(self):
         self.each_request_made_one_change_which_ended_as_its_script_was_told()

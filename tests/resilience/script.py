@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from tests.builders import node, quota
-from tests.quotas.writing.helpers import admit_only, create, delete, update
+from tests.quotas.changes.helpers import admit_only, create, delete, update
 from tests.resilience.installation import PATIENCE
 from tests.stack import eventually
 
@@ -88,7 +88,7 @@ class Script:
         return self.change(delete(name), delete(f"{name}-job"))
 
     def change(self, *operations):
-        deletes = [each["name"] for each in operations if each["action"] == "delete"]
+        deletes = [operation["name"] for operation in operations if operation["action"] == "delete"]
         return self.send("POST", "changes/", {"operations": operations}, deletes)
 
     def send(self, method, path, body, deletes=()):

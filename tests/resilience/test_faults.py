@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.builders import pod
-from tests.quotas.writing.helpers import names
+from tests.quotas.changes.helpers import names
 from tests.resilience.faults import DENIAL, FAULTS
 from tests.resilience.gateway import Ambush, Exchange
 from tests.resilience.installation import PATIENCE
@@ -69,8 +69,8 @@ class Run:
                 ambush.released.set()
                 time.sleep(OUTAGE_SECONDS)
             self.churn_pods(number)
-            for each in working:
-                each.result()
+            for future in working:
+                future.result()
         gateway.meddle = Exchange.relay
         self.koordui.settle()
 

@@ -9,7 +9,7 @@ from django.conf import settings
 
 from tests.builders import quota
 from tests.noderesources.machines import add_node, offered, report, set_policy
-from tests.quotas.writing.helpers import cpu, create, delete, names, update
+from tests.quotas.changes.helpers import cpu, create, delete, names, update
 from tests.resilience.gateway import Ambush, Exchange
 from tests.resilience.installation import PATIENCE
 from tests.stack import eventually
@@ -52,7 +52,7 @@ def test_an_empty_database_changes_nothing(koordui):
     koordui.start_all()
     time.sleep(SWEEPS_SECONDS)
 
-    assert {each["name"] for each in koordui.listed("quotas/")} >= names(koordui.site.kube)
+    assert {item["name"] for item in koordui.listed("quotas/")} >= names(koordui.site.kube)
     assert koordui.listed("changes/") == koordui.site.gateway.writes == []
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from koordui.cli.supervisor import commands
 from tests.builders import pod
-from tests.quotas.writing.helpers import cpu, names
+from tests.quotas.changes.helpers import cpu, names
 from tests.resilience.installation import PATIENCE
 from tests.resilience.ledger import Ledger
 from tests.resilience.script import Script, Sent, furnish

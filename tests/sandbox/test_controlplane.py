@@ -47,7 +47,9 @@ def test_an_account_has_only_its_rules(plane):
 
 def test_it_listens_on_loopback_alone(plane):
     for server in plane.etcd, plane.api_server:
-        assert {each.laddr.ip for each in psutil.Process(server.child.process.pid).net_connections()} == {"127.0.0.1"}
+        assert {connection.laddr.ip for connection in psutil.Process(server.child.process.pid).net_connections()} == {
+            "127.0.0.1"
+        }
 
 
 def test_neither_server_answers_without_a_credential(plane):

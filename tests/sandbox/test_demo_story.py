@@ -44,9 +44,9 @@ def by_kind(size):
 def settled(size):
     """The cluster once control mode has written to its nodes."""
     objects = by_kind(size)
-    pods, nodes, quotas = ([kind.read(each) for each in objects[kind.name]] for kind in (POD, NODE, ELASTIC_QUOTA))
+    pods, nodes, quotas = ([kind.read(item) for item in objects[kind.name]] for kind in (POD, NODE, ELASTIC_QUOTA))
     reports = [
-        {each["metadata"]["name"]: kind.read(each) for each in objects[kind.name]}
+        {item["metadata"]["name"]: kind.read(item) for item in objects[kind.name]}
         for kind in (NODE_METRIC, DEVICE, TOPOLOGY)
     ]
     policies = read_policies(objects["ConfigMap"][0]["data"])

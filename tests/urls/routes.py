@@ -8,7 +8,7 @@ from django.urls import URLResolver, get_resolver, reverse
 from django.utils import timezone
 
 from tests.builders import pod, quota
-from tests.quotas.writing.helpers import update
+from tests.quotas.changes.helpers import update
 from tests.stack import CLUSTER
 from tests.urls.world import ROLES
 
@@ -41,9 +41,9 @@ class Case(NamedTuple):
 def known(patterns=None, prefix=""):
     """The whole pattern of each URL, by name."""
     found = {}
-    for each in get_resolver().url_patterns if patterns is None else patterns:
-        whole = prefix + str(each.pattern)
-        found |= known(each.url_patterns, whole) if isinstance(each, URLResolver) else {each.name or whole: whole}
+    for entry in get_resolver().url_patterns if patterns is None else patterns:
+        whole = prefix + str(entry.pattern)
+        found |= known(entry.url_patterns, whole) if isinstance(entry, URLResolver) else {entry.name or whole: whole}
     return found
 
 

@@ -77,7 +77,7 @@ def test_an_odd_value_in_any_field_of_a_good_request_gets_no_server_error(ids):
     for case in distinct.values():
         path, _, query = case.path.partition("?")
         queries = dict(parse_qsl(query)) | ({"page": 1, "offset": 0} if case.method == "GET" else {})
-        requests = [(f"{path}?{urlencode(each)}", case.body) for each in spoiled(queries, ODD_TEXTS)]
+        requests = [(f"{path}?{urlencode(variant)}", case.body) for variant in spoiled(queries, ODD_TEXTS)]
         requests += [(case.path, body) for body in spoiled(case.body, ODD_VALUES if is_rest(path) else ODD_TEXTS)]
         faults += [
             f"{case.method} {url} {body!r}"

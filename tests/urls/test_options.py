@@ -19,7 +19,7 @@ from koordui.core.problems import Problem
 from koordui.web.models import IdempotentRequest
 from tests.builders import pod, quota
 from tests.people import API
-from tests.quotas.writing.helpers import update
+from tests.quotas.changes.helpers import update
 from tests.urls.visitor import Visitor
 
 pytestmark = pytest.mark.usefixtures("unhurried")

@@ -23,8 +23,8 @@ from quotas.models import PendingWorkload
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API
+from tests.quotas.changes.helpers import admit_only, change, delete, update
 from tests.quotas.scene import say_unschedulable
-from tests.quotas.writing.helpers import admit_only, change, delete, update
 from tests.stack import CLUSTER
 
 TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?<!\d:)(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
@@ -57,7 +57,7 @@ def _objects(stack, kube):
     for namespace in ("ads-prod", "hush-namespace"):
         kube.ensure(manifest("Namespace", namespace))
     theirs = {"namespace": "hush-namespace"}
-    for each in (
+    for item in (
         node("shared", allocatable=7000),
         node("hush-node", allocatable=919, labels={"pool": "hush-pool"}),
         quota("hush-vault", min={"cpu": 1}, max={"cpu": 6133, "example.com/hush-resource": 6133}, is_parent=True),
@@ -78,7 +78,7 @@ def _objects(stack, kube):
         pod("hush-pending", requests=70, owner="Job/hush-job", **theirs),
         pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
     ):
-        kube.create(each)
+        kube.create(item)
     say_unschedulable(kube, "train", "Insufficient quotas, quotaNameTopo: [hush-top holding dept ads], runtime: cpu:9")
     stack.settle()
 

@@ -35,7 +35,11 @@ def contents():
         "users": {user.username: user.check_password(PASSWORD) for user in User.objects.all()},
         "token": tokens.authenticate(TOKEN).user.username,
         "grants": {grant.user.username: [grant.get_role_display(), grant.quota] for grant in Grant.objects.all()},
-        "change": [change.state, change.reason, [(each.name, each.after["min"]) for each in change.operations]],
+        "change": [
+            change.state,
+            change.reason,
+            [(operation.name, operation.after["min"]) for operation in change.operations],
+        ],
         "steps": [[str(step), step.state] for step in change.steps.all()],
         "pins": [[str(pin), pin.document["min"]] for pin in Pin.objects.all()],
         "entry": [entry.actor, entry.action, entry.before["min"], entry.after["min"], entry.outcome],

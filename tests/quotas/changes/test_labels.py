@@ -12,7 +12,7 @@ from quotas.watches import QUOTAS as QUOTA_SOURCE
 from tests import people
 from tests.builders import quota
 from tests.people import API, PAGES
-from tests.quotas.writing.helpers import QUOTAS, change, codes, cpu, delete, names, stored, update
+from tests.quotas.changes.helpers import QUOTAS, change, codes, cpu, delete, names, stored, update
 from tests.stack import eventually
 
 pytestmark = pytest.mark.usefixtures("org")

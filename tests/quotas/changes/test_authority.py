@@ -9,7 +9,7 @@ from quotas.engine import records
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API
-from tests.quotas.writing.helpers import QUOTAS, admit_only, change, codes, cpu, create, delete, names, update
+from tests.quotas.changes.helpers import QUOTAS, admit_only, change, codes, cpu, create, delete, names, update
 
 pytestmark = pytest.mark.usefixtures("org")
 CHILD = {"parent": "dept", "max": {"cpu": 5}}
@@ -29,7 +29,7 @@ def assert_forbidden(client, cases):
     for field, *operations in cases:
         answer = change(client, *operations, query="confirm=true")
         assert answer.status_code == 403, (operations, answer.json())
-        assert field in [each for _, each in codes(answer)], (operations, answer.json())
+        assert field in [refused_field for _, refused_field in codes(answer)], (operations, answer.json())
     assert not Change.objects.filter(source="api").exists()
 
 

@@ -14,7 +14,7 @@ from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import pod, quota
 from tests.people import PAGES
-from tests.quotas.writing.helpers import cpu, names, stored
+from tests.quotas.changes.helpers import cpu, names, stored
 
 pytestmark = pytest.mark.usefixtures("org")
 QUOTAS = f"{PAGES}/quotas"

@@ -8,7 +8,7 @@ from quotas.engine import records
 from tests import people
 from tests.builders import pod, quota
 from tests.people import API, PAGES, rest
-from tests.quotas.writing.helpers import QUOTAS, codes, cpu, names, stored
+from tests.quotas.changes.helpers import QUOTAS, codes, cpu, names, stored
 
 pytestmark = pytest.mark.usefixtures("org")
 

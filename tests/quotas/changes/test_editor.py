@@ -15,7 +15,7 @@ from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import pod, quota
 from tests.people import PAGES
-from tests.quotas.writing.helpers import admit_only, cpu, names, stored
+from tests.quotas.changes.helpers import admit_only, cpu, names, stored
 from tests.stack import eventually
 
 pytestmark = pytest.mark.usefixtures("org")

@@ -8,7 +8,7 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES
 from quotas.engine.records import ELASTIC_QUOTA
 from tests.builders import node, quota
 from tests.people import API, session
-from tests.quotas.writing.helpers import codes, cpu, names, stored
+from tests.quotas.changes.helpers import codes, cpu, names, stored
 
 pytestmark = pytest.mark.usefixtures("org")
 
@@ -70,7 +70,7 @@ def test_an_import_tells_of_what_it_does_not_write_and_leaves_the_clusters_own(s
 
     for query in ("dry_run=true", ""):
         warnings = send(api, manifests, query).json()["warnings"]
-        assert [(each["code"], each["field"]) for each in warnings] == [
+        assert [(warning["code"], warning["field"]) for warning in warnings] == [
             ("skipped", ""),
             ("unread_metadata", "metadata.labels.koordinator.sh/x"),
         ]

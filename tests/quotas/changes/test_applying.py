@@ -16,7 +16,7 @@ from quotas.changes.operations import quota_operation
 from quotas.engine import records
 from tests.builders import pod, quota
 from tests.people import API, rest, user
-from tests.quotas.writing.helpers import admit_only, change, codes, cpu, create, delete, names, stored, update
+from tests.quotas.changes.helpers import admit_only, change, codes, cpu, create, delete, names, stored, update
 from tests.stack import eventually
 
 pytestmark = pytest.mark.usefixtures("org")
@@ -147,11 +147,11 @@ def test_a_refusal_by_the_cluster_ends_a_change_failed_or_partial_in_its_own_wor
 
 
 def test_steps_go_in_an_order_that_keeps_children_within_their_parent(stack, kube, api):
-    for each in (
+    for item in (
         quota("top", min={"cpu": 10, "memory": 10}, max={"cpu": 99, "memory": 99}, is_parent=True),
         quota("leaf", min={"cpu": 10, "memory": 10}, max={"cpu": 99, "memory": 99}, parent="top"),
     ):
-        kube.create(each)
+        kube.create(item)
     stack.settle()
     outside, wanted = Change.objects.filter(source="outside").count(), {"cpu": "20", "memory": "5"}
     operations = [update("top", min=wanted), update("leaf", min=wanted)]
@@ -176,7 +176,7 @@ def test_of_two_changes_that_are_valid_only_apart_one_applies(stack, kube, admin
     def ask(name, amount):
         answers[name] = change(rest(admin), update(name, min={"cpu": amount}))
 
-    askers = [threading.Thread(target=ask, args=each) for each in (("ads", 28), ("search", 18))]
+    askers = [threading.Thread(target=ask, args=item) for item in (("ads", 28), ("search", 18))]
     with stack.paused("apply"):
         for asker in askers:
             asker.start()
@@ -270,21 +270,21 @@ def test_operations_that_cannot_be_read_or_are_stale_are_refused(api):
 
 
 def test_the_preview_is_the_state_after_applying(stack, kube, api):
-    for each in (
+    for item in (
         pod("busy", requests=45, namespace="ads-prod", node="n1"),
         pod("hog", requests=50, namespace="vault-prod", node="n1"),
         pod("waiting", requests=25, quota="search"),
     ):
-        kube.create(each)
+        kube.create(item)
     stack.settle()
     shift = [update("ads", min={"cpu": 5}), update("search", min={"cpu": 35})]
 
     foreseen = change(api, *shift, query="dry_run=true").json()["preview"]["quota"]
     assert change(api, *shift, query="confirm=true").status_code == 201
 
-    assert [each["pod"] for each in foreseen["admitted"]] == ["default/waiting"]
-    assert [(each["quota"], each["victims"]) for each in foreseen["overuse"]] == [("ads", ["ads-prod/busy"])]
-    assert {each["name"] for each in foreseen["quotas"]} == {"ads", "search"}
+    assert [item["pod"] for item in foreseen["admitted"]] == ["default/waiting"]
+    assert [(item["quota"], item["victims"]) for item in foreseen["overuse"]] == [("ads", ["ads-prod/busy"])]
+    assert {item["name"] for item in foreseen["quotas"]} == {"ads", "search"}
     for moved in foreseen["quotas"]:
         now = api.get(f"{API}/quotas/{moved['name']}/").json()
         assert {key: now[key] for key in moved["after"]} == moved["after"]
