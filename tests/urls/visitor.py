@@ -52,9 +52,10 @@ class Visitor:
         headers = (self.token if rest else self.always) | (headers or {})
         content_type = content_type or ("application/json" if rest else FORM)
         with transaction.atomic():
-            # On SQLite, one transaction after another can keep the watcher from noting that it is alive and watching.
-            Cluster.objects.exclude(seen=None).update(seen=timezone.now())
-            Cluster.objects.filter(name=CLUSTER).update(error="", manager=Cluster.KoordManager.ABSENT)
+            # On SQLite, these transactions follow each other so closely that the watcher cannot write. It then loses
+            # its lease and starts again. The cluster does not change meanwhile, so the mirror is still correct.
+            healthy = {"error": "", "listed": True, "synced": True, "manager": Cluster.KoordManager.ABSENT}
+            Cluster.objects.filter(name=CLUSTER).update(seen=timezone.now(), **healthy)
             before = AuditEntry.objects.count()
             response = self.client.generic(method, path, body or b"", content_type, headers=headers)
             text, location = response.getvalue().decode(), response.get("Location", "")
