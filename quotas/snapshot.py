@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
+from koordui.core.grouping import grouped
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
@@ -125,12 +126,10 @@ def exclude_terminating(quotas: Iterable[Quota]) -> list[Quota]:
 
 def quotas_by_name(cluster: Cluster, names: Iterable[str]) -> dict[str, list[Quota]]:
     """The quotas with each name, sorted by namespace. If several share a name, the first one counts."""
-    found: dict[str, list[Quota]] = {}
     # No quota has such a name, and PostgreSQL refuses to look for one.
     named = QUOTAS.named(cluster, (name for name in names if name.isprintable()))
-    for quota in sorted(exclude_terminating(named), key=lambda quota: quota.namespace):
-        found.setdefault(quota.name, []).append(quota)
-    return found
+    by_namespace = sorted(exclude_terminating(named), key=lambda quota: quota.namespace)
+    return grouped((quota.name, quota) for quota in by_namespace)
 
 
 def paths(cluster: Cluster, names: Iterable[str]) -> dict[str, str]:

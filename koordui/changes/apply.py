@@ -22,7 +22,15 @@ from koordui.changes import journal
 from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, locks_of
 from koordui.changes.loan_checks import limiting_loan
 from koordui.changes.models import Change, Step
-from koordui.changes.operations import Document, Locks, Operation, conflict_problem, locks_conflict, merge_locks
+from koordui.changes.operations import (
+    Document,
+    Locks,
+    Operation,
+    add_locks,
+    conflict_problem,
+    locks_conflict,
+    merge_locks,
+)
 from koordui.cluster import workqueue
 from koordui.cluster.client import LiveObject, api_for
 from koordui.cluster.connection import ApiError
@@ -80,7 +88,7 @@ def _unblocked(cluster_id: int, retrying: bool) -> Iterator[int]:
         must_end = change.cancelled_by or _is_expired(change)
         if must_end or (retrying == bool(change.problems) and not locks_conflict(earlier, change.locks)):
             yield change.pk
-        earlier |= {key: exclusive or earlier.get(key, False) for key, exclusive in change.locks.items()}
+        add_locks(earlier, change.locks)
 
 
 def _claim(cluster_id: int, number: int) -> Change | None:

@@ -15,6 +15,7 @@ from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import WatchedResource
 from koordui.core.digests import digest
+from koordui.core.grouping import grouped
 from koordui.core.kinds import FieldManager
 from koordui.core.problems import Problem
 
@@ -191,10 +192,7 @@ def register(handler: Handler[Any]) -> None:
 
 
 def group_by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:
-    groups: dict[Handler[Any], list[Operation]] = {}
-    for operation in operations:
-        groups.setdefault(HANDLERS[operation.kind], []).append(operation)
-    return groups
+    return grouped((HANDLERS[operation.kind], operation) for operation in operations)
 
 
 def check_write(

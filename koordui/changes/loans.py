@@ -16,6 +16,7 @@ from koordui.changes.handlers import HANDLERS, Handler, locks_of
 from koordui.changes.models import Change, LentObject
 from koordui.changes.operations import Document, Operation, locks_conflict
 from koordui.cluster.models import Cluster
+from koordui.core.grouping import grouped
 
 Stacks = dict[tuple[str, str], list[LentObject]]
 """By kind and name, the oldest loan first."""
@@ -28,10 +29,8 @@ def due() -> QuerySet[Change]:
 
 
 def lent_objects(cluster: Cluster) -> Stacks:
-    found: Stacks = {}
-    for row in LentObject.objects.filter(change__cluster=cluster).order_by("pk"):
-        found.setdefault((row.kind, row.name), []).append(row)
-    return found
+    rows = LentObject.objects.filter(change__cluster=cluster).order_by("pk")
+    return grouped(((row.kind, row.name), row) for row in rows)
 
 
 def with_dependents(loan: Change) -> set[int]:

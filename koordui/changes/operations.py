@@ -57,10 +57,15 @@ def conflict_problem(operation: Operation, fields: Sequence[str] = ()) -> Proble
     return Problem("conflict", name, named[0] if named else "", f"{message} Look at it again before you change it.")
 
 
+def add_locks(held: Locks, more: Locks) -> None:
+    """Adds `more` to `held`. A lock that is exclusive in either stays exclusive."""
+    held.update({key: exclusive or held.get(key, False) for key, exclusive in more.items()})
+
+
 def merge_locks(all_locks: Iterable[Locks]) -> Locks:
     merged: Locks = {}
     for locks in all_locks:
-        merged.update({key: exclusive or merged.get(key, False) for key, exclusive in locks.items()})
+        add_locks(merged, locks)
     return merged
 
 

@@ -33,8 +33,10 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
     """Read the nodes that changed from the mirror. If a policy changed, recalculate the others from their rows."""
     everything = EVERYTHING in changed_keys
     policies_changed = everything or SLO.name in changed_keys
-    policies = _store_policies(cluster) if policies_changed else snapshot.policies(cluster)
-    thresholds = read_thresholds(snapshot.config_map_data(cluster))
+    data = snapshot.config_map_data(cluster)
+    policies, thresholds = snapshot.policies(cluster, data), read_thresholds(data)
+    if policies_changed:
+        _store_policies(cluster, policies, data)
     dirty = {name for topic in _BY_NODE for name in changed_keys[topic]}
     known = set(Node.objects.filter(cluster=cluster).values_list("name", flat=True)) if policies_changed else set()
     if everything:
@@ -50,15 +52,12 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
     _store_totals(cluster)
 
 
-def _store_policies(cluster: Cluster) -> Policies:
-    data = snapshot.config_map_data(cluster)
-    policies = snapshot.policies(cluster, data)
+def _store_policies(cluster: Cluster, policies: Policies, data: dict[str, str]) -> None:
     for policy in policies:
         fields: dict[str, Any] = {"error": policy.error, "usable": policy.usable}
         if not policy.error:
             fields["document"] = data.get(CONFIG_KEYS[policy.kind])
         NodePolicy.objects.update_or_create(fields, cluster=cluster, kind=policy.kind)
-    return policies
 
 
 def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:

@@ -90,7 +90,7 @@ def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now
     changes, reassignments = _status_changes(before, after), _reassignments(before, after)
     results = _admission_changes(before, after, changes, reassignments, fetch)
     overused = _overuse(before, after, changes, fetch, now)
-    harms = [harm for entry in overused for harm in _limit_below_usage(before, after, entry.quota)]
+    harms = [harm for entry in overused for harm in _limit_below_usage(before, after, entry)]
     return QuotaImpact(
         after=after,
         status_changes=changes,
@@ -194,7 +194,8 @@ def _fetch(fetch: FetchPods, keys: list[DemandKey], selection: PodSelection) -> 
     return [pod for pod in fetch(keys, selection) if demand_key(pod) in wanted] if keys else []
 
 
-def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str) -> Iterator[Problem]:
+def _limit_below_usage(before: SchedulerState, after: SchedulerState, entry: Overuse) -> Iterator[Problem]:
+    name = entry.quota
     status, limit = after.statuses[name], "runtime" if after.config.enable_runtime_quota else "max"
     earlier = overuse(before, before.statuses[name]) if name in before.statuses else {}
     if name in after.tree.children:
@@ -203,7 +204,7 @@ def _limit_below_usage(before: SchedulerState, after: SchedulerState, name: str)
         outcome = "Revoking is on, so the scheduler would evict some of its preemptible pods."
     else:
         outcome = "Revoking is off, so the scheduler would not evict its pods, but new pods would have to wait."
-    for resource, excess in sorted(overuse(after, status).items()):
+    for resource, excess in sorted(entry.excess.items()):
         # If the quota was over its limit already, going further over is harmful only when that evicts more pods.
         if resource in earlier and not (after.config.revoking and excess_over({resource: excess}, earlier)):
             continue

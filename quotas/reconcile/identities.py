@@ -197,7 +197,7 @@ def _keep_current_parent(lent: LentObject, reason: str) -> None:
 
 
 def _edits_existing(change: Change, name: str) -> bool:
-    return any(operation.before for operation in change.operations if (operation.kind, operation.name) == (KIND, name))
+    return any(operation.before for operation in change.operations if operation.key == (KIND, name))
 
 
 def _replace_children(identities: Identities, previous: QuotaIdentity, parent: QuotaIdentity) -> None:

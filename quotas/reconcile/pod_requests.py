@@ -11,6 +11,7 @@ import msgspec
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
+from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
@@ -34,9 +35,7 @@ def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> 
     # With this feature gate, a pod stops counting as time passes, so no sum can be reused.
     remembered = {} if config.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
     for batch in batches(sorted(keys), 200):
-        records: dict[DemandKey, list[str]] = {}
-        for namespace, label, record in pod_records(cluster, batch):
-            records.setdefault((namespace, label), []).append(record)
+        records = grouped(((namespace, label), record) for namespace, label, record in pod_records(cluster, batch))
         buckets = {key: _split_into_buckets(texts) for key, texts in records.items()}
         sums = {bucket: known for key in batch for bucket, known in remembered.pop(key, {}).items()}
         changed = {

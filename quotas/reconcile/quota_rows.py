@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
 from koordui.core.digests import digest
+from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.memo import Memo
 from koordui.core.problems import Problem
@@ -84,17 +85,15 @@ def _fields_that_defects_depend_on(quota: records.Quota) -> tuple[object, ...]:
 
 
 def _defects(snapshot: Snapshot, config: KoordinatorConfig) -> dict[str, list[Problem]]:
-    found: dict[str, list[Problem]] = {}
-    for problem in defects(snapshot.quotas, config):
-        found.setdefault(problem.object, []).append(problem)
+    found = list(defects(snapshot.quotas, config))
     for quota in snapshot.quotas:
         if quota.observed.deleting:
             message = (
                 f"{quota.name} is being deleted, but a finalizer keeps it. After a restart, the scheduler ignores it "
                 "and gives no runtime to any quota under it. Remove the finalizer with kubectl."
             )
-            found.setdefault(quota.name, []).append(Problem("being_deleted", quota.name, "", message))
-    return found
+            found.append(Problem("being_deleted", quota.name, "", message))
+    return grouped((problem.object, problem) for problem in found)
 
 
 def _paths(snapshot: Snapshot, config: KoordinatorConfig) -> dict[str, str]:
