@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from koordui.core import gojson
 from koordui.core.kinds import ApiStruct
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_resources, total
@@ -17,6 +18,7 @@ from noderesources.engine.records import CpuAndMemory, Device, NodeMetric, NodeR
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 QOS_LABEL = "koordinator.sh/qosClass"
 _CLASS_BY_THOUSANDS = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
+_CLASS_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500, FREE: 3500}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
 _WITH_PAGE_CACHE = ("usageWithPageCache", "usageWithHotPageCache")
 _REQUESTED = frozenset(("cpu", "memory", PLUGIN_GPU, *MANAGED_RESOURCES))
@@ -107,6 +109,14 @@ def priority_class(pod: Pod) -> str:
     if label in (PROD, MID, BATCH, FREE):
         return label
     return BATCH if qos(pod) == "BE" else PROD
+
+
+def priority_of(pod: Pod, config: KoordinatorConfig) -> int:
+    """The priority that the scheduler sees. Under ``PriorityTransformer``, a pod without one gets that of its class."""
+    if pod.priority or not config.priority_transformer:
+        return pod.priority or 0
+    by_qos = _CLASS_PRIORITIES[BATCH if qos(pod) == "BE" else PROD]
+    return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)
 
 
 def active_pods(pods: Iterable[Pod]) -> list[Pod]:

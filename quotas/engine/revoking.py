@@ -4,15 +4,12 @@ import math
 from collections.abc import Iterable
 
 from koordui.core.grouping import grouped
-from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.resources import mask, subtract, total
-from noderesources.engine.inputs import BATCH, FREE, MID, PROD, qos
+from noderesources.engine.inputs import priority_of
 from quotas.engine.amounts import fits
 from quotas.engine.demand import demand_key, is_counted, request_of
 from quotas.engine.status import SchedulerState
-
-_CLASS_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500, FREE: 3500}
 
 
 def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str, list[Pod]]:
@@ -33,7 +30,7 @@ def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str,
 def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
     config, used, runtime = state.config, state.statuses[name].used, state.statuses[name].runtime
     chosen = []
-    for pod in sorted(pods, key=lambda pod: (_priority(pod, config), -(pod.started or math.inf), pod.key)):
+    for pod in sorted(pods, key=lambda pod: (priority_of(pod, config), -(pod.started or math.inf), pod.key)):
         if fits(used, runtime):
             break
         request = request_of(pod, config)
@@ -49,10 +46,3 @@ def _victims_of(state: SchedulerState, name: str, pods: list[Pod]) -> list[Pod]:
             used = subtract(used, request)
             evicted.append(pod)
     return evicted[::-1]
-
-
-def _priority(pod: Pod, config: KoordinatorConfig) -> int:
-    if pod.priority or not config.priority_transformer:
-        return pod.priority or 0
-    by_qos = _CLASS_PRIORITIES[BATCH if qos(pod) == "BE" else PROD]
-    return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)
