@@ -6,6 +6,7 @@ A resource list is a dict, or a bare quantity that stands for cpu.
 import json
 
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
+from koordui.sandbox.resources import PRIORITY_CLASSES
 from quotas.engine import records
 
 
@@ -64,13 +65,19 @@ def pod(
     namespace="default",
     preemptible=True,
     priority=None,
+    priority_class=None,
     phase=None,
     owner=None,
     labels=None,
     annotations=None,
     spec=None,
 ):
-    """A pod is pending unless it has a `node`. `owner` is ``Kind/name``, and `spec` overrides fields of the spec."""
+    """A pod is pending unless it has a `node`. `owner` is ``Kind/name``, and `spec` overrides fields of the spec.
+
+    A real API server refuses a `priority` that is not that of the pod's `priority_class`.
+    """
+    priority = PRIORITY_CLASSES.get(priority_class) if priority is None else priority
+    fields = {"nodeName": node, "priority": priority, "priorityClassName": priority_class}
     own_labels = {QUOTA_LABEL: quota, PREEMPTIBLE_LABEL: None if preemptible else "false"}
     metadata = {
         "name": name,
@@ -90,7 +97,7 @@ def pod(
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": metadata,
-        "spec": _present({"containers": [container], "nodeName": node, "priority": priority}) | (spec or {}),
+        "spec": {"containers": [container]} | _present(fields) | (spec or {}),
         "status": {"phase": phase or ("Running" if node else "Pending")},
     }
 

@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on loopback, with Koordinator's kinds and no controllers."""
+"""A real kube-apiserver and etcd on loopback, with Koordinator's kinds and priority classes, and no controllers."""
 
 import base64
 import json
@@ -13,7 +13,15 @@ from koordui.sandbox import programs
 from koordui.sandbox.certificates import self_signed
 from koordui.sandbox.client import Client
 from koordui.sandbox.processes import Child, Server, free_ports, private_folder, write_secret
-from koordui.sandbox.resources import CUSTOM_RESOURCES, KOORDINATOR_NAMESPACE, RESOURCES, Manifest, definition, manifest
+from koordui.sandbox.resources import (
+    CUSTOM_RESOURCES,
+    KOORDINATOR_NAMESPACE,
+    PRIORITY_CLASSES,
+    RESOURCES,
+    Manifest,
+    definition,
+    manifest,
+)
 
 
 def _flags(values: Mapping[str, object]) -> list[str]:
@@ -107,7 +115,7 @@ class ApiServer(Server):
             "service-account-signing-key-file": signing_key,
             "service-cluster-ip-range": "10.96.0.0/16",
             "endpoint-reconciler-type": "none",
-            "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition,Priority,RuntimeClass",
+            "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition,RuntimeClass",
             "profiling": "false",
         }
         return Child([programs.find("kube-apiserver"), *_flags(flags)], self.folder / "kube-apiserver.log")
@@ -153,6 +161,8 @@ class ControlPlane:
             self.etcd.start()
             self.api_server.start()
             self.client.ensure(manifest("Namespace", KOORDINATOR_NAMESPACE))
+            for name, value in PRIORITY_CLASSES.items():
+                self.client.ensure(manifest("PriorityClass", name, value=value))
             self.install(*self._kinds)
         except BaseException:
             self.stop()

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 Manifest = dict[str, Any]
 KOORDINATOR_NAMESPACE = "koordinator-system"
+PRIORITY_CLASSES = {"koord-prod": 9000, "koord-mid": 7000, "koord-batch": 5000, "koord-free": 3000}
+"""Those that Koordinator's chart installs."""
 
 
 class Resource(NamedTuple):
@@ -25,6 +27,9 @@ CUSTOM_RESOURCES = {
     "NodeMetric": Resource("slo.koordinator.sh/v1alpha1", "nodemetrics", status=True),
     "Device": Resource("scheduling.koordinator.sh/v1alpha1", "devices"),
     "NodeResourceTopology": Resource("topology.node.k8s.io/v1alpha1", "noderesourcetopologies"),
+    "PodGroup": Resource("scheduling.sigs.k8s.io/v1alpha1", "podgroups", namespaced=True),
+    "Reservation": Resource("scheduling.koordinator.sh/v1alpha1", "reservations", status=True),
+    "ClusterColocationProfile": Resource("config.koordinator.sh/v1alpha1", "clustercolocationprofiles", status=True),
 }
 _ADMISSION, _RBAC = "admissionregistration.k8s.io/v1", "rbac.authorization.k8s.io/v1"
 RESOURCES = CUSTOM_RESOURCES | {
@@ -33,11 +38,13 @@ RESOURCES = CUSTOM_RESOURCES | {
     "ConfigMap": Resource("v1", "configmaps", namespaced=True),
     "CustomResourceDefinition": Resource("apiextensions.k8s.io/v1", "customresourcedefinitions", status=True),
     "Deployment": Resource("apps/v1", "deployments", namespaced=True, status=True),
+    "Job": Resource("batch/v1", "jobs", namespaced=True, status=True),
     "Lease": Resource("coordination.k8s.io/v1", "leases", namespaced=True),
     "MutatingWebhookConfiguration": Resource(_ADMISSION, "mutatingwebhookconfigurations"),
     "Namespace": Resource("v1", "namespaces", status=True),
     "Node": Resource("v1", "nodes", status=True),
     "Pod": Resource("v1", "pods", namespaced=True, status=True),
+    "PriorityClass": Resource("scheduling.k8s.io/v1", "priorityclasses"),
     "Role": Resource(_RBAC, "roles", namespaced=True),
     "RoleBinding": Resource(_RBAC, "rolebindings", namespaced=True),
     "ServiceAccount": Resource("v1", "serviceaccounts", namespaced=True),

@@ -64,8 +64,8 @@ def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful_in_both(stack, ku
     machines.add_node(kube, "n1", offers={batch: "57k"})
     kube.create(quota("borrower", max={batch: "99k"}))
     kube.create(quota("owner", min={batch: "20k"}, max={batch: "99k"}))
-    kube.create(pod("runs", requests={batch: "20k"}, quota="borrower", node="n1", priority=5500))
-    kube.create(pod("waits", requests={batch: "20k"}, quota="owner", priority=5500))
+    kube.create(pod("runs", requests={batch: "20k"}, quota="borrower", node="n1", priority_class="koord-batch"))
+    kube.create(pod("waits", requests={batch: "20k"}, quota="owner", priority_class="koord-batch"))
     stack.settle()
     document = {"enable": True, "cpuReclaimThresholdPercent": 30}
     state = [

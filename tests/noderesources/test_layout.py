@@ -37,7 +37,7 @@ def long_names(stack, kube):
     taints = [{"key": LABEL, "value": POOL, "effect": "NoSchedule"}]
     kube.patch("Node", NODE, {"spec": {"unschedulable": True, "taints": taints}})
     kube.create(builders.pod(f"{STALE_NODE}-worker-0", node=NODE, requests={"cpu": 4, "nvidia.com/gpu": 1}))
-    kube.create(builders.pod("job", node=STALE_NODE, requests={BATCH_CPU: "8k"}, priority=5500))
+    kube.create(builders.pod("job", node=STALE_NODE, requests={BATCH_CPU: "8k"}, priority_class="koord-batch"))
     stack.settle()
 
 

@@ -11,7 +11,7 @@ from koordui.sandbox.demo.nodes import GPU_MODEL, address, card, compact, timest
 from koordui.sandbox.resources import Manifest, manifest
 from quotas.engine.records import DEFAULT
 
-_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500}
+_PRIORITIES = {PROD: 9000, MID: 7000, BATCH: 5000}
 _GANG = "gang.scheduling.koordinator.sh/"
 _ENVIRONMENT = [
     {"name": name, "value": value}

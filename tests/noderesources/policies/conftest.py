@@ -50,5 +50,7 @@ def nodes(stack, kube):
         kube.create(builders.node(name, allocatable={"cpu": 100, "memory": "100Gi"}, labels={"pool": name[:-2]}))
         metric = {"apiVersion": "slo.koordinator.sh/v1alpha1", "kind": "NodeMetric", "metadata": {"name": name}}
         kube.create(metric | {"status": status})
-    kube.create(builders.pod("job", node="big-1", requests={"kubernetes.io/batch-cpu": "50k"}, priority=5500))
+    kube.create(
+        builders.pod("job", node="big-1", requests={"kubernetes.io/batch-cpu": "50k"}, priority_class="koord-batch")
+    )
     stack.settle()
