@@ -7,7 +7,15 @@ from msgspec import Struct, field
 from koordui.core import gojson
 from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition
 from koordui.core.quantity import UNIT
-from koordui.core.resources import Quantities, Resources, parse_resources
+from koordui.core.resources import (
+    BATCH_CPU,
+    BATCH_MEMORY,
+    Quantities,
+    Resources,
+    parse_resources,
+    subtract,
+    with_current_names,
+)
 
 RESERVATION = "node.koordinator.sh/reservation"
 _CPU_RANGE = re.compile(r"(\+?[0-9]{1,10})(?:-(\+?[0-9]{1,10}))?")
@@ -61,6 +69,16 @@ def reservation(node: Node) -> Reservation:
     except ValueError:
         return Reservation()
     return Reservation(resources, written.apply_policy)
+
+
+def schedulable(node: Node) -> Resources:
+    """The node's allocatable as koord-scheduler sees it, less what its annotation reserves. Do not modify it."""
+    reserved = reservation(node)
+    if reserved.apply_policy not in ("", "Default") or not any(reserved.resources.values()):
+        return with_current_names(node.allocatable)
+    left = {name: max(amount, 0) for name, amount in subtract(node.allocatable, reserved.resources).items()}
+    # Batch resources are already net of the reservation. The scheduler lists them even where the node has none.
+    return with_current_names(left | {name: node.allocatable.get(name, 0) for name in (BATCH_CPU, BATCH_MEMORY)})
 
 
 def count_cpus(cpu_list: str) -> int:

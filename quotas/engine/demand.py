@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from koordui.core.koordinator_config import KoordinatorConfig
-from koordui.core.nodes import Node, reservation
-from koordui.core.pods import Pod
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, subtract, total, with_current_names
+from koordui.core.nodes import Node, schedulable
+from koordui.core.pods import Pod, request_of
+from koordui.core.resources import Resources, add_to, total
 
 DemandKey = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods with the same key are charged to the same quota."""
@@ -33,12 +33,6 @@ class Demand(Struct, gc=False, omit_defaults=True):
 
 def demand_key(pod: Pod) -> DemandKey:
     return pod.namespace, pod.quota_label
-
-
-def request_of(pod: Pod, config: KoordinatorConfig) -> Resources:
-    """The pod's effective request, as the scheduler reads it. Do not modify the result."""
-    request = pod.replaced if pod.replaced and config.replace_resources else pod.request
-    return request.containers if config.ignore_pod_overhead else request.with_overhead
 
 
 def is_counted(pod: Pod, config: KoordinatorConfig, now: float) -> bool:
@@ -92,14 +86,7 @@ def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
 
 def node_share(node: Node) -> Resources:
     """What a node adds to the cluster total. Cordoned and unready nodes count in full."""
-    if node.deleting:
-        return {}
-    reserved = reservation(node)
-    if reserved.apply_policy not in ("", "Default") or not any(reserved.resources.values()):
-        return with_current_names(node.allocatable)
-    left = {name: max(amount, 0) for name, amount in subtract(node.allocatable, reserved.resources).items()}
-    # Batch resources are already net of the reservation. The scheduler lists them even where the node has none.
-    return with_current_names(left | {name: node.allocatable.get(name, 0) for name in (BATCH_CPU, BATCH_MEMORY)})
+    return {} if node.deleting else schedulable(node)
 
 
 def cluster_total(nodes: Iterable[Node]) -> Resources:
