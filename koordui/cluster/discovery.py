@@ -11,6 +11,7 @@ from koordui.cluster import watches
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.workqueue import EVERYTHING, enqueue
 from koordui.core import installation
+from koordui.core.scheduler_profiles import SCHEDULER, scheduler_arguments
 
 MANAGER_EVIDENCE = {watches.COMPONENTS.name, watches.MANAGERS.name, watches.MANAGER_LEASES.name}
 """The resources that can show a koord-manager."""
@@ -22,10 +23,10 @@ Records = Mapping[watches.WatchedResource[Any], dict[str, Any]]
 def detected_options(records: Records) -> dict[str, object]:
     deployments = (records[watches.COMPONENTS] | records[watches.MANAGERS]).values()
     options = installation.component_options(
-        deployment for deployment in deployments if deployment.app in (installation.MANAGER, installation.SCHEDULER)
+        deployment for deployment in deployments if deployment.app in (installation.MANAGER, SCHEDULER)
     )
     for config in records[watches.SCHEDULER].values():
-        options |= installation.scheduler_arguments(config)
+        options |= scheduler_arguments(config)
     for webhooks in records[watches.WEBHOOKS].values():
         options["NodeMutatingWebhook"] = installation.NODE_WEBHOOK in webhooks.names
     return options

@@ -2,18 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
-import msgspec
-import yaml
 from msgspec import Struct, field
 
-from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
 from koordui.core.koordinator_config import usable_options
+from koordui.core.scheduler_profiles import SCHEDULER
 
 MANAGER = "koord-manager"
-SCHEDULER = "koord-scheduler"
 NODE_WEBHOOK = "mnode-status.koordinator.sh"
 
 # Only koord-manager reads these feature gates. For every other gate, koordui uses the scheduler's value.
@@ -44,39 +40,6 @@ class LeaderLease(Struct, frozen=True):
 
 class WebhookNames(Struct, frozen=True):
     names: tuple[str, ...]
-
-
-class _PluginConfig(ApiStruct):
-    name: str = ""
-    args: dict[str, Any] | None = None
-
-
-class _SchedulerProfile(ApiStruct):
-    scheduler_name: str = ""
-    plugin_config: list[_PluginConfig] = []
-
-
-class _SchedulerConfiguration(ApiStruct):
-    profiles: list[_SchedulerProfile] = []
-
-
-def _scheduler_profiles(config_map: ConfigMap) -> list[_SchedulerProfile]:
-    try:
-        document = yaml.safe_load(config_map.data.get(SCHEDULER_CONFIG, "{}"))
-        return msgspec.convert(document, _SchedulerConfiguration).profiles
-    except (yaml.YAMLError, ValueError, RecursionError):
-        return []
-
-
-def scheduler_names(config_map: ConfigMap) -> list[str]:
-    """The ``schedulerName`` of each of koord-scheduler's profiles."""
-    return [profile.scheduler_name for profile in _scheduler_profiles(config_map) if profile.scheduler_name]
-
-
-def scheduler_arguments(config_map: ConfigMap) -> dict[str, object]:
-    """The ElasticQuota plugin's arguments, as `KoordinatorConfig` options. Empty if the ConfigMap is malformed."""
-    plugins = (plugin for profile in _scheduler_profiles(config_map) for plugin in profile.plugin_config)
-    return usable_options(next((plugin.args or {} for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 
 
 def component_options(components: Iterable[KoordinatorDeployment]) -> dict[str, object]:

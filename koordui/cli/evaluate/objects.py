@@ -6,13 +6,14 @@ from typing import Any
 
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.grouping import grouped
-from koordui.core.installation import DEPLOYMENT, MANAGER, SCHEDULER, component_options, scheduler_arguments
+from koordui.core.installation import DEPLOYMENT, MANAGER, component_options
 from koordui.core.kinds import Kind, R
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import MAX_PROBLEMS, Invalid
+from koordui.core.scheduler_profiles import SCHEDULER, scheduler_arguments
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE

@@ -10,12 +10,12 @@ from koordui.cli.evaluate.objects import ObjectStore
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG
 from koordui.core.grouping import grouped
-from koordui.core.installation import SCHEDULER, scheduler_names
 from koordui.core.kinds import ApiStruct, Metadata
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE
 from koordui.core.pods import QUOTA_LABEL
 from koordui.core.problems import Problem
+from koordui.core.scheduler_profiles import read_profiles
 from koordui.core.selectors import Selector
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
@@ -57,7 +57,7 @@ class WorkloadReviewer:
         """Raises Invalid."""
         self.state, self.has_nodes = state, bool(objects.all(NODE))
         config_map = objects.get(CONFIG_MAP, SCHEDULER_CONFIG)
-        self.schedulers = (scheduler_names(config_map) if config_map else []) or [SCHEDULER]
+        self.schedulers = list(read_profiles(config_map))
         """The scheduler names that koord-scheduler serves."""
         self.profiles = {
             manifest.name: _profile(manifest) for manifest in manifests if manifest.kind == "ClusterColocationProfile"
