@@ -18,8 +18,7 @@ from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
 from quotas.engine import decorators as plugins
-from quotas.engine.demand import Demand, DemandKey
-from quotas.engine.preview import PodSelection
+from quotas.engine.demand import Demand, DemandKey, PodSelection
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors

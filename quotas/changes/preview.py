@@ -29,11 +29,11 @@ from quotas import snapshot
 from quotas.changes import namespaces
 from quotas.changes.operations import KIND, spec_changes, to_document
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
-from quotas.engine.demand import DemandKey
+from quotas.engine.demand import DemandKey, PodSelection
 from quotas.engine.fields import spec_to_fields
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, plan_change
-from quotas.engine.preview import AdmissionChange, PodReassignment, PodSelection, QuotaImpact
+from quotas.engine.preview import AdmissionChange, PodReassignment, QuotaImpact
 from quotas.engine.records import PARENT, ROOT, QuotaProfile, Spec, quota_from
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.typos import typos_in_specs

@@ -21,10 +21,10 @@ from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
-from quotas.engine.demand import DemandKey, cluster_total
+from quotas.engine.demand import DemandKey, PodSelection, cluster_total
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
-from quotas.engine.preview import PodSelection, QuotaImpact, compare
+from quotas.engine.preview import QuotaImpact, compare
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota, QuotaProfile
 from quotas.engine.status import SchedulerState, compute

@@ -1,6 +1,7 @@
 """Sums what pods request and what nodes offer, which is all that the quota computation needs of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -11,6 +12,9 @@ from koordui.core.resources import Resources, add_to, total
 
 DemandKey = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods with the same key are charged to the same quota."""
+PodSelection = Literal["pending", "assigned"]
+FetchPods = Callable[[Sequence[DemandKey], PodSelection], Iterable[Pod]]
+"""Returns the pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
 
 
 class Demand(Struct, gc=False, omit_defaults=True):

@@ -1,7 +1,6 @@
 """What a change of the quotas, or of the cluster total, would do to runtimes and to pods."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,15 +14,11 @@ from koordui.core.wording import counted
 from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.amounts import excess_over, fits, format_amounts
 from quotas.engine.conditions import overuse
-from quotas.engine.demand import DemandKey, demand_key, is_pending
+from quotas.engine.demand import DemandKey, FetchPods, PodSelection, demand_key, is_pending
 from quotas.engine.records import DEFAULT, ROOT
 from quotas.engine.revoking import victims
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import with_descendants
-
-PodSelection = Literal["pending", "assigned"]
-FetchPods = Callable[[Sequence[DemandKey], PodSelection], Iterable[Pod]]
-"""Returns the pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
 
 MAX_VICTIM_LISTS = 50
 

@@ -23,11 +23,11 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import decorators
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
-from quotas.engine.demand import DemandKey
+from quotas.engine.demand import DemandKey, PodSelection
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
-from quotas.engine.preview import PodSelection, QuotaImpact
+from quotas.engine.preview import QuotaImpact
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims

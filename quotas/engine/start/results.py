@@ -21,6 +21,8 @@ class Blocker(Struct, frozen=True, gc=False, omit_defaults=True):
     """The resources that are short, if any."""
     mentions: tuple[str, ...] = ()
     """As in `Problem`: the quotas whose names or numbers the message uses, or ``WHOLE_CLUSTER``."""
+    certain: bool = True
+    """False if the pod may yet start by means that koordui cannot see, such as another scheduler."""
 
 
 class Start(Struct, frozen=True, omit_defaults=True):
@@ -59,6 +61,8 @@ class Start(Struct, frozen=True, omit_defaults=True):
         """How many pods start, in a sentence that claims no more than koordui has checked."""
         if self.refused and not self.pods:
             return "The API server refuses the pod." if self.count == 1 else "The API server refuses the pods."
+        if not self.pods and self.blockers and not self.blockers[0].certain:
+            return f"koordui cannot tell whether the {'pod starts' if self.count == 1 else 'pods start'}."
         if not self.pods:
             return {0: "It has no pods to start.", 1: "The pod does not start."}.get(self.count, "No pod starts.")
         subject = f"{self.pods:,} of {self.count:,} pods"
