@@ -130,14 +130,14 @@ def test_one_team_borrows_and_another_lends(cluster):
     assert lender.runtime["cpu"] < lender.quota.min["cpu"]
 
 
-def test_one_team_alone_is_over_its_limit(cluster):
+def test_only_two_teams_are_over_their_limits(cluster):
     over = {
         name
         for name, figures in cluster.state.statuses.items()
         for resource, limit in figures.runtime.items()
         if figures.used.get(resource, 0) - limit > 100 * MILLI + (UNIT * 2**20 if "memory" in resource else 0)
     }
-    assert over - {"infrastructure", "platform"} == {teams.OVER_LIMIT}
+    assert over - {"infrastructure", "platform"} == {teams.OVER_LIMIT, teams.GPU_BORROWER}
 
 
 def test_each_member_of_the_gang_fits_but_the_job_does_not(cluster):

@@ -1,1 +1,1 @@
-"""The demo's generated cluster, and the simulator that plays its kubelets and koordlets."""
+"""The demo's generated cluster, and the simulator that plays its scheduler, Job controller, kubelets and koordlets."""

@@ -1,13 +1,15 @@
-"""The objects that Koordinator's Helm chart installs, apart from its workloads."""
+"""The objects that Koordinator's Helm chart installs, apart from its workloads, and one colocation profile."""
 
 import json
 from collections.abc import Iterator
 
 from koordui.core.configmaps import SCHEDULER_CONFIG, SLO_CONFIG
-from koordui.sandbox.demo.layout import POOLS
+from koordui.sandbox.demo.layout import BATCH, POOLS
 from koordui.sandbox.demo.nodes import POOL_LABEL
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, Manifest, manifest
 
+COLOCATION_LABEL = {"koordinator.sh/enable-colocation": "true"}
+"""In a namespace with this label, the colocation profile turns pods into batch pods."""
 _SCHEDULER = f"""\
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
@@ -52,6 +54,13 @@ def installation() -> Iterator[Manifest]:
     documents = {key: json.dumps(policy, indent=2) for key, policy in _policies().items()}
     yield manifest("ConfigMap", SLO_CONFIG, KOORDINATOR_NAMESPACE, data=documents)
     yield manifest("ConfigMap", SCHEDULER_CONFIG, KOORDINATOR_NAMESPACE, data={SCHEDULER_CONFIG: _SCHEDULER})
+    to_batch = {
+        "namespaceSelector": {"matchLabels": COLOCATION_LABEL},
+        "qosClass": "BE",
+        "priorityClassName": BATCH,
+        "schedulerName": "koord-scheduler",
+    }
+    yield manifest("ClusterColocationProfile", "etl-as-batch", spec=to_batch)
     # It tells koordui that amplification is on. It has no rules and is never called: the simulator does its work.
     webhook = {
         "name": "mnode-status.koordinator.sh",

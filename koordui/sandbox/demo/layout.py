@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources
@@ -17,9 +17,20 @@ MI = 2**20 * UNIT
 GI = 1024 * MI
 CARDS = "nvidia.com/gpu"
 PROD, MID, BATCH = "koord-prod", "koord-mid", "koord-batch"
-GANG_MEMBERS, GANG_CARDS = 4, 2
+GANG_MEMBERS = 4
+LENT_CARDS = 2
+"""How many cards the waiting lender has lent, and now asks for."""
+_FRAGMENTS = (3, 3, 4)
+"""The free cards of the first A100 nodes. The others have none."""
+_CARD_SPLITS = {3: [(2, 1)], 4: [(4,), (2, 2)], 5: [(4, 1), (2, 2, 1)], 7: [(4, 2, 1)], 8: [(4, 4), (4, 2, 2)]}
+"""The ways in which pods divide the used cards of an A100 or H100 node."""
+_NODES_PER_BACKLOG_TEAM, _BACKLOG_REPLICAS = 25, 10
 _KEYS = {PROD: ("cpu", "memory"), MID: (MID_CPU, MID_MEMORY), BATCH: (BATCH_CPU, BATCH_MEMORY)}
 _APPS = {PROD: ("api", "worker", "cache", "gateway"), MID: ("consumer",), BATCH: ("transform", "backfill")}
+
+
+WaitReason = Literal["quota", "resources", "devices", "selector", "taint", "gang", "pod_affinity", "gated"]
+"""The reasons for which the backlog of a large cluster waits, as blocker codes."""
 
 
 class NodePool(NamedTuple):
@@ -55,6 +66,8 @@ class PlannedPod(NamedTuple):
     gpu_model: str = ""
     cards: range = range(0)
     """The minor numbers of its cards. Only their count matters while it is pending."""
+    waits_for: WaitReason | None = None
+    """For a pending pod, the obstacle that its manifest or its quota must be given."""
 
     @property
     def name(self) -> str:
@@ -77,11 +90,16 @@ class Machine:
     """Its koordlet has stopped reporting."""
     broken_cards: int
     """How many of its cards are unhealthy. They are the last ones."""
+    free_cards: int
     pods: list[PlannedPod] = field(default_factory=list)
 
     @property
     def healthy_cards(self) -> int:
         return self.pool.cards - self.broken_cards
+
+    @property
+    def used_cards(self) -> int:
+        return self.healthy_cards - self.free_cards
 
 
 class Layout:
@@ -94,7 +112,7 @@ class Layout:
         self._serials = itertools.count(1)
         self._owners = self._service_owners()
         self._gpu_owners = {model: itertools.cycle(names) for model, names in teams.GPU_TEAMS.items()}
-        self.pending = self._pending()
+        self.pending = [*self._examples(), *self._backlog()]
         per_node, spare = divmod(size.pods - len(self.pending), size.nodes)
         for machine in self.machines:
             self._populate(machine, per_node + (machine.index < spare))
@@ -102,17 +120,36 @@ class Layout:
     def running(self) -> Iterator[PlannedPod]:
         return (planned for machine in self.machines for planned in machine.pods)
 
-    def _pending(self) -> list[PlannedPod]:
+    def _count(self, gpu_model: str) -> int:
+        return sum(machine.pool.gpu_model == gpu_model for machine in self.machines)
+
+    def _examples(self) -> Iterator[PlannedPod]:
+        """The pending pods of the fixed teams."""
         named = self._named
-        return [
-            *(
-                PlannedPod(named[teams.GANG], "run-7b", rank, 4000, 32768, gpu_model="H100", cards=range(GANG_CARDS))
-                for rank in range(GANG_MEMBERS)
-            ),
-            PlannedPod(named[teams.BEYOND_MIN], "payments", 0, 8000, 4096),
-            PlannedPod(named[teams.OVER_LIMIT], "build", 0, 4000, 8192),
-            PlannedPod(named[teams.WAITS_FOR_VOLUME], "warehouse", 0, 1000, 2048),
-        ]
+        # The whole gang must fit the free H100 cards, so that its quota alone holds it back.
+        gang_cards = range(min(2, self._count("H100")))
+        for rank in range(GANG_MEMBERS):
+            yield PlannedPod(named[teams.GANG], "run-7b", rank, 4000, 32768, PROD, "H100", gang_cards)
+        yield PlannedPod(named[teams.BEYOND_MIN], "payments", 0, 8000, 4096)
+        yield PlannedPod(named[teams.OVER_LIMIT], "build", 0, 4000, 8192)
+        yield PlannedPod(named[teams.WAITS_FOR_VOLUME], "warehouse", 0, 1000, 2048)
+        yield PlannedPod(named[teams.WAITING_LENDER], "detector", 0, 4000, 16384, PROD, "L4", range(LENT_CARDS))
+        for rank in range(3):
+            yield PlannedPod(named[teams.LACKS_POD_GROUP], "sweep", rank, 2000, 4096, waits_for="gang")
+        if self._count("A100") >= len(_FRAGMENTS):
+            yield PlannedPod(named[teams.FRAGMENTED], "sft-70b", 0, 32000, 262144, PROD, "A100", range(8))
+
+    def _backlog(self) -> Iterator[PlannedPod]:
+        """One workload each for some of the other teams. No two have the same shape."""
+        leaves = [team for team in self.teams[len(teams.FIXED_TEAMS) :] if not team.is_parent]
+        owners = leaves[: self.size.nodes // _NODES_PER_BACKLOG_TEAM]
+        for index, (team, reason) in enumerate(zip(owners, itertools.cycle(get_args(WaitReason)))):
+            # An empty general node could take 60 cores.
+            millicores = 60_000 if reason == "resources" else 2000 + 500 * (index % 5)
+            planned = PlannedPod(team, "rollout", 0, millicores, 2048 + 64 * index, waits_for=reason)
+            if reason == "devices":
+                planned = planned._replace(gpu_model="H100", cards=range(5 + index % 3))
+            yield from (planned._replace(serial=rank) for rank in range(_BACKLOG_REPLICAS))
 
     def _service_owners(self) -> Iterator[Team]:
         """Every team in turn, and then at random, some far more often than others."""
@@ -147,9 +184,9 @@ class Layout:
 
     def _add_gpu_pods(self, machine: Machine) -> None:
         pool, first = machine.pool, 0
-        # Half of the H100 cards stay free, so that the quota alone holds the gang back.
-        layouts = {"H100": [(4,), (2, 2)], "A100": [(4, 2), (2, 2, 1), (4, 2, 1)], "L4": [(1, 1), (1, 1, 1), (2, 1)]}
-        for cards in self._random.choice(layouts[pool.gpu_model]):
+        # The L4 pods go to three teams in turn, so the borrower gets the pod with two cards on every node.
+        splits = [(LENT_CARDS, 1, 1)] if pool.gpu_model == "L4" else _CARD_SPLITS[machine.used_cards]
+        for cards in self._random.choice(splits):
             team = self._named[next(self._gpu_owners[pool.gpu_model])]
             share = 0.5 * cards / pool.cards
             request = int(pool.cores * share) * 1000, int(pool.gibibytes * share) * 1024
@@ -169,4 +206,12 @@ def _machines(nodes: int) -> Iterator[Machine]:
         for number in range(1, count + 1):
             last = number == count
             name = f"{pool.name}-{number:0{len(str(nodes))}}"
-            yield Machine(name, next(indexes), pool, last and pool is POOLS[0], int(last and pool.gpu_model == "A100"))
+            stale, broken = last and pool is POOLS[0], int(last and pool.gpu_model == "A100")
+            yield Machine(name, next(indexes), pool, stale, broken, _free_cards(pool, number))
+
+
+def _free_cards(pool: NodePool, number: int) -> int:
+    """Half of each H100 node is free, and the L4 nodes are full."""
+    if pool.gpu_model == "A100" and number <= len(_FRAGMENTS):
+        return _FRAGMENTS[number - 1]
+    return pool.cards // 2 if pool.gpu_model == "H100" else 0

@@ -14,6 +14,7 @@ from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO,
 _NODE = "node.koordinator.sh/"
 GPU_MODEL = _NODE + "gpu-model"
 POOL_LABEL = "pool"
+GPU_TAINT = {"key": CARDS, "effect": "NoSchedule"}
 _KUBE_RESERVED = {"cpu": 2 * UNIT, "memory": 8 * GI}
 _STALE_SECONDS = 47 * 60
 _WAVE_SECONDS = 1800
@@ -97,7 +98,8 @@ def node(machine: Machine, now: float) -> Manifest:
         "addresses": [{"type": "InternalIP", "address": address(machine)}],
         "nodeInfo": {"kubeletVersion": "v1.34.3", "operatingSystem": "linux", "architecture": "amd64"},
     }
-    return manifest("Node", machine.name, "", labels, annotations, status=status)
+    spec = {"taints": [GPU_TAINT]} if pool.cards else {}
+    return manifest("Node", machine.name, "", labels, annotations, spec=spec, status=status)
 
 
 def _usage(planned: PlannedPod, now: float, machine: Machine) -> tuple[int, int]:

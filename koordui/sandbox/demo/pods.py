@@ -6,13 +6,27 @@ import uuid
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
 from koordui.core.resources import format_resources
 from koordui.sandbox.demo import teams
-from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, MID, PROD, Machine, PlannedPod
-from koordui.sandbox.demo.nodes import GPU_MODEL, address, card, compact, timestamp
-from koordui.sandbox.resources import Manifest, manifest
+from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, Machine, PlannedPod
+from koordui.sandbox.demo.nodes import GPU_MODEL, GPU_TAINT, POOL_LABEL, address, card, compact, timestamp
+from koordui.sandbox.resources import PRIORITY_CLASSES, Manifest, manifest
 from quotas.engine.records import DEFAULT
 
-_PRIORITIES = {PROD: 9000, MID: 7000, BATCH: 5000}
 _GANG = "gang.scheduling.koordinator.sh/"
+_POD_GROUP_LABEL = "pod-group.scheduling.sigs.k8s.io"
+_TOLERATIONS = [GPU_TAINT | {"operator": "Exists"}]
+_NEXT_TO_A_MISSING_POD = {
+    "labelSelector": {"matchLabels": {"app.kubernetes.io/name": "coordinator"}},
+    "topologyKey": "topology.kubernetes.io/zone",
+}
+_OBSTACLES: dict[str | None, Manifest] = {
+    "selector": {"nodeSelector": {"kubernetes.io/arch": "arm64"}},
+    "taint": {"nodeSelector": {POOL_LABEL: "gpu-h100"}},
+    "pod_affinity": {
+        "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_NEXT_TO_A_MISSING_POD]}}
+    },
+    "gated": {"schedulingGates": [{"name": "example.com/approval"}]},
+}
+"""What a pod's spec needs in order to wait for each of these reasons."""
 _ENVIRONMENT = [
     {"name": name, "value": value}
     for name, value in {
@@ -44,6 +58,8 @@ _CONTAINER = {
 
 def running_pod(planned: PlannedPod, machine: Machine, now: float) -> Manifest:
     pod = pod_manifest(planned, machine.name)
+    if machine.pool.cards:
+        pod["spec"]["tolerations"] = _TOLERATIONS
     if planned.cards:
         cards = [{"minor": minor, "resources": card(machine.pool)} for minor in planned.cards]
         pod["metadata"]["annotations"]["scheduling.koordinator.sh/device-allocated"] = compact({"gpu": cards})
@@ -69,15 +85,19 @@ def running_pod(planned: PlannedPod, machine: Machine, now: float) -> Manifest:
     return pod
 
 
-def pending_pod(planned: PlannedPod, message: str, now: float) -> Manifest:
+def pending_pod(planned: PlannedPod) -> Manifest:
+    """Without a status, since the simulator writes the scheduler's message."""
     pod = pod_manifest(planned)
+    pod["spec"] |= _OBSTACLES.get(planned.waits_for, {})
+    if planned.cards:
+        pod["spec"]["tolerations"] = _TOLERATIONS
+    if planned.waits_for == "gang":
+        pod["metadata"]["labels"][_POD_GROUP_LABEL] = f"{planned.team.name}-{planned.app}"
     if planned.team.name == teams.GANG:
         gang = {"name": planned.app, "min-available": GANG_MEMBERS, "total-number": GANG_MEMBERS, "mode": "Strict"}
         pod["metadata"]["annotations"] |= {_GANG + key: str(value) for key, value in gang.items()}
     if planned.team.name == teams.WAITS_FOR_VOLUME:
         pod["spec"]["volumes"].append({"name": "data", "persistentVolumeClaim": {"claimName": planned.app}})
-    refusal = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}
-    pod["status"] = {"phase": "Pending", "conditions": [refusal | {"lastTransitionTime": timestamp(now)}]}
     return pod
 
 
@@ -108,7 +128,7 @@ def pod_manifest(planned: PlannedPod, node: str = "") -> Manifest:
     spec = {
         "nodeName": node,
         "schedulerName": "koord-scheduler",
-        "priority": _PRIORITIES[planned.priority_class],
+        "priority": PRIORITY_CLASSES[planned.priority_class],
         "priorityClassName": planned.priority_class,
         "nodeSelector": {GPU_MODEL: planned.gpu_model} if planned.cards else {},
         "containers": [container | _CONTAINER],

@@ -1,5 +1,6 @@
 """Quotas sized from the pods that were laid out, so that the demo shows the same situations at every size and seed."""
 
+import itertools
 import math
 import random
 from collections import Counter, defaultdict
@@ -10,7 +11,7 @@ from koordui.core.koordinator_config import UNLIMITED_MAX
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, format_resources, mask, total
 from koordui.sandbox.demo import teams
-from koordui.sandbox.demo.layout import CARDS, GANG_CARDS, GI, Layout, PlannedPod
+from koordui.sandbox.demo.layout import CARDS, GANG_MEMBERS, GI, LENT_CARDS, Layout
 from koordui.sandbox.demo.nodes import compact
 from koordui.sandbox.demo.teams import Team
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, Manifest, manifest
@@ -19,6 +20,7 @@ from quotas.engine.records import DEFAULT, ROOT, SYSTEM
 
 _STEPS = {"cpu": UNIT, "memory": 4 * GI, CARDS: UNIT, BATCH_CPU: 1000 * UNIT, BATCH_MEMORY: 4 * GI}
 _EXTRA_KEYS = {"research": (CARDS,), "product": (CARDS,), "data": (BATCH_CPU, BATCH_MEMORY)}
+_LENDERS_GROUP = next(team.parent for team in teams.FIXED_TEAMS if team.name == teams.WAITING_LENDER)
 _GANG_ROOM = 2
 """How many of the gang's pods its quota has room for."""
 
@@ -46,10 +48,11 @@ class QuotaPlan:
         self._random = random.Random(layout.size.seed)
         for planned in layout.running():
             add_to(self.shares[planned.team.name].used, planned.request)
-            if planned.cards:
-                self.shares[planned.team.name].cards[planned.gpu_model] += len(planned.cards)
         for planned in layout.pending:
             add_to(self.shares[planned.team.name].pending, planned.request)
+        for planned in itertools.chain(layout.running(), layout.pending):
+            if planned.cards:
+                self.shares[planned.team.name].cards[planned.gpu_model] += len(planned.cards)
         keys: dict[str, tuple[str, ...]] = {ROOT: ("cpu", "memory")}
         for team in layout.teams:
             keys[team.name] = keys[team.parent] + _EXTRA_KEYS.get(team.name, ())
@@ -58,6 +61,9 @@ class QuotaPlan:
         self._set_up_examples()
         for team in reversed(layout.teams):
             share, parent = self.shares[team.name], self.shares[team.parent]
+            if team.name == _LENDERS_GROUP:
+                # The group cannot grow, so the lender can only get the cards that the borrower holds.
+                share.max[CARDS] = share.min[CARDS]
             add_to(parent.min, share.min)
             add_to(parent.max, share.max)
             parent.cards += share.cards
@@ -83,11 +89,16 @@ class QuotaPlan:
         over.min["cpu"] = over.max["cpu"] // (2 * UNIT) * UNIT
 
         gang = self.shares[teams.GANG]
-        gang.min[CARDS] = gang.max[CARDS] = gang.used[CARDS] + _GANG_ROOM * GANG_CARDS * UNIT
-        gang.cards["H100"] = gang.max[CARDS] // UNIT
+        gang.min[CARDS] = gang.max[CARDS] = gang.used[CARDS] + gang.pending[CARDS] * _GANG_ROOM // GANG_MEMBERS
 
         beyond = self.shares[teams.BEYOND_MIN]
         beyond.min["cpu"] = (beyond.used["cpu"] // UNIT + 2) * UNIT
+
+        self.shares[teams.GPU_BORROWER].min[CARDS] -= LENT_CARDS * UNIT
+
+        for name in {planned.team.name for planned in self.layout.pending if planned.waits_for == "quota"}:
+            full = self.shares[name]
+            full.min["cpu"] = full.max["cpu"] = (full.used["cpu"] // UNIT + 1) * UNIT
 
     def manifests(self) -> Iterator[Manifest]:
         """Parents first."""
@@ -114,29 +125,3 @@ class QuotaPlan:
         if share.cards:
             annotations[records.BUDGETS] = compact({model: str(share.cards[model]) for model in sorted(share.cards)})
         return manifest("ElasticQuota", team.name, team.namespace, labels, annotations, spec=spec)
-
-    def refusal(self, planned: PlannedPod) -> str:
-        """What the scheduler said about one of the pending pods."""
-        name, share = planned.team.name, self.shares[planned.team.name]
-        if name == teams.WAITS_FOR_VOLUME:
-            reason = "pod has unbound immediate PersistentVolumeClaims"
-        elif name == teams.BEYOND_MIN:
-            amounts = f"min: {_listed(share.min)}, nonPreemptibleUsed: {_listed(share.used)}"
-            reason = _insufficient("non-preemptible quotas", planned, amounts, "cpu")
-        else:
-            # The members of the gang that fit count as used while the scheduler tries the next.
-            used = total([share.used, *[planned.request] * (_GANG_ROOM if planned.cards else 0)])
-            request = total((share.used, share.pending))
-            runtime = {key: min(request[key], limit) for key, limit in share.max.items()}
-            amounts = f"runtime: {_listed(runtime)}, used: {_listed(used)}"
-            reason = _insufficient("quotas", planned, amounts, CARDS if planned.cards else "cpu")
-        return f"0/{self.layout.size.nodes} nodes are available: {reason}."
-
-
-def _listed(resources: Resources) -> str:
-    return ",".join(f"{name}:{quantity}" for name, quantity in format_resources(resources).items())
-
-
-def _insufficient(what: str, planned: PlannedPod, amounts: str, key: str) -> str:
-    request = f"pod's request: {_listed(planned.request)}"
-    return f"Insufficient {what}, quotaName: {planned.team.name}, {amounts}, {request}, exceedDimensions: [{key}]"

@@ -30,11 +30,14 @@ BEYOND_MIN = "checkout"
 KEEPS_ITS_MIN = "identity"
 NON_PREEMPTIBLE = (BEYOND_MIN, KEEPS_ITS_MIN)
 WAITS_FOR_VOLUME = "reporting"
+FRAGMENTED = "llm-finetuning"
+GPU_BORROWER, WAITING_LENDER = "speech", "vision"
+LACKS_POD_GROUP = "experimentation"
 BATCH_TEAM, MID_TEAM = "nightly-etl", "streaming"
 GPU_TEAMS = {
-    "H100": (GANG, "llm-finetuning"),
-    "A100": ("llm-finetuning", "vision", "model-evaluation"),
-    "L4": ("speech", "recommendations", "vision"),
+    "H100": (GANG, FRAGMENTED),
+    "A100": (FRAGMENTED, WAITING_LENDER, "model-evaluation"),
+    "L4": (GPU_BORROWER, "recommendations", WAITING_LENDER),
 }
 
 _AREAS = ("billing", "maps", "mail", "video", "ads", "support", "fraud", "mobile", "logistics", "growth", "docs")
