@@ -156,6 +156,10 @@ class Node(ClusterRow):
     inputs: StructField[NodeInputs] = StructField(NodeInputs)
     control_inputs = models.TextField()
     """The node's `write_plan.ControlInputs` as JSON. It is empty in observe mode."""
+    info = models.TextField(db_default="")
+    """The node's `NodeInfo` as JSON, for the start engine. It is empty from an upgrade until the next sync."""
+    info_digest = models.TextField(db_default="")
+    """Changes with `info`, and with the labels of the node's pods."""
 
     objects = NodeQuerySet.as_manager()
 
@@ -165,6 +169,7 @@ class Node(ClusterRow):
             models.Index(fields=["cluster", "degrades_at"]),
             models.Index(fields=["cluster", "name", *_SCANNED], name="node_scanned"),
             models.Index(fields=["cluster", *STORED_COLUMNS], name="node_stored"),
+            models.Index(fields=["cluster", "name", "info_digest"], name="node_info_digests"),
         ]
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from django_filters.widgets import BooleanWidget
 from koordui.accounts.access import access_of
 from koordui.cluster.models import Pod
 from koordui.web.filters import WordSearchFilter
+from quotas.engine.start.results import BLOCKER_CODES
 from quotas.models import PendingWorkloadQuerySet, QuotaQuerySet
 from quotas.scope import QuotaScope
 
@@ -27,6 +28,7 @@ CHECK_CONDITIONS = {
     "budget": Q(admitted=True, within_budget=False),
     "other": Q(admitted=True),
 }
+NO_CAUSE = "none"
 
 
 class ScopedFilterSet(django_filters.FilterSet):
@@ -87,6 +89,20 @@ class PendingWorkloadFilter(ScopedFilterSet):
     verdict = django_filters.ChoiceFilter(
         choices=list(CHECK_RESULTS.items()), method="filter_result", help_text="The result of the quota check."
     )
+    cause = django_filters.ChoiceFilter(
+        choices=[(code, code) for code in (*BLOCKER_CODES, NO_CAUSE)],
+        method="filter_cause",
+        help_text=f"The main reason why pods wait, or `{NO_CAUSE}` for workloads whose pods all start.",
+    )
+    starts = django_filters.BooleanFilter(
+        method="filter_starts", widget=BooleanWidget, help_text="Whether at least one of the pods starts."
+    )
+
+    def filter_cause(self, workloads: PendingWorkloadQuerySet, _: str, cause: str) -> PendingWorkloadQuerySet:
+        return workloads.filter(cause="" if cause == NO_CAUSE else cause)
+
+    def filter_starts(self, workloads: PendingWorkloadQuerySet, _: str, starts: bool) -> PendingWorkloadQuerySet:
+        return workloads.filter(starting__gt=0) if starts else workloads.filter(starting=0)
 
     def filter_subtree(self, workloads: PendingWorkloadQuerySet, _: str, name: str) -> PendingWorkloadQuerySet:
         return workloads.filter(self.scope.in_subtree(name))

@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from django.db import models
-from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Sum
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 from django.utils import timezone
@@ -20,6 +20,7 @@ from quotas.engine import records
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
 from quotas.engine.records import ROOT
+from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus
 
 SCHEDULER_LAG = timedelta(minutes=1)
@@ -180,9 +181,21 @@ class PendingWorkloadQuerySet(QuerySet["PendingWorkload"]):
         """How many pods each quota refuses."""
         return dict(self.filter(admitted=False).values_list("quota").annotate(Sum("pod_count")))
 
+    def waiting_pods_by_cause(self) -> dict[str, int]:
+        """How many pods do not start, by the code of their workload's main blocker."""
+        sums = self.exclude(cause="").order_by().values_list("cause").annotate(pods=Sum(F("pod_count") - F("starting")))
+        return {cause: pods for cause, pods in sums if pods > 0}
+
+    def starting_pods(self) -> int:
+        """How many pods get a node at the scheduler's next attempt."""
+        return int(self.aggregate(pods=Sum("starting", default=0))["pods"])
+
 
 class PendingWorkload(ClusterRow):
-    """The pending pods of one gang or owner, and the result of checking them against their quota together."""
+    """The pending pods of one gang or owner, with the result of their quota check, and whether they start.
+
+    The quotas reconciler makes the row. The starts reconciler then writes `start`, `cause` and `starting`.
+    """
 
     namespace = models.TextField()
     quota_label = models.TextField()
@@ -201,6 +214,13 @@ class PendingWorkload(ClusterRow):
     budget: StructField[PodAdmission | None] = StructField(PodAdmission | None)
     """The same check with decorators applied, or None if there are no decorators."""
     pod_sets: StructField[list[PodSetAdmission]] = StructField(list[PodSetAdmission])
+
+    start: StructField[Start] = StructField(Start, null=True)
+    """It is null until the starts reconciler has seen the row, and `QuotaScope` leaves such a row out."""
+    cause = models.TextField(db_default="")
+    """The code of the main blocker. It is empty if all the pods start."""
+    starting = models.IntegerField(db_default=0)
+    """How many of the pods get a node if nothing else changes."""
 
     objects = PendingWorkloadQuerySet.as_manager()
 

@@ -31,7 +31,6 @@ _KEYS_PER_QUERY = 50
 _POD_SELECTIONS = {"pending": Q(node="", finished=False), "assigned": ~Q(node="") & Q(finished=False), None: Q()}
 _decode_sums = msgspec.json.Decoder(RequestSums).decode
 
-_decoded_quotas = Memo[str, Quota]()
 _decorated_quotas = Memo[Quota, Quota]()
 _decoded_sums = Memo[str, RequestSums]()
 _states = Memo[object, SchedulerState]()
@@ -47,8 +46,7 @@ class Snapshot:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster_id, self._config = cluster.pk, cluster.config
-        texts = dict(QUOTAS.rows(cluster).order_by("key").values_list("key", "record"))
-        self._quotas_by_key = _decoded_quotas.get_many(cluster.pk, texts, QUOTAS.decode)
+        self._quotas_by_key = QUOTAS.shared_records(cluster)
         self.quotas = list(self._quotas_by_key.values())
         """Every stored quota, including those that share a name or are being deleted."""
         sums = PodRequestSum.objects.filter(cluster=cluster).order_by("namespace", "quota_label")

@@ -42,7 +42,8 @@ def reconcile(cluster_id: int, name: str) -> None:
             _requested[cluster_id].append(name)
     while not running and (name := _next_reconciler(cluster_id)):
         try:
-            workqueue.reconcile(cluster_id, name)
+            if not workqueue.can_wait(cluster_id, name):
+                workqueue.reconcile(cluster_id, name)
         except Exception:
             log.exception("The reconciler for %s failed, and will run again", name)
             close_old_connections()

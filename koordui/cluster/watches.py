@@ -13,6 +13,7 @@ from koordui.cluster.models import Cluster, MirroredObject, Pod
 from koordui.core import installation
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.kinds import Kind
+from koordui.core.memo import Memo
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.db.bulk import batches
@@ -44,6 +45,7 @@ class WatchedResource(Generic[R]):
 
     def __post_init__(self) -> None:
         self.decode: Callable[[str], R] = msgspec.json.Decoder(self.kind.record).decode
+        self._decoded = Memo[str, R]()
 
     @property
     def path(self) -> str:
@@ -59,6 +61,11 @@ class WatchedResource(Generic[R]):
         rows = self.rows(cluster).values_list("key", "record")
         parts = [rows] if keys is None else (rows.filter(key__in=batch) for batch in batches(keys))
         return {key: self.decode(record) for part in parts for key, record in part}
+
+    def shared_records(self, cluster: Cluster) -> dict[str, R]:
+        """All `records`, sorted by key. Only those that changed since the last call are decoded, so modify none."""
+        texts = dict(self.rows(cluster).order_by("key").values_list("key", "record"))
+        return self._decoded.get_many(cluster.pk, texts, self.decode)
 
     def named(self, cluster: Cluster, names: Iterable[str]) -> list[R]:
         """The records with these names, in any namespace. It does not work for pods."""

@@ -1,9 +1,10 @@
 """The work queue: the mirror enqueues the keys of what changed, and each reconciler brings its rows up to date."""
 
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from django.db import transaction
 from django.db.models import F
@@ -30,9 +31,18 @@ class Reconciler:
     topics: Collection[str]
     run: Callable[[Cluster, ChangedKeys], None]
     """Only one runs at a time for a cluster. If it dies, it runs again with at least the same keys."""
+    after: Collection[str] = ()
+    """The reconcilers whose rows it reads. They are brought up to date before it runs."""
+    pauses: Mapping[str, float] = field(default_factory=dict)
+    """For topics that never stop changing: how long the worker lets their items wait, in multiples of the last run."""
 
 
 RECONCILERS: dict[str, Reconciler] = {}
+LONGEST_PAUSE_SECONDS = 6
+"""Pages say that their numbers are out of date if work waits much longer."""
+
+_last_runs: dict[tuple[int, str], tuple[float, float]] = {}
+"""By cluster and reconciler: when its last run in this process ended, and the CPU seconds that it took."""
 
 
 def register(reconciler: Reconciler) -> None:
@@ -51,15 +61,27 @@ def reconcilers_with_work(cluster: Cluster) -> list[str]:
     return [name for name in RECONCILERS if WorkItem.objects.filter(cluster=cluster, reconciler=name).exists()]
 
 
+def can_wait(cluster_id: int, name: str) -> bool:
+    """Whether all of a reconciler's work is for topics whose `pauses` have not ended. It stays in the queue."""
+    if (cluster_id, name) not in _last_runs or not (pauses := RECONCILERS[name].pauses):
+        return False
+    ended, cost = _last_runs[cluster_id, name]
+    waited = time.monotonic() - ended
+    paused = [topic for topic, factor in pauses.items() if waited < min(factor * cost, LONGEST_PAUSE_SECONDS)]
+    return not WorkItem.objects.filter(cluster=cluster_id, reconciler=name).exclude(topic__in=paused).exists()
+
+
 def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
     """Run a reconciler on all of its work items. Returns False if another process still runs it after `wait` s."""
+    if not all(reconcile(cluster_id, earlier, wait) for earlier in RECONCILERS[name].after):
+        return False
     queue = WorkItem.objects.filter(cluster=cluster_id, reconciler=name)
     if not queue.exists():
         return True
     with lease(f"compute/{cluster_id}/{name}", wait) as own_lease:
         if not own_lease:
             return False
-        started = timezone.now()
+        started, cpu_before = timezone.now(), time.thread_time()
         items = list(queue.values_list("pk", "version", "topic", "key"))
         cluster = Cluster.objects.get(pk=cluster_id)
         if items and cluster.listed:
@@ -67,6 +89,7 @@ def reconcile(cluster_id: int, name: str, wait: float = 0) -> bool:
             for _, _, topic, key in items:
                 changed[topic].add(key)
             RECONCILERS[name].run(cluster, changed)
+            _last_runs[cluster_id, name] = time.monotonic(), time.thread_time() - cpu_before
             for batch in batches(items):
                 ids, versions = [pk for pk, *_ in batch], {version for _, version, *_ in batch}
                 with transaction.atomic():

@@ -1,6 +1,6 @@
 """The answer to "will it start?", which pages, REST and ``evaluate`` all show."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from koordui.core.problems import Problem
 from noderesources.engine.scheduling.diagnosis import FilterCode, NodeDiagnosis
 
 BlockerCode = Literal["webhook", "scheduler", "gated", "gang", "quota", "budget", "borrowed"] | FilterCode
+BLOCKER_CODES: tuple[BlockerCode, ...] = tuple(code for codes in get_args(BlockerCode) for code in get_args(codes))
 
 
 class Blocker(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -42,10 +43,12 @@ class Start(Struct, frozen=True, omit_defaults=True):
     """What else a reader should know, such as how a webhook rewrites the pods."""
     diagnosis: NodeDiagnosis | None = None
     """The funnel for the next pod, if the nodes are among the reasons why it waits."""
+    victims_withheld: bool = False
+    """Whether `victims` leaves out pods that the reader may not see."""
 
     @property
     def preempts(self) -> bool:
-        return bool(self.victims)
+        return bool(self.victims) or self.victims_withheld
 
     @property
     def waiting(self) -> int:
@@ -69,7 +72,7 @@ class Start(Struct, frozen=True, omit_defaults=True):
         if not self.waiting:
             subject = "The pod" if self.count == 1 else f"All {self.count:,} pods"
         verb = "may start" if self.unchecked else "starts" if self.pods == 1 else "start"
-        preempting = ", after preempting pods of lower priority" if self.victims else ""
+        preempting = ", after preempting pods of lower priority" if self.preempts else ""
         caveat = f" koordui does not check {', '.join(self.unchecked)}." if self.unchecked else ""
         return f"{subject} {verb}{preempting}.{caveat}"
 
