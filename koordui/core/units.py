@@ -58,9 +58,14 @@ def unit_of(resource: str) -> str:
     return unit and f"{unit}s"
 
 
+def whole_unit(resource: str) -> int:
+    """One core, GiB or card."""
+    return UNIT * (2**30 if is_bytes(resource) else _display_unit(resource)[0])
+
+
 def scaled(amount: int, resource: str) -> float:
     """The amount in the resource's one fixed unit, for charts, sorting and CSV."""
-    return amount / (UNIT * (2**30 if is_bytes(resource) else _display_unit(resource)[0]))
+    return amount / whole_unit(resource)
 
 
 def humanize(amount: int, resource: str) -> str:

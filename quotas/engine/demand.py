@@ -74,6 +74,14 @@ def sum_demand(pods: Iterable[Pod], config: KoordinatorConfig, now: float) -> li
     return list(sums.values())
 
 
+def demand_of(pod: Pod, count: int, config: KoordinatorConfig) -> Demand:
+    """The sums of `count` pods like this one. With a negative `count`, adding them takes such pods away."""
+    request = {resource: amount * count for resource, amount in request_of(pod, config).items()}
+    used = request if pod.node else {}
+    non_preemptible = ({}, {}) if pod.preemptible else (request, used)
+    return Demand(*demand_key(pod), count, 0 if pod.node else count, request, used, *non_preemptible)
+
+
 def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
     """Adds up partial sums, giving one `Demand` for each key."""
     sums: dict[DemandKey, Demand] = {}

@@ -13,10 +13,19 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.quantity import step_of
 from koordui.core.resources import Resources, add_to, max_resources, subtract, total
-from quotas.engine.demand import Demand, cluster_total, sum_demand
+from quotas.engine.demand import Demand, cluster_total, merge_demand, sum_demand
 from quotas.engine.records import BUILT_IN, DEFAULT, IGNORE_DEFAULT_TREE, ROOT, SYSTEM, Quota
 from quotas.engine.shares import divide, scale_mins, to_steps
 from quotas.engine.tree import QuotaTree, build_tree, tree_id
+
+_SUMMED_FROM = {
+    "child_request": "limited",
+    "used": "used",
+    "non_preemptible_request": "non_preemptible_request",
+    "non_preemptible_used": "non_preemptible_used",
+    "allocated": "guaranteed",
+}
+"""The fields of a parent's status that are sums, each with the field of its children that it adds up."""
 
 
 class QuotaStatus(Struct, gc=False):
@@ -157,6 +166,60 @@ def recompute_lineage(
                 _, runtimes = _share_resource(pool, resource, siblings, state, precision)
                 updated[member].runtime[resource] = runtimes[index]
     return [updated[member] for member in lineage]
+
+
+def with_changes(state: SchedulerState, edits: Mapping[str, Quota], added: Iterable[Demand] = ()) -> SchedulerState:
+    """What `compute` would give after the `edits`, and with the `added` pods. Negative sums take pods away.
+
+    It recomputes only the quotas that are affected. An edit may change the amounts of min, max and weight.
+    """
+    added, config = list(added), state.config
+    tree = replace(state.tree, quotas={**state.tree.quotas, **edits}) if edits else state.tree
+    charged = filter(None, (tree.place(sums.key).quota for sums in added))
+    touched = [*tree.with_ancestors((*edits, *charged)), ROOT]
+    statuses = dict(state.statuses)
+    for name in touched:
+        sums = {field: dict(getattr(statuses[name], field)) for field in _SUMMED_FROM}
+        statuses[name] = replace(statuses[name], quota=tree.quotas[name], **sums)
+    _charge_pods(statuses, tree, added, state.capped, config)
+    for name in touched:
+        old, new, parent_name = state.statuses[name], statuses[name], tree.parents.get(name)
+        _derive_request(new, config)
+        if parent_name and not (parent_name == ROOT and tree_id(new.quota, config)):
+            parent = statuses[parent_name]
+            parent.pods += new.pods - old.pods
+            parent.pending += new.pending - old.pending
+            for field, source in _SUMMED_FROM.items():
+                add_to(getattr(parent, field), subtract(getattr(new, source), getattr(old, source)))
+    pools = (
+        state.top_pools if {DEFAULT, SYSTEM}.isdisjoint(touched) else _top_pools(statuses, tree, state.total, config)
+    )
+    changed = replace(state, tree=tree, demand=_with_demand(state.demand, added), statuses=statuses, top_pools=pools)
+    if config.enable_runtime_quota:
+        _update_runtimes(changed, set(touched))
+    return changed
+
+
+def _with_demand(demand: list[Demand], added: list[Demand]) -> list[Demand]:
+    if not (keys := {sums.key for sums in added}):
+        return demand
+    merged = merge_demand([*(sums for sums in demand if sums.key in keys), *added])
+    return [sums for sums in demand if sums.key not in keys] + [sums for sums in merged if sums.pods]
+
+
+def _update_runtimes(state: SchedulerState, touched: set[str]) -> None:
+    """Shares again from the top down, but only below a quota that is `touched` or whose runtime changes."""
+    statuses, pools = state.statuses, list(state.top_pools.values())
+    for pool in pools:
+        before = [statuses[name] for name in pool.members]
+        for name, old in zip(pool.members, before, strict=True):
+            statuses[name] = replace(old, runtime={}, scaled_min={} if name in BUILT_IN else old.quota.min)
+        _share_pool(pool, state)
+        for name, old in zip(pool.members, before, strict=True):
+            new, children = statuses[name], state.tree.children.get(name)
+            if children and state.has_runtime(name) and (name in touched or new.runtime != old.runtime):
+                pools.append(SiblingPool(new.runtime, new.quota.max, children))
+    statuses[DEFAULT].runtime, statuses[SYSTEM].runtime = {}, {}
 
 
 def _counted(quota: Quota, capped: Resources) -> Resources:

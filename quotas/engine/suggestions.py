@@ -1,11 +1,11 @@
-"""Finds the smallest quota change that would admit some pods.
+"""Finds a small quota change, in whole cores, GiB and cards, that would admit some pods.
 
-Each resource that is short is searched on its own. The search first tries to raise a max, because that takes no
-guarantee from anyone. It then tries to add a missing weight, to raise a min, and last to lower other quotas' mins.
-It tests every candidate by recomputing the runtime, because shares do not change in proportion to limits.
+Each resource that is short is searched on its own. The search first tries to raise a max, then to raise a min, then to
+raise a weight. Only if the caller allows it does it take from what other quotas are guaranteed. It tests every
+candidate by recomputing the runtime, because shares do not change in proportion to limits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from functools import partial
 from typing import Literal, get_args
 
@@ -13,10 +13,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.quantity import UNIT, format_quantity, is_bytes, step_of
+from koordui.core.quantity import format_quantity, step_of
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
+from koordui.core.units import whole_unit
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
+from quotas.engine.shares import scale_mins
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import with_descendants
 
@@ -26,7 +28,10 @@ EditedQuotas = dict[str, Quota]
 MAX_DEPTH = 64
 """Below this depth the search tries only the obvious edits, because each trial recomputes every level above."""
 _MAX_PRUNED = 8
-"""How many of the raised maxes are tested to see whether they are needed."""
+"""How many of the raised maxes or weights are tested to see whether they are needed."""
+_MAX_HEADROOM = 3
+"""How many whole units a min may rise beyond the need, to make up for the scheduler's scaling and rounding."""
+_MAX_WEIGHT_FACTOR = 16
 _DEPRECATED = {new: old for old, new in BATCH_RENAMES.items()}
 
 
@@ -42,36 +47,49 @@ class Suggestion(Struct, frozen=True):
     specs: dict[str, Spec]
     """The new spec of each quota to change. Apply them as one change, because a part alone may not be valid."""
     adjustments: list[Adjustment]
+    takes_guarantee: bool = False
+    """Whether it lowers another quota's min, or promises so much that the scheduler scales the other mins down."""
 
 
-def suggest(state: SchedulerState, charge: QuotaCharge, found: list[Shortfall]) -> Suggestion | None:
-    """A change that removes all the shortfalls, or None. It never takes min that non-preemptible pods use."""
+def suggest(
+    state: SchedulerState,
+    charge: QuotaCharge,
+    found: list[Shortfall],
+    *,
+    may_take: bool = False,
+    editable: Set[str] | None = None,
+) -> Suggestion | None:
+    """A change that removes all the shortfalls, or None. It edits only `editable` quotas, if those are given.
+
+    With `may_take` it may take guarantee from other quotas, but never min that their non-preemptible pods use.
+    """
     quotas, pods_quota = state.tree.quotas, charge.placement.quota
     if pods_quota is None or not found or any(shortfall.check == "budget" for shortfall in found):
         return None
     edits: EditedQuotas = {}
+    takes = False
     for resource in sorted({shortfall.resource for shortfall in found}):
-        if (extended := _ResourceSearch(state, charge, pods_quota, resource).run(edits)) is None:
+        search = _ResourceSearch(state, charge, pods_quota, resource, editable)
+        if (extended := search.run(edits, may_take)) is None:
             return None
-        edits = extended
-    edits = {name: quota for name, quota in edits.items() if quota != quotas[name]}
-    # The profile controller would undo an edit of its quota, and the webhook refuses edits of the system quota.
-    if any(name == SYSTEM or PROFILE in quota.spec.labels for name, quota in edits.items()):
-        return None
-    changed = [(quotas[name], edits[name]) for name in quotas if name in edits]
+        edits, takes = extended, takes or search.takes_guarantee(extended)
+    changed = [(old, edits[name]) for name, old in quotas.items() if edits.get(name, old) != old]
     return Suggestion(
         {new.name: _edited_spec(old, new) for old, new in changed},
         [adjustment for old, new in changed for adjustment in _adjustments(old, new)],
+        takes,
     )
 
 
 class _ResourceSearch:
     """Looks for edits of one resource, on top of those already chosen for others."""
 
-    def __init__(self, state: SchedulerState, charge: QuotaCharge, name: str, resource: str) -> None:
-        self.state, self.charge, self.name, self.resource = state, charge, name, resource
+    def __init__(
+        self, state: SchedulerState, charge: QuotaCharge, name: str, resource: str, editable: Set[str] | None
+    ) -> None:
+        self.state, self.charge, self.name, self.resource, self.editable = state, charge, name, resource, editable
         self.lineage = state.tree.lineage(name)
-        self.step = 2**20 * UNIT if is_bytes(resource) else step_of(resource)
+        self.step = whole_unit(resource)
         checked = self.lineage if state.config.enable_check_parent_quota and resource in charge.request else [name]
         asked = charge.request.get(resource, 0)
         self.needs = {
@@ -79,7 +97,7 @@ class _ResourceSearch:
             for member in checked
         }
 
-    def run(self, chosen: EditedQuotas) -> EditedQuotas | None:
+    def run(self, chosen: EditedQuotas, may_take: bool) -> EditedQuotas | None:
         if self.state.has_runtime(self.name):
             available = self.state.top_pool(self.name).available.get(self.resource, 0)
             if self.needs[self.name] > _round_up(available, step_of(self.resource)):
@@ -87,15 +105,43 @@ class _ResourceSearch:
         base = dict(chosen)
         for shortfall in self._shortfalls(base):
             if shortfall.check == "min":
-                self._raise_mins(base, {self.name: _round_up(shortfall.need, self.step)})
+                self._raise_mins(base, {self.name: shortfall.need})
         for member, need in self.needs.items():
             if self._get(base, member, "max") < need and self.resource in self.state.tree.quotas[member].max:
                 self._set(base, member, "max", _round_up(need, self.step))
         self._raise_maxes_to_usage(base)
         if not self._shortfalls(base):
-            return base if self._mins_fit(base) else None
+            return base if self._allowed(base, may_take) else None
         searchable = self.state.has_runtime(self.name) and len(self.lineage) <= MAX_DEPTH
-        return self._try_strategies(base) if searchable else None
+        return self._try_strategies(base, may_take) if searchable else None
+
+    def takes_guarantee(self, edits: EditedQuotas) -> bool:
+        """Whether the edits lower a min, or make the scheduler scale the other top-level mins down by a whole unit."""
+        if any(self._get(edits, name, "min") < self._get({}, name, "min") for name in edits):
+            return True
+        top = self.lineage[-1]
+        if not self.state.has_runtime(top) or self._get(edits, top, "min") == self._get({}, top, "min"):
+            return False
+        available, others = self.state.top_pool(top).available.get(self.resource, 0), self._siblings(top)
+
+        def left_to_others(quotas: EditedQuotas) -> int:
+            mins = [self._get(quotas, name, "min") for name in (top, *others)]
+            return sum(scale_mins(mins, available, step_of(self.resource))[1:])
+
+        return left_to_others({}) - left_to_others(edits) >= self.step
+
+    def _may_edit(self, name: str) -> bool:
+        """The profile controller would undo an edit of its quota, and the webhook refuses edits of the system quota."""
+        fixed = name == SYSTEM or PROFILE in self.state.tree.quotas[name].spec.labels
+        return not fixed and (self.editable is None or name in self.editable)
+
+    def _allowed(self, edits: EditedQuotas, may_take: bool) -> bool:
+        changed = (name for name, quota in edits.items() if quota != self.state.tree.quotas[name])
+        return (
+            all(map(self._may_edit, changed))
+            and self._mins_fit(edits)
+            and (may_take or not self.takes_guarantee(edits))
+        )
 
     def _raise_maxes_to_usage(self, edits: EditedQuotas) -> None:
         """An ancestor gets at most its request, and that leaves out what its descendants use beyond their max."""
@@ -109,21 +155,29 @@ class _ResourceSearch:
             if (used := self.state.statuses[name].used.get(self.resource, 0)) > self._get(edits, name, "max"):
                 self._set(edits, name, "max", _round_up(used, self.step))
 
-    def _try_strategies(self, base: EditedQuotas) -> EditedQuotas | None:
+    def _try_strategies(self, base: EditedQuotas, may_take: bool) -> EditedQuotas | None:
         weighted = self._with_weights(base)
         wanted = max(status.request.get(self.resource, 0) for status in self._recompute(base, ()))
-        promised = [self._sum_of_mins(base, self._siblings(member)) for member in self.lineage]
-        strategies: tuple[tuple[Callable[[EditedQuotas, int], EditedQuotas], int], ...] = (
+        strategies: list[tuple[Callable[[EditedQuotas, int], EditedQuotas], int]] = [
             (self._with_higher_maxes, wanted),
             (self._with_higher_mins, max(self.needs.values())),
-            (partial(self._with_siblings_min, self.lineage[-1:]), promised[-1]),
-            (partial(self._with_siblings_min, self.lineage), max(promised)),
-        )
+            (partial(self._with_headroom, self.lineage[-1:]), _MAX_HEADROOM * self.step),
+            (partial(self._with_headroom, self.lineage), _MAX_HEADROOM * self.step),
+            (self._with_higher_weights, _MAX_WEIGHT_FACTOR * self.step),
+        ]
+        if may_take:
+            promised = [self._sum_of_mins(base, self._siblings(member)) for member in self.lineage]
+            strategies.append((partial(self._with_siblings_min, self.lineage[-1:]), promised[-1]))
+            strategies.append((partial(self._with_siblings_min, self.lineage), max(promised)))
+        last_resort = None
         for strategy, upper_bound in strategies:
             for start in [base] if weighted == base else [base, weighted]:
-                if (edits := self._bisect(partial(strategy, start), upper_bound)) is not None and self._mins_fit(edits):
-                    return edits
-        return None
+                edits = self._bisect(partial(strategy, start), upper_bound)
+                if edits is not None and self._allowed(edits, may_take):
+                    if not self.takes_guarantee(edits):
+                        return edits
+                    last_resort = last_resort or edits
+        return last_resort
 
     def _mins_fit(self, edits: EditedQuotas) -> bool:
         """Whether no parent's children exceed its min by more than they did before the edits."""
@@ -156,13 +210,30 @@ class _ResourceSearch:
         freed = 0
         for ancestor in lineage[1:]:
             name, maximum = ancestor.quota.name, ancestor.quota.max.get(self.resource)
-            if maximum is None or PROFILE in ancestor.quota.spec.labels:
+            if maximum is None or not self._may_edit(name):
                 continue
             request = ancestor.request.get(self.resource, 0) + freed
             if rise and request > maximum:
-                self._set(edits, name, "max", min(_round_up(request, self.step), maximum + rise))
+                self._set(edits, name, "max", _round_up(min(request, maximum + rise - self.step + 1), self.step))
                 raised.append(name)
             freed = min(request, self._get(edits, name, "max")) - ancestor.limited.get(self.resource, 0)
+        return self._pruned(start, edits, raised)
+
+    def _with_higher_weights(self, start: EditedQuotas, factor: int) -> EditedQuotas:
+        """Multiplies the weight of the quota and its ancestors, so that they get more of what others only borrow.
+
+        `factor` counts in whole units, as every amount that is bisected does.
+        """
+        edits, raised = dict(start), list(filter(self._may_edit, self.lineage)) if factor > self.step else []
+        for name in raised:
+            quota = self._quota(start, name)
+            weights = quota.shared_weight if any(quota.shared_weight.values()) else quota.max
+            higher = _round_up(weights.get(self.resource, 0), self.step) * (factor // self.step)
+            edits[name] = replace(quota, shared_weight=weights | {self.resource: higher})
+        return self._pruned(start, edits, raised)
+
+    def _pruned(self, start: EditedQuotas, edits: EditedQuotas, raised: list[str]) -> EditedQuotas:
+        """Undoes the edits of those `raised` quotas that the pods can do without."""
         for name in raised[::-1][:_MAX_PRUNED] if len(raised) > 1 else ():
             without = edits | {name: self._quota(start, name)}
             if not self._shortfalls(without):
@@ -174,7 +245,11 @@ class _ResourceSearch:
         edits = dict(start)
         for name in self.lineage:
             quota = self._quota(edits, name)
-            if any(quota.shared_weight.values()) and self._get(edits, name, "shared_weight") <= 0:
+            if (
+                self._may_edit(name)
+                and any(quota.shared_weight.values())
+                and self._get(edits, name, "shared_weight") <= 0
+            ):
                 self._set(edits, name, "shared_weight", self._get(edits, name, "max"))
         return edits
 
@@ -183,6 +258,14 @@ class _ResourceSearch:
         edits = dict(start)
         slack = max(self.needs.values()) - level
         self._raise_mins(edits, {name: need - slack for name, need in self.needs.items()})
+        return edits
+
+    def _with_headroom(self, levels: list[str], start: EditedQuotas, rise: int) -> EditedQuotas:
+        """Raises the mins to the need, and those of `levels` by `rise` more, for when the scheduler scales them."""
+        edits = dict(start)
+        self._raise_mins(edits, self.needs)
+        mins = {name: self._get(edits, name, "min") // self.step * self.step for name in filter(self._may_edit, levels)}
+        self._raise_mins(edits, {name: amount + rise for name, amount in mins.items()})
         return edits
 
     def _with_siblings_min(self, levels: list[str], start: EditedQuotas, amount: int) -> EditedQuotas:
@@ -194,20 +277,21 @@ class _ResourceSearch:
         return edits
 
     def _raise_mins(self, edits: EditedQuotas, targets: dict[str, int]) -> None:
-        """Raises mins, and each parent's as far as needed. Under a profile's fixed quota, siblings shrink instead."""
+        """Raises mins, and each parent's as far as needed. Under a quota that is fixed, siblings shrink instead."""
         tree, floor = self.state.tree, 0
         for name in self.lineage:
             floor, current = max(floor, targets.get(name, 0)), self._get(edits, name, "min")
-            if floor <= current or PROFILE in tree.quotas[name].spec.labels:
+            if floor <= current or not self._may_edit(name):
                 floor = 0
                 continue
+            floor = _round_up(floor, self.step)
             self._set(edits, name, "min", floor)
             if self._get(edits, name, "max") < floor:
                 self._set(edits, name, "max", floor)
             parent = tree.parents.get(name, ROOT)
             if parent != ROOT:
                 floor = self._sum_of_mins(edits, tree.children[parent])
-                if PROFILE in tree.quotas[parent].spec.labels:
+                if not self._may_edit(parent):
                     self._lower_mins(edits, self._siblings(name), floor - self._get(edits, parent, "min"))
 
     def _siblings(self, name: str) -> list[str]:
@@ -231,12 +315,12 @@ class _ResourceSearch:
         lowered = set()
         for keep in ("used", "non_preemptible_used") if excess > 0 else ():
             spare = {
-                name: self._get(edits, name, "min") - getattr(self.state.statuses[name], keep).get(self.resource, 0)
-                for name in names
-                if PROFILE not in self.state.tree.quotas[name].spec.labels
+                name: self._get(edits, name, "min")
+                - _round_up(getattr(self.state.statuses[name], keep).get(self.resource, 0), self.step)
+                for name in filter(self._may_edit, names)
             }
             for name in sorted(spare, key=spare.__getitem__, reverse=True):
-                if (taken := min(spare[name], excess)) > 0:
+                if (taken := min(spare[name], _round_up(excess, self.step))) > 0:
                     self._set(edits, name, "min", self._get(edits, name, "min") - taken)
                     lowered.add(name)
                     excess -= taken

@@ -26,12 +26,13 @@ RIVAL = pod("r", quota="b", requests=100, node="n")
         (
             [quota("a", max=50, weight=1), quota("b", max=100, weight=9999), RIVAL],
             "sibling",
-            "Raise the cpu min of a to 29.993 cores.",
+            "Raise the cpu min of a to 30 cores.",
         ),
         (
             [quota("a", min=30, max=30), quota("b", min=90, max=90, lends=False)],
             "sibling",
-            "Lower the cpu min of b to 70 cores.",
+            "koordui found no quota change that admits these pods. It does not take min that non-preemptible pods use, "
+            "or edit a quota that an ElasticQuotaProfile manages. Request less, or add nodes.",
         ),
         ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the cpu shared weight of a to 50."),
         (

@@ -1,17 +1,21 @@
+from copy import deepcopy
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple, replace
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE, RESERVATION
 from koordui.core.pods import POD
-from koordui.core.resources import format_resources, parse_resources
+from koordui.core.quantity import UNIT
+from koordui.core.resources import format_resources, parse_resources, total
 from quotas.engine import records
-from quotas.engine.demand import node_share, sum_demand
+from quotas.engine.demand import demand_of, node_share, sum_demand
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, QUOTA_PROFILE, ROOT, SYSTEM
 from quotas.engine.shares import divide
-from quotas.engine.status import compute
+from quotas.engine.status import compute, with_changes
 from tests.builders import node, pod, quota
 from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, runtimes, state_of
 
@@ -142,3 +146,33 @@ def test_largest_remainder_rounding_conserves_the_pool(pool, siblings):
     wants, weights = map(list, zip(*siblings, strict=True))
     shares = divide(pool, wants, [0] * len(wants), weights, [True] * len(wants), exact=True)
     assert sum(shares) == min(pool, sum(wants))
+
+
+@quick
+@given(clusters(), st.data())
+def test_recomputing_only_what_changes_gives_the_same_statuses(cluster, data):
+    manifests, options = cluster
+    options |= {"ElasticQuotaGuaranteeUsage": data.draw(st.booleans())}
+    state = state_of(*manifests, **options)
+    untouched = deepcopy(state.statuses)
+    old = state.tree.quotas[data.draw(st.sampled_from([name for name in state.tree.quotas if name.startswith("q")]))]
+    rise = {"cpu": data.draw(st.integers(0, 9)) * UNIT}
+    edits = {old.name: replace(old, min=total((old.min, rise)), max=total((old.max, rise)))}
+    pods = read(POD, manifests)
+    gone = data.draw(st.integers(0, len(pods)))
+    new = POD.read(pod("new", requests=3, quota=data.draw(st.sampled_from([None, old.name])), node="n"))
+    added = [demand_of(new, 2, state.config), *(demand_of(leaving, -1, state.config) for leaving in pods[:gone])]
+
+    demand = sum_demand([new, new, *pods[gone:]], state.config, NOW)
+    expected = compute((state.tree.quotas | edits).values(), demand, state.total, state.config)
+
+    def amounts(status):
+        return [
+            {name: amount for name, amount in value.items() if amount} if isinstance(value, dict) else value
+            for value in astuple(status)
+        ]
+
+    changed = with_changes(state, edits, added)
+    assert list(map(amounts, changed.statuses.values())) == list(map(amounts, expected.statuses.values()))
+    assert {sums.key: sums.pods for sums in changed.demand} == {sums.key: sums.pods for sums in demand}
+    assert state.statuses == untouched
