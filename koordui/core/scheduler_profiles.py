@@ -9,6 +9,7 @@ import yaml
 from msgspec import Struct, field
 
 from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
+from koordui.core.constraints import NodeSelector
 from koordui.core.kinds import ApiStruct
 from koordui.core.koordinator_config import usable_options
 from koordui.core.pods import Pod
@@ -32,7 +33,7 @@ class ResourceWeight(_Arguments, frozen=True):
     weight: int = 1
 
 
-class ScoringStrategy(_Arguments, frozen=True):
+class ScoringStrategy(_Arguments, frozen=True, cache_hash=True):
     type: str = "LeastAllocated"
     resources: tuple[ResourceWeight, ...] = ()
 
@@ -98,7 +99,7 @@ class GpuModel(_Arguments, frozen=True):
     model: str = ""
 
 
-class DeviceShareArgs(_Arguments, frozen=True):
+class DeviceShareArgs(_Arguments, frozen=True, cache_hash=True):
     scoring_strategy: ScoringStrategy = _least_allocated(
         "koordinator.sh/gpu-memory-ratio", "koordinator.sh/gpu-memory", "koordinator.sh/rdma", "koordinator.sh/fpga"
     )
@@ -119,8 +120,8 @@ class SchedulerProfile(Struct, frozen=True):
     """What can refuse a pod and is not modelled, in words for `unchecked`: plug-ins, extenders and `UNREADABLE`."""
     load_aware: LoadAwareArgs = field(default_factory=LoadAwareArgs)
     fit: NodeResourcesFitArgs = field(default_factory=NodeResourcesFitArgs)
-    added_affinity: tuple[dict[str, Any], ...] | None = None
-    """The ``nodeSelectorTerms`` that the NodeAffinity plug-in requires of every pod."""
+    added_affinity: NodeSelector | None = None
+    """What the NodeAffinity plug-in requires of every pod."""
     coscheduling: CoschedulingArgs = CoschedulingArgs()
     device_share: DeviceShareArgs = DeviceShareArgs()
     reservation: ReservationArgs = ReservationArgs()
@@ -206,12 +207,8 @@ class _SchedulerConfiguration(ApiStruct):
     extenders: list[_Extender] = []
 
 
-class _RequiredAffinity(ApiStruct):
-    node_selector_terms: tuple[dict[str, Any], ...] = ()
-
-
 class _AddedAffinity(ApiStruct):
-    required_during_scheduling_ignored_during_execution: _RequiredAffinity | None = None
+    required: NodeSelector | None = field(default=None, name="requiredDuringSchedulingIgnoredDuringExecution")
 
 
 class _NodeAffinityArgs(ApiStruct):
@@ -315,15 +312,18 @@ def _profile(
             unknown.append(UNREADABLE)
             return msgspec.convert(_CHART_ARGUMENTS.get(plugin, {}), into)
 
-    required = read(
-        "NodeAffinity", _NodeAffinityArgs
-    ).added_affinity.required_during_scheduling_ignored_during_execution
+    load_aware = read("LoadAwareScheduling", LoadAwareArgs)
+    if "LoadAwareScheduling" in plugins["filter"]:
+        limited = (
+            load_aware.usage_thresholds | load_aware.prod_usage_thresholds | load_aware.aggregated.usage_thresholds
+        )
+        unknown += [f"load threshold for {resource}" for resource in limited if resource not in ("cpu", "memory")]
     return SchedulerProfile(
         name=name,
         plugins=plugins,
-        load_aware=read("LoadAwareScheduling", LoadAwareArgs),
+        load_aware=load_aware,
         fit=read("NodeResourcesFit", NodeResourcesFitArgs),
-        added_affinity=required.node_selector_terms if required else None,
+        added_affinity=read("NodeAffinity", _NodeAffinityArgs).added_affinity.required,
         coscheduling=read("Coscheduling", CoschedulingArgs),
         device_share=read("DeviceShare", DeviceShareArgs),
         reservation=read("Reservation", ReservationArgs),

@@ -5,19 +5,16 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from koordui.core import gojson
-from koordui.core.kinds import ApiStruct
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import UNIT
-from koordui.core.resources import Quantities, Resources, parse_resources, total, with_current_names
+from koordui.core.resources import Resources, total
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
 from noderesources.engine.inputs import NodeInputs, active_pods
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU, WHOLE_CARD
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
-
-DEVICE_ALLOCATED = "scheduling.koordinator.sh/device-allocated"
+from noderesources.engine.scheduling.devices import allocation_of
 
 
 class GpuCard(Struct, frozen=True):
@@ -46,11 +43,6 @@ class GpuInventory(Struct, frozen=True):
     driver: str
     cards: list[GpuCard]
     disagreements: list[Problem]
-
-
-class _DeviceAllocation(ApiStruct):
-    minor: int = 0
-    resources: Quantities = {}
 
 
 def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod] = ()) -> GpuInventory:
@@ -88,13 +80,10 @@ def _amounts(resources: Resources) -> tuple[int, int]:
 def _pods_by_card(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
     pods_by_card: dict[int | None, dict[str, Resources]] = defaultdict(dict)
     for pod in sorted(active_pods(pods), key=lambda pod: pod.key):
-        try:
-            allocations = gojson.decode(pod.annotations[DEVICE_ALLOCATED], dict[str, list[_DeviceAllocation]])
-            shares = [(gpu.minor, with_current_names(parse_resources(gpu.resources))) for gpu in allocations["gpu"]]
-        except (KeyError, ValueError):
-            continue
-        for minor, resources in shares:
-            pods_by_card[minor][pod.key] = total((pods_by_card[minor].get(pod.key, {}), resources))
+        for share in allocation_of(pod.annotations).shares:
+            if share.type == "gpu":
+                shares = pods_by_card[share.minor]
+                shares[pod.key] = total((shares.get(pod.key, {}), share.resources))
     return pods_by_card
 
 

@@ -173,7 +173,7 @@ def build_inputs(
 def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:
     high_priority = list(high_priority_pods(pods, metric))
     prod = [entry.request for entry in high_priority if entry.pod and priority_class(entry.pod) == PROD]
-    reserved, third_party, raw = reservation(node).resources, _third_party(node), _raw_allocatable(node)
+    reserved, third_party, raw = reservation(node).resources, _third_party(node), raw_allocatable(node)
     usage = metric.node_usage or {}
     for index, name in enumerate(("cpu", "memory")):
         pod_terms = [entry.terms(index) for entry in high_priority]
@@ -214,7 +214,7 @@ def _third_party(node: Node) -> Resources:
     return total(resources for priority, resources in parsed if priority == BATCH)
 
 
-def _raw_allocatable(node: Node) -> Resources:
+def raw_allocatable(node: Node) -> Resources:
     try:
         return parse_resources(gojson.decode(node.annotations[RAW_ALLOCATABLE], Quantities))
     except (KeyError, ValueError):

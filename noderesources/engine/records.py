@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from koordui.core import gojson
 from koordui.core.kinds import ApiStruct, Kind, Metadata, StatusCondition, Time, epoch_seconds, failed_condition
 from koordui.core.quantity import Quantity, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, Resources, parse_resources
@@ -11,6 +12,8 @@ GPU_VENDOR = "node.koordinator.sh/gpu-vendor"
 GPU_MODEL = "node.koordinator.sh/gpu-model"
 GPU_DRIVER = "node.koordinator.sh/gpu-driver-version"
 GPU_LABELS = (GPU_VENDOR, GPU_MODEL, GPU_DRIVER)
+PARTITION_POLICY = "node.koordinator.sh/gpu-partition-policy"
+GPU_PARTITIONS = "scheduling.koordinator.sh/gpu-partitions"
 MAX_REASON, MAX_MESSAGE = 64, 256
 
 CpuAndMemory = tuple[int, int]
@@ -22,6 +25,15 @@ class ReportedUsage(Struct, frozen=True, gc=False, array_like=True):
 
     priority: str
     """A class such as ``koord-prod``, or empty."""
+    amounts: CpuAndMemory
+
+
+class AggregatedUsage(Struct, frozen=True, gc=False, array_like=True):
+    """A statistic of the node's usage over the last `seconds`."""
+
+    type: str
+    """Such as ``avg`` or ``p95``."""
+    seconds: float
     amounts: CpuAndMemory
 
 
@@ -38,6 +50,9 @@ class NodeMetric(Struct, frozen=True, gc=False, omit_defaults=True):
     host_applications: tuple[ReportedUsage, ...] = ()
     collect_policy: dict[str, object] = {}
     """``spec.metricCollectPolicy``, as stored."""
+    aggregated: tuple[AggregatedUsage, ...] = ()
+    unmeasured: tuple[str, ...] = ()
+    """The keys of those `pods` that are listed without any usage."""
 
 
 class DeviceInfo(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -50,6 +65,9 @@ class DeviceInfo(Struct, frozen=True, gc=False, omit_defaults=True):
     reason: str = ""
     """This and `message` come from the ``Healthy`` condition of an unhealthy card. Each is one short line."""
     message: str = ""
+    numa: int | None = None
+    """The card's NUMA node, or None if the Device does not give its topology. `pcie` is its PCIe switch."""
+    pcie: str = ""
 
 
 class Device(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -57,6 +75,9 @@ class Device(Struct, frozen=True, gc=False, omit_defaults=True):
     labels: dict[str, str] = {}
     """Only the labels in `GPU_LABELS` are kept."""
     cards: tuple[DeviceInfo, ...] = ()
+    partitions: str = ""
+    """The text of the `GPU_PARTITIONS` annotation."""
+    honors_partitions: bool = False
 
 
 class Zone(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -87,7 +108,13 @@ class _ResourceMap(ApiStruct):
         return parse_resources(self.resources or {})
 
 
+class _AggregatedUsage(ApiStruct):
+    duration: str = ""
+    usage: dict[str, _ResourceMap] = {}
+
+
 class _NodeUsage(ApiStruct):
+    aggregated_node_usages: list[_AggregatedUsage] = []
     node_usage: _ResourceMap = field(default_factory=_ResourceMap)
     system_usage: _ResourceMap = field(default_factory=_ResourceMap)
 
@@ -142,7 +169,19 @@ def _metric_record(metric: _NodeMetric) -> NodeMetric:
             ReportedUsage(app.priority, cpu_and_memory(app.usage.read())) for app in status.host_application_metric
         ),
         collect_policy=metric.spec.metric_collect_policy,
+        aggregated=tuple(
+            AggregatedUsage(name, (gojson.parse_duration(period.duration) or 0) / 1e9, cpu_and_memory(usage.read()))
+            for period in (node.aggregated_node_usages if node else ())
+            for name, usage in period.usage.items()
+            if usage.resources
+        ),
+        unmeasured=tuple(f"{pod.namespace}/{pod.name}" for pod in status.pods_metric if not pod.pod_usage.resources),
     )
+
+
+class _DeviceTopology(ApiStruct):
+    numa: int = field(default=0, name="nodeID")
+    pcie: str = field(default="", name="pcieID")
 
 
 class _DeviceInfo(_ResourceMap):
@@ -151,6 +190,7 @@ class _DeviceInfo(_ResourceMap):
     id: str = ""
     health: bool = False
     conditions: list[StatusCondition] = []
+    topology: _DeviceTopology | None = None
 
 
 class _DeviceSpec(ApiStruct):
@@ -170,7 +210,8 @@ def _one_line(text: str, limit: int) -> str:
 def _card_record(card: _DeviceInfo) -> DeviceInfo:
     condition = failed_condition(() if card.health else card.conditions, "Healthy")
     reason, message = _one_line(condition.reason, MAX_REASON), _one_line(condition.message, MAX_MESSAGE)
-    return DeviceInfo(card.type, card.minor, card.id, card.health, card.read(), reason, message)
+    numa, pcie = (card.topology.numa, card.topology.pcie) if card.topology else (None, "")
+    return DeviceInfo(card.type, card.minor, card.id, card.health, card.read(), reason, message, numa, pcie)
 
 
 def _device_record(device: _Device) -> Device:
@@ -179,6 +220,8 @@ def _device_record(device: _Device) -> Device:
         name=device.metadata.name,
         labels={key: labels[key] for key in GPU_LABELS if key in labels},
         cards=tuple(map(_card_record, device.spec.devices)),
+        partitions=device.metadata.annotations.get(GPU_PARTITIONS, ""),
+        honors_partitions=labels.get(PARTITION_POLICY) == "Honor",
     )
 
 

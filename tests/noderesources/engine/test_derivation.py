@@ -7,8 +7,9 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, MID_CPU
 from noderesources.engine.derivation import explain_node
-from noderesources.engine.gpus import DEVICE_ALLOCATED, gpu_inventory
+from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
+from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from tests.noderesources.engine.builders import (
     BUSY_METRIC,
     BUSY_PODS,
