@@ -8,6 +8,7 @@ from koordui.core.kinds import ApiStruct, Kind, Metadata
 class Namespace(Struct, frozen=True, omit_defaults=True):
     name: str
     terminating: bool = False
+    labels: dict[str, str] = {}
 
 
 class _Namespace(ApiStruct):
@@ -15,7 +16,8 @@ class _Namespace(ApiStruct):
 
 
 def _to_record(namespace: _Namespace) -> Namespace:
-    return Namespace(namespace.metadata.name, namespace.metadata.deletion_timestamp is not None)
+    meta = namespace.metadata
+    return Namespace(meta.name, meta.deletion_timestamp is not None, meta.labels)
 
 
 NAMESPACE = Kind("Namespace", "v1", "namespaces", _Namespace, Namespace, _to_record)

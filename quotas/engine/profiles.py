@@ -26,6 +26,11 @@ def with_profiles(quotas: Iterable[Quota], profiles: Iterable[QuotaProfile], nod
     return list(result.values())
 
 
+def tree_of(profile: QuotaProfile) -> str:
+    """The id of the profile's tree. The controller derives one if the profile has none."""
+    return profile.tree or str(_fnv1a(f"{profile.namespace}/{profile.name}"))
+
+
 def _profile_quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota | None) -> Quota:
     capacity = _capacity(profile, nodes)
     resources = _resources(profile)
@@ -39,7 +44,7 @@ def _profile_quota(profile: QuotaProfile, nodes: Sequence[Node], stored: Quota |
     labels = {
         records.PROFILE: profile.name,
         **{key: value for key, value in profile.quota_labels.items() if key in records.OWNED_LABELS},
-        records.TREE_ID: profile.tree or str(_fnv1a(f"{profile.namespace}/{profile.name}")),
+        records.TREE_ID: tree_of(profile),
         records.IS_ROOT: "true",
     }
     spec = replace(

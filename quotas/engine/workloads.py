@@ -1,15 +1,20 @@
 """Pods as people think of them: a gang, the pods of one owner, or a workload's manifest."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from koordui.core.grouping import grouped
 from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
+from koordui.core.resources import Resources, add_to
+from koordui.core.units import humanize
+from quotas.engine.gangs import PodGroup
 
 WORKLOAD_VERSIONS = {
     **dict.fromkeys(("Job", "CronJob"), "batch/v1"),
@@ -29,8 +34,17 @@ class Workload(Struct, frozen=True):
     pods: list[Pod]
 
 
+def gang_in(labels: Mapping[str, str], annotations: Mapping[str, str]) -> str:
+    return next(filter(None, map(labels.get, _GANG_LABELS)), "") or annotations.get(_GANG_ANNOTATION, "")
+
+
+def gang_name(pod: Pod) -> str:
+    """Empty if the pod belongs to no gang."""
+    return gang_in(pod.labels, pod.annotations)
+
+
 def workload_name(pod: Pod) -> str:
-    gang = next(filter(None, map(pod.labels.get, _GANG_LABELS)), "") or pod.annotations.get(_GANG_ANNOTATION)
+    gang = gang_name(pod)
     return f"Gang/{gang}" if gang else pod.owner or f"Pod/{pod.name}"
 
 
@@ -39,6 +53,108 @@ def group_pods(pods: Iterable[Pod]) -> list[Workload]:
     by_name = sorted(pods, key=lambda pod: pod.name)
     groups = grouped(((pod.namespace, workload_name(pod), pod.quota_label), pod) for pod in by_name)
     return [Workload(namespace, name, members) for (namespace, name, _), members in sorted(groups.items())]
+
+
+class QuotaAdmission(Struct, frozen=True):
+    """Under ``EnableQuotaAdmission``, the webhook denies a pod that would take its quota's request over a limit."""
+
+    quota: str
+    request: Resources
+    """What one pod requests of the resources that are checked."""
+    limit: Resources
+    requested: Resources
+    """What the quota's existing pods request."""
+
+
+class PodSet(Struct, frozen=True):
+    """Equal pods that do not exist yet."""
+
+    name: str
+    """The role, such as ``Worker``. It is empty if the workload has only one."""
+    pod: Pod
+    """As the API server would store it."""
+    count: int
+    refusal: Problem | None = None
+    """Why the API server or a webhook denies these pods."""
+    per_node: bool = False
+    """Whether there is one pod for each eligible node, as for a DaemonSet. Then `count` means nothing."""
+    manifest: dict[str, Any] = {}
+    """The manifest of `pod`, without its owner."""
+    admission: QuotaAdmission | None = None
+
+
+class PlannedWorkload(Struct, frozen=True):
+    """The pods that a manifest would create. See `read_workload`."""
+
+    kind: str
+    namespace: str
+    name: str
+    pod_sets: list[PodSet]
+    """In the order in which they are created. There is at least one."""
+    notes: list[Problem] = []
+    unchecked: list[str] = []
+    pod_groups: list[PodGroup] = []
+    """The PodGroups that its operator would create."""
+    owners: str = ""
+    """A regular expression for the `Pod.owner` of its pods."""
+
+    def owns(self, pod: Pod) -> bool:
+        """Whether this existing pod belongs to the workload, which therefore replaces it."""
+        if pod.namespace != self.namespace or not self.name:
+            return False
+        return pod.name == self.name if self.kind == "Pod" else bool(pod.owner and re.fullmatch(self.owners, pod.owner))
+
+    def with_replicas(self, count: int) -> "PlannedWorkload":
+        """The workload with this many pods in its largest set, which is usually the workers."""
+        pod_sets = _without_quota_admission(self.pod_sets)
+        index = max(range(len(pod_sets)), key=lambda index: (pod_sets[index].count, index))
+        before = sum(pods.count for pods in pod_sets)
+        after = before - pod_sets[index].count + count
+        pod_sets[index] = replace(pod_sets[index], count=count)
+        # A PodGroup that needs all the pods still needs all of them.
+        groups = [
+            replace(group, min_member=after) if group.min_member == before else group for group in self.pod_groups
+        ]
+        return replace(self, pod_sets=with_quota_admission(pod_sets), pod_groups=groups)
+
+
+def with_quota_admission(pod_sets: Iterable[PodSet]) -> list[PodSet]:
+    """Moves the pods that the webhook's quota admission denies into a set of their own, after those it accepts."""
+    result: list[PodSet] = []
+    requested: dict[str, Resources] = {}
+    for pods in pod_sets:
+        if not (admission := pods.admission) or not admission.request:
+            result.append(pods)
+            continue
+        so_far = requested.setdefault(admission.quota, dict(admission.requested))
+        room, resource = min(
+            (max(admission.limit[name] - so_far.get(name, 0), 0) // amount, name)
+            for name, amount in admission.request.items()
+        )
+        accepted = min(room, pods.count)
+        add_to(so_far, {name: amount * accepted for name, amount in admission.request.items()})
+        if accepted or not pods.count:
+            result.append(replace(pods, count=accepted))
+        if accepted < pods.count:
+            result.append(replace(pods, count=pods.count - accepted, refusal=_over_admission(admission, resource)))
+    return result
+
+
+def _over_admission(admission: QuotaAdmission, resource: str) -> Problem:
+    message = (
+        f"Koordinator's pod webhook denies each pod that would take the {resource} request of {admission.quota} above "
+        f"{humanize(admission.limit[resource], resource)}, because EnableQuotaAdmission is on. Ask for less, or raise "
+        "the quota's admission limit, which is its max unless it sets one."
+    )
+    return Problem("quota_admission", "", "resources.requests", message, (admission.quota,))
+
+
+def _without_quota_admission(pod_sets: Iterable[PodSet]) -> list[PodSet]:
+    result: list[PodSet] = []
+    for pods in pod_sets:
+        accepted = result.pop().count if pods.admission and result and result[-1].pod is pods.pod else 0
+        result.append(replace(pods, count=accepted + pods.count, refusal=None) if pods.admission else pods)
+    return result
 
 
 class _PodTemplate(ApiStruct):

@@ -1,0 +1,1 @@
+"""The pods that the controller of each kind of workload creates."""

@@ -1,0 +1,131 @@
+"""Why a new pod is refused: by the API server's own validation, or by Koordinator's validating pod webhook."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from koordui.core.pods import Pod
+from koordui.core.quantity import UNIT, format_quantity, milli
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, parse_resources
+from koordui.core.selectors import is_label_value, is_qualified_name
+from noderesources.engine.inputs import BATCH, FREE, MID, PROD, QOS_LABEL
+from quotas.engine.pod_webhook import Denied, NewPod
+from quotas.engine.records import DEFAULT
+from quotas.engine.status import SchedulerState
+
+_RESERVE_POD = "scheduling.koordinator.sh/reserve-pod"
+_CLASS_LABEL = "koordinator.sh/priority-class"
+_PRIORITY_RANGES = {PROD: range(9000, 10000), MID: range(7000, 8000), BATCH: range(5000, 6000), FREE: range(3000, 4000)}
+_ALLOWED_CLASSES = {"BE": (BATCH, MID, FREE), "LSR": (PROD,)}
+_STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+
+
+def validate_as_api_server(pod: NewPod) -> None:
+    """Checks the fields that decide where a pod runs, and no others. Raises Denied."""
+    for path, container in pod.containers():
+        subject = f"the container {container['name']}" if "name" in container else path
+        _check_resources(container.get("resources", {}), f"{path}.resources", subject)
+    _check_labels(pod.metadata("labels"), "labels")
+    _check_labels(pod.spec.get("nodeSelector", {}), "nodeSelector")
+    if pod.spec.get("nodeName") and pod.spec.get("schedulingGates"):
+        raise _invalid("invalid_pod", "nodeName", "they have both a nodeName and scheduling gates. Remove one of them.")
+
+
+def _invalid(code: str, path: str, reason: str) -> Denied:
+    return Denied(code, path, f"Kubernetes does not accept these pods, because {reason}")
+
+
+def _check_resources(resources: Mapping[str, Any], path: str, subject: str) -> None:
+    requests, limits = (parse_resources(resources.get(part, {})) for part in ("requests", "limits"))
+    for name, request in requests.items():
+        limit, huge_pages = limits.get(name), name.startswith("hugepages-")
+        extended = "/" in name and "kubernetes.io/" not in name
+        asks = f"{subject} requests {format_quantity(request, name)} of {name}"
+        if not is_qualified_name(name) or not ("/" in name or huge_pages or name in _STANDARD_RESOURCES):
+            reason = f"{asks}, which is not a resource. Use cpu, memory or a full name such as nvidia.com/gpu."
+            raise _invalid("invalid_resource", f"{path}.requests", reason)
+        if min(request, limit or 0) < 0:
+            raise _invalid("invalid_resource", path, f"{subject} has a negative amount of {name}. Use 0 or more.")
+        if extended and milli(request) % 1000:
+            fix = "To share a card, ask for a percentage, such as koordinator.sh/gpu: 50." if "gpu" in name else ""
+            reason = f"{asks}, which must be a whole number. {fix or 'Round it up.'}"
+            raise _invalid("invalid_resource", f"{path}.requests", reason)
+        if limit is None:
+            if extended or huge_pages:
+                reason = f"{asks} and has no limit for it. Add a limit that equals the request."
+                raise _invalid("limit_missing", f"{path}.limits", reason)
+        elif request > limit or (request != limit and (extended or huge_pages)):
+            fix = "Make them equal." if extended or huge_pages else "Lower the request or raise the limit."
+            reason = f"{asks}, and its limit is {format_quantity(limit, name)}. {fix}"
+            raise _invalid("limit_differs", f"{path}.limits", reason)
+        if huge_pages and requests.keys().isdisjoint(("cpu", "memory")):
+            reason = f"{asks}, but neither cpu nor memory. Add a request for one of them."
+            raise _invalid("invalid_resource", f"{path}.requests", reason)
+
+
+def _check_labels(labels: Mapping[str, str], path: str) -> None:
+    for key, value in labels.items():
+        if not (is_qualified_name(key) and is_label_value(value)):
+            reason = (
+                f"{f'{key}={value}'[:400]!r} in their {path} is not a valid label. Use at most 63 letters, digits, "
+                "dashes, underscores and dots, and start and end with a letter or a digit."
+            )
+            raise _invalid("invalid_label", path, reason)
+
+
+def validate_as_webhook(pod: Pod, state: SchedulerState) -> None:
+    """Raises Denied."""
+    if _RESERVE_POD in pod.annotations:
+        reason = f"only the scheduler may set the annotation {_RESERVE_POD}. Remove it."
+        raise _denied("reserve_pod", "annotations", reason)
+    _check_qos(pod)
+    _check_quota(pod, state)
+
+
+def _denied(code: str, path: str, reason: str, *mentions: str) -> Denied:
+    return Denied(code, path, f"Koordinator's pod webhook denies these pods, because {reason}", mentions)
+
+
+def _check_qos(pod: Pod) -> None:
+    qos, request = pod.labels.get(QOS_LABEL, ""), pod.request.with_overhead
+    if qos != "BE" and (batch := [name for name in (BATCH_CPU, BATCH_MEMORY) if request.get(name)]):
+        reason = (
+            f"they request {batch[0]} and their QoS class is not BE. Give them the label {QOS_LABEL}: BE and the "
+            f"PriorityClass {BATCH}."
+        )
+        raise _denied("batch_without_be", "labels", reason)
+    by_value = (name for name, values in _PRIORITY_RANGES.items() if (pod.priority or 0) in values)
+    tier = pod.labels.get(_CLASS_LABEL, next(by_value, ""))
+    is_known = pod.priority is not None or _CLASS_LABEL in pod.labels
+    if is_known and qos in _ALLOWED_CLASSES and tier not in _ALLOWED_CLASSES[qos]:
+        priority = f"the priority {tier}" if tier in _PRIORITY_RANGES else "a priority outside Koordinator's classes"
+        reason = (
+            f"the QoS class {qos} cannot be combined with {priority}. Set priorityClassName: "
+            f"{_ALLOWED_CLASSES[qos][0]}, or change the label {QOS_LABEL}."
+        )
+        raise _denied("qos_and_priority", "priorityClassName", reason)
+    cpu = request.get("cpu", 0)
+    if qos in ("LSR", "LSE") and (not cpu or milli(cpu) % 1000):
+        reason = (
+            f"a pod of the QoS class {qos} must request whole cores, and they request {format_quantity(cpu, 'cpu')}. "
+            f"Request {cpu // UNIT + 1}, or use the QoS class LS."
+        )
+        raise _denied("whole_cores", "resources.requests", reason)
+
+
+def webhook_quota(pod: Pod, state: SchedulerState) -> str:
+    """The quota that the webhook finds for a pod. Unlike the scheduler, it keeps a label that names no quota."""
+    return pod.quota_label or state.tree.place((pod.namespace, "")).quota or ""
+
+
+def _check_quota(pod: Pod, state: SchedulerState) -> None:
+    name = webhook_quota(pod, state)
+    quota = state.tree.quotas.get(name)
+    if quota and quota.is_parent and name != DEFAULT and not state.config.support_parent_quota_submit_pod:
+        reason = (
+            f"{name} is a parent quota. "
+            "Put them in a leaf quota, or turn on the feature gate SupportParentQuotaSubmitPod."
+        )
+        raise _denied("pods_in_parent", "labels", reason, name)
+    if name and not quota and state.config.enable_quota_admission:
+        reason = f"their label names the quota {name}, which does not exist. Correct the label, or create the quota."
+        raise _denied("quota_missing", "labels", reason, name)

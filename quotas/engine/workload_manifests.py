@@ -1,0 +1,195 @@
+"""Reads a workload's manifest into the pods that the API server would store for it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import field
+from msgspec.structs import replace
+
+from koordui.core.gojson import join_path
+from koordui.core.kinds import ApiStruct
+from koordui.core.pods import POD, QUOTA_LABEL
+from koordui.core.problems import Invalid, Problem
+from koordui.core.quantity import QuantityError, parse_quantity
+from quotas.engine.controllers import kubernetes
+from quotas.engine.controllers.templates import (
+    ControllerOutput,
+    ManifestError,
+    ReplicaGroup,
+    TemplateMetadata,
+    WorkloadManifest,
+    convert,
+)
+from quotas.engine.pod_creation import create_pod, quota_admission
+from quotas.engine.pod_webhook import AdmissionInputs, NewPod
+from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
+
+MAX_PODS = 100_000
+MAX_TEMPLATES = 100
+_MAX_DEPTH = 64
+
+
+class _WorkloadKind(NamedTuple):
+    name: str
+    api_versions: tuple[str, ...]
+    read: Callable[[WorkloadManifest], ControllerOutput]
+
+    def is_in_group_of(self, api_version: str) -> bool:
+        return not api_version or api_version.rpartition("/")[0] == self.api_versions[0].rpartition("/")[0]
+
+
+_KINDS = (
+    _WorkloadKind("Pod", ("v1",), kubernetes.read_pod),
+    _WorkloadKind("Job", ("batch/v1",), kubernetes.read_job),
+    _WorkloadKind("CronJob", ("batch/v1", "batch/v1beta1"), kubernetes.read_cron_job),
+    _WorkloadKind("Deployment", ("apps/v1",), kubernetes.read_deployment),
+    _WorkloadKind("ReplicaSet", ("apps/v1",), kubernetes.read_replica_set),
+    _WorkloadKind("StatefulSet", ("apps/v1",), kubernetes.read_stateful_set),
+    _WorkloadKind("DaemonSet", ("apps/v1",), kubernetes.read_daemon_set),
+)
+WORKLOAD_KINDS = tuple(dict.fromkeys(kind.name for kind in _KINDS))
+"""Volcano's Job has the same name as Kubernetes' own."""
+
+
+class _WorkloadMetadata(TemplateMetadata):
+    name: str = ""
+    generate_name: str = ""
+    namespace: str = ""
+
+
+class _WorkloadHeader(ApiStruct):
+    api_version: str = ""
+    kind: str = ""
+    metadata: _WorkloadMetadata = field(default_factory=_WorkloadMetadata)
+    spec: dict[str, Any] = {}
+
+
+def is_workload_kind(api_version: str, kind: str) -> bool:
+    """Whether `read_workload` knows this kind of this API group. A missing ``apiVersion`` matches any group."""
+    return _find_kind(api_version, kind) is not None
+
+
+def read_workload(manifest: Mapping[str, Any], inputs: AdmissionInputs) -> PlannedWorkload:
+    """A manifest without a kind is a Pod. Raises Invalid."""
+    subject = "manifest"
+    try:
+        header = convert(_tidied(dict(manifest), 1), _WorkloadHeader, "")
+        kind = _supported_kind(header.api_version, header.kind or "Pod")
+        subject, meta = kind.name, header.metadata
+        name = meta.name or (meta.generate_name and f"{meta.generate_name}xxxxx")
+        workload = WorkloadManifest(header.api_version, kind.name, meta.namespace or "default", name, meta, header.spec)
+        return _plan(workload, kind.read(workload), inputs)
+    except ManifestError as error:
+        place = f" at {error.path}" if error.path else ""
+        message = f"The {subject} cannot be checked{place}. {error}"
+        raise Invalid([Problem("invalid_workload", "", error.path, message)]) from None
+
+
+def _find_kind(api_version: str, name: str) -> _WorkloadKind | None:
+    return next((kind for kind in _KINDS if kind.name == name and kind.is_in_group_of(api_version)), None)
+
+
+def _supported_kind(api_version: str, name: str) -> _WorkloadKind:
+    if kind := _find_kind(api_version, name):
+        return kind
+    if versions := [version for kind in _KINDS if kind.name == name for version in kind.api_versions]:
+        message = f"koordui reads a {name} of {' or '.join(versions)}, but this one is of {api_version[:100]!r}."
+        raise ManifestError("apiVersion", message)
+    kinds = f"{', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}"
+    raise ManifestError("kind", f"Expected a {kinds}, but the kind is {name[:100]!r}.")
+
+
+def _tidied(value: Any, depth: int) -> Any:
+    """A copy without nulls. Charts often leave a key such as ``resources:`` empty, which counts as absent."""
+    if depth > _MAX_DEPTH:
+        raise ManifestError("", "It is nested too deeply.")
+    if isinstance(value, dict):
+        return {key: _tidied(item, depth + 1) for key, item in value.items() if item is not None}
+    return [_tidied(item, depth + 1) for item in value if item is not None] if isinstance(value, list) else value
+
+
+def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: AdmissionInputs) -> PlannedWorkload:
+    if len(output.groups) > MAX_TEMPLATES:
+        raise ManifestError("spec", f"It has more than {MAX_TEMPLATES} pod templates, which is koordui's limit.")
+    if sum(group.count for group in output.groups) > MAX_PODS:
+        raise ManifestError("spec", f"It asks for more than {MAX_PODS:,} pods at once, which is koordui's limit.")
+    pod_sets, notes, unchecked = [], list(output.notes), list(output.unchecked)
+    for group in output.groups:
+        new = _new_pod(workload, group)
+        refusal = create_pod(new, inputs)
+        pod = replace(new.record(), owner=group.owner)
+        admission = None if refusal else quota_admission(pod, inputs)
+        if admission and group.per_node:
+            admission = None
+            new.unchecked.append("the webhook's quota admission")
+        pod_sets.append(PodSet(group.name, pod, group.count, refusal, group.per_node, new.manifest, admission))
+        if group.count:
+            notes += new.notes
+            unchecked += new.unchecked
+    notes += _label_on_owner(workload, pod_sets, inputs)
+    unchecked += _queues(workload, output)
+    if output.suspended:
+        message = f"The {workload.kind} is suspended, so it creates no pods yet. The answer is for when it is resumed."
+        notes.append(Problem("suspended", "", "spec", message))
+    return PlannedWorkload(
+        workload.kind,
+        workload.namespace,
+        workload.name,
+        with_quota_admission(pod_sets),
+        list(dict.fromkeys(notes)),
+        list(dict.fromkeys(unchecked)),
+        output.pod_groups,
+        output.owners,
+    )
+
+
+def _new_pod(workload: WorkloadManifest, group: ReplicaGroup) -> NewPod:
+    template, name = group.template, "-".join(filter(None, (workload.name, group.name.lower())))
+    metadata = {"name": name, "namespace": workload.namespace}
+    parts = {"labels": template.metadata.labels, "annotations": template.metadata.annotations}
+    pod = NewPod(_tidied({"apiVersion": "v1", "kind": "Pod", "metadata": metadata | parts, "spec": template.spec}, 1))
+    convert(pod.manifest, POD.api_type, group.path)
+    path = join_path(group.path, "spec")
+    if not pod.spec.get("containers"):
+        raise ManifestError(path, "It has no containers.")
+    for place, quantity in _quantities(pod):
+        try:
+            parse_quantity(quantity)
+        except QuantityError as error:
+            raise ManifestError(f"{path}.{place}", str(error)) from None
+    return pod
+
+
+def _quantities(pod: NewPod) -> Iterator[tuple[str, Any]]:
+    """The path and the value of each quantity in the pod's spec."""
+    yield from ((f"overhead.{name}", quantity) for name, quantity in pod.spec.get("overhead", {}).items())
+    for path, holder in (("", pod.spec), *pod.containers()):
+        for part in ("requests", "limits"):
+            for name, quantity in holder.get("resources", {}).get(part, {}).items():
+                yield join_path(path, f"resources.{part}.{name}"), quantity
+
+
+def _label_on_owner(workload: WorkloadManifest, pod_sets: list[PodSet], inputs: AdmissionInputs) -> Iterator[Problem]:
+    named = workload.metadata.labels.get(QUOTA_LABEL)
+    if not named or workload.kind == "Pod":
+        return
+    keys = ((pods.pod.namespace, pods.pod.quota_label) for pods in pod_sets if pods.count)
+    if any(named not in (key[1], inputs.state.tree.place(key).quota) for key in keys):
+        message = (
+            f"The {workload.kind} names the quota {named}, but its pods do not. The scheduler reads only a pod's own "
+            f"label, so put {QUOTA_LABEL} in the labels of {'each' if len(pod_sets) > 1 else 'the'} pod template."
+        )
+        yield Problem("label_not_on_pods", "", "metadata.labels", message)
+
+
+def _queues(workload: WorkloadManifest, output: ControllerOutput) -> Iterator[str]:
+    """What holds the workload back before its pods reach a scheduler."""
+    templates = (group.template.metadata for group in output.groups)
+    if any("kueue.x-k8s.io/queue-name" in metadata.labels for metadata in (workload.metadata, *templates)):
+        yield "Kueue's admission"
+    elif workload.metadata.annotations.get("scheduling.x-k8s.io/suspend") == "true" or (
+        output.suspended and QUOTA_LABEL in workload.metadata.labels
+    ):
+        yield "Koord-Queue's admission"
+    elif output.suspended:
+        yield f"when the {workload.kind} is resumed"
