@@ -7,16 +7,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 unexport PYTHONDONTWRITEBYTECODE
 
 # ARGS goes to the command, as in: make demo ARGS="--nodes 500 --listen 127.0.0.1:8080"
-.PHONY: help demo test test-quick lint check-install bench lock
+.PHONY: help demo test test-quick test-koordinator lint check-install bench lock
 
 help:
-	@echo "make demo           run koordui against a generated cluster"
-	@echo "make test           run all the tests"
-	@echo "make test-quick     run the tests that need no cluster and no browser"
-	@echo "make lint           check the style and types of Python, templates, JavaScript and CSS (needs npm)"
-	@echo "make check-install  install from a wheel and from git, and run the demo with each"
-	@echo "make bench          run the benchmarks"
-	@echo "make lock           bring requirements.lock in line with pyproject.toml (needs uv)"
+	@echo "make demo              run koordui against a generated cluster"
+	@echo "make test              run all the tests but those that need Koordinator"
+	@echo "make test-quick        run the tests that need no cluster and no browser"
+	@echo "make test-koordinator  compare with the real Koordinator programs in KOORDUI_KOORDINATOR_BIN"
+	@echo "make lint              check the style and types of Python, templates, JavaScript and CSS (needs npm)"
+	@echo "make check-install     install from a wheel and from git, and run the demo with each"
+	@echo "make bench             run the benchmarks"
+	@echo "make lock              bring requirements.lock in line with pyproject.toml (needs uv)"
 
 demo: .venv/.run
 	@exec $(BIN)/koordui demo $(ARGS)
@@ -26,6 +27,9 @@ test: .venv/.dev
 
 test-quick: .venv/.dev
 	$(BIN)/python -m pytest -n logical -m "pure or database" $(ARGS)
+
+test-koordinator: .venv/.dev
+	$(BIN)/python -m pytest -rfEsx tests/koordinator $(ARGS)
 
 lint: .venv/.dev node_modules/.installed
 	$(BIN)/ruff check .

@@ -1,0 +1,93 @@
+"""``koordui evaluate`` on a dump of the cluster says what the real webhooks and scheduler then do with a workload."""
+
+import json
+import time
+
+import pytest
+
+from koordui.cli import main
+from koordui.sandbox.controlplane import ControlPlane
+from koordui.sandbox.demo.nodes import timestamp
+from tests.conformance.test_recorded import arguments
+from tests.koordinator import programs
+from tests.koordinator.live_cluster import LiveCluster, causes_in, node_of, scheduler_message
+from tests.koordinator.scenarios import Scenario
+
+SEEDS = 50
+REPEATS = 5
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("cluster")) as plane:
+        programs.prepare(plane)
+        with programs.KoordManager(plane, plane.folder):
+            yield plane
+
+
+@pytest.fixture
+def live(plane, tmp_path):
+    live = LiveCluster(programs.KoordScheduler(plane, tmp_path))
+    yield live
+    live.clear()
+
+
+def observe(live, workload):
+    """What happens to the workload. The scheduler is stopped while the pods are created, and sees them together."""
+    live.scheduler.stop()
+    running = {key for key, pod in live.pods().items() if node_of(pod)}
+    created, refusals = live.submit(workload)
+    live.scheduler.start()
+    pods = live.settle()
+    waiting = [pods[key] for key in created if key in pods and not node_of(pods[key])]
+    messages = [message for message in map(scheduler_message, waiting[:1]) if message]
+    return {
+        "pods": sum(bool(key in pods and node_of(pods[key])) for key in created),
+        "refused": bool(refusals),
+        "preempts": not running <= pods.keys(),
+        "blockers": sorted(set().union(*map(causes_in, messages))),
+        "messages": refusals[:1] + messages,
+    }
+
+
+def agrees(predicted, observed):
+    codes = {blocker["code"] for blocker in predicted["blockers"]}
+    exact = ("pods", "refused", "preempts")
+    return all(predicted[field] == observed[field] for field in exact) and codes >= set(observed["blockers"])
+
+
+def in_brief(outcome):
+    return json.dumps({field: outcome[field] for field in ("pods", "refused", "preempts", "blockers")})
+
+
+def test_koordui_says_what_starts(seed, live, tmp_path, capsys):
+    scenario = Scenario(seed)
+    live.populate(scenario)
+    live.scheduler.stop()
+    case = {"name": f"mixed-{seed}", "kind": "start", "now": timestamp(time.time()), "settings": {}}
+    case |= {"objects": live.dump(), "apply": [scenario.workload]}
+    outcomes = [observe(live, scenario.workload)]
+    case["expected"] = {"start": outcomes[0]}
+    saved = tmp_path / "case.jsonl"
+    saved.write_text(json.dumps(case) + "\n")
+
+    main(arguments(case, tmp_path))
+    report = json.loads(capsys.readouterr().out)
+    assert not report["errors"]
+    (predicted,) = [workload["start"] for workload in report["workloads"]]
+    if agrees(predicted, outcomes[0]):
+        return
+
+    # The scheduler breaks ties at random. Only if it does something else in the very same state is that the cause.
+    while len(outcomes) <= REPEATS and not agrees(predicted, outcomes[-1]):
+        live.clear()
+        live.create(case["objects"])
+        outcomes.append(observe(live, scenario.workload))
+    seen = " or ".join(dict.fromkeys(map(in_brief, outcomes)))
+    if agrees(predicted, outcomes[-1]):
+        pytest.xfail(f"The state does not decide it, and koordui gives one of the scheduler's outcomes: {seen}")
+    pytest.fail(
+        f"Features: {', '.join(sorted(scenario.features))}\nKoordinator: {seen}\n{outcomes[0]['messages']}\n"
+        f"koordui: {in_brief(predicted)}\nThe case is saved in {saved}",
+        pytrace=False,
+    )
