@@ -105,7 +105,8 @@ class KoordScheduler(KoordinatorProgram):
         try:
             return urllib3.request("GET", f"http://127.0.0.1:{self.port}{path}", retries=False, timeout=30)
         except urllib3.exceptions.HTTPError as error:
-            raise OSError(f"koord-scheduler does not answer: {error}") from error
+            panic = re.search(r"^(panic|fatal error): (.*\n){1,20}", self.child.log.read_text(), re.M)
+            raise OSError(f"koord-scheduler does not answer: {panic[0] if panic else error}") from error
 
     def serving(self):
         """The plug-ins' endpoints answer once the scheduler has read the whole cluster."""

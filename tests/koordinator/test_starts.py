@@ -40,7 +40,8 @@ def observe(live, workload):
     live.scheduler.start()
     pods = live.settle()
     waiting = [pods[key] for key in created if key in pods and not node_of(pods[key])]
-    messages = [message for message in map(scheduler_message, waiting[:1]) if message]
+    # Blockers are about the next pod. In a gang, the members that were placed first do not name the cause.
+    messages = [message for message in map(scheduler_message, waiting) if causes_in(message)][:1]
     return {
         "pods": sum(bool(key in pods and node_of(pods[key])) for key in created),
         "refused": bool(refusals),
