@@ -18,6 +18,8 @@ _MANAGER_GATES = (
     "SupportParentQuotaSubmitPod",
     "EnableQuotaAdmission",
     "ElasticQuotaEvaluationTransformPod",
+    "ColocationProfileSkipMutatingResources",
+    "ValidatePodDeviceResource",
     "NodeMutatingWebhook",
     "EnableSyncGPUSharedResource",
 )

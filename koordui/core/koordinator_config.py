@@ -55,6 +55,8 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     support_parent_quota_submit_pod: bool = _gate("SupportParentQuotaSubmitPod")
     enable_quota_admission: bool = _gate("EnableQuotaAdmission")
     evaluation_transform_pod: bool = _gate("ElasticQuotaEvaluationTransformPod")
+    profiles_keep_resources: bool = _gate("ColocationProfileSkipMutatingResources")
+    validate_pod_device_resource: bool = _gate("ValidatePodDeviceResource")
     node_mutating_webhook: bool = _gate("NodeMutatingWebhook")
     sync_gpu_shared_resource: bool = _gate("EnableSyncGPUSharedResource")
 

@@ -37,6 +37,8 @@ OPTION_HELP = {
     "SupportParentQuotaSubmitPod": "A parent quota may have pods of its own.",
     "EnableQuotaAdmission": "The webhook refuses to create a pod that would take its quota past its limit.",
     "ElasticQuotaEvaluationTransformPod": "The webhook applies a pod's replace-resources annotation before that check.",
+    "ColocationProfileSkipMutatingResources": "Profiles do not turn cpu and memory into batch or mid resources.",
+    "ValidatePodDeviceResource": "The webhook refuses a pod whose request for a shared GPU is inconsistent.",
     "NodeMutatingWebhook": "The Node webhook multiplies a Node's allocatable by its amplification ratios.",
     "EnableSyncGPUSharedResource": "Nodes also offer koordinator.sh/gpu.shared, at 100 for each healthy card.",
 }

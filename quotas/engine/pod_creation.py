@@ -5,7 +5,8 @@ from contextlib import suppress
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import format_quantity
-from koordui.core.resources import parse_resources
+from koordui.core.resources import GPU, parse_resources
+from noderesources.engine.names import COLOCATED_RESOURCES, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
 from quotas.engine.pod_validation import validate_as_api_server, validate_as_webhook, webhook_quota
 from quotas.engine.pod_webhook import AdmissionInputs, Denied, NewPod, PriorityClass, mutate_pod
 from quotas.engine.records import ADMISSION, BUILT_IN, resource_annotation
@@ -13,6 +14,11 @@ from quotas.engine.workloads import QuotaAdmission
 
 _EXEMPT_LABEL = "control-plane"
 """The chart keeps Koordinator's pod webhooks away from the namespaces that have this label."""
+_ADMITTED_RESOURCES = (
+    *(prefix + name for prefix in ("", "requests.") for name in ("cpu", "memory", "ephemeral-storage")),
+    *(*COLOCATED_RESOURCES, PLUGIN_GPU, GPU, GPU_SHARED, GPU_MEMORY_RATIO),
+)
+"""Quota admission skips a quota whose max has none of these."""
 
 
 def create_pod(pod: NewPod, inputs: AdmissionInputs) -> Problem | None:
@@ -30,7 +36,7 @@ def create_pod(pod: NewPod, inputs: AdmissionInputs) -> Problem | None:
             _resolve_priority(pod, inputs)
         validate_as_api_server(pod)
         if has_webhooks:
-            validate_as_webhook(pod.record(), inputs.state)
+            validate_as_webhook(pod, inputs.state)
     except Denied as denied:
         return denied.problem
     return None
@@ -47,6 +53,8 @@ def quota_admission(pod: Pod, inputs: AdmissionInputs) -> QuotaAdmission | None:
     limit = maximum = parse_resources(status.quota.spec.max)
     with suppress(ValueError):
         limit = resource_annotation(status.quota.spec.annotations.get(ADMISSION, "")) or maximum
+    if maximum.keys().isdisjoint(_ADMITTED_RESOURCES):
+        return None
     request = (pod.replaced if pod.replaced and state.config.evaluation_transform_pod else pod.request).with_overhead
     checked = {
         resource: amount for resource, amount in request.items() if amount and resource in maximum.keys() & limit

@@ -1,13 +1,14 @@
 """Why a new pod is refused: by the API server's own validation, or by Koordinator's validating pod webhook."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from koordui.core.pods import Pod
-from koordui.core.quantity import UNIT, format_quantity, milli
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, parse_resources
-from koordui.core.selectors import is_label_value, is_qualified_name
+from koordui.core.quantity import UNIT, format_quantity, milli, whole
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_resources
+from koordui.core.selectors import LabelRequirement, is_label_value, is_qualified_name
 from noderesources.engine.inputs import BATCH, FREE, MID, PROD, QOS_LABEL
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
 from quotas.engine.pod_webhook import Denied, NewPod
 from quotas.engine.records import DEFAULT
 from quotas.engine.status import SchedulerState
@@ -16,6 +17,7 @@ _RESERVE_POD = "scheduling.koordinator.sh/reserve-pod"
 _CLASS_LABEL = "koordinator.sh/priority-class"
 _PRIORITY_RANGES = {PROD: range(9000, 10000), MID: range(7000, 8000), BATCH: range(5000, 6000), FREE: range(3000, 4000)}
 _ALLOWED_CLASSES = {"BE": (BATCH, MID, FREE), "LSR": (PROD,)}
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 
@@ -28,6 +30,42 @@ def validate_as_api_server(pod: NewPod) -> None:
     _check_labels(pod.spec.get("nodeSelector", {}), "nodeSelector")
     if pod.spec.get("nodeName") and pod.spec.get("schedulingGates"):
         raise _invalid("invalid_pod", "nodeName", "they have both a nodeName and scheduling gates. Remove one of them.")
+    for path, reason in _constraint_faults(pod.record()):
+        raise _invalid("invalid_pod", path, reason)
+
+
+def _constraint_faults(pod: Pod) -> Iterator[tuple[str, str]]:
+    """The path and the reason for each toleration, affinity and spread constraint that is not valid."""
+    for toleration in pod.tolerations:
+        if toleration.operator not in ("", "Equal", "Exists"):
+            yield "tolerations", f"a toleration has the operator {toleration.operator[:63]!r}. Use Equal or Exists."
+        elif toleration.operator == "Exists" and toleration.value:
+            yield "tolerations", "a toleration with the operator Exists has a value. Remove it, or use Equal."
+        elif toleration.operator != "Exists" and not toleration.key:
+            yield "tolerations", "a toleration has no key. Add one, or use the operator Exists to tolerate every taint."
+        elif toleration.effect not in ("", *_EFFECTS):
+            yield (
+                "tolerations",
+                f"a toleration has the effect {toleration.effect[:63]!r}. Use {', '.join(_EFFECTS)} or none.",
+            )
+    if pod.node_affinity and not pod.node_affinity.node_selector_terms:
+        yield "affinity.nodeAffinity", "their required node affinity has no nodeSelectorTerms. Add one, or remove it."
+    for term in pod.node_affinity.node_selector_terms if pod.node_affinity else ():
+        for requirement in term.match_expressions:
+            error = LabelRequirement(requirement.key, requirement.operator, list(requirement.values)).error()
+            if error and requirement.operator not in ("Gt", "Lt"):
+                yield "affinity.nodeAffinity", f"their node affinity is not valid. {error}"
+    for path, rules in (
+        ("affinity", pod.pod_affinity + pod.pod_anti_affinity),
+        ("topologySpreadConstraints", pod.spread),
+    ):
+        for rule in rules:
+            if not rule.topology_key:
+                yield path, f"a rule in their {path} has no topologyKey. Add one, such as kubernetes.io/hostname."
+            if rule.label_selector and (error := rule.label_selector.error()):
+                yield path, f"a labelSelector in their {path} is not valid. {error}"
+    if any(constraint.max_skew < 1 for constraint in pod.spread):
+        yield "topologySpreadConstraints", "a maxSkew is below 1. Use 1 or more."
 
 
 def _invalid(code: str, path: str, reason: str) -> Denied:
@@ -72,13 +110,18 @@ def _check_labels(labels: Mapping[str, str], path: str) -> None:
             raise _invalid("invalid_label", path, reason)
 
 
-def validate_as_webhook(pod: Pod, state: SchedulerState) -> None:
+def validate_as_webhook(new: NewPod, state: SchedulerState) -> None:
     """Raises Denied."""
+    pod = new.record()
     if _RESERVE_POD in pod.annotations:
         reason = f"only the scheduler may set the annotation {_RESERVE_POD}. Remove it."
         raise _denied("reserve_pod", "annotations", reason)
     _check_qos(pod)
     _check_quota(pod, state)
+    if state.config.validate_pod_device_resource:
+        for path, container in new.containers(["containers"]):
+            if reason := _gpu_fault(container.get("resources", {}).get("requests", {})):
+                raise _denied("invalid_gpu", f"{path}.resources.requests", reason)
 
 
 def _denied(code: str, path: str, reason: str, *mentions: str) -> Denied:
@@ -110,6 +153,23 @@ def _check_qos(pod: Pod) -> None:
             f"Request {cpu // UNIT + 1}, or use the QoS class LS."
         )
         raise _denied("whole_cores", "resources.requests", reason)
+
+
+def _gpu_fault(quantities: Quantities) -> str:
+    """The mutating webhook has already turned every request for a GPU into one with a number of cards."""
+    requests = {name: whole(amount) for name, amount in parse_resources(quantities).items()}
+    if (cards := requests.get(GPU_SHARED)) is None:
+        return ""
+    if not cards:
+        return f"{GPU_SHARED} is 0. Set it to the number of cards, and request {GPU_MEMORY_RATIO}."
+    if requests.get("huawei.com/npu-core"):
+        return ""
+    if bool(requests.get(GPU_MEMORY)) == bool(requests.get(GPU_MEMORY_RATIO)):
+        return f"a container must request exactly one of {GPU_MEMORY} and {GPU_MEMORY_RATIO}. Give it one of them."
+    uneven = (name for name in (GPU_CORE, GPU_MEMORY_RATIO) if requests.get(name, 0) % cards)
+    return next(
+        (f"{name} cannot be divided among {cards} cards. Make it a multiple of {cards}." for name in uneven), ""
+    )
 
 
 def webhook_quota(pod: Pod, state: SchedulerState) -> str:

@@ -140,7 +140,10 @@ def _apply_profiles(pod: NewPod, inputs: AdmissionInputs) -> None:
         if _is_applied(profile, pod) and (changes := list(_apply_profile(profile, pod, inputs))):
             message = f"The ClusterColocationProfile {profile.name} {_in_a_sentence(changes)}."
             pod.notes.append(Problem("colocation_profile", "", "", message))
-    if matching and not any(profile.keeps_resources for profile in matching):
+    keeps_resources = inputs.state.config.profiles_keep_resources or any(
+        profile.keeps_resources for profile in matching
+    )
+    if matching and not keeps_resources:
         _translate_resources(pod, matching[-1].name)
 
 

@@ -11,8 +11,9 @@ from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_quantity
-from quotas.engine.controllers import kubernetes
+from quotas.engine.controllers import jobset, kubeflow, kubernetes, ray, spark, volcano
 from quotas.engine.controllers.templates import (
+    MAX_TEMPLATES,
     ControllerOutput,
     ManifestError,
     ReplicaGroup,
@@ -24,8 +25,7 @@ from quotas.engine.pod_creation import create_pod, quota_admission
 from quotas.engine.pod_webhook import AdmissionInputs, NewPod
 from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
 
-MAX_PODS = 100_000
-MAX_TEMPLATES = 100
+MAX_PODS = 1_000_000
 _MAX_DEPTH = 64
 
 
@@ -46,6 +46,14 @@ _KINDS = (
     _WorkloadKind("ReplicaSet", ("apps/v1",), kubernetes.read_replica_set),
     _WorkloadKind("StatefulSet", ("apps/v1",), kubernetes.read_stateful_set),
     _WorkloadKind("DaemonSet", ("apps/v1",), kubernetes.read_daemon_set),
+    _WorkloadKind("PyTorchJob", ("kubeflow.org/v1",), kubeflow.read_pytorch_job),
+    _WorkloadKind("TFJob", ("kubeflow.org/v1",), kubeflow.read_tf_job),
+    _WorkloadKind("MPIJob", ("kubeflow.org/v2beta1", "kubeflow.org/v1"), kubeflow.read_mpi_job),
+    _WorkloadKind("RayJob", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_job),
+    _WorkloadKind("RayCluster", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_cluster),
+    _WorkloadKind("JobSet", ("jobset.x-k8s.io/v1alpha2",), jobset.read_job_set),
+    _WorkloadKind("SparkApplication", ("sparkoperator.k8s.io/v1beta2",), spark.read_spark_application),
+    _WorkloadKind("Job", ("batch.volcano.sh/v1alpha1",), volcano.read_volcano_job),
 )
 WORKLOAD_KINDS = tuple(dict.fromkeys(kind.name for kind in _KINDS))
 """Volcano's Job has the same name as Kubernetes' own."""
@@ -69,6 +77,15 @@ def is_workload_kind(api_version: str, kind: str) -> bool:
     return _find_kind(api_version, kind) is not None
 
 
+def served_versions(api_version: str, kind: str) -> tuple[str, ...]:
+    """The API versions in which koordui reads this kind, the current one first. Empty if it is not a workload.
+
+    If several API groups have the kind, `api_version` chooses between them.
+    """
+    found = _find_kind(api_version, kind) or _find_kind("", kind)
+    return found.api_versions if found else ()
+
+
 def read_workload(manifest: Mapping[str, Any], inputs: AdmissionInputs) -> PlannedWorkload:
     """A manifest without a kind is a Pod. Raises Invalid."""
     subject = "manifest"
@@ -76,9 +93,10 @@ def read_workload(manifest: Mapping[str, Any], inputs: AdmissionInputs) -> Plann
         header = convert(_tidied(dict(manifest), 1), _WorkloadHeader, "")
         kind = _supported_kind(header.api_version, header.kind or "Pod")
         subject, meta = kind.name, header.metadata
-        name = meta.name or (meta.generate_name and f"{meta.generate_name}xxxxx")
+        name = meta.name or f"{meta.generate_name[:58]}xxxxx"
         workload = WorkloadManifest(header.api_version, kind.name, meta.namespace or "default", name, meta, header.spec)
-        return _plan(workload, kind.read(workload), inputs)
+        planned = _plan(workload, kind.read(workload), inputs)
+        return planned if meta.name else replace(planned, name=meta.generate_name, owners="")
     except ManifestError as error:
         place = f" at {error.path}" if error.path else ""
         message = f"The {subject} cannot be checked{place}. {error}"
@@ -90,9 +108,9 @@ def _find_kind(api_version: str, name: str) -> _WorkloadKind | None:
 
 
 def _supported_kind(api_version: str, name: str) -> _WorkloadKind:
-    if kind := _find_kind(api_version, name):
+    if (kind := _find_kind(api_version, name)) and api_version in ("", *kind.api_versions):
         return kind
-    if versions := [version for kind in _KINDS if kind.name == name for version in kind.api_versions]:
+    if versions := [version for known in _KINDS if known.name == name for version in known.api_versions]:
         message = f"koordui reads a {name} of {' or '.join(versions)}, but this one is of {api_version[:100]!r}."
         raise ManifestError("apiVersion", message)
     kinds = f"{', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}"
@@ -109,23 +127,27 @@ def _tidied(value: Any, depth: int) -> Any:
 
 
 def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: AdmissionInputs) -> PlannedWorkload:
-    if len(output.groups) > MAX_TEMPLATES:
+    groups = output.groups
+    if len(groups) > MAX_TEMPLATES:
         raise ManifestError("spec", f"It has more than {MAX_TEMPLATES} pod templates, which is koordui's limit.")
-    if sum(group.count for group in output.groups) > MAX_PODS:
+    if sum(group.count for group in groups) > MAX_PODS:
         raise ManifestError("spec", f"It asks for more than {MAX_PODS:,} pods at once, which is koordui's limit.")
     pod_sets, notes, unchecked = [], list(output.notes), list(output.unchecked)
-    for group in output.groups:
+    for group in groups:
         new = _new_pod(workload, group)
         refusal = create_pod(new, inputs)
+        if refusal and len(groups) > 1:
+            refusal = replace(refusal, message=f"{group.name}: {refusal.message}")
         pod = replace(new.record(), owner=group.owner)
         admission = None if refusal else quota_admission(pod, inputs)
         if admission and group.per_node:
             admission = None
             new.unchecked.append("the webhook's quota admission")
-        pod_sets.append(PodSet(group.name, pod, group.count, refusal, group.per_node, new.manifest, admission))
-        if group.count:
-            notes += new.notes
-            unchecked += new.unchecked
+        pod_sets.append(
+            PodSet(group.name, pod, group.count, refusal, group.per_node, new.manifest, admission, group.after_earlier)
+        )
+        notes += new.notes
+        unchecked += new.unchecked
     notes += _label_on_owner(workload, pod_sets, inputs)
     unchecked += _queues(workload, output)
     if output.suspended:
@@ -138,8 +160,8 @@ def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: Admissio
         with_quota_admission(pod_sets),
         list(dict.fromkeys(notes)),
         list(dict.fromkeys(unchecked)),
-        output.pod_groups,
-        output.owners,
+        owners=output.owners,
+        workers=max(range(len(groups)), key=lambda index: (not groups[index].single, groups[index].count, index)),
     )
 
 

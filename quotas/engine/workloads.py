@@ -22,7 +22,7 @@ WORKLOAD_VERSIONS = {
 }
 WORKLOAD_KINDS = ("Pod", *WORKLOAD_VERSIONS)
 _GANG_LABELS = ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name")
-_GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
+GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
 
 
 class Workload(Struct, frozen=True):
@@ -35,7 +35,7 @@ class Workload(Struct, frozen=True):
 
 
 def gang_in(labels: Mapping[str, str], annotations: Mapping[str, str]) -> str:
-    return next(filter(None, map(labels.get, _GANG_LABELS)), "") or annotations.get(_GANG_ANNOTATION, "")
+    return next(filter(None, map(labels.get, _GANG_LABELS)), "") or annotations.get(GANG_ANNOTATION, "")
 
 
 def gang_name(pod: Pod) -> str:
@@ -81,6 +81,8 @@ class PodSet(Struct, frozen=True):
     manifest: dict[str, Any] = {}
     """The manifest of `pod`, without its owner."""
     admission: QuotaAdmission | None = None
+    after_earlier: bool = False
+    """Whether this set and the later ones are created only once all the earlier pods run, as Spark's executors are."""
 
 
 class PlannedWorkload(Struct, frozen=True):
@@ -96,7 +98,9 @@ class PlannedWorkload(Struct, frozen=True):
     pod_groups: list[PodGroup] = []
     """The PodGroups that its operator would create."""
     owners: str = ""
-    """A regular expression for the `Pod.owner` of its pods."""
+    """A regular expression for the `Pod.owner` of its pods. It is empty if the manifest has no name."""
+    workers: int = 0
+    """The position, among its templates, of the role that `with_replicas` scales."""
 
     def owns(self, pod: Pod) -> bool:
         """Whether this existing pod belongs to the workload, which therefore replaces it."""
@@ -105,17 +109,10 @@ class PlannedWorkload(Struct, frozen=True):
         return pod.name == self.name if self.kind == "Pod" else bool(pod.owner and re.fullmatch(self.owners, pod.owner))
 
     def with_replicas(self, count: int) -> "PlannedWorkload":
-        """The workload with this many pods in its largest set, which is usually the workers."""
+        """The workload with this many workers. Its other roles, such as a driver, keep their pods."""
         pod_sets = _without_quota_admission(self.pod_sets)
-        index = max(range(len(pod_sets)), key=lambda index: (pod_sets[index].count, index))
-        before = sum(pods.count for pods in pod_sets)
-        after = before - pod_sets[index].count + count
-        pod_sets[index] = replace(pod_sets[index], count=count)
-        # A PodGroup that needs all the pods still needs all of them.
-        groups = [
-            replace(group, min_member=after) if group.min_member == before else group for group in self.pod_groups
-        ]
-        return replace(self, pod_sets=with_quota_admission(pod_sets), pod_groups=groups)
+        pod_sets[self.workers] = replace(pod_sets[self.workers], count=count)
+        return replace(self, pod_sets=with_quota_admission(pod_sets))
 
 
 def with_quota_admission(pod_sets: Iterable[PodSet]) -> list[PodSet]:

@@ -11,6 +11,7 @@ from quotas.engine.controllers.templates import (
     Count,
     PodTemplate,
     ReplicaGroup,
+    TemplateMetadata,
     WorkloadManifest,
     convert,
 )
@@ -42,6 +43,7 @@ class JobSpec(ApiStruct):
 
 
 class JobTemplate(ApiStruct):
+    metadata: TemplateMetadata = field(default_factory=TemplateMetadata)
     spec: JobSpec = field(default_factory=JobSpec)
 
 

@@ -1,6 +1,6 @@
 """What the readers of all the kinds share: pod templates, and how a manifest's faults are reported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,8 +11,10 @@ from koordui.core.digests import digest
 from koordui.core.gojson import join_path
 from koordui.core.kinds import ApiStruct
 from koordui.core.problems import Problem
-from quotas.engine.gangs import PodGroup
+from quotas.engine.gangs import MIN_AVAILABLE
+from quotas.engine.workloads import GANG_ANNOTATION, gang_in
 
+MAX_TEMPLATES = 100
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0)]
 
@@ -58,6 +60,20 @@ class PodTemplate(ApiStruct):
         """Sets the fields that the template leaves empty."""
         return self.with_spec(**{key: value for key, value in fields.items() if not self.spec.get(key)})
 
+    def with_item(self, key: str, item: dict[str, Any], path: str) -> "PodTemplate":
+        """Appends to a list in the spec."""
+        return self.with_spec(**{key: [*self.items(key, path), item]})
+
+    def with_port(self, container_name: object, name: str, number: int, path: str) -> "PodTemplate":
+        """Gives a container the port that its operator adds. On the host's network, that is a host port."""
+        containers = list(self.items("containers", path))
+        for index, container in enumerate(containers):
+            place = f"{path}.spec.containers[{index}].ports"
+            ports = convert(container.get("ports", []), list[dict[str, Any]], place)
+            if container.get("name") == container_name and all(port.get("name") != name for port in ports):
+                containers[index] = container | {"ports": [*ports, {"name": name, "containerPort": number}]}
+        return self.with_spec(containers=containers)
+
     def items(self, key: str, path: str) -> list[dict[str, Any]]:
         """A list of objects in the spec, such as the containers. Raises ManifestError."""
         return convert(self.spec.get(key, []), list[dict[str, Any]], join_path(path, f"spec.{key}"))
@@ -92,6 +108,10 @@ class ReplicaGroup(Struct, frozen=True):
     """Where the template is in the manifest."""
     owner: str
     per_node: bool = False
+    after_earlier: bool = False
+    """This and `per_node` are as in `PodSet`."""
+    single: bool = False
+    """Whether the role never has more than one pod, such as a driver."""
 
 
 class ControllerOutput(Struct):
@@ -103,4 +123,17 @@ class ControllerOutput(Struct):
     suspended: bool = False
     notes: list[Problem] = []
     unchecked: list[str] = []
-    pod_groups: list[PodGroup] = []
+
+
+def unread_gang(groups: list[ReplicaGroup], path: str, min_available: int | None) -> Iterator[Problem]:
+    """A note for a workload that asks for a gang in a way that Koordinator does not read."""
+    needed = min_available or sum(group.count for group in groups)
+    if needed > 1 and not any(
+        gang_in(group.template.metadata.labels, group.template.metadata.annotations) for group in groups
+    ):
+        message = (
+            f"Koordinator does not read the kind of PodGroup that the operator makes from {path}, so it starts these "
+            f"pods one by one. To start them together, annotate each pod template with {GANG_ANNOTATION} and "
+            f'{MIN_AVAILABLE}: "{needed}".'
+        )
+        yield Problem("gang_not_read", "", path, message)
