@@ -1,7 +1,7 @@
 """The parts of a pod's spec that restrict its nodes: tolerations, affinity, topology spread and host ports."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -9,6 +9,9 @@ from koordui.core.nodes import Taint
 from koordui.core.selectors import LabelRequirement, Selector
 
 ANY_ADDRESS = "0.0.0.0"
+NAME_FIELD = "metadata.name"
+CORDON = Taint("node.kubernetes.io/unschedulable", effect="NoSchedule")
+"""A pod that tolerates this taint may use a cordoned node."""
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 
 
@@ -28,6 +31,17 @@ DEFAULT_TOLERATIONS = tuple(
     Toleration(f"node.kubernetes.io/{state}", "Exists", effect="NoExecute") for state in ("not-ready", "unreachable")
 )
 """The API server adds these to every pod, so a pod's record leaves them out."""
+
+
+def untolerated(
+    taints: Iterable[Taint], tolerations: Sequence[Toleration], effects: Sequence[str] = ("NoSchedule", "NoExecute")
+) -> list[Taint]:
+    """The taints with these effects that none of the tolerations tolerates."""
+    return [
+        taint
+        for taint in taints
+        if taint.effect in effects and not any(toleration.tolerates(taint) for toleration in tolerations)
+    ]
 
 
 class NodeRequirement(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -68,11 +82,47 @@ class NodeSelectorTerm(Struct, frozen=True, gc=False, omit_defaults=True, rename
     match_expressions: tuple[NodeRequirement, ...] = ()
     match_fields: tuple[NodeRequirement, ...] = ()
 
+    @property
+    def valid(self) -> bool:
+        return (
+            bool(self.match_expressions or self.match_fields)
+            and all(requirement.valid for requirement in self.match_expressions)
+            and all(field.operator in ("In", "NotIn") and len(field.values) == 1 for field in self.match_fields)
+        )
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        """Check `valid` first."""
+        return all(requirement.accepts(labels.get(requirement.key)) for requirement in self.match_expressions) and all(
+            field.accepts(name if field.key == NAME_FIELD else "") for field in self.match_fields
+        )
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.match_expressions + self.match_fields)) or "an empty term"
+
 
 class NodeSelector(Struct, frozen=True, gc=False, omit_defaults=True, rename="camel"):
     """A node must match one of the terms."""
 
     node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+    @property
+    def names(self) -> set[str] | None:
+        """The only nodes that can match, if every term names its nodes. The scheduler then tries no others."""
+        found: set[str] = set()
+        for term in self.node_selector_terms:
+            named = [
+                set(field.values) for field in term.match_fields if (field.key, field.operator) == (NAME_FIELD, "In")
+            ]
+            if not named:
+                return None
+            found |= set.intersection(*named)
+        return found if self.node_selector_terms else None
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        return any(term.valid and term.matches(name, labels) for term in self.node_selector_terms)
+
+    def __str__(self) -> str:
+        return ", or ".join(map(str, self.node_selector_terms))
 
 
 class PreferredTerm(Struct, frozen=True, gc=False, omit_defaults=True):

@@ -20,6 +20,8 @@ from noderesources.engine.names import RESOURCE_STATUS
 
 RESOURCE_SPEC = "scheduling.koordinator.sh/resource-spec"
 NODE_BIND_POLICY = "node.koordinator.sh/cpu-bind-policy"
+PINNING_POLICIES = ("FullPCPUsOnly", "SpreadByPCPUs")
+"""On a node with one of these, the scheduler pins the cores of every pod."""
 
 
 class PinnedPod(Struct, frozen=True):
@@ -43,8 +45,13 @@ def pinned_pods(node: Node, pods: Iterable[Pod], result: NodeValues) -> list[Pin
     """Sorted by name. Empty unless the node's calculated cpu ratio is above 1."""
     if (ratio := result.amplification.get("cpu", 1)) <= 1:
         return []
-    pinned = sorted((pod.key, cpu) for pod in active_pods(pods) if (cpu := _pinned_cpu(node, pod)))
-    return [PinnedPod(key, cpu, math.ceil(min(milli(cpu) * ratio, INT64)) * MILLI) for key, cpu in pinned]
+    pinned = sorted((pod.key, cpu) for pod in active_pods(pods) if (cpu := pinned_cpu(node, pod)))
+    return [PinnedPod(key, cpu, amplified_cpu(cpu, ratio)) for key, cpu in pinned]
+
+
+def amplified_cpu(cpu: int, ratio: float) -> int:
+    """How much of a node's allocatable cpu these pinned cores take."""
+    return math.ceil(min(milli(cpu) * ratio, INT64)) * MILLI
 
 
 def pinning_note(pinned: list[PinnedPod], result: NodeValues) -> str:
@@ -64,7 +71,7 @@ def format_pinned_pods(pinned: list[PinnedPod]) -> dict[str, dict[str, str | Non
     return {entry.pod: format_fields(entry, "cpu", "cpu", "amplified") for entry in pinned}
 
 
-def _pinned_cpu(node: Node, pod: Pod) -> int:
+def pinned_cpu(node: Node, pod: Pod) -> int:
     """The cpuset that the scheduler recorded. If it recorded nothing, the cores that it would pin."""
     try:
         if RESOURCE_STATUS in pod.annotations:
@@ -80,8 +87,12 @@ def _would_pin(node: Node, pod: Pod) -> bool:
     """Raises ValueError for a malformed annotation, as the scheduler refuses such a pod."""
     if pod.scheduler in ("", "default-scheduler"):
         return False
-    spec = gojson.decode(pod.annotations.get(RESOURCE_SPEC, "{}"), _ResourceSpec)
-    if node.labels.get(NODE_BIND_POLICY) in ("FullPCPUsOnly", "SpreadByPCPUs"):
-        return True
+    return asks_for_pinning(pod) or node.labels.get(NODE_BIND_POLICY) in PINNING_POLICIES
+
+
+def asks_for_pinning(pod: Pod) -> bool:
+    """Whether koord-scheduler pins the pod's cores on any node. Raises ValueError for a malformed annotation."""
+    text = pod.annotations.get(RESOURCE_SPEC)
+    spec = _ResourceSpec() if text is None else gojson.decode(text, _ResourceSpec)
     pins = (spec.required or spec.preferred) in ("", "Default", "FullPCPUs", "SpreadByPCPUs")
     return pins and pod.labels.get(QOS_LABEL) in ("LSE", "LSR") and priority_class(pod) == PROD

@@ -10,7 +10,11 @@ FilterCode = Literal[
 
 
 class FilterResult(Struct, frozen=True, gc=False, omit_defaults=True):
-    """One step of the funnel. A node counts only at the first filter that rejects it, as in the scheduler."""
+    """One step of the funnel. A node counts only at the first filter that rejects it, as in the scheduler.
+
+    There is one exception. If no node is left, a last ``reserved`` step counts again the nodes that would do if
+    Reservations did not hold their room.
+    """
 
     code: FilterCode
     rejected: int

@@ -1,0 +1,122 @@
+"""The nodes as columns, so that a filter is one comparison for each node. A node is its position in the table."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Generic, TypeVar
+
+from noderesources.engine.scheduling.devices import NodeDevices
+from noderesources.engine.scheduling.node_info import NodeInfo
+from noderesources.engine.scheduling.reservations import Hold, ReservationRecord, hold_of
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+class Lazy(dict[Key, Value]):
+    """A dict that computes each missing value once. In a loop over nodes, it is much faster than a cached function."""
+
+    def __init__(self, compute: Callable[[Key], Value]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: Key) -> Value:
+        value = self[key] = self._compute(key)
+        return value
+
+
+class CodedColumn(Generic[Key]):
+    """A column in which few values are distinct, so that a rule runs once for each value and not for each node."""
+
+    def __init__(self, values: Sequence[Key] = ()) -> None:
+        self._code_of: dict[Key, int] = {}
+        self.codes = [self._code_of.setdefault(value, len(self._code_of)) for value in values]
+        self.values = list(self._code_of)
+
+    def __getitem__(self, node: int) -> Key:
+        return self.values[self.codes[node]]
+
+    def __setitem__(self, node: int, value: Key) -> None:
+        self.codes[node] = self._code_of.setdefault(value, len(self.values))
+        if self.codes[node] == len(self.values):
+            self.values.append(value)
+
+    def copy(self) -> "CodedColumn[Key]":
+        copy: CodedColumn[Key] = CodedColumn()
+        copy._code_of, copy.codes, copy.values = dict(self._code_of), list(self.codes), list(self.values)
+        return copy
+
+    def mapped(self, rule: Callable[[Key], Value]) -> Mapping[int, Value]:
+        """The rule's result for each code."""
+        return Lazy(lambda code: rule(self.values[code]))
+
+
+class NodeTable:
+    """What is free on each node for a pod that no Reservation matches. Columns are made when they are first read."""
+
+    def __init__(self, infos: list[NodeInfo], reservations: Mapping[int, list[ReservationRecord]]) -> None:
+        self.infos = infos
+        self.reservations = reservations
+        self.holds = {node: self._holds_on(node) for node in reservations}
+        self.free: Mapping[str, list[int]] = Lazy(self._free_column)
+
+    @cached_property
+    def devices(self) -> CodedColumn[NodeDevices | None]:
+        column = CodedColumn([info.devices for info in self.infos])
+        for node in self.holds:
+            column[node] = self.devices_on(node)
+        return column
+
+    def devices_on(self, node: int, released: Sequence[Hold] = ()) -> NodeDevices | None:
+        """The node's cards, with those in use that Reservations other than `released` hold."""
+        devices = self.infos[node].devices
+        for hold in self.holds.get(node, ()):
+            if devices and hold.devices and not any(hold is other for other in released):
+                devices = devices.plus(hold.devices)
+        return devices
+
+    def _holds_on(self, node: int) -> list[Hold]:
+        return [hold for record in self.reservations[node] if (hold := hold_of(record, self.infos[node]))]
+
+    def _free_column(self, resource: str) -> list[int]:
+        return [self._free_on(node, resource) for node in range(len(self.infos))]
+
+    def _free_on(self, node: int, resource: str) -> int:
+        info = self.infos[node]
+        free = info.allocatable.get(resource, 0) - info.requested.get(resource, 0)
+        if node in self.holds:
+            free -= sum(hold.left.get(resource, 0) for hold in self.holds[node])
+        return free
+
+
+class EditableTable(NodeTable):
+    """A copy of a table. It copies each column from the original, which has often made it already."""
+
+    def __init__(self, original: NodeTable) -> None:
+        self._original = original
+        self._changed: set[int] = set()
+        self.infos = list(original.infos)
+        self.reservations = original.reservations
+        self.holds = dict(original.holds)
+        self.free = Lazy(self._free_column)
+
+    def __setitem__(self, node: int, info: NodeInfo) -> None:
+        before, self.infos[node] = self.infos[node], info
+        self._changed.add(node)
+        if node in self.holds:
+            self.holds[node] = self._holds_on(node)
+        for resource, column in self.free.items():
+            column[node] = self._free_on(node, resource)
+        if "devices" in self.__dict__ and (info.devices is not before.devices or node in self.holds):
+            self.devices[node] = self.devices_on(node)
+
+    @cached_property
+    def devices(self) -> CodedColumn[NodeDevices | None]:
+        column = self._original.devices.copy()
+        for node in self._changed:
+            column[node] = self.devices_on(node)
+        return column
+
+    def _free_column(self, resource: str) -> list[int]:
+        column = list(self._original.free[resource])
+        for node in self._changed:
+            column[node] = self._free_on(node, resource)
+        return column

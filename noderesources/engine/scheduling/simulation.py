@@ -1,0 +1,273 @@
+"""Places pods on a snapshot's nodes as the scheduler would, without changing the snapshot."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from itertools import compress
+from operator import add
+
+from msgspec import Struct
+
+from koordui.core.nodes import Taint
+from koordui.core.pods import Pod
+from noderesources.engine.inputs import priority_of
+from noderesources.engine.scheduling import funnel
+from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
+from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
+from noderesources.engine.scheduling.filters import NodeFilter, PodFit, kept_by, rejected
+from noderesources.engine.scheduling.needs import PodNeeds, needs_of, profile_of
+from noderesources.engine.scheduling.node_info import (
+    PODS,
+    RESERVATION_ALLOCATED,
+    NodeInfo,
+    PodUsage,
+    ReservationAllocated,
+    is_protected,
+    usage_of,
+)
+from noderesources.engine.scheduling.node_table import EditableTable
+from noderesources.engine.scheduling.reservations import Hold
+from noderesources.engine.scheduling.search import NodeSearch
+from noderesources.engine.scheduling.snapshot import NodeSnapshot
+from noderesources.engine.scheduling.topology import PodEvent, Topology
+from noderesources.engine.scheduling.unchecked import unchecked
+
+_PRIORITY_TIERS = 4
+"""Candidates for preemption are ranked in at most this many steps of priority, however many priorities there are."""
+
+
+class Assignment(Struct, frozen=True):
+    node: str
+    usage: PodUsage
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        """What the scheduler would write on the pod."""
+        annotations = {}
+        if self.usage.devices:
+            annotations[DEVICE_ALLOCATED] = self.usage.devices.annotation()
+        if taken := self.usage.reservation:
+            annotations[RESERVATION_ALLOCATED] = json.dumps({"name": taken.name, "uid": taken.uid})
+        return annotations
+
+
+class FreeRoom(Struct, frozen=True):
+    """One resource on the nodes that a pod may use."""
+
+    most: int
+    """The most that one node has free."""
+    total: int
+    largest: int
+    """The most that one node could have free, with no pods on it."""
+
+
+class _Prepared(Struct, frozen=True):
+    pod: Pod
+    """It keeps the pod alive, so that no other takes its id."""
+    fit: PodFit
+    topology: list[NodeFilter]
+
+
+class _Edit(Struct, frozen=True):
+    node: int
+    before: NodeInfo
+    events: list[PodEvent]
+    evicted: Pod | None
+    """The existing pod that the edit evicted or restored."""
+
+
+class NodeSimulation:
+    """It belongs to one thread. A pod whose scheduler is no profile of the snapshot gets kube-scheduler's filters."""
+
+    def __init__(self, snapshot: NodeSnapshot) -> None:
+        self.snapshot = snapshot
+        self._topology = Topology(snapshot)
+        self._prepared: dict[int, _Prepared] = {}
+        self._fits: dict[tuple[str, PodNeeds], PodFit] = {}
+        self._searches: dict[PodFit, NodeSearch] = {}
+        self._edits: list[_Edit] = []
+        self._existing: dict[str, list[Pod]] = {}
+        self._evicted: dict[str, Pod] = {}
+        self._usages: dict[str, PodUsage] = {}
+
+    @cached_property
+    def _table(self) -> EditableTable:
+        return EditableTable(self.snapshot.table)
+
+    def _prepare(self, pod: Pod) -> _Prepared:
+        if id(pod) not in self._prepared:
+            profile = profile_of(pod, self.snapshot)
+            needs = needs_of(pod, profile, self.snapshot)
+            if not (fit := self._fits.get((profile.name, needs))):
+                fit = self._fits[profile.name, needs] = PodFit(self.snapshot, self._table, profile, needs)
+            self._prepared[id(pod)] = _Prepared(pod, fit, self._topology.filters(pod, fit))
+        return self._prepared[id(pod)]
+
+    def _names(self, nodes: list[int]) -> list[str]:
+        records = self.snapshot.index.nodes
+        return [records[node].name for node in nodes]
+
+    def place(self, pod: Pod) -> Assignment | None:
+        """Picks a node and assumes the pod on it. The same Pod may be placed many times, once for each replica."""
+        if pod.nominated_node and (assignment := self.place_on(pod, pod.nominated_node)):
+            return assignment
+        prepared = self._prepare(pod)
+        if prepared.fit not in self._searches:
+            self._searches[prepared.fit] = NodeSearch(prepared.fit, self._topology.events)
+        node = self._searches[prepared.fit].best(prepared.topology)
+        return None if node is None else self._assume(prepared, node)
+
+    def place_on(self, pod: Pod, node: str) -> Assignment | None:
+        return self._assume(self._prepare(pod), self.snapshot.index.positions[node]) if self.fits(pod, node) else None
+
+    def fits(self, pod: Pod, node: str) -> bool:
+        prepared, position = self._prepare(pod), self.snapshot.index.positions.get(node, -1)
+        if position not in prepared.fit.eligibility.members:
+            return False
+        return bool(kept_by(prepared.topology, kept_by(prepared.fit.filters, [position])))
+
+    def feasible_nodes(self, pod: Pod) -> list[str]:
+        """The nodes that the pod fits now, by name."""
+        prepared = self._prepare(pod)
+        return self._names(kept_by([*prepared.fit.filters, *prepared.topology], prepared.fit.eligibility.nodes))
+
+    def eligible_nodes(self, pod: Pod) -> list[str]:
+        """The nodes that pass the cordon, taint and selector filters, by name."""
+        return self._names(self._prepare(pod).fit.eligibility.nodes)
+
+    def diagnose(self, pod: Pod, nodes: Collection[str] | None = None) -> NodeDiagnosis:
+        """`nodes` restricts the funnel to those nodes."""
+        prepared = self._prepare(pod)
+        return funnel.diagnose(
+            prepared.fit, prepared.topology, None if nodes is None else self.snapshot.index.find(nodes)
+        )
+
+    def unchecked(self, pod: Pod) -> list[str]:
+        """What the pod's start depends on and koordui does not model."""
+        return unchecked(pod, self._prepare(pod).fit)
+
+    def free_room(self, pod: Pod, resource: str) -> FreeRoom:
+        fit = self._prepare(pod).fit
+        nodes = fit.eligibility.nodes
+        free = [amount for amount in fit.resources.free(resource, nodes) if amount > 0]
+        return FreeRoom(max(free, default=0), sum(free), max(fit.resources.sizes(resource, nodes), default=0))
+
+    def untolerated_taints(self, pod: Pod) -> dict[Taint, list[str]]:
+        """Each taint that keeps the pod from uncordoned nodes that it selects, with those nodes, most first."""
+        taints = self._prepare(pod).fit.eligibility.untolerated_taints()
+        return {taint: self._names(taints[taint]) for taint in sorted(taints, key=lambda taint: -len(taints[taint]))}
+
+    def _assume(self, prepared: _Prepared, node: int) -> Assignment:
+        fit, info = prepared.fit, self._table.infos[node]
+        hold = fit.nominated_hold(node)
+        usage = PodUsage(
+            fit.request,
+            fit.needs.ports,
+            fit.pinned_cpu(node) if node in self.snapshot.cpu_ratios else 0,
+            (fit.devices.allocation(node, hold) or None) if fit.devices else None,
+            ReservationAllocated(hold.reservation.name, hold.reservation.uid) if hold else None,
+        )
+        self._edit(info.with_pod(usage, fit.needs.load), (prepared.pod, node, 1))
+        return Assignment(info.node.name, usage)
+
+    def _edit(self, info: NodeInfo, event: PodEvent, evicted: Pod | None = None) -> None:
+        node, table = event[1], self._table
+        edit, holds = _Edit(node, table.infos[node], [event], evicted), table.holds.get(node)
+        table[node] = info
+        if holds is not None:
+            edit.events.extend(_reserve_pod_events(holds, table.holds[node], node))
+        self._edits.append(edit)
+        for recorded in edit.events:
+            self._topology.record(*recorded)
+
+    def checkpoint(self) -> int:
+        return len(self._edits)
+
+    def rollback(self, checkpoint: int) -> None:
+        """Undoes every placement, eviction and restoration since the checkpoint."""
+        while len(self._edits) > checkpoint:
+            edit = self._edits.pop()
+            self._table[edit.node] = edit.before
+            for pod, node, sign in reversed(edit.events):
+                self._topology.record(pod, node, -sign)
+            if edit.evicted and not self._evicted.pop(edit.evicted.key, None):
+                self._evicted[edit.evicted.key] = edit.evicted
+
+    def pods_on(self, names: Collection[str]) -> Mapping[str, list[Pod]]:
+        """The existing pods that are not evicted. It makes one lookup for all the names, and remembers the result."""
+        if missing := [name for name in names if name not in self._existing]:
+            found = self.snapshot.pods.on_nodes(missing)
+            self._existing.update((name, found.get(name, [])) for name in missing)
+        return {name: [pod for pod in self._existing[name] if pod.key not in self._evicted] for name in names}
+
+    def evict(self, pod: Pod) -> None:
+        """An existing pod leaves its node. Nothing happens if it already has, or if it is on none of these nodes."""
+        node = self.snapshot.index.positions.get(pod.node)
+        if node is not None and not pod.finished and pod.key not in self._evicted:
+            info = self._table.infos[node]
+            if pod.key not in self._usages:
+                self._usages[pod.key] = usage_of(pod, info.node, self.snapshot.config)
+            self._evicted[pod.key] = pod
+            self._edit(info.without_pod(self._usages[pod.key]), (pod, node, -1), pod)
+
+    def restore(self, pod: Pod) -> None:
+        """Undoes `evict`."""
+        if self._evicted.pop(pod.key, None):
+            node = self.snapshot.index.positions[pod.node]
+            self._edit(self._table.infos[node].with_pod(self._usages[pod.key]), (pod, node, 1), pod)
+
+    def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
+        """The nodes that have pods of lower priority, and whose resources would suffice if those left.
+
+        It reads only the sums, so check each with `evict` and `fits`. The nodes whose victims have the lowest priority
+        come first, and among them those that lack the least.
+        """
+        fit, snapshot = self._prepare(pod).fit, self.snapshot
+        lower = snapshot.priorities[: bisect_left(snapshot.priorities, priority_of(pod, snapshot.config))]
+        left = self._relieved(fit, fit.eligibility.nodes, lower[-1], spare_protected) if lower else []
+        ordered: list[int] = []
+        step = -(-len(lower) // _PRIORITY_TIERS)
+        for priority in lower[step - 1 : -1 : step] if left else ():
+            tier = self._relieved(fit, left, priority, spare_protected)
+            ordered += _by_shortfall(fit, tier)
+            left = rejected(left, tier)
+        return self._names(ordered + _by_shortfall(fit, left))
+
+    def _relieved(self, fit: PodFit, nodes: list[int], up_to: int, spare_protected: bool) -> list[int]:
+        """The nodes that have pods of at most this priority, and room without them."""
+        evicted = [
+            (self.snapshot.index.positions[pod.node], self._usages[key].request)
+            for key, pod in self._evicted.items()
+            if priority_of(pod, self.snapshot.config) <= up_to and not (spare_protected and is_protected(pod))
+        ]
+
+        def preemptible(resource: str) -> Iterator[int]:
+            column = self.snapshot.preemptible(resource, up_to, spare_protected)
+            if evicted:
+                column = list(column)
+                for node, request in evicted:
+                    column[node] -= request.get(resource, 0)
+            return map(column.__getitem__, nodes)
+
+        nodes = list(compress(nodes, preemptible(PODS)))
+        for resource, amount in fit.resources.request.items() if fit.resources in fit.filters else ():
+            room = map(add, fit.resources.free(resource, nodes), preemptible(resource))
+            nodes = list(compress(nodes, map(amount.__le__, room)))
+        return nodes
+
+
+def _by_shortfall(fit: PodFit, nodes: list[int]) -> list[int]:
+    shortfall = dict.fromkeys(nodes, 0.0)
+    for resource, amount in fit.resources.request.items():
+        for node, free in zip(nodes, fit.resources.free(resource, nodes), strict=True):
+            if free < amount:
+                shortfall[node] += (amount - free) / amount
+    return sorted(nodes, key=shortfall.__getitem__)
+
+
+def _reserve_pod_events(before: list[Hold], after: list[Hold], node: int) -> Iterator[PodEvent]:
+    """A Reservation with ``allocateOnce`` leaves its node when a pod takes it."""
+    old, new = ({hold.reservation.name: hold.reservation.pod for hold in holds} for holds in (before, after))
+    yield from ((pod, node, -1) for name, pod in old.items() if name not in new)
+    yield from ((pod, node, 1) for name, pod in new.items() if name not in old)
