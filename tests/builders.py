@@ -115,3 +115,7 @@ def node(name, *, allocatable=None, capacity=None, ready=True, labels=None, anno
             "conditions": [{"type": "Ready", "status": str(ready)}],
         },
     }
+
+
+def config_map(name, data):
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}

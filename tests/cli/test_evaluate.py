@@ -10,7 +10,7 @@ from koordui.sandbox.resources import manifest
 from noderesources.engine.names import RESOURCE_STATUS
 from noderesources.engine.records import GPU_MODEL
 from quotas.engine import records
-from tests.builders import node, pod, quota
+from tests.builders import config_map, node, pod, quota
 
 NOW = "2027-01-01T12:00:00Z"
 BATCH = "kubernetes.io/batch-cpu"
@@ -28,10 +28,6 @@ METRIC = {
     "metadata": {"name": "n1"},
     "status": {"updateTime": NOW, "nodeMetric": {"nodeUsage": {"resources": {"cpu": "1", "memory": "1Gi"}}}},
 }
-
-
-def config_map(name, data):
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
 
 
 def colocation(**settings):

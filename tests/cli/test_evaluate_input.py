@@ -10,8 +10,8 @@ from koordui.cli import main
 from koordui.core import manifests
 from koordui.core.pods import QUOTA_LABEL
 from quotas.engine import records
-from tests.builders import node, pod, quota
-from tests.cli.test_evaluate import METRIC, NOW, codes, colocation, config_map
+from tests.builders import config_map, node, pod, quota
+from tests.cli.test_evaluate import METRIC, NOW, codes, colocation
 
 NODE = node("n1", allocatable={"cpu": 100, "memory": "100Gi"})
 TEAM = quota("team", min=4, max=8)

@@ -1,0 +1,170 @@
+"""Finds and words what stops a pod, with the main cause first."""
+
+from collections.abc import Mapping
+
+from koordui.core.pods import Pod
+from koordui.core.problems import WHOLE_CLUSTER
+from koordui.core.scheduler_profiles import scheduler_name
+from koordui.core.units import humanize
+from koordui.core.wording import counted, listed
+from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
+from noderesources.engine.scheduling.simulation import NodeSimulation
+from quotas.engine.admission import PodAdmission
+from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP_LABEL
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.preemption import nodes_freed
+from quotas.engine.start.queue import GangMembers, QueuedPods
+from quotas.engine.start.results import Blocker
+from quotas.engine.start.usage import QuotaUsage
+
+_MAX_BORROWERS_NODES = 40
+"""How many of the nodes with borrowers' pods are tried, to see whether those pods are what is in the way."""
+
+
+def before_scheduling(inputs: StartInputs, queued: QueuedPods) -> list[Blocker]:
+    """What keeps pods out of the scheduler's queue."""
+    pod, found = queued.pod, []
+    if refusal := queued.refusal:
+        return [Blocker("webhook", refusal.message, mentions=refusal.mentions)]
+    if queued.profile is None and not pod.node:
+        message = (
+            f"The schedulerName is {scheduler_name(pod)}, which koord-scheduler does not serve. Only a scheduler of "
+            f"that name can start such a pod, and it does not enforce quota. For koord-scheduler, the name is "
+            f"{next(iter(inputs.nodes.profiles))}."
+        )
+        found.append(Blocker("scheduler", message, certain=False))
+    if pod.gated:
+        gates = f"The scheduling gate {listed(pod.gates)} holds" if len(pod.gates) == 1 else "Scheduling gates hold"
+        found.append(Blocker("gated", f"{gates} the pod back until whoever set it removes it."))
+    return found
+
+
+def incomplete_gang(
+    inputs: StartInputs, own: str, group: Mapping[str, GangMembers], running: Mapping[str, int]
+) -> Blocker | None:
+    """Why the scheduler does not even try the gang `own`. `running` counts the members that have a node."""
+    for key in sorted(group, key=lambda key: key != own):
+        members, (namespace, _, name) = group[key], key.partition("/")
+        size = running[key] + sum(queued.count for queued in members.queued)
+        gang = f"The gang {name}" if key == own else f"The gang must start together with {key}, which"
+        if members.gang is None and "PodGroups" in inputs.missing:
+            return Blocker("gang", "The gang needs a PodGroup, and koordui may not read PodGroups.", certain=False)
+        if members.gang is None and key != own:
+            message = f"{gang} does not exist."
+        elif members.gang is None and members.queued[0].pod.labels.get(POD_GROUP_LABEL):
+            message = f"The PodGroup {name} does not exist in namespace {namespace}, so the scheduler ignores its pods."
+        elif members.gang is None:
+            message = f"{gang} has no PodGroup, and its pods have no whole number in {MIN_AVAILABLE}."
+        elif size < members.gang.min_member:
+            message = f"{gang} needs {counted(members.gang.min_member, 'pod')} to start, but it has only {size:,}."
+        else:
+            continue
+        # Another gang of the group can belong to another team.
+        return Blocker("gang", message, mentions=() if key == own else (WHOLE_CLUSTER,))
+    return None
+
+
+def gang_too_large(key: str, needed: int, placed: int, own: bool) -> Blocker:
+    gang = f"The gang {key.partition('/')[2]}" if own else f"The gang must start together with {key}, which"
+    room = f"only {placed:,} can" if placed else "none can"
+    message = f"{gang} needs {counted(needed, 'pod')} to start at once, but {room}."
+    return Blocker("gang", message, mentions=() if own else (WHOLE_CLUSTER,))
+
+
+class Diagnoser:
+    """Explains why the next pod cannot start, in the present state of a simulation."""
+
+    def __init__(self, inputs: StartInputs, simulation: NodeSimulation, usage: QuotaUsage) -> None:
+        self.inputs, self.simulation, self.usage = inputs, simulation, usage
+
+    def blockers(self, queued: QueuedPods) -> tuple[list[Blocker], NodeDiagnosis | None]:
+        pod = queued.pod
+        diagnosis = self.simulation.diagnose(pod, queued.nodes)
+        by_nodes = _node_blockers(diagnosis)
+        admission = self.usage.admission(pod) if queued.uses("ElasticQuota") else None
+        if admission is None or admission.admitted:
+            found = by_nodes
+        elif diagnosis.never_fits or not self._exceeds_a_setting(pod, admission):
+            # A runtime is low because the cluster is full, so full nodes are the nearer cause.
+            found = [*by_nodes, _quota_blocker(admission)]
+        else:
+            found = [_quota_blocker(admission), *by_nodes]
+        if admission and not diagnosis.never_fits and (borrowed := self._borrowed(pod, admission, bool(by_nodes))):
+            found = [borrowed, *found]
+        return found, diagnosis if by_nodes else None
+
+    def _exceeds_a_setting(self, pod: Pod, admission: PodAdmission) -> bool:
+        """Whether a max or a min is too low, however large the cluster is."""
+        maxes = self.usage.lineage(pod)[0].quota.max
+        return not admission.shortfalls or any(
+            short.check != "runtime" or short.need > maxes.get(short.resource, short.need)
+            for short in admission.shortfalls
+        )
+
+    def _borrowed(self, pod: Pod, admission: PodAdmission, lacks_node: bool) -> Blocker | None:
+        """The pod is within its quota's min, and would start if other quotas kept to their runtimes."""
+        if admission.quota is None or any(short.quota == admission.quota for short in admission.shortfalls):
+            return None
+        own = self.usage.lineage(pod)[0]
+        guaranteed = {
+            resource
+            for resource, amount in admission.charge.items()
+            if amount and own.used.get(resource, 0) + amount <= own.quota.min.get(resource, 0)
+        }
+        if not guaranteed or any(short.resource not in guaranteed for short in admission.shortfalls):
+            return None
+        state = self.usage.state
+        excess = {
+            name: over
+            for name, all_over in self.usage.overusing().items()
+            if name != admission.quota and (over := {key: all_over[key] for key in guaranteed & all_over.keys()})
+        }
+        for short in admission.shortfalls:
+            below = {name: over for name, over in excess.items() if short.quota in state.tree.lineage(name)}
+            if sum(over.get(short.resource, 0) for over in below.values()) < short.missing:
+                return None
+            excess = below
+        if lacks_node:
+            excess = {name: excess[name] for name in self._in_the_way(pod, set(excess))}
+        if not excess:
+            return None
+        resources = sorted({resource for over in excess.values() for resource in over})
+        amounts = [
+            f"{name} by {' and '.join(f'{humanize(amount, key)} of {key}' for key, amount in sorted(over.items()))}"
+            for name, over in excess.items()
+        ]
+        outcome = "The scheduler does not take that back, because monitorAllQuotas is off."
+        if state.config.revoking:
+            outcome = f"The scheduler evicts the excess once it has lasted for {state.config.delay_evict_time}."
+        message = (
+            f"The pod is within the min of {admission.quota}, but other quotas still hold what they borrowed. "
+            f"They are over their runtime: {listed(amounts)}. {outcome}"
+        )
+        return Blocker("borrowed", message, resources=tuple(resources), mentions=(admission.quota, *sorted(excess)))
+
+    def _in_the_way(self, pod: Pod, borrowers: set[str]) -> set[str]:
+        """The borrowers whose preemptible pods are all that keeps the pod off some node."""
+        pods = [other for name in sorted(borrowers) for other in self.usage.assigned_pods(name) if other.preemptible]
+        keys, hosts = {other.key for other in pods}, {other.node for other in pods}
+        names = [name for name in self.simulation.eligible_nodes(pod) if name in hosts] if hosts else []
+        freed = nodes_freed(self.simulation, pod, names[:_MAX_BORROWERS_NODES], lambda other: other.key in keys)
+        return {name for _, leaving in freed for other in leaving if (name := self.usage.quota_of(other))}
+
+
+def _quota_blocker(admission: PodAdmission) -> Blocker:
+    resources = tuple(dict.fromkeys(short.resource for short in admission.shortfalls))
+    quotas = tuple(dict.fromkeys((admission.quota or "", *(short.quota for short in admission.shortfalls))))
+    return Blocker("quota", admission.reason, resources=resources, mentions=quotas)
+
+
+def _node_blockers(diagnosis: NodeDiagnosis) -> list[Blocker]:
+    """The filter that rejects the last nodes comes first, because those nodes are the closest to taking the pod."""
+    if not diagnosis.nodes:
+        return [Blocker("resources", "koordui sees no nodes.", mentions=(WHOLE_CLUSTER,), certain=False)]
+    if all(step.remaining for step in diagnosis.filters):
+        return []
+    return [
+        Blocker(step.code, step.message, step.rejected, step.resources, (WHOLE_CLUSTER,))
+        for step in reversed(diagnosis.filters)
+        if step.rejected
+    ]

@@ -1,0 +1,152 @@
+"""The scheduler's queue: the pods of each workload in sets of equal ones, and the gangs that they form."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
+from msgspec.structs import replace
+
+from koordui.core.grouping import grouped
+from koordui.core.pods import Pod
+from koordui.core.problems import Problem
+from koordui.core.scheduler_profiles import DEFAULT_PROFILE, SchedulerProfile, scheduler_name
+from noderesources.engine.inputs import priority_of
+from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
+from noderesources.engine.scheduling.simulation import Assignment
+from quotas.engine.demand import is_pending
+from quotas.engine.gangs import Gang, gang_of
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.results import Blocker
+from quotas.engine.workloads import PlannedWorkload, Workload, gang_name
+
+AnyWorkload = Workload | PlannedWorkload
+
+
+@dataclass(eq=False)
+class QueuedPods:
+    """Pods that the scheduler cannot tell apart, and what a simulation has done with them."""
+
+    pod: Pod
+    count: int
+    profile: SchedulerProfile | None
+    """None if their scheduler is neither koord-scheduler nor kube-scheduler."""
+    existing: list[Pod] = field(default_factory=list)
+    """Empty if the pods are only planned."""
+    refusal: Problem | None = None
+    nodes: list[str] | None = None
+    """For a DaemonSet, the nodes that still lack their pod."""
+    after: list["QueuedPods"] = field(default_factory=list)
+    """Their controller creates these pods only once all of those have a node."""
+    assignments: list[Assignment] = field(default_factory=list)
+    started: int = 0
+    victims: list[Pod] = field(default_factory=list)
+    blockers: list[Blocker] = field(default_factory=list)
+    diagnosis: NodeDiagnosis | None = None
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def waiting(self) -> int:
+        return self.count - self.started
+
+    def uses(self, plugin: str) -> bool:
+        return self.profile is not None and self.profile.enabled("preFilter", plugin)
+
+    @cached_property
+    def gang_key(self) -> str:
+        """Empty unless the scheduler treats the pods as members of a gang."""
+        name = gang_name(self.pod) if self.uses("Coscheduling") and not self.refusal else ""
+        return name and f"{self.pod.namespace}/{name}"
+
+
+@dataclass
+class GangMembers:
+    gang: Gang | None
+    """None if neither a PodGroup nor its pods define the gang."""
+    queued: list[QueuedPods]
+
+
+def queued_pods(inputs: StartInputs, workload: AnyWorkload) -> list[QueuedPods]:
+    if isinstance(workload, Workload):
+        return _in_sets(inputs, workload.pods)
+    entries: list[QueuedPods] = []
+    after: list[QueuedPods] = []
+    for pods in workload.pod_sets:
+        after = list(entries) if pods.after_earlier else after
+        if pods.count or pods.per_node:
+            profile, nodes = _profile(inputs, pods.pod), [] if pods.per_node else None
+            entries.append(QueuedPods(pods.pod, pods.count, profile, refusal=pods.refusal, nodes=nodes, after=after))
+    return entries
+
+
+def in_queue_order(inputs: StartInputs, entries: Iterable[QueuedPods]) -> Iterator[list[QueuedPods]]:
+    """Pods that exist come first, by priority and then by age. The members of a gang group come together."""
+    config = inputs.quotas.config
+
+    def rank(queued: QueuedPods) -> tuple[bool, int, float]:
+        return not queued.existing, -priority_of(queued.pod, config), queued.pod.created or 0
+
+    def unit(queued: QueuedPods) -> object:
+        gang = _gang(inputs, queued.gang_key, [queued]) if queued.gang_key else None
+        return gang.group if gang else queued.gang_key or queued
+
+    units = grouped((unit(queued), queued) for queued in sorted(entries, key=rank)).values()
+    return iter(sorted(units, key=lambda members: not all(queued.existing for queued in members)))
+
+
+def gang_group(inputs: StartInputs, entries: list[QueuedPods]) -> dict[str, GangMembers]:
+    """The gangs that must start with these pods, by key, with all their pending pods, including other workloads'."""
+    given = grouped((queued.gang_key, queued) for queued in entries)
+    first = _gang(inputs, entries[0].gang_key, entries)
+    keys = first.group if first else (entries[0].gang_key,)
+    members = {key: given.get(key, []) for key in keys}
+    if not first or len(keys) > 1 or sum(queued.count for queued in entries) < first.min_member:
+        known = {pod.key for queued in entries for pod in queued.existing}
+        namespaces = {key.partition("/")[0] for key in keys}
+        demands = [demand.key for demand in inputs.quotas.demand if demand.pending and demand.namespace in namespaces]
+        pending = inputs.fetch(demands, "pending") if demands else ()
+        others = [pod for pod in pending if is_pending(pod) and pod.key not in known and _key(pod) in members]
+        for queued in _in_sets(inputs, others):
+            members[_key(queued.pod)].append(queued)
+    return {key: GangMembers(_gang(inputs, key, queued), queued) for key, queued in members.items()}
+
+
+def running_members(inputs: StartInputs, key: str) -> list[Pod]:
+    namespace, _, name = key.partition("/")
+    return [pod for pod in inputs.nodes.pods.in_namespaces([namespace], name) if _key(pod) == key]
+
+
+def _key(pod: Pod) -> str:
+    return f"{pod.namespace}/{gang_name(pod)}"
+
+
+def _gang(inputs: StartInputs, key: str, members: list[QueuedPods]) -> Gang | None:
+    """The first member that defines the gang decides its settings."""
+    pods = [queued.pod for queued in members] or running_members(inputs, key)
+    profile = next((queued.profile for queued in members if queued.profile), None)
+    policy = (profile or next(iter(inputs.nodes.profiles.values()))).coscheduling.default_match_policy
+    return next(filter(None, (gang_of(key, pod, inputs.pod_groups, policy) for pod in (*pods, None))), None)
+
+
+def _profile(inputs: StartInputs, pod: Pod) -> SchedulerProfile | None:
+    name = scheduler_name(pod)
+    return inputs.nodes.profiles.get(name) or (DEFAULT_PROFILE if name == DEFAULT_PROFILE.name else None)
+
+
+_PER_POD_LABELS = (
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+    "batch.kubernetes.io/job-completion-index",
+    "training.kubeflow.org/replica-index",
+)
+
+
+def _in_sets(inputs: StartInputs, pods: Iterable[Pod]) -> list[QueuedPods]:
+    """The scheduler skips a pod that is being deleted."""
+    sets = grouped((_shape(pod), pod) for pod in pods if pod.deleted is None)
+    return [QueuedPods(equal[0], len(equal), _profile(inputs, equal[0]), equal) for equal in sets.values()]
+
+
+def _shape(pod: Pod) -> bytes:
+    labels = {key: value for key, value in pod.labels.items() if key not in _PER_POD_LABELS}
+    return msgspec.json.encode(replace(pod, name="", labels=labels, created=None, unscheduled=""))
