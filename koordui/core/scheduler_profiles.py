@@ -94,7 +94,7 @@ class CoschedulingArgs(_Arguments, frozen=True):
     default_match_policy: str = "once-satisfied"
 
 
-class GpuModel(_Arguments, frozen=True):
+class VendorAndModel(_Arguments, frozen=True):
     vendor: str = ""
     model: str = ""
 
@@ -103,7 +103,7 @@ class DeviceShareArgs(_Arguments, frozen=True, cache_hash=True):
     scoring_strategy: ScoringStrategy = _least_allocated(
         "koordinator.sh/gpu-memory-ratio", "koordinator.sh/gpu-memory", "koordinator.sh/rdma", "koordinator.sh/fpga"
     )
-    gpu_share_unsupported_models: tuple[GpuModel, ...] = ()
+    gpu_share_unsupported_models: tuple[VendorAndModel, ...] = ()
 
 
 class ReservationArgs(_Arguments, frozen=True):

@@ -11,7 +11,7 @@ from koordui.core.scheduler_profiles import (
     SCHEDULER,
     SCHEDULER_LABEL,
     UNREADABLE,
-    GpuModel,
+    VendorAndModel,
     read_profiles,
     scheduler_arguments,
     scheduler_name,
@@ -53,7 +53,7 @@ def test_without_a_config_map_the_profile_is_the_charts():
     assert profile.coscheduling.enable_preemption
     assert not profile.load_aware.filter_expired_node_metrics
     assert profile.load_aware.usage_thresholds == {"cpu": 65, "memory": 95}
-    assert profile.device_share.gpu_share_unsupported_models == (GpuModel("huawei", "Ascend-310P3-300I-DUO"),)
+    assert profile.device_share.gpu_share_unsupported_models == (VendorAndModel("huawei", "Ascend-310P3-300I-DUO"),)
 
 
 def test_kube_scheduler_runs_none_of_koordinators_plugins():

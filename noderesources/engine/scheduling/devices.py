@@ -18,7 +18,7 @@ from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT, whole
 from koordui.core.resources import Quantities, Resources, format_resources, parse_resources, with_current_names
-from koordui.core.scheduler_profiles import DeviceShareArgs, GpuModel, SchedulerProfile, ScoringStrategy
+from koordui.core.scheduler_profiles import DeviceShareArgs, SchedulerProfile, ScoringStrategy, VendorAndModel
 from noderesources.engine.records import GPU_MODEL, GPU_VENDOR, PARTITION_POLICY, Device
 from noderesources.engine.scheduling import gpu_topology
 from noderesources.engine.scheduling.device_requests import (
@@ -86,7 +86,7 @@ class NodeDevices(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     cards: tuple[Card, ...] = ()
     """In the order of their types and minors."""
-    model: GpuModel = GpuModel()
+    model: VendorAndModel = VendorAndModel()
     isolation_provider: str = ""
     partitions: tuple[GpuPartition, ...] = ()
     honors_partitions: bool = False
@@ -183,7 +183,7 @@ def node_devices(device: Device | None, pods: Iterable[Pod], node: Node) -> Node
         )
         for (kind, minor), card in sorted(listed.items())
     )
-    model = GpuModel(node.labels.get(GPU_VENDOR, ""), node.labels.get(GPU_MODEL, ""))
+    model = VendorAndModel(node.labels.get(GPU_VENDOR, ""), node.labels.get(GPU_MODEL, ""))
     partitions, honors_partitions = gpu_topology.read_partitions(device.partitions), device.honors_partitions
     if partitions is None:
         is_hopper = model.vendor in ("", "nvidia") and model.model in gpu_topology.HOPPER_MODELS

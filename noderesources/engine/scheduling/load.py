@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from koordui.core import gojson
 from koordui.core.kinds import ApiStruct
-from koordui.core.nodes import Node, reservation
+from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.nodes import Node, schedulable
 from koordui.core.pods import Pod
 from koordui.core.quantity import milli, whole
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
@@ -66,6 +67,8 @@ class NodeLoad(Struct, frozen=True, gc=False, omit_defaults=True):
     updated: float | None = None
     """When the NodeMetric was last reported, in seconds since the epoch."""
     has_usage: bool = False
+    measured_only: bool = False
+    """Before v1.6, the filter uses no estimates, and refuses a node whose usage reaches a threshold."""
     profiles: tuple[ProfileLoad, ...] = ()
     """Those that run the plug-in."""
     assumed: Usage = _NOTHING
@@ -130,22 +133,28 @@ def _estimated(resource: str, request: int, limit: int, percent: int) -> int:
 
 
 def node_load(
-    node: Node, pods: Iterable[Pod], metric: NodeMetric | None, profiles: Mapping[str, SchedulerProfile], now: float
+    node: Node,
+    pods: Iterable[Pod],
+    metric: NodeMetric | None,
+    profiles: Mapping[str, SchedulerProfile],
+    now: float,
+    release: tuple[int, ...] = KoordinatorConfig().release,
 ) -> NodeLoad | None:
     """`pods` are bound to the node and unfinished. None without a NodeMetric: the plug-in then lets any pod by."""
     if metric is None:
         return None
-    reserved = reservation(node)
-    trimmed = cpu_and_memory(reserved.resources) if reserved.apply_policy in ("", "Default") else _NOTHING
-    allocatable = dict(zip(_NAMES, _excess(cpu_and_memory(node.allocatable), trimmed), strict=True))
-    pods = list(pods)
-    seen = tuple(
-        _profile_load(node, pods, metric, profile, now)
-        for profile in profiles.values()
-        if profile.enabled("filter", PLUGIN) or profile.weight(PLUGIN)
+    pods, measured_only = list(pods), release < (1, 6)
+    return NodeLoad(
+        allocatable=_usage(cpu_and_memory(schedulable(node) | raw_allocatable(node))),
+        updated=metric.updated,
+        has_usage=metric.node_usage is not None,
+        measured_only=measured_only,
+        profiles=tuple(
+            _profile_load(node, pods, metric, profile, now, measured_only)
+            for profile in profiles.values()
+            if profile.enabled("filter", PLUGIN) or profile.weight(PLUGIN)
+        ),
     )
-    before_amplification = _usage(cpu_and_memory(allocatable | raw_allocatable(node)))
-    return NodeLoad(before_amplification, metric.updated, metric.node_usage is not None, seen)
 
 
 class _CustomAggregatedUsage(ApiStruct):
@@ -171,54 +180,71 @@ def _percents(thresholds: Mapping[str, int]) -> Percents:
     return thresholds.get("cpu", 0), thresholds.get("memory", 0)
 
 
-def _profile_load(
-    node: Node, pods: list[Pod], metric: NodeMetric, profile: SchedulerProfile, now: float
-) -> ProfileLoad:
-    args = profile.load_aware
-    all_estimated = unreported = _NOTHING
-    prod_usage = _usage(metric.system_usage) if args.prod_usage_include_sys else _NOTHING
+class _PodSums(Struct):
+    estimated: Usage = _NOTHING
+    unreported: Usage = _NOTHING
+    """What the pods are expected to use beyond what the NodeMetric shows."""
+    prod: Usage = _NOTHING
+    """The usage of prod pods, with what is unreported of it."""
+    prod_measured: Usage = _NOTHING
+
+
+def _sum_pods(pods: list[Pod], metric: NodeMetric, profile: SchedulerProfile, now: float) -> _PodSums:
+    sums = _PodSums()
     for pod in pods:
         expected, key = estimate(pod, profile), pod.key
         report = None if key in metric.unmeasured else metric.pods.get(key)
         measured = _usage(report.amounts) if report else _NOTHING
-        excess = _NOTHING if report and _is_settled(pod, metric, args, now) else _excess(expected.usage, measured)
-        all_estimated, unreported = _add(all_estimated, expected.usage), _add(unreported, excess)
+        is_settled = report and _is_settled(pod, metric, profile.load_aware, now)
+        excess = _NOTHING if is_settled else _excess(expected.usage, measured)
+        sums.estimated, sums.unreported = _add(sums.estimated, expected.usage), _add(sums.unreported, excess)
         if expected.prod:
-            prod_usage = _add(
-                prod_usage, _add(measured, excess) if report and report.priority == PROD else expected.usage
-            )
+            reported_as_prod = report and report.priority == PROD
+            sums.prod = _add(sums.prod, _add(measured, excess) if reported_as_prod else expected.usage)
+            sums.prod_measured = _add(sums.prod_measured, measured)
+    return sums
 
-    def usage(aggregation: str = "", duration: str = "") -> Usage:
-        reported = _reported_usage(metric, aggregation, duration)
-        return all_estimated if reported is None else _add(_usage(reported), unreported)
 
+def _profile_load(
+    node: Node, pods: list[Pod], metric: NodeMetric, profile: SchedulerProfile, now: float, measured_only: bool
+) -> ProfileLoad:
+    args, sums = profile.load_aware, _sum_pods(pods, metric, profile, now)
     custom = _custom_thresholds(node.annotations.get(CUSTOM_THRESHOLDS))
-    thresholds, filtered_usage = custom.usage_thresholds or args.usage_thresholds, usage()
-    choices: tuple[_CustomAggregatedUsage | AggregatedArgs, ...] = (custom.aggregated_usage, args.aggregated)
+    thresholds, aggregation, duration = custom.usage_thresholds or args.usage_thresholds, "", ""
+    choices: tuple[_CustomAggregatedUsage | AggregatedArgs, ...] = (args.aggregated, custom.aggregated_usage)
     for aggregated in choices:
         if aggregated.usage_thresholds and aggregated.usage_aggregation_type:
             thresholds = aggregated.usage_thresholds
-            filtered_usage = usage(aggregated.usage_aggregation_type, aggregated.usage_aggregated_duration)
-            break
+            aggregation, duration = aggregated.usage_aggregation_type, aggregated.usage_aggregated_duration
+
+    def estimated_usage(aggregation: str, duration: str) -> Usage:
+        reported = _reported_usage(metric, aggregation, duration)
+        if reported is None and not gojson.parse_duration(duration):
+            reported = _reported_usage(metric)
+        return sums.estimated if reported is None else _add(reported, sums.unreported)
+
+    if measured_only:
+        usage, prod_usage = _reported_usage(metric, aggregation, duration) or _NOTHING, sums.prod_measured
+    else:
+        usage = estimated_usage(aggregation, duration)
+        prod_usage = _add(sums.prod, _usage(metric.system_usage)) if args.prod_usage_include_sys else sums.prod
     return ProfileLoad(
         profile=profile.name,
         thresholds=_percents(thresholds),
-        usage=filtered_usage,
+        usage=usage,
         prod_thresholds=_percents(custom.prod_usage_thresholds or args.prod_usage_thresholds),
         prod_usage=prod_usage,
-        scored_usage=usage(args.aggregated.score_aggregation_type, args.aggregated.score_aggregated_duration),
+        scored_usage=estimated_usage(args.aggregated.score_aggregation_type, args.aggregated.score_aggregated_duration),
     )
 
 
-def _reported_usage(metric: NodeMetric, aggregation: str, duration: str) -> CpuAndMemory | None:
-    """Without a duration, this is the longest one that koordlet reports, or else the latest usage."""
-    latest = cpu_and_memory(metric.node_usage or {})
+def _reported_usage(metric: NodeMetric, aggregation: str = "", duration: str = "") -> Usage | None:
+    """The latest usage, or a statistic if koordlet reports it. Without a duration, that is for the longest period."""
     if not aggregation:
-        return latest
+        return _usage(cpu_and_memory(metric.node_usage or {}))
     by_seconds = {entry.seconds: entry.amounts for entry in metric.aggregated if entry.type == aggregation}
-    if nanoseconds := gojson.parse_duration(duration):
-        return by_seconds.get(nanoseconds / 1e9)
-    return by_seconds[max(by_seconds)] if by_seconds else latest
+    seconds = (gojson.parse_duration(duration) or 0) / 1e9 or max(by_seconds, default=0)
+    return _usage(by_seconds[seconds]) if seconds in by_seconds else None
 
 
 def _is_settled(pod: Pod, metric: NodeMetric, args: LoadAwareArgs, now: float) -> bool:
@@ -260,8 +286,9 @@ def exceeded_thresholds(
     exceeded: tuple[str, ...] = ()
     for index in (0, 1):
         size, threshold = load.allocatable[index], thresholds[index]
+        used = usage[index] if load.measured_only else usage[index] + assumed[index] + pod.usage[index]
         # The scheduler rounds the usage to a whole percent before it compares.
-        if threshold and size and (usage[index] + assumed[index] + pod.usage[index]) / size * 100 >= threshold + 0.5:
+        if threshold and size and used / size * 100 >= threshold + (-0.5 if load.measured_only else 0.5):
             exceeded += (_NAMES[index],)
     return exceeded
 

@@ -53,11 +53,11 @@ def report(cpu, memory=0, age=10, pods=None, p95=None, priority="koord-prod"):
     return replace(metric, updated=NOW - age)
 
 
-def loaded(metric, pods=(), under=CHART, annotations=None):
+def loaded(metric, pods=(), under=CHART, annotations=None, release=(1, 8)):
     """A node with 100 cores and 100 GiB."""
     texts = {key: json.dumps(value) for key, value in (annotations or {}).items()}
     node = Node("n", annotations=texts, allocatable=parse_resources({"cpu": 100, "memory": "100Gi"}))
-    return node_load(node, pods, metric, {under.name: under}, NOW)
+    return node_load(node, pods, metric, {under.name: under}, NOW, release)
 
 
 def exceeded(metric, new=TEN_CORES, under=CHART, **options):
@@ -90,6 +90,16 @@ def test_a_pods_own_factors_count_only_if_the_profile_allows_them_and_never_pass
 def test_the_usage_with_the_pod_is_rounded_to_a_percent_and_may_equal_the_threshold():
     assert (exceeded(report("56999m")), exceeded(report(57))) == ((), ("cpu",))
     assert exceeded(report(90, "96Gi")) == ("cpu", "memory")
+
+
+def test_before_v1_6_only_measured_usage_counts_and_must_stay_below_the_threshold():
+    unmeasured = [pod("old", {"cpu": 40})]
+    assert exceeded(report("64499m"), pods=unmeasured, release=(1, 5)) == ()
+    assert exceeded(report("64500m"), release=(1, 5)) == ("cpu",)
+    assert exceeded(report(90), under=profile(aggregated=P95), release=(1, 5)) == ()
+    under = profile(prodUsageThresholds={"cpu": 30})
+    outcomes = [exceeded(report(90, pods={"old": n}), under=under, pods=unmeasured, release=(1, 5)) for n in (29, 30)]
+    assert outcomes == [(), ("cpu",)]
 
 
 def test_nothing_is_refused_without_usage_or_the_plugin_and_a_daemon_set_never_is():
