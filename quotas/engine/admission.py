@@ -93,11 +93,16 @@ def admit_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> PodAdmissio
 
 def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1, *, new: bool = False) -> QuotaCharge:
     """The pods must share a namespace and a quota label."""
-    placement = state.tree.place(demand_key(pods[0]))
+    return charge_of_sets(state, [(pod, replicas) for pod in pods], new=new)
+
+
+def charge_of_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], *, new: bool = False) -> QuotaCharge:
+    """Each pod comes with its number of replicas. They must all be charged to the same quota."""
+    placement = state.tree.place(demand_key(pod_sets[0][0]))
     counted = state.counted(placement.quota) if placement.quota else {}
     together: Resources = {}
     non_preemptible: Resources | None = None
-    for pod in pods:
+    for pod, replicas in pod_sets:
         request = {name: amount * replicas for name, amount in mask(request_of(pod, state.config), counted).items()}
         add_to(together, request)
         if not pod.preemptible:

@@ -1,29 +1,34 @@
 """Explains why pods wait: which setting limits them, and which change would let them start."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from heapq import nlargest
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
-from koordui.core.quantity import format_quantity
 from koordui.core.resources import total
-from koordui.core.units import format_scaled, humanize
+from koordui.core.units import humanize
 from quotas.engine.admission import (
     PodAdmission,
     QuotaCharge,
     Shortfall,
     charge_for,
+    charge_of_sets,
     check_charge,
     lineage_statuses,
     shortfalls,
 )
 from quotas.engine.amounts import format_amounts
+from quotas.engine.demand import demand_key
 from quotas.engine.derivation import QuotaAmount
 from quotas.engine.records import BUILT_IN, SYSTEM
 from quotas.engine.status import QuotaStatus, SchedulerState
-from quotas.engine.suggestions import MAX_DEPTH, Adjustment, Suggestion, suggest
+from quotas.engine.suggestions import MAX_DEPTH, Suggestion, instructions, suggest
 
 Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
 """The kind of setting that is the limit."""
@@ -65,12 +70,72 @@ def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> Explanati
     return _explain(state, charge_for(state, [pod], replicas, new=True), [pod], replicas, search=True)
 
 
+def explain_planned(before: SchedulerState, state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]]) -> Explanation:
+    """Explains pods that do not exist yet, each with its number of replicas. `state` counts them, and `before` not.
+
+    If they are in several quotas, `admission` is that of the first quota that refuses its pods.
+    """
+    by_quota = grouped((state.tree.place(demand_key(pod)).quota, (pod, count)) for pod, count in pod_sets)
+    parts = [_explain_sets(state, own_sets) for own_sets in by_quota.values()]
+    main = next((part for part in parts if not part.admission.admitted), parts[0])
+    count, fitting = sum(part.pods for part in parts), sum(part.fitting for part in parts)
+    summary = _summary(main.admission, count, fitting)
+    if _runtime_rises(before, state, main.admission):
+        summary += " The runtime here counts the new pods' own request, so it is higher than the present one."
+    return Explanation(main.admission, count, fitting, summary, [cause for part in parts for cause in part.causes])
+
+
+def _runtime_rises(before: SchedulerState, state: SchedulerState, admission: PodAdmission) -> bool:
+    """Whether the answer quotes a runtime that is higher than the one on the quota's page."""
+    return any(
+        short.limit > before.statuses[short.quota].runtime.get(short.resource, short.limit)
+        for short in admission.shortfalls
+        if short.check == "runtime" and short.quota == admission.quota
+    )
+
+
+def _explain_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]]) -> Explanation:
+    charge, count = charge_of_sets(state, pod_sets), sum(replicas for _, replicas in pod_sets)
+    lineage = lineage_statuses(state, charge)
+    admission = check_charge(state, charge, lineage)
+    fitting = count if admission.admitted else 0
+    if admission.shortfalls:
+        fitting = _fitting(state, pod_sets, lineage)
+    causes = [_cause(state, lineage, shortfall) for shortfall in admission.shortfalls]
+    return Explanation(admission, count, fitting, _summary(admission, count, fitting), causes)
+
+
+def _summary(admission: PodAdmission, count: int, fitting: int) -> str:
+    if admission.admitted or count <= 1:
+        return admission.reason
+    return f"{fitting:,} of {count:,} pods would fit. {admission.reason}"
+
+
+def _fitting(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], lineage: list[QuotaStatus]) -> int:
+    """How many of the pods the quota admits, one after another."""
+    count, admitted = 0, charge_of_sets(state, [(pod_sets[0][0], 0)])
+    admitted = replace(admitted, request={}, non_preemptible=None)
+
+    def with_more(pod: Pod, replicas: int) -> QuotaCharge:
+        more = charge_for(state, [pod], replicas)
+        non_preemptible = total((admitted.non_preemptible or {}, more.non_preemptible or {})) or None
+        return replace(admitted, request=total((admitted.request, more.request)), non_preemptible=non_preemptible)
+
+    def refuses(pod: Pod, replicas: int) -> bool:
+        return bool(shortfalls(state, with_more(pod, replicas), lineage))
+
+    for pod, replicas in pod_sets:
+        if taken := bisect_left(range(1, replicas + 1), True, key=partial(refuses, pod)):
+            count, admitted = count + taken, with_more(pod, taken)
+    return count
+
+
 def _explain(state: SchedulerState, charge: QuotaCharge, pods: Sequence[Pod], count: int, search: bool) -> Explanation:
     lineage = lineage_statuses(state, charge)
     admission = check_charge(state, charge, lineage)
     reason, found = admission.reason, admission.shortfalls
     if admission.admitted:
-        return Explanation(admission, count, count, reason if charge.new else f"{reason} {_other_obstacle(pods)}")
+        return Explanation(admission, count, count, reason)
     fitting = 0
     if found:
         fitting = _fitting_replicas(found, count) if charge.new else _fitting_pods(state, pods, lineage)
@@ -98,12 +163,6 @@ def _fitting_pods(state: SchedulerState, pods: Sequence[Pod], lineage: list[Quot
     return count
 
 
-def _other_obstacle(pods: Sequence[Pod]) -> str:
-    if any(pod.gated for pod in pods):
-        return "Quota is not what blocks it: a scheduling gate holds it back."
-    return "Quota is not what blocks it: check node capacity, affinity, taints and the scheduler's own message."
-
-
 def _cause(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Shortfall) -> Cause:
     name, resource = shortfall.quota, shortfall.resource
     if shortfall.check in ("min", "budget"):
@@ -113,6 +172,9 @@ def _cause(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Shortfa
             return Cause(shortfall, "min", name, message)
         return Cause(shortfall, "budget", name, f"{name} would use {need} of {resource}, but its budget is {limit}.")
     available = max(state.top_pool(name).available.get(resource, 0), 0) if shortfall.check == "runtime" else 0
+    if shortfall.check == "runtime" and not state.total:
+        message = f"There are no nodes, so koordui cannot tell how much {resource} {name} can borrow."
+        return exceeded_max(lineage, shortfall) or Cause(shortfall, "cluster", "", message)
     if shortfall.check == "runtime" and shortfall.need > available:
         need, limit = format_amounts(resource, shortfall.need, available)
         message = f"{name} would use {need} of {resource}, but the cluster has only {limit} for all quotas."
@@ -168,7 +230,7 @@ def _share_of(status: QuotaStatus, resource: str) -> int:
 
 def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[QuotaStatus]) -> str:
     if suggestion:
-        return " ".join(map(_instruction, suggestion.adjustments))
+        return instructions(suggestion)
     if not causes:
         return "Move the quota under a parent that exists and is not one of its descendants."
     if any(cause.binding == "budget" for cause in causes):
@@ -183,16 +245,3 @@ def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[Qu
         "koordui found no quota change that admits these pods. It does not take min that non-preemptible pods use, "
         "or edit a quota that an ElasticQuotaProfile manages. Request less, or add nodes."
     )
-
-
-def _instruction(adjustment: Adjustment) -> str:
-    verb = "Lower" if adjustment.after < (adjustment.before or 0) else "Raise"
-    setting = f"{adjustment.resource} {adjustment.field.replace('_', ' ')}"
-    # The value must be exact, so that it can be typed in. A number of cores is both exact and readable.
-    in_cores = adjustment.resource == "cpu" and adjustment.field != "shared_weight"
-    value = (
-        format_scaled(adjustment.after, "cpu", 3)
-        if in_cores
-        else format_quantity(adjustment.after, adjustment.resource)
-    )
-    return f"{verb} the {setting} of {adjustment.quota} to {value}."

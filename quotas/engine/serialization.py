@@ -7,8 +7,11 @@ from koordui.core.resources import format_fields, format_resources
 from quotas.engine.admission import PodAdmission
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation
+from quotas.engine.start.advice import Advice
+from quotas.engine.start.answer import WorkloadAnswer
+from quotas.engine.start.serialization import start_json
 from quotas.engine.status import QuotaStatus
-from quotas.engine.suggestions import Adjustment
+from quotas.engine.suggestions import Adjustment, Suggestion
 
 Json = dict[str, Any]
 
@@ -24,7 +27,6 @@ def admission_json(admission: PodAdmission, budget: PodAdmission | None) -> Json
 
 
 def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> Json:
-    suggestion = explanation.suggestion
     return {
         **admission_json(explanation.admission, budget),
         "reason": explanation.summary,
@@ -32,8 +34,30 @@ def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> J
         "fitting": explanation.fitting,
         "causes": [_cause_json(cause) for cause in explanation.causes],
         "remedy": explanation.remedy,
-        "suggestion": [_adjustment_json(adjustment) for adjustment in suggestion.adjustments] if suggestion else [],
+        "suggestion": _suggestion_json(explanation.suggestion),
     }
+
+
+def answer_json(answer: WorkloadAnswer, budget: PodAdmission | None) -> Json:
+    return {
+        **explanation_json(answer.explanation, budget),
+        "start": start_json(answer.start),
+        "advice": [_advice_json(advice) for advice in answer.advice],
+    }
+
+
+def _advice_json(advice: Advice) -> Json:
+    return {
+        **{name: getattr(advice, name) for name in ("code", "message", "starts", "takes_guarantee", "yaml")},
+        "suggestion": _suggestion_json(advice.suggestion),
+        "pods": list(advice.pods),
+        "nodes": list(advice.nodes),
+        "requests": format_resources(advice.requests),
+    }
+
+
+def _suggestion_json(suggestion: Suggestion | None) -> list[Json]:
+    return [_adjustment_json(adjustment) for adjustment in suggestion.adjustments] if suggestion else []
 
 
 def derivation_json(derivation: dict[str, list[RuntimeShare]]) -> Json:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from koordui.core.quantity import format_quantity, step_of
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
-from koordui.core.units import whole_unit
+from koordui.core.units import format_scaled, whole_unit
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
 from quotas.engine.shares import scale_mins
@@ -42,6 +42,10 @@ class Adjustment(Struct, frozen=True):
     before: int | None
     after: int
 
+    @property
+    def lowers(self) -> bool:
+        return self.after < (self.before or 0)
+
 
 class Suggestion(Struct, frozen=True):
     specs: dict[str, Spec]
@@ -49,6 +53,33 @@ class Suggestion(Struct, frozen=True):
     adjustments: list[Adjustment]
     takes_guarantee: bool = False
     """Whether it lowers another quota's min, or promises so much that the scheduler scales the other mins down."""
+
+    def followed_by(self, later: "Suggestion") -> "Suggestion":
+        """One change that makes both. `later` must start from the quotas as this one leaves them."""
+        merged = {(one.quota, one.field, one.resource): one for one in self.adjustments}
+        for one in later.adjustments:
+            key = one.quota, one.field, one.resource
+            merged[key] = replace(one, before=merged.get(key, one).before)
+        return Suggestion(
+            self.specs | later.specs, list(merged.values()), self.takes_guarantee or later.takes_guarantee
+        )
+
+
+def instructions(suggestion: Suggestion) -> str:
+    return " ".join(map(_instruction, suggestion.adjustments))
+
+
+def _instruction(adjustment: Adjustment) -> str:
+    verb = "Lower" if adjustment.lowers else "Raise"
+    setting = f"{adjustment.resource} {adjustment.field.replace('_', ' ')}"
+    # The value must be exact, so that it can be typed in. A number of cores is both exact and readable.
+    in_cores = adjustment.resource == "cpu" and adjustment.field != "shared_weight"
+    value = (
+        format_scaled(adjustment.after, "cpu", 3)
+        if in_cores
+        else format_quantity(adjustment.after, adjustment.resource)
+    )
+    return f"{verb} the {setting} of {adjustment.quota} to {value}."
 
 
 def suggest(

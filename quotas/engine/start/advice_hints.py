@@ -1,0 +1,121 @@
+"""What is worth saying when there is nothing to fix, or no fix that the engine can confirm."""
+
+from collections.abc import Iterator
+
+from koordui.core.pods import node_request_of
+from koordui.core.problems import WHOLE_CLUSTER
+from koordui.core.resources import max_resources
+from quotas.engine.amounts import format_amounts
+from quotas.engine.records import SYSTEM
+from quotas.engine.start.advice import Advice
+from quotas.engine.start.advice_trials import Wait
+from quotas.engine.suggestions import MAX_DEPTH
+
+_QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")
+_NODE_HINTS = {
+    "load": "Wait until the nodes are less busy, or raise the usage thresholds of LoadAwareScheduling.",
+    "reserved": "Wait until a Reservation ends, or ask whoever made it to let these pods use it.",
+}
+_NO_ROOM = "Wait for running pods to end, or add nodes."
+
+
+def retry_hint(wait: Wait) -> Iterator[Advice]:
+    """For pods that exist and would start now.
+
+    A refused pod goes back to the queue on an event that the refusing plug-in has registered, after a backoff of at
+    most 10 s. Failing that, it goes back after five minutes, which the scheduler checks every 30 s.
+    """
+    if wait.planned or not wait.start.pods:
+        return
+    count, refusals = wait.start.pods, [pod.unscheduled for queued in wait.queued for pod in queued.existing]
+    fit = "The pod fits" if wait.start.count == 1 else "1 pod fits" if count == 1 else f"{count:,} pods fit"
+    latest = "and otherwise within about five minutes."
+    if not any(refusals):
+        message = (
+            f"{fit} now, and the scheduler has not reported an attempt yet. That normally takes a few seconds. "
+            "If nothing happens, check that the scheduler is running."
+        )
+    elif any(words in refusal for refusal in refusals for words in _QUOTA_REFUSALS):
+        message = (
+            f"{fit} now, although the quota was too small at the scheduler's last attempt. The scheduler will try "
+            f"again shortly: within seconds when a quota changes or a pod is deleted, {latest}"
+        )
+    else:
+        message = (
+            f"{fit} now, although the scheduler's last attempt failed. The scheduler will try again shortly: within "
+            f"seconds when a node changes or a pod is deleted, {latest}"
+        )
+    yield Advice("retry", message)
+
+
+def never_fits_hint(wait: Wait) -> Iterator[Advice]:
+    if not (wait.start.diagnosis and wait.start.diagnosis.never_fits):
+        return
+    message = f"{'This pod' if wait.start.count == 1 else 'Such a pod'} can never fit"
+    if wait.visible is None and (sizes := list(_too_large(wait))):
+        message += f". It requests {'; and '.join(sizes)}. Split the work into smaller pods, or add a larger node."
+        yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
+    else:
+        message += ", because it is too large for every node that it may use. Split the work into smaller pods."
+        yield Advice("never_fits", message)
+
+
+def _too_large(wait: Wait) -> Iterator[str]:
+    infos = wait.scenario.inputs.nodes.infos
+    for pod in (pod for pod, fitting in wait.shapes if not fitting):
+        request, largest = node_request_of(pod, wait.state.config), dict[str, int]()
+        for name in wait.simulation.eligible_nodes(pod):
+            largest = max_resources(largest, infos[name].node.allocatable)
+        short = [name for name, amount in request.items() if amount > largest.get(name, amount)]
+        for name in short:
+            asked, most = format_amounts(name, request[name], largest[name])
+            yield f"{asked} of {name}, but the nodes that it may use have at most {most}"
+        if short:
+            return
+
+
+def no_fix_hint(wait: Wait) -> Iterator[Advice]:
+    """What is left to do if no fix was found."""
+    start, quota = wait.start, wait.blocker("quota")
+    if not wait.scenario.inputs.nodes.infos and not start.refused and wait.visible is None:
+        message = (
+            "There are no nodes, so koordui cannot tell how much a quota can borrow, or whether the pods have room. "
+            "If you are evaluating files, add the cluster's nodes to them."
+        )
+        yield Advice("no_nodes", message, mentions=(WHOLE_CLUSTER,))
+    elif start.diagnosis and start.diagnosis.never_fits:
+        return
+    elif wait.blocker("borrowed"):
+        message = (
+            "Other quotas hold what this one is guaranteed. Wait for their pods to end, or ask someone with a role "
+            "on the whole cluster to take it back."
+        )
+        yield Advice("wait_for_borrowers", message)
+    elif start.diagnosis:
+        codes = [blocker.code for blocker in start.blockers if blocker.nodes]
+        if codes and codes[0] in ("resources", "devices", *_NODE_HINTS):
+            lead = "No quota change starts more pods, because no node has room for them. " if quota else ""
+            yield Advice("no_room", lead + _NODE_HINTS.get(codes[0], _NO_ROOM))
+    elif quota:
+        yield Advice("no_quota_fix", _why_no_quota_fix(wait, quota.mentions[0]))
+    elif start.cause == "gang" and not start.pods and all(queued.gang_key for queued in wait.queued):
+        yield Advice("complete_gang", "Check that all the pods of the gang, and of its gang group, have been created.")
+
+
+def _why_no_quota_fix(wait: Wait, name: str) -> str:
+    tree = wait.state.tree
+    if wait.visible is not None:
+        return (
+            "No change within your subtree was found that starts more pods. Request less, propose a higher limit, or "
+            "ask someone with a role on the whole cluster."
+        )
+    if name in tree.detached:
+        return "Move the quota under a parent that exists and is not one of its descendants."
+    if name == SYSTEM:
+        return f"{SYSTEM} cannot be edited. Request less, or use another quota."
+    if tree.depths.get(name, 0) > MAX_DEPTH:
+        return f"koordui does not suggest changes for quotas that are more than {MAX_DEPTH} levels deep."
+    return (
+        "koordui found no quota change that starts more pods and leaves the other quotas their guarantees. "
+        "Wait for running pods to end, request less, or add nodes."
+    )

@@ -1,0 +1,274 @@
+"""Fixes for pods that wait for quota: a quota change, or the removal of other quotas' pods that are in the way."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from koordui.core.grouping import grouped
+from koordui.core.pods import Pod, request_of
+from koordui.core.problems import WHOLE_CLUSTER, Invalid
+from koordui.core.units import UNLIMITED, humanize
+from koordui.core.wording import counted, listed
+from quotas.engine import revoking
+from quotas.engine.admission import QuotaCharge, Shortfall, charge_of_sets, lineage_statuses, shortfalls
+from quotas.engine.conditions import overuse
+from quotas.engine.demand import Demand, demand_key, is_pending
+from quotas.engine.plan import plan_change
+from quotas.engine.records import Quota, quota_from
+from quotas.engine.start.advice import Advice
+from quotas.engine.start.advice_trials import Fix, Wait
+from quotas.engine.start.scheduler import start_all
+from quotas.engine.status import SchedulerState, with_changes
+from quotas.engine.suggestions import Suggestion, instructions, suggest
+from quotas.engine.webhook import PodLocations
+from quotas.engine.workloads import Workload, group_pods
+
+_MAX_SIZES = 5
+"""For how many different numbers of pods a suggestion is sought, if there is none for all that have room."""
+_MAX_SUSPECT_KEYS = 20
+_MAX_SUSPECTS = 6
+
+
+def change_quotas(wait: Wait, may_take: bool = False) -> Iterator[Fix]:
+    """A quota change, sized for the pods that the nodes have room for."""
+    start = wait.start
+    if not wait.blocker("quota") or (start.diagnosis and start.diagnosis.never_fits):
+        return
+    own = {wait.quota_of(queued.pod) for queued in wait.queued}
+    earlier = [
+        other
+        for other in wait.contested.ahead
+        if isinstance(other, Workload) and other.pods and wait.quota_of(other.pods[0]) in own
+        if other is not wait.scenario.workload
+    ]
+    # Usually the nodes have room for all the pods, and then one trial is enough.
+    if not earlier and not start.diagnosis and (fix := _quota_fix(wait, wait.state, start.count, may_take)):
+        tried = wait.trials.run(fix.after)
+        state, room = wait.state, tried.pods
+        if room == start.count:
+            yield fix._replace(start=tried)
+            return
+    else:
+        state, room = _without_limits(wait, earlier)
+    low, size, best = start.pods, room, None
+    for _ in range(_MAX_SIZES):
+        if size <= low:
+            break
+        if fix := _quota_fix(wait, state, size, may_take):
+            low, best = size, fix
+        else:
+            room = size - 1
+        size = (low + room + 1) // 2
+    if best:
+        yield best
+
+
+def _without_limits(wait: Wait, earlier: list[Workload]) -> tuple[SchedulerState, int]:
+    """What happens if the workload's quotas set no limit: the usage once `earlier` has started, and its own starts."""
+    scenario, state = wait.scenario, wait.scenario.inputs.quotas
+    unlimited: dict[str, Quota] = {}
+    for name in filter(None, (wait.quota_of(queued.pod) for queued in wait.queued)):
+        limits = dict.fromkeys(state.tree.quotas[name].max, UNLIMITED)
+        unlimited[name] = replace(state.tree.quotas[name], min=limits, max=limits)
+    config = replace(state.config, enable_runtime_quota=False, enable_check_parent_quota=False)
+    inputs = replace(scenario.inputs, quotas=with_changes(replace(state, config=config), unlimited))
+    if not earlier:
+        return wait.state, wait.trials.run(replace(scenario, inputs=inputs)).pods
+    queue = [other for other in wait.contested.ahead if not any(other is one for one in wait.competitors)]
+    queue = [other for other in wait.contested.ahead if any(other is one for one in (*queue, *earlier))]
+    if not any(other is scenario.workload for other in queue):
+        queue.append(scenario.workload)
+    starts = {id(other): start.pods for other, start in zip(queue, start_all(inputs, queue), strict=True)}
+    started = (pod for other in earlier for pod in other.pods[: starts[id(other)]] if wait.is_earlier(pod))
+    return with_changes(wait.state, {}, [_as_used(pod, state) for pod in started]), starts[id(scenario.workload)]
+
+
+def _as_used(pod: Pod, state: SchedulerState) -> Demand:
+    """What a pending pod adds to its quota when it gets a node."""
+    request = request_of(pod, state.config)
+    return Demand(*demand_key(pod), used=request, non_preemptible_used={} if pod.preemptible else request)
+
+
+def _charges(wait: Wait, state: SchedulerState, count: int) -> Iterator[QuotaCharge]:
+    """What the first `count` pods request of each quota that limits them."""
+    sets = []
+    for queued in wait.queued:
+        if (taken := min(queued.count, count)) and queued.uses("ElasticQuota") and wait.quota_of(queued.pod):
+            sets.append((wait.quota_of(queued.pod), (queued.pod, taken)))
+        count -= taken
+    return (charge_of_sets(state, pod_sets) for pod_sets in grouped(sets).values())
+
+
+def _shortfalls(state: SchedulerState, charge: QuotaCharge) -> list[Shortfall]:
+    return shortfalls(state, charge, lineage_statuses(state, charge))
+
+
+def _quota_fix(wait: Wait, state: SchedulerState, count: int, may_take: bool) -> Fix | None:
+    tree, editable = state.tree, None
+    if wait.visible is not None:
+        # What the top of a subtree gets depends on its siblings, which are hidden.
+        editable = {name for name in wait.visible if tree.parents.get(name) in wait.visible}
+    suggestion, edits = Suggestion({}, []), dict[str, Quota]()
+    for charge in _charges(wait, state, count):
+        if found := _shortfalls(state, charge):
+            if (more := suggest(state, charge, found, may_take=may_take, editable=editable)) is None:
+                return None
+            suggestion = suggestion.followed_by(more)
+            edits = {
+                name: quota_from(name, spec, tree.quotas[name].observed) for name, spec in suggestion.specs.items()
+            }
+            state = with_changes(state, edits)
+    if not edits or not _passes_validation(wait.state, suggestion):
+        return None
+    sentences = [instructions(suggestion), *_side_effects(wait, state, suggestion)]
+    mentions = (WHOLE_CLUSTER,) if wait.visible is None and len(sentences) > 1 else tuple(edits)
+    advice = Advice(
+        "change_quota",
+        " ".join(sentences),
+        suggestion=suggestion,
+        takes_guarantee=suggestion.takes_guarantee,
+        mentions=mentions,
+    )
+    return Fix(advice, wait.contested.with_quotas(edits))
+
+
+def _passes_validation(state: SchedulerState, suggestion: Suggestion) -> bool:
+    """Where pods are matters only to a change that deletes a quota or makes it a parent."""
+    try:
+        plan_change(state.tree.quotas.values(), suggestion.specs, PodLocations(), state.config)
+    except Invalid:
+        return False
+    return True
+
+
+def _side_effects(wait: Wait, after: SchedulerState, suggestion: Suggestion) -> Iterator[str]:
+    before = wait.state
+    if suggestion.takes_guarantee and not any(adjustment.lowers for adjustment in suggestion.adjustments):
+        yield "The mins then add up to more than the cluster has, so the scheduler scales the other quotas' mins down."
+    squeezed = [
+        name
+        for name, status in after.statuses.items()
+        if status.runtime != before.statuses[name].runtime and name not in after.tree.children and wait.sees(name)
+        if overuse(after, status).keys() - overuse(before, before.statuses[name]).keys()
+    ]
+    if squeezed:
+        pods = "the scheduler evicts some of those pods" if after.config.revoking else "those pods keep running"
+        yield f"That leaves {listed(squeezed)} with less runtime than is in use there, and {pods}."
+
+
+def delete_hopeless_pods(wait: Wait) -> Iterator[Fix]:
+    """A pending pod counts in its quota's request even if it can never run, and so takes runtime from other quotas."""
+    if not wait.blocker("quota"):
+        return
+    charges = list(_charges(wait, wait.state, wait.start.count))
+    short = {
+        found.resource for charge in charges for found in _shortfalls(wait.state, charge) if found.check == "runtime"
+    }
+
+    def missing(state: SchedulerState) -> int:
+        return sum(found.missing for charge in charges for found in _shortfalls(state, charge))
+
+    hopeless: list[Workload] = []
+    remaining = wait.scenario
+    least = missing(wait.state)
+    for suspect in _suspects(wait, short):
+        if not _can_never_run(wait, suspect.pods[0]):
+            continue
+        candidate = remaining.without(suspect.pods)
+        if (left := missing(Wait(candidate, wait.start, wait.visible, wait.trials).state)) < least:
+            hopeless, remaining, least = [*hopeless, suspect], candidate, left
+        elif not hopeless or least:
+            # One such pod can hide the effect of another in the same quota.
+            hopeless, remaining = [*hopeless, suspect], candidate
+        if not least:
+            break
+    if least < missing(wait.state):
+        pods = [pod for suspect in hopeless for pod in suspect.pods]
+        yield Fix(_deletion_advice(wait, pods, short), wait.contested.without(pods))
+
+
+def _suspects(wait: Wait, resources: set[str]) -> list[Workload]:
+    """The pending pods of other quotas that request the most of these resources, in sets of equal requests."""
+    state, own = wait.scenario.inputs.quotas, {wait.quota_of(queued.pod) for queued in wait.queued}
+    if not resources:
+        return []
+
+    def size(amounts: Iterable[tuple[str, int]]) -> float:
+        return sum(amount / max(state.total.get(name, 0), 1) for name, amount in amounts if name in resources)
+
+    def per_pod(sums: Demand) -> float:
+        return (size(sums.request.items()) - size(sums.used.items())) / sums.pending
+
+    def is_rival(quota: str | None) -> bool:
+        return quota is not None and quota not in own and _shares_a_visible_parent(wait, quota)
+
+    waiting = [sums for sums in state.demand if sums.pending and per_pod(sums) > 0]
+    waiting = sorted(
+        (sums for sums in waiting if is_rival(state.tree.place(sums.key).quota)), key=per_pod, reverse=True
+    )
+    keys = {sums.key for sums in waiting[:_MAX_SUSPECT_KEYS]}
+    pods = wait.scenario.inputs.fetch(sorted(keys), "pending") if keys else ()
+    found = [
+        replace(workload, pods=equal)
+        for workload in group_pods(pod for pod in pods if is_pending(pod) and demand_key(pod) in keys)
+        for equal in grouped((repr(pod.request), pod) for pod in workload.pods).values()
+    ]
+    sized = [(size(request_of(workload.pods[0], state.config).items()), workload) for workload in found]
+    return [workload for amount, workload in sorted(sized, key=lambda pair: -pair[0]) if amount][:_MAX_SUSPECTS]
+
+
+def _shares_a_visible_parent(wait: Wait, quota: str) -> bool:
+    """Between two separate subtrees, what one quota leaves to the other depends on hidden quotas."""
+    if wait.visible is None:
+        return True
+    tree = wait.state.tree
+    own = tree.with_ancestors(filter(None, (wait.quota_of(queued.pod) for queued in wait.queued)))
+    return any(name in wait.visible and name in own for name in tree.lineage(quota))
+
+
+def _can_never_run(wait: Wait, pod: Pod) -> bool:
+    return wait.simulation.diagnose(pod).never_fits
+
+
+def _deletion_advice(wait: Wait, pods: Sequence[Pod], resources: set[str]) -> Advice:
+    config, keys = wait.state.config, tuple(pod.key for pod in pods)
+    quotas = sorted({wait.quota_of(pod) or "" for pod in pods})
+    requested = {name: sum(request_of(pod, config).get(name, 0) for pod in pods) for name in sorted(resources)}
+    amounts = " and ".join(f"{humanize(amount, name)} of {name}" for name, amount in requested.items() if amount)
+    subject = f"the pending pod {keys[0]}. It is" if len(pods) == 1 else f"the pending pods {listed(keys)}. They are"
+    message = (
+        f"Delete {subject} too large for every node and can never start. But a request for {amounts} still counts "
+        f"for {listed(quotas)}, and so takes runtime from this workload's quota."
+    )
+    if owners := sorted({pod.owner for pod in pods if pod.owner}):
+        message += f" Fix or delete {listed(owners)}, or else the pods come back."
+    return Advice("delete_pending_pods", message, mentions=tuple(quotas), pods=keys)
+
+
+def reclaim_borrowed(wait: Wait) -> Iterator[Fix]:
+    """The pods that revoking would evict from the quotas that still hold what this one is guaranteed."""
+    if not (blocker := wait.blocker("borrowed")):
+        return
+    inputs, state = wait.scenario.inputs, wait.state
+    borrowers = {name for name in blocker.mentions[1:] if name in state.statuses}
+    if not borrowers or not all(_shares_a_visible_parent(wait, name) for name in borrowers):
+        return
+    keys = [sums.key for sums in inputs.quotas.demand if state.tree.place(sums.key).quota in borrowers]
+    running = [pod for pod in inputs.fetch(keys, "assigned") if wait.quota_of(pod) in borrowers]
+    by_quota = revoking.victims(state, running, inputs.now)
+    if not (victims := [pod for pods in by_quota.values() for pod in pods]):
+        return
+    names = tuple(pod.key for pod in victims)
+    which = f"{counted(len(names), 'pod')} of {listed(by_quota)} ({listed(names)})"
+    if state.config.revoking:
+        message = (
+            f"Wait. Revoking is on, so the scheduler evicts {which} once the excess has lasted for "
+            f"{state.config.delay_evict_time}."
+        )
+    else:
+        message = (
+            f"Take back what is borrowed: delete {which}. Or turn on monitorAllQuotas in koord-scheduler's "
+            "configuration, which makes the scheduler evict pods from every quota that is over its runtime."
+        )
+    advice = Advice("reclaim_borrowed", message, mentions=tuple(by_quota), pods=names)
+    yield Fix(advice, wait.contested.without(victims))
