@@ -121,7 +121,7 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     if nodes:
         result.extend(nodes.validation)
     if quotas:
-        result.extend(advise(plan, quotas))
+        result.extend(harms_and_warnings(plan, quotas))
     result.harms += _recreation_harms(plan)
     if not change.through_gitops:
         result.harms += _gitops_harms(plan, config_map, edits)
@@ -185,7 +185,7 @@ def _gitops_harms(plan: ChangePlan, config_map: ConfigMap | None, keys: Iterable
     return [gitops_harm(tool, name) for tool, name in dict.fromkeys(managed) if tool]
 
 
-def advise(plan: ChangePlan, impact: QuotaImpact) -> ValidationResult:
+def harms_and_warnings(plan: ChangePlan, impact: QuotaImpact) -> ValidationResult:
     """The harms and warnings of a valid quota change. `impact` must be that of `plan.quotas`."""
     state = impact.after
     written = {edit.name: edit.after for edit in plan.edits if edit.after and edit.name in state.tree.quotas}

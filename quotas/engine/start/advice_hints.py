@@ -65,7 +65,7 @@ def _too_large(wait: Wait) -> Iterator[str]:
     for pod in (pod for pod, fitting in wait.shapes if not fitting):
         request, largest = node_request_of(pod, wait.state.config), dict[str, int]()
         for name in wait.simulation.eligible_nodes(pod):
-            largest = max_resources(largest, infos[name].node.allocatable)
+            largest = max_resources(largest, infos[name].allocatable)
         short = [name for name, amount in request.items() if amount > largest.get(name, amount)]
         for name in short:
             asked, most = format_amounts(name, request[name], largest[name])

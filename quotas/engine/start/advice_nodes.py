@@ -90,7 +90,7 @@ def _closest_nodes(wait: Wait, pod: Pod) -> list[str]:
     asked = [(name, amount) for name, amount in request.items() if amount]
 
     def lacking(name: str) -> float:
-        allocatable, requested = infos[name].node.allocatable, infos[name].requested
+        allocatable, requested = infos[name].allocatable, infos[name].requested
         if any(amount > allocatable.get(resource, 0) for resource, amount in asked):
             return float("inf")
         return sum(max(requested.get(key, 0) + amount - allocatable[key], 0) / amount for key, amount in asked)

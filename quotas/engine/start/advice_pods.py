@@ -67,7 +67,7 @@ def use_koord_scheduler(wait: Wait) -> Iterator[Fix]:
 def use_leaf_quota(wait: Wait) -> Iterator[Fix]:
     """Tries the leaves below the parent quota, those with the most unused min first."""
     state, workload = wait.scenario.inputs.quotas, wait.scenario.workload
-    refused = (queued for queued in wait.queued if queued.refusal and queued.refusal.code == "parent_quota")
+    refused = (queued for queued in wait.queued if queued.refusal and queued.refusal.code == "pods_in_parent")
     parent = next((wait.quota_of(queued.pod) for queued in refused), None)
     if not isinstance(workload, PlannedWorkload) or parent in (None, ROOT) or not wait.sees(parent):
         return
@@ -85,7 +85,7 @@ def use_leaf_quota(wait: Wait) -> Iterator[Fix]:
     for leaf in leaves[:_MAX_CANDIDATES]:
         pod_sets = [
             replace(pods, pod=replace(pods.pod, labels=pods.pod.labels | {QUOTA_LABEL: leaf}), refusal=None)
-            if pods.refusal and pods.refusal.code == "parent_quota" and wait.quota_of(pods.pod) == parent
+            if pods.refusal and pods.refusal.code == "pods_in_parent" and wait.quota_of(pods.pod) == parent
             else pods
             for pods in workload.pod_sets
         ]
@@ -98,16 +98,8 @@ def use_leaf_quota(wait: Wait) -> Iterator[Fix]:
 # Gangs
 
 
-def _pod_groups(scenario: Scenario) -> dict[str, PodGroup]:
-    planned = (one for one in (*scenario.ahead, scenario.workload) if isinstance(one, PlannedWorkload))
-    return {**scenario.inputs.pod_groups, **{group.key: group for one in planned for group in one.pod_groups}}
-
-
 def _with_pod_group(scenario: Scenario, group: PodGroup) -> Scenario:
-    inputs, workload = scenario.inputs, scenario.workload
-    if isinstance(workload, PlannedWorkload):
-        groups = [*(other for other in workload.pod_groups if other.key != group.key), group]
-        return replace(scenario, workload=replace(workload, pod_groups=groups))
+    inputs = scenario.inputs
     return replace(scenario, inputs=replace(inputs, pod_groups={**inputs.pod_groups, group.key: group}))
 
 
@@ -116,7 +108,7 @@ def _own_gang(wait: Wait) -> tuple[str, int | None]:
     members = [queued for queued in wait.queued if queued.gang_key] if wait.blocker("gang") else []
     if not members or "PodGroups" in wait.scenario.inputs.missing:
         return "", None
-    key, groups = members[0].gang_key, _pod_groups(wait.scenario)
+    key, groups = members[0].gang_key, wait.scenario.inputs.pod_groups
     gangs = (gang_of(key, queued.pod, groups, "") for queued in members if queued.gang_key == key)
     return key, next((gang.min_member for gang in gangs if gang), None)
 
@@ -143,7 +135,7 @@ def lower_gang_minimum(wait: Wait) -> Iterator[Fix]:
     key, minimum = _own_gang(wait)
     if minimum is None or minimum <= 1:
         return
-    group = _pod_groups(wait.scenario).get(key)
+    group = wait.scenario.inputs.pod_groups.get(key)
 
     def with_minimum(count: int) -> Scenario:
         if group:
