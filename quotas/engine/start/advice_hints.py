@@ -13,6 +13,9 @@ from quotas.engine.suggestions import MAX_DEPTH
 
 _QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")
 _NODE_HINTS = {
+    "cordoned": "Wait until the nodes are uncordoned, or add nodes.",
+    "taint": "Wait until the taints are removed, or add nodes that the pods may use.",
+    "selector": "Check the node selector and the node affinity, or add nodes that match them.",
     "load": "Wait until the nodes are less busy, or raise the usage thresholds of LoadAwareScheduling.",
     "reserved": "Wait until a Reservation ends, or ask whoever made it to let these pods use it.",
 }
@@ -93,9 +96,8 @@ def no_fix_hint(wait: Wait) -> Iterator[Advice]:
         yield Advice("wait_for_borrowers", message)
     elif start.diagnosis:
         codes = [blocker.code for blocker in start.blockers if blocker.nodes]
-        if codes and codes[0] in ("resources", "devices", *_NODE_HINTS):
-            lead = "No quota change starts more pods, because no node has room for them. " if quota else ""
-            yield Advice("no_room", lead + _NODE_HINTS.get(codes[0], _NO_ROOM))
+        lead = "No quota change starts more pods, because no node takes them. " if quota else ""
+        yield Advice("no_room", lead + _NODE_HINTS.get(codes[0] if codes else "", _NO_ROOM))
     elif quota:
         yield Advice("no_quota_fix", _why_no_quota_fix(wait, quota.mentions[0]))
     elif start.cause == "gang" and not start.pods and all(queued.gang_key for queued in wait.queued):

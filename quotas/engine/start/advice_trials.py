@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
-from noderesources.engine.scheduling.simulation import NodeSimulation
 
 from koordui.core.pods import Pod
+from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import DemandKey, PodSelection, demand_key, demand_of, is_counted, is_pending, merge_demand
 from quotas.engine.records import Quota
 from quotas.engine.start.advice import Advice

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
+from quotas.engine.admission import PodAdmission, admit
+from quotas.engine.decorators import Decorators
+from quotas.engine.demand import demand_of
 from quotas.engine.explanations import Explanation, explain, explain_planned
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_hints import retry_hint
@@ -14,6 +17,7 @@ from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.start.results import Start
 from quotas.engine.start.scheduler import start_of
+from quotas.engine.status import SchedulerState, with_changes
 from quotas.engine.workloads import Workload
 
 
@@ -53,3 +57,16 @@ def answer(
     if best := next((one for one in advice if not one.takes_guarantee), None):
         explanation = replace(explanation, remedy=best.message, suggestion=best.suggestion)
     return WorkloadAnswer(start, explanation, advice)
+
+
+def check_budget(
+    decorated: SchedulerState, decorators: Decorators, workload: AnyWorkload, start: Start | None = None
+) -> PodAdmission:
+    """The quota check with the decorators applied. `start` tells how many pods a DaemonSet has."""
+    if isinstance(workload, Workload):
+        return admit(decorated, *map(decorators.pod, workload.pods))
+    pod_sets = [
+        (decorators.pod(pods.pod), start.count if pods.per_node and start else pods.count) for pods in workload.pod_sets
+    ]
+    state = with_changes(decorated, {}, [demand_of(pod, count, decorated.config) for pod, count in pod_sets])
+    return explain_planned(decorated, state, pod_sets).admission

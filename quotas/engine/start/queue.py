@@ -79,12 +79,16 @@ def queued_pods(inputs: StartInputs, workload: AnyWorkload) -> list[QueuedPods]:
     return entries
 
 
+def queue_rank(inputs: StartInputs, pod: Pod, exists: bool) -> tuple[bool, int, float]:
+    """Pods that exist come first, by priority and then by age."""
+    return not exists, -priority_of(pod, inputs.quotas.config), pod.created or 0
+
+
 def in_queue_order(inputs: StartInputs, entries: Iterable[QueuedPods]) -> Iterator[list[QueuedPods]]:
-    """Pods that exist come first, by priority and then by age. The members of a gang group come together."""
-    config = inputs.quotas.config
+    """By `queue_rank`, but the members of a gang group come together."""
 
     def rank(queued: QueuedPods) -> tuple[bool, int, float]:
-        return not queued.existing, -priority_of(queued.pod, config), queued.pod.created or 0
+        return queue_rank(inputs, queued.pod, bool(queued.existing))
 
     def unit(queued: QueuedPods) -> object:
         gang = _gang(inputs, queued.gang_key, [queued]) if queued.gang_key else None

@@ -41,6 +41,15 @@ def start_pending(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tu
     return list(zip(workloads, start_all(inputs, workloads), strict=True))
 
 
+def started_pods(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tuple[Start, list[Pod]]]:
+    """`start_all`, with the pods of each workload that start."""
+    scheduler = _Scheduler(inputs, list(workloads))
+    return [
+        (scheduler.result(index), [pod for queued in entries for pod in queued.existing[: queued.started]])
+        for index, entries in enumerate(scheduler.entries)
+    ]
+
+
 def start_of(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload] = ()) -> Start:
     """`ahead` has the other workloads that compete for the room. If it has this one too, that keeps its place."""
     queue = [workload if _is_same(other, workload) else other for other in ahead]

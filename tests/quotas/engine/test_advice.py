@@ -5,9 +5,6 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from noderesources.engine.scheduling.snapshot import snapshot_from
-from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.scheduler import start_pending
 
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
@@ -15,6 +12,7 @@ from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.quantity import UNIT
 from koordui.core.resources import format_resources
 from koordui.core.scheduler_profiles import read_profiles
+from noderesources.engine.scheduling.snapshot import snapshot_from
 from quotas.engine.demand import demand_key, is_pending
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
 from quotas.engine.plan import plan_change
@@ -22,6 +20,8 @@ from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, PROFILE
 from quotas.engine.serialization import answer_json
 from quotas.engine.start.answer import answer
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.scheduler import start_pending
 from quotas.engine.status import compute_from
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workload_manifests import read_workload

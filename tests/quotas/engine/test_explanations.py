@@ -65,8 +65,8 @@ def test_each_pod_of_a_job_can_fit_while_the_job_cannot():
     assert explain_new(state_of(quota("a", max=10)), job.pods[0], 3).fitting == 2
 
 
-def test_a_pod_that_quota_does_not_block_is_said_to_be_so():
-    assert "Quota is not what blocks it" in explain(state_of(WAITING, quota("a", max=50)), [POD.read(WAITING)]).summary
+def test_the_quota_check_does_not_guess_what_else_blocks_a_pod():
+    assert explain(state_of(WAITING, quota("a", max=50)), [POD.read(WAITING)]).summary == "The request fits within a."
 
 
 def test_a_gang_outranks_the_owner():
