@@ -12,7 +12,8 @@ from koordui.cli import main
 from koordui.core.resources import parse_resources
 
 HERE = Path(__file__).parent
-FILES = [HERE / "selection.jsonl", *sorted((HERE.parents[2] / "shared" / "conformance").glob("*.jsonl"))]
+RECORDED = HERE.parents[2] / "shared" / "conformance"
+FILES = [HERE / "selection.jsonl", *sorted(RECORDED.glob("*.jsonl")), *RECORDED.glob("live/starts.jsonl")]
 CASES = {case["name"]: case for file in FILES for case in map(json.loads, file.read_text().splitlines())}
 
 
@@ -57,3 +58,8 @@ def test_koordui_gives_the_recorded_answer(name, tmp_path, capsys):
         for field, value in fields.items():
             read = dict if field == "amplification" else parse_resources
             assert read(result["nodes"][node][field]) == read(value), (node, field)
+    if wanted := expected.get("start"):
+        start, exact = result["workloads"][0]["start"], ("pods", "refused", "preempts")
+        assert [start[field] for field in exact] == [wanted[field] for field in exact]
+        assert {blocker["code"] for blocker in start["blockers"]} >= set(wanted["blockers"])
+        assert bool(start["blockers"]) == (start["pods"] < start["count"])

@@ -7,7 +7,6 @@ from koordui.cli.evaluate import input_warnings
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
 from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
-from koordui.cli.evaluate.pod_warnings import WorkloadReviewer, unchecked_parents
 from koordui.cli.evaluate.validation import bare_lists, kubectl_errors
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
@@ -129,14 +128,17 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += input_warnings.missing_pods(objects, change.plan if change else None)
 
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
-    pending = check_pending_pods(state, pods, now, list(filter(is_workload, given.applied)), given.explain)
+    start_inputs, admission = (
+        cluster.objects.start_inputs(state, cluster.nodes, now),
+        cluster.objects.admission_inputs(state),
+    )
+    pending = check_pending_pods(start_inputs, admission, pods, list(filter(is_workload, given.applied)), given.explain)
     if chain := decorators.load(given.decorators):
         pending.check_budgets(chain, chain.compute(cluster.quotas, pods, cluster.nodes, config, now))
     validation.warnings += chain.problems
-    reviewer = WorkloadReviewer(state, cluster.objects, [*given.present, *given.applied])
-    validation.warnings += dict.fromkeys(
-        problem for workload in (*pending.applied, *pending.existing) for problem in reviewer.review(workload)
-    )
+    workloads = [*pending.applied, *pending.existing]
+    validation.warnings += input_warnings.missing_nodes(cluster.objects, workloads)
+    validation.warnings += dict.fromkeys(problem for workload in workloads for problem in workload.warnings())
     nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, config, now), set(validation.warnings)
     return Evaluation(
         state=state,
@@ -156,7 +158,7 @@ def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
     state, policy_data = cluster.state, cluster.objects.policy_data()
     yield from defects(cluster.quotas, cluster.config)
     yield from policy_defects(policy_data)
-    yield from unchecked_parents(state)
+    yield from input_warnings.unchecked_parents(state)
     own_quotas = {name: quota for name, quota in state.tree.quotas.items() if name not in BUILT_IN}
     yield from dict.fromkeys(uncapped_gpus(state, own_quotas))
     yield from unread_metadata(_unchanged_quotas(given, state))

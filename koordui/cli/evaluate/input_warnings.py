@@ -6,16 +6,20 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_used, is_workload, kind_of
+from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
 from koordui.core.grouping import grouped
 from koordui.core.manifests import Manifest
+from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.problems import Problem, ValidationResult
 from koordui.core.wording import listed
 from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
 from quotas.engine.amounts import excess_over, format_amounts
+from quotas.engine.conditions import overuse
 from quotas.engine.plan import ChangePlan
-from quotas.engine.records import ELASTIC_QUOTA
+from quotas.engine.records import ELASTIC_QUOTA, ROOT
+from quotas.engine.status import SchedulerState
 
 
 def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Problem]:
@@ -27,7 +31,7 @@ def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Proble
     names = grouped((_title(manifest), manifest.name[:253] or "without a name") for manifest in unused)
     if names:
         objects = "; ".join(f"{title} {listed(names[title])}" for title in sorted(names))
-        yield Problem("skipped", "", "", f"These applied objects are skipped and get no quota check: {objects}.")
+        yield Problem("skipped", "", "", f"These applied objects are skipped: {objects}.")
     # A dump has many unrelated ConfigMaps, and a workload is counted through its pods, so neither is reported.
     others = (manifest for manifest in present if manifest.kind not in KINDS and not is_workload(manifest))
     if counts := Counter(title for title in map(_title, others) if title not in names):
@@ -60,6 +64,24 @@ def missing_pods(objects: ObjectStore, plan: ChangePlan | None) -> Iterator[Prob
                     f"The status of {edit.name} says that it uses {used} of {resource}, but its max would be {maximum}."
                 )
                 yield Problem("below_reported_use", edit.name, f"max.{resource}", message)
+
+
+def unchecked_parents(state: SchedulerState) -> Iterator[Problem]:
+    if state.config.enable_check_parent_quota:
+        return
+    for name in state.tree.children:
+        if name != ROOT and (excess := overuse(state, state.statuses[name])):
+            message = (
+                f"{name} uses more {listed(excess)} than its limit. The scheduler allows that, because "
+                "enableCheckParentQuota is off: it checks a pod only against the pod's own quota."
+            )
+            yield Problem("parent_unchecked", name, "", message)
+
+
+def missing_nodes(objects: ObjectStore, workloads: list[CheckedWorkload]) -> Iterator[Problem]:
+    causes = (cause for workload in workloads for cause in workload.answer.explanation.causes)
+    if not objects.all(NODE) and any(cause.binding == "cluster" for cause in causes):
+        yield Problem("no_nodes", "", "", "The state has no nodes, so koordui cannot tell how much a quota can borrow.")
 
 
 def explain_dropped_keys(validation: ValidationResult, old: Mapping[str, str], new: Mapping[str, str]) -> None:

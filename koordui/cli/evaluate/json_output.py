@@ -9,7 +9,7 @@ from koordui.core.resources import format_resources
 from noderesources.engine.cpu_pinning import format_pinned_pods
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
-from quotas.engine.serialization import Json, admission_json, derivation_json, explanation_json, status_json
+from quotas.engine.serialization import Json, admission_json, answer_json, derivation_json, status_json
 from quotas.engine.status import QuotaStatus
 from quotas.engine.webhook import limits_as_text
 
@@ -62,7 +62,7 @@ def _node(node: EvaluatedNode) -> Json:
 
 
 def _workload(workload: CheckedWorkload) -> Json:
-    return {"name": workload.name, **explanation_json(workload.explanation, workload.budget)}
+    return {"name": workload.name, **answer_json(workload.answer, workload.budget)}
 
 
 def _change(accepted: AcceptedChange) -> Json:

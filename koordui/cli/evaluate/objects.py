@@ -1,6 +1,7 @@
 """The objects that a set of manifests describes, as the engines' records."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,20 +11,31 @@ from koordui.core.installation import DEPLOYMENT, MANAGER, component_options
 from koordui.core.kinds import Kind, R
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest, misspelt_kinds
-from koordui.core.nodes import NODE
+from koordui.core.namespaces import NAMESPACE
+from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import MAX_PROBLEMS, Invalid
-from koordui.core.scheduler_profiles import SCHEDULER, scheduler_arguments
+from koordui.core.scheduler_profiles import SCHEDULER, read_profiles, scheduler_arguments
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
+from noderesources.engine.scheduling.reservations import RESERVATION_KIND
+from noderesources.engine.scheduling.snapshot import snapshot_from
+from quotas.engine.demand import DemandKey, PodSelection, demand_key
+from quotas.engine.gangs import POD_GROUP
+from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
-from quotas.engine.workloads import WORKLOAD_VERSIONS
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.status import SchedulerState
+from quotas.engine.workload_manifests import is_workload_kind
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
-    for kind in (POD, ELASTIC_QUOTA, QUOTA_PROFILE, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT)
+    for kind in (
+        *(POD, ELASTIC_QUOTA, QUOTA_PROFILE, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT),
+        *(NAMESPACE, POD_GROUP, RESERVATION_KIND, PRIORITY_CLASS, COLOCATION_PROFILE),
+    )
 }
-_NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name}
+_NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name, POD_GROUP.name}
 _KOORDINATOR_OBJECTS = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
 
 
@@ -34,9 +46,8 @@ def kind_of(manifest: Manifest) -> Kind[Any] | None:
 
 
 def is_workload(manifest: Manifest) -> bool:
-    """Whether it is a Job, a Deployment or the like, whose pods get a quota check when it is applied."""
-    served = WORKLOAD_VERSIONS.get(manifest.kind)
-    return served is not None and manifest.api_version in ("", served) and not kind_of(manifest)
+    """Whether it is a Job, a Deployment or the like, which creates pods when it is applied."""
+    return manifest.kind != POD.name and is_workload_kind(manifest.api_version, manifest.kind) and not kind_of(manifest)
 
 
 def is_used(manifest: Manifest) -> bool:
@@ -65,6 +76,9 @@ class ObjectStore:
     def all(self, kind: Kind[R]) -> list[R]:
         return list(self._records[kind.name].values())
 
+    def by_key(self, kind: Kind[R]) -> Mapping[str, R]:
+        return self._records[kind.name]
+
     def get(self, kind: Kind[R], key: str) -> R | None:
         record: R | None = self._records[kind.name].get(key)
         return record
@@ -88,3 +102,32 @@ class ObjectStore:
             build_inputs(node, pods.get(name, ()), get(NODE_METRIC, name), get(DEVICE, name), get(TOPOLOGY, name))
             for name, node in sorted(self._records[NODE.name].items())
         ]
+
+    def fetch_pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> list[Pod]:
+        return [pod for key in keys for pod in self._unfinished_pods.get((key, selection == "assigned"), ())]
+
+    @cached_property
+    def _unfinished_pods(self) -> dict[tuple[DemandKey, bool], list[Pod]]:
+        return grouped(((demand_key(pod), bool(pod.node)), pod) for pod in self.all(POD) if not pod.finished)
+
+    def start_inputs(self, state: SchedulerState, nodes: list[Node], now: float) -> StartInputs:
+        """`nodes` are the store's own, or what a policy makes of them."""
+        snapshot = snapshot_from(
+            nodes,
+            self.all(POD),
+            self.by_key(DEVICE),
+            self.by_key(NODE_METRIC),
+            self.all(RESERVATION_KIND),
+            self._namespace_labels(),
+            read_profiles(self.get(CONFIG_MAP, SCHEDULER_CONFIG)),
+            state.config,
+            now,
+        )
+        return StartInputs(state, snapshot, self.by_key(POD_GROUP), self.fetch_pods, now)
+
+    def admission_inputs(self, state: SchedulerState) -> AdmissionInputs:
+        profiles, classes = self.all(COLOCATION_PROFILE), self.by_key(PRIORITY_CLASS)
+        return AdmissionInputs(state, profiles, classes, self._namespace_labels(), self.all(QUOTA_PROFILE))
+
+    def _namespace_labels(self) -> dict[str, dict[str, str]]:
+        return {namespace.name: namespace.labels for namespace in self.all(NAMESPACE)}

@@ -1,35 +1,55 @@
-"""The quota check for pending pods, alone and as workloads, and for applied workloads that do not exist yet."""
+"""The answers for pending pods, alone and as workloads, and for applied workloads that do not exist yet."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from koordui.core.manifests import Manifest
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem
-from quotas.engine.admission import PodAdmission, admit, admit_new
+from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.decorators import Decorators
-from quotas.engine.demand import is_pending, sum_demand
-from quotas.engine.explanations import Explanation, explain, explain_new
-from quotas.engine.status import SchedulerState, compute
-from quotas.engine.workloads import group_pods, pod_from_manifest
+from quotas.engine.demand import is_pending
+from quotas.engine.pod_webhook import AdmissionInputs
+from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.queue import AnyWorkload
+from quotas.engine.start.scheduler import start_all
+from quotas.engine.status import SchedulerState
+from quotas.engine.workload_manifests import read_workload
+from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
 
 MAX_SEARCHES = 20
-"""How many refused workloads get a suggestion without ``--explain``. The search for one is slow."""
+"""How many waiting workloads get advice without ``--explain``. The search for it is slow."""
+_BLOCKER_WARNINGS = {"gang": "gang_minimum", "borrowed": "held_by_borrower"}
 
 
 @dataclass
 class CheckedWorkload:
-    """Pods that are checked together: a gang, the pods of one owner, or the replicas of an applied workload."""
+    """Pods that are checked together: a gang, the pods of one owner, or those of an applied workload."""
 
     name: str
-    pods: list[Pod]
-    explanation: Explanation
+    workload: AnyWorkload
+    answer: WorkloadAnswer
     explained: bool = False
     """Whether ``--explain`` names one of the pods."""
     budget: PodAdmission | None = None
-    manifest: Manifest | None = None
-    """Only an applied workload has one."""
+
+    @property
+    def pods(self) -> list[Pod]:
+        """Its pods that exist."""
+        return self.workload.pods if isinstance(self.workload, Workload) else []
+
+    def warnings(self) -> Iterator[Problem]:
+        """What a script that reads only `admitted` and the warnings would otherwise miss."""
+        start = self.answer.start
+        pod_sets = self.workload.pod_sets if isinstance(self.workload, PlannedWorkload) else []
+        for problem in (*start.notes, *filter(None, (pods.refusal for pods in pod_sets))):
+            yield replace(problem, object=self.name, mentions=())
+        for blocker in start.blockers:
+            if code := _BLOCKER_WARNINGS.get(blocker.code):
+                yield Problem(code, self.name, "", blocker.message)
 
 
 @dataclass
@@ -43,40 +63,40 @@ class PendingPods:
     def check_budgets(self, chain: Decorators, state: SchedulerState) -> None:
         """Repeats the quota check on the decorated objects. `state` is the one that `chain` computed."""
         self.budgets = {pod.key: admit(state, chain.pod(pod)) for pod, _ in self.pods}
-        for workload in self.existing:
-            workload.budget = admit(state, *map(chain.pod, workload.pods))
-        for workload in self.applied:
-            workload.budget = admit_new(state, chain.pod(workload.pods[0]), workload.explanation.pods)
+        for checked in (*self.existing, *self.applied):
+            checked.budget = check_budget(state, chain, checked.workload, checked.answer.start)
 
 
 def check_pending_pods(
-    state: SchedulerState, pods: list[Pod], now: float, manifests: list[Manifest], explained: Sequence[str]
+    inputs: StartInputs,
+    admission: AdmissionInputs,
+    pods: list[Pod],
+    manifests: list[Manifest],
+    explained: Sequence[str],
 ) -> PendingPods:
-    """`explained` names quotas and pending pods. Those pods' workloads always get a suggestion. Raises Invalid."""
-    pending = sorted(filter(is_pending, pods), key=lambda pod: pod.key)
+    """`explained` names quotas and pending pods. Those pods' workloads always get advice. Raises Invalid."""
+    state, pending = inputs.quotas, sorted(filter(is_pending, pods), key=lambda pod: pod.key)
     if unknown := set(explained) - state.statuses.keys() - {pod.key for pod in pending}:
         message = "--explain: {} is neither a quota nor the NAMESPACE/NAME of a pending pod."
         raise Invalid(Problem("not_found", name, "", message.format(name)) for name in sorted(unknown))
-    existing, searches = [], 0
-    for workload in group_pods(pending):
+    workloads: list[AnyWorkload] = [*group_pods(pending), *(_read(manifest, admission) for manifest in manifests)]
+    starts = list(zip(workloads, start_all(inputs, workloads), strict=True))
+    ahead = [workload for workload, start in starts if start.pods or isinstance(workload, PlannedWorkload)]
+    result, searches = PendingPods([(pod, admit(state, pod)) for pod in pending], [], []), 0
+    for workload, start in starts:
+        if isinstance(workload, PlannedWorkload):
+            name = f"{workload.namespace}/{workload.kind}/{workload.name}"
+            result.applied.append(CheckedWorkload(name, workload, answer(inputs, workload, ahead, start=start)))
+            continue
         named = any(pod.key in explained for pod in workload.pods)
-        explanation = explain(state, workload.pods, search=named or searches < MAX_SEARCHES)
-        searches += not explanation.admission.admitted
-        existing.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload.pods, explanation, named))
-    applied = [_check_applied(state, pods, now, manifest) for manifest in manifests]
-    return PendingPods([(pod, admit(state, pod)) for pod in pending], existing, applied)
+        found = answer(inputs, workload, ahead, start=start, search=named or searches < MAX_SEARCHES)
+        searches += bool(start.waiting)
+        result.existing.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload, found, named))
+    return result
 
 
-def _check_applied(state: SchedulerState, pods: list[Pod], now: float, manifest: Manifest) -> CheckedWorkload:
+def _read(manifest: Manifest, admission: AdmissionInputs) -> PlannedWorkload:
     try:
-        pod, replicas = pod_from_manifest(manifest.content())
+        return read_workload(manifest.content(), admission)
     except Invalid as error:
         raise manifest.invalid(ValueError(error)) from None
-    # An applied workload replaces its existing pods. Those of a Deployment belong to a ReplicaSet named after it.
-    name = re.escape(manifest.name)
-    owner = re.compile(f"ReplicaSet/{name}-[a-z0-9]+" if manifest.kind == "Deployment" else f"{manifest.kind}/{name}")
-    others = [other for other in pods if other.namespace != pod.namespace or not owner.fullmatch(other.owner)]
-    if len(others) < len(pods):
-        state = compute(state.tree.quotas.values(), sum_demand(others, state.config, now), state.total, state.config)
-    title = f"{pod.namespace}/{manifest.kind}/{manifest.name}"
-    return CheckedWorkload(title, [pod], explain_new(state, pod, replicas), manifest=manifest)

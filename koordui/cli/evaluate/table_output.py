@@ -192,17 +192,26 @@ def _relevant_pending(evaluation: Evaluation) -> list[CheckedWorkload]:
         return workloads
     affected = {change.quota for change in evaluation.change.quotas.status_changes}
     return [
-        workload for workload in workloads if workload.explained or workload.explanation.admission.quota in affected
+        workload
+        for workload in workloads
+        if workload.explained or workload.answer.explanation.admission.quota in affected
     ]
 
 
 def _workloads(workloads: list[CheckedWorkload]) -> Lines:
     for workload in workloads:
-        explanation, admission, budget = workload.explanation, workload.explanation.admission, workload.budget
-        result = "admitted" if admission.admitted else "waits for quota"
-        yield f"{workload.name}: {result} ({counted(explanation.pods, 'pod')} in {admission.quota or 'no quota'})"
-        notes = [("Why", explanation.summary), *(("Limit", cause.message) for cause in explanation.causes)]
-        notes += [("Remedy", explanation.remedy), ("Scheduler", workload.pods[0].unscheduled)]
+        start, explanation, budget = workload.answer.start, workload.answer.explanation, workload.budget
+        admission = explanation.admission
+        yield f"{workload.name} ({counted(start.count, 'pod')} in {admission.quota or 'no quota'}): {start.outcome}"
+        notes = [("Also" if index else "Why", blocker.message) for index, blocker in enumerate(start.blockers)]
+        if diagnosis := start.diagnosis:
+            steps = (f"{step.remaining:,} {step.label}" for step in diagnosis.filters if step.rejected)
+            notes.append(("Nodes", ", ".join((counted(diagnosis.nodes, "node"), *steps))))
+        notes += [("Limit", cause.message) for cause in explanation.causes if start.blockers]
+        notes.append(("Preempts", listed(start.victims)))
+        notes += [("Advice", f"{advice.message} {advice.outcome}") for advice in workload.answer.advice]
+        if workload.explained:
+            notes.append(("Scheduler", workload.pods[0].unscheduled))
         if budget and (admission.admitted or budget.reason != admission.reason):
             notes.append(("Budget", "The request is within budget." if budget.admitted else budget.reason))
         for label, text in notes:

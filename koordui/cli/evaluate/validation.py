@@ -13,13 +13,13 @@ from typing import Any
 
 import msgspec
 
-from koordui.cli.evaluate.objects import KINDS, is_used
+from koordui.cli.evaluate.objects import KINDS, is_used, is_workload
 from koordui.core.gojson import join_path
 from koordui.core.manifests import Manifest
 from koordui.core.problems import MAX_PROBLEMS, Problem
 from quotas.engine.manifests import METADATA_FIELDS, unknown_field_message
 from quotas.engine.plan import ANNOTATION_KEY, LABEL_KEY, LABEL_VALUE, NAMESPACE_NAME, OBJECT_NAME, NameRule
-from quotas.engine.workloads import WORKLOAD_VERSIONS
+from quotas.engine.workload_manifests import served_versions
 
 MAX_ANNOTATION_BYTES = 256 * 1024
 MAX_CONFIG_BYTES = 1024 * 1024
@@ -53,18 +53,22 @@ def _manifest_errors(manifest: Manifest) -> Iterator[Problem]:
     # Files such as kustomization.yaml are kept among manifests but never reach the API server.
     if used or "metadata" in content:
         yield from _api_version_errors(manifest)
-        schema = _SCHEMAS.get(manifest.kind, _ANY_OBJECT) if used else _ANY_OBJECT
+        schema = (
+            _WORKLOAD if is_workload(manifest) else _SCHEMAS.get(manifest.kind, _ANY_OBJECT) if used else _ANY_OBJECT
+        )
         yield from (manifest.problem(*error) for error in schema(content, ""))
 
 
 def _api_version_errors(manifest: Manifest) -> Iterator[Problem]:
     written = manifest.api_version
-    served = KINDS[manifest.kind].api_version if manifest.kind in KINDS else WORKLOAD_VERSIONS.get(manifest.kind, "")
+    kind = KINDS.get(manifest.kind)
+    served = kind.api_version if kind else next(iter(served_versions(written, manifest.kind)), "")
+    groups = (*_BUILT_IN_GROUPS, served.rpartition("/")[0]) if kind else _BUILT_IN_GROUPS
     if not written:
         advice = f" Add apiVersion: {served}." if served else ""
         yield manifest.problem("invalid_api_version", "apiVersion", f"kubectl needs this field.{advice}")
-    # Another API group may have a kind of the same name.
-    elif served and written != served and written.rpartition("/")[0] in (*_BUILT_IN_GROUPS, served.rpartition("/")[0]):
+    # Another API group may have a kind of the same name, and an operator may serve several versions.
+    elif served and written != served and written.rpartition("/")[0] in groups:
         message = f"The API server has no {manifest.kind} in {written[:320]}. Write {served}."
         yield manifest.problem("invalid_api_version", "apiVersion", message)
 
@@ -239,5 +243,4 @@ _SCHEMAS: dict[str, Schema] = {
     "ElasticQuotaProfile": _ObjectSchema(_HEADER | {"spec": _PROFILE_SPEC, "status": _ObjectSchema({})}),
     "ConfigMap": _ObjectSchema(_HEADER | _CONFIG_FIELDS),
     "Pod": _ObjectSchema(_WORKLOAD_HEADER | {"spec": _POD_SPEC}),
-    **dict.fromkeys(WORKLOAD_VERSIONS, _WORKLOAD),
 }

@@ -1,0 +1,228 @@
+"""Whether workloads start: gangs, quota, preemption and the order of the queue, through ``evaluate``."""
+
+import json
+import random
+
+import pytest
+
+from koordui.cli import main
+from koordui.core.pods import QUOTA_LABEL
+from tests.builders import config_map, node, pod, quota, resources
+
+GANG = "gang.scheduling.koordinator.sh/"
+GROUP_LABEL = "pod-group.scheduling.sigs.k8s.io"
+GPU = "nvidia.com/gpu"
+
+
+@pytest.fixture
+def evaluate(tmp_path, capsys):
+    def run(state, applied=(), *options):
+        argv = ["evaluate", str(tmp_path / "state.json"), "-o", "json", *options]
+        (tmp_path / "state.json").write_text(json.dumps({"kind": "List", "items": state}))
+        if applied:
+            (tmp_path / "applied.json").write_text(json.dumps({"kind": "List", "apiVersion": "v1", "items": applied}))
+            argv += ["--apply", str(tmp_path / "applied.json")]
+        main(argv)
+        result = json.loads(capsys.readouterr().out)
+        assert result["errors"] == []
+        return {entry["name"].split("/")[-1]: entry["start"] for entry in result["pending"] + result["workloads"]}
+
+    return run
+
+
+def machine(name, cpu=8, **more):
+    return node(name, allocatable={"cpu": cpu, "pods": 110, **more}, labels={"kubernetes.io/hostname": name})
+
+
+def job(count, requests=2, *, name="job", quota=None, labels=None, annotations=None, **spec):
+    asked = resources(requests)
+    container = {"name": "main", "image": "app", "resources": {"requests": asked, "limits": asked}}
+    template = {
+        "metadata": {
+            "labels": ({QUOTA_LABEL: quota} if quota else {}) | (labels or {}),
+            "annotations": annotations or {},
+        },
+        "spec": {"schedulerName": "koord-scheduler", "containers": [container]} | spec,
+    }
+    spec = {"parallelism": count, "template": template}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
+
+
+def gang(least, name="g", **more):
+    return {f"{GANG}name": name, f"{GANG}min-available": str(least)} | {
+        GANG + key: value for key, value in more.items()
+    }
+
+
+def pod_group(least, name="g"):
+    metadata, spec = {"name": name, "namespace": "default"}, {"minMember": least}
+    return {"apiVersion": "scheduling.sigs.k8s.io/v1alpha1", "kind": "PodGroup", "metadata": metadata, "spec": spec}
+
+
+def priority_class(name, value, **more):
+    return {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": name},
+        "value": value,
+    } | more
+
+
+def outcome(start):
+    return start["pods"], [blocker["code"] for blocker in start["blockers"]]
+
+
+@pytest.mark.parametrize(
+    ("least", "expected"),
+    [(3, (4, ["resources"])), (4, (4, ["resources"])), (5, (0, ["resources", "gang"])), (7, (0, ["gang"]))],
+)
+def test_a_gang_starts_only_with_its_minimum(evaluate, least, expected):
+    assert outcome(evaluate([machine("n1")], [job(6, annotations=gang(least))])["job"]) == expected
+    with_group = evaluate([machine("n1"), pod_group(least)], [job(6, labels={GROUP_LABEL: "g"})])
+    assert outcome(with_group["job"]) == expected
+
+
+def test_a_gang_without_its_pod_group_is_never_tried(evaluate):
+    start = evaluate([machine("n1")], [job(2, labels={GROUP_LABEL: "g"}, annotations=gang(1))])["job"]
+    assert outcome(start) == (0, ["gang"])
+    assert "The PodGroup g does not exist in namespace default" in start["summary"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "starting"), [("once-satisfied", 1), ("waiting-and-running", 1), ("only-waiting", 0)]
+)
+def test_whether_running_members_count_follows_the_match_policy(evaluate, policy, starting):
+    settings = gang(2, **{"match-policy": policy})
+    members = [pod("a", requests=1, node="n1", annotations=settings), pod("b", requests=1, annotations=settings)]
+    assert evaluate([machine("n1"), *members])["g"]["pods"] == starting
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(3, (1, 3)), (4, (0, 0))])
+def test_the_gangs_of_a_group_start_together(evaluate, workers, expected):
+    groups = json.dumps(["default/master", "default/workers"])
+    master = job(1, name="master", annotations=gang(1, "master", groups=groups))
+    rest = job(workers, name="workers", annotations=gang(workers, "workers", groups=groups))
+    starts = evaluate([machine("n1")], [master, rest])
+    assert (starts["master"]["pods"], starts["workers"]["pods"]) == expected
+    assert "default/workers, which does not exist" in evaluate([machine("n1")], [master])["master"]["summary"]
+
+
+def test_a_planned_job_completes_a_gang_that_waits(evaluate):
+    state = [machine("n1"), pod("first", requests=1, annotations=gang(3))]
+    assert outcome(evaluate(state)["g"]) == (0, ["gang"])
+    assert [start["pods"] for start in evaluate(state, [job(2, annotations=gang(3))]).values()] == [1, 2]
+
+
+@pytest.mark.parametrize(("mode", "later"), [("Strict", 1), ("NonStrict", 0)])
+def test_only_a_gang_that_is_not_strict_holds_nodes_while_it_waits(evaluate, mode, later):
+    members = [pod(f"m{index}", requests=4, priority=1, annotations=gang(3, mode=mode)) for index in range(3)]
+    starts = evaluate([machine("n1"), *members, pod("later", requests=4, priority=1)])
+    assert (starts["g"]["pods"], starts["later"]["pods"]) == (0, later)
+
+
+def test_the_last_room_goes_to_the_higher_priority_and_not_to_a_planned_job(evaluate):
+    state = [machine("n1"), pod("low", requests=6, priority=1), pod("high", requests=6, priority=2)]
+    starts = evaluate(state, [job(2)])
+    assert {name: start["pods"] for name, start in starts.items()} == {"low": 0, "high": 1, "job": 1}
+
+
+def test_full_nodes_come_before_a_runtime_that_is_low_because_of_them(evaluate):
+    teams = [quota(name, min={GPU: least}, max={GPU: 24}) for name, least in (("a", 24), ("b", 0))]
+    running = [pod(f"r{index}", quota="a", requests={GPU: 8}, node=f"n{index}") for index in range(3)]
+    state = [*(machine(f"n{index}", **{GPU: 8}) for index in range(3)), *teams, *running]
+    assert outcome(evaluate(state, [job(1, {GPU: 1}, quota="b")])["job"]) == (0, ["resources", "quota"])
+
+
+def test_a_max_that_is_too_low_comes_before_full_nodes(evaluate):
+    state = [machine("n1"), quota("a", max=2), pod("r", requests=7, node="n1")]
+    assert outcome(evaluate(state, [job(1, 4, quota="a")])["job"]) == (0, ["quota", "resources"])
+
+
+LENDING = [machine("n1"), quota("lender", min=4, max=8), quota("borrower", min=4, max=8)]
+
+
+def test_a_lender_waits_for_its_borrower(evaluate):
+    borrowing = [pod(f"b{index}", quota="borrower", requests=4, node="n1") for index in range(2)]
+    start = evaluate([*LENDING, *borrowing], [job(1, 4, quota="lender")])["job"]
+    assert outcome(start) == (0, ["borrowed", "resources"])
+    assert "borrower by 4 cores of cpu" in start["summary"]
+
+
+def test_a_borrower_on_other_nodes_is_not_blamed(evaluate):
+    borrowing = [pod(f"b{index}", quota="borrower", requests=4, node="n1") for index in range(2)]
+    elsewhere = job(1, 4, quota="lender", nodeSelector={"kubernetes.io/hostname": "gone"})
+    assert outcome(evaluate([*LENDING, *borrowing], [elsewhere])["job"]) == (0, ["selector"])
+
+
+CLASSES = [priority_class("high", 900), priority_class("patient", 900, preemptionPolicy="Never")]
+FULL = [machine("n1"), *(pod(f"r{index}", requests=2, node="n1", priority=index) for index in range(4)), *CLASSES]
+
+
+def test_preemption_takes_the_fewest_and_least_important_pods(evaluate):
+    start = evaluate(FULL, [job(1, 4, priorityClassName="high")])["job"]
+    assert (start["pods"], start["preempts"], sorted(start["victims"])) == (1, True, ["default/r0", "default/r1"])
+    patient = evaluate(FULL, [job(1, 4, priorityClassName="patient")])["job"]
+    assert (outcome(patient), patient["preempts"]) == ((0, ["resources"]), False)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(4, (4, 4)), (5, (0, 0))])
+def test_a_gang_preempts_only_if_all_its_pods_then_fit(evaluate, count, expected):
+    start = evaluate(FULL, [job(count, priorityClassName="high", annotations=gang(count))])["job"]
+    assert (start["pods"], len(start["victims"])) == expected
+
+
+def test_job_preemption_keeps_a_quota_from_preempting_its_own_pods(evaluate):
+    state = [machine("n1"), quota("a", max=4), pod("r", quota="a", requests=4, node="n1", priority=1), *CLASSES]
+    urgent = [job(1, 4, quota="a", priorityClassName="high")]
+    assert outcome(evaluate(state, urgent)["job"]) == (0, ["quota"])
+    plugins = [{"name": "Coscheduling", "args": {"enablePreemption": False}}]
+    text = json.dumps({"profiles": [{"schedulerName": "koord-scheduler", "pluginConfig": plugins}]})
+    start = evaluate([*state, config_map("koord-scheduler-config", {"koord-scheduler-config": text})], urgent)["job"]
+    assert (start["pods"], start["victims"]) == (1, ["default/r"])
+
+
+def test_kube_scheduler_ignores_quota_and_gangs_but_another_scheduler_is_unknown(evaluate):
+    state = [machine("n1"), quota("a", max=2)]
+    start = evaluate(state, [job(3, quota="a", annotations=gang(9), schedulerName="default-scheduler")])["job"]
+    assert (outcome(start), [note["code"] for note in start["notes"]]) == ((3, []), ["other_scheduler"])
+    start = evaluate(state, [job(3, schedulerName="volcano")])["job"]
+    assert (outcome(start), start["unchecked"]) == ((0, ["scheduler"]), ["the scheduler volcano"])
+    assert start["summary"].startswith("koordui cannot tell whether the pods start.")
+
+
+def test_a_gated_pod_waits(evaluate):
+    start = evaluate([machine("n1")], [job(1, schedulingGates=[{"name": "example.com/wait"}])])["job"]
+    assert outcome(start) == (0, ["gated"])
+    assert "example.com/wait" in start["summary"]
+
+
+def test_an_answer_claims_no_more_than_was_checked(evaluate):
+    claim = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    start = evaluate([machine("n1")], [job(2, volumes=claim)])["job"]
+    assert start["summary"] == "All 2 pods may start. koordui does not check volumes."
+
+
+def test_a_daemon_set_wants_one_pod_on_each_node(evaluate):
+    spec = {"selector": {"matchLabels": {"app": "x"}}, "template": job(1, 4, labels={"app": "x"})["spec"]["template"]}
+    agent = {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": spec}
+    start = evaluate([machine("n1"), machine("n2"), machine("n3"), pod("r", requests=6, node="n3")], [agent])["agent"]
+    assert (start["count"], outcome(start), start["blockers"][0]["nodes"]) == (3, (2, ["resources"]), 1)
+
+
+def test_an_applied_workload_takes_the_place_of_its_own_pods(evaluate):
+    own = [pod(f"job-{index}", quota="a", requests=4, node="n1", owner="Job/job") for index in range(2)]
+    start = evaluate([machine("n1"), quota("a", max=8), *own], [job(4, quota="a")])["job"]
+    assert (outcome(start), start["preempts"]) == ((4, []), False)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_equal_pods_start_as_far_as_the_quota_the_nodes_and_the_gang_allow(evaluate, seed):
+    chance = random.Random(seed)
+    sizes, cpu, limit = [chance.randint(1, 16) for _ in range(4)], chance.randint(1, 6), chance.randint(1, 40)
+    count = chance.randint(1, 12)
+    least = chance.randint(1, count)
+    state = [*(machine(f"n{index}", size) for index, size in enumerate(sizes)), quota("a", max=limit)]
+    start = evaluate(state, [job(count, cpu, quota="a", annotations=gang(least))])["job"]
+    room = min(count, limit // cpu, sum(size // cpu for size in sizes))
+    assert start["pods"] == (room if room >= least else 0)
+    assert bool(start["blockers"]) == (start["pods"] < count)
