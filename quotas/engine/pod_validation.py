@@ -116,9 +116,11 @@ def validate_as_webhook(new: NewPod, state: SchedulerState) -> None:
     if _RESERVE_POD in pod.annotations:
         reason = f"only the scheduler may set the annotation {_RESERVE_POD}. Remove it."
         raise _denied("reserve_pod", "annotations", reason)
-    _check_qos(pod)
+    # v1.6 and v1.7 check the QoS class, but then lose the result.
+    if state.config.release not in ((1, 6), (1, 7)):
+        _check_qos(pod)
     _check_quota(pod, state)
-    if state.config.validate_pod_device_resource:
+    if state.config.validate_pod_device_resource or state.config.release == (1, 6):
         for path, container in new.containers(["containers"]):
             if reason := _gpu_fault(container.get("resources", {}).get("requests", {})):
                 raise _denied("invalid_gpu", f"{path}.resources.requests", reason)

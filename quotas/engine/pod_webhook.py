@@ -89,12 +89,25 @@ class Denied(Exception):
         self.problem = Problem(code, "", path, message, mentions)
 
 
+class _EditedSpec(ApiStruct):
+    """msgspec reads the text "null" as an absent object. It must not do so for the objects that are edited here."""
+
+    resources: dict[str, Any] = {}
+    affinity: dict[str, dict[str, dict[str, Any] | list[Any]]] = {}
+
+
+class EditablePod(ApiStruct):
+    """The shape that a `NewPod`'s manifest must have, besides the one that `POD` reads."""
+
+    spec: _EditedSpec
+
+
 @dataclass
 class NewPod:
     """A pod on its way through the API server. Each step edits the manifest in place."""
 
     manifest: dict[str, Any]
-    """`POD` can read it, and it has ``metadata`` and ``spec``."""
+    """`POD` can read it, and it is an `EditablePod`."""
     notes: list[Problem] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -126,7 +139,8 @@ def mutate_pod(pod: NewPod, inputs: AdmissionInputs) -> None:
     """Raises Denied."""
     _apply_profiles(pod, inputs)
     _add_tree_affinity(pod, inputs)
-    _rewrite_gpus(pod)
+    if inputs.state.config.release >= (1, 6):
+        _rewrite_gpus(pod)
 
 
 # ClusterColocationProfiles
@@ -233,9 +247,10 @@ def _patch(profile: str, patch: dict[str, Any], pod: NewPod) -> bool:
     """Returns whether the patch changed the pod."""
     try:
         patched = merge_patch(pod.manifest, patch)
-        if not (patched.get("spec") and POD.read(patched).key == pod.record().key):
+        msgspec.convert(patched, EditablePod)
+        if POD.read(patched).key != pod.record().key:
             raise UnsupportedPatch
-    except (ValueError, AttributeError, RecursionError):
+    except (ValueError, RecursionError):
         pod.unchecked.append(f"the patch of the ClusterColocationProfile {profile}")
         return False
     patched["metadata"].setdefault("namespace", "default")

@@ -1,5 +1,6 @@
 """Reads a workload's manifest into the pods that the API server would store for it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,11 +23,12 @@ from quotas.engine.controllers.templates import (
     convert,
 )
 from quotas.engine.pod_creation import create_pod, quota_admission
-from quotas.engine.pod_webhook import AdmissionInputs, NewPod
+from quotas.engine.pod_webhook import AdmissionInputs, EditablePod, NewPod
 from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
 
 MAX_PODS = 1_000_000
 _MAX_DEPTH = 64
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class _WorkloadKind(NamedTuple):
@@ -121,8 +123,10 @@ def _tidied(value: Any, depth: int) -> Any:
     """A copy without nulls. Charts often leave a key such as ``resources:`` empty, which counts as absent."""
     if depth > _MAX_DEPTH:
         raise ManifestError("", "It is nested too deeply.")
+    if isinstance(value, str) and _LONE_SURROGATE.search(value):
+        raise ManifestError("", "It has text that is not valid Unicode.")
     if isinstance(value, dict):
-        return {key: _tidied(item, depth + 1) for key, item in value.items() if item is not None}
+        return {_tidied(key, depth): _tidied(item, depth + 1) for key, item in value.items() if item is not None}
     return [_tidied(item, depth + 1) for item in value if item is not None] if isinstance(value, list) else value
 
 
@@ -170,7 +174,8 @@ def _new_pod(workload: WorkloadManifest, group: ReplicaGroup) -> NewPod:
     metadata = {"name": name, "namespace": workload.namespace}
     parts = {"labels": template.metadata.labels, "annotations": template.metadata.annotations}
     pod = NewPod(_tidied({"apiVersion": "v1", "kind": "Pod", "metadata": metadata | parts, "spec": template.spec}, 1))
-    convert(pod.manifest, POD.api_type, group.path)
+    for shape in (POD.api_type, EditablePod):
+        convert(pod.manifest, shape, group.path)
     path = join_path(group.path, "spec")
     if not pod.spec.get("containers"):
         raise ManifestError(path, "It has no containers.")

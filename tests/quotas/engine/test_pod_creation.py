@@ -326,6 +326,21 @@ def test_gpu_requests_are_validated_only_under_their_gate(limits, words):
     assert words in create(job({"limits": limits}), ValidatePodDeviceResource=True)[1].refusal.message
 
 
+@pytest.mark.parametrize(
+    ("version", "renames", "checks_qos", "checks_gpus"),
+    [
+        ("v1.5", False, True, False),
+        ("v1.6.1", True, False, True),
+        ("v1.7", True, False, False),
+        ("main", True, True, False),
+    ],
+)
+def test_the_webhooks_differ_between_releases(version, renames, checks_qos, checks_gpus):
+    assert (GPU_CORE in request(create(job({"limits": {GPU: 50}}), version=version)[1])) == renames
+    assert bool(create(job(labels=BE), version=version)[1].refusal) == checks_qos
+    assert bool(create(job({"limits": {GPU_CORE: 50}}), version=version)[1].refusal) == checks_gpus
+
+
 def outcomes(planned):
     return [(pods.count, pods.refusal and pods.refusal.code) for pods in planned.pod_sets]
 

@@ -411,6 +411,8 @@ CONTAINER = "spec/template/spec/containers/0"
             "spec.pytorchReplicaSpecs.Workers",
             "The roles are Master, Worker",
         ),
+        ("shell", {"spec/affinity": "null"}, "spec.affinity", "Expected object"),
+        ("web", {"metadata/name": "\ud800"}, "", "not valid Unicode"),
         ("ranker", {"spec/tfReplicaSpecs": None}, "spec.tfReplicaSpecs", "no replicas"),
         ("solver", {"spec/mpiReplicaSpecs/Launcher": None}, "spec.mpiReplicaSpecs", "no Launcher"),
         ("serving", {"spec/headGroupSpec": None}, "spec.headGroupSpec.template.spec", "no containers"),
