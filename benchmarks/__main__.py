@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report
+from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report, starts
 from benchmarks.run import BenchmarkRun
 from koordui.sandbox.demo.size import Size
 
@@ -15,6 +15,8 @@ PARTS = {
     "pages": browser.pages,
     "quota-previews": quotas.previews,
     "policy-previews": policies.previews,
+    "answers": starts.answers,
+    "pending": starts.pending,
     "outside-edits": quotas.outside_edits,
     "writes": quotas.writes,
     "readers": reads.readers,

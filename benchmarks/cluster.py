@@ -21,6 +21,8 @@ T = TypeVar("T")
 NAME = "bench"
 SIZES = {"S": (40, 600, 32), "M": (500, 15_000, 1000), "L": (5000, 150_000, 5000)}
 """Nodes, pods and quotas."""
+GENERATOR_VERSION = 2
+"""Raise it when the generated cluster changes, so that the clusters which earlier runs kept are filled again."""
 
 
 class BenchmarkCluster:
@@ -85,7 +87,7 @@ class BackgroundLoad:
 
 @contextlib.contextmanager
 def running(folder: Path, size: Size) -> Iterator[BenchmarkCluster]:
-    filled = folder / "filled"
+    filled = folder / f"filled-{GENERATOR_VERSION}"
     if not filled.exists():
         shutil.rmtree(folder, ignore_errors=True)
         print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from http.cookies import SimpleCookie
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 import psutil
@@ -80,7 +81,13 @@ class RunningKoordui:
     def request(self, method: str, path: str, body: object = None) -> bytes:
         """The response's body. Raises an error unless the status is 200, 201 or 204."""
         content = None if body is None else msgspec.json.encode(body)
-        response = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": "application/json"})
+        return self._send(method, path, content, "application/json")
+
+    def post_form(self, path: str, **fields: str) -> bytes:
+        return self._send("POST", path, urlencode(fields).encode(), "application/x-www-form-urlencoded")
+
+    def _send(self, method: str, path: str, content: bytes | None, content_type: str) -> bytes:
+        response = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": content_type})
         if response.status not in (200, 201, 204):
             raise RuntimeError(f"{method} {path}: {response.status} {response.data[:500]!r}")
         return response.data

@@ -14,12 +14,12 @@ EDITS = 30
 RELISTS = 3
 
 
-def _path(team: Team) -> str:
+def quota_path(team: Team) -> str:
     return f"{API}/quotas/{team.name}/"
 
 
 @contextmanager
-def _restored(run: BenchmarkRun, teams: list[Team]) -> Iterator[None]:
+def restored(run: BenchmarkRun, teams: list[Team]) -> Iterator[None]:
     client = run.cluster.client
     specs = {team: client.get("ElasticQuota", team.name, team.namespace)["spec"] for team in teams}
     try:
@@ -30,9 +30,9 @@ def _restored(run: BenchmarkRun, teams: list[Team]) -> Iterator[None]:
         run.console.wait_until_idle()
 
 
-def _squeeze(run: BenchmarkRun, team: Team) -> dict[str, dict[str, str]]:
+def squeeze(run: BenchmarkRun, team: Team) -> dict[str, dict[str, str]]:
     """Halves the quota's cpu runtime, which also changes its ancestors' and leaves it using more than its runtime."""
-    quota = run.console.json("GET", _path(team))
+    quota = run.console.json("GET", quota_path(team))
     half = parse_quantity(quota["runtime"]["cpu"]) // 2
     # The min must not rise, since the parent may have none to spare.
     amounts = {"min": min(half, parse_quantity(quota["min"]["cpu"])), "max": half}
@@ -40,13 +40,15 @@ def _squeeze(run: BenchmarkRun, team: Team) -> dict[str, dict[str, str]]:
 
 
 def _time_edits(run: BenchmarkRun, teams: list[Team], action: Callable[[Team, object], object]) -> list[float]:
-    return [report.timed(partial(action, team, _squeeze(run, team))) for team in teams]
+    return [report.timed(partial(action, team, squeeze(run, team))) for team in teams]
 
 
 def previews(run: BenchmarkRun) -> None:
     """Previews"""
     times = _time_edits(
-        run, run.leaves[:EDITS], lambda team, patch: run.console.json("PATCH", _path(team) + "?dry_run=true", patch)
+        run,
+        run.leaves[:EDITS],
+        lambda team, patch: run.console.json("PATCH", quota_path(team) + "?dry_run=true", patch),
     )
     report.duration("A quota change, REST dry run", sorted(times)[len(times) // 2], run.target(M=0.1, L=0.4))
 
@@ -55,12 +57,12 @@ def outside_edits(run: BenchmarkRun) -> None:
     """Quotas edited on the API server"""
 
     def edit(team: Team, spec: object) -> None:
-        before = run.console.json("GET", _path(team))["runtime"]
+        before = run.console.json("GET", quota_path(team))["runtime"]
         run.cluster.client.patch("ElasticQuota", team.name, {"spec": spec}, team.namespace)
-        until(lambda: run.console.json("GET", _path(team))["runtime"] != before, 0.01, timeout=60)
+        until(lambda: run.console.json("GET", quota_path(team))["runtime"] != before, 0.01, timeout=60)
 
-    teams = [team for team in run.leaves[: 3 * EDITS] if run.console.json("GET", _path(team))["pods"]][:EDITS]
-    with _restored(run, teams):
+    teams = [team for team in run.leaves[: 3 * EDITS] if run.console.json("GET", quota_path(team))["pods"]][:EDITS]
+    with restored(run, teams):
         report.spread("Until REST shows the new runtime", _time_edits(run, teams, edit), run.target(M=0.5))
 
 
@@ -68,15 +70,15 @@ def writes(run: BenchmarkRun) -> None:
     """Quotas changed through REST, until the response says that the cluster has it"""
 
     def write(team: Team, patch: object) -> None:
-        run.console.request("PATCH", _path(team) + "?confirm=true", patch)
+        run.console.request("PATCH", quota_path(team) + "?confirm=true", patch)
 
     teams = run.leaves[:EDITS]
-    with _restored(run, teams):
+    with restored(run, teams):
         report.spread("A write", _time_edits(run, teams, write), run.target(M=0.3))
     times: list[float] = []
     for _ in range(RELISTS):
-        with _restored(run, teams):
-            patches, listing = {team: _squeeze(run, team) for team in teams}, _relisting(run)
+        with restored(run, teams):
+            patches, listing = {team: squeeze(run, team) for team in teams}, _relisting(run)
             times += [report.timed(partial(write, team, patches[team])) for team in teams if listing()]
     if times:
         report.spread(f"A write during a relist ({len(times)} of them)", times, run.target(M=0.3))

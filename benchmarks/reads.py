@@ -33,7 +33,7 @@ def _paths(run: BenchmarkRun) -> list[str]:
         *("/", "/quotas/", f"/quotas/{team.name}/", f"/quotas/{top}/", f"/quotas/{team.name}/usage/"),
         *("/pods/", "/pods/?search=worker-7", f"/pods/?node={node}", "/pods/?pending=true"),
         *("/pending/", f"/pending/{waiting}/", "/nodes/", "/nodes/?ordering=-batch_cpu", f"/nodes/{node}/"),
-        *("/gpus/", "/changes/", "/usage/"),
+        *("/pending/?cause=devices", "/gpus/", "/changes/", "/usage/"),
     ]
     rest = [
         *("/findings/", "/quota-defects/", f"/quotas/{team.name}/derivation/", f"/pods/?quota={team.name}"),

@@ -8,9 +8,9 @@ from benchmarks import report
 from benchmarks.cluster import BenchmarkCluster
 from benchmarks.console import RunningKoordui
 from koordui.sandbox.demo.teams import FIXED_TEAMS, Team
-from koordui.sandbox.resources import RESOURCES
+from koordui.sandbox.resources import CUSTOM_RESOURCES, RESOURCES
 
-MIRRORED = ("ElasticQuota", "ElasticQuotaProfile", "Node", "Pod", "NodeMetric", "Device", "NodeResourceTopology")
+MIRRORED = ("Node", "Pod", "PriorityClass", *CUSTOM_RESOURCES)
 
 
 @dataclass

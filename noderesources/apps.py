@@ -9,11 +9,12 @@ class NodeResourcesConfig(AppConfig):
         from koordui.cluster import watches, workqueue
         from noderesources.changes.handler import HANDLER
         from noderesources.reconcile.reconciler import RECONCILER
-        from noderesources.watches import DEVICES, METRICS, TOPOLOGIES
+        from noderesources.watches import DEVICES, METRICS, RESERVATIONS, TOPOLOGIES
 
         watches.register(watches.SLO, observer=outside_edits.record_edit)
         watches.register(METRICS)
         watches.register(DEVICES)
         watches.register(TOPOLOGIES)
+        watches.register(RESERVATIONS)
         workqueue.register(RECONCILER)
         handlers.register(HANDLER)

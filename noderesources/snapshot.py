@@ -1,21 +1,36 @@
 """The engine's inputs for a cluster, read from the database, and what the engine makes of one node."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+import msgspec
 from django.http import Http404
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.watches import PODS, SLO
+from koordui.cluster.watches import PODS, SCHEDULER, SLO
 from koordui.core.grouping import grouped
+from koordui.core.memo import Memo
 from koordui.core.pods import Pod
+from koordui.core.scheduler_profiles import SchedulerProfile, read_profiles
+from koordui.db.bulk import batches
+from koordui.db.fields import to_json
 from noderesources.engine.derivation import explain_node
 from noderesources.engine.eviction import eviction_risk, read_thresholds
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.patches import find_drift
 from noderesources.engine.policies import Policies, Policy, read_policies, read_policy
+from noderesources.engine.scheduling.node_info import NodeInfo
+from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from noderesources.models import Node, NodePolicy, NodeWrite
-from noderesources.watches import METRICS
+from noderesources.watches import METRICS, RESERVATIONS
+
+_CLOCK_STEP_SECONDS = 15
+"""How long a `NodeSnapshot` is reused while nothing changes. Its time decides only whether a metric has expired."""
+_decode_info = msgspec.json.Decoder(NodeInfo).decode
+
+_InfosByDigest = dict[str, NodeInfo]
+_infos = Memo[list[str], _InfosByDigest]()
+_node_snapshots = Memo[object, NodeSnapshot]()
 
 
 def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
@@ -40,6 +55,54 @@ def pods_on(cluster: Cluster, names: Collection[str]) -> dict[str, list[Pod]]:
     """The unfinished pods on each of these nodes that has any. Pass no more names than fit one query."""
     records = PODS.rows(cluster).filter(node__in=names, finished=False).values_list("record", flat=True)
     return grouped((pod.node, pod) for pod in map(PODS.decode, records))
+
+
+class StoredPods:
+    """The `PodLookup` over the mirror."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+
+    def on_nodes(self, names: Collection[str]) -> Mapping[str, list[Pod]]:
+        return {name: pods for batch in batches(names) for name, pods in pods_on(self.cluster, batch).items()}
+
+    def in_namespaces(self, namespaces: Collection[str] | None, mentioning: str = "") -> Iterator[Pod]:
+        records = PODS.rows(self.cluster).filter(finished=False).exclude(node="").values_list("record", flat=True)
+        if mentioning:
+            records = records.filter(record__contains=to_json(mentioning))
+        # No namespace has such a name, and PostgreSQL refuses to look for one.
+        wanted = batches(filter(str.isprintable, namespaces or ()))
+        for part in [records] if namespaces is None else (records.filter(namespace__in=batch) for batch in wanted):
+            yield from map(PODS.decode, part)
+
+
+def scheduler_profiles(cluster: Cluster) -> dict[str, SchedulerProfile]:
+    return read_profiles(SCHEDULER.first(cluster))
+
+
+def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, str]]) -> NodeSnapshot:
+    """The nodes as the scheduler sees them. A process decodes only those that changed since it last asked."""
+    rows = Node.objects.filter(cluster=cluster).exclude(info_digest="")
+    digests = dict(rows.order_by("name").values_list("info_digest", "name"))
+
+    def read_infos(_: object) -> _InfosByDigest:
+        known = _infos.latest(cluster.pk) or {}
+        infos = {info_digest: known[info_digest] for info_digest in digests.keys() & known.keys()}
+        for batch in batches(name for info_digest, name in digests.items() if info_digest not in known):
+            texts = rows.filter(name__in=batch).values_list("info_digest", "info")
+            infos |= {info_digest: _decode_info(text) for info_digest, text in texts}
+        return infos
+
+    infos = _infos.get(cluster.pk, list(digests), read_infos)
+    reservations = list(RESERVATIONS.shared_records(cluster).values())
+    profiles, config, now = scheduler_profiles(cluster), cluster.config, cluster.clock
+
+    def build(_: object) -> NodeSnapshot:
+        by_name = sorted(infos.values(), key=lambda info: info.node.name)
+        return NodeSnapshot(by_name, reservations, StoredPods(cluster), namespace_labels, profiles, config, now)
+
+    inputs = infos, reservations, namespace_labels, profiles, config, now // _CLOCK_STEP_SECONDS
+    return _node_snapshots.get(cluster.pk, inputs, build)
 
 
 class NodeDetail:

@@ -9,13 +9,13 @@ class QuotasConfig(AppConfig):
         from koordui.cluster import watches, workqueue
         from quotas.changes.handler import QuotaHandler
         from quotas.changes.preview import assess_operations
-        from quotas.reconcile import identities
-        from quotas.reconcile.reconciler import RECONCILER
-        from quotas.watches import NAMESPACES, PROFILES, QUOTAS
+        from quotas.reconcile import identities, reconciler, starts
+        from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS
 
         watches.register(QUOTAS, observer=identities.observe)
-        watches.register(PROFILES)
-        watches.register(NAMESPACES)
-        workqueue.register(RECONCILER)
+        for resource in (PROFILES, NAMESPACES, POD_GROUPS, COLOCATION_PROFILES, PRIORITY_CLASSES):
+            watches.register(resource)
+        workqueue.register(reconciler.RECONCILER)
+        workqueue.register(starts.RECONCILER)
         handlers.register(QuotaHandler())
         preview.register_assessor(assess_operations)

@@ -1,4 +1,4 @@
-"""What is wrong with a cluster's quotas, for the overview."""
+"""What is wrong with a cluster's quotas and pending pods, for the overview."""
 
 from collections.abc import Iterator
 
@@ -7,8 +7,10 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
+from koordui.core.grouping import grouped
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
+from quotas.engine.start.results import BlockerCode
 from quotas.scope import QuotaScope
 
 _BY_STATE = {
@@ -43,18 +45,90 @@ _BY_STATE = {
     ),
 }
 _REMEDIES = {"defective": "Repair", "over": "Edit"}
-_BLOCKED_PODS = FindingType(
-    "waiting_on_quota",
-    Severity.BAD,
-    "waits on quota",
-    "wait on quota",
-    "Open a workload to see which limit blocks it, and the smallest change that would admit it.",
+
+
+def _waiting(cause: BlockerCode, severity: Severity, reason: str, explanation: str) -> tuple[str, FindingType]:
+    return cause, FindingType(f"waiting_on_{cause}", severity, f"waits {reason}", f"wait {reason}", explanation)
+
+
+_OPEN = "Open a workload to see"
+_BY_CAUSE = dict(
+    [
+        _waiting("quota", Severity.BAD, "on quota", f"{_OPEN} which limit blocks it, and what would start it."),
+        _waiting("budget", Severity.BAD, "on a budget", f"{_OPEN} which budget it exceeds."),
+        _waiting(
+            "borrowed",
+            Severity.BAD,
+            "for lent resources to come back",
+            "Such a pod is within the min of its quota, but other quotas still hold what they borrowed.",
+        ),
+        _waiting(
+            "gang",
+            Severity.BAD,
+            "for a gang to be complete",
+            "The scheduler starts no member of a gang that lacks its PodGroup, or that has too few pods.",
+        ),
+        _waiting(
+            "resources",
+            Severity.BAD,
+            "for a node with enough room",
+            f"{_OPEN} which resource is short, and whether its pods can ever fit.",
+        ),
+        _waiting(
+            "devices",
+            Severity.BAD,
+            "for free GPU cards",
+            "All of a pod's cards must be on one node, so free cards on different nodes do not add up.",
+        ),
+        _waiting(
+            "selector",
+            Severity.BAD,
+            "for a node with matching labels",
+            "A node selector or a required node affinity rules out the nodes.",
+        ),
+        _waiting("taint", Severity.BAD, "because of taints", f"{_OPEN} which toleration it lacks."),
+        _waiting("cordoned", Severity.BAD, "because nodes are cordoned", "A cordoned node takes no new pods."),
+        _waiting("ports", Severity.BAD, "for a free host port", "Only one pod on a node can use each host port."),
+        _waiting(
+            "pod_affinity",
+            Severity.BAD,
+            "because of pod affinity",
+            "A required affinity or anti-affinity to other pods rules out the nodes.",
+        ),
+        _waiting(
+            "spread",
+            Severity.BAD,
+            "because of a topology spread constraint",
+            "One more pod on any node that has room would spread the pods too unevenly.",
+        ),
+        _waiting("reserved", Severity.BAD, "because of Reservations", f"{_OPEN} how Reservations keep it waiting."),
+        _waiting("webhook", Severity.BAD, "because of a webhook", f"{_OPEN} what the webhook refuses."),
+        _waiting(
+            "load",
+            Severity.WARN,
+            "for a less busy node",
+            "The nodes that have room are over the scheduler's usage thresholds. Pods start when that usage falls.",
+        ),
+        _waiting(
+            "scheduler",
+            Severity.WARN,
+            "for a scheduler that koordui cannot follow",
+            "If no scheduler has the name in a pod's schedulerName, the pod never starts.",
+        ),
+        # A queue such as Kueue gates pods on purpose, and does so all the time.
+        _waiting(
+            "gated",
+            Severity.INFO,
+            "behind a scheduling gate",
+            "The controller that set a gate removes it when it wants the pod to start.",
+        ),
+    ]
 )
 
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
-    return [*_blocked_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
+    return [*_waiting_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
 
 
 def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
@@ -68,10 +142,16 @@ def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
             yield finding_type.finding("quota", len(paths), f"This affects {listed(paths)}", url, remedy, remedy_url)
 
 
-def _blocked_pods(scope: QuotaScope) -> Iterator[Finding]:
-    if counts := scope.pending_workloads().blocked_pods_by_quota():
-        url = reverse("pending", args=[scope.cluster.name], query={"verdict": "quota"})
-        yield _BLOCKED_PODS.finding("pod", sum(counts.values()), f"Blocked in {listed(counts)}", url)
+def _waiting_pods(scope: QuotaScope) -> Iterator[Finding]:
+    """Pods that start at the scheduler's next attempt are not a finding."""
+    workloads = scope.pending_workloads()
+    counts = workloads.waiting_pods_by_cause()
+    quotas = grouped(workloads.exclude(cause="").values_list("cause", "quota").distinct())
+    for cause, finding_type in _BY_CAUSE.items():
+        if cause in counts:
+            url = reverse("pending", args=[scope.cluster.name], query={"cause": cause})
+            names = listed(name or "no quota" for name in quotas.get(cause, ()))
+            yield finding_type.finding("pod", counts[cause], f"Blocked in {names}", url)
 
 
 def _failed_decorators(scope: QuotaScope) -> Iterator[Finding]:

@@ -7,9 +7,11 @@ from collections.abc import Set
 
 from msgspec.structs import replace
 
+from koordui.core.problems import Problem
 from quotas.engine.admission import PodAdmission, first_failure
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation, exceeded_max
+from quotas.engine.start.results import Blocker, BlockerCode, Start
 from quotas.engine.status import SchedulerState
 
 WITHHELD = {
@@ -30,10 +32,51 @@ WITHHELD = {
 """By code, the message that replaces that of a problem which mentions a hidden quota."""
 
 _LIMITED_OUTSIDE = "Limits outside your subtree leave no more {} for it."
-_NO_REMEDY_INSIDE = (
-    "No change within your subtree was found that admits it. Ask for less, propose a higher limit, or ask someone "
-    "with a role on the whole cluster."
-)
+_BLOCKERS: dict[BlockerCode, str] = {
+    "webhook": "An admission webhook refuses the pod, for a reason outside your subtree.",
+    "scheduler": "The pod's schedulerName is not one that koord-scheduler serves.",
+    "gated": "A scheduling gate holds the pod back until whoever set it removes it.",
+    "gang": "The gang must start together with another gang, which is incomplete or cannot start.",
+    "quota": "Limits outside your subtree leave too little {} for it.",
+    "budget": "A budget outside your subtree leaves too little {} for it.",
+    "borrowed": "The pod is within the min of its quota, but other quotas still hold the {} that they borrowed.",
+    "cordoned": "Nodes that are cordoned take no new pods.",
+    "taint": "Nodes have a taint that the pod does not tolerate.",
+    "selector": "Nodes do not match the pod's node selector or node affinity.",
+    "ports": "A host port that the pod needs is in use on the nodes that it may use.",
+    "resources": "The nodes that the pod may use have too little free {}.",
+    "reserved": "The pod needs a Reservation that it cannot get, or Reservations hold the room that it needs.",
+    "spread": "The pod's topology spread constraints rule out the nodes that have room for it.",
+    "pod_affinity": "Affinity or anti-affinity between pods rules out the nodes that have room for it.",
+    "load": "The nodes that have room for the pod are too busy. It can start when their usage falls.",
+    "devices": "No node that the pod may use has the GPU cards free that it needs. They must all be on one node.",
+}
+"""By code, the message that replaces that of a blocker which mentions nodes or a hidden quota."""
+_WITHHELD_NOTE = "Something outside your subtree affects these pods. A role on the whole cluster is needed to read it."
+
+
+def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
+    """Nodes need a role on the whole cluster, so their names, their number and their free room are all left out."""
+    victims = [key for key in full.victims if key in visible_pods]
+    return replace(
+        full,
+        blockers=[_blocker(blocker, visible) for blocker in full.blockers],
+        victims=victims,
+        victims_withheld=len(victims) < len(full.victims),
+        notes=list(dict.fromkeys(_note(note, visible) for note in full.notes)),
+        diagnosis=None,
+    )
+
+
+def _blocker(full: Blocker, visible: Set[str]) -> Blocker:
+    if not full.nodes and visible >= set(full.mentions):
+        return full
+    message = _BLOCKERS[full.code].format(" and ".join(full.resources) or "capacity")
+    return Blocker(full.code, message, resources=full.resources, certain=full.certain)
+
+
+def _note(full: Problem, visible: Set[str]) -> Problem:
+    return full if visible >= set(full.mentions) else Problem(full.code, "", "", _WITHHELD_NOTE)
 
 
 def admission(full: PodAdmission, visible: Set[str]) -> PodAdmission:
@@ -49,16 +92,12 @@ def admission(full: PodAdmission, visible: Set[str]) -> PodAdmission:
 def explanation(full: Explanation, state: SchedulerState, visible: Set[str]) -> Explanation:
     """Every hidden limit gets the same words. Otherwise a user could measure it by checking pods of many sizes."""
     result = admission(full.admission, visible)
-    redacted = replace(
+    return replace(
         full,
         admission=result,
         summary=full.summary.replace(full.admission.reason, result.reason),
         causes=[_cause(cause, state, visible) for cause in full.causes if cause.shortfall.quota in visible],
     )
-    edited = full.suggestion.specs if full.suggestion else {}
-    # A suggestion for the top of the subtree is hidden too, because it depends on that quota's siblings.
-    inside = edited and all(name in visible and state.tree.parents.get(name) in visible for name in edited)
-    return redacted if inside or not full.causes else replace(redacted, suggestion=None, remedy=_NO_REMEDY_INSIDE)
 
 
 def _cause(full: Cause, state: SchedulerState, visible: Set[str]) -> Cause:

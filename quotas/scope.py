@@ -1,7 +1,7 @@
 """What one user may see of a cluster's quotas. Every page and endpoint reads quotas and pods through `QuotaScope`."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import Http404
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -17,19 +18,27 @@ from koordui.cluster.models import Pod as PodRow
 from koordui.cluster.watches import PODS
 from koordui.core import problems
 from koordui.core.pods import Pod
-from koordui.core.problems import Invalid, Problem
+from koordui.core.problems import Problem
 from koordui.core.resources import Resources
+from koordui.db.bulk import batches
+from koordui.web.errors import RequestRefused
 from quotas import redact, snapshot
 from quotas.engine import revoking
-from quotas.engine.admission import PodAdmission, admit_new
-from quotas.engine.demand import demand_key, is_pending, request_of
+from quotas.engine.admission import PodAdmission
+from quotas.engine.demand import DemandKey, demand_key, is_pending, request_of
 from quotas.engine.derivation import RuntimeShare, derive
-from quotas.engine.explanations import Explanation, explain, explain_new
+from quotas.engine.gangs import PodGroup
+from quotas.engine.pod_webhook import AdmissionInputs, PriorityClass
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as QuotaRecord
+from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.queue import AnyWorkload
+from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import subtrees
-from quotas.engine.workloads import workload_name
+from quotas.engine.workload_manifests import read_workload
+from quotas.engine.workloads import PlannedWorkload, group_pods, workload_name
 from quotas.models import (
     ClusterTotals,
     PendingWorkload,
@@ -40,8 +49,7 @@ from quotas.models import (
     QuotaQuerySet,
 )
 from quotas.snapshot import Snapshot
-
-MAX_REPLICAS = 1_000_000
+from quotas.watches import COLOCATION_PROFILES
 
 
 class PodDetails(Struct):
@@ -56,11 +64,13 @@ class PodDetails(Struct):
 
 
 class QuotaCheck(Struct, frozen=True):
-    """Whether a quota admits a workload, and if not, why."""
+    """Whether a workload starts, and if not, why. It holds only what the user may see."""
 
-    explanation: Explanation
+    answer: WorkloadAnswer
     budget: PodAdmission | None
-    """The same check with decorators applied, or None if there are no decorators."""
+    """The quota check with decorators applied, or None if there are no decorators."""
+    planned: PlannedWorkload | None = None
+    """None if the pods exist."""
 
 
 class QuotaScope:
@@ -127,8 +137,12 @@ class QuotaScope:
         return {name: quotas for name, quotas in visible.items() if quotas}
 
     @cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.cluster)
+
+    @cached_property
     def _state(self) -> SchedulerState:
-        return Snapshot(self.cluster).state
+        return self._snapshot.state
 
     def status(self, name: str) -> QuotaStatus | None:
         return self._state.statuses.get(name) if self.sees(name) else None
@@ -154,8 +168,8 @@ class QuotaScope:
         return Q(quota=name)
 
     def pending_workloads(self) -> PendingWorkloadQuerySet:
-        """Pass each row's `admission` and `budget` through `redact_admission` before showing them."""
-        return PendingWorkload.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
+        """Pass each row's `admission`, `budget` and `start` through `redact_admission` or `redact_start`."""
+        return PendingWorkload.objects.filter(self._in_visible_quotas(), cluster=self.cluster, start__isnull=False)
 
     def pod_request_sums(self) -> PodRequestSumQuerySet:
         return PodRequestSum.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
@@ -190,28 +204,82 @@ class QuotaScope:
 
     # Answers that the engine computes on request
 
-    def check_new(self, pod: Pod, replicas: int) -> QuotaCheck:
-        """Whether pods that do not exist yet would be admitted."""
-        if replicas > MAX_REPLICAS:
-            message = f"At most {MAX_REPLICAS:,} pods can be checked."
-            raise Invalid([Problem("invalid_workload", "", "replicas", message)])
-        current = Snapshot(self.cluster)
-        if not self.sees(current.state.tree.place(demand_key(pod)).quota):
+    def check_new(self, manifest: Mapping[str, Any], replicas: int | None = None) -> QuotaCheck:
+        """Whether a workload that does not exist yet would start. `replicas` overrides the manifest."""
+        planned = self._read_workload(manifest, self._snapshot.admission_inputs)
+        return self._check_planned([planned if replicas is None else planned.with_replicas(replicas)])[0]
+
+    def check_together(
+        self,
+        manifests: Iterable[Mapping[str, Any]],
+        pod_groups: Iterable[PodGroup] = (),
+        priority_classes: Iterable[PriorityClass] = (),
+    ) -> list[QuotaCheck]:
+        """The same for workloads that are created together, with these other objects, and so share the room."""
+        inputs = self._snapshot.admission_inputs
+        if inputs.priority_classes is not None:
+            created = {priority_class.name: priority_class for priority_class in priority_classes}
+            inputs = replace(inputs, priority_classes={**inputs.priority_classes, **created})
+        return self._check_planned([self._read_workload(manifest, inputs) for manifest in manifests], pod_groups)
+
+    def _read_workload(self, manifest: Mapping[str, Any], inputs: AdmissionInputs) -> PlannedWorkload:
+        planned = read_workload(manifest, inputs)
+        if COLOCATION_PROFILES.name in self._snapshot.forbidden:
+            return replace(planned, unchecked=[*planned.unchecked, "ClusterColocationProfiles"])
+        return planned
+
+    def _check_planned(self, workloads: list[PlannedWorkload], pod_groups: Iterable[PodGroup] = ()) -> list[QuotaCheck]:
+        for planned in workloads:
+            self._require_checkable(planned)
+        inputs = self._start_inputs()
+        inputs = replace(inputs, pod_groups={**inputs.pod_groups, **{group.key: group for group in pod_groups}})
+        ahead = [*snapshot.starting_workloads(self.cluster), *workloads]
+        return [self._with_budget(planned, self._answer(inputs, planned, ahead)) for planned in workloads]
+
+    def _require_checkable(self, planned: PlannedWorkload) -> None:
+        if not all(self._sees_pods(demand_key(pod_set.pod)) for pod_set in planned.pod_sets):
             raise PermissionDenied(
                 "It would not be charged to any quota that you have a role on. Check its namespace and quota label."
             )
-        budget = admit_new(current.decorated, snapshot.decorators().pod(pod), replicas) if current.decorated else None
-        return self._redact_check(explain_new(current.state, pod, replicas), budget, current.state)
+        if not self.whole and any(pod_set.per_node for pod_set in planned.pod_sets):
+            raise PermissionDenied("Checking a DaemonSet needs a role on the whole cluster, because it counts nodes.")
+
+    def _sees_pods(self, key: DemandKey) -> bool:
+        return self.sees(self._state.tree.place(key).quota)
+
+    def _with_budget(self, planned: PlannedWorkload, found: WorkloadAnswer) -> QuotaCheck:
+        decorated = self._snapshot.decorated
+        budget = decorated and check_budget(decorated, snapshot.decorators(), planned, found.start)
+        return QuotaCheck(found, budget and self.redact_admission(budget), planned)
 
     def check_pending(self, workload_id: int) -> tuple[PendingWorkload, QuotaCheck]:
-        """Why a workload is pending."""
-        if workload := self.pending_workloads().filter(pk=workload_id).first():
-            pending = snapshot.pods_of(self.cluster, [(workload.namespace, workload.quota_label)], "pending")
-            pods = sorted((pod for pod in pending if workload_name(pod) == workload.name), key=lambda pod: pod.name)
+        """Why a workload is pending. This does not use the row's `start`, which can be a pass behind a saved fix."""
+        if row := self.pending_workloads().filter(pk=workload_id).first():
+            key = row.namespace, row.quota_label
+            pending = group_pods(snapshot.pods_of(self.cluster, [key], "pending"))
+            workload = next((workload for workload in pending if workload.name == row.name), None)
             # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
-            if pods and self.sees((explanation := explain(self._state, pods)).admission.quota):
-                return workload, self._redact_check(explanation, workload.budget, self._state)
+            if workload and self._sees_pods(key):
+                found = self._answer(self._start_inputs(), workload, snapshot.starting_workloads(self.cluster))
+                return row, QuotaCheck(found, row.budget and self.redact_admission(row.budget))
         raise Http404("There is no such pending workload.")
+
+    def _start_inputs(self) -> StartInputs:
+        if not snapshot.knows_starts(self.cluster):
+            message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
+            raise RequestRefused.because(409, "not_synced", message)
+        return self._snapshot.start_inputs
+
+    def _answer(self, inputs: StartInputs, workload: AnyWorkload, ahead: Sequence[AnyWorkload]) -> WorkloadAnswer:
+        if self.whole:
+            return answer(inputs, workload, ahead)
+        full = answer(inputs, workload, ahead, visible=self._visible)
+        start = self.redact_start(full.start)
+        in_namespace = (demand.key for demand in self._state.demand if demand.namespace == workload.namespace)
+        if not all(map(self._sees_pods, in_namespace)):
+            # Otherwise the user could try names, to learn which workloads another team has in the namespace.
+            start = replace(start, notes=[note for note in start.notes if note.code != "replaces_pods"])
+        return WorkloadAnswer(start, redact.explanation(full.explanation, self._state, self._visible), full.advice)
 
     def derivation(self, quota: Quota) -> dict[str, list[RuntimeShare]]:
         """For each resource, how the quota's runtime follows from those of its ancestors."""
@@ -241,11 +309,19 @@ class QuotaScope:
     def redact_admission(self, admission: PodAdmission) -> PodAdmission:
         return admission if self.whole else redact.admission(admission, self._visible)
 
+    def redact_start(self, start: Start) -> Start:
+        return self.redact_starts([start])[0]
+
+    def redact_starts(self, starts: Sequence[Start]) -> list[Start]:
+        """For the rows of a list, since this looks up all their victims together."""
+        if self.whole:
+            return list(starts)
+        victims = {key for start in starts for key in start.victims}
+        own = {
+            key for batch in batches(victims) for key in self.pods().filter(key__in=batch).values_list("key", flat=True)
+        }
+        return [redact.start(start, self._visible, own) for start in starts]
+
     def outside_text(self, text: str) -> str:
         """Withholds text that koordui did not write, such as the scheduler's message, since it can name any quota."""
         return text if self.whole or not text else "Reading this message needs a role on the whole cluster."
-
-    def _redact_check(self, explanation: Explanation, budget: PodAdmission | None, state: SchedulerState) -> QuotaCheck:
-        if not self.whole:
-            explanation = redact.explanation(explanation, state, self._visible)
-        return QuotaCheck(explanation, budget and self.redact_admission(budget))

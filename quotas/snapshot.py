@@ -1,7 +1,7 @@
 """The quota engine's inputs, read from the database. A `Snapshot` reads the stored sums of pods, and no pods."""
 
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import msgspec
 from django.conf import settings
@@ -10,25 +10,36 @@ from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
-from koordui.cluster.models import Cluster
-from koordui.cluster.watches import PODS
+from koordui.cluster.models import Cluster, ReconcilerStatus, WatchStatus
+from koordui.cluster.watches import PODS, SCHEDULER
 from koordui.core.grouping import grouped
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
+from noderesources.snapshot import node_snapshot
+from noderesources.watches import RESERVATIONS
 from quotas.engine import decorators as plugins
-from quotas.engine.demand import Demand, DemandKey, PodSelection
+from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key
+from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.records import BUILT_IN, ROOT, Quota
+from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors
 from quotas.engine.webhook import PodLocations
-from quotas.models import Allocatable, ClusterTotals, PodRequestSum, RequestSums
-from quotas.watches import QUOTAS
+from quotas.engine.workloads import Workload, group_pods
+from quotas.models import Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
+from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS, STARTS
 
 _KEYS_PER_QUERY = 50
 """The database looks up every combination of a query's namespaces and labels, so this must stay small."""
 _POD_SELECTIONS = {"pending": Q(node="", finished=False), "assigned": ~Q(node="") & Q(finished=False), None: Q()}
+_UNCHECKED_IF_FORBIDDEN = {
+    POD_GROUPS.name: "PodGroups",
+    RESERVATIONS.name: "Reservations",
+    NAMESPACES.name: "the labels of namespaces",
+    SCHEDULER.name: "the scheduler's configuration",
+}
 _decode_sums = msgspec.json.Decoder(RequestSums).decode
 
 _decorated_quotas = Memo[Quota, Quota]()
@@ -45,7 +56,7 @@ class Snapshot:
     """A cluster's quotas, pod requests and allocatable. Threads share what it holds, so do not modify any of it."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self._cluster_id, self._config = cluster.pk, cluster.config
+        self._cluster, self._config = cluster, cluster.config
         self._quotas_by_key = QUOTAS.shared_records(cluster)
         self.quotas = list(self._quotas_by_key.values())
         """Every stored quota, including those that share a name or are being deleted."""
@@ -65,7 +76,7 @@ class Snapshot:
         """The same with decorators applied, or None if there are no decorators."""
         if not decorators():
             return None
-        quotas = list(_decorated_quotas.get_many(self._cluster_id, self._quotas_by_key, decorators().quota).values())
+        quotas = list(_decorated_quotas.get_many(self._cluster.pk, self._quotas_by_key, decorators().quota).values())
         demands = [demand for sums in self._sums for demand in sums.after_decorators]
         if (quotas, demands, self._allocatable.decorated) == (self.quotas, self.state.demand, self._allocatable.plain):
             return self.state
@@ -77,13 +88,48 @@ class Snapshot:
         changed = (sums for sums in self._sums if sums.plain and sums.decorated)
         return {sums.plain[0].key: [demand.key for demand in sums.after_decorators] for sums in changed}
 
+    @cached_property
+    def start_inputs(self) -> StartInputs:
+        """What decides whether pods start."""
+        cluster = self._cluster
+        return StartInputs(
+            quotas=self.state,
+            nodes=node_snapshot(cluster, self._namespace_labels),
+            pod_groups=POD_GROUPS.shared_records(cluster),
+            fetch=partial(pods_of, cluster),
+            now=cluster.clock,
+            missing=tuple(words for name, words in _UNCHECKED_IF_FORBIDDEN.items() if name in self.forbidden),
+        )
+
+    @cached_property
+    def admission_inputs(self) -> AdmissionInputs:
+        """What decides how the API server and its webhooks rewrite or refuse a new pod."""
+        cluster = self._cluster
+        return AdmissionInputs(
+            state=self.state,
+            colocation_profiles=list(COLOCATION_PROFILES.shared_records(cluster).values()),
+            priority_classes=None if PRIORITY_CLASSES.name in self.forbidden else PRIORITY_CLASSES.records(cluster),
+            namespace_labels=self._namespace_labels,
+            quota_profiles=list(PROFILES.shared_records(cluster).values()),
+        )
+
+    @cached_property
+    def forbidden(self) -> set[str]:
+        """The names of the watched resources that koordui may not read. One whose CRD is absent is only empty."""
+        statuses = WatchStatus.objects.filter(cluster=self._cluster, state=WatchStatus.State.FORBIDDEN)
+        return set(statuses.values_list("resource", flat=True))
+
+    @cached_property
+    def _namespace_labels(self) -> dict[str, dict[str, str]]:
+        return {name: namespace.labels for name, namespace in NAMESPACES.shared_records(self._cluster).items()}
+
     def _compute(self, variant: str, quotas: list[Quota], demands: list[Demand], total: Resources) -> SchedulerState:
         # In control mode, batch and mid resources change all the time. That matters only if a quota limits them.
         limited = {resource for quota in quotas if quota.name not in BUILT_IN for resource in quota.max}
         inputs = quotas, demands, {resource: total.get(resource) for resource in limited}, self._config
-        similar = _states.latest((self._cluster_id, "plain"))
+        similar = _states.latest((self._cluster.pk, "plain"))
         state = _states.get(
-            (self._cluster_id, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
+            (self._cluster.pk, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
         )
         return replace(state, total=total)
 
@@ -91,6 +137,19 @@ class Snapshot:
 def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelection) -> Iterator[Pod]:
     """The unfinished pods with these namespaces and quota labels: either the pending ones or those on a node."""
     return (PODS.decode(record) for _, _, record in pod_records(cluster, keys, selection))
+
+
+def starting_workloads(cluster: Cluster) -> list[Workload]:
+    """The pending workloads that have pods which start, and so take room before any later workload."""
+    rows = PendingWorkload.objects.filter(cluster=cluster, starting__gt=0)
+    keys = set(rows.values_list("namespace", "quota_label", "name"))
+    workloads = group_pods(pods_of(cluster, {key[:2] for key in keys}, "pending")) if keys else []
+    return [workload for workload in workloads if (*demand_key(workload.pods[0]), workload.name) in keys]
+
+
+def knows_starts(cluster: Cluster) -> bool:
+    """False until this release has read the whole cluster once. Earlier releases stored too little of each pod."""
+    return cluster.synced or ReconcilerStatus.objects.filter(cluster=cluster, reconciler=STARTS).exists()
 
 
 def pod_records(

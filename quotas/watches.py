@@ -2,6 +2,8 @@
 
 from koordui.cluster.watches import WatchedResource
 from koordui.core.namespaces import NAMESPACE
+from quotas.engine.gangs import POD_GROUP
+from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 
 QUOTAS = WatchedResource("quotas", ELASTIC_QUOTA, required=True, urgent=True)
@@ -9,3 +11,14 @@ QUOTAS = WatchedResource("quotas", ELASTIC_QUOTA, required=True, urgent=True)
 PROFILES = WatchedResource("quota-profiles", QUOTA_PROFILE)
 # These are urgent so that a quota can be created in a new namespace right away.
 NAMESPACES = WatchedResource("namespaces", NAMESPACE, optional=True, urgent=True)
+# An installation that was upgraded may lack the permissions for these. Its answers then say what is not checked.
+POD_GROUPS = WatchedResource("podgroups", POD_GROUP, optional=True)
+COLOCATION_PROFILES = WatchedResource("colocation-profiles", COLOCATION_PROFILE, optional=True)
+PRIORITY_CLASSES = WatchedResource("priorityclasses", PRIORITY_CLASS, optional=True)
+
+STARTS = "starts"
+"""The name of the reconciler that finds out whether pending workloads start."""
+PENDING_WORKLOADS = "pending-workloads"
+"""The work queue's topic for a change to pending pods, or to the limits and usage of their quotas."""
+STARTS_RECHECK = "starts-recheck"
+"""The topic for what seldom decides whether pods start: other quotas, and the passing of time."""

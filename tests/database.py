@@ -14,7 +14,7 @@ from koordui.cluster.leases import lease
 from koordui.cluster.mirror import Mirror
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.watches import WATCHED_RESOURCES
-from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, PRIORITY_CLASSES, manifest
 
 CLUSTER = "test"
 STACK_DATABASE = settings.DATABASES["default"]["NAME"]
@@ -60,6 +60,8 @@ class Database:
         mirror = DirectMirror(cluster)
         for namespace in ("default", "kube-system", KOORDINATOR_NAMESPACE):
             mirror.create(manifest("Namespace", namespace))
+        for name, value in PRIORITY_CLASSES.items():
+            mirror.create(manifest("PriorityClass", name, value=value))
         mirror.settle()
 
 

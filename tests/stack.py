@@ -19,6 +19,7 @@ from koordui.cluster import workqueue
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
 from koordui.cluster.watches import WATCHED_RESOURCES
+from koordui.sandbox import resources
 from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
@@ -26,11 +27,13 @@ from koordui.sandbox.redis import Redis
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
-from quotas.watches import NAMESPACES
+from quotas.watches import NAMESPACES, PRIORITY_CLASSES
 from tests.builders import quota
 from tests.database import CLUSTER, STACK_DATABASE, use_database
 
 _OWN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease", KOORDINATOR_NAMESPACE}
+_OWN_PRIORITY_CLASSES = {"system-cluster-critical", "system-node-critical", *resources.PRIORITY_CLASSES}
+_NEVER_EMPTY = (NAMESPACES, PRIORITY_CLASSES)
 _ADMISSION = ("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy", "ValidatingWebhookConfiguration")
 
 
@@ -116,12 +119,14 @@ class Stack:
         for kind in _ADMISSION:
             self.plane.client.delete(kind)
         eventually(lambda: not refusal_of_probe(self.plane.client))
-        for source in (source for source in WATCHED_RESOURCES.values() if source is not NAMESPACES):
+        for source in (source for source in WATCHED_RESOURCES.values() if source not in _NEVER_EMPTY):
             for namespace in {item["metadata"].get("namespace", "") for item in self._listed(source)}:
                 self.plane.client.delete(source.kind.name, namespace=namespace)
         self._delete_namespaces()
+        for name in {item["metadata"]["name"] for item in self._listed(PRIORITY_CLASSES)} - _OWN_PRIORITY_CLASSES:
+            self.plane.client.delete("PriorityClass", name)
         if (
-            MirroredObject.objects.exclude(resource=NAMESPACES.name).exists()
+            MirroredObject.objects.exclude(resource__in=[source.name for source in _NEVER_EMPTY]).exists()
             or Pod.objects.exists()
             or WorkItem.objects.exists()
         ):

@@ -24,6 +24,7 @@ from koordui.operating import rbac
 from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
 from noderesources.engine.derivation import version_note
+from quotas.watches import PRIORITY_CLASSES
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -140,8 +141,8 @@ class _ClusterChecks:
     def permissions(self, wanted: str) -> Iterator[CheckResult]:
         levels = rbac.by_level()
         needed = list(levels)[: list(levels).index(wanted) + 1]
-        # koordui needs these to be sure that no koord-manager runs, which matters only in control mode.
-        resources = WATCHED_RESOURCES.values() if wanted != "control" else ()
+        # In control mode, koordui must be sure how Koordinator is installed, and that no koord-manager runs.
+        resources = set(WATCHED_RESOURCES.values()) - set(KOORDINATOR_INSTALLATION if wanted == "control" else ())
         optional = {
             permission for resource in resources if resource.optional for permission in rbac.to_mirror(resource)
         }
@@ -158,7 +159,7 @@ class _ClusterChecks:
 
     def crds(self) -> Iterator[CheckResult]:
         for resource in WATCHED_RESOURCES.values():
-            if "." not in resource.kind.api_version or resource.optional:
+            if "." not in resource.kind.api_version or resource in (*KOORDINATOR_INSTALLATION, PRIORITY_CLASSES):
                 continue
             subject = f"CRD {resource.kind.name}"
             # Discovery is open to every account, so a missing permission cannot be mistaken for a missing CRD.

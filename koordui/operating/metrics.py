@@ -22,6 +22,7 @@ from koordui.core.quantity import UNIT
 from koordui.web.rest import IgnoreAccept
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
+from quotas.engine.start.results import BLOCKER_CODES
 from quotas.scope import QuotaScope
 
 _AMOUNTS = "The unit is Kubernetes' own: cores for cpu, and bytes for memory."
@@ -49,6 +50,7 @@ FAMILIES = {
     "quota_used": f"What the quota's pods that have a node request. {_AMOUNTS}",
     "quota_runtime": f"What the quota may use now. {_AMOUNTS}",
     "quota_pending_pods": "Pods in the quota and its descendants that have no node.",
+    "waiting_pods": "Pending pods that will not start unless something changes, by the main cause.",
     "node_allocatable": f"The node's allocatable. {_AMOUNTS}",
     "node_requested": f"What the node's pods request. {_AMOUNTS}",
     "node_used": f"The usage that the node's NodeMetric reports. {_AMOUNTS}",
@@ -127,6 +129,13 @@ def _add_quotas(series: Series, scope: QuotaScope) -> None:
                 series["quota_runtime"].append((labels, status.runtime[resource] / UNIT))
 
 
+def _add_waiting_pods(series: Series, scope: QuotaScope) -> None:
+    counts = scope.pending_workloads().waiting_pods_by_cause()
+    series["waiting_pods"] += [
+        (_labels(cluster=scope.cluster.name, cause=code), counts.get(code, 0)) for code in BLOCKER_CODES
+    ]
+
+
 def _add_nodes(series: Series, cluster: Cluster) -> None:
     shown = {name: column for name, column in AMOUNT_COLUMNS.items() if column.field != "physical"}
     for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
@@ -149,6 +158,7 @@ def exposition(access: Access) -> str:
         scope = QuotaScope(access, cluster)
         _add_sync(series, cluster)
         _add_quotas(series, scope)
+        _add_waiting_pods(series, scope)
         if scope.whole:
             _add_work(series, cluster)
             _add_nodes(series, cluster)

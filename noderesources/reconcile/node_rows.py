@@ -37,6 +37,9 @@ class ObservedNode(Struct, gc=False):
     gpus: GpuInventory
     control_inputs: str
     """`write_plan.ControlInputs` as JSON, or empty in observe mode."""
+    info: str
+    """The node's `NodeInfo` as JSON."""
+    info_digest: str
 
     @property
     def name(self) -> str:
@@ -77,7 +80,9 @@ def build_row(
         "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
-        "digest": digest((texts, degrades_at)),
+        "info": observed.info,
+        "info_digest": observed.info_digest,
+        "digest": digest((texts, degrades_at, observed.info_digest)),
         "labels_digest": digest(node.labels),
         **texts,
     }

@@ -8,8 +8,9 @@ from django.db.models import Count, Q
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
-from koordui.cluster.watches import NODES, SLO
-from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler
+from koordui.cluster.watches import NODES, PODS, SCHEDULER, SLO
+from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler, enqueue
+from koordui.core.digests import digest
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from noderesources import snapshot, tasks
@@ -19,13 +20,16 @@ from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
+from noderesources.engine.scheduling.node_info import build_node_info
 from noderesources.engine.totals import CapacityTotals
 from noderesources.models import AGREEMENT_COLUMNS, ClusterCapacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.reconcile import write_plan
 from noderesources.reconcile.node_rows import ObservedNode, build_row
-from noderesources.watches import DEVICES, METRICS, STALE_METRICS, TOPOLOGIES
+from noderesources.watches import DEVICES, METRICS, NODE_INFOS, NODE_LOADS, STALE_METRICS, TOPOLOGIES
 
 _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, STALE_METRICS)
+_LOAD_TOPICS = (METRICS.name, STALE_METRICS)
+_OBSERVED_COLUMNS = ObservedNode.__struct_fields__
 _NODES_AT_ONCE = 200
 
 
@@ -38,18 +42,24 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
     if policies_changed:
         _store_policies(cluster, policies, data)
     dirty = {name for topic in _BY_NODE for name in changed_keys[topic]}
-    known = set(Node.objects.filter(cluster=cluster).values_list("name", flat=True)) if policies_changed else set()
-    if everything:
+    all_dirty = everything or SCHEDULER.name in changed_keys
+    only_load = not all_dirty and not any(changed_keys[topic] for topic in _BY_NODE if topic not in _LOAD_TOPICS)
+    rows = Node.objects.filter(cluster=cluster)
+    known = set(rows.values_list("name", flat=True)) if policies_changed or all_dirty else set()
+    if all_dirty:
         dirty |= known | set(NODES.rows(cluster).values_list("key", flat=True))
+    if everything:
         write_plan.discard_writes_in_observe_mode(cluster)
     for names in batches(sorted(dirty), _NODES_AT_ONCE):
         nodes = list(_from_mirror(cluster, names))
         _store_nodes(cluster, policies, thresholds, nodes, policies_changed)
         _delete_nodes(cluster, set(names) - {node.name for node in nodes})
     for names in batches(sorted(known - dirty), _NODES_AT_ONCE):
-        stored = Node.objects.filter(cluster=cluster, name__in=names).values_list("inputs", "gpus", "control_inputs")
+        stored = rows.filter(name__in=names).values_list(*_OBSERVED_COLUMNS)
         _store_nodes(cluster, policies, thresholds, [ObservedNode(*values) for values in stored], policies_changed)
     _store_totals(cluster)
+    if dirty and PODS.rows(cluster).filter(node="", finished=False).exists():
+        enqueue(cluster, NODE_LOADS if only_load else NODE_INFOS)
 
 
 def _store_policies(cluster: Cluster, policies: Policies, data: dict[str, str]) -> None:
@@ -64,12 +74,16 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
     pods_by_node = snapshot.pods_on(cluster, names)
     metrics, devices = METRICS.records(cluster, names), DEVICES.records(cluster, names)
     topologies, in_control = TOPOLOGIES.records(cluster, names), cluster.mode == Cluster.Mode.CONTROL
+    profiles, now = snapshot.scheduler_profiles(cluster), cluster.clock
     for name, node in NODES.records(cluster, names).items():
         pods, metric = pods_by_node.get(name, []), metrics.get(name)
         device, topology = devices.get(name), topologies.get(name)
         inputs = build_inputs(node, pods, metric, device, topology)
         control_inputs = write_plan.control_inputs(inputs, pods, metric, topology) if in_control else ""
-        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods), control_inputs)
+        info = to_json(build_node_info(node, pods, device, metric, cluster.config, profiles, now))
+        # A NodeSnapshot remembers which pods match a selector, so it must be rebuilt when a pod's labels change.
+        info_digest = digest((info, {pod.key: pod.labels for pod in pods}))
+        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods), control_inputs, info, info_digest)
 
 
 def _store_nodes(
@@ -82,8 +96,8 @@ def _store_nodes(
     changed, relabelled = {}, {}
     for name, (observed, result) in calculated.items():
         values = build_row(observed, result, policies, thresholds, now)
-        digest, labels_digest = digests.get(name, ("", ""))
-        if values["digest"] != digest:
+        row_digest, labels_digest = digests.get(name, ("", ""))
+        if values["digest"] != row_digest:
             changed[name] = values
         if values["labels_digest"] != labels_digest:
             relabelled[name] = observed.inputs.node.labels
@@ -121,4 +135,4 @@ def _store_totals(cluster: Cluster) -> None:
             NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**agreement).update(**agreement)
 
 
-RECONCILER = Reconciler("nodes", (SLO.name, *_BY_NODE), reconcile)
+RECONCILER = Reconciler("nodes", (SLO.name, SCHEDULER.name, *_BY_NODE), reconcile)

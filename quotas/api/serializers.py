@@ -16,8 +16,9 @@ from rest_framework.fields import (
 from koordui.changes.serializers import OperationSerializer, WriteOptions
 from koordui.web.schema import ProblemSerializer
 from quotas.engine.explanations import Binding
+from quotas.engine.start.results import BLOCKER_CODES
 from quotas.engine.tree import PLACEMENT_RULES
-from quotas.scope import MAX_REPLICAS
+from quotas.engine.workload_manifests import MAX_PODS, WORKLOAD_KINDS
 
 
 def _text(**options: Any) -> CharField:
@@ -95,6 +96,47 @@ class _AdmissionSerializer(serializers.Serializer[Any]):
     budget_reason = CharField(required=False)
 
 
+class BlockerSerializer(serializers.Serializer[Any]):
+    code = ChoiceField(BLOCKER_CODES)
+    nodes = IntegerField(help_text="How many nodes it rules out. It is 0 without a role on the whole cluster.")
+    message = CharField()
+
+
+class StartNoteSerializer(serializers.Serializer[Any]):
+    code = CharField()
+    message = CharField()
+
+
+class FunnelStepSerializer(serializers.Serializer[Any]):
+    code = CharField(help_text="The code of the blocker for this filter.")
+    rejected = IntegerField()
+    remaining = IntegerField()
+
+    def get_fields(self) -> dict[str, Any]:
+        # This field is added here, because Serializer already has an attribute named "label".
+        return {**super().get_fields(), "label": CharField(help_text="What the remaining nodes have in common.")}
+
+
+class StartSerializer(serializers.Serializer[Any]):
+    count = IntegerField(help_text="How many of the workload's pods have no node.")
+    pods = IntegerField(help_text="How many of those get a node if nothing else changes, after any preemption.")
+    refused = BooleanField(help_text="Whether an admission webhook denies the pods.")
+    preempts = BooleanField()
+    victims = ListField(child=CharField(), help_text="The pods that would be preempted, of those that you may see.")
+    unchecked = ListField(child=CharField(), help_text="What the workload depends on and koordui does not check.")
+    summary = CharField(help_text="The outcome and its main cause.")
+    blockers = BlockerSerializer(many=True, help_text="What stops the next pod, with the main cause first.")
+    notes = StartNoteSerializer(many=True, help_text="What else matters, such as how a webhook rewrites the pods.")
+    funnel = FunnelStepSerializer(
+        many=True, help_text="How many nodes each filter leaves. It is empty without a role on the whole cluster."
+    )
+    cards = DictField(
+        child=ListField(child=IntegerField(allow_null=True)),
+        help_text="For the nodes with the most free GPU cards, the allocated percentage of each card, or null for an "
+        "unhealthy one. It is empty without a role on the whole cluster.",
+    )
+
+
 class PodSerializer(_AdmissionSerializer):
     namespace = CharField()
     name = CharField()
@@ -110,6 +152,7 @@ class PodSerializer(_AdmissionSerializer):
     )
     reason = _text()
     scheduler_message = _text()
+    start = StartSerializer(allow_null=True, help_text="For the pod's whole workload. It is null unless it is pending.")
 
 
 class PendingGroupSerializer(_AdmissionSerializer):
@@ -119,6 +162,7 @@ class PendingGroupSerializer(_AdmissionSerializer):
     count = IntegerField()
     since = DateTimeField(allow_null=True)
     scheduler_message = _text()
+    start = StartSerializer()
 
 
 class CauseSerializer(serializers.Serializer[Any]):
@@ -139,12 +183,26 @@ class AdjustmentSerializer(serializers.Serializer[Any]):
     after = CharField()
 
 
+class AdviceSerializer(serializers.Serializer[Any]):
+    code = CharField()
+    message = CharField()
+    starts = IntegerField(allow_null=True, help_text="How many of the pods start after it. It is null for a hint.")
+    takes_guarantee = BooleanField(help_text="Whether it lowers the min of another quota.")
+    yaml = _text(help_text="Something to copy, such as a PodGroup or a toleration.")
+    suggestion = AdjustmentSerializer(many=True, help_text="The quota change, if that is all that it takes.")
+    pods = ListField(child=CharField(), help_text="The pods to delete.")
+    nodes = ListField(child=CharField(), help_text="The nodes to uncordon.")
+    requests = _string_map("The most that each pod should request.")
+
+
 class ExplanationSerializer(_AdmissionSerializer):
     count = IntegerField()
     fitting = IntegerField(help_text="How many of the pods pass the quota check.")
     causes = CauseSerializer(many=True)
     remedy = _text()
-    suggestion = AdjustmentSerializer(many=True, help_text="The smallest change that would admit all the pods.")
+    suggestion = AdjustmentSerializer(many=True, help_text="The quota change of the best advice, if it has one.")
+    start = StartSerializer()
+    advice = AdviceSerializer(many=True, help_text="What would start more of the pods, with the best first.")
 
 
 class PendingExplanationSerializer(PendingGroupSerializer, ExplanationSerializer):
@@ -152,8 +210,8 @@ class PendingExplanationSerializer(PendingGroupSerializer, ExplanationSerializer
 
 
 class AdmissionQuestionSerializer(serializers.Serializer[Any]):
-    pod = DictField(help_text="The manifest of a Pod, Job, CronJob, Deployment, StatefulSet or ReplicaSet.")
-    replicas = IntegerField(min_value=1, max_value=MAX_REPLICAS, required=False, help_text="Overrides the manifest.")
+    pod = DictField(help_text=f"The manifest of a workload. Its kind is one of {', '.join(WORKLOAD_KINDS)}.")
+    replicas = IntegerField(min_value=1, max_value=MAX_PODS, required=False, help_text="Overrides the manifest.")
 
 
 def _writable_map(help_text: str) -> DictField:

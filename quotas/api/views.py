@@ -35,7 +35,9 @@ from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_f
 from quotas.engine import serialization
 from quotas.engine.demand import is_pending
 from quotas.engine.fields import WRITABLE
-from quotas.engine.workloads import pod_from_manifest, workload_name
+from quotas.engine.start.results import Start
+from quotas.engine.start.serialization import start_json
+from quotas.engine.workloads import workload_name
 from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
 from quotas.models import PendingWorkload, Quota
 from quotas.scope import PodDetails, QuotaScope
@@ -205,7 +207,11 @@ class PodListView(ScopedView):
         """List the pods of the quotas that you may see."""
         rows = self.scope.pods().alias(name=Substr("key", StrIndex("key", Value("/")) + 1))
         page = self.scope.pod_details(self.page_of(rows.values_list("pk", flat=True)))
-        return self.get_paginated_response([self._pod_json(details) for details in page])
+        workloads = {details.workload.pk: details.workload.start for details in page if details.workload}
+        starts = dict(zip(workloads, map(start_json, self.scope.redact_starts(list(workloads.values()))), strict=True))
+        return self.get_paginated_response(
+            [self._pod_json(details) | {"start": details.workload and starts[details.workload.pk]} for details in page]
+        )
 
     def _pod_json(self, details: PodDetails) -> dict[str, Any]:
         pod, admission = details.pod, details.admission
@@ -228,7 +234,8 @@ class PodListView(ScopedView):
         }
 
 
-def _workload_json(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
+def _workload_json(scope: QuotaScope, row: PendingWorkload, start: Start) -> dict[str, Any]:
+    """`start` must be redacted."""
     admission, budget = scope.redact_admission(row.admission), row.budget and scope.redact_admission(row.budget)
     return {
         "id": row.pk,
@@ -238,6 +245,7 @@ def _workload_json(scope: QuotaScope, row: PendingWorkload) -> dict[str, Any]:
         "since": datetime.fromtimestamp(row.since, UTC) if row.since else None,
         **serialization.admission_json(admission, budget),
         "scheduler_message": scope.outside_text(row.scheduler_message),
+        "start": start_json(start),
     }
 
 
@@ -249,19 +257,20 @@ class PendingListView(ScopedView):
 
     @extend_schema(responses=serializers.PendingGroupSerializer(many=True))
     def get(self, request: Request) -> Response:
-        """List pending pods, grouped by gang or owner. The quota check is for each group as a whole."""
+        """List pending pods, grouped by gang or owner, with how many of each group start and what stops the others."""
         page = self.page_of(self.scope.pending_workloads().defer("pod_sets"))
-        return self.get_paginated_response([_workload_json(self.scope, row) for row in page])
+        rows = zip(page, self.scope.redact_starts([row.start for row in page]), strict=True)
+        return self.get_paginated_response([_workload_json(self.scope, row, start) for row, start in rows])
 
 
 class PendingDetailView(ScopedView):
     @extend_schema(responses=serializers.PendingExplanationSerializer)
     def get(self, request: Request, id: int) -> Response:
-        """Explain why a group is pending: the limits that it exceeds, and the smallest change that admits it."""
+        """Explain why a group is pending: what stops its pods, and what would start them."""
         row, check = self.scope.check_pending(id)
         pods = sorted(name for pod_set in row.pod_sets for name in pod_set.pods)
-        explanation = serialization.explanation_json(check.explanation, check.budget)
-        return Response(_workload_json(self.scope, row) | explanation | {"pods": pods})
+        answer = serialization.answer_json(check.answer, check.budget)
+        return Response(_workload_json(self.scope, row, check.answer.start) | answer | {"pods": pods})
 
 
 class AdmissionView(ScopedView):
@@ -269,9 +278,8 @@ class AdmissionView(ScopedView):
 
     @extend_schema(request=serializers.AdmissionQuestionSerializer, responses=serializers.ExplanationSerializer)
     def post(self, request: Request) -> Response:
-        """Check whether quota would admit a workload that does not exist yet. This writes nothing."""
+        """Check whether a workload that does not exist yet would start. This writes nothing."""
         body = serializers.AdmissionQuestionSerializer(data=request.data)
         body.is_valid(raise_exception=True)
-        pod, replicas = pod_from_manifest(body.validated_data["pod"])
-        check = self.scope.check_new(pod, body.validated_data.get("replicas", replicas))
-        return Response(serialization.explanation_json(check.explanation, check.budget))
+        check = self.scope.check_new(body.validated_data["pod"], body.validated_data.get("replicas"))
+        return Response(serialization.answer_json(check.answer, check.budget))

@@ -1,8 +1,13 @@
 """Keeps the `PendingWorkload` rows current. A workload is checked again only if its pods or its limits change."""
 
 from collections.abc import Collection
+from functools import partial
 
+from django.db import transaction
+
+from koordui.cluster import tasks
 from koordui.cluster.models import Cluster
+from koordui.cluster.workqueue import enqueue
 from koordui.core.digests import digest
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
@@ -12,6 +17,7 @@ from quotas.engine.status import SchedulerState
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload, PodSetAdmission
 from quotas.snapshot import Snapshot, decorators, pods_of
+from quotas.watches import PENDING_WORKLOADS, STARTS, STARTS_RECHECK
 
 _KEY = ("cluster_id", "namespace", "quota_label", "name")
 _COLUMNS = (
@@ -37,8 +43,15 @@ def update(cluster: Cluster, snapshot: Snapshot, changed: Collection[DemandKey])
             digests[key] = _limits_digest(snapshot, key)
         fresh[(*key, workload.name)] = _row(snapshot, workload, digests[key])
     upsert(PendingWorkload, _KEY, _COLUMNS, [(cluster.pk, *unique, *values) for unique, values in fresh.items()])
-    for batch in batches(row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh):
+    gone = [row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh]
+    for batch in batches(gone):
         rows.filter(pk__in=batch).delete()
+    if fresh or 0 < len(gone) < len(stored):
+        enqueue(cluster, PENDING_WORKLOADS)
+        # Until that pass, a row can show a new quota result beside an old start, so it does not wait for a tick.
+        transaction.on_commit(partial(tasks.wake, tasks.reconcile, cluster.pk, STARTS))
+    elif len(stored) > len(gone):
+        enqueue(cluster, STARTS_RECHECK)
 
 
 def _limits_digest(snapshot: Snapshot, key: DemandKey) -> str:

@@ -12,7 +12,6 @@ from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
-from quotas.engine.workloads import pod_from_manifest
 from quotas.filters import CHECK_CONDITIONS, CHECK_RESULTS, PendingWorkloadFilter
 from quotas.forms.editors import suggestion_url
 from quotas.forms.pending import WorkloadCheckForm
@@ -99,14 +98,14 @@ def _check_manifest(scope: QuotaScope, manifest: Manifest, default_namespace: st
     content = manifest.content()
     if default_namespace:
         content["metadata"] = {"namespace": default_namespace, **content.get("metadata", {})}
-    pod, replicas = pod_from_manifest(content)
-    title = f"{manifest.kind} {pod.namespace}/{manifest.name}"
-    return {"title": title} | _check_context(scope, scope.check_new(pod, replicas))
+    check = scope.check_new(content)
+    title = f"{manifest.kind} {check.planned and check.planned.namespace}/{manifest.name}"
+    return {"title": title} | _check_context(scope, check)
 
 
 def _check_context(scope: QuotaScope, check: QuotaCheck) -> dict[str, Any]:
     """The ``check`` that ``quotas/parts/explanation.html`` takes."""
-    explanation, suggestion = check.explanation, check.explanation.suggestion
+    explanation, suggestion = check.answer.explanation, check.answer.explanation.suggestion
     edited = scope.quotas().filter(name__in=suggestion.specs if suggestion else ()).only("path")
     return {
         "explanation": explanation,

@@ -86,7 +86,8 @@ def _quotas(table, ids):
         table.read(DEPT, "quota-adjust", query="suggest=" + json.dumps({name: {"max": {"cpu": "200"}}}))
     table.read(VIEWERS, "quota quota-runtime api-quota", "koordinator-root-quota", status=404)
     table.read(DEPT, "quota-rebalance", "koordinator-root-quota")
-    table.read(DEPT, "pending-group api-pending-group", ids["waiting"])
+    for workload in (ids["waiting"], *ids["stopped"]):
+        table.read(DEPT, "pending-group api-pending-group", workload)
     table.read(VIEWERS, "pending-group api-pending-group", ids["their_waiting"])
     for namespace, allowed in {"ads-prod": DEPT, "hush-namespace": VIEWERS}.items():
         asked = pod("new", requests=58, namespace=namespace)

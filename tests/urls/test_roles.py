@@ -60,6 +60,7 @@ def test_a_role_gets_in_only_where_it_may_and_learns_nothing_else(ids, who):
     assert not faults, "\n".join(faults)
     if who == "global-admin":
         kinds = "top sibling origin gone orphan node pool rule namespace pod neighbour guest job reason user group"
+        kinds += " taint cards gang victim"
         assert {word.replace(",", "") for word in seen} >= {
             "7919",
             "6133",

@@ -19,6 +19,7 @@ from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
+from noderesources.engine.names import GPU_MEMORY
 from quotas.models import PendingWorkload
 from tests import people
 from tests.builders import node, pod, quota
@@ -30,6 +31,10 @@ from tests.stack import CLUSTER
 TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?<!\d:)(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
 """The numbers are the cluster's cores, and the limits and use of hidden quotas, but not the seconds of a time."""
 ROLES = ("viewer", "editor", "admin")
+KOORD_SCHEDULER = {"schedulerName": "koord-scheduler"}
+GPU, LICENCE, SEAT = "nvidia.com/gpu", "example.com/licence", "example.com/seat"
+STOPPED = {"taint": "intolerant", "devices": "two-cards", "resources": "too-large", "gang": "member", "": "urgent"}
+"""By its main cause, the name of a pod in the subtree. The one that has no cause preempts a hidden pod."""
 
 
 @contextlib.contextmanager
@@ -44,6 +49,9 @@ def world(stack):
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
+        stopped = dict(PendingWorkload.objects.filter(quota="search").values_list("cause", "pk"))
+        assert stopped.keys() == STOPPED.keys()
+        ids["stopped"] = list(stopped.values())
         yield ids | {"waiting": PendingWorkload.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
@@ -72,15 +80,42 @@ def _objects(stack, kube):
         quota("hush-gone", max=10),
         quota("hush-orphan", max=10, parent="hush-missing"),
         pod("serve", requests=30, namespace="ads-prod", node="shared"),
-        pod("train", requests=55, quota="ads", owner="Job/train"),
+        pod("train", requests=55, quota="ads", owner="Job/train", spec=KOORD_SCHEDULER),
         pod("hush-pod", requests="43713m", node="hush-node", **theirs),
         pod("hush-neighbour", requests=1, node="shared", **theirs),
-        pod("hush-pending", requests=70, owner="Job/hush-job", **theirs),
+        pod("hush-pending", requests=70, owner="Job/hush-job", spec=KOORD_SCHEDULER, **theirs),
         pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
+        *_obstacles(),
     ):
         kube.create(item)
     say_unschedulable(kube, "train", "Insufficient quotas, quotaNameTopo: [hush-top holding dept ads], runtime: cpu:9")
     stack.settle()
+
+
+def _obstacles():
+    """A pod of ``search`` for each cause whose full explanation tells of nodes or of other teams' pods."""
+
+    def waiting(name, requests=None, spec=None, **options):
+        return pod(name, quota="search", requests=requests, spec=KOORD_SCHEDULER | (spec or {}), **options)
+
+    taint = {"key": "dedicated", "value": "hush-taint", "effect": "NoSchedule"}
+    yield node("hush-tainted", allocatable={"pods": 9}, labels={"rack": "r1"}) | {"spec": {"taints": [taint]}}
+    yield waiting(STOPPED["taint"], spec={"nodeSelector": {"rack": "r1"}})
+
+    yield node("hush-cards", allocatable={"pods": 9, GPU: 2, LICENCE: 6133, SEAT: 1})
+    card = {"koordinator.sh/gpu-core": "100", "koordinator.sh/gpu-memory-ratio": "100", GPU_MEMORY: "16Gi"}
+    cards = [
+        {"type": "gpu", "minor": minor, "id": f"{minor}", "health": not minor, "resources": card} for minor in (0, 1)
+    ]
+    yield manifest("Device", "hush-cards", spec={"devices": cards})
+    yield waiting(STOPPED["devices"], {GPU: 2})
+    yield waiting(STOPPED["resources"], {LICENCE: 8000})
+
+    group = {"name": "ours", "min-available": "1", "groups": '["default/ours", "hush-namespace/hush-gang"]'}
+    yield waiting(STOPPED["gang"], annotations={f"gang.scheduling.koordinator.sh/{k}": v for k, v in group.items()})
+
+    yield pod("hush-victim", requests={SEAT: 1}, namespace="hush-namespace", node="hush-cards")
+    yield waiting(STOPPED[""], {SEAT: 1}, {"schedulerName": "default-scheduler"}, priority_class="koord-prod")
 
 
 def _people(elsewhere):

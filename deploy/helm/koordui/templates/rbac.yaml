@@ -26,6 +26,11 @@ rules:
   - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [list, watch]}
   - {apiGroups: [scheduling.koordinator.sh], resources: [devices], verbs: [list, watch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [list, watch]}
+  # To tell whether a workload starts.
+  - {apiGroups: [scheduling.sigs.k8s.io], resources: [podgroups], verbs: [list, watch]}
+  - {apiGroups: [scheduling.koordinator.sh], resources: [reservations], verbs: [list, watch]}
+  - {apiGroups: [config.koordinator.sh], resources: [clustercolocationprofiles], verbs: [list, watch]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   # To detect Koordinator's version and feature gates, and whether a koord-manager runs in any namespace.
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [koordinator-manager], verbs: [list, watch]}

@@ -1,0 +1,71 @@
+"""Keeps the `start` of each `PendingWorkload` row current.
+
+It is a reconciler of its own, because a quota write waits for the quotas reconciler and must not wait for this.
+Pending pods compete for the same nodes, so each pass follows all of them through the scheduler.
+"""
+
+import logging
+
+from koordui.cluster.models import Cluster
+from koordui.cluster.watches import SCHEDULER
+from koordui.cluster.workqueue import ChangedKeys, Reconciler
+from noderesources.watches import NODE_INFOS, NODE_LOADS, RESERVATIONS
+from quotas.engine.demand import demand_key
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.results import Blocker, Start
+from quotas.engine.start.scheduler import start_of, start_pending
+from quotas.engine.workloads import Workload, group_pods
+from quotas.models import PendingWorkload
+from quotas.snapshot import Snapshot, pods_of
+from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, STARTS, STARTS_RECHECK
+
+log = logging.getLogger(__name__)
+
+
+def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
+    rows = PendingWorkload.objects.filter(cluster=cluster)
+    columns = rows.values_list("namespace", "quota_label", "name", "pk", "start")
+    stored = {(namespace, label, name): (pk, start) for namespace, label, name, pk, start in columns}
+    if not stored or (changed.keys() == {NODE_LOADS} and not any(_depends_on_load(row[1]) for row in stored.values())):
+        return
+    workloads = group_pods(pods_of(cluster, {key[:2] for key in stored}, "pending"))
+    for workload, start in _starts(Snapshot(cluster).start_inputs, workloads):
+        pk, before = stored.get((*demand_key(workload.pods[0]), workload.name), (None, start))
+        # One row at a time, because the quotas reconciler may be writing the same rows in another order.
+        if start != before:
+            rows.filter(pk=pk).update(start=start, cause=start.cause, starting=start.pods)
+
+
+def _depends_on_load(start: Start | None) -> bool:
+    """A new metric cannot start pods that something else stops, or stop pods that do not start."""
+    return start is None or start.pods > 0 or any(blocker.code == "load" for blocker in start.blockers)
+
+
+def _starts(inputs: StartInputs, workloads: list[Workload]) -> list[tuple[Workload, Start]]:
+    """Anyone who can create a pod supplies these inputs, so one pod must not stop the answers for all the others."""
+    try:
+        return start_pending(inputs, workloads)
+    except Exception:
+        log.exception("The pending workloads cannot be checked together, so each is checked alone")
+        return [(workload, _start_alone(inputs, workload)) for workload in workloads]
+
+
+def _start_alone(inputs: StartInputs, workload: Workload) -> Start:
+    try:
+        return start_of(inputs, workload)
+    except Exception:
+        log.exception("koordui cannot tell whether %s/%s starts", workload.namespace, workload.name)
+        message = "An error kept koordui from checking this workload. Its log has the details."
+        return Start(len(workload.pods), 0, [Blocker("scheduler", message, certain=False)])
+
+
+RECONCILER = Reconciler(
+    STARTS,
+    (
+        *(PENDING_WORKLOADS, STARTS_RECHECK, NODE_INFOS, NODE_LOADS),
+        *(resource.name for resource in (POD_GROUPS, RESERVATIONS, NAMESPACES, SCHEDULER)),
+    ),
+    reconcile,
+    after=("nodes", "quotas"),
+    pauses={NODE_INFOS: 2, NODE_LOADS: 10, STARTS_RECHECK: 10},
+)
