@@ -12,6 +12,7 @@ from koordui.core.kinds import ApiStruct
 from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_quantity
+from koordui.core.selectors import is_dns_label, is_dns_subdomain
 from quotas.engine.controllers import jobset, kubeflow, kubernetes, ray, spark, volcano
 from quotas.engine.controllers.templates import (
     MAX_TEMPLATES,
@@ -97,6 +98,7 @@ def read_workload(manifest: Mapping[str, Any], inputs: AdmissionInputs) -> Plann
         subject, meta = kind.name, header.metadata
         name = meta.name or f"{meta.generate_name[:58]}xxxxx"
         workload = WorkloadManifest(header.api_version, kind.name, meta.namespace or "default", name, meta, header.spec)
+        _check_names(workload)
         planned = _plan(workload, kind.read(workload), inputs)
         return planned if meta.name else replace(planned, name=meta.generate_name, owners="")
     except ManifestError as error:
@@ -117,6 +119,16 @@ def _supported_kind(api_version: str, name: str) -> _WorkloadKind:
         raise ManifestError("apiVersion", message)
     kinds = f"{', '.join(WORKLOAD_KINDS[:-1])} or {WORKLOAD_KINDS[-1]}"
     raise ManifestError("kind", f"Expected a {kinds}, but the kind is {name[:100]!r}.")
+
+
+def _check_names(workload: WorkloadManifest) -> None:
+    for key, text, is_valid in (
+        ("name", workload.name, is_dns_subdomain),
+        ("namespace", workload.namespace, is_dns_label),
+    ):
+        if not is_valid(text):
+            message = f"{text[:100]!r} is not a valid {key}. Use lower-case letters, digits and dashes."
+            raise ManifestError(f"metadata.{key}", message)
 
 
 def _tidied(value: Any, depth: int) -> Any:

@@ -1,7 +1,7 @@
 """KubeRay's RayCluster and RayJob."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -58,7 +58,7 @@ class _RayClusterSpec(ApiStruct):
 class _RayJobSpec(ApiStruct):
     ray_cluster_spec: _RayClusterSpec | None = None
     cluster_selector: dict[str, str] = {}
-    submission_mode: str = "K8sJobMode"
+    submission_mode: Literal["K8sJobMode", "HTTPMode", "InteractiveMode", "SidecarMode"] = "K8sJobMode"
     submitter_pod_template: PodTemplate | None = None
     suspend: bool = False
 

@@ -1,7 +1,7 @@
 """The SparkApplication. Spark builds its pods from its properties, and the operator's webhook adds the rest."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -66,8 +66,8 @@ class _DynamicAllocation(ApiStruct):
 
 
 class _SparkApplicationSpec(ApiStruct):
-    type: str = "Scala"
-    mode: str = "cluster"
+    type: Literal["Java", "Scala", "Python", "R"] = "Scala"
+    mode: Literal["cluster", "client", "in-cluster-client"] = "cluster"
     driver: _SparkPodSpec = field(default_factory=_SparkPodSpec)
     executor: _SparkPodSpec = field(default_factory=_SparkPodSpec)
     spark_conf: dict[str, str | bool | int | float] = {}

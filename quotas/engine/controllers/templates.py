@@ -1,5 +1,6 @@
 """What the readers of all the kinds share: pod templates, and how a manifest's faults are reported."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +18,14 @@ from quotas.engine.workloads import GANG_ANNOTATION, gang_in
 MAX_TEMPLATES = 100
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0)]
+_TYPE_NAMES = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a mapping",
+}
 
 
 class ManifestError(ValueError):
@@ -34,7 +43,17 @@ def convert(value: object, into: type[T], path: str) -> T:
     except msgspec.ValidationError as error:
         reason, _, below = str(error).partition(" - at `")
         below = below.rpartition("$")[2].rstrip("`")
-        raise ManifestError(f"{path}{below}".lstrip("."), f"{reason.replace('`', '')}.") from None
+        raise ManifestError(f"{path}{below}".lstrip("."), _in_plain_words(reason)) from None
+
+
+def _in_plain_words(reason: str) -> str:
+    """Rewords an error of msgspec, such as "Expected `int | null`, got `str`"."""
+
+    def named(types: re.Match[str]) -> str:
+        return " or ".join(_TYPE_NAMES.get(name, name) for name in types[1].split(" | ") if name != "null")
+
+    reason = re.sub("`([^`]*)`", named, reason[:200]).replace(", got ", ", but this is ")
+    return f"{reason.replace('Invalid enum value', 'The operator does not know the value')}."
 
 
 class TemplateMetadata(ApiStruct):
