@@ -30,6 +30,8 @@ class Shortfall(Struct, frozen=True, gc=False):
     asked: int
     rounded_down: bool = False
     """Whether the request would fit if the scheduler did not round the runtime."""
+    simulated: bool = False
+    """Whether `used` includes pods that have not started yet, but will."""
 
     @property
     def need(self) -> int:
@@ -45,10 +47,10 @@ class Shortfall(Struct, frozen=True, gc=False):
         limit, used, asked, missing, _ = format_amounts(self.resource, *amounts)
         cause = ", because the scheduler rounds down" if self.rounded_down else ""
         fact = f"The {self.resource} {self.check} of {self.quota} is {limit}{cause}."
-        usage = f"It already uses {used}"
+        usage = f"With the pods that start first, it uses {used}" if self.simulated else f"It already uses {used}"
         if self.check == "min":
             fact = f"Non-preemptible pods must fit within min. {fact}"
-            usage = f"Its non-preemptible pods already use {used}"
+            usage = f"Its non-preemptible pods {'would' if self.simulated else 'already'} use {used}"
         if not self.asked:
             return f"{fact} {usage}, so even pods that request no {self.resource} must wait."
         request = f"{usage}, so a request" if self.used else "A request"

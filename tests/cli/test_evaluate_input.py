@@ -10,6 +10,8 @@ from koordui.cli import main
 from koordui.core import manifests
 from koordui.core.pods import QUOTA_LABEL
 from quotas.engine import records
+from quotas.engine.gangs import MIN_AVAILABLE
+from quotas.engine.workloads import GANG_ANNOTATION
 from tests.builders import config_map, node, pod, quota
 from tests.cli.test_evaluate import METRIC, NOW, codes, colocation
 
@@ -153,10 +155,10 @@ def test_skipped_kinds_are_named(evaluate):
     def other(api_version, kind):
         return {"apiVersion": api_version, "kind": kind, "metadata": {"name": "x"}}
 
-    applied = [other("ray.io/v1", "RayJob"), other("batch.volcano.sh/v1alpha1", "Job"), other("v1", "ConfigMap")]
+    applied = [other("ray.io/v9", "RayJob"), other("example.com/v1", "Job"), other("v1", "ConfigMap")]
     status, result = evaluate([NODE, other("v1", "Service"), other("v1", "ConfigMap")], applied)
     assert status == 0
-    assert "ConfigMap x; Job (batch.volcano.sh) x; RayJob (ray.io) x." in said(result, "skipped")
+    assert "ConfigMap x; Job (example.com) x; RayJob (ray.io) x." in said(result, "skipped")
     assert said(result, "skipped").endswith("skipped: 1 Service.")
 
 
@@ -204,7 +206,8 @@ def test_another_key_of_the_config_map_does_not_pass_in_silence(evaluate, text, 
 def test_without_nodes_nobody_is_told_to_add_capacity(evaluate):
     result = evaluate([TEAM], [job(6)])[1]
     assert codes(result["warnings"]) == ["no_nodes"]
-    assert result["workloads"][0]["remedy"].startswith("Add the cluster's nodes")
+    assert result["workloads"][0]["remedy"].endswith("add the cluster's nodes to them.")
+    assert result["workloads"][0]["start"]["summary"].startswith("koordui cannot tell whether")
 
 
 def test_without_pods_the_use_in_a_quotas_status_is_pointed_out(evaluate):
@@ -213,14 +216,15 @@ def test_without_pods_the_use_in_a_quotas_status_is_pointed_out(evaluate):
 
 
 @pytest.mark.parametrize(("tier", "warned"), [("offline", True), ("online", False)])
-def test_a_matching_colocation_profile_is_said_to_be_ignored(evaluate, tier, warned):
+def test_a_matching_colocation_profile_is_applied_and_named(evaluate, tier, warned):
     profile = {
         "apiVersion": "config.koordinator.sh/v1alpha1",
         "kind": "ClusterColocationProfile",
         "metadata": {"name": "batch"},
-        "spec": {"selector": {"matchLabels": {"tier": "offline"}}},
+        "spec": {"selector": {"matchLabels": {"tier": "offline"}}, "labels": {QUOTA_LABEL: "other"}},
     }
-    result = evaluate([NODE, TEAM, profile], [job(1, labels={"tier": tier})])[1]
+    result = evaluate([NODE, TEAM, quota("other", max=4), profile], [job(1, labels={"tier": tier})])[1]
+    assert result["workloads"][0]["quota"] == ("other" if warned else "team")
     assert ("colocation_profile" in codes(result["warnings"])) == warned
 
 
@@ -232,7 +236,7 @@ def test_a_quota_label_on_the_job_alone_is_pointed_out(evaluate):
 def test_another_scheduler_needs_no_larger_quota(evaluate):
     result = evaluate([NODE, TEAM], [job(16, scheduler=None)])[1]
     assert "default-scheduler, which does not enforce quota" in said(result, "other_scheduler")
-    assert result["workloads"][0]["remedy"].startswith("No quota change is needed")
+    assert (result["workloads"][0]["start"]["pods"], result["workloads"][0]["suggestion"]) == (1, [])
     name = "koord-scheduler-config"
     renamed = config_map(name, {name: '{"profiles": [{"schedulerName": "default-scheduler"}]}'})
     assert evaluate([NODE, TEAM, renamed], [job(16, scheduler=None)])[1]["warnings"] == []
@@ -244,16 +248,24 @@ def test_pods_in_a_parent_quota_are_said_to_be_denied(evaluate):
     assert evaluate(state, [job(1)], "--set=SupportParentQuotaSubmitPod=true")[1]["warnings"] == []
 
 
-@pytest.mark.parametrize(("least", "expected"), [(2, "gang can start"), (3, "so no pod starts."), (9, "has only 5")])
-def test_a_gang_is_held_against_its_minimum(evaluate, least, expected):
-    gang = job(4, 5, annotations={"gang.scheduling.koordinator.sh/min-available": str(least)})
-    assert expected in said(evaluate([NODE, TEAM], [gang])[1], "gang_minimum")
+@pytest.mark.parametrize(("least", "starting", "expected"), [(2, 2, ""), (3, 0, "only 2 can."), (9, 0, "has only 5.")])
+def test_a_gang_is_held_against_its_minimum(evaluate, least, starting, expected):
+    result = evaluate([NODE, TEAM], [job(4, 5, annotations={GANG_ANNOTATION: "g", MIN_AVAILABLE: str(least)})])[1]
+    assert result["workloads"][0]["start"]["pods"] == starting
+    assert said(result, "gang_minimum").endswith(expected)
+
+
+def test_a_minimum_without_a_gang_is_pointed_out(evaluate):
+    assert "name no gang" in said(
+        evaluate([NODE, TEAM], [job(4, 5, annotations={MIN_AVAILABLE: "3"})])[1], "gang_minimum"
+    )
 
 
 def test_a_pod_that_fits_by_now_is_said_to_await_a_retry(evaluate):
     waiting = pod("p", quota="team", requests=1)
     waiting["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "Insufficient quotas"}]
-    assert evaluate([NODE, TEAM, waiting])[1]["pending"][0]["reason"].endswith("but it will try again.")
+    remedy = evaluate([NODE, TEAM, waiting])[1]["pending"][0]["remedy"]
+    assert "the quota was too small at the scheduler's last attempt. The scheduler will try again" in remedy
 
 
 FAMILY = [

@@ -138,7 +138,9 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += chain.problems
     workloads = [*pending.applied, *pending.existing]
     validation.warnings += input_warnings.missing_nodes(cluster.objects, workloads)
-    validation.warnings += dict.fromkeys(problem for workload in workloads for problem in workload.warnings())
+    validation.warnings += dict.fromkeys(
+        problem for workload in workloads for problem in workload.warnings(config.revoking)
+    )
     nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, config, now), set(validation.warnings)
     return Evaluation(
         state=state,

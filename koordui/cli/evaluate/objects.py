@@ -26,7 +26,7 @@ from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, Admiss
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState
-from quotas.engine.workload_manifests import is_workload_kind
+from quotas.engine.workload_manifests import served_versions
 
 KINDS: dict[str, Kind[Any]] = {
     kind.name: kind
@@ -47,7 +47,8 @@ def kind_of(manifest: Manifest) -> Kind[Any] | None:
 
 def is_workload(manifest: Manifest) -> bool:
     """Whether it is a Job, a Deployment or the like, which creates pods when it is applied."""
-    return manifest.kind != POD.name and is_workload_kind(manifest.api_version, manifest.kind) and not kind_of(manifest)
+    served = served_versions(manifest.api_version, manifest.kind) if manifest.kind != POD.name else ()
+    return bool(served) and manifest.api_version in ("", *served) and not kind_of(manifest)
 
 
 def is_used(manifest: Manifest) -> bool:

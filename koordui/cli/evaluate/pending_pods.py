@@ -22,7 +22,6 @@ from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
 
 MAX_SEARCHES = 20
 """How many waiting workloads get advice without ``--explain``. The search for it is slow."""
-_BLOCKER_WARNINGS = {"gang": "gang_minimum", "borrowed": "held_by_borrower"}
 
 
 @dataclass
@@ -41,14 +40,15 @@ class CheckedWorkload:
         """Its pods that exist."""
         return self.workload.pods if isinstance(self.workload, Workload) else []
 
-    def warnings(self) -> Iterator[Problem]:
+    def warnings(self, revoking: bool) -> Iterator[Problem]:
         """What a script that reads only `admitted` and the warnings would otherwise miss."""
         start = self.answer.start
         pod_sets = self.workload.pod_sets if isinstance(self.workload, PlannedWorkload) else []
         for problem in (*start.notes, *filter(None, (pods.refusal for pods in pod_sets))):
             yield replace(problem, object=self.name, mentions=())
+        codes = {"gang": "gang_minimum", "borrowed": "" if revoking else "held_by_borrower"}
         for blocker in start.blockers:
-            if code := _BLOCKER_WARNINGS.get(blocker.code):
+            if code := codes.get(blocker.code):
                 yield Problem(code, self.name, "", blocker.message)
 
 

@@ -35,20 +35,24 @@ _NODE_COLUMNS = {name: title_of(name).upper() for name in ("cpu", "memory", *COL
 def render(evaluation: Evaluation) -> str:
     change, validation = evaluation.change, evaluation.validation
     sections: dict[str, Iterable[str]] = {}
+    shown: set[str] = set()
     if not validation.errors:
+        pending = _relevant_pending(evaluation)
+        answers = (workload.answer for workload in (*pending, *evaluation.pending.applied))
+        shown = {blocker.message for answer in answers for blocker in answer.start.blockers}
         sections = {
             "Quotas": _quota_table(evaluation.state, change.quotas.status_changes if change else None),
             "Nodes": _node_changes_table(change.nodes.changes) if change else _node_table(evaluation.nodes),
             "Notes on nodes": _node_notes(evaluation),
             "Pods": _affected_pods(change) if change else _revoked_pods(evaluation),
-            "Pending pods": _workloads(_relevant_pending(evaluation)),
+            "Pending pods": _workloads(pending),
             "Workloads": _workloads(evaluation.pending.applied),
             "Runtime, from the top down": _derivations(evaluation),
             "Steps": _steps(change.plan.steps if change else []),
         }
     sections |= {
         "Problems in the state": _problems(evaluation.defects),
-        "Warnings": _problems(validation.warnings),
+        "Warnings": _problems([problem for problem in validation.warnings if problem.message not in shown]),
         "Harmful effects": _problems(validation.harms),
         "Errors": _problems(validation.errors),
     }
@@ -204,7 +208,7 @@ def _workloads(workloads: list[CheckedWorkload]) -> Lines:
         admission = explanation.admission
         yield f"{workload.name} ({counted(start.count, 'pod')} in {admission.quota or 'no quota'}): {start.outcome}"
         notes = [("Also" if index else "Why", blocker.message) for index, blocker in enumerate(start.blockers)]
-        if diagnosis := start.diagnosis:
+        if (diagnosis := start.diagnosis) and diagnosis.nodes:
             steps = (f"{step.remaining:,} {step.label}" for step in diagnosis.filters if step.rejected)
             notes.append(("Nodes", ", ".join((counted(diagnosis.nodes, "node"), *steps))))
         notes += [("Limit", cause.message) for cause in explanation.causes if start.blockers]

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.scheduler_profiles import scheduler_name
@@ -81,6 +83,10 @@ class Diagnoser:
         pod = queued.pod
         diagnosis = self.simulation.diagnose(pod, queued.nodes)
         by_nodes = _node_blockers(diagnosis)
+        if by_nodes and queued.started and not diagnosis.never_fits:
+            first = "the first pod has" if queued.started == 1 else f"the first {queued.started:,} pods have"
+            message = by_nodes[0].message
+            by_nodes[0] = replace(by_nodes[0], message=f"Once {first} a node, {message[0].lower()}{message[1:]}")
         admission = self.usage.admission(pod) if queued.uses("ElasticQuota") else None
         if admission is None or admission.admitted:
             found = by_nodes

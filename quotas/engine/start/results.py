@@ -78,5 +78,6 @@ class Start(Struct, frozen=True, omit_defaults=True):
 
     @property
     def summary(self) -> str:
-        """The outcome and the main cause."""
-        return f"{self.outcome} {self.blockers[0].message}" if self.blockers else self.outcome
+        """The outcome and the main cause. If that holds back a whole gang, the gang's minimum comes in between."""
+        gang = [blocker for blocker in self.blockers[1:] if blocker.code == "gang"]
+        return " ".join((self.outcome, *(blocker.message for blocker in (*gang, *self.blockers[:1]))))

@@ -8,7 +8,7 @@ from koordui.core.scheduler_profiles import scheduler_name
 from koordui.core.wording import counted
 from noderesources.engine.scheduling.simulation import Assignment, NodeSimulation
 from quotas.engine.demand import is_counted
-from quotas.engine.gangs import ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING
+from quotas.engine.gangs import MIN_AVAILABLE, ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING
 from quotas.engine.records import BUILT_IN
 from quotas.engine.start import blockers
 from quotas.engine.start.inputs import StartInputs
@@ -24,7 +24,7 @@ from quotas.engine.start.queue import (
 )
 from quotas.engine.start.results import Blocker, Start
 from quotas.engine.start.usage import QuotaUsage
-from quotas.engine.workloads import PlannedWorkload, Workload
+from quotas.engine.workloads import GANG_ANNOTATION, PlannedWorkload, Workload, gang_name
 
 MAX_PLACED = 20_000
 """How many equal pods are tried on the nodes. Beyond that, only their quota is checked."""
@@ -307,6 +307,11 @@ class _Scheduler:
                 )
                 remedy = next((f" To enforce their quota, set schedulerName: {name}." for name in enforcing), "")
                 yield Problem("other_scheduler", "", "schedulerName", message + remedy)
+            if MIN_AVAILABLE in pod.annotations and not gang_name(pod):
+                message = (
+                    f"The pods have {MIN_AVAILABLE} but name no gang, so they start one by one. Add {GANG_ANNOTATION}."
+                )
+                yield Problem("gang_minimum", "", "annotations", message)
             if queued.victims and not queued.started:
                 message = "The scheduler would preempt pods of lower priority, although these pods then still wait."
                 yield Problem("preempts_in_vain", "", "", message)

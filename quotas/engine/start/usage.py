@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, total
-from quotas.engine.admission import PodAdmission, QuotaCharge, charge_for, check_charge, shortfalls
+from quotas.engine.admission import PodAdmission, QuotaCharge, charge_for, check_charge, first_failure, shortfalls
 from quotas.engine.amounts import fits
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import Demand, DemandKey, demand_key, demand_of
@@ -75,7 +75,9 @@ class QuotaUsage:
 
     def admission(self, pod: Pod) -> PodAdmission:
         """The quota check for one more pod like this one."""
-        return check_charge(self.state, self.charge(pod), self.lineage(pod))
+        admission = check_charge(self.state, self.charge(pod), self.lineage(pod))
+        found = [replace(short, simulated=short.quota in self._used) for short in admission.shortfalls]
+        return replace(admission, reason=first_failure(found), shortfalls=found) if found else admission
 
     def room_for(self, pod: Pod, count: int) -> int:
         """How many pods like this one the quota admits one after another, up to `count`."""

@@ -226,3 +226,10 @@ def test_equal_pods_start_as_far_as_the_quota_the_nodes_and_the_gang_allow(evalu
     room = min(count, limit // cpu, sum(size // cpu for size in sizes))
     assert start["pods"] == (room if room >= least else 0)
     assert bool(start["blockers"]) == (start["pods"] < count)
+
+
+def test_the_words_say_when_the_room_is_taken_by_pods_that_have_yet_to_start(evaluate):
+    summary = evaluate([machine("n1")], [job(5, annotations=gang(5))])["job"]["summary"]
+    assert "needs 5 pods to start at once, but only 4 can. Once the first 4 pods have a node, " in summary
+    summary = evaluate([machine("n1"), quota("a", max=4)], [job(3, quota="a")])["job"]["summary"]
+    assert "With the pods that start first, it uses 4 cores" in summary
