@@ -66,7 +66,7 @@ def explain(state: SchedulerState, pods: Sequence[Pod], *, search: bool = True) 
 
 
 def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> Explanation:
-    """Explains pods that do not exist yet, such as those from `pod_from_manifest`."""
+    """Explains pods that do not exist yet, such as those from `read_workload`."""
     return _explain(state, charge_for(state, [pod], replicas, new=True), [pod], replicas, search=True)
 
 

@@ -5,7 +5,7 @@ from django import forms
 from koordui.core.manifests import Manifest, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.web.forms import require_valid
-from quotas.engine.workloads import WORKLOAD_KINDS
+from quotas.engine.workload_manifests import WORKLOAD_KINDS
 
 MAX_PASTED_BYTES = 2**20
 MAX_PASTED_WORKLOADS = 10

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given
 
 from koordui.core.pods import POD
-from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
 from koordui.core.resources import total
 from quotas.engine.admission import admit
@@ -10,7 +9,7 @@ from quotas.engine.derivation import QuotaAmount, derive
 from quotas.engine.explanations import explain, explain_new
 from quotas.engine.records import ROOT
 from quotas.engine.status import compute
-from quotas.engine.workloads import group_pods, pod_from_manifest
+from quotas.engine.workloads import group_pods
 from tests.builders import pod, quota
 from tests.quotas.engine.worlds import clusters, quick, read, state_of, with_specs
 
@@ -89,33 +88,6 @@ def test_a_suggested_change_is_valid_and_admits_the_pod(cluster):
                 assert name == ROOT or all(
                     promised.get(key, 0) <= low <= edited.max[key] for key, low in edited.min.items()
                 )
-
-
-TEMPLATE = {"metadata": {"creationTimestamp": None}, "spec": {"containers": [{"resources": {"limits": {"cpu": 2}}}]}}
-
-
-@pytest.mark.parametrize(
-    ("kind", "spec", "replicas"),
-    [
-        ("Pod", TEMPLATE["spec"] | {"nodeName": "n", "overhead": None}, 1),
-        ("Deployment", {"template": TEMPLATE, "replicas": 3}, 3),
-        ("StatefulSet", {"template": TEMPLATE}, 1),
-        ("Job", {"template": TEMPLATE, "parallelism": 8, "completions": 5}, 5),
-        ("CronJob", {"jobTemplate": {"spec": {"template": TEMPLATE, "parallelism": 4}}}, 4),
-    ],
-)
-def test_a_manifest_gives_its_pending_pod_and_replicas(kind, spec, replicas):
-    found, count = pod_from_manifest({"kind": kind, "metadata": {"name": "w", "namespace": "ml"}, "spec": spec})
-    assert (found.key, found.node, found.request.containers, count) == ("ml/w", "", {"cpu": 2 * UNIT}, replicas)
-
-
-@pytest.mark.parametrize(
-    ("manifest", "words"),
-    [({"kind": "Service"}, "'Service'"), ({"kind": "Job"}, "no containers"), (pod("p", requests="4GB"), "Write 4Gi")],
-)
-def test_an_unusable_manifest_is_refused_with_the_cause(manifest, words):
-    with pytest.raises(Invalid, match=words):
-        pod_from_manifest(manifest)
 
 
 def test_a_derivation_runs_from_the_top_and_names_lenders_and_borrowers():
