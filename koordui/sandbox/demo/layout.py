@@ -29,8 +29,8 @@ _KEYS = {PROD: ("cpu", "memory"), MID: (MID_CPU, MID_MEMORY), BATCH: (BATCH_CPU,
 _APPS = {PROD: ("api", "worker", "cache", "gateway"), MID: ("consumer",), BATCH: ("transform", "backfill")}
 
 
-WaitReason = Literal["quota", "resources", "devices", "selector", "taint", "gang", "pod_affinity", "gated"]
-"""The reasons for which the backlog of a large cluster waits, as blocker codes."""
+WaitReason = Literal["quota", "cpu", "cards", "selector", "taint", "gang", "pod_affinity", "gated"]
+"""The reasons for which the backlog of a large cluster waits."""
 
 
 class NodePool(NamedTuple):
@@ -145,9 +145,9 @@ class Layout:
         owners = leaves[: self.size.nodes // _NODES_PER_BACKLOG_TEAM]
         for index, (team, reason) in enumerate(zip(owners, itertools.cycle(get_args(WaitReason)))):
             # An empty general node could take 60 cores.
-            millicores = 60_000 if reason == "resources" else 2000 + 500 * (index % 5)
+            millicores = 60_000 if reason == "cpu" else 2000 + 500 * (index % 5)
             planned = PlannedPod(team, "rollout", 0, millicores, 2048 + 64 * index, waits_for=reason)
-            if reason == "devices":
+            if reason == "cards":
                 planned = planned._replace(gpu_model="H100", cards=range(5 + index % 3))
             yield from (planned._replace(serial=rank) for rank in range(_BACKLOG_REPLICAS))
 

@@ -63,26 +63,32 @@ def running_pod(planned: PlannedPod, machine: Machine, now: float) -> Manifest:
     if planned.cards:
         cards = [{"minor": minor, "resources": card(machine.pool)} for minor in planned.cards]
         pod["metadata"]["annotations"]["scheduling.koordinator.sh/device-allocated"] = compact({"gpu": cards})
-    started = timestamp(now - 600 - planned.serial * 7919 % 500_000)
-    image, digest = pod["spec"]["containers"][0]["image"], hashlib.sha256(planned.name.encode()).hexdigest()
-    container = {
-        "name": planned.app,
-        "image": image,
-        "imageID": f"{image}@sha256:{digest}",
-        "containerID": f"containerd://{digest[::-1]}",
-        "ready": True,
-        "restartCount": 0,
-        "state": {"running": {"startedAt": started}},
-    }
+    pod["status"] = running_status(pod, now - 600 - planned.serial * 7919 % 500_000) | {"hostIP": address(machine)}
+    return pod
+
+
+def running_status(pod: Manifest, since: float) -> Manifest:
+    """The status that a kubelet gives a pod once all its containers are ready."""
+    started, digest = timestamp(since), hashlib.sha256(pod["metadata"]["name"].encode()).hexdigest()
+    containers = [
+        {
+            "name": container["name"],
+            "image": container["image"],
+            "imageID": f"{container['image']}@sha256:{digest}",
+            "containerID": f"containerd://{digest[::-1]}",
+            "ready": True,
+            "restartCount": 0,
+            "state": {"running": {"startedAt": started}},
+        }
+        for container in pod["spec"]["containers"]
+    ]
     conditions = ("PodScheduled", "Initialized", "ContainersReady", "Ready")
-    pod["status"] = {
+    return {
         "phase": "Running",
-        "hostIP": address(machine),
         "startTime": started,
         "conditions": [{"type": name, "status": "True", "lastTransitionTime": started} for name in conditions],
-        "containerStatuses": [container],
+        "containerStatuses": containers,
     }
-    return pod
 
 
 def pending_pod(planned: PlannedPod) -> Manifest:

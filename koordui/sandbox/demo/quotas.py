@@ -20,7 +20,6 @@ from quotas.engine.records import DEFAULT, ROOT, SYSTEM
 
 _STEPS = {"cpu": UNIT, "memory": 4 * GI, CARDS: UNIT, BATCH_CPU: 1000 * UNIT, BATCH_MEMORY: 4 * GI}
 _EXTRA_KEYS = {"research": (CARDS,), "product": (CARDS,), "data": (BATCH_CPU, BATCH_MEMORY)}
-_LENDERS_GROUP = next(team.parent for team in teams.FIXED_TEAMS if team.name == teams.WAITING_LENDER)
 _GANG_ROOM = 2
 """How many of the gang's pods its quota has room for."""
 
@@ -35,6 +34,10 @@ class QuotaSizing:
     max: Resources = field(default_factory=dict)
     cards: Counter[str] = field(default_factory=Counter)
     """Its budget of each GPU model."""
+
+
+def _group_of(name: str) -> str:
+    return next(team.parent for team in teams.FIXED_TEAMS if team.name == name)
 
 
 def _scaled(resources: Resources, factor: float) -> Resources:
@@ -61,7 +64,7 @@ class QuotaPlan:
         self._set_up_examples()
         for team in reversed(layout.teams):
             share, parent = self.shares[team.name], self.shares[team.parent]
-            if team.name == _LENDERS_GROUP:
+            if team.name == _group_of(teams.WAITING_LENDER):
                 # The group cannot grow, so the lender can only get the cards that the borrower holds.
                 share.max[CARDS] = share.min[CARDS]
             add_to(parent.min, share.min)
@@ -85,6 +88,8 @@ class QuotaPlan:
             lender.max[name] += loan
 
         over = self.shares[teams.OVER_LIMIT]
+        # Its group has room for all that it requests, so that raising its own max is enough.
+        self.shares[_group_of(teams.OVER_LIMIT)].max["cpu"] = over.min["cpu"]
         over.max["cpu"] = int(over.used["cpu"] * 0.8) // UNIT * UNIT or over.used["cpu"] // 2
         over.min["cpu"] = over.max["cpu"] // (2 * UNIT) * UNIT
 

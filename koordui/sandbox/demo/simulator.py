@@ -1,12 +1,15 @@
-"""Plays the kubelets, koordlets and Node webhook of a generated cluster.
+"""Plays the scheduler, Job controller, kubelets, koordlets and Node webhook of a generated cluster.
 
 Run it as ``python -m koordui.sandbox.demo.simulator KUBECONFIG SIZE``, where SIZE is the cluster's `Size` in JSON.
 """
 
 import contextlib
+import os
 import sys
 import threading
 import time
+import traceback
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,8 +18,12 @@ import msgspec
 from koordui.cluster.connection import ApiError
 from koordui.core.resources import format_resources, mask, parse_resources
 from koordui.sandbox.client import Client, concurrently
+from koordui.sandbox.demo.cache import CACHED_KINDS, ClusterCache
+from koordui.sandbox.demo.controller import ControlLoop
+from koordui.sandbox.demo.informer import Informer, ignoring_stale_objects
 from koordui.sandbox.demo.layout import Layout, Machine
 from koordui.sandbox.demo.nodes import amplified, compact, metric_status
+from koordui.sandbox.demo.pods import running_status
 from koordui.sandbox.demo.size import Size
 from koordui.sandbox.resources import Manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
@@ -42,36 +49,18 @@ def amplification_patch(node: Manifest) -> Manifest | None:
     return {"metadata": metadata, "status": {"allocatable": format_resources(wanted)}}
 
 
-def _amplify(client: Client, node: Manifest) -> None:
+def _sync_node(kubelet: Client, node: Manifest) -> None:
     if patch := amplification_patch(node):
-        try:
-            client.patch("Node", f"{node['metadata']['name']}/status", patch)
-        except ApiError as error:
-            # After a conflict the watch brings the newer Node.
-            if error.status not in (404, 409, 422):
-                raise
+        kubelet.patch("Node", f"{node['metadata']['name']}/status", patch)
 
 
-def _follow_nodes(client: Client) -> None:
-    """Returns when the watch can no longer be resumed."""
-    for page in client.pages("Node"):
-        for node in page["items"]:
-            _amplify(client, node)
-    version = page["metadata"]["resourceVersion"]
-    while True:
-        for event in client.watch("Node", version):
-            if event["type"] == "ERROR":
-                return
-            version = event["object"]["metadata"]["resourceVersion"]
-            if event["type"] in ("ADDED", "MODIFIED"):
-                _amplify(client, event["object"])
-
-
-def run_kubelets(client: Client) -> NoReturn:
-    while True:
-        with contextlib.suppress(ApiError):
-            _follow_nodes(client)
-        time.sleep(1)
+def _sync_pod(kubelet: Client, pod: Manifest) -> None:
+    """A pod runs as soon as it has a node, and ends as soon as it is deleted."""
+    metadata = pod["metadata"]
+    if metadata.get("deletionGracePeriodSeconds"):
+        kubelet.delete("Pod", metadata["name"], metadata["namespace"])
+    elif pod["spec"].get("nodeName") and pod["status"]["phase"] == "Pending":
+        kubelet.patch_status("Pod", metadata["name"], running_status(pod, time.time()), metadata["namespace"])
 
 
 def run_koordlets(client: Client, size: Size) -> NoReturn:
@@ -92,7 +81,28 @@ def run_koordlets(client: Client, size: Size) -> NoReturn:
             report(machine)
 
 
+def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
+    """The demo restarts a simulator that has ended, but would not notice that one of its threads has."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+def simulate(kubeconfig: Path, size: Size) -> NoReturn:
+    cache, kubelet = ClusterCache(), Client(kubeconfig, "kubelet")
+
+    def changed(kind: str, key: str, manifest: Manifest | None) -> None:
+        cache.store(kind, key, manifest)
+        if manifest and (sync := {"Node": _sync_node, "Pod": _sync_pod}.get(kind)):
+            with ignoring_stale_objects():
+                sync(kubelet, manifest)
+
+    informers = [Informer(Client(kubeconfig), kind, partial(changed, kind)) for kind in CACHED_KINDS]
+    threading.excepthook = _exit_on_error
+    for run in partial(run_koordlets, Client(kubeconfig, "koordlet"), size), *(informer.run for informer in informers):
+        threading.Thread(target=run, daemon=True).start()
+    loop = ControlLoop(Client(kubeconfig, "koord-scheduler"), cache)
+    loop.run(lambda: all(informer.current for informer in informers))
+
+
 if __name__ == "__main__":
-    kubeconfig, generated = Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Size)
-    threading.Thread(target=run_koordlets, args=(Client(kubeconfig, "koordlet"), generated), daemon=True).start()
-    run_kubelets(Client(kubeconfig, "kubelet"))
+    simulate(Path(sys.argv[1]), msgspec.json.decode(sys.argv[2], type=Size))
