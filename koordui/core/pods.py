@@ -189,8 +189,17 @@ class _Present(ApiStruct):
 
 
 class _Volume(ApiStruct):
+    """Only the sources that can keep a pod off a node."""
+
     persistent_volume_claim: _Present | None = None
     ephemeral: _Present | None = None
+    aws_elastic_block_store: _Present | None = None
+    gce_persistent_disk: _Present | None = None
+    iscsi: _Present | None = None
+    rbd: _Present | None = None
+
+
+_LOCAL_VOLUME = _Volume()
 
 
 class _PodSpec(ApiStruct):
@@ -334,7 +343,7 @@ def _host_ports(spec: _PodSpec) -> tuple[HostPort, ...]:
 
 
 def _unchecked(spec: _PodSpec) -> tuple[str, ...]:
-    claims_volumes = any(volume.persistent_volume_claim or volume.ephemeral for volume in spec.volumes)
+    claims_volumes = any(volume != _LOCAL_VOLUME for volume in spec.volumes)
     return ("volumes",) * claims_volumes + ("dra",) * bool(spec.resource_claims)
 
 

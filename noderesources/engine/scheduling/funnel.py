@@ -5,13 +5,19 @@ from heapq import nsmallest
 
 from msgspec.structs import replace
 
+from koordui.core.quantity import UNIT
 from koordui.core.wording import counted
+from noderesources.engine.names import PLUGIN_GPU
+from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.diagnosis import FilterResult, NodeCards, NodeDiagnosis
 from noderesources.engine.scheduling.eligibility import Eligibility
-from noderesources.engine.scheduling.filters import NodeFilter, PodFit, kept_by
+from noderesources.engine.scheduling.filters import NodeFilter, kept_by
+from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.topology import ExistingAntiAffinityFilter
 
 _NODES_WITH_CARDS = 12
+_MOST_CARDS = 64
+"""A time-slicing device plug-in can report hundreds."""
 
 
 def diagnose(fit: PodFit, topology: Sequence[NodeFilter], tried: list[int] | None = None) -> NodeDiagnosis:
@@ -19,7 +25,10 @@ def diagnose(fit: PodFit, topology: Sequence[NodeFilter], tried: list[int] | Non
     index = fit.snapshot.index
     eligibility = fit.eligibility if tried is None else Eligibility(index, fit.needs.rules, tried)
     results, nodes = list(eligibility.results), eligibility.nodes
-    for node_filter in sorted([*fit.filters, *topology], key=lambda found: _position(found, fit)):
+    order = list(fit.profile.plugins["filter"])
+    for node_filter in sorted(
+        [*fit.filters, *topology], key=lambda found: -1 if found.runs_first else order.index(found.plugin)
+    ):
         kept = node_filter.keep(nodes)
         if len(kept) < len(nodes) or not isinstance(node_filter, ExistingAntiAffinityFilter):
             results.append(node_filter.result(nodes, kept))
@@ -32,13 +41,6 @@ def diagnose(fit: PodFit, topology: Sequence[NodeFilter], tried: list[int] | Non
         cards=_cards(fit, eligibility.nodes),
         never_fits=not nodes and _never_fits(fit, eligibility.nodes),
     )
-
-
-def _position(node_filter: NodeFilter, fit: PodFit) -> int:
-    is_required = node_filter is fit.reservations and fit.needs.requires_reservation
-    if is_required and not any(map(fit.usable_holds, fit.reserved_nodes)):
-        return -1  # The plug-in's PreFilter refuses the pod.
-    return list(fit.profile.plugins["filter"]).index(node_filter.plugin)
 
 
 def _never_fits(fit: PodFit, eligible: list[int]) -> bool:
@@ -58,29 +60,41 @@ def _held_nodes(fit: PodFit, topology: Sequence[NodeFilter], eligibility: Eligib
 
 
 def _held_result(fit: PodFit, nodes: list[int]) -> FilterResult:
-    holds = [hold for node in nodes for hold in fit.table.holds[node]]
-    others = sum(hold.reservation.name not in fit.needs.reservations for hold in holds)
-    why = "The pod cannot use that room, because it does not fit within one of its own Reservations."
-    if others:
-        why = f"The pod does not match the owners of {'that Reservation' if len(holds) == 1 else 'those Reservations'}."
-        why = why if others == len(holds) else f"The pod does not match the owners of {others:,} of them."
+    names = [hold.reservation.name for node in nodes for hold in fit.table.holds[node]]
+    why = "A Reservation keeps its room for the pods that match its owners."
+    if fit.needs.reservations.issuperset(names):
+        why = "The pod matches their owners, but it can use only one Reservation, and its request does not fit one."
     message = (
-        f"The pod would fit on {counted(len(nodes), 'node')}, but {counted(len(holds), 'Reservation')} "
-        f"{'holds' if len(holds) == 1 else 'hold'} the room there. {why}"
+        f"The pod would fit on {counted(len(nodes), 'node')}, but {counted(len(names), 'Reservation')} "
+        f"{'holds' if len(names) == 1 else 'hold'} the room there. {why}"
     )
     return FilterResult("reserved", len(nodes), 0, "have room that no Reservation holds", message)
 
 
 def _cards(fit: PodFit, eligible: list[int]) -> list[NodeCards]:
-    if fit.devices is None or not (fit.needs.devices and fit.needs.devices.gpus):
+    if not (fit.needs.devices.gpus if fit.needs.devices else PLUGIN_GPU in fit.request):
         return []
-    column = fit.table.devices
-    percents = column.mapped(lambda devices: devices.used_percent() if devices else ())
-    ranks = {}
-    for code in set(map(column.codes.__getitem__, eligible)):
-        if used := percents[code]:
-            ranks[code] = -used.count(0), -sum(100 - percent for percent in used if percent is not None)
-    best = set(nsmallest(_NODES_WITH_CARDS, ranks, key=ranks.__getitem__))
-    codes, names = column.codes, fit.snapshot.index.nodes
-    nodes = nsmallest(_NODES_WITH_CARDS, [(ranks[codes[node]], node) for node in eligible if codes[node] in best])
-    return [NodeCards(names[node].name, percents[codes[node]]) for _, node in nodes]
+    devices = fit.table.devices
+    columns = devices.codes, fit.snapshot.allocatable[PLUGIN_GPU], fit.table.free[PLUGIN_GPU]
+    states = list(zip(*(map(column.__getitem__, eligible) for column in columns), strict=True))
+    cards = {state: used for state in set(states) if (used := _used_percent(devices.values[state[0]], *state[1:]))}
+    ranks = {
+        state: (-used.count(0), sum(percent - 100 for percent in used if percent)) for state, used in cards.items()
+    }
+    best = {
+        state: ranks[state] for state in nsmallest(_NODES_WITH_CARDS, ranks, key=lambda state: (ranks[state], state))
+    }
+    ranked = [(best[state], node, state) for node, state in zip(eligible, states, strict=True) if state in best]
+    records = fit.snapshot.index.nodes
+    return [NodeCards(records[node].name, cards[state]) for _, node, state in nsmallest(_NODES_WITH_CARDS, ranked)]
+
+
+def _used_percent(devices: NodeDevices | None, allocatable: int, free: int) -> tuple[int | None, ...]:
+    """DeviceShare does not know which cards kube-scheduler's pods have, or those of a node without a Device.
+
+    The node's ``nvidia.com/gpu`` still tells how many are taken.
+    """
+    used = (devices.used_percent() if devices else ()) or (0,) * min(allocatable // UNIT, _MOST_CARDS)
+    unknown = (allocatable - free) // UNIT - used.count(100)
+    taken = [position for position, percent in enumerate(used) if percent == 0][: max(unknown, 0)]
+    return tuple(100 if position in taken else percent for position, percent in enumerate(used))

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from koordui.core import gojson
 from koordui.core.constraints import HostPort, PodAffinityTerm
 from koordui.core.grouping import grouped
-from koordui.core.kinds import ApiStruct
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import RESERVATION, Node, schedulable
 from koordui.core.pods import Pod, node_request_of
@@ -34,7 +33,7 @@ _NO_POD_LIMIT = 10**9 * UNIT
 T = TypeVar("T")
 
 
-class ReservationAllocated(ApiStruct, frozen=True, omit_defaults=True):
+class ReservationAllocated(Struct, frozen=True, omit_defaults=True):
     """The annotation with which the scheduler records that a pod took its room from a Reservation."""
 
     name: str = ""

@@ -24,7 +24,7 @@ EXACT_MATCH = _PREFIX + "exact-match-reservation"
 RESTRICTED_OPTIONS = _PREFIX + "reservation-restricted-options"
 
 
-class OwnerObject(ApiStruct, frozen=True, omit_defaults=True):
+class OwnerObject(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """Names a pod, or the controller of pods."""
 
     api_version: str = ""
@@ -38,7 +38,7 @@ class OwnerObject(ApiStruct, frozen=True, omit_defaults=True):
         return self.namespace in ("", namespace) and (self.name == name if self.name else not self.uid)
 
 
-class ReservationOwner(ApiStruct, frozen=True, omit_defaults=True):
+class ReservationOwner(Struct, frozen=True, omit_defaults=True, rename="camel"):
     object: OwnerObject | None = None
     controller: OwnerObject | None = None
     label_selector: Selector | None = None

@@ -8,7 +8,7 @@ from koordui.core.constraints import untolerated
 from koordui.core.quantity import MILLI, UNIT
 from noderesources.engine.scheduling import load
 from noderesources.engine.scheduling.devices import device_score
-from noderesources.engine.scheduling.filters import PodFit
+from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.reservations import order_of
 
 _WITHOUT_REQUEST = {"cpu": 100 * MILLI, "memory": 200 * 2**20 * UNIT}

@@ -6,7 +6,8 @@ scores of a window of nodes that fit, checks again only the nodes that have chan
 
 from collections.abc import Sequence
 
-from noderesources.engine.scheduling.filters import NodeFilter, PodFit, kept_by
+from noderesources.engine.scheduling.filters import NodeFilter, kept_by
+from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.scoring import NodeScorer
 from noderesources.engine.scheduling.topology import PodEvent
 

@@ -1,11 +1,8 @@
 """Places pods on a snapshot's nodes as the scheduler would, without changing the snapshot."""
 
 import json
-from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from itertools import compress
-from operator import add
 
 from msgspec import Struct
 
@@ -15,26 +12,23 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling import funnel
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
-from noderesources.engine.scheduling.filters import NodeFilter, PodFit, kept_by, rejected
+from noderesources.engine.scheduling.filters import NodeFilter, kept_by
 from noderesources.engine.scheduling.needs import PodNeeds, needs_of, profile_of
 from noderesources.engine.scheduling.node_info import (
-    PODS,
     RESERVATION_ALLOCATED,
     NodeInfo,
     PodUsage,
     ReservationAllocated,
-    is_protected,
     usage_of,
 )
 from noderesources.engine.scheduling.node_table import EditableTable
+from noderesources.engine.scheduling.pod_fit import PodFit
+from noderesources.engine.scheduling.preemptible import candidate_nodes
 from noderesources.engine.scheduling.reservations import Hold
 from noderesources.engine.scheduling.search import NodeSearch
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from noderesources.engine.scheduling.topology import PodEvent, Topology
 from noderesources.engine.scheduling.unchecked import unchecked
-
-_PRIORITY_TIERS = 4
-"""Candidates for preemption are ranked in at most this many steps of priority, however many priorities there are."""
 
 
 class Assignment(Struct, frozen=True):
@@ -223,47 +217,9 @@ class NodeSimulation:
         It reads only the sums, so check each with `evict` and `fits`. The nodes whose victims have the lowest priority
         come first, and among them those that lack the least.
         """
-        fit, snapshot = self._prepare(pod).fit, self.snapshot
-        lower = snapshot.priorities[: bisect_left(snapshot.priorities, priority_of(pod, snapshot.config))]
-        left = self._relieved(fit, fit.eligibility.nodes, lower[-1], spare_protected) if lower else []
-        ordered: list[int] = []
-        step = -(-len(lower) // _PRIORITY_TIERS)
-        for priority in lower[step - 1 : -1 : step] if left else ():
-            tier = self._relieved(fit, left, priority, spare_protected)
-            ordered += _by_shortfall(fit, tier)
-            left = rejected(left, tier)
-        return self._names(ordered + _by_shortfall(fit, left))
-
-    def _relieved(self, fit: PodFit, nodes: list[int], up_to: int, spare_protected: bool) -> list[int]:
-        """The nodes that have pods of at most this priority, and room without them."""
-        evicted = [
-            (self.snapshot.index.positions[pod.node], self._usages[key].request)
-            for key, pod in self._evicted.items()
-            if priority_of(pod, self.snapshot.config) <= up_to and not (spare_protected and is_protected(pod))
-        ]
-
-        def preemptible(resource: str) -> Iterator[int]:
-            column = self.snapshot.preemptible(resource, up_to, spare_protected)
-            if evicted:
-                column = list(column)
-                for node, request in evicted:
-                    column[node] -= request.get(resource, 0)
-            return map(column.__getitem__, nodes)
-
-        nodes = list(compress(nodes, preemptible(PODS)))
-        for resource, amount in fit.resources.request.items() if fit.resources in fit.filters else ():
-            room = map(add, fit.resources.free(resource, nodes), preemptible(resource))
-            nodes = list(compress(nodes, map(amount.__le__, room)))
-        return nodes
-
-
-def _by_shortfall(fit: PodFit, nodes: list[int]) -> list[int]:
-    shortfall = dict.fromkeys(nodes, 0.0)
-    for resource, amount in fit.resources.request.items():
-        for node, free in zip(nodes, fit.resources.free(resource, nodes), strict=True):
-            if free < amount:
-                shortfall[node] += (amount - free) / amount
-    return sorted(nodes, key=shortfall.__getitem__)
+        evicted = [(other, self._usages[key].request) for key, other in self._evicted.items()]
+        priority = priority_of(pod, self.snapshot.config)
+        return self._names(candidate_nodes(self._prepare(pod).fit, priority, evicted, spare_protected))
 
 
 def _reserve_pod_events(before: list[Hold], after: list[Hold], node: int) -> Iterator[PodEvent]:

@@ -10,7 +10,7 @@ from koordui.core.pods import Pod
 from koordui.core.selectors import Selector
 from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.eligibility import NodeRules, nodes_that, selector_of, tolerations_of
-from noderesources.engine.scheduling.filters import NodeFilter, PodFit, rejected
+from noderesources.engine.scheduling.filters import NodeFilter, PodView, rejected
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 
 PodEvent = tuple[Pod, int, int]
@@ -149,8 +149,8 @@ class ExistingAntiAffinityFilter(NodeFilter):
 
     plugin, code, label = "InterPodAffinity", "pod_affinity", "are away from the pods that must avoid it"
 
-    def __init__(self, topology: "Topology", pod: Pod, fit: PodFit) -> None:
-        self._topology, self._pod, self._fit = topology, pod, fit
+    def __init__(self, topology: "Topology", pod: Pod, view: PodView) -> None:
+        self._topology, self._pod, self._view = topology, pod, view
         snapshot = topology.snapshot
         by_namespace = snapshot.anti_affinity_by_namespace
         keys = (*by_namespace.get(pod.namespace, ()), *by_namespace.get(None, ()))
@@ -167,13 +167,13 @@ class ExistingAntiAffinityFilter(NodeFilter):
 
     def _closed(self, key: bytes, term: PodAffinityTerm) -> Counter[str]:
         pods = self._topology.pods_with(key)
-        if not self._fit.reserved_nodes:
+        if not self._view.reserved_nodes:
             return pods
         domains = self._topology.snapshot.index.labels[term.topology_key]
         return pods - Counter(
             domain
-            for node in self._fit.reserved_nodes
-            for hold in self._fit.usable_holds(node)
+            for node in self._view.reserved_nodes
+            for hold in self._view.usable_holds(node)
             if term in hold.reservation.pod.pod_anti_affinity and (domain := domains[node]) is not None
         )
 
@@ -224,20 +224,20 @@ class Topology:
             if not pods[domain]:
                 del pods[domain]
 
-    def filters(self, pod: Pod, fit: PodFit) -> list[NodeFilter]:
+    def filters(self, pod: Pod, view: PodView) -> list[NodeFilter]:
         filters: list[NodeFilter] = [
-            SpreadFilter(constraint, *self._spread_counts(constraint, pod, fit), pod) for constraint in pod.spread
+            SpreadFilter(constraint, *self._spread_counts(constraint, pod, view), pod) for constraint in pod.spread
         ]
         if terms := pod.pod_affinity:
-            counts = {term.topology_key: self._counts_of(term.topology_key, terms, fit)[0] for term in terms}
+            counts = {term.topology_key: self._counts_of(term.topology_key, terms, view)[0] for term in terms}
             filters.append(PodAffinityFilter(counts, all(self.snapshot.selects(term, pod) for term in terms)))
         if terms := pod.pod_anti_affinity:
-            avoided = [(term.topology_key, self._counts_of(term.topology_key, (term,), fit)[0]) for term in terms]
+            avoided = [(term.topology_key, self._counts_of(term.topology_key, (term,), view)[0]) for term in terms]
             filters.append(AntiAffinityFilter(avoided))
-        filters.append(ExistingAntiAffinityFilter(self, pod, fit))
-        return [found for found in filters if fit.profile.enabled("filter", found.plugin)]
+        filters.append(ExistingAntiAffinityFilter(self, pod, view))
+        return [found for found in filters if view.profile.enabled("filter", found.plugin)]
 
-    def _spread_counts(self, constraint: SpreadConstraint, pod: Pod, fit: PodFit) -> tuple[DomainCounts, int]:
+    def _spread_counts(self, constraint: SpreadConstraint, pod: Pod, view: PodView) -> tuple[DomainCounts, int]:
         selector = constraint.label_selector if _is_counted(constraint.label_selector) else None
         labelled = tuple(NodeRequirement(other.topology_key, "Exists") for other in pod.spread)
         included = NodeRules(
@@ -246,14 +246,14 @@ class Topology:
             affinity=pod.node_affinity if constraint.honor_affinity else None,
         )
         term = PodAffinityTerm(label_selector=selector, namespaces=(pod.namespace,))
-        return self._counts_of(constraint.topology_key, (term,), fit, included)
+        return self._counts_of(constraint.topology_key, (term,), view, included)
 
     def _counts_of(
-        self, key: str, terms: Sequence[PodAffinityTerm], fit: PodFit, included: NodeRules | None = None
+        self, key: str, terms: Sequence[PodAffinityTerm], view: PodView, included: NodeRules | None = None
     ) -> tuple[DomainCounts, int]:
         """Counts the pods that all the terms select. For topology spread, that is only on the `included` nodes, whose
         number of domains comes second."""
-        snapshot, needs = self.snapshot, fit.needs
+        snapshot, needs = self.snapshot, view.needs
         own = sorted(
             record.name
             for record in snapshot.reservations

@@ -1,7 +1,7 @@
 """Names what a pod's start depends on and the filters here do not model."""
 
 from koordui.core.pods import Pod
-from noderesources.engine.scheduling.filters import PodFit
+from noderesources.engine.scheduling.pod_fit import PodFit
 
 NUMA_SPEC = "scheduling.koordinator.sh/numa-topology-spec"
 NETWORK_TOPOLOGY_SPEC = "gang.scheduling.koordinator.sh/network-topology-spec"
