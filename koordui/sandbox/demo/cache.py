@@ -70,7 +70,7 @@ class ClusterCache:
 
     def store(self, kind: str, key: str, manifest: Manifest | None) -> None:
         try:
-            new = _KINDS[kind].read(manifest) if manifest and kind != JOB else manifest
+            new: Any = _KINDS[kind].read(manifest) if manifest and kind != JOB else manifest
         except ValueError as error:
             log.warning("The simulator ignores the %s %s, which it cannot read: %s", kind, key, error)
             new = None

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -22,7 +22,13 @@ LENT_CARDS = 2
 """How many cards the waiting lender has lent, and now asks for."""
 _FRAGMENTS = (3, 3, 4)
 """The free cards of the first A100 nodes. The others have none."""
-_CARD_SPLITS = {3: [(2, 1)], 4: [(4,), (2, 2)], 5: [(4, 1), (2, 2, 1)], 7: [(4, 2, 1)], 8: [(4, 4), (4, 2, 2)]}
+_CARD_SPLITS: dict[int, list[tuple[int, ...]]] = {
+    3: [(2, 1)],
+    4: [(4,), (2, 2)],
+    5: [(4, 1), (2, 2, 1)],
+    7: [(4, 2, 1)],
+    8: [(4, 4), (4, 2, 2)],
+}
 """The ways in which pods divide the used cards of an A100 or H100 node."""
 _NODES_PER_BACKLOG_TEAM, _BACKLOG_REPLICAS = 25, 10
 _KEYS = {PROD: ("cpu", "memory"), MID: (MID_CPU, MID_MEMORY), BATCH: (BATCH_CPU, BATCH_MEMORY)}
@@ -185,7 +191,9 @@ class Layout:
     def _add_gpu_pods(self, machine: Machine) -> None:
         pool, first = machine.pool, 0
         # The L4 pods go to three teams in turn, so the borrower gets the pod with two cards on every node.
-        splits = [(LENT_CARDS, 1, 1)] if pool.gpu_model == "L4" else _CARD_SPLITS[machine.used_cards]
+        splits: Sequence[tuple[int, ...]] = [(LENT_CARDS, 1, 1)]
+        if pool.gpu_model != "L4":
+            splits = _CARD_SPLITS[machine.used_cards]
         for cards in self._random.choice(splits):
             team = self._named[next(self._gpu_owners[pool.gpu_model])]
             share = 0.5 * cards / pool.cards

@@ -98,8 +98,9 @@ def simulate(kubeconfig: Path, size: Size) -> NoReturn:
 
     informers = [Informer(Client(kubeconfig), kind, partial(changed, kind)) for kind in CACHED_KINDS]
     threading.excepthook = _exit_on_error
-    for run in partial(run_koordlets, Client(kubeconfig, "koordlet"), size), *(informer.run for informer in informers):
-        threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run_koordlets, args=(Client(kubeconfig, "koordlet"), size), daemon=True).start()
+    for informer in informers:
+        threading.Thread(target=informer.run, daemon=True).start()
     loop = ControlLoop(Client(kubeconfig, "koord-scheduler"), cache)
     loop.run(lambda: all(informer.current for informer in informers))
 
