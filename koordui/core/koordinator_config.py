@@ -1,6 +1,5 @@
 """The version, scheduler arguments and feature gates of a Koordinator installation that affect koordui's results."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from koordui.core.capabilities import Capability, Release, is_version, release_of
 from koordui.core.gojson import parse_duration
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import Quantities, parse_resources
@@ -29,7 +29,9 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     """In JSON, and in `with_options`, every field goes by its Koordinator name."""
 
     version: str = "v1.8"
-    """``main``, or a release such as ``v1.8`` or ``v1.7.0``."""
+    """``main``, or a release such as ``v1.8`` or ``v1.7.0``. It is koord-scheduler's, and by default koord-manager's."""
+    manager_version: str = ""
+    """koord-manager's release, if it differs from `version`."""
 
     enable_runtime_quota: bool = True
     enable_min_quota_scale: bool = True
@@ -58,10 +60,11 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     profiles_keep_resources: bool = _gate("ColocationProfileSkipMutatingResources")
     validate_pod_device_resource: bool = _gate("ValidatePodDeviceResource")
     node_mutating_webhook: bool = _gate("NodeMutatingWebhook")
-    sync_gpu_shared_resource: bool = _gate("EnableSyncGPUSharedResource")
+    sync_gpu_shared_resource: bool | None = field(default=None, name="EnableSyncGPUSharedResource")
+    """None leaves it at the release's default. Read `offers_gpu_shared`."""
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"main|v[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?", self.version):
+        if not (is_version(self.version) and is_version(self.manager_version or self.version)):
             raise ValueError("Expected main, or a release such as v1.8")
         for text in (self.delay_evict_time, self.revoke_pod_interval):
             if (nanoseconds := parse_duration(text)) is None or nanoseconds < 0:
@@ -86,13 +89,23 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
             return cls().with_options(usable_options(detected) | usable_options(overrides))
 
     @property
-    def release(self) -> tuple[int, ...]:
-        """Major and minor version. ``main`` counts as the release after v1.8."""
-        return (1, 9) if self.version == "main" else tuple(map(int, self.version[1:].split(".")[:2]))
+    def scheduler(self) -> Release:
+        return release_of(self.version)
+
+    @property
+    def manager(self) -> Release:
+        return release_of(self.manager_version or self.version)
+
+    @property
+    def offers_gpu_shared(self) -> bool:
+        """Whether koord-manager derives a node's ``koordinator.sh/gpu.shared`` from the number of its cards."""
+        if self.sync_gpu_shared_resource is None:
+            return self.manager.has(Capability.GPU_SHARED_BY_DEFAULT)
+        return self.sync_gpu_shared_resource and self.manager.has(Capability.GPU_SHARED_GATE)
 
     def options(self) -> dict[str, Any]:
         """Every option, by its Koordinator name."""
-        return dict(msgspec.to_builtins(self))
+        return dict(msgspec.to_builtins(self), EnableSyncGPUSharedResource=self.offers_gpu_shared)
 
     def with_options(self, options: Mapping[str, object]) -> "KoordinatorConfig":
         """A copy with these options set. A boolean may be given as text."""
@@ -101,7 +114,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
             try:
                 if name not in OPTIONS:
                     raise ValueError(f"There is no such option. The options are {', '.join(OPTIONS)}")
-                config = msgspec.convert(config.options() | {name: value}, KoordinatorConfig, strict=False)
+                config = msgspec.convert(msgspec.to_builtins(config) | {name: value}, KoordinatorConfig, strict=False)
             except ValueError as error:
                 reason = str(error).split(" - at ")[0].rstrip(".").replace("`", "")
                 problems.append(Problem("invalid_option", "", name, f"{name}: {reason}."))

@@ -14,6 +14,7 @@ from koordui.core.problems import Invalid
 _JSON_HINT = 'Write it as JSON, such as {"cpu": "100", "memory": "1Ti"}.'
 OPTION_HELP = {
     "version": "Koordinator's release, such as v1.8, or main. Releases round and calculate differently.",
+    "managerVersion": "The release of koord-manager, if it differs from the scheduler's. It computes node resources.",
     "enableRuntimeQuota": "A pod must fit within its quota's runtime. If this is false, the limit is the quota's max.",
     "enableMinQuotaScale": "When the children's mins add up to more than there is to share, each is scaled down.",
     "enableCheckParentQuota": "A pod must also fit every ancestor of its quota.",

@@ -181,7 +181,7 @@ def _add_devices(result: NodeValues, inputs: NodeInputs, config: KoordinatorConf
     if inputs.gpu_labels and not inputs.node.labels:
         return "The Node has no labels at all, so koord-manager fails when it adds the GPU labels."
     result.resources |= inputs.gpu_resources
-    if config.sync_gpu_shared_resource:
+    if config.offers_gpu_shared:
         result.resources[names.GPU_SHARED] = inputs.gpus * WHOLE_CARD
     _keep(result, inputs, names.GPU_NAMES)
     return ""

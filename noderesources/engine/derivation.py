@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from koordui.core.capabilities import Capability
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
@@ -130,7 +131,7 @@ def explain_node(
 
 def version_note(config: KoordinatorConfig) -> str:
     """Why an older cluster's mid differs from koordui's; empty from v1.8 on."""
-    if config.release >= (1, 8):
+    if config.manager.has(Capability.MID_CAP_ON_TOTAL):
         return ""
     return (
         f"This cluster runs Koordinator {config.version}, and koordui calculates mid as v1.8 does. Before v1.8 there "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from koordui.core.capabilities import Capability
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT, format_quantity, milli, whole
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_resources
@@ -116,11 +117,10 @@ def validate_as_webhook(new: NewPod, state: SchedulerState) -> None:
     if _RESERVE_POD in pod.annotations:
         reason = f"only the scheduler may set the annotation {_RESERVE_POD}. Remove it."
         raise _denied("reserve_pod", "annotations", reason)
-    # v1.6 and v1.7 check the QoS class, but then lose the result.
-    if state.config.release not in ((1, 6), (1, 7)):
+    if not state.config.manager.has(Capability.QOS_REFUSALS_LOST):
         _check_qos(pod)
     _check_quota(pod, state)
-    if state.config.validate_pod_device_resource or state.config.release == (1, 6):
+    if state.config.validate_pod_device_resource or state.config.manager.has(Capability.GPU_REQUESTS_ALWAYS_VALIDATED):
         for path, container in new.containers(["containers"]):
             if reason := _gpu_fault(container.get("resources", {}).get("requests", {})):
                 raise _denied("invalid_gpu", f"{path}.resources.requests", reason)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from koordui.core.capabilities import Capability
 from koordui.core.kinds import ApiStruct, Kind, Metadata
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Problem
@@ -139,7 +140,7 @@ def mutate_pod(pod: NewPod, inputs: AdmissionInputs) -> None:
     """Raises Denied."""
     _apply_profiles(pod, inputs)
     _add_tree_affinity(pod, inputs)
-    if inputs.state.config.release >= (1, 6):
+    if inputs.state.config.manager.has(Capability.GPU_REQUEST_REWRITE):
         _rewrite_gpus(pod)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Capability
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
@@ -117,7 +118,8 @@ def compute(
     _charge_pods(statuses, tree, demand, capped, config)
     _add_children_to_parents(statuses, tree, config)
     top_pools = _top_pools(statuses, tree, cluster, config)
-    state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, config.release > (1, 8))
+    largest_remainder = config.scheduler.has(Capability.LARGEST_REMAINDER)
+    state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, largest_remainder)
     if config.enable_runtime_quota:
         _set_runtimes(state, previous if previous and previous.config == config else None)
     return state

@@ -8,7 +8,7 @@ def test_options_go_by_their_koordinator_names():
     config = KoordinatorConfig().with_options(
         {"enableRuntimeQuota": "false", "MultiQuotaTree": True, "version": "v1.7.2"}
     )
-    assert (config.enable_runtime_quota, config.multi_quota_tree, config.release) == (False, True, (1, 7))
+    assert (config.enable_runtime_quota, config.multi_quota_tree, config.manager.computed_as) == (False, True, "v1.7")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from koordui.core import gojson
+from koordui.core.capabilities import Capability, Release
 from koordui.core.kinds import ApiStruct
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, schedulable
@@ -138,12 +139,12 @@ def node_load(
     metric: NodeMetric | None,
     profiles: Mapping[str, SchedulerProfile],
     now: float,
-    release: tuple[int, ...] = KoordinatorConfig().release,
+    release: Release = KoordinatorConfig().scheduler,
 ) -> NodeLoad | None:
     """`pods` are bound to the node and unfinished. None without a NodeMetric: the plug-in then lets any pod by."""
     if metric is None:
         return None
-    pods, measured_only = list(pods), release < (1, 6)
+    pods, measured_only = list(pods), not release.has(Capability.LOAD_FILTER_ESTIMATES)
     return NodeLoad(
         allocatable=_usage(cpu_and_memory(schedulable(node) | raw_allocatable(node))),
         updated=metric.updated,

@@ -180,7 +180,7 @@ def build_node_info(
         ports=tuple(port for usage in usages for port in usage.ports),
         pinned_cpu=sum(usage.pinned_cpu for usage in usages),
         devices=node_devices(device, ordered, node),
-        load=node_load(node, ordered, metric, profiles, now, config.release),
+        load=node_load(node, ordered, metric, profiles, now, config.scheduler),
         reserved_pods=tuple(usage for usage in usages if usage.reservation),
         priorities=priorities,
         anti_affinity=tuple((equal[0], len(equal)) for equal in terms.values()),

@@ -5,6 +5,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from koordui.core.capabilities import release_of
 from koordui.core.nodes import RESERVATION, Node
 from koordui.core.resources import BATCH_CPU, MID_CPU, parse_resources
 from koordui.core.scheduler_profiles import DEFAULT_PROFILE, SCHEDULER, LoadAwareArgs, read_profiles
@@ -53,11 +54,11 @@ def report(cpu, memory=0, age=10, pods=None, p95=None, priority="koord-prod"):
     return replace(metric, updated=NOW - age)
 
 
-def loaded(metric, pods=(), under=CHART, annotations=None, release=(1, 8)):
+def loaded(metric, pods=(), under=CHART, annotations=None, release="v1.8"):
     """A node with 100 cores and 100 GiB."""
     texts = {key: json.dumps(value) for key, value in (annotations or {}).items()}
     node = Node("n", annotations=texts, allocatable=parse_resources({"cpu": 100, "memory": "100Gi"}))
-    return node_load(node, pods, metric, {under.name: under}, NOW, release)
+    return node_load(node, pods, metric, {under.name: under}, NOW, release_of(release))
 
 
 def exceeded(metric, new=TEN_CORES, under=CHART, **options):
@@ -94,11 +95,11 @@ def test_the_usage_with_the_pod_is_rounded_to_a_percent_and_may_equal_the_thresh
 
 def test_before_v1_6_only_measured_usage_counts_and_must_stay_below_the_threshold():
     unmeasured = [pod("old", {"cpu": 40})]
-    assert exceeded(report("64499m"), pods=unmeasured, release=(1, 5)) == ()
-    assert exceeded(report("64500m"), release=(1, 5)) == ("cpu",)
-    assert exceeded(report(90), under=profile(aggregated=P95), release=(1, 5)) == ()
+    assert exceeded(report("64499m"), pods=unmeasured, release="v1.5") == ()
+    assert exceeded(report("64500m"), release="v1.5") == ("cpu",)
+    assert exceeded(report(90), under=profile(aggregated=P95), release="v1.5") == ()
     under = profile(prodUsageThresholds={"cpu": 30})
-    outcomes = [exceeded(report(90, pods={"old": n}), under=under, pods=unmeasured, release=(1, 5)) for n in (29, 30)]
+    outcomes = [exceeded(report(90, pods={"old": n}), under=under, pods=unmeasured, release="v1.5") for n in (29, 30)]
     assert outcomes == [(), ("cpu",)]
 
 

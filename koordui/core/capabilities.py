@@ -1,0 +1,101 @@
+"""The one table of what each release of Koordinator does. No other code compares versions.
+
+Engines ask ``config.manager.has(Capability.X)`` about koord-manager, which computes node resources and runs the
+webhooks, and ``config.scheduler.has(Capability.X)`` about koord-scheduler. See `KoordinatorConfig`.
+"""
+
+import re
+from enum import Enum, unique
+from functools import lru_cache
+
+from msgspec import Struct
+
+MAIN = "main"
+KNOWN_RELEASES = ("v1.5", "v1.6", "v1.7", "v1.8")
+"""The releases whose results koordui reproduces exactly, oldest first."""
+
+
+def _number(version: str) -> tuple[int, ...]:
+    """Major and minor version. ``main`` counts as the release after the newest known one."""
+    if version == MAIN:
+        major, minor = _number(KNOWN_RELEASES[-1])
+        return major, minor + 1
+    return tuple(map(int, version[1:].split(".")[:2]))
+
+
+@unique
+class Capability(Enum):
+    """Each row gives the first release that has it, what it is, and the first release that lacks it again, if any."""
+
+    # koord-manager: mid resources
+    MID_LIMITED_TO_UNUSED = "v1.6", "Mid resources are limited to what the node does not use."
+    MID_UNALLOCATED_SHARE = "v1.6", "Mid resources can include a share of what prod pods have not requested."
+    MID_CAP_OF_CAPACITY = "v1.6", "The cap on mid resources is a share of the node's capacity, not of its allocatable."
+    MID_WITHOUT_RECLAIMABLE = "v1.6", "A node whose NodeMetric reports nothing reclaimable keeps its mid resources."
+    MID_CAP_ON_TOTAL = "v1.8", "The cap on mid resources also applies to the unallocated share."
+    MID_STATIC_MODE = "v1.8", "Mid resources can be a fixed share of the node."
+
+    # koord-manager: other node resources
+    NODE_SIDECAR_REQUESTS = "v1.8", "Sidecars and pod-level resources count in the requests that a node's pods hold."
+    BATCH_CAP = "v1.7", "Batch resources can be capped at a share of the node's capacity."
+    HOST_APPS_BY_PRIORITY = "v1.6", "Only host applications of prod or mid priority reduce batch resources."
+    GPU_VENDORS = "v1.7", "Only NVIDIA cards count as koordinator.sh/gpu, and other vendors' resources are managed."
+    GPU_SHARED_GATE = "v1.6", "Nodes can offer koordinator.sh/gpu.shared, at 100 for each healthy card."
+    GPU_SHARED_BY_DEFAULT = "v1.6", "Nodes offer koordinator.sh/gpu.shared by default.", "v1.7"
+    GPU_RESET_WHEN_UNHEALTHY = "v1.6", "A node with no healthy GPU loses its GPU resources."
+    RDMA_RESOURCE = "v1.6", "Nodes offer koordinator.sh/rdma."
+    AMPLIFICATION_CONFIG = "v1.6", "Amplification ratios can be set in resource-amplification-config."
+    AMPLIFIES_SAVED_ALLOCATABLE = "v1.6", "The Node webhook amplifies the raw allocatable that it saved earlier."
+    DEFAULT_NORMALIZATION_RATIO = "v1.6", "CPU normalization can have a default ratio for unlisted CPU models."
+
+    # koord-manager: validity of policies
+    ZERO_RECLAIM_THRESHOLD = "v1.7", "A reclaim threshold may be 0."
+    MID_THRESHOLD_RANGE = "v1.6", "A mid threshold must be between 0 and 100."
+
+    # koord-manager: the pod webhooks
+    GPU_REQUEST_REWRITE = "v1.6", "The pod webhook rewrites requests for GPUs."
+    QOS_REFUSALS_LOST = "v1.6", "The pod webhook checks a pod's QoS class, but never refuses it.", "v1.8"
+    GPU_REQUESTS_ALWAYS_VALIDATED = "v1.6", "The pod webhook validates GPU requests without a feature gate.", "v1.7"
+
+    # koord-scheduler
+    LOAD_FILTER_ESTIMATES = "v1.6", "The load filter adds the estimated usage of pods that are not yet measured."
+    LARGEST_REMAINDER = MAIN, "Quotas' shares are rounded by largest remainder."
+
+    def __init__(self, since: str, description: str, until: str = "") -> None:
+        self.since, self.description, self.until = since, description, until
+
+
+class Release(Struct, frozen=True):
+    """The release of one of Koordinator's programs. Get one from `release_of`."""
+
+    version: str
+    capabilities: frozenset[Capability]
+    computed_as: str
+    """One of `KNOWN_RELEASES`, or ``main``: the release whose behaviour koordui reproduces for this version."""
+    is_known: bool
+
+    def has(self, capability: Capability) -> bool:
+        return capability in self.capabilities
+
+    @property
+    def newer(self) -> tuple[str, ...]:
+        """The known releases that this one can be upgraded to."""
+        return tuple(known for known in KNOWN_RELEASES if _number(known) > _number(self.version))
+
+
+def is_version(text: str) -> bool:
+    return bool(re.fullmatch(r"main|v[0-9]{1,3}\.[0-9]{1,3}(\.[0-9]{1,3})?", text))
+
+
+@lru_cache(maxsize=64)
+def release_of(version: str) -> Release:
+    """A version older than the known ones counts as the oldest of them, and a newer one as ``main``."""
+    known = {_number(name): name for name in (*KNOWN_RELEASES, MAIN)}
+    number = min(max(_number(version), min(known)), max(known))
+    capabilities = frozenset(
+        capability
+        for capability in Capability
+        if _number(capability.since) <= number and not (capability.until and _number(capability.until) <= number)
+    )
+    is_known = version == MAIN or known.get(_number(version)) in KNOWN_RELEASES
+    return Release(version, capabilities, known[number], is_known)
