@@ -41,7 +41,7 @@ _BLOCKERS: dict[BlockerCode, str] = {
     "budget": "A budget outside your subtree leaves too little {} for it.",
     "borrowed": "The pod is within the min of its quota, but other quotas still hold the {} that they borrowed.",
     "cordoned": "Nodes that are cordoned take no new pods.",
-    "taint": "Nodes have a taint that the pod does not tolerate.",
+    "taint": "Nodes have a taint that the pod does not tolerate. Someone with a role on the whole cluster can see it.",
     "selector": "Nodes do not match the pod's node selector or node affinity.",
     "ports": "A host port that the pod needs is in use on the nodes that it may use.",
     "resources": "The nodes that the pod may use have too little free {}.",

@@ -2,7 +2,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import messages
-from django.db.models import Count, Q, Sum
+from django.db.models import Count, F, Q, Sum
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
@@ -56,7 +56,9 @@ def overview(request: ClusterRequest) -> HttpResponse:
             count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))
         ),
         "pending": pending.aggregate(
-            count=Sum("pod_count", default=0), refused=Sum("pod_count", filter=Q(admitted=False), default=0)
+            count=Sum("pod_count", default=0),
+            refused=Sum("pod_count", filter=Q(admitted=False), default=0),
+            waiting=Sum(F("pod_count") - F("starting"), filter=~Q(cause=""), default=0),
         ),
         "changes": visible_changes(access, cluster).order_by("-pk")[:6],
     }

@@ -33,8 +33,6 @@ TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?<!\d:)(?:7,?919|6,?133|(?:35|4
 ROLES = ("viewer", "editor", "admin")
 KOORD_SCHEDULER = {"schedulerName": "koord-scheduler"}
 GPU, LICENCE, SEAT = "nvidia.com/gpu", "example.com/licence", "example.com/seat"
-STOPPED = {"taint": "intolerant", "devices": "two-cards", "resources": "too-large", "gang": "member", "": "urgent"}
-"""By its main cause, the name of a pod in the subtree. The one that has no cause preempts a hidden pod."""
 
 
 @contextlib.contextmanager
@@ -49,9 +47,11 @@ def world(stack):
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
-        stopped = dict(PendingWorkload.objects.filter(quota="search").values_list("cause", "pk"))
-        assert stopped.keys() == STOPPED.keys()
-        ids["stopped"] = list(stopped.values())
+        stopped = dict(PendingWorkload.objects.filter(quota="search").values_list("pk", "start"))
+        codes = {blocker.code for start in stopped.values() for blocker in start.blockers}
+        assert codes >= {"taint", "devices", "resources", "gang"}
+        assert any(start.victims for start in stopped.values())
+        ids["stopped"] = list(stopped)
         yield ids | {"waiting": PendingWorkload.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
@@ -100,7 +100,7 @@ def _obstacles():
 
     taint = {"key": "dedicated", "value": "hush-taint", "effect": "NoSchedule"}
     yield node("hush-tainted", allocatable={"pods": 9}, labels={"rack": "r1"}) | {"spec": {"taints": [taint]}}
-    yield waiting(STOPPED["taint"], spec={"nodeSelector": {"rack": "r1"}})
+    yield waiting("intolerant", spec={"nodeSelector": {"rack": "r1"}})
 
     yield node("hush-cards", allocatable={"pods": 9, GPU: 2, LICENCE: 6133, SEAT: 1})
     card = {"koordinator.sh/gpu-core": "100", "koordinator.sh/gpu-memory-ratio": "100", GPU_MEMORY: "16Gi"}
@@ -108,14 +108,14 @@ def _obstacles():
         {"type": "gpu", "minor": minor, "id": f"{minor}", "health": not minor, "resources": card} for minor in (0, 1)
     ]
     yield manifest("Device", "hush-cards", spec={"devices": cards})
-    yield waiting(STOPPED["devices"], {GPU: 2})
-    yield waiting(STOPPED["resources"], {LICENCE: 8000})
+    yield waiting("two-cards", {GPU: 2})
+    yield waiting("too-large", {LICENCE: 8000})
 
     group = {"name": "ours", "min-available": "1", "groups": '["default/ours", "hush-namespace/hush-gang"]'}
-    yield waiting(STOPPED["gang"], annotations={f"gang.scheduling.koordinator.sh/{k}": v for k, v in group.items()})
+    yield waiting("member", annotations={f"gang.scheduling.koordinator.sh/{k}": v for k, v in group.items()})
 
     yield pod("hush-victim", requests={SEAT: 1}, namespace="hush-namespace", node="hush-cards")
-    yield waiting(STOPPED[""], {SEAT: 1}, {"schedulerName": "default-scheduler"}, priority_class="koord-prod")
+    yield waiting("urgent", {SEAT: 1}, {"schedulerName": "default-scheduler"}, priority_class="koord-prod")
 
 
 def _people(elsewhere):
