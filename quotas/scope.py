@@ -17,7 +17,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.models import Pod as PodRow
 from koordui.cluster.watches import PODS
 from koordui.core import problems
-from koordui.core.pods import Pod
+from koordui.core.pods import Pod, request_of
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
@@ -25,7 +25,7 @@ from koordui.web.errors import RequestRefused
 from quotas import redact, snapshot
 from quotas.engine import revoking
 from quotas.engine.admission import PodAdmission
-from quotas.engine.demand import DemandKey, demand_key, is_pending, request_of
+from quotas.engine.demand import DemandKey, demand_key, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.gangs import PodGroup
 from quotas.engine.pod_webhook import AdmissionInputs, PriorityClass

@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.pods import Pod
+from koordui.core.pods import Pod, request_of
 from koordui.core.quantity import step_of
 from koordui.core.resources import Resources, add_to, mask
 from quotas.engine.amounts import excess_over, format_amounts
-from quotas.engine.demand import demand_key, request_of
+from quotas.engine.demand import demand_key
 from quotas.engine.records import ROOT
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import Placement, PlacementRule

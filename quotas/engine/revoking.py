@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 
 from koordui.core.grouping import grouped
-from koordui.core.pods import Pod
+from koordui.core.pods import Pod, request_of
 from koordui.core.resources import mask, subtract, total
 from noderesources.engine.inputs import priority_of
 from quotas.engine.amounts import fits
-from quotas.engine.demand import demand_key, is_counted, request_of
+from quotas.engine.demand import demand_key, is_counted
 from quotas.engine.status import SchedulerState
 
 

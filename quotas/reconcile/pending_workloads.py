@@ -9,10 +9,11 @@ from koordui.cluster import tasks
 from koordui.cluster.models import Cluster
 from koordui.cluster.workqueue import enqueue
 from koordui.core.digests import digest
+from koordui.core.pods import request_of
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from quotas.engine.admission import admit
-from quotas.engine.demand import DemandKey, demand_key, request_of
+from quotas.engine.demand import DemandKey, demand_key
 from quotas.engine.status import SchedulerState
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload, PodSetAdmission

@@ -4,12 +4,12 @@ from koordui.core.units import by_importance
 from noderesources.engine.scheduling.device_requests import DEVICE_RESOURCES, DeviceRequest, describe
 from noderesources.engine.scheduling.devices import DeviceAllocation, NodeDevices, allocate, can_allocate
 from noderesources.engine.scheduling.eligibility import nodes_that
-from noderesources.engine.scheduling.filters import NodeFilter, PodView
+from noderesources.engine.scheduling.filters import FilterPlugin, PodView
 from noderesources.engine.scheduling.reservations import Hold
 from noderesources.engine.scheduling.resource_filters import ResourceFilter
 
 
-class DeviceFilter(NodeFilter):
+class DeviceFilter(FilterPlugin):
     plugin, code = "DeviceShare", "devices"
 
     def __init__(self, view: PodView, resources: ResourceFilter, request: DeviceRequest) -> None:
@@ -17,6 +17,7 @@ class DeviceFilter(NodeFilter):
         self.label = f"have {describe(request)}"
         self._column = view.table.devices
         self._passing = self._column.mapped(self._has_room)
+        self._passing_when_empty = self._column.mapped(lambda devices: self._has_room(devices and devices.emptied()))
 
     def _has_room(self, devices: NodeDevices | None) -> bool:
         return can_allocate(devices, self._request, self._view.profile)
@@ -50,10 +51,9 @@ class DeviceFilter(NodeFilter):
         codes, passing, reserved = self._column.codes, self._passing, self._view.reserved_nodes
         return [node for node in nodes if (self._passes_reserved(node) if node in reserved else passing[codes[node]])]
 
-    def could_ever_fit(self, nodes: list[int]) -> bool:
-        codes = set(map(self._column.codes.__getitem__, nodes))
-        states = (self._column.values[code] for code in codes)
-        return any(self._has_room(devices.emptied() if devices else None) for devices in states)
+    def large_enough(self, nodes: list[int]) -> list[int]:
+        codes, passing = self._column.codes, self._passing_when_empty
+        return [node for node in nodes if passing[codes[node]]]
 
     def lacking(self, tried: list[int]) -> tuple[str, ...]:
         return tuple(by_importance(DEVICE_RESOURCES.intersection(self._view.request)))
@@ -64,8 +64,11 @@ class DeviceFilter(NodeFilter):
             return self._request.error
         if kept:
             return f"{nodes_that(len(tried) - len(kept), 'does', 'do')} not have {wanted}."
-        if not self.could_ever_fit(self._resources.large_enough(self._view.eligibility.nodes)):
-            return f"The pod needs {wanted}, which no node that it may use has even when empty, so it can never fit."
+        eligibility = self._view.eligibility
+        if not self.large_enough(self._resources.large_enough(eligibility.nodes)):
+            elsewhere = self.large_enough(self._resources.large_enough(eligibility.selected))
+            never = "" if elsewhere else ", so it can never fit"
+            return f"The pod needs {wanted}, which no node that it may use has even when empty{never}."
         first = f"No node with room for the request has {wanted}."
         gpus = self._request.gpus
         if gpus and gpus.shared:

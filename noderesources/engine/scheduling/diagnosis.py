@@ -25,6 +25,8 @@ class FilterResult(Struct, frozen=True, gc=False, omit_defaults=True):
     """Why the others are rejected, in whole sentences. Empty if none is."""
     resources: tuple[str, ...] = ()
     """The resources that the rejected nodes lack."""
+    main: bool = False
+    """Whether it is the main cause. If no step is, the last one that rejects nodes is."""
 
 
 class NodeCards(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -41,4 +43,4 @@ class NodeDiagnosis(Struct, frozen=True, gc=False, omit_defaults=True):
     cards: list[NodeCards] = []
     """For a pod that requests GPUs, the nodes that it may use with the most free cards. The list is cut short."""
     never_fits: bool = False
-    """Whether the pod is too large for every node that it may use, even if those nodes were empty."""
+    """Whether the pod is too large for every node that it selects, even if those were empty and open to it."""

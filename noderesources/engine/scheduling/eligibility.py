@@ -120,6 +120,11 @@ class Eligibility:
     def members(self) -> frozenset[int]:
         return frozenset(self.nodes)
 
+    @cached_property
+    def selected(self) -> list[int]:
+        """The nodes that the pod could use if none were cordoned or tainted."""
+        return self.nodes if len(self._tolerated) == len(self._named) else self._selected(self._named)
+
     def _selected(self, nodes: list[int]) -> list[int]:
         nodes = self._index.meeting(self._rules.labels, nodes)
         for selector in (self._rules.added_affinity, self._rules.affinity):
@@ -166,6 +171,16 @@ class Eligibility:
             label = "match the node affinity" if not rules.labels else "match the node selector"
             add("selector", label, self._tolerated, self.nodes, lambda: " ".join(self._selector_sentences()))
         return results
+
+    def closed_by(self, nodes: list[int]) -> tuple[FilterCode, str]:
+        """What keeps the pod from these `selected` nodes, none of which it may use, to follow ``they`` or ``it``."""
+        index, one = self._index, len(nodes) == 1
+        if not (tainted := [node for node in nodes if not (self._rules.cordons and node in index.cordoned)]):
+            return "cordoned", f"{'is' if one else 'are'} cordoned: {listed(index.nodes[node].name for node in nodes)}"
+        taints = {str(taint) for node in tainted for taint in self._taints[index.taints.codes[node]]}
+        verb = "are cordoned or have" if len(tainted) < len(nodes) else "has" if one else "have"
+        noun = "the taint" if len(taints) == 1 else "the taints"
+        return "taint", f"{verb} {noun} {listed(taints)}, which the pod does not tolerate"
 
     def _names_message(self) -> str:
         names = (self._rules.affinity and self._rules.affinity.names) or set()
@@ -218,5 +233,5 @@ class Eligibility:
                     subject = "No node matches"
                 yield f"{subject} {source}: {str(selector) or 'it has no terms'}."
                 nodes = kept
-        if not self.nodes and (elsewhere := self._selected(self._named)):
-            yield f"{nodes_that(len(elsewhere), 'that matches is', 'that match are')} cordoned or tainted."
+        if not self.nodes and self.selected:
+            yield f"{nodes_that(len(self.selected), 'that matches is', 'that match are')} cordoned or tainted."

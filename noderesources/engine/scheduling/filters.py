@@ -22,7 +22,7 @@ from noderesources.engine.scheduling.reservations import Hold
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 
 
-class NodeFilter(ABC):
+class FilterPlugin(ABC):
     plugin: str
     code: FilterCode
     label: str
@@ -48,11 +48,11 @@ class NodeFilter(ABC):
         return FilterResult(self.code, len(tried) - len(kept), len(kept), self.label, message, self.lacking(tried))
 
 
-def kept_by(filters: Iterable[NodeFilter], nodes: list[int]) -> list[int]:
-    for node_filter in filters:
+def kept_by(filters: Iterable[FilterPlugin], nodes: list[int]) -> list[int]:
+    for plugin in filters:
         if not nodes:
             break
-        nodes = node_filter.keep(nodes)
+        nodes = plugin.keep(nodes)
     return nodes
 
 
@@ -93,7 +93,7 @@ class PodView:
         return self.request.get("cpu", 0) if pins and self.profile.enabled("filter", "NodeNUMAResource") else 0
 
 
-class AnnotationFilter(NodeFilter):
+class AnnotationFilter(FilterPlugin):
     label, runs_first = "can take a pod with these annotations", True
 
     def __init__(self, annotation: str) -> None:
@@ -108,7 +108,7 @@ class AnnotationFilter(NodeFilter):
         return f"The scheduler cannot parse the pod's annotation {self._annotation}, so it tries no node."
 
 
-class PortFilter(NodeFilter):
+class PortFilter(FilterPlugin):
     plugin, code, label = "NodePorts", "ports", "have the host ports free"
 
     def __init__(self, view: PodView) -> None:
@@ -134,7 +134,7 @@ class PortFilter(NodeFilter):
         )
 
 
-class LoadFilter(NodeFilter):
+class LoadFilter(FilterPlugin):
     plugin, code, label = "LoadAwareScheduling", "load", "are below the usage thresholds"
 
     def __init__(self, view: PodView) -> None:

@@ -10,8 +10,8 @@ from koordui.core.wording import counted
 from noderesources.engine.names import PLUGIN_GPU
 from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.diagnosis import FilterResult, NodeCards, NodeDiagnosis
-from noderesources.engine.scheduling.eligibility import Eligibility
-from noderesources.engine.scheduling.filters import NodeFilter, kept_by
+from noderesources.engine.scheduling.eligibility import Eligibility, nodes_that
+from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
 from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.topology import ExistingAntiAffinityFilter
 
@@ -20,35 +20,58 @@ _MOST_CARDS = 64
 """A time-slicing device plug-in can report hundreds."""
 
 
-def diagnose(fit: PodFit, topology: Sequence[NodeFilter], tried: list[int] | None = None) -> NodeDiagnosis:
+def diagnose(fit: PodFit, topology: Sequence[FilterPlugin], tried: list[int] | None = None) -> NodeDiagnosis:
     """`tried` restricts the funnel to some nodes."""
     index = fit.snapshot.index
     eligibility = fit.eligibility if tried is None else Eligibility(index, fit.needs.rules, tried)
     results, nodes = list(eligibility.results), eligibility.nodes
     order = list(fit.profile.plugins["filter"])
-    for node_filter in sorted(
+    for plugin in sorted(
         [*fit.filters, *topology], key=lambda found: -1 if found.runs_first else order.index(found.plugin)
     ):
-        kept = node_filter.keep(nodes)
-        if len(kept) < len(nodes) or not isinstance(node_filter, ExistingAntiAffinityFilter):
-            results.append(node_filter.result(nodes, kept))
+        kept = plugin.keep(nodes)
+        if len(kept) < len(nodes) or not isinstance(plugin, ExistingAntiAffinityFilter):
+            results.append(plugin.result(nodes, kept))
         nodes = kept
     if not nodes and (held := _held_nodes(fit, topology, eligibility)):
         results.append(_held_result(fit, held))
+    never_fits = False
+    if not nodes and eligibility.selected and not _suitable(fit, eligibility.nodes):
+        if (suitable := _suitable(fit, eligibility.selected)) or not eligibility.nodes:
+            results = _blaming_closed_nodes(results, eligibility, suitable)
+        else:
+            never_fits = True
     return NodeDiagnosis(
         nodes=len(index.nodes if tried is None else tried),
         filters=results,
         cards=_cards(fit, eligibility.nodes),
-        never_fits=not nodes and _never_fits(fit, eligibility.nodes),
+        never_fits=never_fits,
     )
 
 
-def _never_fits(fit: PodFit, eligible: list[int]) -> bool:
-    large = fit.resources.large_enough(eligible) if fit.resources in fit.filters else eligible
-    return bool(eligible) and not (large and (fit.devices is None or fit.devices.could_ever_fit(large)))
+def _suitable(fit: PodFit, nodes: list[int]) -> list[int]:
+    """The nodes that would have room for the pod if they were empty."""
+    large = fit.resources.large_enough(nodes) if fit.resources in fit.filters else nodes
+    return fit.devices.large_enough(large) if fit.devices else large
 
 
-def _held_nodes(fit: PodFit, topology: Sequence[NodeFilter], eligibility: Eligibility) -> list[int]:
+def _blaming_closed_nodes(
+    results: list[FilterResult], eligibility: Eligibility, suitable: list[int]
+) -> list[FilterResult]:
+    """All the nodes that are meant for the pod are cordoned or tainted. What the others lack matters less."""
+    nodes = suitable or eligibility.selected
+    code, closed = eligibility.closed_by(nodes)
+    if len(nodes) == sum(step.rejected for step in results):
+        return results  # There are no others.
+    if len(nodes) == len(eligibility.selected):
+        subject = nodes_that(len(nodes), "matches", "match") + " the pod's node selector and affinity"
+    else:
+        subject = nodes_that(len(nodes), "is", "are") + " large enough for the pod's request"
+    message = f"{subject}, but {'it' if len(nodes) == 1 else 'they'} {closed}."
+    return [replace(step, message=message, main=True) if step.code == code else step for step in results]
+
+
+def _held_nodes(fit: PodFit, topology: Sequence[FilterPlugin], eligibility: Eligibility) -> list[int]:
     """The nodes that the pod would fit if they had no Reservations."""
     if fit.needs.requires_reservation:
         return []

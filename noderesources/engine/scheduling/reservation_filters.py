@@ -2,12 +2,12 @@
 
 from koordui.core.wording import counted
 from noderesources.engine.scheduling.eligibility import nodes_that
-from noderesources.engine.scheduling.filters import NodeFilter, PodView
+from noderesources.engine.scheduling.filters import FilterPlugin, PodView
 from noderesources.engine.scheduling.node_info import PODS
 from noderesources.engine.scheduling.reservations import Hold
 
 
-class ReservationAffinityFilter(NodeFilter):
+class ReservationAffinityFilter(FilterPlugin):
     plugin, code, label = "Reservation", "reserved", "have a Reservation that matches"
     runs_first = True
 
@@ -25,7 +25,7 @@ class ReservationAffinityFilter(NodeFilter):
         return f"{first}, and {nodes_that(len(tried) - len(kept), 'has', 'have')} none that matches."
 
 
-class ReservationFilter(NodeFilter):
+class ReservationFilter(FilterPlugin):
     """NodeResourcesFit counts all the pod's Reservations on a node as free, but the pod can use only one of them."""
 
     plugin = "Reservation"

@@ -12,7 +12,7 @@ from noderesources.engine.cpu_pinning import amplified_cpu
 from noderesources.engine.scheduling.diagnosis import FilterResult
 from noderesources.engine.scheduling.eligibility import nodes_that
 from noderesources.engine.scheduling.filters import (
-    NodeFilter,
+    FilterPlugin,
     PodView,
 )
 from noderesources.engine.scheduling.node_info import PODS, NodeInfo
@@ -31,7 +31,7 @@ def _less_than(amount: int, wanted: int, resource: str) -> str:
     return "slightly less" if text == humanize(wanted, resource) else text
 
 
-class ResourceFilter(NodeFilter):
+class ResourceFilter(FilterPlugin):
     plugin, code, label = "NodeResourcesFit", "resources", "have room for the request"
 
     def __init__(self, view: PodView) -> None:
@@ -143,6 +143,7 @@ class ResourceFilter(NodeFilter):
 
     def _too_large(self, nodes: list[int]) -> str:
         among = " that it may use" if self._among(nodes) else ""
+        never = "" if self.large_enough(self._view.eligibility.selected) else ", so it can never fit"
         for resource in by_importance(self.request):
             wanted = self.request[resource]
             if (largest := max(self.sizes(resource, nodes), default=0)) < wanted:
@@ -150,13 +151,13 @@ class ResourceFilter(NodeFilter):
                     return f"No node{self._among(nodes)} allows any pods."
                 but = f"the largest node{among} has {_less_than(largest, wanted, resource)}"
                 but = but if largest else f"no node{among} offers that resource"
-                return f"The pod requests {amount_of(wanted, resource)}, but {but}, so it can never fit."
+                return f"The pod requests {amount_of(wanted, resource)}, but {but}{never}."
         names = [name for name in by_importance(self.request) if min(self.sizes(name, nodes)) < self.request[name]]
         amounts = " and ".join(amount_of(self.request[name], name) for name in names if name != PODS)
-        return f"The pod requests {amounts}, but no single node{among} has all of that, so it can never fit."
+        return f"The pod requests {amounts}, but no single node{among} has all of that{never}."
 
 
-class PinnedCpuFilter(NodeFilter):
+class PinnedCpuFilter(FilterPlugin):
     """The part of NodeNUMAResource that needs no CPU topology: whole cores, and their cost on an amplified node."""
 
     plugin, code, label = "NodeNUMAResource", "resources", "have room once pinned cores are counted"

@@ -6,7 +6,7 @@ scores of a window of nodes that fit, checks again only the nodes that have chan
 
 from collections.abc import Sequence
 
-from noderesources.engine.scheduling.filters import NodeFilter, kept_by
+from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
 from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.scoring import NodeScorer
 from noderesources.engine.scheduling.topology import PodEvent
@@ -28,7 +28,7 @@ class NodeSearch:
             self._queue = sorted(self._queue, key=lambda node: node not in fit.reserved_nodes)
         self._picks = 0
 
-    def best(self, topology: Sequence[NodeFilter]) -> int | None:
+    def best(self, topology: Sequence[FilterPlugin]) -> int | None:
         """`topology` holds the pod's filters that a pod on another node can change, so their results are not kept."""
         self._catch_up()
         self._picks += 1
@@ -54,7 +54,7 @@ class NodeSearch:
             for node in kept:
                 self._window[node] = self._scorer.score(node)
 
-    def _admit(self, topology: Sequence[NodeFilter]) -> None:
+    def _admit(self, topology: Sequence[FilterPlugin]) -> None:
         """Moves up to a window's worth of nodes that pass all the filters out of the queue."""
         found: list[int] = []
         waiting: list[int] = []

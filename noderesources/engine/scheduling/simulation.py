@@ -12,7 +12,7 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling import funnel
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
-from noderesources.engine.scheduling.filters import NodeFilter, kept_by
+from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
 from noderesources.engine.scheduling.needs import PodNeeds, needs_of, profile_of
 from noderesources.engine.scheduling.node_info import (
     RESERVATION_ALLOCATED,
@@ -60,7 +60,7 @@ class _Prepared(Struct, frozen=True):
     pod: Pod
     """It keeps the pod alive, so that no other takes its id."""
     fit: PodFit
-    topology: list[NodeFilter]
+    topology: list[FilterPlugin]
 
 
 class _Edit(Struct, frozen=True):

@@ -10,7 +10,7 @@ from koordui.core.pods import Pod
 from koordui.core.selectors import Selector
 from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.eligibility import NodeRules, nodes_that, selector_of, tolerations_of
-from noderesources.engine.scheduling.filters import NodeFilter, PodView, rejected
+from noderesources.engine.scheduling.filters import FilterPlugin, PodView, rejected
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 
 PodEvent = tuple[Pod, int, int]
@@ -60,7 +60,7 @@ def _is_counted(selector: Selector | None) -> bool:
     return selector is not None and bool(selector.label_keys)
 
 
-class SpreadFilter(NodeFilter):
+class SpreadFilter(FilterPlugin):
     plugin, code = "PodTopologySpread", "spread"
 
     def __init__(self, constraint: SpreadConstraint, counts: DomainCounts, domains: int, pod: Pod) -> None:
@@ -99,7 +99,7 @@ class SpreadFilter(NodeFilter):
         return " ".join(sentences)
 
 
-class PodAffinityFilter(NodeFilter):
+class PodAffinityFilter(FilterPlugin):
     plugin, code, label = "InterPodAffinity", "pod_affinity", "are near the pods that it must run with"
 
     def __init__(self, counts: dict[str, DomainCounts], selects_itself: bool) -> None:
@@ -125,7 +125,7 @@ class PodAffinityFilter(NodeFilter):
         return f"The pod's affinity requires another pod in the same {keys}, but no pod that it selects runs in any."
 
 
-class AntiAffinityFilter(NodeFilter):
+class AntiAffinityFilter(FilterPlugin):
     plugin, code, label = "InterPodAffinity", "pod_affinity", "are away from the pods that it must avoid"
 
     def __init__(self, counts: list[tuple[str, DomainCounts]]) -> None:
@@ -144,7 +144,7 @@ class AntiAffinityFilter(NodeFilter):
         return f"{subject} in the same {listed(keys)} as a pod that the pod's anti-affinity selects."
 
 
-class ExistingAntiAffinityFilter(NodeFilter):
+class ExistingAntiAffinityFilter(FilterPlugin):
     """Other pods' anti-affinity keeps the pod away from them, even if the pod has none of its own."""
 
     plugin, code, label = "InterPodAffinity", "pod_affinity", "are away from the pods that must avoid it"
@@ -224,8 +224,8 @@ class Topology:
             if not pods[domain]:
                 del pods[domain]
 
-    def filters(self, pod: Pod, view: PodView) -> list[NodeFilter]:
-        filters: list[NodeFilter] = [
+    def filters(self, pod: Pod, view: PodView) -> list[FilterPlugin]:
+        filters: list[FilterPlugin] = [
             SpreadFilter(constraint, *self._spread_counts(constraint, pod, view), pod) for constraint in pod.spread
         ]
         if terms := pod.pod_affinity:

@@ -164,13 +164,13 @@ def _quota_blocker(admission: PodAdmission) -> Blocker:
 
 
 def _node_blockers(diagnosis: NodeDiagnosis) -> list[Blocker]:
-    """The filter that rejects the last nodes comes first, because those nodes are the closest to taking the pod."""
+    """After any main cause comes the filter that rejects the last nodes, which are the closest to taking the pod."""
     if not diagnosis.nodes:
         return [Blocker("resources", "koordui sees no nodes.", mentions=(WHOLE_CLUSTER,), certain=False)]
     if all(step.remaining for step in diagnosis.filters):
         return []
     return [
         Blocker(step.code, step.message, step.rejected, step.resources, (WHOLE_CLUSTER,))
-        for step in reversed(diagnosis.filters)
+        for step in sorted(diagnosis.filters[::-1], key=lambda step: not step.main)
         if step.rejected
     ]

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from noderesources.engine.scheduling.simulation import NodeSimulation
-from tests.noderesources.scheduling.scene import causes, cluster, node, placed, pod, profiles, requiring
+from tests.noderesources.scheduling.scene import GPU, causes, cluster, node, placed, pod, profiles, requiring
 
 POOLS = [
     node("a", labels={"pool": "red", "generation": "4"}),
@@ -126,3 +126,29 @@ def test_a_disabled_plugin_rejects_nothing():
     disabled = [{"name": name} for name in ("TaintToleration", "NodeResourcesFit")]
     simulation = cluster([node("a", taints=["x=y:NoSchedule"])], under=profiles({"filter": {"disabled": disabled}}))
     assert placed(simulation, pod({"cpu": 100}), most=2) == ["a", "a"]
+
+
+@pytest.mark.parametrize(
+    ("closed", "spec", "code", "message"),
+    [
+        (
+            {"taints": ["gpu=yes:NoSchedule"]},
+            {"nodeSelector": {"pool": "gpu"}},
+            "taint",
+            "2 nodes match the pod's node selector and affinity, but they have the taint gpu=yes:NoSchedule, "
+            "which the pod does not tolerate.",
+        ),
+        (
+            {"cordoned": True},
+            {},
+            "cordoned",
+            "2 nodes are large enough for the pod's request, but they are cordoned: g1, g2.",
+        ),
+    ],
+)
+def test_the_main_cause_is_what_closes_the_nodes_that_are_meant_for_the_pod(closed, spec, code, message):
+    gpu_nodes = [node(name, {GPU: 8}, labels={"pool": "gpu"}, **closed) for name in ("g1", "g2")]
+    diagnosis = cluster([*POOLS, node("db", taints=["team=db:NoSchedule"]), *gpu_nodes]).diagnose(pod({GPU: 1}, **spec))
+    assert [(step.code, step.message) for step in diagnosis.filters if step.main] == [(code, message)]
+    assert not diagnosis.never_fits
+    assert not any("never" in step.message for step in diagnosis.filters)
