@@ -47,12 +47,13 @@ def world(stack):
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
-        stopped = dict(PendingWorkload.objects.filter(quota="search").values_list("pk", "start"))
+        waiting = PendingWorkload.objects.get(name="Job/train").pk
+        stopped = dict(PendingWorkload.objects.filter(quota="ads").exclude(pk=waiting).values_list("pk", "start"))
         codes = {blocker.code for start in stopped.values() for blocker in start.blockers}
         assert codes >= {"taint", "devices", "resources", "gang"}
         assert any(start.victims for start in stopped.values())
         ids["stopped"] = list(stopped)
-        yield ids | {"waiting": PendingWorkload.objects.get(quota="ads").pk, "their_waiting": _their_waiting()}
+        yield ids | {"waiting": waiting, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
 
@@ -93,10 +94,10 @@ def _objects(stack, kube):
 
 
 def _obstacles():
-    """A pod of ``search`` for each cause whose full explanation tells of nodes or of other teams' pods."""
+    """A pod of ``ads`` for each cause whose full explanation tells of nodes or of other teams' pods."""
 
     def waiting(name, requests=None, spec=None, **options):
-        return pod(name, quota="search", requests=requests, spec=KOORD_SCHEDULER | (spec or {}), **options)
+        return pod(name, quota="ads", requests=requests, spec=KOORD_SCHEDULER | (spec or {}), **options)
 
     taint = {"key": "dedicated", "value": "hush-taint", "effect": "NoSchedule"}
     yield node("hush-tainted", allocatable={"pods": 9}, labels={"rack": "r1"}) | {"spec": {"taints": [taint]}}
