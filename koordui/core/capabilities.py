@@ -99,3 +99,6 @@ def release_of(version: str) -> Release:
     )
     is_known = version == MAIN or known.get(_number(version)) in KNOWN_RELEASES
     return Release(version, capabilities, known[number], is_known)
+
+
+NEWEST_RELEASE = release_of(KNOWN_RELEASES[-1])

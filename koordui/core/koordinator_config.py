@@ -29,7 +29,7 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     """In JSON, and in `with_options`, every field goes by its Koordinator name."""
 
     version: str = "v1.8"
-    """``main``, or a release such as ``v1.8`` or ``v1.7.0``. It is koord-scheduler's, and by default koord-manager's."""
+    """koord-scheduler's release, and by default koord-manager's too: ``main``, or such as ``v1.8`` or ``v1.7.0``."""
     manager_version: str = ""
     """koord-manager's release, if it differs from `version`."""
 

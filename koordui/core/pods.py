@@ -1,6 +1,7 @@
 """The record of a Pod, with its effective request and what restricts its nodes."""
 
 from collections.abc import Callable
+from functools import reduce
 
 from msgspec import Struct, field
 
@@ -30,6 +31,10 @@ class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
     containers: Resources = {}
     """The effective request of the containers, sidecars and init containers. A pod-level request overrides it."""
     overhead: Resources = {}
+    without_pod_level: Resources | None = None
+    """`containers` for a release that ignores pod-level resources. None if that makes no difference."""
+    without_sidecars: tuple[int, int] | None = None
+    """Its cpu and memory for a release that also takes sidecars for plain init containers. None if they are equal."""
 
     @property
     def with_overhead(self) -> Resources:
@@ -263,7 +268,18 @@ def _effective_request(spec: _PodSpec, rewrite: Callable[[Resources], Resources]
         return rewrite(parse_resources(container.resources.limits | container.resources.requests))
 
     effective = _effective(spec, requested_by, spec.resources.requests if spec.resources else {})
-    return PodRequest(effective, rewrite(parse_resources(spec.overhead)) if spec.overhead else {})
+    overhead = rewrite(parse_resources(spec.overhead)) if spec.overhead else {}
+    if not spec.resources and not spec.init_containers:
+        return PodRequest(effective, overhead)
+    without_pod_level = _effective(spec, requested_by, {}) if spec.resources else effective
+    plain = reduce(max_resources, map(requested_by, spec.init_containers), total(map(requested_by, spec.containers)))
+    without_sidecars = plain.get("cpu", 0), plain.get("memory", 0)
+    return PodRequest(
+        effective,
+        overhead,
+        None if without_pod_level == effective else without_pod_level,
+        None if without_sidecars == (effective.get("cpu", 0), effective.get("memory", 0)) else without_sidecars,
+    )
 
 
 def _effective_limits(spec: _PodSpec) -> Resources:

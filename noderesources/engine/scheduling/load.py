@@ -12,9 +12,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from koordui.core import gojson
-from koordui.core.capabilities import Capability, Release
+from koordui.core.capabilities import NEWEST_RELEASE, Capability, Release
 from koordui.core.kinds import ApiStruct
-from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, schedulable
 from koordui.core.pods import Pod
 from koordui.core.quantity import milli, whole
@@ -139,7 +138,7 @@ def node_load(
     metric: NodeMetric | None,
     profiles: Mapping[str, SchedulerProfile],
     now: float,
-    release: Release = KoordinatorConfig().scheduler,
+    release: Release = NEWEST_RELEASE,
 ) -> NodeLoad | None:
     """`pods` are bound to the node and unfinished. None without a NodeMetric: the plug-in then lets any pod by."""
     if metric is None:
