@@ -14,6 +14,7 @@ cluster_pages = [
     path("pods/", pod_pages.cluster_pods, name="pods"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
+    path("pending/workload/", pending.followed_workload, name="pending-workload"),
     path("pending/<int:id>/", pending.workload, name="pending-group"),
     # No quota can be called "-".
     path("quotas/-/new/", cluster_page()(editors.QuotaCreateView.as_view()), name="quota-new"),

@@ -17,7 +17,7 @@ from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import Role
 from koordui.changes.forms import ChangeForm
 from koordui.changes.models import Change
-from koordui.changes.permissions import redact_change
+from koordui.changes.permissions import redact_change, result_url
 from koordui.changes.preview import ChangePreview, preview_change
 from koordui.changes.submit import submit, wait_for
 from koordui.core.problems import Invalid, ValidationResult
@@ -139,8 +139,8 @@ class Editor(View, Generic[F]):
 
 
 def redirect_after_save(request: ClusterRequest, change: Change, success_url: str) -> HttpResponse:
-    """Goes to `success_url` if the change is applied, and otherwise to the change's own page."""
+    """If the change is applied, goes to its workload or else to `success_url`. Otherwise it goes to its own page."""
     if change.state == Change.State.APPLIED and change.observed:
         messages.success(request, f"Saved and applied, as change {change.pk}.")
-        return redirect(success_url)
+        return redirect(result_url(request.access, change) or success_url)
     return redirect(change)

@@ -9,7 +9,7 @@ from django.http import QueryDict
 from koordui.accounts.base_views import ClusterRequest
 from koordui.audit.actors import MAX_REASON
 from koordui.changes.operations import Operation
-from koordui.changes.permissions import get_change_or_404
+from koordui.changes.permissions import get_change_or_404, result_url
 from koordui.changes.revert import operations_to_resume, operations_to_revert
 from koordui.core.problems import Problem
 from koordui.web.forms import require_valid
@@ -121,7 +121,8 @@ class ResumeForm(ChangeForm):
         return operations_to_resume(self.change)
 
     def change_fields(self) -> dict[str, Any]:
-        return super().change_fields() | {"resumes": self.change}
+        return_url = self.change.return_url if result_url(self.request.access, self.change) else ""
+        return super().change_fields() | {"resumes": self.change, "return_url": return_url}
 
 
 class DecisionForm(forms.Form):

@@ -68,6 +68,8 @@ class Change(ClusterRow):
     idempotency_key = models.TextField(default="")
     fingerprint = models.TextField(default="")
     """A hash of the request that came with the key."""
+    return_url = models.TextField(default="", db_default="")
+    """The page of the pending workload that this change is meant to start, if any. It always has a query string."""
 
     state = models.TextField(choices=State)
     progressed = models.DateTimeField(default=timezone.now)

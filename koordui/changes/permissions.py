@@ -44,6 +44,15 @@ def is_author(access: Access, change: Change) -> bool:
     return change.author_id == access.user.pk
 
 
+def result_url(access: Access, change: Change) -> str:
+    """The page that shows whether the change started its workload, or nothing if the user should not get the link.
+
+    The URL names the workload, which may be outside the subtree of someone who can read the change.
+    """
+    shown = change.return_url and (is_author(access, change) or access.has(Role.VIEWER, change.cluster))
+    return f"{change.return_url}&change={change.pk}" if shown else ""
+
+
 def may_stop(access: Access, change: Change) -> bool:
     """Whether the user may decline or cancel the change. koordui's own changes need a role on the whole cluster."""
     if change.source in (Change.Source.LOAN, Change.Source.PIN):

@@ -52,6 +52,7 @@ def change_detail(request: ClusterRequest, number: int) -> HttpResponse:
         "change": permissions.redact_change(access, change),
         "follow_ups": permissions.visible_changes(access, cluster).filter(Q(reverts=change) | Q(resumes=change)),
         "is_author": permissions.is_author(access, change),
+        "result_url": permissions.result_url(access, change),
         "progress": change.steps.aggregate(total=Count("pk"), done=Count("pk", filter=Q(state=Step.State.DONE))),
         "steps": change.steps.all()[:SHOWN_STEPS],
     }

@@ -12,6 +12,7 @@ from django import forms
 from django.core.exceptions import BadRequest
 from django.http import Http404, QueryDict
 from django.urls import reverse
+from msgspec.structs import replace
 
 from koordui.accounts.base_views import ClusterRequest
 from koordui.changes.forms import ChangeForm
@@ -29,6 +30,7 @@ from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_f
 from quotas.engine import fields
 from quotas.engine.records import ROOT, Quota, Spec
 from quotas.engine.suggestions import Suggestion
+from quotas.forms.pending import WorkloadLink
 from quotas.reconcile.identities import Identities
 from quotas.scope import QuotaScope
 
@@ -412,6 +414,16 @@ class SuggestionForm(QuotaTableForm):
     def __init__(self, request: ClusterRequest) -> None:
         self.suggested, self.made_from = _read_suggestion(request.GET)
         super().__init__(request, self.suggested)
+        link = WorkloadLink.read(QueryDict(str(request.GET.get("workload", ""))))
+        self.workload = link and replace(link, change=0)
+        """The pending workload that the suggestion is meant to start. Only its page can be the one to return to."""
+
+    @property
+    def return_url(self) -> str:
+        return self.workload.url(self.request.cluster.name) if self.workload else ""
+
+    def change_fields(self) -> dict[str, Any]:
+        return super().change_fields() | {"return_url": self.return_url}
 
     def _applicable(self, name: str, patch: Fields) -> Fields:
         """A quota without weights uses its max as its weights. Writing one weight would set the others to zero."""
@@ -501,7 +513,7 @@ _SuggestedAmounts = dict[str, dict[Literal["min", "max", "shared_weight"], dict[
 """By quota, side and resource."""
 
 
-def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
+def suggestion_url(cluster_name: str, suggestion: Suggestion, workload: WorkloadLink | None = None) -> str:
     """The link to a `SuggestionForm`. It has only the suggested fields, each with its new and its present value."""
     suggested: _SuggestedAmounts = {}
     made_from: _SuggestedAmounts = {}
@@ -515,6 +527,8 @@ def suggestion_url(cluster_name: str, suggestion: Suggestion) -> str:
                 None if amount is None else format_quantity(amount, resource)
             )
     query = {"suggest": msgspec.json.encode(suggested).decode(), "from": msgspec.json.encode(made_from).decode()}
+    if workload:
+        query["workload"] = workload.query
     return reverse("quota-adjust", args=[cluster_name], query=query)
 
 

@@ -33,6 +33,7 @@ MOST_ROWS = 40
 _OTHER_FIELDS = 20
 
 F = TypeVar("F", bound=forms.ScopedForm)
+T = TypeVar("T", bound=forms.QuotaTableForm)
 Q = TypeVar("Q", bound=forms.QuotaForm)
 
 
@@ -123,7 +124,7 @@ class QuotaDeleteView(QuotaEditor[forms.QuotaDeleteForm]):
         return {"below": sorted(subtrees(self.form.scope.records(), [self.form.name]) - {self.form.name})}
 
 
-class TableEditor(QuotaEditor[forms.QuotaTableForm]):
+class TableEditor(QuotaEditor[T]):
     template_name = "quotas/editor/table.html"
 
     def get_page_context(self) -> dict[str, Any]:
@@ -140,7 +141,7 @@ class TableEditor(QuotaEditor[forms.QuotaTableForm]):
         return {"groups": groups, "lent": sorted(set(lent.values_list("name", flat=True)))}
 
 
-class RebalanceView(TableEditor):
+class RebalanceView(TableEditor[forms.QuotaTableForm]):
     """A table of a parent and its children. For the root, it has only the top-level quotas."""
 
     @property
@@ -187,11 +188,13 @@ class RebalanceView(TableEditor):
         return super().get_page_context() | context
 
 
-class SuggestionView(TableEditor):
+class SuggestionView(TableEditor[forms.SuggestionForm]):
     """The quotas of a suggested change, with the suggestion filled in."""
 
-    def get_form(self) -> forms.QuotaTableForm:
-        return forms.SuggestionForm(self.request)
+    form_class = forms.SuggestionForm
+
+    def get_cancel_url(self) -> str:
+        return self.form.return_url or super().get_cancel_url()
 
     def get_parents(self) -> Collection[tuple[str, str]]:
         return [(name, name) for name, values in self.form.opening_values.items() if values["is_parent"]]

@@ -90,6 +90,8 @@ def _quotas(table, ids):
         table.read(DEPT, "pending-group api-pending-group", workload)
     table.read(VIEWERS, "pending-group api-pending-group", ids["their_waiting"])
     for namespace, allowed in {"ads-prod": DEPT, "hush-namespace": VIEWERS}.items():
+        followed = f"namespace={namespace}&name=Job/hush-job&quota_label=&pods=hush-pod,gone&waiting=2&change=1"
+        table.read(DEPT, "pending-workload", query=followed)
         asked = pod("new", requests=58, namespace=namespace)
         table.ask(allowed, "POST", "api-admission", body={"pod": asked, "replicas": 1})
         table.ask(DEPT, "POST", "pending-check", body={"manifest": json.dumps(asked), "namespace": "default"})

@@ -6,7 +6,7 @@ if (document.body.dataset.cluster) {
   document.cookie = `koordui_cluster=${document.body.dataset.cluster}; path=${document.body.dataset.home}; samesite=lax`;
 }
 
-// This page is the response to a POST. Make a reload or the Back button open its URL, and not post again.
+// This page is the response to a POST, or has a more lasting URL. Make a reload or the Back button open that URL.
 if ("address" in document.body.dataset) history.replaceState(null, "", document.body.dataset.address || location.href);
 
 document.addEventListener("click", async ({ target }) => {
