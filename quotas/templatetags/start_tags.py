@@ -5,7 +5,7 @@ from django.utils.html import format_html, format_html_join
 
 from koordui.core.wording import counted
 from noderesources.engine.scheduling.diagnosis import NodeCards
-from quotas.engine.start.results import Start
+from quotas.engine.start.results import Blocker, Start
 
 register = template.Library()
 
@@ -56,6 +56,17 @@ def start_label(start: Start) -> str:
     if start.blockers:
         return CAUSE_LABELS[start.cause]
     return "No blocker found" if start.unchecked or not start.pods else "Can start"
+
+
+@register.filter
+def main_cause(start: Start) -> str:
+    """The summary without the outcome, which a page sets apart."""
+    return start.summary.removeprefix(start.outcome).strip()
+
+
+@register.filter
+def other_blockers(start: Start) -> list[Blocker]:
+    return [blocker for blocker in start.blockers if blocker.message not in start.summary]
 
 
 @register.filter

@@ -49,7 +49,7 @@ class FollowedPods(Struct, frozen=True):
             return (
                 "info",
                 "Still pending",
-                "koordui is checking the pods again, or they now have another quota or gang.",
+                "koordui is checking the pods again, or their quota or gang has changed.",
             )
         if counts["deleted"] == len(self.pods):
             return "", f"{subject} {have} been deleted", "koordui cannot tell whether a deleted pod ran first."

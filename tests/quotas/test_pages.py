@@ -64,9 +64,9 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     assert_accessible(page)
     page.get_by_role("link", name="Pending pods").click()
     expect(page.locator("#workloads")).to_contain_text(MARKUP)
-    expect(page.locator("tr", has_text="Pod/render")).to_contain_text("Quota is not what blocks it")
+    expect(page.locator("tr", has_text="Pod/render")).to_contain_text("The pod does not start.")
     assert_accessible(page)
-    page.get_by_role("link", name="What would admit it").click()
+    page.locator("tr", has_text="Job/train").get_by_role("link", name="See why, and what to do").click()
     expect(page.locator("#workload")).to_contain_text("1 of 2 pods would fit")
     assert_accessible(page)
     page.get_by_role("link", name="Preview it in the editor").click()
@@ -100,7 +100,7 @@ def test_no_table_is_cut_off_at_1280_px_with_long_names(stack, kube, visit, admi
 def test_a_pasted_manifest_is_checked_and_its_markup_stays_text(visit, admin):
     page = visit(admin)
     page.goto(f"{PAGES}/pending/")
-    page.get_by_text("Would it be admitted?").click()
+    page.get_by_text("Would it start?").click()
     spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1)}
     job = json.dumps({"kind": "Job", "metadata": {"name": MARKUP}, "spec": spec})
     for text, answer in ((job, f"Job default/{MARKUP}"), (job, "Raise the cpu max of ledger"), ("a: [", "line")):

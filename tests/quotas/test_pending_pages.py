@@ -184,7 +184,7 @@ def test_taking_a_guarantee_is_set_apart_and_is_never_the_primary_button(mirror,
     add(mirror, waiting("pinned", requests=12, preemptible=False))
     page = page_of(client, "Pod/pinned").text
     last_resorts = re.search(r'<details class="last-resorts">.*?</details>', page, re.DOTALL)[0]
-    assert "search" in last_resorts
+    assert "Raise the cpu min of ads to 12 cores." in last_resorts
     assert '<a class="button" href' in last_resorts
     assert "button primary" not in page
 
