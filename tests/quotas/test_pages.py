@@ -64,7 +64,7 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     assert_accessible(page)
     page.get_by_role("link", name="Pending pods").click()
     expect(page.locator("#workloads")).to_contain_text(MARKUP)
-    expect(page.locator("tr", has_text="Pod/render")).to_contain_text("The pod does not start.")
+    expect(page.locator("tr", has_text="Pod/render")).to_contain_text("Over budget")
     assert_accessible(page)
     page.locator("tr", has_text="Job/train").get_by_role("link", name="See why, and what to do").click()
     expect(page.locator("#workload")).to_contain_text("1 of 2 pods would fit")
@@ -102,11 +102,17 @@ def test_a_pasted_manifest_is_checked_and_its_markup_stays_text(visit, admin):
     page.goto(f"{PAGES}/pending/")
     page.get_by_text("Would it start?").click()
     spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1)}
-    job = json.dumps({"kind": "Job", "metadata": {"name": MARKUP}, "spec": spec})
-    for text, answer in ((job, f"Job default/{MARKUP}"), (job, "Raise the cpu max of ledger"), ("a: [", "line")):
+    job, odd = (json.dumps({"kind": "Job", "metadata": {"name": name}, "spec": spec}) for name in ("etl", MARKUP))
+    for text, answer in ((odd, f"'{MARKUP}' is not a valid"), (job, "Raise the cpu max of ledger"), ("a: [", "line")):
         page.get_by_label("Manifest, as YAML").fill(text)
         page.get_by_role("button", name="Check").click()
         expect(page.locator("#checked")).to_contain_text(answer)
+        expect(page.get_by_label("Manifest, as YAML")).to_have_value(text)
+
+    page.route("**/pending/check/", lambda route: route.abort())
+    page.get_by_role("button", name="Check").click()
+    expect(page.locator("#checked")).to_have_text("The check failed. koordui is not responding.")
+    visit.faults[:] = [fault for fault in visit.faults if not re.search("ERR_FAILED|htmx:", fault)]
 
 
 def test_the_url_says_which_rows_of_the_tree_are_shown(admin):
@@ -177,7 +183,8 @@ def test_findings_count_each_trouble_and_link_to_it(mirror, cluster, admin):
     assert "scheduler_differs" not in {finding.code for finding in findings(Access(admin), cluster)}
     Quota.objects.exclude(differs_since=None).update(differs_since=timezone.now() - timedelta(minutes=2))
     found = {finding.code: finding for finding in findings(Access(admin), cluster)}
-    assert found.keys() == {"waiting_on_quota", "quota_defects", "over_runtime", "under_min", "scheduler_differs"}
+    waiting = {"waiting_on_quota", "waiting_on_resources"}
+    assert found.keys() == {*waiting, "quota_defects", "over_runtime", "under_min", "scheduler_differs"}
     assert rows(people.session(admin), found["scheduler_differs"].url.split("?")[1]) == ["research", "speech"]
     assert found["quota_defects"].remedy == "Repair garbled"
     assert not any(finding.remedy for finding in findings(Access(people.user("viewer", "viewer")), cluster))

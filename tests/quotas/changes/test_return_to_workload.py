@@ -43,7 +43,7 @@ def test_the_page_follows_a_fix_until_the_pod_has_started(kube, visit, admin, pa
     if "/changes/" in page.url:
         page.get_by_role("link", name="See whether it starts").click()
     expect(page.locator("#workload")).to_contain_text("waiting for the scheduler's next attempt")
-    expect(page.locator("#fix")).to_contain_text(f"Change {Change.objects.get().pk} was applied.")
+    expect(page.locator("#fix")).to_contain_text(f"Change {Change.objects.get(source='console').pk} was applied.")
 
     binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": "big"}, "target": {"name": "n1"}}
     kube.request("POST", "/api/v1/namespaces/ads-prod/pods/big/binding", binding)
@@ -58,7 +58,7 @@ def test_the_way_back_survives_an_approval_and_says_what_still_blocks(stack, kub
     editor_url = editor_link(author, page_url)
     base = html.unescape(re.search(r'name="base" value="([^"]*)"', author.get(editor_url).text)[1])
     author.post(editor_url, {"base": base, "ads max.cpu": "52", "propose": "true"}, format="multipart")
-    proposal = Change.objects.get()
+    proposal = Change.objects.get(source="console")
     back = f"{proposal.return_url}&change={proposal.pk}"
     assert html.escape(back) in author.get(proposal.get_absolute_url()).text
     assert "is waiting for approval" in author.get(back).text
