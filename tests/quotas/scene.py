@@ -5,6 +5,8 @@ from quotas.engine.records import BUDGETS
 from tests.builders import node, pod, quota
 
 GPU = "nvidia.com/gpu"
+KOORD = {"schedulerName": "koord-scheduler"}
+"""Without this, an API server gives a pod to kube-scheduler, which ignores quotas."""
 TOTAL = "97"
 """Cores in the cluster. No other figure has these digits."""
 
@@ -25,7 +27,7 @@ def build(mirror):
         quota("ledger", parent="finance", min=5, max=limits(8)),
         pod("serve", quota="vision", requests=12, node="n1"),
         pod("pinned", quota="vision", requests=4, node="n1", preemptible=False),
-        *(pod(f"train-{index}", quota="vision", requests=3, owner="Job/train") for index in range(2)),
+        *(pod(f"train-{index}", quota="vision", requests=3, owner="Job/train", spec=KOORD) for index in range(2)),
         pod("render", quota="vision", requests={GPU: 2}, spec={"nodeSelector": a100}),
         pod("books", quota="ledger", requests=11, node="n1"),
         pod("stray", requests=1),

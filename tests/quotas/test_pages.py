@@ -101,7 +101,7 @@ def test_a_pasted_manifest_is_checked_and_its_markup_stays_text(visit, admin):
     page = visit(admin)
     page.goto(f"{PAGES}/pending/")
     page.get_by_text("Would it start?").click()
-    spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1)}
+    spec = {"parallelism": 3, "template": pod("p", quota="ledger", requests=1, spec=scene.KOORD)}
     job, odd = (json.dumps({"kind": "Job", "metadata": {"name": name}, "spec": spec}) for name in ("etl", MARKUP))
     for text, answer in ((odd, f"'{MARKUP}' is not a valid"), (job, "Raise the cpu max of ledger"), ("a: [", "line")):
         page.get_by_label("Manifest, as YAML").fill(text)

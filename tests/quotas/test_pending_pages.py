@@ -15,13 +15,11 @@ from quotas.templatetags.start_tags import CAUSE_LABELS, card_cells
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import PAGES
-
-GPU = "nvidia.com/gpu"
-SCHEDULER = {"schedulerName": "koord-scheduler"}
+from tests.quotas.scene import GPU, KOORD
 
 
 def waiting(name, *, spec=None, **options):
-    return pod(name, **{"quota": "ads"} | options, spec=SCHEDULER | (spec or {}))
+    return pod(name, **{"quota": "ads"} | options, spec=KOORD | (spec or {}))
 
 
 def job(name, count, template):

@@ -14,6 +14,7 @@ from tests.browsing import assert_accessible
 from tests.builders import pod
 from tests.people import PAGES
 from tests.quotas.changes.helpers import cpu
+from tests.quotas.scene import KOORD
 
 WORKLOAD_PAGE = f"{PAGES}/pending/workload/"
 
@@ -21,7 +22,7 @@ WORKLOAD_PAGE = f"{PAGES}/pending/workload/"
 @pytest.fixture
 def page_url(stack, kube, org):
     """A pod of 55 cores waits in ads, whose max is 50."""
-    kube.create(pod("big", requests=55, namespace="ads-prod", spec={"schedulerName": "koord-scheduler"}))
+    kube.create(pod("big", requests=55, namespace="ads-prod", spec=KOORD))
     stack.settle()
     return PendingWorkload.objects.get().get_absolute_url()
 
