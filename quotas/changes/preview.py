@@ -35,8 +35,12 @@ from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, plan_change
 from quotas.engine.preview import AdmissionChange, PodReassignment, QuotaImpact
 from quotas.engine.records import PARENT, ROOT, QuotaProfile, Spec, quota_from
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.results import Start
+from quotas.engine.start_preview import StartChange
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.typos import typos_in_specs
+from quotas.engine.workloads import Workload
 from quotas.permissions import reaches_outside
 from quotas.scope import QuotaScope
 from quotas.watches import PROFILES
@@ -90,6 +94,12 @@ class _MirroredCluster(ClusterState):
 
     def scheduler_state(self) -> SchedulerState:
         return self.snapshot.state
+
+    def start_inputs(self, state: SchedulerState) -> StartInputs | None:
+        return replace(self.snapshot.start_inputs, quotas=state) if snapshot.knows_starts(self.cluster) else None
+
+    def starting_workloads(self) -> Iterable[Workload]:
+        return snapshot.starting_workloads(self.cluster)
 
     def slo_config(self) -> ConfigMap | None:
         return SLO.first(self.cluster)
@@ -173,6 +183,17 @@ class AffectedPod(Struct, gc=False):
     reason: str
 
 
+class AffectedWorkload(Struct, gc=False):
+    workload: str
+    """``namespace/Kind/name``."""
+    quota: str | None
+    pods: list[str]
+    cause: str
+    """The code of what blocks the pods after the change. Empty if they start."""
+    reason: str
+    """What blocks them or, for pods that start, what they must preempt and what koordui has not checked."""
+
+
 class QuotaOverRuntime(Struct, gc=False):
     quota: str
     excess: dict[str, str]
@@ -200,11 +221,37 @@ class QuotaChangePreview(Struct):
     overuse: list[QuotaOverRuntime]
     revoking: bool
     steps: list[PlannedRequest]
+    started: list[AffectedWorkload] = []
+    """`admitted` and `refused` are the quota check alone. This and the next two fields come from the whole queue."""
+    stalled: list[AffectedWorkload] = []
+    waiting: list[AffectedWorkload] = []
+    unjudged: int = 0
+
+    def start_groups(self) -> list[tuple[list[AffectedWorkload], int, str, str]]:
+        """For the page: each list of workloads that is not empty, with its number of pods, its outcome and a tone."""
+        groups = (
+            (self.started, "would start", "ok"),
+            (self.stalled, "would no longer start", "bad"),
+            (self.waiting, "would pass the quota check, but still wait", "warn"),
+        )
+        return [(found, sum(len(one.pods) for one in found), *words) for found, *words in groups if found]
+
+    def only_admitted(self) -> list[AffectedPod]:
+        """For the page: the `admitted` pods that `start_groups` does not show."""
+        return _not_among(self.admitted, self.started + self.waiting)
+
+    def only_refused(self) -> list[AffectedPod]:
+        return _not_among(self.refused, self.stalled)
 
     def runtime_changes(self) -> dict[str, Any]:
         """For the page: the first quotas whose runtime changes, and how many there are in all."""
         changed = [quota for quota in self.quotas if any(quota.runtime_rows())]
         return {"shown": changed[:SHOWN_QUOTAS], "count": len(changed)}
+
+
+def _not_among(pods: list[AffectedPod], workloads: list[AffectedWorkload]) -> list[AffectedPod]:
+    shown = {key for workload in workloads for key in workload.pods}
+    return [pod for pod in pods if pod.pod not in shown]
 
 
 def _summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) -> QuotaChangePreview:
@@ -220,6 +267,14 @@ def _summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) 
         if all(sees(shortfall.quota) for shortfall in change.admission.shortfalls):
             return change.admission.reason
         return "A quota higher in the tree has no room for it."
+
+    def workloads(changes: list[StartChange], starting: bool = False) -> list[AffectedWorkload]:
+        changes = [change for change in changes if sees(change.quota)]
+        starts = [change.start for change in changes]
+        return [
+            AffectedWorkload(change.workload, change.quota, change.pods, *_cause_and_reason(start, starting))
+            for change, start in zip(changes, scope.redact_starts(starts) if scope else starts, strict=True)
+        ]
 
     return QuotaChangePreview(
         quotas=[
@@ -237,7 +292,17 @@ def _summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) 
         ],
         revoking=impact.revoking,
         steps=[_planned_request(step) for step in plan.steps if sees(step.name)],
+        started=workloads(impact.starts.started, starting=True),
+        stalled=workloads(impact.starts.stalled),
+        waiting=workloads(impact.starts.waiting),
+        unjudged=impact.starts.unjudged if scope is None or scope.whole else 0,
     )
+
+
+def _cause_and_reason(start: Start, starting: bool) -> tuple[str, str]:
+    if starting or not start.blockers:
+        return "", start.outcome if start.waiting or start.preempts or start.unchecked else ""
+    return start.cause, start.blockers[0].message
 
 
 def _amounts(status: QuotaStatus | None) -> QuotaAmounts | None:

@@ -1,6 +1,6 @@
 """Assesses a whole change to quotas and node policies. The console, REST and ``evaluate`` all call `assess`."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -21,15 +21,18 @@ from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
-from quotas.engine.demand import DemandKey, PodSelection, cluster_total
+from quotas.engine.demand import DemandKey, PodSelection, cluster_total, demand_key, is_pending
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
 from quotas.engine.preview import QuotaImpact, compare
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota, QuotaProfile
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start_preview import StartImpact, compare_starts
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.typos import typos_in_quota, typos_in_specs
 from quotas.engine.webhook import PodLocations, is_forced
+from quotas.engine.workloads import Workload
 
 
 class ClusterState(Protocol):
@@ -45,6 +48,12 @@ class ClusterState(Protocol):
         """The pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
 
     def scheduler_state(self) -> SchedulerState: ...
+
+    def start_inputs(self, state: SchedulerState) -> StartInputs | None:
+        """The present nodes, with `state` for the quotas. None if they are not known yet."""
+
+    def starting_workloads(self) -> Iterable[Workload]:
+        """The pending workloads that have pods which start without the change. Extra ones only take time."""
 
     def slo_config(self) -> ConfigMap | None:
         """The ConfigMap that holds the node policies."""
@@ -75,16 +84,22 @@ class Assessment:
     validation: ValidationResult
     plan: ChangePlan | None = None
     quotas: QuotaImpact | None = None
-    """None if the change edits no quota and alters no cluster total that a quota limits."""
+    """None if the change edits no quota, alters no cluster total that a quota limits, and affects no pending pod."""
     nodes: node_preview.NodesPreview | None = None
     """None if the change leaves the ConfigMap as it is."""
 
 
-def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerState | None = None) -> Assessment:
+def assess(
+    present: ClusterState,
+    change: ClusterChange,
+    baseline: SchedulerState | None = None,
+    baseline_inputs: Callable[[SchedulerState], StartInputs] | None = None,
+) -> Assessment:
     """Validates and previews the change. If its policies alter the nodes' allocatable, the quotas see that too.
 
     A caller that has already put other new objects into `present`, such as nodes or scheduler settings, passes the
-    state from before that as `baseline`. The impact on quotas is then measured from there, and is never None.
+    state from before that as `baseline`. The impact on quotas is then measured from there, and is never None. If those
+    objects can affect whether pods start, `baseline_inputs` takes the place of `present.start_inputs` for that state.
     """
     config_map = present.slo_config() if change.policies else None
     stored = config_map.data if config_map else {}
@@ -114,10 +129,14 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     quotas = None
     totals = _total_changes(old_nodes, new_nodes) if nodes and nodes.changes else {}
     limited = (quota for quota in plan.quotas if quota.name not in BUILT_IN and totals.keys() & quota.max.keys())
-    if baseline or change.quotas or (totals and any(limited)):
+    affects_quotas = bool(baseline or change.quotas or (totals and any(limited)))
+    resized = [(old, new) for old, new in zip(old_nodes, new_nodes, strict=True) if old.allocatable != new.allocatable]
+    if affects_quotas or resized:
         before = present.scheduler_state()
         after = compute(plan.quotas, before.demand, _new_total(before.total, totals), present.config, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
+        starts = _starts(present, baseline or before, quotas, resized, baseline_inputs)
+        quotas = replace(quotas, starts=starts) if affects_quotas or starts.started or starts.stalled else None
     if nodes:
         result.extend(nodes.validation)
     if quotas:
@@ -128,6 +147,35 @@ def assess(present: ClusterState, change: ClusterChange, baseline: SchedulerStat
     edited = {edit.name for edit in plan.edits}
     result.harms.sort(key=lambda harm: harm.object not in edited)
     return Assessment(result, plan, quotas, nodes)
+
+
+def _starts(
+    present: ClusterState,
+    before: SchedulerState,
+    impact: QuotaImpact,
+    resized: list[tuple[Node, Node]],
+    baseline_inputs: Callable[[SchedulerState], StartInputs] | None,
+) -> StartImpact:
+    """Reads the nodes only if the result can change for some pending pod."""
+    resources = {
+        resource
+        for old, new in resized
+        for resource in old.allocatable.keys() | new.allocatable.keys()
+        if old.allocatable.get(resource) != new.allocatable.get(resource)
+    }
+    keys = {
+        sums.key
+        for sums in (before.demand if resources or baseline_inputs else ())
+        if sums.pending and (baseline_inputs or any(sums.request.get(key) != sums.used.get(key) for key in resources))
+    }
+    pods = (pod for pod in (present.pods(sorted(keys), "pending") if keys else ()) if demand_key(pod) in keys)
+    affected = {pod.key: pod for pod in (*impact.contenders, *filter(is_pending, pods))}
+    if not affected or (inputs := present.start_inputs(before)) is None:
+        return StartImpact()
+    nodes = inputs.nodes.with_nodes(new for _, new in resized) if resized else inputs.nodes
+    old, new = baseline_inputs(before) if baseline_inputs else inputs, replace(inputs, quotas=impact.after, nodes=nodes)
+    admitted = {change.pod for change in impact.admitted}
+    return compare_starts(old, new, affected.values(), present.starting_workloads(), admitted)
 
 
 def _profiles_with_quota(present: ClusterState, live: list[Quota]) -> list[QuotaProfile]:

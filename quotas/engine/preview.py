@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from koordui.core.grouping import grouped
@@ -17,6 +17,7 @@ from quotas.engine.conditions import overuse
 from quotas.engine.demand import DemandKey, FetchPods, PodSelection, demand_key, is_pending
 from quotas.engine.records import DEFAULT, ROOT
 from quotas.engine.revoking import victims
+from quotas.engine.start_preview import StartImpact
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import with_descendants
 
@@ -75,6 +76,10 @@ class QuotaImpact(Struct, frozen=True):
     revoking: bool
     """Whether the scheduler would really evict the victims."""
     harms: list[Problem]
+    contenders: list[Pod]
+    """The pending pods under a limit that changes, if their quota admits some of them before or after the change."""
+    starts: StartImpact = field(default_factory=StartImpact)
+    """`assess` fills this in, because it takes the nodes."""
 
 
 def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now: float) -> QuotaImpact:
@@ -83,7 +88,10 @@ def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now
     `fetch` is called at most once for pending pods and once for assigned pods, and only for those that are affected.
     """
     changes, reassignments = _status_changes(before, after), _reassignments(before, after)
-    results = _admission_changes(before, after, changes, reassignments, fetch)
+    pending = _affected_pods(before, after, changes, reassignments, fetch)
+    checked = [(pod, admit(before, pod).admitted, admit(after, pod)) for pod in pending]
+    results = [AdmissionChange(pod.key, admission) for pod, was, admission in checked if was != admission.admitted]
+    contested = {demand_key(pod) for pod, was, admission in checked if was or admission.admitted}
     overused = _overuse(before, after, changes, fetch, now)
     harms = [harm for entry in overused for harm in _limit_below_usage(before, after, entry)]
     return QuotaImpact(
@@ -95,6 +103,7 @@ def compare(before: SchedulerState, after: SchedulerState, fetch: FetchPods, now
         overuse=overused,
         revoking=after.config.revoking,
         harms=[*harms, *_escaping_pods(reassignments), *_miscounted_parents(before, after)],
+        contenders=[pod for pod in pending if demand_key(pod) in contested],
     )
 
 
@@ -129,13 +138,14 @@ def _reassignments(before: SchedulerState, after: SchedulerState) -> list[PodRea
     return sorted(found, key=lambda moved: (moved.namespace, moved.label))
 
 
-def _admission_changes(
+def _affected_pods(
     before: SchedulerState,
     after: SchedulerState,
     changes: list[StatusChange],
     reassignments: list[PodReassignment],
     fetch: FetchPods,
-) -> list[AdmissionChange]:
+) -> list[Pod]:
+    """The pending pods for which the quota check may have another result."""
     affected = {change.quota for change in changes} | (before.tree.detached ^ after.tree.detached)
     affected |= {name for moved in reassignments for name in (moved.before, moved.after) if name}
     if after.config.enable_check_parent_quota:
@@ -146,12 +156,7 @@ def _admission_changes(
         name = after.tree.place(key).quota
         if key in reassigned or (name and name in affected and not _same_for_all_pods(before, after, name)):
             keys.append(key)
-    results = [
-        AdmissionChange(pod.key, admission)
-        for pod in _fetch(fetch, keys, "pending")
-        if is_pending(pod) and (admission := admit(after, pod)).admitted != admit(before, pod).admitted
-    ]
-    return sorted(results, key=lambda result: result.pod)
+    return sorted(filter(is_pending, _fetch(fetch, keys, "pending")), key=lambda pod: pod.key)
 
 
 def _same_for_all_pods(before: SchedulerState, after: SchedulerState, name: str) -> bool:
