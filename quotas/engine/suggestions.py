@@ -147,19 +147,23 @@ class _ResourceSearch:
         return self._try_strategies(base, may_take) if searchable else None
 
     def takes_guarantee(self, edits: EditedQuotas) -> bool:
-        """Whether the edits lower a min, or make the scheduler scale the other top-level mins down by a whole unit."""
+        """Whether the edits lower a min, or make the scheduler scale the other mins down by a whole unit."""
         if any(self._get(edits, name, "min") < self._get({}, name, "min") for name in edits):
             return True
-        top = self.lineage[-1]
-        if not self.state.has_runtime(top) or self._get(edits, top, "min") == self._get({}, top, "min"):
+        if not self.state.has_runtime(self.name) or all(
+            self._get(edits, name, "min") == self._get({}, name, "min") for name in self.lineage
+        ):
             return False
-        available, others = self.state.top_pool(top).available.get(self.resource, 0), self._siblings(top)
+        return self._guaranteed_to_others({}) - self._guaranteed_to_others(edits) >= self.step
 
-        def left_to_others(quotas: EditedQuotas) -> int:
-            mins = [self._get(quotas, name, "min") for name in (top, *others)]
-            return sum(scale_mins(mins, available, step_of(self.resource))[1:])
-
-        return left_to_others({}) - left_to_others(edits) >= self.step
+    def _guaranteed_to_others(self, edits: EditedQuotas) -> int:
+        """The scaled mins of the siblings at every level, if each quota requested all of its min."""
+        available, guaranteed = self.state.top_pool(self.name).available.get(self.resource, 0), 0
+        for member in reversed(self.lineage):
+            mins = [self._get(edits, name, "min") for name in (member, *self._siblings(member))]
+            available, *others = scale_mins(mins, available, step_of(self.resource))
+            guaranteed += sum(others)
+        return guaranteed
 
     def _may_edit(self, name: str) -> bool:
         """The profile controller would undo an edit of its quota, and the webhook refuses edits of the system quota."""

@@ -14,6 +14,8 @@ class Advice(Struct, frozen=True, omit_defaults=True):
     """How many of the workload's pods start after it, which is more than without it. None for a plain hint."""
     outcome: str = ""
     """`starts` in a sentence, such as ``Then 4 of 6 pods start.``"""
+    steps: int = 1
+    """How many separate fixes the message holds. All of them are needed."""
     suggestion: Suggestion | None = None
     """Set only if this quota change is all that it takes."""
     takes_guarantee: bool = False

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from koordui.core.pods import node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
-from koordui.core.resources import max_resources
-from quotas.engine.amounts import format_amounts
+from koordui.core.units import humanize
 from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Wait
@@ -54,27 +53,30 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
 def never_fits_hint(wait: Wait) -> Iterator[Advice]:
     if not (wait.start.diagnosis and wait.start.diagnosis.never_fits):
         return
-    message = f"{'This pod' if wait.start.count == 1 else 'Such a pod'} can never fit"
-    if wait.visible is None and (sizes := list(_too_large(wait))):
-        message += f". It requests {'; and '.join(sizes)}. Split the work into smaller pods, or add a larger node."
+    subject = "This pod" if wait.start.count == 1 else "Such a pod"
+    if wait.visible is None and (sizes := _largest_sizes(wait)):
+        message = f"{subject} can never fit a node with at most {sizes}. Use smaller pods, or add a larger node."
         yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
     else:
-        message += ", because it is too large for every node that it may use. Split the work into smaller pods."
-        yield Advice("never_fits", message)
+        yield Advice("never_fits", f"{subject} can never fit any node that it may use. Use smaller pods.")
 
 
-def _too_large(wait: Wait) -> Iterator[str]:
-    infos = wait.scenario.inputs.nodes.infos
+def _largest_sizes(wait: Wait) -> str:
+    """What the largest node has, of each resource that a pod requests more of."""
     for pod in (pod for pod, fitting in wait.shapes if not fitting):
-        request, largest = node_request_of(pod, wait.state.config), dict[str, int]()
-        for name in wait.simulation.eligible_nodes(pod):
-            largest = max_resources(largest, infos[name].allocatable)
-        short = [name for name, amount in request.items() if amount > largest.get(name, amount)]
-        for name in short:
-            asked, most = format_amounts(name, request[name], largest[name])
-            yield f"{asked} of {name}, but the nodes that it may use have at most {most}"
-        if short:
-            return
+        request = node_request_of(pod, wait.state.config)
+        largest = {name: wait.simulation.free_room(pod, name).largest for name in request}
+        if sizes := [f"{humanize(most, name)} of {name}" for name, most in largest.items() if 0 < most < request[name]]:
+            return " and ".join(sizes)
+    return ""
+
+
+def is_full(wait: Wait) -> bool:
+    """Whether the nodes that the pod may use have too little free even in sum, so that it is not fragmentation."""
+    pod = wait.shapes[0][0]
+    request = node_request_of(pod, wait.state.config)
+    short = {name for blocker in wait.start.blockers if blocker.nodes for name in blocker.resources} & request.keys()
+    return any(wait.simulation.free_room(pod, name).total < request[name] for name in short)
 
 
 def no_fix_hint(wait: Wait) -> Iterator[Advice]:

@@ -1,6 +1,7 @@
 """Fixes for pods that wait for quota: a quota change, or the removal of other quotas' pods that are in the way."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from koordui.core.wording import counted, listed
 from quotas.engine import revoking
 from quotas.engine.admission import QuotaCharge, Shortfall, charge_of_sets, lineage_statuses, shortfalls
 from quotas.engine.conditions import overuse
-from quotas.engine.demand import Demand, demand_key, is_pending
+from quotas.engine.demand import Demand, demand_key, demand_of, is_pending
 from quotas.engine.plan import plan_change
 from quotas.engine.records import Quota, quota_from
 from quotas.engine.start.advice import Advice
@@ -74,8 +75,8 @@ def _without_limits(wait: Wait, earlier: list[Workload]) -> tuple[SchedulerState
     inputs = replace(scenario.inputs, quotas=with_changes(replace(state, config=config), unlimited))
     if not earlier:
         return wait.state, wait.trials.run(replace(scenario, inputs=inputs)).pods
-    queue = [other for other in wait.contested.ahead if not any(other is one for one in wait.competitors)]
-    queue = [other for other in wait.contested.ahead if any(other is one for one in (*queue, *earlier))]
+    unrelated = set(map(id, wait.competitors)) - set(map(id, earlier))
+    queue = [other for other in wait.contested.ahead if id(other) not in unrelated]
     if not any(other is scenario.workload for other in queue):
         queue.append(scenario.workload)
     starts = {id(other): start.pods for other, start in zip(queue, start_all(inputs, queue), strict=True)}
@@ -165,26 +166,19 @@ def delete_hopeless_pods(wait: Wait) -> Iterator[Fix]:
         found.resource for charge in charges for found in _shortfalls(wait.state, charge) if found.check == "runtime"
     }
 
-    def missing(state: SchedulerState) -> int:
+    def missing(deleted: list[Workload]) -> int:
+        demand = [demand_of(other.pods[0], -len(other.pods), wait.state.config) for other in deleted]
+        state = with_changes(wait.state, {}, demand)
         return sum(found.missing for charge in charges for found in _shortfalls(state, charge))
 
-    hopeless: list[Workload] = []
-    remaining = wait.scenario
-    least = missing(wait.state)
-    for suspect in _suspects(wait, short):
-        if not _can_never_run(wait, suspect.pods[0]):
-            continue
-        candidate = remaining.without(suspect.pods)
-        if (left := missing(Wait(candidate, wait.start, wait.visible, wait.trials).state)) < least:
-            hopeless, remaining, least = [*hopeless, suspect], candidate, left
-        elif not hopeless or least:
-            # One such pod can hide the effect of another in the same quota.
-            hopeless, remaining = [*hopeless, suspect], candidate
-        if not least:
-            break
-    if least < missing(wait.state):
-        pods = [pod for suspect in hopeless for pod in suspect.pods]
-        yield Fix(_deletion_advice(wait, pods, short), wait.contested.without(pods))
+    hopeless = [other for other in _suspects(wait, short) if wait.simulation.diagnose(other.pods[0]).never_fits]
+    if not hopeless or (least := missing(hopeless)) >= missing([]):
+        return
+    for spared in hopeless[::-1] if len(hopeless) > 1 else ():
+        if missing(rest := [other for other in hopeless if other is not spared]) <= least:
+            hopeless = rest
+    pods = [pod for other in hopeless for pod in other.pods]
+    yield Fix(_deletion_advice(wait, pods, short), wait.contested.without(pods))
 
 
 def _suspects(wait: Wait, resources: set[str]) -> list[Workload]:
@@ -203,10 +197,8 @@ def _suspects(wait: Wait, resources: set[str]) -> list[Workload]:
         return quota is not None and quota not in own and _shares_a_visible_parent(wait, quota)
 
     waiting = [sums for sums in state.demand if sums.pending and per_pod(sums) > 0]
-    waiting = sorted(
-        (sums for sums in waiting if is_rival(state.tree.place(sums.key).quota)), key=per_pod, reverse=True
-    )
-    keys = {sums.key for sums in waiting[:_MAX_SUSPECT_KEYS]}
+    rivals = (sums for sums in waiting if is_rival(state.tree.place(sums.key).quota))
+    keys = {sums.key for sums in nlargest(_MAX_SUSPECT_KEYS, rivals, key=per_pod)}
     pods = wait.scenario.inputs.fetch(sorted(keys), "pending") if keys else ()
     found = [
         replace(workload, pods=equal)
@@ -226,10 +218,6 @@ def _shares_a_visible_parent(wait: Wait, quota: str) -> bool:
     return any(name in wait.visible and name in own for name in tree.lineage(quota))
 
 
-def _can_never_run(wait: Wait, pod: Pod) -> bool:
-    return wait.simulation.diagnose(pod).never_fits
-
-
 def _deletion_advice(wait: Wait, pods: Sequence[Pod], resources: set[str]) -> Advice:
     config, keys = wait.state.config, tuple(pod.key for pod in pods)
     quotas = sorted({wait.quota_of(pod) or "" for pod in pods})
@@ -237,8 +225,8 @@ def _deletion_advice(wait: Wait, pods: Sequence[Pod], resources: set[str]) -> Ad
     amounts = " and ".join(f"{humanize(amount, name)} of {name}" for name, amount in requested.items() if amount)
     subject = f"the pending pod {keys[0]}. It is" if len(pods) == 1 else f"the pending pods {listed(keys)}. They are"
     message = (
-        f"Delete {subject} too large for every node and can never start. But a request for {amounts} still counts "
-        f"for {listed(quotas)}, and so takes runtime from this workload's quota."
+        f"Delete {subject} too large for every node and can never start. The request for {amounts} still counts "
+        f"towards {listed(quotas)}, and so takes runtime from this workload's quota."
     )
     if owners := sorted({pod.owner for pod in pods if pod.owner}):
         message += f" Fix or delete {listed(owners)}, or else the pods come back."

@@ -36,11 +36,16 @@ _MAX_STEPS = 3
 def advise(wait: Wait) -> list[Advice]:
     """The best first."""
     start = wait.start
-    found = [*advice_hints.never_fits_hint(wait)]
+    found: list[Advice] = []
     if start.waiting and wait.queued and wait.scenario.inputs.nodes.infos:
-        found += sorted(_confirmed(wait, start.pods, _MAX_STEPS), key=lambda advice: -(advice.starts or start.pods))
-    if start.waiting and all(advice.code == "never_fits" for advice in found):
-        found += advice_hints.no_fix_hint(wait)
+        for advice in sorted(_confirmed(wait, start.pods, _MAX_STEPS), key=lambda advice: advice.steps):
+            if advice.steps == 1 or all((advice.starts or 0) > (simpler.starts or 0) for simpler in found):
+                found.append(advice)
+    # On full nodes, any pods that end would do as well as those that the advice names.
+    stopgaps = all(advice.code in ("free_node", "request_less") for advice in found)
+    if start.waiting and (not found or (stopgaps and advice_hints.is_full(wait))):
+        found = [*advice_hints.no_fix_hint(wait), *found]
+    found += advice_hints.never_fits_hint(wait)
     found += advice_hints.retry_hint(wait)
     most = max((advice.starts or start.pods for advice in found), default=start.pods)
     if most < start.count and wait.scenario.inputs.nodes.infos and not wait.trials.exhausted:
@@ -93,6 +98,7 @@ def _in_two_steps(first: Advice, second: Advice) -> Advice:
         message=f"{first.message} That alone is not enough, so also do this: {second.message}",
         starts=second.starts,
         outcome=second.outcome,
+        steps=1 + second.steps,
         mentions=tuple(dict.fromkeys((*first.mentions, *second.mentions))),
         yaml="---\n".join(filter(None, (first.yaml, second.yaml))),
         pods=second.pods,

@@ -149,7 +149,8 @@ def test_no_quota_change_is_offered_when_every_card_is_in_use():
     running = [holder for name in ("g1", "g2", "g3") for holder in holders(name, 8, quota="a" if name == "g1" else "b")]
     found = ask(*GPU_NODES, *GPU_QUOTAS, *running, *mine(2, requests=gpus(4)))
     assert not found.explanation.admission.admitted
-    assert "change_quota" not in dict(offered(found))
+    assert offered(found) == [("no_room", None), ("free_node", 2)]
+    assert found.explanation.remedy.startswith("No quota change starts more pods")
     assert found.explanation.suggestion is None
 
 
@@ -173,9 +174,9 @@ def test_a_pod_that_can_never_fit_is_named_when_it_takes_the_runtime():
 
 
 def test_a_pod_that_can_never_fit_is_told_the_largest_size():
-    never, smaller = ask(*GPU_NODES, *GPU_QUOTAS, *mine(requests=gpus(16))).advice
+    smaller, never = ask(*GPU_NODES, *GPU_QUOTAS, *mine(requests=gpus(16))).advice
     assert (never.code, never.starts) == ("never_fits", None)
-    assert "have at most 8 cards" in never.message
+    assert "at most 8 cards" in never.message
     assert (smaller.starts, smaller.requests) == (1, gpus(8 * UNIT))
 
 
