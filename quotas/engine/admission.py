@@ -77,8 +77,6 @@ class QuotaCharge(Struct, frozen=True, gc=False):
     request: Resources
     non_preemptible: Resources | None
     """The part of `request` that must fit within min. None if every pod is preemptible."""
-    new: bool
-    """Whether the pods do not exist yet, and so are not part of the quota's request."""
 
 
 def admit(state: SchedulerState, *pods: Pod) -> PodAdmission:
@@ -87,18 +85,12 @@ def admit(state: SchedulerState, *pods: Pod) -> PodAdmission:
     return check_charge(state, charge, lineage_statuses(state, charge))
 
 
-def admit_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> PodAdmission:
-    """Checks all the replicas of a pod that does not exist yet. Their request changes the runtime."""
-    charge = charge_for(state, [pod], replicas, new=True)
-    return check_charge(state, charge, lineage_statuses(state, charge))
-
-
-def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1, *, new: bool = False) -> QuotaCharge:
+def charge_for(state: SchedulerState, pods: Sequence[Pod], replicas: int = 1) -> QuotaCharge:
     """The pods must share a namespace and a quota label."""
-    return charge_of_sets(state, [(pod, replicas) for pod in pods], new=new)
+    return charge_of_sets(state, [(pod, replicas) for pod in pods])
 
 
-def charge_of_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], *, new: bool = False) -> QuotaCharge:
+def charge_of_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]]) -> QuotaCharge:
     """Each pod comes with its number of replicas. They must all be charged to the same quota."""
     placement = state.tree.place(demand_key(pod_sets[0][0]))
     counted = state.counted(placement.quota) if placement.quota else {}
@@ -110,17 +102,14 @@ def charge_of_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], *
         if not pod.preemptible:
             non_preemptible = non_preemptible or {}
             add_to(non_preemptible, request)
-    return QuotaCharge(placement, together, non_preemptible, new)
+    return QuotaCharge(placement, together, non_preemptible)
 
 
 def lineage_statuses(state: SchedulerState, charge: QuotaCharge) -> list[QuotaStatus]:
-    """The status of the pods' quota and of its ancestors, nearest first, once the pods exist."""
+    """The status of the pods' quota and of its ancestors, nearest first."""
     name = charge.placement.quota
     if name is None:
         return []
-    if charge.new:
-        resources = state.statuses[name].runtime.keys() | charge.request.keys()
-        return recompute_lineage(state, name, charge.request, {}, resources)
     return [state.statuses[member] for member in state.tree.lineage(name)]
 
 
@@ -130,7 +119,7 @@ def check_charge(state: SchedulerState, charge: QuotaCharge, lineage: list[Quota
     if name is None:
         return PodAdmission(None, rule, True, "No quota applies to this pod, so there is no limit.")
     if found := shortfalls(state, charge, lineage):
-        found = [_note_rounding(state, charge, name, shortfall) for shortfall in found]
+        found = [_note_rounding(state, name, shortfall) for shortfall in found]
         return PodAdmission(name, rule, False, first_failure(found), charge.request, found)
     if name not in state.tree.detached:
         limited = name != ROOT and state.limit(lineage[0])
@@ -174,14 +163,14 @@ def _exceeded(
     ]
 
 
-def _note_rounding(state: SchedulerState, charge: QuotaCharge, name: str, shortfall: Shortfall) -> Shortfall:
+def _note_rounding(state: SchedulerState, name: str, shortfall: Shortfall) -> Shortfall:
     """If a runtime is only just too low, computes it again with finer rounding to see whether rounding is the cause."""
     resource, need = shortfall.resource, shortfall.need
     # Each level of the tree rounds the scaled min and the share, and so loses at most about two steps.
     close = shortfall.missing <= 2 * step_of(resource) * state.tree.depths[shortfall.quota]
     if shortfall.check != "runtime" or not close or excess_over({resource: need}, {resource: shortfall.limit}):
         return shortfall
-    lineage = recompute_lineage(state, name, charge.request if charge.new else {}, {}, [resource], precision=1000)
+    lineage = recompute_lineage(state, name, {}, [resource], precision=1000)
     runtime = next(status.runtime[resource] for status in lineage if status.quota.name == shortfall.quota)
     # The finer computation rounds too, so it may miss by a small part of a step.
     return replace(shortfall, rounded_down=need - runtime <= step_of(resource) // 50)

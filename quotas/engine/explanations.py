@@ -1,4 +1,4 @@
-"""Explains why pods wait: which setting limits them, and which change would let them start."""
+"""Explains the quota check for a workload: how many of its pods fit, and which setting limits the others."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ from quotas.engine.admission import (
 from quotas.engine.amounts import format_amounts
 from quotas.engine.demand import demand_key
 from quotas.engine.derivation import QuotaAmount
-from quotas.engine.records import BUILT_IN, SYSTEM
+from quotas.engine.records import BUILT_IN
 from quotas.engine.status import QuotaStatus, SchedulerState
-from quotas.engine.suggestions import MAX_DEPTH, Suggestion, instructions, suggest
+from quotas.engine.suggestions import Suggestion
 
 Binding = Literal["own_max", "ancestor", "sibling", "weight", "min", "cluster", "budget"]
 """The kind of setting that is the limit."""
@@ -57,17 +57,12 @@ class Explanation(Struct, frozen=True):
     causes: list[Cause] = []
     suggestion: Suggestion | None = None
     remedy: str = ""
-    """The suggestion in words, or why there is none. Empty if the pods are admitted or `search` was off."""
+    """This and `suggestion` depend on more than quota, so only `answer` fills them in."""
 
 
-def explain(state: SchedulerState, pods: Sequence[Pod], *, search: bool = True) -> Explanation:
-    """Explains one pending pod, or the pods of a `Workload`. Lists skip the slow `search` for a suggestion."""
-    return _explain(state, charge_for(state, pods), pods, len(pods), search)
-
-
-def explain_new(state: SchedulerState, pod: Pod, replicas: int = 1) -> Explanation:
-    """Explains pods that do not exist yet, such as those from `read_workload`."""
-    return _explain(state, charge_for(state, [pod], replicas, new=True), [pod], replicas, search=True)
+def explain(state: SchedulerState, pods: Sequence[Pod]) -> Explanation:
+    """Explains one pending pod, or the pods of a `Workload`."""
+    return _explain_sets(state, [(pod, 1) for pod in pods])
 
 
 def explain_planned(before: SchedulerState, state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]]) -> Explanation:
@@ -113,8 +108,7 @@ def _summary(admission: PodAdmission, count: int, fitting: int) -> str:
 
 def _fitting(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], lineage: list[QuotaStatus]) -> int:
     """How many of the pods the quota admits, one after another."""
-    count, admitted = 0, charge_of_sets(state, [(pod_sets[0][0], 0)])
-    admitted = replace(admitted, request={}, non_preemptible=None)
+    count, admitted = 0, QuotaCharge(state.tree.place(demand_key(pod_sets[0][0])), {}, None)
 
     def with_more(pod: Pod, replicas: int) -> QuotaCharge:
         more = charge_for(state, [pod], replicas)
@@ -127,39 +121,6 @@ def _fitting(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]], lineage
     for pod, replicas in pod_sets:
         if taken := bisect_left(range(1, replicas + 1), True, key=partial(refuses, pod)):
             count, admitted = count + taken, with_more(pod, taken)
-    return count
-
-
-def _explain(state: SchedulerState, charge: QuotaCharge, pods: Sequence[Pod], count: int, search: bool) -> Explanation:
-    lineage = lineage_statuses(state, charge)
-    admission = check_charge(state, charge, lineage)
-    reason, found = admission.reason, admission.shortfalls
-    if admission.admitted:
-        return Explanation(admission, count, count, reason)
-    fitting = 0
-    if found:
-        fitting = _fitting_replicas(found, count) if charge.new else _fitting_pods(state, pods, lineage)
-    summary = f"{fitting:,} of {count:,} pods would fit. {reason}" if count > 1 else reason
-    causes = [_cause(state, lineage, shortfall) for shortfall in found]
-    if not search:
-        return Explanation(admission, count, fitting, summary, causes)
-    suggestion = suggest(state, charge, found)
-    return Explanation(admission, count, fitting, summary, causes, suggestion, _remedy(suggestion, causes, lineage))
-
-
-def _fitting_replicas(found: list[Shortfall], replicas: int) -> int:
-    """Each replica adds the same amount, so a division tells how many fit under each limit."""
-    return min(max(short.limit - short.used, 0) * replicas // short.asked if short.asked else 0 for short in found)
-
-
-def _fitting_pods(state: SchedulerState, pods: Sequence[Pod], lineage: list[QuotaStatus]) -> int:
-    charges = [charge_for(state, [pod]) for pod in pods]
-    count, admitted = 0, QuotaCharge(charges[0].placement, {}, None, False)
-    for charge in charges:
-        non_preemptible = total((admitted.non_preemptible or {}, charge.non_preemptible or {})) or None
-        together = QuotaCharge(charge.placement, total((admitted.request, charge.request)), non_preemptible, False)
-        if not shortfalls(state, together, lineage):
-            count, admitted = count + 1, together
     return count
 
 
@@ -226,22 +187,3 @@ def _contention(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Sh
 def _share_of(status: QuotaStatus, resource: str) -> int:
     """A built-in quota has no runtime, but its request still takes a share."""
     return (status.limited if status.quota.name in BUILT_IN else status.runtime).get(resource, 0)
-
-
-def _remedy(suggestion: Suggestion | None, causes: list[Cause], lineage: list[QuotaStatus]) -> str:
-    if suggestion:
-        return instructions(suggestion)
-    if not causes:
-        return "Move the quota under a parent that exists and is not one of its descendants."
-    if any(cause.binding == "budget" for cause in causes):
-        return "Raise the budget, or request less."
-    if any(cause.binding == "cluster" for cause in causes):
-        return "No quota change can admit these pods. Request less, or add nodes."
-    if lineage[0].quota.name == SYSTEM:
-        return f"{SYSTEM} cannot be edited. Request less, or use another quota."
-    if len(lineage) > MAX_DEPTH:
-        return f"koordui does not suggest changes for quotas that are more than {MAX_DEPTH} levels deep."
-    return (
-        "koordui found no quota change that admits these pods. It does not take min that non-preemptible pods use, "
-        "or edit a quota that an ElasticQuotaProfile manages. Request less, or add nodes."
-    )

@@ -6,7 +6,7 @@ from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_fields, format_resources
 from quotas.engine.admission import PodAdmission
 from quotas.engine.derivation import RuntimeShare
-from quotas.engine.explanations import Cause, Explanation
+from quotas.engine.explanations import Cause
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.answer import WorkloadAnswer
 from quotas.engine.start.serialization import start_json
@@ -26,7 +26,8 @@ def admission_json(admission: PodAdmission, budget: PodAdmission | None) -> Json
     return fields | ({"within_budget": budget.admitted, "budget_reason": budget.reason} if budget else {})
 
 
-def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> Json:
+def answer_json(answer: WorkloadAnswer, budget: PodAdmission | None) -> Json:
+    explanation = answer.explanation
     return {
         **admission_json(explanation.admission, budget),
         "reason": explanation.summary,
@@ -35,12 +36,6 @@ def explanation_json(explanation: Explanation, budget: PodAdmission | None) -> J
         "causes": [_cause_json(cause) for cause in explanation.causes],
         "remedy": explanation.remedy,
         "suggestion": _suggestion_json(explanation.suggestion),
-    }
-
-
-def answer_json(answer: WorkloadAnswer, budget: PodAdmission | None) -> Json:
-    return {
-        **explanation_json(answer.explanation, budget),
         "start": start_json(answer.start),
         "advice": [_advice_json(advice) for advice in answer.advice],
     }

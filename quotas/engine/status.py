@@ -135,12 +135,11 @@ def compute_from(
 def recompute_lineage(
     state: SchedulerState,
     name: str,
-    extra: Resources,
     edits: Mapping[str, Quota],
     resources: Collection[str],
     precision: int = 1,
 ) -> list[QuotaStatus]:
-    """The status of a quota and its ancestors, nearest first, if it requested `extra` more and `edits` were made.
+    """The status of a quota and its ancestors, nearest first, if the `edits` were made.
 
     This is much faster than `compute`: it works out runtime only for `resources`, and only on the way down to that
     quota. An edit may change min, max and weight. A `precision` of 1000 rounds 1000 times finer than the scheduler.
@@ -152,7 +151,6 @@ def recompute_lineage(
         member: replace(state.statuses[member], quota=edits.get(member, tree.quotas[member]), runtime={})
         for member in tree.with_ancestors((name, *edits))
     }
-    updated[name].child_request = total((updated[name].child_request, extra))
     for member, new in updated.items():
         old = state.statuses[member]
         _derive_request(new, state.config)

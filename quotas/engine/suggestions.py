@@ -362,8 +362,7 @@ class _ResourceSearch:
         return lowered
 
     def _recompute(self, edits: EditedQuotas, resources: tuple[str, ...]) -> list[QuotaStatus]:
-        extra = self.charge.request if self.charge.new else {}
-        return recompute_lineage(self.state, self.name, extra, edits, resources)
+        return recompute_lineage(self.state, self.name, edits, resources)
 
     def _shortfalls(self, edits: EditedQuotas) -> list[Shortfall]:
         found = shortfalls(self.state, self.charge, self._recompute(edits, (self.resource,)))

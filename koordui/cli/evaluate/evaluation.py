@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from koordui.cli.evaluate import input_warnings
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
@@ -22,7 +23,7 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import decorators
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
-from quotas.engine.demand import DemandKey, PodSelection
+from quotas.engine.demand import DemandKey, PodSelection, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
@@ -30,9 +31,11 @@ from quotas.engine.preview import QuotaImpact
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims
+from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute_from
 from quotas.engine.typos import typos_in_quota, unread_metadata
 from quotas.engine.webhook import PodLocations
+from quotas.engine.workloads import Workload, group_pods
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,12 @@ class _AppliedCluster(ClusterState):
 
     def scheduler_state(self) -> SchedulerState:
         return self.applied.state
+
+    def start_inputs(self, state: SchedulerState) -> StartInputs:
+        return self.applied.objects.start_inputs(state, self.applied.nodes, self.now)
+
+    def starting_workloads(self) -> list[Workload]:
+        return group_pods(filter(is_pending, self.all_pods))
 
     def slo_config(self) -> ConfigMap | None:
         return self.before.objects.get(CONFIG_MAP, SLO_CONFIG)
@@ -204,11 +213,14 @@ def _apply_change(
     given: EvaluationInput, before: _Cluster, validation: ValidationResult
 ) -> tuple[_Cluster, AcceptedChange | None]:
     """Adds what it finds to `validation`. If the change is refused, it returns `before`."""
-    cluster, baseline = before, before.state
+    cluster, baseline, baseline_inputs = before, before.state, None
     if others := [manifest for manifest in given.applied if not manifest.is_a(ELASTIC_QUOTA)]:
         cluster = _load_cluster(ObjectStore(others, before.objects), before.quotas, given)
         # Both sides count the same pods, so that only quotas, nodes and settings cause differences.
         baseline = compute_from(before.quotas, cluster.objects.all(POD), before.nodes, before.config, given.now)
+    if any(is_used(manifest) and not is_workload(manifest) and not manifest.is_a(POD) for manifest in others):
+        same_pods = ObjectStore([manifest for manifest in others if manifest.is_a(POD)], before.objects)
+        baseline_inputs = partial(same_pods.start_inputs, nodes=before.nodes, now=given.now)
     old, new = before.objects.policy_data(), cluster.objects.policy_data()
     change = ClusterChange(
         quotas=_quota_change(given, [quota for quota in cluster.quotas if not quota.observed.deleting], validation),
@@ -218,7 +230,7 @@ def _apply_change(
     if refusals := kubectl_errors(given.applied):
         validation.errors += refusals
         return before, None
-    assessment = assess(_AppliedCluster(before, cluster, given.now), change, baseline)
+    assessment = assess(_AppliedCluster(before, cluster, given.now), change, baseline, baseline_inputs)
     plan, quotas, nodes = assessment.plan, assessment.quotas, assessment.nodes or node_preview.NodesPreview()
     if validation.errors or plan is None or quotas is None:
         validation.errors += assessment.validation.errors

@@ -31,22 +31,25 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
         return
     count, refusals = wait.start.pods, [pod.unscheduled for queued in wait.queued for pod in queued.existing]
     fit = "The pod fits" if wait.start.count == 1 else "1 pod fits" if count == 1 else f"{count:,} pods fit"
+    fit += " now, as far as koordui can check" if wait.start.unchecked else " now"
     latest = "and otherwise within about five minutes."
     if not any(refusals):
         message = (
-            f"{fit} now, and the scheduler has not reported an attempt yet. That normally takes a few seconds. "
+            f"{fit}, and the scheduler has not reported an attempt yet. That normally takes a few seconds. "
             "If nothing happens, check that the scheduler is running."
         )
     elif any(words in refusal for refusal in refusals for words in _QUOTA_REFUSALS):
         message = (
-            f"{fit} now, although the quota was too small at the scheduler's last attempt. The scheduler will try "
+            f"{fit}, although the quota was too small at the scheduler's last attempt. The scheduler will try "
             f"again shortly: within seconds when a quota changes or a pod is deleted, {latest}"
         )
     else:
         message = (
-            f"{fit} now, although the scheduler's last attempt failed. The scheduler will try again shortly: within "
+            f"{fit}, although the scheduler's last attempt failed. The scheduler will try again shortly: within "
             f"seconds when a node changes or a pod is deleted, {latest}"
         )
+    if wait.start.unchecked:
+        message += f" If the wait goes on, look at what koordui does not check: {', '.join(wait.start.unchecked)}."
     yield Advice("retry", message)
 
 

@@ -47,7 +47,7 @@ def answer(
     start = start or start_of(inputs, workload, scenario.ahead)
     wait = Wait(scenario, start, visible, Trials())
     if isinstance(workload, Workload):
-        explanation = explain(inputs.quotas, workload.pods, search=False)
+        explanation = explain(inputs.quotas, workload.pods)
     else:
         pod_sets = [(queued.pod, queued.count) for queued in wait.queued] or [(workload.pod_sets[0].pod, 0)]
         explanation = explain_planned(inputs.quotas, wait.state, pod_sets)

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 
 from koordui.core.pods import POD
-from quotas.engine.admission import admit, admit_new
+from quotas.engine.admission import admit
 from quotas.engine.revoking import victims
 from tests.builders import pod, quota
-from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, state_of
+from tests.quotas.engine.worlds import GPU, NOW, clusters, explain_new, quick, read, state_of
 
 
 def admission_of(waiting, *others, **options):
@@ -47,7 +47,7 @@ def test_a_runtime_that_just_misses_is_exact_and_rounding_is_blamed_only_if_it_i
         f"The cpu runtime of a is 9.999 cores{cause}. It already uses 8 cores, so a request for 2 cores would exceed "
         "that limit by 0.001 cores."
     )
-    assert admit_new(state_of(running, *quotas), POD.read(waiting)) == result
+    assert explain_new(state_of(running, *quotas), POD.read(waiting)).admission == result
 
 
 def test_memory_that_just_misses_is_given_exactly():
@@ -82,7 +82,7 @@ def test_a_parent_refuses_only_when_parents_are_checked(checked):
 
 def test_new_replicas_raise_the_runtime_of_an_idle_quota():
     state, replica = state_of(quota("a", max=10)), POD.read(pod("p", quota="a", requests=2))
-    assert [admit_new(state, replica, count).admitted for count in (5, 6)] == [True, False]
+    assert [explain_new(state, replica, count).admission.admitted for count in (5, 6)] == [True, False]
 
 
 @quick
@@ -91,7 +91,8 @@ def test_a_hypothetical_pod_is_judged_as_it_would_be_once_created(cluster):
     manifests, options = cluster
     for manifest in (found for found in manifests if found.get("status") == {"phase": "Pending"}):
         others = [other for other in manifests if other is not manifest]
-        assert admit_new(state_of(*others, **options), POD.read(manifest)) == admission_of(manifest, *others, **options)
+        planned = explain_new(state_of(*others, **options), POD.read(manifest))
+        assert planned.admission == admission_of(manifest, *others, **options)
 
 
 def evicted(*manifests, **options):

@@ -7,44 +7,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from koordui.core.koordinator_config import KoordinatorConfig
-from koordui.core.nodes import NODE
 from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.quantity import UNIT
 from koordui.core.resources import format_resources
-from koordui.core.scheduler_profiles import read_profiles
-from noderesources.engine.scheduling.snapshot import snapshot_from
-from quotas.engine.demand import demand_key, is_pending
+from quotas.engine.demand import is_pending
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
 from quotas.engine.plan import plan_change
 from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, PROFILE
 from quotas.engine.serialization import answer_json
 from quotas.engine.start.answer import answer
-from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.scheduler import start_pending
-from quotas.engine.status import compute_from
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workload_manifests import read_workload
 from quotas.engine.workloads import GANG_ANNOTATION, group_pods
 from tests.builders import node, pod, quota
-from tests.quotas.engine.worlds import GPU, NOW, quick, read
+from tests.quotas.engine.worlds import GPU, inputs_of, quick, read
 
 KOORD = {"schedulerName": "koord-scheduler"}
-
-
-def inputs_of(manifests, **options):
-    config, nodes, pods = KoordinatorConfig().with_options(options), read(NODE, manifests), read(POD, manifests)
-
-    def fetch(keys, selection):
-        return [one for one in pods if demand_key(one) in keys and bool(one.node) == (selection == "assigned")]
-
-    return StartInputs(
-        compute_from(read(ELASTIC_QUOTA, manifests), pods, nodes, config, NOW),
-        snapshot_from(nodes, pods, {}, {}, [], {}, read_profiles(None), config, NOW),
-        {group.key: group for group in read(POD_GROUP, manifests)},
-        fetch,
-        NOW,
-    )
 
 
 def queue_of(manifests, **options):

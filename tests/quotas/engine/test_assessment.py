@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
@@ -13,11 +14,14 @@ from koordui.core.selectors import Selector
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import read_policies
 from noderesources.engine.records import NODE_METRIC
+from quotas.engine import start_preview
 from quotas.engine.assessment import ClusterChange, assess
 from quotas.engine.records import ELASTIC_QUOTA, QuotaProfile
 from quotas.engine.status import compute_from
 from quotas.engine.webhook import PodLocations
+from quotas.engine.workloads import group_pods
 from tests.builders import node, pod, quota
+from tests.quotas.engine.worlds import inputs_of, read
 
 BATCH = "kubernetes.io/batch-cpu"
 KEY = "colocation-config"
@@ -35,6 +39,10 @@ def colocation(**settings):
     return {KEY: json.dumps({"enable": True, **settings})}
 
 
+def unread(*_):
+    pytest.fail("The change does not need this.")
+
+
 def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
     quotas = [ELASTIC_QUOTA.read(manifest) for manifest in manifests]
     config_map = ConfigMap("koordinator-system", SLO_CONFIG, data=colocation(), gitops=gitops)
@@ -45,6 +53,8 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "pod_locations": PodLocations(),
         "pods": lambda keys, selection: PODS,
         "scheduler_state": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
+        "start_inputs": unread,
+        "starting_workloads": unread,
         "slo_config": lambda: config_map,
         "policies": lambda: read_policies(config_map.data),
         "nodes": lambda: [build_inputs(N1, PODS, METRIC)],
@@ -59,10 +69,6 @@ def spec(name, **fields):
 
 def codes(problems):
     return [problem.code for problem in problems]
-
-
-def unread():
-    pytest.fail("The change does not need this.")
 
 
 def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful():
@@ -155,3 +161,68 @@ def test_a_refusal_still_tells_of_typing_mistakes():
     result = assess(present, ClusterChange(quotas=spec("ml", max={"memory": 64, "gpu": 1}, parent="dept"))).validation
     assert codes(result.errors) == ["max_keys_differ"]
     assert codes(result.warnings) == ["suspicious_resource", "suspicious_quantity"]
+
+
+def with_pending(*manifests, starting=(), **overrides):
+    """A cluster of one node, whose pending pods with the names in `starting` are known to start."""
+    pods = read(POD, manifests)
+    inputs = inputs_of([node("n1", allocatable={"cpu": 100, "memory": "100Gi", BATCH: 60000}), *manifests])
+    fields = {
+        "pods": inputs.fetch,
+        "scheduler_state": lambda: inputs.quotas,
+        "nodes": lambda: [build_inputs(N1, [one for one in pods if one.node], METRIC)],
+        "start_inputs": lambda state: replace(inputs, quotas=state),
+        "starting_workloads": lambda: group_pods(one for one in pods if one.name in starting),
+    }
+    return cluster(*(one for one in manifests if one["kind"] == "ElasticQuota"), **fields | overrides)
+
+
+def names(changes):
+    return [key.removeprefix("default/") for change in changes for key in change.pods]
+
+
+def test_a_preview_tells_the_pods_that_start_from_those_that_only_pass_the_quota_check():
+    job = [pod(f"job-{index}", quota="a", requests=8, owner="Job/job") for index in range(3)]
+    picky = pod("picky", quota="a", requests=8, spec={"nodeSelector": {"disk": "ssd"}})
+    impact = assess(with_pending(quota("a", max=2), *job, picky), ClusterChange(quotas=spec("a", max=20))).quotas
+    assert len(impact.admitted) == 4
+    assert (names(impact.starts.started), names(impact.starts.stalled)) == (["job-0", "job-1"], [])
+    assert [(change.pods, change.start.cause) for change in impact.starts.waiting] == [
+        (["default/job-2"], "quota"),
+        (["default/picky"], "selector"),
+    ]
+
+
+def test_more_pods_start_even_if_each_passed_the_quota_check_before():
+    job = [pod(f"job-{index}", quota="a", requests=8, owner="Job/job") for index in range(3)]
+    impact = assess(with_pending(quota("a", max=10), *job), ClusterChange(quotas=spec("a", max=16))).quotas
+    assert (impact.admitted, names(impact.starts.started)) == ([], ["job-1"])
+
+
+def test_a_pod_that_starts_can_take_the_node_of_another_quotas_pod():
+    mine = pod("first", quota="a", requests={"cpu": 4, "memory": "60Gi"})
+    theirs = pod("second", quota="b", requests={"cpu": 4, "memory": "60Gi"})
+    present = with_pending(quota("a", max=2), quota("b", max=9), mine, theirs, starting={"second"})
+    starts = assess(present, ClusterChange(quotas=spec("a", max=4))).quotas.starts
+    assert (names(starts.started), names(starts.stalled)) == (["first"], ["second"])
+    assert starts.stalled[0].start.cause == "resources"
+
+
+def test_the_nodes_are_not_read_if_no_pending_pod_can_be_affected():
+    waiting = [pod("large", quota="a", requests=50), pod("elsewhere", quota="b", requests=1)]
+    present = with_pending(quota("a", max=2), quota("b", max=9), *waiting, start_inputs=unread, nodes=unread)
+    assert assess(present, ClusterChange(quotas=spec("a", max=40))).quotas.starts == start_preview.StartImpact()
+
+
+@pytest.mark.parametrize(("asked", "percent", "started", "stalled"), [(65000, 80, ["p"], []), (50000, 30, [], ["p"])])
+def test_a_policy_starts_and_stalls_pods_that_no_quota_limits(asked, percent, started, stalled):
+    present = with_pending(pod("p", requests={BATCH: asked}, priority=5000))
+    starts = assess(present, ClusterChange(policies=colocation(cpuReclaimThresholdPercent=percent))).quotas.starts
+    assert (names(starts.started), names(starts.stalled)) == (started, stalled)
+
+
+def test_a_preview_counts_the_pods_that_it_leaves_out(monkeypatch):
+    monkeypatch.setattr(start_preview, "MAX_JUDGED", 2)
+    present = with_pending(quota("a", max=1), *(pod(f"p{index}", quota="a", requests=2) for index in range(5)))
+    starts = assess(present, ClusterChange(quotas=spec("a", max=20))).quotas.starts
+    assert (names(starts.started), starts.unjudged) == (["p0", "p1"], 3)

@@ -4,17 +4,22 @@ from hypothesis import given
 from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
 from koordui.core.resources import total
-from quotas.engine.admission import admit
+from quotas.engine.admission import admit, charge_for
 from quotas.engine.derivation import QuotaAmount, derive
-from quotas.engine.explanations import explain, explain_new
+from quotas.engine.explanations import explain
 from quotas.engine.records import ROOT
 from quotas.engine.status import compute
+from quotas.engine.suggestions import instructions, suggest
 from quotas.engine.workloads import group_pods
 from tests.builders import pod, quota
-from tests.quotas.engine.worlds import clusters, quick, read, state_of, with_specs
+from tests.quotas.engine.worlds import clusters, explain_new, quick, read, state_of, with_specs
 
 WAITING = pod("p", quota="a", requests=30)
 RIVAL = pod("r", quota="b", requests=100, node="n")
+
+
+def suggestion_for(state, waiting, may_take=True):
+    return suggest(state, charge_for(state, [waiting]), admit(state, waiting).shortfalls, may_take=may_take)
 
 
 @pytest.mark.parametrize(
@@ -30,26 +35,28 @@ RIVAL = pod("r", quota="b", requests=100, node="n")
         (
             [quota("a", min=30, max=30), quota("b", min=90, max=90, lends=False)],
             "sibling",
-            "koordui found no quota change that admits these pods. It does not take min that non-preemptible pods use, "
-            "or edit a quota that an ElasticQuotaProfile manages. Request less, or add nodes.",
+            "Lower the cpu min of b to 70 cores.",
         ),
         ([quota("a", max=50, weight={"memory": 1})], "weight", "Raise the cpu shared weight of a to 50."),
         (
             [quota("a", max=50), pod("stray", requests=80, node="n")],
             "cluster",
-            "No quota change can admit these pods. Request less, or add nodes.",
+            None,
         ),
     ],
 )
 def test_the_binding_limit_is_named_with_its_remedy(others, binding, remedy):
-    explanation = explain(state_of(WAITING, *others), [POD.read(WAITING)])
-    assert (explanation.causes[0].binding, explanation.remedy) == (binding, remedy)
+    state, waiting = state_of(WAITING, *others), POD.read(WAITING)
+    suggestion = suggestion_for(state, waiting)
+    assert (explain(state, [waiting]).causes[0].binding, suggestion and instructions(suggestion)) == (binding, remedy)
+    assert (suggestion_for(state, waiting, may_take=False) is None) == (remedy is None or "Lower" in remedy)
 
 
 def test_a_parents_min_grows_only_by_what_it_has_not_got_to_spare():
     tree = [quota("d", min=10, max=50), quota("a", parent="d", min=2, max=50), quota("b", parent="d", min=5, max=50)]
-    explanation = explain_new(state_of(*tree), POD.read(pod("p", quota="a", requests=8, preemptible=False)))
-    assert {name: spec.min for name, spec in explanation.suggestion.specs.items()} == {
+    waiting = pod("p", quota="a", requests=8, preemptible=False)
+    suggestion = suggestion_for(state_of(*tree, waiting), POD.read(waiting))
+    assert {name: spec.min for name, spec in suggestion.specs.items()} == {
         "d": {"cpu": "13"},
         "a": {"cpu": "8"},
     }
@@ -80,7 +87,7 @@ def test_a_suggested_change_is_valid_and_admits_the_pod(cluster):
     manifests, options = cluster
     state = state_of(*manifests, **options)
     for waiting in (found for found in read(POD, manifests) if not found.node):
-        if suggestion := explain(state, [waiting]).suggestion:
+        if suggestion := suggestion_for(state, waiting):
             after = compute(with_specs(state, suggestion.specs), state.demand, state.total, state.config)
             assert admit(after, waiting).admitted
             for name, edited in after.tree.quotas.items():

@@ -7,9 +7,15 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
 from koordui.core.resources import format_resources
+from koordui.core.scheduler_profiles import read_profiles
+from noderesources.engine.scheduling.snapshot import snapshot_from
+from quotas.engine.demand import demand_key, demand_of
+from quotas.engine.explanations import explain_planned
+from quotas.engine.gangs import POD_GROUP
 from quotas.engine.preview import compare
 from quotas.engine.records import ELASTIC_QUOTA, quota_from
-from quotas.engine.status import compute, compute_from
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.status import compute, compute_from, with_changes
 from tests.builders import node, pod, quota
 
 NOW = 1_800_000_000.0
@@ -25,6 +31,26 @@ def state_of(*manifests, cluster=100, **options):
     nodes = read(NODE, manifests) or [NODE.read(node("n", allocatable=cluster))]
     config = KoordinatorConfig().with_options(options)
     return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, config, NOW)
+
+
+def inputs_of(manifests, **options):
+    """What the start engine needs, under the chart's scheduler configuration."""
+    config, nodes, pods = KoordinatorConfig().with_options(options), read(NODE, manifests), read(POD, manifests)
+
+    def fetch(keys, selection):
+        return [one for one in pods if demand_key(one) in keys and bool(one.node) == (selection == "assigned")]
+
+    return StartInputs(
+        compute_from(read(ELASTIC_QUOTA, manifests), pods, nodes, config, NOW),
+        snapshot_from(nodes, pods, {}, {}, [], {}, read_profiles(None), config, NOW),
+        {group.key: group for group in read(POD_GROUP, manifests)},
+        fetch,
+        NOW,
+    )
+
+
+def explain_new(state, new, replicas=1):
+    return explain_planned(state, with_changes(state, {}, [demand_of(new, replicas, state.config)]), [(new, replicas)])
 
 
 def runtimes(state, resource="cpu"):
