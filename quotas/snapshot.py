@@ -65,11 +65,14 @@ class Snapshot:
         totals = ClusterTotals.objects.filter(cluster=cluster)
         self._allocatable: Allocatable = totals.values_list("allocatable", flat=True).first() or Allocatable()
 
+    @property
+    def demand(self) -> list[Demand]:
+        return [demand for sums in self._sums for demand in sums.plain]
+
     @cached_property
     def state(self) -> SchedulerState:
         """What the scheduler computes. It includes every quota in the mirror, even those that have no row yet."""
-        demands = [demand for sums in self._sums for demand in sums.plain]
-        return self._compute("plain", self.quotas, demands, self._allocatable.plain)
+        return self._compute("plain", self.quotas, self.demand, self._allocatable.plain)
 
     @cached_property
     def decorated(self) -> SchedulerState | None:

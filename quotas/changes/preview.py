@@ -29,7 +29,7 @@ from quotas import snapshot
 from quotas.changes import namespaces
 from quotas.changes.operations import KIND, spec_changes, to_document
 from quotas.engine.assessment import ClusterChange, ClusterState, assess
-from quotas.engine.demand import DemandKey, PodSelection
+from quotas.engine.demand import Demand, DemandKey, PodSelection
 from quotas.engine.fields import spec_to_fields
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, plan_change
@@ -91,6 +91,9 @@ class _MirroredCluster(ClusterState):
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
         return snapshot.pods_of(self.cluster, keys, selection)
+
+    def demand(self) -> Iterable[Demand]:
+        return self.snapshot.demand
 
     def scheduler_state(self) -> SchedulerState:
         return self.snapshot.state
@@ -234,7 +237,7 @@ class QuotaChangePreview(Struct):
             (self.stalled, "would no longer start", "bad"),
             (self.waiting, "would pass the quota check, but still wait", "warn"),
         )
-        return [(found, sum(len(one.pods) for one in found), *words) for found, *words in groups if found]
+        return [(found, sum(len(one.pods) for one in found), outcome, tone) for found, outcome, tone in groups if found]
 
     def only_admitted(self) -> list[AffectedPod]:
         """For the page: the `admitted` pods that `start_groups` does not show."""
@@ -302,7 +305,9 @@ def _summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) 
 def _cause_and_reason(start: Start, starting: bool) -> tuple[str, str]:
     if starting or not start.blockers:
         return "", start.outcome if start.waiting or start.preempts or start.unchecked else ""
-    return start.cause, start.blockers[0].message
+    # If other pods use up the quota first, it hides that these would find no node anyway.
+    shown = start.blockers[: 2 if start.cause == "quota" else 1]
+    return start.cause, " ".join(blocker.message for blocker in shown)
 
 
 def _amounts(status: QuotaStatus | None) -> QuotaAmounts | None:

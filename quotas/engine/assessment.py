@@ -21,7 +21,7 @@ from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
-from quotas.engine.demand import DemandKey, PodSelection, cluster_total, demand_key, is_pending
+from quotas.engine.demand import Demand, DemandKey, PodSelection, cluster_total, demand_key, is_pending
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
 from quotas.engine.preview import QuotaImpact, compare
@@ -46,6 +46,9 @@ class ClusterState(Protocol):
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
         """The pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
+
+    def demand(self) -> Iterable[Demand]:
+        """The sums of the pods. They are quicker to get than `scheduler_state`."""
 
     def scheduler_state(self) -> SchedulerState: ...
 
@@ -131,11 +134,12 @@ def assess(
     limited = (quota for quota in plan.quotas if quota.name not in BUILT_IN and totals.keys() & quota.max.keys())
     affects_quotas = bool(baseline or change.quotas or (totals and any(limited)))
     resized = [(old, new) for old, new in zip(old_nodes, new_nodes, strict=True) if old.allocatable != new.allocatable]
-    if affects_quotas or resized:
+    by_nodes = _pods_affected_by_nodes(present, resized, everything=baseline_inputs is not None)
+    if affects_quotas or by_nodes:
         before = present.scheduler_state()
         after = compute(plan.quotas, before.demand, _new_total(before.total, totals), present.config, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
-        starts = _starts(present, baseline or before, quotas, resized, baseline_inputs)
+        starts = _starts(present, baseline or before, quotas, by_nodes, [new for _, new in resized], baseline_inputs)
         quotas = replace(quotas, starts=starts) if affects_quotas or starts.started or starts.stalled else None
     if nodes:
         result.extend(nodes.validation)
@@ -149,14 +153,8 @@ def assess(
     return Assessment(result, plan, quotas, nodes)
 
 
-def _starts(
-    present: ClusterState,
-    before: SchedulerState,
-    impact: QuotaImpact,
-    resized: list[tuple[Node, Node]],
-    baseline_inputs: Callable[[SchedulerState], StartInputs] | None,
-) -> StartImpact:
-    """Reads the nodes only if the result can change for some pending pod."""
+def _pods_affected_by_nodes(present: ClusterState, resized: list[tuple[Node, Node]], everything: bool) -> list[Pod]:
+    """The pending pods that request a resource of which some node offers another amount after the change."""
     resources = {
         resource
         for old, new in resized
@@ -165,14 +163,26 @@ def _starts(
     }
     keys = {
         sums.key
-        for sums in (before.demand if resources or baseline_inputs else ())
-        if sums.pending and (baseline_inputs or any(sums.request.get(key) != sums.used.get(key) for key in resources))
+        for sums in (present.demand() if resources or everything else ())
+        if sums.pending and (everything or any(sums.request.get(name) != sums.used.get(name) for name in resources))
     }
-    pods = (pod for pod in (present.pods(sorted(keys), "pending") if keys else ()) if demand_key(pod) in keys)
-    affected = {pod.key: pod for pod in (*impact.contenders, *filter(is_pending, pods))}
+    pods = present.pods(sorted(keys), "pending") if keys else ()
+    return [pod for pod in pods if is_pending(pod) and demand_key(pod) in keys]
+
+
+def _starts(
+    present: ClusterState,
+    before: SchedulerState,
+    impact: QuotaImpact,
+    more_pods: list[Pod],
+    resized: list[Node],
+    baseline_inputs: Callable[[SchedulerState], StartInputs] | None,
+) -> StartImpact:
+    """Reads the nodes only if the result can change for some pending pod."""
+    affected = {pod.key: pod for pod in (*impact.contenders, *more_pods)}
     if not affected or (inputs := present.start_inputs(before)) is None:
         return StartImpact()
-    nodes = inputs.nodes.with_nodes(new for _, new in resized) if resized else inputs.nodes
+    nodes = inputs.nodes.with_nodes(resized) if resized else inputs.nodes
     old, new = baseline_inputs(before) if baseline_inputs else inputs, replace(inputs, quotas=impact.after, nodes=nodes)
     admitted = {change.pod for change in impact.admitted}
     return compare_starts(old, new, affected.values(), present.starting_workloads(), admitted)

@@ -23,7 +23,7 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import decorators
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
 from quotas.engine.defects import defects
-from quotas.engine.demand import DemandKey, PodSelection, is_pending
+from quotas.engine.demand import Demand, DemandKey, PodSelection, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
@@ -102,6 +102,9 @@ class _AppliedCluster(ClusterState):
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> list[Pod]:
         return self.all_pods
+
+    def demand(self) -> list[Demand]:
+        return self.applied.state.demand
 
     def scheduler_state(self) -> SchedulerState:
         return self.applied.state

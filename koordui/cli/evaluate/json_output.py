@@ -73,6 +73,11 @@ def _change(accepted: AcceptedChange) -> Json:
         "nodes_before": {change.name: change.before.as_json() for change in accepted.nodes.changes},
         "admitted": [result.pod for result in quotas.admitted],
         "refused": [result.pod for result in quotas.refused],
+        "starts": {
+            name: [key for change in getattr(quotas.starts, name) for key in change.pods]
+            for name in ("started", "stalled", "waiting")
+        }
+        | {"unjudged": quotas.starts.unjudged},
         "over_runtime": {
             entry.quota: {"excess": format_resources(entry.excess), "victims": entry.victims}
             for entry in quotas.overuse

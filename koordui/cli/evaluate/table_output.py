@@ -177,6 +177,12 @@ def _affected_pods(change: AcceptedChange) -> Lines:
     impact = change.quotas
     for label, results in (("Now admitted: ", impact.admitted), ("Now refused: ", impact.refused)):
         yield from _paragraph(", ".join(result.pod for result in results), label)
+    for label, changes in (("Now start: ", impact.starts.started), ("No longer start: ", impact.starts.stalled)):
+        yield from _paragraph(", ".join(key for one in changes for key in one.pods), label)
+    for waiting in impact.starts.waiting:
+        yield from _paragraph(f"{', '.join(waiting.pods)}. {waiting.start.summary}", "Still wait: ")
+    if impact.starts.unjudged:
+        yield from _paragraph(f"The change may also affect {counted(impact.starts.unjudged, 'more pending pod')}.")
     for entry in impact.overuse:
         excess = ", ".join(f"{humanize(amount, resource)} of {resource}" for resource, amount in entry.excess.items())
         start = "The scheduler would evict" if impact.revoking else "If revoking were on, the scheduler would evict"

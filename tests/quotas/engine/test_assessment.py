@@ -16,6 +16,7 @@ from noderesources.engine.policies import read_policies
 from noderesources.engine.records import NODE_METRIC
 from quotas.engine import start_preview
 from quotas.engine.assessment import ClusterChange, assess
+from quotas.engine.demand import sum_demand
 from quotas.engine.records import ELASTIC_QUOTA, QuotaProfile
 from quotas.engine.status import compute_from
 from quotas.engine.webhook import PodLocations
@@ -53,6 +54,7 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "pod_locations": PodLocations(),
         "pods": lambda keys, selection: PODS,
         "scheduler_state": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
+        "demand": lambda: sum_demand(PODS, KoordinatorConfig(), NOW),
         "start_inputs": unread,
         "starting_workloads": unread,
         "slo_config": lambda: config_map,
@@ -169,6 +171,7 @@ def with_pending(*manifests, starting=(), **overrides):
     inputs = inputs_of([node("n1", allocatable={"cpu": 100, "memory": "100Gi", BATCH: 60000}), *manifests])
     fields = {
         "pods": inputs.fetch,
+        "demand": lambda: inputs.quotas.demand,
         "scheduler_state": lambda: inputs.quotas,
         "nodes": lambda: [build_inputs(N1, [one for one in pods if one.node], METRIC)],
         "start_inputs": lambda state: replace(inputs, quotas=state),
@@ -187,9 +190,9 @@ def test_a_preview_tells_the_pods_that_start_from_those_that_only_pass_the_quota
     impact = assess(with_pending(quota("a", max=2), *job, picky), ClusterChange(quotas=spec("a", max=20))).quotas
     assert len(impact.admitted) == 4
     assert (names(impact.starts.started), names(impact.starts.stalled)) == (["job-0", "job-1"], [])
-    assert [(change.pods, change.start.cause) for change in impact.starts.waiting] == [
-        (["default/job-2"], "quota"),
-        (["default/picky"], "selector"),
+    assert [(change.pods, {blocker.code for blocker in change.start.blockers}) for change in impact.starts.waiting] == [
+        (["default/job-2"], {"quota"}),
+        (["default/picky"], {"quota", "selector"}),
     ]
 
 
