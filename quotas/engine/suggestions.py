@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.quantity import format_quantity, step_of
+from koordui.core.quantity import UNIT, format_quantity, is_bytes, step_of
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
-from koordui.core.units import format_scaled, whole_unit
+from koordui.core.units import format_scaled, humanize, whole_unit
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
 from quotas.engine.shares import scale_mins
@@ -72,14 +72,19 @@ def instructions(suggestion: Suggestion) -> str:
 def _instruction(adjustment: Adjustment) -> str:
     verb = "Lower" if adjustment.lowers else "Raise"
     setting = f"{adjustment.resource} {adjustment.field.replace('_', ' ')}"
-    # The value must be exact, so that it can be typed in. A number of cores is both exact and readable.
-    in_cores = adjustment.resource == "cpu" and adjustment.field != "shared_weight"
-    value = (
-        format_scaled(adjustment.after, "cpu", 3)
-        if in_cores
-        else format_quantity(adjustment.after, adjustment.resource)
-    )
-    return f"{verb} the {setting} of {adjustment.quota} to {value}."
+    return f"{verb} the {setting} of {adjustment.quota} to {_typeable(adjustment)}."
+
+
+def _typeable(adjustment: Adjustment) -> str:
+    """The exact value, so that it can be typed in, and what it means if the resource is not counted in its unit."""
+    amount, resource = adjustment.after, adjustment.resource
+    is_limit = adjustment.field != "shared_weight"
+    if resource == "cpu" and is_limit:
+        return format_scaled(amount, resource, 3)
+    if is_bytes(resource) or amount % UNIT:
+        return format_quantity(amount, resource)
+    meaning = f" ({humanize(amount, resource)})" if is_limit and whole_unit(resource) != UNIT else ""
+    return f"{amount // UNIT}{meaning}"
 
 
 def suggest(

@@ -43,6 +43,14 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
             f"{fit}, although the quota was too small at the scheduler's last attempt. The scheduler will try "
             f"again shortly: within seconds when a quota changes or a pod is deleted, {latest}"
         )
+    elif unchecked := wait.start.unchecked:
+        claims = " Check that its PersistentVolumeClaims exist and are bound." if "volumes" in unchecked else ""
+        message = (
+            "The scheduler's last attempt failed, and koordui finds nothing in the way. The cause may be something "
+            f"that it does not check: {', '.join(unchecked)}.{claims}"
+        )
+        yield Advice("unchecked", message)
+        return
     else:
         message = (
             f"{fit}, although the scheduler's last attempt failed. The scheduler will try again shortly: within "

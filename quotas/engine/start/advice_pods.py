@@ -1,5 +1,6 @@
 """Fixes to the workload itself: its gates, scheduler, quota label, gang, tolerations, selectors and requests."""
 
+import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -180,7 +181,7 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
             if taint.effect in ("NoSchedule", "NoExecute")
             and not any(toleration.tolerates(taint) for toleration in (*pod.tolerations, *DEFAULT_TOLERATIONS))
         )
-        if lacking and not any(taint.key.startswith(_SYSTEM_TAINTS) for taint in lacking):
+        if lacking and not any(taint.key.startswith(_SYSTEM_TAINTS) or _is_secret(wait, taint) for taint in lacking):
             candidates[lacking] += count
     for taints in sorted(candidates, key=lambda taints: (len(taints), -candidates[taints]))[: 2 * _MAX_CANDIDATES]:
         added = tuple(Toleration(one.key, "Equal" if one.value else "Exists", one.value, one.effect) for one in taints)
@@ -192,6 +193,15 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
             )
             advice = Advice("add_toleration", message, yaml=dump_yaml([{"tolerations": fields}]))
             yield Fix(advice, wait.scenario.with_pods(edit, in_place=True))
+
+
+def _is_secret(wait: Wait, taint: Taint) -> bool:
+    """A taint's value often names the team that a node is for. A subtree user may read only their own team's."""
+    if wait.visible is None:
+        return False
+    hidden = (name for name in wait.scenario.inputs.quotas.tree.quotas if name not in wait.visible)
+    plain = taint.value.lower() in ("", "true", "present") or taint.value in wait.visible
+    return not plain or not set(re.split("[/.]", taint.key)).isdisjoint(hidden)
 
 
 def tolerating(tolerations: tuple[Toleration, ...], pod: Pod) -> Pod:

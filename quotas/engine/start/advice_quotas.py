@@ -18,11 +18,12 @@ from quotas.engine.plan import plan_change
 from quotas.engine.records import Quota, quota_from
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Fix, Wait
-from quotas.engine.start.scheduler import start_all
+from quotas.engine.start.queue import AnyWorkload, QueuedPods, queued_pods
+from quotas.engine.start.scheduler import is_same, start_all
 from quotas.engine.status import SchedulerState, with_changes
 from quotas.engine.suggestions import Suggestion, instructions, suggest
 from quotas.engine.webhook import PodLocations
-from quotas.engine.workloads import Workload, group_pods
+from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
 
 _MAX_SIZES = 5
 """For how many different numbers of pods a suggestion is sought, if there is none for all that have room."""
@@ -35,22 +36,17 @@ def change_quotas(wait: Wait, may_take: bool = False) -> Iterator[Fix]:
     start = wait.start
     if not wait.blocker("quota") or (start.diagnosis and start.diagnosis.never_fits):
         return
-    own = {wait.quota_of(queued.pod) for queued in wait.queued}
-    earlier = [
-        other
-        for other in wait.contested.ahead
-        if isinstance(other, Workload) and other.pods and wait.quota_of(other.pods[0]) in own
-        if other is not wait.scenario.workload
-    ]
+    state, earlier = _with_planned_ahead(wait), _earlier_in_same_quota(wait)
     # Usually the nodes have room for all the pods, and then one trial is enough.
-    if not earlier and not start.diagnosis and (fix := _quota_fix(wait, wait.state, start.count, may_take)):
+    if not earlier and not start.diagnosis and (fix := _quota_fix(wait, state, start.count, may_take)):
         tried = wait.trials.run(fix.after)
-        state, room = wait.state, tried.pods
+        room = tried.pods
         if room == start.count:
             yield fix._replace(start=tried)
             return
     else:
-        state, room = _without_limits(wait, earlier)
+        taken, room = _without_limits(wait, earlier)
+        state = with_changes(state, {}, taken) if taken else state
     low, size, best = start.pods, room, None
     for _ in range(_MAX_SIZES):
         if size <= low:
@@ -64,8 +60,30 @@ def change_quotas(wait: Wait, may_take: bool = False) -> Iterator[Fix]:
         yield best
 
 
-def _without_limits(wait: Wait, earlier: list[Workload]) -> tuple[SchedulerState, int]:
-    """What happens if the workload's quotas set no limit: the usage once `earlier` has started, and its own starts."""
+def _with_planned_ahead(wait: Wait) -> SchedulerState:
+    """Other planned workloads add to their quotas' requests too, and so change the runtimes."""
+    others = (other for other in wait.others if isinstance(other, PlannedWorkload))
+    pod_sets = [pods for other in others for pods in other.pod_sets if not (pods.refusal or pods.per_node)]
+    demand = [demand_of(pods.pod, pods.count, wait.state.config) for pods in pod_sets]
+    return with_changes(wait.state, {}, demand) if demand else wait.state
+
+
+def _earlier_in_same_quota(wait: Wait) -> list[AnyWorkload]:
+    """The workloads that get their part of a larger quota before this one does."""
+    own, found, passed = {wait.quota_of(queued.pod) for queued in wait.queued}, [], False
+    for other in wait.contested.ahead:
+        if is_same(other, wait.scenario.workload):
+            passed = True
+            continue
+        exists = isinstance(other, Workload)
+        pods = other.pods[:1] if isinstance(other, Workload) else [pods.pod for pods in other.pod_sets]
+        if any(wait.quota_of(pod) in own and wait.is_earlier(pod, exists, wins_ties=not passed) for pod in pods):
+            found.append(other)
+    return found
+
+
+def _without_limits(wait: Wait, earlier: list[AnyWorkload]) -> tuple[list[Demand], int]:
+    """What happens if the workload's quotas set no limit: what `earlier` then uses, and how many own pods start."""
     scenario, state = wait.scenario, wait.scenario.inputs.quotas
     unlimited: dict[str, Quota] = {}
     for name in filter(None, (wait.quota_of(queued.pod) for queued in wait.queued)):
@@ -74,30 +92,36 @@ def _without_limits(wait: Wait, earlier: list[Workload]) -> tuple[SchedulerState
     config = replace(state.config, enable_runtime_quota=False, enable_check_parent_quota=False)
     inputs = replace(scenario.inputs, quotas=with_changes(replace(state, config=config), unlimited))
     if not earlier:
-        return wait.state, wait.trials.run(replace(scenario, inputs=inputs)).pods
+        return [], wait.trials.run(replace(scenario, inputs=inputs)).pods
     unrelated = set(map(id, wait.competitors)) - set(map(id, earlier))
     queue = [other for other in wait.contested.ahead if id(other) not in unrelated]
+    queue = [scenario.workload if is_same(other, scenario.workload) else other for other in queue]
     if not any(other is scenario.workload for other in queue):
         queue.append(scenario.workload)
     starts = {id(other): start.pods for other, start in zip(queue, start_all(inputs, queue), strict=True)}
-    started = (pod for other in earlier for pod in other.pods[: starts[id(other)]] if wait.is_earlier(pod))
-    return with_changes(wait.state, {}, [_as_used(pod, state) for pod in started]), starts[id(scenario.workload)]
+    started = (pods for other in earlier for pods in _first(queued_pods(inputs, other), starts[id(other)]))
+    return [_as_used(queued.pod, count, state) for queued, count in started], starts[id(scenario.workload)]
 
 
-def _as_used(pod: Pod, state: SchedulerState) -> Demand:
-    """What a pending pod adds to its quota when it gets a node."""
-    request = request_of(pod, state.config)
-    return Demand(*demand_key(pod), used=request, non_preemptible_used={} if pod.preemptible else request)
+def _first(entries: list[QueuedPods], count: int) -> Iterator[tuple[QueuedPods, int]]:
+    """How many of the first `count` pods are in each set."""
+    for queued in entries:
+        if taken := min(queued.count, count):
+            yield queued, taken
+        count -= taken
+
+
+def _as_used(pod: Pod, count: int, state: SchedulerState) -> Demand:
+    """What pending pods add to their quota when they get a node."""
+    pending = demand_of(pod, count, state.config)
+    return Demand(*pending.key, used=pending.request, non_preemptible_used=pending.non_preemptible_request)
 
 
 def _charges(wait: Wait, state: SchedulerState, count: int) -> Iterator[QuotaCharge]:
     """What the first `count` pods request of each quota that limits them."""
-    sets = []
-    for queued in wait.queued:
-        if (taken := min(queued.count, count)) and queued.uses("ElasticQuota") and wait.quota_of(queued.pod):
-            sets.append((wait.quota_of(queued.pod), (queued.pod, taken)))
-        count -= taken
-    return (charge_of_sets(state, pod_sets) for pod_sets in grouped(sets).values())
+    limited = ((queued.pod, taken) for queued, taken in _first(wait.queued, count) if queued.uses("ElasticQuota"))
+    by_quota = grouped((wait.quota_of(pod), (pod, taken)) for pod, taken in limited)
+    return (charge_of_sets(state, pod_sets) for quota, pod_sets in by_quota.items() if quota)
 
 
 def _shortfalls(state: SchedulerState, charge: QuotaCharge) -> list[Shortfall]:
@@ -105,7 +129,7 @@ def _shortfalls(state: SchedulerState, charge: QuotaCharge) -> list[Shortfall]:
 
 
 def _quota_fix(wait: Wait, state: SchedulerState, count: int, may_take: bool) -> Fix | None:
-    tree, editable = state.tree, None
+    before, tree, editable = state, state.tree, None
     if wait.visible is not None:
         # What the top of a subtree gets depends on its siblings, which are hidden.
         editable = {name for name in wait.visible if tree.parents.get(name) in wait.visible}
@@ -121,7 +145,7 @@ def _quota_fix(wait: Wait, state: SchedulerState, count: int, may_take: bool) ->
             state = with_changes(state, edits)
     if not edits or not _passes_validation(wait.state, suggestion):
         return None
-    sentences = [instructions(suggestion), *_side_effects(wait, state, suggestion)]
+    sentences = [instructions(suggestion), *_side_effects(wait, before, state, suggestion)]
     mentions = (WHOLE_CLUSTER,) if wait.visible is None and len(sentences) > 1 else tuple(edits)
     advice = Advice(
         "change_quota",
@@ -142,8 +166,7 @@ def _passes_validation(state: SchedulerState, suggestion: Suggestion) -> bool:
     return True
 
 
-def _side_effects(wait: Wait, after: SchedulerState, suggestion: Suggestion) -> Iterator[str]:
-    before = wait.state
+def _side_effects(wait: Wait, before: SchedulerState, after: SchedulerState, suggestion: Suggestion) -> Iterator[str]:
     if suggestion.takes_guarantee and not any(adjustment.lowers for adjustment in suggestion.adjustments):
         yield "The mins then add up to more than the cluster has, so the scheduler scales the other quotas' mins down."
     squeezed = [

@@ -41,6 +41,9 @@ def advise(wait: Wait) -> list[Advice]:
         for advice in sorted(_confirmed(wait, start.pods, _MAX_STEPS), key=lambda advice: advice.steps):
             if advice.steps == 1 or all((advice.starts or 0) > (simpler.starts or 0) for simpler in found):
                 found.append(advice)
+    if start.cause == "borrowed":
+        # The workload is entitled to the room, so it should not be the one to give way.
+        found.sort(key=lambda advice: not (advice.suggestion or advice.pods))
     # On full nodes, any pods that end would do as well as those that the advice names.
     stopgaps = all(advice.code in ("free_node", "request_less") for advice in found)
     if start.waiting and (not found or (stopgaps and advice_hints.is_full(wait))):

@@ -16,7 +16,7 @@ from quotas.engine.start.advice import Advice
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import AnyWorkload, QueuedPods, queue_rank, queued_pods
 from quotas.engine.start.results import Blocker, Start
-from quotas.engine.start.scheduler import replaced_pods, start_of
+from quotas.engine.start.scheduler import is_same, replaced_pods, start_of
 from quotas.engine.status import SchedulerState, with_changes
 from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
 
@@ -162,9 +162,15 @@ class Wait:
             demand += [demand_of(pod, -1, config) for pod in replaced_pods(inputs, workload)]
         return with_changes(inputs.quotas, {}, demand)
 
-    def is_earlier(self, pod: Pod) -> bool:
-        """Whether the scheduler may try this pending pod before the last of the workload's."""
-        return queue_rank(self.scenario.inputs, pod, True) <= self._last_rank
+    @property
+    def others(self) -> list[AnyWorkload]:
+        """The workloads in the queue, without this one."""
+        return [other for other in self.scenario.ahead if not is_same(other, self.scenario.workload)]
+
+    def is_earlier(self, pod: Pod, exists: bool = True, wins_ties: bool = True) -> bool:
+        """Whether the scheduler tries this pod before the last of the workload's."""
+        rank = queue_rank(self.scenario.inputs, pod, exists)
+        return rank < self._last_rank or (wins_ties and rank == self._last_rank)
 
     @cached_property
     def _last_rank(self) -> tuple[bool, int, float]:
@@ -193,8 +199,7 @@ class Wait:
         queue = [*scenario.ahead, *self.competitors]
         if isinstance(scenario.workload, Workload):
             # Pods of equal rank are tried in the order of their names, as in the list of pending workloads.
-            own = scenario.workload.pods[0].key
-            pending = {other.pods[0].key: other for other in queue if isinstance(other, Workload) and other.pods}
-            ordered = sorted((pending | {own: scenario.workload}).values(), key=lambda one: (one.namespace, one.name))
+            pending = (other for other in (*self.others, *self.competitors) if isinstance(other, Workload))
+            ordered = sorted((*pending, scenario.workload), key=lambda one: (one.namespace, one.name))
             queue = [*ordered, *(other for other in queue if isinstance(other, PlannedWorkload))]
         return replace(scenario, ahead=tuple(queue))

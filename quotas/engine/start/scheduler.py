@@ -52,7 +52,7 @@ def started_pods(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tup
 
 def start_of(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload] = ()) -> Start:
     """`ahead` has the other workloads that compete for the room. If it has this one too, that keeps its place."""
-    queue = [workload if _is_same(other, workload) else other for other in ahead]
+    queue = [workload if is_same(other, workload) else other for other in ahead]
     index = next((index for index, other in enumerate(queue) if other is workload), len(queue))
     return _Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]).result(index)
 
@@ -74,7 +74,7 @@ def replaced_pods(inputs: StartInputs, planned: PlannedWorkload) -> list[Pod]:
     return [pod for pod in pods.values() if planned.owns(pod) and is_counted(pod, state.config, inputs.now)]
 
 
-def _is_same(left: AnyWorkload, right: AnyWorkload) -> bool:
+def is_same(left: AnyWorkload, right: AnyWorkload) -> bool:
     if isinstance(left, Workload) and isinstance(right, Workload):
         return not {pod.key for pod in left.pods}.isdisjoint(pod.key for pod in right.pods)
     if isinstance(left, PlannedWorkload) and isinstance(right, PlannedWorkload):

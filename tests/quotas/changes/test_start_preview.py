@@ -56,7 +56,9 @@ def test_a_subtree_user_sees_only_their_own_pods_and_no_node(waiting):
 
 def test_the_page_shows_each_pod_once(waiting, admin):
     operation = update("ads", max={"cpu": "20"})
-    proposed = rest(people.user("viewer", "viewer")).post(f"{API}/changes/?propose=true&reason=More", {"operations": [operation]})
+    proposed = rest(people.user("viewer", "viewer")).post(
+        f"{API}/changes/?propose=true&confirm=true", {"operations": [operation]}
+    )
     assert proposed.status_code == 202, proposed.json()
     page = people.session(admin).get(f"{PAGES}/changes/{proposed.json()['id']}/").text
     assert re.findall(r"<h2>1 pending pod (.*)</h2>", page) == [

@@ -209,8 +209,24 @@ def test_a_quota_change_is_sized_for_the_pods_that_the_nodes_have_room_for():
 
 
 def test_a_quota_change_covers_the_pods_that_are_earlier_in_the_queue():
-    found = ask(BIG, quota("a", max=2), pod("earlier", quota="a", requests=4), *mine(requests=4))
+    found = ask(BIG, quota("a", max=2), pod("earlier", quota="a", requests=4, priority=1), *mine(requests=4))
     assert found.explanation.remedy == "Raise the cpu max of a to 8 cores."
+
+
+def test_workloads_that_are_planned_together_share_the_quota_change_in_their_order():
+    inputs = inputs_of([BIG, quota("a", max=5)])
+    manifests = [job(2, quota="a", requests=4) | {"metadata": {"name": name}} for name in ("first", "second")]
+    both = [read_workload(manifest, AdmissionInputs(inputs.quotas)) for manifest in manifests]
+    assert [answer(inputs, workload, both).explanation.remedy for workload in both] == [
+        "Raise the cpu max of a to 8 cores.",
+        "Raise the cpu max of a to 16 cores.",
+    ]
+
+
+def test_batch_cpu_is_raised_in_whole_cores_and_written_as_it_must_be_typed():
+    batch = "kubernetes.io/batch-cpu"
+    found = ask(machine("n", {batch: 50000}), quota("a", max={batch: 1000}), *mine(requests={batch: 17500}))
+    assert found.explanation.remedy == f"Raise the {batch} max of a to 18000 (18 cores)."
 
 
 def test_a_cut_of_another_guarantee_comes_last_and_is_never_the_suggestion():
@@ -359,6 +375,14 @@ def test_a_pod_that_fits_now_is_told_when_the_scheduler_tries_again(refusal, wor
     assert words in advice.message
 
 
+def test_a_failed_attempt_is_put_down_to_what_koordui_does_not_check():
+    [waiting] = mine(requests=1, spec={"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]})
+    waiting["status"]["conditions"] = [{"type": "PodScheduled", "status": "False", "message": "unbound claims"}]
+    [advice] = ask(BIG, ROOMY, waiting).advice
+    assert advice.code == "unchecked"
+    assert "PersistentVolumeClaims" in advice.message
+
+
 # A user whose role is on a subtree
 
 
@@ -381,6 +405,16 @@ def test_a_subtree_user_learns_no_borrower_no_node_and_no_node_size():
     advice = [one for each in found for one in each.advice]
     assert [one.code for one in advice] == ["wait_for_borrowers", "never_fits", "no_room"]
     assert not re.search(r"[0-9]|dept|hog|\bborrower\b", repr([(one.message, one.pods, one.nodes) for one in advice]))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "shown"),
+    [(GPU, "", True), ("team", "a", True), ("team", "vision-team", False), ("example.com/b", "true", False)],
+)
+def test_a_subtree_user_is_not_shown_a_taint_that_may_name_another_team(key, value, shown):
+    tainted = machine("n", 9, taints=[{"key": key, "value": value, "effect": "NoSchedule"}])
+    found = ask(tainted, ROOMY, quota("b", max=1), *mine(requests=1), visible={"a"})
+    assert offered(found) == [("add_toleration", 1) if shown else ("no_room", None)]
 
 
 def test_a_subtree_user_gets_a_change_only_strictly_inside_the_subtree():
