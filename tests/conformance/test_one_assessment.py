@@ -1,6 +1,8 @@
-"""REST and ``koordui evaluate`` judge every recorded change alike."""
+"""REST and ``koordui evaluate`` judge every recorded change and workload alike."""
 
 import json
+import time
+from datetime import datetime
 
 import pytest
 from django.utils import timezone
@@ -20,7 +22,8 @@ from tests.noderesources import machines
 from tests.people import API
 from tests.quotas.changes.helpers import delete
 
-CHANGES = {name: case for name, case in CASES.items() if "apply" in case or "delete" in case}
+STARTS = {name: case for name, case in CASES.items() if "start" in case["expected"]}
+CHANGES = {name: case for name, case in CASES.items() if name not in STARTS and ("apply" in case or "delete" in case)}
 
 
 @pytest.fixture
@@ -56,6 +59,19 @@ def test_rest_and_evaluate_agree_with_and_without_pruning(recorded, api, tmp_pat
         else:
             answer = api.post(f"{base}/changes/?dry_run=true", {"operations": [*map(delete, recorded["delete"])]})
         assert judgement(answer.json()) == judgement(evaluated), f"prune={prune}"
+
+
+@pytest.mark.parametrize("name", {name.split("-")[0]: name for name in sorted(STARTS)}.values())
+def test_rest_and_evaluate_agree_on_whether_a_workload_starts(name, mirror, api, tmp_path, capsys):
+    case = STARTS[name]
+    for manifest in case["objects"]:
+        mirror.ensure(manifest)
+    mirror.cluster.update(clock_skew=time.time() - datetime.fromisoformat(case["now"]).timestamp())
+    mirror.settle()
+    main(arguments(case, tmp_path))
+    [evaluated] = json.loads(capsys.readouterr().out)["workloads"]
+    answer = api.post(f"{API}/admission/", {"pod": case["apply"][0]}).json()
+    assert (answer["start"], answer["advice"]) == (evaluated["start"], evaluated["advice"])
 
 
 def test_a_policy_that_leaves_a_quota_under_its_use_is_harmful_in_both(stack, kube, api, tmp_path, capsys):
