@@ -1,4 +1,7 @@
-"""Keeps the `PendingWorkload` rows current. A workload is checked again only if its pods or its limits change."""
+"""Keeps the `PendingWorkload` rows current. A workload is checked again only if its pods or its limits change.
+
+The starts reconciler then adds whether it starts.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -18,7 +21,7 @@ from quotas.engine.status import SchedulerState
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload, PodSetAdmission
 from quotas.snapshot import Snapshot, decorators, pods_of
-from quotas.watches import PENDING_WORKLOADS, STARTS, STARTS_RECHECK
+from quotas.watches import PENDING_WORKLOADS, QUOTA_RESULTS, STARTS, STARTS_RECHECK
 
 _KEY = ("cluster_id", "namespace", "quota_label", "name")
 _COLUMNS = (
@@ -29,11 +32,11 @@ _COLUMNS = (
 
 def update(cluster: Cluster, snapshot: Snapshot, changed: Collection[DemandKey]) -> None:
     rows = PendingWorkload.objects.filter(cluster=cluster)
-    stored = list(rows.values_list("pk", "namespace", "quota_label", "name", "limits_digest"))
+    stored = list(rows.values_list("pk", "namespace", "quota_label", "name", "limits_digest", "admitted"))
     digests = {key: _limits_digest(snapshot, key) for key in {(row[1], row[2]) for row in stored}}
     stale = {
         (namespace, label)
-        for _, namespace, label, _, limits_digest in stored
+        for _, namespace, label, _, limits_digest, _ in stored
         if limits_digest != digests[namespace, label]
     }
     stale.update(changed)
@@ -47,12 +50,15 @@ def update(cluster: Cluster, snapshot: Snapshot, changed: Collection[DemandKey])
     gone = [row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh]
     for batch in batches(gone):
         rows.filter(pk__in=batch).delete()
-    if fresh or 0 < len(gone) < len(stored):
-        enqueue(cluster, PENDING_WORKLOADS)
-        # Until that pass, a row can show a new quota result beside an old start, so it does not wait for a tick.
+    if not fresh and len(gone) == len(stored):
+        return
+    admitted = {unique: values[_COLUMNS.index("admitted")] for unique, values in fresh.items()}
+    if any(admitted.get(row[1:4], row[5]) != row[5] for row in stored):
+        enqueue(cluster, QUOTA_RESULTS)
+    else:
+        enqueue(cluster, PENDING_WORKLOADS if fresh or gone else STARTS_RECHECK)
+    if fresh or gone:
         transaction.on_commit(partial(tasks.wake, tasks.reconcile, cluster.pk, STARTS))
-    elif len(stored) > len(gone):
-        enqueue(cluster, STARTS_RECHECK)
 
 
 def _limits_digest(snapshot: Snapshot, key: DemandKey) -> str:

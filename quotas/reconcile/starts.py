@@ -17,7 +17,7 @@ from quotas.engine.start.scheduler import start_of, start_pending
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload
 from quotas.snapshot import Snapshot, pods_of
-from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, STARTS, STARTS_RECHECK
+from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, QUOTA_RESULTS, STARTS, STARTS_RECHECK
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +62,10 @@ def _start_alone(inputs: StartInputs, workload: Workload) -> Start:
 RECONCILER = Reconciler(
     STARTS,
     (
-        *(PENDING_WORKLOADS, STARTS_RECHECK, NODE_INFOS, NODE_LOADS),
+        *(QUOTA_RESULTS, PENDING_WORKLOADS, STARTS_RECHECK, NODE_INFOS, NODE_LOADS),
         *(resource.name for resource in (POD_GROUPS, RESERVATIONS, NAMESPACES, SCHEDULER)),
     ),
     reconcile,
     after=("nodes", "quotas"),
-    pauses={NODE_INFOS: 2, NODE_LOADS: 10, STARTS_RECHECK: 10},
+    pauses={PENDING_WORKLOADS: 2, NODE_INFOS: 2, NODE_LOADS: 10, STARTS_RECHECK: 10},
 )

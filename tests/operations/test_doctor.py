@@ -2,8 +2,12 @@ import socket
 
 from django.conf import settings
 
+from koordui.operating.rbac import by_level
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
+from tests import people
+from tests.builders import node, pod
+from tests.operations import remote
 
 
 def test_a_sound_installation_passes_and_its_koordinator_is_described(stack, kube, finished):
@@ -50,3 +54,21 @@ def test_each_fault_gets_a_remedy_and_nothing_is_created(finished, tmp_path):
     assert "s3cret" not in output
     assert "refused the credential. Renew it" in revoked
     assert not (tmp_path / "data").exists()
+
+
+def test_an_account_from_before_the_start_engine_gets_a_note_and_keeps_working(stack, koordui, finished, tmp_path):
+    new = {"podgroups", "reservations", "clustercolocationprofiles", "priorityclasses"}
+    kept = {permission.resource for level in by_level().values() for permission in level} - new
+    rules = [{"apiGroups": ["*"], "resources": [*kept, "nodes/status"], "verbs": ["*"]}]
+    arguments = "--data-dir", tmp_path, "--kubeconfig", stack.plane.kubeconfig_for("upgraded", rules)
+    output = finished("doctor", "--access", "control", *arguments)
+    assert "note  read-only access" in output
+    assert all(f"list, watch on {resource}." in output for resource in new)
+    assert "ok    CRD PodGroup" in output
+
+    stack.plane.client.create(node("n1", allocatable=4))
+    server = koordui("up", *arguments).serving().synced()
+    send = remote.client(server.url + people.API, finished("token", "admin", "--data-dir", tmp_path).strip())
+    start = send("POST", "/admission/", {"pod": pod("new", requests=1)}).json()["start"]
+    assert start["pods"] == 1
+    assert {"Reservations", "ClusterColocationProfiles"} <= set(start["unchecked"])

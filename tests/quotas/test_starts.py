@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -239,17 +240,21 @@ def test_a_quota_write_does_not_wait_for_starts_and_the_workload_shows_it_at_onc
     assert workqueue.reconcilers_with_work(cluster) == [STARTS]
 
 
-def test_metrics_wait_after_a_costly_pass_but_a_pod_group_does_not(mirror, cluster, team, monkeypatch):
-    create(mirror, pod("fits", requests=1))
-    ended = workqueue._last_runs[cluster.pk, STARTS][0]
-    monkeypatch.setitem(workqueue._last_runs, (cluster.pk, STARTS), (ended + 3600, 1.0))
-    workqueue.enqueue(cluster, NODE_LOADS)
-    assert workqueue.can_wait(cluster.pk, STARTS)
-    mirror.create(manifest("PodGroup", "g", "default", spec={"minMember": 2}))
-    assert not workqueue.can_wait(cluster.pk, STARTS)
-    WorkItem.objects.exclude(topic=NODE_LOADS).delete()
-    workqueue._last_runs[cluster.pk, STARTS] = ended - workqueue.LONGEST_PAUSE_SECONDS, 1000.0
-    assert not workqueue.can_wait(cluster.pk, STARTS)
+def test_after_a_costly_pass_churn_waits_but_a_new_quota_result_does_not(mirror, cluster, team, monkeypatch):
+    def can_wait(ended_ago):
+        monkeypatch.setitem(workqueue._last_runs, (cluster.pk, STARTS), (time.monotonic() - ended_ago, 1000.0))
+        for name in ("nodes", "quotas"):
+            assert workqueue.reconcile(cluster.pk, name)
+        assert workqueue.reconcilers_with_work(cluster) == [STARTS]
+        return workqueue.can_wait(cluster.pk, STARTS)
+
+    create(mirror, pod("fits", requests=2, quota="team"))
+    mirror.create(pod("runs", requests=1, quota="team", node="n1"))
+    report_usage(mirror, "n2", 1)
+    assert can_wait(ended_ago=-3600)
+    assert not can_wait(ended_ago=workqueue.LONGEST_PAUSE_SECONDS)
+    mirror.patch("ElasticQuota", "team", {"spec": {"max": {"cpu": "2"}}}, "default")
+    assert not can_wait(ended_ago=-3600)
 
 
 def test_only_changed_nodes_are_decoded_again(mirror, cluster, team, monkeypatch):
@@ -380,6 +385,12 @@ def test_waiting_pods_are_findings_and_a_metric(backlog, api):
     assert found["waiting_on_gated"]["severity"] != found["waiting_on_quota"]["severity"]
     series = re.findall(r'koordui_waiting_pods\{cluster="test",cause="(\w+)"\} (\d+)', api.get("/metrics").text)
     assert dict(series) == dict.fromkeys(BLOCKER_CODES, "0") | dict.fromkeys(("quota", "resources", "gated"), "1")
+
+
+def test_a_subtree_counts_only_its_own_waiting_pods(backlog):
+    client = people.rest(people.user("lead", "viewer", quota="tight"))
+    assert re.findall(r'koordui_waiting_pods.*cause="(\w+)"\} [^0]', client.get("/metrics").text) == ["quota"]
+    assert [finding["code"] for finding in client.get(f"{API}/findings/").json()["results"]] == ["waiting_on_quota"]
 
 
 # A role on a subtree
