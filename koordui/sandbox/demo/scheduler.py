@@ -43,7 +43,7 @@ def decide(inputs: StartInputs, pending: Iterable[Pod]) -> SchedulingDecisions:
     reasons = {key: _CLAIM_REASONS[name] for key, pod in pods.items() for name in _CLAIM_REASONS.keys() & pod.unchecked}
     workloads = group_pods(pod for key, pod in pods.items() if key not in reasons)
     starts = start_pending(inputs, workloads)
-    placed, victims = assignments(inputs, workloads) if any(s.pods or s.victims for _, s in starts) else ({}, [])
+    placed, victims = assignments(inputs, (workload for workload, start in starts if start.pods or start.victims))
     for workload, start in starts:
         if start.blockers:
             reason = _reason(inputs, workload.pods[0], start)
