@@ -13,8 +13,11 @@ class QuotasConfig(AppConfig):
         from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS
 
         watches.register(QUOTAS, observer=identities.observe)
-        for resource in (PROFILES, NAMESPACES, POD_GROUPS, COLOCATION_PROFILES, PRIORITY_CLASSES):
-            watches.register(resource)
+        watches.register(PROFILES)
+        watches.register(NAMESPACES)
+        watches.register(POD_GROUPS)
+        watches.register(COLOCATION_PROFILES)
+        watches.register(PRIORITY_CLASSES)
         workqueue.register(reconciler.RECONCILER)
         workqueue.register(starts.RECONCILER)
         handlers.register(QuotaHandler())

@@ -1,6 +1,6 @@
 """What is wrong with a cluster's quotas and pending pods, for the overview."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from django.urls import reverse
 
@@ -11,6 +11,7 @@ from koordui.core.grouping import grouped
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
 from quotas.engine.start.results import BlockerCode
+from quotas.filters import NO_CAUSE
 from quotas.scope import QuotaScope
 
 _BY_STATE = {
@@ -124,11 +125,20 @@ _BY_CAUSE = dict(
         ),
     ]
 )
+_UNEXPLAINED = FindingType(
+    "waiting_unexplained",
+    Severity.WARN,
+    "waits although it passes koordui's checks",
+    "wait although they pass koordui's checks",
+    "The cause may be one that koordui does not check, such as a volume, or the scheduler may not be running.",
+)
+_RETRY_SECONDS = 6 * 60
+"""The scheduler tries every waiting pod again after five minutes at most."""
 
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
-    return [*_waiting_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
+    return [*_waiting_pods(scope), *_unexplained_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
 
 
 def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
@@ -150,8 +160,25 @@ def _waiting_pods(scope: QuotaScope) -> Iterator[Finding]:
     for cause, finding_type in _BY_CAUSE.items():
         if cause in counts:
             url = reverse("pending", args=[scope.cluster.name], query={"cause": cause})
-            names = listed(name or "no quota" for name in quotas.get(cause, ()))
-            yield finding_type.finding("pod", counts[cause], f"Blocked in {names}", url)
+            yield finding_type.finding("pod", counts[cause], _in_quotas(quotas.get(cause, ())), url)
+
+
+def _unexplained_pods(scope: QuotaScope) -> Iterator[Finding]:
+    """Pods that should have started by now, or that the scheduler has refused and koordui cannot fully check."""
+    overdue = scope.cluster.clock - _RETRY_SECONDS
+    rows = scope.pending_workloads().filter(cause="", starting__gt=0)
+    stuck = [
+        (quota, start.pods)
+        for quota, start, since, message in rows.values_list("quota", "start", "unblocked_since", "scheduler_message")
+        if (since and since < overdue) or (start.unchecked and message)
+    ]
+    if stuck:
+        url = reverse("pending", args=[scope.cluster.name], query={"cause": NO_CAUSE})
+        yield _UNEXPLAINED.finding("pod", sum(pods for _, pods in stuck), _in_quotas(dict(stuck)), url)
+
+
+def _in_quotas(names: Iterable[str]) -> str:
+    return f"Blocked in {listed(name or 'no quota' for name in names)}"
 
 
 def _failed_decorators(scope: QuotaScope) -> Iterator[Finding]:

@@ -186,15 +186,11 @@ class PendingWorkloadQuerySet(QuerySet["PendingWorkload"]):
         sums = self.exclude(cause="").order_by().values_list("cause").annotate(pods=Sum(F("pod_count") - F("starting")))
         return {cause: pods for cause, pods in sums if pods > 0}
 
-    def starting_pods(self) -> int:
-        """How many pods get a node at the scheduler's next attempt."""
-        return int(self.aggregate(pods=Sum("starting", default=0))["pods"])
-
 
 class PendingWorkload(ClusterRow):
     """The pending pods of one gang or owner, with the result of their quota check, and whether they start.
 
-    The quotas reconciler makes the row. The starts reconciler then writes `start`, `cause` and `starting`.
+    The quotas reconciler makes the row. The starts reconciler then writes `start` and the columns after it.
     """
 
     namespace = models.TextField()
@@ -221,6 +217,8 @@ class PendingWorkload(ClusterRow):
     """The code of the main blocker. It is empty if all the pods start."""
     starting = models.IntegerField(db_default=0)
     """How many of the pods get a node if nothing else changes."""
+    unblocked_since = models.FloatField(null=True)
+    """Since when `cause` has been empty, in seconds since the epoch."""
 
     objects = PendingWorkloadQuerySet.as_manager()
 

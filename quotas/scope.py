@@ -233,7 +233,7 @@ class QuotaScope:
             self._require_checkable(planned)
         inputs = self._start_inputs()
         inputs = replace(inputs, pod_groups={**inputs.pod_groups, **{group.key: group for group in pod_groups}})
-        ahead = [*snapshot.starting_workloads(self.cluster), *workloads]
+        ahead: list[AnyWorkload] = [*snapshot.starting_workloads(self.cluster), *workloads]
         return [self._with_budget(planned, self._answer(inputs, planned, ahead)) for planned in workloads]
 
     def _require_checkable(self, planned: PlannedWorkload) -> None:
@@ -249,7 +249,7 @@ class QuotaScope:
 
     def _with_budget(self, planned: PlannedWorkload, found: WorkloadAnswer) -> QuotaCheck:
         decorated = self._snapshot.decorated
-        budget = decorated and check_budget(decorated, snapshot.decorators(), planned, found.start)
+        budget = check_budget(decorated, snapshot.decorators(), planned, found.start) if decorated else None
         return QuotaCheck(found, budget and self.redact_admission(budget), planned)
 
     def check_pending(self, workload_id: int) -> tuple[PendingWorkload, QuotaCheck]:

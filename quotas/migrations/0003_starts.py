@@ -1,9 +1,10 @@
+from django.apps.registry import Apps
 from django.db import migrations, models
 
 import koordui.db.fields
 
 
-def await_next_sync(apps, schema_editor):
+def await_next_sync(apps: Apps, _: object) -> None:
     """The stored pods lack what decides whether they start, so nothing is computed until they are listed again."""
     apps.get_model("cluster", "Cluster").objects.update(listed=False, synced=False)
 

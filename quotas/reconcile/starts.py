@@ -21,19 +21,23 @@ from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, QUOTA_RESU
 
 log = logging.getLogger(__name__)
 
+_READ_COLUMNS = ("namespace", "quota_label", "name", "start", "unblocked_since")
+
 
 def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
     rows = PendingWorkload.objects.filter(cluster=cluster)
-    columns = rows.values_list("namespace", "quota_label", "name", "pk", "start")
-    stored = {(namespace, label, name): (pk, start) for namespace, label, name, pk, start in columns}
-    if not stored or (changed.keys() == {NODE_LOADS} and not any(_depends_on_load(row[1]) for row in stored.values())):
+    stored = {(row.namespace, row.quota_label, row.name): row for row in rows.only(*_READ_COLUMNS)}
+    if not stored or (
+        changed.keys() == {NODE_LOADS} and not any(_depends_on_load(row.start) for row in stored.values())
+    ):
         return
     workloads = group_pods(pods_of(cluster, {key[:2] for key in stored}, "pending"))
     for workload, start in _starts(Snapshot(cluster).start_inputs, workloads):
-        pk, before = stored.get((*demand_key(workload.pods[0]), workload.name), (None, start))
+        row = stored.get((*demand_key(workload.pods[0]), workload.name))
         # One row at a time, because the quotas reconciler may be writing the same rows in another order.
-        if start != before:
-            rows.filter(pk=pk).update(start=start, cause=start.cause, starting=start.pods)
+        if row and row.start != start:
+            since = None if start.cause else row.unblocked_since or cluster.clock
+            rows.filter(pk=row.pk).update(start=start, cause=start.cause, starting=start.pods, unblocked_since=since)
 
 
 def _depends_on_load(start: Start | None) -> bool:

@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from django.db.models import F
 from msgspec.structs import replace
 
 from koordui.cluster import workqueue
@@ -31,6 +32,7 @@ from quotas.watches import STARTS
 from tests import builders, people
 from tests.builders import node, quota
 from tests.people import API
+from tests.quotas.scene import say_unschedulable
 from tests.stack import eventually
 
 TAINT = {"key": "dedicated", "value": "secret-team", "effect": "NoSchedule"}
@@ -385,6 +387,28 @@ def test_waiting_pods_are_findings_and_a_metric(backlog, api):
     assert found["waiting_on_gated"]["severity"] != found["waiting_on_quota"]["severity"]
     series = re.findall(r'koordui_waiting_pods\{cluster="test",cause="(\w+)"\} (\d+)', api.get("/metrics").text)
     assert dict(series) == dict.fromkeys(BLOCKER_CODES, "0") | dict.fromkeys(("quota", "resources", "gated"), "1")
+
+
+def test_pods_that_pass_every_check_are_a_finding_only_if_they_do_not_start(mirror, team, api):
+    def unexplained():
+        found = api.get(f"{API}/findings/").json()["results"]
+        return sum(finding["count"] for finding in found if finding["code"] == "waiting_unexplained")
+
+    claim = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+    create(mirror, pod("plain", requests=1), pod("claims", claim, requests=1))
+    assert unexplained() == 0
+    for name in ("plain", "claims"):
+        say_unschedulable(mirror, name, "0/2 nodes are available.")
+    mirror.settle()
+    assert unexplained() == 1
+    PendingWorkload.objects.update(unblocked_since=F("unblocked_since") - 600)
+    assert unexplained() == 2
+
+    for cordoned in (True, False):
+        for name in ("n1", "n2"):
+            mirror.patch("Node", name, {"spec": {"unschedulable": cordoned}})
+        mirror.settle()
+    assert unexplained() == 1
 
 
 def test_a_subtree_counts_only_its_own_waiting_pods(backlog):
