@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from koordui.core.pods import node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
-from koordui.core.units import humanize
 from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
+from quotas.engine.start.advice_pods import in_words
 from quotas.engine.start.advice_trials import Wait
 from quotas.engine.suggestions import MAX_DEPTH
 
@@ -77,8 +77,8 @@ def _largest_sizes(wait: Wait) -> str:
     for pod in (pod for pod, fitting in wait.shapes if not fitting):
         request = node_request_of(pod, wait.state.config)
         largest = {name: wait.simulation.free_room(pod, name).largest for name in request}
-        if sizes := [f"{humanize(most, name)} of {name}" for name, most in largest.items() if 0 < most < request[name]]:
-            return " and ".join(sizes)
+        if sizes := {name: most for name, most in largest.items() if 0 < most < request[name]}:
+            return in_words(sizes)
     return ""
 
 

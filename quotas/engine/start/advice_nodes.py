@@ -5,7 +5,7 @@ from heapq import nsmallest
 
 from msgspec.structs import replace
 
-from koordui.core.constraints import Toleration
+from koordui.core.constraints import CORDON, Toleration
 from koordui.core.pods import Pod, node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.wording import counted
@@ -16,7 +16,6 @@ from quotas.engine.start.advice_pods import tolerating
 from quotas.engine.start.advice_trials import Fix, Wait
 from quotas.engine.start.preemption import nodes_freed
 
-_CORDON = Toleration("node.kubernetes.io/unschedulable", "Exists")
 _NODES_COMPARED = 8
 _MAX_MOVED = 8
 
@@ -27,7 +26,7 @@ def uncordon(wait: Wait) -> Iterator[Fix]:
         return
     simulation, snapshot = wait.simulation, wait.scenario.inputs.nodes
     pod, fitting = wait.shapes[0]
-    tolerant = tolerating((_CORDON,), pod)
+    tolerant = tolerating((Toleration(CORDON.key, "Exists"),), pod)
     opened = (snapshot.infos[name].node for name in sorted(set(simulation.feasible_nodes(tolerant)) - fitting))
     if not (candidates := [node for node in opened if node.ready and not node.deleting]):
         return
@@ -47,7 +46,7 @@ def uncordon(wait: Wait) -> Iterator[Fix]:
     if not (names := tuple(node.name for node in chosen)):
         return
     nodes = [
-        replace(node, cordoned=False, taints=tuple(taint for taint in node.taints if taint.key != _CORDON.key))
+        replace(node, cordoned=False, taints=tuple(taint for taint in node.taints if taint.key != CORDON.key))
         for node in chosen
     ]
     message = f"Uncordon {describe_nodes(names)}, if the reason for the cordon has passed."

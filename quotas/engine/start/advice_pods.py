@@ -290,10 +290,19 @@ def request_less(wait: Wait) -> Iterator[Fix]:
         caps = {name: most for name, most in caps.items() if most < request[name]}
     # A pod that fits an empty node should wait for one rather than shrink to less than half.
     if caps and (never or all(2 * most >= request[name] for name, most in caps.items())):
-        amounts = " and ".join(f"{humanize(most, name)} of {name}" for name, most in caps.items())
-        message = f"Request at most {amounts} for each pod.{_recreating(wait)}"
-        advice = Advice("request_less", message, mentions=(WHOLE_CLUSTER,), requests=caps)
+        message = f"Request at most {in_words(caps)} for each pod.{_recreating(wait)}"
+        smaller = {name: most for name, most in _capped(caps, pod).request.containers.items() if most < request[name]}
+        advice = Advice("request_less", message, mentions=(WHOLE_CLUSTER,), requests=smaller)
         yield Fix(advice, wait.scenario.with_pods(partial(_capped, caps)))
+
+
+def in_words(amounts: Resources) -> str:
+    """Such as ``8 cores of cpu and 2 GPU cards``. The webhook turns one GPU resource into several, so none is named."""
+    words = (
+        humanize(amount, name).replace("card", "GPU card") if name in _CARDS else f"{humanize(amount, name)} of {name}"
+        for name, amount in amounts.items()
+    )
+    return " and ".join(dict.fromkeys(words))
 
 
 def _capped(caps: Resources, pod: Pod) -> Pod:

@@ -44,9 +44,9 @@ def advise(wait: Wait) -> list[Advice]:
     if start.cause == "borrowed":
         # The workload is entitled to the room, so it should not be the one to give way.
         found.sort(key=lambda advice: not (advice.suggestion or advice.pods))
-    # On full nodes, any pods that end would do as well as those that the advice names.
-    stopgaps = all(advice.code in ("free_node", "request_less") for advice in found)
-    if start.waiting and (not found or (stopgaps and advice_hints.is_full(wait))):
+    # If the quota or the nodes are simply full, say so before any way to squeeze in.
+    squeezing = all(advice.code in ("free_node", "request_less", "lower_min_available") for advice in found)
+    if start.waiting and (not found or (squeezing and (start.cause == "quota" or advice_hints.is_full(wait)))):
         found = [*advice_hints.no_fix_hint(wait), *found]
     found += advice_hints.never_fits_hint(wait)
     found += advice_hints.retry_hint(wait)

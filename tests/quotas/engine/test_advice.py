@@ -156,7 +156,7 @@ def test_a_pod_that_can_never_fit_is_named_when_it_takes_the_runtime():
 def test_a_pod_that_can_never_fit_is_told_the_largest_size():
     smaller, never = ask(*GPU_NODES, *GPU_QUOTAS, *mine(requests=gpus(16))).advice
     assert (never.code, never.starts) == ("never_fits", None)
-    assert "at most 8 cards" in never.message
+    assert "at most 8 GPU cards" in never.message
     assert (smaller.starts, smaller.requests) == (1, gpus(8 * UNIT))
 
 
