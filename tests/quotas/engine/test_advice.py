@@ -13,7 +13,7 @@ from koordui.core.resources import format_resources
 from quotas.engine.demand import is_pending
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
 from quotas.engine.plan import plan_change
-from quotas.engine.pod_webhook import AdmissionInputs
+from quotas.engine.pod_webhook import COLOCATION_PROFILE, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, PROFILE
 from quotas.engine.serialization import answer_json
 from quotas.engine.start.answer import answer
@@ -158,6 +158,21 @@ def test_a_pod_that_can_never_fit_is_told_the_largest_size():
     assert (never.code, never.starts) == ("never_fits", None)
     assert "at most 8 GPU cards" in never.message
     assert (smaller.starts, smaller.requests) == (1, gpus(8 * UNIT))
+
+
+def test_advice_is_for_the_pods_as_the_webhooks_rewrite_them():
+    batch, ratio = "kubernetes.io/batch-cpu", "koordinator.sh/gpu-memory-ratio"
+    inputs = inputs_of([machine("n", {"cpu": 9, batch: 50000}), quota("a", max={"cpu": 1, batch: 2000})])
+    spec = {"selector": {"matchLabels": {QUOTA_LABEL: "a"}}, "qosClass": "BE", "priorityClassName": "koord-batch"}
+    profile = COLOCATION_PROFILE.read({"metadata": {"name": "batch"}, "spec": spec})
+    found = answer(inputs, read_workload(job(2, quota="a", requests=3), AdmissionInputs(inputs.quotas, [profile])))
+    assert found.explanation.remedy == f"Raise the {batch} max of a to 6000 (6 cores)."
+
+    gpu = "koordinator.sh/gpu"
+    cards = machine("n", {gpu: 800, ratio: 800, "koordinator.sh/gpu-core": 800})
+    renamed = plan(job(1, quota="a", requests={gpu: 200}), cards, quota("a", max={gpu: 100}))
+    assert renamed.explanation.admission.admitted
+    assert "change_quota" not in dict(offered(renamed))
 
 
 def test_a_gang_that_starts_with_its_minimum_is_told_only_how_to_start_the_rest():
