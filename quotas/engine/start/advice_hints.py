@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from koordui.core.pods import node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
+from koordui.core.wording import listed
 from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import in_words
@@ -65,11 +66,21 @@ def never_fits_hint(wait: Wait) -> Iterator[Advice]:
     if not (wait.start.diagnosis and wait.start.diagnosis.never_fits):
         return
     subject = "This pod" if wait.start.count == 1 else "Such a pod"
-    if wait.visible is None and (sizes := _largest_sizes(wait)):
+    if wait.visible is None and (absent := _offered_nowhere(wait)):
+        message = f"No node that the pod may use offers {listed(absent)}. Remove that request, or add a node that does."
+        yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
+    elif wait.visible is None and (sizes := _largest_sizes(wait)):
         message = f"{subject} can never fit a node with at most {sizes}. Use smaller pods, or add a larger node."
         yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
     else:
-        yield Advice("never_fits", f"{subject} can never fit any node that it may use. Use smaller pods.")
+        yield Advice("never_fits", f"{subject} can never fit any node that it may use. Check what it requests.")
+
+
+def _offered_nowhere(wait: Wait) -> set[str]:
+    pod = wait.shapes[0][0]
+    short = {name for blocker in wait.start.blockers if blocker.nodes for name in blocker.resources}
+    requested = short & node_request_of(pod, wait.state.config).keys()
+    return {name for name in requested if not wait.simulation.free_room(pod, name).largest}
 
 
 def _largest_sizes(wait: Wait) -> str:

@@ -160,6 +160,11 @@ def test_a_pod_that_can_never_fit_is_told_the_largest_size():
     assert (smaller.starts, smaller.requests) == (1, gpus(8 * UNIT))
 
 
+def test_a_resource_that_no_node_offers_is_not_cured_by_a_smaller_pod():
+    [advice] = ask(BIG, quota("a", max=9), *mine(requests={"example.com/fpga": 1})).advice
+    assert advice.message.startswith("No node that the pod may use offers example.com/fpga.")
+
+
 def test_advice_is_for_the_pods_as_the_webhooks_rewrite_them():
     batch, ratio = "kubernetes.io/batch-cpu", "koordinator.sh/gpu-memory-ratio"
     inputs = inputs_of([machine("n", {"cpu": 9, batch: 50000}), quota("a", max={"cpu": 1, batch: 2000})])
