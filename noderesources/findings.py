@@ -77,7 +77,13 @@ _NODE_FINDINGS = {
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     if not access.has(Role.VIEWER, cluster):
         return []
-    return [*_node_findings(access, cluster), *_policy_findings(access, cluster)]
+    return [*_node_findings(access, cluster), *_policy_findings(access, cluster), *_release_findings(cluster)]
+
+
+def _release_findings(cluster: Cluster) -> Iterator[Finding]:
+    if approximation := cluster.config.approximation:
+        title, url = "koordui does not know this release of Koordinator", reverse("nodes", args=[cluster.name])
+        yield Finding("unknown_release", Severity.WARN, 1, title, approximation, url)
 
 
 def _node_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:

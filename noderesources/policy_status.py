@@ -16,8 +16,16 @@ from koordui.core.wording import counted
 from noderesources import snapshot
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, config_map_key, documents_in, format_json
-from noderesources.engine.checks import ineffective_settings
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
+from noderesources.engine.checks import UNSUPPORTED, ineffective_settings
+from noderesources.engine.fields import (
+    AMPLIFICATION,
+    COLOCATION,
+    CONFIG_KEYS,
+    FIELDS,
+    NORMALIZATION,
+    fields_of,
+    unsupported_policy,
+)
 from noderesources.engine.policies import Policy, PolicySettings, read_policy
 from noderesources.models import Node, NodePolicy
 
@@ -39,12 +47,15 @@ class PolicyStatus:
         self.title, self.purpose = FIELDS[kind]["enable"].label, _PURPOSES[kind]
         self.policy = policy
         """The version that is in effect. If the stored version is malformed, this is the last valid one."""
+        self.unsupported = unsupported_policy(kind, policy.release)
+        """A sentence if the cluster's release does not read this policy at all."""
+        self.setting_names = list(fields_of(kind, policy.release))
         self.stored = self.key in data
         self.revision = HANDLER.revision(documents.get(kind))
         self.unread_keys = [
             config_map_key(name) for name in documents if name != kind and documents[name]["kind"] == kind
         ]
-        self.flaws = ineffective_settings(kind, data)
+        self.flaws = ineffective_settings(kind, data, policy.release)
         """The parts of the stored document that have no effect."""
         self.removed = not self.stored and _was_removed(cluster, kind)
         """Whether it is off only because its key, or the whole ConfigMap, is gone."""
@@ -53,8 +64,8 @@ class PolicyStatus:
 
     @property
     def has_mistakes(self) -> bool:
-        """Whether any flaw is a real mistake, rather than a setting for a feature that is turned off."""
-        return any(flaw.code != "no_effect" for flaw in self.flaws)
+        """Whether any flaw is a real mistake, rather than a setting for a feature that is off or missing."""
+        return any(flaw.code not in ("no_effect", UNSUPPORTED) for flaw in self.flaws)
 
     @property
     def flaw_messages(self) -> list[str]:
@@ -116,7 +127,7 @@ def _was_removed(cluster: Cluster, kind: str) -> bool:
     history = AuditEntry.objects.filter(cluster=cluster.name, object=kind, action__in=actions, outcome="applied")
     if last := history.order_by("-time", "-id").first():
         by_other = last.action == f"{KIND}.delete" and last.source == Change.Source.OUTSIDE
-        return by_other and read_policy(kind, format_json(last.before)).is_on
+        return by_other and read_policy(kind, format_json(last.before), cluster.config.manager).is_on
     # koordui may have missed the deletion. Nodes that still have mid or batch show that the policy was on.
     colocated = Node.objects.filter(cluster=cluster, colocated=True)
     return kind == COLOCATION and SLO.first(cluster) is None and colocated.exists()

@@ -45,10 +45,10 @@ def config_map_data(cluster: Cluster) -> dict[str, str]:
 
 def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:
     """The policies in effect, or those that `data` would put in effect. A malformed one keeps its last valid text."""
-    rows = NodePolicy.objects.filter(cluster=cluster, usable=True)
-    good = {kind: read_policy(kind, document) for kind, document in rows.values_list("kind", "document")}
-    previous = Policies(*(good.get(kind) or Policy(kind, usable=False) for kind in CONFIG_KEYS))
-    return read_policies(config_map_data(cluster) if data is None else data, previous)
+    rows, release = NodePolicy.objects.filter(cluster=cluster, usable=True), cluster.config.manager
+    good = {kind: read_policy(kind, document, release) for kind, document in rows.values_list("kind", "document")}
+    previous = Policies(*(good.get(kind) or Policy(kind, usable=False, release=release) for kind in CONFIG_KEYS))
+    return read_policies(config_map_data(cluster) if data is None else data, release, previous)
 
 
 def pods_on(cluster: Cluster, names: Collection[str]) -> dict[str, list[Pod]]:

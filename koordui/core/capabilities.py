@@ -78,6 +78,24 @@ class Release(Struct, frozen=True):
         return capability in self.capabilities
 
     @property
+    def approximation(self) -> str:
+        """A sentence that says why koordui's results for this release are approximate. Empty if they are exact."""
+        if self.is_known:
+            return ""
+        if self.newer:
+            basis = f"is older than any release that koordui knows. koordui treats it as {self.computed_as}"
+        else:
+            basis = (
+                "is newer than any release that koordui knows. koordui treats it as Koordinator's main branch was "
+                f"shortly after {KNOWN_RELEASES[-1]}"
+            )
+        return f"Koordinator {self.version} {basis}, so its numbers, checks and previews are only approximate."
+
+    def ignores(self, subject: str, capability: Capability) -> str:
+        """A sentence for something that this release does not read yet."""
+        return f"Koordinator {self.version} ignores {subject}, which was introduced in {capability.since}."
+
+    @property
     def newer(self) -> tuple[str, ...]:
         """The known releases that this one can be upgraded to."""
         return tuple(known for known in KNOWN_RELEASES if _number(known) > _number(self.version))

@@ -97,6 +97,11 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
         return release_of(self.manager_version or self.version)
 
     @property
+    def approximation(self) -> str:
+        """Why koordui's results for this cluster are approximate. Empty if it knows both programs' releases."""
+        return self.manager.approximation or self.scheduler.approximation
+
+    @property
     def offers_gpu_shared(self) -> bool:
         """Whether koord-manager derives a node's ``koordinator.sh/gpu.shared`` from the number of its cards."""
         if self.sync_gpu_shared_resource is None:

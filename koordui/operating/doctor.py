@@ -23,7 +23,6 @@ from koordui.core.problems import Invalid
 from koordui.operating import rbac
 from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
-from noderesources.engine.derivation import version_note
 from quotas.watches import PRIORITY_CLASSES
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
@@ -185,7 +184,7 @@ class _ClusterChecks:
             remedy = "If it runs another version, set that in the cluster's settings."
             warning = f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
         else:
-            warning = (note := version_note(config)) and f"{note} Upgrade it to get exact numbers."
+            warning = config.approximation
         yield CheckResult(NOTE if warning else OK, "Koordinator", warning or config.version)
         changed = [
             f"{name}={msgspec.json.encode(value).decode()}"

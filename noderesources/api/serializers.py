@@ -195,6 +195,14 @@ class NodePolicySerializer(serializers.Serializer[Any]):
     enabled = BooleanField(help_text="The cluster's `enable`, in the version that is in effect.")
     rules = IntegerField()
     error = CharField(source="policy.error", help_text="Why Koordinator rejects the stored document.")
+    settings = serializers.ListField(
+        source="setting_names",
+        child=CharField(),
+        help_text="The fields that the cluster's koord-manager reads. Empty if it does not read this policy.",
+    )
+    ineffective = serializers.ListField(
+        source="flaw_messages", child=CharField(), help_text="A sentence for each stored setting that has no effect."
+    )
     unread_keys = serializers.ListField(
         child=CharField(), help_text="ConfigMap keys that look meant for this policy, but that Koordinator ignores."
     )

@@ -142,7 +142,7 @@ class PolicyDetailView(WriteView):
         """Get the policy's document, or `{}` if there is none. A malformed document returns 409 with its `text`."""
         document = self._stored(kind)
         text, headers = text_of(kind, document), {"ETag": etag(KIND, document)}
-        if problems := decoding_errors(kind, text):
+        if problems := decoding_errors(kind, text, self.cluster.config.manager):
             raise RequestRefused(409, problems, headers, text=text)
         return Response(msgspec.Raw(text), headers=headers)
 
@@ -156,7 +156,8 @@ class PolicyDetailView(WriteView):
         kind = self.kwargs["kind"]
         self.require_match(KIND, self.before)
         try:
-            return [self.with_if_match(replace_policy(kind, self.before, self.request.body.decode("utf-8-sig")))]
+            text = self.request.body.decode("utf-8-sig")
+            return [self.with_if_match(replace_policy(kind, self.before, text, self.cluster.config.manager))]
         except UnicodeDecodeError as error:
             raise RequestRefused.because(400, "malformed", "The body is not UTF-8 text.", object=kind) from error
 

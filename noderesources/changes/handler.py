@@ -88,16 +88,16 @@ class PolicyHandler(Handler[ConfigMap]):
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         access.require(Role.VIEWER, cluster)
         stored = documents_in(snapshot.config_map_data(cluster))
-        return [self._operation(request, stored) for request in requests]
+        return [self._operation(request, stored, cluster) for request in requests]
 
-    def _operation(self, body: dict[str, Any], stored: Mapping[str, Document]) -> Operation:
+    def _operation(self, body: dict[str, Any], stored: Mapping[str, Document], cluster: Cluster) -> Operation:
         try:
             request = msgspec.convert(body, _PolicyOperationBody)
         except ValueError as error:
             raise Invalid([Problem("invalid", "", "", f"A policy operation is not valid: {error}.")]) from error
         name, before = request.name, stored.get(request.name)
         if name in CONFIG_KEYS and request.document is not None:
-            operation = replace_policy(name, before, format_json(request.document))
+            operation = replace_policy(name, before, format_json(request.document), cluster.config.manager)
         elif name.startswith(UNREAD) and before and request.document is None:
             operation = Operation(KIND, name, before, None)
         else:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from koordui.changes.operations import Document, Operation
+from koordui.core.capabilities import NEWEST_RELEASE, Release
 from koordui.core.problems import Invalid
 from noderesources.engine.checks import decoding_errors, size_error, unread_keys
 from noderesources.engine.fields import COLOCATION, CONFIG_KEYS
@@ -51,7 +52,7 @@ def format_json(value: object) -> str:
 
 def normalize(kind: str, text: str) -> object:
     """Equal for texts that mean the same. A ratio of ``2.0`` is ``2``, but an integer cannot be ``60.0``."""
-    if parse_object(text) is None or (decoded := read_document(kind, text)).errors:
+    if parse_object(text) is None or (decoded := read_document(kind, text, NEWEST_RELEASE)).errors:
         return text
     return decoded.value, decoded.repeated, json.loads(text, parse_float=_plain_number)
 
@@ -60,9 +61,9 @@ def _plain_number(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def replace_policy(kind: str, before: Document, text: str) -> Operation:
+def replace_policy(kind: str, before: Document, text: str, release: Release) -> Operation:
     """The operation that gives a policy this text. Raises Invalid if it is empty, or malformed and stored already."""
-    if text in ("", text_of(kind, before)) and (problems := decoding_errors(kind, text)):
+    if text in ("", text_of(kind, before)) and (problems := decoding_errors(kind, text, release)):
         raise Invalid(problems)
     still_unset = text_of(kind, before) == "{}" and parse_object(text) == {}
     return Operation(KIND, kind, before, before if still_unset else {"kind": kind, "text": text})

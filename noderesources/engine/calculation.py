@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, Resources, format_resources
@@ -14,7 +15,7 @@ from noderesources.engine.go_arithmetic import INT64, wrap_int64
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_RATIO, WHOLE_CARD
 from noderesources.engine.policies import Policies, PolicySettings
-from noderesources.engine.records import CpuAndMemory
+from noderesources.engine.records import CpuAndMemory, cpu_and_memory
 
 NodeState = Literal["active", "degraded", "disabled", "untouched"]
 
@@ -27,7 +28,7 @@ class NodeValues(Struct, gc=False, omit_defaults=True):
     resources: Resources = {}
     """Mid, batch, GPU and RDMA. A zero is written to the Node, while a missing name is removed from it."""
     kept: tuple[str, ...] = ()
-    """The names in `resources` that are not calculated, but left as the Node has them."""
+    """The resources that are not calculated, but left as the Node has them."""
     allocatable: Resources = {}
     """Cpu and memory."""
     amplification_text: str | None = None
@@ -39,6 +40,8 @@ class NodeValues(Struct, gc=False, omit_defaults=True):
     """The time after which the node's metrics are too old, unless new ones arrive."""
     failures: dict[str, str] = {}
     """Why a ratio cannot be calculated, under the key ``normalization`` or ``amplification``."""
+    labels: dict[str, str] = {}
+    """The GPU labels that are copied from the Device."""
 
     @property
     def amplification(self) -> ratios.Ratios:
@@ -61,11 +64,14 @@ class NodeValues(Struct, gc=False, omit_defaults=True):
 def calculate_node(inputs: NodeInputs, policies: Policies, config: KoordinatorConfig, now: float) -> NodeValues:
     """The node's values once koord-manager has nothing more to change. `now` is in seconds since the epoch.
 
+    `policies` must have been read for the release `config.manager`.
+
     koord-manager needs up to three passes, because each reads what the last one stored: normalization affects
     amplification, which affects allocatable, which affects mid and batch. One pass in that order gives the same values.
     """
     node = inputs.node
-    webhook = config.node_mutating_webhook
+    release = config.manager
+    webhook = config.node_mutating_webhook and not ratios.webhook_skips(inputs, release)
     if not policies.colocation.usable:
         return _untouched(inputs, webhook, f"koord-manager refuses the colocation policy. {policies.colocation.error}")
     if not node.capacity or not node.allocatable:
@@ -79,7 +85,8 @@ def calculate_node(inputs: NodeInputs, policies: Policies, config: KoordinatorCo
         return result
     _add_ratios(result, inputs, policies)
     result.allocatable = _allocatable(inputs, webhook, result.amplification_text)
-    if obstacle := _add_mid_and_batch(result, inputs, strategy.values, now) or _add_devices(result, inputs, config):
+    obstacle = _add_mid_and_batch(result, inputs, strategy.values, release, now) or _add_devices(result, inputs, config)
+    if obstacle:
         return _untouched(inputs, webhook, obstacle, result.degrades_at)
     return result
 
@@ -110,10 +117,10 @@ def _allocatable(inputs: NodeInputs, webhook: bool, annotation: str | None) -> R
 
 
 def _keep(result: NodeValues, inputs: NodeInputs, resources: tuple[str, ...]) -> None:
-    stored = inputs.node.allocatable
-    kept = {name: stored[name] for name in resources if name in stored and name not in result.resources}
-    result.resources |= kept
-    result.kept = tuple(kept)
+    stored, capacity = inputs.node.allocatable, inputs.node.capacity
+    kept = [name for name in resources if (name in stored or name in capacity) and name not in result.resources]
+    result.resources |= {name: stored[name] for name in kept if name in stored}
+    result.kept += tuple(kept)
 
 
 def _untouched(inputs: NodeInputs, webhook: bool, reason: str, degrades_at: float | None = None) -> NodeValues:
@@ -141,7 +148,9 @@ def _add_ratios(result: NodeValues, inputs: NodeInputs, policies: Policies) -> N
         result.failures["amplification"] = str(error)
 
 
-def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicySettings, now: float) -> str:
+def _add_mid_and_batch(
+    result: NodeValues, inputs: NodeInputs, settings: PolicySettings, release: Release, now: float
+) -> str:
     """Returns the reason why the Node cannot be written, or an empty string."""
     if (deadline := metrics_deadline(inputs, settings)) is None:
         result.state = "degraded"
@@ -154,18 +163,15 @@ def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicyS
     result.degrades_at = deadline
     if not inputs.has_usage:
         return "Its NodeMetric has an update time but no node usage, which koord-manager cannot handle."
-    cpu, memory = inputs.cpu, inputs.memory
-    reserved_cpu = formulas.reserved(cpu, result.allocatable.get("cpu", 0))
-    reserved_memory = formulas.reserved(memory, result.allocatable.get("memory", 0))
-    batch_cpu = formulas.batch(CPU, cpu, reserved_cpu, settings, batch_ratio(result))
-    batch_memory = formulas.batch(MEMORY, memory, reserved_memory, settings)
+    cpu, memory = inputs.amounts_in(release)
+    allocatable_cpu, allocatable_memory = cpu_and_memory(result.allocatable)
+    batch_cpu = formulas.batch(CPU, cpu, formulas.reserved(cpu, allocatable_cpu), settings, batch_ratio(result))
+    batch_memory = formulas.batch(MEMORY, memory, formulas.reserved(memory, allocatable_memory), settings)
     result.origin = batch_cpu.origin, batch_memory.origin
-    result.resources = {
-        MID_CPU: formulas.mid(CPU, cpu, reserved_cpu, settings).value,
-        MID_MEMORY: formulas.mid(MEMORY, memory, reserved_memory, settings).value,
-        BATCH_CPU: batch_cpu.value,
-        BATCH_MEMORY: batch_memory.value,
-    }
+    if not inputs.lacks_reclaimable or release.has(Capability.MID_WITHOUT_RECLAIMABLE):
+        result.resources[MID_CPU] = formulas.mid(CPU, cpu, allocatable_cpu, settings, release).value
+        result.resources[MID_MEMORY] = formulas.mid(MEMORY, memory, allocatable_memory, settings, release).value
+    result.resources |= {BATCH_CPU: batch_cpu.value, BATCH_MEMORY: batch_memory.value}
     for name, amount in result.resources.items():
         if not 0 <= amount < INT64 * UNIT:
             return f"Its settings make {name} negative or too large, so the API server refuses the write."
@@ -174,13 +180,18 @@ def _add_mid_and_batch(result: NodeValues, inputs: NodeInputs, settings: PolicyS
 
 def _add_devices(result: NodeValues, inputs: NodeInputs, config: KoordinatorConfig) -> str:
     """Returns the reason why the Node cannot be written, or an empty string."""
-    if inputs.rdma:
+    release = config.manager
+    if not release.has(Capability.RDMA_RESOURCE):
+        _keep(result, inputs, (names.RDMA,))
+    elif inputs.rdma:
         result.resources[names.RDMA] = inputs.rdma * WHOLE_CARD
-    if not inputs.gpus:
+    if not inputs.updates_gpus_in(release):
+        _keep(result, inputs, () if release.has(Capability.GPU_VENDORS) else names.NPU_NAMES)
         return ""
-    if inputs.gpu_labels and not inputs.node.labels:
+    result.labels = inputs.gpu_labels_in(release)
+    if result.labels and not inputs.node.labels:
         return "The Node has no labels at all, so koord-manager fails when it adds the GPU labels."
-    result.resources |= inputs.gpu_resources
+    result.resources |= inputs.gpu_resources_in(release)
     if config.offers_gpu_shared:
         result.resources[names.GPU_SHARED] = inputs.gpus * WHOLE_CARD
     _keep(result, inputs, names.GPU_NAMES)

@@ -10,19 +10,32 @@ from typing import Any
 
 import msgspec
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.core.gojson import DecodedJson, join_path
 from koordui.core.nodes import Node
 from koordui.core.problems import MAX_PROBLEMS, Problem, ValidationResult
 from koordui.core.selectors import Selector
 from noderesources.engine.eviction import THRESHOLD_KEY
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION, PolicyField
+from noderesources.engine.fields import (
+    AMPLIFICATION,
+    COLOCATION,
+    CONFIG_KEYS,
+    FIELDS,
+    NORMALIZATION,
+    PolicyField,
+    fields_of,
+    unsupported_field,
+    unsupported_policy,
+)
 from noderesources.engine.overlaps import check_rules
 from noderesources.engine.policies import PolicySettings, read_document, read_policy, read_rule, sections
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_RULES = 500
+UNSUPPORTED = "unsupported_setting"
+"""The code for a field or a policy that only later releases of Koordinator read."""
 
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 _OTHER_KEYS = (
@@ -35,7 +48,11 @@ _OTHER_KEYS = (
 
 
 def check_change(
-    stored: Mapping[str, str], final: Mapping[str, str], nodes: Sequence[Node], restored: Collection[str] = ()
+    stored: Mapping[str, str],
+    final: Mapping[str, str],
+    nodes: Sequence[Node],
+    release: Release,
+    restored: Collection[str] = (),
 ) -> ValidationResult:
     """Checks each policy that differs between two versions of the ConfigMap's data.
 
@@ -47,9 +64,11 @@ def check_change(
         if final.get(key) == stored.get(key):
             continue
         text = _policy_text(kind, final)
-        found = check_document(kind, text, {**final, key: _policy_text(kind, stored)}, nodes)
+        found = check_document(kind, text, {**final, key: _policy_text(kind, stored)}, release, nodes)
         if key in restored and text.strip() != "null":
-            (found.warnings if read_policy(kind, text).usable else found.harms).extend(found.errors[:MAX_PROBLEMS])
+            (found.warnings if read_policy(kind, text, release).usable else found.harms).extend(
+                found.errors[:MAX_PROBLEMS]
+            )
             found.errors = []
         validation.extend(found)
     for key in sorted(final.keys() - CONFIG_KEYS.values() - unread_keys(final).keys()):
@@ -77,43 +96,47 @@ def _policy_text(kind: str, data: Mapping[str, str]) -> str:
     return "{}" if kind == COLOCATION and not text else text
 
 
-def check_document(kind: str, text: str, data: Mapping[str, str], nodes: Iterable[Node] = ()) -> ValidationResult:
+def check_document(
+    kind: str, text: str, data: Mapping[str, str], release: Release, nodes: Iterable[Node] = ()
+) -> ValidationResult:
     """Checks `text` as the new document of one kind. `data` is the ConfigMap's data as it is stored now.
 
     A mistake that the stored document has too is only a warning, unless koord-manager refuses the document for it.
     """
     if limit := size_error(text):
         return ValidationResult([Problem("too_large", kind, "", limit)])
-    decoded = read_document(kind, text)
+    decoded = read_document(kind, text, release)
     entries = (decoded.value or {}).get("nodeConfigs") or []
     if len(entries) > MAX_RULES:
         message = f"A policy can have at most {MAX_RULES} rules."
         return ValidationResult([Problem("too_large", kind, "nodeConfigs", message)])
-    validation = ValidationResult(decoding_errors(kind, text))
-    known = Counter(map(_identity, _mistakes(kind, read_document(kind, data.get(CONFIG_KEYS[kind], "{}")))))
-    refused = not read_policy(kind, text).usable
-    for problem in _mistakes(kind, decoded):
+    validation = ValidationResult(decoding_errors(kind, text, release))
+    stored = read_document(kind, data.get(CONFIG_KEYS[kind], "{}"), release)
+    known = Counter(map(_identity, _mistakes(kind, stored, release)))
+    refused = not read_policy(kind, text, release).usable
+    for problem in _mistakes(kind, decoded, release):
         known[_identity(problem)] -= 1
-        fatal = refused and problem.code != "unknown_field" and problem.field in FIELDS[kind]
+        fatal = refused and problem.code != "unknown_field" and problem.field in fields_of(kind, release)
         (validation.errors if fatal or known[_identity(problem)] < 0 else validation.warnings).append(problem)
-    if not decoded.errors:
-        validation.warnings += _warnings(kind, decoded, data)
-        validation.warnings += check_rules(kind, [read_rule(kind, i, entry) for i, entry in enumerate(entries)], nodes)
+    if not decoded.errors and not unsupported_policy(kind, release):
+        validation.warnings += _warnings(kind, decoded, data, release)
+        rules = [read_rule(kind, index, entry, release) for index, entry in enumerate(entries)]
+        validation.warnings += check_rules(kind, rules, nodes)
     validation.warnings += (problem for problem in unread_key_warnings(data) if problem.object == kind)
     return validation
 
 
-def decoding_errors(kind: str, text: str) -> list[Problem]:
+def decoding_errors(kind: str, text: str, release: Release) -> list[Problem]:
     return [
         Problem("malformed", kind, path, f"{path[:253]}: {reason}" if path else reason)
-        for path, reason in read_document(kind, text).errors
+        for path, reason in read_document(kind, text, release).errors
     ]
 
 
-def range_errors_of_readable_fields(kind: str, text: str, data: Mapping[str, str]) -> list[Problem]:
+def range_errors_of_readable_fields(kind: str, text: str, data: Mapping[str, str], release: Release) -> list[Problem]:
     """The range errors that `check_document` reports only once every value in the text has the right type."""
-    readable = msgspec.json.encode(_without_unreadable(read_document(kind, text).value) or {}).decode()
-    errors = check_document(kind, readable, data).errors
+    readable = msgspec.json.encode(_without_unreadable(read_document(kind, text, release).value) or {}).decode()
+    errors = check_document(kind, readable, data, release).errors
     return [problem for problem in errors if problem.code == "out_of_range"][:MAX_PROBLEMS]
 
 
@@ -124,31 +147,35 @@ def _without_unreadable(value: Any) -> Any:
     return list(map(_without_unreadable, value)) if isinstance(value, list) else value
 
 
-def policy_defects(data: Mapping[str, str]) -> Iterator[Problem]:
+def policy_defects(data: Mapping[str, str], release: Release) -> Iterator[Problem]:
     """What is wrong with the policies as they are stored."""
     for kind, key in CONFIG_KEYS.items():
-        if error := read_policy(kind, data.get(key)).error:
+        if error := read_policy(kind, data.get(key), release).error:
             yield Problem("malformed", kind, "", f"koord-manager refuses the stored policy. {error}")
-        yield from ineffective_settings(kind, data)
+        yield from ineffective_settings(kind, data, release)
     yield from unread_key_warnings(data)
 
 
-def ineffective_settings(kind: str, data: Mapping[str, str]) -> tuple[Problem, ...]:
+def ineffective_settings(kind: str, data: Mapping[str, str], release: Release) -> tuple[Problem, ...]:
     """The parts of a stored policy that do nothing, although koord-manager accepts the document."""
     text = _policy_text(kind, data)
-    return _ineffective_settings(kind, text, _is_colocated(data)) if read_policy(kind, text).usable else ()
+    if not read_policy(kind, text, release).usable:
+        return ()
+    return _ineffective_settings(kind, text, _is_colocated(data, release), release)
 
 
 @lru_cache(maxsize=32)
-def _ineffective_settings(kind: str, text: str, colocated: bool) -> tuple[Problem, ...]:
-    decoded = read_document(kind, text)
-    ineffective = _without_effect(kind, decoded.value, colocated)
+def _ineffective_settings(kind: str, text: str, colocated: bool, release: Release) -> tuple[Problem, ...]:
+    decoded = read_document(kind, text, release)
+    if unsupported_policy(kind, release):
+        return tuple(_mistakes(kind, decoded, release))
+    ineffective = _without_effect(kind, decoded.value, colocated, release)
     if decoded.value.get("enable") is False:
         # Someone switched the policy off on purpose, so its settings are meant to do nothing.
         ineffective = (
             problem for problem in ineffective if kind != COLOCATION and problem.field.startswith("nodeConfigs")
         )
-    return tuple(islice(chain(_mistakes(kind, decoded), ineffective), MAX_PROBLEMS))
+    return tuple(islice(chain(_mistakes(kind, decoded, release), ineffective), MAX_PROBLEMS))
 
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:
@@ -192,8 +219,15 @@ def _did_you_mean(word: str, names: Iterable[str]) -> str:
     return f" Did you mean {name}?" if (name := closest_name(word, names)) else ""
 
 
-def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
+def _mistakes(kind: str, decoded: DecodedJson, release: Release) -> Iterator[Problem]:
+    if reason := unsupported_policy(kind, release):
+        if decoded.value or decoded.unknown or decoded.errors:
+            yield Problem(UNSUPPORTED, kind, "", reason)
+        return
     for count, (path, name, names) in enumerate(decoded.unknown):
+        if "enable" in names and (reason := unsupported_field(kind, name, release)):
+            yield Problem(UNSUPPORTED, kind, join_path(path, name), reason)
+            continue
         if name == "clusterStrategy":
             hint = " Put its fields at the top level."
         else:
@@ -210,18 +244,21 @@ def _mistakes(kind: str, decoded: DecodedJson) -> Iterator[Problem]:
             if name not in ("cpu", "memory") and "/" not in name and (hint := _did_you_mean(name, ("cpu", "memory"))):
                 where = join_path(path, f"resourceAmplificationRatio.{name}")
                 yield Problem("unknown_resource", kind, where, f"Nodes have no resource {name!r}.{hint}")
-    for where, field, value in _limited_values(kind, decoded.value):
+    for where, field, value in _limited_values(kind, decoded.value, release):
         if field.choices and value not in field.choices and (value or field.default):
             hint = _did_you_mean(value, field.choices)
             message = f"{field.name} cannot be {value[:64]!r}.{hint} The choices are: {', '.join(field.choices)}."
             yield Problem("unknown_choice", kind, where, message)
         elif field.range and not field.accepts(value):
             subject = re.sub(r"^nodeConfigs\.[0-9]+\.", "", where)[:253]
-            yield Problem("out_of_range", kind, where, f"{subject} must be {field.range}, not {value}.")
+            message = f"{subject} must be {field.range}, not {value}."
+            if FIELDS[kind][field.name].accepts(value):
+                message += f" Koordinator accepts that only from {Capability.ZERO_RECLAIM_THRESHOLD.since} on."
+            yield Problem("out_of_range", kind, where, message)
 
 
-def _limited_values(kind: str, document: PolicySettings) -> Iterator[tuple[str, PolicyField, Any]]:
-    """Each value that has a range or choices, with its path and its field."""
+def _limited_values(kind: str, document: PolicySettings, release: Release) -> Iterator[tuple[str, PolicyField, Any]]:
+    """Each value that has limits or choices, with its path and its field."""
 
     def walk(path: str, field: PolicyField, value: Any) -> Iterator[tuple[str, PolicyField, Any]]:
         if not isinstance(value, dict):
@@ -231,27 +268,33 @@ def _limited_values(kind: str, document: PolicySettings) -> Iterator[tuple[str, 
             yield from walk(join_path(path, key), field, entry)
 
     for path, section in sections(document):
-        for name, field in FIELDS[kind].items():
-            if name in section and (field.range or field.choices):
+        for name, field in fields_of(kind, release).items():
+            if name in section and (field.range or field.choices or field.usual_maximum):
                 yield from walk(join_path(path, name), field, section[name])
 
 
-def _warnings(kind: str, decoded: DecodedJson, data: Mapping[str, str]) -> Iterator[Problem]:
+def _warnings(kind: str, decoded: DecodedJson, data: Mapping[str, str], release: Release) -> Iterator[Problem]:
     document = decoded.value
     for path in decoded.repeated:
         yield Problem("repeated_field", kind, path, f"{path[:253]} is written more than once. The last value wins.")
-    for where, field, value in _limited_values(kind, document):
-        if field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
+    for where, field, value in _limited_values(kind, document, release):
+        if field.accepts(value) and not (newest := FIELDS[kind][field.name]).accepts(value):
+            message = (
+                f"Koordinator {release.version} accepts {value}, but from {Capability.MID_THRESHOLD_RANGE.since} on "
+                f"{field.name} must be {newest.range}. Correct it before you upgrade."
+            )
+            yield Problem("unusual_value", kind, where, message)
+        elif field.usual_maximum is not None and value > field.usual_maximum and field.accepts(value):
             message = f"{value} is unusually high. This setting is normally at most {field.usual_maximum:g}."
             yield Problem("unusual_value", kind, where, message)
-    yield from _without_effect(kind, document, _is_colocated(data))
+    yield from _without_effect(kind, document, _is_colocated(data, release), release)
 
 
-def _is_colocated(data: Mapping[str, str]) -> bool:
-    return read_policy(COLOCATION, data.get(CONFIG_KEYS[COLOCATION])).enabled
+def _is_colocated(data: Mapping[str, str], release: Release) -> bool:
+    return read_policy(COLOCATION, data.get(CONFIG_KEYS[COLOCATION]), release).enabled
 
 
-def _without_effect(kind: str, document: PolicySettings, colocated: bool) -> Iterator[Problem]:
+def _without_effect(kind: str, document: PolicySettings, colocated: bool, release: Release) -> Iterator[Problem]:
     for path, section in sections(document):
         for name in sorted(section.get("resourceAmplificationRatio", {}).keys() - {"cpu", "memory"}):
             where = join_path(path, f"resourceAmplificationRatio.{name}")
@@ -269,5 +312,6 @@ def _without_effect(kind: str, document: PolicySettings, colocated: bool) -> Ite
             if rule.get("resourceAmplificationRatio") and "enable" not in rule:
                 message = "The ratios of this rule do nothing until amplification is enabled, in it or for the cluster."
                 yield Problem("no_effect", kind, join_path(path, "enable"), message)
-    if kind == NORMALIZATION and enabled and not any(_limited_values(kind, document)):
-        yield Problem("no_effect", kind, "defaultRatio", "Normalization is enabled, but no ratio is set.")
+    if kind == NORMALIZATION and enabled and not any(_limited_values(kind, document, release)):
+        where = "defaultRatio" if "defaultRatio" in fields_of(kind, release) else "ratioModel"
+        yield Problem("no_effect", kind, where, "Normalization is enabled, but no ratio is set.")

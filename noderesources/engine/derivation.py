@@ -6,17 +6,25 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from koordui.core.capabilities import Capability
+from koordui.core.capabilities import Capability, Release
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
+from koordui.core.resources import GPU, MID_CPU
 from noderesources.engine import formulas, ratios
 from noderesources.engine.calculation import NodeValues, batch_ratio, calculate_node
 from noderesources.engine.cpu_pinning import PinnedPod, pinned_pods, pinning_note
-from noderesources.engine.fields import FIELDS
+from noderesources.engine.fields import fields_of
 from noderesources.engine.formulas import CPU, MEMORY, Dimension
 from noderesources.engine.inputs import NodeInputs, ResourceInputs, high_priority_pods
-from noderesources.engine.names import AMPLIFICATION_RATIO, COLOCATED_RESOURCES, NORMALIZATION_ENABLED
+from noderesources.engine.names import (
+    AMPLIFICATION_RATIO,
+    COLOCATED_RESOURCES,
+    NORMALIZATION_ENABLED,
+    RAW_ALLOCATABLE,
+    RDMA,
+    gpu_names,
+)
 from noderesources.engine.policies import Policies, Policy, PolicySettings
 from noderesources.engine.records import CpuAndMemory, NodeMetric
 
@@ -25,6 +33,7 @@ _POD_LABELS = {
     "request": "Requested by prod and mid pods",
     "maxUsageRequest": "Used or requested by prod and mid pods, whichever is larger",
 }
+_LIMITED_BY_FORECAST = "Limited by koordlet's forecast of what prod pods will not use."
 
 
 class WaterfallStep(Struct, frozen=True):
@@ -110,13 +119,14 @@ def explain_node(
 ) -> NodeDerivation:
     """`pods` and `metric` are those that `inputs` was built from. Only the lists of pods need them."""
     result = calculate_node(inputs, policies, config, now)
-    high_priority = sorted(high_priority_pods(pods, metric), key=attrgetter("key")) if result.state == "active" else []
+    counted = high_priority_pods(pods, metric, config.manager) if result.state == "active" else ()
+    high_priority = sorted(counted, key=attrgetter("key"))
     without_metrics = {entry.key: entry.request for entry in high_priority if entry.usage is None}
     pinned = pinned_pods(inputs.node, pods, result)
     notes = *_notes(inputs, result, policies, config, bool(without_metrics)), pinning_note(pinned, result)
     return NodeDerivation(
         result=result,
-        waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values),
+        waterfalls=_waterfalls(inputs, result, policies.colocation.strategy(inputs.node).values, config.manager),
         settings=[setting for policy in policies if policy.usable for setting in _settings(inputs, policy)],
         amplification=_amplification(inputs, result, policies),
         cpu_ratio_explanation=_explain_cpu_ratio(inputs, result, policies),
@@ -126,16 +136,6 @@ def explain_node(
         without_pods={entry.key: entry.usage for entry in high_priority if not entry.pod and entry.usage},
         pinned=pinned,
         notes=list(filter(None, notes)),
-    )
-
-
-def version_note(config: KoordinatorConfig) -> str:
-    """Why an older cluster's mid differs from koordui's; empty from v1.8 on."""
-    if config.manager.has(Capability.MID_CAP_ON_TOTAL):
-        return ""
-    return (
-        f"This cluster runs Koordinator {config.version}, and koordui calculates mid as v1.8 does. Before v1.8 there "
-        "is no static mode, and the mid cap does not apply to the unallocated share, so the Node's mid may differ."
     )
 
 
@@ -165,13 +165,16 @@ class _WaterfallBuilder:
         self.steps.append(WaterfallStep(label, self.level, "total"))
 
 
-def _waterfalls(inputs: NodeInputs, result: NodeValues, settings: PolicySettings) -> list[Waterfall]:
+def _waterfalls(inputs: NodeInputs, result: NodeValues, settings: PolicySettings, release: Release) -> list[Waterfall]:
     if result.state != "active":
         return []
     mids, batches = [], []
-    for dimension, amounts, ratio in ((CPU, inputs.cpu, batch_ratio(result)), (MEMORY, inputs.memory, 1.0)):
-        reserved = formulas.reserved(amounts, result.allocatable.get(dimension.name, 0))
-        mids.append(_mid_waterfall(dimension, amounts, reserved, settings))
+    cpu, memory = inputs.amounts_in(release)
+    for dimension, amounts, ratio in ((CPU, cpu, batch_ratio(result)), (MEMORY, memory, 1.0)):
+        allocatable = result.allocatable.get(dimension.name, 0)
+        if dimension.mid in result.resources:
+            mids.append(_mid_waterfall(dimension, amounts, allocatable, settings, release))
+        reserved = formulas.reserved(amounts, allocatable)
         batches.append(_batch_waterfall(dimension, amounts, reserved, settings, ratio))
     return mids + batches
 
@@ -182,12 +185,22 @@ def _held_label(amounts: ResourceInputs, held: int, reserved: int) -> str:
     return "Reserved by the node's annotation" if held == amounts.reserved else "Reserved by the kubelet"
 
 
-def _mid_waterfall(dimension: Dimension, amounts: ResourceInputs, reserved: int, settings: PolicySettings) -> Waterfall:
-    terms, builder = formulas.mid(dimension, amounts, reserved, settings), _WaterfallBuilder(dimension, amounts)
+def _mid_waterfall(
+    dimension: Dimension, amounts: ResourceInputs, allocatable: int, settings: PolicySettings, release: Release
+) -> Waterfall:
+    terms = formulas.mid(dimension, amounts, allocatable, settings, release)
+    builder, reserved = _WaterfallBuilder(dimension, amounts), formulas.reserved(amounts, allocatable)
+    base = "capacity" if release.has(Capability.MID_CAP_OF_CAPACITY) else "allocatable"
+    cap = f"{settings[dimension.mid_cap]}% of {base}"
+    cap_step, cap_limit = f"Held back (the cap is {cap})", f"Limited by the cap of {cap}."
     if terms.static:
         percent = settings[dimension.mid_static]
         builder.reach(f"Held back (only {percent}% of capacity is offered)", terms.uncapped, dimension.mid_static)
         limit = f"Static mode offers {percent}% of capacity."
+    elif not release.has(Capability.MID_UNALLOCATED_SHARE):
+        builder.reach("Not reclaimable from prod pods", terms.reclaimed)
+        builder.total("Reclaimable from prod pods")
+        limit = _LIMITED_BY_FORECAST
     else:
         percent, limited = settings["midUnallocatedPercent"], terms.unused < amounts.reclaimable
         builder.add(_held_label(amounts, terms.held, reserved), -terms.held)
@@ -197,22 +210,23 @@ def _mid_waterfall(dimension: Dimension, amounts: ResourceInputs, reserved: int,
         label = f"Held back (only {percent}% of unallocated is offered)"
         builder.reach(label, terms.unallocated_share, "midUnallocatedPercent")
         builder.add("Reclaimed from prod pods" + (" (up to what is unused)" if limited else ""), terms.reclaimed)
-        limit = _mid_limit(amounts, limited, percent)
-    cap = f"{settings[dimension.mid_cap]}% of capacity"
-    if builder.reach_value(f"Held back (the cap is {cap})", terms.value, dimension.mid_cap):
-        limit = f"Limited by the cap of {cap}."
+        on_top = f" On top of that, {percent}% of unallocated is offered." if percent else ""
+        limit = _mid_limit(amounts, limited) + on_top
+        if not release.has(Capability.MID_CAP_ON_TOTAL):
+            cap_step = f"Held back (at most {cap} is reclaimed)"
+            cap_limit = f"What is reclaimed from prod pods is limited by the cap of {cap}.{on_top}"
+    if builder.reach_value(cap_step, terms.value, dimension.mid_cap):
+        limit = cap_limit
     builder.total("Mid")
     return Waterfall(dimension.mid, builder.steps, limit)
 
 
-def _mid_limit(amounts: ResourceInputs, limited: bool, percent: int) -> str:
+def _mid_limit(amounts: ResourceInputs, limited: bool) -> str:
     if amounts.used is None:
-        cause = "Nothing is reclaimed, because the node does not report both its cpu and its memory usage."
-    elif limited:
-        cause = "Limited by what is unused on the node. koordlet's forecast for prod pods would allow more."
-    else:
-        cause = "Limited by koordlet's forecast of what prod pods will not use."
-    return cause + (f" On top of that, {percent}% of unallocated is offered." if percent else "")
+        return "Nothing is reclaimed, because the node does not report both its cpu and its memory usage."
+    if limited:
+        return "Limited by what is unused on the node. koordlet's forecast for prod pods would allow more."
+    return _LIMITED_BY_FORECAST
 
 
 def _batch_waterfall(
@@ -238,7 +252,7 @@ def _batch_waterfall(
 
 def _settings(inputs: NodeInputs, policy: Policy) -> Iterable[EffectiveSetting]:
     strategy = policy.strategy(inputs.node)
-    for name in FIELDS[policy.kind]:
+    for name in fields_of(policy.kind, policy.release):
         value, layer = strategy.values[name], strategy.layers[name]
         if name in ("resourceAmplificationRatio", "ratioModel") and value:
             for key, entry in value.items():
@@ -295,13 +309,14 @@ def _stale_metrics_cost(
     return [
         StaleMetricsCost(name, fresh.resources[name], offered.get(name, 0), requested.get(name, 0))
         for name in COLOCATED_RESOURCES
+        if name in fresh.resources
     ]
 
 
 def _notes(
     inputs: NodeInputs, result: NodeValues, policies: Policies, config: KoordinatorConfig, unmeasured: bool
 ) -> Iterator[str]:
-    yield version_note(config)
+    yield config.approximation
     yield from (f"{part.capitalize()} fails on this node. {reason}" for part, reason in result.failures.items())
     for policy in policies:
         yield from policy.strategy(inputs.node).ignored
@@ -313,6 +328,7 @@ def _notes(
         yield "With colocation off, nothing is amplified, and GPU and RDMA resources are no longer updated."
     if result.amplification_text and not config.node_mutating_webhook:
         yield "The Node webhook is off, so the ratio is only an annotation and allocatable stays as it is."
+    yield from _release_notes(inputs, result, config)
     if result.state == "active":
         settings = policies.colocation.strategy(inputs.node).values
         raw, capacity = ratios.raw_allocatable(inputs), inputs.node.capacity
@@ -323,6 +339,36 @@ def _notes(
             )
         if unmeasured and "maxUsageRequest" in (settings[CPU.policy], settings[MEMORY.policy]):
             yield "Under maxUsageRequest, koord-manager counts a pod without metrics as zero."
+
+
+def _release_notes(inputs: NodeInputs, result: NodeValues, config: KoordinatorConfig) -> Iterator[str]:
+    """Where an older koord-manager treats this node in a way that its page does not make obvious."""
+    release = config.manager
+    name = f"Koordinator {release.version}"
+    if result.amplification and config.node_mutating_webhook and ratios.webhook_skips(inputs, release):
+        yield (
+            f"The Node webhook of {name} does not amplify this Node, because its allocatable equals the raw "
+            f"allocatable that was saved earlier. Remove the annotation {RAW_ALLOCATABLE} to have it amplified."
+        )
+    if result.state not in ("active", "degraded"):
+        return
+    if inputs.rdma and not release.has(Capability.RDMA_RESOURCE):
+        yield release.ignores(f"this node's RDMA cards and the resource {RDMA}", Capability.RDMA_RESOURCE)
+    if not inputs.gpus and inputs.updates_gpus_in(release) and set(result.kept) & set(gpu_names(release)):
+        yield f"The Device lists no healthy GPU. {name} sets {GPU} to 0, but leaves the Node's other GPU resources."
+    if result.state != "active":
+        return
+    if MID_CPU not in result.resources:
+        yield f"This node offers no mid resources. {name} removes them if koordlet has no forecast for prod pods."
+    if inputs.without_sidecars and not release.has(Capability.NODE_SIDECAR_REQUESTS):
+        yield (
+            f"{name} counts a sidecar as a plain init container and ignores pod-level resources, so the requests "
+            "that it calculates with differ from those of the pods."
+        )
+    if (inputs.cpu.unranked_hosts or inputs.memory.unranked_hosts) and not release.has(
+        Capability.HOST_APPS_BY_PRIORITY
+    ):
+        yield f"{name} also subtracts the usage of host applications without a known priority from batch."
 
 
 def _normalization_notes(inputs: NodeInputs, policy: Policy) -> Iterator[str]:

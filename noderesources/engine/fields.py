@@ -1,9 +1,12 @@
 """The fields of the three policy documents. Decoding, validation and the forms all use this one table."""
 
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from koordui.core.capabilities import Capability, Release
 
 COLOCATION = "colocation"
 AMPLIFICATION = "amplification"
@@ -44,6 +47,8 @@ class PolicyField(Struct, frozen=True):
     usual_maximum: float | None = None
     """koord-manager accepts a higher value, but that is probably a mistake."""
     choices: tuple[str, ...] = ()
+    needs: Capability | None = None
+    """A release without this ignores the field."""
 
     def accepts(self, number: float) -> bool:
         low = self.minimum is not None and (number <= self.minimum if self.above_minimum else number < self.minimum)
@@ -60,9 +65,17 @@ class PolicyField(Struct, frozen=True):
 
 
 def _percent(
-    name: str, default: int | None, group: str, label: str, help: str, maximum: int | None = None
+    name: str,
+    default: int | None,
+    group: str,
+    label: str,
+    help: str,
+    maximum: int | None = None,
+    needs: Capability | None = None,
 ) -> PolicyField:
-    return PolicyField(name, int, default, label, help, group, minimum=0, maximum=maximum, usual_maximum=100)
+    return PolicyField(
+        name, int, default, label, help, group, minimum=0, maximum=maximum, usual_maximum=100, needs=needs
+    )
 
 
 def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, ...]) -> tuple[PolicyField, ...]:
@@ -91,6 +104,7 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
             "Batch",
             f"Batch {noun} cap (%)",
             f"The most batch {noun} that a node offers, as a share of capacity. Unset means no cap.",
+            needs=Capability.BATCH_CAP,
         ),
         _percent(
             f"mid{title}ThresholdPercent",
@@ -106,6 +120,7 @@ def _per_resource(resource: str, title: str, reclaim: int, policies: tuple[str, 
             "Mid",
             f"Static mid {noun} (%)",
             f"In static mode, the share of {noun} capacity that is offered as mid.",
+            needs=Capability.MID_STATIC_MODE,
         ),
     )
 
@@ -129,6 +144,7 @@ _COLOCATION = (
         "In static mode, mid is a fixed share of capacity. Otherwise it is what prod pods are forecast not to use.",
         "Mid",
         choices=("static",),
+        needs=Capability.MID_STATIC_MODE,
     ),
     _percent(
         "midUnallocatedPercent",
@@ -137,6 +153,7 @@ _COLOCATION = (
         "Unallocated share (%)",
         "Unallocated is the capacity that prod pods do not request. This share of it is added to mid.",
         maximum=100,
+        needs=Capability.MID_UNALLOCATED_SHARE,
     ),
     *chain.from_iterable(zip(_CPU, _MEMORY, strict=True)),
     PolicyField(
@@ -234,6 +251,7 @@ _NORMALIZATION = (
         "The ratio for any CPU model that has no ratio of its own.",
         minimum=1,
         maximum=5,
+        needs=Capability.DEFAULT_NORMALIZATION_RATIO,
     ),
     PolicyField(
         "ratioModel",
@@ -249,4 +267,49 @@ FIELDS: dict[str, dict[str, PolicyField]] = {
     kind: {field.name: field for field in fields}
     for kind, fields in ((COLOCATION, _COLOCATION), (AMPLIFICATION, _AMPLIFICATION), (NORMALIZATION, _NORMALIZATION))
 }
-"""By kind, then by name. A document has these at its top level, and again in each entry of ``nodeConfigs``."""
+"""By kind, then by name, as the newest release has them. `fields_of` gives those of one release.
+
+A document has these at its top level, and again in each entry of ``nodeConfigs``.
+"""
+
+_RECLAIM_THRESHOLDS = ("cpuReclaimThresholdPercent", "memoryReclaimThresholdPercent")
+_MID_CAPS = {"midCPUThresholdPercent": "CPU", "midMemoryThresholdPercent": "memory"}
+
+
+def unsupported_policy(kind: str, release: Release) -> str:
+    """A sentence if the release does not read this kind of policy at all. Otherwise empty."""
+    if kind != AMPLIFICATION or release.has(Capability.AMPLIFICATION_CONFIG):
+        return ""
+    return release.ignores(f"the ConfigMap key {CONFIG_KEYS[kind]}", Capability.AMPLIFICATION_CONFIG)
+
+
+def unsupported_field(kind: str, name: str, release: Release) -> str:
+    """A sentence if only later releases read the field, in whatever case its name is written. Otherwise empty."""
+    for field in FIELDS[kind].values():
+        if field.needs and not release.has(field.needs) and field.name.casefold() == name.casefold():
+            return release.ignores(field.name, field.needs)
+    return ""
+
+
+@lru_cache(maxsize=64)
+def fields_of(kind: str, release: Release) -> dict[str, PolicyField]:
+    """The fields that a release reads, with its ranges and their meaning in it. The result is shared."""
+    if unsupported_policy(kind, release):
+        return {}
+    fields = FIELDS[kind].values()
+    return {field.name: _in_release(field, release) for field in fields if not field.needs or release.has(field.needs)}
+
+
+def _in_release(field: PolicyField, release: Release) -> PolicyField:
+    if field.name in _RECLAIM_THRESHOLDS and not release.has(Capability.ZERO_RECLAIM_THRESHOLD):
+        return structs.replace(field, above_minimum=True)
+    if not (noun := _MID_CAPS.get(field.name)):
+        return field
+    if not release.has(Capability.MID_THRESHOLD_RANGE):
+        field = structs.replace(field, minimum=None, maximum=None)
+    if not release.has(Capability.MID_CAP_OF_CAPACITY):
+        return structs.replace(field, help=f"The most mid {noun} that a node offers, as a share of allocatable.")
+    if not release.has(Capability.MID_CAP_ON_TOTAL):
+        meaning = f"The most {noun} that is reclaimed from prod pods, as a share of capacity."
+        return structs.replace(field, help=f"{meaning} The unallocated share comes on top of it.")
+    return field

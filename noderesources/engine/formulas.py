@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.quantity import MILLI, UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
 from noderesources.engine.go_arithmetic import percent_of, to_int64, wrap_int64
@@ -58,7 +59,7 @@ class MidTerms(Struct, gc=False):
     unused: int = 0
     """Capacity minus the whole node's usage."""
     reclaimed: int = 0
-    """koordlet's forecast of what prod pods will not use, but at most `unused`."""
+    """koordlet's forecast of what prod pods will not use, but at most `unused` if the release has that limit."""
 
 
 class BatchTerms(Struct, gc=False):
@@ -80,22 +81,24 @@ def reserved(amounts: ResourceInputs, allocatable: int) -> int:
     return max(amounts.capacity - allocatable, amounts.reserved, 0)
 
 
-def mid(dimension: Dimension, amounts: ResourceInputs, reservation: int, settings: PolicySettings) -> MidTerms:
+def mid(
+    dimension: Dimension, amounts: ResourceInputs, allocatable: int, settings: PolicySettings, release: Release
+) -> MidTerms:
     unit = dimension.unit
-    capacity = -(-amounts.capacity // unit)
-    cap = percent_of(capacity, settings[dimension.mid_cap])
+    capacity, reclaimable = -(-amounts.capacity // unit), -(-amounts.reclaimable // unit)
+    base = capacity if release.has(Capability.MID_CAP_OF_CAPACITY) else -(-allocatable // unit)
+    cap = percent_of(base, settings[dimension.mid_cap])
     if settings["midReclaimMode"] == "static":
         fixed = percent_of(capacity, settings[dimension.mid_static])
         return MidTerms(min(fixed, cap) * UNIT, fixed * unit, True)
-    held = max(reservation, amounts.system_mid)
+    held = max(reserved(amounts, allocatable), amounts.system_mid)
     unallocated = max(amounts.capacity - held - amounts.prod_request, 0)
     extra = percent_of(-(-unallocated // unit), settings["midUnallocatedPercent"])
     unused = 0 if amounts.used is None else -((amounts.used - amounts.capacity) // unit)
-    reclaimed = max(min(-(-amounts.reclaimable // unit), unused), 0)
+    reclaimed = max(min(reclaimable, unused) if release.has(Capability.MID_LIMITED_TO_UNUSED) else reclaimable, 0)
     both = reclaimed + extra
-    return MidTerms(
-        min(both, cap) * UNIT, both * unit, False, held, unallocated, extra * unit, unused * unit, reclaimed * unit
-    )
+    count = min(both, cap) if release.has(Capability.MID_CAP_ON_TOTAL) else max(min(reclaimed, cap), 0) + extra
+    return MidTerms(count * UNIT, both * unit, False, held, unallocated, extra * unit, unused * unit, reclaimed * unit)
 
 
 def batch(

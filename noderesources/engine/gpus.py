@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
+from koordui.core.capabilities import Release
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import UNIT
@@ -12,7 +13,7 @@ from koordui.core.resources import Resources, total
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
 from noderesources.engine.inputs import NodeInputs, active_pods
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_NAMES, GPU_SHARED, PLUGIN_GPU, WHOLE_CARD
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_SHARED, PLUGIN_GPU, WHOLE_CARD, gpu_names
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
 from noderesources.engine.scheduling.devices import allocation_of
 
@@ -45,7 +46,9 @@ class GpuInventory(Struct, frozen=True):
     disagreements: list[Problem]
 
 
-def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod] = ()) -> GpuInventory:
+def gpu_inventory(
+    inputs: NodeInputs, device: Device | None, release: Release, pods: Iterable[Pod] = ()
+) -> GpuInventory:
     """`pods` are those bound to the node. A node without GPUs has no cards and no disagreements."""
     pods_by_card = _pods_by_card(pods)
     cards = []
@@ -56,7 +59,7 @@ def gpu_inventory(inputs: NodeInputs, device: Device | None, pods: Iterable[Pod]
             cards.append(GpuCard(card.minor, card.id, card.health, *amounts, shares, card.reason, card.message))
     cards.sort(key=lambda card: card.minor or 0)
     labels = inputs.node.labels | (device.labels if device else {})
-    found = [*_node_disagreements(inputs, device), *_card_disagreements(cards, pods_by_card)]
+    found = [*_node_disagreements(inputs, device, release), *_card_disagreements(cards, pods_by_card)]
     return GpuInventory(
         vendor=labels.get(GPU_VENDOR, ""),
         model=labels.get(GPU_MODEL, ""),
@@ -87,13 +90,13 @@ def _pods_by_card(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]
     return pods_by_card
 
 
-def _node_disagreements(inputs: NodeInputs, device: Device | None) -> Iterator[tuple[str, str, str]]:
+def _node_disagreements(inputs: NodeInputs, device: Device | None, release: Release) -> Iterator[tuple[str, str, str]]:
     node = inputs.node
-    reported = dict(inputs.gpu_resources)
+    reported = inputs.gpu_resources_in(release)
     if GPU_SHARED in node.allocatable:
         reported.setdefault(GPU_SHARED, inputs.gpus * WHOLE_CARD)
     source = "its Device's healthy cards add up to" if device else "without a Device it should offer"
-    for name in GPU_NAMES:
+    for name in gpu_names(release):
         if (offered := node.allocatable.get(name, 0)) != (expected := reported.get(name, 0)):
             message = f"The Node offers {humanize(offered, name)} of {name}, but {source} {humanize(expected, name)}."
             yield "gpu_resource_differs", name, message
@@ -103,7 +106,7 @@ def _node_disagreements(inputs: NodeInputs, device: Device | None) -> Iterator[t
             f"but the Device lists {counted(inputs.gpus, 'healthy card')}."
         )
         yield "gpu_count_differs", PLUGIN_GPU, message
-    for key, value in inputs.gpu_labels.items():
+    for key, value in inputs.gpu_labels_in(release).items():
         if (stored := node.labels.get(key)) != value:
             has = "has no such label" if stored is None else f"says {stored!r}"
             yield "gpu_label_differs", key, f"The Device's {key} is {value!r}, but the Node {has}."

@@ -1,18 +1,30 @@
-"""Sums up one node's pods, metrics and devices. The result depends on neither the policies nor the time."""
+"""Sums up one node's pods, metrics and devices. The result depends on neither the policies nor the time.
+
+It does not depend on Koordinator's release either, so that another release can be previewed from stored inputs.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from koordui.core import gojson
+from koordui.core.capabilities import Capability, Release
 from koordui.core.kinds import ApiStruct
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, reservation
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, Quantities, Resources, mask, parse_resources, total
 from noderesources.engine import records
-from noderesources.engine.names import GPU_CORE, GPU_NAMES, MANAGED_RESOURCES, PLUGIN_GPU, RAW_ALLOCATABLE, THIRD_PARTY
+from noderesources.engine.names import (
+    GPU_CORE,
+    GPU_NAMES,
+    MANAGED_RESOURCES,
+    PLUGIN_GPU,
+    RAW_ALLOCATABLE,
+    THIRD_PARTY,
+    gpu_names,
+)
 from noderesources.engine.records import CpuAndMemory, Device, NodeMetric, NodeResourceTopology
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
@@ -47,6 +59,8 @@ class ResourceInputs(Struct, frozen=True, gc=False, array_like=True):
     """Batch that another scheduler has taken, as an amount of the batch resource."""
     raw: int | None = None
     """Allocatable before amplification, if the Node webhook has saved it."""
+    unranked_hosts: int = 0
+    """What host applications with no priority, or an unknown one, use."""
 
 
 class CpuInfo(Struct, frozen=True, gc=False, rename="camel", omit_defaults=True):
@@ -71,11 +85,49 @@ class NodeInputs(Struct, frozen=True, gc=False, omit_defaults=True):
     gpus: int = 0
     """The number of healthy GPU cards. `rdma` counts healthy RDMA cards."""
     gpu_resources: Resources = {}
+    """The sums over the healthy cards. `gpu_resources_in` gives what a release makes of them."""
     gpu_labels: dict[str, str] = {}
+    """The Device's. `gpu_labels_in` gives those that a release copies to the Node."""
     rdma: int = 0
     requested: Resources = {}
     """What the node's pods request of cpu, memory, mid, batch, GPUs and RDMA."""
     pods: int = 0
+    has_device: bool = False
+    lacks_reclaimable: bool = False
+    without_sidecars: tuple[ResourceInputs, ResourceInputs] | None = None
+    """`cpu` and `memory` with each pod's `PodRequest.without_sidecars`. None if that makes no difference."""
+
+    def amounts_in(self, release: Release) -> tuple[ResourceInputs, ResourceInputs]:
+        """`cpu` and `memory` as this release of koord-manager counts them."""
+        cpu, memory = self.cpu, self.memory
+        if self.without_sidecars and not release.has(Capability.NODE_SIDECAR_REQUESTS):
+            cpu, memory = self.without_sidecars
+        if (cpu.unranked_hosts or memory.unranked_hosts) and not release.has(Capability.HOST_APPS_BY_PRIORITY):
+            return _with_unranked_hosts(cpu), _with_unranked_hosts(memory)
+        return cpu, memory
+
+    def updates_gpus_in(self, release: Release) -> bool:
+        """If not, koord-manager removes the Node's GPU resources, and leaves its labels."""
+        return bool(self.gpus) or (self.has_device and not release.has(Capability.GPU_RESET_WHEN_UNHEALTHY))
+
+    def gpu_resources_in(self, release: Release) -> Resources:
+        if not self.updates_gpus_in(release):
+            return {}
+        resources = mask(self.gpu_resources, gpu_names(release))
+        if self.gpu_labels.get(records.GPU_VENDOR, "") in ("", "nvidia") or not release.has(Capability.GPU_VENDORS):
+            resources[GPU] = resources.get(GPU_CORE, 0)
+        return resources
+
+    def gpu_labels_in(self, release: Release) -> dict[str, str]:
+        if not self.updates_gpus_in(release):
+            return {}
+        if release.has(Capability.GPU_VENDORS):
+            return self.gpu_labels
+        return {key: value for key, value in self.gpu_labels.items() if key != records.GPU_VENDOR}
+
+
+def _with_unranked_hosts(amounts: ResourceInputs) -> ResourceInputs:
+    return structs.replace(amounts, system_batch=amounts.system_batch + amounts.unranked_hosts)
 
 
 class HighPriorityPod(NamedTuple):
@@ -123,13 +175,23 @@ def active_pods(pods: Iterable[Pod]) -> list[Pod]:
     return [pod for pod in pods if pod.phase in ("Running", "Pending")]
 
 
-def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None) -> Iterator[HighPriorityPod]:
+def high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None, release: Release) -> Iterator[HighPriorityPod]:
+    return _high_priority_pods(pods, metric, release.has(Capability.NODE_SIDECAR_REQUESTS))
+
+
+def _request(pod: Pod, sidecars: bool) -> CpuAndMemory:
+    if sidecars or (plain := pod.request.without_sidecars) is None:
+        return records.cpu_and_memory(pod.request.with_overhead)
+    overhead = records.cpu_and_memory(pod.request.overhead)
+    return plain[0] + overhead[0], plain[1] + overhead[1]
+
+
+def _high_priority_pods(pods: Iterable[Pod], metric: NodeMetric | None, sidecars: bool) -> Iterator[HighPriorityPod]:
     unowned = dict(metric.pods) if metric else {}
     for pod in active_pods(pods):
         usage = unowned.pop(pod.key, None)
         if priority_class(pod) in (PROD, MID):
-            request = records.cpu_and_memory(pod.request.with_overhead)
-            yield HighPriorityPod(pod.key, pod, request, usage.amounts if usage else None)
+            yield HighPriorityPod(pod.key, pod, _request(pod, sidecars), usage.amounts if usage else None)
     for key, usage in unowned.items():
         if usage.priority not in (BATCH, FREE):
             yield HighPriorityPod(key, None, (0, 0), usage.amounts)
@@ -143,14 +205,14 @@ def build_inputs(
     topology: NodeResourceTopology | None = None,
 ) -> NodeInputs:
     """`pods` are those bound to the node, in any phase and order."""
-    running = active_pods(pods)
-    cpu, memory = _resource_inputs(node, running, metric or NodeMetric(node.name))
-    device = device or Device(node.name)
-    healthy = [card for card in device.cards if card.health]
+    running, report = active_pods(pods), metric or NodeMetric(node.name)
+    cpu, memory = _resource_inputs(node, running, report, sidecars=True)
+    without_sidecars = None
+    if any(pod.request.without_sidecars for pod in running):
+        plain_cpu, plain_memory = _resource_inputs(node, running, report, sidecars=False)
+        without_sidecars = None if (plain_cpu, plain_memory) == (cpu, memory) else (plain_cpu, plain_memory)
+    healthy = [card for card in device.cards if card.health] if device else []
     gpus = [card.resources for card in healthy if card.type == "gpu"]
-    gpu_resources = mask(total(gpus), GPU_NAMES)
-    if gpus and device.labels.get(records.GPU_VENDOR, "") in ("", "nvidia"):
-        gpu_resources[GPU] = gpu_resources.get(GPU_CORE, 0)
     collected = metric.collect_policy.get("nodeMemoryCollectPolicy") if metric else None
     return NodeInputs(
         node=node,
@@ -162,16 +224,19 @@ def build_inputs(
         counts_page_cache=collected in _WITH_PAGE_CACHE,
         cpu_info=gojson.decode_or(topology.cpu_info, CpuInfo, None) if topology else None,
         gpus=len(gpus),
-        gpu_resources=gpu_resources,
-        gpu_labels=device.labels if gpus else {},
+        gpu_resources=mask(total(gpus), GPU_NAMES),
+        gpu_labels=device.labels if device else {},
         rdma=sum(card.type == "rdma" for card in healthy),
         requested=mask(total(pod.request.with_overhead for pod in running), _REQUESTED),
         pods=len(running),
+        has_device=device is not None,
+        lacks_reclaimable=report.lacks_reclaimable,
+        without_sidecars=without_sidecars,
     )
 
 
-def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterator[ResourceInputs]:
-    high_priority = list(high_priority_pods(pods, metric))
+def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric, sidecars: bool) -> Iterator[ResourceInputs]:
+    high_priority = list(_high_priority_pods(pods, metric, sidecars))
     prod = [entry.request for entry in high_priority if entry.pod and priority_class(entry.pod) == PROD]
     reserved, third_party, raw = reservation(node).resources, _third_party(node), raw_allocatable(node)
     usage = metric.node_usage or {}
@@ -192,6 +257,7 @@ def _resource_inputs(node: Node, pods: list[Pod], metric: NodeMetric) -> Iterato
             used=usage[name] if "cpu" in usage and "memory" in usage else None,
             third_party=third_party.get((BATCH_CPU, BATCH_MEMORY)[index], 0),
             raw=raw.get(name),
+            unranked_hosts=sum(used for priority, used in hosts.items() if priority not in _CLASS_PRIORITIES),
         )
 
 

@@ -1,5 +1,6 @@
 """The resources, labels and annotations that Koordinator's node resource controller reads and writes."""
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
 
@@ -11,16 +12,9 @@ RDMA = "koordinator.sh/rdma"
 PLUGIN_GPU = "nvidia.com/gpu"
 
 COLOCATED_RESOURCES = (MID_CPU, MID_MEMORY, BATCH_CPU, BATCH_MEMORY)
-GPU_NAMES = (
-    GPU,
-    GPU_CORE,
-    GPU_MEMORY,
-    GPU_MEMORY_RATIO,
-    GPU_SHARED,
-    "huawei.com/npu-core",
-    "huawei.com/npu-cpu",
-    "huawei.com/npu-dvpp",
-)
+_KOORDINATOR_GPU_NAMES = (GPU, GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED)
+NPU_NAMES = ("huawei.com/npu-core", "huawei.com/npu-cpu", "huawei.com/npu-dvpp")
+GPU_NAMES = _KOORDINATOR_GPU_NAMES + NPU_NAMES
 DEVICE_NAMES = (*GPU_NAMES, RDMA)
 MANAGED_RESOURCES = COLOCATED_RESOURCES + DEVICE_NAMES
 
@@ -45,3 +39,8 @@ RATIO_LABELS = {
     _PREFIX + "mid-static-memory-reserved-ratio": "midStaticMemoryReservedPercent",
 }
 """Each label, and the colocation field that it overrides."""
+
+
+def gpu_names(release: Release) -> tuple[str, ...]:
+    """Those of `GPU_NAMES` that this release of koord-manager writes and removes."""
+    return GPU_NAMES if release.has(Capability.GPU_VENDORS) else _KOORDINATOR_GPU_NAMES

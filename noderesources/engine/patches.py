@@ -107,7 +107,7 @@ def node_metric_spec(node: Node, policies: Policies) -> dict[str, Any]:
     """The ``spec`` of the node's NodeMetric. koordlet reports nothing until that object exists."""
     strategy = policies.colocation.strategy(node)
     settings = strategy.values
-    if not settings["enable"] or colocation_error(strategy):
+    if not settings["enable"] or colocation_error(strategy, policies.colocation.release):
         settings = {name: field.default for name, field in FIELDS[COLOCATION].items()}
     return {"metricCollectPolicy": {key: settings[name] for key, name in _COLLECT_POLICY.items()}}
 
@@ -171,8 +171,7 @@ def _is_near(stored: str | None, expected: str | None) -> bool:
 
 
 def _label_changes(inputs: NodeInputs, result: NodeValues) -> dict[str, str]:
-    wanted = {} if result.state == "disabled" else inputs.gpu_labels
-    return {key: value for key, value in wanted.items() if inputs.node.labels.get(key) != value}
+    return {key: value for key, value in result.labels.items() if inputs.node.labels.get(key) != value}
 
 
 def _annotation_changes(node: Node, result: NodeValues) -> dict[str, str | None]:

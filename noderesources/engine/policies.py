@@ -1,17 +1,28 @@
 """Reads the three policy documents as koord-manager does, and merges the settings that apply to one node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from koordui.core import gojson
+from koordui.core.capabilities import NEWEST_RELEASE, Release
+from koordui.core.grouping import grouped
 from koordui.core.nodes import Node
 from koordui.core.selectors import Selector
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, CONFIG_KEYS, FIELDS, NORMALIZATION
+from noderesources.engine.fields import (
+    AMPLIFICATION,
+    COLOCATION,
+    CONFIG_KEYS,
+    FIELDS,
+    NORMALIZATION,
+    fields_of,
+    unsupported_field,
+    unsupported_policy,
+)
 from noderesources.engine.go_arithmetic import to_int64
 from noderesources.engine.names import COLOCATION_STRATEGY, RATIO_LABELS
 
@@ -24,6 +35,10 @@ _SOURCES = {
     "annotation": "in the Node's annotation",
     "label": "in a label on the Node",
 }
+
+
+def _source(layer: str) -> str:
+    return _SOURCES.get(layer, f"in {layer}")
 
 
 class PolicyRule(Struct, frozen=True):
@@ -52,9 +67,10 @@ class Strategy(Struct, frozen=True):
 
     def source(self, name: str) -> str:
         """Where a setting comes from, for a sentence: ``by default`` or ``in rule 2``."""
-        return _SOURCES.get(self.layers[name], f"in {self.layers[name]}")
+        return _source(self.layers[name])
 
-    def overlaid(self, values: PolicySettings, layer: str) -> "Strategy":
+    def overlaid(self, values: PolicySettings, layer: str, unsupported: Iterable[str] = ()) -> "Strategy":
+        """`unsupported` has a sentence for each field of the layer that the release does not read."""
         merged, layers = dict(self.values), dict(self.layers)
         for name, value in values.items():
             if isinstance(value, dict):
@@ -62,7 +78,8 @@ class Strategy(Struct, frozen=True):
                 layers |= {f"{name}.{key}": layer for key in entries}
                 value = (merged[name] or {}) | entries
             merged[name], layers[name] = value, layer
-        return Strategy(merged, layers, self.ignored)
+        ignored = (f"A setting {_source(layer)} has no effect. {reason}" for reason in unsupported)
+        return Strategy(merged, layers, (*self.ignored, *ignored))
 
     def ignoring(self, reason: str) -> "Strategy":
         return Strategy(self.values, self.layers, (*self.ignored, reason))
@@ -78,6 +95,10 @@ class Policy:
     """Why koord-manager refuses the stored document."""
     usable: bool = True
     """False if the document is refused and there is no earlier, valid version to use."""
+    release: Release = NEWEST_RELEASE
+    """The release of koord-manager that read it."""
+    unsupported: Mapping[str, list[str]] = field(default_factory=dict)
+    """By the path of a section, a sentence for each field in it that only later releases read."""
 
     @property
     def enabled(self) -> bool:
@@ -114,37 +135,43 @@ class Policies(NamedTuple):
         return next(policy for policy in self if policy.kind == kind)
 
 
-def read_policies(data: Mapping[str, str], previous: Policies | None = None) -> Policies:
+def read_policies(data: Mapping[str, str], release: Release, previous: Policies | None = None) -> Policies:
     """The policies in the ConfigMap's data, which is ``{}`` if there is no ConfigMap. Never raises.
 
     A running koord-manager keeps its last valid version of a document that it refuses: pass `previous` for that.
     """
 
     def read(kind: str) -> Policy:
-        policy = read_policy(kind, data.get(CONFIG_KEYS[kind]))
+        policy = read_policy(kind, data.get(CONFIG_KEYS[kind]), release)
         return replace(previous.of(kind), error=policy.error) if previous and not policy.usable else policy
 
     return Policies(read(COLOCATION), read(AMPLIFICATION), read(NORMALIZATION))
 
 
 @lru_cache(maxsize=32)
-def read_policy(kind: str, text: str | None) -> Policy:
+def read_policy(kind: str, text: str | None, release: Release) -> Policy:
     """Reads one document. `text` is None if the ConfigMap lacks the key. Never raises."""
-    if text is None or (not text and kind == COLOCATION):
-        return Policy(kind)
-    decoded = read_document(kind, text)
+    if text is None or (not text and kind == COLOCATION) or unsupported_policy(kind, release):
+        return Policy(kind, release=release)
+    decoded = read_document(kind, text, release)
     if decoded.errors:
-        return Policy(kind, error=decoded.error, usable=False)
+        return Policy(kind, error=decoded.error, usable=False, release=release)
     values = _settings(kind, decoded.value)
-    if error := _out_of_range(kind, values):
-        return Policy(kind, error=error, usable=False)
+    if error := _out_of_range(kind, values, release):
+        return Policy(kind, error=error, usable=False, release=release)
     entries = decoded.value.get("nodeConfigs", ())
-    return Policy(kind, values, tuple(read_rule(kind, index, entry) for index, entry in enumerate(entries)))
+    rules = tuple(read_rule(kind, index, entry, release) for index, entry in enumerate(entries))
+    return Policy(kind, values, rules, release=release, unsupported=_unsupported(kind, decoded, release))
 
 
-def read_document(kind: str, text: str) -> gojson.DecodedJson:
+def _unsupported(kind: str, decoded: gojson.DecodedJson, release: Release) -> dict[str, list[str]]:
+    found = dict.fromkeys((path, unsupported_field(kind, name, release)) for path, name, _ in decoded.unknown)
+    return grouped((path, reason) for path, reason in found if reason)
+
+
+def read_document(kind: str, text: str, release: Release) -> gojson.DecodedJson:
     """The fields that a document sets, and every reason why koord-manager cannot decode it."""
-    decoded = gojson.read(text, _document_type(kind))
+    decoded = gojson.read(text, _document_type(kind, release))
     if text.strip() == "null":
         decoded.errors.append(("", "A document that is just null crashes koord-manager. Write {} for the defaults."))
     if not decoded.errors:
@@ -158,9 +185,9 @@ def sections(document: PolicySettings) -> list[tuple[str, PolicySettings]]:
     return [("", document), *((f"nodeConfigs.{i}", rule) for i, rule in enumerate(document.get("nodeConfigs", ())))]
 
 
-def read_rule(kind: str, index: int, entry: PolicySettings) -> PolicyRule:
+def read_rule(kind: str, index: int, entry: PolicySettings, release: Release) -> PolicyRule:
     values = _settings(kind, entry)
-    return PolicyRule(rule_title(index, entry), rule_selector(entry), values, _out_of_range(kind, values))
+    return PolicyRule(rule_title(index, entry), rule_selector(entry), values, _out_of_range(kind, values, release))
 
 
 def rule_title(index: int, entry: PolicySettings) -> str:
@@ -176,14 +203,15 @@ def _settings(kind: str, section: PolicySettings) -> PolicySettings:
     return {name: value for name, value in section.items() if name in FIELDS[kind]}
 
 
-@cache
-def _strategy_type(kind: str) -> type:
-    return msgspec.defstruct("Strategy", [(name, setting.type | None, None) for name, setting in FIELDS[kind].items()])
+@lru_cache(maxsize=64)
+def _strategy_type(kind: str, release: Release) -> type:
+    fields = fields_of(kind, release)
+    return msgspec.defstruct("Strategy", [(name, setting.type | None, None) for name, setting in fields.items()])
 
 
-@cache
-def _document_type(kind: str) -> type:
-    bases = (_strategy_type(kind),)
+@lru_cache(maxsize=64)
+def _document_type(kind: str, release: Release) -> type:
+    bases = (_strategy_type(kind, release),)
     rule = msgspec.defstruct("Rule", [("name", str, ""), ("nodeSelector", Selector | None, None)], bases=bases)
     return msgspec.defstruct("Document", [("nodeConfigs", list[rule], [])], bases=bases)  # type: ignore[valid-type]
 
@@ -197,40 +225,45 @@ def _bad_durations(path: str, values: PolicySettings) -> list[tuple[str, str]]:
     ]
 
 
-def _out_of_range(kind: str, values: PolicySettings) -> str:
+def _out_of_range(kind: str, values: PolicySettings, release: Release) -> str:
     """koord-manager checks only colocation when it loads it. A bad ratio fails later, on each node that uses it."""
     if kind != COLOCATION:
         return ""
     if values.get("metricMemoryCollectPolicy") == "":
         return "metricMemoryCollectPolicy must not be empty."
+    fields = fields_of(kind, release)
     for name, value in values.items():
-        if not FIELDS[kind][name].accepts(value):
-            return f"{name} must be {FIELDS[kind][name].range}, not {value}."
+        if name in fields and not fields[name].accepts(value):
+            return f"{name} must be {fields[name].range}, not {value}."
     return ""
 
 
-def colocation_error(strategy: Strategy) -> str:
+def colocation_error(strategy: Strategy, release: Release) -> str:
     """What is out of range in a node's merged settings. koord-manager applies a Node's annotation unchecked."""
-    return _out_of_range(COLOCATION, {name: value for name, value in strategy.values.items() if value is not None})
+    values = {name: value for name, value in strategy.values.items() if value is not None}
+    return _out_of_range(COLOCATION, values, release)
 
 
 @lru_cache(maxsize=4096)
 def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios: tuple[str | None, ...]) -> Strategy:
-    fields = FIELDS[policy.kind]
+    # A field that the release does not read keeps its default, with which it changes nothing.
+    fields, release = FIELDS[policy.kind], policy.release
     strategy = Strategy({name: fields[name].default for name in fields}, dict.fromkeys(fields, "default"))
-    cluster = strategy = strategy.overlaid(policy.values, "cluster")
+    cluster = strategy = strategy.overlaid(policy.values, "cluster", policy.unsupported.get("", ()))
     if index is not None:
         rule = policy.rules[index]
         if rule.error:
             strategy = strategy.ignoring(f"All of {rule.title} is ignored: {rule.error}")
         else:
-            strategy = strategy.overlaid(rule.values, rule.title)
+            strategy = strategy.overlaid(rule.values, rule.title, policy.unsupported.get(f"nodeConfigs.{index}", ()))
     if annotation is not None:
-        strategy = _with_annotation(strategy, annotation)
+        strategy = _with_annotation(strategy, annotation, release)
     for (label, name), text in zip(RATIO_LABELS.items(), ratios, strict=False):
         if text is None:
             continue
-        if (ratio := gojson.parse_float(text)) is None or ratio < 0:
+        if (needed := fields[name].needs) and not release.has(needed):
+            strategy = strategy.ignoring(release.ignores(f"the label {label}", needed))
+        elif (ratio := gojson.parse_float(text)) is None or ratio < 0:
             strategy = strategy.ignoring(f"The label {label} is ignored: {text!r} is not a ratio such as 0.6.")
         else:
             strategy = strategy.overlaid({name: to_int64(ratio * 100)}, "label")
@@ -240,9 +273,9 @@ def _strategy(policy: Policy, index: int | None, annotation: str | None, ratios:
     return strategy
 
 
-def _with_annotation(strategy: Strategy, text: str) -> Strategy:
-    decoded = gojson.read(text, _strategy_type(COLOCATION))
+def _with_annotation(strategy: Strategy, text: str, release: Release) -> Strategy:
+    decoded = gojson.read(text, _strategy_type(COLOCATION, release))
     decoded.errors = decoded.errors or _bad_durations("", decoded.value)
     if decoded.errors:
         return strategy.ignoring(f"The annotation {COLOCATION_STRATEGY} is ignored. {decoded.error}")
-    return strategy.overlaid(decoded.value, "annotation")
+    return strategy.overlaid(decoded.value, "annotation", _unsupported(COLOCATION, decoded, release).get("", ()))

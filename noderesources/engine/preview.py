@@ -84,6 +84,23 @@ def preview_policies(
     return preview
 
 
+def preview_release(
+    nodes: Iterable[NodeInputs],
+    old_policies: Policies,
+    new_policies: Policies,
+    old_config: KoordinatorConfig,
+    new_config: KoordinatorConfig,
+    now: float,
+) -> NodesPreview:
+    """Compares the nodes' calculated values under two releases, each with the policies as it reads them."""
+
+    def outcome(inputs: NodeInputs) -> _BeforeAndAfter:
+        before = calculate_node(inputs, old_policies, old_config, now)
+        return inputs, before, calculate_node(inputs, new_policies, new_config, now)
+
+    return _compare(map(outcome, nodes))
+
+
 def preview_control_on(
     nodes: Iterable[NodeInputs], policies: Policies, config: KoordinatorConfig, now: float
 ) -> NodesPreview:

@@ -5,11 +5,12 @@ import math
 from functools import lru_cache
 
 from koordui.core import gojson
+from koordui.core.capabilities import Capability, Release
 from koordui.core.quantity import MILLI, milli
 from noderesources.engine.fields import FIELDS, NORMALIZATION
 from noderesources.engine.go_arithmetic import to_int64
 from noderesources.engine.inputs import NodeInputs
-from noderesources.engine.names import NORMALIZATION_ENABLED, NORMALIZATION_RATIO
+from noderesources.engine.names import AMPLIFICATION_RATIO, NORMALIZATION_ENABLED, NORMALIZATION_RATIO
 from noderesources.engine.policies import Policy
 
 Ratios = dict[str, float]
@@ -49,7 +50,8 @@ def normalize(inputs: NodeInputs, policy: Policy) -> tuple[str, str]:
     if (ratio := (settings["ratioModel"] or {}).get(info.cpu_model, {}).get(variant)) is None:
         ratio, source = settings["defaultRatio"], "defaultRatio"
     if ratio is None:
-        raise RatioError(f"The policy has no {variant} for {info.cpu_model!r}, and no defaultRatio.")
+        fallback = ", and no defaultRatio" if policy.release.has(Capability.DEFAULT_NORMALIZATION_RATIO) else ""
+        raise RatioError(f"The policy has no {variant} for {info.cpu_model!r}{fallback}.")
     if not (limits := FIELDS[NORMALIZATION]["defaultRatio"]).accepts(ratio):
         raise RatioError(f"The normalization ratio must be {limits.range}, not {ratio:g}.")
     return f"{ratio:.2f}", source
@@ -98,6 +100,20 @@ def raw_allocatable(inputs: NodeInputs) -> dict[str, int]:
     stored = inputs.node.allocatable
     pairs = ("cpu", inputs.cpu.raw), ("memory", inputs.memory.raw)
     return {name: stored[name] if raw is None else raw for name, raw in pairs if name in stored}
+
+
+def webhook_skips(inputs: NodeInputs, release: Release) -> bool:
+    """Whether the Node webhook leaves this Node unamplified, whatever its ratios.
+
+    An early webhook amplifies only while it saves the raw allocatable, which it does when the kubelet changes
+    allocatable. The kubelet changes nothing while the Node has the raw values that were saved before.
+    """
+    stored = inputs.node.allocatable
+    return (
+        not release.has(Capability.AMPLIFIES_SAVED_ALLOCATABLE)
+        and bool(inputs.node.annotations.get(AMPLIFICATION_RATIO))
+        and (inputs.cpu.raw, inputs.memory.raw) == (stored.get("cpu"), stored.get("memory"))
+    )
 
 
 def amplified(inputs: NodeInputs, ratios: Ratios) -> dict[str, int]:

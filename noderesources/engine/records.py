@@ -53,6 +53,8 @@ class NodeMetric(Struct, frozen=True, gc=False, omit_defaults=True):
     aggregated: tuple[AggregatedUsage, ...] = ()
     unmeasured: tuple[str, ...] = ()
     """The keys of those `pods` that are listed without any usage."""
+    lacks_reclaimable: bool = False
+    """Whether koordlet reports no forecast at all, rather than one of zero."""
 
 
 class DeviceInfo(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -176,6 +178,7 @@ def _metric_record(metric: _NodeMetric) -> NodeMetric:
             if usage.resources
         ),
         unmeasured=tuple(f"{pod.namespace}/{pod.name}" for pod in status.pods_metric if not pod.pod_usage.resources),
+        lacks_reclaimable=status.prod_reclaimable_metric.resource.resources is None,
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from koordui.core import gojson
+from koordui.core.capabilities import Release
 from koordui.core.kinds import ApiStruct
 from koordui.core.pods import Pod
 from koordui.core.quantity import MILLI, UNIT, milli
@@ -39,25 +40,30 @@ class ZoneInputs(Struct, frozen=True, gc=False, array_like=True):
 
 
 def build_zone_inputs(
-    inputs: NodeInputs, pods: Iterable[Pod], metric: NodeMetric | None, topology: NodeResourceTopology | None
+    inputs: NodeInputs,
+    pods: Iterable[Pod],
+    metric: NodeMetric | None,
+    topology: NodeResourceTopology | None,
+    release: Release,
 ) -> list[ZoneInputs]:
     """Empty unless a zone lists cpu or memory."""
     if not topology or not any(zone.allocatable for zone in topology.zones):
         return []
     count = len(topology.zones)
     shares: list[tuple[list[_Terms], list[_Terms]]] = [([], []) for _ in range(count)]
-    for entry in high_priority_pods(pods, metric):
+    for entry in high_priority_pods(pods, metric, release):
         indexes = _zone_indexes(entry.pod, count)
         part = _share_of(entry, len(indexes))
         cpu, memory = part.terms(0), part.terms(1)
         for index in set(indexes):
             shares[index][0].append(cpu)
             shares[index][1].append(memory)
+    system_cpu, system_memory = (_split(amounts.system_batch, count) for amounts in inputs.amounts_in(release))
     return [
         ZoneInputs(
             zone,
-            _resource_inputs(zone.allocatable.get("cpu", 0), _split(inputs.cpu.system_batch, count), cpus),
-            _resource_inputs(zone.allocatable.get("memory", 0), _split(inputs.memory.system_batch, count), memories),
+            _resource_inputs(zone.allocatable.get("cpu", 0), system_cpu, cpus),
+            _resource_inputs(zone.allocatable.get("memory", 0), system_memory, memories),
         )
         for zone, (cpus, memories) in zip(topology.zones, shares, strict=True)
     ]

@@ -13,10 +13,12 @@ from typing import Any
 
 from django.http import QueryDict
 
-from koordui.core.gojson import join_path
+from koordui.core.capabilities import Release
+from koordui.core.gojson import DecodedJson, join_path
 from koordui.core.problems import MAX_PROBLEMS, Invalid, Problem
 from noderesources.changes.operations import RULES, format_json, parse_object
 from noderesources.engine.checks import closest_name, size_error
+from noderesources.engine.fields import fields_of, unsupported_field, unsupported_policy
 from noderesources.engine.policies import read_document, sections
 from noderesources.forms.widgets import (
     NAME,
@@ -52,25 +54,27 @@ def path_of(position: int) -> str:
 @dataclass
 class EditedDocument:
     kind: str
+    release: Release
+    """koord-manager's. The form offers only the fields that it reads."""
     original_text: str
     """The text that the form was opened from. In the JSON view, this is the current text."""
     sections: list[Section] = field(default_factory=list)
     """Empty in the JSON view."""
 
     @classmethod
-    def from_text(cls, kind: str, text: str) -> "EditedDocument":
+    def from_text(cls, kind: str, release: Release, text: str) -> "EditedDocument":
         """Open the text in the form if possible, and otherwise in the JSON view."""
-        edited = cls(kind, text)
+        edited = cls(kind, release, text)
         if not edited.json_only_reason:
             edited.sections = [Section(position, dict(rows)) for position, rows in enumerate(edited._original_rows)]
         return edited
 
     @classmethod
-    def from_post(cls, kind: str, data: QueryDict) -> "EditedDocument":
+    def from_post(cls, kind: str, release: Release, data: QueryDict) -> "EditedDocument":
         """Raises ValueError for data that the editor's page would never post."""
         if "text" in data:
-            return cls(kind, str(data["text"]).replace("\r\n", "\n"))
-        edited = cls(kind, str(json.loads(data.get("origin", ""))))
+            return cls(kind, release, str(data["text"]).replace("\r\n", "\n"))
+        edited = cls(kind, release, str(json.loads(data.get("origin", ""))))
         sources = [int(source) if source else None for source in data.getlist("source")]
         rules = () if edited.json_only_reason else range(1, len(edited._original_rows))
         if edited.json_only_reason or sources[:1] != [0] or not {*sources[1:]} <= {None, *rules}:
@@ -85,14 +89,20 @@ class EditedDocument:
         return edited
 
     def widgets(self, position: int) -> dict[str, SettingWidget]:
-        return RULE_WIDGETS | WIDGETS[self.kind] if position else WIDGETS[self.kind]
+        fields = fields_of(self.kind, self.release)
+        widgets = {name: widget for name, widget in WIDGETS[self.kind].items() if name in fields}
+        return RULE_WIDGETS | widgets if position else widgets
+
+    @cached_property
+    def _decoded(self) -> DecodedJson:
+        return read_document(self.kind, self.original_text, self.release)
 
     @cached_property
     def json_only_reason(self) -> str:
         """Why the text can only be edited as JSON, or an empty string if the form can show it."""
-        if limit := size_error(self.original_text):
-            return limit
-        decoded = read_document(self.kind, self.original_text)
+        if reason := size_error(self.original_text) or unsupported_policy(self.kind, self.release):
+            return reason
+        decoded = self._decoded
         if decoded.errors or parse_object(self.original_text) is None:
             return "The form cannot show this document until you correct its errors."
         if decoded.repeated:
@@ -105,7 +115,7 @@ class EditedDocument:
     def _original_rows(self) -> list[dict[str, list[Row]]]:
         return [
             {name: widget.to_rows(values[name]) for name, widget in self.widgets(position).items() if name in values}
-            for position, (_, values) in enumerate(sections(read_document(self.kind, self.original_text).value))
+            for position, (_, values) in enumerate(sections(self._decoded.value))
         ]
 
     @cached_property
@@ -115,13 +125,17 @@ class EditedDocument:
 
     @cached_property
     def _unknown(self) -> list[tuple[str, str, tuple[str, ...]]]:
-        return read_document(self.kind, self.original_text).unknown[:MAX_PROBLEMS]
+        return self._decoded.unknown[:MAX_PROBLEMS]
 
     def unknown_fields(self, position: int) -> dict[str, str]:
         """The fields of a section that Koordinator does not know, each with the field that was probably meant."""
         source = self.sections[position].original_position
         path = None if source is None else path_of(source)
-        return {name: closest_name(name, names) for where, name, names in self._unknown if where == path}
+        return {
+            name: "" if unsupported_field(self.kind, name, self.release) else closest_name(name, names)
+            for where, name, names in self._unknown
+            if where == path
+        }
 
     def fix_unknown_field(self, position: int, index: int, rename: bool) -> "EditedDocument":
         """A copy with one of the `unknown_fields` renamed or removed. Raises Invalid or LookupError."""
@@ -131,7 +145,7 @@ class EditedDocument:
         value = section.pop(name, None)
         if rename and meant and value is not None and get_field(section, meant) is None:
             section[key_as_written(section, meant)] = value
-        return EditedDocument.from_text(self.kind, format_json(document))
+        return EditedDocument.from_text(self.kind, self.release, format_json(document))
 
     def hidden_fields(self, position: int) -> list[str]:
         """The known fields of a section that the form keeps but does not show."""

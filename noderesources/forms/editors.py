@@ -44,11 +44,12 @@ class PolicyForm(ChangeForm):
         """Raises ValueError for data that the editor's page would never post."""
         super().__init__(request)
         self.stored = documents_in(snapshot.config_map_data(request.cluster))
+        self.release = request.cluster.config.manager
         if request.method == "POST":
             self.base = msgspec.json.decode(self.data.get("base", ""), type=dict[str, str | None])
             if [name for name in self.base if not name.startswith(UNREAD)] != [kind]:
                 raise ValueError("The form belongs to another policy")
-            self.document = EditedDocument.from_post(kind, self.data)
+            self.document = EditedDocument.from_post(kind, self.release, self.data)
             return
         names = [kind]
         if "move" in self.data:
@@ -56,7 +57,7 @@ class PolicyForm(ChangeForm):
             if (self.stored.get(names[-1]) or {}).get("kind") != kind:
                 raise Http404("The ConfigMap has no such key. It may have been moved already.")
         self.base = _texts(self.stored, names)
-        self.document = EditedDocument.from_text(kind, text_of(kind, self.stored.get(names[-1])))
+        self.document = EditedDocument.from_text(kind, self.release, text_of(kind, self.stored.get(names[-1])))
 
     def opening_data(self) -> QueryDict:
         """``?move=KEY`` opens the text of an unread key, to move it into the policy."""
@@ -78,20 +79,23 @@ class PolicyForm(ChangeForm):
         removals = [Operation(KIND, name, self._base_document(name), None) for name in self.base if name != self.kind]
         before, text = self._base_document(self.kind), self.document.text()
         # A text that is not a JSON object has no fields to compare, so it must not become an operation with a diff.
-        if parse_object(text) is None and (errors := check_document(self.kind, text, {}).errors):
+        if parse_object(text) is None and (errors := check_document(self.kind, text, {}, self.release).errors):
             raise Invalid(errors)
         # An empty policy is not written, but a deleted one needs a document to show that it is off on purpose.
         if before is None and parse_object(text) == {} and policy_statuses(self.request.cluster)[self.kind].removed:
             text = format_json({"enable": False})
-        return [replace_policy(self.kind, before, text), *removals]
+        return [replace_policy(self.kind, before, text, self.release), *removals]
 
     def apply_action(self, action: str) -> None:
         """Do what a button asks. Raises LookupError or ValueError for an unknown action."""
         try:
             if action == "json":
-                self.document, self.focus = EditedDocument(self.kind, self.document.text()), action
+                self.document, self.focus = EditedDocument(self.kind, self.release, self.document.text()), action
             elif action == "form":
-                self.document, self.focus = EditedDocument.from_text(self.kind, self.document.text()), action
+                self.document, self.focus = (
+                    EditedDocument.from_text(self.kind, self.release, self.document.text()),
+                    action,
+                )
                 self.notice = self.document.json_only_reason
             elif action.startswith("merge "):
                 self._rebase(action.removeprefix("merge "))
@@ -108,7 +112,7 @@ class PolicyForm(ChangeForm):
             self.notice = "Someone has changed the policy again. Check the differences, and then combine the edits."
             return
         reopen = EditedDocument.from_text if self.document.sections else EditedDocument
-        self.document = reopen(self.kind, self._merged()[0])
+        self.document = reopen(self.kind, self.release, self._merged()[0])
         self.base = _texts(self.stored, [name for name in self.base if name == self.kind or name in self.stored])
 
     def _merged(self) -> tuple[str, list[str]]:

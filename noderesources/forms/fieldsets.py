@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from koordui.core.grouping import grouped
 from koordui.core.nodes import Node
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
-from noderesources.engine.fields import FIELDS, PolicyField
+from noderesources.engine.fields import PolicyField, fields_of, unsupported_field
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import rule_selector
 from noderesources.forms.document import EditedDocument, path_of
@@ -64,6 +65,16 @@ class BoundSetting:
         return known | ({self.value: self.value} if self.value and self.value not in known else {})
 
 
+class UnknownField(NamedTuple):
+    """A field of the document that the cluster's release of Koordinator ignores."""
+
+    name: str
+    meant: str
+    """The field that it may be a misspelling of."""
+    unsupported: str
+    """A sentence if later releases read it."""
+
+
 @dataclass
 class Fieldset:
     """The cluster's values, or one rule."""
@@ -73,7 +84,7 @@ class Fieldset:
     inputs: dict[str, BoundSetting]
     """By name. A rule also has its own name and selector here."""
     hidden_fields: list[str]
-    unknown_fields: dict[str, str]
+    unknown_fields: list[UnknownField]
     overridable: list[PolicyField]
     """The settings that this rule does not override yet."""
     matches: list[str] | None = None
@@ -109,15 +120,18 @@ def build_fieldsets(edited: EditedDocument, nodes: Sequence[Node]) -> list[Field
 
 def _fieldset(edited: EditedDocument, position: int) -> Fieldset:
     section, widgets = edited.sections[position], edited.widgets(position)
-    fields = {NAME.name: NAME, SELECTOR.name: SELECTOR} | FIELDS[edited.kind]
+    fields = {NAME.name: NAME, SELECTOR.name: SELECTOR} | fields_of(edited.kind, edited.release)
     shown = [NAME.name, SELECTOR.name, *(name for name, rows in section.rows.items() if rows)] if position else widgets
     inputs = {
         name: BoundSetting(position, fields[name], widgets[name], section.rows.get(name) or [widgets[name].blank])
         for name in shown
     }
     overridable = [fields[name] for name in widgets if name not in inputs]
-    hidden, unknown = edited.hidden_fields(position), edited.unknown_fields(position)
-    return Fieldset(position, section.original_position, inputs, hidden, unknown, overridable)
+    unknown = [
+        UnknownField(name, meant, unsupported_field(edited.kind, name, edited.release))
+        for name, meant in edited.unknown_fields(position).items()
+    ]
+    return Fieldset(position, section.original_position, inputs, edited.hidden_fields(position), unknown, overridable)
 
 
 def _selector(setting: BoundSetting) -> Selector | None:

@@ -8,7 +8,6 @@ from koordui.core.problems import Invalid, Problem, ValidationResult
 from koordui.core.resources import Resources, format_resources, subtract
 from koordui.db.bulk import upsert
 from noderesources import snapshot
-from noderesources.engine.derivation import version_note
 from noderesources.engine.preview import preview_control_off, preview_control_on
 from noderesources.models import Node, NodeWrite
 from noderesources.reconcile.write_plan import WRITE_KEY, Target
@@ -55,8 +54,8 @@ def preview(cluster: Cluster, mode: str) -> tuple[ValidationResult, ModePreview 
     inputs = snapshot.all_inputs(cluster)
     if mode == Cluster.Mode.CONTROL:
         effect = preview_control_on(inputs, snapshot.policies(cluster), cluster.config, cluster.clock)
-        if note := version_note(cluster.config):
-            effect.validation.warnings.append(Problem("older_version", cluster.name, "mode", note))
+        if note := cluster.config.manager.approximation:
+            effect.validation.warnings.append(Problem("unknown_release", cluster.name, "mode", note))
     else:
         effect = preview_control_off(inputs)
     if not cluster.may_automate or cluster.manager != Cluster.KoordManager.ABSENT:

@@ -75,15 +75,16 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
     metrics, devices = METRICS.records(cluster, names), DEVICES.records(cluster, names)
     topologies, in_control = TOPOLOGIES.records(cluster, names), cluster.mode == Cluster.Mode.CONTROL
     profiles, now = snapshot.scheduler_profiles(cluster), cluster.clock
+    release = cluster.config.manager
     for name, node in NODES.records(cluster, names).items():
         pods, metric = pods_by_node.get(name, []), metrics.get(name)
         device, topology = devices.get(name), topologies.get(name)
         inputs = build_inputs(node, pods, metric, device, topology)
-        control_inputs = write_plan.control_inputs(inputs, pods, metric, topology) if in_control else ""
+        control_inputs = write_plan.control_inputs(inputs, pods, metric, topology, release) if in_control else ""
         info = to_json(build_node_info(node, pods, device, metric, cluster.config, profiles, now))
         # A NodeSnapshot remembers which pods match a selector, so it must be rebuilt when a pod's labels change.
         info_digest = digest((info, {pod.key: pod.labels for pod in pods}))
-        yield ObservedNode(inputs, gpu_inventory(inputs, device, pods), control_inputs, info, info_digest)
+        yield ObservedNode(inputs, gpu_inventory(inputs, device, release, pods), control_inputs, info, info_digest)
 
 
 def _store_nodes(

@@ -8,6 +8,7 @@ from django.db import transaction
 from msgspec import Struct
 
 from koordui.cluster.models import Cluster
+from koordui.core.capabilities import Release
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
 from koordui.db.bulk import upsert
@@ -41,9 +42,13 @@ _decode_control_inputs = msgspec.json.Decoder(ControlInputs).decode
 
 
 def control_inputs(
-    inputs: NodeInputs, pods: list[Pod], metric: NodeMetric | None, topology: NodeResourceTopology | None
+    inputs: NodeInputs,
+    pods: list[Pod],
+    metric: NodeMetric | None,
+    topology: NodeResourceTopology | None,
+    release: Release,
 ) -> str:
-    zones = build_zone_inputs(inputs, pods, metric, topology)
+    zones = build_zone_inputs(inputs, pods, metric, topology, release)
     return to_json(ControlInputs(metric.collect_policy if metric else None, zones))
 
 

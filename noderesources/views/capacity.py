@@ -12,7 +12,6 @@ from koordui.core.resources import GPU
 from koordui.core.units import scaled, title_of, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources.engine.derivation import version_note
 from noderesources.engine.totals import RESOURCES, Amounts, CapacityTotals, percent
 from noderesources.filters import ORDERINGS, GroupedNodeFilter
 from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
@@ -70,7 +69,6 @@ def capacity(request: ClusterRequest) -> HttpResponse:
         "totals": totals,
         "policy_not_written": totals.offered().allocatable != totals.allocatable,
         "counts_gpus": totals.physical.get(GPU) and (not key or resource == GPU),
-        "version_note": version_note(cluster.config),
         "heat_map": _heat_map(nodes, measure, key),
         **_node_table(request, nodes),
     }

@@ -47,7 +47,8 @@ class PolicyEditor(Editor[PolicyForm]):
         preview = super().get_preview()
         if any(problem.code == "malformed" and problem.field for problem in preview.errors):
             stored = snapshot.config_map_data(self.request.cluster)
-            preview.errors.extend(range_errors_of_readable_fields(self.form.kind, self.form.document.text(), stored))
+            edited = self.form.document
+            preview.errors.extend(range_errors_of_readable_fields(edited.kind, edited.text(), stored, edited.release))
         return preview
 
     def get_cancel_url(self) -> str:

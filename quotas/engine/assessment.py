@@ -111,10 +111,11 @@ def assess(
     old_nodes = new_nodes = [node_inputs.node for node_inputs in inputs]
 
     final = {key: text for key, text in {**stored, **edits}.items() if text is not None}
-    result, nodes = check_change(stored, final, old_nodes, change.restored), None
+    result, nodes = check_change(stored, final, old_nodes, present.config.manager, change.restored), None
     if edits and not result.errors:
         old = present.policies()
-        nodes = node_preview.preview_policies(inputs, old, read_policies(final, old), present.config, present.now)
+        new = read_policies(final, present.config.manager, old)
+        nodes = node_preview.preview_policies(inputs, old, new, present.config, present.now)
         new_nodes = node_preview.nodes_after(old_nodes, nodes.changes)
 
     live = [quota for quota in present.quotas if not quota.observed.deleting]

@@ -1,5 +1,6 @@
-"""Cases that Koordinator v1.8.0's own code answered, replayed through ``koordui evaluate``.
+"""Cases that Koordinator's own code answered, replayed through ``koordui evaluate``.
 
+The answers are v1.8.0's, unless a case's settings name an older version.
 selection.jsonl has a few of each kind. The full set runs too where it lies beside the checkout.
 """
 
@@ -13,7 +14,7 @@ from koordui.core.resources import parse_resources
 
 HERE = Path(__file__).parent
 RECORDED = HERE.parents[2] / "shared" / "conformance"
-FILES = [HERE / "selection.jsonl", *sorted(RECORDED.glob("*.jsonl")), *RECORDED.glob("live/starts.jsonl")]
+FILES = [HERE / "selection.jsonl", *sorted(RECORDED.glob("*.jsonl")), *sorted(RECORDED.glob("live/*.jsonl"))]
 CASES = {case["name"]: case for file in FILES for case in map(json.loads, file.read_text().splitlines())}
 
 

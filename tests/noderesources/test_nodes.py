@@ -189,10 +189,14 @@ def test_query_counts_do_not_grow_with_the_cluster(fleet, mirror, admin):
     assert list(map(count, paths)) == before
 
 
-def test_the_node_page_explains_an_old_version_a_dead_webhook_and_degradation(fleet, mirror, cluster, admin):
-    cluster.update(overrides={"version": "v1.7"})
+def test_the_node_page_explains_an_unknown_version_a_dead_webhook_and_degradation(fleet, mirror, cluster, admin):
+    cluster.update(overrides={"version": "v1.9"})
     set_policy(mirror, "amplification", resourceAmplificationRatio={"cpu": 2})
     mirror.settle()
     page = people.session(admin).get(f"{PAGES}/nodes/c/").text
-    for words in ("runs Koordinator v1.7", "The Node webhook is off", "more than 15 minutes old"):
+    for words in (
+        "v1.9 is newer than any release that koordui knows",
+        "The Node webhook is off",
+        "more than 15 minutes old",
+    ):
         assert words in page

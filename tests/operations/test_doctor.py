@@ -23,7 +23,7 @@ def test_a_sound_installation_passes_and_its_koordinator_is_described(stack, kub
         "ok    Redis",
         "ok    control access",
         "ok    CRD ElasticQuota:",
-        "note  Koordinator: This cluster runs Koordinator v1.7.0",
+        "ok    Koordinator: v1.7.0",
         "EnableQuotaAdmission=true",
         "koord-manager is installed",
     ):

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
@@ -64,7 +65,7 @@ def settled(size):
         {item["metadata"]["name"]: kind.read(item) for item in objects[kind.name]}
         for kind in (NODE_METRIC, DEVICE, TOPOLOGY)
     ]
-    policies = read_policies(objects["ConfigMap"][0]["data"])
+    policies = read_policies(objects["ConfigMap"][0]["data"], NEWEST_RELEASE)
     placed = {node.name: [pod for pod in pods if pod.node == node.name] for node in nodes}
     results = {}
     for node in nodes:

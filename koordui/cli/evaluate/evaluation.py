@@ -119,7 +119,7 @@ class _AppliedCluster(ClusterState):
         return self.before.objects.get(CONFIG_MAP, SLO_CONFIG)
 
     def policies(self) -> Policies:
-        return read_policies(self.before.objects.policy_data())
+        return read_policies(self.before.objects.policy_data(), self.config.manager)
 
     def nodes(self) -> list[NodeInputs]:
         return self.applied.node_inputs
@@ -171,7 +171,9 @@ def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
     """What is wrong with the resulting state, whether or not the change caused it."""
     state, policy_data = cluster.state, cluster.objects.policy_data()
     yield from defects(cluster.quotas, cluster.config)
-    yield from policy_defects(policy_data)
+    if approximation := cluster.config.approximation:
+        yield Problem("unknown_release", "", "version", approximation)
+    yield from policy_defects(policy_data, cluster.config.manager)
     yield from input_warnings.unchecked_parents(state)
     own_quotas = {name: quota for name, quota in state.tree.quotas.items() if name not in BUILT_IN}
     yield from dict.fromkeys(uncapped_gpus(state, own_quotas))

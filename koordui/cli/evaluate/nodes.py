@@ -31,7 +31,7 @@ def evaluate_nodes(
     objects: ObjectStore, nodes: Iterable[NodeInputs], config: KoordinatorConfig, now: float
 ) -> dict[str, EvaluatedNode]:
     data, pods_by_node = objects.policy_data(), objects.pods_by_node()
-    policies, thresholds = read_policies(data), read_thresholds(data)
+    policies, thresholds = read_policies(data, config.manager), read_thresholds(data)
     evaluated = {}
     for inputs in nodes:
         node, values = inputs.node, calculate_node(inputs, policies, config, now)
@@ -39,6 +39,10 @@ def evaluate_nodes(
             values,
             eviction_risk(inputs, thresholds, policies, now),
             pinned_pods(node, pods_by_node.get(node.name, ()), values),
-            [card for card in gpu_inventory(inputs, objects.get(DEVICE, node.name)).cards if not card.healthy],
+            [
+                card
+                for card in gpu_inventory(inputs, objects.get(DEVICE, node.name), config.manager).cards
+                if not card.healthy
+            ],
         )
     return evaluated

@@ -4,6 +4,7 @@ import json
 
 from msgspec import structs
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod, PodRequest
@@ -74,9 +75,9 @@ def rule(labels, **fields):
     return {"nodeSelector": {"matchLabels": labels}, **fields}
 
 
-def policies(amplification=None, normalization=None, **colocation):
+def policies(amplification=None, normalization=None, release=NEWEST_RELEASE, **colocation):
     documents = zip(CONFIG_KEYS.values(), ({"enable": True} | colocation, amplification, normalization), strict=True)
-    return read_policies({key: json.dumps(document) for key, document in documents if document is not None})
+    return read_policies({key: json.dumps(document) for key, document in documents if document is not None}, release)
 
 
 def amplifying(**ratios):

@@ -3,6 +3,7 @@ import json
 import pytest
 from msgspec import structs
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.resources import format_resources
 from noderesources.engine.calculation import calculate_node
@@ -87,7 +88,7 @@ def test_disabling_withdraws_mid_and_amplification_and_freezes_gpus():
 @pytest.mark.parametrize(
     ("annotations", "report", "under"),
     [
-        ({}, metric(), read_policies({"colocation-config": "{"})),
+        ({}, metric(), read_policies({"colocation-config": "{"}, NEWEST_RELEASE)),
         ({}, metric(node_usage=None), policies()),
         ({NK + "colocation-strategy": '{"midCPUThresholdPercent": -5}'}, metric(), policies()),
     ],
@@ -164,8 +165,14 @@ def test_a_zone_bears_its_own_pods_and_a_part_of_the_others():
     inputs = build_inputs(node(), records[0], records[1], None, records[2])
     under = policies(cpuCalculatePolicy="maxUsageRequest", memoryReclaimThresholdPercent=50)
     result = calculate_node(inputs, under, PLAIN, NOW)
-    zones = zone_batch(inputs, result, under, build_zone_inputs(inputs, *records))
+    zones = zone_batch(inputs, result, under, build_zone_inputs(inputs, *records, NEWEST_RELEASE))
     assert [list(format_resources(zone).values()) for zone in zones.values()] == [["26500", "30Gi"], ["16500", "30Gi"]]
     assert (
-        zone_batch(inputs, structs.replace(result, state="degraded"), under, build_zone_inputs(inputs, *records)) == {}
+        zone_batch(
+            inputs,
+            structs.replace(result, state="degraded"),
+            under,
+            build_zone_inputs(inputs, *records, NEWEST_RELEASE),
+        )
+        == {}
     )

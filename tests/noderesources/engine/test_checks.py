@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from noderesources.engine.checks import (
     check_document,
     ineffective_settings,
@@ -16,7 +17,9 @@ NODES = [node(name, {"pool": pool, "zone": zone}) for name, pool, zone in ("aax"
 
 
 def check(document, kind="colocation", data=ENABLED):
-    return check_document(kind, document if isinstance(document, str) else json.dumps(document), data, NODES)
+    return check_document(
+        kind, document if isinstance(document, str) else json.dumps(document), data, NEWEST_RELEASE, NODES
+    )
 
 
 def found(problems):
@@ -115,7 +118,8 @@ def test_each_amplification_rule_needs_a_switch_of_its_own_or_of_the_cluster():
 )
 def test_a_stored_flaw_is_what_koord_manager_accepts_and_nobody_meant(kind, document, expected):
     assert [
-        flaw.code for flaw in ineffective_settings(kind, ENABLED | {CONFIG_KEYS[kind]: json.dumps(document)})
+        flaw.code
+        for flaw in ineffective_settings(kind, ENABLED | {CONFIG_KEYS[kind]: json.dumps(document)}, NEWEST_RELEASE)
     ] == expected
 
 
@@ -137,5 +141,5 @@ def test_type_and_range_errors_name_their_fields():
 
 def test_range_errors_are_found_beside_type_errors():
     text = json.dumps({"enable": 1, "nodeConfigs": [7, {"nodeSelector": [], "midUnallocatedPercent": 150}]})
-    errors = range_errors_of_readable_fields("colocation", text, ENABLED)
+    errors = range_errors_of_readable_fields("colocation", text, ENABLED, NEWEST_RELEASE)
     assert found(errors) == [("out_of_range", "nodeConfigs.1.midUnallocatedPercent")]

@@ -3,6 +3,7 @@ import json
 import pytest
 from msgspec import structs
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, MID_CPU
@@ -104,16 +105,21 @@ def test_the_cost_of_stale_metrics_is_unknown_without_any_usage(reported):
     assert explain_node(busy(metric=reported), policies(), PLAIN, NOW).stale_metrics_cost == []
 
 
-def test_an_older_version_is_said_to_have_another_mid():
-    assert explain_node(busy(), policies(), PLAIN, NOW).notes == []
-    assert "mid may differ" in explain_node(busy(), policies(), KoordinatorConfig(version="v1.7.0"), NOW).notes[0]
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [("v1.8", ""), ("v1.7.0", ""), ("v1.5", ""), ("main", ""), ("v1.4.1", "treats it as v1.5"), ("v1.9", "is newer")],
+)
+def test_only_a_release_that_koordui_does_not_know_is_said_to_be_approximate(version, words):
+    config = KoordinatorConfig(version=version)
+    notes = explain_node(busy(), policies(release=config.manager), config, NOW).notes
+    assert [words in note and "only approximate" in note for note in notes] == [True] * bool(words)
 
 
 def test_each_card_sums_what_pods_hold_of_it():
     cards = device(True, True)
     offers = {"koordinator.sh/gpu": 200, "koordinator.sh/gpu-core": 200, "koordinator.sh/gpu-memory": "160Gi"}
     pods = [holding("a", 1, 30), holding("b", 1, 50), pod("broken", {}, annotations={DEVICE_ALLOCATED: "{"})]
-    inventory = gpu_inventory(build_inputs(node(offers=offers), device=cards), cards, pods)
+    inventory = gpu_inventory(build_inputs(node(offers=offers), device=cards), cards, NEWEST_RELEASE, pods)
     assert [(card.allocated_core // UNIT, list(card.pods)) for card in inventory.cards] == [
         (0, []),
         (80, ["ns/a", "ns/b"]),
@@ -124,7 +130,9 @@ def test_each_card_sums_what_pods_hold_of_it():
 def test_disagreements_between_node_device_and_pods_are_found():
     cards = device(True, False, labels={NK + "gpu-model": "A100"})
     inputs = build_inputs(node(offers={"koordinator.sh/gpu": 200, "nvidia.com/gpu": 2}), device=cards)
-    inventory = gpu_inventory(inputs, cards, [holding("a", 0, 150), holding("b", 1, 100), holding("c", 7, 100)])
+    inventory = gpu_inventory(
+        inputs, cards, NEWEST_RELEASE, [holding("a", 0, 150), holding("b", 1, 100), holding("c", 7, 100)]
+    )
     assert {problem.code for problem in inventory.disagreements} == {
         "gpu_resource_differs",
         "gpu_count_differs",

@@ -1,5 +1,6 @@
 import msgspec
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from noderesources.engine.gpus import GpuCard, gpu_inventory, health_note
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.records import DEVICE, MAX_MESSAGE, MAX_REASON, DeviceInfo
@@ -9,7 +10,7 @@ from tests.noderesources.engine.builders import node
 def card(*conditions, health=False):
     cards = [{"type": "gpu", "minor": 0, "health": health, "conditions": conditions}]
     device = DEVICE.read({"metadata": {"name": "n"}, "spec": {"devices": cards}})
-    return gpu_inventory(build_inputs(node(), device=device), device).cards[0]
+    return gpu_inventory(build_inputs(node(), device=device), device, NEWEST_RELEASE).cards[0]
 
 
 def condition(reason="Xid48", message="ECC error", **fields):

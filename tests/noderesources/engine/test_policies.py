@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from noderesources.engine.policies import read_policies, read_policy
 from tests.noderesources.engine.builders import NK, amplifying, node, policies, rule
 
@@ -31,7 +32,7 @@ from tests.noderesources.engine.builders import NK, amplifying, node, policies, 
     ],
 )
 def test_a_document_that_koord_manager_refuses_is_unusable(text):
-    policy = read_policy("colocation", text)
+    policy = read_policy("colocation", text, NEWEST_RELEASE)
     assert not policy.usable
     assert policy.error
 
@@ -48,21 +49,23 @@ def test_a_document_that_koord_manager_refuses_is_unusable(text):
     ],
 )
 def test_decoding_follows_go(text, values):
-    policy = read_policy("colocation", text)
+    policy = read_policy("colocation", text, NEWEST_RELEASE)
     assert (policy.usable, policy.values) == (True, values)
 
 
 def test_repeated_maps_merge_and_null_in_one_is_zero():
     text = '{"resourceAmplificationRatio": {"cpu": 2}, "resourceAmplificationRatio": {"memory": null}}'
-    assert read_policy("amplification", text).values == {"resourceAmplificationRatio": {"cpu": 2, "memory": 0}}
+    assert read_policy("amplification", text, NEWEST_RELEASE).values == {
+        "resourceAmplificationRatio": {"cpu": 2, "memory": 0}
+    }
 
 
 def test_an_empty_amplification_document_is_malformed():
-    assert not read_policy("amplification", "").usable
+    assert not read_policy("amplification", "", NEWEST_RELEASE).usable
 
 
 def test_the_last_good_version_stands_in_for_a_malformed_one():
-    kept = read_policies({"colocation-config": "{"}, policies(midUnallocatedPercent=7)).colocation
+    kept = read_policies({"colocation-config": "{"}, NEWEST_RELEASE, policies(midUnallocatedPercent=7)).colocation
     assert (kept.usable, kept.values["midUnallocatedPercent"], bool(kept.error)) == (True, 7, True)
 
 

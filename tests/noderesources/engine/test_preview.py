@@ -1,5 +1,6 @@
 import pytest
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, MID_CPU
 from noderesources.engine.calculation import calculate_node
@@ -69,7 +70,13 @@ def test_switching_colocation_off_is_a_harm_even_on_a_node_that_offers_nothing(n
 
 def test_repairing_a_malformed_policy_shows_what_it_withdraws():
     inputs = busy(node(offers={MID_CPU: "9k"}))
-    preview = preview_policies([inputs], read_policies({"colocation-config": "{"}), read_policies({}), PLAIN, NOW)
+    preview = preview_policies(
+        [inputs],
+        read_policies({"colocation-config": "{"}, NEWEST_RELEASE),
+        read_policies({}, NEWEST_RELEASE),
+        PLAIN,
+        NOW,
+    )
     assert preview.changes[0].zeroed == (MID_CPU,)
 
 

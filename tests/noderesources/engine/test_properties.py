@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from koordui.core import gojson
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.quantity import UNIT
 from koordui.core.resources import MID_CPU, format_resources
 from koordui.core.selectors import Selector
@@ -152,8 +153,8 @@ def test_the_decoder_raises_only_value_errors(text):
 @settings(seeded, max_examples=200)
 @given(st.sampled_from(list(CONFIG_KEYS)), texts, texts)
 def test_any_text_can_be_judged_and_an_accepted_one_is_usable(kind, text, stored):
-    validation = check_document(kind, text, {CONFIG_KEYS[kind]: stored}, [node()])
-    under = read_policies({"colocation-config": '{"enable": true}', CONFIG_KEYS[kind]: text})
+    validation = check_document(kind, text, {CONFIG_KEYS[kind]: stored}, NEWEST_RELEASE, [node()])
+    under = read_policies({"colocation-config": '{"enable": true}', CONFIG_KEYS[kind]: text}, NEWEST_RELEASE)
     assert validation.errors or under.of(kind).usable
     annotated = node(annotations={NK + "colocation-strategy": stored})
     assert msgspec.json.encode([validation, explain_node(busy(annotated, topology=topology()), under, WEBHOOK, NOW)])

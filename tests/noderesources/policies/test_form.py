@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from koordui.changes.merge import differences
 from koordui.changes.operations import Operation
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.problems import Invalid
 from noderesources.changes.handler import HANDLER
 from noderesources.engine.fields import FIELDS, AggregatePolicy, ModelRatios
@@ -52,11 +53,11 @@ def submitted(edited_document, typed=None):
     for name, value in (typed or {}).items():
         assert name in data
         data.setlist(name, value if isinstance(value, list) else [value])
-    return EditedDocument.from_post(edited_document.kind, data)
+    return EditedDocument.from_post(edited_document.kind, edited_document.release, data)
 
 
 def edited(kind, document, typed=None, actions=()):
-    edited_document = EditedDocument.from_text(kind, json.dumps(document))
+    edited_document = EditedDocument.from_text(kind, NEWEST_RELEASE, json.dumps(document))
     for action in actions:
         edited_document = submitted(edited_document)
         edited_document.apply_action(action)
@@ -105,7 +106,7 @@ def policies(draw):
 def test_the_form_loses_nothing(policy):
     kind, document = policy
     text = json.dumps(document)
-    assert submitted(EditedDocument.from_text(kind, text)).text() == text
+    assert submitted(EditedDocument.from_text(kind, NEWEST_RELEASE, text)).text() == text
 
     rules = document.get("nodeConfigs", [])
     expected = document | {"nodeConfigs": [{"name": "new"}, *rules]}
@@ -160,7 +161,7 @@ def test_ratios_and_models_are_typed_in_rows():
     "text", ["{", '{"enable": 1}', '{"enable": true, "Enable": false}', json.dumps({"nodeConfigs": [{}] * 300})]
 )
 def test_what_the_form_cannot_hold_stays_text(text):
-    edited_document = EditedDocument.from_text("colocation", text)
+    edited_document = EditedDocument.from_text("colocation", NEWEST_RELEASE, text)
     assert (edited_document.sections, edited_document.text()) == ([], text)
     assert edited_document.json_only_reason
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
@@ -58,7 +59,7 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "start_inputs": unread,
         "starting_workloads": unread,
         "slo_config": lambda: config_map,
-        "policies": lambda: read_policies(config_map.data),
+        "policies": lambda: read_policies(config_map.data, NEWEST_RELEASE),
         "nodes": lambda: [build_inputs(N1, PODS, METRIC)],
         "profiles": list,
     }
