@@ -29,6 +29,7 @@ HOST, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 GPU, BATCH_CPU, BATCH_MEMORY = "nvidia.com/gpu", "kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"
 GPU_CORE, GPU_MEMORY, GPU_RATIO = (f"koordinator.sh/gpu-{name}" for name in ("core", "memory", "memory-ratio"))
 GANG, POD_GROUP_LABEL = "gang.scheduling.koordinator.sh/", "pod-group.scheduling.sigs.k8s.io"
+DISABLE_PREEMPTIBLE = "scheduling.koordinator.sh/disable-preemptible"
 PRIORITIES = {"low": 100, "normal": 500, "high": 1000}
 POOLS = ("red", "blue")
 
@@ -54,6 +55,7 @@ class Scenario:
         self.nodes = [self._node(f"n{index}") for index in range(random.randint(1, 5))]
         self.objects = [manifest("Namespace", NAMESPACE), self._scheduler_config(), *self.nodes]
         self.objects += [manifest("PriorityClass", name, value=value) for name, value in PRIORITIES.items()]
+        self.objects += [manifest("PriorityClass", "patient", value=900, preemptionPolicy="Never")]
         self.objects += [self._device(node) for node in self.nodes if GPU in node["status"]["allocatable"]]
         self.objects += self._quotas() if "quotas" in self.features else []
         self.objects += self._reservations() if "reservations" in self.features else []
@@ -73,6 +75,7 @@ class Scenario:
         quota = {"enableCheckParentQuota": True} if self.uses("quotas", 0.2) else {}
         thresholds = [
             {"usageThresholds": {"cpu": 50, "memory": 70}},
+            {"filterExpiredNodeMetrics": True},
             {"prodUsageThresholds": {"cpu": 45}},
             {"estimatedScalingFactors": {"cpu": 50, "memory": 100}},
             {"aggregated": {"usageThresholds": {"cpu": 60}, "usageAggregationType": "p95"}},
@@ -96,6 +99,9 @@ class Scenario:
         if self.chance(0.92):
             labels[ZONE] = random.choice("abc")
         node = builders.node(name, allocatable=offered, labels=labels)
+        if self.chance(0.08):
+            kept = {"resources": {"cpu": str(random.randint(1, 6))}}
+            node["metadata"]["annotations"]["node.koordinator.sh/reservation"] = json.dumps(kept)
         if self.uses("selectors", 0.3):
             effect = random.choice(["NoSchedule", "NoSchedule", "NoExecute", "PreferNoSchedule"])
             node["spec"]["taints"] = [{"key": "dedicated", "value": random.choice(["ml", "db"]), "effect": effect}]
@@ -136,8 +142,8 @@ class Scenario:
             quotas.append(builders.quota(parent, min=least, max=most, is_parent=True, namespace=NAMESPACE))
         for team, least in mins.items():
             most = {name: least[name] + extra for name, extra in share(0, random.choice([0.2, 1])).items()}
-            lends = self.chance(0.6)
-            quotas.append(builders.quota(team, min=least, max=most, parent=parent, lends=lends, namespace=NAMESPACE))
+            options = {"lends": self.chance(0.6), "namespaces": [NAMESPACE] if team == "team" else None}
+            quotas.append(builders.quota(team, min=least, max=most, parent=parent, namespace=NAMESPACE, **options))
         return quotas
 
     def _requests(self, cores=(1, 2, 3, 4, 6, 8, 12)):
@@ -177,7 +183,7 @@ class Scenario:
             }
             if self.chance(0.4):
                 spec["allocatePolicy"] = self.random.choice(["Aligned", "Restricted"])
-            reservations.append(manifest("Reservation", f"reserved-{index}", spec=spec))
+            reservations.append(manifest("Reservation", f"reserved-{index}", labels={"kept-for": "job"}, spec=spec))
         return reservations
 
     def _earlier_pod(self, node):
@@ -189,7 +195,7 @@ class Scenario:
         if self.uses("preemption"):
             spec["priorityClassName"] = random.choice(["low", "low", "normal", "high"])
             if self.chance(0.15):
-                labels[PREEMPTIBLE_LABEL] = "false"
+                labels |= random.choice([{PREEMPTIBLE_LABEL: "false"}, {DISABLE_PREEMPTIBLE: "true"}])
         if self.uses("ports", 0.25):
             spec["containers"][0]["ports"] = [self._port()]
         if self.uses("affinity", 0.1):
@@ -208,12 +214,14 @@ class Scenario:
         counts = {"Worker": self.random.randint(1, 10)}
         if "templates" in self.features:
             counts = {"Master": 1, **counts}
-        shared = self._shared_template(sum(counts.values()))
+        shared = self._shared_template()
         roles = {}
         for role, count in counts.items():
             template = json.loads(json.dumps(shared))
             template["spec"]["containers"][0] |= self._container()
             roles[role] = {"replicas": count, "template": template}
+        if self.uses("gang"):
+            self._form_gangs(roles)
         metadata = {"name": "job", "namespace": NAMESPACE}
         if len(roles) == 1:
             spec = {"parallelism": counts["Worker"], "template": roles["Worker"]["template"]}
@@ -229,16 +237,16 @@ class Scenario:
             container["ports"] = [self._port()]
         return container
 
-    def _shared_template(self, count):
+    def _shared_template(self):
         random = self.random
         template = pod_template({}, {"app": "job"})
         labels, spec = template["metadata"]["labels"], template["spec"]
-        if self.uses("quotas"):
+        if self.uses("quotas", 0.85):
             labels[QUOTA_LABEL] = "dept" if self.chance(0.05) else "team"
             if self.chance(0.15):
                 labels[PREEMPTIBLE_LABEL] = "false"
         if self.uses("preemption"):
-            spec["priorityClassName"] = random.choice(["normal", "high"])
+            spec["priorityClassName"] = random.choice(["normal", "high"] * 4 + ["patient"])
         if self.chance(0.02):
             spec["schedulingGates"] = [{"name": "example.com/hold"}]
         affinity = self._node_constraints(spec) if self.uses("selectors") else {}
@@ -249,8 +257,12 @@ class Scenario:
             spec["affinity"] = affinity
         if self.uses("spread"):
             spec["topologySpreadConstraints"] = [self._spread()]
-        if self.uses("gang"):
-            self._join_gang(template["metadata"], count)
+        if self.uses("reservations", 0.15):
+            required = json.dumps({"reservationSelector": {"kept-for": "job"}})
+            template["metadata"]["annotations"]["scheduling.koordinator.sh/reservation-affinity"] = required
+        if self.chance(0.1):
+            helper = {"name": "helper", "image": "app", "resources": {"limits": {"cpu": str(random.randint(1, 8))}}}
+            spec["initContainers"] = [helper | random.choice([{}, {"restartPolicy": "Always"}])]
         if self.uses("profile"):
             self._add_profile(template)
         return template
@@ -287,15 +299,29 @@ class Scenario:
         options = [{}, {}, {"minDomains": 3}, {"nodeTaintsPolicy": "Honor"}, {"nodeAffinityPolicy": "Ignore"}]
         return constraint | self.random.choice(options)
 
-    def _join_gang(self, metadata, count):
-        minimum = self.random.choice([count, count, self.random.randint(1, count), self.random.randint(1, count + 2)])
-        mode = {GANG + "mode": "NonStrict"} if self.chance(0.25) else {}
-        if self.chance(0.5):
-            metadata["annotations"] |= {GANG + "name": "gang", GANG + "min-available": str(minimum), **mode}
-            return
-        metadata["labels"][POD_GROUP_LABEL] = "gang"
-        if self.chance(0.85):
-            self.objects.append(manifest("PodGroup", "gang", NAMESPACE, annotations=mode, spec={"minMember": minimum}))
+    def _form_gangs(self, roles):
+        """All the pods form one gang, or each role forms its own and the gangs must start together."""
+        settings = {GANG + "mode": "NonStrict"} if self.chance(0.2) else {}
+        if self.chance(0.15):
+            settings[GANG + "match-policy"] = self.random.choice(["only-waiting", "waiting-and-running"])
+        gangs = {"gang": list(roles.values())}
+        if len(roles) > 1 and self.chance(0.4):
+            gangs = {name.lower(): [role] for name, role in roles.items()}
+            settings[GANG + "groups"] = json.dumps([f"{NAMESPACE}/{name}" for name in gangs])
+        has_pod_groups = self.chance(0.5)
+        for name, members in gangs.items():
+            count = sum(role["replicas"] for role in members)
+            minimum = self.random.choice(
+                [count, count, self.random.randint(1, count), self.random.randint(1, count + 2)]
+            )
+            for metadata in (role["template"]["metadata"] for role in members):
+                if has_pod_groups:
+                    metadata["labels"][POD_GROUP_LABEL] = name
+                else:
+                    metadata["annotations"] |= {GANG + "name": name, GANG + "min-available": str(minimum), **settings}
+            if has_pod_groups and self.chance(0.85):
+                spec = {"minMember": minimum}
+                self.objects.append(manifest("PodGroup", name, NAMESPACE, annotations=settings, spec=spec))
 
     def _add_profile(self, template):
         """The profile usually turns the pods into batch pods. Now and then it makes pods that the webhook denies."""
@@ -329,7 +355,7 @@ class Scenario:
             ]
             report = {"nodeUsage": usage(75), "aggregatedNodeUsages": [{"duration": "5m", "usage": {"p95": usage(75)}}]}
             # A pod that started shortly before the report is estimated, so some reports are dated ahead.
-            updated = timestamp(now + random.choice([0, 600]))
+            updated = timestamp(now + random.choice([0, 0, 600, 600, -600]))
             status = {"updateTime": updated, "nodeMetric": report, "podsMetric": measured}
             if self.chance(0.9):
                 metrics.append(manifest("NodeMetric", name, spec={}, status=status))
