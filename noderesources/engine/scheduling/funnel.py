@@ -86,7 +86,7 @@ def _held_result(fit: PodFit, nodes: list[int]) -> FilterResult:
     names = [hold.reservation.name for node in nodes for hold in fit.table.holds[node]]
     why = "A Reservation keeps its room for the pods that match its owners."
     if fit.needs.reservations.issuperset(names):
-        why = "The pod matches their owners, but it can use only one Reservation, and its request does not fit one."
+        why = "The pod is one of the owners, but it can use only one Reservation, and it fits with none of them."
     message = (
         f"The pod would fit on {counted(len(nodes), 'node')}, but {counted(len(names), 'Reservation')} "
         f"{'holds' if len(names) == 1 else 'hold'} the room there. {why}"
