@@ -1,5 +1,7 @@
 """DeviceShare's filter, with the cards that Reservations hold."""
 
+from functools import partial
+
 from koordui.core.units import by_importance
 from noderesources.engine.scheduling.device_requests import DEVICE_RESOURCES, DeviceRequest, describe
 from noderesources.engine.scheduling.devices import DeviceAllocation, NodeDevices, allocate, can_allocate
@@ -16,11 +18,9 @@ class DeviceFilter(FilterPlugin):
         self._view, self._resources, self._request = view, resources, request
         self.label = f"have {describe(request)}"
         self._column = view.table.devices
-        self._passing = self._column.mapped(self._has_room)
-        self._passing_when_empty = self._column.mapped(lambda devices: self._has_room(devices and devices.emptied()))
-
-    def _has_room(self, devices: NodeDevices | None) -> bool:
-        return can_allocate(devices, self._request, self._view.profile)
+        self._has_room = has_room = partial(can_allocate, request=request, profile=view.profile)
+        self._passing = self._column.mapped(has_room)
+        self._passing_when_empty = self._column.mapped(lambda devices: has_room(devices and devices.emptied()))
 
     def _from_hold(self, node: int, hold: Hold) -> DeviceAllocation | None:
         devices, restricted = self._view.table.devices_on(node, [hold]), bool(hold.reservation.restricted)
@@ -54,6 +54,9 @@ class DeviceFilter(FilterPlugin):
     def large_enough(self, nodes: list[int]) -> list[int]:
         codes, passing = self._column.codes, self._passing_when_empty
         return [node for node in nodes if passing[codes[node]]]
+
+    def curable(self, nodes: list[int]) -> list[int]:
+        return self.large_enough(nodes)
 
     def lacking(self, tried: list[int]) -> tuple[str, ...]:
         return tuple(by_importance(DEVICE_RESOURCES.intersection(self._view.request)))

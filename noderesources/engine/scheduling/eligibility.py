@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -65,9 +65,6 @@ class NodeIndex:
         self.everything = list(range(len(nodes)))
         self.positions = {node.name: position for position, node in enumerate(nodes)}
         self.labels: Mapping[str, list[str | None]] = Lazy(lambda key: [node.labels.get(key) for node in nodes])
-        self.eligibility: Callable[[NodeRules], Eligibility] = lru_cache(maxsize=256)(
-            lambda rules: Eligibility(self, rules, self.everything)
-        )
 
     @cached_property
     def taints(self) -> CodedColumn[tuple[Taint, ...]]:

@@ -37,6 +37,10 @@ class FilterPlugin(ABC):
     def explain(self, tried: list[int], kept: list[int]) -> str:
         """Why the other nodes are rejected. It is called only if there are some."""
 
+    def curable(self, nodes: list[int]) -> list[int]:
+        """The nodes that could pass if some of their own pods left. It may return more, but never fewer."""
+        return nodes
+
     def lacking(self, tried: list[int]) -> tuple[str, ...]:
         """The resources that the rejected nodes lack."""
         return ()
@@ -46,6 +50,13 @@ class FilterPlugin(ABC):
             return FilterResult(self.code, 0, len(kept), self.label)
         message = self.explain(tried, kept)
         return FilterResult(self.code, len(tried) - len(kept), len(kept), self.label, message, self.lacking(tried))
+
+
+class IncurableFilter(FilterPlugin):
+    """A filter whose result the scheduler does not try to change by preemption."""
+
+    def curable(self, nodes: list[int]) -> list[int]:
+        return self.keep(nodes)
 
 
 def kept_by(filters: Iterable[FilterPlugin], nodes: list[int]) -> list[int]:
@@ -72,7 +83,7 @@ class PodView:
 
     @cached_property
     def eligibility(self) -> Eligibility:
-        return self.snapshot.index.eligibility(self.needs.rules)
+        return self.snapshot.eligibility(self.needs.rules)
 
     def _may_use_any(self, node: int) -> bool:
         records = self.table.reservations[node]
@@ -93,7 +104,7 @@ class PodView:
         return self.request.get("cpu", 0) if pins and self.profile.enabled("filter", "NodeNUMAResource") else 0
 
 
-class AnnotationFilter(FilterPlugin):
+class AnnotationFilter(IncurableFilter):
     label, runs_first = "can take a pod with these annotations", True
 
     def __init__(self, annotation: str) -> None:
@@ -134,7 +145,7 @@ class PortFilter(FilterPlugin):
         )
 
 
-class LoadFilter(FilterPlugin):
+class LoadFilter(IncurableFilter):
     plugin, code, label = "LoadAwareScheduling", "load", "are below the usage thresholds"
 
     def __init__(self, view: PodView) -> None:

@@ -49,14 +49,30 @@ class CodedColumn(Generic[Key]):
         return Lazy(lambda code: rule(self.values[code]))
 
 
+Holds = Mapping[int, list[Hold]]
+
+
+def _free_on(infos: list[NodeInfo], holds: Holds, resource: str, node: int) -> int:
+    info = infos[node]
+    free = info.allocatable.get(resource, 0) - info.requested.get(resource, 0)
+    if node in holds:
+        free -= sum(hold.left.get(resource, 0) for hold in holds[node])
+    return free
+
+
 class NodeTable:
-    """What is free on each node for a pod that no Reservation matches. Columns are made when they are first read."""
+    """What is free on each node for a pod that no Reservation matches. Columns are made when they are first read.
+
+    Here and in the snapshot, no cache refers back to its owner. A reference cycle would keep tens of megabytes alive
+    until Python's rare full collection.
+    """
 
     def __init__(self, infos: list[NodeInfo], reservations: Mapping[int, list[ReservationRecord]]) -> None:
-        self.infos = infos
-        self.reservations = reservations
-        self.holds = {node: self._holds_on(node) for node in reservations}
-        self.free: Mapping[str, list[int]] = Lazy(self._free_column)
+        self.infos, self.reservations = infos, reservations
+        self.holds = holds = {node: self._holds_on(node) for node in reservations}
+        self.free: Mapping[str, list[int]] = Lazy(
+            lambda resource: [_free_on(infos, holds, resource, node) for node in range(len(infos))]
+        )
 
     @cached_property
     def devices(self) -> CodedColumn[NodeDevices | None]:
@@ -76,27 +92,21 @@ class NodeTable:
     def _holds_on(self, node: int) -> list[Hold]:
         return [hold for record in self.reservations[node] if (hold := hold_of(record, self.infos[node]))]
 
-    def _free_column(self, resource: str) -> list[int]:
-        return [self._free_on(node, resource) for node in range(len(self.infos))]
-
-    def _free_on(self, node: int, resource: str) -> int:
-        info = self.infos[node]
-        free = info.allocatable.get(resource, 0) - info.requested.get(resource, 0)
-        if node in self.holds:
-            free -= sum(hold.left.get(resource, 0) for hold in self.holds[node])
-        return free
-
 
 class EditableTable(NodeTable):
     """A copy of a table. It copies each column from the original, which has often made it already."""
 
     def __init__(self, original: NodeTable) -> None:
-        self._original = original
-        self._changed: set[int] = set()
-        self.infos = list(original.infos)
-        self.reservations = original.reservations
-        self.holds = dict(original.holds)
-        self.free = Lazy(self._free_column)
+        infos, holds, changed = list(original.infos), dict(original.holds), set[int]()
+
+        def free_column(resource: str) -> list[int]:
+            column = list(original.free[resource])
+            for node in changed:
+                column[node] = _free_on(infos, holds, resource, node)
+            return column
+
+        self.infos, self.reservations, self.holds, self.free = infos, original.reservations, holds, Lazy(free_column)
+        self._original, self._changed = original, changed
 
     def __setitem__(self, node: int, info: NodeInfo) -> None:
         before, self.infos[node] = self.infos[node], info
@@ -104,7 +114,7 @@ class EditableTable(NodeTable):
         if node in self.holds:
             self.holds[node] = self._holds_on(node)
         for resource, column in self.free.items():
-            column[node] = self._free_on(node, resource)
+            column[node] = _free_on(self.infos, self.holds, resource, node)
         if "devices" in self.__dict__ and (info.devices is not before.devices or node in self.holds):
             self.devices[node] = self.devices_on(node)
 
@@ -113,10 +123,4 @@ class EditableTable(NodeTable):
         column = self._original.devices.copy()
         for node in self._changed:
             column[node] = self.devices_on(node)
-        return column
-
-    def _free_column(self, resource: str) -> list[int]:
-        column = list(self._original.free[resource])
-        for node in self._changed:
-            column[node] = self._free_on(node, resource)
         return column

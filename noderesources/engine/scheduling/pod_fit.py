@@ -16,18 +16,19 @@ class PodFit(PodView):
 
     def __init__(self, snapshot: NodeSnapshot, table: NodeTable, profile: SchedulerProfile, needs: PodNeeds) -> None:
         super().__init__(snapshot, table, profile, needs)
-        self.resources = ResourceFilter(self)
-        self.devices = DeviceFilter(self, self.resources, needs.devices) if needs.devices else None
-        self.reservations = ReservationFilter(self)
+        view = PodView(snapshot, table, profile, needs)  # Giving the filters `self` would make a reference cycle.
+        self.resources = ResourceFilter(view)
+        self.devices = DeviceFilter(view, self.resources, needs.devices) if needs.devices else None
+        self.reservations = ReservationFilter(view)
         numa = needs.pins_cpu or ("cpu" in self.request and (snapshot.cpu_ratios or snapshot.pinning_nodes))
         candidates = (
             AnnotationFilter(needs.malformed) if needs.malformed else None,
-            ReservationAffinityFilter(self) if needs.requires_reservation else None,
-            PortFilter(self) if needs.ports else None,
+            ReservationAffinityFilter(view) if needs.requires_reservation else None,
+            PortFilter(view) if needs.ports else None,
             self.resources,
             self.reservations if needs.reservations else None,
-            LoadFilter(self) if snapshot.has_metrics and not needs.load.exempt else None,
-            PinnedCpuFilter(self, self.resources) if numa else None,
+            LoadFilter(view) if snapshot.has_metrics and not needs.load.exempt else None,
+            PinnedCpuFilter(view, self.resources) if numa else None,
             self.devices,
         )
         self.filters = [found for found in candidates if found and profile.enabled("filter", found.plugin)]

@@ -8,7 +8,7 @@ from operator import add
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from noderesources.engine.inputs import priority_of
-from noderesources.engine.scheduling.filters import rejected
+from noderesources.engine.scheduling.filters import FilterPlugin, rejected
 from noderesources.engine.scheduling.node_info import PODS, is_protected
 from noderesources.engine.scheduling.pod_fit import PodFit
 
@@ -19,10 +19,14 @@ Evicted = Sequence[tuple[Pod, Resources]]
 """The pods that have already left, with their requests. The snapshot's sums still include them."""
 
 
-def candidate_nodes(fit: PodFit, priority: int, evicted: Evicted, spare_protected: bool) -> list[int]:
+def candidate_nodes(
+    fit: PodFit, topology: Sequence[FilterPlugin], priority: int, evicted: Evicted, spare_protected: bool
+) -> list[int]:
     lower = fit.snapshot.priorities[: bisect_left(fit.snapshot.priorities, priority)]
     if not lower or not (left := _with_room(fit, fit.eligibility.nodes, lower[-1], evicted, spare_protected)):
         return []
+    for plugin in (*topology, *fit.filters):
+        left = plugin.curable(left)
     ordered: list[int] = []
     step = -(-len(lower) // _PRIORITY_TIERS)
     for up_to in lower[step - 1 : -1 : step]:

@@ -2,12 +2,12 @@
 
 from koordui.core.wording import counted
 from noderesources.engine.scheduling.eligibility import nodes_that
-from noderesources.engine.scheduling.filters import FilterPlugin, PodView
+from noderesources.engine.scheduling.filters import FilterPlugin, IncurableFilter, PodView
 from noderesources.engine.scheduling.node_info import PODS
 from noderesources.engine.scheduling.reservations import Hold
 
 
-class ReservationAffinityFilter(FilterPlugin):
+class ReservationAffinityFilter(IncurableFilter):
     plugin, code, label = "Reservation", "reserved", "have a Reservation that matches"
     runs_first = True
 

@@ -214,12 +214,14 @@ class NodeSimulation:
     def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
         """The nodes that have pods of lower priority, and whose resources would suffice if those left.
 
+        It leaves out those that fail for a reason that no eviction there can change, such as their load.
         It reads only the sums, so check each with `evict` and `fits`. The nodes whose victims have the lowest priority
         come first, and among them those that lack the least.
         """
         evicted = [(other, self._usages[key].request) for key, other in self._evicted.items()]
         priority = priority_of(pod, self.snapshot.config)
-        return self._names(candidate_nodes(self._prepare(pod).fit, priority, evicted, spare_protected))
+        prepared = self._prepare(pod)
+        return self._names(candidate_nodes(prepared.fit, prepared.topology, priority, evicted, spare_protected))
 
 
 def _reserve_pod_events(before: list[Hold], after: list[Hold], node: int) -> Iterator[PodEvent]:

@@ -1,8 +1,8 @@
 """Everything that the scheduler knows about the nodes at one moment."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cached_property, lru_cache, partial
 from typing import Protocol
 
 import msgspec
@@ -16,7 +16,7 @@ from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, PINNING_POLICIES
 from noderesources.engine.records import Device, NodeMetric
-from noderesources.engine.scheduling.eligibility import NodeIndex
+from noderesources.engine.scheduling.eligibility import Eligibility, NodeIndex, NodeRules
 from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info, cpu_ratio
 from noderesources.engine.scheduling.node_table import Lazy, NodeTable
 from noderesources.engine.scheduling.reservations import ReservationRecord
@@ -76,10 +76,6 @@ class NodeSnapshot:
         self.reservations = [record for record in reservations if record.is_active(now) and record.node in self.infos]
         self.pods, self.namespace_labels, self.profiles = pods, namespace_labels, profiles
         self.config, self.now = config, now
-        self.allocatable: Mapping[str, list[int]] = Lazy(
-            lambda resource: [info.allocatable.get(resource, 0) for info in self.table.infos]
-        )
-        self.preemptible = lru_cache(maxsize=64)(self._preemptible)
         self._selected: dict[bytes, list[Pod]] = {}
 
     def with_nodes(self, nodes: Iterable[Node]) -> "NodeSnapshot":
@@ -166,16 +162,18 @@ class NodeSnapshot:
         groups = (group for info in self.infos.values() for group in info.priorities)
         return min((group.priority for group in groups if not group.protected), default=None)
 
-    def _preemptible(self, resource: str, up_to: int, spare_protected: bool) -> list[int]:
-        """For each node, what its pods with at most this priority request. Do not modify the result."""
-        column = [0] * len(self.table.infos)
-        for node, info in enumerate(self.table.infos):
-            for group in info.priorities:
-                if group.priority > up_to:
-                    break
-                if not (spare_protected and group.protected):
-                    column[node] += group.requested.get(resource, 0)
-        return column
+    @cached_property
+    def allocatable(self) -> Mapping[str, list[int]]:
+        infos = self.table.infos
+        return Lazy(lambda resource: [info.allocatable.get(resource, 0) for info in infos])
+
+    @cached_property
+    def eligibility(self) -> Callable[[NodeRules], Eligibility]:
+        return lru_cache(maxsize=256)(partial(Eligibility, self.index, tried=self.index.everything))
+
+    @cached_property
+    def preemptible(self) -> Callable[[str, int, bool], list[int]]:
+        return lru_cache(maxsize=64)(partial(_preemptible, self.table.infos))
 
     def selects(self, term: PodAffinityTerm, pod: Pod) -> bool:
         if term.namespace_selector is None:
@@ -206,6 +204,18 @@ class NodeSnapshot:
         if selector.matches({}) or "kubernetes.io/metadata.name" in selector.label_keys:
             return None  # It can select a namespace whose labels koordui does not have.
         return {*term.namespaces, *(name for name, labels in self.namespace_labels.items() if selector.matches(labels))}
+
+
+def _preemptible(infos: list[NodeInfo], resource: str, up_to: int, spare_protected: bool) -> list[int]:
+    """For each node, what its pods with at most this priority request. Do not modify the result."""
+    column = [0] * len(infos)
+    for node, info in enumerate(infos):
+        for group in info.priorities:
+            if group.priority > up_to:
+                break
+            if not (spare_protected and group.protected):
+                column[node] += group.requested.get(resource, 0)
+    return column
 
 
 def snapshot_from(

@@ -10,7 +10,7 @@ from koordui.core.pods import Pod
 from koordui.core.selectors import Selector
 from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.eligibility import NodeRules, nodes_that, selector_of, tolerations_of
-from noderesources.engine.scheduling.filters import FilterPlugin, PodView, rejected
+from noderesources.engine.scheduling.filters import FilterPlugin, IncurableFilter, PodView, rejected
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 
 PodEvent = tuple[Pod, int, int]
@@ -26,6 +26,7 @@ class DomainCounts:
         self.domains = domains
         """The value of the key on each node."""
         self._selects, self._events, self._seen = selects, events, 0
+        self.on_node = [0] * len(domains)
         self._pods: dict[str | None, int] = {}
         self._frequency: dict[int, int] = {}
         """For each number of pods above zero, how many domains have that many."""
@@ -35,6 +36,7 @@ class DomainCounts:
         for pod, node, sign in events:
             if (domain := self.domains[node]) is None or not self._selects(pod, node):
                 continue
+            self.on_node[node] += sign
             if before := pods.pop(domain, 0):
                 frequency[before] -= 1
                 if not frequency[before]:
@@ -79,6 +81,15 @@ class SpreadFilter(FilterPlugin):
             return [node for node in nodes if domains[node] not in closed]
         return [node for node in nodes if domains[node] is not None and pods.get(domains[node], 0) <= most]
 
+    def curable(self, nodes: list[int]) -> list[int]:
+        counts = self._counts
+        most, pods = self._constraint.max_skew + self._fewest() - self._itself, counts.current()
+        return [
+            node
+            for node in nodes
+            if (domain := counts.domains[node]) is not None and pods.get(domain, 0) - counts.on_node[node] <= most
+        ]
+
     def explain(self, tried: list[int], kept: list[int]) -> str:
         key, constraint, sentences = self._constraint.topology_key, self._constraint, []
         unlabelled = sum(self._counts.domains[node] is None for node in tried)
@@ -99,7 +110,7 @@ class SpreadFilter(FilterPlugin):
         return " ".join(sentences)
 
 
-class PodAffinityFilter(FilterPlugin):
+class PodAffinityFilter(IncurableFilter):
     plugin, code, label = "InterPodAffinity", "pod_affinity", "are near the pods that it must run with"
 
     def __init__(self, counts: dict[str, DomainCounts], selects_itself: bool) -> None:
@@ -135,6 +146,12 @@ class AntiAffinityFilter(FilterPlugin):
         for _, counts in self._counts:
             domains, pods = counts.domains, counts.current()
             nodes = [node for node in nodes if domains[node] not in pods]
+        return nodes
+
+    def curable(self, nodes: list[int]) -> list[int]:
+        for _, counts in self._counts:
+            domains, pods = counts.domains, counts.current()
+            nodes = [node for node in nodes if pods.get(domains[node], 0) <= counts.on_node[node]]
         return nodes
 
     def explain(self, tried: list[int], kept: list[int]) -> str:
@@ -182,6 +199,12 @@ class ExistingAntiAffinityFilter(FilterPlugin):
             domains, closed = self._topology.snapshot.index.labels[term.topology_key], self._closed(key, term)
             nodes = [node for node in nodes if domains[node] not in closed]
         return nodes
+
+    def curable(self, nodes: list[int]) -> list[int]:
+        infos = self._view.table.infos
+        with_terms = {node for node in nodes if infos[node].anti_affinity}
+        kept = with_terms.union(self.keep(nodes))
+        return [node for node in nodes if node in kept]
 
     def explain(self, tried: list[int], kept: list[int]) -> str:
         labels, nodes = self._topology.snapshot.index.labels, rejected(tried, kept)
@@ -264,7 +287,7 @@ class Topology:
         # The scheduler takes the pods that stand for a pod's own Reservations off their nodes.
         hidden = {id(record.pod) for record in snapshot.reservations if record.name in own}
         domains = snapshot.index.labels[key]
-        nodes = None if included is None else snapshot.index.eligibility(included).members
+        nodes = None if included is None else snapshot.eligibility(included).members
 
         def selects(pod: Pod, node: int) -> bool:
             for term in terms:

@@ -169,8 +169,6 @@ def _node_blockers(diagnosis: NodeDiagnosis) -> list[Blocker]:
         return [Blocker("resources", "koordui sees no nodes.", mentions=(WHOLE_CLUSTER,), certain=False)]
     if all(step.remaining for step in diagnosis.filters):
         return []
-    return [
-        Blocker(step.code, step.message, step.rejected, step.resources, (WHOLE_CLUSTER,))
-        for step in sorted(diagnosis.filters[::-1], key=lambda step: not step.main)
-        if step.rejected
-    ]
+    steps = [step for step in reversed(diagnosis.filters) if step.rejected]
+    steps.sort(key=lambda step: not step.main)
+    return [Blocker(step.code, step.message, step.rejected, step.resources, (WHOLE_CLUSTER,)) for step in steps]

@@ -5,7 +5,9 @@ Three plug-ins can preempt. The profile lists them in order, and the first one t
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
 
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import mask, subtract, total
@@ -22,12 +24,31 @@ _POLICY_LABEL = "scheduling.koordinator.sh/preemption-policy"
 _NODES_COMPARED = 8
 """The victims are chosen among this many of the most promising nodes. The scheduler also samples a large cluster."""
 
+_MAX_IN_VAIN = 64
+"""A search stops after this many nodes in a row on which evictions do not help, because each costs a millisecond."""
+CUT_SHORT = "preemption on every node"
+"""What is `unchecked` then."""
+
 PodFilter = Callable[[Pod], bool]
+FreedNodes = Iterator[tuple[str, list[Pod]]]
 
 
-def nodes_freed(
-    simulation: NodeSimulation, pod: Pod, names: Sequence[str], may_leave: PodFilter
-) -> Iterator[tuple[str, list[Pod]]]:
+@dataclass
+class _Ranking:
+    """The nodes for one pod, best first, and the one that was last taken from them."""
+
+    pod: Pod
+    names: Iterator[str]
+    current: str = ""
+
+    def remaining(self) -> Iterator[str]:
+        self.current = self.current or next(self.names, "")
+        while self.current:
+            yield self.current
+            self.current = next(self.names, "")
+
+
+def nodes_freed(simulation: NodeSimulation, pod: Pod, names: Sequence[str], may_leave: PodFilter) -> FreedNodes:
     """The nodes on which the pod fits once all the pods that may leave are gone, each with those pods."""
     start, size = 0, _NODES_COMPARED
     while batch := names[start : start + size]:
@@ -47,6 +68,9 @@ def nodes_freed(
 class Preemption:
     def __init__(self, inputs: StartInputs, simulation: NodeSimulation, usage: QuotaUsage) -> None:
         self.inputs, self.simulation, self.usage, self.config = inputs, simulation, usage, inputs.quotas.config
+        self.cut_short = False
+        """Whether the last attempt left nodes untried on which it might have succeeded."""
+        self._rankings: dict[str, _Ranking] = {}
 
     def victims(
         self, waiting: Sequence[tuple[Pod, int]], profile: SchedulerProfile, within: Collection[str] | None = None
@@ -55,7 +79,8 @@ class Preemption:
 
         `waiting` starts with the pod that failed. For a gang it has all the pods that have no node yet, with counts.
         """
-        pod = waiting[0][0]
+        pod, self.cut_short = waiting[0][0], False
+        within = None if within is None else set(within)
         policy = pod.preemption_policy
         if self.config.preemption_policy_transformer:
             policy = "" if pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority" else "Never"
@@ -68,10 +93,48 @@ class Preemption:
             elif plugin == "ElasticQuota":
                 found = self._within_quota(pod, within)
             elif plugin == "DefaultPreemption":
-                found = self._on_best_node(pod, self._candidates(pod, False, within), self._is_lower_than(pod), False)
+                found = self._by_priority(pod, within)
             if found is not None:
                 return found
         return []
+
+    def forget(self) -> None:
+        """Call it when the pods that were preempting have had their turn."""
+        self._rankings.clear()
+
+    def _ranked(
+        self,
+        plugin: str,
+        pod: Pod,
+        within: Collection[str] | None,
+        candidates: Callable[[], list[str]],
+        rank: Callable[[list[str]], Iterator[str]],
+    ) -> Iterator[str]:
+        """The nodes to preempt on, best first.
+
+        Replicas preempt one after another. With many nodes, each goes on down the ranking of the one before, and the
+        nodes are ranked again only when that is used up.
+        """
+        if (ranking := self._rankings.get(plugin)) and ranking.pod is pod:
+            yield from (name for name in ranking.remaining() if within is None or name in within)
+        names = [name for name in candidates() if within is None or name in within]
+        ranking = _Ranking(pod, rank(names))
+        if len(names) > _MAX_IN_VAIN:
+            self._rankings[plugin] = ranking
+        yield from ranking.remaining()
+
+    def _freed(self, pod: Pod, names: list[str], may_leave: PodFilter) -> FreedNodes:
+        for start in range(0, len(names), _MAX_IN_VAIN):
+            in_vain = True
+            for found in nodes_freed(self.simulation, pod, names[start : start + _MAX_IN_VAIN], may_leave):
+                in_vain = False
+                yield found
+            if in_vain and start + _MAX_IN_VAIN < len(names):
+                self.cut_short = True
+                return
+
+    def _leaving(self, name: str, may_leave: PodFilter) -> list[Pod]:
+        return [pod for pod in self.simulation.pods_on([name])[name] if may_leave(pod)]
 
     def _for_job(self, waiting: Sequence[tuple[Pod, int]], within: Collection[str] | None) -> list[Pod] | None:
         """Job preemption ignores quotas. So it succeeds, with no victims, for a pod that only its quota refuses."""
@@ -82,13 +145,21 @@ class Preemption:
         def may_leave(other: Pod) -> bool:
             return is_lower(other) and not is_protected(other)
 
+        def candidates(pod: Pod) -> list[str]:
+            return sorted(
+                {*simulation.preemption_candidates(pod, spare_protected=True), *simulation.feasible_nodes(pod)}
+            )
+
+        def rank(pod: Pod, names: list[str]) -> Iterator[str]:
+            return self._cheapest_first(self._freed(pod, names, may_leave), lowest)
+
         simulation, checkpoint, victims = self.simulation, self.simulation.checkpoint(), []
         try:
             for pod, count in waiting:
-                candidates = self._candidates(pod, True, within)
-                names = sorted({*candidates, *simulation.feasible_nodes(pod)} if within is None else within)
-                for name, leaving in self._cheapest_first(nodes_freed(simulation, pod, names, may_leave), lowest):
-                    placed, needed = self._fill(pod, count, name, leaving)
+                if count > 1 or len(waiting) > 1:
+                    self.forget()  # A gang's placements are undone between its attempts.
+                for name in self._ranked("Coscheduling", pod, within, partial(candidates, pod), partial(rank, pod)):
+                    placed, needed = self._fill(pod, count, name, self._leaving(name, may_leave))
                     victims += needed
                     if not (count := count - placed):
                         break
@@ -98,35 +169,37 @@ class Preemption:
         finally:
             simulation.rollback(checkpoint)
 
-    def _cheapest_first(self, nodes: Iterator[tuple[str, list[Pod]]], lowest: int) -> Iterator[tuple[str, list[Pod]]]:
+    def _cheapest_first(self, nodes: FreedNodes, lowest: int) -> Iterator[str]:
         """The scheduler rates a node by the priority of the first pod that it could lose, and breaks ties by name."""
-        dearer = []
+        dearer: list[tuple[int, str]] = []
         for name, leaving in nodes:
             first = min(leaving, key=lambda pod: (pod.created or 0, pod.name), default=None)
             if first is None or (cost := priority_of(first, self.config)) == lowest:
-                yield name, leaving
+                yield name
                 continue
-            dearer.append((cost, name, leaving))
+            heappush(dearer, (cost, name))
             if len(dearer) > _NODES_COMPARED:
-                dearer.sort(key=lambda entry: entry[:2])
-                yield dearer.pop(0)[1:]
-        yield from (entry[1:] for entry in sorted(dearer, key=lambda entry: entry[:2]))
+                yield heappop(dearer)[1]
+        yield from (name for _, name in sorted(dearer))
 
     def _fill(self, pod: Pod, count: int, name: str, leaving: list[Pod]) -> tuple[int, list[Pod]]:
         """Puts as many pods on the node as fit once `leaving` is gone. Returns their number and the fewest victims."""
-        simulation = self.simulation
+        simulation, start = self.simulation, self.simulation.checkpoint()
 
         def place(most: int) -> int:
             return next((placed for placed in range(most) if not simulation.place_on(pod, name)), most)
 
         def room(most: int) -> int:
-            checkpoint, placed = simulation.checkpoint(), place(most)
+            checkpoint, placed = simulation.checkpoint(), place(most - 1)
+            placed += placed == most - 1 and simulation.fits(pod, name)
             simulation.rollback(checkpoint)
             return placed
 
         for other in leaving:
             simulation.evict(other)
-        count = room(count)
+        if not (count := room(count)):
+            simulation.rollback(start)
+            return 0, []
         ordered = sorted(leaving, key=lambda other: (-priority_of(other, self.config), other.name))
         victims = self._reprieve(ordered, lambda _: room(count) == count)
         return place(count), victims
@@ -135,20 +208,44 @@ class Preemption:
         quota, is_lower = self.usage.quota_of(pod), self._is_lower_than(pod)
         if quota == DEFAULT and self.config.disable_default_quota_preemption:
             return None
-        if not (candidates := self._candidates(pod, False, within)):
-            return None
 
         def may_leave(other: Pod) -> bool:
             return is_lower(other) and other.preemptible and self.usage.quota_of(other) == quota
 
-        hosts = {other.node for other in self.usage.assigned_pods(quota) if may_leave(other)}
-        return self._on_best_node(pod, [name for name in candidates if name in hosts], may_leave, True)
+        def candidates() -> list[str]:
+            names = self.simulation.preemption_candidates(pod)
+            hosts = {other.node for other in self.usage.assigned_pods(quota) if may_leave(other)} if names else ()
+            return [name for name in names if name in hosts]
 
-    def _on_best_node(self, pod: Pod, names: list[str], may_leave: PodFilter, check_quota: bool) -> list[Pod] | None:
+        return self._on_best_node("ElasticQuota", pod, within, candidates, may_leave)
+
+    def _by_priority(self, pod: Pod, within: Collection[str] | None) -> list[Pod] | None:
+        candidates = partial(self.simulation.preemption_candidates, pod)
+        return self._on_best_node("DefaultPreemption", pod, within, candidates, self._is_lower_than(pod))
+
+    def _on_best_node(
+        self,
+        plugin: str,
+        pod: Pod,
+        within: Collection[str] | None,
+        candidates: Callable[[], list[str]],
+        may_leave: PodFilter,
+    ) -> list[Pod] | None:
         """Kubernetes' own method: it finds the fewest victims on each node, and takes the least important set."""
-        freed = nodes_freed(self.simulation, pod, names, may_leave)
-        found = (self._victims_on(pod, name, leaving, check_quota) for name, leaving in freed)
-        return min(islice(filter(None, found), _NODES_COMPARED), key=self._importance, default=None)
+
+        def victims_on(name: str) -> list[Pod]:
+            return self._victims_on(pod, name, self._leaving(name, may_leave), plugin == "ElasticQuota")
+
+        def rank(names: list[str]) -> Iterator[str]:
+            compared: list[tuple[tuple[int, int, int, float], int, str]] = []
+            for position, (name, _) in enumerate(self._freed(pod, names, may_leave)):
+                if victims := victims_on(name):
+                    heappush(compared, (self._importance(victims), position, name))
+                if len(compared) >= _NODES_COMPARED:
+                    yield heappop(compared)[2]
+            yield from (name for *_, name in sorted(compared))
+
+        return next(filter(None, map(victims_on, self._ranked(plugin, pod, within, candidates, rank))), None)
 
     def _victims_on(self, pod: Pod, name: str, leaving: list[Pod], check_quota: bool) -> list[Pod]:
         simulation, checkpoint = self.simulation, self.simulation.checkpoint()
@@ -164,6 +261,9 @@ class Preemption:
 
         for other in leaving:
             simulation.evict(other)
+        if not simulation.fits(pod, name):
+            simulation.rollback(checkpoint)
+            return []
         ordered = sorted(leaving, key=lambda other: (-priority_of(other, self.config), other.started or math.inf))
         victims = self._reprieve(ordered, lambda gone: simulation.fits(pod, name) and quota_admits(gone))
         # The scheduler drops a node on which a pod must leave for lack of room, if the quota would still refuse.
@@ -188,7 +288,3 @@ class Preemption:
     def _is_lower_than(self, pod: Pod) -> PodFilter:
         priority = priority_of(pod, self.config)
         return lambda other: priority_of(other, self.config) < priority
-
-    def _candidates(self, pod: Pod, spare_protected: bool, within: Collection[str] | None) -> list[str]:
-        names = self.simulation.preemption_candidates(pod, spare_protected=spare_protected)
-        return names if within is None else [name for name in names if name in within]

@@ -1,6 +1,6 @@
 """Follows workloads through the scheduler, as it would treat them if nothing else changed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
@@ -12,7 +12,7 @@ from quotas.engine.gangs import MIN_AVAILABLE, ONCE_SATISFIED, ONLY_WAITING, WAI
 from quotas.engine.records import BUILT_IN
 from quotas.engine.start import blockers
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.preemption import Preemption
+from quotas.engine.start.preemption import CUT_SHORT, Preemption
 from quotas.engine.start.queue import (
     AnyWorkload,
     GangMembers,
@@ -110,6 +110,7 @@ class _Scheduler:
                 self._create(uncreated)
                 uncreated = []
             self._schedule_unit(unit)
+            self.preemption.forget()
 
     # Creating planned pods
 
@@ -137,27 +138,36 @@ class _Scheduler:
         if unit[0].gang_key and not self._schedule_gangs(gang_group(self.inputs, unit)):
             return
         for queued in unit:
-            while not queued.blockers and queued.waiting:
-                self._place(queued, queued.waiting)
-                if queued.waiting and not self._evict(queued, self._victims(queued, [(queued.pod, 1)])):
-                    queued.blockers, queued.diagnosis = self.diagnoser.blockers(queued)
-                    break
+            if not queued.blockers and queued.waiting:
+                self._schedule_one_by_one(queued)
 
-    def _place(self, queued: QueuedPods, most: int) -> None:
-        """Gives up to `most` of the pods a node, for as long as their quota admits them."""
+    def _schedule_one_by_one(self, queued: QueuedPods) -> None:
+        self._place(queued, queued.waiting)
+        while queued.waiting:
+            victims, before = self._victims(queued, [(queued.pod, 1)]), queued.started
+            self._evict(queued, victims)
+            self._place(queued, queued.waiting, {pod.node for pod in victims})
+            if not victims and queued.started == before:
+                queued.blockers, queued.diagnosis = self.diagnoser.blockers(queued)
+                break
+
+    def _place(self, queued: QueuedPods, most: int, freed: Collection[str] = ()) -> None:
+        """Gives up to `most` of the pods a node, for as long as their quota admits them.
+
+        A DaemonSet tries only the `freed` nodes, if there are any.
+        """
         pod, before = queued.pod, queued.started
         if queued.uses("ElasticQuota") and not pod.node:
             most = self.usage.room_for(pod, most)
         if pod.node:
             queued.started += most
         elif queued.nodes is not None:
-            lacking = []
-            for name in queued.nodes:
-                if queued.started - before < most and self.simulation.place_on(pod, name):
-                    queued.started += 1
-                else:
-                    lacking.append(name)
-            queued.nodes = lacking
+            placed: set[str] = set()
+            for name in sorted(set(freed).intersection(queued.nodes)) if freed else queued.nodes:
+                if len(placed) < most and self.simulation.place_on(pod, name):
+                    placed.add(name)
+            queued.started += len(placed)
+            queued.nodes = [name for name in queued.nodes if name not in placed]
         else:
             while queued.started - before < most and (assignment := self.simulation.place(pod)):
                 queued.assignments.append(assignment)
@@ -168,9 +178,14 @@ class _Scheduler:
         self.usage.use(pod, queued.started - before)
 
     def _victims(self, queued: QueuedPods, waiting: list[tuple[Pod, int]]) -> list[Pod]:
-        return self.preemption.victims(waiting, queued.profile, queued.nodes) if queued.profile else []
+        if not queued.profile:
+            return []
+        victims = self.preemption.victims(waiting, queued.profile, queued.nodes)
+        if self.preemption.cut_short and not victims:
+            queued.unchecked.append(CUT_SHORT)
+        return victims
 
-    def _evict(self, preemptor: QueuedPods, victims: list[Pod]) -> bool:
+    def _evict(self, preemptor: QueuedPods, victims: list[Pod]) -> None:
         for pod in victims:
             self.simulation.evict(pod)
             self.usage.use(pod, -1)
@@ -178,7 +193,6 @@ class _Scheduler:
             if not pod.owner:
                 self.usage.request(pod, -1)
         preemptor.victims += victims
-        return bool(victims)
 
     # Gangs
 
