@@ -59,6 +59,12 @@ def start_label(start: Start) -> str:
 
 
 @register.filter
+def only_unchecked(start: Start) -> bool:
+    """Whether nothing stops the pods, unless it is something that koordui does not check."""
+    return bool(start.unchecked) and not start.blockers
+
+
+@register.filter
 def main_cause(start: Start) -> str:
     """The summary without the outcome, which a page sets apart."""
     return start.summary.removeprefix(start.outcome).strip()
@@ -66,7 +72,11 @@ def main_cause(start: Start) -> str:
 
 @register.filter
 def other_blockers(start: Start) -> list[Blocker]:
-    return [blocker for blocker in start.blockers if blocker.message not in start.summary]
+    """Those that are in neither the summary nor the funnel."""
+    drawn = {step.message for step in start.diagnosis.filters} if start.diagnosis else set()
+    return [
+        blocker for blocker in start.blockers if blocker.message not in drawn and blocker.message not in start.summary
+    ]
 
 
 @register.filter

@@ -23,6 +23,8 @@ document.addEventListener("click", async ({ target }) => {
     const source = document.getElementById(copier.dataset.copy);
     getSelection().selectAllChildren(source);
     await navigator.clipboard?.writeText(source.textContent);
+    // A selection pauses the page's refreshing. Without a clipboard it stays, so that the user can copy it.
+    if (navigator.clipboard) setTimeout(() => getSelection().containsNode(source, true) && getSelection().removeAllRanges(), 1500);
   }
 });
 
