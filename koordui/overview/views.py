@@ -57,7 +57,6 @@ def overview(request: ClusterRequest) -> HttpResponse:
         ),
         "pending": pending.aggregate(
             count=Sum("pod_count", default=0),
-            refused=Sum("pod_count", filter=Q(admitted=False), default=0),
             waiting=Sum(F("pod_count") - F("starting"), filter=~Q(cause=""), default=0),
         ),
         "changes": visible_changes(access, cluster).order_by("-pk")[:6],

@@ -45,6 +45,8 @@ class FollowedPods(Struct, frozen=True):
         """A tone, a heading and a sentence or two, for when the workload is no longer in the pending list."""
         counts, one = Counter(pod.state for pod in self.pods), self.waiting == 1
         subject, have = ("Its pod", "has") if one else ("Its pods", "have")
+        if self.waiting > len(self.pods):
+            subject = "The pods that this page follows"
         if counts["waiting"]:
             return (
                 "info",

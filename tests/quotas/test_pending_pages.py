@@ -281,7 +281,9 @@ def test_the_link_to_a_large_workload_stays_short_and_says_what_it_follows(mirro
     for name in names:
         mirror.patch("Pod", name, {"spec": {"nodeName": "n2"}, "status": {"phase": "Running"}}, "default")
     mirror.settle()
-    assert "only these 2 of the 9 pods" in words(client.get(url))
+    followed = words(client.get(url), "followed")
+    assert followed.startswith("The pods that this page follows have started")
+    assert "only these 2 of the 9 pods" in followed
 
 
 def test_a_link_reveals_nothing_of_another_teams_workload(mirror, client):
