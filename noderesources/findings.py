@@ -14,7 +14,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
 from noderesources.engine.eviction import EVICTION_GATES_NOTE
-from noderesources.engine.fields import AMPLIFICATION
+from noderesources.engine.fields import AMPLIFICATION, NORMALIZATION, unsupported_policy
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
 from noderesources.policy_status import PolicyStatus, policy_statuses
@@ -101,7 +101,8 @@ def _node_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
             page = "gpus" if key.startswith("gpu_") else "nodes"
             url = reverse(page, args=[cluster.name], query={"condition" if key in CONDITIONS else "state": key})
         finding = _NODE_FINDINGS[key].finding("node", len(names), f"This affects {listed(names)}", url)
-        yield _with_edit_link(finding, access, cluster, AMPLIFICATION) if key == "amplified" else finding
+        source = NORMALIZATION if unsupported_policy(AMPLIFICATION, cluster.config.manager) else AMPLIFICATION
+        yield _with_edit_link(finding, access, cluster, source) if key == "amplified" else finding
 
 
 def _policy_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ class Capability(Enum):
     MID_LIMITED_TO_UNUSED = "v1.6", "Mid resources are limited to what the node does not use."
     MID_UNALLOCATED_SHARE = "v1.6", "Mid resources can include a share of what prod pods have not requested."
     MID_CAP_OF_CAPACITY = "v1.6", "The cap on mid resources is a share of the node's capacity, not of its allocatable."
-    MID_WITHOUT_RECLAIMABLE = "v1.6", "A node whose NodeMetric reports nothing reclaimable keeps its mid resources."
+    MID_WITHOUT_RECLAIMABLE = "v1.6", "A node offers mid resources even if koordlet has no forecast for prod pods."
     MID_CAP_ON_TOTAL = "v1.8", "The cap on mid resources also applies to the unallocated share."
     MID_STATIC_MODE = "v1.8", "Mid resources can be a fixed share of the node."
 
@@ -50,6 +50,7 @@ class Capability(Enum):
 
     # koord-manager: validity of policies
     ZERO_RECLAIM_THRESHOLD = "v1.7", "A reclaim threshold may be 0."
+    RECLAIM_THRESHOLD_ABOVE_100 = "v1.7", "The ConfigMap webhook accepts a reclaim threshold above 100."
     MID_THRESHOLD_RANGE = "v1.6", "A mid threshold must be between 0 and 100."
 
     # koord-manager: the pod webhooks

@@ -131,6 +131,9 @@ class SettingsForm(forms.Form):
 
     def option_rows(self) -> list[dict[str, Any]]:
         detected, usable = usable_options(self.cluster.detected), usable_options(self.cluster.overrides)
+        # The default of a feature gate can depend on the release.
+        of_release = KoordinatorConfig(version=self.cluster.config.manager.version).options()
+        defaults = of_release | {"version": self.defaults["version"]}
         return [
             {
                 "field": self[name],
@@ -140,5 +143,5 @@ class SettingsForm(forms.Form):
                 "detected": name in detected,
                 "ignored": name in self.cluster.overrides and name not in usable,
             }
-            for name, default in self.defaults.items()
+            for name, default in defaults.items()
         ]

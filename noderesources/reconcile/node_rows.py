@@ -12,7 +12,7 @@ from koordui.core.units import scaled
 from koordui.db.fields import to_json
 from noderesources.engine.calculation import NodeValues
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
-from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION
+from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION, unsupported_policy
 from noderesources.engine.gpus import GpuInventory
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.names import (
@@ -55,6 +55,9 @@ def build_row(
     differences, eviction = find_drift(inputs, result, policies), eviction_risk(inputs, thresholds, policies, now)
     degrades_at = measured_until(inputs, policies) if eviction else result.degrades_at
     not_in_effect = {_POLICY_OF.get(difference.name, COLOCATION) for difference in differences}
+    if AMPLIFICATION in not_in_effect and unsupported_policy(AMPLIFICATION, policies.amplification.release):
+        # In such a release, the amplification ratio comes from normalization alone.
+        not_in_effect = (not_in_effect - {AMPLIFICATION}) | {NORMALIZATION}
     texts = {
         "rendered": to_json(_rendered(inputs, result, amounts, differences, eviction)),
         "gpus": to_json(gpus),
