@@ -154,7 +154,13 @@ class LoadFilter(IncurableFilter):
     def _exceeded(self, nodes: list[int]) -> list[tuple[str, ...]]:
         view = self._view
         infos, expected, profile, now = view.table.infos, view.needs.load, view.profile, view.snapshot.now
-        return [exceeded_thresholds(infos[node].load, expected, profile, now) for node in nodes]
+        original, known = view.snapshot.table.infos, view.snapshot.exceeded_thresholds(profile.name, expected)
+        return [
+            known[node]
+            if infos[node] is original[node]
+            else exceeded_thresholds(infos[node].load, expected, profile, now)
+            for node in nodes
+        ]
 
     def keep(self, nodes: list[int]) -> list[int]:
         return [node for node, exceeded in zip(nodes, self._exceeded(nodes), strict=True) if not exceeded]

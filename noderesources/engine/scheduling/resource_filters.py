@@ -181,7 +181,16 @@ class PinnedCpuFilter(FilterPlugin):
         if self._cpu % UNIT and (self._view.needs.pins_cpu or self._view.snapshot.pinning_nodes):
             nodes = [node for node in nodes if not self._is_fractional(node)]
         ratios = self._view.snapshot.cpu_ratios
-        return [node for node in nodes if node not in ratios or self._fits_amplified(node, ratios[node])]
+        infos, pins = self._view.table.infos, self._view.needs.pins_cpu
+        pinning = self._view.snapshot.pinning_nodes
+        # Where no cores are pinned, this is the comparison that NodeResourcesFit makes.
+        return [
+            node
+            for node in nodes
+            if node not in ratios
+            or not (pins or infos[node].pinned_cpu or node in pinning)
+            or self._fits_amplified(node, ratios[node])
+        ]
 
     def lacking(self, tried: list[int]) -> tuple[str, ...]:
         return ("cpu",)

@@ -107,10 +107,17 @@ class NodeSimulation:
         if pod.nominated_node and (assignment := self.place_on(pod, pod.nominated_node)):
             return assignment
         prepared = self._prepare(pod)
+        node = self._best_node(prepared)
+        return None if node is None else self._assume(prepared, node)
+
+    def can_place(self, pod: Pod) -> bool:
+        """Whether any node takes the pod. It is much quicker than `feasible_nodes` or `diagnose`."""
+        return self._best_node(self._prepare(pod)) is not None
+
+    def _best_node(self, prepared: _Prepared) -> int | None:
         if prepared.fit not in self._searches:
             self._searches[prepared.fit] = NodeSearch(prepared.fit, self._topology.events)
-        node = self._searches[prepared.fit].best(prepared.topology)
-        return None if node is None else self._assume(prepared, node)
+        return self._searches[prepared.fit].best(prepared.topology)
 
     def place_on(self, pod: Pod, node: str) -> Assignment | None:
         return self._assume(self._prepare(pod), self.snapshot.index.positions[node]) if self.fits(pod, node) else None
@@ -124,7 +131,7 @@ class NodeSimulation:
     def feasible_nodes(self, pod: Pod) -> list[str]:
         """The nodes that the pod fits now, by name."""
         prepared = self._prepare(pod)
-        return self._names(kept_by([*prepared.fit.filters, *prepared.topology], prepared.fit.eligibility.nodes))
+        return self._names(kept_by([*prepared.topology, *prepared.fit.filters], prepared.fit.eligibility.nodes))
 
     def eligible_nodes(self, pod: Pod) -> list[str]:
         """The nodes that pass the cordon, taint and selector filters, by name."""

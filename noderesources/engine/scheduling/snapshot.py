@@ -17,6 +17,7 @@ from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, PINNING_POLICIES
 from noderesources.engine.records import Device, NodeMetric
 from noderesources.engine.scheduling.eligibility import Eligibility, NodeIndex, NodeRules
+from noderesources.engine.scheduling.load import LoadEstimate, exceeded_thresholds
 from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info, cpu_ratio
 from noderesources.engine.scheduling.node_table import Lazy, NodeTable
 from noderesources.engine.scheduling.reservations import ReservationRecord
@@ -174,6 +175,18 @@ class NodeSnapshot:
     @cached_property
     def preemptible(self) -> Callable[[str, int, bool], list[int]]:
         return lru_cache(maxsize=64)(partial(_preemptible, self.table.infos))
+
+    @cached_property
+    def exceeded_thresholds(self) -> Callable[[str, LoadEstimate], Mapping[int, tuple[str, ...]]]:
+        """For a profile's name and a pod, the result of the load filter on each node as it is in the snapshot."""
+        infos, profiles, now = self.table.infos, self.profiles, self.now
+
+        @lru_cache(maxsize=32)
+        def column(name: str, expected: LoadEstimate) -> Mapping[int, tuple[str, ...]]:
+            profile = profiles[name]
+            return Lazy(lambda node: exceeded_thresholds(infos[node].load, expected, profile, now))
+
+        return column
 
     def selects(self, term: PodAffinityTerm, pod: Pod) -> bool:
         if term.namespace_selector is None:

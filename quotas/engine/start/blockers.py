@@ -81,7 +81,10 @@ class Diagnoser:
 
     def blockers(self, queued: QueuedPods) -> tuple[list[Blocker], NodeDiagnosis | None]:
         pod = queued.pod
-        diagnosis = self.simulation.diagnose(pod, queued.nodes)
+        if queued.nodes is None and self.simulation.can_place(pod):
+            diagnosis = NodeDiagnosis(len(self.inputs.nodes.infos))
+        else:
+            diagnosis = self.simulation.diagnose(pod, queued.nodes)
         by_nodes = _node_blockers(diagnosis)
         if by_nodes and queued.started and not diagnosis.never_fits:
             first = "the first pod has" if queued.started == 1 else f"the first {queued.started:,} pods have"

@@ -146,9 +146,8 @@ class Preemption:
             return is_lower(other) and not is_protected(other)
 
         def candidates(pod: Pod) -> list[str]:
-            return sorted(
-                {*simulation.preemption_candidates(pod, spare_protected=True), *simulation.feasible_nodes(pod)}
-            )
+            feasible = simulation.feasible_nodes(pod) if simulation.can_place(pod) else ()
+            return sorted({*simulation.preemption_candidates(pod, spare_protected=True), *feasible})
 
         def rank(pod: Pod, names: list[str]) -> Iterator[str]:
             return self._cheapest_first(self._freed(pod, names, may_leave), lowest)
