@@ -200,3 +200,17 @@ def test_with_reservations_a_simulation_agrees_with_a_new_one_of_the_same_pods(s
             bound.append(replace(new, name=str(number), node=assignment.node, annotations=assignment.annotations))
     simulation.rollback(0)
     assert [simulation.feasible_nodes(new) for new in replicas] == untouched
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_node_that_evictions_would_free_is_a_candidate(seed):
+    rng = random.Random(seed)
+    nodes, existing, devices, replicas = random_scene(rng)
+    simulation = cluster(nodes.values(), existing, devices=devices)
+    for new in (replace(replica, priority=1, pod_affinity=()) for replica in replicas):
+        freed = {
+            name
+            for name in {old.node for old in existing}
+            if not rejection(new, nodes[name], nodes, [old for old in existing if old.node != name])
+        }
+        assert freed <= set(simulation.preemption_candidates(new))

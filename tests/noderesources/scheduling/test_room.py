@@ -1,6 +1,8 @@
 """Resources, host ports, pinned cores, cards and load, the choice of a node, and preemption."""
 
+import gc
 import json
+import weakref
 
 import msgspec
 import pytest
@@ -24,6 +26,7 @@ from tests.noderesources.scheduling.scene import (
     cluster,
     device,
     holding,
+    near,
     node,
     placed,
     pod,
@@ -241,3 +244,23 @@ def test_a_node_info_survives_being_stored():
     info = cluster([node("a", {GPU: 2})], [old], devices=[device("a", 2)]).snapshot.infos["a"]
     assert info.reserved_pods and info.anti_affinity and info.ports
     assert msgspec.json.decode(msgspec.json.encode(info), type=NodeInfo) == info
+
+
+def test_no_eviction_brings_a_pod_near_another():
+    simulation = cluster([node("a")], [pod({"cpu": 8}, name="old", on="a")])
+    assert simulation.preemption_candidates(pod({"cpu": 1}, priority=1)) == ["a"]
+    assert simulation.preemption_candidates(pod({"cpu": 1}, priority=1, affinity=near(term()))) == []
+
+
+def test_a_snapshot_is_freed_as_soon_as_it_is_dropped():
+    gc.disable()
+    try:
+        simulation, replica = fragmented(), pod({GPU: 2}, priority=1, affinity=away(term()))
+        assert placed(simulation, replica) and causes(simulation, replica) and simulation.preemption_candidates(replica)
+        parts = [
+            weakref.ref(part) for part in (simulation.snapshot, simulation.snapshot.table, simulation.snapshot.index)
+        ]
+        del simulation
+        assert [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()

@@ -233,3 +233,39 @@ def test_the_words_say_when_the_room_is_taken_by_pods_that_have_yet_to_start(eva
     assert "needs 5 pods to start at once, but only 4 can. Once the first 4 pods have a node, " in summary
     summary = evaluate([machine("n1"), quota("a", max=4)], [job(3, quota="a")])["job"]["summary"]
     assert "With the pods that start first, it uses 4 cores" in summary
+
+
+def many_full_nodes(**fields):
+    """So many that replicas share one ranking of the nodes. Each has two pods of 4 cores, and one can be preempted."""
+    nodes = [machine(f"n{index}") for index in range(70)]
+    pods = [
+        pod(f"r{index}-{priority}", requests=4, node=f"n{index}", priority=priority, **fields)
+        for index in range(70)
+        for priority in (index % 3, 1000)
+    ]
+    return [*nodes, *pods, *CLASSES]
+
+
+@pytest.mark.parametrize("scheduler", ["koord-scheduler", "default-scheduler"])
+@pytest.mark.parametrize(("count", "started", "victims"), [(99, 99, 50), (141, 140, 70)])
+def test_replicas_preempt_node_after_node(evaluate, scheduler, count, started, victims):
+    start = evaluate(many_full_nodes(), [job(count, priorityClassName="high", schedulerName=scheduler)])["job"]
+    assert (start["pods"], len(set(start["victims"])), start["unchecked"]) == (started, victims, [])
+    assert not any(victim.endswith("-1000") for victim in start["victims"])
+
+
+def test_a_daemon_set_preempts_on_each_node(evaluate):
+    template = job(1, labels={"app": "x"}, priorityClassName="high")["spec"]["template"]
+    spec = {"selector": {"matchLabels": {"app": "x"}}, "template": template}
+    agent = {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "agent"}, "spec": spec}
+    start = evaluate([*many_full_nodes(), machine("idle")], [agent])["agent"]
+    assert (start["pods"], len(start["victims"])) == (71, 70)
+
+
+def test_a_search_for_victims_that_is_cut_short_says_so(evaluate):
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "db"}}}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    start = evaluate(many_full_nodes(labels={"app": "db"}), [job(1, priorityClassName="high", affinity=affinity)])[
+        "job"
+    ]
+    assert (start["pods"], start["unchecked"]) == (0, ["preemption on every node"])
