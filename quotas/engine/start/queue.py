@@ -74,7 +74,8 @@ def queued_pods(inputs: StartInputs, workload: AnyWorkload) -> list[QueuedPods]:
     for pods in workload.pod_sets:
         after = list(entries) if pods.after_earlier else after
         if pods.count or pods.per_node:
-            profile, nodes = _profile(inputs, pods.pod), [] if pods.per_node else None
+            profile = _profile(inputs, pods.pod)
+            nodes: list[str] | None = [] if pods.per_node else None
             entries.append(QueuedPods(pods.pod, pods.count, profile, refusal=pods.refusal, nodes=nodes, after=after))
     return entries
 
