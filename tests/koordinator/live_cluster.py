@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import time
+import warnings
 
 from koordui.cluster.connection import ApiError
 from koordui.sandbox.demo.nodes import timestamp
@@ -40,6 +41,12 @@ _CAUSES = {
     "spread": r"topology spread constraints",
     "gated": r"non-empty scheduling gates",
 }
+_WAIT_FOR_MASTER = {
+    "name": "init-pytorch",
+    "image": "alpine",
+    "resources": {"requests": {"cpu": "50m", "memory": "10Mi"}, "limits": {"cpu": "100m", "memory": "20Mi"}},
+}
+"""The init container that Kubeflow's operator adds to each worker."""
 _QUIET_SECONDS = 0.5
 _RETRYING_SECONDS = 5
 _SETTLE_TIMEOUT = 120
@@ -70,7 +77,9 @@ def pods_of(workload):
     if workload["kind"] == "Job":
         templates = [spec["template"]] * spec["parallelism"]
     else:
-        templates = [role["template"] for role in spec["pytorchReplicaSpecs"].values() for _ in range(role["replicas"])]
+        roles = copy.deepcopy(spec["pytorchReplicaSpecs"])
+        roles["Worker"]["template"]["spec"].setdefault("initContainers", []).append(_WAIT_FOR_MASTER)
+        templates = [role["template"] for role in roles.values() for _ in range(role["replicas"])]
     owner = {"apiVersion": workload["apiVersion"], "kind": workload["kind"], "name": metadata["name"]}
     shared = {"namespace": metadata["namespace"], "ownerReferences": [owner | {"uid": "workload", "controller": True}]}
     return [
@@ -163,6 +172,17 @@ class LiveCluster:
                     "Pod", name, {"phase": "Running", "startTime": timestamp(time.time())}, namespace
                 )
 
+    def _queues(self):
+        """v1.8.0 can crash when a Reservation is used up while it tries a pod. A kubelet would start it again."""
+        try:
+            return self.scheduler.queues()
+        except OSError as error:
+            if "isSchedulableAfterPodEvent" not in str(error):
+                raise
+        warnings.warn("koord-scheduler crashed on a Reservation's event, and was started again.", stacklevel=1)
+        self.scheduler.start()
+        return self._queues()
+
     def settle(self):
         """Play the kubelets until no pod moves any more, and return the pods.
 
@@ -178,7 +198,7 @@ class LiveCluster:
                 not node_of(pod) and pod["spec"]["schedulerName"] == self.scheduler.name for pod in pods.values()
             )
             waiting += sum(not each.get("status", {}).get("nodeName") for each in reservations)
-            queues = self.scheduler.queues()
+            queues = self._queues()
             idle = queues.get("unschedulable", 0) + queues.get("gated", 0) == waiting == sum(queues.values())
             if places != seen:
                 seen, since, idle_since = places, time.monotonic(), None
@@ -189,6 +209,18 @@ class LiveCluster:
                 return pods
             time.sleep(0.15)
         raise AssertionError(f"Pods still move after {_SETTLE_TIMEOUT} s.")
+
+    def settle_with_retries(self, keys):
+        """Like `settle`, but the scheduler tries the waiting pods among `keys` again for as long as that starts some.
+
+        A restart makes it do so. It would retry by itself after five minutes, with one exception that koordui notes:
+        v1.8.0 can forget the pods of a gang beyond its minimum.
+        """
+        pods, waiting = self.settle(), set(keys)
+        while (left := {key for key in waiting if not node_of(pods[key])}) and left != waiting:
+            self.scheduler.start()
+            pods, waiting = self.settle(), left
+        return pods
 
     def populate(self, scenario):
         """Let the scheduler place the scenario's earlier pods and Reservations, and then report the nodes' load."""

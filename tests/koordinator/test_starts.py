@@ -32,13 +32,18 @@ def live(plane, tmp_path):
     live.clear()
 
 
-def observe(live, workload):
-    """What happens to the workload. The scheduler is stopped while the pods are created, and sees them together."""
-    live.scheduler.stop()
+def observe(live, workload, together=False):
+    """What happens to the workload. The scheduler sees its pods one by one as they are created, or else `together`."""
     running = {key for key, pod in live.pods().items() if node_of(pod)}
+    if together:
+        live.scheduler.stop()
+    else:
+        live.scheduler.start()
+        live.settle()
     created, refusals = live.submit(workload)
-    live.scheduler.start()
-    pods = live.settle()
+    if together:
+        live.scheduler.start()
+    pods = live.settle_with_retries(created)
     waiting = [pods[key] for key in created if key in pods and not node_of(pods[key])]
     # Blockers are about the next pod. In a gang, the members that were placed first do not name the cause.
     messages = [message for message in map(scheduler_message, waiting) if causes_in(message)][:1]
@@ -79,11 +84,11 @@ def test_koordui_says_what_starts(seed, live, tmp_path, capsys):
     if agrees(predicted, outcomes[0]):
         return
 
-    # The scheduler breaks ties at random. Only if it does something else in the very same state is that the cause.
+    # Ties and timing also decide. That is the cause only if the scheduler does something else in the very same state.
     while len(outcomes) <= REPEATS and not agrees(predicted, outcomes[-1]):
         live.clear()
         live.create(case["objects"])
-        outcomes.append(observe(live, scenario.workload))
+        outcomes.append(observe(live, scenario.workload, together=len(outcomes) % 2 == 0))
     seen = " or ".join(dict.fromkeys(map(in_brief, outcomes)))
     if agrees(predicted, outcomes[-1]):
         pytest.xfail(f"The state does not decide it, and koordui gives one of the scheduler's outcomes: {seen}")
