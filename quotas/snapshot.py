@@ -95,6 +95,7 @@ class Snapshot:
     def start_inputs(self) -> StartInputs:
         """What decides whether pods start."""
         cluster = self._cluster
+        nominated = PODS.rows(cluster).filter(node="", finished=False, record__contains='"nominated_node":"')
         return StartInputs(
             quotas=self.state,
             nodes=node_snapshot(cluster, self._namespace_labels),
@@ -102,6 +103,7 @@ class Snapshot:
             fetch=partial(pods_of, cluster),
             now=cluster.clock,
             missing=tuple(words for name, words in _UNCHECKED_IF_FORBIDDEN.items() if name in self.forbidden),
+            nominated=tuple(map(PODS.decode, nominated.values_list("record", flat=True))),
         )
 
     @cached_property

@@ -511,3 +511,13 @@ def test_the_workers_keep_starts_current_by_themselves(stack, kube, api):
     eventually(lambda: shown() == [(1, [])])
     kube.patch("Node", "n1", {"spec": {"unschedulable": True}})
     eventually(lambda: shown() == [(0, ["cordoned", "gang"])])
+
+
+def test_a_nominated_pod_holds_its_room_against_a_planned_job(mirror, api):
+    nominated = pod("waits", requests=6, quota="small")
+    nominated["status"]["nominatedNodeName"] = "n1"
+    for each in (machine("n1", 8), quota("small", max=1), quota("team", max=8), nominated):
+        mirror.create(each)
+    mirror.settle()
+    start = api.post(f"{API}/admission/", {"pod": job(3, 2)}).json()["start"]
+    assert (start["pods"], [note["code"] for note in start["notes"]]) == (1, ["nominated_pods"])

@@ -20,7 +20,7 @@ from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.reservations import RESERVATION_KIND
 from noderesources.engine.scheduling.snapshot import snapshot_from
-from quotas.engine.demand import DemandKey, PodSelection, demand_key
+from quotas.engine.demand import DemandKey, PodSelection, demand_key, is_pending
 from quotas.engine.gangs import POD_GROUP
 from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
@@ -124,7 +124,8 @@ class ObjectStore:
             state.config,
             now,
         )
-        return StartInputs(state, snapshot, self.by_key(POD_GROUP), self.fetch_pods, now)
+        nominated = tuple(pod for pod in self.all(POD) if pod.nominated_node and is_pending(pod))
+        return StartInputs(state, snapshot, self.by_key(POD_GROUP), self.fetch_pods, now, nominated=nominated)
 
     def admission_inputs(self, state: SchedulerState) -> AdmissionInputs:
         profiles, classes = self.all(COLOCATION_PROFILE), self.by_key(PRIORITY_CLASS)

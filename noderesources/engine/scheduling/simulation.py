@@ -218,6 +218,22 @@ class NodeSimulation:
             node = self.snapshot.index.positions[pod.node]
             self._edit(self._table.infos[node].with_pod(self._usages[pod.key]), (pod, node, 1), pod)
 
+    def hold_room(self, pod: Pod) -> None:
+        """A pending pod takes its request and ports on its nominated node. It adds no load and takes no cards."""
+        self._edit_nominated(pod, 1)
+
+    def release_room(self, pod: Pod) -> None:
+        """Undoes `hold_room`."""
+        self._edit_nominated(pod, -1)
+
+    def _edit_nominated(self, pod: Pod, sign: int) -> None:
+        if (node := self.snapshot.index.positions.get(pod.nominated_node)) is not None:
+            info = self._table.infos[node]
+            usage = usage_of(pod, info.node, self.snapshot.config)
+            usage = PodUsage(usage.request, usage.ports)
+            # The event has a pod that no selector finds, because a nominated pod is in no topology domain.
+            self._edit(info.with_pod(usage) if sign > 0 else info.without_pod(usage), (Pod("", ""), node, sign))
+
     def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
         """The nodes that have pods of lower priority, and whose resources would suffice if those left.
 

@@ -63,7 +63,8 @@ class Scenario(Struct, frozen=True):
 
         running = [pod for pod in pods if pod.node]
         state = _with_pods(inputs, pods, [replace(pod, node="") for pod in running if pod.owner])
-        edited = replace(inputs, quotas=state, fetch=fetch, deleted=(*inputs.deleted, *running))
+        nominated = tuple(pod for pod in inputs.nominated if pod.key not in gone)
+        edited = replace(inputs, quotas=state, fetch=fetch, nominated=nominated, deleted=(*inputs.deleted, *running))
         return Scenario(edited, self.workload, tuple(map(remaining, self.ahead)))
 
 

@@ -22,5 +22,7 @@ class StartInputs(Struct, frozen=True):
     now: float
     missing: tuple[str, ...] = ()
     """The kinds that koordui may not read, in the plural, such as ``Reservations``."""
+    nominated: tuple[Pod, ...] = ()
+    """The pending pods that have a ``nominatedNodeName``."""
     deleted: tuple[Pod, ...] = ()
     """Running pods whose room on their nodes counts as free. Take them out of `quotas` too."""

@@ -73,13 +73,13 @@ class Preemption:
         self._rankings: dict[str, _Ranking] = {}
 
     def victims(
-        self, waiting: Sequence[tuple[Pod, int]], profile: SchedulerProfile, within: Collection[str] | None = None
+        self, pod: Pod, profile: SchedulerProfile, within: Collection[str] | None, pending: int = 1, needed: int = 1
     ) -> list[Pod]:
-        """The pods that one attempt deletes. It changes nothing.
+        """The pods that the scheduler deletes for a pod that failed. It changes nothing.
 
-        `waiting` starts with the pod that failed. For a gang it has all the pods that have no node yet, with counts.
+        A gang has `pending` pods like it that have no node yet, and must place `needed` of them to reach its minimum.
         """
-        pod, self.cut_short = waiting[0][0], False
+        self.cut_short = False
         within = None if within is None else set(within)
         policy = pod.preemption_policy
         if self.config.preemption_policy_transformer:
@@ -89,7 +89,7 @@ class Preemption:
         for plugin in profile.plugins["postFilter"]:
             found = None
             if plugin == "Coscheduling" and profile.coscheduling.enable_preemption:
-                found = self._for_job(waiting, within)
+                found = self._for_job(pod, within, pending, needed)
             elif plugin == "ElasticQuota":
                 found = self._within_quota(pod, within)
             elif plugin == "DefaultPreemption":
@@ -136,35 +136,38 @@ class Preemption:
     def _leaving(self, name: str, may_leave: PodFilter) -> list[Pod]:
         return [pod for pod in self.simulation.pods_on([name])[name] if may_leave(pod)]
 
-    def _for_job(self, waiting: Sequence[tuple[Pod, int]], within: Collection[str] | None) -> list[Pod] | None:
-        """Job preemption ignores quotas. So it succeeds, with no victims, for a pod that only its quota refuses."""
-        lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(waiting[0][0])
-        if lowest is None or lowest >= priority_of(waiting[0][0], self.config):
+    def _for_job(self, pod: Pod, within: Collection[str] | None, pending: int, needed: int) -> list[Pod] | None:
+        """Job preemption ignores quotas. So it succeeds, with no victims, for a pod that only its quota refuses.
+
+        Each attempt nominates all of a gang's pending pods for one node on which one of them would fit. It never checks
+        that the whole gang can start, so a gang that cannot still empties one node after another.
+        """
+        lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(pod)
+        if lowest is None or lowest >= priority_of(pod, self.config):
             return None
 
         def may_leave(other: Pod) -> bool:
             return is_lower(other) and not is_protected(other)
 
-        def candidates(pod: Pod) -> list[str]:
-            feasible = simulation.feasible_nodes(pod) if simulation.can_place(pod) else ()
-            return sorted({*simulation.preemption_candidates(pod, spare_protected=True), *feasible})
+        def candidates() -> list[str]:
+            return sorted(
+                {*simulation.preemption_candidates(pod, spare_protected=True), *simulation.feasible_nodes(pod)}
+            )
 
-        def rank(pod: Pod, names: list[str]) -> Iterator[str]:
+        def rank(names: list[str]) -> Iterator[str]:
             return self._cheapest_first(self._freed(pod, names, may_leave), lowest)
 
-        simulation, checkpoint, victims = self.simulation, self.simulation.checkpoint(), []
+        simulation, checkpoint, victims, placed = self.simulation, self.simulation.checkpoint(), [], 0
+        if pending > 1:
+            self.forget()  # A gang's placements are undone between its attempts.
+            needed = max(self.usage.room_for(pod, min(needed, pending)), 1)
         try:
-            for pod, count in waiting:
-                if count > 1 or len(waiting) > 1:
-                    self.forget()  # A gang's placements are undone between its attempts.
-                for name in self._ranked("Coscheduling", pod, within, partial(candidates, pod), partial(rank, pod)):
-                    placed, needed = self._fill(pod, count, name, self._leaving(name, may_leave))
-                    victims += needed
-                    if not (count := count - placed):
-                        break
-                else:
-                    return None
-            return victims
+            for name in self._ranked("Coscheduling", pod, within, candidates, rank):
+                count, evicted = self._fill(pod, pending - placed, name, self._leaving(name, may_leave))
+                placed, victims = placed + count, victims + evicted
+                if placed >= min(needed, pending):
+                    break
+            return victims if placed else None
         finally:
             simulation.rollback(checkpoint)
 
@@ -182,7 +185,10 @@ class Preemption:
         yield from (name for _, name in sorted(dearer))
 
     def _fill(self, pod: Pod, count: int, name: str, leaving: list[Pod]) -> tuple[int, list[Pod]]:
-        """Puts as many pods on the node as fit once `leaving` is gone. Returns their number and the fewest victims."""
+        """Puts up to `count` pods on the node once `leaving` is gone. Returns their number and the victims.
+
+        A pod is spared only if all `count` fit beside it.
+        """
         simulation, start = self.simulation, self.simulation.checkpoint()
 
         def place(most: int) -> int:
@@ -196,9 +202,11 @@ class Preemption:
 
         for other in leaving:
             simulation.evict(other)
-        if not (count := room(count)):
+        if not (fitting := room(count)):
             simulation.rollback(start)
             return 0, []
+        if fitting < count:
+            return place(fitting), leaving
         ordered = sorted(leaving, key=lambda other: (-priority_of(other, self.config), other.name))
         victims = self._reprieve(ordered, lambda _: room(count) == count)
         return place(count), victims

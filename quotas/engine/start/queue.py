@@ -44,6 +44,8 @@ class QueuedPods:
     blockers: list[Blocker] = field(default_factory=list)
     diagnosis: NodeDiagnosis | None = None
     unchecked: list[str] = field(default_factory=list)
+    nominated: list[str] = field(default_factory=list)
+    """The keys of other pending pods that hold room which these pods lack."""
 
     @property
     def waiting(self) -> int:

@@ -3,15 +3,16 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from koordui.core.pods import Pod
-from koordui.core.problems import Problem
+from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.scheduler_profiles import scheduler_name
-from koordui.core.wording import counted
+from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.simulation import Assignment, NodeSimulation
 from quotas.engine.demand import is_counted
 from quotas.engine.gangs import MIN_AVAILABLE, ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING
 from quotas.engine.records import BUILT_IN
 from quotas.engine.start import blockers
 from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.nominations import Nominations
 from quotas.engine.start.preemption import CUT_SHORT, Preemption
 from quotas.engine.start.queue import (
     AnyWorkload,
@@ -92,6 +93,8 @@ class _Scheduler:
         self.preemption = Preemption(inputs, self.simulation, self.usage)
         self.diagnoser = blockers.Diagnoser(inputs, self.simulation, self.usage)
         self.replaced = {pod.key: pod for workload in planned for pod in replaced_pods(inputs, workload)}
+        self.nominations = Nominations(inputs, self.simulation)
+        self.nominations.end(self.replaced.values())
         for pod in inputs.deleted:
             self.simulation.evict(pod)
         self.entries = [queued_pods(inputs, workload) for workload in workloads]
@@ -109,7 +112,12 @@ class _Scheduler:
             if uncreated and not all(queued.existing for queued in unit):
                 self._create(uncreated)
                 uncreated = []
+            self.nominations.hold_against(unit[0].pod, (pod for queued in unit for pod in queued.existing))
             self._schedule_unit(unit)
+            for queued in unit:
+                self.nominations.end(queued.existing[: queued.started])
+                if any(blocker.code in ("resources", "ports") for blocker in queued.blockers):
+                    queued.nominated = self.nominations.in_the_way_of(queued.pod)
             self.preemption.forget()
 
     # Creating planned pods
@@ -144,7 +152,7 @@ class _Scheduler:
     def _schedule_one_by_one(self, queued: QueuedPods) -> None:
         self._place(queued, queued.waiting)
         while queued.waiting:
-            victims, before = self._victims(queued, [(queued.pod, 1)]), queued.started
+            victims, before = self._victims(queued), queued.started
             self._evict(queued, victims)
             self._place(queued, queued.waiting, {pod.node for pod in victims})
             if not victims and queued.started == before:
@@ -177,10 +185,10 @@ class _Scheduler:
                     queued.unchecked.append(f"the nodes' room for more than {MAX_PLACED:,} pods")
         self.usage.use(pod, queued.started - before)
 
-    def _victims(self, queued: QueuedPods, waiting: list[tuple[Pod, int]]) -> list[Pod]:
+    def _victims(self, queued: QueuedPods, pending: int = 1, needed: int = 1) -> list[Pod]:
         if not queued.profile:
             return []
-        victims = self.preemption.victims(waiting, queued.profile, queued.nodes)
+        victims = self.preemption.victims(queued.pod, queued.profile, queued.nodes, pending, needed)
         if self.preemption.cut_short and not victims:
             queued.unchecked.append(CUT_SHORT)
         return victims
@@ -243,10 +251,7 @@ class _Scheduler:
             if not (short := [key for key, count in missing.items() if count > 0]):
                 return True
             failed = [queued for queued in ready if queued.waiting and queued.gang_key in short]
-            rest = [queued for queued in ready if queued.waiting and queued not in failed]
-            victims = (
-                self._victims(failed[0], [(queued.pod, queued.waiting) for queued in failed + rest]) if failed else []
-            )
+            victims = self._victims(failed[0], failed[0].waiting, missing[failed[0].gang_key]) if failed else []
             if not victims:
                 self._reject(ready, failed, short[0], needed[short[0]], missing[short[0]])
             for queued, started, nodes in before:
@@ -329,6 +334,12 @@ class _Scheduler:
             if queued.victims and not queued.started:
                 message = "The scheduler would preempt pods of lower priority, although these pods then still wait."
                 yield Problem("preempts_in_vain", "", "", message)
+            if queued.nominated:
+                message = (
+                    "The scheduler keeps room free for pending pods that it has nominated for a node, even while their "
+                    f"quota refuses them. That room counts as taken here. The pods are {listed(queued.nominated)}."
+                )
+                yield Problem("nominated_pods", "", "", message, mentions=(WHOLE_CLUSTER,))
         if isinstance(workload, PlannedWorkload) and (count := sum(map(workload.owns, self.replaced.values()))):
             message = f"This workload already has {counted(count, 'pod')}. The answer assumes that they are gone."
             yield Problem("replaces_pods", "", "", message)

@@ -165,10 +165,34 @@ def test_preemption_takes_the_fewest_and_least_important_pods(evaluate):
     assert (outcome(patient), patient["preempts"]) == ((0, ["resources"]), False)
 
 
-@pytest.mark.parametrize(("count", "expected"), [(4, (4, 4)), (5, (0, 0))])
-def test_a_gang_preempts_only_if_all_its_pods_then_fit(evaluate, count, expected):
+@pytest.mark.parametrize(("count", "expected"), [(2, (2, 2)), (4, (4, 4)), (5, (0, 4))])
+def test_a_gang_preempts_even_if_it_then_cannot_start(evaluate, count, expected):
     start = evaluate(FULL, [job(count, priorityClassName="high", annotations=gang(count))])["job"]
     assert (start["pods"], len(start["victims"])) == expected
+    assert [note["code"] for note in start["notes"]] == ([] if start["pods"] else ["preempts_in_vain"])
+
+
+def test_a_gang_preempts_for_its_minimum_although_not_all_its_pods_fit(evaluate):
+    start = evaluate(FULL, [job(9, priorityClassName="high", annotations=gang(3))])["job"]
+    assert (outcome(start), len(start["victims"])) == ((4, ["resources"]), 4)
+
+
+def nominated_pod(limit):
+    waiting = pod("w", requests=6, quota="a", priority=500)
+    waiting["status"]["nominatedNodeName"] = "n1"
+    return [machine("n1"), quota("a", max=limit), waiting, *CLASSES]
+
+
+def test_a_nominated_pod_that_its_quota_refuses_holds_room_against_all_but_higher_priorities(evaluate):
+    start = evaluate(nominated_pod(limit=1), [job(4)])["job"]
+    assert outcome(start) == (1, ["resources"])
+    assert [(note["code"], "default/w" in note["message"]) for note in start["notes"]] == [("nominated_pods", True)]
+    assert outcome(evaluate(nominated_pod(limit=1), [job(4, priorityClassName="high")])["job"]) == (4, [])
+
+
+def test_a_nominated_pod_that_starts_takes_its_room_once(evaluate):
+    starts = evaluate(nominated_pod(limit=6), [job(4)])
+    assert (outcome(starts["w"]), outcome(starts["job"]), starts["job"]["notes"]) == ((1, []), (1, ["resources"]), [])
 
 
 def test_job_preemption_keeps_a_quota_from_preempting_its_own_pods(evaluate):
