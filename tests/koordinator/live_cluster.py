@@ -116,10 +116,12 @@ class LiveCluster:
                 if each["metadata"]["name"] not in BUILT_IN_QUOTAS:
                     self.kube.ensure(each)
 
-    def submit(self, workload):
-        """Create the workload's pods. Returns the keys of those that exist, and the webhooks' refusals of the rest."""
+    def submit(self, workload, only=None):
+        """Create the workload's pods, or those named in `only`. Returns their keys, and the webhooks' refusals."""
         created, refusals = [], []
         for pod in pods_of(workload):
+            if only is not None and pod["metadata"]["name"] not in only:
+                continue
             try:
                 created.append(key_of(self.kube.create(pod)))
             except ApiError as error:
