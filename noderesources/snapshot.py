@@ -77,7 +77,7 @@ class StoredPods:
 
 
 def scheduler_profiles(cluster: Cluster) -> dict[str, SchedulerProfile]:
-    return read_profiles(SCHEDULER.first(cluster))
+    return read_profiles(SCHEDULER.first(cluster), cluster.config.scheduler)
 
 
 def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, str]]) -> NodeSnapshot:

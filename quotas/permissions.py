@@ -188,7 +188,7 @@ class _SubtreeCheck:
                 name, "min", f"{name} skips the webhook's check of min, so you cannot move it or change its min."
             )
         # Without this feature gate the edit is invalid anyway, and that error is more useful.
-        if parent and self.state.config.enable_update_resource_key:
+        if parent and self.state.config.in_effect.enable_update_resource_key:
             for key in sorted(parent.max.keys() - after.max.keys()):
                 if before is None or key in before.max or before.parent != after.parent:
                     yield _denied(

@@ -57,8 +57,37 @@ class Capability(Enum):
     GPU_REQUEST_REWRITE = "v1.6", "The pod webhook rewrites requests for GPUs."
     QOS_REFUSALS_LOST = "v1.6", "The pod webhook checks a pod's QoS class, but never refuses it.", "v1.8"
     GPU_REQUESTS_ALWAYS_VALIDATED = "v1.6", "The pod webhook validates GPU requests without a feature gate.", "v1.7"
+    GPU_VALIDATION_GATE = "v1.7", "A feature gate decides whether the pod webhook validates GPU requests."
+    QUOTA_ADMISSION = "v1.6", "The pod webhook can refuse to create a pod that would take its quota past its limit."
+    ADMISSION_TRANSFORMS_POD = "v1.8", "The pod webhook's quota check can apply a pod's replace-resources annotation."
 
-    # koord-scheduler
+    # koord-manager: the quota webhook
+    MIN_KEYS_WITHIN_PARENT = "v1.6", "A quota may have a min only for the resources for which its parent has one."
+    MAX_KEYS_GATE = "v1.6", "A feature gate lets a child limit only some of the resources that its parent limits."
+    COMPLETES_SHARED_WEIGHT = "v1.6", "A new quota's shared weight is made to name the same resources as its max."
+    STRICT_MAX = "v1.7", "An annotation can forbid lowering a quota's max below what the quota uses."
+
+    # koord-scheduler: quotas
+    COUNTS_ONLY_MAX_KEYS = "v1.6", "A quota counts and limits only the resources that its own max names."
+    CHECKS_EVERY_RESOURCE = "v1.6", "A quota that is over its limit on any resource admits no more pods."
+    IGNORES_TERMINATING_PODS = "v1.6", "Feature gates can make a quota stop counting pods that are being deleted."
+    PARENT_CHECK_IN_EVERY_TREE = "v1.7", "enableCheckParentQuota also works for quotas outside the default tree."
+    OPTIONAL_MIN_SCALING = "v1.7", "The scaling of mins can be switched off."
+    SPARES_DEFAULT_QUOTA = "v1.7", "By default, pods of the default quota do not preempt each other to fit their quota."
+    REFRESHES_RUNTIME = "v1.7", "The scheduler keeps each quota's runtime annotation up to date."
+    POD_LEVEL_REQUESTS = "v1.8", "A pod's pod-level requests count against its quota and when it is placed."
+    REPLACES_RESOURCES = "v1.8", "The scheduler can apply a pod's replace-resources annotation."
+
+    # koord-scheduler: placing pods
+    PRIORITY_TRANSFORMERS = "v1.6", "Feature gates can give pods a default priority and preemption policy."
+    MORE_GPU_REQUESTS = "v1.6", "The scheduler assigns cards for koordinator.sh/gpu.shared and amd.com/gpu."
+    GPU_TOPOLOGY = "v1.6", "The scheduler can keep a pod's GPU cards within one partition or topology scope."
+    RESERVATION_RULES = "v1.6", "Reservations can have taints, and pods can ignore them or ask for an exact match."
+    NPU_REQUESTS = "v1.7", "The scheduler assigns Huawei NPU cards."
+    JOB_PREEMPTION = "v1.7", "The chart turns on job preemption, in place of Kubernetes' default preemption."
+    SCHEDULER_NAME_LABEL = "v1.7", "A label on a pod can choose its scheduler."
+    UNSHARED_GPU_MODELS = "v1.8", "The chart forbids sharing Huawei Ascend-310P3-300I-DUO cards."
+    NETWORK_TOPOLOGY_SCORE = "v1.8", "The chart lets Coscheduling score nodes by their place in the network."
     LOAD_FILTER_ESTIMATES = "v1.6", "The load filter adds the estimated usage of pods that are not yet measured."
     LARGEST_REMAINDER = MAIN, "Quotas' shares are rounded by largest remainder."
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -25,8 +26,29 @@ def _gate(name: str) -> bool:
     return gate
 
 
-class KoordinatorConfig(Struct, frozen=True, rename="camel"):
-    """In JSON, and in `with_options`, every field goes by its Koordinator name."""
+_SCHEDULER_NEEDS = {
+    "enable_min_quota_scale": Capability.OPTIONAL_MIN_SCALING,
+    "disable_default_quota_preemption": Capability.SPARES_DEFAULT_QUOTA,
+    "replace_resources": Capability.REPLACES_RESOURCES,
+    "ignore_terminating_pod": Capability.IGNORES_TERMINATING_PODS,
+    "immediate_ignore_terminating_pod": Capability.IGNORES_TERMINATING_PODS,
+    "priority_transformer": Capability.PRIORITY_TRANSFORMERS,
+    "preemption_policy_transformer": Capability.PRIORITY_TRANSFORMERS,
+}
+_MANAGER_NEEDS = {
+    "enable_update_resource_key": Capability.MAX_KEYS_GATE,
+    "enable_quota_admission": Capability.QUOTA_ADMISSION,
+    "evaluation_transform_pod": Capability.ADMISSION_TRANSFORMS_POD,
+    "validate_pod_device_resource": Capability.GPU_VALIDATION_GATE,
+}
+"""The fields that only some releases of each program read."""
+
+
+class KoordinatorConfig(Struct, frozen=True, dict=True, rename="camel"):
+    """In JSON, and in `with_options`, every field goes by its Koordinator name.
+
+    The fields hold what is set. Read those that an older release lacks from `in_effect`.
+    """
 
     version: str = "v1.8"
     """koord-scheduler's release, and by default koord-manager's too: ``main``, or such as ``v1.8`` or ``v1.7.0``."""
@@ -95,6 +117,13 @@ class KoordinatorConfig(Struct, frozen=True, rename="camel"):
     @property
     def manager(self) -> Release:
         return release_of(self.manager_version or self.version)
+
+    @cached_property
+    def in_effect(self) -> "KoordinatorConfig":
+        """How the programs behave: a gate or argument that a release lacks is off, except that mins always scale."""
+        programs = (self.scheduler, _SCHEDULER_NEEDS), (self.manager, _MANAGER_NEEDS)
+        lacking = (name for release, needs in programs for name, needed in needs.items() if not release.has(needed))
+        return msgspec.structs.replace(self, **{name: name == "enable_min_quota_scale" for name in lacking})
 
     @property
     def approximation(self) -> str:

@@ -5,6 +5,7 @@ from functools import reduce
 
 from msgspec import Struct, field
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.constraints import (
     ANY_ADDRESS,
     DEFAULT_TOLERATIONS,
@@ -40,6 +41,12 @@ class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
     def with_overhead(self) -> Resources:
         """Do not modify the result."""
         return total((self.containers, self.overhead)) if self.overhead else self.containers
+
+    def read_by(self, release: Release) -> "PodRequest":
+        """The request as the scheduler or the quota webhook of that release works it out."""
+        if self.without_pod_level is None or release.has(Capability.POD_LEVEL_REQUESTS):
+            return self
+        return PodRequest(self.without_pod_level, self.overhead)
 
 
 class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -126,7 +133,8 @@ def node_request_of(pod: Pod, config: KoordinatorConfig) -> Resources:
 
 
 def _transformed_request(pod: Pod, config: KoordinatorConfig) -> PodRequest:
-    return pod.replaced if pod.replaced and config.replace_resources else pod.request
+    request = pod.replaced if pod.replaced and config.in_effect.replace_resources else pod.request
+    return request if request.without_pod_level is None else request.read_by(config.scheduler)
 
 
 class _ResourceRequirements(ApiStruct):

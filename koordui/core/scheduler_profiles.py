@@ -8,6 +8,7 @@ import msgspec
 import yaml
 from msgspec import Struct, field
 
+from koordui.core.capabilities import NEWEST_RELEASE, Capability, Release
 from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.constraints import NodeSelector
 from koordui.core.kinds import ApiStruct
@@ -219,34 +220,41 @@ def _enabling(names: str, *, only: bool = False) -> _PluginSet:
     return _PluginSet([_Plugin(name) for name in names.split()], [_Plugin("*")] if only else [])
 
 
-# What the chart of Koordinator v1.8.0 configures with its default values.
-_CHART_PLUGINS = {
-    "preEnqueue": _enabling("Coscheduling"),
-    "preFilter": _enabling("SchedulingHint Coscheduling Reservation NodeNUMAResource DeviceShare ElasticQuota"),
-    "filter": _enabling("Reservation LoadAwareScheduling NodeNUMAResource DeviceShare"),
-    "postFilter": _enabling("Reservation Coscheduling ElasticQuota", only=True),
-    "score": _PluginSet(
-        [
-            *_enabling("LoadAwareScheduling NodeNUMAResource DeviceShare Coscheduling").enabled,
-            _Plugin("Reservation", 5000),
-        ]
-    ),
-    "reserve": _enabling("Reservation LoadAwareScheduling NodeNUMAResource DeviceShare Coscheduling ElasticQuota"),
-    "permit": _enabling("Coscheduling"),
-}
-_CHART_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "NodeResourcesFit": {
-        "scoringStrategy": msgspec.to_builtins(_least_allocated("cpu", "memory", BATCH_CPU, BATCH_MEMORY))
-    },
-    "LoadAwareScheduling": {"filterExpiredNodeMetrics": False, "nodeMetricExpirationSeconds": 300},
-    "Coscheduling": {"enablePreemption": True, "awareNetworkTopology": True},
-    "DeviceShare": {"gpuShareUnsupportedModels": [{"vendor": "huawei", "model": "Ascend-310P3-300I-DUO"}]},
-}
+def _chart_plugins(release: Release) -> dict[str, _PluginSet]:
+    """What the release's chart enables with its default values."""
+    jobs = release.has(Capability.JOB_PREEMPTION)
+    scoring = "LoadAwareScheduling NodeNUMAResource DeviceShare"
+    scoring += " Coscheduling" if release.has(Capability.NETWORK_TOPOLOGY_SCORE) else ""
+    first, last = ("SchedulingHint", "") if jobs else ("", "DefaultPreemption")
+    return {
+        "preEnqueue": _enabling("Coscheduling" if jobs else ""),
+        "preFilter": _enabling(f"{first} Coscheduling Reservation NodeNUMAResource DeviceShare ElasticQuota"),
+        "filter": _enabling("Reservation LoadAwareScheduling NodeNUMAResource DeviceShare"),
+        "postFilter": _enabling(f"Reservation Coscheduling ElasticQuota {last}", only=True),
+        "score": _PluginSet([*_enabling(scoring).enabled, _Plugin("Reservation", 5000)]),
+        "reserve": _enabling("Reservation LoadAwareScheduling NodeNUMAResource DeviceShare Coscheduling ElasticQuota"),
+        "permit": _enabling("Coscheduling"),
+    }
 
 
-def read_profiles(config_map: ConfigMap | None) -> dict[str, SchedulerProfile]:
-    """koord-scheduler's profiles by ``schedulerName``. Without a ConfigMap, that is the one that the chart installs."""
-    return dict(_profiles(config_map.data.get(SCHEDULER_CONFIG, "") if config_map else None))
+def _chart_arguments(release: Release) -> dict[str, dict[str, Any]]:
+    strategy = _least_allocated("cpu", "memory", BATCH_CPU, BATCH_MEMORY)
+    arguments: dict[str, dict[str, Any]] = {
+        "NodeResourcesFit": {"scoringStrategy": msgspec.to_builtins(strategy)},
+        "LoadAwareScheduling": {"filterExpiredNodeMetrics": False, "nodeMetricExpirationSeconds": 300},
+    }
+    if release.has(Capability.JOB_PREEMPTION):
+        arguments["Coscheduling"] = {"enablePreemption": True, "awareNetworkTopology": True}
+    if release.has(Capability.UNSHARED_GPU_MODELS):
+        arguments["DeviceShare"] = {
+            "gpuShareUnsupportedModels": [{"vendor": "huawei", "model": "Ascend-310P3-300I-DUO"}]
+        }
+    return arguments
+
+
+def read_profiles(config_map: ConfigMap | None, release: Release = NEWEST_RELEASE) -> dict[str, SchedulerProfile]:
+    """koord-scheduler's profiles by ``schedulerName``. Without a ConfigMap, that is the one of the release's chart."""
+    return dict(_profiles(config_map.data.get(SCHEDULER_CONFIG, "") if config_map else None, release))
 
 
 def scheduler_name(pod: Pod) -> str:
@@ -279,7 +287,7 @@ def _configuration(text: str) -> _SchedulerConfiguration | None:
 
 
 @lru_cache(maxsize=64)
-def _profiles(text: str | None) -> dict[str, SchedulerProfile]:
+def _profiles(text: str | None, release: Release) -> dict[str, SchedulerProfile]:
     configuration = _SchedulerConfiguration() if text is None else _configuration(text)
     unknown = [] if configuration else [UNREADABLE]
     configuration = configuration or _SchedulerConfiguration()
@@ -291,15 +299,20 @@ def _profiles(text: str | None) -> dict[str, SchedulerProfile]:
     profiles = {}
     for profile in written:
         name = profile.scheduler_name or (SCHEDULER if is_excerpt else DEFAULT_SCHEDULER)
-        arguments = dict(_CHART_ARGUMENTS) if is_excerpt else {}
+        arguments = _chart_arguments(release) if is_excerpt else {}
         for plugin in profile.plugin_config:
             arguments[plugin.name] = arguments.get(plugin.name, {}) | plugin.args
-        profiles[name] = _profile(name, _CHART_PLUGINS if is_excerpt else profile.plugins or {}, arguments, unknown)
+        plugin_sets = _chart_plugins(release) if is_excerpt else profile.plugins or {}
+        profiles[name] = _profile(name, plugin_sets, arguments, unknown, release)
     return profiles
 
 
 def _profile(
-    name: str, plugin_sets: Mapping[str, _PluginSet], arguments: Mapping[str, Any], unknown_so_far: list[str]
+    name: str,
+    plugin_sets: Mapping[str, _PluginSet],
+    arguments: Mapping[str, Any],
+    unknown_so_far: list[str],
+    release: Release,
 ) -> SchedulerProfile:
     plugins = _enabled_plugins(plugin_sets)
     deciding = (plugin for point, names in plugins.items() if point != "score" for plugin in names)
@@ -310,7 +323,7 @@ def _profile(
             return msgspec.convert(arguments.get(plugin, {}), into)
         except ValueError:
             unknown.append(UNREADABLE)
-            return msgspec.convert(_CHART_ARGUMENTS.get(plugin, {}), into)
+            return msgspec.convert(_chart_arguments(release).get(plugin, {}), into)
 
     load_aware = read("LoadAwareScheduling", LoadAwareArgs)
     if "LoadAwareScheduling" in plugins["filter"]:
@@ -353,5 +366,5 @@ def _enabled_plugins(plugin_sets: Mapping[str, _PluginSet]) -> dict[str, dict[st
     return plugins
 
 
-DEFAULT_PROFILE = _profile(DEFAULT_SCHEDULER, {}, {}, [])
+DEFAULT_PROFILE = _profile(DEFAULT_SCHEDULER, {}, {}, [], NEWEST_RELEASE)
 """kube-scheduler without a configuration."""

@@ -165,7 +165,7 @@ def priority_class(pod: Pod) -> str:
 
 def priority_of(pod: Pod, config: KoordinatorConfig) -> int:
     """The priority that the scheduler sees. Under ``PriorityTransformer``, a pod without one gets that of its class."""
-    if pod.priority or not config.priority_transformer:
+    if pod.priority or not config.in_effect.priority_transformer:
         return pod.priority or 0
     by_qos = _CLASS_PRIORITIES[BATCH if qos(pod) == "BE" else PROD]
     return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)

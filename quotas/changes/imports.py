@@ -37,7 +37,7 @@ def import_manifests(
         message = f"There is no {ELASTIC_QUOTA.name} of {ELASTIC_QUOTA.api_version} in {' or '.join(files)}."
         raise Invalid([Problem("no_quotas", "", "", message)])
     quotas = scope.records()
-    changes = import_change(quotas, manifests, prune=prune)
+    changes = import_change(quotas, manifests, scope.cluster.config.manager, prune=prune)
     warnings = [*_skipped_kinds(everything), *unread_metadata(manifests)]
 
     edits, outdated = _compare_with_export(scope, manifests, quotas)

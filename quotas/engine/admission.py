@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Capability
 from koordui.core.pods import Pod, request_of
 from koordui.core.quantity import step_of
 from koordui.core.resources import Resources, add_to, mask
@@ -13,9 +14,10 @@ from quotas.engine.amounts import excess_over, format_amounts
 from quotas.engine.demand import demand_key
 from quotas.engine.records import ROOT
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
-from quotas.engine.tree import Placement, PlacementRule
+from quotas.engine.tree import Placement, PlacementRule, tree_id
 
 LimitKind = Literal["runtime", "max", "min", "budget"]
+_CUT_OFF = "is cut off from the root by a missing parent or a cycle"
 
 
 class Shortfall(Struct, frozen=True, gc=False):
@@ -97,7 +99,8 @@ def charge_of_sets(state: SchedulerState, pod_sets: Sequence[tuple[Pod, int]]) -
     together: Resources = {}
     non_preemptible: Resources | None = None
     for pod, replicas in pod_sets:
-        request = {name: amount * replicas for name, amount in mask(request_of(pod, state.config), counted).items()}
+        each = request_of(pod, state.config)
+        request = {name: amount * replicas for name, amount in each.items() if counted is None or name in counted}
         add_to(together, request)
         if not pod.preemptible:
             non_preemptible = non_preemptible or {}
@@ -121,14 +124,30 @@ def check_charge(state: SchedulerState, charge: QuotaCharge, lineage: list[Quota
     if found := shortfalls(state, charge, lineage):
         found = [_note_rounding(state, name, shortfall) for shortfall in found]
         return PodAdmission(name, rule, False, first_failure(found), charge.request, found)
-    if name not in state.tree.detached:
-        limited = name != ROOT and state.limit(lineage[0])
-        reason = f"The request fits within {name}." if limited else f"The scheduler sets no limit on {name}."
-        return PodAdmission(name, rule, True, reason, charge.request)
-    admitted = not state.config.enable_check_parent_quota
-    outcome = "it has no runtime to limit its pods" if admitted else "the scheduler's check of its ancestors fails"
-    reason = f"{name} is cut off from the root by a missing parent or a cycle, so {outcome}."
-    return PodAdmission(name, rule, admitted, reason, charge.request)
+    if reason := parent_check_error(state, name):
+        return PodAdmission(name, rule, False, reason, charge.request)
+    if name in state.tree.detached:
+        reason = f"{name} {_CUT_OFF}, so it has no runtime to limit its pods."
+    elif name != ROOT and state.limit(lineage[0]):
+        reason = f"The request fits within {name}."
+    else:
+        reason = f"The scheduler sets no limit on {name}."
+    return PodAdmission(name, rule, True, reason, charge.request)
+
+
+def parent_check_error(state: SchedulerState, name: str) -> str:
+    """Why ``enableCheckParentQuota`` fails for every pod of the quota, whatever it requests. Empty if it does not."""
+    config, needed = state.config, Capability.PARENT_CHECK_IN_EVERY_TREE
+    if not config.enable_check_parent_quota:
+        return ""
+    if name in state.tree.detached:
+        return f"{name} {_CUT_OFF}, so the scheduler's check of its ancestors fails."
+    if not config.scheduler.has(needed) and tree_id(state.tree.quotas[name], config):
+        return (
+            f"{name} is not in the default tree, and Koordinator {config.scheduler.version} can check ancestors only "
+            f"there. Turn enableCheckParentQuota off, or upgrade to {needed.since}."
+        )
+    return ""
 
 
 def first_failure(found: list[Shortfall]) -> str:
@@ -140,10 +159,13 @@ def first_failure(found: list[Shortfall]) -> str:
 def shortfalls(state: SchedulerState, charge: QuotaCharge, lineage: list[QuotaStatus]) -> list[Shortfall]:
     own, request = lineage[0], charge.request
     check: LimitKind = "runtime" if state.config.enable_runtime_quota else "max"
-    # The pod's own quota is tested on every resource, but its ancestors only on those that the pod requests.
-    found = _exceeded(check, own, state.limit(own), own.used, request)
+    # Ancestors are tested only on the resources that the pod requests. Before v1.6, so is its own quota.
+    limits, mins = state.limit(own), own.quota.min
+    if not state.config.scheduler.has(Capability.CHECKS_EVERY_RESOURCE):
+        limits, mins = mask(limits, request), mask(mins, charge.non_preemptible or {})
+    found = _exceeded(check, own, limits, own.used, request)
     if charge.non_preemptible is not None:
-        found += _exceeded("min", own, own.quota.min, own.non_preemptible_used, charge.non_preemptible)
+        found += _exceeded("min", own, mins, own.non_preemptible_used, charge.non_preemptible)
     if state.config.enable_check_parent_quota:
         for ancestor in lineage[1:]:
             found += _exceeded(check, ancestor, mask(state.limit(ancestor), request), ancestor.used, request)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.configmaps import SLO_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
@@ -251,6 +252,7 @@ def harms_and_warnings(plan: ChangePlan, impact: QuotaImpact) -> ValidationResul
     warnings: list[Problem] = []
     for quota in written.values():
         warnings += _max_above_parent(state, quota)
+        warnings += unread_annotations(quota, state.config.manager)
         for check in (_missing_weights, typos_in_quota, _label_warnings):
             warnings += check(quota)
     warnings += _min_above_cluster(state, written)
@@ -299,6 +301,13 @@ def _label_warnings(quota: Quota) -> Iterator[Problem]:
         yield Problem("profile_managed", quota.name, "", message)
 
 
+def unread_annotations(quota: Quota, manager: Release) -> Iterator[Problem]:
+    for key, needed in ((records.STRICT_KEYS, Capability.STRICT_MAX), (records.ADMISSION, Capability.QUOTA_ADMISSION)):
+        if quota.spec.annotations.get(key) and not manager.has(needed):
+            message = manager.ignores(f"the annotation {key} of {quota.name}", needed)
+            yield Problem("unread_annotation", quota.name, records.FIELD_NAMES[key], message)
+
+
 def _min_above_cluster(state: SchedulerState, written: dict[str, Quota]) -> Iterator[Problem]:
     # Without nodes, the size of the cluster is unknown.
     if not state.total:
@@ -333,10 +342,10 @@ def uncapped_gpus(state: SchedulerState, quotas: dict[str, Quota]) -> Iterator[P
         if quota := quotas.get(state.tree.place(demand.key).quota or ""):
             for resource, amount in demand.request.items():
                 if amount and "gpu" in resource and resource not in quota.max:
-                    message = (
-                        f"Pods of {quota.name} request {resource}, but the quota neither counts nor limits that "
-                        "resource. Add a max for it."
-                    )
+                    fact = "the quota neither counts nor limits that resource"
+                    if state.counted(quota.name) is None:
+                        fact = f"the quota has no max for it, so Koordinator {state.config.version} may refuse them"
+                    message = f"Pods of {quota.name} request {resource}, but {fact}. Add a max for it."
                     yield Problem("uncapped_gpu", quota.name, f"max.{resource}", message)
 
 

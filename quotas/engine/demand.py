@@ -42,7 +42,8 @@ def demand_key(pod: Pod) -> DemandKey:
 def is_counted(pod: Pod, config: KoordinatorConfig, now: float) -> bool:
     """Whether the pod is charged to its quota. `now` matters only under ``ElasticQuotaIgnoreTerminatingPod``."""
     if pod.deleted is not None and (
-        config.immediate_ignore_terminating_pod or (config.ignore_terminating_pod and now > pod.deleted + pod.grace)
+        config.in_effect.immediate_ignore_terminating_pod
+        or (config.in_effect.ignore_terminating_pod and now > pod.deleted + pod.grace)
     ):
         return False
     return not pod.finished

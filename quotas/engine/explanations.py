@@ -132,6 +132,14 @@ def _cause(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Shortfa
             message = f"The non-preemptible pods of {name} would use {need} of {resource}, but its min is {limit}."
             return Cause(shortfall, "min", name, message)
         return Cause(shortfall, "budget", name, f"{name} would use {need} of {resource}, but its budget is {limit}.")
+    own = next(status for status in lineage if status.quota.name == name)
+    counts_all = state.counted(name) is None
+    if counts_all and resource not in own.quota.max and own.weight.get(resource, 0) <= 0:
+        message = (
+            f"{name} has no max for {resource}. Koordinator {state.config.version} limits that resource all the same, "
+            f"and gives {name} none of it. Add a max and a shared weight for {resource}."
+        )
+        return Cause(shortfall, "weight", name, message)
     available = max(state.top_pool(name).available.get(resource, 0), 0) if shortfall.check == "runtime" else 0
     if shortfall.check == "runtime" and not state.total:
         message = f"There are no nodes, so koordui cannot tell how much {resource} {name} can borrow."
@@ -140,7 +148,7 @@ def _cause(state: SchedulerState, lineage: list[QuotaStatus], shortfall: Shortfa
         need, limit = format_amounts(resource, shortfall.need, available)
         message = f"{name} would use {need} of {resource}, but the cluster has only {limit} for all quotas."
         return Cause(shortfall, "cluster", "", message)
-    start = next(index for index, status in enumerate(lineage) if status.quota.name == name)
+    start = lineage.index(own)
     return exceeded_max(lineage, shortfall, start) or _contention(state, lineage[start:], shortfall, available)
 
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Any
 
+from koordui.core.capabilities import Release
 from koordui.core.gojson import join_path
 from koordui.core.manifests import Manifest, misspelt_kinds
 from koordui.core.problems import Invalid, Problem
@@ -50,7 +51,9 @@ def export_yaml(quotas: Iterable[Quota]) -> str:
     return dump_yaml(export_manifests(quotas))
 
 
-def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: bool) -> dict[str, Spec | None]:
+def import_change(
+    quotas: Iterable[Quota], manifests: list[Manifest], manager: Release, *, prune: bool
+) -> dict[str, Spec | None]:
     """The change that applies the ElasticQuotas among `manifests`, leaving out those that would not change.
 
     As with kubectl, the users' own labels and annotations stay if a manifest lacks them. `prune` also deletes every
@@ -64,7 +67,9 @@ def import_change(quotas: Iterable[Quota], manifests: list[Manifest], *, prune: 
         stored = present.get((namespace, name))
         spec = with_users_keys(spec, stored or topology.quotas[name].spec) if name in topology.quotas else spec
         # A quota that this very manifest created differs from it by the webhook's defaults.
-        if stored and (same_spec(stored, spec) or stored == with_defaults(topology, quota_from(name, spec)).spec):
+        if stored and (
+            same_spec(stored, spec) or stored == with_defaults(topology, quota_from(name, spec), manager).spec
+        ):
             continue
         if change.setdefault(name, spec) is not spec:
             message = f"The manifests have a quota named {name} in two namespaces. Names are unique across the cluster."

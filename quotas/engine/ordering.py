@@ -18,7 +18,7 @@ from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Quantities, Resources
 from quotas.engine.records import IS_PARENT, NAMESPACES, PARENT, Quota, Spec, quota_from
 from quotas.engine.tree import IN_CYCLE, with_descendants
-from quotas.engine.webhook import RESOURCE_KEY_GATE, WebhookRules, is_forced, with_defaults, written_min
+from quotas.engine.webhook import WebhookRules, is_forced, with_defaults, written_min
 
 # Searching every order takes exponential time, and dropping needless writes quadratic, so large changes skip them.
 MAX_SEARCHED_EDITS = 8
@@ -211,12 +211,12 @@ class _Planner:
     def errors(self) -> list[Problem]:
         refusals = [problem for name in sorted(self.pending) if (problem := self.refusal(name, self.next_target(name)))]
         key_errors = [problem for problem in refusals if problem.code == "max_keys_differ"]
-        if key_errors and not self.rules.config.enable_update_resource_key:
+        if key_errors and not self.rules.config.in_effect.enable_update_resource_key:
             message = (
                 "No order of steps can add or remove this resource on {} and its relatives, because the webhook "
-                "requires a parent and its children to limit the same resources after every step. Turn on the feature "
-                f"gate {RESOURCE_KEY_GATE} of koord-manager, or create a new parent with the new resources and move "
-                "the leaf quotas to it."
+                "requires a parent and its children to limit the same resources after every step. Turn on "
+                f"{self.rules.resource_key_gate} of koord-manager, or create a new parent with the new resources and "
+                "move the leaf quotas to it."
             )
             return [replace(error, code="no_order", message=message.format(error.object)) for error in key_errors]
         message = "No order of steps passes Koordinator's webhook. {} Fix that first, in a separate change."
@@ -241,7 +241,7 @@ def _interim_quotas(
     for placed_like, limited_like in options:
         candidate = _closest_to_target(rules, current, target, placed_like, limited_like, lower_min)
         if current is None:
-            yield with_defaults(rules.topology, candidate)
+            yield with_defaults(rules.topology, candidate, rules.config.manager)
         elif _effect_on_others(candidate) == _effect_on_others(current):
             return
         else:
@@ -271,7 +271,7 @@ def _closest_to_target(
     name, topology, start = target.name, rules.topology, current or target
     parent = topology.parent_of(placed_like)
     resources = set(limited_like.spec.max)
-    if rules.config.enable_update_resource_key:
+    if rules.config.in_effect.enable_update_resource_key:
         if parent:
             resources &= {*parent.spec.max, *(current.spec.max if current else ())}
         resources |= (+topology.child_totals(name).max_keys).keys()

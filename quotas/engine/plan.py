@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Release
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_user_quantity
@@ -59,7 +60,7 @@ def plan_change(
 
     for edit in edits:
         topology.put(edit.name, edit.after)
-    edits = _with_defaults(topology, edits)
+    edits = _with_defaults(topology, edits, config.manager)
     errors += _final_state_errors(rules, edits, old_problems)
     errors += (problem for duplicate in duplicates for problem in rules.deletion(duplicate))
     if errors:
@@ -150,12 +151,12 @@ def _writes(
     return edits
 
 
-def _with_defaults(topology: QuotaTopology, edits: list[QuotaDiff]) -> list[QuotaDiff]:
+def _with_defaults(topology: QuotaTopology, edits: list[QuotaDiff], manager: Release) -> list[QuotaDiff]:
     """Parents go first, since a new quota inherits the tree of a new parent."""
     created = [edit.name for edit in edits if edit.creates]
     depths = topology.depths(created)
     for name in sorted(created, key=lambda name: depths.get(name, 0)):
-        topology.put(name, webhook.with_defaults(topology, topology.quotas[name]))
+        topology.put(name, webhook.with_defaults(topology, topology.quotas[name], manager))
     return [replace(edit, after=topology.quotas[edit.name]) if edit.creates else edit for edit in edits]
 
 

@@ -46,7 +46,7 @@ def quota_admission(pod: Pod, inputs: AdmissionInputs) -> QuotaAdmission | None:
     """What the webhook checks the pod against under ``EnableQuotaAdmission``. None if it checks nothing."""
     state = inputs.state
     name = webhook_quota(pod, state)
-    applies = state.config.enable_quota_admission and _has_webhooks(pod.namespace, inputs)
+    applies = state.config.in_effect.enable_quota_admission and _has_webhooks(pod.namespace, inputs)
     if not applies or name in BUILT_IN or name not in state.statuses:
         return None
     status = state.statuses[name]
@@ -55,7 +55,8 @@ def quota_admission(pod: Pod, inputs: AdmissionInputs) -> QuotaAdmission | None:
         limit = resource_annotation(status.quota.spec.annotations.get(ADMISSION, "")) or maximum
     if maximum.keys().isdisjoint(_ADMITTED_RESOURCES):
         return None
-    request = (pod.replaced if pod.replaced and state.config.evaluation_transform_pod else pod.request).with_overhead
+    written = pod.replaced if pod.replaced and state.config.in_effect.evaluation_transform_pod else pod.request
+    request = written.read_by(state.config.manager).with_overhead
     checked = {
         resource: amount for resource, amount in request.items() if amount and resource in maximum.keys() & limit
     }

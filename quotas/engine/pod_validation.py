@@ -120,7 +120,9 @@ def validate_as_webhook(new: NewPod, state: SchedulerState) -> None:
     if not state.config.manager.has(Capability.QOS_REFUSALS_LOST):
         _check_qos(pod)
     _check_quota(pod, state)
-    if state.config.validate_pod_device_resource or state.config.manager.has(Capability.GPU_REQUESTS_ALWAYS_VALIDATED):
+    if state.config.in_effect.validate_pod_device_resource or state.config.manager.has(
+        Capability.GPU_REQUESTS_ALWAYS_VALIDATED
+    ):
         for path, container in new.containers(["containers"]):
             if reason := _gpu_fault(container.get("resources", {}).get("requests", {})):
                 raise _denied("invalid_gpu", f"{path}.resources.requests", reason)
@@ -188,6 +190,6 @@ def _check_quota(pod: Pod, state: SchedulerState) -> None:
             "Put them in a leaf quota, or turn on the feature gate SupportParentQuotaSubmitPod."
         )
         raise _denied("pods_in_parent", "labels", reason, name)
-    if name and not quota and state.config.enable_quota_admission:
+    if name and not quota and state.config.in_effect.enable_quota_admission:
         reason = f"their label names the quota {name}, which does not exist. Correct the label, or create the quota."
         raise _denied("quota_missing", "labels", reason, name)

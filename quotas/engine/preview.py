@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
@@ -148,7 +149,9 @@ def _affected_pods(
     """The pending pods for which the quota check may have another result."""
     affected = {change.quota for change in changes} | (before.tree.detached ^ after.tree.detached)
     affected |= {name for moved in reassignments for name in (moved.before, moved.after) if name}
-    if after.config.enable_check_parent_quota:
+    if before.config != after.config:
+        affected = set(after.statuses)
+    elif after.config.enable_check_parent_quota:
         affected = set(with_descendants(affected, after.tree.children))
     reassigned = {(moved.namespace, moved.label) for moved in reassignments}
     keys = []
@@ -162,10 +165,14 @@ def _affected_pods(
 def _same_for_all_pods(before: SchedulerState, after: SchedulerState, name: str) -> bool:
     """Whether the sums alone show that the quota admits all its pending pods, or refuses all, in both states."""
     sides = [(state, state.statuses[name]) for state in (before, after)]
-    if not any(fits(status.used, state.limit(status)) for state, status in sides):
+    if all(
+        state.config.scheduler.has(Capability.CHECKS_EVERY_RESOURCE) and not fits(status.used, state.limit(status))
+        for state, status in sides
+    ):
         return True
-    return not after.config.enable_check_parent_quota and all(
-        name not in state.tree.children
+    return all(
+        not state.config.enable_check_parent_quota
+        and name not in state.tree.children
         and fits(status.child_request, state.limit(status))
         and fits(status.non_preemptible_request, status.quota.min)
         for state, status in sides

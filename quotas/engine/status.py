@@ -82,9 +82,10 @@ class SchedulerState(Struct, frozen=True):
         """The most that the scheduler lets a quota use: its runtime, or its max with ``enableRuntimeQuota`` off."""
         return status.runtime if self.config.enable_runtime_quota else status.quota.max
 
-    def counted(self, name: str) -> Resources:
-        """Its keys are the resources that the quota charges its own pods for."""
-        return _counted(self.tree.quotas[name], self.capped)
+    def counted(self, name: str) -> Resources | None:
+        """Its keys are the resources that the quota charges its own pods for. None if it charges them for all."""
+        only_max = self.config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS)
+        return _counted(self.tree.quotas[name], self.capped) if only_max else None
 
     def top_pool(self, name: str) -> SiblingPool:
         """The pool at the top of the quota's tree. The quota must not be detached."""
@@ -93,9 +94,15 @@ class SchedulerState(Struct, frozen=True):
     def pool(self, name: str, statuses: Mapping[str, QuotaStatus]) -> SiblingPool:
         """The pool that the quota's runtime comes from. `statuses` must have its parent."""
         parent = self.tree.parents[name]
-        if parent == ROOT:
-            return self.top_pool(name)
-        return SiblingPool(statuses[parent].runtime, statuses[parent].quota.max, self.tree.children[parent])
+        return self.top_pool(name) if parent == ROOT else self.pool_below(statuses[parent])
+
+    def pool_below(self, parent: QuotaStatus) -> SiblingPool:
+        """What a parent's children share: the resources in its max or, before v1.6, those in any of theirs."""
+        children = self.tree.children[parent.quota.name]
+        if self.config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS):
+            return SiblingPool(parent.runtime, parent.quota.max, children)
+        resources = {resource for name in children for resource in self.tree.quotas[name].max}
+        return SiblingPool(parent.runtime, sorted(resources), children)
 
     def has_runtime(self, name: str) -> bool:
         return self.config.enable_runtime_quota and name not in BUILT_IN and name not in self.tree.detached
@@ -218,7 +225,7 @@ def _update_runtimes(state: SchedulerState, touched: set[str]) -> None:
         for name, old in zip(pool.members, before, strict=True):
             new, children = statuses[name], state.tree.children.get(name)
             if children and state.has_runtime(name) and (name in touched or new.runtime != old.runtime):
-                pools.append(SiblingPool(new.runtime, new.quota.max, children))
+                pools.append(state.pool_below(new))
     statuses[DEFAULT].runtime, statuses[SYSTEM].runtime = {}, {}
 
 
@@ -233,12 +240,15 @@ def _charge_pods(
     capped: Resources,
     config: KoordinatorConfig,
 ) -> None:
+    only_max = config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS)
+    # A scheduler that counts every resource still guarantees only those that some quota of the tree limits.
+    limited = _limited_resources(tree, config) if config.guarantee_usage and not only_max else None
     for sums in demand:
         name = tree.place((sums.namespace, sums.label)).quota
         if name is None:
             continue
         status = statuses[name]
-        counted = _counted(status.quota, capped)
+        counted = _counted(status.quota, capped) if only_max else sums.request
         status.pods += sums.pods
         status.pending += sums.pending
         _add_counted(status.child_request, sums.request, counted)
@@ -247,10 +257,10 @@ def _charge_pods(
             _add_counted(status.non_preemptible_request, sums.non_preemptible_request, counted)
             _add_counted(status.non_preemptible_used, sums.non_preemptible_used, counted)
         if config.guarantee_usage:
-            _add_counted(status.allocated, sums.used, counted)
+            _add_counted(status.allocated, sums.used, limited[tree_id(status.quota, config)] if limited else counted)
 
 
-def _add_counted(target: Resources, more: Resources, counted: Resources) -> None:
+def _add_counted(target: Resources, more: Resources, counted: Collection[str]) -> None:
     for resource, amount in more.items():
         if resource in counted:
             target[resource] = target.get(resource, 0) + amount
@@ -297,20 +307,30 @@ def _top_pools(
     statuses: dict[str, QuotaStatus], tree: QuotaTree, cluster: Resources, config: KoordinatorConfig
 ) -> dict[str, SiblingPool]:
     totals = {"": subtract(cluster, total((statuses[DEFAULT].used, statuses[SYSTEM].used)))}
-    resources: dict[str, set[str]] = {"": set()}
-    for name, quota in tree.quotas.items():
-        if name in BUILT_IN:
-            continue
-        key = tree_id(quota, config)
-        resources.setdefault(key, set()).update(quota.max)
-        if key and quota.is_root and key not in totals:
+    for quota in tree.quotas.values():
+        if quota.is_root and (key := tree_id(quota, config)) and key not in totals:
             totals[key] = quota.observed.total
             if quota.spec.labels.get(IGNORE_DEFAULT_TREE) != "true":
                 totals[""] = subtract(totals[""], quota.observed.total)
+    resources = _limited_resources(tree, config)
+    if not config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS):
+        # As on every other level, the keys are those of the members, which here include the built-in quotas.
+        resources = {key: set() for key in resources}
+        for name in tree.children[ROOT]:
+            resources[tree_id(tree.quotas[name], config)].update(tree.quotas[name].max)
     pools = {key: SiblingPool(totals.get(key, {}), sorted(names), []) for key, names in resources.items()}
     for name in tree.children[ROOT]:
         pools[tree_id(tree.quotas[name], config)].members.append(name)
     return pools
+
+
+def _limited_resources(tree: QuotaTree, config: KoordinatorConfig) -> dict[str, set[str]]:
+    """By tree id, the resources in the max of any quota that is not built in."""
+    resources: dict[str, set[str]] = {"": set()}
+    for name, quota in tree.quotas.items():
+        if name not in BUILT_IN:
+            resources.setdefault(tree_id(quota, config), set()).update(quota.max)
+    return resources
 
 
 def _set_runtimes(state: SchedulerState, previous: SchedulerState | None) -> None:
@@ -319,7 +339,7 @@ def _set_runtimes(state: SchedulerState, previous: SchedulerState | None) -> Non
         _share_pool(pool, state)
     for name, status in statuses.items():
         if name in children and state.has_runtime(name) and not (previous and _copy_runtimes(name, state, previous)):
-            _share_pool(SiblingPool(status.runtime, status.quota.max, children[name]), state)
+            _share_pool(state.pool_below(status), state)
     # The built-in quotas compete for a share, which the scheduler then throws away.
     statuses[DEFAULT].runtime, statuses[SYSTEM].runtime = {}, {}
 
@@ -341,7 +361,7 @@ def _copy_runtimes(parent: str, state: SchedulerState, previous: SchedulerState)
 
 
 def _runtime_inputs(status: QuotaStatus) -> tuple[object, ...]:
-    return status.limited, status.quota.min, status.weight, status.guaranteed, status.lends
+    return status.limited, status.quota.min, status.quota.max.keys(), status.weight, status.guaranteed, status.lends
 
 
 def _share_pool(pool: SiblingPool, state: SchedulerState) -> None:
@@ -361,7 +381,7 @@ def _share_resource(
     """The scaled min and the runtime of each member."""
     config, step = state.config, step_of(resource) // precision
     mins = [0 if member.quota.name in BUILT_IN else member.quota.min.get(resource, 0) for member in members]
-    if config.enable_min_quota_scale and resource in pool.available:
+    if config.in_effect.enable_min_quota_scale and resource in pool.available:
         mins = scale_mins(mins, pool.available[resource], step)
     floors = mins
     if config.guarantee_usage:

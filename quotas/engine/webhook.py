@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from koordui.core.capabilities import Capability, Release
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.quantity import format_quantity, parse_quantity
@@ -20,8 +21,7 @@ from quotas.engine import records, tree
 from quotas.engine.records import BUILT_IN, PARENT, ROOT, SHARED_WEIGHT, SYSTEM, TREE_ID, Quota, Spec, quota_from
 
 Problems = Iterator[Problem]
-RESOURCE_KEY_GATE = "ElasticQuotaEnableUpdateResourceKey"
-_WEBHOOK_PARSES = (records.SHARED_WEIGHT, records.STRICT_KEYS)
+_RESOURCE_KEY_GATE = "ElasticQuotaEnableUpdateResourceKey"
 _EXAMPLES = {records.NAMESPACES: '["team-a"]', records.STRICT_KEYS: '["cpu"]'}
 
 
@@ -123,7 +123,7 @@ def normalized(spec: Spec) -> Spec:
     return replace(spec, min=clean(spec.min), max=clean(spec.max))
 
 
-def with_defaults(topology: QuotaTopology, quota: Quota) -> Quota:
+def with_defaults(topology: QuotaTopology, quota: Quota, manager: Release) -> Quota:
     """A new quota as the mutating webhook stores it: with a parent, that parent's tree, and a weight for each max.
 
     The webhook also rewrites quantities, such as ``2048Mi`` to ``2Gi``. It would change nothing in this result.
@@ -135,7 +135,8 @@ def with_defaults(topology: QuotaTopology, quota: Quota) -> Quota:
     parent = topology.parent_of(quota)
     if parent and parent.tree and not quota.tree:
         labels[TREE_ID] = parent.tree
-    complete = annotations.get(SHARED_WEIGHT) and quota.shared_weight.keys() == spec.max.keys()
+    kept = not manager.has(Capability.COMPLETES_SHARED_WEIGHT) or quota.shared_weight.keys() == spec.max.keys()
+    complete = annotations.get(SHARED_WEIGHT) and kept
     if not complete and SHARED_WEIGHT not in quota.malformed:
         given = {
             resource: format_quantity(weight, resource)
@@ -206,6 +207,17 @@ class WebhookRules:
     pod_locations: PodLocations
     config: KoordinatorConfig
 
+    @property
+    def resource_key_gate(self) -> str:
+        """Names the gate for a sentence, with the release that brings it if koord-manager is older."""
+        needed, gate = Capability.MAX_KEYS_GATE, f"the feature gate {_RESOURCE_KEY_GATE}"
+        return gate if self.config.manager.has(needed) else f"{gate} (new in {needed.since})"
+
+    @property
+    def _checks_min_keys(self) -> bool:
+        """Without this rule, a parent's missing min counts as 0 in the sums of mins."""
+        return self.config.manager.has(Capability.MIN_KEYS_WITHIN_PARENT)
+
     def step(self, before: Quota | None, after: Quota | None) -> Problems:
         """Why one request would be refused or would create a cycle. The topology must already hold its result."""
         if after is None:
@@ -269,11 +281,15 @@ class WebhookRules:
                 low, high = quota.spec.min[resource], quota.spec.max[resource]
                 message = f"The {resource} min of {name} ({low}) is above its max ({high})."
                 yield Problem("min_above_max", name, f"min.{resource}", message)
-        yield from (malformed_annotation(quota, key) for key in quota.malformed if key in _WEBHOOK_PARSES)
-        if records.STRICT_KEYS not in quota.malformed:
+        if SHARED_WEIGHT in quota.malformed:
+            yield malformed_annotation(quota, SHARED_WEIGHT)
+        if self.config.manager.has(Capability.STRICT_MAX):
             yield from self._strict_max(quota, maxes)
 
     def _strict_max(self, quota: Quota, maxes: Resources) -> Problems:
+        if records.STRICT_KEYS in quota.malformed:
+            yield malformed_annotation(quota, records.STRICT_KEYS)
+            return
         used = quota.observed.used
         for resource in records.names_annotation(quota.spec.annotations.get(records.STRICT_KEYS, "")):
             if resource in used and (resource not in maxes or maxes[resource] < used[resource]):
@@ -339,19 +355,19 @@ class WebhookRules:
             if resource in quota.spec.max:
                 fact = f"{name} has a max for {resource}, but its parent {parent.name} has none."
                 yield self._max_keys_differ(name, resource, fact, mentions)
-            elif not self.config.enable_update_resource_key:
+            elif not self.config.in_effect.enable_update_resource_key:
                 fact = f"{name} has no max for {resource}, but its parent {parent.name} has one."
                 yield self._max_keys_differ(name, resource, fact, mentions)
-        for resource in sorted(quota.spec.min.keys() - parent.spec.min.keys()):
+        for resource in sorted(quota.spec.min.keys() - parent.spec.min.keys()) if self._checks_min_keys else ():
             message = f"{name} has a min for {resource}, so its parent {parent.name} needs one too."
             yield Problem("min_keys_differ", name, f"min.{resource}", message, mentions)
 
     def _max_keys_differ(self, name: str, resource: str, fact: str, mentions: tuple[str, ...] = ()) -> Problem:
         rule = (
-            f"A parent and its children must limit the same resources, unless koord-manager has the feature gate "
-            f"{RESOURCE_KEY_GATE} on."
+            "A parent and its children must limit the same resources, unless koord-manager has "
+            f"{self.resource_key_gate} on."
         )
-        if self.config.enable_update_resource_key:
+        if self.config.in_effect.enable_update_resource_key:
             rule = "A child can limit only the resources that its parent limits."
         return Problem("max_keys_differ", name, f"max.{resource}", f"{fact} {rule}", mentions)
 
@@ -368,7 +384,7 @@ class WebhookRules:
 
     def _children_keys(self, quota: Quota) -> Problems:
         name, totals = quota.name, self.topology.child_totals(quota.name)
-        required = 0 if self.config.enable_update_resource_key else len(self.topology.children[name])
+        required = 0 if self.config.in_effect.enable_update_resource_key else len(self.topology.children[name])
         for resource in sorted({*totals.max_keys, *quota.spec.max}):
             if resource not in quota.spec.max and totals.max_keys[resource]:
                 others = listed(child.name for child in self._children(quota) if resource in child.spec.max)
@@ -378,7 +394,7 @@ class WebhookRules:
                 others = listed(child.name for child in self._children(quota) if resource not in child.spec.max)
                 fact = f"{name} has a max for {resource}, but some of its children have none ({others})."
                 yield self._max_keys_differ(name, resource, fact)
-        for resource in sorted((+totals.min_keys).keys() - quota.spec.min.keys()):
+        for resource in sorted((+totals.min_keys).keys() - quota.spec.min.keys()) if self._checks_min_keys else ():
             others = listed(child.name for child in self._children(quota) if resource in child.spec.min)
             message = f"{name} needs a min for {resource}, because some of its children have one ({others})."
             yield Problem("min_keys_differ", name, f"min.{resource}", message)
@@ -388,7 +404,9 @@ class WebhookRules:
             return
         mins = written_min(quota)
         old_mins = written_min(before) if before and before.parent == quota.parent else {}
-        for resource, available in sorted(self.topology.available_min(parent, quota.name).items()):
+        for resource, available in sorted(
+            (dict.fromkeys(mins, 0) | self.topology.available_min(parent, quota.name)).items()
+        ):
             if available < 0:
                 message = (
                     f"The {resource} mins of the other children of {parent.name} already exceed its own min by "
@@ -403,6 +421,8 @@ class WebhookRules:
                     f"{fact}, so the min of {quota.name} can be at most {format_quantity(available, resource)}, "
                     f"not {quota.spec.min[resource]}."
                 )
+            elif mins.get(resource, 0) > available and not self._checks_min_keys:
+                message = f"{parent.name} has no {resource} min, so the min of its child {quota.name} can only be 0."
             else:
                 continue
             yield Problem("min_above_parent", quota.name, f"min.{resource}", message, (parent.name,))
@@ -410,12 +430,12 @@ class WebhookRules:
     def children_min(self, quota: Quota) -> Problems:
         mins = written_min(quota)
         for resource, assigned in sorted(self.topology.child_totals(quota.name).min.items()):
-            if resource in mins and assigned > mins[resource]:
+            if assigned > mins.get(resource, 0) and (resource in mins or not self._checks_min_keys):
                 message = (
                     f"The {resource} mins of the children of {quota.name} add up to "
                     f"{format_quantity(assigned, resource)}, which is "
-                    f"{format_quantity(assigned - mins[resource], resource)} more than its own min of "
-                    f"{quota.spec.min[resource]}."
+                    f"{format_quantity(assigned - mins.get(resource, 0), resource)} more than its own min of "
+                    f"{quota.spec.min.get(resource, 0)}."
                 )
                 yield Problem("min_below_children", quota.name, f"min.{resource}", message)
 

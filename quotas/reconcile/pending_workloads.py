@@ -80,7 +80,7 @@ def _limits(state: SchedulerState, key: DemandKey) -> object:
         if status is own or status.quota.caps or state.config.enable_check_parent_quota
     ]
     detached = name in state.tree.detached
-    return placement, sorted(state.counted(name)), own.quota.min, own.non_preemptible_used, detached, checked
+    return placement, sorted(state.counted(name) or ()), own.quota.min, own.non_preemptible_used, detached, checked
 
 
 def _row(snapshot: Snapshot, workload: Workload, limits_digest: str) -> tuple[object, ...]:

@@ -33,7 +33,9 @@ _bucket_sums = Memo[int, dict[DemandKey, dict[int, RequestSums]]]()
 def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> None:
     config, node_labels = cluster.config, LabelsByNode()
     # With this feature gate, a pod stops counting as time passes, so no sum can be reused.
-    remembered = {} if config.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
+    remembered = (
+        {} if config.in_effect.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
+    )
     for batch in batches(sorted(keys), 200):
         records = grouped(((namespace, label), record) for namespace, label, record in pod_records(cluster, batch))
         buckets = {key: _split_into_buckets(texts) for key, texts in records.items()}

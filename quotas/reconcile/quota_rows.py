@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
 from koordui.cluster.models import Cluster
+from koordui.core.capabilities import Capability
 from koordui.core.digests import digest
 from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
@@ -118,7 +119,9 @@ def _row(
         "lending": conditions.lending(status),
         "defective": inputs.defects,
     }
-    differs_since = (differs_since or timezone.now()) if conditions.runtime_mismatches(status) else None
+    # Before v1.7, the scheduler updates a quota's runtime annotation only while it tries to place one of its pods.
+    is_current = state.config.scheduler.has(Capability.REFRESHES_RUNTIME) or (status.pending and not quota.is_parent)
+    differs_since = (differs_since or timezone.now()) if is_current and conditions.runtime_mismatches(status) else None
     rest_fields = _rest_fields(inputs, [name for name in STATE_FIELDS if found[name]], differs_since)
     depth = 0 if quota.name == records.ROOT else inputs.path.count("/") - 1
     return (

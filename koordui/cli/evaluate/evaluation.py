@@ -228,7 +228,7 @@ def _apply_change(
         baseline_inputs = partial(same_pods.start_inputs, nodes=before.nodes, now=given.now)
     old, new = before.objects.policy_data(), cluster.objects.policy_data()
     change = ClusterChange(
-        quotas=_quota_change(given, [quota for quota in cluster.quotas if not quota.observed.deleting], validation),
+        quotas=_quota_change(given, cluster, validation),
         policies=dict.fromkeys(old) | new,
         through_gitops=given.gitops,
     )
@@ -248,9 +248,10 @@ def _apply_change(
     return after, AcceptedChange(plan, quotas, nodes)
 
 
-def _quota_change(given: EvaluationInput, present: list[Quota], validation: ValidationResult) -> SpecChanges:
+def _quota_change(given: EvaluationInput, cluster: _Cluster, validation: ValidationResult) -> SpecChanges:
+    present = [quota for quota in cluster.quotas if not quota.observed.deleting]
     try:
-        change = import_change(present, given.applied, prune=given.prune)
+        change = import_change(present, given.applied, cluster.config.manager, prune=given.prune)
     except Invalid as error:
         if any(problem.code != "duplicate_name" for problem in error.problems):
             raise

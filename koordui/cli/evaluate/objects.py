@@ -120,7 +120,7 @@ class ObjectStore:
             self.by_key(NODE_METRIC),
             self.all(RESERVATION_KIND),
             self._namespace_labels(),
-            read_profiles(self.get(CONFIG_MAP, SCHEDULER_CONFIG)),
+            read_profiles(self.get(CONFIG_MAP, SCHEDULER_CONFIG), state.config.scheduler),
             state.config,
             now,
         )

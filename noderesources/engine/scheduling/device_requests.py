@@ -12,7 +12,7 @@ from koordui.core.quantity import UNIT, Quantity, parse_quantity, whole
 from koordui.core.resources import GPU, Resources
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU, RDMA
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, NPU_NAMES, PLUGIN_GPU, RDMA
 
 FPGA = "koordinator.sh/fpga"
 ISOLATION_PROVIDER = "koordinator.sh/gpu-isolation-provider"
@@ -25,8 +25,9 @@ CARD_RESOURCES = {"gpu": (GPU_CORE, GPU_MEMORY_RATIO, GPU_MEMORY), "rdma": (RDMA
 CardAmounts = tuple[int, ...]
 """Whole units, in which the plug-in divides and rounds: percent, and bytes of GPU memory."""
 
-_NPU_CORE, _NPU_CPU, _NPU_DVPP = (f"huawei.com/npu-{name}" for name in ("core", "cpu", "dvpp"))
-_WHOLE_CARDS = (PLUGIN_GPU, "amd.com/gpu", "dcu.com/gpu")
+AMD_GPU = "amd.com/gpu"
+_NPU_CORE, _NPU_CPU, _NPU_DVPP = NPU_NAMES
+_WHOLE_CARDS = (PLUGIN_GPU, AMD_GPU, "dcu.com/gpu")
 _GPU_COMBINATIONS = {
     *(frozenset((name,)) for name in (*_WHOLE_CARDS, GPU)),
     *(

@@ -1,6 +1,12 @@
 """Names what a pod's start depends on and the filters here do not model."""
 
+from collections.abc import Iterator
+
+from koordui.core.capabilities import Capability
 from koordui.core.pods import Pod
+from koordui.core.scheduler_profiles import SCHEDULER_LABEL
+from noderesources.engine.names import GPU_SHARED, NPU_NAMES
+from noderesources.engine.scheduling.device_requests import AMD_GPU
 from noderesources.engine.scheduling.pod_fit import PodFit
 
 NUMA_SPEC = "scheduling.koordinator.sh/numa-topology-spec"
@@ -20,7 +26,25 @@ def unchecked(pod: Pod, fit: PodFit) -> list[str]:
             found.append("pods that act as Reservations")
         if any(record.pre_allocation and record.name in needs.reservations for record in snapshot.reservations):
             found.append("pre-allocation of Reservations")
+    found += (f"how Koordinator {snapshot.config.version} treats {what}" for what in _newer_than_scheduler(pod, fit))
     return list(dict.fromkeys(found))
+
+
+def _newer_than_scheduler(pod: Pod, fit: PodFit) -> Iterator[str]:
+    """What the pod uses that koordui judges as v1.8 does, although the cluster's scheduler does not know it yet."""
+    has, needs = fit.snapshot.config.scheduler.has, fit.needs
+    if devices := needs.devices:
+        if not has(Capability.MORE_GPU_REQUESTS):
+            yield from (name for name in (GPU_SHARED, AMD_GPU) if name in fit.request)
+        if not has(Capability.NPU_REQUESTS):
+            yield from (name for name in NPU_NAMES if name in fit.request)
+        if not has(Capability.GPU_TOPOLOGY) and (devices.scope or devices.partition):
+            yield "GPU partitions and topology scopes"
+    uses_reservations = needs.reservations or needs.requires_reservation or needs.ignores_reservations
+    if not has(Capability.RESERVATION_RULES) and uses_reservations and fit.profile.enabled("filter", "Reservation"):
+        yield "Reservations"
+    if not has(Capability.SCHEDULER_NAME_LABEL) and pod.labels.get(SCHEDULER_LABEL, pod.scheduler) != pod.scheduler:
+        yield f"the label {SCHEDULER_LABEL}"
 
 
 def _depends_on_numa(pod: Pod, fit: PodFit) -> bool:

@@ -82,7 +82,7 @@ class Preemption:
         self.cut_short = False
         within = None if within is None else set(within)
         policy = pod.preemption_policy
-        if self.config.preemption_policy_transformer:
+        if self.config.in_effect.preemption_policy_transformer:
             policy = "" if pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority" else "Never"
         if policy == "Never":
             return []
@@ -213,7 +213,7 @@ class Preemption:
 
     def _within_quota(self, pod: Pod, within: Collection[str] | None) -> list[Pod] | None:
         quota, is_lower = self.usage.quota_of(pod), self._is_lower_than(pod)
-        if quota == DEFAULT and self.config.disable_default_quota_preemption:
+        if quota == DEFAULT and self.config.in_effect.disable_default_quota_preemption:
             return None
 
         def may_leave(other: Pod) -> bool:

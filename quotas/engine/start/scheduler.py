@@ -307,6 +307,8 @@ class _Scheduler:
         elif not queued.refusal:
             yield from (*self.simulation.unchecked(queued.pod), *queued.unchecked)
             yield from (kind for kind in self.inputs.missing if kind != "PodGroups" or queued.gang_key)
+            for resource in self.usage.sometimes_limited(queued.pod) if queued.uses("ElasticQuota") else ():
+                yield f"whether Koordinator {self.inputs.quotas.config.version} limits {resource} in this quota"
 
     def _notes(self, workload: AnyWorkload, entries: list[QueuedPods]) -> Iterator[Problem]:
         for queued in entries:

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources, total
-from quotas.engine.admission import PodAdmission, QuotaCharge, charge_for, check_charge, first_failure, shortfalls
+from quotas.engine.admission import (
+    PodAdmission,
+    QuotaCharge,
+    charge_for,
+    check_charge,
+    first_failure,
+    parent_check_error,
+    shortfalls,
+)
 from quotas.engine.amounts import fits
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import Demand, DemandKey, demand_key, demand_of
@@ -84,7 +92,7 @@ class QuotaUsage:
         state, lineage = self.state, self.lineage(pod)
         if not lineage:
             return count
-        if lineage[0].quota.name in state.tree.detached and state.config.enable_check_parent_quota:
+        if parent_check_error(state, lineage[0].quota.name):
             return 0
 
         def refuses(replicas: int) -> bool:
@@ -94,6 +102,18 @@ class QuotaUsage:
 
     def charge(self, pod: Pod) -> QuotaCharge:
         return charge_for(self._state, [pod])
+
+    def sometimes_limited(self, pod: Pod) -> list[str]:
+        """What the pod requests, and a scheduler before v1.6 limits in its quota only at times.
+
+        That scheduler applies every resource of the tree to every level when a quota brings a new resource, and
+        forgets them again when it next rebuilds the tree. koordui computes the state after that.
+        """
+        state, name = self._state, self.quota_of(pod)
+        if name is None or state.counted(name) is not None or not state.has_runtime(name):
+            return []
+        unlimited = {resource for resource, amount in self.charge(pod).request.items() if amount}
+        return sorted(unlimited.intersection(state.top_pool(name).resources) - state.statuses[name].runtime.keys())
 
     def overusing(self) -> dict[str, Resources]:
         """What each leaf quota uses beyond its runtime, for those that do."""

@@ -90,7 +90,9 @@ def random_write(random, specs, names, force=False):
             spec = replace(spec, annotations=spec.annotations | {records.NAMESPACES: namespaces})
         elif force:
             spec = replace(spec, labels=spec.labels | {records.ALLOW_FORCE_UPDATE: random.choice(["true", "false"])})
-    return name, spec if old else with_defaults(QuotaTopology(stored(specs)), quota_from(name, spec)).spec
+    return name, spec if old else with_defaults(
+        QuotaTopology(stored(specs)), quota_from(name, spec), PLAIN.manager
+    ).spec
 
 
 def random_walk(random, specs, tries, config, *, names="abcdefgh", once=False, force=False):

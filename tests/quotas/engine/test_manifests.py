@@ -23,7 +23,7 @@ QUOTAS = built_in_quotas(KoordinatorConfig()) + stored(
 
 
 def imported(text, prune=False):
-    return import_change(QUOTAS, read_manifests(text.encode(), "q.yaml", MAX_UPLOAD_BYTES), prune=prune)
+    return import_change(QUOTAS, read_manifests(text.encode(), "q.yaml", MAX_UPLOAD_BYTES), PLAIN.manager, prune=prune)
 
 
 @pytest.mark.parametrize("text", [export_yaml(QUOTAS), json.dumps(export_manifests(QUOTAS))], ids=["yaml", "json"])
@@ -34,9 +34,9 @@ def test_importing_an_export_changes_nothing(text):
 def test_importing_the_same_file_again_changes_nothing():
     top = builders.quota("top", max="4.5", is_parent=True, labels={records.TREE_ID: "1"})
     manifests = read_manifests(json.dumps([builders.quota("a", max=1, parent="top"), top]).encode(), "q", 10_000)
-    created = plan_change([], import_change([], manifests, prune=False), NO_PODS, PLAIN).quotas
+    created = plan_change([], import_change([], manifests, PLAIN.manager, prune=False), NO_PODS, PLAIN).quotas
     assert len(created) == 2
-    assert import_change(created, manifests, prune=True) == {}
+    assert import_change(created, manifests, PLAIN.manager, prune=True) == {}
 
 
 def test_an_export_has_parents_first_and_only_quotas_that_can_be_edited():

@@ -3,6 +3,7 @@
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from koordui.core.capabilities import KNOWN_RELEASES, MAIN
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
@@ -42,7 +43,7 @@ def inputs_of(manifests, **options):
 
     return StartInputs(
         compute_from(read(ELASTIC_QUOTA, manifests), pods, nodes, config, NOW),
-        snapshot_from(nodes, pods, {}, {}, [], {}, read_profiles(None), config, NOW),
+        snapshot_from(nodes, pods, {}, {}, [], {}, read_profiles(None, config.scheduler), config, NOW),
         {group.key: group for group in read(POD_GROUP, manifests)},
         fetch,
         NOW,
@@ -96,9 +97,42 @@ def clusters(draw):
         where = {"quota": draw(st.sampled_from(leaves)), "node": draw(st.sampled_from([None, "n"]))}
         manifests.append(pod(f"p{index}", requests=amounts(up_to(15)), preemptible=draw(st.booleans()), **where))
     options = {
-        "version": draw(st.sampled_from(["v1.8", "main"])),
+        "version": draw(st.sampled_from([*KNOWN_RELEASES, MAIN])),
         "enableCheckParentQuota": draw(st.booleans()),
         "enableMinQuotaScale": draw(st.booleans()),
         "enableRuntimeQuota": draw(st.sampled_from([True, True, True, False])),
+    }
+    return manifests, options
+
+
+def uneven_cluster(random):
+    """The manifests of quotas that limit different resources, with pods that request others too, and some options."""
+    names = ["cpu", "memory", GPU]
+
+    def some():
+        return [name for name in names if random.random() < 0.7]
+
+    def amounts(keys, low, high):
+        return {key: random.randint(low, high) for key in keys}
+
+    manifests, parents, leaves = [node("n", allocatable=amounts(names, 1, 90))], {}, [None]
+    for index in range(random.randint(1, 8)):
+        name, parent, is_parent = f"q{index}", random.choice([None, *parents]), random.random() < 0.4
+        keys = parents[parent] if parent else {"cpu", *some()}
+        weight = amounts(some(), 0, 5) if random.random() < 0.4 else None
+        limits = {"min": amounts(sorted(keys), 0, 12), "max": amounts(sorted(keys), 12, 40), "weight": weight}
+        manifests.append(quota(name, parent=parent, is_parent=is_parent, lends=random.random() < 0.7, **limits))
+        if is_parent:
+            parents[name] = keys
+        else:
+            leaves += [name] * 3
+    for index in range(random.randint(1, 12)):
+        where = {"quota": random.choice(leaves), "node": random.choice([None, "n"])}
+        manifests.append(pod(f"p{index}", requests=amounts(some(), 0, 15), preemptible=random.random() < 0.8, **where))
+    options = {
+        "enableCheckParentQuota": random.random() < 0.3,
+        "enableMinQuotaScale": random.random() < 0.7,
+        "enableRuntimeQuota": random.random() < 0.85,
+        "ElasticQuotaGuaranteeUsage": random.random() < 0.2,
     }
     return manifests, options
