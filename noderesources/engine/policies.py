@@ -78,7 +78,7 @@ class Strategy(Struct, frozen=True):
                 layers |= {f"{name}.{key}": layer for key in entries}
                 value = (merged[name] or {}) | entries
             merged[name], layers[name] = value, layer
-        ignored = (f"A setting {_source(layer)} has no effect. {reason}" for reason in unsupported)
+        ignored = (reason if layer == "cluster" else f"{reason} It is set {_source(layer)}." for reason in unsupported)
         return Strategy(merged, layers, (*self.ignored, *ignored))
 
     def ignoring(self, reason: str) -> "Strategy":
@@ -151,8 +151,10 @@ def read_policies(data: Mapping[str, str], release: Release, previous: Policies 
 @lru_cache(maxsize=32)
 def read_policy(kind: str, text: str | None, release: Release) -> Policy:
     """Reads one document. `text` is None if the ConfigMap lacks the key. Never raises."""
-    if text is None or (not text and kind == COLOCATION) or unsupported_policy(kind, release):
+    if text is None or (not text and kind == COLOCATION):
         return Policy(kind, release=release)
+    if reason := unsupported_policy(kind, release):
+        return Policy(kind, release=release, unsupported={} if text.strip() in ("", "{}") else {"": [reason]})
     decoded = read_document(kind, text, release)
     if decoded.errors:
         return Policy(kind, error=decoded.error, usable=False, release=release)

@@ -172,6 +172,7 @@ def test_v1_5_amplifies_by_normalization_alone_and_has_no_default_ratio():
     by_model = {"enable": True, "ratioModel": {"x": {"baseRatio": 1.5}}}
     settings = {"amplification": amplifying(cpu=2, memory=2), "normalization": by_model}
     assert explained("v1.5", inputs, **settings).result.amplification == {"cpu": 1.5}
+    assert "ignores the ConfigMap key resource-amplification-config" in explained("v1.5", inputs, **settings).notes[0]
     assert explained("v1.6", inputs, **settings).result.amplification == {"cpu": 3, "memory": 2}
     by_default = explained("v1.5", inputs, normalization={"enable": True, "defaultRatio": 2}).result
     assert by_default.failures == {"normalization": "The policy has no baseRatio for 'x'."}
@@ -197,8 +198,8 @@ def test_a_node_says_which_of_its_settings_the_release_ignores():
     assert derivation.result.resources[BATCH_CPU] == 47_000 * UNIT
     assert [note.split(" ignores ")[1] for note in derivation.notes] == [
         "batchCPUThresholdPercent, which was introduced in v1.7.",
-        "batchMemoryThresholdPercent, which was introduced in v1.7.",
-        "midReclaimMode, which was introduced in v1.8.",
+        "batchMemoryThresholdPercent, which was introduced in v1.7. It is set in rule 1.",
+        "midReclaimMode, which was introduced in v1.8. It is set in the Node's annotation.",
         f"the label {NK}mid-static-cpu-reserved-ratio, which was introduced in v1.8.",
     ]
     assert "midReclaimMode" not in [setting.name for setting in derivation.settings]
