@@ -216,6 +216,10 @@ def test_pasted_workloads_share_the_room_and_other_kinds_are_named_as_skipped(cl
     assert "koordui skipped Service web" in words(answer)
 
 
+def test_an_enormous_request_gets_an_answer(client):
+    assert "The pod does not start." in words(paste(client, waiting("p", requests="9" * 30)))
+
+
 def test_a_training_job_shows_each_set_of_pods(client):
     def replicas(count, cores):
         return {"replicas": count, "template": job("", 0, waiting("p", requests=cores))["spec"]["template"]}

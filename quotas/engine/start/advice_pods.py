@@ -1,6 +1,7 @@
 """Fixes to the workload itself: its gates, scheduler, quota label, gang, tolerations, selectors and requests."""
 
 import re
+import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -278,7 +279,8 @@ def request_less(wait: Wait) -> Iterator[Fix]:
         def too_large(units: int) -> bool:
             return not wait.simulation.feasible_nodes(_capped(others | {name: units * whole_unit(name)}, pod))
 
-        sizes = range(1, -(-request[name] // whole_unit(name)) + 1)
+        # A range can be searched only if its length fits a machine word.
+        sizes = range(1, min(-(-request[name] // whole_unit(name)) + 1, sys.maxsize))
         return min(bisect_left(sizes, True, key=too_large) * whole_unit(name), request[name])
 
     # Usually one resource is to blame. If not, each is found in turn while the later ones are at their smallest.

@@ -15,6 +15,7 @@ from tests.browsing import assert_accessible
 from tests.builders import pod, quota
 from tests.people import PAGES
 from tests.quotas.changes.helpers import cpu, names, stored
+from tests.quotas.scene import KOORD
 
 pytestmark = pytest.mark.usefixtures("org")
 QUOTAS = f"{PAGES}/quotas"
@@ -169,11 +170,11 @@ def test_a_family_is_rebalanced_as_one_change(kube, page):
 
 def suggested_link(stack, kube):
     """A pod of 55 cores waits in ads, whose max is 50."""
-    kube.create(pod("big", requests=55, namespace="ads-prod"))
+    kube.create(pod("big", requests=55, namespace="ads-prod", spec=KOORD))
     stack.settle()
     scope = QuotaScope(Access(people.user("reader", "viewer")), Cluster.objects.get(name="test"))
-    _, answer = scope.check_pending(scope.pending_workloads().get().pk)
-    return suggestion_url("test", answer.explanation.suggestion)
+    _, check = scope.check_pending(scope.pending_workloads().get().pk)
+    return suggestion_url("test", check.answer.explanation.suggestion)
 
 
 def test_a_suggestion_saves_nothing_by_itself_and_leaves_later_edits_of_other_fields(stack, kube, page):
