@@ -314,9 +314,9 @@ def _top_pools(
                 totals[""] = subtract(totals[""], quota.observed.total)
     resources = _limited_resources(tree, config)
     if not config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS):
-        # As on every other level, the keys are those of the members, which here include the built-in quotas.
+        # As on every other level, only the members' own maxes count.
         resources = {key: set() for key in resources}
-        for name in tree.children[ROOT]:
+        for name in set(tree.children[ROOT]).difference(BUILT_IN):
             resources[tree_id(tree.quotas[name], config)].update(tree.quotas[name].max)
     pools = {key: SiblingPool(totals.get(key, {}), sorted(names), []) for key, names in resources.items()}
     for name in tree.children[ROOT]:

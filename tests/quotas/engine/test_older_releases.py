@@ -68,12 +68,6 @@ def test_v1_5_refuses_a_resource_that_only_a_sibling_limits_unless_the_weight_na
     assert cause.message.startswith(f"a has no max for {GPU}. Koordinator v1.5 limits that resource all the same")
 
 
-def test_v1_5_always_limits_the_memory_of_a_top_level_quota():
-    manifests = quota("a", max=10), pod("p", quota="a", requests={"cpu": 1, "memory": "1Gi"})
-    assert not admitted("v1.5", *manifests)
-    assert admitted("v1.6", *manifests)
-
-
 def test_a_limit_that_v1_5_applies_only_at_times_is_named_as_unchecked():
     tree = quota("top", max=10, is_parent=True), quota("a", max=10, parent="top"), quota("b", max={GPU: 4})
     manifests = node("n", allocatable=BIG), *tree, pod("p", quota="a", requests={GPU: 1})

@@ -129,7 +129,7 @@ def test_a_profile_gives_its_nodes_to_a_tree_of_their_own():
 def test_runtime_stays_within_max(cluster):
     manifests, options = cluster
     for status in state_of(*manifests, **options).statuses.values():
-        assert all(0 <= amount <= status.quota.max.get(name, 0) for name, amount in status.runtime.items())
+        assert all(0 <= amount <= status.quota.max[name] for name, amount in status.runtime.items())
 
 
 @quick
