@@ -187,7 +187,7 @@ CELERY_BEAT_SCHEDULE = {
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),
         ("koordui.web.tasks.expire_responses", 30),
-        ("quotas.tasks.recheck_starts", 30),
+        ("quotas.tasks.recheck_starts", 120),
         ("noderesources.tasks.expire_metrics", 5),
         ("noderesources.tasks.sweep_node_writes", 2),
     ]

@@ -38,7 +38,7 @@ from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import subtrees
 from quotas.engine.workload_manifests import read_workload
-from quotas.engine.workloads import PlannedWorkload, group_pods, workload_name
+from quotas.engine.workloads import PlannedWorkload, workload_name
 from quotas.models import (
     ClusterTotals,
     PendingWorkload,
@@ -256,8 +256,7 @@ class QuotaScope:
         """Why a workload is pending. This does not use the row's `start`, which can be a pass behind a saved fix."""
         if row := self.pending_workloads().filter(pk=workload_id).first():
             key = row.namespace, row.quota_label
-            pending = group_pods(snapshot.pods_of(self.cluster, [key], "pending"))
-            workload = next((workload for workload in pending if workload.name == row.name), None)
+            workload = next(iter(snapshot.pending_workloads(self.cluster, [(*key, row.name)])), None)
             # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
             if workload and self._sees_pods(key):
                 found = self._answer(self._start_inputs(), workload, snapshot.starting_workloads(self.cluster))

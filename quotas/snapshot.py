@@ -31,6 +31,9 @@ from quotas.engine.workloads import Workload, group_pods
 from quotas.models import Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
 from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS, STARTS
 
+WorkloadKey = tuple[str, str, str]
+"""The namespace, quota label and name that identify a `PendingWorkload` row."""
+
 _KEYS_PER_QUERY = 50
 """The database looks up every combination of a query's namespaces and labels, so this must stay small."""
 _POD_SELECTIONS = {"pending": Q(node="", finished=False), "assigned": ~Q(node="") & Q(finished=False), None: Q()}
@@ -144,12 +147,20 @@ def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelecti
     return (PODS.decode(record) for _, _, record in pod_records(cluster, keys, selection))
 
 
+def workload_key(workload: Workload) -> WorkloadKey:
+    return *demand_key(workload.pods[0]), workload.name
+
+
+def pending_workloads(cluster: Cluster, keys: Collection[WorkloadKey]) -> list[Workload]:
+    """The pods of those of these workloads that are still pending."""
+    pods = pods_of(cluster, {key[:2] for key in keys}, "pending") if keys else ()
+    return [workload for workload in group_pods(pods) if workload_key(workload) in keys]
+
+
 def starting_workloads(cluster: Cluster) -> list[Workload]:
     """The pending workloads that have pods which start, and so take room before any later workload."""
     rows = PendingWorkload.objects.filter(cluster=cluster, starting__gt=0)
-    keys = set(rows.values_list("namespace", "quota_label", "name"))
-    workloads = group_pods(pods_of(cluster, {key[:2] for key in keys}, "pending")) if keys else []
-    return [workload for workload in workloads if (*demand_key(workload.pods[0]), workload.name) in keys]
+    return pending_workloads(cluster, set(rows.values_list("namespace", "quota_label", "name")))
 
 
 def knows_starts(cluster: Cluster) -> bool:

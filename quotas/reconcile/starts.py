@@ -10,13 +10,12 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SCHEDULER
 from koordui.cluster.workqueue import ChangedKeys, Reconciler
 from noderesources.watches import NODE_INFOS, NODE_LOADS, RESERVATIONS
-from quotas.engine.demand import demand_key
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.results import Blocker, Start
 from quotas.engine.start.scheduler import start_of, start_pending
-from quotas.engine.workloads import Workload, group_pods
+from quotas.engine.workloads import Workload
 from quotas.models import PendingWorkload
-from quotas.snapshot import Snapshot, pods_of
+from quotas.snapshot import Snapshot, pending_workloads, workload_key
 from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, QUOTA_RESULTS, STARTS, STARTS_RECHECK
 
 log = logging.getLogger(__name__)
@@ -26,16 +25,15 @@ _READ_COLUMNS = ("namespace", "quota_label", "name", "start", "unblocked_since")
 
 def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
     rows = PendingWorkload.objects.filter(cluster=cluster)
-    stored = {(row.namespace, row.quota_label, row.name): row for row in rows.only(*_READ_COLUMNS)}
-    if not stored or (
-        changed.keys() == {NODE_LOADS} and not any(_depends_on_load(row.start) for row in stored.values())
-    ):
-        return
-    workloads = group_pods(pods_of(cluster, {key[:2] for key in stored}, "pending"))
-    for workload, start in _starts(Snapshot(cluster).start_inputs, workloads):
-        row = stored.get((*demand_key(workload.pods[0]), workload.name))
-        # One row at a time, because the quotas reconciler may be writing the same rows in another order.
-        if row and row.start != start:
+    stored = list(rows.only(*_READ_COLUMNS))
+    if changed.keys() == {NODE_LOADS}:
+        # Metrics arrive all the time and seldom matter, so first try only the workloads for which they can.
+        sensitive = _with_new_starts(cluster, [row for row in stored if _depends_on_load(row.start)])
+        if all(row.start and _outcome(row.start) == _outcome(start) for row, start in sensitive):
+            return
+    # One row at a time, because the quotas reconciler may be writing the same rows in another order.
+    for row, start in _with_new_starts(cluster, stored):
+        if row.start != start:
             since = None if start.cause else row.unblocked_since or cluster.clock
             rows.filter(pk=row.pk).update(start=start, cause=start.cause, starting=start.pods, unblocked_since=since)
 
@@ -43,6 +41,22 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
 def _depends_on_load(start: Start | None) -> bool:
     """A new metric cannot start pods that something else stops, or stop pods that do not start."""
     return start is None or start.pods > 0 or any(blocker.code == "load" for blocker in start.blockers)
+
+
+def _outcome(start: Start) -> tuple[int, str]:
+    return start.pods, start.cause
+
+
+def _with_new_starts(cluster: Cluster, rows: list[PendingWorkload]) -> list[tuple[PendingWorkload, Start]]:
+    """A row whose pods are gone is left out. The quotas reconciler deletes it."""
+    if not rows:
+        return []
+    by_key = {(row.namespace, row.quota_label, row.name): row for row in rows}
+    workloads = pending_workloads(cluster, by_key)
+    return [
+        (by_key[workload_key(workload)], start)
+        for workload, start in _starts(Snapshot(cluster).start_inputs, workloads)
+    ]
 
 
 def _starts(inputs: StartInputs, workloads: list[Workload]) -> list[tuple[Workload, Start]]:

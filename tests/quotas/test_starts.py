@@ -75,9 +75,14 @@ def admission(client, workload, **body):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """Has an entry for each time that the reconciler runs the engine."""
+    """The names of the workloads, for each time that the reconciler runs the engine."""
     made = []
-    monkeypatch.setattr(starts, "start_pending", lambda *arguments: made.append(1) or start_pending(*arguments))
+
+    def recorded(inputs, workloads):
+        made.append([workload.name for workload in workloads])
+        return start_pending(inputs, workloads)
+
+    monkeypatch.setattr(starts, "start_pending", recorded)
     return made
 
 
@@ -224,6 +229,15 @@ def test_metrics_are_ignored_while_no_pod_depends_on_them(mirror, cluster, team,
     report_usage(mirror, "n1", 9)
     mirror.settle()
     assert len(passes) == 1
+
+
+def test_metrics_cause_a_whole_pass_only_if_they_change_an_outcome(mirror, team, passes):
+    create(mirror, pod("huge", requests=11), pod("small", requests=1))
+    for name in ("n1", "n2"):
+        report_usage(mirror, name, 9)
+        mirror.settle()
+    everything = ["Pod/huge", "Pod/small"]
+    assert passes == [everything, ["Pod/small"], ["Pod/small"], everything]
 
 
 def test_only_rows_that_differ_are_written(mirror, team):
