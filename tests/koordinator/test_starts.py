@@ -8,6 +8,7 @@ import pytest
 from koordui.cli import main
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.nodes import timestamp
+from quotas.engine.start.scheduler import LATE_MEMBERS, SHARED_ONCE
 from tests.conformance.test_recorded import arguments
 from tests.koordinator import programs
 from tests.koordinator.live_cluster import LiveCluster, causes_in, node_of, scheduler_message
@@ -92,6 +93,11 @@ def test_koordui_says_what_starts(seed, live, tmp_path, capsys):
     seen = " or ".join(dict.fromkeys(map(in_brief, outcomes)))
     if agrees(predicted, outcomes[-1]):
         pytest.xfail(f"The state does not decide it, and koordui gives one of the scheduler's outcomes: {seen}")
+    if races := {LATE_MEMBERS, SHARED_ONCE}.intersection(predicted["unchecked"]):
+        pytest.xfail(f"koordui gives {in_brief(predicted)}, and says that it does not check {races}: {seen}")
+    warned = any(note["code"] == "may_preempt_in_vain" for note in predicted["notes"])
+    if warned and agrees(predicted | {"preempts": True}, outcomes[0]):
+        pytest.xfail(f"koordui says that timing decides whether this gang deletes pods, and it did: {seen}")
     pytest.fail(
         f"Features: {', '.join(sorted(scenario.features))}\nKoordinator: {seen}\n{outcomes[0]['messages']}\n"
         f"koordui: {in_brief(predicted)}\nThe case is saved in {saved}",

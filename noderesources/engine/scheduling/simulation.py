@@ -148,6 +148,13 @@ class NodeSimulation:
         """What the pod's start depends on and koordui does not model."""
         return unchecked(pod, self._prepare(pod).fit)
 
+    def requires_single_use_reservation(self, pod: Pod) -> bool:
+        """Until it has seen the first pod bound, the scheduler lets more such pods use a Reservation meant for one."""
+        needs = self._prepare(pod).fit.needs
+        return needs.requires_reservation and any(
+            record.allocate_once and record.name in needs.reservations for record in self.snapshot.reservations
+        )
+
     def free_room(self, pod: Pod, resource: str) -> FreeRoom:
         fit = self._prepare(pod).fit
         nodes = fit.eligibility.nodes

@@ -28,6 +28,8 @@ _MAX_IN_VAIN = 64
 """A search stops after this many nodes in a row on which evictions do not help, because each costs a millisecond."""
 CUT_SHORT = "preemption on every node"
 """What is `unchecked` then."""
+_MAX_NOMINATED = 64
+"""Victims are sought for at most this many pods that their quota refuses."""
 
 PodFilter = Callable[[Pod], bool]
 FreedNodes = Iterator[tuple[str, list[Pod]]]
@@ -73,18 +75,15 @@ class Preemption:
         self._rankings: dict[str, _Ranking] = {}
 
     def victims(
-        self, pod: Pod, profile: SchedulerProfile, within: Collection[str] | None, pending: int = 1, needed: int = 1
+        self, pod: Pod, profile: SchedulerProfile, within: Collection[str] | None, pending: int, needed: int = 0
     ) -> list[Pod]:
         """The pods that the scheduler deletes for a pod that failed. It changes nothing.
 
-        A gang has `pending` pods like it that have no node yet, and must place `needed` of them to reach its minimum.
+        `pending` pods like it have no node yet. If they are a gang, `needed` of them must get one for it to start.
         """
         self.cut_short = False
         within = None if within is None else set(within)
-        policy = pod.preemption_policy
-        if self.config.in_effect.preemption_policy_transformer:
-            policy = "" if pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority" else "Never"
-        if policy == "Never":
+        if not self._may_preempt(pod):
             return []
         for plugin in profile.plugins["postFilter"]:
             found = None
@@ -97,6 +96,25 @@ class Preemption:
             if found is not None:
                 return found
         return []
+
+    def endangers(self, pod: Pod, profile: SchedulerProfile, nodes: Collection[str]) -> bool:
+        """Whether a rejected gang, whose members waited on these nodes, may empty one of them when it is tried again.
+
+        A member's nomination can outlast its rejection. It then blocks the next member, and job preemption, which
+        ignores the gang's own nominations, finds that the node would do.
+        """
+        lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(pod)
+        if lowest is None or lowest >= priority_of(pod, self.config) or not self._may_preempt(pod):
+            return False
+        if not (profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption):
+            return False
+        running = self.simulation.pods_on(sorted(nodes)[:_MAX_IN_VAIN]).values()
+        return any(is_lower(other) and not is_protected(other) for pods in running for other in pods)
+
+    def _may_preempt(self, pod: Pod) -> bool:
+        if self.config.in_effect.preemption_policy_transformer:
+            return pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority"
+        return pod.preemption_policy != "Never"
 
     def forget(self) -> None:
         """Call it when the pods that were preempting have had their turn."""
@@ -140,7 +158,8 @@ class Preemption:
         """Job preemption ignores quotas. So it succeeds, with no victims, for a pod that only its quota refuses.
 
         Each attempt nominates all of a gang's pending pods for one node on which one of them would fit. It never checks
-        that the whole gang can start, so a gang that cannot still empties one node after another.
+        that the whole gang can start, so a gang that cannot still empties one node after another. Pods outside a gang
+        are nominated one by one. If their quota refuses them none starts, so each takes more room, and more victims.
         """
         lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(pod)
         if lowest is None or lowest >= priority_of(pod, self.config):
@@ -150,22 +169,25 @@ class Preemption:
             return is_lower(other) and not is_protected(other)
 
         def candidates() -> list[str]:
-            return sorted(
-                {*simulation.preemption_candidates(pod, spare_protected=True), *simulation.feasible_nodes(pod)}
-            )
+            feasible = simulation.feasible_nodes(pod) if simulation.can_place(pod) else ()
+            return sorted({*simulation.preemption_candidates(pod, spare_protected=True), *feasible})
 
         def rank(names: list[str]) -> Iterator[str]:
             return self._cheapest_first(self._freed(pod, names, may_leave), lowest)
 
-        simulation, checkpoint, victims, placed = self.simulation, self.simulation.checkpoint(), [], 0
-        if pending > 1:
-            self.forget()  # A gang's placements are undone between its attempts.
+        simulation, checkpoint, placed = self.simulation, self.simulation.checkpoint(), 0
+        victims: list[Pod] = []
+        if together := needed > 0:
             needed = max(self.usage.room_for(pod, min(needed, pending)), 1)
+        else:
+            pending = needed = 1 if self.usage.room_for(pod, 1) else min(pending, _MAX_NOMINATED)
+        if pending > 1:
+            self.forget()  # These placements are undone before the next attempt.
         try:
             for name in self._ranked("Coscheduling", pod, within, candidates, rank):
-                count, evicted = self._fill(pod, pending - placed, name, self._leaving(name, may_leave))
+                count, evicted = self._fill(pod, pending - placed, name, self._leaving(name, may_leave), together)
                 placed, victims = placed + count, victims + evicted
-                if placed >= min(needed, pending):
+                if placed >= needed:
                     break
             return victims if placed else None
         finally:
@@ -184,10 +206,10 @@ class Preemption:
                 yield heappop(dearer)[1]
         yield from (name for _, name in sorted(dearer))
 
-    def _fill(self, pod: Pod, count: int, name: str, leaving: list[Pod]) -> tuple[int, list[Pod]]:
+    def _fill(self, pod: Pod, count: int, name: str, leaving: list[Pod], together: bool) -> tuple[int, list[Pod]]:
         """Puts up to `count` pods on the node once `leaving` is gone. Returns their number and the victims.
 
-        A pod is spared only if all `count` fit beside it.
+        If they are nominated `together`, a pod is spared only if all `count` fit beside it.
         """
         simulation, start = self.simulation, self.simulation.checkpoint()
 
@@ -205,11 +227,11 @@ class Preemption:
         if not (fitting := room(count)):
             simulation.rollback(start)
             return 0, []
-        if fitting < count:
+        if together and fitting < count:
             return place(fitting), leaving
         ordered = sorted(leaving, key=lambda other: (-priority_of(other, self.config), other.name))
-        victims = self._reprieve(ordered, lambda _: room(count) == count)
-        return place(count), victims
+        victims = self._reprieve(ordered, lambda _: room(fitting) == fitting)
+        return place(fitting), victims
 
     def _within_quota(self, pod: Pod, within: Collection[str] | None) -> list[Pod] | None:
         quota, is_lower = self.usage.quota_of(pod), self._is_lower_than(pod)

@@ -44,6 +44,8 @@ class QueuedPods:
     blockers: list[Blocker] = field(default_factory=list)
     diagnosis: NodeDiagnosis | None = None
     unchecked: list[str] = field(default_factory=list)
+    may_preempt: bool = False
+    """Whether timing decides if their gang, which cannot start, deletes pods beyond `victims`."""
     nominated: list[str] = field(default_factory=list)
     """The keys of other pending pods that hold room which these pods lack."""
 

@@ -29,6 +29,9 @@ from quotas.engine.workloads import GANG_ANNOTATION, PlannedWorkload, Workload, 
 
 MAX_PLACED = 20_000
 """How many equal pods are tried on the nodes. Beyond that, only their quota is checked."""
+LATE_MEMBERS = "pods that join the gang while its first pods are being bound"
+SHARED_ONCE = "pods that race for one Reservation with allocateOnce"
+"""What is `unchecked` where timing can start more pods than the rules allow."""
 
 
 def start_all(inputs: StartInputs, workloads: Iterable[AnyWorkload]) -> list[Start]:
@@ -157,6 +160,8 @@ class _Scheduler:
             self._place(queued, queued.waiting, {pod.node for pod in victims})
             if not victims and queued.started == before:
                 queued.blockers, queued.diagnosis = self.diagnoser.blockers(queued)
+                if queued.started and self.simulation.requires_single_use_reservation(queued.pod):
+                    queued.unchecked.append(SHARED_ONCE)
                 break
 
     def _place(self, queued: QueuedPods, most: int, freed: Collection[str] = ()) -> None:
@@ -185,10 +190,10 @@ class _Scheduler:
                     queued.unchecked.append(f"the nodes' room for more than {MAX_PLACED:,} pods")
         self.usage.use(pod, queued.started - before)
 
-    def _victims(self, queued: QueuedPods, pending: int = 1, needed: int = 1) -> list[Pod]:
+    def _victims(self, queued: QueuedPods, needed: int = 0) -> list[Pod]:
         if not queued.profile:
             return []
-        victims = self.preemption.victims(queued.pod, queued.profile, queued.nodes, pending, needed)
+        victims = self.preemption.victims(queued.pod, queued.profile, queued.nodes, queued.waiting, needed)
         if self.preemption.cut_short and not victims:
             queued.unchecked.append(CUT_SHORT)
         return victims
@@ -231,6 +236,9 @@ class _Scheduler:
         # Under this policy running pods never count, so the pods start only in whole sets of the minimum.
         while any(queued.waiting for queued in entries) and self._start_together(group, needed):
             pass
+        for queued in entries:
+            if queued.started and queued.waiting:
+                queued.unchecked.append(LATE_MEMBERS)
         return False
 
     def _running(self, gang: str) -> int:
@@ -251,10 +259,13 @@ class _Scheduler:
             if not (short := [key for key, count in missing.items() if count > 0]):
                 return True
             failed = [queued for queued in ready if queued.waiting and queued.gang_key in short]
-            victims = self._victims(failed[0], failed[0].waiting, missing[failed[0].gang_key]) if failed else []
+            victims = self._victims(failed[0], missing[failed[0].gang_key]) if failed else []
             if not victims:
                 self._reject(ready, failed, short[0], needed[short[0]], missing[short[0]])
             for queued, started, nodes in before:
+                if not victims and queued.profile:
+                    tried = {assignment.node for assignment in queued.assignments[started:]}
+                    queued.may_preempt = self.preemption.endangers(queued.pod, queued.profile, tried)
                 del queued.assignments[started:]
                 queued.started, queued.nodes = started, nodes
             # The pods of a gang that is not strict keep their nodes while they wait for the others.
@@ -336,6 +347,12 @@ class _Scheduler:
             if queued.victims and not queued.started:
                 message = "The scheduler would preempt pods of lower priority, although these pods then still wait."
                 yield Problem("preempts_in_vain", "", "", message)
+            elif queued.may_preempt:
+                message = (
+                    "While the gang retries, the scheduler may delete pods of lower priority from the nodes that it "
+                    "tries, although that does not start the gang."
+                )
+                yield Problem("may_preempt_in_vain", "", "", message)
             if queued.nominated:
                 message = (
                     "The scheduler keeps room free for pending pods that it has nominated for a node, even while their "

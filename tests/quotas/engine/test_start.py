@@ -7,6 +7,8 @@ import pytest
 
 from koordui.cli import main
 from koordui.core.pods import QUOTA_LABEL
+from koordui.sandbox.resources import manifest
+from quotas.engine.start.scheduler import LATE_MEMBERS, SHARED_ONCE
 from tests.builders import config_map, node, pod, quota, resources
 
 GANG = "gang.scheduling.koordinator.sh/"
@@ -175,6 +177,36 @@ def test_a_gang_preempts_even_if_it_then_cannot_start(evaluate, count, expected)
 def test_a_gang_preempts_for_its_minimum_although_not_all_its_pods_fit(evaluate):
     start = evaluate(FULL, [job(9, priorityClassName="high", annotations=gang(3))])["job"]
     assert (outcome(start), len(start["victims"])) == ((4, ["resources"]), 4)
+
+
+def test_a_gang_that_cannot_start_warns_that_its_retries_may_delete_pods(evaluate):
+    term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "x"}}}
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    state = [machine("n1"), pod("r", requests=1, node="n1", priority=1), *CLASSES]
+    for priority, notes in (("high", ["may_preempt_in_vain"]), ("patient", [])):
+        pair = job(2, labels={"app": "x"}, annotations=gang(2), affinity=apart, priorityClassName=priority)
+        start = evaluate(state, [pair])["job"]
+        assert (start["pods"], start["victims"], [note["code"] for note in start["notes"]]) == (0, [], notes)
+
+
+@pytest.mark.parametrize(("count", "victims"), [(1, []), (2, ["default/r"])])
+def test_each_pod_that_its_quota_refuses_is_nominated_and_so_may_need_a_victim(evaluate, count, victims):
+    state = [machine("n1"), quota("a", max=1), pod("r", requests=4, node="n1", priority=1), *CLASSES]
+    start = evaluate(state, [job(count, 4, quota="a", priorityClassName="high")])["job"]
+    assert (outcome(start), start["victims"]) == ((0, ["quota"]), victims)
+
+
+def test_races_that_can_start_more_pods_are_unchecked(evaluate):
+    start = evaluate([machine("n1")], [job(3, annotations=gang(2, **{"match-policy": "only-waiting"}))])["job"]
+    assert (start["pods"], start["unchecked"]) == (2, [LATE_MEMBERS])
+
+    spec = {"owners": [{"labelSelector": {"matchLabels": {"app": "x"}}}], "template": job(1)["spec"]["template"]}
+    status = {"phase": "Available", "nodeName": "n1", "allocatable": {"cpu": "2"}}
+    state = [machine("n1"), manifest("Reservation", "r", spec=spec | {"ttl": "0s"}, status=status)]
+    required = {"scheduling.koordinator.sh/reservation-affinity": json.dumps({"name": "r"})}
+    for count, unchecked in ((1, []), (2, [SHARED_ONCE])):
+        start = evaluate(state, [job(count, labels={"app": "x"}, annotations=required)])["job"]
+        assert (start["pods"], start["unchecked"]) == (1, unchecked)
 
 
 def nominated_pod(limit):
