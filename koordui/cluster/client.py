@@ -1,5 +1,6 @@
 """The client for a cluster's API server. It returns bytes, so that msgspec decodes only what koordui keeps."""
 
+import random
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,10 @@ import urllib3
 from django.utils.http import parse_http_date_safe
 from msgspec import Raw, Struct
 
-from koordui.cluster import kubeconfig
+from koordui.cluster import kubeconfig, transport
+from koordui.cluster.clientcmd import AuthInfo, KubeconfigError
 from koordui.cluster.connection import ApiError, ApiStatus, Connection
+from koordui.cluster.credentials import Credential, source_for
 from koordui.cluster.models import Cluster
 from koordui.core.kinds import ApiStruct, Kind, Metadata
 
@@ -22,8 +25,11 @@ R = TypeVar("R", bound=Struct)
 
 FIELD_MANAGER = "koordui"
 PAGE_SIZE = 1000
-WATCH_SECONDS = 60
-CONNECTIONS = 32
+PAGE_ATTEMPTS = 10
+WATCH_SECONDS = (45, 60)
+"""Each watch asks to end after a random time in this range, so that they do not all reopen together."""
+WRITE_SECONDS = 65
+"""Longer than the API server works on a request, which includes up to 30 s for a webhook that does not answer."""
 
 
 class UnreadableObject(ApiError, ValueError):
@@ -87,19 +93,37 @@ class KubeconfigConnection(Connection):
     """Uses the credentials of a kubeconfig context or, if that is empty, of the pod's service account."""
 
     def __init__(self, context: str) -> None:
-        from kubernetes.client.rest import RESTClientObject
-
         try:
-            self.configuration = kubeconfig.load(context)
-            self.configuration.connection_pool_maxsize = CONNECTIONS
-            pool = RESTClientObject(self.configuration).pool_manager
-        except Exception as error:
-            message = f"The credentials cannot be loaded ({type(error).__name__}). Check the kubeconfig with kubectl."
-            raise ApiError(0, message) from error
-        super().__init__(self.configuration.host, pool, FIELD_MANAGER)
+            self._config = kubeconfig.load(context)
+            proxy = transport.proxy_for(self._config.cluster)
+        except KubeconfigError as error:
+            raise ApiError(0, str(error)) from error
+        super().__init__(self._config.cluster.url, FIELD_MANAGER, transport.without_login(proxy) if proxy else "")
+        self._credentials = source_for(self._config)
+        self._pools: dict[bytes, urllib3.PoolManager] = {}
 
-    def auth_headers(self) -> dict[str, str]:
-        return {auth["key"]: auth["value"] for auth in self.configuration.auth_settings().values() if auth["value"]}
+    @contextmanager
+    def authenticated(self) -> Iterator[tuple[urllib3.PoolManager, Mapping[str, str]]]:
+        cluster, user = self._config.cluster, self._config.user
+        try:
+            # Like kubectl, koordui never sends a credential in the clear.
+            credential = self._credentials.current() if cluster.uses_tls else Credential()
+            headers = transport.identity_headers(user, credential.authorization)
+            # A connection keeps the certificate that it was opened with, so a new one needs a new pool.
+            if not (pool := self._pools.get(credential.certificate)):
+                pool = transport.connection_pool(cluster, credential.certificate)
+                self._pools = {credential.certificate: pool}
+        except KubeconfigError as error:
+            raise ApiError(401, str(error)) from error
+        try:
+            yield pool, headers
+        except ApiError as error:
+            if error.status == 401:
+                self._credentials.refused(credential)
+            if not cluster.uses_tls and user != AuthInfo() and error.status in (400, 401, 403):
+                reason = f"koordui sent no credential, since the server {self.host} does not start with https://."
+                raise ApiError(error.status, f"{error} {reason}") from error
+            raise
 
     def cluster_uid(self) -> str:
         return metadata(self.read("/api/v1/namespaces/kube-system")).uid
@@ -113,6 +137,8 @@ class ApiClient:
         self._connection: Connection | None = None
         self._connecting = threading.Lock()
         self._server_epoch: float | None = None
+        self.cluster_uid = ""
+        """Of the cluster that the latest connection reached. It changes after `koordui rebind`."""
 
     def server_time(self) -> float | None:
         """The API server's time now, estimated from the Date header of its latest response."""
@@ -141,6 +167,8 @@ class ApiClient:
         except ApiError as error:
             if error.transient:
                 raise
+            if error.status != 403 or "cannot impersonate" in str(error):
+                raise ApiError(0, f"koordui cannot use {connection.host}. Check the kubeconfig: {error}") from error
             advice = "koordui identifies a cluster by that namespace, so grant it `get` on namespaces/kube-system."
             raise ApiError(0, f"Missing permission: {error}. {advice}") from error
         row = Cluster.objects.filter(pk=self._cluster.pk)
@@ -151,6 +179,7 @@ class ApiClient:
                 f"{connection.host} is not the cluster that koordui knows as {name}: its kube-system namespace has "
                 f"another UID. Correct the kubeconfig or, if the cluster was rebuilt, run `koordui rebind {name}`.",
             )
+        self.cluster_uid = uid
         return connection
 
     def ping(self) -> None:
@@ -164,7 +193,7 @@ class ApiClient:
     def write(self, method: str, path: str, body: object, content_type: str = "application/json") -> bytes:
         """Never retries, since only the caller knows whether that is safe."""
         path = f"{path}?fieldManager={FIELD_MANAGER}"
-        with self._open(method, path, msgspec.json.encode(body), content_type) as response:
+        with self._open(method, path, msgspec.json.encode(body), content_type, WRITE_SECONDS) as response:
             return response.data
 
     def get(self, kind: Kind[R], namespace: str, name: str) -> LiveObject[R] | None:
@@ -178,8 +207,15 @@ class ApiClient:
     def pages(self, path: str, query: Mapping[str, object] | None = None) -> Iterator[ListPage]:
         """A consistent list. The next page is fetched while the caller works on this one."""
 
-        def fetch(token: str) -> ListPage:
-            document = self.read(path, {**(query or {}), "limit": PAGE_SIZE, "continue": token}, timeout=65)
+        def fetch(token: str, attempts: int = PAGE_ATTEMPTS) -> ListPage:
+            try:
+                document = self.read(path, {**(query or {}), "limit": PAGE_SIZE, "continue": token}, timeout=65)
+            except ApiError as error:
+                # Giving up on a later page would mean asking a busy server for all the earlier ones again.
+                if not (token and attempts > 1 and error.transient and 0 < error.retry_after <= 60):
+                    raise
+                time.sleep(error.retry_after)
+                return fetch(token, attempts - 1)
             return msgspec.json.decode(document, type=ListPage)
 
         page = fetch("")
@@ -192,15 +228,19 @@ class ApiClient:
 
     def watch(self, path: str, query: Mapping[str, object], version: str) -> Iterator[WatchEvent | None]:
         """Yields None once the stream is open, then events until the server ends it. Raises an error event."""
-        options = {"watch": 1, "allowWatchBookmarks": 1, "resourceVersion": version, "timeoutSeconds": WATCH_SECONDS}
+        seconds = random.randint(*WATCH_SECONDS)
+        options = {"watch": 1, "allowWatchBookmarks": 1, "resourceVersion": version, "timeoutSeconds": seconds}
         decoder = msgspec.json.Decoder(WatchEvent)
-        with self._open("GET", f"{path}?{urlencode({**query, **options})}", timeout=WATCH_SECONDS + 10) as response:
+        with self._open("GET", f"{path}?{urlencode({**query, **options})}", timeout=seconds + 10) as response:
             yield None
-            for line in response:
-                event = decoder.decode(line)
+            for line in filter(bytes.strip, response):
+                try:
+                    event = decoder.decode(line)
+                except ValueError as error:
+                    raise ApiError(0, f"The watch of {path} was cut off in the middle of an event.") from error
                 if event.type == "ERROR":
                     status = msgspec.json.decode(event.object, type=ApiStatus)
-                    raise ApiError(status.code, status.message)
+                    raise ApiError(status.code or 500, status.message, status.retry_after)
                 yield event
 
 

@@ -1,8 +1,8 @@
 """HTTP requests to an API server, and their errors. The sandbox uses this too, so it does not import Django."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 
 import msgspec
 import urllib3
@@ -11,6 +11,7 @@ from koordui.core.kinds import ApiStruct
 
 JSON_PATCH = "application/json-patch+json"
 MERGE_PATCH = "application/merge-patch+json"
+LONGEST_RETRY_AFTER = 3600
 
 
 class ApiError(OSError):
@@ -19,7 +20,7 @@ class ApiError(OSError):
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
-        self.retry_after = retry_after
+        self.retry_after = min(retry_after, LONGEST_RETRY_AFTER)
 
     @property
     def transient(self) -> bool:
@@ -37,21 +38,31 @@ class ApiError(OSError):
         )
 
 
+class _StatusDetails(ApiStruct):
+    retry_after_seconds: int = 0
+
+
 class ApiStatus(ApiStruct):
     """Kubernetes' ``Status``, the body of an error."""
 
     code: int = 0
     message: str = ""
+    details: _StatusDetails | None = None
+
+    @property
+    def retry_after(self) -> int:
+        return self.details.retry_after_seconds if self.details else 0
 
 
 class Connection:
-    """A pool of connections to one API server. It is safe to share between threads."""
+    """Requests to one API server. It is safe to share between threads."""
 
-    def __init__(self, host: str, pool: urllib3.PoolManager, user_agent: str) -> None:
-        self.host, self._pool, self._user_agent = host, pool, user_agent
+    def __init__(self, host: str, user_agent: str, proxy: str = "") -> None:
+        """`proxy` is only named in messages."""
+        self.host, self._user_agent, self._proxy = host, user_agent, proxy
 
-    def auth_headers(self) -> dict[str, str]:
-        """Called for each request, since a token can be renewed."""
+    def authenticated(self) -> AbstractContextManager[tuple[urllib3.PoolManager, Mapping[str, str]]]:
+        """The pool and the headers for one request, since a token or a client certificate can be renewed."""
         raise NotImplementedError
 
     @contextmanager
@@ -59,28 +70,31 @@ class Connection:
         self, method: str, path: str, body: bytes | None = None, content_type: str = "", timeout: float = 15
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         """Send the request once, and yield the response with its body unread. Every failure is an ApiError."""
-        headers = {"Accept": "application/json", "User-Agent": self._user_agent, **self.auth_headers()}
-        if body is not None:
-            headers["Content-Type"] = content_type
-        try:
-            with self._pool.request(
-                method,
-                self.host + path,
-                body=body,
-                headers=headers,
-                timeout=urllib3.Timeout(connect=5, read=timeout),
-                retries=False,
-                preload_content=False,
-            ) as response:
-                if response.status >= 300:
-                    raise self._error(response)
-                yield response
-        except ApiError:
-            raise
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            advice = "Check that it is running, and that this machine can reach it and trusts its certificate."
-            message = f"Cannot reach the API server at {self.host}: {error.__cause__ or error}. {advice}"
-            raise ApiError(0, message) from error
+        with self.authenticated() as (pool, identity):
+            headers = urllib3.HTTPHeaderDict(identity)
+            headers.update({"Accept": "application/json", "User-Agent": self._user_agent})
+            if body is not None:
+                headers["Content-Type"] = content_type
+            try:
+                with pool.request(
+                    method,
+                    self.host + path,
+                    body=body,
+                    headers=headers,
+                    timeout=urllib3.Timeout(connect=5, read=timeout),
+                    retries=False,
+                    preload_content=False,
+                ) as response:
+                    if response.status >= 300:
+                        raise self._error(response)
+                    yield response
+            except ApiError:
+                raise
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                where = f"{self.host} through the proxy {self._proxy}" if self._proxy else self.host
+                advice = "Check that it is running, and that this machine can reach it and trusts its certificate."
+                message = f"Cannot reach the API server at {where}: {error.__cause__ or error}. {advice}"
+                raise ApiError(0, message) from error
 
     def read(self, path: str, timeout: float = 15) -> bytes:
         with self.open("GET", path, timeout=timeout) as response:
@@ -90,9 +104,9 @@ class Connection:
         if response.status == 401:
             return ApiError(401, f"The API server at {self.host} refused the credential. Renew it in the kubeconfig.")
         try:
-            message = msgspec.json.decode(response.data, type=ApiStatus).message
+            status = msgspec.json.decode(response.data, type=ApiStatus)
         except ValueError:
-            message = ""
+            status = ApiStatus()
         wait = response.headers.get("Retry-After", "")
-        message = message or f"The API server returned {response.status} {response.reason}."
-        return ApiError(response.status, message, int(wait) if wait.isdigit() else 0)
+        message = status.message or f"The API server returned {response.status} {response.reason}."
+        return ApiError(response.status, message, int(wait) if wait.isdecimal() else status.retry_after)

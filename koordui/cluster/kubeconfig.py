@@ -1,64 +1,72 @@
-"""Which clusters the server is configured with, and the credentials for each.
-
-The kubernetes package is imported only when it is used, since the web processes never need it.
-"""
+"""Which clusters the server is configured with, their names, and the client configuration of each."""
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from django.conf import settings
 from django.db import transaction
 
+from koordui.cluster.clientcmd import AuthInfo, ClientConfig, ClusterInfo, KubeconfigError, MergedKubeconfig
 from koordui.cluster.models import Cluster
-from koordui.core.problems import Invalid, Problem
+from koordui.core.digests import digest
 
 IN_CLUSTER = "in-cluster"
 
 
-def _invalid(message: str) -> Invalid:
-    return Invalid([Problem("kubeconfig", "", "", message)])
+def _files() -> list[Path]:
+    return [Path(os.path.expanduser(file)) for file in settings.KUBECONFIG.split(os.pathsep) if file]
 
 
 def contexts() -> list[str]:
-    from kubernetes import config
-
-    if not any(Path(file).expanduser().exists() for file in settings.KUBECONFIG.split(os.pathsep)):
-        if "KUBERNETES_SERVICE_HOST" in os.environ:
-            return [""]
-        raise _invalid(
+    """The contexts to serve. An empty name stands for the pod's service account. Raises Invalid."""
+    merged, has_file = MergedKubeconfig(_files()), any(file.exists() for file in _files())
+    is_unconfigured = not has_file or not (merged.contexts or merged.current_context or settings.CONTEXTS)
+    if is_unconfigured and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return [""]
+    if not has_file:
+        raise KubeconfigError(
             f"There is no kubeconfig at {settings.KUBECONFIG}. Name one with --kubeconfig, or run `koordui demo`."
         )
-    try:
-        merged = config.kube_config.KubeConfigMerger(settings.KUBECONFIG).config.value
-        known = [context["name"] for context in merged["contexts"]]
-    except Exception as error:
-        # The parser's own message can quote a line of the file, and with it a credential.
-        raise _invalid(f"{settings.KUBECONFIG} is not a kubeconfig with contexts. Check it with kubectl.") from error
-    chosen: list[str] = settings.CONTEXTS or [merged.get("current-context")]
+    if not merged.contexts:
+        raise KubeconfigError(f"{settings.KUBECONFIG} is not a kubeconfig with contexts. Check it with kubectl.")
+    chosen: list[str] = settings.CONTEXTS or [merged.current_context]
     for context in chosen:
-        if context not in known:
+        if not context or context not in merged.contexts:
             lacks = f"no context {context!r}" if context else "no current context"
-            raise _invalid(
-                f"{settings.KUBECONFIG} has {lacks}. Choose one of these with --context: {', '.join(known)}."
+            raise KubeconfigError(
+                f"{settings.KUBECONFIG} has {lacks}. Choose one of these with --context: {', '.join(merged.contexts)}."
             )
     return chosen
 
 
-def cluster_name(context: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", context).strip("-.") or IN_CLUSTER
+def _slug(context: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", context).strip("-.") if context else IN_CLUSTER
+
+
+def cluster_names(chosen: list[str], stored: Iterable[Cluster]) -> dict[str, str]:
+    """The contexts, by the name that each has in URLs. A stored cluster keeps its name. Raises Invalid."""
+    kept = {cluster.context: cluster.name for cluster in stored}
+    claims = {context: _slug(context) for context in chosen} | kept
+    named: dict[str, str] = {}
+    for context in chosen:
+        name = claims[context]
+        rivals = [other for other, claimed in claims.items() if claimed == name and other != context]
+        # Names in another script can differ in nothing but the letters that a slug leaves out.
+        if context not in kept and (not name or any(not (context + rival).isascii() for rival in rivals)):
+            name = f"{name or 'cluster'}-{digest(context)[:8]}"
+        if (other := named.setdefault(name, context)) != context:
+            raise KubeconfigError(
+                f"The contexts {other!r} and {context!r} would have the same name in URLs. Rename one of them."
+            )
+    return named
 
 
 def register_clusters() -> list[Cluster]:
     """Store the configured clusters. A cluster that is no longer configured is hidden, and keeps its data."""
-    named: dict[str, str] = {}
-    for context in contexts():
-        if (other := named.setdefault(cluster_name(context), context)) != context:
-            raise _invalid(
-                f"The contexts {other!r} and {context!r} would have the same name in URLs. Rename one of them."
-            )
     with transaction.atomic():
+        named = cluster_names(contexts(), Cluster.objects.all())
         Cluster.objects.exclude(name__in=named).update(configured=False)
         return [
             Cluster.objects.update_or_create(name=name, defaults={"context": context, "configured": True})[0]
@@ -66,13 +74,22 @@ def register_clusters() -> list[Cluster]:
         ]
 
 
-def load(context: str) -> Any:
-    """Read the client configuration for a context from the kubeconfig. Nothing is cached."""
-    from kubernetes import client, config
+def load(context: str) -> ClientConfig:
+    """Read the client configuration for a context. Nothing is cached. Raises KubeconfigError."""
+    return MergedKubeconfig(_files()).client_config(context) if context else _in_cluster_config()
+
+
+def _in_cluster_config() -> ClientConfig:
+    # Imported here, since it takes 40 MB that most processes never need.
+    from kubernetes import client
+    from kubernetes.config import ConfigException, incluster_config
 
     configuration = client.Configuration()
-    if context:
-        config.load_kube_config(settings.KUBECONFIG, context, configuration, persist_config=False)
-    else:
-        config.load_incluster_config(configuration)
-    return configuration
+    try:
+        incluster_config.load_incluster_config(configuration)
+    except (ConfigException, OSError) as error:
+        raise KubeconfigError(f"The pod's service account cannot be used: {error}") from error
+    return ClientConfig(
+        ClusterInfo(server=configuration.host, certificate_authority=configuration.ssl_ca_cert),
+        AuthInfo(token_file=incluster_config.SERVICE_TOKEN_FILENAME),
+    )

@@ -44,10 +44,13 @@ class YamlError(ValueError):
     """The message starts with the line, where there is one."""
 
 
-def load_yaml(data: bytes, *, typed: bool = False) -> Iterator[Any]:
-    """Yields each document, or None for an empty one. The encoding is detected. Raises YamlError."""
+def load_yaml(data: bytes, *, typed: bool = False, unique_keys: bool = True) -> Iterator[Any]:
+    """Yields each document, or None for an empty one. The encoding is detected. Raises YamlError.
+
+    Without `unique_keys`, a key may be repeated, and its last value counts.
+    """
     try:
-        yield from _YamlBuilder(data, typed).documents()
+        yield from _YamlBuilder(data, typed, unique_keys).documents()
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise YamlError(f"{line}This is not valid YAML or JSON: {error.problem}. {_advice(error)}".rstrip()) from None
@@ -66,8 +69,8 @@ def _error_at(event: Any, message: str) -> YamlError:
 class _YamlBuilder:
     """Builds values from parser events. A loader would compose the whole input before any limit could apply."""
 
-    def __init__(self, data: bytes, typed: bool) -> None:
-        self.typed = typed
+    def __init__(self, data: bytes, typed: bool, unique_keys: bool) -> None:
+        self.typed, self.unique_keys = typed, unique_keys
         self.in_text = False
         """Whether the parser is inside unquoted JSON where text is needed, such as an annotation's value."""
         self.next: Any = yaml.CSafeLoader(data).get_event
@@ -121,7 +124,7 @@ class _YamlBuilder:
             key = self.value(event, depth + 1, _KEY)
             if not isinstance(key, str):
                 raise _error_at(event, "A key must be text. If this is a template, render it first.")
-            if key in entries:
+            if key in entries and self.unique_keys:
                 raise _error_at(event, f"The key {key[:80]!r} appears twice. Remove one, or put --- between documents.")
             event, was_in_text = self.next(), self.in_text
             self.in_text |= field in TEXT_MAPS and type(event) is not yaml.ScalarEvent

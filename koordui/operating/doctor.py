@@ -40,12 +40,11 @@ def examine(access: str, data: Path | None) -> Iterator[tuple[str, Iterable[Chec
     database, known = _database(data)
     yield "koordui", [database, _redis(data)]
     try:
-        contexts = kubeconfig.contexts()
+        contexts = kubeconfig.cluster_names(kubeconfig.contexts(), known.values())
     except Invalid as error:
         yield "Clusters", [CheckResult(FAIL, "kubeconfig", str(error))]
         return
-    for context in contexts:
-        name = kubeconfig.cluster_name(context)
+    for name, context in contexts.items():
         yield f"Cluster {name}", _cluster(known.get(name) or Cluster(name=name), context, access)
 
 

@@ -5,6 +5,7 @@ import ssl
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -40,10 +41,11 @@ class Client(Connection):
         config = msgspec.json.decode(kubeconfig.read_bytes())
         cluster, self._token = config["clusters"][0]["cluster"], config["users"][0]["user"]["token"]
         trust = ssl.create_default_context(cadata=base64.b64decode(cluster["certificate-authority-data"]).decode())
-        super().__init__(cluster["server"], urllib3.PoolManager(ssl_context=trust, maxsize=_CONNECTIONS), manager)
+        self._pool = urllib3.PoolManager(ssl_context=trust, maxsize=_CONNECTIONS)
+        super().__init__(cluster["server"], manager)
 
-    def auth_headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self._token}"}
+    def authenticated(self) -> AbstractContextManager[tuple[urllib3.PoolManager, dict[str, str]]]:
+        return nullcontext((self._pool, {"Authorization": f"Bearer {self._token}"}))
 
     def request(self, method: str, path: str, body: object = None) -> Any:
         """Returns the decoded response. A PATCH is a JSON merge patch."""
