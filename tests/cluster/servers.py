@@ -76,11 +76,7 @@ class QuietHandler(BaseHTTPRequestHandler):
 
     def answer(self, status, content=b"", headers=()):
         self.send_response(status)
-        for name, value in {
-            "Content-Type": "application/json",
-            "Content-Length": len(content),
-            **dict(headers),
-        }.items():
+        for name, value in [("Content-Type", "application/json"), ("Content-Length", len(content)), *headers]:
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(content)

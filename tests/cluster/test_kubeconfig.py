@@ -14,6 +14,8 @@ from koordui.cluster.kubeconfig import cluster_names
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid
 
+NON_ASCII = [word + ending for word in ("生产", "测试", "прод", "é") for ending in ("", "-1", "@1")]
+
 
 def stored(named):
     return [Cluster(name=name, context=context) for name, context in named.items()]
@@ -30,7 +32,7 @@ def test_a_context_that_is_renamed_to_the_same_slug_keeps_its_cluster():
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.from_regex(r"[生产测试é]{1,2}(-1)?", fullmatch=True), min_size=2, unique=True), st.integers(0, 2))
+@given(st.lists(st.sampled_from(NON_ASCII), min_size=2, unique=True), st.integers(0, 2))
 def test_non_ascii_contexts_get_names_of_their_own_and_keep_them(contexts, earlier):
     before = cluster_names(contexts[:earlier], [])
     named = cluster_names(contexts, stored(before))

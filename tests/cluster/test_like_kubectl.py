@@ -272,7 +272,8 @@ def test_a_proxy_with_a_password(write, plane, monkeypatch, scheme, source):
         return write(user, cluster | {"tls-server-name": None, "proxy-url": source == "proxy-url" and url})
 
     with LoopbackServer(SocksProxy if scheme == "socks5" else HttpProxy, certificate, upstream=api.port) as proxy:
-        assert agreed(file := through(LOGIN_IN_URL))["username"] in ("carol", "张三")
+        file = through(LOGIN_IN_URL)
+        assert agreed(file)["username"] in ("carol", "张三")
         proxy.seen.clear()
         whoami(connect(file))
         assert proxy.seen == [HOST]
@@ -303,7 +304,7 @@ def plugin(write, tmp_path):
         answer.write_text(json.dumps({"kind": "ExecCredential", "apiVersion": V1, "status": status}))
 
     return SimpleNamespace(
-        configure=configure, gives=gives, runs=lambda: [json.loads(line) for line in runs.read_text().splitlines()]
+        configure=configure, gives=gives, runs=lambda: [json.loads(line) for line in runs.read_text().split()]
     )
 
 
@@ -341,7 +342,8 @@ def test_a_plugin_runs_once_for_all_threads_and_connections_until_its_token_expi
         assert {user["username"] for user in pool.map(whoami, [connect(file) for _ in range(8)])} == {"alice"}
     plugin.gives(token=BOB)
     wait(100)
-    assert (whoami(connection := connect(file))["username"], len(plugin.runs())) == ("alice", 1)
+    connection = connect(file)
+    assert (whoami(connection)["username"], len(plugin.runs())) == ("alice", 1)
     wait(100)
     assert (whoami(connection)["username"], len(plugin.runs())) == ("bob", 2)
 
@@ -359,7 +361,8 @@ def test_a_plugin_runs_again_after_a_401_but_not_for_every_one(plugin, wait):
 
 def test_a_plugins_certificate_is_used_and_replaced(plugin, wait):
     plugin.gives(clientCertificateData=CAROL.pem, clientKeyData=CAROL.key, seconds=60)
-    assert agreed(file := plugin.configure())["username"] == whoami(connection := connect(file))["username"] == "carol"
+    connection = connect(file := plugin.configure())
+    assert agreed(file)["username"] == whoami(connection)["username"] == "carol"
     plugin.gives(clientCertificateData=DAVE.pem, clientKeyData=DAVE.key)
     wait(120)
     assert whoami(connection)["username"] == "dave"
@@ -400,7 +403,8 @@ def test_a_plugin_that_hangs_is_ended_with_its_children(plugin, monkeypatch, tmp
 
 def test_a_token_file_is_read_again(write, wait):
     file = write({"tokenFile": "bob.token"})
-    assert whoami(connection := connect(file))["username"] == "bob"
+    connection = connect(file)
+    assert whoami(connection)["username"] == "bob"
     file.with_name("bob.token").write_text(ALICE)
     wait(credentials.FILE_SECONDS)
     assert whoami(connection)["username"] == "alice"

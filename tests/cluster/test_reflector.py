@@ -39,7 +39,7 @@ def error_event(code, **status):
 
 
 def refusal(status, message="No.", retry_after=None):
-    return status, json.dumps({"message": message}), {"Retry-After": retry_after} if retry_after else {}
+    return status, json.dumps({"message": message}), [("Retry-After", retry_after)] if retry_after else []
 
 
 HANG_UP = (0, "")

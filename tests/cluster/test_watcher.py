@@ -1,9 +1,11 @@
 from datetime import timedelta
 
+import urllib3
 from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
 from koordui.cluster import watches
+from koordui.cluster.client import api_for
 from koordui.cluster.models import Cluster, Pod, WatchStatus
 from tests import builders
 from tests.stack import eventually
@@ -82,3 +84,12 @@ def test_holds_automation_after_a_long_absence(stack, cluster):
     assert now(cluster).held
     assert not now(cluster).may_automate
     assert AuditEntry.objects.filter(action="cluster.hold").count() == 1
+
+
+def test_a_write_outwaits_the_api_servers_own_timeout(stack, cluster, monkeypatch):
+    """A webhook may take 30 s, and the API server gives up on any request after 60 s."""
+    limits, timeout = [], urllib3.Timeout
+    api = api_for(cluster)
+    monkeypatch.setattr(urllib3, "Timeout", lambda **given: limits.append(given["read"]) or timeout(**given))
+    api.write("POST", "/api/v1/nodes", builders.node("n1", allocatable=4))
+    assert limits[-1] > 60
