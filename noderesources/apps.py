@@ -8,10 +8,10 @@ class NodeResourcesConfig(AppConfig):
         from koordui.changes import handlers, outside_edits
         from koordui.cluster import watches, workqueue
         from noderesources.changes.handler import HANDLER
-        from noderesources.reconcile.reconciler import RECONCILER
+        from noderesources.reconcile.reconciler import RECONCILER, leave_config_map
         from noderesources.watches import DEVICES, METRICS, RESERVATIONS, TOPOLOGIES
 
-        watches.register(watches.SLO, observer=outside_edits.record_edit)
+        watches.register(watches.SLO, observer=outside_edits.record_edit, on_move=leave_config_map)
         watches.register(METRICS)
         watches.register(DEVICES)
         watches.register(TOPOLOGIES)

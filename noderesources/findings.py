@@ -17,7 +17,7 @@ from noderesources.engine.eviction import EVICTION_GATES_NOTE
 from noderesources.engine.fields import AMPLIFICATION, NORMALIZATION, unsupported_policy
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
-from noderesources.policy_status import PolicyStatus, policy_statuses
+from noderesources.policy_status import PolicyStatus, policy_statuses, why_unread
 from noderesources.reconcile.control_mode import nothing_writes_nodes
 
 _NODE_FINDINGS = {
@@ -106,6 +106,8 @@ def _node_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
 
 
 def _policy_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
+    if why_unread(cluster):
+        return
     for kind, status in sorted(policy_statuses(cluster).items()):
         url = reverse("policies", args=[cluster.name], fragment=f"policy-{kind}")
         for code, severity, predicate, detail in _document_problems(status):

@@ -6,7 +6,7 @@ import msgspec
 from django.http import Http404
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.watches import PODS, SCHEDULER, SLO
+from koordui.cluster.watches import PODS, SLO
 from koordui.core.grouping import grouped
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
@@ -39,7 +39,7 @@ def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
 
 
 def config_map_data(cluster: Cluster) -> dict[str, str]:
-    """The data of the ConfigMap ``slo-controller-config``, from the mirror."""
+    """The data of the ConfigMap that holds the policies, from the mirror."""
     return config.data if (config := SLO.first(cluster)) else {}
 
 
@@ -77,7 +77,7 @@ class StoredPods:
 
 
 def scheduler_profiles(cluster: Cluster) -> dict[str, SchedulerProfile]:
-    return read_profiles(SCHEDULER.first(cluster), cluster.config.scheduler)
+    return read_profiles(cluster.scheduler_config.in_effect, cluster.config.scheduler)
 
 
 def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, str]]) -> NodeSnapshot:

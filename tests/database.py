@@ -99,20 +99,39 @@ class DirectMirror:
         """Do what the watcher does at a tick, and then what the compute worker does."""
         self.cluster.refresh_from_db()
         discovery.update_cluster(self.cluster)
+        if discovery.has_moved(self.cluster):
+            self._list_again()
         self.cluster.update(seen=timezone.now())
         for name in workqueue.RECONCILERS:
             assert workqueue.reconcile(self.cluster.pk, name)
 
-    def _store(self, kind, name, namespace):
+    def _list_again(self):
+        discovery.relocate(self.cluster)
+        for identity in self._manifests:
+            self._store(*identity, listed=False)
+        WatchStatus.objects.filter(cluster=self.cluster).update(listed=True)
+        discovery.update_cluster(self.cluster)
+        workqueue.enqueue(self.cluster, workqueue.EVERYTHING)
+
+    def _store(self, kind, name, namespace, listed=True):
         manifest = self._manifests.get((kind, name, namespace))
-        (resource,) = (resource for resource in WATCHED_RESOURCES.values() if _selects(resource, kind, name))
         key = f"{namespace}/{name}" if namespace else name
+        resources = [resource.at(self.cluster) for resource in WATCHED_RESOURCES.values() if resource.kind.name == kind]
+        assert resources, f"koordui watches no {kind}"
         with lease("direct-mirror") as held:
-            Mirror(self.cluster, resource, held).store([(key, manifest and resource.kind.read(manifest))], listed=True)
+            for resource in resources:
+                record = resource.kind.read(manifest) if manifest and _selects(resource, manifest) else None
+                Mirror(self.cluster, resource, held).store([(key, record)], listed)
 
 
-def _selects(resource, kind, name):
-    return resource.kind.name == kind and resource.query in ({}, {"fieldSelector": f"metadata.name={name}"})
+def _selects(resource, manifest):
+    metadata = manifest["metadata"]
+    labels = {f"{key}={value}" for key, value in (metadata.get("labels") or {}).items()}
+    return (
+        resource.namespace in ("", metadata.get("namespace"))
+        and resource.object_name in ("", metadata["name"])
+        and labels.issuperset(filter(None, resource.query.get("labelSelector", "").split(",")))
+    )
 
 
 def _merge_patch(target, patch):

@@ -15,10 +15,10 @@ from koordui.accounts.models import LoginAttempt, QuotaIdentity
 from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
-from koordui.cluster import workqueue
+from koordui.cluster import discovery, workqueue
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
-from koordui.cluster.watches import WATCHED_RESOURCES
+from koordui.cluster.watches import COMPONENTS, WATCHED_RESOURCES
 from koordui.sandbox import resources
 from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
@@ -91,7 +91,8 @@ class Stack:
             process.send_signal(signal.SIGCONT)
 
     def _listed(self, source):
-        return self.plane.client.list(source.kind.name, source.namespace, **source.query)
+        located = source.at(Cluster.objects.get(name=CLUSTER))
+        return self.plane.client.list(source.kind.name, located.namespace, **located.query)
 
     def settle(self):
         """Wait until the mirror equals the cluster, and the figures are computed from it."""
@@ -99,10 +100,17 @@ class Stack:
 
         def mirrored(source):
             expected = [source.kind.read(manifest) for manifest in self._listed(source)]
+            expected = list(filter(source.keeps, expected))
             stored = list(source.records(cluster).values())
             return len(stored) == len(expected) and all(record in stored for record in expected)
 
-        eventually(lambda: (now := Cluster.objects.get(name=CLUSTER)).synced and now.fresh, timeout=90)
+        def synced():
+            now = Cluster.objects.get(name=CLUSTER)
+            return now.synced and now.fresh and discovery.current_locations(now) == now.located
+
+        # The Deployments decide where some of the other resources are.
+        eventually(lambda: mirrored(COMPONENTS), timeout=90)
+        eventually(synced, timeout=90)
         for source in WATCHED_RESOURCES.values():
             eventually(lambda source=source: mirrored(source))
         for name in workqueue.RECONCILERS:

@@ -22,6 +22,7 @@ from koordui.changes import journal
 from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, locks_of
 from koordui.changes.loan_checks import limiting_loan
 from koordui.changes.models import Change, Step
+from koordui.changes.moves import moved_problem
 from koordui.changes.operations import (
     Document,
     Locks,
@@ -122,6 +123,8 @@ class _Applier:
     def run(self) -> bool:
         """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""
         try:
+            if moved := moved_problem(self.change):
+                raise _Stop(Change.State.CONFLICT, moved)
             if self.change.steps.exists():
                 self._check_role(self.change.operations)
             else:
@@ -185,7 +188,8 @@ class _Applier:
             step.operation = operation
             self._save_state(step, Step.State.SENT)
             try:
-                return self._mark_done(step, _document(handler, handler.send(self.api, operation, live), step.name))
+                stored = handler.send(self.api, self.cluster, operation, live)
+                return self._mark_done(step, _document(handler, stored, step.name))
             except ApiError as error:
                 if not error.transient:
                     self._save_state(step, Step.State.REFUSED)

@@ -12,6 +12,7 @@ from koordui.changes import journal, loan_checks, loans, permissions
 from koordui.changes.apply import apply_pending, cancelled_problem
 from koordui.changes.handlers import check_write
 from koordui.changes.models import Change
+from koordui.changes.moves import moved_problem
 from koordui.changes.preview import ChangePreview, preview_change
 from koordui.changes.submit import fields_from, require_ready
 from koordui.cluster.tasks import wake
@@ -21,7 +22,10 @@ from koordui.web.errors import RequestRefused
 def preview_proposal(access: Access, change: Change, expires_at: datetime | None = None) -> ChangePreview:
     """Previews a proposal against the cluster as it is now. The approver's `expires_at` replaces the author's."""
     _require_proposed(change)
-    return preview_change(access, change.cluster, change.operations, expires_at or change.own_end, change.ends_with)
+    preview = preview_change(access, change.cluster, change.operations, expires_at or change.own_end, change.ends_with)
+    if moved := moved_problem(change):
+        return ChangePreview(access, change.cluster, requested=change.operations, conflicts=[moved])
+    return preview
 
 
 def approve(access: Access, change: Change, preview: ChangePreview, confirm: bool, reason: str) -> None:

@@ -179,7 +179,9 @@ class Handler(ABC, Generic[R]):
         return operations
 
     @abstractmethod
-    def send(self, api: ApiClient, step: Operation, live: LiveObject[R] | None) -> LiveObject[R] | None:
+    def send(
+        self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[R] | None
+    ) -> LiveObject[R] | None:
         """Sends one request and returns the stored object. It must fail if the document has changed since `live`."""
 
 

@@ -27,7 +27,7 @@ LARGE_PROPOSAL = 2**16
 def store(change: Change, actor: Actor) -> None:
     entries = _entries(change, actor, change.created)
     with transaction.atomic():
-        change.actor = actor.name
+        change.actor, change.config_map = actor.name, str(change.cluster.policy_config_map)
         change.scope = _common_scope({entry.scope for entry in entries})
         change.save()
         if change.state == Change.State.PROPOSED and change.size > LARGE_PROPOSAL:

@@ -7,6 +7,7 @@ from koordui.changes import journal, loans
 from koordui.changes.apply import is_locked
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
+from koordui.changes.moves import moved_problem
 from koordui.changes.preview import preview_change
 from koordui.changes.revert import operations_to_revert
 from koordui.changes.submit import submit
@@ -22,6 +23,9 @@ def undo_due_loan(cluster: Cluster) -> bool:
     for loan in loans.due().filter(cluster=cluster).select_related("cluster").order_by("-pk"):
         attempts = list(loan.reverted_by.filter(source=Change.Source.LOAN, created__gte=loan.expires_at).order_by("pk"))
         if any(attempt.in_progress for attempt in attempts):
+            continue
+        if moved := moved_problem(loan):
+            _mark_stuck(loan, [moved])
             continue
         if is_locked(cluster.pk, operations := operations_to_revert(loan)):
             continue

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from koordui.changes.handlers import HANDLERS, Handler, locks_of
 from koordui.changes.models import Change, LentObject
+from koordui.changes.moves import lent_elsewhere
 from koordui.changes.operations import Document, Operation, locks_conflict
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
@@ -29,7 +30,7 @@ def due() -> QuerySet[Change]:
 
 
 def lent_objects(cluster: Cluster) -> Stacks:
-    rows = LentObject.objects.filter(change__cluster=cluster).order_by("pk")
+    rows = LentObject.objects.filter(change__cluster=cluster).exclude(lent_elsewhere(cluster)).order_by("pk")
     return grouped(((row.kind, row.name), row) for row in rows)
 
 

@@ -71,6 +71,9 @@ class Change(ClusterRow):
     return_url = models.TextField(default="", db_default="")
     """The page of the pending workload that this change is meant to start, if any. It always has a query string."""
 
+    config_map = models.TextField(default="", db_default="")
+    """The ConfigMap that held the cluster's node policies when the change was made, as ``namespace/name``."""
+
     state = models.TextField(choices=State)
     progressed = models.DateTimeField(default=timezone.now)
     """When it was queued, last made progress, or ended."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from koordui.changes import loans
 from koordui.changes.handlers import HANDLERS, Handler, group_by_handler
 from koordui.changes.models import Change
+from koordui.changes.moves import require_same_config_map
 from koordui.changes.operations import Document, Operation
 from koordui.web.errors import RequestRefused
 
@@ -16,6 +17,7 @@ def operations_to_revert(change: Change) -> list[Operation]:
         raise RequestRefused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
         )
+    require_same_config_map(change)
     if change.is_open_loan:
         return loans.operations_to_end(
             change.cluster, loans.lent_objects(change.cluster), loans.with_dependents(change)
@@ -37,6 +39,7 @@ def operations_to_resume(change: Change) -> list[Operation]:
         raise RequestRefused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."
         )
+    require_same_config_map(change)
     if change.reverts and change.reverts.is_open_loan:
         return operations_to_revert(change.reverts)
     done = change.applied_operations()

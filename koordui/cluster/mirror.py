@@ -29,6 +29,8 @@ class Mirror(Generic[R]):
     def store(self, updates: Sequence[Update[R]], listed: bool) -> bool:
         """Store the updates that change a field that koordui keeps. Returns whether the observer saw an edit."""
         edited = False
+        if keeps := self.resource.keeps:
+            updates = [(key, record if record is not None and keeps(record) else None) for key, record in updates]
         for batch in batches(updates):
             texts = {key: None if record is None else to_json(record) for key, record in batch}
             changed = {key: text for key, text in texts.items() if self.stored.get(key) != (text and hash(text))}

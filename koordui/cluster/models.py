@@ -3,11 +3,16 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any
 
+from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
 from koordui.audit.actors import Actor
+from koordui.core.configmaps import ObjectName
+from koordui.core.installation import Components, Locations
 from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.problems import Problem
+from koordui.core.scheduler_restarts import SchedulerConfigHistory
 from koordui.db.fields import StructField
 
 STALE_AFTER = timedelta(seconds=15)
@@ -62,6 +67,15 @@ class Cluster(models.Model):
     held = models.BooleanField(default=False)
     """Automatic writes wait for an admin. It is set after a restore, a rebind or an hour without contact."""
     detected: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
+    locations: StructField[Locations | None] = StructField(Locations, null=True)
+    """Null until the watcher has first run. Read `located`."""
+    scheduler_config: StructField[SchedulerConfigHistory] = StructField(
+        SchedulerConfigHistory, default=SchedulerConfigHistory, db_default=models.Value("{}", models.TextField())
+    )
+    detection_notes: StructField[list[Problem]] = StructField(
+        list[Problem], default=list, db_default=models.Value("[]", models.TextField())
+    )
+    """Where koordui had to assume something about Koordinator's configuration, or a restart is pending."""
     manager = models.TextField(choices=KoordManager, default=KoordManager.UNKNOWN)
     manager_note = models.TextField(default="koordui has not yet looked for koord-manager.")
 
@@ -75,6 +89,15 @@ class Cluster(models.Model):
     @cached_property
     def config(self) -> KoordinatorConfig:
         return KoordinatorConfig.from_stored(self.detected, self.overrides)
+
+    @property
+    def located(self) -> Locations:
+        return self.locations or Components().locations(settings.KOORDINATOR_NAMESPACE)
+
+    @property
+    def policy_config_map(self) -> ObjectName:
+        """The ConfigMap from which this cluster's koord-manager reads the node policies."""
+        return self.located.policies
 
     @property
     def mirror_fresh(self) -> bool:

@@ -53,7 +53,10 @@ def watch(cluster_id: int, shutdown: threading.Event) -> None:
         try:
             with lease(_lease_name(cluster_id)) as own_lease:
                 if own_lease:
-                    ClusterWatcher(Cluster.objects.get(pk=cluster_id), own_lease).run(shutdown)
+                    watcher = ClusterWatcher(Cluster.objects.get(pk=cluster_id), own_lease)
+                    watcher.run(shutdown)
+                    if watcher.moved:
+                        continue
         except Exception:
             log.exception("The watcher failed, and is restarting")
             connection.close()
@@ -66,13 +69,17 @@ class ClusterWatcher:
     def __init__(self, cluster: Cluster, own_lease: HeldLease) -> None:
         self.cluster, self.lease, self.api = cluster, own_lease, api_for(cluster)
         self.stop, self.urgent = threading.Event(), threading.Event()
+        # Nothing is computed or written by itself until the new locations have been listed.
+        cluster.update(listed=False, synced=False)
+        discovery.relocate(cluster)
+        self.moved = False
+        """It ended because Koordinator now reads other objects."""
         self.reflectors: list[Reflector[Any]] = [
-            Reflector(self.api, Mirror(cluster, resource, own_lease), self.stop, self.urgent)
+            Reflector(self.api, Mirror(cluster, resource.at(cluster), own_lease), self.stop, self.urgent)
             for resource in WATCHED_RESOURCES.values()
         ]
         self.unreachable, self.redis_down = "", False
         self.reconciled_until = dict.fromkeys(RECONCILERS, cluster.as_of or timezone.now())
-        cluster.update(listed=False, synced=False)
 
     def run(self, shutdown: threading.Event) -> None:
         for work in (self._ping, self._ping_redis, *(reflector.run for reflector in self.reflectors)):
@@ -139,6 +146,11 @@ class ClusterWatcher:
                 reflector.flush()
         cluster.refresh_from_db()
         discovery.update_cluster(cluster, self.api.server_time())
+        if discovery.has_moved(cluster):
+            log.info("Cluster %s: Koordinator reads other objects now, so the watcher is restarting", cluster.name)
+            self.moved = True
+            self.stop.set()
+            return
         error = self.unreachable or next((reflector.problem for reflector in self.reflectors if reflector.problem), "")
         if error != cluster.error:
             log.warning("Cluster %s: %s", cluster.name, error or "koordui can read it again.")

@@ -1,21 +1,24 @@
 """The Kubernetes resources that the watcher mirrors. Each app adds its own with `register`."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from django.conf import settings
 from django.db.models import QuerySet
 from msgspec import Struct
 
 from koordui.cluster.models import Cluster, MirroredObject, Pod
 from koordui.core import installation
-from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.components import DEPLOYMENT
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ObjectName
+from koordui.core.installation import Locations
 from koordui.core.kinds import Kind
 from koordui.core.memo import Memo
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
+from koordui.core.scheduler_restarts import SCHEDULER_POD
 from koordui.db.bulk import batches
 
 R = TypeVar("R", bound=Struct)
@@ -26,6 +29,10 @@ Observer = Callable[[Cluster, R | None, R | None, bool], bool]
 It gets the old record, the new record, and whether the resource was ever listed in full. It returns True if someone
 edited the object, and the reconcilers then run at once.
 """
+OnMove = Callable[[Cluster, Locations], None]
+"""Called with the old locations, inside the transaction in which a resource moves to another one."""
+Selection = tuple[str, dict[str, str]]
+"""A namespace, or none for all of them, and a query."""
 
 
 @dataclass(eq=False)
@@ -34,6 +41,10 @@ class WatchedResource(Generic[R]):
     kind: Kind[R]
     namespace: str = ""
     query: dict[str, str] = field(default_factory=dict)
+    locate: Callable[[Locations], Selection] | None = None
+    """Gives the namespace and the query, if they differ between clusters. Use `at` before you call the cluster."""
+    keeps: Callable[[R], bool] | None = None
+    """Which records are stored, if no query can select them."""
     required: bool = False
     """koordui cannot work on a cluster that lacks the kind."""
     optional: bool = False
@@ -41,11 +52,29 @@ class WatchedResource(Generic[R]):
     urgent: bool = False
     """Each event is stored at once, and does not wait for the watcher's next tick."""
     observer: Observer[R] | None = field(default=None, init=False)
-    """Set by `register`."""
+    on_move: OnMove | None = field(default=None, init=False)
+    """`register` sets these two."""
 
     def __post_init__(self) -> None:
         self.decode: Callable[[str], R] = msgspec.json.Decoder(self.kind.record).decode
         self._decoded = Memo[str, R]()
+
+    def at(self, cluster: Cluster) -> "WatchedResource[R]":
+        """The resource with the namespace and the query that it has in this cluster."""
+        if not self.locate:
+            return self
+        located = copy(self)
+        located.namespace, located.query = self.locate(cluster.located)
+        return located
+
+    @property
+    def selection(self) -> Selection:
+        return self.namespace, self.query
+
+    @property
+    def object_name(self) -> str:
+        """The name that the query selects, if it selects one."""
+        return self.query.get("fieldSelector", "").removeprefix("metadata.name=")
 
     @property
     def path(self) -> str:
@@ -80,33 +109,54 @@ class WatchedResource(Generic[R]):
 WATCHED_RESOURCES: dict[str, WatchedResource[Any]] = {}
 
 
-def register(resource: WatchedResource[R], observer: Observer[R] | None = None) -> None:
+def register(resource: WatchedResource[R], observer: Observer[R] | None = None, on_move: OnMove | None = None) -> None:
     """Have the watcher mirror a resource. Call it from the app's ``ready()``."""
     WATCHED_RESOURCES[resource.name] = resource
-    resource.observer = observer
+    resource.observer, resource.on_move = observer, on_move
 
 
 def _by_name(name: str) -> dict[str, str]:
     return {"fieldSelector": f"metadata.name={name}"}
 
 
-_NAMESPACE = settings.KOORDINATOR_NAMESPACE
+def _only(object_name: ObjectName) -> Selection:
+    return object_name.namespace, _by_name(object_name.name)
+
+
+def _scheduler_pods(located: Locations) -> Selection:
+    labels = ",".join(f"{key}={value}" for key, value in sorted(located.scheduler_pods.items()))
+    return located.scheduler_config.namespace, {"labelSelector": labels}
+
 
 NODES = WatchedResource("nodes", NODE)
 PODS = WatchedResource("pods", POD)
-SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, _NAMESPACE, _by_name(SLO_CONFIG), urgent=True)
-SCHEDULER = WatchedResource(SCHEDULER_CONFIG, CONFIG_MAP, _NAMESPACE, _by_name(SCHEDULER_CONFIG), optional=True)
-# koordui looks for koord-manager in every namespace: by the chart's label, by name and by its Lease.
-COMPONENTS = WatchedResource("components", installation.DEPLOYMENT, query={"labelSelector": "koord-app"}, optional=True)
-MANAGERS = WatchedResource("managers", installation.DEPLOYMENT, query=_by_name(installation.MANAGER), optional=True)
+SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, locate=lambda located: _only(located.policies), urgent=True)
+SCHEDULER = WatchedResource(
+    SCHEDULER_CONFIG, CONFIG_MAP, locate=lambda located: _only(located.scheduler_config), optional=True
+)
+SCHEDULER_PODS = WatchedResource("scheduler-pods", SCHEDULER_POD, locate=_scheduler_pods, optional=True)
+SCHEDULER_LEASES = WatchedResource(
+    "scheduler-leases",
+    installation.LEASE_HOLDER,
+    locate=lambda located: ("", _by_name(located.scheduler_lease)),
+    optional=True,
+)
+# koordui looks for koord-manager in every namespace: among all Deployments, and by its Lease.
+COMPONENTS = WatchedResource("components", DEPLOYMENT, keeps=lambda deployment: bool(deployment.app), optional=True)
 MANAGER_LEASES = WatchedResource(
     "manager-leases", installation.LEASE, query=_by_name("koordinator-manager"), optional=True
 )
 WEBHOOKS = WatchedResource(
-    "webhooks",
-    installation.MUTATING_WEBHOOKS,
-    query=_by_name("koordinator-mutating-webhook-configuration"),
+    "webhooks", installation.MUTATING_WEBHOOKS, query=_by_name(installation.MUTATING_CONFIGURATION), optional=True
+)
+VALIDATING_WEBHOOKS = WatchedResource(
+    "validating-webhooks",
+    installation.VALIDATING_WEBHOOKS,
+    query=_by_name(installation.VALIDATING_CONFIGURATION),
     optional=True,
 )
-KOORDINATOR_INSTALLATION: tuple[WatchedResource[Any], ...] = (SCHEDULER, COMPONENTS, MANAGERS, MANAGER_LEASES, WEBHOOKS)
+KOORDINATOR_INSTALLATION: tuple[WatchedResource[Any], ...] = (
+    *(SCHEDULER, SCHEDULER_PODS, SCHEDULER_LEASES),
+    *(COMPONENTS, MANAGER_LEASES, WEBHOOKS, VALIDATING_WEBHOOKS),
+)
 """The resources from which `discovery` learns how Koordinator is installed."""

@@ -1,11 +1,23 @@
 """The record of a ConfigMap. koordui watches only Koordinator's two."""
 
+from datetime import datetime
+
 from msgspec import Struct, field
 
 from koordui.core.kinds import ApiStruct, FieldManager, Kind, ManagedMetadata
 
+KOORDINATOR_NAMESPACE = "koordinator-system"
 SLO_CONFIG = "slo-controller-config"
 SCHEDULER_CONFIG = "koord-scheduler-config"
+"""These are the chart's names. Each cluster's own are in its `Locations`."""
+
+
+class ObjectName(Struct, frozen=True):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
 class ConfigMap(Struct, frozen=True, omit_defaults=True):
@@ -15,6 +27,12 @@ class ConfigMap(Struct, frozen=True, omit_defaults=True):
     data: dict[str, str] = {}
     gitops: str = ""
     writer: FieldManager = field(default_factory=FieldManager)
+    labels: dict[str, str] = {}
+
+    @property
+    def written(self) -> float | None:
+        """When its data was last written, in seconds since the epoch, if it says so."""
+        return datetime.fromisoformat(self.writer.time).timestamp() if self.writer.time else None
 
 
 class _ConfigMap(ApiStruct):
@@ -25,7 +43,7 @@ class _ConfigMap(ApiStruct):
 def _to_record(config_map: _ConfigMap) -> ConfigMap:
     meta = config_map.metadata
     writer = meta.last_writer(lambda fields: "f:data" in fields)
-    return ConfigMap(meta.namespace, meta.name, meta.uid, config_map.data, meta.gitops(), writer)
+    return ConfigMap(meta.namespace, meta.name, meta.uid, config_map.data, meta.gitops(), writer, meta.labels)
 
 
 CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps", _ConfigMap, ConfigMap, _to_record)

@@ -1,37 +1,96 @@
 """Reads a cluster's Koordinator configuration from the objects that Koordinator's chart installs."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from koordui.core.components import APP_LABEL, MANAGER, KoordinatorDeployment
+from koordui.core.configmaps import SCHEDULER_CONFIG, SLO_CONFIG, ConfigMap, ObjectName
+from koordui.core.feature_gates import CONFIG_MAP_WEBHOOK_GATE, NODE_WEBHOOK_GATE, gate_options
 from koordui.core.kinds import ApiStruct, Kind, Metadata, Time, epoch_seconds
 from koordui.core.koordinator_config import usable_options
+from koordui.core.problems import Problem
 from koordui.core.scheduler_profiles import SCHEDULER
+from koordui.core.selectors import Selector
 
-MANAGER = "koord-manager"
 NODE_WEBHOOK = "mnode-status.koordinator.sh"
-
-# Only koord-manager reads these feature gates. For every other gate, koordui uses the scheduler's value.
-_MANAGER_GATES = (
-    "ElasticQuotaEnableUpdateResourceKey",
-    "SupportParentQuotaSubmitPod",
-    "EnableQuotaAdmission",
-    "ElasticQuotaEvaluationTransformPod",
-    "ColocationProfileSkipMutatingResources",
-    "ValidatePodDeviceResource",
-    "NodeMutatingWebhook",
-    "EnableSyncGPUSharedResource",
-)
+CONFIG_MAP_WEBHOOK = "vconfigmap.koordinator.sh"
 
 
-class KoordinatorDeployment(Struct, frozen=True):
-    """The Deployment of koord-manager or koord-scheduler."""
+class Locations(Struct, frozen=True):
+    """Where one cluster has those of Koordinator's objects that an installation is free to name."""
 
-    key: str
-    app: str
-    version: str
-    gates: dict[str, bool]
+    policies: ObjectName
+    scheduler_config: ObjectName
+    scheduler_pods: dict[str, str]
+    """Their labels."""
+    scheduler_lease: str = SCHEDULER
+    detected: bool = False
+    """Whether a Deployment showed them. Otherwise they follow from koordui's setting."""
+
+
+class Components(NamedTuple):
+    """The Deployments of the two programs, where they were found."""
+
+    manager: KoordinatorDeployment | None = None
+    scheduler: KoordinatorDeployment | None = None
+
+    @classmethod
+    def among(cls, deployments: Iterable[KoordinatorDeployment]) -> "Components":
+        """Of several for one program, one that has replicas counts first, and then one with the chart's name."""
+        ranked = sorted(deployments, key=lambda one: (one.scaled_to_zero, not one.key.endswith(f"/{one.app}"), one.key))
+        return cls(*(next((one for one in ranked if one.app == app), None) for app in (MANAGER, SCHEDULER)))
+
+    def locations(self, namespace: str, scheduler_lease: str = SCHEDULER) -> Locations:
+        """What the Deployments do not show is taken to be in `namespace`, under the chart's names."""
+        manager, scheduler = self
+        return Locations(
+            (manager and manager.config_map) or ObjectName(namespace, SLO_CONFIG),
+            (scheduler and scheduler.config_map) or ObjectName(namespace, SCHEDULER_CONFIG),
+            (scheduler and scheduler.pod_labels) or {APP_LABEL: SCHEDULER},
+            scheduler_lease,
+            any(component and component.config_map for component in self),
+        )
+
+    def scheduler_text(self, config_map: ConfigMap | None) -> str | None:
+        key = self.scheduler.config_key if self.scheduler else SCHEDULER_CONFIG
+        return config_map.data.get(key, "") if config_map else None
+
+    def options(self) -> dict[str, object]:
+        """The releases and feature gates, as `KoordinatorConfig` options."""
+        options = gate_options(*(component.gates if component else None for component in self))
+        manager, scheduler = (component.version if component else "" for component in self)
+        if scheduler or manager:
+            options["version"] = scheduler or manager
+        if manager and scheduler and manager != scheduler:
+            options["managerVersion"] = manager
+        return usable_options(options)
+
+    def notes(self, locations: Locations) -> Iterator[Problem]:
+        """What koordui has to assume, because the Deployments do not show it."""
+        manager, scheduler = self
+        if manager and manager.config_map_hidden:
+            message = (
+                f"The Deployment {manager.key} takes --config-namespace or --slo-config-name from a value that koordui "
+                f"cannot read, such as a Secret. koordui assumes that koord-manager reads {locations.policies}. "
+                "Write both flags out in the Deployment."
+            )
+            yield Problem("config_map_unknown", manager.key, "", message)
+        if scheduler and scheduler.config_map_hidden:
+            message = (
+                f"The Deployment {scheduler.key} does not show a ConfigMap as the source of its --config file. "
+                f"koordui uses {locations.scheduler_config} if that exists, and otherwise the chart's defaults."
+            )
+            yield Problem("config_map_unknown", scheduler.key, "", message)
+        if manager and manager.is_ack:
+            basis = f"koordui treats it as {manager.version}, on which its tag says that it is based"
+            message = (
+                f"The Deployment {manager.key} runs Alibaba's own build of koord-manager. "
+                f"{basis if manager.version else 'Its tag names no release'}. "
+                "koordui cannot know what Alibaba has changed, so its results may differ."
+            )
+            yield Problem("vendor_build", manager.key, "", message)
 
 
 class LeaderLease(Struct, frozen=True):
@@ -40,52 +99,29 @@ class LeaderLease(Struct, frozen=True):
     """Seconds since the epoch, or 0 if nobody holds the Lease."""
 
 
-class WebhookNames(Struct, frozen=True):
+class LeaseHolder(Struct, frozen=True):
+    """It has no time, so a renewal changes nothing."""
+
+    identity: str
+
+
+class WebhookNames(Struct, frozen=True, omit_defaults=True):
     names: tuple[str, ...]
+    config_maps: Selector | None = None
+    """Which ConfigMaps the API server sends to the ConfigMap webhook. None if that webhook is not among them."""
 
 
-def component_options(components: Iterable[KoordinatorDeployment]) -> dict[str, object]:
-    """The version and feature gates, as `KoordinatorConfig` options."""
+def webhook_options(
+    mutating: WebhookNames | None, validating: WebhookNames | None, policies: ConfigMap | None
+) -> dict[str, object]:
+    """A webhook acts only if it is registered, whatever its gate says. None is a configuration that was not found."""
     options: dict[str, object] = {}
-    for component in sorted(components, key=lambda component: component.app == SCHEDULER):
-        is_manager = component.app == MANAGER
-        options |= {gate: on for gate, on in component.gates.items() if (gate in _MANAGER_GATES) == is_manager}
-        if component.version:
-            options["version"] = component.version
-    return usable_options(options)
-
-
-class _ComponentContainer(ApiStruct):
-    image: str = ""
-    command: list[str] = []
-    args: list[str] = []
-
-
-class _ComponentPodSpec(ApiStruct):
-    containers: list[_ComponentContainer]
-
-
-class _ComponentPodTemplate(ApiStruct):
-    spec: _ComponentPodSpec
-
-
-class _DeploymentSpec(ApiStruct):
-    template: _ComponentPodTemplate
-
-
-class _Deployment(ApiStruct):
-    metadata: Metadata
-    spec: _DeploymentSpec
-
-
-def _deployment_record(deployment: _Deployment) -> KoordinatorDeployment:
-    meta, containers = deployment.metadata, deployment.spec.template.spec.containers
-    app = meta.labels.get("koord-app", meta.name)
-    container = next((container for container in containers if app in container.image), containers[0])
-    flags = re.findall(r"-feature-gates[= ](\S*)", " ".join(container.command + container.args))
-    gates = {name: value.lower() in ("1", "t", "true") for name, value in re.findall(r"(\w+)=(\w+)", ",".join(flags))}
-    version = re.search(r":(v[0-9]+\.[0-9]+(\.[0-9]+)?)[^/]*$", container.image)
-    return KoordinatorDeployment(meta.key, app, version[1] if version else "", gates)
+    if mutating:
+        options[NODE_WEBHOOK_GATE] = NODE_WEBHOOK in mutating.names
+    if validating:
+        selector = validating.config_maps
+        options[CONFIG_MAP_WEBHOOK_GATE] = bool(selector and selector.matches(policies.labels if policies else {}))
+    return options
 
 
 class _LeaseSpec(ApiStruct):
@@ -104,8 +140,13 @@ def _lease_record(lease: _Lease) -> LeaderLease:
     return LeaderLease(lease.metadata.key, renewed + lease.spec.lease_duration_seconds if renewed else 0)
 
 
+def _holder_record(lease: _Lease) -> LeaseHolder:
+    return LeaseHolder(lease.spec.holder_identity)
+
+
 class _Webhook(ApiStruct):
     name: str
+    object_selector: Selector = field(default_factory=Selector)
 
 
 class _WebhookConfiguration(ApiStruct):
@@ -114,16 +155,22 @@ class _WebhookConfiguration(ApiStruct):
 
 
 def _webhooks_record(configuration: _WebhookConfiguration) -> WebhookNames:
-    return WebhookNames(tuple(webhook.name for webhook in configuration.webhooks))
+    selectors = {webhook.name: webhook.object_selector for webhook in configuration.webhooks}
+    return WebhookNames(tuple(selectors), selectors.get(CONFIG_MAP_WEBHOOK))
 
 
-DEPLOYMENT = Kind("Deployment", "apps/v1", "deployments", _Deployment, KoordinatorDeployment, _deployment_record)
 LEASE = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, LeaderLease, _lease_record)
-MUTATING_WEBHOOKS = Kind(
-    "MutatingWebhookConfiguration",
-    "admissionregistration.k8s.io/v1",
-    "mutatingwebhookconfigurations",
-    _WebhookConfiguration,
-    WebhookNames,
-    _webhooks_record,
+LEASE_HOLDER = Kind("Lease", "coordination.k8s.io/v1", "leases", _Lease, LeaseHolder, _holder_record)
+MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS = (
+    Kind(
+        name,
+        "admissionregistration.k8s.io/v1",
+        f"{name.lower()}s",
+        _WebhookConfiguration,
+        WebhookNames,
+        _webhooks_record,
+    )
+    for name in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration")
 )
+MUTATING_CONFIGURATION = "koordinator-mutating-webhook-configuration"
+VALIDATING_CONFIGURATION = "koordinator-validating-webhook-configuration"

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
 from koordui.core.capabilities import Capability, Release, is_version, release_of
+from koordui.core.feature_gates import SHARED_GATES
 from koordui.core.gojson import parse_duration
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import Quantities, parse_resources
@@ -42,6 +43,12 @@ _MANAGER_NEEDS = {
     "validate_pod_device_resource": Capability.GPU_VALIDATION_GATE,
 }
 """The fields that only some releases of each program read."""
+
+
+class SharedGates(NamedTuple):
+    multi_quota_tree: bool
+    guarantee_usage: bool
+    disable_default_quota: bool
 
 
 class KoordinatorConfig(Struct, frozen=True, dict=True, rename="camel"):
@@ -82,8 +89,14 @@ class KoordinatorConfig(Struct, frozen=True, dict=True, rename="camel"):
     profiles_keep_resources: bool = _gate("ColocationProfileSkipMutatingResources")
     validate_pod_device_resource: bool = _gate("ValidatePodDeviceResource")
     node_mutating_webhook: bool = _gate("NodeMutatingWebhook")
+    config_map_webhook: bool = _gate("ConfigMapValidatingWebhook")
     sync_gpu_shared_resource: bool | None = field(default=None, name="EnableSyncGPUSharedResource")
     """None leaves it at the release's default. Read `offers_gpu_shared`."""
+
+    manager_multi_quota_tree: bool | None = None
+    """This and the next two are koord-manager's gates, where they differ from the scheduler's. Read `in_manager`."""
+    manager_guarantee_usage: bool | None = field(default=None, name="managerElasticQuotaGuaranteeUsage")
+    manager_disable_default_quota: bool | None = None
 
     def __post_init__(self) -> None:
         if not (is_version(self.version) and is_version(self.manager_version or self.version)):
@@ -137,9 +150,20 @@ class KoordinatorConfig(Struct, frozen=True, dict=True, rename="camel"):
             return self.manager.has(Capability.GPU_SHARED_BY_DEFAULT)
         return self.sync_gpu_shared_resource and self.manager.has(Capability.GPU_SHARED_GATE)
 
+    @property
+    def in_manager(self) -> SharedGates:
+        """The gates that both programs read, as koord-manager's webhooks have them."""
+        pairs = (
+            (self.manager_multi_quota_tree, self.multi_quota_tree),
+            (self.manager_guarantee_usage, self.guarantee_usage),
+            (self.manager_disable_default_quota, self.disable_default_quota),
+        )
+        return SharedGates(*(scheduler if manager is None else manager for manager, scheduler in pairs))
+
     def options(self) -> dict[str, Any]:
         """Every option, by its Koordinator name."""
-        return dict(msgspec.to_builtins(self), EnableSyncGPUSharedResource=self.offers_gpu_shared)
+        shared = {f"manager{gate}": on for gate, on in zip(SHARED_GATES, self.in_manager, strict=True)}
+        return dict(msgspec.to_builtins(self), EnableSyncGPUSharedResource=self.offers_gpu_shared, **shared)
 
     def with_options(self, options: Mapping[str, object]) -> "KoordinatorConfig":
         """A copy with these options set. A boolean may be given as text."""

@@ -9,12 +9,12 @@ import yaml
 from msgspec import Struct, field
 
 from koordui.core.capabilities import NEWEST_RELEASE, Capability, Release
-from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.constraints import NodeSelector
 from koordui.core.kinds import ApiStruct
 from koordui.core.koordinator_config import usable_options
 from koordui.core.pods import Pod
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY
+from koordui.core.selectors import is_dns_subdomain
 
 SCHEDULER = "koord-scheduler"
 DEFAULT_SCHEDULER = "default-scheduler"
@@ -203,7 +203,12 @@ class _Extender(ApiStruct):
     filter_verb: str = ""
 
 
+class _LeaderElection(ApiStruct):
+    resource_name: str = ""
+
+
 class _SchedulerConfiguration(ApiStruct):
+    leader_election: _LeaderElection = field(default_factory=_LeaderElection)
     profiles: list[_Profile] = []
     extenders: list[_Extender] = []
 
@@ -252,9 +257,9 @@ def _chart_arguments(release: Release) -> dict[str, dict[str, Any]]:
     return arguments
 
 
-def read_profiles(config_map: ConfigMap | None, release: Release = NEWEST_RELEASE) -> dict[str, SchedulerProfile]:
-    """koord-scheduler's profiles by ``schedulerName``. Without a ConfigMap, that is the one of the release's chart."""
-    return dict(_profiles(config_map.data.get(SCHEDULER_CONFIG, "") if config_map else None, release))
+def read_profiles(text: str | None, release: Release = NEWEST_RELEASE) -> dict[str, SchedulerProfile]:
+    """koord-scheduler's profiles by ``schedulerName``. Without a text, that is the one of the release's chart."""
+    return dict(_profiles(text, release))
 
 
 def scheduler_name(pod: Pod) -> str:
@@ -262,9 +267,15 @@ def scheduler_name(pod: Pod) -> str:
     return pod.labels.get(SCHEDULER_LABEL, pod.scheduler or SCHEDULER)
 
 
-def scheduler_arguments(config_map: ConfigMap) -> dict[str, object]:
-    """The ElasticQuota plugin's arguments, as `KoordinatorConfig` options. Empty if the ConfigMap is malformed."""
-    configuration = _configuration(config_map.data.get(SCHEDULER_CONFIG, "")) or _SchedulerConfiguration()
+def lease_name(text: str | None) -> str:
+    """The Lease that the scheduler's leader holds."""
+    name = (_configuration(text or "") or _SchedulerConfiguration()).leader_election.resource_name
+    return name if is_dns_subdomain(name) else SCHEDULER
+
+
+def scheduler_arguments(text: str | None) -> dict[str, object]:
+    """The ElasticQuota plugin's arguments, as `KoordinatorConfig` options. Empty if the text is malformed."""
+    configuration = _configuration(text or "") or _SchedulerConfiguration()
     plugins = (plugin for profile in configuration.profiles for plugin in profile.plugin_config)
     return usable_options(next((plugin.args for plugin in plugins if plugin.name == "ElasticQuota"), {}))
 

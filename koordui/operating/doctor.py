@@ -1,7 +1,7 @@
 """The checks of `koordui doctor`. They read the cluster itself, not the mirror, so they work before a first start."""
 
+import time
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -12,20 +12,24 @@ from django.db import Error, connection
 from django.db.migrations.executor import MigrationExecutor
 
 from koordui import environment
-from koordui.cluster import discovery, kubeconfig
+from koordui.cluster import discovery, kubeconfig, watches
 from koordui.cluster.client import KubeconfigConnection, ListPage, decode
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.watches import KOORDINATOR_INSTALLATION, WATCHED_RESOURCES, WatchedResource
+from koordui.core.configmaps import CONFIG_MAP, KOORDINATOR_NAMESPACE
+from koordui.core.installation import Components
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
+from koordui.core.scheduler_restarts import SchedulerConfigHistory
 from koordui.operating import rbac
 from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
 from quotas.watches import PRIORITY_CLASSES
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
+_NEEDED_FOR_CONTROL = (watches.SCHEDULER, watches.COMPONENTS, watches.MANAGER_LEASES, watches.WEBHOOKS)
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -78,6 +82,7 @@ def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResul
     try:
         checks = _ClusterChecks(cluster, context)
         yield checks.connectivity()
+        checks.read_installation()
         yield from checks.permissions("control" if cluster.mode == Cluster.Mode.CONTROL else access)
         yield checks.identity()
         yield from checks.crds()
@@ -104,15 +109,28 @@ class _ClusterChecks:
     def __init__(self, cluster: Cluster, context: str) -> None:
         self.cluster, self.connection = cluster, KubeconfigConnection(context)
         self.unreadable: set[str] = set()
+        self.records: dict[WatchedResource[Any], dict[str, Any]] = {}
 
     def _is_allowed(self, permission: Permission) -> bool:
         body = msgspec.json.encode({"spec": {"resourceAttributes": permission._asdict()}})
         with self.connection.open("POST", _REVIEWS, body, "application/json") as response:
             return bool(msgspec.json.decode(response.data)["status"]["allowed"])
 
-    @cached_property
-    def _koordinator_records(self) -> discovery.Records:
-        return {resource: self._records(resource) for resource in KOORDINATOR_INSTALLATION}
+    def read_installation(self) -> None:
+        """Finds Koordinator's objects as the watcher would. What it learns is set on the cluster, and not saved."""
+        cluster, history = self.cluster, self.cluster.scheduler_config
+        self.records = {watches.COMPONENTS: self._records(watches.COMPONENTS)}
+        if watches.COMPONENTS.name not in self.unreadable:
+            components = Components.among(self.records[watches.COMPONENTS].values())
+            locations = discovery.locations_from(components, history.in_effect)
+            if locations.scheduler_config != cluster.located.scheduler_config:
+                history = SchedulerConfigHistory()
+            cluster.assign(locations=locations)
+        others = (resource for resource in discovery.SOURCES if resource is not watches.COMPONENTS)
+        self.records |= {resource: self._records(resource.at(cluster)) for resource in others}
+        if watches.SCHEDULER.name not in self.unreadable:
+            history = discovery.scheduler_history(history, self.records, time.time())
+        cluster.assign(scheduler_config=history)
 
     def _records(self, resource: WatchedResource[Any]) -> dict[str, Any]:
         try:
@@ -137,23 +155,37 @@ class _ClusterChecks:
         return CheckResult(FAIL, "identity", f"This is not the cluster that koordui knows by that name. {remedy}")
 
     def permissions(self, wanted: str) -> Iterator[CheckResult]:
-        levels = rbac.by_level()
+        levels = rbac.by_level(self.cluster)
         needed = list(levels)[: list(levels).index(wanted) + 1]
         # In control mode, koordui must be sure how Koordinator is installed, and that no koord-manager runs.
-        resources = set(WATCHED_RESOURCES.values()) - set(KOORDINATOR_INSTALLATION if wanted == "control" else ())
+        resources = set(WATCHED_RESOURCES.values()) - set(_NEEDED_FOR_CONTROL if wanted == "control" else ())
         optional = {
-            permission for resource in resources if resource.optional for permission in rbac.to_mirror(resource)
+            permission
+            for resource in resources
+            if resource.optional
+            for permission in rbac.to_mirror(resource.at(self.cluster))
         }
         for level, required in levels.items():
             verbs: dict[str, list[str]] = {}
             for permission in (missing := [permission for permission in required if not self._is_allowed(permission)]):
                 verbs.setdefault(permission.target, []).append(permission.verb)
             lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
-            text = "\n".join(
-                [f"Grant koordui's account these permissions, or set access={level} in the Helm chart:", *lines]
-            )
+            values = " and ".join([f"access={level}", *self._chart_values(missing)])
+            text = "\n".join([f"Grant koordui's account these permissions, or set {values} in the Helm chart:", *lines])
             status = OK if not missing else FAIL if level in needed and not optional.issuperset(missing) else NOTE
             yield CheckResult(status, f"{level} access", text if missing else "Granted.")
+
+    def _chart_values(self, missing: list[Permission]) -> list[str]:
+        """The values that the chart needs to reach ConfigMaps that do not have the usual names."""
+        located, usual = self.cluster.located, Components().locations(KOORDINATOR_NAMESPACE)
+        if not any(permission.resource == CONFIG_MAP.plural for permission in missing):
+            return []
+        pairs = {
+            "koordinatorNamespace": (located.policies.namespace, usual.policies.namespace),
+            "policyConfigMap": (located.policies.name, usual.policies.name),
+            "schedulerConfigMap": (located.scheduler_config.name, usual.scheduler_config.name),
+        }
+        return [f"{name}={value}" for name, (value, default) in pairs.items() if value != default]
 
     def crds(self) -> Iterator[CheckResult]:
         for resource in WATCHED_RESOURCES.values():
@@ -177,24 +209,32 @@ class _ClusterChecks:
                 )
 
     def configuration(self) -> Iterator[CheckResult]:
-        options = discovery.detected_options(self._koordinator_records) | usable_options(self.cluster.overrides)
+        options = discovery.detected_options(self.records, self.cluster.scheduler_config.in_effect)
+        options |= usable_options(self.cluster.overrides)
         config, defaults = KoordinatorConfig().with_options(options), KoordinatorConfig()
         if "version" not in options:
             remedy = "If it runs another version, set that in the cluster's settings."
             warning = f"No Deployment shows its version, so {defaults.version} is assumed. {remedy}"
         else:
             warning = config.approximation
-        yield CheckResult(NOTE if warning else OK, "Koordinator", warning or config.version)
+        releases = config.version + (f", with koord-manager {config.manager_version}" if config.manager_version else "")
+        notes = list(discovery.notes(self.cluster, self.records, watches.SCHEDULER.name in self.unreadable))
+        if warning or not any(note.code == "vendor_build" for note in notes):
+            yield CheckResult(NOTE if warning else OK, "Koordinator", warning or releases)
+        yield from (CheckResult(NOTE, "Koordinator", note.message) for note in notes)
+        if watches.SLO.name not in self.unreadable:
+            exists = "" if self.records[watches.SLO] else ", which does not exist yet"
+            yield CheckResult(OK, "node policies", f"In the ConfigMap {self.cluster.policy_config_map}{exists}.")
         changed = [
             f"{name}={msgspec.json.encode(value).decode()}"
             for name, value in sorted(options.items())
-            if name != "version" and defaults.with_options({name: value}) != defaults
+            if name not in ("version", "managerVersion") and defaults.with_options({name: value}) != defaults
         ]
         yield CheckResult(OK, "gates and arguments", ", ".join(changed) or "All at their defaults.")
 
     def manager(self) -> CheckResult:
         controlling = self.cluster.mode == Cluster.Mode.CONTROL
-        if found := discovery.manager_evidence(self._koordinator_records):
+        if found := discovery.manager_evidence(self.records):
             return CheckResult(OK, "koord-manager", f"{found} It writes the Nodes, and koordui observes.")
         if self.unreadable & discovery.MANAGER_EVIDENCE:
             text = "koordui cannot tell whether it runs, so it writes no Node. Grant it full read-only access."

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from koordui.cluster import watches
+from koordui.cluster.models import Cluster
 from koordui.cluster.watches import WatchedResource
-from koordui.core.configmaps import SLO_CONFIG
 from noderesources.watches import METRICS, TOPOLOGIES
 from quotas.watches import QUOTAS
 
@@ -31,19 +31,26 @@ def _on(resource: WatchedResource[Any], *verbs: str, subresource: str = "", name
 
 
 def to_mirror(resource: WatchedResource[Any]) -> list[Permission]:
-    return _on(resource, "list", "watch", name=resource.query.get("fieldSelector", "").removeprefix("metadata.name="))
+    return _on(resource, "list", "watch", name=resource.object_name)
 
 
-def by_level() -> dict[str, list[Permission]]:
+def by_level(cluster: Cluster) -> dict[str, list[Permission]]:
     """The permissions that each level adds to the levels before it."""
-    mirroring = [permission for resource in watches.WATCHED_RESOURCES.values() for permission in to_mirror(resource)]
+    resources, policies = watches.WATCHED_RESOURCES.values(), watches.SLO.at(cluster)
+    # The permission to watch all pods covers the scheduler's.
+    mirroring = [
+        permission
+        for resource in resources
+        if resource is not watches.SCHEDULER_PODS
+        for permission in to_mirror(resource.at(cluster))
+    ]
     return {
         "read-only": [Permission("get", "", "namespaces", name="kube-system"), *mirroring],
         "editing": [
             Permission("get", "", "namespaces"),
             *_on(QUOTAS, "get", "create", "patch", "delete"),
-            *_on(watches.SLO, "get", "patch", name=SLO_CONFIG),
-            *_on(watches.SLO, "create"),
+            *_on(policies, "get", "patch", name=policies.object_name),
+            *_on(policies, "create"),
         ],
         "control": [
             *_on(watches.NODES, "patch", subresource="status"),

@@ -28,6 +28,9 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
     setup = serializers.SerializerMethodField(
         help_text="Koordinator's version, scheduler arguments and feature gates, with the overrides applied."
     )
+    policy_config_map = serializers.CharField(
+        read_only=True, help_text="The ConfigMap that holds the node policies, as `namespace/name`."
+    )
     overrides = serializers.DictField(
         required=False, help_text="The options that an admin has set in place of the detected ones. Null removes one."
     )
@@ -44,6 +47,7 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
             "require_approval",
             "held",
             "setup",
+            "policy_config_map",
             "overrides",
         ]
 

@@ -8,6 +8,7 @@ from django.http import QueryDict
 
 from koordui.changes.forms import ReasonField
 from koordui.cluster.models import Cluster
+from koordui.core.feature_gates import SHARED_GATES
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
 
@@ -37,11 +38,16 @@ OPTION_HELP = {
     "ElasticQuotaEnableUpdateResourceKey": "A child's max may name just some of the resources in its parent's max.",
     "SupportParentQuotaSubmitPod": "A parent quota may have pods of its own.",
     "EnableQuotaAdmission": "The webhook refuses to create a pod that would take its quota past its limit.",
-    "ElasticQuotaEvaluationTransformPod": "The webhook applies a pod's replace-resources annotation before that check.",
+    "ElasticQuotaEvaluationTransformPod": "The webhook applies a pod's replace-resources annotation before that check. "
+    "It needs ReplaceResourcesTransformer in koord-manager too.",
     "ColocationProfileSkipMutatingResources": "Profiles do not turn cpu and memory into batch or mid resources.",
     "ValidatePodDeviceResource": "The webhook refuses a pod whose request for a shared GPU is inconsistent.",
     "NodeMutatingWebhook": "The Node webhook multiplies a Node's allocatable by its amplification ratios.",
     "EnableSyncGPUSharedResource": "Nodes also offer koordinator.sh/gpu.shared, at 100 for each healthy card.",
+    "ConfigMapValidatingWebhook": "The ConfigMap webhook refuses a colocation policy whose rules overlap.",
+    "managerMultiQuotaTree": "koord-manager's own gate. The pod webhook keeps pods on their tree's nodes.",
+    "managerElasticQuotaGuaranteeUsage": "koord-manager's own gate. The webhook checks that a min can be met.",
+    "managerDisableDefaultQuota": "koord-manager's own gate. The pod webhook finds a quota only by a pod's label.",
 }
 
 
@@ -134,6 +140,7 @@ class SettingsForm(forms.Form):
         # The default of a feature gate can depend on the release.
         of_release = KoordinatorConfig(version=self.cluster.config.manager.version).options()
         defaults = of_release | {"version": self.defaults["version"]}
+        defaults |= {f"manager{gate}": detected.get(gate, False) for gate in SHARED_GATES}
         return [
             {
                 "field": self[name],

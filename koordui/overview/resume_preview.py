@@ -3,6 +3,7 @@
 from koordui.changes import loans, pins
 from koordui.changes.handlers import differences_of
 from koordui.changes.models import Change
+from koordui.changes.moves import moved_problem
 from koordui.changes.operations import Operation
 from koordui.changes.revert import operations_to_revert
 from koordui.cluster.models import Cluster
@@ -19,6 +20,8 @@ def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
         problems.append(Problem("pin_restore", pin.name, "", message))
         operations.append(operation)
     for loan in loans.due().filter(cluster=cluster).select_related("cluster").order_by("pk"):
+        if moved_problem(loan):
+            continue
         try:
             reverts = operations_to_revert(loan)
         except Invalid:

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from koordui.core import configmaps
+
 Manifest = dict[str, Any]
-KOORDINATOR_NAMESPACE = "koordinator-system"
+KOORDINATOR_NAMESPACE = configmaps.KOORDINATOR_NAMESPACE
 PRIORITY_CLASSES = {"koord-prod": 9000, "koord-mid": 7000, "koord-batch": 5000, "koord-free": 3000}
 """Those that Koordinator's chart installs."""
 

@@ -28,7 +28,7 @@ from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
-from noderesources.policy_status import policy_statuses, require_kind
+from noderesources.policy_status import policy_statuses, require_kind, require_read
 from noderesources.snapshot import NodeDetail
 
 
@@ -166,6 +166,7 @@ class PolicyDetailView(WriteView):
 
     def _stored(self, kind: str) -> Document:
         require_kind(kind)
+        require_read(self.cluster)
         return HANDLER.stored(self.cluster, [kind])[kind]
 
 

@@ -1,4 +1,4 @@
-"""Writes one key of the ConfigMap ``slo-controller-config`` to the API server."""
+"""Writes one key of the policies' ConfigMap to the API server."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,23 +6,22 @@ from typing import Any
 from koordui.changes.merge import json_pointer
 from koordui.cluster.client import ApiClient, LiveObject, decode
 from koordui.cluster.connection import JSON_PATCH
-from koordui.cluster.watches import SLO
-from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
+from koordui.core.configmaps import CONFIG_MAP, ConfigMap, ObjectName
 
 
 def write_key(
-    api: ApiClient, live: LiveObject[ConfigMap] | None, key: str, text: str | None
+    api: ApiClient, where: ObjectName, live: LiveObject[ConfigMap] | None, key: str, text: str | None
 ) -> LiveObject[ConfigMap] | None:
     """Set the key, or remove it if `text` is None. The request fails if the key has changed since `live` was read."""
     if live is None:
-        response = api.write("POST", SLO.path, config_map_manifest({key: text}))
+        response = api.write("POST", CONFIG_MAP.path(where.namespace), config_map_manifest(where, {key: text}))
     else:
-        response = api.write("PATCH", f"{SLO.path}/{SLO_CONFIG}", _patch(live, key, text), JSON_PATCH)
+        response = api.write("PATCH", CONFIG_MAP.path(where.namespace, where.name), _patch(live, key, text), JSON_PATCH)
     return decode(CONFIG_MAP, response)
 
 
-def config_map_manifest(data: Mapping[str, str | None]) -> dict[str, Any]:
-    metadata = {"name": SLO_CONFIG, "namespace": SLO.namespace}
+def config_map_manifest(where: ObjectName, data: Mapping[str, str | None]) -> dict[str, Any]:
+    metadata = {"name": where.name, "namespace": where.namespace}
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
 
 

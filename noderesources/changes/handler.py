@@ -15,7 +15,7 @@ from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
-from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
+from koordui.core.configmaps import CONFIG_MAP, ConfigMap
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import RequestRefused
 from noderesources import snapshot
@@ -80,7 +80,8 @@ class PolicyHandler(Handler[ConfigMap]):
 
     def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
         # The manifest has the other keys too, because applying it would otherwise remove them.
-        return client.config_map_manifest(snapshot.config_map_data(cluster) | {config_map_key(name): document["text"]})
+        data = snapshot.config_map_data(cluster) | {config_map_key(name): document["text"]}
+        return client.config_map_manifest(cluster.policy_config_map, data)
 
     def url(self, cluster: str, name: str) -> str:
         return reverse("policy", args=[cluster, name]) if name in CONFIG_KEYS else reverse("policies", args=[cluster])
@@ -117,7 +118,7 @@ class PolicyHandler(Handler[ConfigMap]):
         return [] if access.has(role, cluster) else [Problem("forbidden", "", "", message)]
 
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[ConfigMap] | None:
-        return api.get(CONFIG_MAP, SLO.namespace, SLO_CONFIG)
+        return api.get(CONFIG_MAP, cluster.policy_config_map.namespace, cluster.policy_config_map.name)
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
@@ -125,8 +126,11 @@ class PolicyHandler(Handler[ConfigMap]):
         """Remove keys last, so that no text is lost if a move from one key to another stops halfway."""
         return sorted(operations, key=lambda operation: operation.after is None)
 
-    def send(self, api: ApiClient, step: Operation, live: LiveObject[ConfigMap] | None) -> LiveObject[ConfigMap] | None:
-        return client.write_key(api, live, config_map_key(step.name), step.after["text"] if step.after else None)
+    def send(
+        self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[ConfigMap] | None
+    ) -> LiveObject[ConfigMap] | None:
+        text = step.after["text"] if step.after else None
+        return client.write_key(api, cluster.policy_config_map, live, config_map_key(step.name), text)
 
 
 HANDLER = PolicyHandler()

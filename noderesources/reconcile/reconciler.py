@@ -6,11 +6,13 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Count, Q
 
+from koordui.changes import moves
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.watches import NODES, PODS, SCHEDULER, SLO
 from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler, enqueue
 from koordui.core.digests import digest
+from koordui.core.installation import Locations
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from noderesources import snapshot, tasks
@@ -31,6 +33,12 @@ _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, 
 _LOAD_TOPICS = (METRICS.name, STALE_METRICS)
 _OBSERVED_COLUMNS = ObservedNode.__struct_fields__
 _NODES_AT_ONCE = 200
+
+
+def leave_config_map(cluster: Cluster, old: Locations) -> None:
+    """koord-manager has restarted with another ConfigMap, so it has lost the last valid policies of the old one."""
+    NodePolicy.objects.filter(cluster=cluster).delete()
+    moves.leave_config_map(cluster, old.policies)
 
 
 def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:

@@ -11,13 +11,15 @@ from koordui.accounts.models import Role
 from koordui.audit.views import object_history
 from koordui.cluster.watches import SLO
 from noderesources.changes.operations import KIND
-from noderesources.policy_status import policy_statuses, require_kind
+from noderesources.policy_status import policy_statuses, require_kind, why_unread
 
 
 @require_GET
 @cluster_page(Role.VIEWER)
 def policies(request: ClusterRequest) -> HttpResponse:
-    context = {"statuses": policy_statuses(request.cluster).values(), "config_map": SLO.first(request.cluster)}
+    unread = why_unread(request.cluster)
+    statuses = () if unread else policy_statuses(request.cluster).values()
+    context = {"statuses": statuses, "unread": unread, "config_map": SLO.first(request.cluster)}
     return render(request, "noderesources/policies/list.html", context)
 
 

@@ -163,7 +163,9 @@ class QuotaHandler(Handler[Quota]):
         plan = _plan(cluster, client.list_all(api) if quotas is None else quotas, operations)
         return [quota_operation(step.name, step.before, step.after) for step in plan.steps]
 
-    def send(self, api: ApiClient, step: Operation, live: LiveObject[Quota] | None) -> LiveObject[Quota] | None:
+    def send(
+        self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[Quota] | None
+    ) -> LiveObject[Quota] | None:
         if step.after and not step.before:
             return client.create(api, step.name, spec_of(step.after))
         assert isinstance(live, client.LiveQuota)

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from koordui.core.capabilities import Capability, Release
-from koordui.core.configmaps import SLO_CONFIG, ConfigMap
+from koordui.core.configmaps import ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node
 from koordui.core.pods import Pod
-from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem, ValidationResult, gitops_harm
+from koordui.core.problems import MAX_PROBLEMS, WHOLE_CLUSTER, Invalid, Problem, ValidationResult, gitops_harm
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import Resources, parse_resources
 from koordui.core.wording import counted
 from noderesources.engine import preview as node_preview
 from noderesources.engine.checks import check_change, unread_keys
+from noderesources.engine.config_map_webhook import refusals
 from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
@@ -113,6 +115,8 @@ def assess(
 
     final = {key: text for key, text in {**stored, **edits}.items() if text is not None}
     result, nodes = check_change(stored, final, old_nodes, present.config.manager, change.restored), None
+    if present.config.config_map_webhook and not result.errors:
+        result.errors += islice(refusals(stored, final, old_nodes, present.config.manager), MAX_PROBLEMS)
     if edits and not result.errors:
         old = present.policies()
         new = read_policies(final, present.config.manager, old)
@@ -241,7 +245,7 @@ def _gitops_harms(plan: ChangePlan, config_map: ConfigMap | None, keys: Iterable
     managed = [(edit.before.observed.gitops, edit.name) for edit in plan.edits if edit.before]
     if config_map:
         kinds = unread_keys(config_map.data) | {key: kind for kind, key in CONFIG_KEYS.items()}
-        managed += ((config_map.gitops, kinds.get(key, SLO_CONFIG)) for key in keys)
+        managed += ((config_map.gitops, kinds.get(key, config_map.name)) for key in keys)
     return [gitops_harm(tool, name) for tool, name in dict.fromkeys(managed) if tool]
 
 

@@ -178,7 +178,15 @@ def _gpu_fault(quantities: Quantities) -> str:
 
 def webhook_quota(pod: Pod, state: SchedulerState) -> str:
     """The quota that the webhook finds for a pod. Unlike the scheduler, it keeps a label that names no quota."""
-    return pod.quota_label or state.tree.place((pod.namespace, "")).quota or ""
+    if pod.quota_label or state.config.in_manager.disable_default_quota:
+        return pod.quota_label
+    if placed := state.tree.place((pod.namespace, "")).quota:
+        return placed
+    # Only the scheduler has DisableDefaultQuota, so the webhook still goes by the namespace.
+    quotas = state.tree.quotas
+    if pod.namespace in quotas and quotas[pod.namespace].spec.namespace == pod.namespace:
+        return pod.namespace
+    return next((quota.name for quota in quotas.values() if pod.namespace in quota.namespaces), DEFAULT)
 
 
 def _check_quota(pod: Pod, state: SchedulerState) -> None:

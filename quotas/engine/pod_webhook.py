@@ -291,7 +291,7 @@ def _in_a_sentence(parts: list[str]) -> str:
 
 def _add_tree_affinity(pod: NewPod, inputs: AdmissionInputs) -> None:
     """Keeps the pod on the nodes of its quota's tree."""
-    if not inputs.state.config.multi_quota_tree:
+    if not inputs.state.config.in_manager.multi_quota_tree:
         return
     record, quotas = pod.record(), inputs.state.tree.quotas
     listing = (quota for quota in quotas.values() if record.namespace in quota.namespaces)

@@ -441,7 +441,7 @@ class WebhookRules:
 
     def _guarantee(self, quota: Quota) -> Problems:
         """With ``ElasticQuotaGuaranteeUsage``, a higher min must fit into what some ancestor is already guaranteed."""
-        if not (self.config.guarantee_usage and quota.tree):
+        if not (self.config.in_manager.guarantee_usage and quota.tree):
             return
         need, member = max_resources(written_min(quota), quota.observed.guaranteed), quota
         for name in tree.lineage(quota.name, self.topology.parents)[1:]:

@@ -10,6 +10,7 @@ from koordui.sandbox.resources import manifest
 from noderesources.engine.names import RESOURCE_STATUS
 from noderesources.engine.records import GPU_MODEL
 from quotas.engine import records
+from tests import installations
 from tests.builders import config_map, node, pod, quota
 
 NOW = "2027-01-01T12:00:00Z"
@@ -289,3 +290,29 @@ def test_the_node_table_gives_the_full_name_of_the_gpu_resource(evaluate):
     cards = [{"type": "gpu", "minor": 0, "health": True, "resources": {"koordinator.sh/gpu-core": 100}}]
     table = evaluate([STATE[0], colocation(), manifest("Device", "n1", spec={"devices": cards})], output="table")[1]
     assert table.splitlines()[1].split()[:4] == ["NODE", "CPU", "MEMORY", "koordinator.sh/gpu"]
+
+
+def test_the_config_maps_are_those_that_koordinators_deployments_name(evaluate):
+    def policies(name, namespace, percent):
+        text = json.dumps({"enable": True, "cpuReclaimThresholdPercent": percent})
+        return manifest("ConfigMap", name, namespace, data={"colocation-config": text})
+
+    def codes(result):
+        return {warning["code"] for warning in result["warnings"]}
+
+    state = [STATE[0], METRIC, installations.ack_manager(), policies("ack-slo-config", "default", 11)]
+    assert {"config_map_missing", "skipped", "vendor_build"} <= codes(evaluate(state)[1])
+    state += [policies("ack-slo-config", "kube-system", 21), colocation(cpuReclaimThresholdPercent=31)]
+    assert evaluate(state)[1]["nodes"]["n1"]["resources"][BATCH] == "21k"
+    result = evaluate(state, apply=[policies("ack-slo-config", "kube-system", 41)])[1]
+    assert result["nodes"]["n1"]["resources"][BATCH] == "41k"
+
+    own = manifest(
+        "ConfigMap", "own", "koordinator-system", data={"k": installations.scheduler_text(enableRuntimeQuota=False)}
+    )
+    with_runtime, without = (
+        evaluate([*STATE, own, *found], output="table")[1]
+        for found in ([], [installations.scheduler(config_map="own", key="k")])
+    )
+    overridden = evaluate(STATE, "--set", "enableRuntimeQuota=false", output="table")[1]
+    assert without == overridden != with_runtime

@@ -39,6 +39,8 @@ profiles:
         "monitorAllQuotas": True,
         "MultiQuotaTree": True,
         "ElasticQuotaEnableUpdateResourceKey": True,
+        "managerMultiQuotaTree": False,
+        "managerDisableDefaultQuota": True,
         "version": "v1.7.0",
     }
     eventually(lambda: Cluster.objects.get(pk=cluster.pk).detected == expected)

@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.constraints import NodeRequirement
 from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import (
@@ -18,12 +17,8 @@ from koordui.core.scheduler_profiles import (
 )
 
 
-def config_map(text):
-    return ConfigMap("koordinator-system", SCHEDULER_CONFIG, data={SCHEDULER_CONFIG: text})
-
-
 def profiles_of(*profiles, **fields):
-    return read_profiles(config_map(json.dumps({"profiles": profiles, **fields})))
+    return read_profiles(json.dumps({"profiles": profiles, **fields}))
 
 
 def plugin_set(enabled=(), disabled=()):
@@ -140,9 +135,9 @@ MULTIPLYING = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{
 
 @pytest.mark.parametrize("text", ["", "{", "[]", "profiles: 3", "profiles: [{plugins: []}]", "a: &a [*a]", MULTIPLYING])
 def test_a_malformed_configuration_gives_the_charts_profile_and_says_so(text):
-    profile = read_profiles(config_map(text))[SCHEDULER]
+    profile = read_profiles(text)[SCHEDULER]
     assert (profile.unknown_plugins, profile.plugins) == ((UNREADABLE,), read_profiles(None)[SCHEDULER].plugins)
-    assert scheduler_arguments(config_map(text)) == {}
+    assert scheduler_arguments(text) == {}
 
 
 def test_malformed_arguments_spoil_only_their_own_plugin():

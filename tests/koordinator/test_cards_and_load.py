@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG
+from koordui.core.configmaps import SCHEDULER_CONFIG
 from koordui.core.nodes import NODE, RESERVATION
 from koordui.core.pods import POD
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
@@ -87,7 +87,7 @@ def start(live, objects, **arguments):
     config_map["data"][SCHEDULER_CONFIG] = json.dumps(configuration)
     live.create([config_map, *objects])
     live.scheduler.start()
-    return read_profiles(CONFIG_MAP.read(config_map))[SCHEDULER]
+    return read_profiles(config_map["data"][SCHEDULER_CONFIG])[SCHEDULER]
 
 
 def schedule_one_on_each_node(live, number, make_pod):

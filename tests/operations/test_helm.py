@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from koordui.cluster.models import Cluster
 from koordui.operating.rbac import Permission, by_level
 from koordui.sandbox import programs
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, RESOURCES, manifest
@@ -48,7 +49,7 @@ def granted(role):
 
 def test_each_level_grants_no_more_than_koordui_asks_for():
     needed = set()
-    for level, added in by_level().items():
+    for level, added in by_level(Cluster()).items():
         needed.update(added)
         objects = list(filter(None, yaml.safe_load_all(template(**NEEDED, access=level).stdout)))
         assert {permission for item in objects if "rules" in item for permission in granted(item)} <= needed

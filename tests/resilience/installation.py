@@ -11,6 +11,7 @@ import urllib3
 from django.conf import settings
 
 from koordui.cli.supervisor import commands
+from koordui.cluster.models import Cluster
 from koordui.cluster.watches import WATCHED_RESOURCES
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.postgres import Postgres
@@ -142,8 +143,10 @@ class Installation:
         def mirrored():
             mirror = self.sql(rows, cluster, cluster)
             for source in WATCHED_RESOURCES.values():
-                manifests = site.kube.list(source.kind.name, source.namespace, **source.query)
-                expected = [source.kind.read(manifest) for manifest in manifests]
+                manifests = site.kube.list(
+                    source.kind.name, source.at(Cluster()).namespace, **source.at(Cluster()).query
+                )
+                expected = list(filter(source.keeps, map(source.kind.read, manifests)))
                 stored = [source.decode(record) for name, record in mirror if name == source.name]
                 assert [each for each in stored if each not in expected] == [], source.name
                 assert len(stored) == len(expected), source.name

@@ -16,6 +16,10 @@ secretName: ""
 access: read-only
 
 koordinatorNamespace: koordinator-system
+# The ConfigMaps in that namespace that koordui may read. `koordui doctor` says which ones Koordinator uses.
+# On Alibaba's ACK, set koordinatorNamespace to kube-system and policyConfigMap to ack-slo-config.
+policyConfigMap: slo-controller-config
+schedulerConfigMap: koord-scheduler-config
 
 # The URL at which people open koordui, such as https://ops.example.com/koordui. The Ingress takes its host and path from it.
 url: ""

@@ -6,10 +6,10 @@ from functools import partial
 
 from koordui.cli.evaluate import input_warnings
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
-from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload
+from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload, kind_of
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
 from koordui.cli.evaluate.validation import bare_lists, kubectl_errors
-from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG, ConfigMap
+from koordui.core.configmaps import ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE, Node
@@ -116,7 +116,7 @@ class _AppliedCluster(ClusterState):
         return group_pods(filter(is_pending, self.all_pods))
 
     def slo_config(self) -> ConfigMap | None:
-        return self.before.objects.get(CONFIG_MAP, SLO_CONFIG)
+        return self.before.objects.policy_config_map()
 
     def policies(self) -> Policies:
         return read_policies(self.before.objects.policy_data(), self.config.manager)
@@ -130,12 +130,14 @@ class _AppliedCluster(ClusterState):
 
 def evaluate(given: EvaluationInput) -> Evaluation:
     """Raises Invalid if the input cannot be read. A refused change is not an exception: see `validation.errors`."""
-    objects, now = ObjectStore(given.present), given.now
+    objects, now = ObjectStore(given.present, later=given.applied), given.now
     cluster = before = _load_cluster(objects, objects.all(ELASTIC_QUOTA), given)
-    validation, change = ValidationResult(warnings=list(input_warnings.skipped(given.present, given.applied))), None
+    validation, change = ValidationResult(), None
+    validation.warnings += input_warnings.skipped(given.present, given.applied, objects.config_maps)
     if given.delete or given.prune or given.applied:
         cluster, change = _apply_change(given, cluster, validation)
     validation.warnings += bare_lists(given.applied)
+    validation.warnings += input_warnings.about_installation(cluster.objects)
     validation.warnings += unread_metadata(filter(is_used, given.applied))
     validation.warnings += input_warnings.missing_pods(objects, change.plan if change else None)
 
@@ -180,7 +182,7 @@ def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
     yield from unread_metadata(_unchanged_quotas(given, state))
     yield from (problem for quota in cluster.quotas for problem in typos_in_quota(quota))
     if error := read_thresholds(policy_data).error:
-        yield Problem("malformed", SLO_CONFIG, f"data.{THRESHOLD_KEY}", error)
+        yield Problem("malformed", cluster.objects.locations.policies.name, f"data.{THRESHOLD_KEY}", error)
 
 
 def _node_notes(
@@ -223,7 +225,8 @@ def _apply_change(
         cluster = _load_cluster(ObjectStore(others, before.objects), before.quotas, given)
         # Both sides count the same pods, so that only quotas, nodes and settings cause differences.
         baseline = compute_from(before.quotas, cluster.objects.all(POD), before.nodes, before.config, given.now)
-    if any(is_used(manifest) and not is_workload(manifest) and not manifest.is_a(POD) for manifest in others):
+    config_maps = before.objects.config_maps
+    if any(kind_of(manifest, config_maps) not in (None, POD) for manifest in others):
         same_pods = ObjectStore([manifest for manifest in others if manifest.is_a(POD)], before.objects)
         baseline_inputs = partial(same_pods.start_inputs, nodes=before.nodes, now=given.now)
     old, new = before.objects.policy_data(), cluster.objects.policy_data()
@@ -232,7 +235,7 @@ def _apply_change(
         policies=dict.fromkeys(old) | new,
         through_gitops=given.gitops,
     )
-    if refusals := kubectl_errors(given.applied):
+    if refusals := kubectl_errors(given.applied, config_maps):
         validation.errors += refusals
         return before, None
     assessment = assess(_AppliedCluster(before, cluster, given.now), change, baseline, baseline_inputs)
@@ -242,7 +245,7 @@ def _apply_change(
         validation.warnings += [] if plan else assessment.validation.warnings
         return before, None
     validation.extend(assessment.validation)
-    input_warnings.explain_dropped_keys(validation, old, new)
+    input_warnings.explain_dropped_keys(validation, cluster.objects.locations.policies.name, old, new)
     new_nodes = node_preview.nodes_after(cluster.nodes, nodes.changes)
     after = replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after)
     return after, AcceptedChange(plan, quotas, nodes)

@@ -1,13 +1,13 @@
 """Warnings about what ``evaluate`` skips in its input, and about what the input lacks."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_used, is_workload, kind_of
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
-from koordui.core.configmaps import CONFIG_MAP, SLO_CONFIG
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ObjectName
 from koordui.core.grouping import grouped
 from koordui.core.manifests import Manifest
 from koordui.core.nodes import NODE
@@ -22,12 +22,12 @@ from quotas.engine.records import ELASTIC_QUOTA, ROOT
 from quotas.engine.status import SchedulerState
 
 
-def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Problem]:
+def skipped(present: list[Manifest], applied: list[Manifest], config_maps: Collection[str]) -> Iterator[Problem]:
     for manifest in (*present, *applied):
         if manifest.kind == ELASTIC_QUOTA.name and not kind_of(manifest):
             message = f"This object is skipped, because Koordinator reads only {ELASTIC_QUOTA.api_version}."
             yield manifest.problem("skipped", "apiVersion", message)
-    unused = (manifest for manifest in applied if manifest.kind != ELASTIC_QUOTA.name and not is_used(manifest))
+    unused = (one for one in applied if one.kind != ELASTIC_QUOTA.name and not is_used(one, config_maps))
     names = grouped((_title(manifest), manifest.name[:253] or "without a name") for manifest in unused)
     if names:
         objects = "; ".join(f"{title} {listed(names[title])}" for title in sorted(names))
@@ -37,8 +37,26 @@ def skipped(present: list[Manifest], applied: list[Manifest]) -> Iterator[Proble
     if counts := Counter(title for title in map(_title, others) if title not in names):
         kinds = "; ".join(f"{count:,} {title}" for title, count in sorted(counts.items()))
         yield Problem("skipped", "", "", f"These objects of the present state are skipped: {kinds}.")
-    if not any(map(kind_of, present)):
+    if not any(kind_of(manifest, config_maps) for manifest in present):
         yield Problem("empty_state", "", "", "The present state has no quotas, pods or nodes. Did its export fail?")
+
+
+def about_installation(objects: ObjectStore) -> Iterator[Problem]:
+    """Says so if Koordinator reads another ConfigMap than the one in the input, or an unusual one that it lacks."""
+    locations = objects.locations
+    yield from objects.components.notes(locations)
+    for component, usual in zip(objects.components, (SLO_CONFIG, SCHEDULER_CONFIG), strict=True):
+        if not (component and (where := component.config_map)):
+            continue
+        read, reads = objects.config_map_at(where), f"The Deployment {component.key} reads the ConfigMap {where}"
+        for other in objects.all(CONFIG_MAP):
+            is_elsewhere = other.name == where.name and where.namespace and other.namespace not in ("", where.namespace)
+            if is_elsewhere or other.name == usual != where.name:
+                message = f"{reads}, so {ObjectName(other.namespace, other.name)} has no effect."
+                yield Problem("skipped", other.name, "", message)
+        if not read and where.name != usual:
+            message = f"{reads}, which is not in the input. koordui uses the defaults. Add it if it exists."
+            yield Problem("config_map_missing", where.name, "", message)
 
 
 def _title(manifest: Manifest) -> str:
@@ -84,7 +102,9 @@ def missing_nodes(objects: ObjectStore, workloads: list[CheckedWorkload]) -> Ite
         yield Problem("no_nodes", "", "", "The state has no nodes, so koordui cannot tell how much a quota can borrow.")
 
 
-def explain_dropped_keys(validation: ValidationResult, old: Mapping[str, str], new: Mapping[str, str]) -> None:
+def explain_dropped_keys(
+    validation: ValidationResult, name: str, old: Mapping[str, str], new: Mapping[str, str]
+) -> None:
     """Koordinator's manual shows ConfigMaps with one key. They are meant for ``kubectl patch``, not to replace all."""
     if not (dropped := sorted(old.keys() - new.keys())):
         return
@@ -92,7 +112,7 @@ def explain_dropped_keys(validation: ValidationResult, old: Mapping[str, str], n
         f"The applied {CONFIG_MAP.name} lacks {listed(dropped)}, and evaluate replaces the whole object. kubectl patch "
         "keeps such keys, and kubectl apply keeps those that it did not write. To keep them here, add them to the file."
     )
-    validation.warnings.append(Problem("keys_dropped", SLO_CONFIG, "data", message))
+    validation.warnings.append(Problem("keys_dropped", name, "data", message))
     if CONFIG_KEYS[COLOCATION] in dropped:
         cause = f"The file lacks {CONFIG_KEYS[COLOCATION]}. If it replaces the whole {CONFIG_MAP.name}, c"
         validation.harms = [

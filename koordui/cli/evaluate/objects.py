@@ -1,13 +1,23 @@
 """The objects that a set of manifests describes, as the engines' records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.components import DEPLOYMENT, MANAGER, KoordinatorDeployment
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ConfigMap, ObjectName
 from koordui.core.grouping import grouped
-from koordui.core.installation import DEPLOYMENT, MANAGER, component_options
+from koordui.core.installation import (
+    MUTATING_CONFIGURATION,
+    MUTATING_WEBHOOKS,
+    VALIDATING_CONFIGURATION,
+    VALIDATING_WEBHOOKS,
+    Components,
+    Locations,
+    webhook_options,
+)
 from koordui.core.kinds import Kind, R
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.manifests import Manifest, misspelt_kinds
@@ -33,16 +43,39 @@ KINDS: dict[str, Kind[Any]] = {
     for kind in (
         *(POD, ELASTIC_QUOTA, QUOTA_PROFILE, NODE, NODE_METRIC, DEVICE, TOPOLOGY, CONFIG_MAP, DEPLOYMENT),
         *(NAMESPACE, POD_GROUP, RESERVATION_KIND, PRIORITY_CLASS, COLOCATION_PROFILE),
+        *(MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS),
     )
 }
-_NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name, POD_GROUP.name}
-_KOORDINATOR_OBJECTS = {CONFIG_MAP.name: (SLO_CONFIG, SCHEDULER_CONFIG), DEPLOYMENT.name: (MANAGER, SCHEDULER)}
+_NAMESPACED = {POD.name, ELASTIC_QUOTA.name, QUOTA_PROFILE.name, POD_GROUP.name, CONFIG_MAP.name}
+_USUAL_CONFIG_MAPS = (SLO_CONFIG, SCHEDULER_CONFIG)
+_WEBHOOK_CONFIGURATIONS = {
+    MUTATING_WEBHOOKS.name: MUTATING_CONFIGURATION,
+    VALIDATING_WEBHOOKS.name: VALIDATING_CONFIGURATION,
+}
 
 
-def kind_of(manifest: Manifest) -> Kind[Any] | None:
-    """None for an object that the engines do not read."""
-    kind, names = KINDS.get(manifest.kind), _KOORDINATOR_OBJECTS.get(manifest.kind)
-    return kind if kind and manifest.is_a(kind) and (names is None or manifest.name in names) else None
+def kind_of(manifest: Manifest, config_maps: Collection[str] = _USUAL_CONFIG_MAPS) -> Kind[Any] | None:
+    """None for an object that the engines do not read. `config_maps` are the names of the ConfigMaps that they read."""
+    if not ((kind := KINDS.get(manifest.kind)) and manifest.is_a(kind)):
+        return None
+    if kind is CONFIG_MAP:
+        return kind if manifest.name in config_maps else None
+    if kind is DEPLOYMENT:
+        return kind if manifest.name in (MANAGER, SCHEDULER) or _component(manifest) else None
+    return kind if _WEBHOOK_CONFIGURATIONS.get(kind.name, manifest.name) == manifest.name else None
+
+
+def _component(manifest: Manifest) -> KoordinatorDeployment | None:
+    with suppress(Invalid):
+        if manifest.is_a(DEPLOYMENT) and (deployment := manifest.read(DEPLOYMENT)).app:
+            return deployment
+    return None
+
+
+def config_map_names(manifests: Iterable[Manifest]) -> set[str]:
+    """The chart's two names, and those that Koordinator's Deployments among the manifests give."""
+    components = filter(None, (_component(manifest) for manifest in manifests if manifest.kind == DEPLOYMENT.name))
+    return {*_USUAL_CONFIG_MAPS, *(component.config_map.name for component in components if component.config_map)}
 
 
 def is_workload(manifest: Manifest) -> bool:
@@ -51,25 +84,31 @@ def is_workload(manifest: Manifest) -> bool:
     return bool(served) and manifest.api_version in ("", *served) and not kind_of(manifest)
 
 
-def is_used(manifest: Manifest) -> bool:
-    return kind_of(manifest) is not None or is_workload(manifest)
+def is_used(manifest: Manifest, config_maps: Collection[str] = _USUAL_CONFIG_MAPS) -> bool:
+    return kind_of(manifest, config_maps) is not None or is_workload(manifest)
 
 
 class ObjectStore:
     """Records by kind and name. A later manifest replaces an earlier one, or a record of `base`."""
 
-    def __init__(self, manifests: list[Manifest], base: "ObjectStore | None" = None) -> None:
-        """Raises Invalid."""
+    def __init__(
+        self, manifests: list[Manifest], base: "ObjectStore | None" = None, later: Iterable[Manifest] = ()
+    ) -> None:
+        """It also keeps the ConfigMaps that the Deployments among the `later` manifests name. Raises Invalid."""
+        self.config_maps: set[str] = base.config_maps if base else config_map_names((*manifests, *later))
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
         problems = list(islice(misspelt_kinds(manifests, KINDS), MAX_PROBLEMS))
         for manifest in manifests:
-            if len(problems) < MAX_PROBLEMS and (kind := kind_of(manifest)):
+            if len(problems) < MAX_PROBLEMS and (kind := kind_of(manifest, self.config_maps)):
                 try:
                     record = manifest.read(kind)
                 except Invalid as error:
                     problems += error.problems
                     continue
                 key = f"{record.namespace}/{record.name}" if kind.name in _NAMESPACED else manifest.name
+                if kind is CONFIG_MAP:
+                    # They are kept in the order in which they were last written.
+                    self._records[kind.name].pop(key, None)
                 self._records[kind.name][key] = record
         if problems:
             raise Invalid(problems)
@@ -84,14 +123,36 @@ class ObjectStore:
         record: R | None = self._records[kind.name].get(key)
         return record
 
+    @cached_property
+    def components(self) -> Components:
+        return Components.among(self.all(DEPLOYMENT))
+
+    @cached_property
+    def locations(self) -> Locations:
+        """A ConfigMap that no Deployment names has no namespace here, and so counts in any."""
+        return self.components.locations("")
+
+    def config_map_at(self, where: ObjectName) -> ConfigMap | None:
+        """The last one of that name. A manifest without a namespace counts as being in the right one."""
+        named = (config_map for config_map in reversed(self.all(CONFIG_MAP)) if config_map.name == where.name)
+        return next((one for one in named if not where.namespace or one.namespace in ("", where.namespace)), None)
+
+    def policy_config_map(self) -> ConfigMap | None:
+        return self.config_map_at(self.locations.policies)
+
     def policy_data(self) -> dict[str, str]:
-        config_map = self.get(CONFIG_MAP, SLO_CONFIG)
+        config_map = self.policy_config_map()
         return config_map.data if config_map else {}
+
+    def _scheduler_text(self) -> str | None:
+        return self.components.scheduler_text(self.config_map_at(self.locations.scheduler_config))
 
     def config(self, options: Mapping[str, object]) -> KoordinatorConfig:
         """The configuration in Koordinator's own objects, overridden by `options`. Raises Invalid."""
-        config_map = self.get(CONFIG_MAP, SCHEDULER_CONFIG)
-        found = component_options(self.all(DEPLOYMENT)) | (scheduler_arguments(config_map) if config_map else {})
+        mutating = self.get(MUTATING_WEBHOOKS, MUTATING_CONFIGURATION)
+        validating = self.get(VALIDATING_WEBHOOKS, VALIDATING_CONFIGURATION)
+        found = self.components.options() | scheduler_arguments(self._scheduler_text())
+        found |= webhook_options(mutating, validating, self.policy_config_map())
         return KoordinatorConfig().with_options({**found, **options})
 
     def pods_by_node(self) -> dict[str, list[Pod]]:
@@ -120,7 +181,7 @@ class ObjectStore:
             self.by_key(NODE_METRIC),
             self.all(RESERVATION_KIND),
             self._namespace_labels(),
-            read_profiles(self.get(CONFIG_MAP, SCHEDULER_CONFIG), state.config.scheduler),
+            read_profiles(self._scheduler_text(), state.config.scheduler),
             state.config,
             now,
         )

@@ -5,7 +5,7 @@ metadata, and workloads also in the fields that decide their quota check.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
@@ -31,9 +31,10 @@ Schema = Callable[[Any, str], FieldErrors]
 """Checks the value at a path."""
 
 
-def kubectl_errors(manifests: Iterable[Manifest]) -> list[Problem]:
+def kubectl_errors(manifests: Iterable[Manifest], config_maps: Collection[str]) -> list[Problem]:
     """The manifests must have been read with ``typed=True``."""
-    return list(islice((problem for manifest in manifests for problem in _manifest_errors(manifest)), MAX_PROBLEMS))
+    problems = (problem for manifest in manifests for problem in _manifest_errors(manifest, config_maps))
+    return list(islice(problems, MAX_PROBLEMS))
 
 
 def bare_lists(manifests: Iterable[Manifest]) -> Iterator[Problem]:
@@ -43,13 +44,13 @@ def bare_lists(manifests: Iterable[Manifest]) -> Iterator[Problem]:
         yield Problem("bare_list", source, "", message)
 
 
-def _manifest_errors(manifest: Manifest) -> Iterator[Problem]:
+def _manifest_errors(manifest: Manifest, config_maps: Collection[str]) -> Iterator[Problem]:
     try:
         content = msgspec.json.decode(manifest.json)
     except (ValueError, RecursionError) as error:
         yield manifest.problem("invalid_field", "", f"{error}.")
         return
-    used = is_used(manifest)
+    used = is_used(manifest, config_maps)
     # Files such as kustomization.yaml are kept among manifests but never reach the API server.
     if used or "metadata" in content:
         yield from _api_version_errors(manifest)

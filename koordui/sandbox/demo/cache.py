@@ -91,9 +91,9 @@ class ClusterCache:
 
     def _configure(self) -> None:
         config_map = self.records(CONFIG_MAP).get(_SCHEDULER_CONFIG_KEY)
-        options = scheduler_arguments(config_map) if config_map else {}
-        self.config = KoordinatorConfig(node_mutating_webhook=True).with_options(options)
-        self.profiles = read_profiles(config_map)
+        text = config_map.data.get(SCHEDULER_CONFIG, "") if config_map else None
+        self.config = KoordinatorConfig(node_mutating_webhook=True).with_options(scheduler_arguments(text))
+        self.profiles = read_profiles(text)
         self._infos.clear()
         self._demand.clear()
 

@@ -162,7 +162,7 @@ def test_a_patch_fails_if_its_key_was_written_meanwhile(cluster, config, name):
     config.edit(theirs)
 
     with pytest.raises(ApiError):
-        HANDLER.send(api_for(cluster), step, live)
+        HANDLER.send(api_for(cluster), cluster, step, live)
 
     assert config.data == theirs
 

@@ -2,7 +2,6 @@
 
 import json
 
-from koordui.core.configmaps import SCHEDULER_CONFIG, ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE
 from koordui.core.pods import POD
@@ -69,7 +68,7 @@ def profiles(plugins=None, **arguments):
     """The chart's profile with other arguments, or with only `plugins` besides Kubernetes' own."""
     profile = {"schedulerName": SCHEDULER, "pluginConfig": [{"name": key, "args": arguments[key]} for key in arguments]}
     text = json.dumps({"profiles": [profile | ({"plugins": plugins} if plugins else {})]})
-    return read_profiles(ConfigMap("koordinator-system", "koord-scheduler-config", data={SCHEDULER_CONFIG: text}))
+    return read_profiles(text)
 
 
 def cluster(nodes, pods=(), *, devices=(), metrics=None, reservations=(), namespaces=None, under=None):

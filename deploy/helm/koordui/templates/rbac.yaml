@@ -34,9 +34,15 @@ rules:
   # To detect Koordinator's version and feature gates, and whether a koord-manager runs in any namespace.
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [koordinator-manager], verbs: [list, watch]}
+  # To tell which scheduler leads, and so which configuration is in effect.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [koord-scheduler], verbs: [list, watch]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
     resourceNames: [koordinator-mutating-webhook-configuration]
+    verbs: [list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [koordinator-validating-webhook-configuration]
     verbs: [list, watch]
   {{- if $editing }}
   - {apiGroups: [scheduling.sigs.k8s.io], resources: [elasticquotas], verbs: [get, create, patch, delete]}
@@ -58,11 +64,11 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [slo-controller-config, koord-scheduler-config]
+    resourceNames: [{{ quote .Values.policyConfigMap }}, {{ quote .Values.schedulerConfigMap }}]
     verbs: [list, watch]
   {{- if $editing }}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [slo-controller-config], verbs: [get, patch]}
-  # For a cluster that lacks slo-controller-config. RBAC cannot limit create to a name.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [{{ quote .Values.policyConfigMap }}], verbs: [get, patch]}
+  # For a cluster that lacks that ConfigMap. RBAC cannot limit create to a name.
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
   {{- end }}
 {{- range $kind := list "ClusterRole" "Role" }}
