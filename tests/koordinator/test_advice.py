@@ -6,6 +6,8 @@ from random import Random
 import pytest
 import yaml
 
+from koordui.core.quantity import UNIT, parse_quantity
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY
 from tests.koordinator.live_cluster import LiveCluster, node_of
 from tests.koordinator.scenarios import GANG, NAMESPACE, Scenario
 from tests.people import API
@@ -84,8 +86,14 @@ class Operator:
 
     def request_less(self, advice):
         resources = self.template["spec"]["containers"][0]["resources"]
+        most = advice["requests"]
+        # The manifest has cpu and memory, which a profile turns into batch resources.
+        if BATCH_CPU in most:
+            most["cpu"] = f"{parse_quantity(most[BATCH_CPU]) // UNIT}m"
+        if BATCH_MEMORY in most:
+            most["memory"] = most[BATCH_MEMORY]
         for amounts in resources.values():
-            amounts |= {name: amount for name, amount in advice["requests"].items() if name in amounts}
+            amounts |= {name: amount for name, amount in most.items() if name in amounts}
         self._create_again()
 
     def _patch_waiting(self, edit):
@@ -114,9 +122,9 @@ def waiting_workload(live, stack, api, scenario):
 
 def test_the_pods_start_after_the_advice_is_followed(seed, stack, api, start_manager, scheduler):
     random, live = Random(seed), LiveCluster(scheduler)
+    always = [["quotas"], [], ["quotas", "gang"], ["gang"]][seed % 4]
     start_manager()
     for attempt in range(CLUSTERS_TRIED):
-        always = ["quotas"] if seed % 2 == 0 else []
         scenario = Scenario(seed * CLUSTERS_TRIED + attempt, always, never=["templates"])
         operator, answer = waiting_workload(live, stack, api, scenario)
         if offered := [advice for advice in (answer or {}).get("advice", ()) if operator.can_follow(advice)]:
@@ -125,7 +133,7 @@ def test_the_pods_start_after_the_advice_is_followed(seed, stack, api, start_man
     else:
         pytest.fail(f"None of {CLUSTERS_TRIED} clusters had a waiting workload with advice that starts it.")
 
-    advice = offered[0] if always else random.choice(offered)
+    advice = offered[0] if "quotas" in always else random.choice(offered)
     print(f"Features: {sorted(scenario.features)}\n{answer['start']['summary']}\n{advice['code']}: {advice['message']}")
     assert answer["start"]["pods"] == 0
     before = len(operator.waiting())
