@@ -215,8 +215,8 @@ class LiveCluster:
     def settle_with_retries(self, keys):
         """Like `settle`, but the scheduler tries the waiting pods among `keys` again for as long as that starts some.
 
-        A restart makes it do so. It would retry by itself after five minutes, with one exception that koordui notes:
-        v1.8.0 can forget the pods of a gang beyond its minimum.
+        A restart makes it do so. It would retry by itself after five minutes, except that it can forget the
+        pods of a gang beyond its minimum. test_advice.py checks what koordui advises for those.
         """
         pods, waiting = self.settle(), set(keys)
         while (left := {key for key in waiting if not node_of(pods[key])}) and left != waiting:

@@ -8,6 +8,7 @@ import yaml
 
 from koordui.core.quantity import UNIT, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY
+from quotas.engine.start.advice_hints import RECREATE_BEYOND_MINIMUM
 from tests.koordinator.live_cluster import LiveCluster, node_of
 from tests.koordinator.scenarios import GANG, NAMESPACE, Scenario
 from tests.people import API
@@ -66,23 +67,23 @@ class Operator:
             self.kube.patch("PodGroup", "gang", {"spec": {"minMember": int(minimum)}}, NAMESPACE)
         else:
             self.template["metadata"]["annotations"][GANG + "min-available"] = minimum
-            self._create_again()
+            self.create_again()
 
     def relax_pod_affinity(self, advice):
         del self.template["spec"]["affinity"]["podAffinity"]
-        self._create_again()
+        self.create_again()
 
     def relax_pod_anti_affinity(self, advice):
         del self.template["spec"]["affinity"]["podAntiAffinity"]
-        self._create_again()
+        self.create_again()
 
     def relax_spread(self, advice):
         self.template["spec"]["topologySpreadConstraints"][0]["whenUnsatisfiable"] = "ScheduleAnyway"
-        self._create_again()
+        self.create_again()
 
     def relax_host_ports(self, advice):
         del self.template["spec"]["containers"][0]["ports"]
-        self._create_again()
+        self.create_again()
 
     def request_less(self, advice):
         resources = self.template["spec"]["containers"][0]["resources"]
@@ -94,13 +95,13 @@ class Operator:
             most["memory"] = most[BATCH_MEMORY]
         for amounts in resources.values():
             amounts |= {name: amount for name, amount in most.items() if name in amounts}
-        self._create_again()
+        self.create_again()
 
     def _patch_waiting(self, edit):
         for pod in self.waiting():
             self.kube.patch("Pod", pod["metadata"]["name"], {"spec": edit(pod["spec"])}, NAMESPACE)
 
-    def _create_again(self):
+    def create_again(self):
         names = {pod["metadata"]["name"] for pod in self.waiting()}
         for name in names:
             self.kube.delete("Pod", name, NAMESPACE)
@@ -144,5 +145,8 @@ def test_the_pods_start_after_the_advice_is_followed(seed, stack, api, start_man
         return before - len(operator.waiting())
 
     # The scheduler is not restarted here, so the fix itself must make it try the pods again.
+    if RECREATE_BEYOND_MINIMUM in advice["message"]:
+        eventually(lambda: started() or len(operator.waiting()) < len(operator.keys), timeout=20)
+        operator.create_again()
     eventually(lambda: started() >= advice["starts"], timeout=20)
     assert started() == advice["starts"]

@@ -9,6 +9,7 @@ from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import in_words
 from quotas.engine.start.advice_trials import Wait
+from quotas.engine.start.scheduler import BEYOND_MINIMUM
 from quotas.engine.suggestions import MAX_DEPTH
 
 _QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")
@@ -20,6 +21,11 @@ _NODE_HINTS = {
     "reserved": "Wait until a Reservation ends, or ask whoever made it to let these pods use it.",
 }
 _NO_ROOM = "Wait for running pods to end, or add nodes."
+
+RECREATE_BEYOND_MINIMUM = (
+    "The scheduler can forget the pods of a gang beyond its minimum. If they stay pending once the minimum has "
+    "started, delete them so that they are created again."
+)
 
 
 def retry_hint(wait: Wait) -> Iterator[Advice]:
@@ -34,6 +40,9 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
     fit = "The pod fits" if wait.start.count == 1 else "1 pod fits" if count == 1 else f"{count:,} pods fit"
     fit += " now, as far as koordui can check" if wait.start.unchecked else " now"
     latest = "and otherwise within about five minutes."
+    if BEYOND_MINIMUM in wait.start.unchecked:
+        yield Advice("retry", f"{fit}. {RECREATE_BEYOND_MINIMUM}")
+        return
     if not any(refusals):
         message = (
             f"{fit}, and the scheduler has not reported an attempt yet. That normally takes a few seconds. "

@@ -9,6 +9,7 @@ from quotas.engine.start import advice_hints, advice_nodes, advice_pods, advice_
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Fix, Wait
 from quotas.engine.start.results import Start
+from quotas.engine.start.scheduler import BEYOND_MINIMUM
 
 FixFinder = Callable[[Wait], Iterator[Fix]]
 """Yields alternative fixes of one kind, the best first. It yields nothing if that kind cannot help."""
@@ -73,7 +74,10 @@ def _first_that_works(wait: Wait, finder: FixFinder, baseline: int, steps: int) 
     for fix in finder(wait):
         start = fix.start or wait.trials.run(fix.after)
         if start.pods > baseline:
-            return replace(fix.advice, starts=start.pods, outcome=_outcome(start))
+            message = fix.advice.message
+            if BEYOND_MINIMUM in start.unchecked:
+                message += f" {advice_hints.RECREATE_BEYOND_MINIMUM}"
+            return replace(fix.advice, message=message, starts=start.pods, outcome=_outcome(start))
         failed.append((fix, start))
         if wait.trials.exhausted:
             break

@@ -32,6 +32,8 @@ MAX_PLACED = 20_000
 LATE_MEMBERS = "pods that join the gang while its first pods are being bound"
 SHARED_ONCE = "pods that race for one Reservation with allocateOnce"
 """What is `unchecked` where timing can start more pods than the rules allow."""
+BEYOND_MINIMUM = "whether the scheduler retries the gang's pods beyond its minimum"
+"""Coscheduling holds a waiting gang's pods out of the queue. Nothing lets the rest back in once the minimum starts."""
 
 
 def start_all(inputs: StartInputs, workloads: Iterable[AnyWorkload]) -> list[Start]:
@@ -146,11 +148,17 @@ class _Scheduler:
     def _schedule_unit(self, unit: list[QueuedPods]) -> None:
         for queued in unit:
             queued.blockers = blockers.before_scheduling(self.inputs, queued)
-        if unit[0].gang_key and not self._schedule_gangs(gang_group(self.inputs, unit)):
+        group = gang_group(self.inputs, unit) if unit[0].gang_key else {}
+        if group and not self._schedule_gangs(group):
             return
         for queued in unit:
             if not queued.blockers and queued.waiting:
                 self._schedule_one_by_one(queued)
+        for key, members in group.items():
+            starting = [queued for queued in members.queued if queued.existing and queued.started]
+            started = sum(queued.started for queued in starting)
+            if started and members.gang and started + self._running(key) > members.gang.min_member:
+                starting[0].unchecked.append(BEYOND_MINIMUM)
 
     def _schedule_one_by_one(self, queued: QueuedPods) -> None:
         self._place(queued, queued.waiting)

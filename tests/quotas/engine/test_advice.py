@@ -186,6 +186,13 @@ def test_a_gang_that_starts_with_its_minimum_is_told_only_how_to_start_the_rest(
     assert (found.start.pods, found.explanation.fitting, offered(found)) == (3, 3, [("change_quota", 6)])
 
 
+@pytest.mark.parametrize(("least", "warned"), [("3", True), ("6", False)])
+def test_a_fix_for_a_waiting_gang_says_that_pods_beyond_the_minimum_may_need_creating_again(least, warned):
+    found = ask(BIG, quota("a", max=2), *mine(6, requests=2, annotations={GANG_ANNOTATION: "g", MIN_AVAILABLE: least}))
+    assert offered(found) == [("change_quota", 6)]
+    assert ("delete them so that they are created again" in found.advice[0].message) == warned
+
+
 def test_pods_in_a_parent_quota_are_sent_to_a_leaf_in_which_they_start():
     tree = [quota("d", is_parent=True, max=50), quota("small", parent="d", max=1), quota("wide", parent="d", max=9)]
     [advice] = plan(job(2, quota="d", requests=2), BIG, *tree).advice

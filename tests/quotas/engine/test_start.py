@@ -8,7 +8,7 @@ import pytest
 from koordui.cli import main
 from koordui.core.pods import QUOTA_LABEL
 from koordui.sandbox.resources import manifest
-from quotas.engine.start.scheduler import LATE_MEMBERS, SHARED_ONCE
+from quotas.engine.start.scheduler import BEYOND_MINIMUM, LATE_MEMBERS, SHARED_ONCE
 from tests.builders import config_map, node, pod, quota, resources
 
 GANG = "gang.scheduling.koordinator.sh/"
@@ -207,6 +207,16 @@ def test_races_that_can_start_more_pods_are_unchecked(evaluate):
     for count, unchecked in ((1, []), (2, [SHARED_ONCE])):
         start = evaluate(state, [job(count, labels={"app": "x"}, annotations=required)])["job"]
         assert (start["pods"], start["unchecked"]) == (1, unchecked)
+
+
+@pytest.mark.parametrize(("least", "running", "doubted"), [(3, 0, False), (2, 0, True), (2, 2, True)])
+def test_pending_pods_beyond_the_minimum_of_their_gang_may_be_forgotten(evaluate, least, running, doubted):
+    members = [
+        pod(f"p{index}", requests=1, node="n1" if index < running else None, annotations=gang(least))
+        for index in range(3)
+    ]
+    start = evaluate([machine("n1"), *members])["g"]
+    assert (start["pods"], start["unchecked"]) == (3 - running, [BEYOND_MINIMUM] if doubted else [])
 
 
 def nominated_pod(limit):
