@@ -31,7 +31,8 @@ BUILT_IN_QUOTAS = (records.ROOT, records.SYSTEM, records.DEFAULT)
 _CAUSES = {
     "quota": r"Insufficient (non-preemptible )?quotas",
     "devices": r"Insufficient gpu devices",
-    "resources": r"Insufficient (?!quotas|non-preemptible|gpu devices)|Too many pods",
+    "resources": r"(?<!Reservation\(s\) )Insufficient (?!quotas|non-preemptible|gpu devices)|Too many pods",
+    "reserved": r"Reservation\(s\) Insufficient",
     "cordoned": r"were unschedulable",
     "taint": r"untolerated taint",
     "selector": r"didn't match Pod's node affinity/selector",

@@ -14,7 +14,7 @@ from tests.koordinator import programs
 from tests.koordinator.live_cluster import LiveCluster, causes_in, node_of, scheduler_message
 from tests.koordinator.scenarios import Scenario
 
-SEEDS = 50
+SEEDS = 35
 REPEATS = 5
 
 

@@ -189,7 +189,7 @@ def test_a_gang_that_starts_with_its_minimum_is_told_only_how_to_start_the_rest(
 @pytest.mark.parametrize(("least", "warned"), [("3", True), ("6", False)])
 def test_a_fix_for_a_waiting_gang_says_that_pods_beyond_the_minimum_may_need_creating_again(least, warned):
     found = ask(BIG, quota("a", max=2), *mine(6, requests=2, annotations={GANG_ANNOTATION: "g", MIN_AVAILABLE: least}))
-    assert offered(found) == [("change_quota", 6)]
+    assert offered(found) == [("change_quota", 6), ("lower_min_available", 1)]
     assert ("delete them so that they are created again" in found.advice[0].message) == warned
 
 
