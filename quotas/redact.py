@@ -36,7 +36,7 @@ _BLOCKERS: dict[BlockerCode, str] = {
     "webhook": "An admission webhook refuses the pod, for a reason outside your subtree.",
     "scheduler": "The pod's schedulerName is not one that koord-scheduler serves.",
     "gated": "A scheduling gate holds the pod back until whoever set it removes it.",
-    "gang": "The gang must start together with another gang, which is incomplete or cannot start.",
+    "gang": "The gang is incomplete or cannot start. It depends on pods outside your subtree, or on another gang.",
     "quota": "Limits outside your subtree leave too little {} for it.",
     "budget": "A budget outside your subtree leaves too little {} for it.",
     "borrowed": "The pod is within the min of its quota, but other quotas still hold the {} that they borrowed.",

@@ -503,6 +503,17 @@ def test_a_subtree_cannot_count_nodes_or_find_other_teams_workloads(mirror, lead
     assert notes == [["replaces_pods"], []]
 
 
+@pytest.mark.parametrize("node_name", ["secret-1", None])
+def test_a_subtree_does_not_learn_the_size_of_another_teams_gang(mirror, lead, api, node_name):
+    member, policy = {POD_GROUP_LABEL: "g"}, {"gang.scheduling.koordinator.sh/match-policy": "waiting-and-running"}
+    group = manifest("PodGroup", "g", "default", spec={"minMember": 71})
+    group["metadata"]["annotations"] = policy
+    create(mirror, group, pod("theirs", requests=1, quota="secret-quota", node=node_name, labels=member))
+    joining = job(1, 1)
+    joining["spec"]["template"]["metadata"]["labels"] |= member
+    assert ["71" in admission(client, joining).content.decode() for client in (api, lead)] == [True, False]
+
+
 # The real watcher and workers
 
 

@@ -107,7 +107,12 @@ def _with_pod_group(scenario: Scenario, group: PodGroup) -> Scenario:
 
 def _own_gang(wait: Wait) -> tuple[str, int | None]:
     """The key of the gang that holds the pods back, if any, and its minimum if something defines that."""
-    members = [queued for queued in wait.queued if queued.gang_key] if wait.blocker("gang") else []
+    blocker = wait.blocker("gang")
+    members = (
+        [queued for queued in wait.queued if queued.gang_key]
+        if blocker and all(map(wait.sees, blocker.mentions))
+        else []
+    )
     if not members or "PodGroups" in wait.scenario.inputs.missing:
         return "", None
     key, groups = members[0].gang_key, wait.scenario.inputs.pod_groups

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.scheduler_profiles import scheduler_name
@@ -98,6 +100,7 @@ class _Scheduler:
         self.preemption = Preemption(inputs, self.simulation, self.usage)
         self.diagnoser = blockers.Diagnoser(inputs, self.simulation, self.usage)
         self.replaced = {pod.key: pod for workload in planned for pod in replaced_pods(inputs, workload)}
+        self._members: dict[str, list[Pod]] = {}
         self.nominations = Nominations(inputs, self.simulation)
         self.nominations.end(self.replaced.values())
         for pod in inputs.deleted:
@@ -150,6 +153,7 @@ class _Scheduler:
             queued.blockers = blockers.before_scheduling(self.inputs, queued)
         group = gang_group(self.inputs, unit) if unit[0].gang_key else {}
         if group and not self._schedule_gangs(group):
+            self._mention_members(group)
             return
         for queued in unit:
             if not queued.blockers and queued.waiting:
@@ -249,8 +253,24 @@ class _Scheduler:
                 queued.unchecked.append(LATE_MEMBERS)
         return False
 
+    def _mention_members(self, group: Mapping[str, GangMembers]) -> None:
+        """A gang's size and minimum belong to the quotas of all its members."""
+        entries = [queued for members in group.values() for queued in members.queued]
+        pods = (*(queued.pod for queued in entries), *(pod for key in group for pod in self._bound_members(key)))
+        quotas = tuple(sorted({self.usage.quota_of(pod) or WHOLE_CLUSTER for pod in pods}))
+        for queued in entries:
+            queued.blockers = [
+                replace(blocker, mentions=blocker.mentions + quotas) if blocker.code == "gang" else blocker
+                for blocker in queued.blockers
+            ]
+
+    def _bound_members(self, gang: str) -> list[Pod]:
+        if gang not in self._members:
+            self._members[gang] = running_members(self.inputs, gang)
+        return self._members[gang]
+
     def _running(self, gang: str) -> int:
-        existing = sum(pod.key not in self.replaced for pod in running_members(self.inputs, gang))
+        existing = sum(pod.key not in self.replaced for pod in self._bound_members(gang))
         return existing + sum(queued.started for queued in self.planned if queued.gang_key == gang)
 
     def _start_together(self, group: Mapping[str, GangMembers], needed: Mapping[str, int]) -> bool:
