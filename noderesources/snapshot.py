@@ -6,8 +6,10 @@ import msgspec
 from django.http import Http404
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.watches import PODS, SLO
+from koordui.cluster.watches import NODES, PODS, SLO
+from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import SchedulerProfile, read_profiles
@@ -19,10 +21,10 @@ from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.patches import find_drift
 from noderesources.engine.policies import Policies, Policy, read_policies, read_policy
-from noderesources.engine.scheduling.node_info import NodeInfo
+from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from noderesources.models import Node, NodePolicy, NodeWrite
-from noderesources.watches import METRICS, RESERVATIONS
+from noderesources.watches import DEVICES, METRICS, RESERVATIONS
 
 _CLOCK_STEP_SECONDS = 15
 """How long a `NodeSnapshot` is reused while nothing changes. Its time decides only whether a metric has expired."""
@@ -103,6 +105,39 @@ def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, 
 
     inputs = infos, reservations, namespace_labels, profiles, config, now // _CLOCK_STEP_SECONDS
     return _node_snapshots.get(cluster.pk, inputs, build)
+
+
+def snapshot_under(
+    cluster: Cluster,
+    present: NodeSnapshot,
+    config: KoordinatorConfig,
+    profiles: Mapping[str, SchedulerProfile],
+    hosts: Collection[str],
+) -> NodeSnapshot:
+    """The nodes as a scheduler of another release sees them. `hosts` have the pods whose requests may differ.
+
+    It reads the pods of the other nodes only if the release estimates their load or their priority differently.
+    """
+
+    def method(of: KoordinatorConfig) -> tuple[bool, bool]:
+        return present.has_metrics and of.scheduler.has(
+            Capability.LOAD_FILTER_ESTIMATES
+        ), of.in_effect.priority_transformer
+
+    infos, now = dict(present.infos), present.now
+    for names in batches([name for name in infos if name in hosts or method(present.config) != method(config)]):
+        pods, devices, metrics = (
+            pods_on(cluster, names),
+            DEVICES.records(cluster, names),
+            METRICS.records(cluster, names),
+        )
+        for name, node in NODES.records(cluster, names).items():
+            infos[name] = build_node_info(
+                node, pods.get(name, []), devices.get(name), metrics.get(name), config, profiles, now
+            )
+    return NodeSnapshot(
+        infos.values(), present.reservations, present.pods, present.namespace_labels, profiles, config, now
+    )
 
 
 class NodeDetail:

@@ -147,6 +147,14 @@ def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelecti
     return (PODS.decode(record) for _, _, record in pod_records(cluster, keys, selection))
 
 
+def release_dependent_pods(cluster: Cluster) -> Iterator[Pod]:
+    """The few unfinished pods that releases can count differently. The database finds them without decoding any."""
+    marked = Q()
+    for field in ("without_pod_level", "replaced", "deleted"):
+        marked |= Q(record__contains=f'"{field}":')
+    return map(PODS.decode, PODS.rows(cluster).filter(marked, finished=False).values_list("record", flat=True))
+
+
 def workload_key(workload: Workload) -> WorkloadKey:
     return *demand_key(workload.pods[0]), workload.name
 

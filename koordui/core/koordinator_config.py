@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
-from koordui.core.capabilities import Capability, Release, is_version, release_of
+from koordui.core.capabilities import KNOWN_RELEASES, Capability, Release, is_version, release_of
 from koordui.core.feature_gates import SHARED_GATES
 from koordui.core.gojson import parse_duration
 from koordui.core.problems import Invalid, Problem
@@ -130,6 +130,27 @@ class KoordinatorConfig(Struct, frozen=True, dict=True, rename="camel"):
     @property
     def manager(self) -> Release:
         return release_of(self.manager_version or self.version)
+
+    @property
+    def upgrades(self) -> tuple[str, ...]:
+        """The known releases that are newer than one program's release, and not older than the other's."""
+        newer = {*self.scheduler.newer, *self.manager.newer}
+        return tuple(version for version in self._not_older() if version in newer)
+
+    def _not_older(self) -> list[str]:
+        scheduler, manager = ((release.computed_as, *release.newer) for release in (self.scheduler, self.manager))
+        return [version for version in KNOWN_RELEASES if version in scheduler and version in manager]
+
+    def upgraded(self, version: str) -> "KoordinatorConfig":
+        """The same settings, with both programs at this release. Raises Invalid if it is unknown or older."""
+        known = release_of(version).computed_as if is_version(version) and release_of(version).is_known else ""
+        if known in self._not_older():
+            return msgspec.structs.replace(self, version=version, manager_version="")
+        message = f"koordui can preview an upgrade to {', '.join(KNOWN_RELEASES)}, but not to {version[:40]!r}."
+        if known in KNOWN_RELEASES:
+            runs = " and ".join(dict.fromkeys((self.scheduler.version, self.manager.version)))
+            message = f"The cluster runs Koordinator {runs}, so {version} would be a downgrade."
+        raise Invalid([Problem("invalid_option", "", "to", message)])
 
     @cached_property
     def in_effect(self) -> "KoordinatorConfig":

@@ -42,6 +42,11 @@ class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
         """Do not modify the result."""
         return total((self.containers, self.overhead)) if self.overhead else self.containers
 
+    def rewritten(self, rewrite: Callable[[Resources], Resources]) -> "PodRequest":
+        """With the containers' request changed, for every release."""
+        plain = None if self.without_pod_level is None else rewrite(self.without_pod_level)
+        return PodRequest(rewrite(self.containers), self.overhead, plain, self.without_sidecars)
+
     def read_by(self, release: Release) -> "PodRequest":
         """The request as the scheduler or the quota webhook of that release works it out."""
         if self.without_pod_level is None or release.has(Capability.POD_LEVEL_REQUESTS):

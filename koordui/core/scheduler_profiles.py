@@ -262,6 +262,13 @@ def read_profiles(text: str | None, release: Release = NEWEST_RELEASE) -> dict[s
     return dict(_profiles(text, release))
 
 
+def upgraded_profiles(
+    profiles: Mapping[str, SchedulerProfile], old: Release, new: Release
+) -> Mapping[str, SchedulerProfile]:
+    """An upgrade replaces the older chart's profiles with the newer one's. Edited profiles are taken to stay."""
+    return read_profiles(None, new) if profiles == read_profiles(None, old) else profiles
+
+
 def scheduler_name(pod: Pod) -> str:
     """Who schedules the pod. The API server fills in a name, so only a hand-written state has a pod without one."""
     return pod.labels.get(SCHEDULER_LABEL, pod.scheduler or SCHEDULER)

@@ -1,7 +1,8 @@
 from typing import Any
 
+import msgspec
 from django.db.models import QuerySet
-from drf_spectacular.utils import extend_schema, extend_schema_field
+from drf_spectacular.utils import OpenApiParameter, extend_schema, extend_schema_field
 from rest_framework import serializers
 from rest_framework.generics import ListAPIView
 from rest_framework.request import Request
@@ -12,11 +13,13 @@ from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import idempotent, write
 from koordui.cluster.models import Cluster
+from koordui.core.capabilities import KNOWN_RELEASES, NEWEST_RELEASE
 from koordui.overview import cluster_settings
 from koordui.overview.findings import all_findings
 from koordui.web.rest import StrictSerializer
 from koordui.web.schema import ProblemSerializer, SerializerWithErrors, result_or_preview
 from koordui.web.write_options import options_of
+from quotas.changes.upgrade import preview_upgrade
 
 
 class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
@@ -121,3 +124,47 @@ class FindingListView(ClusterView):
     def get(self, request: Request) -> Response:
         """The problems in the cluster, with the most severe first."""
         return self.get_paginated_response(self.paginate_queryset(all_findings(self.access, self.cluster)))
+
+
+class OptionChangeSerializer(serializers.Serializer[Any]):
+    name = serializers.CharField()
+    before = serializers.BooleanField()
+    after = serializers.BooleanField()
+    message = serializers.CharField()
+
+
+class BehaviourChangeSerializer(serializers.Serializer[Any]):
+    release = serializers.CharField(help_text="The release that brings the change.")
+    message = serializers.CharField()
+
+
+class ReleaseDifferencesSerializer(serializers.Serializer[Any]):
+    scheduler_version = serializers.CharField()
+    manager_version = serializers.CharField()
+    to = serializers.CharField()
+    policies = ProblemSerializer(many=True, help_text="Stored policies and settings that would be read differently.")
+    refused_edits = ProblemSerializer(many=True, help_text="Why the webhook would refuse edits that it accepts now.")
+    options = OptionChangeSerializer(many=True, help_text="Feature gates and arguments whose effect changes.")
+    behaviours = BehaviourChangeSerializer(many=True)
+
+
+class UpgradePreviewSerializer(serializers.Serializer[Any]):
+    release = ReleaseDifferencesSerializer()
+    harms = ProblemSerializer(many=True)
+    warnings = ProblemSerializer(many=True)
+    nodes = serializers.DictField(help_text="The effect on nodes, as in the preview of a policy change.")
+    quotas = serializers.DictField(help_text="The effect on quotas and pods, as in the preview of a quota change.")
+
+
+class UpgradeView(ClusterView):
+    role = Role.VIEWER
+    filter_backends = ()
+
+    @extend_schema(
+        parameters=[OpenApiParameter("to", enum=KNOWN_RELEASES, description="The default is the newest release.")],
+        responses=UpgradePreviewSerializer,
+    )
+    def get(self, request: Request) -> Response:
+        """What would change in the cluster under a newer release of Koordinator, with the same objects."""
+        version = request.query_params.get("to") or NEWEST_RELEASE.version
+        return Response(msgspec.to_builtins(preview_upgrade(self.cluster, version)))

@@ -12,9 +12,11 @@ cluster_pages = [
     path("status/", views.status, name="cluster-status"),
     path("search/", views.search, name="search"),
     path("settings/", views.settings, name="cluster-settings"),
+    path("upgrade/", views.upgrade, name="cluster-upgrade"),
     *(path(f"settings/{mode}/", views.switch_mode, {"mode": mode}, name=f"cluster-{mode}") for mode in Cluster.Mode),
 ]
 cluster_api = [
     path("", api.ClusterDetailView.as_view(), name="api-cluster"),
     path("findings/", api.FindingListView.as_view(), name="api-findings"),
+    path("upgrade/", api.UpgradeView.as_view(), name="api-upgrade"),
 ]

@@ -12,6 +12,7 @@ from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
 from koordui.cluster.models import Cluster, WatchStatus
+from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.problems import Invalid, Problem
 from koordui.overview.cluster_settings import SettingsUpdate, plan_update
 from koordui.overview.findings import all_findings
@@ -21,6 +22,7 @@ from koordui.usage.views import capacity_history
 from koordui.web.forms import form_problems
 from noderesources.engine.totals import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
+from quotas.changes.upgrade import preview_upgrade
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
 
@@ -113,6 +115,18 @@ def settings(request: ClusterRequest) -> HttpResponse:
     if update.needs_review and len(update.fields) == 1:
         return _review_page(request, form, update, update.validation.errors)
     return redirect("cluster-settings", cluster.name)
+
+
+@cluster_page(Role.VIEWER)
+def upgrade(request: ClusterRequest) -> HttpResponse:
+    cluster, newest = request.cluster, NEWEST_RELEASE.version
+    context: dict[str, Any] = {"choices": cluster.config.upgrades, "newest": newest}
+    if context["choices"]:
+        try:
+            context["preview"] = preview_upgrade(cluster, request.GET.get("to") or newest)
+        except Invalid as refusal:
+            context["errors"] = refusal.problems
+    return render(request, "overview/upgrade.html", context)
 
 
 @cluster_page(Role.ADMIN)

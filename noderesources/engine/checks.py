@@ -29,7 +29,15 @@ from noderesources.engine.fields import (
     unsupported_policy,
 )
 from noderesources.engine.overlaps import check_rules
-from noderesources.engine.policies import PolicySettings, read_document, read_policy, read_rule, sections
+from noderesources.engine.policies import (
+    Policies,
+    Policy,
+    PolicySettings,
+    read_document,
+    read_policy,
+    read_rule,
+    sections,
+)
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -176,6 +184,53 @@ def _ineffective_settings(kind: str, text: str, colocated: bool, release: Releas
             problem for problem in ineffective if kind != COLOCATION and problem.field.startswith("nodeConfigs")
         )
     return tuple(islice(chain(_mistakes(kind, decoded, release), ineffective), MAX_PROBLEMS))
+
+
+def policy_differences(data: Mapping[str, str], old: Policies, new: Policies) -> ValidationResult:
+    """How a newer koord-manager reads the stored policies differently. `old` has those in effect now."""
+    found = ValidationResult()
+    for was, will in zip(old, new, strict=True):
+        kind, manager = was.kind, f"koord-manager {will.release.version}"
+        if was.usable and not will.usable:
+            message = f"{manager} would refuse the stored {kind} policy. {will.error}"
+            if was.error:
+                message = (
+                    f"koord-manager refuses the stored {kind} policy, and still uses an earlier version. "
+                    f"It would forget that version when the upgrade restarts it. {will.error}"
+                )
+            found.harms.append(Problem("policy_refused", kind, "", message))
+        elif was.error and not will.error:
+            message = f"{manager} would accept and apply the stored {kind} policy, which is refused now. {was.error}"
+            found.warnings.append(Problem("policy_accepted", kind, "", message))
+        elif not will.error:
+            found.extend(_rule_differences(was, will, manager))
+            found.warnings += _newly_read_settings(data, was, will, manager)
+    return found
+
+
+def _rule_differences(was: Policy, will: Policy, manager: str) -> ValidationResult:
+    found = ValidationResult()
+    for index, (old, new) in enumerate(zip(was.rules, will.rules, strict=False)):
+        subject, path = f"{new.title} of the {was.kind} policy", f"nodeConfigs.{index}"
+        if new.error and not old.error:
+            found.harms.append(
+                Problem("rule_ignored", was.kind, path, f"{manager} would ignore {subject}. {new.error}")
+            )
+        elif old.error and not new.error:
+            message = f"{manager} would apply {subject}, which is ignored now. {old.error}"
+            found.warnings.append(Problem("rule_accepted", was.kind, path, message))
+    return found
+
+
+def _newly_read_settings(data: Mapping[str, str], was: Policy, will: Policy, manager: str) -> Iterator[Problem]:
+    def unread(policy: Policy) -> list[str]:
+        problems = ineffective_settings(policy.kind, data, policy.release)
+        return [problem.field for problem in problems if problem.code == UNSUPPORTED]
+
+    still_unread = unread(will)
+    for path in (path for path in unread(was) if path not in still_unread):
+        subject = f"{path} in the {was.kind} policy" if path else f"the {was.kind} policy"
+        yield Problem("setting_read", was.kind, path, f"{manager} would apply {subject}, which has no effect now.")
 
 
 def unread_key_warnings(data: Mapping[str, str]) -> Iterator[Problem]:

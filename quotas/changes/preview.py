@@ -55,7 +55,7 @@ def assess_operations(access: Access | None, cluster: Cluster, operations: list[
     if scope and reaches_outside(scope.access, cluster, quota_operations):
         return _assess_subtree_alone(scope, operations)
 
-    result = assess(_MirroredCluster(cluster), _cluster_change(operations))
+    result = assess(MirroredCluster(cluster), _cluster_change(operations))
     validation, effects = result.validation, dict[str, Any].fromkeys(operation.kind for operation in operations)
     validation.errors = validation.errors or namespaces.check_in_mirror(cluster, quota_operations)
     if scope and not scope.whole:
@@ -66,7 +66,7 @@ def assess_operations(access: Access | None, cluster: Cluster, operations: list[
     if result.nodes:
         effects[policies.KIND] = policy_preview.summarize(result.nodes)
     if result.plan and result.quotas:
-        effects[KIND] = _summarize(result.plan, result.quotas, scope)
+        effects[KIND] = summarize(result.plan, result.quotas, scope)
         with_defaults = {(KIND, edit.name): to_document(edit.after.spec) for edit in result.plan.edits if edit.after}
         operations = [replace(op, after=op.after and with_defaults.get(op.key, op.after)) for op in operations]
     return ChangePreview(access, cluster, operations, validation, effects)
@@ -81,7 +81,7 @@ def _cluster_change(operations: list[Operation]) -> ClusterChange:
     )
 
 
-class _MirroredCluster(ClusterState):
+class MirroredCluster(ClusterState):
     """The cluster as koordui's database has it."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -257,7 +257,7 @@ def _not_among(pods: list[AffectedPod], workloads: list[AffectedWorkload]) -> li
     return [pod for pod in pods if pod.pod not in shown]
 
 
-def _summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) -> QuotaChangePreview:
+def summarize(plan: ChangePlan, impact: QuotaImpact, scope: QuotaScope | None) -> QuotaChangePreview:
     def sees(name: str | None) -> bool:
         return scope is None or scope.sees(name)
 

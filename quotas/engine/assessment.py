@@ -99,13 +99,15 @@ def assess(
     present: ClusterState,
     change: ClusterChange,
     baseline: SchedulerState | None = None,
-    baseline_inputs: Callable[[SchedulerState], StartInputs] | None = None,
+    baseline_inputs: Callable[[SchedulerState], StartInputs | None] | None = None,
+    nodes: node_preview.NodesPreview | None = None,
 ) -> Assessment:
     """Validates and previews the change. If its policies alter the nodes' allocatable, the quotas see that too.
 
     A caller that has already put other new objects into `present`, such as nodes or scheduler settings, passes the
     state from before that as `baseline`. The impact on quotas is then measured from there, and is never None. If those
     objects can affect whether pods start, `baseline_inputs` takes the place of `present.start_inputs` for that state.
+    If they alter what koord-manager computes, and the change edits no policy, `nodes` is that effect.
     """
     config_map = present.slo_config() if change.policies else None
     stored = config_map.data if config_map else {}
@@ -114,13 +116,14 @@ def assess(
     old_nodes = new_nodes = [node_inputs.node for node_inputs in inputs]
 
     final = {key: text for key, text in {**stored, **edits}.items() if text is not None}
-    result, nodes = check_change(stored, final, old_nodes, present.config.manager, change.restored), None
+    result = check_change(stored, final, old_nodes, present.config.manager, change.restored)
     if present.config.config_map_webhook and not result.errors:
         result.errors += islice(refusals(stored, final, old_nodes, present.config.manager), MAX_PROBLEMS)
     if edits and not result.errors:
         old = present.policies()
         new = read_policies(final, present.config.manager, old)
         nodes = node_preview.preview_policies(inputs, old, new, present.config, present.now)
+    if nodes:
         new_nodes = node_preview.nodes_after(old_nodes, nodes.changes)
 
     live = [quota for quota in present.quotas if not quota.observed.deleting]
@@ -182,14 +185,14 @@ def _starts(
     impact: QuotaImpact,
     more_pods: list[Pod],
     resized: list[Node],
-    baseline_inputs: Callable[[SchedulerState], StartInputs] | None,
+    baseline_inputs: Callable[[SchedulerState], StartInputs | None] | None,
 ) -> StartImpact:
     """Reads the nodes only if the result can change for some pending pod."""
     affected = {pod.key: pod for pod in (*impact.contenders, *more_pods)}
-    if not affected or (inputs := present.start_inputs(before)) is None:
+    if not affected or (inputs := present.start_inputs(impact.after)) is None:
         return StartImpact()
-    nodes = inputs.nodes.with_nodes(resized) if resized else inputs.nodes
-    old, new = baseline_inputs(before) if baseline_inputs else inputs, replace(inputs, quotas=impact.after, nodes=nodes)
+    old = (baseline_inputs and baseline_inputs(before)) or replace(inputs, quotas=before)
+    new = replace(inputs, nodes=inputs.nodes.with_nodes(resized)) if resized else inputs
     admitted = {change.pod for change in impact.admitted}
     return compare_starts(old, new, affected.values(), present.starting_workloads(), admitted)
 

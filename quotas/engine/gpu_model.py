@@ -29,7 +29,7 @@ class GpuModel(Decorator):
             return pod
 
         def decorated(request: PodRequest) -> PodRequest:
-            return replace(request, containers=_with_model(request.containers, model))
+            return request.rewritten(lambda amounts: _with_model(amounts, model))
 
         return replace(pod, request=decorated(pod.request), replaced=pod.replaced and decorated(pod.replaced))
 

@@ -143,7 +143,7 @@ def _quota_writes(table, ids):
 
 
 def _nodes(table, ids):
-    table.read(VIEWERS, "nodes gpus policies cluster-settings")
+    table.read(VIEWERS, "nodes gpus policies cluster-upgrade api-upgrade cluster-settings")
     table.read(VIEWERS, "api-nodes api-nodes-csv api-capacity api-capacity-usage api-gpus api-gpu-models api-policies")
     table.read(VIEWERS, "node api-node", "shared")
     table.read(VIEWERS, "policy policy-history api-policy", "colocation")

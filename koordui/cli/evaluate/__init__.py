@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gitops", action="store_true", help="Argo CD or Flux makes this change, so it may edit what they manage"
     )
+    parser.add_argument(
+        "--upgrade-to", metavar="VERSION", help="show what would change under a newer release of Koordinator"
+    )
     parser.add_argument("--now", metavar="TIME", help="when the state was saved, such as 2027-01-01T12:00:00Z")
     parser.add_argument("-o", "--output", choices=("table", "json"), default="table", help="the default is table")
 
@@ -58,6 +61,8 @@ def _read_input(args: argparse.Namespace) -> EvaluationInput:
     options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
     if [*args.files, *args.apply].count("-") > 1:
         raise _usage("Standard input can be read only once. Use - in only one place.")
+    if args.upgrade_to is not None and (args.apply or args.delete or args.prune):
+        raise _usage("--upgrade-to keeps the same objects, so it cannot be used with --apply, --delete or --prune.")
     present, applied = read_paths(args.files), read_paths(args.apply, typed=True)
     if args.apply and not applied and not args.delete:
         raise _usage(
@@ -73,6 +78,7 @@ def _read_input(args: argparse.Namespace) -> EvaluationInput:
         now=now,
         explain=args.explain,
         decorators=args.decorator,
+        upgrade_to=args.upgrade_to,
     )
 
 

@@ -34,6 +34,7 @@ from quotas.engine.revoking import victims
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute_from
 from quotas.engine.typos import typos_in_quota, unread_metadata
+from quotas.engine.upgrade import ReleaseDifferences, assess_upgrade
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workloads import Workload, group_pods
 
@@ -52,6 +53,7 @@ class EvaluationInput:
     now: float
     explain: Sequence[str]
     decorators: Sequence[str]
+    upgrade_to: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class AcceptedChange:
     plan: ChangePlan
     quotas: QuotaImpact
     nodes: node_preview.NodesPreview
+    upgrade: ReleaseDifferences | None = None
+    """Set if the change is an upgrade of Koordinator."""
 
 
 @dataclass
@@ -136,6 +140,8 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += input_warnings.skipped(given.present, given.applied, objects.config_maps)
     if given.delete or given.prune or given.applied:
         cluster, change = _apply_change(given, cluster, validation)
+    elif given.upgrade_to is not None:
+        cluster, change = _upgrade(cluster, cluster.config.upgraded(given.upgrade_to), now, validation)
     validation.warnings += bare_lists(given.applied)
     validation.warnings += input_warnings.about_installation(cluster.objects)
     validation.warnings += unread_metadata(filter(is_used, given.applied))
@@ -249,6 +255,26 @@ def _apply_change(
     new_nodes = node_preview.nodes_after(cluster.nodes, nodes.changes)
     after = replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after)
     return after, AcceptedChange(plan, quotas, nodes)
+
+
+def _upgrade(
+    before: _Cluster, config: KoordinatorConfig, now: float, validation: ValidationResult
+) -> tuple[_Cluster, AcceptedChange]:
+    """Adds what it finds to `validation`."""
+    objects = before.objects.upgraded(before.config.scheduler, config.scheduler)
+    state = compute_from(before.quotas, objects.all(POD), before.nodes, config, now)
+    cluster = replace(before, objects=objects, config=config, state=state)
+    impact = assess_upgrade(_AppliedCluster(before, before, now), _AppliedCluster(before, cluster, now))
+    validation.extend(impact.assessment.validation)
+    if config.scheduler.computed_as not in before.config.upgrades:
+        message = (
+            f"koordui takes this cluster to run {before.config.version} already. If it runs an older release, add "
+            "Koordinator's Deployments to the files, or give the release with --set version=VERSION."
+        )
+        validation.warnings.append(Problem("same_release", "", "", message))
+    nodes = node_preview.nodes_after(cluster.nodes, impact.nodes.changes)
+    after = replace(cluster, nodes=nodes, quotas=impact.plan.quotas, state=impact.quotas.after)
+    return after, AcceptedChange(impact.plan, impact.quotas, impact.nodes, impact.differences)
 
 
 def _quota_change(given: EvaluationInput, cluster: _Cluster, validation: ValidationResult) -> SpecChanges:

@@ -30,6 +30,7 @@ def report(evaluation: Evaluation) -> Json:
         "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
         "derivations": {name: derivation_json(shares) for name, shares in evaluation.derivations.items()},
         "change": _change(evaluation.change) if evaluation.change else None,
+        "upgrade": evaluation.change.upgrade if evaluation.change else None,
         "errors": validation.errors,
         "harms": validation.harms,
         "warnings": validation.warnings + evaluation.defects,

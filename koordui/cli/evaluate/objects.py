@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from koordui.core.capabilities import Release
 from koordui.core.components import DEPLOYMENT, MANAGER, KoordinatorDeployment
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ConfigMap, ObjectName
 from koordui.core.grouping import grouped
@@ -25,7 +26,13 @@ from koordui.core.namespaces import NAMESPACE
 from koordui.core.nodes import NODE, Node
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import MAX_PROBLEMS, Invalid
-from koordui.core.scheduler_profiles import SCHEDULER, read_profiles, scheduler_arguments
+from koordui.core.scheduler_profiles import (
+    SCHEDULER,
+    SchedulerProfile,
+    read_profiles,
+    scheduler_arguments,
+    upgraded_profiles,
+)
 from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.reservations import RESERVATION_KIND
@@ -97,6 +104,7 @@ class ObjectStore:
         """It also keeps the ConfigMaps that the Deployments among the `later` manifests name. Raises Invalid."""
         self.config_maps: set[str] = base.config_maps if base else config_map_names((*manifests, *later))
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
+        self._upgraded_profiles: Mapping[str, SchedulerProfile] | None = None
         problems = list(islice(misspelt_kinds(manifests, KINDS), MAX_PROBLEMS))
         for manifest in manifests:
             if len(problems) < MAX_PROBLEMS and (kind := kind_of(manifest, self.config_maps)):
@@ -155,6 +163,15 @@ class ObjectStore:
         found |= webhook_options(mutating, validating, self.policy_config_map())
         return KoordinatorConfig().with_options({**found, **options})
 
+    def upgraded(self, old: Release, new: Release) -> "ObjectStore":
+        """The same objects, with the scheduler's profiles as an upgrade of the chart leaves them."""
+        store = ObjectStore([], self)
+        store._upgraded_profiles = upgraded_profiles(self._profiles(old), old, new)
+        return store
+
+    def _profiles(self, release: Release) -> Mapping[str, SchedulerProfile]:
+        return self._upgraded_profiles or read_profiles(self._scheduler_text(), release)
+
     def pods_by_node(self) -> dict[str, list[Pod]]:
         return grouped((pod.node, pod) for pod in self.all(POD))
 
@@ -181,7 +198,7 @@ class ObjectStore:
             self.by_key(NODE_METRIC),
             self.all(RESERVATION_KIND),
             self._namespace_labels(),
-            read_profiles(self._scheduler_text(), state.config.scheduler),
+            self._profiles(state.config.scheduler),
             state.config,
             now,
         )

@@ -50,6 +50,13 @@ def render(evaluation: Evaluation) -> str:
             "Runtime, from the top down": _derivations(evaluation),
             "Steps": _steps(change.plan.steps if change else []),
         }
+    if change and (upgrade := change.upgrade):
+        sections |= {
+            "Policies": _bullets(problem.message for problem in upgrade.policies if problem not in validation.harms),
+            "Quotas that could no longer be edited": _problems(upgrade.refused_edits),
+            "Feature gates and scheduler arguments": _bullets(option.message for option in upgrade.options),
+            "What else changes": _bullets(f"[{one.release}] {one.message}" for one in upgrade.behaviours),
+        }
     sections |= {
         "Problems in the state": _problems(evaluation.defects),
         "Warnings": _problems([problem for problem in validation.warnings if problem.message not in shown]),
@@ -79,6 +86,9 @@ def _conclusion(evaluation: Evaluation) -> str:
         return f"The state has {quotas}, {counted(len(evaluation.nodes), 'node')} and {pods}."
     outcome = "valid but harmful" if validation.harms else "valid"
     quotas, nodes = counted(len(change.quotas.status_changes), "quota"), counted(len(change.nodes.changes), "node")
+    if change.upgrade:
+        harms = "has harmful effects" if validation.harms else "has no harmful effect"
+        return f"The upgrade to {change.upgrade.to} {harms}. It affects {quotas} and {nodes}."
     return f"The change is {outcome}. It affects {quotas} and {nodes}."
 
 
@@ -257,6 +267,11 @@ def _spec_fields(spec: Spec) -> dict[str, str]:
     for side, quantities in spec.limits.items():
         fields |= {f"{side}.{resource}": str(quantity) for resource, quantity in quantities.items()}
     return fields
+
+
+def _bullets(messages: Iterable[str]) -> Lines:
+    for message in messages:
+        yield from _paragraph(message, "- ")
 
 
 def _problems(problems: list[Problem]) -> Lines:

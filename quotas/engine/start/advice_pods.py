@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from koordui.core.constraints import DEFAULT_TOLERATIONS, NodeRequirement, NodeSelector, Toleration
 from koordui.core.nodes import Taint
-from koordui.core.pods import QUOTA_LABEL, Pod, PodRequest
+from koordui.core.pods import QUOTA_LABEL, Pod
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.resources import GPU, Resources
 from koordui.core.scheduler_profiles import SCHEDULER_LABEL, scheduler_name
@@ -322,8 +322,5 @@ def _capped(caps: Resources, pod: Pod) -> Pod:
     def shrunk(amounts: Resources) -> Resources:
         return amounts | {name: amounts[name] * new // old for name, (new, old) in shares.items() if name in amounts}
 
-    def shrunk_request(request: PodRequest) -> PodRequest:
-        return replace(request, containers=shrunk(request.containers))
-
-    replaced = pod.replaced and shrunk_request(pod.replaced)
-    return replace(pod, request=shrunk_request(pod.request), replaced=replaced, limits=shrunk(pod.limits))
+    replaced = pod.replaced and pod.replaced.rewritten(shrunk)
+    return replace(pod, request=pod.request.rewritten(shrunk), replaced=replaced, limits=shrunk(pod.limits))

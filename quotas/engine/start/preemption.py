@@ -92,6 +92,9 @@ class Preemption:
             elif plugin == "ElasticQuota":
                 found = self._within_quota(pod, within)
             elif plugin == "DefaultPreemption":
+                # It ignores quotas, so no number of its victims is sure to start a pod that its quota refuses.
+                if profile.enabled("preFilter", "ElasticQuota") and not self.usage.room_for(pod, 1):
+                    continue
                 found = self._by_priority(pod, within)
             if found is not None:
                 return found

@@ -183,6 +183,15 @@ def test_the_chart_preempts_by_job_from_v1_7(version, jobs):
     assert profile.enabled("postFilter", "DefaultPreemption") != jobs
 
 
+@pytest.mark.parametrize(("maximum", "pods", "victims"), [(4, 1, 1), (1, 0, 0)])
+def test_default_preemption_counts_only_for_a_pod_that_its_quota_admits(maximum, pods, victims):
+    nodes = [node(name, allocatable=BIG | {"cpu": 4}) for name in "xyz"]
+    running = [pod(name, quota="b", requests=4, node=name, priority=1) for name in "xyz"]
+    quotas = quota("a", min=maximum, max=maximum), quota("b", max=12)
+    found = start("v1.6", *nodes, *running, *quotas, pod("p", quota="a", requests=4, priority=9))
+    assert (found.pods, len(found.victims)) == (pods, victims)
+
+
 @pytest.mark.parametrize(
     ("lacking", "knowing", "fields", "subject"),
     [
