@@ -1,8 +1,10 @@
 from celery import shared_task
 
+from koordui.cluster.leases import lease
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.workqueue import enqueue
+from noderesources.changes import helm
 from noderesources.models import Node, NodeWrite
 from noderesources.reconcile import writer
 from noderesources.watches import STALE_METRICS
@@ -14,6 +16,19 @@ def expire_metrics() -> None:
     for cluster in Cluster.objects.filter(configured=True, listed=True):
         overdue = Node.objects.filter(cluster=cluster, degrades_at__lt=cluster.clock)
         enqueue(cluster, STALE_METRICS, overdue.values_list("name", flat=True))
+
+
+@shared_task
+def mend_for_helm() -> None:
+    for cluster in filter(helm.needs_mending, Cluster.objects.filter(configured=True)):
+        wake(mend_cluster_for_helm, cluster.pk)
+
+
+@shared_task
+def mend_cluster_for_helm(cluster_id: int) -> None:
+    with lease(f"automate/{cluster_id}") as own_lease:
+        if own_lease and helm.needs_mending(cluster := Cluster.objects.get(pk=cluster_id)):
+            helm.mend(cluster)
 
 
 @shared_task

@@ -123,6 +123,7 @@ class Stack:
             self.start(name)
         cluster = Cluster.objects.get(name=CLUSTER)
         cluster.update(mode="observe", frozen=False, held=False, require_approval=False, overrides={})
+        cluster.update(restore_after_helm=True)
         self._forget()
         for kind in _ADMISSION:
             self.plane.client.delete(kind)

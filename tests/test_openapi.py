@@ -7,6 +7,7 @@ from tests.openapi import mismatches
 from tests.people import API
 
 PIN = {"kind": "quota", "name": "a", "actor": "admin", "created": "2027-01-01T00:00:00Z", "stopped": ""}
+PIN |= {"helm_only": False}
 
 
 def test_a_documented_response_passes():

@@ -201,8 +201,8 @@ class ExtendView(_ChangeView):
 class PinSerializer(StrictSerializer, serializers.ModelSerializer[Pin]):
     class Meta:
         model = Pin
-        fields = ["kind", "name", "actor", "created", "stopped"]
-        read_only_fields = ["actor", "created", "stopped"]
+        fields = ["kind", "name", "actor", "created", "stopped", "helm_only"]
+        read_only_fields = ["actor", "created", "stopped", "helm_only"]
 
 
 class _PinView(ClusterView):

@@ -27,6 +27,8 @@ class Provenance(NamedTuple):
     """The tool that last wrote the object."""
     gitops: str
     """The GitOps tool that manages the object, if there is one."""
+    helm: str = ""
+    """The Helm release that it belongs to, unless a GitOps tool manages it."""
 
 
 class Handler(ABC, Generic[R]):
@@ -111,6 +113,10 @@ class Handler(ABC, Generic[R]):
         """The document to write, so that the object matches the pinned `document` again."""
         return document
 
+    def pinned_against_helm(self, name: str) -> bool:
+        """Whether koordui restores what it wrote here after Helm resets it. The documents must have `FROM_HELM`."""
+        return False
+
     def left_after_loan(self, document: dict[str, Any]) -> Document:
         """What remains of an object that was created from borrowed resources, once that loan has ended."""
         return None
@@ -158,6 +164,10 @@ class Handler(ABC, Generic[R]):
     def validate(self, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
         """The rules that the operations would break among other objects. This is cheaper than a preview."""
         return []
+
+    def warnings(self, cluster: Cluster, operations: list[Operation]) -> Iterable[Problem]:
+        """What the author should know about other tools that write the same objects."""
+        return ()
 
     def locks(self, operation: Operation) -> Locks:
         return {f"{self.kind}/{operation.name}": True}

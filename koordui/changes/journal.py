@@ -11,7 +11,7 @@ from django.utils import timezone
 from koordui.accounts.access import Access
 from koordui.audit.actors import Actor
 from koordui.audit.models import AuditEntry
-from koordui.changes import loans
+from koordui.changes import helm_pins, loans
 from koordui.changes.handlers import HANDLERS, before_and_after, group_by_handler
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
@@ -132,9 +132,15 @@ def _update_loans_and_pins(change: Change) -> None:
     if change.source == Change.Source.OUTSIDE:
         # koordui is about to restore a pinned object, so an outside edit of one must not affect its loans.
         for pin in Pin.objects.filter(cluster=change.cluster, stopped="", name__in=[name for _, name in applied]):
-            _remember_deleted(pin, applied.pop((pin.kind, pin.name), None))
+            edit = applied.pop((pin.kind, pin.name), None)
+            if not pin.helm_only:
+                _remember_deleted(pin, edit)
+            elif edit and (lasting := helm_pins.follow_outside_edit(pin, edit, change.actor)):
+                applied[edit.key] = lasting
     else:
         _update_pins(change)
+        if change.source != Change.Source.PIN:
+            helm_pins.pin_written(change)
     if change.reverts and change.reverts.is_open_loan and any(op.ends_loan for op in change.operations):
         if change.state == Change.State.APPLIED:
             loans.end(change.reverts)

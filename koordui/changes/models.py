@@ -217,6 +217,10 @@ class Pin(ClusterRow):
     """When it was recently restored."""
     stopped = models.TextField(default="")
     """Why koordui no longer restores it. Empty while the pin is active."""
+    helm_only = models.BooleanField(default=False, db_default=False)
+    """koordui made it by itself, and it undoes only Helm's edits."""
+    chart: StructField[Document] = StructField(Document, default=None, null=True)
+    """For such a pin, the document in Helm's chart. It is empty if the chart has none, and None if that is unknown."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "kind", "name"], name="one_pin")]

@@ -12,6 +12,8 @@ from msgspec import Struct, field
 from koordui.core.problems import Problem
 
 Document = dict[str, Any] | None
+FROM_HELM = "from_helm"
+"""The key that marks a document which was read from the cluster as Helm had written it."""
 Locks = dict[str, bool]
 """The names of the things that a change relies on. True means that the change also modifies that thing."""
 

@@ -7,7 +7,7 @@ from django.db.models import F
 from django.utils import timezone
 
 from koordui.audit.actors import Actor
-from koordui.changes import journal
+from koordui.changes import helm_pins, journal
 from koordui.changes.handlers import HANDLERS, Handler
 from koordui.changes.models import Change, Step
 from koordui.changes.operations import Document, Operation
@@ -27,6 +27,8 @@ def record_edit(cluster: Cluster, old: Any, new: Any, listed: bool) -> bool:
     handler = next(handler for handler in HANDLERS.values() if isinstance(changed, handler.source.kind.record))
     old = handler.upgrade_record(old, new) if old and new else old
     before, after = (handler.documents(record) if record else {} for record in (old, new))
+    if old and new and handler.provenance(new).helm and not handler.provenance(old).helm:
+        helm_pins.pin_taken_over(cluster, handler, before)
     edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
     operations = []
     for name in edited:

@@ -8,6 +8,7 @@ from django.utils import timezone
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, Actor
+from koordui.changes import helm_pins
 from koordui.changes.apply import is_locked
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin
@@ -19,6 +20,8 @@ from koordui.core.problems import Invalid
 from koordui.web.errors import RequestRefused
 
 MOST_RESTORES = 3
+MOST_RESTORES_AFTER_HELM = 10
+"""People often run several upgrades in a row, while they try out a chart's values."""
 WINDOW = timedelta(hours=1)
 
 
@@ -34,6 +37,7 @@ def create_pin(access: Access, cluster: Cluster, kind: str, name: str) -> Pin:
         message = f"{tool} manages {name}, so it cannot be pinned. {tool} and koordui would keep undoing each other."
         raise RequestRefused.because(409, "gitops", message)
     fresh = {"document": document, "actor": access.actor.name, "created": timezone.now(), "restores": [], "stopped": ""}
+    fresh |= {"helm_only": False, "chart": None}
     with transaction.atomic():
         pin, _ = Pin.objects.update_or_create(cluster=cluster, kind=kind, name=name, defaults=fresh)
         _record(access.actor, pin, "pin")
@@ -55,6 +59,8 @@ def drifted(cluster: Cluster) -> dict[Pin, Operation]:
         stored = handler.stored(cluster, [pin.name for pin in pins]) if pins else {}
         for pin in pins:
             now = stored[pin.name]
+            if pin.helm_only and not helm_pins.is_reset(pin, now):
+                continue
             if pin.document and not handler.same(now, wanted := handler.restore_pinned(pin.document, now)):
                 found[pin] = Operation(kind, pin.name, now, wanted)
     return found
@@ -68,10 +74,11 @@ def restore_drifted(cluster: Cluster) -> bool:
         if is_locked(cluster.pk, [operation]) or not Pin.objects.filter(pk=pin.pk, document=pin.document).exists():
             continue
         pin.restores = [time for time in pin.restores if timezone.now() - time < WINDOW]
-        if len(pin.restores) < MOST_RESTORES:
+        most = MOST_RESTORES_AFTER_HELM if pin.helm_only else MOST_RESTORES
+        if len(pin.restores) < most:
             candidates[pin] = operation
         else:
-            _stop(pin, f"koordui restored it {MOST_RESTORES} times within an hour, and another tool keeps changing it.")
+            _stop(pin, f"koordui restored it {most} times within an hour, and another tool keeps changing it.")
     # A parent and its children may be valid only together, so all are tried at once. After that, each is tried alone.
     groups = [candidates, *({pin: operation} for pin, operation in candidates.items() if len(candidates) > 1)]
     for group in filter(None, groups):
@@ -88,7 +95,9 @@ def _restore(cluster: Cluster, group: dict[Pin, Operation]) -> None:
     preview = preview_change(None, cluster, list(group.values()))
     if managed := [harm for harm in preview.harms if harm.code == "gitops"]:
         raise Invalid(managed)
-    submit(preview, confirm=True, source=Change.Source.PIN, reason="It is pinned, and another tool changed it.")
+    after_helm = all(pin.helm_only for pin in group)
+    reason = "Helm reset what was saved in koordui." if after_helm else "It is pinned, and another tool changed it."
+    submit(preview, confirm=True, source=Change.Source.PIN, reason=reason)
     for pin in group:
         Pin.objects.filter(pk=pin.pk).update(restores=[*pin.restores, timezone.now()])
 

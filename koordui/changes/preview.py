@@ -137,6 +137,8 @@ def preview_change(
         preview.expires_at, preview.ends_with, preview.forbidden = terms.expires_at, terms.ends_with, terms.forbidden
         preview.validation.extend(terms.validation)
         preview.warnings.extend(_unpin_warnings(cluster, preview.operations))
+        for handler, group in group_by_handler(preview.operations).items():
+            preview.warnings.extend(handler.warnings(cluster, group))
     return preview
 
 

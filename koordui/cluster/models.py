@@ -47,6 +47,7 @@ class Cluster(models.Model):
     mode = models.TextField(choices=Mode, default=Mode.OBSERVE)
     frozen = models.BooleanField(default=False)
     require_approval = models.BooleanField(default=False)
+    restore_after_helm = models.BooleanField(default=True, db_default=True)
     overrides: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
 
     # From the watcher.

@@ -3,6 +3,7 @@
 from datetime import datetime
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from koordui.core.kinds import ApiStruct, FieldManager, Kind, ManagedMetadata
 
@@ -28,6 +29,12 @@ class ConfigMap(Struct, frozen=True, omit_defaults=True):
     gitops: str = ""
     writer: FieldManager = field(default_factory=FieldManager)
     labels: dict[str, str] = {}
+    helm: str = ""
+    """The Helm release that it belongs to. The next two fields are empty if there is none."""
+    owners: dict[str, tuple[str, ...]] = {}
+    """The field managers of each key that has any."""
+    from_helm: tuple[str, ...] = ()
+    """The keys that have the value which Helm gave them."""
 
     @property
     def written(self) -> float | None:
@@ -43,7 +50,16 @@ class _ConfigMap(ApiStruct):
 def _to_record(config_map: _ConfigMap) -> ConfigMap:
     meta = config_map.metadata
     writer = meta.last_writer(lambda fields: "f:data" in fields)
-    return ConfigMap(meta.namespace, meta.name, meta.uid, config_map.data, meta.gitops(), writer, meta.labels)
+    record = ConfigMap(meta.namespace, meta.name, meta.uid, config_map.data, meta.gitops(), writer, meta.labels)
+    if not (release := meta.helm_release()):
+        return record
+    owners = {key: managers for key in sorted(config_map.data) if (managers := _owners_of(meta, key))}
+    from_helm = tuple(key for key, managers in owners.items() if meta.helm_managers().intersection(managers))
+    return replace(record, helm=release, owners=owners, from_helm=from_helm)
+
+
+def _owners_of(meta: ManagedMetadata, key: str) -> tuple[str, ...]:
+    return tuple(entry.manager for entry in meta.managed_fields if f"f:{key}" in entry.fields_v1.get("f:data", {}))
 
 
 CONFIG_MAP = Kind("ConfigMap", "v1", "configmaps", _ConfigMap, ConfigMap, _to_record)

@@ -75,6 +75,14 @@ class Metadata(ApiStruct):
         return ""
 
 
+_HELM_RELEASE = "meta.helm.sh/release-name"
+
+
+def is_helm(manager: str) -> bool:
+    """Whether a field manager is named like Helm, such as ``helm4`` or ``terraform-provider-helm``."""
+    return "helm" in manager.lower()
+
+
 class ManagedFields(ApiStruct):
     manager: str = ""
     time: str = ""
@@ -90,6 +98,23 @@ class ManagedMetadata(Metadata):
         tools = {"argocd-controller": "Argo CD", "kustomize-controller": "Flux", "helm-controller": "Flux"}
         managing = (tools[entry.manager] for entry in self.managed_fields if entry.manager in tools)
         return super().gitops() or next(managing, "")
+
+    def helm_release(self) -> str:
+        """Empty if Helm does not manage the object, or does so on behalf of a GitOps tool."""
+        return "" if self.gitops() else self.annotations.get(_HELM_RELEASE, "")
+
+    def helm_managers(self) -> set[str]:
+        """Helm's field manager is the name of its program, so it is also recognised by its annotation."""
+        return {
+            entry.manager
+            for entry in self.managed_fields
+            if is_helm(entry.manager)
+            or (
+                f"f:{_HELM_RELEASE}" in entry.fields_v1.get("f:metadata", {}).get("f:annotations", {})
+                # People add the annotation with kubectl, to let Helm take an object over.
+                and not entry.manager.startswith("kubectl")
+            )
+        }
 
     def last_writer(self, owns: Callable[[dict[str, Any]], bool]) -> "FieldManager":
         """The field manager that wrote last, of those for whose fields `owns` returns true."""

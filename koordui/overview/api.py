@@ -48,6 +48,7 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
             "mode",
             "frozen",
             "require_approval",
+            "restore_after_helm",
             "held",
             "setup",
             "policy_config_map",

@@ -9,6 +9,7 @@ from django.urls import reverse
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes import helm_pins
 from koordui.changes.operations import Operation
 from koordui.changes.submit import WAIT_SECONDS
 from koordui.cluster.models import Cluster
@@ -82,6 +83,8 @@ class SettingsUpdate:
             if "mode" in self.fields:
                 control_mode.switch(cluster, self.fields["mode"])
             cluster.update(**self.fields)
+            if not cluster.restore_after_helm:
+                helm_pins.end_all(cluster)
             access.actor.record(
                 "cluster.update",
                 cluster=cluster.name,

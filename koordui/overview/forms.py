@@ -52,7 +52,7 @@ OPTION_HELP = {
 
 
 NO_OVERRIDE = "No override"
-SWITCHES = ("frozen", "require_approval", "held")
+SWITCHES = ("frozen", "require_approval", "restore_after_helm", "held")
 
 
 def _as_text(value: object) -> str:
@@ -73,6 +73,7 @@ class SettingsForm(forms.Form):
 
     frozen = forms.NullBooleanField()
     require_approval = forms.NullBooleanField()
+    restore_after_helm = forms.NullBooleanField()
     held = forms.NullBooleanField()
     reason = ReasonField()
     reviewed = forms.BooleanField(required=False)

@@ -15,6 +15,8 @@ PACKAGES = {
     "docker-compose": "docker-compose",
     "etcd": "etcd",
     "helm": "kubernetes-helm",
+    "helm3": "kubernetes-helm 3.*",
+    "helm4": "kubernetes-helm 4.*",
     "jq": "jq",
     "kube-apiserver": "kubernetes-server 1.34.*",
     "kubectl": "kubernetes-client 1.34.*",
@@ -22,6 +24,7 @@ PACKAGES = {
     "redis-server": "redis-server",
     "traefik": "traefik",
 }
+_EXECUTABLES = {"helm3": "helm", "helm4": "helm"}
 
 
 def find(program: str) -> Path:
@@ -43,7 +46,7 @@ def install(program: str, folder: Path) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             _run_installer(program, prefix)
             done.touch()
-    return prefix / "bin" / program
+    return prefix / "bin" / _EXECUTABLES.get(program, program)
 
 
 def _run_installer(program: str, prefix: Path) -> None:

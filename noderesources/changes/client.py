@@ -1,12 +1,13 @@
 """Writes one key of the policies' ConfigMap to the API server."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, cast
 
 from koordui.changes.merge import json_pointer
-from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.client import FIELD_MANAGER, ApiClient, LiveObject, decode
 from koordui.cluster.connection import JSON_PATCH
 from koordui.core.configmaps import CONFIG_MAP, ConfigMap, ObjectName
+from koordui.core.kinds import ManagedMetadata
 
 
 def write_key(
@@ -18,6 +19,24 @@ def write_key(
     else:
         response = api.write("PATCH", CONFIG_MAP.path(where.namespace, where.name), _patch(live, key, text), JSON_PATCH)
     return decode(CONFIG_MAP, response)
+
+
+def disown_keys(api: ApiClient, live: LiveObject[ConfigMap], keys: Collection[str]) -> None:
+    """Leave these keys without an owner in managedFields. Their values do not change."""
+    meta = cast(ManagedMetadata, live.metadata)
+    for index, entry in enumerate(meta.managed_fields):
+        owned = entry.fields_v1.get("f:data", {})
+        kept = {field: value for field, value in owned.items() if field.removeprefix("f:") not in keys}
+        if entry.manager == FIELD_MANAGER and kept != owned:
+            path = f"/metadata/managedFields/{index}"
+            # The entry keeps `data` itself, which conflicts with nothing. It then still tells when koordui last wrote.
+            # It also keeps the list from becoming empty, which would make every key a conflict.
+            patch = [
+                {"op": "test", "path": f"{path}/manager", "value": FIELD_MANAGER},
+                {"op": "test", "path": f"{path}/fieldsV1", "value": entry.fields_v1},
+                {"op": "replace", "path": f"{path}/fieldsV1/f:data", "value": kept | {".": {}}},
+            ]
+            api.write("PATCH", CONFIG_MAP.path(meta.namespace, meta.name), patch, JSON_PATCH)
 
 
 def config_map_manifest(where: ObjectName, data: Mapping[str, str | None]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """How the write path reads, merges, authorizes and applies changes to node policies."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -19,7 +19,7 @@ from koordui.core.configmaps import CONFIG_MAP, ConfigMap
 from koordui.core.problems import Invalid, Problem
 from koordui.web.errors import RequestRefused
 from noderesources import snapshot
-from noderesources.changes import client
+from noderesources.changes import client, helm
 from noderesources.changes.operations import (
     KIND,
     RULES,
@@ -49,10 +49,10 @@ class PolicyHandler(Handler[ConfigMap]):
     loan_harms = ("below_requested", "colocation_off")
 
     def documents(self, record: ConfigMap) -> Mapping[str, Document]:
-        return documents_in(record.data)
+        return documents_in(record.data, record.from_helm)
 
     def provenance(self, record: ConfigMap) -> Provenance:
-        return Provenance(record.writer, record.gitops)
+        return Provenance(record.writer, record.gitops, record.helm)
 
     def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, ConfigMap]:
         record = SLO.first(cluster)
@@ -73,6 +73,9 @@ class PolicyHandler(Handler[ConfigMap]):
             if merged.value == version:
                 return side, merged.conflicts
         return {"kind": operation.name, "text": format_json(merged.value)}, merged.conflicts
+
+    def pinned_against_helm(self, name: str) -> bool:
+        return name in CONFIG_KEYS
 
     def present(self, name: str, document: dict[str, Any]) -> Any:
         value = parse_object(document["text"])
@@ -117,6 +120,10 @@ class PolicyHandler(Handler[ConfigMap]):
         message = f"For node policies, you need the {role.label.lower()} role on the whole cluster {cluster.name}."
         return [] if access.has(role, cluster) else [Problem("forbidden", "", "", message)]
 
+    def warnings(self, cluster: Cluster, operations: list[Operation]) -> Iterable[Problem]:
+        written = [config_map_key(operation.name) for operation in operations]
+        return helm.upgrade_warnings(cluster, SLO.first(cluster), written)
+
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[ConfigMap] | None:
         return api.get(CONFIG_MAP, cluster.policy_config_map.namespace, cluster.policy_config_map.name)
 
@@ -129,8 +136,12 @@ class PolicyHandler(Handler[ConfigMap]):
     def send(
         self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[ConfigMap] | None
     ) -> LiveObject[ConfigMap] | None:
-        text = step.after["text"] if step.after else None
-        return client.write_key(api, cluster.policy_config_map, live, config_map_key(step.name), text)
+        key, text = config_map_key(step.name), step.after["text"] if step.after else None
+        stored = client.write_key(api, cluster.policy_config_map, live, key, text)
+        # Argo CD can be told to ignore the fields that koordui owns, so there it keeps them.
+        if stored and not stored.record.gitops:
+            helm.disown(api, stored, [key])
+        return stored
 
 
 HANDLER = PolicyHandler()

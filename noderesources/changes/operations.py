@@ -1,17 +1,17 @@
 """Builds the operations that change a policy, and reads the documents in them.
 
 A document has the exact ``text`` of one ConfigMap key, and the ``kind`` of policy to read it as. A document that was
-read from the cluster also has ``stored``. An operation names a policy by its kind, such as ``colocation``. It names
-a misspelled key, which Koordinator does not read, as ``unread:KEY``.
+read from the cluster also has ``stored``, and ``from_helm`` if Helm wrote it. An operation names a policy by its kind,
+such as ``colocation``. It names a misspelled key, which Koordinator does not read, as ``unread:KEY``.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 
-from koordui.changes.operations import Document, Operation
+from koordui.changes.operations import FROM_HELM, Document, Operation
 from koordui.core.capabilities import NEWEST_RELEASE, Release
 from koordui.core.problems import Invalid
 from noderesources.engine.checks import decoding_errors, size_error, unread_keys
@@ -27,10 +27,15 @@ def config_map_key(name: str) -> str:
     return CONFIG_KEYS.get(name) or name.removeprefix(UNREAD)
 
 
-def documents_in(data: Mapping[str, str]) -> dict[str, Document]:
+def documents_in(data: Mapping[str, str], from_helm: Collection[str] = ()) -> dict[str, Document]:
     kinds = {kind: kind for kind, key in CONFIG_KEYS.items() if key in data}
     kinds |= {UNREAD + key: kind for key, kind in unread_keys(data).items()}
-    return {name: {"kind": kind, "text": data[config_map_key(name)], "stored": True} for name, kind in kinds.items()}
+    documents: dict[str, Document] = {}
+    for name, kind in kinds.items():
+        key = config_map_key(name)
+        marks = {FROM_HELM: True} if key in from_helm else {}
+        documents[name] = {"kind": kind, "text": data[key], "stored": True, **marks}
+    return documents
 
 
 def text_of(kind: str, document: Document) -> str:

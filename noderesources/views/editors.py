@@ -14,7 +14,9 @@ from koordui.cluster.watches import NODES
 from koordui.core.problems import Problem
 from koordui.web.views import error_response
 from noderesources import snapshot
+from noderesources.changes.helm import upgrade_warnings
 from noderesources.engine.checks import range_errors_of_readable_fields
+from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.forms.editors import PolicyForm
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
 from noderesources.policy_status import require_kind
@@ -45,6 +47,8 @@ class PolicyEditor(Editor[PolicyForm]):
     def get_preview(self) -> ChangePreview:
         """Adds the range errors that a type error hides, so that the form marks every wrong field at once."""
         preview = super().get_preview()
+        # The page shows these above the form, even before the first edit.
+        preview.validation.warnings = [warning for warning in preview.warnings if not warning.code.startswith("helm_")]
         if any(problem.code == "malformed" and problem.field for problem in preview.errors):
             stored = snapshot.config_map_data(self.request.cluster)
             edited = self.form.document
@@ -70,7 +74,9 @@ class PolicyEditor(Editor[PolicyForm]):
         }
 
     def get_page_context(self) -> dict[str, Any]:
-        return policy_context(self.request, self.form.kind) | {"full_page": True}
+        context = policy_context(self.request, self.form.kind)
+        helm_warnings = upgrade_warnings(self.request.cluster, context["config_map"], [CONFIG_KEYS[self.form.kind]])
+        return context | {"full_page": True, "helm_warnings": list(helm_warnings)}
 
 
 @cluster_page(Role.VIEWER)

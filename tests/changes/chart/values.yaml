@@ -1,0 +1,2 @@
+colocation:
+  enable: true
