@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 
 import msgspec
 import redis
+from django.conf import settings
 from django.db import Error, connection
 from django.db.migrations.executor import MigrationExecutor
 
@@ -18,7 +19,7 @@ from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.watches import KOORDINATOR_INSTALLATION, WATCHED_RESOURCES, WatchedResource
-from koordui.core.configmaps import CONFIG_MAP, KOORDINATOR_NAMESPACE
+from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
 from koordui.core.installation import Components
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
@@ -170,22 +171,26 @@ class _ClusterChecks:
             for permission in (missing := [permission for permission in required if not self._is_allowed(permission)]):
                 verbs.setdefault(permission.target, []).append(permission.verb)
             lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
-            values = " and ".join([f"access={level}", *self._chart_values(missing)])
-            text = "\n".join([f"Grant koordui's account these permissions, or set {values} in the Helm chart:", *lines])
+            text = "\n".join([f"Grant koordui's account these permissions{self._or_in_chart(level, missing)}:", *lines])
             status = OK if not missing else FAIL if level in needed and not optional.issuperset(missing) else NOTE
             yield CheckResult(status, f"{level} access", text if missing else "Granted.")
 
-    def _chart_values(self, missing: list[Permission]) -> list[str]:
-        """The values that the chart needs to reach ConfigMaps that do not have the usual names."""
-        located, usual = self.cluster.located, Components().locations(KOORDINATOR_NAMESPACE)
-        if not any(permission.resource == CONFIG_MAP.plural for permission in missing):
-            return []
-        pairs = {
-            "koordinatorNamespace": (located.policies.namespace, usual.policies.namespace),
-            "policyConfigMap": (located.policies.name, usual.policies.name),
-            "schedulerConfigMap": (located.scheduler_config.name, usual.scheduler_config.name),
-        }
-        return [f"{name}={value}" for name, (value, default) in pairs.items() if value != default]
+    def _or_in_chart(self, level: str, missing: list[Permission]) -> str:
+        """The values with which the chart grants these permissions. Empty if it cannot."""
+        policies, scheduler_config = self.cluster.policy_config_map, self.cluster.located.scheduler_config
+        values = [f"access={level}"]
+        if any(permission.resource == CONFIG_MAP.plural for permission in missing):
+            scheduler = Components.among(self.records[watches.COMPONENTS].values()).scheduler
+            # The chart has a Role in only one namespace.
+            if scheduler and scheduler.config_map and scheduler_config.namespace != policies.namespace:
+                return ""
+            pairs = {
+                "koordinatorNamespace": (policies.namespace, settings.KOORDINATOR_NAMESPACE),
+                "policyConfigMap": (policies.name, SLO_CONFIG),
+                "schedulerConfigMap": (scheduler_config.name, SCHEDULER_CONFIG),
+            }
+            values += (f"{name}={value}" for name, (value, usual) in pairs.items() if value != usual)
+        return f", or set {' and '.join(values)} in the Helm chart"
 
     def crds(self) -> Iterator[CheckResult]:
         for resource in WATCHED_RESOURCES.values():
