@@ -17,8 +17,9 @@ from noderesources.engine.eviction import EVICTION_GATES_NOTE
 from noderesources.engine.fields import AMPLIFICATION, NORMALIZATION, unsupported_policy
 from noderesources.filters import CONDITIONS
 from noderesources.models import Node
-from noderesources.policy_status import PolicyStatus, policy_statuses, why_unread
+from noderesources.policy_status import PolicyStatus, policy_statuses
 from noderesources.reconcile.control_mode import nothing_writes_nodes
+from noderesources.snapshot import why_unread
 
 _NODE_FINDINGS = {
     "write_fails": FindingType(

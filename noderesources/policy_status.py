@@ -8,12 +8,11 @@ from django.http import Http404
 from koordui.audit.models import AuditEntry
 from koordui.changes.merge import Difference, differences
 from koordui.changes.models import Change
-from koordui.cluster.models import Cluster, WatchStatus
+from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
 from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from koordui.core.wording import counted
-from koordui.web.errors import RequestRefused
 from noderesources import snapshot
 from noderesources.changes.handler import HANDLER
 from noderesources.changes.operations import KIND, config_map_key, documents_in, format_json
@@ -139,20 +138,7 @@ def require_kind(kind: str) -> None:
         raise Http404(f"There is no such policy. The policies are {', '.join(CONFIG_KEYS)}.")
 
 
-def why_unread(cluster: Cluster) -> str:
-    """A sentence if koordui has never been able to read the ConfigMap. The policies are then unknown, not unset."""
-    status = WatchStatus.objects.filter(cluster=cluster, resource=SLO.name, listed=False).first()
-    unknown = f"The node policies are in the ConfigMap {cluster.policy_config_map}, which koordui has not read."
-    return f"{unknown} {status.message or 'Try again shortly.'}" if status else ""
-
-
-def require_read(cluster: Cluster) -> None:
-    if reason := why_unread(cluster):
-        raise RequestRefused.because(409, "not_synced", reason)
-
-
 def policy_statuses(cluster: Cluster) -> dict[str, PolicyStatus]:
-    require_read(cluster)
     data = snapshot.config_map_data(cluster)
     documents = documents_in(data)
     rows = {row.kind: row for row in NodePolicy.objects.filter(cluster=cluster).defer("document")}

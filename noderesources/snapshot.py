@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 from django.http import Http404
 
-from koordui.cluster.models import Cluster
+from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.watches import NODES, PODS, SLO
 from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
@@ -15,6 +15,7 @@ from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import SchedulerProfile, read_profiles
 from koordui.db.bulk import batches
 from koordui.db.fields import to_json
+from koordui.web.errors import RequestRefused
 from noderesources.engine.derivation import explain_node
 from noderesources.engine.eviction import eviction_risk, read_thresholds
 from noderesources.engine.fields import CONFIG_KEYS
@@ -43,6 +44,18 @@ def all_inputs(cluster: Cluster) -> Iterator[NodeInputs]:
 def config_map_data(cluster: Cluster) -> dict[str, str]:
     """The data of the ConfigMap that holds the policies, from the mirror."""
     return config.data if (config := SLO.first(cluster)) else {}
+
+
+def why_unread(cluster: Cluster) -> str:
+    """A sentence if koordui has never been able to read the ConfigMap. The policies are then unknown, not unset."""
+    status = WatchStatus.objects.filter(cluster=cluster, resource=SLO.name, listed=False).first()
+    unknown = f"The node policies are in the ConfigMap {cluster.policy_config_map}, which koordui has not read."
+    return f"{unknown} {status.message or 'Try again shortly.'}" if status else ""
+
+
+def require_read(cluster: Cluster) -> None:
+    if reason := why_unread(cluster):
+        raise RequestRefused.because(409, "not_synced", reason)
 
 
 def policies(cluster: Cluster, data: dict[str, str] | None = None) -> Policies:

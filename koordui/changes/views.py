@@ -18,6 +18,7 @@ from koordui.changes.filters import ORDERING_FIELDS, ChangeFilter
 from koordui.changes.forms import DecisionForm, PinForm, ResumeForm, RevertForm
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change, Pin, Step
+from koordui.changes.moves import moved_problem
 from koordui.changes.preview import ChangePreview
 from koordui.changes.submit import wait_for
 from koordui.core.problems import Invalid, ValidationResult
@@ -55,6 +56,7 @@ def change_detail(request: ClusterRequest, number: int) -> HttpResponse:
         "result_url": permissions.result_url(access, change),
         "progress": change.steps.aggregate(total=Count("pk"), done=Count("pk", filter=Q(state=Step.State.DONE))),
         "steps": change.steps.all()[:SHOWN_STEPS],
+        "config_map_moved": moved_problem(change) is not None,
     }
     if change.state == Change.State.PROPOSED:
         context |= _proposal_context(request, change)

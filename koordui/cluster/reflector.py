@@ -219,7 +219,8 @@ class Reflector(Generic[R]):
         return error.retry_after + wait if error.transient else max(wait, UNAVAILABLE_RETRY_SECONDS)
 
     def _update_status(self, **fields: object) -> None:
-        if not fields.items() <= vars(self.status).items():
+        # Once it has been stopped, the row belongs to the next reflector, which may watch another object.
+        if not self.stop.is_set() and not fields.items() <= vars(self.status).items():
             WatchStatus.objects.filter(pk=self.status.pk).update(**fields)
             vars(self.status).update(fields)
             self.urgent.set()

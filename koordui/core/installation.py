@@ -84,7 +84,7 @@ class Components(NamedTuple):
             )
             yield Problem("config_map_unknown", scheduler.key, "", message)
         if manager and manager.is_ack:
-            basis = f"koordui treats it as {manager.version}, on which its tag says that it is based"
+            basis = f"Its tag says that it is based on {manager.version}, so koordui computes as that release does"
             message = (
                 f"The Deployment {manager.key} runs Alibaba's own build of koord-manager. "
                 f"{basis if manager.version else 'Its tag names no release'}. "

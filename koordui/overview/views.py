@@ -12,6 +12,7 @@ from koordui.accounts.context_processors import navigation
 from koordui.accounts.models import Grant, Role
 from koordui.changes.permissions import visible_changes
 from koordui.cluster.models import Cluster, WatchStatus
+from koordui.cluster.watches import SCHEDULER, SLO
 from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.problems import Invalid, Problem
 from koordui.overview.cluster_settings import SettingsUpdate, plan_update
@@ -153,7 +154,10 @@ def _save_settings(request: ClusterRequest, form: SettingsForm, update: Settings
 
 def _settings_page(request: ClusterRequest, form: SettingsForm) -> HttpResponse:
     watches = WatchStatus.objects.filter(cluster=request.cluster).order_by("pk")
-    context = {"form": form, "problems": form_problems(form), "watches": watches}
+    located = request.cluster.located
+    titles = {SLO.name: located.policies.name, SCHEDULER.name: located.scheduler_config.name}
+    rows = [(titles.get(watch.resource, watch.resource), watch) for watch in watches]
+    context = {"form": form, "problems": form_problems(form), "watches": rows}
     return render(request, "overview/settings.html", context)
 
 

@@ -28,8 +28,8 @@ from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.filters import ORDERINGS, GroupedNodeFilter, NodeFilter
 from noderesources.models import Node, NodeQuerySet, label_value
-from noderesources.policy_status import policy_statuses, require_kind, require_read
-from noderesources.snapshot import NodeDetail
+from noderesources.policy_status import policy_statuses, require_kind
+from noderesources.snapshot import NodeDetail, require_read
 
 
 class _FilteredNodesView(ClusterView):
@@ -130,6 +130,7 @@ class PolicyListView(ClusterView):
     @extend_schema(operation_id="node_policies_list", responses=serializers.NodePolicySerializer(many=True))
     def get(self, request: Request) -> Response:
         """List the three node policies, with the status of each."""
+        require_read(self.cluster)
         page = self.paginate_queryset(list(policy_statuses(self.cluster).values()))
         return self.get_paginated_response(serializers.NodePolicySerializer(page, many=True).data)
 

@@ -91,6 +91,7 @@ class PolicyHandler(Handler[ConfigMap]):
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         access.require(Role.VIEWER, cluster)
+        snapshot.require_read(cluster)
         stored = documents_in(snapshot.config_map_data(cluster))
         return [self._operation(request, stored, cluster) for request in requests]
 

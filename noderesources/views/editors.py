@@ -20,7 +20,7 @@ from noderesources.engine.fields import CONFIG_KEYS
 from noderesources.forms.editors import PolicyForm
 from noderesources.forms.fieldsets import attach_messages, build_fieldsets, common_label_keys
 from noderesources.policy_status import require_kind
-from noderesources.views.policies import policy_context
+from noderesources.views.policies import policy_context, refusal_if_unread
 
 
 class PolicyEditor(Editor[PolicyForm]):
@@ -82,4 +82,4 @@ class PolicyEditor(Editor[PolicyForm]):
 @cluster_page(Role.VIEWER)
 def policy(request: ClusterRequest, kind: str) -> HttpResponseBase:
     require_kind(kind)
-    return PolicyEditor.as_view()(request, kind=kind)
+    return refusal_if_unread(request) or PolicyEditor.as_view()(request, kind=kind)

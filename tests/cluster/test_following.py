@@ -29,7 +29,7 @@ def findings(api):
     return {finding["code"]: finding["detail"] for finding in api.get(f"{API}/findings/").json()["results"]}
 
 
-def test_reads_and_writes_follow_the_manager_and_nothing_crosses_over(stack, kube, api, cluster):
+def test_reads_and_writes_follow_the_manager_and_nothing_crosses_over(stack, kube, api, admin):
     usual, own = ("slo-controller-config", KOORDINATOR_NAMESPACE), ("followed", "default")
     kube.create(policies(*usual, 5))
     kube.create(policies(*own, 7))
@@ -58,6 +58,11 @@ def test_reads_and_writes_follow_the_manager_and_nothing_crosses_over(stack, kub
     for action in (f"{proposal.pk}/approve", f"{loan.pk}/revert"):
         refused = approver.post(f"{API}/changes/{action}/?confirm=true")
         assert (refused.status_code, refused.json()["errors"][0]["code"]) == (409, "config_map_moved")
+
+    for change in (proposal, loan):
+        page = people.session(admin).get(change.get_absolute_url())
+        assert "which no longer holds the node policies" in page.text
+    assert "default/followed" in people.session(admin).get(f"{loan.get_absolute_url()}revert/").text
 
     # The old loan is no part of a new one.
     assert put(8, f"&expires_at={timezone.now() + timedelta(hours=1):%Y-%m-%dT%H:%M:%SZ}").status_code == 200

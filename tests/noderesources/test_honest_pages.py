@@ -7,7 +7,7 @@ import pytest
 
 from koordui.accounts.access import Access
 from koordui.changes.models import Change
-from koordui.cluster.models import Cluster
+from koordui.cluster.models import Cluster, WatchStatus
 from koordui.core.configmaps import SLO_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from noderesources.engine.names import NORMALIZATION_RATIO
@@ -118,3 +118,15 @@ def test_a_policy_that_is_not_stored_is_not_said_to_be_out_of_effect(mirror, rea
     set_policy(mirror, "cpu-normalization", enable=False)
     mirror.settle()
     assert sorted(re.findall(r"The (\S+) policy is not in effect", read(""))) == ["colocation", "cpu-normalization"]
+
+
+def test_a_config_map_that_was_never_read_is_not_shown_as_the_defaults(mirror, admin, api):
+    status = WatchStatus.objects.filter(resource=SLO_CONFIG)
+    status.update(state="forbidden", listed=False, message="Grant this permission.")
+    for path, code in (("", 200), ("colocation/", 409), ("colocation/history/", 409)):
+        page = people.session(admin).get(f"{people.PAGES}/policies/{path}")
+        assert (page.status_code, "Grant this permission." in page.text) == (code, True)
+        assert "defaults apply" not in page.text
+    operation = {"kind": "policy", "name": "colocation", "document": {}}
+    refused = api.post(f"{people.API}/changes/?dry_run=true", {"operations": [operation]})
+    assert (refused.status_code, refused.json()["errors"][0]["code"]) == (409, "not_synced")
