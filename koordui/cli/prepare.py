@@ -36,8 +36,10 @@ def prepare(control: bool, resume: bool) -> None:
         Cluster.objects.update(held=False, seen=None)
     for cluster in clusters if control else ():
         with transaction.atomic():
-            reason = "The demo starts in control mode."
-            cluster.update_and_record(KOORDUI, "cluster.update", reason, mode=Cluster.Mode.CONTROL.value)
+            reason = "The demo starts in control mode, and its nodes offer shares of GPU cards."
+            overrides = cluster.overrides | {"EnableSyncGPUSharedResource": True}
+            mode = Cluster.Mode.CONTROL.value
+            cluster.update_and_record(KOORDUI, "cluster.update", reason, mode=mode, overrides=overrides)
 
 
 if __name__ == "__main__":

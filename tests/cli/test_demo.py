@@ -46,6 +46,13 @@ def test_it_prints_a_password_and_serves_in_control_mode(demo):
     assert demo.data.stat().st_mode & 0o777 == 0o700
 
 
+def test_its_gpu_nodes_offer_shares_of_cards(demo):
+    def offered():
+        return [node["status"]["allocatable"] for node in Client(demo.kubeconfig).list("Node")]
+
+    eventually(lambda: all(("nvidia.com/gpu" in one) == ("koordinator.sh/gpu.shared" in one) for one in offered()))
+
+
 def test_a_lost_password_can_be_replaced(demo, koordui):
     replaced = koordui("password", "admin", "--data-dir", demo.data)
     assert replaced.end() == 0

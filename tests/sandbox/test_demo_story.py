@@ -36,7 +36,7 @@ from quotas.engine.workload_manifests import read_workload
 from quotas.engine.workloads import group_pods
 
 NOW = 1_800_000_000
-CONFIG = KoordinatorConfig(node_mutating_webhook=True)
+CONFIG = KoordinatorConfig(node_mutating_webhook=True, sync_gpu_shared_resource=True)
 SIZES = {
     "default": Size(),
     "smallest": Size(nodes=10, pods=80, seed=2),
@@ -319,6 +319,17 @@ def test_the_manuals_job_becomes_a_batch_job_and_starts(cluster):
     planned = read_workload(job, cluster.cache.admission_inputs(NOW))
     assert planned.pod_sets[0].pod.request.containers.keys() == {BATCH_CPU, BATCH_MEMORY}
     assert start_of(cluster.inputs, planned).pods == 3
+
+
+def test_pods_that_request_half_of_a_card_start(cluster):
+    half = {"koordinator.sh/gpu": "50"}
+    spec = {
+        "schedulerName": "koord-scheduler",
+        "tolerations": [{"operator": "Exists"}],
+        "containers": [{"name": "serve", "resources": {"limits": half}}],
+    }
+    job = manifest("Job", "serve", "vision", spec={"parallelism": 2, "template": {"spec": spec}})
+    assert start_of(cluster.inputs, read_workload(job, cluster.cache.admission_inputs(NOW))).pods == 2
 
 
 def test_shape_decides_the_depth_of_the_tree():
