@@ -23,6 +23,7 @@ from quotas.engine.controllers.templates import (
     WorkloadManifest,
     convert,
 )
+from quotas.engine.misplaced_fields import misplaced_fields
 from quotas.engine.pod_creation import create_pod, quota_admission
 from quotas.engine.pod_webhook import AdmissionInputs, EditablePod, NewPod
 from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
@@ -151,6 +152,9 @@ def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: Admissio
     pod_sets, notes, unchecked = [], list(output.notes), list(output.unchecked)
     for group in groups:
         new = _new_pod(workload, group)
+        if misplaced := list(misplaced_fields(new, join_path(group.path, "spec"))):
+            notes += misplaced
+            unchecked.append("the fields that are misspelt or misplaced")
         refusal = create_pod(new, inputs)
         if refusal and len(groups) > 1:
             refusal = replace(refusal, message=f"{group.name}: {refusal.message}")
@@ -165,6 +169,7 @@ def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: Admissio
         notes += new.notes
         unchecked += new.unchecked
     notes += _label_on_owner(workload, pod_sets, inputs)
+    notes += _unknown_quotas(pod_sets, inputs)
     unchecked += _queues(workload, output)
     if output.suspended:
         message = f"The {workload.kind} is suspended, so it creates no pods yet. The answer is for when it is resumed."
@@ -219,6 +224,15 @@ def _label_on_owner(workload: WorkloadManifest, pod_sets: list[PodSet], inputs: 
             f"label, so put {QUOTA_LABEL} in the labels of {'each' if len(pod_sets) > 1 else 'the'} pod template."
         )
         yield Problem("label_not_on_pods", "", "metadata.labels", message)
+
+
+def _unknown_quotas(pod_sets: list[PodSet], inputs: AdmissionInputs) -> Iterator[Problem]:
+    for pod in (pods.pod for pods in pod_sets if not pods.refusal):
+        placement = inputs.state.tree.place((pod.namespace, pod.quota_label))
+        if placement.rule == "unknown_label":
+            outcome = f"are charged to {placement.quota}" if placement.quota else "are charged to no quota"
+            message = f"The quota label names {pod.quota_label}, which does not exist, so the pods {outcome}."
+            yield Problem("unknown_quota", "", "metadata.labels", message)
 
 
 def _queues(workload: WorkloadManifest, output: ControllerOutput) -> Iterator[str]:

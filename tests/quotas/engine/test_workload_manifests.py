@@ -522,3 +522,32 @@ def test_a_mangled_manifest_gives_a_workload_or_invalid(name):
             assert min(pods.count for pods in planned.with_replicas(3).pod_sets) >= 0
             assert not planned.owns(POD.read(pod("stranger", namespace="ml", owner="Job/stranger")))
     assert outcomes == {"read", "invalid_workload"}
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "remedy"),
+    [
+        ("nodeselector", {"pool": "gpu"}, "Write nodeSelector."),
+        ("toleration", [{"operator": "Exists"}], "Write tolerations."),
+        ("containers/0/resources/request", {"cpu": 900}, "Write requests."),
+        ("containers/0/limits", {"cpu": 900}, "Put limits in a container's resources."),
+        ("containers/0/nodeSelector", {"pool": "gpu"}, "Put nodeSelector in the pod's spec."),
+    ],
+)
+def test_a_scheduling_field_that_is_misspelt_or_misplaced_is_named(path, value, remedy):
+    planned = plan("web", {f"spec/template/spec/{path}": value})
+    [note] = planned.notes
+    assert note.field == "spec.template.spec." + path.replace("/0", "[0]").replace("/", ".")
+    assert remedy in note.message
+    assert planned.unchecked == ["the fields that are misspelt or misplaced"]
+
+
+def test_no_valid_field_is_taken_for_a_misplaced_one():
+    edits = {"resources": {"requests": {"cpu": 1}}, "priority": 0, "hostname": "web", "ephemeralContainers": []}
+    assert codes(plan("web", {f"spec/template/spec/{key}": value for key, value in edits.items()})) == []
+    assert not any("misplaced_field" in codes(plan(name)) for name in SAMPLES)
+
+
+def test_a_quota_label_that_names_no_quota_gets_a_note():
+    [note] = plan("web", {"spec/template/metadata/labels": {QUOTA_LABEL: "taem"}}).notes
+    assert note.message.startswith("The quota label names taem, which does not exist")
