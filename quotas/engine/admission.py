@@ -49,7 +49,7 @@ class Shortfall(Struct, frozen=True, gc=False):
         limit, used, asked, missing, _ = format_amounts(self.resource, *amounts)
         cause = ", because the scheduler rounds down" if self.rounded_down else ""
         fact = f"The {self.resource} {self.check} of {self.quota} is {limit}{cause}."
-        usage = f"With the pods that start first, it uses {used}" if self.simulated else f"It already uses {used}"
+        usage = f"With the pods ahead of this one, it would use {used}" if self.simulated else f"It already uses {used}"
         if self.check == "min":
             fact = f"Non-preemptible pods must fit within min. {fact}"
             usage = f"Its non-preemptible pods {'would' if self.simulated else 'already'} use {used}"

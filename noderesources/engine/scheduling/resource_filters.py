@@ -81,6 +81,12 @@ class ResourceFilter(FilterPlugin):
             return (self._allocatable(infos[node], resource) for node in nodes)
         return map(self._view.snapshot.allocatable[resource].__getitem__, nodes)
 
+    def nodes_to_measure(self) -> list[int]:
+        """The nodes that the pod may use, and the closed ones too if only those offer something that it requests."""
+        usable, selected = self._view.eligibility.nodes, self._view.eligibility.selected
+        absent = (name for name in self.request if not any(self.sizes(name, usable)))
+        return selected if any(any(self.sizes(name, selected)) for name in absent) else usable
+
     def keep(self, nodes: list[int]) -> list[int]:
         for resource, is_enough in self._checks:
             nodes = list(compress(nodes, map(is_enough, self.free(resource, nodes))))
@@ -142,8 +148,9 @@ class ResourceFilter(FilterPlugin):
         return f"{first} {subject} {humanize(sum(free), resource)} free, but the most on one node is {most}."
 
     def _too_large(self, nodes: list[int]) -> str:
-        among = " that it may use" if self._among(nodes) else ""
         never = "" if self.large_enough(self._view.eligibility.selected) else ", so it can never fit"
+        nodes = self.nodes_to_measure() if never else nodes
+        among = " that it may use" if self._among(nodes) else ""
         for resource in by_importance(self.request):
             wanted = self.request[resource]
             if (largest := max(self.sizes(resource, nodes), default=0)) < wanted:

@@ -53,7 +53,7 @@ class FreeRoom(Struct, frozen=True):
     """The most that one node has free."""
     total: int
     largest: int
-    """The most that one node could have free, with no pods on it."""
+    """The most that one node could have free, with no pods on it. See `ResourceFilter.nodes_to_measure`."""
 
 
 class _Prepared(Struct, frozen=True):
@@ -159,7 +159,8 @@ class NodeSimulation:
         fit = self._prepare(pod).fit
         nodes = fit.eligibility.nodes
         free = [amount for amount in fit.resources.free(resource, nodes) if amount > 0]
-        return FreeRoom(max(free, default=0), sum(free), max(fit.resources.sizes(resource, nodes), default=0))
+        sizes = fit.resources.sizes(resource, fit.resources.nodes_to_measure())
+        return FreeRoom(max(free, default=0), sum(free), max(sizes, default=0))
 
     def untolerated_taints(self, pod: Pod) -> dict[Taint, list[str]]:
         """Each taint that keeps the pod from uncordoned nodes that it selects, with those nodes, most first."""

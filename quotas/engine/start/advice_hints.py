@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from koordui.core.capabilities import Capability
 from koordui.core.pods import node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.wording import listed
+from noderesources.engine.names import COLOCATED_RESOURCES, DEVICE_NAMES, GPU_SHARED
 from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import in_words
@@ -17,7 +19,7 @@ _NODE_HINTS = {
     "cordoned": "Wait until the nodes are uncordoned, or add nodes.",
     "taint": "Wait until the taints are removed, or add nodes that the pods may use.",
     "selector": "Check the node selector and the node affinity, or add nodes that match them.",
-    "load": "Wait until the nodes are less busy, or raise the usage thresholds of LoadAwareScheduling.",
+    "load": "Wait until the nodes are less busy, request less, or raise the usage thresholds of LoadAwareScheduling.",
     "reserved": "Wait until a Reservation ends, or ask whoever made it to let these pods use it.",
 }
 _NO_ROOM = "Wait for running pods to end, or add nodes."
@@ -75,14 +77,16 @@ def never_fits_hint(wait: Wait) -> Iterator[Advice]:
     if not (wait.start.diagnosis and wait.start.diagnosis.never_fits):
         return
     subject = "This pod" if wait.start.count == 1 else "Such a pod"
-    if wait.visible is None and (absent := _offered_nowhere(wait)):
-        message = f"No node that the pod may use offers {listed(absent)}. Remove that request, or add a node that does."
-        yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
+    if absent := _offered_nowhere(wait):
+        message = f"No node that the pod may use offers {listed(absent)}. {_how_to_offer(wait, absent)}"
+        yield Advice("never_fits", message)
     elif wait.visible is None and (sizes := _largest_sizes(wait)):
-        message = f"{subject} can never fit a node with at most {sizes}. Use smaller pods, or add a larger node."
+        message = (
+            f"{subject} can never fit, because a node has at most {sizes}. Use smaller pods, or add a larger node."
+        )
         yield Advice("never_fits", message, mentions=(WHOLE_CLUSTER,))
     else:
-        yield Advice("never_fits", f"{subject} can never fit any node that it may use. Check what it requests.")
+        yield Advice("never_fits", f"Waiting does not help. {subject} is too large for the nodes, so request less.")
 
 
 def _offered_nowhere(wait: Wait) -> set[str]:
@@ -90,6 +94,28 @@ def _offered_nowhere(wait: Wait) -> set[str]:
     short = {name for blocker in wait.start.blockers if blocker.nodes for name in blocker.resources}
     requested = short & node_request_of(pod, wait.state.config).keys()
     return {name for name in requested if not wait.simulation.free_room(pod, name).largest}
+
+
+def _how_to_offer(wait: Wait, absent: set[str]) -> str:
+    """A webhook may have added these requests, and then the pod's owner cannot remove them."""
+    nodes = wait.scenario.inputs.nodes.infos.values()
+    nowhere = {name for name in absent if not any(info.allocatable.get(name) for info in nodes)}
+    if not nowhere:
+        return "Other nodes do, so check the pod's node selector and node affinity."
+    if nowhere == {GPU_SHARED} and wait.state.config.manager.has(Capability.GPU_SHARED_GATE):
+        return (
+            "Koordinator's pod webhook adds it to every request for a share of a GPU. Nodes offer it once "
+            "koord-manager has the feature gate EnableSyncGPUSharedResource turned on. In control mode, turn that "
+            "on in koordui's options for the cluster."
+        )
+    if not nowhere.isdisjoint(COLOCATED_RESOURCES):
+        return "A node offers batch and mid resources only if its colocation policy is enabled and its koordlet runs."
+    if not nowhere.isdisjoint(DEVICE_NAMES):
+        return (
+            "A node offers Koordinator's device resources only if its koordlet reports healthy devices in the node's "
+            "Device. Check that the nodes have such a Device."
+        )
+    return "Check how the name is spelt. If it is right, check that the device plug-in for it runs on the nodes."
 
 
 def _largest_sizes(wait: Wait) -> str:
@@ -122,10 +148,8 @@ def no_fix_hint(wait: Wait) -> Iterator[Advice]:
     elif start.diagnosis and start.diagnosis.never_fits:
         return
     elif wait.blocker("borrowed"):
-        message = (
-            "Other quotas hold what this one is guaranteed. Wait for their pods to end, or ask someone with a role "
-            "on the whole cluster to take it back."
-        )
+        whom = "their owners to give" if wait.visible is None else "someone with a role on the whole cluster to take"
+        message = f"Other quotas hold what this one is guaranteed. Wait for their pods to end, or ask {whom} it back."
         yield Advice("wait_for_borrowers", message)
     elif start.diagnosis:
         codes = [blocker.code for blocker in start.blockers if blocker.nodes]

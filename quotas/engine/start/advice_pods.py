@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from koordui.core.constraints import DEFAULT_TOLERATIONS, NodeRequirement, NodeSelector, Toleration
 from koordui.core.nodes import Taint
-from koordui.core.pods import QUOTA_LABEL, Pod
+from koordui.core.pods import QUOTA_LABEL, Pod, node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.resources import GPU, Resources
 from koordui.core.scheduler_profiles import SCHEDULER_LABEL, scheduler_name
@@ -179,7 +179,7 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
     selected = Counter(
         node.taints for node in nodes if node.taints and pod.node_selector.items() <= node.labels.items()
     )
-    candidates = Counter[tuple[Taint, ...]]()
+    candidates, spared = Counter[tuple[Taint, ...]](), _unused_hardware(wait, pod)
     for taints, count in selected.items():
         lacking = tuple(
             taint
@@ -187,7 +187,9 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
             if taint.effect in ("NoSchedule", "NoExecute")
             and not any(toleration.tolerates(taint) for toleration in (*pod.tolerations, *DEFAULT_TOLERATIONS))
         )
-        if lacking and not any(taint.key.startswith(_SYSTEM_TAINTS) or _is_secret(wait, taint) for taint in lacking):
+        if lacking and not any(
+            taint.key.startswith(_SYSTEM_TAINTS) or taint.key in spared or _is_secret(wait, taint) for taint in lacking
+        ):
             candidates[lacking] += count
     for taints in sorted(candidates, key=lambda taints: (len(taints), -candidates[taints]))[: 2 * _MAX_CANDIDATES]:
         added = tuple(Toleration(one.key, "Equal" if one.value else "Exists", one.value, one.effect) for one in taints)
@@ -199,6 +201,15 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
             )
             advice = Advice("add_toleration", message, yaml=dump_yaml([{"tolerations": fields}]))
             yield Fix(advice, wait.scenario.with_pods(edit, in_place=True))
+
+
+def _unused_hardware(wait: Wait, pod: Pod) -> set[str]:
+    """A taint that is named after a resource keeps the node for pods that request it. Others should not spill over."""
+    if wait.start.cause == "taint" or not wait.simulation.eligible_nodes(pod):
+        return set()
+    requested = node_request_of(pod, wait.state.config).keys()
+    offered = {name for info in wait.scenario.inputs.nodes.infos.values() for name in info.allocatable if "/" in name}
+    return offered - requested - (set() if requested.isdisjoint(_GPU_RESOURCES) else set(_GPU_RESOURCES))
 
 
 def _is_secret(wait: Wait, taint: Taint) -> bool:
@@ -297,7 +308,9 @@ def request_less(wait: Wait) -> Iterator[Fix]:
         caps = {name: most for name, most in caps.items() if most < request[name]}
     # A pod that fits an empty node should wait for one rather than shrink to less than half.
     if caps and (never or all(2 * most >= request[name] for name, most in caps.items())):
-        message = f"Request at most {in_words(caps)} for each pod.{_recreating(wait)}"
+        message = (
+            f"Request at most {in_words(caps)} for each pod. No node would take a larger one now.{_recreating(wait)}"
+        )
         smaller = {name: most for name, most in _capped(caps, pod).request.containers.items() if most < request[name]}
         advice = Advice("request_less", message, mentions=(WHOLE_CLUSTER,), requests=smaller)
         yield Fix(advice, wait.scenario.with_pods(partial(_capped, caps)))

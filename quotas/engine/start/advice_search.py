@@ -47,7 +47,10 @@ def advise(wait: Wait) -> list[Advice]:
         found.sort(key=lambda advice: not (advice.suggestion or advice.pods))
     # If the quota or the nodes are simply full, say so before any way to squeeze in.
     squeezing = all(advice.code in ("free_node", "request_less", "lower_min_available") for advice in found)
-    if start.waiting and (not found or (squeezing and (start.cause == "quota" or advice_hints.is_full(wait)))):
+    giving_way = start.cause == "borrowed" and not any(advice.suggestion or advice.pods for advice in found)
+    if start.waiting and (
+        not found or giving_way or (squeezing and (start.cause == "quota" or advice_hints.is_full(wait)))
+    ):
         found = [*advice_hints.no_fix_hint(wait), *found]
     found += advice_hints.never_fits_hint(wait)
     found += advice_hints.retry_hint(wait)

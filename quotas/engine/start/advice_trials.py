@@ -158,7 +158,8 @@ class Wait:
         if not isinstance(workload, PlannedWorkload):
             return inputs.quotas
         config = inputs.quotas.config
-        demand = [demand_of(queued.pod, queued.count, config) for queued in self.queued]
+        # A pod with a nodeName does not count as used before it exists.
+        demand = [demand_of(replace(queued.pod, node=""), queued.count, config) for queued in self.queued]
         if any(note.code == "replaces_pods" for note in self.start.notes):
             demand += [demand_of(pod, -1, config) for pod in replaced_pods(inputs, workload)]
         return with_changes(inputs.quotas, {}, demand)

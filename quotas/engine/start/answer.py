@@ -68,5 +68,6 @@ def check_budget(
     pod_sets = [
         (decorators.pod(pods.pod), start.count if pods.per_node and start else pods.count) for pods in workload.pod_sets
     ]
-    state = with_changes(decorated, {}, [demand_of(pod, count, decorated.config) for pod, count in pod_sets])
+    demand = [demand_of(replace(pod, node=""), count, decorated.config) for pod, count in pod_sets]
+    state = with_changes(decorated, {}, demand)
     return explain_planned(decorated, state, pod_sets).admission

@@ -31,13 +31,15 @@ def before_scheduling(inputs: StartInputs, queued: QueuedPods) -> list[Blocker]:
     if queued.profile is None and not pod.node:
         message = (
             f"The schedulerName is {scheduler_name(pod)}, which koord-scheduler does not serve. Only a scheduler of "
-            f"that name can start such a pod, and it does not enforce quota. For koord-scheduler, the name is "
-            f"{next(iter(inputs.nodes.profiles))}."
+            "that name can start such a pod, and it does not enforce quota."
         )
         found.append(Blocker("scheduler", message, certain=False))
     if pod.gated:
-        gates = f"The scheduling gate {listed(pod.gates)} holds" if len(pod.gates) == 1 else "Scheduling gates hold"
-        found.append(Blocker("gated", f"{gates} the pod back until whoever set it removes it."))
+        message = f"The scheduling gates {listed(pod.gates)} hold the pod back until whoever set them removes them."
+        if len(pod.gates) <= 1:
+            gate = f"The scheduling gate {pod.gates[0]}" if pod.gates else "A scheduling gate"
+            message = f"{gate} holds the pod back until whoever set it removes it."
+        found.append(Blocker("gated", message))
     return found
 
 

@@ -165,6 +165,46 @@ def test_a_resource_that_no_node_offers_is_not_cured_by_a_smaller_pod():
     assert advice.message.startswith("No node that the pod may use offers example.com/fpga.")
 
 
+CARD_SHARES = {"koordinator.sh/gpu-core": 100, "koordinator.sh/gpu-memory-ratio": 100}
+GPU_TAINT = {"key": GPU, "effect": "NoSchedule"}
+
+
+@pytest.mark.parametrize("visible", [None, {"a"}])
+@pytest.mark.parametrize(
+    ("allocatable", "requests", "words"),
+    [
+        (CARD_SHARES, CARD_SHARES | {"koordinator.sh/gpu.shared": 1}, "EnableSyncGPUSharedResource"),
+        ({"cpu": 9}, CARD_SHARES | {"koordinator.sh/gpu.shared": 1}, "have such a Device"),
+        ({"cpu": 9}, {"kubernetes.io/batch-cpu": 1000}, "colocation policy"),
+        (gpus(8), {"nvidia.com/gpus": 1}, "Check how the name is spelt"),
+    ],
+)
+def test_the_advice_says_what_makes_nodes_offer_a_resource(allocatable, requests, words, visible):
+    [advice] = ask(machine("n", allocatable), quota("a", max=9), *mine(requests=requests), visible=visible).advice
+    assert advice.code == "never_fits"
+    assert words in advice.message
+
+
+def test_a_resource_that_only_other_nodes_offer_points_to_the_selector():
+    pods = mine(requests=gpus(1), spec=KOORD | {"nodeSelector": {"pool": "web"}})
+    found = ask(machine("n", 9, {"pool": "web"}), *GPU_NODES, *GPU_QUOTAS, *pods)
+    assert offered(found) == [("drop_selector", 1), ("never_fits", None)]
+    assert "Other nodes do" in found.advice[1].message
+
+
+def test_a_pod_that_is_too_large_for_the_tainted_gpu_nodes_is_told_their_size():
+    found = ask(BIG, machine("g", gpus(8), taints=[GPU_TAINT]), *GPU_QUOTAS, *mine(requests=gpus(16)))
+    assert "the largest node has 8 cards, so it can never fit" in found.start.summary
+    assert "at most 8 GPU cards" in found.advice[-1].message
+
+
+@pytest.mark.parametrize(("fields", "tolerates"), [({"requests": 4}, False), ({"requests": 40}, True)])
+def test_a_pod_without_gpus_is_sent_to_the_gpu_nodes_only_if_it_fits_no_others(fields, tolerates):
+    nodes = machine("n", 4), machine("g", gpus(8) | {"cpu": 90}, taints=[GPU_TAINT])
+    found = ask(*nodes, quota("a", max=90), *mine(2, **fields))
+    assert (("add_toleration", 2) in offered(found)) == tolerates
+
+
 def test_advice_is_for_the_pods_as_the_webhooks_rewrite_them():
     batch, ratio = "kubernetes.io/batch-cpu", "koordinator.sh/gpu-memory-ratio"
     inputs = inputs_of([machine("n", {"cpu": 9, batch: 50000}), quota("a", max={"cpu": 1, batch: 2000})])
@@ -312,6 +352,11 @@ LENDER = [
 ]
 
 
+def test_a_planned_pod_with_a_node_name_is_charged_once():
+    found = plan(job(1, KOORD | {"nodeName": "n"}, requests=6, quota="a"), BIG, quota("a", max=10))
+    assert found.explanation.admission.admitted
+
+
 def test_a_lender_can_raise_the_max_or_take_back_what_it_lent():
     larger, reclaim = ask(*LENDER, enableCheckParentQuota=True).advice
     assert larger.message == "Raise the cpu max of dept to 20 cores."
@@ -442,6 +487,14 @@ def test_a_subtree_user_is_not_shown_a_taint_that_may_name_another_team(key, val
     tainted = machine("n", 9, taints=[{"key": key, "value": value, "effect": "NoSchedule"}])
     found = ask(tainted, ROOMY, quota("b", max=1), *mine(requests=1), visible={"a"})
     assert offered(found) == [("add_toleration", 1) if shown else ("no_room", None)]
+
+
+def test_a_lender_is_told_of_its_guarantee_before_any_way_to_give_way():
+    nodes = machine("g1", gpus(8), {"model": "new"}), machine("g2", gpus(2), {"model": "old"})
+    quotas = quota("a", min=gpus(4), max=gpus(8)), quota("b", min=gpus(1), max=gpus(4))
+    pods = mine(requests=gpus(2), spec=KOORD | {"nodeSelector": {"model": "new"}})
+    found = ask(*nodes, *quotas, *holders("g1", 4, 4), *pods, visible={"a"})
+    assert offered(found) == [("wait_for_borrowers", None), ("drop_selector", 1)]
 
 
 def test_a_subtree_user_gets_a_change_only_strictly_inside_the_subtree():

@@ -298,7 +298,7 @@ def test_the_words_say_when_the_room_is_taken_by_pods_that_have_yet_to_start(eva
     summary = evaluate([machine("n1")], [job(5, annotations=gang(5))])["job"]["summary"]
     assert "needs 5 pods to start at once, but only 4 can. Once the first 4 pods have a node, " in summary
     summary = evaluate([machine("n1"), quota("a", max=4)], [job(3, quota="a")])["job"]["summary"]
-    assert "With the pods that start first, it uses 4 cores" in summary
+    assert "With the pods ahead of this one, it would use 4 cores" in summary
 
 
 def many_full_nodes(**fields):
