@@ -108,7 +108,7 @@ _BY_CAUSE = dict(
             "load",
             Severity.WARN,
             "for a less busy node",
-            "The nodes that have room are over the scheduler's usage thresholds. Pods start when that usage falls.",
+            "With such a pod, the nodes that have room would be above the scheduler's usage thresholds.",
         ),
         _waiting(
             "scheduler",
@@ -160,25 +160,28 @@ def _waiting_pods(scope: QuotaScope) -> Iterator[Finding]:
     for cause, finding_type in _BY_CAUSE.items():
         if cause in counts:
             url = reverse("pending", args=[scope.cluster.name], query={"cause": cause})
-            yield finding_type.finding("pod", counts[cause], _in_quotas(quotas.get(cause, ())), url)
+            yield finding_type.finding("pod", counts[cause], f"Blocked in {_quota_names(quotas.get(cause, ()))}", url)
 
 
 def _unexplained_pods(scope: QuotaScope) -> Iterator[Finding]:
-    """Pods that should have started by now, or that the scheduler has refused and koordui cannot fully check."""
+    """Pods that should have started by now, or that koordui cannot fully check and that are refused or old."""
     overdue = scope.cluster.clock - _RETRY_SECONDS
     rows = scope.pending_workloads().filter(cause="", starting__gt=0)
+    columns = "quota", "start", "since", "unblocked_since", "scheduler_message"
     stuck = [
         (quota, start.pods)
-        for quota, start, since, message in rows.values_list("quota", "start", "unblocked_since", "scheduler_message")
-        if (since and since < overdue) or (start.unchecked and message)
+        for quota, start, created, unblocked, message in rows.values_list(*columns)
+        if (unblocked and unblocked < overdue) or (start.unchecked and (message or (created and created < overdue)))
     ]
     if stuck:
         url = reverse("pending", args=[scope.cluster.name], query={"cause": NO_CAUSE})
-        yield _UNEXPLAINED.finding("pod", sum(pods for _, pods in stuck), _in_quotas(dict(stuck)), url)
+        yield _UNEXPLAINED.finding(
+            "pod", sum(pods for _, pods in stuck), f"Waiting in {_quota_names(dict(stuck))}", url
+        )
 
 
-def _in_quotas(names: Iterable[str]) -> str:
-    return f"Blocked in {listed(name or 'no quota' for name in names)}"
+def _quota_names(names: Iterable[str]) -> str:
+    return listed(name or "no quota" for name in names)
 
 
 def _failed_decorators(scope: QuotaScope) -> Iterator[Finding]:

@@ -3,7 +3,7 @@
 Only `QuotaScope` calls these, and only for a user whose roles are on subtrees. `visible` is the names of their quotas.
 """
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 from msgspec.structs import replace
 
@@ -44,23 +44,34 @@ _BLOCKERS: dict[BlockerCode, str] = {
     "taint": "Some nodes have a taint that the pod does not tolerate.",
     "selector": "The pod's node selector or node affinity rules out some or all of the nodes.",
     "ports": "A host port that the pod needs is in use on the nodes that it may use.",
-    "resources": "The nodes that the pod may use have too little free {}.",
+    "resources": "No single node that the pod may use has enough {} free.",
     "reserved": "The pod needs a Reservation that it cannot get, or Reservations hold the room that it needs.",
     "spread": "The pod's topology spread constraints rule out the nodes that have room for it.",
     "pod_affinity": "Affinity or anti-affinity between pods rules out the nodes that have room for it.",
-    "load": "The nodes that have room for the pod are too busy. It can start when their usage falls.",
+    "load": "With this pod, the nodes that have room for it would be above the scheduler's usage thresholds.",
     "devices": "No node that the pod may use has the GPU cards free that it needs. They must all be on one node.",
 }
 """By code, the message that replaces that of a blocker which mentions nodes or a hidden quota."""
+_MAIN_BLOCKERS: dict[BlockerCode, str] = {
+    "cordoned": "The nodes that the pod could otherwise use are cordoned, and so take no new pods.",
+    "taint": "The nodes that the pod could otherwise use have a taint that it does not tolerate.",
+    "selector": "No node that is open to the pod matches its node selector and node affinity.",
+}
+"""The same for the filter that leaves no node. The other filters only narrow the choice."""
+_NEVER_FITS = "The pod can never fit. No node that it may use could meet its request for {}, even when empty."
 _WITHHELD_NOTE = "Something outside your subtree affects these pods. A role on the whole cluster is needed to read it."
 
 
 def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
     """Nodes need a role on the whole cluster, so their names, their number and their free room are all left out."""
     victims = [key for key in full.victims if key in visible_pods]
+    main = next((blocker for blocker in full.blockers if blocker.nodes), None)
+    of_main = _BLOCKERS | _MAIN_BLOCKERS
+    if full.diagnosis and full.diagnosis.never_fits:
+        of_main |= {"resources": _NEVER_FITS, "devices": _NEVER_FITS}
     return replace(
         full,
-        blockers=[_blocker(blocker, visible) for blocker in full.blockers],
+        blockers=[_blocker(blocker, visible, of_main if blocker is main else _BLOCKERS) for blocker in full.blockers],
         victims=victims,
         victims_withheld=len(victims) < len(full.victims),
         notes=list(dict.fromkeys(_note(note, visible) for note in full.notes)),
@@ -68,10 +79,10 @@ def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
     )
 
 
-def _blocker(full: Blocker, visible: Set[str]) -> Blocker:
+def _blocker(full: Blocker, visible: Set[str], messages: Mapping[BlockerCode, str]) -> Blocker:
     if not full.nodes and visible >= set(full.mentions):
         return full
-    message = _BLOCKERS[full.code].format(" and ".join(full.resources) or "capacity")
+    message = messages[full.code].format(" and ".join(full.resources) or "capacity")
     return Blocker(full.code, message, resources=full.resources, certain=full.certain)
 
 

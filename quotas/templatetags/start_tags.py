@@ -1,10 +1,12 @@
 """Tags for the answer to whether a workload starts: ``{% load start_tags %}``."""
 
+from typing import get_args
+
 from django import template
 from django.utils.html import format_html, format_html_join
 
 from koordui.core.wording import counted
-from noderesources.engine.scheduling.diagnosis import NodeCards
+from noderesources.engine.scheduling.diagnosis import FilterCode, NodeCards
 from quotas.engine.start.results import Blocker, Start
 
 register = template.Library()
@@ -72,8 +74,13 @@ def main_cause(start: Start) -> str:
 
 @register.filter
 def other_blockers(start: Start) -> list[Blocker]:
-    """Those that are in neither the summary nor the funnel."""
-    drawn = {step.message for step in start.diagnosis.filters} if start.diagnosis else set()
+    """Those that are in neither the summary nor the funnel.
+
+    A subtree user has no funnel. Outside it, a filter that only narrows the choice of nodes would read as a fault.
+    """
+    drawn = {blocker.message for blocker in [one for one in start.blockers if one.code in get_args(FilterCode)][1:]}
+    if start.diagnosis:
+        drawn = {step.message for step in start.diagnosis.filters}
     return [
         blocker for blocker in start.blockers if blocker.message not in drawn and blocker.message not in start.summary
     ]

@@ -16,6 +16,7 @@ from koordui.cluster.watches import NODES, PODS
 from koordui.core.configmaps import SCHEDULER_CONFIG
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources import snapshot as node_snapshot
+from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.snapshot import snapshot_from
 from noderesources.models import Node
 from noderesources.watches import DEVICES, METRICS, NODE_LOADS
@@ -28,6 +29,7 @@ from quotas.engine.workloads import group_pods
 from quotas.models import PendingWorkload
 from quotas.reconcile import starts
 from quotas.snapshot import Snapshot
+from quotas.templatetags.start_tags import other_blockers
 from quotas.watches import STARTS
 from tests import builders, people
 from tests.builders import node, quota
@@ -423,6 +425,26 @@ def test_pods_that_pass_every_check_are_a_finding_only_if_they_do_not_start(mirr
             mirror.patch("Node", name, {"spec": {"unschedulable": cordoned}})
         mirror.settle()
     assert unexplained() == 1
+
+
+def test_an_old_pod_that_cannot_be_checked_is_a_finding_even_if_no_scheduler_has_tried_it(mirror, team, api):
+    claim = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+    create(mirror, pod("plain", requests=1), pod("claims", claim, requests=1))
+    PendingWorkload.objects.update(since=F("since") - 3600)
+    found = api.get(f"{API}/findings/").json()["results"]
+    assert [finding["count"] for finding in found if finding["code"] == "waiting_unexplained"] == [1]
+
+
+def test_a_subtree_user_is_told_that_a_pod_can_never_fit():
+    full = Start(1, 0, [Blocker("resources", "", 2, ("cpu",))], diagnosis=NodeDiagnosis(2, never_fits=True))
+    assert "can never fit" in redact.start(full, set(), set()).summary
+    assert "never" not in redact.start(replace(full, diagnosis=NodeDiagnosis(2)), set(), set()).summary
+
+
+def test_a_subtree_user_is_shown_only_the_filter_that_leaves_no_node():
+    blockers = [Blocker("quota", "It is full."), Blocker("taint", "", 4), Blocker("selector", "", 36)]
+    [shown] = other_blockers(redact.start(Start(1, 0, blockers), set(), set()))
+    assert shown.message.startswith("The nodes that the pod could otherwise use have a taint")
 
 
 def test_a_subtree_counts_only_its_own_waiting_pods(backlog):
