@@ -9,7 +9,7 @@ import yaml
 from koordui.core.quantity import UNIT, parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY
 from quotas.engine.start.advice_hints import RECREATE_BEYOND_MINIMUM
-from tests.koordinator.live_cluster import LiveCluster, node_of
+from tests.koordinator.live_cluster import LiveCluster, node_of, scheduler_message
 from tests.koordinator.scenarios import GANG, NAMESPACE, Scenario
 from tests.people import API
 from tests.stack import eventually
@@ -78,7 +78,10 @@ class Operator:
         self.create_again()
 
     def relax_spread(self, advice):
-        self.template["spec"]["topologySpreadConstraints"][0]["whenUnsatisfiable"] = "ScheduleAnyway"
+        (constraint,) = self.template["spec"]["topologySpreadConstraints"]
+        constraint["whenUnsatisfiable"] = "ScheduleAnyway"
+        if "minDomains" in advice["message"]:
+            constraint.pop("minDomains", None)
         self.create_again()
 
     def relax_host_ports(self, advice):
@@ -142,6 +145,7 @@ def test_the_pods_start_after_the_advice_is_followed(seed, stack, api, start_man
 
     def started():
         live.settle()
+        print("Still waiting:", scheduler.queues(), {scheduler_message(pod) for pod in operator.waiting()})
         return before - len(operator.waiting())
 
     # The scheduler is not restarted here, so the fix itself must make it try the pods again.

@@ -263,7 +263,11 @@ def _without_requirement(requirement: NodeRequirement, pod: Pod) -> Pod:
 _RELAXATIONS = (
     ("pod_affinity", "pod_affinity", "Make the pod affinity preferred instead of required."),
     ("pod_affinity", "pod_anti_affinity", "Make the pod anti-affinity preferred instead of required."),
-    ("spread", "spread", "Set whenUnsatisfiable to ScheduleAnyway in the topology spread constraints."),
+    (
+        "spread",
+        "spread",
+        "Set whenUnsatisfiable to ScheduleAnyway in the topology spread constraints, and remove any minDomains.",
+    ),
     ("ports", "host_ports", "Remove the hostPort, which each node can give to only one pod."),
 )
 """A blocker's code, the field of `Pod` that can cause it, and how to empty that field."""
