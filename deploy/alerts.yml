@@ -80,7 +80,7 @@ groups:
         annotations:
           summary: Quota {{ $labels.quota }} has less {{ $labels.resource }} runtime than both its min and its request.
       - alert: NodesDegraded
-        expr: sum by (cluster) (koordui_node_degraded) > 0
+        expr: sum by (cluster) (max by (cluster, node) (koordui_node_degraded)) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -116,7 +116,8 @@ def client_address(request: HttpRequest) -> str:
     """Each trusted proxy appends its client's address to X-Forwarded-For. Earlier addresses could be forged."""
     forwarded = [address.strip() for address in request.headers.get("X-Forwarded-For", "").split(",") if address]
     hops = [*forwarded, request.META.get("REMOTE_ADDR", "")]
-    return str(hops[max(len(hops) - 1 - settings.TRUSTED_PROXIES, 0)])
+    # A dual-stack socket reports an IPv4 client as ::ffff:1.2.3.4.
+    return str(hops[max(len(hops) - 1 - settings.TRUSTED_PROXIES, 0)]).removeprefix("::ffff:")
 
 
 def access_of(request: HttpRequest | Request) -> Access:

@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 from koordui.cli import CommandError
 
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_EVERYWHERE = {"*": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 class Address(NamedTuple):
     host: str
-    """An IPv6 address is in brackets."""
+    """An IPv6 address is in brackets. A * stands for every address, both IPv4 and IPv6."""
     port: int
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.port}"
+        host = self.host
+        if host == "*":
+            host = "[::]" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        return f"{host}:{self.port}"
 
     @property
     def local(self) -> str:
@@ -41,7 +44,7 @@ class Address(NamedTuple):
         """This address if it is free, with port 0 replaced by a free port."""
         family = socket.AF_INET6 if self.host.startswith("[") else socket.AF_INET
         try:
-            with socket.create_server((self.host.strip("[]"), self.port), family=family) as probe:
+            with socket.create_server((self.host.strip("[]*"), self.port), family=family) as probe:
                 return self._replace(port=probe.getsockname()[1])
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
@@ -56,7 +59,7 @@ class Address(NamedTuple):
 
 
 def parse_address(text: str) -> Address:
-    match = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[A-Za-z0-9.-]+):([0-9]{1,5})", text.strip())
+    match = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[A-Za-z0-9.-]+|\*):([0-9]{1,5})", text.strip())
     if not match or int(match[2]) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000")
     return Address(match[1], int(match[2]))
@@ -68,5 +71,5 @@ def add_listen_argument(parser: argparse.ArgumentParser) -> None:
         type=parse_address,
         default="127.0.0.1:8000",
         metavar="HOST:PORT",
-        help="the address to serve on (default: %(default)s)",
+        help="the address to serve on; *:PORT means every IPv4 and IPv6 address (default: %(default)s)",
     )

@@ -142,7 +142,9 @@ def private_folder(folder: Path) -> Path:
         raise StartError(
             f"{folder} is shared between users. Name a folder that is only for koordui, such as {folder / 'koordui'}."
         )
-    folder.chmod(0o700)
+    # OpenShift chooses a user who may write to the image's folder through its group, but does not own it.
+    if folder.stat().st_uid == os.geteuid() or folder.stat().st_mode & stat.S_IRWXO:
+        folder.chmod(0o700)
     return folder.resolve()
 
 

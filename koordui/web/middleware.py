@@ -12,6 +12,7 @@ from django.contrib.auth.middleware import LoginRequiredMiddleware
 from django.contrib.auth.models import User
 from django.contrib.auth.views import redirect_to_login
 from django.http import HttpRequest, HttpResponseBase, HttpResponseNotAllowed, HttpResponseRedirect
+from django.http.request import split_domain_port
 from django.urls import reverse
 from django.utils.cache import add_never_cache_headers
 from django.utils.encoding import escape_uri_path
@@ -27,6 +28,24 @@ MAX_SEARCH_WORDS = 50
 MAX_SEARCH_LENGTH = 1000
 REQUEST_ID_HEADER = "X-Request-ID"
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.-]{8,64}")
+_PROBED_PATHS = ("/healthz", "/metrics")
+_POD_OR_SERVICE = re.compile(r"[0-9]+(\.[0-9]+){3}|\[.+\]|.+\.svc(\.cluster\.local)?")
+
+
+def admit_probes(get_response: Handler) -> Handler:
+    """Load balancers and Prometheus call a pod by its own address, over plain HTTP.
+
+    Such a request is served as if it had come to localhost through the proxy, so the host that it names is never used.
+    """
+
+    def middleware(request: HttpRequest) -> HttpResponseBase:
+        if request.path_info in _PROBED_PATHS:
+            host, _ = split_domain_port(request.META.get("HTTP_HOST", ""))
+            if _POD_OR_SERVICE.fullmatch(host):
+                request.META.update(HTTP_HOST="localhost", HTTP_X_FORWARDED_PROTO="https")
+        return get_response(request)
+
+    return middleware
 
 
 def _url_problem(request: HttpRequest) -> Problem | None:

@@ -26,6 +26,7 @@ def test_the_supervisor_does_not_load_django(command):
     ("text", "local", "hosts"),
     [
         ("0.0.0.0:80", "127.0.0.1:80", "*"),
+        ("*:80", "127.0.0.1:80", "*"),
         ("[::]:80", "[::1]:80", "*"),
         ("console.lan:80", "console.lan:80", "console.lan"),
     ],

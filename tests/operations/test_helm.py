@@ -2,18 +2,25 @@
 
 import contextlib
 import json
+import re
+import socket
 import sqlite3
 import subprocess
 from itertools import product
 from pathlib import Path
 
 import pytest
+import urllib3
 import yaml
+from django.conf import settings
 
+from koordui.accounts import tokens
 from koordui.cluster.models import Cluster
+from koordui.core.grouping import grouped
 from koordui.operating.rbac import Permission, by_level
 from koordui.sandbox import programs
-from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, RESOURCES, manifest
+from koordui.sandbox.processes import free_ports
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, RESOURCES, definition, manifest
 from tests import people
 from tests.builders import quota
 from tests.noderesources.machines import add_node, offered
@@ -24,18 +31,26 @@ CHART = Path(__file__).parents[2] / "deploy/helm/koordui"
 NEEDED = {"image.repository": "registry.example/koordui", "secretName": "koordui"}
 
 
-def template(**values):
-    options = [f"--set={name}={value}" for name, value in values.items()]
+def template(*arguments, **values):
+    options = [*arguments] + [f"--set={name}={value}" for name, value in values.items()]
     command = [programs.find("helm"), "template", "koordui", CHART, "--namespace", "console", *options]
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def install(plane, access):
+def kubectl(plane, text, *arguments):
+    command = [programs.find("kubectl"), "--kubeconfig", plane.kubeconfig, "--cache-dir", plane.folder / "kubectl"]
+    return subprocess.check_output([*command, *arguments], input=text, text=True)
+
+
+def apply(plane, manifests, *options):
     """Any warning fails it, such as that of a pod which the restricted profile would refuse."""
     plane.client.ensure(manifest("Namespace", "console", labels={"pod-security.kubernetes.io/warn": "restricted"}))
+    return kubectl(plane, manifests, "--warnings-as-errors", "apply", "-f", "-", *options)
+
+
+def install(plane, access):
     output = template(**NEEDED, access=access, url="https://ops.example/koordui", **{"ingress.enabled": "true"})
-    command = [programs.find("kubectl"), "--kubeconfig", plane.kubeconfig, "--cache-dir", plane.folder / "kubectl"]
-    subprocess.run([*command, "--warnings-as-errors", "apply", "-f", "-"], input=output.stdout, text=True, check=True)
+    apply(plane, output.stdout)
 
 
 def granted(role):
@@ -62,10 +77,88 @@ def test_each_level_grants_no_more_than_koordui_asks_for():
         ({"image.repository": "koordui"}, "Set secretName"),
         (NEEDED | {"access": "admin"}, "access must be"),
         (NEEDED | {"ingress.enabled": "true"}, "The Ingress needs url"),
+        (NEEDED | {"serviceMonitor.enabled": "true"}, "Set serviceMonitor.tokenSecretName"),
     ],
 )
 def test_a_missing_or_wrong_value_is_named(values, cause):
     assert cause in template(**values).stderr
+
+
+def test_the_manuals_values_reach_every_container_and_the_api_server_accepts_them(stack, kube, tmp_path):
+    values = re.findall(r"```yaml\n(# values.yaml.*?)```", (CHART.parents[2] / "docs/deployment.md").read_text(), re.S)
+    (tmp_path / "values.yaml").write_text("".join(values))
+    given = {"image.repository": "koordui", "url": "https://ops.example", "ingress.enabled": "true"}
+    given |= {"extraEnv[0].name": "KOORDUI_TRUSTED_PROXIES", "extraEnv[0].valueFrom.configMapKeyRef.name": "proxies"}
+    given |= {"extraEnv[0].valueFrom.configMapKeyRef.key": "count", "podSecurityContext.fsGroup": 2000}
+    output = template("--values", tmp_path / "values.yaml", **given)
+    assert not output.stderr
+    monitors = definition("PodGroup")
+    monitors["metadata"] = {"name": "servicemonitors.monitoring.coreos.com"}
+    names = {"kind": "ServiceMonitor", "plural": "servicemonitors"}
+    monitors["spec"] |= {"group": "monitoring.coreos.com", "names": names}
+    monitors["spec"]["versions"][0]["name"] = "v1"
+    kube.ensure(monitors)
+    try:
+        kubectl(stack.plane, "", "wait", "--for=condition=Established", f"crd/{monitors['metadata']['name']}")
+        accepted = json.loads(
+            apply(stack.plane, output.stdout, "--server-side", "--force-conflicts", "--dry-run=server", "-ojson")
+        )
+    finally:
+        kube.delete("CustomResourceDefinition", monitors["metadata"]["name"])
+    objects = grouped((item["kind"], item) for item in accepted["items"])
+
+    assert len(objects["Deployment"]) == 6
+    for deployment in objects["Deployment"]:
+        pod = deployment["spec"]["template"]["spec"]
+        assert pod["securityContext"].keys() == {"runAsNonRoot", "seccompProfile", "fsGroup"}
+        for container in pod["initContainers"] + pod["containers"]:
+            mounted = {mount["name"] for mount in container["volumeMounts"]}
+            assert mounted == {volume["name"] for volume in pod["volumes"]} == {"tmp", "secrets", "ca", "kubeconfig"}
+            variables = {variable["name"]: variable for variable in container["env"]}
+            assert variables["DATABASE_URL_FILE"]["value"] == "/etc/koordui/secrets/database-url"
+            assert "valueFrom" in variables["KOORDUI_TRUSTED_PROXIES"]
+    [ingress], [service], [monitor] = objects["Ingress"], objects["Service"], objects["ServiceMonitor"]
+    body_size = ingress["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-body-size"]
+    assert body_size == f"{settings.DATA_UPLOAD_MAX_MEMORY_SIZE // 2**20}m"
+    assert service["spec"]["ipFamilyPolicy"] == "PreferDualStack"
+    [endpoint] = monitor["spec"]["endpoints"]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert endpoint["port"] == service["spec"]["ports"][0]["name"]
+    assert endpoint["authorization"]["credentials"] == {"name": "koordui-metrics", "key": "token"}
+
+
+def test_values_that_an_upgrade_reuses_need_none_of_the_newer_keys():
+    newer = ["service", "serviceMonitor", "podSecurityContext", "extraEnv", "extraEnvFrom", "extraVolumes"]
+    assert template(**NEEDED, **dict.fromkeys(newer, "null")).stdout == template(**NEEDED).stdout != ""
+
+
+def test_the_web_pod_answers_probes_by_its_address_in_both_families_and_nothing_else(stack, koordui, admin, tmp_path):
+    objects = yaml.safe_load_all(template(**NEEDED, url="https://ops.example/koordui").stdout)
+    [web] = [item for item in objects if item and item["metadata"]["name"] == "koordui-web"]
+    [container] = web["spec"]["template"]["spec"]["containers"]
+    [port] = free_ports()
+    arguments = [argument.replace("8000", str(port)) for argument in container["command"][1:]]
+    environment = {variable["name"]: variable["value"] for variable in container["env"]} | {
+        "DATABASE_URL": settings.ENVIRONMENT["DATABASE_URL"] or f"sqlite:///{settings.SCRATCH}/koordui.sqlite3",
+        "REDIS_URL": stack.redis.url,
+        "KOORDUI_SECRET_KEY": "key",
+    }
+    server = koordui(*arguments, "--data-dir", tmp_path, **environment)
+    bearer = {"Authorization": f"Bearer {tokens.issue(admin, 'prometheus', read_only=True)}"}
+
+    def status(address, path, **headers):
+        with contextlib.suppress(urllib3.exceptions.HTTPError):
+            return urllib3.request("GET", f"http://{address}:{port}{path}", headers=headers, retries=False).status
+
+    eventually(lambda: status("127.0.0.1", "/healthz"), timeout=120)
+    for address in ["127.0.0.1", "[::1]"] if socket.has_dualstack_ipv6() else ["127.0.0.1"]:
+        for host in "10.1.2.3:8000", "[fd00::3]:8000", "koordui.console.svc":
+            assert status(address, "/healthz", Host=host) == status(address, "/metrics", Host=host, **bearer) == 200
+            assert status(address, "/metrics", Host=host) == 401
+            assert status(address, "/api/v1/clusters/", Host=host, **bearer, **{"X-Forwarded-Proto": "https"}) == 400
+    assert status("127.0.0.1", "/healthz", Host="elsewhere.example") == 400
+    assert status("127.0.0.1", "/koordui/metrics", Host="ops.example", **bearer) == 301
+    server.end(15)
 
 
 def test_each_level_is_enough_and_what_it_lacks_is_reported(stack, kube, koordui, finished, tmp_path):

@@ -5,8 +5,9 @@ image:
   tag: ""
   pullSecrets: []
 
-# Required. A Secret in the release's namespace with DATABASE_URL, REDIS_URL and KOORDUI_SECRET_KEY.
+# A Secret in the release's namespace with DATABASE_URL, REDIS_URL and KOORDUI_SECRET_KEY.
 # Any other key, such as KOORDUI_ADMIN_PASSWORD, becomes a setting too.
+# It is required, unless those three come from settings such as DATABASE_URL_FILE, from extraEnv or from extraEnvFrom.
 secretName: ""
 
 # What the service account may do. Each level includes those before it.
@@ -29,12 +30,36 @@ trustedProxies: null
 ingress:
   enabled: false
   className: ""
+  # The chart adds annotations that make the NGINX controllers accept bodies of 16 MiB. These override them.
   annotations: {}
   # The Secret with the certificate for an https url. Default: the ingress controller's own certificate.
   tlsSecretName: ""
 
+service:
+  # The default suits IPv4, IPv6 and dual-stack clusters.
+  ipFamilyPolicy: PreferDualStack
+  ipFamilies: []
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  # Required. A Secret in the release's namespace with the API token of a koordui user who has the viewer role.
+  tokenSecretName: ""
+  tokenSecretKey: token
+  # The labels by which your Prometheus selects ServiceMonitors, such as release: kube-prometheus-stack.
+  labels: {}
+  interval: 60s
+  # Default: Prometheus' own.
+  scrapeTimeout: ""
+
 # Further settings, such as KOORDUI_DECORATORS: gpu-model.
 settings: {}
+
+# These have Kubernetes' own form, and apply to every process and to the migration before it.
+extraEnv: []
+extraEnvFrom: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # Each process has its own Deployment. A second watcher replica is only a standby.
 processes:
@@ -45,6 +70,8 @@ processes:
   control: {replicas: 1, resources: {requests: {cpu: 50m, memory: 128Mi}}}
   beat: {replicas: 1, resources: {requests: {cpu: 10m, memory: 128Mi}}}
 
+# Added to the pods' security context, such as fsGroup: 10001. By default they run as the image's user, or as the one that OpenShift chooses.
+podSecurityContext: {}
 podAnnotations: {}
 nodeSelector: {}
 tolerations: []

@@ -31,13 +31,14 @@ spec:
       imagePullSecrets: {{ toJson $.Values.image.pullSecrets }}
       nodeSelector: {{ toJson $.Values.nodeSelector }}
       tolerations: {{ toJson $.Values.tolerations }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
+      {{- /* No user is named, so that OpenShift can choose one. Elsewhere the image's own applies. */}}
+      {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      securityContext: {{ mergeOverwrite $restricted ($.Values.podSecurityContext | default dict) | toJson }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- range $.Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
       initContainers:
         - name: migrate
           command: [koordui, migrate]
@@ -46,7 +47,7 @@ spec:
       containers:
         - name: {{ $process }}
           {{- if eq $process "web" }}
-          command: [koordui, run, web, --listen, "0.0.0.0:8000"]
+          command: [koordui, run, web, --listen, "*:8000"]
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5) $probe | toJson }}

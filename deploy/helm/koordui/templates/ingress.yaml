@@ -7,7 +7,9 @@ metadata:
   name: {{ include "koordui.name" . }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "koordui.labels" . | nindent 4 }}
-  annotations: {{ toJson .Values.ingress.annotations }}
+  {{- /* Both NGINX controllers refuse a body over 1 MiB by default. koordui's own limit is 16 MiB. */}}
+  {{- $bodySize := dict "nginx.ingress.kubernetes.io/proxy-body-size" "16m" "nginx.org/client-max-body-size" "16m" }}
+  annotations: {{ mergeOverwrite $bodySize (.Values.ingress.annotations | default dict) | toJson }}
 spec:
   {{- with .Values.ingress.className }}
   ingressClassName: {{ quote . }}

@@ -5,6 +5,11 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "koordui.labels" . | nindent 4 }}
 spec:
+  {{- $service := .Values.service | default dict }}
+  ipFamilyPolicy: {{ $service.ipFamilyPolicy | default "PreferDualStack" }}
+  {{- with $service.ipFamilies }}
+  ipFamilies: {{ toJson . }}
+  {{- end }}
   selector: {{- include "koordui.selector" . | nindent 4 }}
     app.kubernetes.io/component: web
   ports:
