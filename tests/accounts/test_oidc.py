@@ -1,7 +1,10 @@
 """A second web server on the stack's database signs people in through an OpenID provider on loopback."""
 
+import base64
 import re
+import sys
 from types import SimpleNamespace
+from urllib.parse import unquote_plus
 
 import pytest
 import requests
@@ -15,6 +18,18 @@ from koordui.sandbox.processes import Child, free_ports, stop
 from tests import people
 from tests.stack import CLUSTER
 
+SECRET = "a+b/c=:%41 é"
+
+
+def read_basic_credentials(patch, decode):
+    """Dex decodes them, and some providers do not."""
+
+    def read(headers):
+        credentials = base64.b64decode(headers["Authorization"].split()[1]).decode()
+        return tuple(map(decode, credentials.split(":", 1)))
+
+    patch.setattr(sys.modules["authlib.oauth2.rfc6749.authenticate_client"], "extract_basic_authorization", read)
+
 
 @pytest.fixture(scope="module")
 def sso(running_stack):
@@ -24,10 +39,13 @@ def sso(running_stack):
         registration = {"redirect_uris": [f"http://{address}/sign-in/oidc/callback/"]}
         registration["token_endpoint_auth_method"] = "client_secret_basic"
         client = requests.post(f"{issuer}/oauth2/clients", json=registration).json()
+        # The provider cannot be told which secret to issue.
+        patch.setattr("oidc_provider_mock._storage.Client.check_client_secret", lambda _, given: given == SECRET)
+        read_basic_credentials(patch, unquote_plus)
         environment = {
             "KOORDUI_OIDC_ISSUER": issuer,
             "KOORDUI_OIDC_CLIENT_ID": client["client_id"],
-            "KOORDUI_OIDC_CLIENT_SECRET": client["client_secret"],
+            "KOORDUI_OIDC_CLIENT_SECRET": SECRET,
             "KOORDUI_OIDC_GROUPS_CLAIM": "teams",
             "KOORDUI_OIDC_LABEL": "Company sign-in",
         }
@@ -109,3 +127,29 @@ def test_an_admin_through_the_providers_group_is_not_the_last_admin(sso, api):
     assert "Users and roles" in sign_in(sso, "s1", teams="platform").text
 
     assert api.delete("/api/v1/users/admin/").status_code == 409
+
+
+@pytest.mark.parametrize(("decode", "status"), [(unquote_plus, 200), (str, 200), (str.upper, 502)])
+def test_a_secret_with_reserved_characters_works_whether_or_not_the_provider_decodes_it(
+    sso, stack, monkeypatch, decode, status
+):
+    read_basic_credentials(monkeypatch, decode)
+    assert sign_in(sso, "s1").status_code == status
+    assert User.objects.filter(username="s1").exists() == (status == 200)
+
+
+def test_groups_that_the_provider_withholds_are_neither_removed_nor_trusted(sso, api):
+    overage = {"_claim_names": {"teams": "src1"}, "_claim_sources": {"src1": {"endpoint": f"{sso.issuer}/groups"}}}
+    api.post("/api/v1/groups/", {"name": "platform"})
+    newcomer = sign_in(sso, "s1", **overage)
+    assert signed_in_as(newcomer) == "s1" and "only the roles that were granted to you" in newcomer.text
+
+    sign_in(sso, "s1", teams=["platform"])
+    last_login, browser = User.objects.get(username="s1").last_login, requests.Session()
+    refused = sign_in(sso, "s1", browser=browser, **overage)
+    assert refused.status_code == 403 and "only the groups that are assigned to the application" in refused.text
+    assert "/sign-in/" in browser.get(f"{sso.url}/account/").url
+    user = User.objects.get(username="s1")
+    assert ([group.name for group in user.groups.all()], user.last_login) == (["platform"], last_login)
+    reported = AuditEntry.objects.filter(object="s1", outcome="failed", detail__contains="did not send the list")
+    assert sorted(entry.action for entry in reported) == ["user.sign_in", "user.update"]
