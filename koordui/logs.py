@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
-from django.core.exceptions import ImproperlyConfigured
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -54,8 +53,6 @@ class JsonFormatter(logging.Formatter):
 def configuration(style: str, level: str) -> dict[str, Any]:
     """`level` applies to koordui's own lines. Libraries stay at warnings, since their debug lines hold credentials."""
     formatters = {"text": TextFormatter, "json": JsonFormatter}
-    if style not in formatters:
-        raise ImproperlyConfigured(f"KOORDUI_LOG_FORMAT is {style!r}. It must be text or json.")
     return {
         "version": 1,
         "disable_existing_loggers": False,

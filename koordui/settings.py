@@ -1,23 +1,21 @@
 """Django settings, all from the environment. docs/settings.md lists the variables."""
 
+import logging
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-import dj_database_url
 import django_stubs_ext
 import platformdirs
 
+from koordui import connections, logs
 from koordui import environment as env
-from koordui import logs
 
 django_stubs_ext.monkeypatch()
 
 PACKAGE_DIR = Path(__file__).parent
-DATA_DIR = Path(env.text("KOORDUI_DATA_DIR", platformdirs.user_data_dir("koordui")))
-DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
+DATA_DIR = env.folder(Path(env.text("KOORDUI_DATA_DIR", platformdirs.user_data_dir("koordui"))))
 SECRET_KEY = env.text("KOORDUI_SECRET_KEY") or env.stored_secret(DATA_DIR / "secret-key")
 
 # Clusters
@@ -26,18 +24,20 @@ KUBECONFIG = env.text("KOORDUI_KUBECONFIG") or env.text("KUBECONFIG", "~/.kube/c
 CONTEXTS = env.names("KOORDUI_CONTEXTS")
 KOORDINATOR_NAMESPACE = env.text("KOORDUI_KOORDINATOR_NAMESPACE", "koordinator-system")
 DECORATORS = env.names("KOORDUI_DECORATORS")
-NODE_WRITES_PER_SECOND = max(float(env.text("KOORDUI_NODE_WRITES_PER_SECOND", "200")), 0)
-TICK_SECONDS = max(float(env.text("KOORDUI_TICK_SECONDS", "1")), 0.05)
-LEASE_SECONDS = max(float(env.text("KOORDUI_LEASE_SECONDS", "15")), 1)
+NODE_WRITES_PER_SECOND = max(env.number("KOORDUI_NODE_WRITES_PER_SECOND", 200.0), 0)
+TICK_SECONDS = max(env.number("KOORDUI_TICK_SECONDS", 1.0), 0.05)
+LEASE_SECONDS = max(env.number("KOORDUI_LEASE_SECONDS", 15.0), 1)
 ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 
 # Address and transport security
 
-_public = urlsplit(env.text("KOORDUI_URL"))
+_public = urlsplit(env.web_address("KOORDUI_URL"))
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.names("KOORDUI_ALLOWED_HOSTS")]
 if _public.hostname:
     ALLOWED_HOSTS.append(_public.hostname)
     CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"]
+# A Host header has an IPv6 address in brackets.
+ALLOWED_HOSTS = [f"[{host}]" if host.count(":") > 1 and "[" not in host else host for host in ALLOWED_HOSTS]
 _prefix = _public.path.rstrip("/")
 FORCE_SCRIPT_NAME = _prefix or None
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = _prefix or "/"
@@ -50,7 +50,7 @@ if _public.scheme == "https":
     SECURE_REDIRECT_EXEMPT = [f"^{re.escape(f'{_prefix}/healthz'[1:])}$"]
     SECURE_HSTS_SECONDS = 365 * 24 * 3600
     SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = True
-TRUSTED_PROXIES = int(env.text("KOORDUI_TRUSTED_PROXIES", "0"))
+TRUSTED_PROXIES = env.number("KOORDUI_TRUSTED_PROXIES", 0)
 DATA_UPLOAD_MAX_MEMORY_SIZE = 16 * 2**20
 
 CONTENT_SECURITY_POLICY = {
@@ -94,6 +94,7 @@ INSTALLED_APPS = [
 ]
 MIDDLEWARE = [
     "koordui.web.middleware.log_request",
+    "koordui.web.middleware.admit_probes",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "csp.middleware.CSPMiddleware",
@@ -145,31 +146,23 @@ assert _plotly and _plotly.origin
 STATICFILES_DIRS = [("plotly", Path(_plotly.origin).parent / "package_data")]
 STORAGES = {"staticfiles": {"BACKEND": "koordui.web.staticfiles.StaticStorage"}}
 
-LOGGING = logs.configuration(env.text("KOORDUI_LOG_FORMAT", "text"), env.text("KOORDUI_LOG_LEVEL", "WARNING"))
+LOGGING = logs.configuration(
+    env.choice("KOORDUI_LOG_FORMAT", "text", "json"),
+    env.choice("KOORDUI_LOG_LEVEL", "WARNING", *logging.getLevelNamesMapping()),
+)
 
 # Database, cache and broker
 
-_database: dict[str, Any] = {"ENGINE": "django.db.backends.sqlite3", "NAME": DATA_DIR / "koordui.sqlite3"}
-if _database_url := env.text("DATABASE_URL"):
-    _database = dict(dj_database_url.parse(_database_url))
-if "sqlite" in _database["ENGINE"]:
-    env.private_file(Path(_database["NAME"]))
-    _database["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 20, "init_command": "PRAGMA journal_mode=WAL"}
+_database = connections.database(env.text("DATABASE_URL"), DATA_DIR / "koordui.sqlite3")
 DATABASES = {"default": _database | {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 
-REDIS_URL = env.text("REDIS_URL", f"unix://{DATA_DIR / 'redis.sock'}")
-_redis_timeouts = {"socket_connect_timeout": 2, "socket_timeout": 2}
-CACHES = {
-    "default": {
-        "BACKEND": "django.core.cache.backends.redis.RedisCache",
-        "LOCATION": REDIS_URL,
-        "OPTIONS": _redis_timeouts,
-    }
-}
+_redis = connections.redis_settings(env.text("REDIS_URL", f"unix://{DATA_DIR / 'redis.sock'}"))
+CACHES = {"default": {"BACKEND": "django.core.cache.backends.redis.RedisCache", **_redis.cache}}
 
-CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://")
+CELERY_BROKER_URL = _redis.broker_url
+CELERY_BROKER_USE_SSL = _redis.tls
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
-CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, **_redis_timeouts}
+CELERY_BROKER_TRANSPORT_OPTIONS = {"max_retries": 0, **_redis.broker_options}
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_TASK_DEFAULT_QUEUE = "compute"
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
@@ -211,11 +204,12 @@ ACCOUNT_RATE_LIMITS = (
 )
 ACCOUNT_LOGOUT_REDIRECT_URL = LOGIN_URL
 
-OIDC_ISSUER = env.text("KOORDUI_OIDC_ISSUER").rstrip("/")
+OIDC_ISSUER = env.web_address("KOORDUI_OIDC_ISSUER").rstrip("/")
 OIDC_GROUPS_CLAIM = env.text("KOORDUI_OIDC_GROUPS_CLAIM", "groups")
-OIDC_TOKEN_DAYS = max(int(env.text("KOORDUI_OIDC_TOKEN_DAYS", "7")), 1)
+OIDC_TOKEN_DAYS = max(env.number("KOORDUI_OIDC_TOKEN_DAYS", 7), 1)
 SOCIALACCOUNT_ADAPTER = "koordui.accounts.oidc.ProviderAdapter"
 if OIDC_ISSUER:
+    _auth_method = env.choice("KOORDUI_OIDC_AUTH_METHOD", "client_secret_basic", "client_secret_post", "none")
     _provider = {
         # A subject is unique only within its issuer, so a new issuer means new users.
         "provider_id": OIDC_ISSUER,
@@ -226,7 +220,7 @@ if OIDC_ISSUER:
             "server_url": OIDC_ISSUER,
             "scope": sorted({"openid", *env.text("KOORDUI_OIDC_SCOPES", "profile,email").replace(",", " ").split()}),
             "oauth_pkce_enabled": True,
-            "token_auth_method": env.text("KOORDUI_OIDC_AUTH_METHOD", "client_secret_basic"),
+            "token_auth_method": _auth_method,
         },
     }
     SOCIALACCOUNT_PROVIDERS = {"openid_connect": {"APPS": [_provider]}}

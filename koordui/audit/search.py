@@ -1,4 +1,4 @@
-"""Text search in a long audit history, through a trigram index that the first migration creates.
+"""Text search in a long audit history, through a trigram index that `migrate` creates where it can.
 
 The index never decides what matches. It only lets the database skip the entries that cannot match.
 """

@@ -1,6 +1,7 @@
 """``koordui run``: runs one of koordui's processes, under a container runtime or a service manager."""
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
@@ -31,6 +32,8 @@ def run(args: argparse.Namespace) -> None:
     if not environment.text("KOORDUI_URL"):
         defaults["KOORDUI_ALLOWED_HOSTS"] = args.listen.allowed_hosts
     os.environ.update({name: environment.text(name, default) for name, default in defaults.items()})
+    # A malformed setting ends the command here, with one message.
+    importlib.import_module("koordui.settings")
     # Replicas share no disk, so each collects its own static files.
     if args.process == "web" and subprocess.run([sys.executable, "-c", _COLLECT]).returncode:
         raise CommandError(f"Cannot collect the static files in {args.data_dir}. Check that it is writable.")

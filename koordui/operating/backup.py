@@ -4,7 +4,7 @@ The header lists the applied migrations, so a later release can restore the back
 """
 
 import gzip
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from typing import IO, Any, Literal
@@ -45,6 +45,12 @@ def tables(state: ProjectState) -> dict[str, type[models.Model]]:
     return {model._meta.db_table: model for model in state.apps.get_models(include_auto_created=True)}
 
 
+def current_names(migrations: Iterable[tuple[str, str]], loader: MigrationLoader) -> list[tuple[str, str]]:
+    """Earlier databases and backups name migrations that others have replaced, one for one."""
+    successors = {old: new for new, migration in loader.replacements.items() for old in migration.replaces}
+    return sorted({successors.get(migration, migration) for migration in migrations})
+
+
 def require_known(migrations: list[tuple[str, str]], loader: MigrationLoader, owner: str) -> None:
     if unknown := sorted(set(migrations) - loader.graph.nodes.keys()):
         raise BackupError(
@@ -57,7 +63,7 @@ def write(file: IO[bytes]) -> int:
     count = 0
     with _snapshot(), gzip.GzipFile("", "wb", 3, file) as compressed:
         loader = MigrationLoader(connection)
-        if not (applied := sorted(loader.applied_migrations)):
+        if not (applied := current_names(loader.applied_migrations, loader)):
             raise BackupError("The database is empty. Check DATABASE_URL and --data-dir.")
         require_known(applied, loader, "The database")
         compressed.write(msgspec.json.encode(BackupHeader("koordui backup 1", timezone.now(), applied)) + b"\n")

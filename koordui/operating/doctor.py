@@ -9,10 +9,12 @@ from urllib.parse import urlencode
 import msgspec
 import redis
 from django.conf import settings
+from django.core.cache import cache
 from django.db import Error, connection
 from django.db.migrations.executor import MigrationExecutor
 
 from koordui import environment
+from koordui.audit import text_index
 from koordui.cluster import discovery, kubeconfig, watches
 from koordui.cluster.client import KubeconfigConnection, ListPage, decode
 from koordui.cluster.connection import ApiError
@@ -61,6 +63,8 @@ def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
         if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
             return CheckResult(FAIL, "database", f"It needs {len(pending)} migrations. Run `koordui migrate`."), {}
         clusters = {cluster.name: cluster for cluster in Cluster.objects.all()}
+        if text_index.is_missing():
+            return CheckResult(NOTE, "database", f"PostgreSQL, up to date. {text_index.MISSING}"), clusters
     except Error as error:
         return CheckResult(FAIL, "database", f"{error}\nCheck DATABASE_URL, and that its server is running."), {}
     return CheckResult(OK, "database", f"{connection.display_name}, up to date."), clusters
@@ -69,12 +73,20 @@ def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
 def _redis(data: Path | None) -> CheckResult:
     idle = CheckResult(NOTE, "Redis", "It is not running. `koordui up` starts its own.")
     external = environment.text("REDIS_URL")
-    if not (url := external or (data and Redis(data).url)):
-        return idle
     try:
-        redis.Redis.from_url(url, socket_connect_timeout=5, socket_timeout=5).ping()
+        if external:
+            cache.get("ping")
+        elif data:
+            redis.Redis.from_url(Redis(data).url, socket_connect_timeout=5, socket_timeout=5).ping()
+        else:
+            return idle
     except (redis.RedisError, ValueError) as error:
         advice = "Check REDIS_URL, and that its server is running."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            advice = (
+                "REDIS_URL must have a host name that is in the server's certificate. "
+                "If a private CA signed it, add ?ssl_ca_certs=/path/to/ca.crt to REDIS_URL."
+            )
         return CheckResult(FAIL, "Redis", f"{error}\n{advice}") if external else idle
     return CheckResult(OK, "Redis", "It is reachable.")
 

@@ -25,7 +25,7 @@ from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
 from koordui.db.fields import StructField
 from koordui.operating import revocations
-from koordui.operating.backup import BackupError, BackupHeader, TableRows, require_known, tables
+from koordui.operating.backup import BackupError, BackupHeader, TableRows, current_names, require_known, tables
 
 _INTERRUPTED = "The database was restored from a backup taken while this change was in progress. Check the cluster."
 
@@ -76,10 +76,11 @@ def _drop_tables(replace: bool) -> None:
 def _create_tables(header: BackupHeader) -> dict[str, type[models.Model]]:
     """Create the tables as they were in the release that took the backup."""
     executor = MigrationExecutor(connection)
-    require_known(header.migrations, executor.loader, "The backup")
+    applied = current_names(header.migrations, executor.loader)
+    require_known(applied, executor.loader, "The backup")
     everything = executor.migration_plan(executor.loader.graph.leaf_nodes())
-    plan = [step for step in everything if (step[0].app_label, step[0].name) in header.migrations]
-    return tables(executor.migrate(header.migrations, plan))
+    plan = [step for step in everything if (step[0].app_label, step[0].name) in applied]
+    return tables(executor.migrate(applied, plan))
 
 
 def _load(known: dict[str, type[models.Model]], batches: Iterable[TableRows]) -> None:
