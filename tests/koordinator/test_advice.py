@@ -114,6 +114,8 @@ class Operator:
 def waiting_workload(live, stack, api, scenario):
     """koordui's answer for the scenario's workload, once the scheduler is done with it. None if no pod waits."""
     live.populate(scenario)
+    # Until it restarts, the scheduler counts the Reservations that it placed as load. koordui leaves that unchecked.
+    live.scheduler.start()
     operator = Operator(live, api, scenario.workload)
     live.settle_with_retries(operator.keys)
     if not operator.waiting():

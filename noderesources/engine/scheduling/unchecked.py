@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from koordui.core.capabilities import Capability
-from koordui.core.pods import Pod
+from koordui.core.grouping import grouped
+from koordui.core.pods import Pod, PodRequest
 from koordui.core.scheduler_profiles import SCHEDULER_LABEL
 from noderesources.engine.names import GPU_SHARED, NPU_NAMES
 from noderesources.engine.scheduling.device_requests import AMD_GPU
+from noderesources.engine.scheduling.load import estimate, exceeded_thresholds
 from noderesources.engine.scheduling.pod_fit import PodFit
 
 NUMA_SPEC = "scheduling.koordinator.sh/numa-topology-spec"
 NETWORK_TOPOLOGY_SPEC = "gang.scheduling.koordinator.sh/network-topology-spec"
 OPERATING_MODE = "scheduling.koordinator.sh/operating-mode"
+RESERVATION_LOAD = "whether the scheduler counts Reservations as load"
 
 
 def unchecked(pod: Pod, fit: PodFit) -> list[str]:
@@ -27,6 +32,8 @@ def unchecked(pod: Pod, fit: PodFit) -> list[str]:
         if any(record.pre_allocation and record.name in needs.reservations for record in snapshot.reservations):
             found.append("pre-allocation of Reservations")
     found += (f"how Koordinator {snapshot.config.version} treats {what}" for what in _newer_than_scheduler(pod, fit))
+    if _reservations_may_overload(fit):
+        found.append(RESERVATION_LOAD)
     return list(dict.fromkeys(found))
 
 
@@ -45,6 +52,22 @@ def _newer_than_scheduler(pod: Pod, fit: PodFit) -> Iterator[str]:
         yield "Reservations"
     if not has(Capability.SCHEDULER_NAME_LABEL) and pod.labels.get(SCHEDULER_LABEL, pod.scheduler) != pod.scheduler:
         yield f"the label {SCHEDULER_LABEL}"
+
+
+def _reservations_may_overload(fit: PodFit) -> bool:
+    """The scheduler that placed a Reservation counts it as load, like a pod with no metric yet, until it restarts."""
+    snapshot, profile = fit.snapshot, fit.profile
+    for name, records in grouped((record.node, record) for record in snapshot.reservations).items():
+        load = snapshot.infos[name].load
+        if load is None or snapshot.index.positions[name] not in fit.eligibility.members:
+            continue
+        if exceeded_thresholds(load, fit.needs.load, profile, snapshot.now):
+            continue
+        for record in records:
+            load = load.plus(estimate(replace(record.pod, request=PodRequest(record.allocatable)), profile))
+        if exceeded_thresholds(load, fit.needs.load, profile, snapshot.now):
+            return True
+    return False
 
 
 def _depends_on_numa(pod: Pod, fit: PodFit) -> bool:

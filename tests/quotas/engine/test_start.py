@@ -8,6 +8,7 @@ import pytest
 from koordui.cli import main
 from koordui.core.pods import QUOTA_LABEL
 from koordui.sandbox.resources import manifest
+from noderesources.engine.scheduling.unchecked import RESERVATION_LOAD
 from quotas.engine.start.scheduler import BEYOND_MINIMUM, LATE_MEMBERS, SHARED_ONCE
 from tests.builders import config_map, node, pod, quota, resources
 
@@ -217,6 +218,21 @@ def test_pending_pods_beyond_the_minimum_of_their_gang_may_be_forgotten(evaluate
     ]
     start = evaluate([machine("n1"), *members])["g"]
     assert (start["pods"], start["unchecked"]) == (3 - running, [BEYOND_MINIMUM] if doubted else [])
+
+
+@pytest.mark.parametrize(("reserved", "unchecked"), [("8", []), ("48", [RESERVATION_LOAD])])
+def test_a_reservation_that_would_overload_its_node_if_counted_is_unchecked(evaluate, reserved, unchecked):
+    spec = {"owners": [{"labelSelector": {"matchLabels": {"app": "x"}}}], "ttl": "0s"}
+    spec["template"] = job(1, reserved)["spec"]["template"]
+    status = {"phase": "Available", "nodeName": "n1", "allocatable": {"cpu": reserved}}
+    report = {"updateTime": "2027-01-01T00:00:00Z", "nodeMetric": {"nodeUsage": {"resources": {"cpu": "1"}}}}
+    state = [
+        machine("n1", 64, memory="256Gi"),
+        manifest("Reservation", "r", spec=spec, status=status),
+        manifest("NodeMetric", "n1", spec={}, status=report),
+    ]
+    start = evaluate(state, [job(1)], "--now", report["updateTime"])["job"]
+    assert (start["pods"], start["unchecked"]) == (1, unchecked)
 
 
 def nominated_pod(limit):
