@@ -3,6 +3,7 @@ from itertools import product
 
 import pytest
 
+from koordui.core.capabilities import NEWEST_RELEASE
 from noderesources.engine.overlaps import check_rules
 from noderesources.engine.policies import read_rule
 from tests.noderesources.engine.builders import node, rule
@@ -12,7 +13,7 @@ POOL_A, POOL_B, ZONE_X = {"pool": "a"}, {"pool": "b"}, {"zone": "x"}
 
 
 def warnings(selectors, nodes=NODES):
-    rules = [read_rule("colocation", index, rule(labels)) for index, labels in enumerate(selectors)]
+    rules = [read_rule("colocation", index, rule(labels), NEWEST_RELEASE) for index, labels in enumerate(selectors)]
     return list(check_rules("colocation", rules, nodes))
 
 
