@@ -26,6 +26,7 @@ from koordui.core.selectors import Selector
 QUOTA_LABEL = "quota.scheduling.koordinator.sh/name"
 PREEMPTIBLE_LABEL = "quota.scheduling.koordinator.sh/preemptible"
 REPLACE_RESOURCES = "pod.koordinator.sh/replace-resources"
+NETWORK_TOPOLOGY_SPEC = "gang.scheduling.koordinator.sh/network-topology-spec"
 
 
 class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):

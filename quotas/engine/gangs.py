@@ -1,4 +1,4 @@
-"""The record of a PodGroup, and the settings of a gang, which come from its PodGroup or from its pods."""
+"""Which gang a pod belongs to, and that gang's settings, which come from its PodGroup or from its pods."""
 
 import re
 from collections.abc import Mapping
@@ -7,17 +7,18 @@ from msgspec import Struct, field
 
 from koordui.core import gojson
 from koordui.core.kinds import ApiStruct, Kind, Metadata
-from koordui.core.pods import Pod
+from koordui.core.pods import NETWORK_TOPOLOGY_SPEC, Pod
 
 POD_GROUP_LABEL = "pod-group.scheduling.sigs.k8s.io"
+GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
 MIN_AVAILABLE_LABEL = f"{POD_GROUP_LABEL}/min-available"
 MIN_AVAILABLE = "gang.scheduling.koordinator.sh/min-available"
 ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING = "once-satisfied", "only-waiting", "waiting-and-running"
+_NAME_LABELS = (POD_GROUP_LABEL, f"{POD_GROUP_LABEL}/name")
 _MODE = "gang.scheduling.koordinator.sh/mode"
 _GROUPS = "gang.scheduling.koordinator.sh/groups"
 _MATCH_POLICY = "gang.scheduling.koordinator.sh/match-policy"
 _MATCH_POLICY_ALIAS = f"{POD_GROUP_LABEL}/match-policy"
-_NETWORK_TOPOLOGY = "gang.scheduling.koordinator.sh/network-topology-spec"
 
 
 class PodGroup(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -44,6 +45,15 @@ class Gang(Struct, frozen=True, gc=False):
     needs_network_topology: bool
 
 
+def gang_in(labels: Mapping[str, str], annotations: Mapping[str, str]) -> str:
+    return next(filter(None, map(labels.get, _NAME_LABELS)), "") or annotations.get(GANG_ANNOTATION, "")
+
+
+def gang_name(pod: Pod) -> str:
+    """Empty if the pod belongs to no gang."""
+    return gang_in(pod.labels, pod.annotations)
+
+
 def gang_of(key: str, pod: Pod | None, pod_groups: Mapping[str, PodGroup], default_match_policy: str) -> Gang | None:
     """The gang that `pod` is a member of. None if nothing defines it, in which case its pods are never scheduled."""
     if pod_group := pod_groups.get(key):
@@ -63,7 +73,7 @@ def gang_of(key: str, pod: Pod | None, pod_groups: Mapping[str, PodGroup], defau
         strict=annotations.get(_MODE) != "NonStrict",
         match_policy=policy if policy in (ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING) else default_match_policy,
         group=tuple(sorted({key, *(group or ())})),
-        needs_network_topology=bool(annotations.get(_NETWORK_TOPOLOGY)),
+        needs_network_topology=bool(annotations.get(NETWORK_TOPOLOGY_SPEC)),
     )
 
 

@@ -1,7 +1,7 @@
 """Pods as people think of them: a gang, the pods of one owner, or those that a manifest would create."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -12,9 +12,7 @@ from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources, add_to
 from koordui.core.units import humanize
-
-_GANG_LABELS = ("pod-group.scheduling.sigs.k8s.io", "pod-group.scheduling.sigs.k8s.io/name")
-GANG_ANNOTATION = "gang.scheduling.koordinator.sh/name"
+from quotas.engine.gangs import gang_name
 
 
 class Workload(Struct, frozen=True):
@@ -24,15 +22,6 @@ class Workload(Struct, frozen=True):
     name: str
     """``Gang/name``, the owner's ``Kind/name``, or ``Pod/name``."""
     pods: list[Pod]
-
-
-def gang_in(labels: Mapping[str, str], annotations: Mapping[str, str]) -> str:
-    return next(filter(None, map(labels.get, _GANG_LABELS)), "") or annotations.get(GANG_ANNOTATION, "")
-
-
-def gang_name(pod: Pod) -> str:
-    """Empty if the pod belongs to no gang."""
-    return gang_in(pod.labels, pod.annotations)
 
 
 def workload_name(pod: Pod) -> str:

@@ -10,8 +10,7 @@ from koordui.cli import main
 from koordui.core import manifests
 from koordui.core.pods import QUOTA_LABEL
 from quotas.engine import records
-from quotas.engine.gangs import MIN_AVAILABLE
-from quotas.engine.workloads import GANG_ANNOTATION
+from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
 from tests.builders import config_map, node, pod, quota
 from tests.cli.test_evaluate import METRIC, NOW, codes, colocation
 

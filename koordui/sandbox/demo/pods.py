@@ -9,10 +9,10 @@ from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, Machine, PlannedPod
 from koordui.sandbox.demo.nodes import GPU_MODEL, GPU_TAINT, POOL_LABEL, address, card, compact, timestamp
 from koordui.sandbox.resources import PRIORITY_CLASSES, Manifest, manifest
+from quotas.engine.gangs import POD_GROUP_LABEL
 from quotas.engine.records import DEFAULT
 
 _GANG = "gang.scheduling.koordinator.sh/"
-_POD_GROUP_LABEL = "pod-group.scheduling.sigs.k8s.io"
 _TOLERATIONS = [GPU_TAINT | {"operator": "Exists"}]
 _NEXT_TO_A_MISSING_POD = {
     "labelSelector": {"matchLabels": {"app.kubernetes.io/name": "coordinator"}},
@@ -98,7 +98,7 @@ def pending_pod(planned: PlannedPod) -> Manifest:
     if planned.cards:
         pod["spec"]["tolerations"] = _TOLERATIONS
     if planned.waits_for == "gang":
-        pod["metadata"]["labels"][_POD_GROUP_LABEL] = f"{planned.team.name}-{planned.app}"
+        pod["metadata"]["labels"][POD_GROUP_LABEL] = f"{planned.team.name}-{planned.app}"
     if planned.team.name == teams.GANG:
         gang = {"name": planned.app, "min-available": GANG_MEMBERS, "total-number": GANG_MEMBERS, "mode": "Strict"}
         pod["metadata"]["annotations"] |= {_GANG + key: str(value) for key, value in gang.items()}

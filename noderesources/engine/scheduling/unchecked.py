@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
-from koordui.core.pods import Pod, PodRequest
+from koordui.core.pods import NETWORK_TOPOLOGY_SPEC, Pod, PodRequest
 from koordui.core.scheduler_profiles import SCHEDULER_LABEL
 from noderesources.engine.names import GPU_SHARED, NPU_NAMES
 from noderesources.engine.scheduling.device_requests import AMD_GPU
@@ -14,7 +14,6 @@ from noderesources.engine.scheduling.load import estimate, exceeded_thresholds
 from noderesources.engine.scheduling.pod_fit import PodFit
 
 NUMA_SPEC = "scheduling.koordinator.sh/numa-topology-spec"
-NETWORK_TOPOLOGY_SPEC = "gang.scheduling.koordinator.sh/network-topology-spec"
 OPERATING_MODE = "scheduling.koordinator.sh/operating-mode"
 RESERVATION_LOAD = "whether the scheduler counts Reservations as load"
 

@@ -15,7 +15,7 @@ from quotas.engine.controllers.templates import (
     WorkloadManifest,
     convert,
 )
-from quotas.engine.workloads import gang_in
+from quotas.engine.gangs import gang_in
 
 _DAEMON_TOLERATIONS = {
     **dict.fromkeys(("not-ready", "unreachable"), "NoExecute"),

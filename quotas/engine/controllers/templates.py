@@ -12,8 +12,7 @@ from koordui.core.digests import digest
 from koordui.core.gojson import join_path
 from koordui.core.kinds import ApiStruct
 from koordui.core.problems import Problem
-from quotas.engine.gangs import MIN_AVAILABLE
-from quotas.engine.workloads import GANG_ANNOTATION, gang_in
+from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE, gang_in
 
 MAX_TEMPLATES = 100
 T = TypeVar("T")

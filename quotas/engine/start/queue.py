@@ -15,10 +15,10 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.simulation import Assignment
 from quotas.engine.demand import is_pending
-from quotas.engine.gangs import Gang, gang_of
+from quotas.engine.gangs import Gang, gang_name, gang_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.results import Blocker
-from quotas.engine.workloads import PlannedWorkload, Workload, gang_name
+from quotas.engine.workloads import PlannedWorkload, Workload
 
 AnyWorkload = Workload | PlannedWorkload
 

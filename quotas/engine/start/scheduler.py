@@ -10,7 +10,14 @@ from koordui.core.scheduler_profiles import scheduler_name
 from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.simulation import Assignment, NodeSimulation
 from quotas.engine.demand import is_counted
-from quotas.engine.gangs import MIN_AVAILABLE, ONCE_SATISFIED, ONLY_WAITING, WAITING_AND_RUNNING
+from quotas.engine.gangs import (
+    GANG_ANNOTATION,
+    MIN_AVAILABLE,
+    ONCE_SATISFIED,
+    ONLY_WAITING,
+    WAITING_AND_RUNNING,
+    gang_name,
+)
 from quotas.engine.records import BUILT_IN
 from quotas.engine.start import blockers
 from quotas.engine.start.inputs import StartInputs
@@ -27,7 +34,7 @@ from quotas.engine.start.queue import (
 )
 from quotas.engine.start.results import Blocker, Start
 from quotas.engine.start.usage import QuotaUsage
-from quotas.engine.workloads import GANG_ANNOTATION, PlannedWorkload, Workload, gang_name
+from quotas.engine.workloads import PlannedWorkload, Workload
 
 MAX_PLACED = 20_000
 """How many equal pods are tried on the nodes. Beyond that, only their quota is checked."""

@@ -11,7 +11,7 @@ from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.quantity import UNIT
 from koordui.core.resources import format_resources
 from quotas.engine.demand import is_pending
-from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
+from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
 from quotas.engine.plan import plan_change
 from quotas.engine.pod_webhook import COLOCATION_PROFILE, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, PROFILE
@@ -20,7 +20,7 @@ from quotas.engine.start.answer import answer
 from quotas.engine.start.scheduler import start_pending
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workload_manifests import read_workload
-from quotas.engine.workloads import GANG_ANNOTATION, group_pods
+from quotas.engine.workloads import group_pods
 from tests.builders import node, pod, quota
 from tests.quotas.engine.worlds import GPU, inputs_of, quick, read
 
