@@ -29,6 +29,7 @@ from noderesources.engine.records import CpuAndMemory, Device, NodeMetric, NodeR
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 QOS_LABEL = "koordinator.sh/qosClass"
+PRIORITY_CLASS_LABEL = "koordinator.sh/priority-class"
 _CLASS_BY_THOUSANDS = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
 _CLASS_PRIORITIES = {PROD: 9500, MID: 7500, BATCH: 5500, FREE: 3500}
 _QOS = {"Guaranteed": "LSR", "BestEffort": "BE"}
@@ -154,11 +155,14 @@ def qos(pod: Pod) -> str:
     return label if label in ("LSE", "LSR", "LS", "BE", "SYSTEM") else _QOS.get(pod.qos, "LS")
 
 
+def stated_priority_class(pod: Pod) -> str:
+    """The class that the pod's label names, or else the one whose range has its priority. It may be empty."""
+    label = pod.labels.get(PRIORITY_CLASS_LABEL)
+    return _CLASS_BY_THOUSANDS.get((pod.priority or 0) // 1000, "") if label is None else label
+
+
 def priority_class(pod: Pod) -> str:
-    label = pod.labels.get("koordinator.sh/priority-class")
-    if label is None:
-        label = _CLASS_BY_THOUSANDS.get((pod.priority or 0) // 1000, "")
-    if label in (PROD, MID, BATCH, FREE):
+    if (label := stated_priority_class(pod)) in (PROD, MID, BATCH, FREE):
         return label
     return BATCH if qos(pod) == "BE" else PROD
 
@@ -168,7 +172,7 @@ def priority_of(pod: Pod, config: KoordinatorConfig) -> int:
     if pod.priority or not config.in_effect.priority_transformer:
         return pod.priority or 0
     by_qos = _CLASS_PRIORITIES[BATCH if qos(pod) == "BE" else PROD]
-    return _CLASS_PRIORITIES.get(pod.labels.get("koordinator.sh/priority-class", ""), by_qos)
+    return _CLASS_PRIORITIES.get(pod.labels.get(PRIORITY_CLASS_LABEL, ""), by_qos)
 
 
 def active_pods(pods: Iterable[Pod]) -> list[Pod]:

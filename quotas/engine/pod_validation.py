@@ -8,15 +8,13 @@ from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT, format_quantity, milli, whole
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_resources
 from koordui.core.selectors import LabelRequirement, is_label_value, is_qualified_name
-from noderesources.engine.inputs import BATCH, FREE, MID, PROD, QOS_LABEL
+from noderesources.engine.inputs import BATCH, FREE, MID, PRIORITY_CLASS_LABEL, PROD, QOS_LABEL, stated_priority_class
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
 from quotas.engine.pod_webhook import Denied, NewPod
 from quotas.engine.records import DEFAULT
 from quotas.engine.status import SchedulerState
 
 _RESERVE_POD = "scheduling.koordinator.sh/reserve-pod"
-_CLASS_LABEL = "koordinator.sh/priority-class"
-_PRIORITY_RANGES = {PROD: range(9000, 10000), MID: range(7000, 8000), BATCH: range(5000, 6000), FREE: range(3000, 4000)}
 _ALLOWED_CLASSES = {"BE": (BATCH, MID, FREE), "LSR": (PROD,)}
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _STANDARD_RESOURCES = ("cpu", "memory", "ephemeral-storage")
@@ -140,11 +138,12 @@ def _check_qos(pod: Pod) -> None:
             f"PriorityClass {BATCH}."
         )
         raise _denied("batch_without_be", "labels", reason)
-    by_value = (name for name, values in _PRIORITY_RANGES.items() if (pod.priority or 0) in values)
-    tier = pod.labels.get(_CLASS_LABEL, next(by_value, ""))
-    is_known = pod.priority is not None or _CLASS_LABEL in pod.labels
+    tier = stated_priority_class(pod)
+    is_known = pod.priority is not None or PRIORITY_CLASS_LABEL in pod.labels
     if is_known and qos in _ALLOWED_CLASSES and tier not in _ALLOWED_CLASSES[qos]:
-        priority = f"the priority {tier}" if tier in _PRIORITY_RANGES else "a priority outside Koordinator's classes"
+        priority = (
+            f"the priority {tier}" if tier in (PROD, MID, BATCH, FREE) else "a priority outside Koordinator's classes"
+        )
         reason = (
             f"the QoS class {qos} cannot be combined with {priority}. Set priorityClassName: "
             f"{_ALLOWED_CLASSES[qos][0]}, or change the label {QOS_LABEL}."
