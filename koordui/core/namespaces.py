@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from koordui.core.kinds import ApiStruct, Kind, Metadata
 
+NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"
+"""The API server gives every namespace this label."""
+
 
 class Namespace(Struct, frozen=True, omit_defaults=True):
     name: str

@@ -26,6 +26,11 @@ RENAMES = BATCH_RENAMES | {
 _CPU_MARGINS = {"cpu": 100 * MILLI, BATCH_CPU: 100 * UNIT, MID_CPU: 100 * UNIT}
 
 
+def is_extended(resource: str) -> bool:
+    """Whether Kubernetes counts it as an extended resource. Batch and mid resources are not."""
+    return "/" in resource and "kubernetes.io/" not in resource
+
+
 def parse_resources(quantities: Mapping[str, Quantity]) -> Resources:
     return {name: parse_quantity(quantity) for name, quantity in quantities.items()}
 

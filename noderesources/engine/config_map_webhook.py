@@ -14,13 +14,12 @@ from koordui.core.problems import Problem
 from koordui.core.selectors import Selector
 from koordui.core.wording import listed
 from noderesources.engine.eviction import THRESHOLD_KEY
-from noderesources.engine.fields import COLOCATION, CONFIG_KEYS, FIELDS
+from noderesources.engine.fields import COLOCATION, CONFIG_KEYS, FIELDS, RECLAIM_THRESHOLDS
 from noderesources.engine.overlaps import matching_nodes
 from noderesources.engine.policies import PolicySettings, read_document, rule_selector, rule_title, sections
 from noderesources.engine.preview import describe_nodes
 
 _KEYS_WITH_STRATEGIES = (THRESHOLD_KEY, "resource-qos-config", "cpu-burst-config", "system-config")
-_RECLAIM_THRESHOLDS = ("cpuReclaimThresholdPercent", "memoryReclaimThresholdPercent")
 _MAX_TEST_NODES = 1000
 
 
@@ -59,7 +58,7 @@ def _colocation_faults(text: str, nodes: Sequence[Node], release: Release) -> It
 
 def _broken_limit(name: str, value: Any, release: Release) -> str:
     """The webhook has limits of its own. Apart from these two, they are those of the newest koord-manager."""
-    if name in _RECLAIM_THRESHOLDS and value > 100 and not release.has(Capability.RECLAIM_THRESHOLD_ABOVE_100):
+    if name in RECLAIM_THRESHOLDS and value > 100 and not release.has(Capability.RECLAIM_THRESHOLD_ABOVE_100):
         return "at most 100"
     if name == "resourceDiffThreshold" and value > 1:
         return "at most 1"

@@ -11,6 +11,7 @@ from koordui.core.nodes import Node, count_cpus
 from koordui.core.pods import Pod
 from koordui.core.quantity import MILLI, UNIT, milli
 from koordui.core.resources import format_fields
+from koordui.core.scheduler_profiles import DEFAULT_SCHEDULER
 from koordui.core.units import humanize
 from koordui.core.wording import listed
 from noderesources.engine.calculation import NodeValues
@@ -85,7 +86,7 @@ def pinned_cpu(node: Node, pod: Pod) -> int:
 
 def _would_pin(node: Node, pod: Pod) -> bool:
     """Raises ValueError for a malformed annotation, as the scheduler refuses such a pod."""
-    if pod.scheduler in ("", "default-scheduler"):
+    if pod.scheduler in ("", DEFAULT_SCHEDULER):
         return False
     return asks_for_pinning(pod) or node.labels.get(NODE_BIND_POLICY) in PINNING_POLICIES
 

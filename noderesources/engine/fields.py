@@ -272,7 +272,7 @@ FIELDS: dict[str, dict[str, PolicyField]] = {
 A document has these at its top level, and again in each entry of ``nodeConfigs``.
 """
 
-_RECLAIM_THRESHOLDS = ("cpuReclaimThresholdPercent", "memoryReclaimThresholdPercent")
+RECLAIM_THRESHOLDS = ("cpuReclaimThresholdPercent", "memoryReclaimThresholdPercent")
 _MID_CAPS = {"midCPUThresholdPercent": "CPU", "midMemoryThresholdPercent": "memory"}
 
 
@@ -301,7 +301,7 @@ def fields_of(kind: str, release: Release) -> dict[str, PolicyField]:
 
 
 def _in_release(field: PolicyField, release: Release) -> PolicyField:
-    if field.name in _RECLAIM_THRESHOLDS and not release.has(Capability.ZERO_RECLAIM_THRESHOLD):
+    if field.name in RECLAIM_THRESHOLDS and not release.has(Capability.ZERO_RECLAIM_THRESHOLD):
         return structs.replace(field, above_minimum=True)
     if not (noun := _MID_CAPS.get(field.name)):
         return field

@@ -6,6 +6,7 @@ from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import GPU, parse_resources
+from koordui.core.scheduler_profiles import DEFAULT_SCHEDULER
 from noderesources.engine.names import COLOCATED_RESOURCES, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
 from quotas.engine.pod_validation import validate_as_api_server, validate_as_webhook, webhook_quota
 from quotas.engine.pod_webhook import AdmissionInputs, Denied, NewPod, PriorityClass, mutate_pod
@@ -68,7 +69,7 @@ def _has_webhooks(namespace: str, inputs: AdmissionInputs) -> bool:
 
 
 def _set_defaults(pod: NewPod) -> None:
-    pod.spec["schedulerName"] = pod.spec.get("schedulerName") or "default-scheduler"
+    pod.spec["schedulerName"] = pod.spec.get("schedulerName") or DEFAULT_SCHEDULER
     for _, container in pod.containers():
         if limits := container.get("resources", {}).get("limits"):
             container["resources"]["requests"] = limits | container["resources"].get("requests", {})

@@ -6,7 +6,7 @@ from typing import Any
 from koordui.core.capabilities import Capability
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT, format_quantity, milli, whole
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, parse_resources
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Quantities, is_extended, parse_resources
 from koordui.core.selectors import LabelRequirement, is_label_value, is_qualified_name
 from noderesources.engine.inputs import BATCH, FREE, MID, PRIORITY_CLASS_LABEL, PROD, QOS_LABEL, stated_priority_class
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
@@ -75,7 +75,7 @@ def _check_resources(resources: Mapping[str, Any], path: str, subject: str) -> N
     requests, limits = (parse_resources(resources.get(part, {})) for part in ("requests", "limits"))
     for name, request in requests.items():
         limit, huge_pages = limits.get(name), name.startswith("hugepages-")
-        extended = "/" in name and "kubernetes.io/" not in name
+        extended = is_extended(name)
         asks = f"{subject} requests {format_quantity(request, name)} of {name}"
         if not is_qualified_name(name) or not ("/" in name or huge_pages or name in _STANDARD_RESOURCES):
             reason = f"{asks}, which is not a resource. Use cpu, memory or a full name such as nvidia.com/gpu."

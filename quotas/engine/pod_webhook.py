@@ -10,10 +10,12 @@ from msgspec import Struct
 
 from koordui.core.capabilities import Capability
 from koordui.core.kinds import ApiStruct, Kind, Metadata
+from koordui.core.namespaces import NAMESPACE_NAME_LABEL
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import milli, parse_quantity, whole
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY
+from koordui.core.scheduler_profiles import DEFAULT_SCHEDULER
 from koordui.core.selectors import Selector
 from noderesources.engine.inputs import BATCH, FREE, MID, PROD, QOS_LABEL, priority_class
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
@@ -24,7 +26,6 @@ from quotas.engine.strategic_merge import UnsupportedPatch, merge_patch
 
 PREEMPT_LOWER_PRIORITY = "PreemptLowerPriority"
 _SKIP_RESOURCES = "config.koordinator.sh/skip-update-resources"
-_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _TRANSLATIONS = {BATCH: {"cpu": BATCH_CPU, "memory": BATCH_MEMORY}, MID: {"cpu": MID_CPU, "memory": MID_MEMORY}}
 
 
@@ -79,7 +80,7 @@ class AdmissionInputs(Struct, frozen=True):
         return classes.get(name) or (PriorityClass(name, assumed[name]) if name in assumed else None)
 
     def labels_of(self, namespace: str) -> dict[str, str]:
-        return {**self.namespace_labels.get(namespace, {}), _NAMESPACE_NAME: namespace}
+        return {**self.namespace_labels.get(namespace, {}), NAMESPACE_NAME_LABEL: namespace}
 
 
 class Denied(Exception):
@@ -170,7 +171,7 @@ def _matches(profile: ColocationProfile, pod: NewPod, inputs: AdmissionInputs) -
     if not of_namespaces or of_namespaces.error():
         return True
     namespace = pod.manifest["metadata"]["namespace"]
-    if namespace not in inputs.namespace_labels and of_namespaces.label_keys - {_NAMESPACE_NAME}:
+    if namespace not in inputs.namespace_labels and of_namespaces.label_keys - {NAMESPACE_NAME_LABEL}:
         pod.unchecked.append(f"the labels of the namespace {namespace}")
         message = (
             f"The ClusterColocationProfile {profile.name} rewrites these pods if it selects their namespace. "
@@ -255,7 +256,7 @@ def _patch(profile: str, patch: dict[str, Any], pod: NewPod) -> bool:
         pod.unchecked.append(f"the patch of the ClusterColocationProfile {profile}")
         return False
     patched["metadata"].setdefault("namespace", "default")
-    patched["spec"].setdefault("schedulerName", "default-scheduler")
+    patched["spec"].setdefault("schedulerName", DEFAULT_SCHEDULER)
     changed, pod.manifest = patched != pod.manifest, patched
     return changed
 

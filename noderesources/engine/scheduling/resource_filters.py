@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 from koordui.core.quantity import UNIT, milli
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, is_extended
 from koordui.core.scheduler_profiles import DEFAULT_PROFILE
 from koordui.core.units import by_importance, humanize, unit_of
 from koordui.core.wording import counted
@@ -47,8 +47,8 @@ class ResourceFilter(FilterPlugin):
         ]
 
     def _is_ignored(self, resource: str) -> bool:
-        args, is_extended = self._view.profile.fit, "/" in resource and "kubernetes.io/" not in resource
-        return is_extended and (
+        args = self._view.profile.fit
+        return is_extended(resource) and (
             resource in args.ignored_resources or resource.split("/")[0] in args.ignored_resource_groups
         )
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from koordui.core.constraints import PodAffinityTerm
 from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.namespaces import NAMESPACE_NAME_LABEL
 from koordui.core.nodes import RESERVATION, Node
 from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import SchedulerProfile
@@ -194,7 +195,7 @@ class NodeSnapshot:
         return term.matches(pod.namespace, pod.labels, self._labels_of(pod.namespace))
 
     def _labels_of(self, namespace: str) -> Mapping[str, str]:
-        return {"kubernetes.io/metadata.name": namespace, **self.namespace_labels.get(namespace, {})}
+        return {NAMESPACE_NAME_LABEL: namespace, **self.namespace_labels.get(namespace, {})}
 
     def selected_by(self, term: PodAffinityTerm) -> list[Pod]:
         """The bound pods that the term selects, and the pods that stand for Reservations."""
@@ -214,7 +215,7 @@ class NodeSnapshot:
     def _namespaces_of(self, term: PodAffinityTerm) -> Collection[str] | None:
         if (selector := term.namespace_selector) is None:
             return term.namespaces
-        if selector.matches({}) or "kubernetes.io/metadata.name" in selector.label_keys:
+        if selector.matches({}) or NAMESPACE_NAME_LABEL in selector.label_keys:
             return None  # It can select a namespace whose labels koordui does not have.
         return {*term.namespaces, *(name for name, labels in self.namespace_labels.items() if selector.matches(labels))}
 

@@ -32,7 +32,7 @@ class _SparkGpu(ApiStruct):
     quantity: int = 0
 
 
-class _VolumeMount(ApiStruct):
+class _SparkVolumeMount(ApiStruct):
     name: str = ""
 
 
@@ -52,7 +52,7 @@ class _SparkPodSpec(ApiStruct):
     tolerations: list[dict[str, Any]] = []
     sidecars: list[dict[str, Any]] = []
     init_containers: list[dict[str, Any]] = []
-    volume_mounts: list[_VolumeMount] = []
+    volume_mounts: list[_SparkVolumeMount] = []
     scheduler_name: str = ""
     priority_class_name: str = ""
     host_network: bool = False
