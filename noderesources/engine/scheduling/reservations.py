@@ -12,7 +12,7 @@ from koordui.core.nodes import Node, Taint, reservation
 from koordui.core.pods import POD, Pod
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Quantities, Resources, mask, parse_resources, subtract, total, with_current_names
-from koordui.core.selectors import Selector
+from koordui.core.selectors import LabelRequirement, Selector
 from noderesources.engine.scheduling.devices import DeviceAllocation, allocation_of
 from noderesources.engine.scheduling.node_info import PODS, NodeInfo, rounded
 
@@ -126,15 +126,9 @@ def order_of(record: ReservationRecord) -> float:
     return (int(text) if re.fullmatch(r"[+-]?[0-9]{1,18}", text) else 0) or float("inf")
 
 
-class _Requirement(ApiStruct):
-    key: str = ""
-    operator: str = ""
-    values: list[str] = []
-
-
 class _SelectorTerm(ApiStruct):
-    match_expressions: list[_Requirement] = []
-    match_fields: list[_Requirement] = []
+    match_expressions: list[LabelRequirement] = []
+    match_fields: list[LabelRequirement] = []
 
 
 class _SelectorTerms(ApiStruct):
@@ -154,7 +148,7 @@ class _ReservationAffinity(ApiStruct):
         if self.required is None:
             return True
 
-        def converted(requirements: list[_Requirement]) -> tuple[NodeRequirement, ...]:
+        def converted(requirements: list[LabelRequirement]) -> tuple[NodeRequirement, ...]:
             return tuple(NodeRequirement(item.key, item.operator, tuple(item.values)) for item in requirements)
 
         terms = tuple(

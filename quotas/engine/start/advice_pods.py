@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from koordui.core.constraints import DEFAULT_TOLERATIONS, NodeRequirement, NodeSelector, Toleration
+from koordui.core.constraints import NodeRequirement, NodeSelector, Toleration, untolerated
 from koordui.core.nodes import Taint
 from koordui.core.pods import QUOTA_LABEL, Pod, node_request_of
 from koordui.core.problems import WHOLE_CLUSTER
@@ -18,6 +18,7 @@ from koordui.core.scheduler_profiles import SCHEDULER_LABEL, scheduler_name
 from koordui.core.units import humanize, whole_unit
 from koordui.core.yaml_documents import dump_yaml
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
+from noderesources.engine.scheduling.eligibility import tolerations_of
 from quotas.engine.gangs import MIN_AVAILABLE, MIN_AVAILABLE_LABEL, POD_GROUP, PodGroup, gang_of
 from quotas.engine.records import ROOT
 from quotas.engine.start.advice import Advice
@@ -181,12 +182,7 @@ def add_toleration(wait: Wait) -> Iterator[Fix]:
     )
     candidates, spared = Counter[tuple[Taint, ...]](), _unused_hardware(wait, pod)
     for taints, count in selected.items():
-        lacking = tuple(
-            taint
-            for taint in taints
-            if taint.effect in ("NoSchedule", "NoExecute")
-            and not any(toleration.tolerates(taint) for toleration in (*pod.tolerations, *DEFAULT_TOLERATIONS))
-        )
+        lacking = tuple(untolerated(taints, tolerations_of(pod)))
         if lacking and not any(
             taint.key.startswith(_SYSTEM_TAINTS) or taint.key in spared or _is_secret(wait, taint) for taint in lacking
         ):
