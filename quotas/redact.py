@@ -67,7 +67,7 @@ def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
     victims = [key for key in full.victims if key in visible_pods]
     main = next((blocker for blocker in full.blockers if blocker.nodes), None)
     of_main = _BLOCKERS | _MAIN_BLOCKERS
-    if full.diagnosis and full.diagnosis.never_fits:
+    if full.never_fits:
         of_main |= {"resources": _NEVER_FITS, "devices": _NEVER_FITS}
     return replace(
         full,

@@ -70,7 +70,7 @@ def explain_planned(before: SchedulerState, state: SchedulerState, pod_sets: Seq
 
     If they are in several quotas, `admission` is that of the first quota that refuses its pods.
     """
-    by_quota = grouped((state.tree.place(demand_key(pod)).quota, (pod, count)) for pod, count in pod_sets)
+    by_quota = grouped((state.tree.quota_of(pod), (pod, count)) for pod, count in pod_sets)
     parts = [_explain_sets(state, own_sets) for own_sets in by_quota.values()]
     main = next((part for part in parts if not part.admission.admitted), parts[0])
     count, fitting = sum(part.pods for part in parts), sum(part.fitting for part in parts)

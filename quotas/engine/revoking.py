@@ -8,7 +8,7 @@ from koordui.core.pods import Pod, request_of
 from koordui.core.resources import mask, subtract, total
 from noderesources.engine.inputs import priority_of
 from quotas.engine.amounts import fits
-from quotas.engine.demand import demand_key, is_counted
+from quotas.engine.demand import is_counted
 from quotas.engine.status import SchedulerState
 
 
@@ -19,7 +19,7 @@ def victims(state: SchedulerState, pods: Iterable[Pod], now: float) -> dict[str,
     """
     over = {name for name, status in state.statuses.items() if not fits(status.used, status.runtime)}
     running = (pod for pod in pods if pod.node and pod.preemptible and is_counted(pod, state.config, now))
-    candidates = grouped((state.tree.place(demand_key(pod)).quota, pod) for pod in running)
+    candidates = grouped((state.tree.quota_of(pod), pod) for pod in running)
     return {
         name: chosen
         for name in sorted(over & candidates.keys())

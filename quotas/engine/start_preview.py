@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Set
 from msgspec import Struct
 
 from koordui.core.pods import Pod
-from quotas.engine.demand import demand_key
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.results import Start
 from quotas.engine.start.scheduler import started_pods
@@ -54,7 +53,7 @@ def compare_starts(
     for workload, (_, old), (start, new) in outcomes:
         was, now = _keys(old), _keys(new)
         still_waiting = admitted & (_keys(workload.pods) - now - was)
-        quota = after.quotas.tree.place(demand_key(workload.pods[0])).quota
+        quota = after.quotas.tree.quota_of(workload.pods[0])
         for changes, keys in (impact.started, now - was), (impact.stalled, was - now), (impact.waiting, still_waiting):
             if keys:
                 changes.append(StartChange(f"{workload.namespace}/{workload.name}", quota, sorted(keys), start))

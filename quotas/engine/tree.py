@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from koordui.core.grouping import grouped
 from koordui.core.koordinator_config import KoordinatorConfig
-from quotas.engine.demand import DemandKey
+from koordui.core.pods import Pod
+from quotas.engine.demand import DemandKey, demand_key
 from quotas.engine.records import ALLOW_LENT, BUILT_IN, DEFAULT, IS_PARENT, ROOT, SYSTEM, Quota, Spec, quota_from
 
 Parents = Mapping[str, str]
@@ -154,6 +155,9 @@ class QuotaTree(Struct, frozen=True):
         if not label:
             return self.by_namespace.get(namespace) or Placement(self.fallback, "unmatched")
         return Placement(label, "label") if label in self.quotas else Placement(self.fallback, "unknown_label")
+
+    def quota_of(self, pod: Pod) -> str | None:
+        return self.place(demand_key(pod)).quota
 
     def lineage(self, name: str) -> list[str]:
         """The quota and its ancestors, nearest first, without the root."""

@@ -74,7 +74,7 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
 
 
 def never_fits_hint(wait: Wait) -> Iterator[Advice]:
-    if not (wait.start.diagnosis and wait.start.diagnosis.never_fits):
+    if not wait.start.never_fits:
         return
     subject = "This pod" if wait.start.count == 1 else "Such a pod"
     if absent := _offered_nowhere(wait):
@@ -145,7 +145,7 @@ def no_fix_hint(wait: Wait) -> Iterator[Advice]:
             "If you are evaluating files, add the cluster's nodes to them."
         )
         yield Advice("no_nodes", message, mentions=(WHOLE_CLUSTER,))
-    elif start.diagnosis and start.diagnosis.never_fits:
+    elif start.never_fits:
         return
     elif wait.blocker("borrowed"):
         whom = "their owners to give" if wait.visible is None else "someone with a role on the whole cluster to take"

@@ -284,7 +284,7 @@ def request_less(wait: Wait) -> Iterator[Fix]:
     resources, devices = wait.blocker("resources"), wait.blocker("devices")
     if not (resources or devices) or wait.shapes[0][1]:
         return
-    pod, never = wait.shapes[0][0], bool(wait.start.diagnosis and wait.start.diagnosis.never_fits)
+    pod, never = wait.shapes[0][0], wait.start.never_fits
     request = pod.request.containers
     short = [name for name in (resources.resources if resources else ()) if name in request]
     cards = [name for name in _CARDS if name in request][:1]

@@ -34,7 +34,7 @@ _MAX_SUSPECTS = 6
 def change_quotas(wait: Wait, may_take: bool = False) -> Iterator[Fix]:
     """A quota change, sized for the pods that the nodes have room for."""
     start = wait.start
-    if not wait.blocker("quota") or (start.diagnosis and start.diagnosis.never_fits):
+    if not wait.blocker("quota") or start.never_fits:
         return
     state, earlier = _with_planned_ahead(wait), _earlier_in_same_quota(wait)
     # Usually the nodes have room for all the pods, and then one trial is enough.
@@ -70,7 +70,7 @@ def _with_planned_ahead(wait: Wait) -> SchedulerState:
 
 def _earlier_in_same_quota(wait: Wait) -> list[AnyWorkload]:
     """The workloads that get their part of a larger quota before this one does."""
-    own, found, passed = {wait.quota_of(queued.pod) for queued in wait.queued}, [], False
+    own, found, passed = wait.own_quotas, [], False
     for other in wait.contested.ahead:
         if is_same(other, wait.scenario.workload):
             passed = True
@@ -86,7 +86,7 @@ def _without_limits(wait: Wait, earlier: list[AnyWorkload]) -> tuple[list[Demand
     """What happens if the workload's quotas set no limit: what `earlier` then uses, and how many own pods start."""
     scenario, state = wait.scenario, wait.scenario.inputs.quotas
     unlimited: dict[str, Quota] = {}
-    for name in filter(None, (wait.quota_of(queued.pod) for queued in wait.queued)):
+    for name in filter(None, wait.own_quotas):
         limits = dict.fromkeys(state.tree.quotas[name].max, UNLIMITED)
         unlimited[name] = replace(state.tree.quotas[name], min=limits, max=limits)
     config = replace(state.config, enable_runtime_quota=False, enable_check_parent_quota=False)
@@ -206,7 +206,7 @@ def delete_hopeless_pods(wait: Wait) -> Iterator[Fix]:
 
 def _suspects(wait: Wait, resources: set[str]) -> list[Workload]:
     """The pending pods of other quotas that request the most of these resources, in sets of equal requests."""
-    state, own = wait.scenario.inputs.quotas, {wait.quota_of(queued.pod) for queued in wait.queued}
+    state, own = wait.scenario.inputs.quotas, wait.own_quotas
     if not resources:
         return []
 
@@ -237,7 +237,7 @@ def _shares_a_visible_parent(wait: Wait, quota: str) -> bool:
     if wait.visible is None:
         return True
     tree = wait.state.tree
-    own = tree.with_ancestors(filter(None, (wait.quota_of(queued.pod) for queued in wait.queued)))
+    own = tree.with_ancestors(filter(None, wait.own_quotas))
     return any(name in wait.visible and name in own for name in tree.lineage(quota))
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.simulation import NodeSimulation
-from quotas.engine.demand import DemandKey, PodSelection, demand_key, demand_of, is_counted, is_pending, merge_demand
+from quotas.engine.demand import DemandKey, PodSelection, demand_of, is_counted, is_pending, merge_demand
 from quotas.engine.records import Quota
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.inputs import StartInputs
@@ -120,7 +120,7 @@ class Wait:
         return self.visible is None or quota in self.visible
 
     def quota_of(self, pod: Pod) -> str | None:
-        return self.scenario.inputs.quotas.tree.place(demand_key(pod)).quota
+        return self.scenario.inputs.quotas.tree.quota_of(pod)
 
     @property
     def planned(self) -> bool:
@@ -143,6 +143,10 @@ class Wait:
             if queued.nodes is not None:
                 queued.count = len(self.simulation.eligible_nodes(queued.pod))
         return entries
+
+    @cached_property
+    def own_quotas(self) -> set[str | None]:
+        return {self.quota_of(queued.pod) for queued in self.queued}
 
     @cached_property
     def shapes(self) -> list[tuple[Pod, set[str]]]:
@@ -182,7 +186,7 @@ class Wait:
     def competitors(self) -> list[Workload]:
         """Other pending workloads that are earlier in the queue, and so are the first to get what a fix frees."""
         inputs, workload = self.scenario.inputs, self.scenario.workload
-        own = {self.quota_of(queued.pod) for queued in self.queued}
+        own = self.own_quotas
         waiting = [sums for sums in inputs.quotas.demand if sums.pending]
         if sum(sums.pending for sums in waiting) > _MAX_FETCHED:
             waiting = [sums for sums in waiting if inputs.quotas.tree.place(sums.key).quota in own]

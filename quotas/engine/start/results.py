@@ -55,6 +55,10 @@ class Start(Struct, frozen=True, omit_defaults=True):
         return self.count - self.pods
 
     @property
+    def never_fits(self) -> bool:
+        return bool(self.diagnosis and self.diagnosis.never_fits)
+
+    @property
     def cause(self) -> str:
         """The code of the main blocker. Empty if all the pods start."""
         return self.blockers[0].code if self.blockers else ""

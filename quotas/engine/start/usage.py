@@ -20,7 +20,7 @@ from quotas.engine.admission import (
 )
 from quotas.engine.amounts import fits
 from quotas.engine.conditions import overuse
-from quotas.engine.demand import Demand, DemandKey, demand_key, demand_of
+from quotas.engine.demand import Demand, DemandKey, demand_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import QuotaStatus, SchedulerState, with_changes
 
@@ -37,7 +37,7 @@ class QuotaUsage:
         self._assigned: dict[str | None, list[Pod]] = {}
 
     def quota_of(self, pod: Pod) -> str | None:
-        return self._state.tree.place(demand_key(pod)).quota
+        return self._state.tree.quota_of(pod)
 
     def request(self, pod: Pod, count: int) -> None:
         """Counts pods that are created or, with a negative `count`, deleted. That changes runtimes."""
