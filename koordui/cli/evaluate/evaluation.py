@@ -148,11 +148,8 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += input_warnings.missing_pods(objects, change.plan if change else None)
 
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
-    start_inputs, admission = (
-        cluster.objects.start_inputs(state, cluster.nodes, now),
-        cluster.objects.admission_inputs(state),
-    )
-    pending = check_pending_pods(start_inputs, admission, pods, list(filter(is_workload, given.applied)), given.explain)
+    manifests = list(filter(is_workload, given.applied))
+    pending = check_pending_pods(cluster.objects, state, cluster.nodes, now, manifests, given.explain)
     if chain := decorators.load(given.decorators):
         pending.check_budgets(chain, chain.compute(cluster.quotas, pods, cluster.nodes, config, now))
     validation.warnings += chain.problems

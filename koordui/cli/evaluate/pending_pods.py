@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from koordui.cli.evaluate.objects import ObjectStore
 from koordui.core.manifests import Manifest
-from koordui.core.pods import Pod
+from koordui.core.nodes import Node
+from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending
 from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
-from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.start.scheduler import start_all
 from quotas.engine.status import SchedulerState
@@ -68,17 +69,21 @@ class PendingPods:
 
 
 def check_pending_pods(
-    inputs: StartInputs,
-    admission: AdmissionInputs,
-    pods: list[Pod],
+    objects: ObjectStore,
+    state: SchedulerState,
+    nodes: list[Node],
+    now: float,
     manifests: list[Manifest],
     explained: Sequence[str],
 ) -> PendingPods:
     """`explained` names quotas and pending pods. Those pods' workloads always get advice. Raises Invalid."""
-    state, pending = inputs.quotas, sorted(filter(is_pending, pods), key=lambda pod: pod.key)
+    pending = sorted(filter(is_pending, objects.all(POD)), key=lambda pod: pod.key)
     if unknown := set(explained) - state.statuses.keys() - {pod.key for pod in pending}:
         message = "--explain: {} is neither a quota nor the NAMESPACE/NAME of a pending pod."
         raise Invalid(Problem("not_found", name, "", message.format(name)) for name in sorted(unknown))
+    if not pending and not manifests:
+        return PendingPods([], [], [])
+    inputs, admission = objects.start_inputs(state, nodes, now), objects.admission_inputs(state)
     workloads: list[AnyWorkload] = [*group_pods(pending), *(_read(manifest, admission) for manifest in manifests)]
     starts = list(zip(workloads, start_all(inputs, workloads), strict=True))
     ahead = [workload for workload, start in starts if start.pods or isinstance(workload, PlannedWorkload)]
