@@ -133,12 +133,11 @@ def snapshot_under(
     """
 
     def method(of: KoordinatorConfig) -> tuple[bool, bool]:
-        return present.has_metrics and of.scheduler.has(
-            Capability.LOAD_FILTER_ESTIMATES
-        ), of.in_effect.priority_transformer
+        estimates = present.has_metrics and of.scheduler.has(Capability.LOAD_FILTER_ESTIMATES)
+        return estimates, of.in_effect.priority_transformer
 
-    infos, now = dict(present.infos), present.now
-    for names in batches([name for name in infos if name in hosts or method(present.config) != method(config)]):
+    infos, now, all_differ = dict(present.infos), present.now, method(present.config) != method(config)
+    for names in batches([name for name in infos if all_differ or name in hosts]):
         pods, devices, metrics = (
             pods_on(cluster, names),
             DEVICES.records(cluster, names),
