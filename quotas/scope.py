@@ -25,10 +25,10 @@ from koordui.web.errors import RequestRefused
 from quotas import redact, snapshot
 from quotas.engine import revoking
 from quotas.engine.admission import PodAdmission
+from quotas.engine.admission_inputs import AdmissionInputs, PriorityClass
 from quotas.engine.demand import DemandKey, demand_key, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.gangs import PodGroup
-from quotas.engine.pod_webhook import AdmissionInputs, PriorityClass
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as QuotaRecord
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget

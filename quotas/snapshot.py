@@ -20,8 +20,8 @@ from koordui.db.bulk import batches
 from noderesources.snapshot import node_snapshot
 from noderesources.watches import RESERVATIONS
 from quotas.engine import decorators as plugins
+from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key
-from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute

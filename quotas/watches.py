@@ -2,8 +2,8 @@
 
 from koordui.cluster.watches import WatchedResource
 from koordui.core.namespaces import NAMESPACE
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS
 from quotas.engine.gangs import POD_GROUP
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 
 QUOTAS = WatchedResource("quotas", ELASTIC_QUOTA, required=True, urgent=True)

@@ -8,8 +8,9 @@ from koordui.core.quantity import format_quantity
 from koordui.core.resources import GPU, parse_resources
 from koordui.core.scheduler_profiles import DEFAULT_SCHEDULER
 from noderesources.engine.names import COLOCATED_RESOURCES, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
+from quotas.engine.admission_inputs import AdmissionInputs, PriorityClass
 from quotas.engine.pod_validation import validate_as_api_server, validate_as_webhook, webhook_quota
-from quotas.engine.pod_webhook import AdmissionInputs, Denied, NewPod, PriorityClass, mutate_pod
+from quotas.engine.pod_webhook import Denied, NewPod, mutate_pod
 from quotas.engine.records import ADMISSION, BUILT_IN, resource_annotation
 from quotas.engine.workloads import QuotaAdmission
 

@@ -13,6 +13,7 @@ from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import QuantityError, parse_quantity
 from koordui.core.selectors import is_dns_label, is_dns_subdomain
+from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.controllers import jobset, kubeflow, kubernetes, ray, spark, volcano
 from quotas.engine.controllers.templates import (
     MAX_TEMPLATES,
@@ -25,7 +26,7 @@ from quotas.engine.controllers.templates import (
 )
 from quotas.engine.misplaced_fields import misplaced_fields
 from quotas.engine.pod_creation import create_pod, quota_admission
-from quotas.engine.pod_webhook import AdmissionInputs, EditablePod, NewPod
+from quotas.engine.pod_webhook import EditablePod, NewPod
 from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
 
 MAX_PODS = 1_000_000

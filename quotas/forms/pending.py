@@ -16,8 +16,8 @@ from koordui.core.manifests import Manifest, misspelt_kinds, read_manifests
 from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
 from koordui.web.forms import require_valid
+from quotas.engine.admission_inputs import PRIORITY_CLASS
 from quotas.engine.gangs import POD_GROUP
-from quotas.engine.pod_webhook import PRIORITY_CLASS
 from quotas.engine.workload_manifests import WORKLOAD_KINDS, is_workload_kind
 from quotas.models import PendingWorkload
 

@@ -14,8 +14,8 @@ from koordui.changes.permissions import visible_changes
 from koordui.core.manifests import Manifest
 from koordui.core.problems import Invalid, Problem
 from koordui.web.tables import ordered, paged
+from quotas.engine.admission_inputs import PRIORITY_CLASS
 from quotas.engine.gangs import POD_GROUP
-from quotas.engine.pod_webhook import PRIORITY_CLASS
 from quotas.engine.workload_manifests import WORKLOAD_KINDS
 from quotas.filters import CHECK_RESULTS, PendingWorkloadFilter
 from quotas.forms.pending import WorkloadCheckForm, WorkloadLink

@@ -13,7 +13,7 @@ from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.resources import RESOURCES, manifest
 from noderesources.engine.inputs import BATCH, FREE, MID, PROD, QOS_LABEL
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.workload_manifests import read_workload
 from tests.builders import quota
 from tests.koordinator import programs

@@ -37,9 +37,9 @@ from noderesources.engine.inputs import NodeInputs, build_inputs
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.reservations import RESERVATION_KIND
 from noderesources.engine.scheduling.snapshot import snapshot_from
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.demand import DemandKey, PodSelection, demand_key, is_pending
 from quotas.engine.gangs import POD_GROUP
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState

@@ -11,9 +11,9 @@ from koordui.core.nodes import Node
 from koordui.core.pods import POD, Pod
 from koordui.core.problems import Invalid, Problem
 from quotas.engine.admission import PodAdmission, admit
+from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending
-from quotas.engine.pod_webhook import AdmissionInputs
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
 from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.start.scheduler import start_all

@@ -21,9 +21,9 @@ from noderesources.engine.records import DEVICE, NODE_METRIC
 from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info
 from noderesources.engine.scheduling.reservations import RESERVATION_KIND
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.demand import Demand, DemandKey, PodSelection, cluster_total, demand_key, is_pending, sum_demand
 from quotas.engine.gangs import POD_GROUP
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute

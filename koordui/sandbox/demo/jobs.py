@@ -10,7 +10,7 @@ from koordui.sandbox.client import Client
 from koordui.sandbox.demo.cache import JOB, JOB_UID_LABEL
 from koordui.sandbox.demo.nodes import timestamp
 from koordui.sandbox.resources import RESOURCES, Manifest, Resource
-from quotas.engine.pod_webhook import AdmissionInputs
+from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.workload_manifests import read_workload
 
 _EVENTS = Resource("v1", "events", namespaced=True)

@@ -10,10 +10,10 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.quantity import UNIT
 from koordui.core.resources import format_resources
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, AdmissionInputs
 from quotas.engine.demand import is_pending
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE, POD_GROUP, POD_GROUP_LABEL
 from quotas.engine.plan import plan_change
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, AdmissionInputs
 from quotas.engine.records import ELASTIC_QUOTA, PROFILE
 from quotas.engine.serialization import answer_json
 from quotas.engine.start.answer import answer

@@ -8,7 +8,7 @@ from koordui.core.selectors import Selector
 from noderesources.engine.inputs import QOS_LABEL
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
 from quotas.engine import records
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
 from quotas.engine.strategic_merge import UnsupportedPatch, merge_patch
 from quotas.engine.workload_manifests import read_workload
 from tests.builders import pod, quota

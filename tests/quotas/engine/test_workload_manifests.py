@@ -10,7 +10,7 @@ from koordui.core.manifests import read_manifests
 from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.core.problems import Invalid
 from koordui.core.resources import format_resources
-from quotas.engine.pod_webhook import COLOCATION_PROFILE, AdmissionInputs
+from quotas.engine.admission_inputs import COLOCATION_PROFILE, AdmissionInputs
 from quotas.engine.workload_manifests import WORKLOAD_KINDS, is_workload_kind, read_workload, served_versions
 from tests.builders import pod, quota
 from tests.quotas.engine.worlds import state_of
