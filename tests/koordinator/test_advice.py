@@ -96,6 +96,9 @@ class Operator:
             most["cpu"] = f"{parse_quantity(most[BATCH_CPU]) // UNIT}m"
         if BATCH_MEMORY in most:
             most["memory"] = most[BATCH_MEMORY]
+        # The advice is for the whole pod, so the main container gets all of it.
+        for helper in self.template["spec"].get("initContainers", ()) if "cpu" in most else ():
+            helper["resources"] = {}
         for amounts in resources.values():
             amounts |= {name: amount for name, amount in most.items() if name in amounts}
         self.create_again()
