@@ -102,6 +102,12 @@ def pod(
     }
 
 
+def job(name, count, template, **metadata):
+    """A Job that runs `count` pods at once. `template` is a pod or a pod template."""
+    spec = {"parallelism": count, "template": {key: template[key] for key in ("metadata", "spec")}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name, **metadata}, "spec": spec}
+
+
 def node(name, *, allocatable=None, capacity=None, ready=True, labels=None, annotations=None):
     """Capacity is allocatable unless it is given."""
     return {

@@ -11,6 +11,7 @@ from koordui.core import manifests
 from koordui.core.pods import QUOTA_LABEL
 from quotas.engine import records
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
+from tests import builders
 from tests.builders import config_map, node, pod, quota
 from tests.cli.test_evaluate import METRIC, NOW, codes, colocation
 
@@ -98,9 +99,7 @@ def said(result, code):
 
 def job(cpu, count=1, *, in_quota="team", scheduler="koord-scheduler", own_labels=None, **fields):
     template = pod("work", quota=in_quota, requests=cpu, spec={"schedulerName": scheduler}, **fields)
-    spec = {"parallelism": count, "template": {key: template[key] for key in ("metadata", "spec")}}
-    metadata = {"name": "work", "labels": own_labels or {}}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+    return builders.job("work", count, template, labels=own_labels or {})
 
 
 @pytest.mark.parametrize(("text", "old", "new", "field"), REFUSED, ids=lambda text: text[-24:])

@@ -13,18 +13,13 @@ from quotas.engine.start.results import BLOCKER_CODES
 from quotas.models import PendingWorkload
 from quotas.templatetags.start_tags import CAUSE_LABELS, card_cells
 from tests import people
-from tests.builders import node, pod, quota
+from tests.builders import job, node, pod, quota
 from tests.people import PAGES
 from tests.quotas.scene import GPU, KOORD
 
 
 def waiting(name, *, spec=None, **options):
     return pod(name, **{"quota": "ads"} | options, spec=KOORD | (spec or {}))
-
-
-def job(name, count, template):
-    spec = {"parallelism": count, "template": {key: template[key] for key in ("metadata", "spec")}}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
 
 
 def device(name, cards, unhealthy=()):

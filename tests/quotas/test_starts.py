@@ -50,8 +50,7 @@ def machine(name, cpu, **options):
 
 def job(count, cpu, quota_name="team", **spec):
     template = pod("", spec | {"restartPolicy": "Never"}, requests=cpu, quota=quota_name)
-    template = {"metadata": {"labels": template["metadata"]["labels"]}, "spec": template["spec"]}
-    return manifest("Job", "planned", "default", spec={"parallelism": count, "template": template})
+    return builders.job("planned", count, template, namespace="default")
 
 
 def report_usage(mirror, name, cpu):

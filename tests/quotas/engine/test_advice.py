@@ -21,6 +21,7 @@ from quotas.engine.start.scheduler import start_pending
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workload_manifests import read_workload
 from quotas.engine.workloads import group_pods
+from tests import builders
 from tests.builders import node, pod, quota
 from tests.quotas.engine.worlds import GPU, inputs_of, quick, read
 
@@ -53,9 +54,7 @@ def mine(count=1, quota="a", **fields):
 
 
 def job(count, spec=KOORD, **fields):
-    template = pod("", spec=spec | {"restartPolicy": "Never"}, **fields)
-    body = {"parallelism": count, "template": {key: template[key] for key in ("metadata", "spec")}}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "mine"}, "spec": body}
+    return builders.job("mine", count, pod("", spec=spec | {"restartPolicy": "Never"}, **fields))
 
 
 def machine(name, allocatable, labels=None, **spec):

@@ -10,6 +10,7 @@ from koordui.core.pods import QUOTA_LABEL
 from koordui.sandbox.resources import manifest
 from noderesources.engine.scheduling.unchecked import RESERVATION_LOAD
 from quotas.engine.start.scheduler import BEYOND_MINIMUM, LATE_MEMBERS, SHARED_ONCE
+from tests import builders
 from tests.builders import config_map, node, pod, quota, resources
 
 GANG = "gang.scheduling.koordinator.sh/"
@@ -47,8 +48,7 @@ def job(count, requests=2, *, name="job", quota=None, labels=None, annotations=N
         },
         "spec": {"schedulerName": "koord-scheduler", "containers": [container]} | spec,
     }
-    spec = {"parallelism": count, "template": template}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
+    return builders.job(name, count, template)
 
 
 def gang(least, name="g", **more):
