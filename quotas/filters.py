@@ -97,6 +97,14 @@ class PendingWorkloadFilter(ScopedFilterSet):
     starts = django_filters.BooleanFilter(
         method="filter_starts", widget=BooleanWidget, help_text="Whether at least one of the pods starts."
     )
+    never_fits = django_filters.BooleanFilter(
+        method="filter_never_fits",
+        widget=BooleanWidget,
+        help_text="Whether at least one of the pods is too large for every node that it selects, even an empty one.",
+    )
+
+    def filter_never_fits(self, workloads: PendingWorkloadQuerySet, _: str, never: bool) -> PendingWorkloadQuerySet:
+        return workloads.filter(oversized__gt=0) if never else workloads.filter(oversized=0)
 
     def filter_cause(self, workloads: PendingWorkloadQuerySet, _: str, cause: str) -> PendingWorkloadQuerySet:
         return workloads.filter(cause="" if cause == NO_CAUSE else cause)

@@ -108,7 +108,8 @@ _BY_CAUSE = dict(
             "load",
             Severity.WARN,
             "for a less busy node",
-            "With such a pod, the nodes that have room would be above the scheduler's usage thresholds.",
+            "With such a pod, the nodes that have room would be above the scheduler's usage thresholds. "
+            f"{_OPEN} whether waiting can help.",
         ),
         _waiting(
             "scheduler",
@@ -132,13 +133,27 @@ _UNEXPLAINED = FindingType(
     "wait although they pass koordui's checks",
     "The cause may be one that koordui does not check, such as a volume, or the scheduler may not be running.",
 )
+_NEVER_FIT = FindingType(
+    "pods_never_fit",
+    Severity.BAD,
+    "can never fit on a node",
+    "can never fit on a node",
+    "No node that such a pod may use could meet its request, even when empty. It still counts in its quota's "
+    f"request, so it can take runtime from other quotas. {_OPEN} what would let it fit.",
+)
 _RETRY_SECONDS = 6 * 60
 """The scheduler tries every waiting pod again after five minutes at most."""
 
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
-    return [*_waiting_pods(scope), *_unexplained_pods(scope), *_quota_states(scope), *_failed_decorators(scope)]
+    return [
+        *_pods_that_never_fit(scope),
+        *_waiting_pods(scope),
+        *_unexplained_pods(scope),
+        *_quota_states(scope),
+        *_failed_decorators(scope),
+    ]
 
 
 def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
@@ -161,6 +176,13 @@ def _waiting_pods(scope: QuotaScope) -> Iterator[Finding]:
         if cause in counts:
             url = reverse("pending", args=[scope.cluster.name], query={"cause": cause})
             yield finding_type.finding("pod", counts[cause], f"Blocked in {_quota_names(quotas.get(cause, ()))}", url)
+
+
+def _pods_that_never_fit(scope: QuotaScope) -> Iterator[Finding]:
+    if rows := list(scope.pending_workloads().filter(oversized__gt=0).values_list("namespace", "name", "oversized")):
+        url = reverse("pending", args=[scope.cluster.name], query={"never_fits": "true"})
+        names = listed(f"{name} in {namespace}" for namespace, name, _ in rows)
+        yield _NEVER_FIT.finding("pod", sum(pods for _, _, pods in rows), f"This affects {names}", url)
 
 
 def _unexplained_pods(scope: QuotaScope) -> Iterator[Finding]:

@@ -217,6 +217,8 @@ class PendingWorkload(ClusterRow):
     """The code of the main blocker. It is empty if all the pods start."""
     starting = models.IntegerField(db_default=0)
     """How many of the pods get a node if nothing else changes."""
+    oversized = models.IntegerField(db_default=0)
+    """How many of the pods are too large for every node that they select."""
     unblocked_since = models.FloatField(null=True)
     """Since when `cause` has been empty, in seconds since the epoch."""
 

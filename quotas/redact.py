@@ -59,6 +59,7 @@ _MAIN_BLOCKERS: dict[BlockerCode, str] = {
 }
 """The same for the filter that leaves no node. The other filters only narrow the choice."""
 _NEVER_FITS = "The pod can never fit. No node that it may use could meet its request for {}, even when empty."
+_NEVER_PASSES = "The pod can never pass the scheduler's usage thresholds, even on an idle node."
 _WITHHELD_NOTE = "Something outside your subtree affects these pods. A role on the whole cluster is needed to read it."
 
 
@@ -67,7 +68,9 @@ def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
     victims = [key for key in full.victims if key in visible_pods]
     main = next((blocker for blocker in full.blockers if blocker.nodes), None)
     of_main = _BLOCKERS | _MAIN_BLOCKERS
-    if full.never_fits:
+    if main and full.diagnosis and full.diagnosis.never_passes_load:
+        of_main |= {main.code: _NEVER_PASSES}
+    elif full.never_fits:
         of_main |= {"resources": _NEVER_FITS, "devices": _NEVER_FITS}
     return replace(
         full,

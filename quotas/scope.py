@@ -267,7 +267,7 @@ class QuotaScope:
         if not snapshot.knows_starts(self.cluster):
             message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
             raise RequestRefused.because(409, "not_synced", message)
-        return self._snapshot.start_inputs
+        return replace(self._snapshot.start_inputs, hides_nodes=not self.whole)
 
     def _answer(self, inputs: StartInputs, workload: AnyWorkload, ahead: Sequence[AnyWorkload]) -> WorkloadAnswer:
         if self.whole:

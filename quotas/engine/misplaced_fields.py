@@ -1,9 +1,10 @@
-"""Finds the scheduling fields that a pod template misspells or puts at the wrong level.
+"""Finds the scheduling fields that a manifest misspells or puts at the wrong level.
 
 Without such a field a pod usually fits more easily, so the answer would otherwise be a confident yes.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from koordui.core.gojson import join_path
@@ -35,9 +36,29 @@ def misplaced_fields(pod: NewPod, path: str) -> Iterator[Problem]:
         yield from _check(container.get("resources", {}), _RESOURCES, join_path(path, f"{place}.resources"))
 
 
+def fields_outside_pod(manifest: Mapping[str, Any], path: str, valid: Collection[str]) -> Iterator[Problem]:
+    """Looks in each object from the top of the manifest down to the pod template at `path`, and in their metadata.
+
+    `valid` has the names that this kind of workload has there as fields of its own.
+    """
+    levels: dict[str, Any] = {"": manifest}
+    value: Any = manifest
+    for step in re.finditer(r"\[([0-9]+)\]|[^.\[]+", path):
+        try:
+            value = levels[path[: step.end()]] = value[int(step[1]) if step[1] else step[0]]
+        except (LookupError, TypeError):
+            break  # The operator supplies this template.
+    for place, level in levels.items():
+        metadata = level.get("metadata") if isinstance(level, dict) else None
+        for where, fields in ((place, level), (join_path(place, "metadata"), metadata)):
+            if isinstance(fields, dict):
+                others = {key: item for key, item in fields.items() if isinstance(key, str) and key not in valid}
+                yield from _check(others, "", where)
+
+
 def _check(fields: Mapping[str, Any], level: str, path: str) -> Iterator[Problem]:
     for key in list(fields)[:_MAX_KEYS]:
-        if key in _FIELDS[level] or not (meant := closest_name(key, _LEVELS, _MIN_SIMILARITY)):
+        if key in _FIELDS.get(level, ()) or not (meant := closest_name(key, _LEVELS, _MIN_SIMILARITY)):
             continue
         remedy = f"Write {meant}." if _LEVELS[meant] == level else f"Put {meant} in {_LEVELS[meant]}."
         message = (

@@ -24,7 +24,7 @@ from quotas.engine.controllers.templates import (
     WorkloadManifest,
     convert,
 )
-from quotas.engine.misplaced_fields import misplaced_fields
+from quotas.engine.misplaced_fields import fields_outside_pod, misplaced_fields
 from quotas.engine.pod_creation import create_pod, quota_admission
 from quotas.engine.pod_webhook import EditablePod, NewPod
 from quotas.engine.workloads import PlannedWorkload, PodSet, with_quota_admission
@@ -38,6 +38,8 @@ class _WorkloadKind(NamedTuple):
     name: str
     api_versions: tuple[str, ...]
     read: Callable[[WorkloadManifest], ControllerOutput]
+    own_fields: tuple[str, ...] = ()
+    """The names of a pod's scheduling fields that the kind also has outside its pod templates."""
 
     def is_in_group_of(self, api_version: str) -> bool:
         return not api_version or api_version.rpartition("/")[0] == self.api_versions[0].rpartition("/")[0]
@@ -54,11 +56,18 @@ _KINDS = (
     _WorkloadKind("PyTorchJob", ("kubeflow.org/v1",), kubeflow.read_pytorch_job),
     _WorkloadKind("TFJob", ("kubeflow.org/v1",), kubeflow.read_tf_job),
     _WorkloadKind("MPIJob", ("kubeflow.org/v2beta1", "kubeflow.org/v1"), kubeflow.read_mpi_job),
-    _WorkloadKind("RayJob", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_job),
-    _WorkloadKind("RayCluster", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_cluster),
+    _WorkloadKind("RayJob", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_job, ("resources",)),
+    _WorkloadKind("RayCluster", ("ray.io/v1", "ray.io/v1alpha1"), ray.read_ray_cluster, ("resources",)),
     _WorkloadKind("JobSet", ("jobset.x-k8s.io/v1alpha2",), jobset.read_job_set),
-    _WorkloadKind("SparkApplication", ("sparkoperator.k8s.io/v1beta2",), spark.read_spark_application),
-    _WorkloadKind("Job", ("batch.volcano.sh/v1alpha1",), volcano.read_volcano_job),
+    _WorkloadKind(
+        "SparkApplication",
+        ("sparkoperator.k8s.io/v1beta2",),
+        spark.read_spark_application,
+        ("affinity", "initContainers", "nodeSelector", "priorityClassName", "schedulerName", "tolerations"),
+    ),
+    _WorkloadKind(
+        "Job", ("batch.volcano.sh/v1alpha1",), volcano.read_volcano_job, ("priorityClassName", "schedulerName")
+    ),
 )
 WORKLOAD_KINDS = tuple(dict.fromkeys(kind.name for kind in _KINDS))
 """Volcano's Job has the same name as Kubernetes' own."""
@@ -95,13 +104,17 @@ def read_workload(manifest: Mapping[str, Any], inputs: AdmissionInputs) -> Plann
     """A manifest without a kind is a Pod. Raises Invalid."""
     subject = "manifest"
     try:
-        header = convert(_tidied(dict(manifest), 1), _WorkloadHeader, "")
+        manifest = _tidied(dict(manifest), 1)
+        header = convert(manifest, _WorkloadHeader, "")
         kind = _supported_kind(header.api_version, header.kind or "Pod")
         subject, meta = kind.name, header.metadata
         name = meta.name or f"{meta.generate_name[:58]}xxxxx"
         workload = WorkloadManifest(header.api_version, kind.name, meta.namespace or "default", name, meta, header.spec)
         _check_names(workload)
-        planned = _plan(workload, kind.read(workload), inputs)
+        output = kind.read(workload)
+        for group in output.groups[:MAX_TEMPLATES]:
+            output.notes += fields_outside_pod(manifest, group.path, kind.own_fields)
+        planned = _plan(workload, output, inputs)
         return planned if meta.name else replace(planned, name=meta.generate_name, owners="")
     except ManifestError as error:
         place = f" at {error.path}" if error.path else ""
@@ -153,9 +166,7 @@ def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: Admissio
     pod_sets, notes, unchecked = [], list(output.notes), list(output.unchecked)
     for group in groups:
         new = _new_pod(workload, group)
-        if misplaced := list(misplaced_fields(new, join_path(group.path, "spec"))):
-            notes += misplaced
-            unchecked.append("the fields that are misspelt or misplaced")
+        notes += misplaced_fields(new, join_path(group.path, "spec"))
         refusal = create_pod(new, inputs)
         if refusal and len(groups) > 1:
             refusal = replace(refusal, message=f"{group.name}: {refusal.message}")
@@ -169,6 +180,8 @@ def _plan(workload: WorkloadManifest, output: ControllerOutput, inputs: Admissio
         )
         notes += new.notes
         unchecked += new.unchecked
+    if any(note.code == "misplaced_field" for note in notes):
+        unchecked.append("the fields that are misspelt or misplaced")
     notes += _label_on_owner(workload, pod_sets, inputs)
     notes += _unknown_quotas(pod_sets, inputs)
     unchecked += _queues(workload, output)

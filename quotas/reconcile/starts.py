@@ -35,7 +35,9 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
     for row, start in _with_new_starts(cluster, stored):
         if row.start != start:
             since = None if start.cause else row.unblocked_since or cluster.clock
-            rows.filter(pk=row.pk).update(start=start, cause=start.cause, starting=start.pods, unblocked_since=since)
+            rows.filter(pk=row.pk).update(
+                start=start, cause=start.cause, starting=start.pods, oversized=start.oversized, unblocked_since=since
+            )
 
 
 def _depends_on_load(start: Start | None) -> bool:

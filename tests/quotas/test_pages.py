@@ -183,7 +183,7 @@ def test_findings_count_each_trouble_and_link_to_it(mirror, cluster, admin):
     assert "scheduler_differs" not in {finding.code for finding in findings(Access(admin), cluster)}
     Quota.objects.exclude(differs_since=None).update(differs_since=timezone.now() - timedelta(minutes=2))
     found = {finding.code: finding for finding in findings(Access(admin), cluster)}
-    waiting = {"waiting_on_quota", "waiting_on_resources"}
+    waiting = {"waiting_on_quota", "waiting_on_resources", "pods_never_fit"}
     assert found.keys() == {*waiting, "quota_defects", "over_runtime", "under_min", "scheduler_differs"}
     assert rows(people.session(admin), found["scheduler_differs"].url.split("?")[1]) == ["research", "speech"]
     assert found["quota_defects"].remedy == "Repair garbled"

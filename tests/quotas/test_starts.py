@@ -469,6 +469,53 @@ def lead(mirror):
     return people.rest(people.user("lead", "viewer", quota="team"))
 
 
+def test_pods_that_can_never_fit_are_a_finding_that_links_to_them(mirror, lead, api):
+    def finding(client):
+        found = client.get(f"{API}/findings/").json()["results"]
+        return next((one for one in found if one["code"] == "pods_never_fit"), None)
+
+    create(mirror, pod("runs", requests=30, node="secret-1"), pod("waits", requests=30, quota="team"))
+    create(mirror, *(pod(f"theirs-{n}", requests=50, quota="secret-quota", owner="Job/secret") for n in range(2)))
+    assert (finding(api)["count"], finding(lead)) == (2, None)
+    create(mirror, pod("large", requests=38, quota="team", owner="Job/mixed"))
+    create(mirror, pod("small", requests=30, quota="team", owner="Job/mixed"))
+    assert (finding(api)["count"], finding(lead)["count"]) == (3, 1)
+    assert "still counts in its quota's request" in finding(lead)["detail"]
+    assert "secret" not in json.dumps(finding(lead))
+    assert finding(lead)["url"].endswith("/pending/?never_fits=true")
+    assert [row["name"] for row in lead.get(f"{API}/pending/?never_fits=true").json()["results"]] == ["Job/mixed"]
+    page = people.session(people.user("reader", "viewer", quota="team")).get(finding(lead)["url"]).text
+    assert ("Can never fit" in page, "mixed" in page, "Pod/" in page) == (True, True, False)
+    create(mirror, machine("larger", 64))
+    assert finding(api) is None
+
+
+def test_a_subtree_cannot_probe_for_nodes_with_a_node_name(lead, api):
+    def answer(client, name):
+        return admission(client, job(1, 50, nodeName=name)).text.replace(name, "the-node")
+
+    assert answer(lead, "secret-1") == answer(lead, "secret-2")
+    assert "may start" in answer(lead, "secret-1")
+    assert "has 37 cores free" in answer(api, "secret-1")
+    assert "no such node" in answer(api, "secret-2")
+
+
+@pytest.mark.parametrize("requested", [0, 20])
+def test_a_pod_that_is_above_the_load_threshold_by_itself_is_not_told_to_wait(mirror, lead, api, requested):
+    report_usage(mirror, "secret-1", 20)
+    create(mirror, pod("runs", requests=1, node="secret-1"))
+    assert [advice["code"] for advice in admission(lead, job(1, 20)).json()["advice"]] == ["no_room"]
+    create(mirror, pod("fills", requests=requested, node="secret-1"))
+    full, own = (admission(client, job(1, 34)).json() for client in (api, lead))
+    assert "own estimated cpu usage would be 78%, and the threshold is 65%" in full["start"]["summary"]
+    assert "can never pass" in own["start"]["summary"]
+    assert "78%" not in json.dumps(own)
+    assert [advice["code"] for advice in own["advice"]] == ["never_fits"]
+    assert "higher usage thresholds" in own["advice"][0]["message"]
+    if not requested:
+        assert (full["advice"][0]["code"], full["advice"][0]["starts"]) == ("request_less", 1)
+
+
 def everything_shown(client, workload):
     rows = client.get(f"{API}/pending/").json()["results"]
     details = [client.get(f"{API}/pending/{row['id']}/").json() for row in rows]

@@ -44,3 +44,5 @@ class NodeDiagnosis(Struct, frozen=True, gc=False, omit_defaults=True):
     """For a pod that requests GPUs, the nodes that it may use with the most free cards. The list is cut short."""
     never_fits: bool = False
     """Whether the pod is too large for every node that it selects, even if those were empty and open to it."""
+    never_passes_load: bool = False
+    """Whether that is only because its own estimated usage is above the usage thresholds."""

@@ -184,6 +184,32 @@ class LoadFilter(IncurableFilter):
             sentences.append(f"{nodes_that(expired, 'has', 'have')} no recent usage report from koordlet.")
         return " ".join(sentences)
 
+    def passes_if_idle(self, node: int) -> bool:
+        return not self._exceeded_if_idle(node)
+
+    def _exceeded_if_idle(self, node: int) -> tuple[str, ...]:
+        view = self._view
+        load = view.table.infos[node].load
+        return exceeded_thresholds(load, view.needs.load, view.profile, view.snapshot.now, idle=True)
+
+    def explain_never(self, nodes: list[int]) -> str:
+        """For a pod that would pass on none of these nodes even if they were idle. It tells of the closest one."""
+        infos, usage = self._view.table.infos, self._view.needs.load.usage
+
+        def worst(node: int) -> tuple[float, str, int, int]:
+            sizes, thresholds = (load.allocatable if (load := infos[node].load) else (0, 0)), self._thresholds(node)
+            return max(
+                (used / size / threshold, name, round(100 * used / size), threshold)
+                for name, used, size, threshold in zip(("cpu", "memory"), usage, sizes, thresholds, strict=True)
+                if size and threshold
+            )
+
+        _, name, percent, threshold = min(map(worst, nodes))
+        return (
+            f"The pod can never pass the usage thresholds. Even on an idle node, its own estimated {name} usage would "
+            f"be {max(percent, threshold + 1):,}%, and the threshold is {threshold}%."
+        )
+
     def _thresholds(self, node: int) -> tuple[int, int]:
         load = self._view.table.infos[node].load
         seen = load.seen_by(self._view.profile) if load else None

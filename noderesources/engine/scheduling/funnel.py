@@ -11,7 +11,7 @@ from noderesources.engine.names import PLUGIN_GPU
 from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.diagnosis import FilterResult, NodeCards, NodeDiagnosis
 from noderesources.engine.scheduling.eligibility import Eligibility, nodes_that
-from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
+from noderesources.engine.scheduling.filters import FilterPlugin, LoadFilter, kept_by
 from noderesources.engine.scheduling.pod_fit import PodFit
 from noderesources.engine.scheduling.topology import ExistingAntiAffinityFilter
 
@@ -35,21 +35,27 @@ def diagnose(fit: PodFit, topology: Sequence[FilterPlugin], tried: list[int] | N
         nodes = kept
     if not nodes and (held := _held_nodes(fit, topology, eligibility)):
         results.append(_held_result(fit, held))
-    never_fits = False
-    if not nodes and eligibility.selected and not _suitable(fit, eligibility.nodes):
-        if (suitable := _suitable(fit, eligibility.selected)) or not eligibility.nodes:
+    never_fits = never_passes_load = False
+    load = next((found for found in fit.filters if isinstance(found, LoadFilter)), None)
+    passes = load.passes_if_idle if load else lambda _: True
+    if not nodes and eligibility.selected and not any(map(passes, _large_enough(fit, eligibility.nodes))):
+        large = _large_enough(fit, eligibility.selected)
+        if (suitable := list(filter(passes, large))) or not eligibility.nodes:
             results = _blaming_closed_nodes(results, eligibility, suitable)
         else:
-            never_fits = True
+            never_fits, never_passes_load = True, bool(large)
+            if load and large:
+                results = _blaming_thresholds(results, load.explain_never(large))
     return NodeDiagnosis(
         nodes=len(index.nodes if tried is None else tried),
         filters=results,
         cards=_cards(fit, eligibility.nodes),
         never_fits=never_fits,
+        never_passes_load=never_passes_load,
     )
 
 
-def _suitable(fit: PodFit, nodes: list[int]) -> list[int]:
+def _large_enough(fit: PodFit, nodes: list[int]) -> list[int]:
     """The nodes that would have room for the pod if they were empty."""
     large = fit.resources.large_enough(nodes) if fit.resources in fit.filters else nodes
     return fit.devices.large_enough(large) if fit.devices else large
@@ -69,6 +75,14 @@ def _blaming_closed_nodes(
         subject = nodes_that(len(nodes), "is", "are") + " large enough for the pod's request"
     message = f"{subject}, but {'it' if len(nodes) == 1 else 'they'} {closed}."
     return [replace(step, message=message, main=True) if step.code == code else step for step in results]
+
+
+def _blaming_thresholds(results: list[FilterResult], never: str) -> list[FilterResult]:
+    """If earlier filters leave no node for the thresholds to reject, the last of those filters also tells of them."""
+    rejecting = [step for step in results if step.rejected]
+    main = next((step for step in rejecting if step.code == "load"), rejecting[-1])
+    message = never if main.code == "load" else f"{main.message} {never}"
+    return [replace(step, message=message, main=True) if step is main else step for step in results]
 
 
 def _held_nodes(fit: PodFit, topology: Sequence[FilterPlugin], eligibility: Eligibility) -> list[int]:

@@ -267,9 +267,12 @@ def _seconds(pod: Pod, annotation: str, default: int, args: LoadAwareArgs) -> in
 
 
 def exceeded_thresholds(
-    load: NodeLoad | None, pod: LoadEstimate, profile: SchedulerProfile, now: float
+    load: NodeLoad | None, pod: LoadEstimate, profile: SchedulerProfile, now: float, *, idle: bool = False
 ) -> tuple[str, ...]:
-    """The plug-in's Filter: the resources whose usage would be above its threshold with the pod, or else `EXPIRED`."""
+    """The plug-in's Filter: the resources whose usage would be above its threshold with the pod, or else `EXPIRED`.
+
+    With `idle`, it is the best that waiting could bring: a node that reports no usage at all.
+    """
     if load is None or pod.exempt or not profile.enabled("filter", PLUGIN):
         return ()
     args, seen = profile.load_aware, load.seen_by(profile)
@@ -280,7 +283,12 @@ def exceeded_thresholds(
     else:
         thresholds, usage, assumed = seen.thresholds, seen.usage, load.assumed
     if args.filter_expired_node_metrics and thresholds != _NOTHING and load.is_expired(args, now):
-        return () if args.enable_schedule_when_node_metrics_expired else (EXPIRED,)
+        if args.enable_schedule_when_node_metrics_expired:
+            return ()
+        if not idle:
+            return (EXPIRED,)
+    if idle:
+        usage = assumed = _NOTHING
     if not load.has_usage:
         return ()
     exceeded: tuple[str, ...] = ()

@@ -9,7 +9,7 @@ from msgspec import Struct
 from koordui.core.nodes import Taint
 from koordui.core.pods import Pod
 from noderesources.engine.inputs import priority_of
-from noderesources.engine.scheduling import funnel
+from noderesources.engine.scheduling import funnel, kubelet
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
@@ -121,6 +121,19 @@ class NodeSimulation:
 
     def place_on(self, pod: Pod, node: str) -> Assignment | None:
         return self._assume(self._prepare(pod), self.snapshot.index.positions[node]) if self.fits(pod, node) else None
+
+    def place_as_named(self, pod: Pod) -> Assignment | None:
+        """Assumes a pod that has a nodeName on that node, if the kubelet admits it."""
+        if self.kubelet_rejection(pod):
+            return None
+        node, needs = self.snapshot.index.positions[pod.node], self._prepare(pod).fit.needs
+        usage = PodUsage(dict(needs.request), needs.ports)
+        self._edit(self._table.infos[node].with_pod(usage, needs.load), (pod, node, 1))
+        return Assignment(pod.node, usage)
+
+    def kubelet_rejection(self, pod: Pod) -> kubelet.KubeletRejection | None:
+        node = self.snapshot.index.positions.get(pod.node)
+        return kubelet.rejection(pod, None if node is None else self._table.infos[node], self.snapshot)
 
     def fits(self, pod: Pod, node: str) -> bool:
         prepared, position = self._prepare(pod), self.snapshot.index.positions.get(node, -1)

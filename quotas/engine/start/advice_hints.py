@@ -77,7 +77,14 @@ def never_fits_hint(wait: Wait) -> Iterator[Advice]:
     if not wait.start.never_fits:
         return
     subject = "This pod" if wait.start.count == 1 else "Such a pod"
-    if absent := _offered_nowhere(wait):
+    if wait.start.diagnosis.never_passes_load:
+        message = (
+            f"Waiting does not help. {subject} is above the usage thresholds even on an idle node. The scheduler "
+            "estimates its usage from its requests, or from its limits if those are higher, so lower them. A larger "
+            "node, or higher usage thresholds in LoadAwareScheduling, would also let it pass."
+        )
+        yield Advice("never_fits", message)
+    elif absent := _offered_nowhere(wait):
         message = f"No node that the pod may use offers {listed(absent)}. {_how_to_offer(wait, absent)}"
         yield Advice("never_fits", message)
     elif wait.visible is None and (sizes := _largest_sizes(wait)):

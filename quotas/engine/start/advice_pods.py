@@ -37,6 +37,7 @@ _SYSTEM_TAINTS = (
     "karpenter.sh/",
 )
 """These mark a node that is unwell, leaving or part of the control plane. Nobody should be told to tolerate them."""
+_KUBELET_CODES = ("selector", "taint", "ports", "resources")
 _CARDS = (PLUGIN_GPU, GPU, GPU_MEMORY_RATIO, GPU_CORE)
 _GPU_RESOURCES = (*_CARDS, GPU_MEMORY, GPU_SHARED)
 
@@ -65,6 +66,12 @@ def use_koord_scheduler(wait: Wait) -> Iterator[Fix]:
 
         message = f"If no scheduler named {other} runs in this cluster, set schedulerName to {name}.{_recreating(wait)}"
         yield Fix(Advice("set_scheduler", message), wait.scenario.with_pods(edit), required=True)
+
+
+def remove_node_name(wait: Wait) -> Iterator[Fix]:
+    if any(queued.pod.node for queued in wait.queued) and any(map(wait.blocker, _KUBELET_CODES)):
+        after = wait.scenario.with_pods(partial(replace, node=""))
+        yield Fix(Advice("remove_node_name", "Remove the nodeName, so that the scheduler chooses a node."), after)
 
 
 def use_leaf_quota(wait: Wait) -> Iterator[Fix]:
@@ -281,7 +288,9 @@ def relax_constraint(wait: Wait) -> Iterator[Fix]:
 
 def request_less(wait: Wait) -> Iterator[Fix]:
     """For a pod that fits no node: the most, in whole units, that a node has room for now."""
-    resources, devices = wait.blocker("resources"), wait.blocker("devices")
+    too_heavy = bool(wait.start.diagnosis and wait.start.diagnosis.never_passes_load)
+    resources = (wait.blocker("load") if too_heavy else None) or wait.blocker("resources")
+    devices = wait.blocker("devices")
     if not (resources or devices) or wait.shapes[0][1]:
         return
     pod, never = wait.shapes[0][0], wait.start.never_fits
@@ -308,8 +317,10 @@ def request_less(wait: Wait) -> Iterator[Fix]:
         caps = {name: most for name, most in caps.items() if most < request[name]}
     # A pod that fits an empty node should wait for one rather than shrink to less than half.
     if caps and (never or all(2 * most >= request[name] for name, most in caps.items())):
+        limits = ", and lower its limits in proportion" if too_heavy and caps.keys() & pod.limits.keys() else ""
         message = (
-            f"Request at most {in_words(caps)} for each pod. No node would take a larger one now.{_recreating(wait)}"
+            f"Request at most {in_words(caps)} for each pod{limits}. No node would take a larger one now."
+            f"{_recreating(wait)}"
         )
         smaller = {name: most for name, most in _capped(caps, pod).request.containers.items() if most < request[name]}
         advice = Advice("request_less", message, mentions=(WHOLE_CLUSTER,), requests=smaller)

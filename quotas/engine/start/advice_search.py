@@ -17,6 +17,7 @@ FixFinder = Callable[[Wait], Iterator[Fix]]
 _FINDERS: tuple[tuple[FixFinder, bool], ...] = (
     (advice_pods.use_leaf_quota, False),
     (advice_pods.use_koord_scheduler, False),
+    (advice_pods.remove_node_name, False),
     (advice_pods.remove_gates, False),
     (advice_pods.create_pod_group, False),
     (advice_quotas.delete_hopeless_pods, False),

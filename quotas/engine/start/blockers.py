@@ -83,6 +83,9 @@ class Diagnoser:
 
     def blockers(self, queued: QueuedPods) -> tuple[list[Blocker], NodeDiagnosis | None]:
         pod = queued.pod
+        if pod.node:
+            rejections = filter(None, [self.simulation.kubelet_rejection(pod)])
+            return [Blocker(one.code, one.message, 0, one.resources, (WHOLE_CLUSTER,)) for one in rejections], None
         if queued.nodes is None and self.simulation.can_place(pod):
             diagnosis = NodeDiagnosis(len(self.inputs.nodes.infos))
         else:

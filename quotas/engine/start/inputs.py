@@ -26,3 +26,5 @@ class StartInputs(Struct, frozen=True):
     """The pending pods that have a ``nominatedNodeName``."""
     deleted: tuple[Pod, ...] = ()
     """Running pods whose room on their nodes counts as free. Take them out of `quotas` too."""
+    hides_nodes: bool = False
+    """Whether a planned pod's nodeName is left unchecked, so that the reader cannot learn a node's name or size."""

@@ -19,9 +19,12 @@ class Nominations:
         self._holding: set[str] = set()
 
     def hold_against(self, pod: Pod, own: Iterable[Pod]) -> None:
-        """Only nominations of at least this pod's priority count, and not those of the pods whose turn it is."""
+        """Only nominations of at least this pod's priority count, and not those of the pods whose turn it is.
+
+        None count against a pod with a nodeName, because the kubelet does not know of them.
+        """
         least = priority_of(pod, self._config)
-        holding = {key for key, priority in self._priorities.items() if priority >= least}
+        holding = {key for key, priority in self._priorities.items() if priority >= least and not pod.node}
         if holding:
             holding.difference_update(other.key for other in own)
         for key in sorted(self._holding - holding):

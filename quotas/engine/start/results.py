@@ -45,6 +45,8 @@ class Start(Struct, frozen=True, omit_defaults=True):
     """The funnel for the next pod, if the nodes are among the reasons why it waits."""
     victims_withheld: bool = False
     """Whether `victims` leaves out pods that the reader may not see."""
+    oversized: int = 0
+    """How many of the pods that wait are too large for every node that they select, even an empty one."""
 
     @property
     def preempts(self) -> bool:

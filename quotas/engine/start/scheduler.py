@@ -191,7 +191,7 @@ class _Scheduler:
         pod, before = queued.pod, queued.started
         if queued.uses("ElasticQuota") and not pod.node:
             most = self.usage.room_for(pod, most)
-        if pod.node:
+        if pod.node and (self.inputs.hides_nodes or not self.inputs.nodes.infos):
             queued.started += most
         elif queued.nodes is not None:
             placed: set[str] = set()
@@ -201,7 +201,8 @@ class _Scheduler:
             queued.started += len(placed)
             queued.nodes = [name for name in queued.nodes if name not in placed]
         else:
-            while queued.started - before < most and (assignment := self.simulation.place(pod)):
+            place = self.simulation.place_as_named if pod.node else self.simulation.place
+            while queued.started - before < most and (assignment := place(pod)):
                 queued.assignments.append(assignment)
                 queued.started += 1
                 if queued.started >= MAX_PLACED and queued.started - before < most:
@@ -210,7 +211,7 @@ class _Scheduler:
         self.usage.use(pod, queued.started - before)
 
     def _victims(self, queued: QueuedPods, needed: int = 0) -> list[Pod]:
-        if not queued.profile:
+        if not queued.profile or queued.pod.node:
             return []
         victims = self.preemption.victims(queued.pod, queued.profile, queued.nodes, queued.waiting, needed)
         if self.preemption.cut_short and not victims:
@@ -343,6 +344,7 @@ class _Scheduler:
             ),
             notes=list(dict.fromkeys((*own_notes, *self._notes(workload, entries)))),
             diagnosis=next(filter(None, (queued.diagnosis for queued in blocked)), None),
+            oversized=sum(queued.waiting for queued in blocked if queued.diagnosis and queued.diagnosis.never_fits),
         )
 
     def _unchecked(self, queued: QueuedPods) -> Iterator[str]:
@@ -361,6 +363,8 @@ class _Scheduler:
             pod, quota = queued.pod, self.usage.quota_of(queued.pod)
             if pod.node:
                 message = f"The nodeName is set, so no scheduler checks these pods. They go straight to {pod.node}."
+                if self.inputs.hides_nodes:
+                    message += " To check that it exists and has room, you need a role on the whole cluster."
                 yield Problem("node_name", "", "nodeName", message)
             elif not (queued.uses("ElasticQuota") or queued.refusal or quota is None or quota in BUILT_IN):
                 message = (

@@ -351,6 +351,24 @@ LENDER = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("spec", "node_spec", "pods", "cause", "words"),
+    [
+        ({"nodeName": "absent"}, {}, 0, "selector", "the cluster has no such node"),
+        ({}, {}, 2, "resources", "requests 3 cores of cpu and the node has 2 cores free"),
+        ({}, {"unschedulable": True, "taints": [{"key": "k", "effect": "NoSchedule"}]}, 2, "resources", "kubelet of n"),
+        ({}, {"taints": [{"key": "k", "effect": "NoExecute"}]}, 0, "taint", "does not tolerate k:NoExecute"),
+        ({"nodeSelector": {"pool": "other"}}, {}, 0, "selector", "does not match its node selector"),
+    ],
+)
+def test_only_the_kubelet_checks_a_pod_with_a_node_name(spec, node_spec, pods, cause, words):
+    nodes = machine("n", {"cpu": 8}, **node_spec), machine("other", {"cpu": 16}, {"pool": "other"})
+    found = plan(job(3, KOORD | {"nodeName": "n"} | spec, requests=3), *nodes)
+    assert (found.start.pods, found.start.cause, found.start.victims) == (pods, cause, [])
+    assert words in found.start.summary
+    assert offered(found)[0] == ("remove_node_name", 3)
+
+
 def test_a_planned_pod_with_a_node_name_is_charged_once():
     found = plan(job(1, KOORD | {"nodeName": "n"}, requests=6, quota="a"), BIG, quota("a", max=10))
     assert found.explanation.admission.admitted

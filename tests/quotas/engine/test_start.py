@@ -235,6 +235,11 @@ def test_a_reservation_that_would_overload_its_node_if_counted_is_unchecked(eval
     assert (start["pods"], start["unchecked"]) == (1, unchecked)
 
 
+def test_a_nomination_holds_no_room_against_a_pod_with_a_node_name(evaluate):
+    assert outcome(evaluate(nominated_pod(1), [job(1, 6)])["job"]) == (0, ["resources"])
+    assert outcome(evaluate(nominated_pod(1), [job(1, 6, nodeName="n1")])["job"]) == (1, [])
+
+
 def nominated_pod(limit):
     waiting = pod("w", requests=6, quota="a", priority=500)
     waiting["status"]["nominatedNodeName"] = "n1"

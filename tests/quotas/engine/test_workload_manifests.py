@@ -542,6 +542,39 @@ def test_a_scheduling_field_that_is_misspelt_or_misplaced_is_named(path, value, 
     assert planned.unchecked == ["the fields that are misspelt or misplaced"]
 
 
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("shell", "nodeSelector"),
+        ("convert", "spec/schedulerName"),
+        ("web", "spec/template/tolerations"),
+        ("web", "spec/template/metadata/nodeSelector"),
+        ("nightly", "spec/jobTemplate/spec/priorityClassName"),
+        ("finetune", "spec/schedulerName"),
+        ("serving", "spec/workerGroupSpecs/0/nodeSelector"),
+        ("crunch", "spec/tasks/0/affinity"),
+    ],
+)
+def test_a_scheduling_field_outside_the_pods_spec_is_named(name, path):
+    planned = plan(name, {path: "value"})
+    [note] = (note for note in planned.notes if note.code == "misplaced_field")
+    assert note.field == path.replace("/0", "[0]").replace("/", ".")
+    assert f"Put {path.rpartition('/')[2]} in the pod's spec." in note.message
+    assert "the fields that are misspelt or misplaced" in planned.unchecked
+
+
+@pytest.mark.parametrize(
+    ("name", "edits"),
+    [
+        ("crunch", {"spec/schedulerName": "koord-scheduler"}),
+        ("etl", {"spec/nodeSelector": {"pool": "a"}, "spec/driver/tolerations": []}),
+        ("serving", {"spec/workerGroupSpecs/0/resources": {"CPU": "1"}}),
+    ],
+)
+def test_an_operators_own_scheduling_fields_are_not_misplaced(name, edits):
+    assert "misplaced_field" not in codes(plan(name, edits))
+
+
 def test_no_valid_field_is_taken_for_a_misplaced_one():
     edits = {"resources": {"requests": {"cpu": 1}}, "priority": 0, "hostname": "web", "ephemeralContainers": []}
     assert codes(plan("web", {f"spec/template/spec/{key}": value for key, value in edits.items()})) == []
