@@ -95,7 +95,8 @@ class _PrimaryPool(SentinelConnectionPool):
     @classmethod
     def from_url(cls, url: str, **options: Any) -> Any:
         sentinel = Sentinel(options.pop("sentinels"), sentinel_kwargs=options.pop("sentinel_kwargs"))
-        from_url = {name: value for name, value in parse_url(url).items() if name not in ("host", "port")}
+        parsed = parse_url(url)  # type: ignore[no-untyped-call]
+        from_url = {name: value for name, value in parsed.items() if name not in ("host", "port")}
         return cls(options.pop("master_name"), sentinel, **options | from_url)
 
 
@@ -109,7 +110,7 @@ def redis_settings(url: str) -> RedisSettings:
     options = dict(parse_qsl(parts.query))
     ssl_options = {name: options.pop(name) for name in list(options) if name.startswith("ssl_")}
     try:
-        tls = parse_url(f"redis://?{urlencode(ssl_options)}")
+        tls = parse_url(f"redis://?{urlencode(ssl_options)}")  # type: ignore[no-untyped-call]
         if parts.scheme in ("rediss", "sentinels"):
             tls = _verified(tls)
         elif tls:

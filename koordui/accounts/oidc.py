@@ -39,6 +39,9 @@ _GROUPS_REMEDY = (
 
 
 class _Client(OAuth2Client):
+    consumer_key: Any
+    consumer_secret: Any
+
     def get_access_token(self, *args: Any, **kwargs: Any) -> Any:
         """Some providers, such as Dex, decode Basic credentials as RFC 6749 2.3.1 says. Others take them as they are.
 
