@@ -8,7 +8,8 @@ import pytest
 from koordui.cli import main
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.nodes import timestamp
-from quotas.engine.start.scheduler import LATE_MEMBERS, SHARED_ONCE
+from quotas.engine.start.coscheduling import LATE_MEMBERS
+from quotas.engine.start.cycle import SHARED_ONCE
 from tests.conformance.test_recorded import arguments
 from tests.koordinator import programs
 from tests.koordinator.live_cluster import LiveCluster, causes_in, node_of, scheduler_message

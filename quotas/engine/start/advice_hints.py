@@ -11,7 +11,7 @@ from quotas.engine.records import SYSTEM
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import in_words
 from quotas.engine.start.advice_trials import Wait
-from quotas.engine.start.scheduler import BEYOND_MINIMUM
+from quotas.engine.start.coscheduling import BEYOND_MINIMUM
 from quotas.engine.suggestions import MAX_DEPTH
 
 _QUOTA_REFUSALS = ("Insufficient quotas", "Insufficient non-preemptible quotas")

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from quotas.engine.start import advice_hints, advice_nodes, advice_pods, advice_quotas
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Fix, Wait
+from quotas.engine.start.coscheduling import BEYOND_MINIMUM
 from quotas.engine.start.results import Start
-from quotas.engine.start.scheduler import BEYOND_MINIMUM
 
 FixFinder = Callable[[Wait], Iterator[Fix]]
 """Yields alternative fixes of one kind, the best first. It yields nothing if that kind cannot help."""

@@ -9,7 +9,8 @@ from koordui.cli import main
 from koordui.core.pods import QUOTA_LABEL
 from koordui.sandbox.resources import manifest
 from noderesources.engine.scheduling.unchecked import RESERVATION_LOAD
-from quotas.engine.start.scheduler import BEYOND_MINIMUM, LATE_MEMBERS, SHARED_ONCE
+from quotas.engine.start.coscheduling import BEYOND_MINIMUM, LATE_MEMBERS
+from quotas.engine.start.cycle import SHARED_ONCE
 from tests import builders
 from tests.builders import config_map, node, pod, quota, resources
 

@@ -1,0 +1,130 @@
+"""The Coscheduling plug-in, which starts the minimum of each gang in a group together or not at all."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from koordui.core.pods import Pod
+from koordui.core.problems import WHOLE_CLUSTER
+from quotas.engine.gangs import (
+    ONCE_SATISFIED,
+    ONLY_WAITING,
+    WAITING_AND_RUNNING,
+)
+from quotas.engine.start import blockers
+from quotas.engine.start.cycle import SchedulingCycle
+from quotas.engine.start.queue import (
+    GangMembers,
+    QueuedPods,
+    running_members,
+)
+
+LATE_MEMBERS = "pods that join the gang while its first pods are being bound"
+"""It is `unchecked`, because timing can start more pods than the rules allow."""
+BEYOND_MINIMUM = "whether the scheduler retries the gang's pods beyond its minimum"
+"""Coscheduling holds a waiting gang's pods out of the queue. Nothing lets the rest back in once the minimum starts."""
+
+
+class Coscheduling:
+    def __init__(self, cycle: SchedulingCycle, planned: list[QueuedPods], replaced: Collection[str]) -> None:
+        """`replaced` has the keys of the existing pods whose place the `planned` ones take."""
+        self.cycle, self.inputs, self.planned, self.replaced = cycle, cycle.inputs, planned, replaced
+        self._members: dict[str, list[Pod]] = {}
+
+    def start_minimum(self, group: dict[str, GangMembers]) -> bool:
+        """Starts the minimum of every gang, or none of them. Returns whether the other pods may follow one by one."""
+        entries = [queued for members in group.values() for queued in members.queued]
+        gangs = {key: members.gang for key, members in group.items() if members.gang}
+        running = {key: self._running(key) for key in group}
+        for queued in entries:
+            queued.blockers = blockers.before_scheduling(self.inputs, queued)
+            if any(gang.needs_network_topology for gang in gangs.values()):
+                queued.unchecked.append("network topology")
+        policies = {gang.match_policy for gang in gangs.values()}
+        if len(gangs) == len(group) and policies == {ONCE_SATISFIED} and any(running.values()):
+            return True
+        if blockers.incomplete_gang(self.inputs, entries[0].gang_key, group, running):
+            for queued in entries:
+                queued.blockers += filter(
+                    None, [blockers.incomplete_gang(self.inputs, queued.gang_key, group, running)]
+                )
+            return False
+        needed = {
+            key: gang.min_member - (running[key] if gang.match_policy == WAITING_AND_RUNNING else 0)
+            for key, gang in gangs.items()
+        }
+        if ONLY_WAITING not in policies or not any(count > 0 for count in needed.values()):
+            return self._start_together(group, needed)
+        # Under this policy running pods never count, so the pods start only in whole sets of the minimum.
+        while any(queued.waiting for queued in entries) and self._start_together(group, needed):
+            pass
+        for queued in entries:
+            if queued.started and queued.waiting:
+                queued.unchecked.append(LATE_MEMBERS)
+        return False
+
+    def mention_members(self, group: Mapping[str, GangMembers]) -> None:
+        """A gang's size and minimum belong to the quotas of all its members."""
+        entries = [queued for members in group.values() for queued in members.queued]
+        pods = (*(queued.pod for queued in entries), *(pod for key in group for pod in self._bound_members(key)))
+        quotas = tuple(sorted({self.cycle.usage.quota_of(pod) or WHOLE_CLUSTER for pod in pods}))
+        for queued in entries:
+            queued.blockers = [
+                replace(blocker, mentions=blocker.mentions + quotas) if blocker.code == "gang" else blocker
+                for blocker in queued.blockers
+            ]
+
+    def note_beyond_minimum(self, group: Mapping[str, GangMembers]) -> None:
+        for key, members in group.items():
+            starting = [queued for queued in members.queued if queued.existing and queued.started]
+            started = sum(queued.started for queued in starting)
+            if started and members.gang and started + self._running(key) > members.gang.min_member:
+                starting[0].unchecked.append(BEYOND_MINIMUM)
+
+    def _bound_members(self, gang: str) -> list[Pod]:
+        if gang not in self._members:
+            self._members[gang] = running_members(self.inputs, gang)
+        return self._members[gang]
+
+    def _running(self, gang: str) -> int:
+        existing = sum(pod.key not in self.replaced for pod in self._bound_members(gang))
+        return existing + sum(queued.started for queued in self.planned if queued.gang_key == gang)
+
+    def _start_together(self, group: Mapping[str, GangMembers], needed: Mapping[str, int]) -> bool:
+        entries = [queued for members in group.values() for queued in members.queued]
+        ready = [queued for queued in entries if not queued.blockers]
+        while True:
+            checkpoints = self.cycle.simulation.checkpoint(), self.cycle.usage.checkpoint()
+            before = [(queued, queued.started, queued.nodes) for queued in ready]
+            missing = dict(needed)
+            for queued in ready:
+                started = queued.started
+                self.cycle.place(queued, min(queued.waiting, max(missing[queued.gang_key], 0)))
+                missing[queued.gang_key] -= queued.started - started
+            if not (short := [key for key, count in missing.items() if count > 0]):
+                return True
+            failed = [queued for queued in ready if queued.waiting and queued.gang_key in short]
+            victims = self.cycle.victims(failed[0], missing[failed[0].gang_key]) if failed else []
+            if not victims:
+                self._reject(ready, failed, short[0], needed[short[0]], missing[short[0]])
+            for queued, started, nodes in before:
+                if not victims and queued.profile:
+                    tried = {assignment.node for assignment in queued.assignments[started:]}
+                    queued.may_preempt = self.cycle.preemption.endangers(queued.pod, queued.profile, tried)
+                del queued.assignments[started:]
+                queued.started, queued.nodes = started, nodes
+            # The pods of a gang that is not strict keep their nodes while they wait for the others.
+            if victims or any(members.gang and members.gang.strict for members in group.values()):
+                self.cycle.simulation.rollback(checkpoints[0])
+                self.cycle.usage.rollback(checkpoints[1])
+            if not victims:
+                return False
+            self.cycle.evict(failed[0], victims)
+
+    def _reject(self, ready: list[QueuedPods], failed: list[QueuedPods], key: str, needed: int, missing: int) -> None:
+        """Every member waits for the reason of the first one that found no place."""
+        found, diagnosis = self.cycle.diagnoser.blockers(failed[0]) if failed else ([], None)
+        for queued in ready:
+            own = queued.gang_key == key
+            gang = blockers.gang_too_large(key, needed, needed - missing, own)
+            queued.blockers, queued.diagnosis = ([*found, gang], diagnosis) if own else ([gang], None)
