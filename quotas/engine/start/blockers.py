@@ -23,7 +23,7 @@ _MAX_BORROWERS_NODES = 40
 """How many of the nodes with borrowers' pods are tried, to see whether those pods are what is in the way."""
 
 
-def before_scheduling(inputs: StartInputs, queued: QueuedPods) -> list[Blocker]:
+def before_scheduling(queued: QueuedPods) -> list[Blocker]:
     """What keeps pods out of the scheduler's queue."""
     pod, found = queued.pod, []
     if refusal := queued.refusal:

@@ -37,7 +37,7 @@ class Coscheduling:
         gangs = {key: members.gang for key, members in group.items() if members.gang}
         running = {key: self._running(key) for key in group}
         for queued in entries:
-            queued.blockers = blockers.before_scheduling(self.inputs, queued)
+            queued.blockers = blockers.before_scheduling(queued)
             if any(gang.needs_network_topology for gang in gangs.values()):
                 queued.unchecked.append("network topology")
         policies = {gang.match_policy for gang in gangs.values()}

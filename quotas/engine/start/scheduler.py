@@ -131,7 +131,7 @@ class _Scheduler:
 
     def _schedule_unit(self, unit: list[QueuedPods]) -> None:
         for queued in unit:
-            queued.blockers = blockers.before_scheduling(self.inputs, queued)
+            queued.blockers = blockers.before_scheduling(queued)
         group = gang_group(self.inputs, unit) if unit[0].gang_key else {}
         if group and not self.gangs.start_minimum(group):
             self.gangs.mention_members(group)
