@@ -77,7 +77,7 @@ def never_fits_hint(wait: Wait) -> Iterator[Advice]:
     if not wait.start.never_fits:
         return
     subject = "This pod" if wait.start.count == 1 else "Such a pod"
-    if wait.start.diagnosis.never_passes_load:
+    if wait.start.diagnosis and wait.start.diagnosis.never_passes_load:
         message = (
             f"Waiting does not help. {subject} is above the usage thresholds even on an idle node. The scheduler "
             "estimates its usage from its requests, or from its limits if those are higher, so lower them. A larger "
