@@ -107,5 +107,23 @@ def test_a_loan_and_a_refusal_that_0_1_0_stored_stay_a_loan_and_stay_withheld(fi
     assert json.loads(problems) == [refusal | {"mentions": ["*"]}]
 
 
+@pytest.mark.parametrize(
+    ("mode", "overrides", "held"),
+    [("control", {}, True), ("control", {"version": "v1.8"}, False), ("observe", {}, False)],
+)
+def test_control_mode_waits_for_an_admin_if_nodes_would_get_an_older_releases_values(
+    finished, tmp_path, mode, overrides, held
+):
+    path = tmp_path / "koordui.sqlite3"
+    path.write_bytes(gzip.decompress((RELEASES / "0.1.0.sqlite3.gz").read_bytes()))
+    with closing(sqlite3.connect(path)) as database, database:
+        values = [mode, json.dumps({"version": "v1.5.0"}), json.dumps(overrides)]
+        database.execute("UPDATE cluster_cluster SET held = 0, mode = ?, detected = ?, overrides = ?", values)
+    migrate(finished, tmp_path)
+
+    with closing(sqlite3.connect(path)) as database:
+        assert database.execute("SELECT held FROM cluster_cluster").fetchall() == [(held,)]
+
+
 def test_the_migrations_describe_the_models(stack):
     call_command("makemigrations", check_changes=True, dry_run=True)
