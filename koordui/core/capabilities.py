@@ -7,6 +7,7 @@ webhooks, and ``config.scheduler.has(Capability.X)`` about koord-scheduler. See 
 import re
 from enum import Enum, unique
 from functools import lru_cache
+from itertools import dropwhile
 
 from msgspec import Struct
 
@@ -25,7 +26,10 @@ def _number(version: str) -> tuple[int, ...]:
 
 @unique
 class Capability(Enum):
-    """Each row gives the first release that has it, what it is, and the first release that lacks it again, if any."""
+    """Each row gives the first release that has it, what it is, and the first release that lacks it again, if any.
+
+    A row that ends also says what changes then. koord-manager's rows come before koord-scheduler's.
+    """
 
     # koord-manager: mid resources
     MID_LIMITED_TO_UNUSED = "v1.6", "Mid resources are limited to what the node does not use."
@@ -41,7 +45,12 @@ class Capability(Enum):
     HOST_APPS_BY_PRIORITY = "v1.6", "Only host applications of prod or mid priority reduce batch resources."
     GPU_VENDORS = "v1.7", "Only NVIDIA cards count as koordinator.sh/gpu, and other vendors' resources are managed."
     GPU_SHARED_GATE = "v1.6", "Nodes can offer koordinator.sh/gpu.shared, at 100 for each healthy card."
-    GPU_SHARED_BY_DEFAULT = "v1.6", "Nodes offer koordinator.sh/gpu.shared by default.", "v1.7"
+    GPU_SHARED_BY_DEFAULT = (
+        "v1.6",
+        "Nodes offer koordinator.sh/gpu.shared by default.",
+        "v1.7",
+        "Nodes offer koordinator.sh/gpu.shared only if the gate EnableSyncGPUSharedResource is on.",
+    )
     GPU_RESET_WHEN_UNHEALTHY = "v1.6", "A node with no healthy GPU loses its GPU resources."
     RDMA_RESOURCE = "v1.6", "Nodes offer koordinator.sh/rdma."
     AMPLIFICATION_CONFIG = "v1.6", "Amplification ratios can be set in resource-amplification-config."
@@ -55,8 +64,18 @@ class Capability(Enum):
 
     # koord-manager: the pod webhooks
     GPU_REQUEST_REWRITE = "v1.6", "The pod webhook rewrites requests for GPUs."
-    QOS_REFUSALS_LOST = "v1.6", "The pod webhook checks a pod's QoS class, but never refuses it.", "v1.8"
-    GPU_REQUESTS_ALWAYS_VALIDATED = "v1.6", "The pod webhook validates GPU requests without a feature gate.", "v1.7"
+    QOS_REFUSALS_LOST = (
+        "v1.6",
+        "The pod webhook checks a pod's QoS class, but never refuses it.",
+        "v1.8",
+        "The pod webhook refuses pods with an invalid QoS class again.",
+    )
+    GPU_REQUESTS_ALWAYS_VALIDATED = (
+        "v1.6",
+        "The pod webhook validates GPU requests without a feature gate.",
+        "v1.7",
+        "The pod webhook stops validating GPU requests, unless the gate ValidatePodDeviceResource is on.",
+    )
     GPU_VALIDATION_GATE = "v1.7", "A feature gate decides whether the pod webhook validates GPU requests."
     QUOTA_ADMISSION = "v1.6", "The pod webhook can refuse to create a pod that would take its quota past its limit."
     ADMISSION_TRANSFORMS_POD = "v1.8", "The pod webhook's quota check can apply a pod's replace-resources annotation."
@@ -91,8 +110,11 @@ class Capability(Enum):
     LOAD_FILTER_ESTIMATES = "v1.6", "The load filter adds the estimated usage of pods that are not yet measured."
     LARGEST_REMAINDER = MAIN, "Quotas' shares are rounded by largest remainder."
 
-    def __init__(self, since: str, description: str, until: str = "") -> None:
-        self.since, self.description, self.until = since, description, until
+    def __init__(self, since: str, description: str, until: str = "", ending: str = "") -> None:
+        self.since, self.description, self.until, self.ending = since, description, until, ending
+
+
+SCHEDULER_CAPABILITIES = frozenset(dropwhile(lambda row: row is not Capability.COUNTS_ONLY_MAX_KEYS, Capability))
 
 
 class Release(Struct, frozen=True):

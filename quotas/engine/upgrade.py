@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from koordui.core.capabilities import KNOWN_RELEASES, Capability
+from koordui.core.capabilities import KNOWN_RELEASES, SCHEDULER_CAPABILITIES, Capability
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.problems import Problem
 from noderesources.engine.checks import policy_differences
@@ -104,13 +104,13 @@ def _option_changes(old: KoordinatorConfig, new: KoordinatorConfig) -> Iterator[
 
 
 def _behaviour_changes(old: KoordinatorConfig, new: KoordinatorConfig) -> list[BehaviourChange]:
-    """If the scheduler and koord-manager run different releases, this covers the step from either."""
     changes = []
     for capability in Capability:
-        if all(release.has(capability) == new.scheduler.has(capability) for release in (old.scheduler, old.manager)):
+        present = old.scheduler if capability in SCHEDULER_CAPABILITIES else old.manager
+        if present.has(capability) == new.scheduler.has(capability):
             continue
         if new.scheduler.has(capability):
             changes.append(BehaviourChange(capability.since, capability.description))
         else:
-            changes.append(BehaviourChange(capability.until, f"This is no longer so: {capability.description}"))
+            changes.append(BehaviourChange(capability.until, capability.ending))
     return sorted(changes, key=lambda change: KNOWN_RELEASES.index(change.release))

@@ -11,6 +11,7 @@ def test_a_capability_lasts_from_its_first_release_until_it_is_dropped(capabilit
     end = versions.index(capability.until) if capability.until else None
     having = [version for version in versions if release_of(version).has(capability)]
     assert having == versions[versions.index(capability.since) : end] != []
+    assert bool(capability.ending) == bool(capability.until)
 
 
 @pytest.mark.parametrize(

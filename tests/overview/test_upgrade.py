@@ -116,6 +116,19 @@ def test_rest_shows_each_effect_of_an_upgrade(mirror, api):
     assert {change["release"] for change in nearer["release"]["behaviours"]} == {"v1.6"}
 
 
+@pytest.mark.parametrize(
+    ("scheduler", "manager", "listed", "left_out"),
+    [
+        ("v1.7", "v1.6", Capability.GPU_SHARED_BY_DEFAULT.ending, Capability.JOB_PREEMPTION.description),
+        ("v1.6", "v1.7", Capability.JOB_PREEMPTION.description, Capability.STRICT_MAX.description),
+    ],
+)
+def test_what_a_program_does_already_is_not_a_change(mirror, api, scheduler, manager, listed, left_out):
+    load(mirror, api, [], version=scheduler, managerVersion=manager)
+    messages = [change["message"] for change in preview(api)["release"]["behaviours"]]
+    assert (listed in messages, left_out in messages) == (True, False)
+
+
 def test_the_preview_says_what_koordui_computes_after_the_upgrade(mirror, api):
     load(mirror, api, [item for item in objects() if item["kind"] != "ConfigMap"], version="v1.5")
     changes = preview(api)["quotas"]["quotas"]
