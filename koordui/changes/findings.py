@@ -10,6 +10,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.models import Change, Pin
 from koordui.changes.permissions import visible_changes
+from koordui.changes.pins import drifted
 from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, Severity
@@ -52,6 +53,16 @@ def findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
             detail = f"The latest is change {latest.pk}, to {names}, by {latest.actor}."
             url = f"{reverse('changes', args=[cluster.name])}?{query}"
             yield Finding(code, severity, count, title.format(**words), detail, url, remedy, latest.get_absolute_url())
+
+    if access.has(Role.VIEWER, cluster) and (cluster.frozen or cluster.held) and (waiting := drifted(cluster)):
+        state, remedy = ("frozen", "Unfreeze") if cluster.frozen else ("on hold", "Resume")
+        title = f"koordui is waiting to restore {counted(len(waiting), 'pinned object')}"
+        detail = (
+            f"Helm or another tool changed {listed(sorted(pin.name for pin in waiting))}. "
+            f"That edit stays in effect while the cluster is {state}."
+        )
+        url, settings_url = (reverse(name, args=[cluster.name]) for name in ("pins", "cluster-settings"))
+        yield Finding("paused_pins", Severity.WARN, len(waiting), title, detail, url, remedy, settings_url)
 
     stopped = Pin.objects.filter(cluster=cluster).exclude(stopped="")
     if access.has(Role.VIEWER, cluster) and (first := stopped.order_by("name").first()):

@@ -34,10 +34,14 @@ def pin_written(change: Change) -> None:
 def pin_taken_over(cluster: Cluster, handler: Handler[Any], documents: Mapping[str, Document]) -> None:
     """Helm has begun to manage an object that had these documents. Pins those that koordui wrote."""
     for name, document in documents.items():
-        steps = Step.objects.filter(change__cluster=cluster, kind=handler.kind, name=name, state=Step.State.DONE)
         wanted = cluster.restore_after_helm and handler.pinned_against_helm(name)
-        if wanted and (step := steps.last()) and handler.same(step.operation.after, document):
+        if wanted and _is_last_written(cluster, handler, name, document):
             ensure(cluster, handler.kind, name, document)
+
+
+def _is_last_written(cluster: Cluster, handler: Handler[Any], name: str, document: Document) -> bool:
+    step = Step.objects.filter(change__cluster=cluster, kind=handler.kind, name=name, state=Step.State.DONE).last()
+    return bool(step and handler.same(step.operation.after, document))
 
 
 def ensure(cluster: Cluster, kind: str, name: str, document: Document, chart: Document = None) -> None:
@@ -70,8 +74,10 @@ def follow_outside_edit(pin: Pin, edit: Operation, tool: str) -> Operation | Non
 
 
 def is_reset(pin: Pin, now: Document) -> bool:
-    """Whether the object, which differs from its pin, is as Helm left it."""
-    return (now is None or is_from_helm(now)) and applies_to(pin.cluster, HANDLERS[pin.kind], pin.name)
+    """Whether the object, which differs from its pin, is as Helm left it, or was saved before it had been restored."""
+    handler = HANDLERS[pin.kind]
+    reset = now is None or is_from_helm(now) or _is_last_written(pin.cluster, handler, pin.name, now)
+    return reset and applies_to(pin.cluster, handler, pin.name)
 
 
 def is_from_helm(document: Document) -> bool:

@@ -74,6 +74,10 @@ class PolicyHandler(Handler[ConfigMap]):
                 return side, merged.conflicts
         return {"kind": operation.name, "text": format_json(merged.value)}, merged.conflicts
 
+    def restore_pinned(self, document: dict[str, Any], now: Document) -> dict[str, Any]:
+        # A pin can be a merge of texts that the cluster once had. Their flaws must not keep it from being restored.
+        return document | {"stored": True}
+
     def pinned_against_helm(self, name: str) -> bool:
         return name in CONFIG_KEYS
 

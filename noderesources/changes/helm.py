@@ -81,8 +81,10 @@ def upgrade_warnings(cluster: Cluster, record: ConfigMap | None, written: Collec
     """What the next `helm upgrade` will do, once koordui has written the keys in `written`."""
     if not record or not record.helm:
         return
+    when = "once an admin resumes the cluster" if cluster.held else "within seconds"
+    when = "once the cluster is no longer frozen" if cluster.frozen else when
     then = (
-        "koordui restores what you save here within seconds, and until then Koordinator uses the chart's values."
+        f"koordui restores what you save here {when}, and until then Koordinator uses the chart's values."
         if cluster.restore_after_helm
         else "Restoring after Helm is off in this cluster's settings, so koordui restores only a pinned policy."
     )

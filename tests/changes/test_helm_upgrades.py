@@ -16,9 +16,11 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.models import Change, Pin
 from koordui.changes.pins import MOST_RESTORES_AFTER_HELM
 from koordui.changes.tasks import automate
+from koordui.cluster.watches import SLO
 from koordui.sandbox import programs
 from koordui.sandbox.client import Client
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from noderesources.changes.helm import upgrade_warnings
 from noderesources.tasks import mend_cluster_for_helm
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
@@ -244,6 +246,47 @@ def test_a_cluster_on_hold_waits_for_an_admin_to_confirm(release, api, cluster):
     assert [harm["code"] for harm in api.patch(f"{API}/", {"held": False}).json()["harms"]] == ["pin_restore"]
     api.patch(f"{API}/?confirm=true", {"held": False})
     release.becomes(SAVED)
+
+
+def test_a_save_before_the_restore_is_kept_and_the_other_fields_come_back(release, api, cluster):
+    release.helm("install")
+    release.save(SAVED)
+    cluster.update(held=True)
+    release.helm("upgrade")
+    release.save(CHARTS_POLICY | {"cpuReclaimThresholdPercent": 55})
+
+    api.patch(f"{API}/?confirm=true", {"held": False})
+    release.becomes(SAVED | {"cpuReclaimThresholdPercent": 55})
+
+
+def test_a_setting_that_the_release_ignores_does_not_stop_a_restore_after_the_chart_changed(release, api):
+    release.helm("install")
+    release.save(SAVED | {"batchCPUThresholdPercent": 40})
+    assert api.patch(f"{API}/", {"overrides": {"version": "v1.6"}}).status_code == 200
+
+    release.helm("upgrade", "--set=colocation.cpuReclaimThresholdPercent=70")
+    release.becomes(SAVED | {"batchCPUThresholdPercent": 40, "cpuReclaimThresholdPercent": 70})
+
+
+def test_the_overview_reports_a_reset_that_a_freeze_keeps_in_effect(release, api, cluster):
+    def details():
+        findings = api.get(f"{API}/findings/").json()["results"]
+        return [finding["detail"] for finding in findings if finding["code"] == "paused_pins"]
+
+    release.helm("install")
+    release.save(SAVED)
+    cluster.update(frozen=True)
+    assert details() == []
+    [warning] = upgrade_warnings(cluster, SLO.first(cluster))
+    assert "once the cluster is no longer frozen" in warning.message
+
+    release.helm("upgrade")
+    assert details() == [
+        "Helm or another tool changed colocation. That edit stays in effect while the cluster is frozen."
+    ]
+    cluster.update(frozen=False)
+    release.becomes(SAVED)
+    assert details() == []
 
 
 def test_the_editor_says_what_helm_will_do_and_an_admin_can_turn_restoring_off(release, visit, admin):
