@@ -264,23 +264,24 @@ def _without_requirement(requirement: NodeRequirement, pod: Pod) -> Pod:
 
 
 _RELAXATIONS = (
-    ("pod_affinity", "pod_affinity", "Make the pod affinity preferred instead of required."),
-    ("pod_affinity", "pod_anti_affinity", "Make the pod anti-affinity preferred instead of required."),
+    ("pod_affinity", "relax_pod_affinity", "Make the pod affinity preferred instead of required."),
+    ("pod_affinity", "relax_pod_anti_affinity", "Make the pod anti-affinity preferred instead of required."),
     (
         "spread",
-        "spread",
+        "relax_spread",
         "Set whenUnsatisfiable to ScheduleAnyway in the topology spread constraints, and remove any minDomains.",
     ),
-    ("ports", "host_ports", "Remove the hostPort, which each node can give to only one pod."),
+    ("ports", "relax_host_ports", "Remove the hostPort, which each node can give to only one pod."),
 )
-"""A blocker's code, the field of `Pod` that can cause it, and how to empty that field."""
+"""A blocker's code, the advice's code, which ends in the field of `Pod` to empty, and how to empty that field."""
 
 
 def relax_constraint(wait: Wait) -> Iterator[Fix]:
-    for code, field, message in _RELAXATIONS:
+    for code, advice_code, message in _RELAXATIONS:
+        field = advice_code.removeprefix("relax_")
         if wait.blocker(code) and any(getattr(queued.pod, field) for queued in wait.queued):
             after = wait.scenario.with_pods(partial(replace, **{field: ()}))
-            yield Fix(Advice(f"relax_{field}", message + _recreating(wait)), after)
+            yield Fix(Advice(advice_code, message + _recreating(wait)), after)
 
 
 # How much the pods request
