@@ -41,7 +41,7 @@ def lent_elsewhere(cluster: Cluster) -> Q:
 def leave_config_map(cluster: Cluster, old: ObjectName) -> None:
     """Stops the pins of a ConfigMap that no longer holds the policies, and records the move."""
     new = cluster.policy_config_map
-    stopped = f"It was pinned in the ConfigMap {old}, but the node policies now come from {new}."
+    stopped = f"It was pinned in the ConfigMap {old}, and then the node policies moved to {new}."
     Pin.objects.filter(cluster=cluster, kind__in=_kinds_in_config_map(), stopped="").update(stopped=stopped)
     if cluster.seen:
         KOORDUI.record(

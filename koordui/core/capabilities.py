@@ -49,7 +49,7 @@ class Capability(Enum):
         "v1.6",
         "Nodes offer koordinator.sh/gpu.shared by default.",
         "v1.7",
-        "Nodes offer koordinator.sh/gpu.shared only if the gate EnableSyncGPUSharedResource is on.",
+        "Nodes offer koordinator.sh/gpu.shared only if a feature gate turns it on.",
     )
     GPU_RESET_WHEN_UNHEALTHY = "v1.6", "A node with no healthy GPU loses its GPU resources."
     RDMA_RESOURCE = "v1.6", "Nodes offer koordinator.sh/rdma."
@@ -74,7 +74,7 @@ class Capability(Enum):
         "v1.6",
         "The pod webhook validates GPU requests without a feature gate.",
         "v1.7",
-        "The pod webhook stops validating GPU requests, unless the gate ValidatePodDeviceResource is on.",
+        "The pod webhook no longer validates GPU requests by default.",
     )
     GPU_VALIDATION_GATE = "v1.7", "A feature gate decides whether the pod webhook validates GPU requests."
     QUOTA_ADMISSION = "v1.6", "The pod webhook can refuse to create a pod that would take its quota past its limit."

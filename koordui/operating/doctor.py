@@ -26,6 +26,7 @@ from koordui.core.installation import Components
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
 from koordui.core.scheduler_restarts import SchedulerConfigHistory
+from koordui.core.wording import counted
 from koordui.operating import rbac
 from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
@@ -61,7 +62,8 @@ def _database(data: Path | None) -> tuple[CheckResult, dict[str, Cluster]]:
     try:
         executor = MigrationExecutor(connection)
         if pending := executor.migration_plan(executor.loader.graph.leaf_nodes()):
-            return CheckResult(FAIL, "database", f"It needs {len(pending)} migrations. Run `koordui migrate`."), {}
+            message = f"It needs {counted(len(pending), 'migration')}. Run `koordui migrate`."
+            return CheckResult(FAIL, "database", message), {}
         clusters = {cluster.name: cluster for cluster in Cluster.objects.all()}
         if text_index.is_missing():
             return CheckResult(NOTE, "database", f"PostgreSQL, up to date. {text_index.MISSING}"), clusters
