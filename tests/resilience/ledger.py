@@ -25,6 +25,13 @@ def _written(write):
     return _mark(write.stored["metadata"]["name"], write.stored["spec"])
 
 
+def _only_disowns(write):
+    """After it writes a policy, koordui gives up the key's ownership in a request that changes no value."""
+    return write.method == "PATCH" and all(
+        operation["path"].startswith("/metadata/managedFields/") for operation in json.loads(write.body)
+    )
+
+
 def _steps(changes, state):
     operations = (step["operation"] for change in changes for step in change["steps"] if step["state"] == state)
     return Counter(_mark(operation["name"], operation["after"]) for operation in operations)
@@ -40,7 +47,7 @@ class Ledger:
         self.changes = [koordui.get(f"changes/{id}/").json() for id in sorted(ids)]
         lines = koordui.get(f"/api/v1/audit/export.jsonl?cluster={koordui.site.name}").data.splitlines()
         self.entries = [json.loads(line) for line in lines]
-        writes = koordui.site.gateway.writes
+        writes = [write for write in koordui.site.gateway.writes if not _only_disowns(write)]
         self.landed = Counter(_written(write) for write in writes if write.status in (200, 201) and write.stored)
         self.unanswered = sum(write.stored is None for write in writes)
         self.quotas = {item["metadata"]["name"]: item for item in koordui.site.kube.list("ElasticQuota")}

@@ -181,9 +181,16 @@ def test_no_answer_depends_on_a_quota_that_they_cannot_see(stack, kube, cluster)
     for name in ("holding", "dept"):
         kube.patch("ElasticQuota", name, wider, "default")
     kube.patch("ElasticQuota", "secret", {"metadata": {"annotations": None}}, "default")
-    kube.create(node("n2", allocatable=5000))
     stack.settle()
     assert answers() == before
+
+    def without_nodes(edits, verdicts):
+        """Whether pods start depends on the nodes' room, and so does the advice. Nothing else may."""
+        return edits, [verdict | dict.fromkeys(("start", "advice", "remedy")) for verdict in verdicts]
+
+    kube.create(node("n2", allocatable=5000))
+    stack.settle()
+    assert without_nodes(*answers()) == without_nodes(*before)
 
 
 def test_their_own_error_reads_the_same_whatever_other_quotas_are_called(stack, kube, lead):
