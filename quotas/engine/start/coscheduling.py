@@ -33,7 +33,7 @@ class Coscheduling:
 
     def start_minimum(self, group: dict[str, GangMembers]) -> bool:
         """Starts the minimum of every gang, or none of them. Returns whether the other pods may follow one by one."""
-        entries = [queued for members in group.values() for queued in members.queued]
+        entries = _queued_in(group)
         gangs = {key: members.gang for key, members in group.items() if members.gang}
         running = {key: self._running(key) for key in group}
         for queued in entries:
@@ -65,7 +65,7 @@ class Coscheduling:
 
     def mention_members(self, group: Mapping[str, GangMembers]) -> None:
         """A gang's size and minimum belong to the quotas of all its members."""
-        entries = [queued for members in group.values() for queued in members.queued]
+        entries = _queued_in(group)
         pods = (*(queued.pod for queued in entries), *(pod for key in group for pod in self._bound_members(key)))
         quotas = tuple(sorted({self.cycle.usage.quota_of(pod) or WHOLE_CLUSTER for pod in pods}))
         for queued in entries:
@@ -91,8 +91,7 @@ class Coscheduling:
         return existing + sum(queued.started for queued in self.planned if queued.gang_key == gang)
 
     def _start_together(self, group: Mapping[str, GangMembers], needed: Mapping[str, int]) -> bool:
-        entries = [queued for members in group.values() for queued in members.queued]
-        ready = [queued for queued in entries if not queued.blockers]
+        ready = [queued for queued in _queued_in(group) if not queued.blockers]
         while True:
             checkpoints = self.cycle.simulation.checkpoint(), self.cycle.usage.checkpoint()
             before = [(queued, queued.started, queued.nodes) for queued in ready]
@@ -128,3 +127,7 @@ class Coscheduling:
             own = queued.gang_key == key
             gang = blockers.gang_too_large(key, needed, needed - missing, own)
             queued.blockers, queued.diagnosis = ([*found, gang], diagnosis) if own else ([gang], None)
+
+
+def _queued_in(group: Mapping[str, GangMembers]) -> list[QueuedPods]:
+    return [queued for members in group.values() for queued in members.queued]

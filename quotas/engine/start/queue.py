@@ -59,8 +59,7 @@ class QueuedPods:
     @cached_property
     def gang_key(self) -> str:
         """Empty unless the scheduler treats the pods as members of a gang."""
-        name = gang_name(self.pod) if self.uses("Coscheduling") and not self.refusal else ""
-        return name and f"{self.pod.namespace}/{name}"
+        return _key(self.pod) if gang_name(self.pod) and self.uses("Coscheduling") and not self.refusal else ""
 
 
 @dataclass
