@@ -118,12 +118,16 @@ def _submit(get_response: Handler, request: HttpRequest, lock: idempotency.Reque
         if (who, token) == (name, "")
     ]
     if written and isinstance(response, HttpResponse):
+        new_session = request.session.session_key if request.session.session_key != session else None
+        if new_session:
+            # A repeat loads this session once the response is stored, which is before SessionMiddleware saves it.
+            request.session.save()
         stored = _StoredResponse(
             status=response.status_code,
             headers=dict(response.headers),
             content=response.content,
             messages=_pending_messages(request) if "Location" in response else [],
-            new_session=request.session.session_key if request.session.session_key != session else None,
+            new_session=new_session,
             written=written[:MAX_OBJECTS],
             last_entry=_last_entry(),
         )

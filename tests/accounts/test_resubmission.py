@@ -1,5 +1,6 @@
 """Forms that are sent twice, to the real web server."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -81,6 +82,19 @@ def test_a_generated_password_is_the_one_that_works(stack, admin):
     # A reset of one's own password replaces the session, and either answer keeps the user signed in.
     for answer in answers:
         assert requests.get(f"{stack.url}/access/", cookies=answer.cookies, allow_redirects=False).status_code == 200
+
+
+def test_the_session_for_a_waiting_repeat_works_as_soon_as_the_response_is_stored(admin, client, monkeypatch):
+    save_response, statuses = idempotency.RequestLock.save_response, []
+
+    def save_and_use_session(lock, response, redacted):
+        save_response(lock, response, redacted)
+        client.cookies["koordui_session"] = json.loads(response)["new_session"]
+        statuses.append(client.get("/access/").status_code)
+
+    monkeypatch.setattr(idempotency.RequestLock, "save_response", save_and_use_session)
+    people.session(admin).post("/access/users/admin/", {"do": "password", "csrfmiddlewaretoken": "one page"})
+    assert statuses == [200]
 
 
 def test_a_revoke_that_is_sent_twice_says_that_it_was_made(stack, admin):
