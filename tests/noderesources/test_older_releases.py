@@ -76,6 +76,8 @@ def test_control_mode_writes_as_the_release_does(stack, kube, cluster):
     assert [offered(kube, "a", name) for name in (GPU, GPU_CORE, RDMA)] == ["0", "100", "200"]
     assert offered(kube, "b", GPU_SHARED) is None
 
+    # A patch removes only what the mirror shows, so without this wait the removal can take a second patch.
+    stack.settle()
     run_release(cluster, "v1.6")
     eventually(lambda: offered(kube, "a") == offered(kube, "b") == "58500")
     assert [offered(kube, "a", name) for name in (GPU, GPU_CORE, RDMA)] == [None] * 3
