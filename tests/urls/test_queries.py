@@ -1,11 +1,14 @@
 from django.db import connection
 
+from koordui.core.memo import Memo
 from tests.builders import node, pod, quota
 from tests.urls import routes
 from tests.urls.visitor import Visitor
 
 
-def test_no_read_makes_more_queries_in_a_larger_cluster(ids, running_stack):
+def test_no_read_makes_more_queries_in_a_larger_cluster(ids, running_stack, monkeypatch):
+    # Every read starts with empty caches. Otherwise its count depends on which process ran the reconcilers.
+    monkeypatch.setattr(Memo, "_entries", property(lambda _: {}, lambda *_: None), raising=False)
     visitors = {who: Visitor(who) for who in ("global-admin", "subtree-viewer")}
     paths = sorted({case.path for case in routes.cases(ids) if case.method == "GET"})
 
