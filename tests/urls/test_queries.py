@@ -8,7 +8,9 @@ from tests.urls.visitor import Visitor
 
 def test_no_read_makes_more_queries_in_a_larger_cluster(ids, running_stack, monkeypatch):
     # Every read starts with empty caches. Otherwise its count depends on which process ran the reconcilers.
-    monkeypatch.setattr(Memo, "_entries", property(lambda _: {}, lambda *_: None), raising=False)
+    get_many = Memo.get_many
+    monkeypatch.setattr(Memo, "get_many", lambda _, *arguments: get_many(Memo(), *arguments))
+    monkeypatch.setattr(Memo, "latest", lambda *_: None)
     visitors = {who: Visitor(who) for who in ("global-admin", "subtree-viewer")}
     paths = sorted({case.path for case in routes.cases(ids) if case.method == "GET"})
 
