@@ -48,6 +48,8 @@ class Cluster(models.Model):
     frozen = models.BooleanField(default=False)
     require_approval = models.BooleanField(default=False)
     restore_after_helm = models.BooleanField(default=True, db_default=True)
+    enforce_budgets = models.BooleanField(default=False, db_default=False)
+    """New GPU pods of budgeted quotas get a scheduling gate, which koordui lifts if there is budget left."""
     overrides: StructField[dict[str, Any]] = StructField(dict[str, Any], default=dict)
 
     # From the watcher.
