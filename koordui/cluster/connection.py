@@ -12,6 +12,11 @@ from koordui.core.kinds import ApiStruct
 JSON_PATCH = "application/json-patch+json"
 MERGE_PATCH = "application/merge-patch+json"
 LONGEST_RETRY_AFTER = 3600
+_CHART_SWITCHES = {
+    ("get", "pods"): "reclaim",
+    ("create", "pods/eviction"): "reclaim",
+}
+"""By verb and resource, the value in the Helm chart that grants a permission which no level of ``access`` has."""
 
 
 class ApiError(OSError):
@@ -32,8 +37,10 @@ class ApiError(OSError):
         """The message, with the remedy if RBAC refused the request. A webhook can also refuse with 403."""
         if self.status != 403 or not (denied := re.search(r'cannot (\w+) resource "([^"]+)"', str(self))):
             return str(self)
+        switch = _CHART_SWITCHES.get((denied[1], denied[2]))
+        in_chart = f"set `{switch}=true`" if switch else "raise `access`"
         return (
-            f"{self}. Grant koordui's account {denied[1]} on {denied[2]}, or raise `access` in the Helm chart. "
+            f"{self}. Grant koordui's account {denied[1]} on {denied[2]}, or {in_chart} in the Helm chart. "
             "`koordui doctor` lists every missing permission."
         )
 

@@ -22,6 +22,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.watches import KOORDINATOR_INSTALLATION, WATCHED_RESOURCES, WatchedResource
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
+from koordui.core.grouping import grouped
 from koordui.core.installation import Components
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
@@ -120,6 +121,12 @@ def _mirror_problem(cluster: Cluster) -> str:
     return ""
 
 
+def _how_to_grant(missing: list[Permission], or_in_chart: str) -> str:
+    verbs = grouped((permission.target, permission.verb) for permission in missing)
+    lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
+    return "\n".join([f"Grant koordui's account these permissions{or_in_chart}:", *lines]) if missing else "Granted."
+
+
 class _ClusterChecks:
     def __init__(self, cluster: Cluster, context: str) -> None:
         self.cluster, self.connection = cluster, KubeconfigConnection(context)
@@ -181,13 +188,16 @@ class _ClusterChecks:
             for permission in rbac.to_mirror(resource.at(self.cluster))
         }
         for level, required in levels.items():
-            verbs: dict[str, list[str]] = {}
-            for permission in (missing := [permission for permission in required if not self._is_allowed(permission)]):
-                verbs.setdefault(permission.target, []).append(permission.verb)
-            lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
-            text = "\n".join([f"Grant koordui's account these permissions{self._or_in_chart(level, missing)}:", *lines])
+            missing = self._missing(required)
             status = OK if not missing else FAIL if level in needed and not optional.issuperset(missing) else NOTE
-            yield CheckResult(status, f"{level} access", text if missing else "Granted.")
+            yield CheckResult(status, f"{level} access", _how_to_grant(missing, self._or_in_chart(level, missing)))
+        for switch, required in rbac.by_switch().items():
+            missing = self._missing(required)
+            text = _how_to_grant(missing, f", or set {switch}=true in the Helm chart")
+            yield CheckResult(NOTE if missing else OK, f"{switch} access", text)
+
+    def _missing(self, required: list[Permission]) -> list[Permission]:
+        return [permission for permission in required if not self._is_allowed(permission)]
 
     def _or_in_chart(self, level: str, missing: list[Permission]) -> str:
         """The values with which the chart grants these permissions. Empty if it cannot."""

@@ -17,7 +17,7 @@ from django.conf import settings
 from koordui.accounts import tokens
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
-from koordui.operating.rbac import Permission, by_level
+from koordui.operating.rbac import Permission, by_level, by_switch
 from koordui.sandbox import programs
 from koordui.sandbox.processes import free_ports
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, RESOURCES, definition, manifest
@@ -69,6 +69,17 @@ def test_each_level_grants_no_more_than_koordui_asks_for():
         objects = list(filter(None, yaml.safe_load_all(template(**NEEDED, access=level).stdout)))
         assert {permission for item in objects if "rules" in item for permission in granted(item)} <= needed
         assert "Secret" not in {item["kind"] for item in objects}
+
+
+@pytest.mark.parametrize("switch", by_switch())
+def test_a_switch_is_off_by_default_and_grants_exactly_what_koordui_asks_for(switch):
+    def permissions(*arguments):
+        objects = filter(None, yaml.safe_load_all(template(*arguments, **NEEDED).stdout))
+        return {permission for item in objects if "rules" in item for permission in granted(item)}
+
+    default = permissions()
+    assert permissions(f"--set={switch}=true") == default | set(by_switch()[switch]) != default
+    assert permissions(f"--set-string={switch}=false") == default
 
 
 @pytest.mark.parametrize(

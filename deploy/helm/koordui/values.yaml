@@ -15,6 +15,8 @@ secretName: ""
 #   editing    change quotas and node policies
 #   control    write computed resources to Nodes, once an admin turns control mode on
 access: read-only
+# Lets an editor of the whole cluster evict borrowed pods, so that a quota gets its min back. No level of access includes it.
+reclaim: false
 
 koordinatorNamespace: koordinator-system
 # The ConfigMaps in that namespace that koordui may read. `koordui doctor` says which ones Koordinator uses.

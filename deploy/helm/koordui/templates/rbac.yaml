@@ -54,6 +54,11 @@ rules:
   - {apiGroups: [slo.koordinator.sh], resources: [nodemetrics], verbs: [create, patch]}
   - {apiGroups: [topology.node.k8s.io], resources: [noderesourcetopologies], verbs: [patch]}
   {{- end }}
+  {{- /* The text "false", as --set-string gives it, must not turn a switch on. */}}
+  {{- if eq (toString .Values.reclaim) "true" }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
