@@ -8,7 +8,7 @@ from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 from django.utils import timezone
-from msgspec import Struct
+from msgspec import Struct, field
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -19,6 +19,7 @@ from koordui.db.fields import StructField
 from quotas.engine import records
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
+from quotas.engine.gpu_account import GpuSums
 from quotas.engine.records import ROOT
 from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus
@@ -242,6 +243,8 @@ class RequestSums(Struct, gc=False, omit_defaults=True):
     """Empty if none of the pods counts against a quota."""
     decorated: list[Demand] | None = None
     """None if decorators change nothing. Decorators may relabel pods, so this can have several entries."""
+    gpus: GpuSums = field(default_factory=GpuSums)
+    """The cards of the same pods as `plain`."""
 
     @property
     def after_decorators(self) -> list[Demand]:

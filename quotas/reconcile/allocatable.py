@@ -65,7 +65,7 @@ def _add(total: Resources, node_counts: Resources, amounts: Resources, sign: int
 
 def _demand_keys_on(cluster: Cluster, nodes: list[str]) -> set[DemandKey]:
     # Before the first pass has summed any pods, there is nothing to sum again.
-    if not (decorators() and nodes and PodRequestSum.objects.filter(cluster=cluster).exists()):
+    if not (nodes and PodRequestSum.objects.filter(cluster=cluster).exists()):
         return set()
     return set(PODS.rows(cluster).filter(node__in=nodes).values_list("namespace", "quota_label"))
 

@@ -18,6 +18,7 @@ from koordui.core.pods import Pod
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from quotas.engine.demand import DemandKey, merge_demand, sum_demand
+from quotas.engine.gpu_account import merge_gpus, sum_gpus
 from quotas.engine.tree import QuotaTree
 from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
 from quotas.snapshot import decorators, pod_records
@@ -46,9 +47,8 @@ def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> 
             for bucket, texts in buckets[key].items()
             if bucket not in sums
         }
-        if decorators():
-            nodes = {pod.node for pods in changed.values() for pod in pods}
-            node_labels |= _node_labels(cluster, nodes - node_labels.keys())
+        nodes = {pod.node for pods in changed.values() for pod in pods}
+        node_labels |= _node_labels(cluster, nodes - node_labels.keys())
         sums |= {bucket: _sum(pods, node_labels, config) for bucket, pods in changed.items()}
         remembered |= {key: {bucket: sums[bucket] for bucket in buckets[key]} for key in buckets}
         rows = [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
@@ -75,14 +75,16 @@ def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:
 def _sum(pods: list[Pod], labels: LabelsByNode, config: KoordinatorConfig) -> RequestSums:
     now, active = time.time(), decorators()
     decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
-    return RequestSums(sum_demand(pods, config, now), None if decorated == pods else sum_demand(decorated, config, now))
+    after_decorators = None if decorated == pods else sum_demand(decorated, config, now)
+    return RequestSums(sum_demand(pods, config, now), after_decorators, sum_gpus(pods, labels, config, now))
 
 
 def _merge(buckets: Collection[RequestSums]) -> RequestSums:
     plain = merge_demand(demand for bucket in buckets for demand in bucket.plain)
+    gpus = merge_gpus(bucket.gpus for bucket in buckets)
     if all(bucket.decorated is None for bucket in buckets):
-        return RequestSums(plain)
-    return RequestSums(plain, merge_demand(demand for bucket in buckets for demand in bucket.after_decorators))
+        return RequestSums(plain, gpus=gpus)
+    return RequestSums(plain, merge_demand(demand for bucket in buckets for demand in bucket.after_decorators), gpus)
 
 
 def assign_quotas(cluster: Cluster, tree: QuotaTree) -> None:

@@ -27,9 +27,9 @@ CardAmounts = tuple[int, ...]
 
 AMD_GPU = "amd.com/gpu"
 _NPU_CORE, _NPU_CPU, _NPU_DVPP = NPU_NAMES
-_WHOLE_CARDS = (PLUGIN_GPU, AMD_GPU, "dcu.com/gpu")
+WHOLE_CARDS = (PLUGIN_GPU, AMD_GPU, "dcu.com/gpu")
 _GPU_COMBINATIONS = {
-    *(frozenset((name,)) for name in (*_WHOLE_CARDS, GPU)),
+    *(frozenset((name,)) for name in (*WHOLE_CARDS, GPU)),
     *(
         frozenset((memory, *others))
         for memory in (GPU_MEMORY, GPU_MEMORY_RATIO)
@@ -178,7 +178,7 @@ def _percent_request(kind: str, percent: int) -> CardRequest:
 
 
 def _gpu_request(amounts: dict[str, int]) -> CardRequest:
-    percent = amounts.get(GPU) or 100 * sum(amounts.get(name, 0) for name in _WHOLE_CARDS)
+    percent = amounts.get(GPU) or 100 * sum(amounts.get(name, 0) for name in WHOLE_CARDS)
     core, ratio = amounts.get(GPU_CORE, percent), amounts.get(GPU_MEMORY_RATIO, percent)
     count = amounts.get(GPU_SHARED) or max(ratio // 100, 1)
     return CardRequest("gpu", count, (core // count, ratio // count, amounts.get(GPU_MEMORY, 0) // count))
