@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from django.db import models
 from django.db.models import Count, F, OuterRef, Q, Subquery, Sum
+from django.db.models.functions import Greatest
 from django.urls import reverse
 
 from koordui.cluster.models import Cluster, ClusterRow
@@ -68,20 +69,25 @@ class NodeQuerySet(models.QuerySet["Node"]):
         return groups.order_by("-nodes", "value")
 
     def gpu_models(self) -> list[dict[str, Any]]:
-        """Totals of the cards for each GPU model and driver."""
+        """Totals of the cards for each GPU model and driver. Those that nothing holds are free or unschedulable."""
+        idle = Greatest(F("gpu") - F("gpu_requested") - F("gpu_reserved"), 0.0)
+        schedulable = Q(cordoned=False, ready=True)
         groups: models.QuerySet[Any] = self.values(model=F("gpu_model"), driver=F("gpu_driver"))
         groups = groups.filter(gpu_physical__gt=0).annotate(
             nodes=Count("*"),
             cards=Sum("gpu_physical"),
             healthy=Sum("gpu"),
             allocated=Sum("gpu_requested"),
+            reserved=Sum("gpu_reserved"),
+            unschedulable=Sum(idle, filter=~schedulable, default=0.0),
+            free=Sum(idle, filter=schedulable, default=0.0),
             gibibytes=Sum("gpu_memory"),
             disagreeing=Count("name", filter=Q(gpu_disagreements__gt=0)),
         )
         rows = list(groups.order_by("model", "driver"))
         for row in rows:
             row["memory"] = AmountColumn("physical", GPU_MEMORY).amount(row.pop("gibibytes"))
-            row["allocated"] = round(row["allocated"], 2)
+            row |= {name: round(row[name], 2) for name in ("allocated", "reserved", "unschedulable", "free")}
         return rows
 
 
@@ -145,6 +151,8 @@ class Node(ClusterRow):
     gpu_driver = models.TextField()
     gpu_memory = models.FloatField()
     """The memory of all its cards, in GiB."""
+    gpu_reserved = models.FloatField(db_default=0)
+    """The cards that Reservations hold and no pod has taken."""
     gpu_unhealthy = models.IntegerField()
     gpu_disagreements = models.IntegerField()
 

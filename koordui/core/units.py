@@ -21,7 +21,7 @@ _DISPLAY_UNITS = {
     "koordinator.sh/gpu-core": (100, "card"),
     "koordinator.sh/gpu-memory-ratio": (100, "card"),
     "koordinator.sh/rdma": (100, "card"),
-    "nvidia.com/gpu": (1, "card"),
+    **dict.fromkeys(("nvidia.com/gpu", "amd.com/gpu", "dcu.com/gpu"), (1, "card")),
 }
 _SIZES = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _TITLES = {

@@ -139,6 +139,7 @@ class GpuCardSerializer(_StructSerializer):
     allocated_memory = CharField()
     allocated_core = CharField()
     pods = DictField(child=_quantities())
+    reservations = serializers.ListField(child=CharField())
 
 
 class NodeGpusSerializer(_StructSerializer):
@@ -182,7 +183,10 @@ class GpuModelSerializer(serializers.Serializer[Any]):
     nodes = IntegerField()
     cards = FloatField()
     healthy = FloatField()
-    allocated = FloatField(help_text="In cards.")
+    allocated = FloatField(help_text="The cards that pods hold, under any resource name.")
+    reserved = FloatField(help_text="The cards that Reservations hold and no pod has taken.")
+    unschedulable = FloatField(help_text="The healthy cards that nothing holds, on cordoned or unready nodes.")
+    free = FloatField(help_text="The healthy cards that nothing holds, on the other nodes.")
     memory = CharField()
     disagreeing = IntegerField(help_text="Nodes that disagree with their Device.")
 

@@ -1,21 +1,24 @@
 """The GPUs of one node: each card, the pods that use it, and where the Node and the Device disagree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from koordui.core.capabilities import Release
+from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Problem
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Resources, total
 from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
+from noderesources.engine.cards import cards_of, cards_of_pod
 from noderesources.engine.inputs import NodeInputs, active_pods
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_SHARED, PLUGIN_GPU, WHOLE_CARD, gpu_names
 from noderesources.engine.records import GPU_DRIVER, GPU_MODEL, GPU_VENDOR, Device
 from noderesources.engine.scheduling.devices import allocation_of
+from noderesources.engine.scheduling.reservations import Hold
 
 
 class GpuCard(Struct, frozen=True):
@@ -32,6 +35,8 @@ class GpuCard(Struct, frozen=True):
     reason: str = ""
     """This and `message` say why the card is unhealthy, in the Device's words."""
     message: str = ""
+    reservations: list[str] = []
+    """The Reservations that hold a part of the card which no pod has taken."""
 
     @property
     def cause(self) -> str:
@@ -44,19 +49,33 @@ class GpuInventory(Struct, frozen=True):
     driver: str
     cards: list[GpuCard]
     disagreements: list[Problem]
+    allocated: float = 0
+    """The cards that pods hold, under any resource name. Not every such pod says which cards it has."""
+    reserved: float = 0
+    """The cards that Reservations hold and no pod has taken."""
 
 
 def gpu_inventory(
-    inputs: NodeInputs, device: Device | None, release: Release, pods: Iterable[Pod] = ()
+    inputs: NodeInputs, device: Device | None, release: Release, pods: Iterable[Pod] = (), holds: Sequence[Hold] = ()
 ) -> GpuInventory:
     """`pods` are those bound to the node. A node without GPUs has no cards and no disagreements."""
-    pods_by_card = _pods_by_card(pods)
+    active = active_pods(pods)
+    pods_by_card = _pods_by_card(active)
+    reservations_by_card = grouped(
+        (share.minor, hold.reservation.name)
+        for hold in holds
+        for share in (hold.devices.shares if hold.devices else ())
+        if share.type == "gpu"
+    )
     cards = []
     for card in device.cards if device else ():
         if card.type == "gpu":
             shares = pods_by_card.pop(card.minor, {})
             amounts = *_amounts(card.resources), *_amounts(total(shares.values()))
-            cards.append(GpuCard(card.minor, card.id, card.health, *amounts, shares, card.reason, card.message))
+            reservations = reservations_by_card.get(card.minor or 0, [])
+            cards.append(
+                GpuCard(card.minor, card.id, card.health, *amounts, shares, card.reason, card.message, reservations)
+            )
     cards.sort(key=lambda card: card.minor or 0)
     labels = inputs.node.labels | (device.labels if device else {})
     found = [*_node_disagreements(inputs, device, release), *_card_disagreements(cards, pods_by_card)]
@@ -66,7 +85,16 @@ def gpu_inventory(
         driver=labels.get(GPU_DRIVER, ""),
         cards=cards,
         disagreements=[Problem(code, inputs.node.name, field, message) for code, field, message in found],
+        allocated=sum(cards_of_pod(pod, pod.request.with_overhead) for pod in active) / UNIT,
+        reserved=sum(map(_cards_left, holds)) / UNIT,
     )
+
+
+def _cards_left(hold: Hold) -> int:
+    """A Reservation and its pods can ask under different resource names, so its allocated cards count if it has any."""
+    if hold.devices is None:
+        return cards_of({name: amount for name, amount in hold.left.items() if amount > 0})
+    return sum(cards_of(share.resources) for share in hold.devices.shares)
 
 
 def health_note(card: GpuCard) -> str:
@@ -82,7 +110,7 @@ def _amounts(resources: Resources) -> tuple[int, int]:
 
 def _pods_by_card(pods: Iterable[Pod]) -> dict[int | None, dict[str, Resources]]:
     pods_by_card: dict[int | None, dict[str, Resources]] = defaultdict(dict)
-    for pod in sorted(active_pods(pods), key=lambda pod: pod.key):
+    for pod in sorted(pods, key=lambda pod: pod.key):
         for share in allocation_of(pod.annotations).shares:
             if share.type == "gpu":
                 shares = pods_by_card[share.minor]

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 
 from koordui.core.quantity import step_of
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, Resources
-from koordui.core.units import scaled
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY_RATIO, PLUGIN_GPU
+from koordui.core.units import scaled, title_of
 
 
 class Amounts(Struct):
@@ -93,10 +92,9 @@ STORED_COLUMNS = {
 """The mid and batch that the Node object has. These columns are summed, but never sorted by."""
 
 
-def gpu_request(requested: Resources) -> int:
-    """All whole and shared cards that pods request, under any resource name, as ``koordinator.sh/gpu``."""
-    shares = max(requested.get(GPU_CORE, 0), requested.get(GPU_MEMORY_RATIO, 0))
-    return requested.get(PLUGIN_GPU, 0) * 100 + requested.get(GPU, 0) + shares
+def total_title(resource: str) -> str:
+    """The heading for one of `Amounts`. Its GPUs are the cards under every resource name, so they go by none."""
+    return "GPUs" if resource == GPU else title_of(resource)
 
 
 def percent(part: float, whole: float) -> int | None:

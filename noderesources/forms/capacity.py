@@ -27,7 +27,7 @@ HEAT_MEASURES = {
         HeatMeasure("Batch CPU offered, % of physical", "batch_cpu", "cpu_physical"),
         HeatMeasure("Batch memory offered, % of physical", "batch_memory", "memory_physical"),
         HeatMeasure("Batch CPU requested, % of offered", "batch_cpu_requested", "batch_cpu"),
-        HeatMeasure("koordinator.sh/gpu requested, % of healthy", "gpu_requested", "gpu"),
+        HeatMeasure("GPUs requested, % of healthy", "gpu_requested", "gpu"),
     )
 }
 

@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from koordui.core.digests import digest
 from koordui.core.quantity import UNIT
-from koordui.core.resources import GPU, format_resources
+from koordui.core.resources import GPU, format_resources, mask
 from koordui.core.units import scaled
 from koordui.db.fields import to_json
 from noderesources.engine.calculation import NodeValues
+from noderesources.engine.cards import PER_CARD, cards_of
 from noderesources.engine.eviction import EvictionRisk, eviction_risk, measured_until
 from noderesources.engine.fields import AMPLIFICATION, COLOCATION, NORMALIZATION, unsupported_policy
 from noderesources.engine.gpus import GpuInventory
@@ -20,11 +21,12 @@ from noderesources.engine.names import (
     COLOCATED_RESOURCES,
     GPU_MEMORY,
     NORMALIZATION_RATIO,
-    PLUGIN_GPU,
+    WHOLE_CARD,
 )
 from noderesources.engine.patches import NodeDrift, find_drift
 from noderesources.engine.policies import Policies, Policy
-from noderesources.engine.totals import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts, gpu_request
+from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
+from noderesources.engine.totals import AMOUNT_COLUMNS, STORED_COLUMNS, Amounts
 from noderesources.models import AGREEMENT_COLUMNS
 
 _POLICY_OF = {NORMALIZATION_RATIO: NORMALIZATION} | dict.fromkeys((AMPLIFICATION_RATIO, "cpu", "memory"), AMPLIFICATION)
@@ -81,6 +83,7 @@ def build_row(
         "gpu_model": gpus.model,
         "gpu_driver": gpus.driver,
         "gpu_memory": scaled(sum(card.memory for card in gpus.cards), GPU_MEMORY),
+        "gpu_reserved": gpus.reserved,
         "gpu_unhealthy": sum(not card.healthy for card in gpus.cards),
         "gpu_disagreements": len(gpus.disagreements),
         "info": observed.info,
@@ -96,12 +99,12 @@ def _amounts(observed: ObservedNode, result: NodeValues) -> Amounts:
     if observed.gpus.cards:
         cards, healthy = len(observed.gpus.cards) * UNIT, inputs.gpus * UNIT
     else:
-        cards, healthy = node.capacity.get(PLUGIN_GPU, 0), node.allocatable.get(PLUGIN_GPU, 0)
+        cards, healthy = (cards_of(mask(offer, WHOLE_CARDS)) for offer in (node.capacity, node.allocatable))
     used = {"cpu": inputs.cpu.used or 0, "memory": inputs.memory.used or 0}
     return Amounts(
-        physical={"cpu": inputs.cpu.capacity, "memory": inputs.memory.capacity, GPU: cards * 100},
-        allocatable=result.offered | {GPU: healthy * 100},
-        requested=inputs.requested | {GPU: gpu_request(inputs.requested)},
+        physical={"cpu": inputs.cpu.capacity, "memory": inputs.memory.capacity, GPU: cards * PER_CARD},
+        allocatable=result.offered | {GPU: healthy * PER_CARD},
+        requested=inputs.requested | {GPU: round(observed.gpus.allocated * WHOLE_CARD)},
         used={} if result.state == "degraded" or inputs.cpu.used is None else used,
     )
 

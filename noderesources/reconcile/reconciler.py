@@ -1,6 +1,6 @@
 """Keeps the rows of nodes, policies and the cluster's totals up to date with the mirror."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from django.db import transaction
@@ -12,6 +12,7 @@ from koordui.cluster.tasks import wake
 from koordui.cluster.watches import NODES, PODS, SCHEDULER, SLO
 from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler, enqueue
 from koordui.core.digests import digest
+from koordui.core.grouping import grouped
 from koordui.core.installation import Locations
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
@@ -23,11 +24,12 @@ from noderesources.engine.gpus import gpu_inventory
 from noderesources.engine.inputs import build_inputs
 from noderesources.engine.policies import Policies, Policy
 from noderesources.engine.scheduling.node_info import build_node_info
+from noderesources.engine.scheduling.reservations import ReservationRecord, holds_on
 from noderesources.engine.totals import CapacityTotals
 from noderesources.models import AGREEMENT_COLUMNS, ClusterCapacity, Node, NodeLabel, NodePolicy, NodeWrite
 from noderesources.reconcile import write_plan
 from noderesources.reconcile.node_rows import ObservedNode, build_row
-from noderesources.watches import DEVICES, METRICS, NODE_INFOS, NODE_LOADS, STALE_METRICS, TOPOLOGIES
+from noderesources.watches import DEVICES, METRICS, NODE_INFOS, NODE_LOADS, RESERVATIONS, STALE_METRICS, TOPOLOGIES
 
 _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, STALE_METRICS)
 _LOAD_TOPICS = (METRICS.name, STALE_METRICS)
@@ -50,16 +52,24 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
     if policies_changed:
         _store_policies(cluster, policies, data)
     dirty = {name for topic in _BY_NODE for name in changed_keys[topic]}
+    reservations = [
+        record for record in RESERVATIONS.shared_records(cluster).values() if record.is_active(cluster.clock)
+    ]
     all_dirty = everything or SCHEDULER.name in changed_keys
     only_load = not all_dirty and not any(changed_keys[topic] for topic in _BY_NODE if topic not in _LOAD_TOPICS)
     rows = Node.objects.filter(cluster=cluster)
+    if keys := changed_keys[RESERVATIONS.name]:
+        # A deleted Reservation no longer says which node it was on.
+        dirty.update(rows.filter(gpu_reserved__gt=0).values_list("name", flat=True))
+        dirty.update(record.node for record in reservations if record.name in keys)
     known = set(rows.values_list("name", flat=True)) if policies_changed or all_dirty else set()
     if all_dirty:
         dirty |= known | set(NODES.rows(cluster).values_list("key", flat=True))
     if everything:
         write_plan.discard_writes_in_observe_mode(cluster)
+    reservations_by_node = grouped((record.node, record) for record in reservations)
     for names in batches(sorted(dirty), _NODES_AT_ONCE):
-        nodes = list(_from_mirror(cluster, names))
+        nodes = list(_from_mirror(cluster, names, reservations_by_node))
         _store_nodes(cluster, policies, thresholds, nodes, policies_changed)
         _delete_nodes(cluster, set(names) - {node.name for node in nodes})
     for names in batches(sorted(known - dirty), _NODES_AT_ONCE):
@@ -78,7 +88,9 @@ def _store_policies(cluster: Cluster, policies: Policies, data: dict[str, str]) 
         NodePolicy.objects.update_or_create(fields, cluster=cluster, kind=policy.kind)
 
 
-def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
+def _from_mirror(
+    cluster: Cluster, names: list[str], reservations: Mapping[str, list[ReservationRecord]]
+) -> Iterator[ObservedNode]:
     pods_by_node = snapshot.pods_on(cluster, names)
     metrics, devices = METRICS.records(cluster, names), DEVICES.records(cluster, names)
     topologies, in_control = TOPOLOGIES.records(cluster, names), cluster.mode == Cluster.Mode.CONTROL
@@ -89,10 +101,12 @@ def _from_mirror(cluster: Cluster, names: list[str]) -> Iterator[ObservedNode]:
         device, topology = devices.get(name), topologies.get(name)
         inputs = build_inputs(node, pods, metric, device, topology)
         control_inputs = write_plan.control_inputs(inputs, pods, metric, topology, release) if in_control else ""
-        info = to_json(build_node_info(node, pods, device, metric, cluster.config, profiles, now))
+        node_info = build_node_info(node, pods, device, metric, cluster.config, profiles, now)
+        gpus = gpu_inventory(inputs, device, release, pods, holds_on(node_info, reservations.get(name, ())))
+        info = to_json(node_info)
         # A NodeSnapshot remembers which pods match a selector, so it must be rebuilt when a pod's labels change.
         info_digest = digest((info, {pod.key: pod.labels for pod in pods}))
-        yield ObservedNode(inputs, gpu_inventory(inputs, device, release, pods), control_inputs, info, info_digest)
+        yield ObservedNode(inputs, gpus, control_inputs, info, info_digest)
 
 
 def _store_nodes(
@@ -144,4 +158,4 @@ def _store_totals(cluster: Cluster) -> None:
             NodePolicy.objects.filter(cluster=cluster, kind=kind).exclude(**agreement).update(**agreement)
 
 
-RECONCILER = Reconciler("nodes", (SLO.name, SCHEDULER.name, *_BY_NODE), reconcile)
+RECONCILER = Reconciler("nodes", (SLO.name, SCHEDULER.name, RESERVATIONS.name, *_BY_NODE), reconcile)

@@ -4,8 +4,10 @@ from django import template
 
 from koordui.core.problems import Problem
 from noderesources.engine.preview import describe_shortfalls
+from noderesources.engine.totals import total_title
 
 register = template.Library()
+register.filter(total_title)
 
 MAX_UNFOLDED = 3
 

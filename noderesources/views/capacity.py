@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.accounts.models import Role
-from koordui.core.resources import GPU
-from koordui.core.units import scaled, title_of, unit_of
+from koordui.core.units import scaled, unit_of
 from koordui.web import charts
 from koordui.web.tables import ordered, paged
-from noderesources.engine.totals import RESOURCES, Amounts, CapacityTotals, percent
+from noderesources.engine.totals import RESOURCES, Amounts, CapacityTotals, percent, total_title
 from noderesources.filters import ORDERINGS, GroupedNodeFilter
 from noderesources.forms.capacity import CapacityDisplayForm, HeatMeasure
 from noderesources.models import ClusterCapacity, Node, NodeLabel, NodeQuerySet, NodeWrite, label_value
@@ -68,7 +67,6 @@ def capacity(request: ClusterRequest) -> HttpResponse:
         "label_keys": sorted({*label_keys, key} - {""}),
         "totals": totals,
         "policy_not_written": totals.offered().allocatable != totals.allocatable,
-        "counts_gpus": totals.physical.get(GPU) and (not key or resource == GPU),
         "heat_map": _heat_map(nodes, measure, key),
         **_node_table(request, nodes),
     }
@@ -76,7 +74,7 @@ def capacity(request: ClusterRequest) -> HttpResponse:
 
 
 def _totals_by_resource(totals: CapacityTotals) -> dict[str, object]:
-    rows = [TotalsRow(title_of(resource), resource, totals) for resource in RESOURCES.values()]
+    rows = [TotalsRow(total_title(resource), resource, totals) for resource in RESOURCES.values()]
     offered = totals.offered().allocatable
     series = {
         field: [percent(amounts.get(row.resource, 0), offered.get(row.resource, 0)) or None for row in rows]

@@ -15,6 +15,8 @@ NODES_PER_PAGE = 25
 def gpus(request: ClusterRequest) -> HttpResponse:
     filters = NodeFilter.for_page(request)
     nodes = ordered(request, filters.nodes.with_gpus(), ORDERINGS, "-gpu_unhealthy", "-gpu_disagreements", "name")
-    page = paged(request, nodes.values("name", "gpus", "gpu_physical", "gpu_requested"), NODES_PER_PAGE)
+    page = paged(
+        request, nodes.values("name", "cordoned", "ready", "gpus", "gpu_physical", "gpu_requested"), NODES_PER_PAGE
+    )
     context = {"filters": filters, "models": filters.nodes.gpu_models(), "page": page}
     return render(request, "noderesources/gpus.html", context)

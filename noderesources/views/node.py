@@ -11,12 +11,12 @@ from koordui.accounts.models import Role
 from koordui.core.pods import Pod
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, MID_CPU, MID_MEMORY, mask
+from noderesources.engine.cards import PER_CARD, cards_of_pod
 from noderesources.engine.derivation import EffectiveSetting, Waterfall
 from noderesources.engine.fields import COLOCATION
 from noderesources.engine.inputs import active_pods, priority_class, qos
 from noderesources.engine.names import DEVICE_NAMES, MANAGED_RESOURCES
 from noderesources.engine.patches import NodeDrift
-from noderesources.engine.totals import gpu_request
 from noderesources.snapshot import NodeDetail
 
 
@@ -96,6 +96,6 @@ def _pod(pod: Pod, detail: NodeDetail) -> dict[str, Any]:
             (used[0], "cpu"),
             (requests.get(memory), memory),
             (used[1], "memory"),
-            (gpu_request(requests) or None, GPU),
+            (cards_of_pod(pod, requests) * PER_CARD or None, GPU),
         ],
     }

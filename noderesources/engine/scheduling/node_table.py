@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.node_info import NodeInfo
-from noderesources.engine.scheduling.reservations import Hold, ReservationRecord, hold_of
+from noderesources.engine.scheduling.reservations import Hold, ReservationRecord, holds_on
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -90,7 +90,7 @@ class NodeTable:
         return devices
 
     def _holds_on(self, node: int) -> list[Hold]:
-        return [hold for record in self.reservations[node] if (hold := hold_of(record, self.infos[node]))]
+        return holds_on(self.infos[node], self.reservations[node])
 
 
 class EditableTable(NodeTable):

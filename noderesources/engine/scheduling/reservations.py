@@ -1,6 +1,7 @@
 """Reservations: room on a node that only the pods of its owners may use."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
@@ -101,7 +102,12 @@ class Hold(Struct, frozen=True):
         return max(self.left.get(resource, 0) - self.reservation.withheld.get(resource, 0), 0)
 
 
-def hold_of(record: ReservationRecord, info: NodeInfo) -> Hold | None:
+def holds_on(info: NodeInfo, records: Iterable[ReservationRecord]) -> list[Hold]:
+    """What these Reservations, which are on the node, still hold."""
+    return [hold for record in records if (hold := _hold_of(record, info))]
+
+
+def _hold_of(record: ReservationRecord, info: NodeInfo) -> Hold | None:
     """None once a Reservation with ``allocateOnce`` has a pod, because its controller then frees the rest."""
     pods = [
         usage
