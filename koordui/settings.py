@@ -182,6 +182,7 @@ CELERY_BEAT_SCHEDULE = {
         ("koordui.usage.tasks.sample", 20),
         ("koordui.web.tasks.expire_responses", 30),
         ("quotas.tasks.recheck_starts", 120),
+        ("quotas.tasks.expire_evictions", 120),
         ("noderesources.tasks.expire_metrics", 5),
         ("noderesources.tasks.mend_for_helm", 5),
         ("noderesources.tasks.sweep_node_writes", 2),

@@ -9,6 +9,7 @@ class QuotasConfig(AppConfig):
         from koordui.cluster import watches, workqueue
         from quotas.changes.handler import QuotaHandler
         from quotas.changes.preview import assess_operations
+        from quotas.evictions import recording
         from quotas.reconcile import identities, reconciler, starts
         from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS
 
@@ -18,6 +19,7 @@ class QuotasConfig(AppConfig):
         watches.register(POD_GROUPS)
         watches.register(COLOCATION_PROFILES)
         watches.register(PRIORITY_CLASSES)
+        watches.PODS.batch_observer = recording.OBSERVER
         workqueue.register(reconciler.RECONCILER)
         workqueue.register(starts.RECONCILER)
         handlers.register(QuotaHandler())

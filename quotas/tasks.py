@@ -2,6 +2,7 @@ from celery import shared_task
 
 from koordui.cluster.models import Cluster
 from koordui.cluster.workqueue import enqueue
+from quotas.evictions import retention
 from quotas.models import PendingWorkload
 from quotas.watches import STARTS_RECHECK
 
@@ -12,3 +13,9 @@ def recheck_starts() -> None:
     for cluster in Cluster.objects.filter(configured=True, listed=True):
         if PendingWorkload.objects.filter(cluster=cluster).exists():
             enqueue(cluster, STARTS_RECHECK)
+
+
+@shared_task
+def expire_evictions() -> None:
+    for cluster in Cluster.objects.all():
+        retention.expire(cluster)

@@ -27,6 +27,7 @@ from koordui.sandbox.redis import Redis
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from koordui.usage.models import Sample
 from quotas.engine.records import ELASTIC_QUOTA
+from quotas.evictions.models import Eviction
 from quotas.watches import NAMESPACES, PRIORITY_CLASSES
 from tests.builders import quota
 from tests.database import CLUSTER, STACK_DATABASE, use_database
@@ -151,7 +152,7 @@ class Stack:
             kube.request("PUT", f"{path}/finalize", kube.request("DELETE", path) | {"spec": {}})
 
     def _forget(self):
-        for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity):
+        for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity, Eviction):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")

@@ -1,6 +1,6 @@
 """The mirror is koordui's copy of the cluster. This module writes one resource's objects to it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from django.db import transaction
@@ -34,13 +34,16 @@ class Mirror(Generic[R]):
         for batch in batches(updates):
             texts = {key: None if record is None else to_json(record) for key, record in batch}
             changed = {key: text for key, text in texts.items() if self.stored.get(key) != (text and hash(text))}
+            selected = self._selected_changes(batch) if listed else []
             # One batch can hold an edit and its reversal. The observer must still see both.
-            if not changed and not (self.resource.observer and len(texts) < len(batch)):
+            if not changed and not selected and not (self.resource.observer and len(texts) < len(batch)):
                 continue
             with transaction.atomic():
                 self.lease.renew()
                 edited |= self._observe(batch, listed)
                 self._write(changed, dict(batch))
+                if selected and self.resource.batch_observer:
+                    self.resource.batch_observer.observe(self.cluster, selected)
             for key, text in changed.items():
                 if text is None:
                     del self.stored[key]
@@ -52,12 +55,24 @@ class Mirror(Generic[R]):
         if not self.resource.observer:
             return False
         edited = False
+        for old, new in self._changes(updates):
+            edited |= self.resource.observer(self.cluster, old, new, listed)
+        return edited
+
+    def _selected_changes(self, updates: list[Update[R]]) -> list[tuple[R | None, R]]:
+        if not (observer := self.resource.batch_observer):
+            return []
+        keys = {key for key, record in updates if record is not None and observer.selects(record)}
+        changes = self._changes([update for update in updates if update[0] in keys]) if keys else ()
+        return [(old, new) for old, new in changes if new is not None and observer.selects(new)]
+
+    def _changes(self, updates: list[Update[R]]) -> Iterator[tuple[R | None, R | None]]:
+        """The old and the new record of each update that changes its object. Call it before they are written."""
         current: dict[str, R | None] = {**self.resource.records(self.cluster, {key for key, _ in updates})}
         for key, record in updates:
             if current.get(key) != record:
-                edited |= self.resource.observer(self.cluster, current.get(key), record, listed)
+                yield current.get(key), record
                 current[key] = record
-        return edited
 
     def _write(self, changed: dict[str, str | None], records: dict[str, Any]) -> None:
         kept = {key: text for key, text in changed.items() if text}

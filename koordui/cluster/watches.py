@@ -35,6 +35,18 @@ Selection = tuple[str, dict[str, str]]
 """A namespace, or none for all of them, and a query."""
 
 
+@dataclass(frozen=True)
+class BatchObserver(Generic[R]):
+    """For a resource that changes too often for an `Observer`. Objects that it does not select cost nothing more."""
+
+    selects: Callable[[R], bool]
+    observe: Callable[[Cluster, list[tuple[R | None, R]]], None]
+    """Gets the old and the new record of each change that left an object selected, even if the object is gone by now.
+
+    It runs inside the transaction that stores the batch, after the writes. It is not told of the very first list.
+    """
+
+
 @dataclass(eq=False)
 class WatchedResource(Generic[R]):
     name: str
@@ -54,6 +66,7 @@ class WatchedResource(Generic[R]):
     observer: Observer[R] | None = field(default=None, init=False)
     on_move: OnMove | None = field(default=None, init=False)
     """`register` sets these two."""
+    batch_observer: BatchObserver[R] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.decode: Callable[[str], R] = msgspec.json.Decoder(self.kind.record).decode

@@ -27,6 +27,8 @@ QUOTA_LABEL = "quota.scheduling.koordinator.sh/name"
 PREEMPTIBLE_LABEL = "quota.scheduling.koordinator.sh/preemptible"
 REPLACE_RESOURCES = "pod.koordinator.sh/replace-resources"
 NETWORK_TOPOLOGY_SPEC = "gang.scheduling.koordinator.sh/network-topology-spec"
+DISRUPTION_TARGET = "DisruptionTarget"
+_LONGEST_TEXT = 2000
 
 
 class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -53,6 +55,14 @@ class PodRequest(Struct, frozen=True, gc=False, omit_defaults=True):
         if self.without_pod_level is None or release.has(Capability.POD_LEVEL_REQUESTS):
             return self
         return PodRequest(self.without_pod_level, self.overhead)
+
+
+class Disruption(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A true ``DisruptionTarget`` condition. Whoever is about to end a pod sets it, and may then fail."""
+
+    reason: str = ""
+    message: str = ""
+    time: float | None = None
 
 
 class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -109,6 +119,8 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
     host_ports: tuple[HostPort, ...] = ()
     unchecked: tuple[str, ...] = ()
     """What the spec needs and koordui does not model: ``volumes`` and ``dra``."""
+    uid: str = ""
+    disruption: Disruption | None = None
 
     @property
     def key(self) -> str:
@@ -377,6 +389,12 @@ def _unchecked(spec: _PodSpec) -> tuple[str, ...]:
     return ("volumes",) * claims_volumes + ("dra",) * bool(spec.resource_claims)
 
 
+def _disruption(status: _PodStatus) -> Disruption:
+    mark = next(condition for condition in status.conditions if condition.type == DISRUPTION_TARGET)
+    reason, message = mark.reason[:_LONGEST_TEXT], mark.message[:_LONGEST_TEXT]
+    return Disruption(reason, message, epoch_seconds(mark.last_transition_time))
+
+
 def _to_record(pod: _Pod) -> Pod:
     meta, spec, status = pod.metadata, pod.spec, pod.status
     replacements = meta.annotations.get(REPLACE_RESOURCES)
@@ -419,6 +437,8 @@ def _to_record(pod: _Pod) -> Pod:
         spread=_spread(spec, meta),
         host_ports=_host_ports(spec),
         unchecked=_unchecked(spec),
+        uid=meta.uid,
+        disruption=_disruption(status) if DISRUPTION_TARGET in true_since else None,
     )
 
 

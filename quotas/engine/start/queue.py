@@ -157,4 +157,4 @@ def _in_sets(inputs: StartInputs, pods: Iterable[Pod]) -> list[QueuedPods]:
 
 def _shape(pod: Pod) -> bytes:
     labels = {key: value for key, value in pod.labels.items() if key not in _PER_POD_LABELS}
-    return msgspec.json.encode(replace(pod, name="", labels=labels, created=None, unscheduled=""))
+    return msgspec.json.encode(replace(pod, name="", uid="", labels=labels, created=None, unscheduled=""))

@@ -1,0 +1,1 @@
+"""The record of the pods that were evicted, and why."""
