@@ -11,6 +11,7 @@ from koordui.core.problems import Problem
 from quotas.engine.admission import PodAdmission, first_failure
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation, exceeded_max
+from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.start.results import Blocker, BlockerCode, Start
 from quotas.engine.status import SchedulerState
 
@@ -39,7 +40,7 @@ _BLOCKERS: dict[BlockerCode, str] = {
     "gang": "The gang is incomplete or cannot start. It depends on pods outside your subtree, or on another gang.",
     "quota": "Limits outside your subtree leave too little {} for it.",
     "budget": "A budget outside your subtree leaves too little {} for it.",
-    "borrowed": "The pod is within the min of its quota, but other quotas still hold the {} that they borrowed.",
+    "borrowed": "The pod is within the min of its quota, which is owed {}. Others still hold what they borrowed.",
     "cordoned": "Some nodes are cordoned, and so take no new pods.",
     "taint": "Some nodes have a taint that the pod does not tolerate.",
     "selector": "The pod's node selector or node affinity rules out some or all of the nodes.",
@@ -85,7 +86,8 @@ def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
 def _blocker(full: Blocker, visible: Set[str], messages: Mapping[BlockerCode, str]) -> Blocker:
     if not full.nodes and visible >= set(full.mentions):
         return full
-    message = messages[full.code].format(" and ".join(full.resources) or "capacity")
+    lacking = amounts_in_words(full.claims[0].amounts) if full.claims else " and ".join(full.resources)
+    message = messages[full.code].format(lacking or "capacity")
     return Blocker(full.code, message, resources=full.resources, certain=full.certain)
 
 

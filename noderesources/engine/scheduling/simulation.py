@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from koordui.core.nodes import Taint
 from koordui.core.pods import Pod
+from koordui.core.resources import Resources
 from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling import funnel, kubelet
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
@@ -175,6 +177,23 @@ class NodeSimulation:
         sizes = fit.resources.sizes(resource, fit.resources.nodes_to_measure())
         return FreeRoom(max(free, default=0), sum(free), max(sizes, default=0))
 
+    def missing(self, pod: Pod, node: str) -> Resources:
+        """How much more of each resource the node would need free for the pod."""
+        resources, position = self._prepare(pod).fit.resources, [self.snapshot.index.positions[node]]
+        short = ((name, amount - next(resources.free(name, position))) for name, amount in resources.request.items())
+        return {name: amount for name, amount in short if amount > 0}
+
+    def lacks_devices(self, pod: Pod, node: str) -> bool:
+        filters = [found for found in self._prepare(pod).fit.filters if found.code == "devices"]
+        return not kept_by(filters, [self.snapshot.index.positions[node]])
+
+    def taken(self, resource: str) -> int:
+        """What pods and Reservations have of a resource, on all the nodes that are not cordoned."""
+        allocatable, free = self.snapshot.allocatable[resource], self._table.free[resource]
+        return (
+            sum(allocatable) - sum(free) - sum(allocatable[node] - free[node] for node in self.snapshot.index.cordoned)
+        )
+
     def untolerated_taints(self, pod: Pod) -> dict[Taint, list[str]]:
         """Each taint that keeps the pod from uncordoned nodes that it selects, with those nodes, most first."""
         taints = self._prepare(pod).fit.eligibility.untolerated_taints()
@@ -238,6 +257,11 @@ class NodeSimulation:
         if self._evicted.pop(pod.key, None):
             node = self.snapshot.index.positions[pod.node]
             self._edit(self._table.infos[node].with_pod(self._usages[pod.key]), (pod, node, 1), pod)
+
+    def forget_load(self, node: str) -> None:
+        """Lets the node pass the load filter. `evict` leaves its load as it is, since what a pod uses is not known."""
+        position = self.snapshot.index.positions[node]
+        self._edit(replace(self._table.infos[position], load=None), (Pod("", ""), position, -1))
 
     def hold_room(self, pod: Pod) -> None:
         """A pending pod takes its request and ports on its nominated node. It adds no load and takes no cards."""

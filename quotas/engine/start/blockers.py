@@ -7,20 +7,17 @@ from msgspec.structs import replace
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.scheduler_profiles import scheduler_name
-from koordui.core.units import humanize
 from koordui.core.wording import counted, listed
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import PodAdmission
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP_LABEL
+from quotas.engine.start.claim_search import ClaimSearch, GangMinimum
+from quotas.engine.start.claims import Claim, amounts_in_words, holders_in_words, in_order
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.preemption import nodes_freed
 from quotas.engine.start.queue import GangMembers, QueuedPods
 from quotas.engine.start.results import Blocker
 from quotas.engine.start.usage import QuotaUsage
-
-_MAX_BORROWERS_NODES = 40
-"""How many of the nodes with borrowers' pods are tried, to see whether those pods are what is in the way."""
 
 
 def before_scheduling(queued: QueuedPods) -> list[Blocker]:
@@ -80,8 +77,12 @@ class Diagnoser:
 
     def __init__(self, inputs: StartInputs, simulation: NodeSimulation, usage: QuotaUsage) -> None:
         self.inputs, self.simulation, self.usage = inputs, simulation, usage
+        self._claims = ClaimSearch(simulation, usage, inputs.now)
 
-    def blockers(self, queued: QueuedPods) -> tuple[list[Blocker], NodeDiagnosis | None]:
+    def blockers(
+        self, queued: QueuedPods, gang: GangMinimum | None = None
+    ) -> tuple[list[Blocker], NodeDiagnosis | None]:
+        """Pass `gang` if the pod is needed for the minimum of its gang."""
         pod = queued.pod
         if pod.node:
             rejections = filter(None, [self.simulation.kubelet_rejection(pod)])
@@ -103,8 +104,8 @@ class Diagnoser:
             found = [*by_nodes, _quota_blocker(admission)]
         else:
             found = [_quota_blocker(admission), *by_nodes]
-        if admission and not diagnosis.never_fits and (borrowed := self._borrowed(pod, admission, bool(by_nodes))):
-            found = [borrowed, *found]
+        if not diagnosis.never_fits and (claim := self._claims.claim(queued, gang)):
+            found = [_borrowed_blocker(claim), *found]
         return found, diagnosis if by_nodes else None
 
     def _exceeds_a_setting(self, pod: Pod, admission: PodAdmission) -> bool:
@@ -115,54 +116,16 @@ class Diagnoser:
             for short in admission.shortfalls
         )
 
-    def _borrowed(self, pod: Pod, admission: PodAdmission, lacks_node: bool) -> Blocker | None:
-        """The pod is within its quota's min, and would start if other quotas kept to their runtimes."""
-        if admission.quota is None or any(short.quota == admission.quota for short in admission.shortfalls):
-            return None
-        own = self.usage.lineage(pod)[0]
-        guaranteed = {
-            resource
-            for resource, amount in admission.charge.items()
-            if amount and own.used.get(resource, 0) + amount <= own.quota.min.get(resource, 0)
-        }
-        if not guaranteed or any(short.resource not in guaranteed for short in admission.shortfalls):
-            return None
-        state = self.usage.state
-        excess = {
-            name: over
-            for name, all_over in self.usage.overusing().items()
-            if name != admission.quota and (over := {key: all_over[key] for key in guaranteed & all_over.keys()})
-        }
-        for short in admission.shortfalls:
-            below = {name: over for name, over in excess.items() if short.quota in state.tree.lineage(name)}
-            if sum(over.get(short.resource, 0) for over in below.values()) < short.missing:
-                return None
-            excess = below
-        if lacks_node:
-            excess = {name: excess[name] for name in self._in_the_way(pod, set(excess))}
-        if not excess:
-            return None
-        resources = sorted({resource for over in excess.values() for resource in over})
-        amounts = [
-            f"{name} by {' and '.join(f'{humanize(amount, key)} of {key}' for key, amount in sorted(over.items()))}"
-            for name, over in excess.items()
-        ]
-        outcome = "The scheduler does not take that back, because monitorAllQuotas is off."
-        if state.config.revoking:
-            outcome = f"The scheduler evicts the excess once it has lasted for {state.config.delay_evict_time}."
-        message = (
-            f"The pod is within the min of {admission.quota}, but other quotas still hold what they borrowed. "
-            f"They are over their runtime: {listed(amounts)}. {outcome}"
-        )
-        return Blocker("borrowed", message, resources=tuple(resources), mentions=(admission.quota, *sorted(excess)))
 
-    def _in_the_way(self, pod: Pod, borrowers: set[str]) -> set[str]:
-        """The borrowers whose preemptible pods are all that keeps the pod off some node."""
-        pods = [other for name in sorted(borrowers) for other in self.usage.assigned_pods(name) if other.preemptible]
-        keys, hosts = {other.key for other in pods}, {other.node for other in pods}
-        names = [name for name in self.simulation.eligible_nodes(pod) if name in hosts] if hosts else []
-        freed = nodes_freed(self.simulation, pod, names[:_MAX_BORROWERS_NODES], lambda other: other.key in keys)
-        return {name for _, leaving in freed for other in leaving if (name := self.usage.quota_of(other))}
+def _borrowed_blocker(claim: Claim) -> Blocker:
+    subject = "The gang is" if claim.together else "The pod is"
+    message = (
+        f"{subject} within the min of {claim.quota}, which is owed {amounts_in_words(claim.amounts)} for "
+        f"{'it' if claim.together or claim.pods == 1 else f'{claim.pods:,} such pods'}. "
+        f"{holders_in_words(claim.holders)}"
+    )
+    holders = sorted({holder.quota or WHOLE_CLUSTER for holder in claim.holders})
+    return Blocker("borrowed", message, 0, tuple(in_order(claim.amounts)), (claim.quota, *holders), claims=(claim,))
 
 
 def _quota_blocker(admission: PodAdmission) -> Blocker:

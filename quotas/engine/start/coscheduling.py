@@ -12,6 +12,7 @@ from quotas.engine.gangs import (
     WAITING_AND_RUNNING,
 )
 from quotas.engine.start import blockers
+from quotas.engine.start.claim_search import GangMinimum
 from quotas.engine.start.cycle import SchedulingCycle
 from quotas.engine.start.queue import (
     GangMembers,
@@ -105,7 +106,8 @@ class Coscheduling:
             failed = [queued for queued in ready if queued.waiting and queued.gang_key in short]
             victims = self.cycle.victims(failed[0], missing[failed[0].gang_key]) if failed else []
             if not victims:
-                self._reject(ready, failed, short[0], needed[short[0]], missing[short[0]])
+                placed = [(queued, queued.started - started) for queued, started, _ in before]
+                self._reject(GangMinimum(placed, missing), failed, short[0], needed[short[0]])
             for queued, started, nodes in before:
                 if not victims and queued.profile:
                     tried = {assignment.node for assignment in queued.assignments[started:]}
@@ -120,12 +122,12 @@ class Coscheduling:
                 return False
             self.cycle.evict(failed[0], victims)
 
-    def _reject(self, ready: list[QueuedPods], failed: list[QueuedPods], key: str, needed: int, missing: int) -> None:
+    def _reject(self, minimum: GangMinimum, failed: list[QueuedPods], key: str, needed: int) -> None:
         """Every member waits for the reason of the first one that found no place."""
-        found, diagnosis = self.cycle.diagnoser.blockers(failed[0]) if failed else ([], None)
-        for queued in ready:
+        found, diagnosis = self.cycle.diagnoser.blockers(failed[0], minimum) if failed else ([], None)
+        for queued, _ in minimum.placed:
             own = queued.gang_key == key
-            gang = blockers.gang_too_large(key, needed, needed - missing, own)
+            gang = blockers.gang_too_large(key, needed, needed - minimum.missing[key], own)
             queued.blockers, queued.diagnosis = ([*found, gang], diagnosis) if own else ([gang], None)
 
 

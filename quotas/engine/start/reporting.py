@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.scheduler_profiles import scheduler_name
@@ -29,6 +31,11 @@ def report(cycle: SchedulingCycle, workload: AnyWorkload, entries: list[QueuedPo
     by_code: dict[str, Blocker] = {}
     for blocker in (blocker for queued in blocked for blocker in queued.blockers):
         by_code.setdefault(blocker.code, blocker)
+    # The members of a gang share one blocker.
+    if owed := {id(one): one for queued in blocked for one in queued.blockers if one.claims}.values():
+        mentions = tuple(dict.fromkeys(name for one in owed for name in one.mentions))
+        claims = tuple(claim for one in owed for claim in one.claims)
+        by_code["borrowed"] = replace(by_code["borrowed"], mentions=mentions, claims=claims)
     own_unchecked, own_notes = [], []
     if isinstance(workload, PlannedWorkload):
         own_unchecked, own_notes = workload.unchecked, workload.notes

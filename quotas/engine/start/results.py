@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from koordui.core.problems import Problem
 from noderesources.engine.scheduling.diagnosis import FilterCode, NodeDiagnosis
+from quotas.engine.start.claims import Claim
 
 BlockerCode = Literal["webhook", "scheduler", "gated", "gang", "quota", "budget", "borrowed"] | FilterCode
 BLOCKER_CODES: tuple[BlockerCode, ...] = tuple(code for codes in get_args(BlockerCode) for code in get_args(codes))
@@ -24,6 +25,8 @@ class Blocker(Struct, frozen=True, gc=False, omit_defaults=True):
     """As in `Problem`: the quotas whose names or numbers the message uses, or ``WHOLE_CLUSTER``."""
     certain: bool = True
     """False if the pod may yet start by means that koordui cannot see, such as another scheduler."""
+    claims: tuple[Claim, ...] = ()
+    """For ``borrowed``, what each set of the workload's equal pods is owed."""
 
 
 class Start(Struct, frozen=True, omit_defaults=True):

@@ -18,9 +18,7 @@ from quotas.engine.admission import (
     parent_check_error,
     shortfalls,
 )
-from quotas.engine.amounts import fits
-from quotas.engine.conditions import overuse
-from quotas.engine.demand import Demand, DemandKey, demand_of
+from quotas.engine.demand import Demand, DemandKey, demand_key, demand_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import QuotaStatus, SchedulerState, with_changes
 
@@ -33,7 +31,7 @@ class QuotaUsage:
         self._state, self._fetch = inputs.quotas, inputs.fetch
         self._used: _Usage = {}
         self._added: list[Demand] = []
-        self._overusing: list[str] | None = None
+        self._assigned_by_key: dict[DemandKey, list[Pod]] = {}
         self._assigned: dict[str | None, list[Pod]] = {}
 
     def quota_of(self, pod: Pod) -> str | None:
@@ -65,7 +63,7 @@ class QuotaUsage:
     def state(self) -> SchedulerState:
         """Every quota's runtime under the present requests. It lacks what `use` has counted."""
         if self._added:
-            self._state, self._added, self._overusing = with_changes(self._state, {}, self._added), [], None
+            self._state, self._added = with_changes(self._state, {}, self._added), []
         return self._state
 
     def lineage(self, pod: Pod) -> list[QuotaStatus]:
@@ -115,14 +113,18 @@ class QuotaUsage:
         unlimited = {resource for resource, amount in self.charge(pod).request.items() if amount}
         return sorted(unlimited.intersection(state.top_pool(name).resources) - state.statuses[name].runtime.keys())
 
-    def overusing(self) -> dict[str, Resources]:
-        """What each leaf quota uses beyond its runtime, for those that do."""
-        state = self.state
-        if self._overusing is None:
-            over = (name for name, status in state.statuses.items() if not fits(status.used, status.runtime))
-            self._overusing = [name for name in over if name not in state.tree.children]
-        statuses = self._with_usage(state.statuses[name] for name in self._overusing)
-        return {status.quota.name: excess for status in statuses if (excess := overuse(state, status))}
+    def added_use(self, quota: str) -> Resources:
+        """What `use` has counted for the quota's subtree."""
+        return self._used[quota][0] if quota in self._used else {}
+
+    def assigned_with(self, key: DemandKey) -> list[Pod]:
+        """The pods with this namespace and quota label that had a node before the simulation."""
+        if key not in self._assigned_by_key:
+            pods = self._fetch([key], "assigned")
+            self._assigned_by_key[key] = [
+                pod for pod in pods if pod.node and not pod.finished and demand_key(pod) == key
+            ]
+        return self._assigned_by_key[key]
 
     def assigned_pods(self, quota: str | None) -> list[Pod]:
         """The quota's own pods that had a node before the simulation."""

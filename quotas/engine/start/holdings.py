@@ -1,0 +1,184 @@
+"""Which quotas hold more than their share of a resource, and whether the scheduler takes that back.
+
+A quota's share is its runtime. But runtimes also count room that nobody can use, such as cordoned nodes, and cards
+that are in use under another resource name. So once a resource is used up, a quota's share is only its min.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from koordui.core.grouping import grouped
+from koordui.core.pods import Pod, request_of
+from koordui.core.resources import GPU, Resources, mask, rounding_margin, subtract, total
+from noderesources.engine.cards import CARD_NAMES, cards_of
+from noderesources.engine.names import GPU_MEMORY, GPU_SHARED
+from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
+from quotas.engine import revoking
+from quotas.engine.conditions import overuse
+from quotas.engine.demand import Demand
+from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, SYSTEM
+from quotas.engine.start.claims import GPUS, Outlook
+from quotas.engine.start.usage import QuotaUsage
+
+Share = Literal["runtime", "min"]
+GPU_RESOURCES = CARD_NAMES | {GPU_SHARED}
+NO_QUOTA = ""
+
+_SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
+"""A pod that asks for cards with one of these names uses no other name."""
+_SYSTEM_PRIORITY = 2_000_000_000
+
+
+class Holding(NamedTuple):
+    """A `Holder` without its outlook, which can need its pods."""
+
+    quota: str
+    resource: str
+    excess: int
+
+
+def amounts_of(request: Resources) -> Resources:
+    """A request, or a sum of requests, with `GPUS` in place of the resource names of GPUs."""
+    if GPU_RESOURCES.isdisjoint(request):
+        return request
+    amounts = {name: amount for name, amount in request.items() if name not in GPU_RESOURCES}
+    shares = {name: amount for name, amount in request.items() if name not in _SEPARATE_NAMES}
+    separate = sum(cards_of({name: request[name]}) for name in _SEPARATE_NAMES if name in request)
+    return amounts | {GPUS: separate + cards_of(shares)}
+
+
+def limits_of(limits: Resources) -> Resources:
+    """The same for a min, a max or an allocatable, which lists the same cards under several names."""
+    amounts = {name: amount for name, amount in limits.items() if name not in GPU_RESOURCES}
+    cards = mask(limits, CARD_NAMES - {GPU_MEMORY})
+    return amounts | {GPUS: cards_of(cards)} if cards else amounts
+
+
+def is_overhead(pod: Pod) -> bool:
+    """Whether the pod belongs to its node or to the control plane. Such a pod has borrowed from nobody."""
+    return pod.owner.startswith(("DaemonSet/", "Node/")) or (pod.priority or 0) >= _SYSTEM_PRIORITY
+
+
+class Holdings:
+    """It holds for one `QuotaUsage.state`, so make another when pods are created or deleted."""
+
+    def __init__(self, usage: QuotaUsage, now: float) -> None:
+        self.usage, self.state, self._now = usage, usage.state, now
+        self._held: dict[str, dict[str, int]] = {}
+        self._over: dict[tuple[str, Share], dict[str, int]] = {}
+        self._ranked: dict[tuple[str, str, Share], list[str]] = {}
+        self._revoked: dict[str, Resources] = {}
+
+    @cached_property
+    def _demand(self) -> dict[str, list[Demand]]:
+        """By quota, the sums that have running pods. They have every resource, even those that it does not limit."""
+        place = self.state.tree.place
+        return grouped((place(sums.key).quota or NO_QUOTA, sums) for sums in self.state.demand if sums.used)
+
+    def own(self, quota: str) -> Resources:
+        """What the quota's own pods hold, now that the simulation has started or preempted some."""
+        return total((*(amounts_of(sums.used) for sums in self._demand.get(quota, ())), self._simulated(quota)))
+
+    def _simulated(self, quota: str) -> Resources:
+        change = self.usage.added_use(quota)
+        gained = {name: amount for name, amount in change.items() if amount > 0}
+        lost = {name: -amount for name, amount in change.items() if amount < 0}
+        return subtract(amounts_of(gained), amounts_of(lost))
+
+    def holders(self, owed: str, resource: str, beyond: Share) -> Iterator[Holding]:
+        """The quotas that may hold what `owed` is owed: the nearest in the tree first, and then the furthest over.
+
+        What a quota has borrowed inside a department that keeps to its own share is no concern of other departments.
+        """
+        over = self._excess_by_quota(resource, beyond)
+        if (key := (owed, resource, beyond)) not in self._ranked:
+            tree, ranks = self.state.tree, []
+            shared = set(tree.lineage(owed))
+            for name in over.keys() & self._demand.keys() - shared - {SYSTEM}:
+                lineage = tree.lineage(name)
+                if all(member in over or member in shared for member in lineage):
+                    ranks.append((-len(shared.intersection(lineage)), -over[name], name))
+            self._ranked[key] = [name for *_, name in sorted(ranks)]
+        for name in self._ranked[key]:
+            excess = min(over[name] + min(self._simulated(name).get(resource, 0), 0), self.own(name).get(resource, 0))
+            if excess >= rounding_margin(resource):
+                yield Holding(name, resource, excess)
+
+    def _excess_by_quota(self, resource: str, beyond: Share) -> dict[str, int]:
+        """For each quota whose subtree is over its share by more than rounding, by how much."""
+        if (resource, beyond) not in self._over:
+            held, margin = self._held_by_subtree(resource), rounding_margin(resource)
+            excess = ((name, self._excess(name, resource, amount, beyond)) for name, amount in held.items())
+            self._over[resource, beyond] = {name: amount for name, amount in excess if amount >= margin}
+        return self._over[resource, beyond]
+
+    def _held_by_subtree(self, resource: str) -> dict[str, int]:
+        if resource not in self._held:
+            own = (
+                (name, sum(_amount(sums.used, resource) for sums in demand)) for name, demand in self._demand.items()
+            )
+            held, tree = {name: amount for name, amount in own if amount}, self.state.tree
+            for name in tree.with_ancestors(held.keys() - {NO_QUOTA}):
+                if (parent := tree.parents.get(name, ROOT)) != ROOT:
+                    held[parent] = held.get(parent, 0) + held[name]
+            self._held[resource] = held
+        return self._held[resource]
+
+    def _excess(self, name: str, resource: str, held: int, beyond: Share) -> int:
+        if name == NO_QUOTA or name in BUILT_IN:
+            return held if beyond == "min" else 0
+        status = self.state.statuses[name]
+        if beyond == "min":
+            return held - limits_of(status.quota.min).get(resource, 0)
+        over = _amount(overuse(self.state, status), resource)
+        # Cards that are taken under a name which the quota does not cap are in no runtime, but its max shows them up.
+        return max(over, held - limits_of(status.quota.max).get(GPUS, held)) if resource == GPUS else over
+
+    def pods(self, holder: Holding) -> Iterator[list[Pod]]:
+        """The holder's pods that hold its excess, read a namespace at a time. Pods within its min keep their place."""
+        config, protected = self.state.config, self._protected(holder) > 0
+        for sums in self._demand.get(holder.quota, ()):
+            if _amount(sums.used, holder.resource):
+                yield [
+                    pod
+                    for pod in self.usage.assigned_with(sums.key)
+                    if (pod.preemptible or protected)
+                    and _amount(request_of(pod, config), holder.resource)
+                    and not is_overhead(pod)
+                ]
+
+    def _protected(self, holder: Holding) -> int:
+        """The part of the holder's excess that its preemptible pods do not cover."""
+        demand = self._demand.get(holder.quota, ())
+        preemptible = (subtract(sums.used, sums.non_preemptible_used) for sums in demand)
+        uncovered = holder.excess - sum(_amount(used, holder.resource) for used in preemptible)
+        return uncovered if uncovered >= rounding_margin(holder.resource) else 0
+
+    def outlook(self, holder: Holding) -> Outlook:
+        state, name, resource = self.state, holder.quota, holder.resource
+        if name in (NO_QUOTA, DEFAULT) or name in state.tree.detached:
+            return "not_limited"
+        if not state.config.enable_runtime_quota:
+            return "runtime_off"
+        status = state.statuses[name]
+        over = _amount(overuse(state, status), resource)
+        if over < holder.excess:
+            limited = _amount(mask(status.used, status.runtime), resource)
+            return "not_limited" if limited < self._held_by_subtree(resource)[name] else "within_runtime"
+        if self._protected(holder):
+            return "not_preemptible"
+        if not state.config.revoking:
+            return "revoking_off"
+        left = holder.excess - self._revoked_from(name).get(resource, 0)
+        return "revoked" if left < rounding_margin(resource) else "revoking_misses"
+
+    def _revoked_from(self, name: str) -> Resources:
+        if name not in self._revoked:
+            victims = revoking.victims(self.state, self.usage.assigned_pods(name), self._now).get(name, ())
+            self._revoked[name] = total(amounts_of(request_of(pod, self.state.config)) for pod in victims)
+        return self._revoked[name]
+
+
+def _amount(request: Resources, resource: str) -> int:
+    return (amounts_of(request) if resource == GPUS else request).get(resource, 0)
