@@ -79,6 +79,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Quota {{ $labels.quota }} has less {{ $labels.resource }} runtime than both its min and its request.
+      - alert: QuotaOverBudget
+        expr: koordui_quota_over_budget == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Quota {{ $labels.quota }} in {{ $labels.cluster }} holds more than its budget. Its page shows of what.
       - alert: NodesDegraded
         expr: sum by (cluster) (max by (cluster, node) (koordui_node_degraded)) > 0
         for: 15m

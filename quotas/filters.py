@@ -15,6 +15,7 @@ from quotas.scope import QuotaScope
 
 STATES = {
     "over": "Over runtime",
+    "over_budget": "Over budget",
     "starved": "Gets less than min",
     "blocked": "Blocks pods",
     "defective": "Has a defect",

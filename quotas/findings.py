@@ -8,8 +8,10 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
+from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
+from quotas.engine.amounts import format_amounts
 from quotas.engine.start.results import BlockerCode
 from quotas.filters import NO_CAUSE
 from quotas.scope import QuotaScope
@@ -45,6 +47,13 @@ _BY_STATE = {
         "It may have miscounted, or it may run with settings that koordui does not know.",
     ),
 }
+_OVER_BUDGET = FindingType(
+    "over_budget",
+    Severity.WARN,
+    "holds more than its budget",
+    "hold more than their budget",
+    "Running pods keep running.",
+)
 _REMEDIES = {"defective": "Repair", "over": "Edit"}
 
 
@@ -152,6 +161,7 @@ def findings(access: Access, cluster: Cluster) -> list[Finding]:
         *_waiting_pods(scope),
         *_unexplained_pods(scope),
         *_quota_states(scope),
+        *_exceeded_budgets(scope),
         *_failed_decorators(scope),
     ]
 
@@ -165,6 +175,25 @@ def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
             if state in _REMEDIES and scope.access.has(Role.EDITOR, cluster, paths[first]):
                 remedy, remedy_url = f"{_REMEDIES[state]} {first}", reverse("quota-edit", args=[cluster.name, first])
             yield finding_type.finding("quota", len(paths), f"This affects {listed(paths)}", url, remedy, remedy_url)
+
+
+def _exceeded_budgets(scope: QuotaScope) -> Iterator[Finding]:
+    cluster = scope.cluster
+    if rows := list(scope.quotas().in_state("over_budget").order_by("name").values_list("name", "budgets")):
+        first, budgets = rows[0]
+        budget = next(budget for budget in budgets if budget.used > budget.limit)
+        used, limit = format_amounts(budget.resource, budget.used, budget.limit)
+        detail = f"{first} holds {used} of {budget.resource.removeprefix(GPU_MODEL_PREFIX)}, with a budget of {limit}"
+        if len(rows) > 1:
+            detail += f". This also affects {listed(name for name, _ in rows[1:])}"
+        detail += (
+            ". New pods wait until there is budget for them"
+            if cluster.enforce_budgets
+            else ". Budgets are only reported until an admin enforces them in the cluster's settings"
+        )
+        page = "gpu-account" if budget.resource.startswith(GPU_MODEL_PREFIX) else "quota-tree"
+        url = reverse(page, args=[cluster.name], query={"state": "over_budget"})
+        yield _OVER_BUDGET.finding("quota", len(rows), detail, url)
 
 
 def _waiting_pods(scope: QuotaScope) -> Iterator[Finding]:

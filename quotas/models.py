@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any, Self
 
 from django.db import models
-from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum
+from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum, Value
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 from django.utils import timezone
@@ -19,14 +19,15 @@ from koordui.db.fields import StructField
 from quotas.engine import records
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
-from quotas.engine.gpu_account import GpuSums
-from quotas.engine.records import ROOT
+from quotas.engine.gpu_account import ClusterAccount, GpuAccount, GpuSums, ModelAccount
+from quotas.engine.gpu_model import with_models
+from quotas.engine.records import BUILT_IN, ROOT
 from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus
 
 SCHEDULER_LAG = timedelta(minutes=1)
 """The scheduler updates the runtime that it reports every 10 s, so only a difference this old is worth attention."""
-STATE_FIELDS = ("over", "starved", "borrowing", "lending", "defective")
+STATE_FIELDS = ("over", "starved", "borrowing", "lending", "defective", "over_budget")
 
 
 class QuotaQuerySet(QuerySet["Quota"]):
@@ -45,6 +46,10 @@ class QuotaQuerySet(QuerySet["Quota"]):
     def in_state(self, state: str) -> Self:
         """`state` is one of `STATE_FIELDS`, "blocked" (the quota refuses pods) or "differs" (see `Quota.differs`)."""
         return self.filter(_state_condition(state))
+
+    def with_gpus(self) -> Self:
+        """The quotas in the GPU account. A built-in one is there only with a budget, since it is no team."""
+        return self.exclude(gpus=[]).exclude(name__in=BUILT_IN, budgets=[])
 
     def count_by_state(self, *states: str) -> dict[str, int]:
         counts = self.aggregate(**{f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states})
@@ -92,6 +97,8 @@ class Quota(ClusterRow):
     borrowing = models.BooleanField()
     lending = models.BooleanField()
     defective = models.BooleanField()
+    over_budget = models.BooleanField(db_default=False)
+    """Its subtree holds more than one of its `budgets` allows."""
     differs_since = models.DateTimeField(null=True)
     """When the runtime that the scheduler reports began to differ from the one that koordui computes."""
 
@@ -99,6 +106,8 @@ class Quota(ClusterRow):
     """A hash of everything that the row was made from. The row is rewritten only when this changes."""
     defects: StructField[list[Problem]] = StructField(list[Problem])
     budgets: StructField[list[BudgetUsage]] = StructField(list[BudgetUsage])
+    gpus: StructField[GpuAccount] = StructField(list[ModelAccount], db_default=Value("[]"))
+    """The cards of the quota and its descendants, by model, whatever its max lists."""
     rest_json = models.TextField()
     """The quota as REST returns it, rendered ahead of time."""
     status: StructField[QuotaStatus] = StructField(QuotaStatus)
@@ -242,13 +251,13 @@ class RequestSums(Struct, gc=False, omit_defaults=True):
     plain: list[Demand] = []
     """Empty if none of the pods counts against a quota."""
     decorated: list[Demand] | None = None
-    """None if decorators change nothing. Decorators may relabel pods, so this can have several entries."""
+    """None if plug-ins change nothing. They may relabel pods, so this can have several entries."""
     gpus: GpuSums = field(default_factory=GpuSums)
     """The cards of the same pods as `plain`."""
 
     @property
     def after_decorators(self) -> list[Demand]:
-        return self.plain if self.decorated is None else self.decorated
+        return [with_models(demand, self.gpus) for demand in self.plain] if self.decorated is None else self.decorated
 
 
 class PodRequestSumQuerySet(QuerySet["PodRequestSum"]):
@@ -298,7 +307,7 @@ class NodeAllocatable(ClusterRow):
     name = models.TextField()
     allocatable: StructField[Allocatable] = StructField(Allocatable)
     labels = models.TextField()
-    """The node's labels as JSON. Decorators receive them with each pod on the node."""
+    """The node's labels as JSON, for decorating the pods on it. Without plug-ins, only its GPU model is kept."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "name"], name="one_node_allocatable")]
@@ -320,6 +329,8 @@ class ClusterTotals(ClusterRow):
     limited_resources: StructField[list[str]] = StructField(list[str], default=list)
     """The resources that at least one quota limits."""
     decorator_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
+    gpus: StructField[ClusterAccount] = StructField(ClusterAccount, null=True)
+    """It is null until this release has computed the quotas."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]

@@ -29,6 +29,7 @@ from quotas.engine.admission_inputs import AdmissionInputs, PriorityClass
 from quotas.engine.demand import DemandKey, demand_key, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.gangs import PodGroup
+from quotas.engine.gpu_account import ClusterAccount, total_account
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as QuotaRecord
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
@@ -294,6 +295,18 @@ class QuotaScope:
             return []
         pods = snapshot.pods_of(self.cluster, keys, "assigned")
         return revoking.victims(self._state, pods, time.time()).get(quota.name, [])
+
+    def gpu_totals(self) -> ClusterAccount | None:
+        """The cards of the cluster, or of the user's subtrees. None until they have been counted."""
+        stored: ClusterAccount | None = (
+            ClusterTotals.objects.filter(cluster=self.cluster).values_list("gpus", flat=True).first()
+        )
+        if self.whole or stored is None:
+            return stored
+        granted = self.quotas().filter(name__in=self.granted_roots).only("path", "gpus")
+        return ClusterAccount(
+            total_account(quota.gpus for quota in granted if not any(map(self.sees, quota.ancestors)))
+        )
 
     def decorator_problems(self) -> list[Problem]:
         """They can name any object, so only a user who sees the whole cluster gets them."""

@@ -20,9 +20,11 @@ from koordui.db.bulk import batches
 from noderesources.snapshot import node_snapshot
 from noderesources.watches import RESERVATIONS
 from quotas.engine import decorators as plugins
+from quotas.engine import gpu_model
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key
-from quotas.engine.records import BUILT_IN, ROOT, Quota
+from quotas.engine.gpu_account import GpuSums, subtree_gpus
+from quotas.engine.records import BUDGETS, BUILT_IN, ROOT, Quota
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors
@@ -47,6 +49,7 @@ _decode_sums = msgspec.json.Decoder(RequestSums).decode
 
 _decorated_quotas = Memo[Quota, Quota]()
 _decoded_sums = Memo[str, RequestSums]()
+_decorated_sums = Memo[RequestSums, list[Demand]]()
 _states = Memo[object, SchedulerState]()
 
 
@@ -64,7 +67,8 @@ class Snapshot:
         self.quotas = list(self._quotas_by_key.values())
         """Every stored quota, including those that share a name or are being deleted."""
         sums = PodRequestSum.objects.filter(cluster=cluster).order_by("namespace", "quota_label")
-        self._sums = _decoded_sums.get_many(cluster.pk, dict(sums.values_list("pk", "sums")), _decode_sums).values()
+        self._sums_by_row = _decoded_sums.get_many(cluster.pk, dict(sums.values_list("pk", "sums")), _decode_sums)
+        self._sums = self._sums_by_row.values()
         totals = ClusterTotals.objects.filter(cluster=cluster)
         self._allocatable: Allocatable = totals.values_list("allocatable", flat=True).first() or Allocatable()
 
@@ -78,12 +82,31 @@ class Snapshot:
         return self._compute("plain", self.quotas, self.demand, self._allocatable.plain)
 
     @cached_property
+    def gpus_by_key(self) -> dict[DemandKey, GpuSums]:
+        """Only the keys whose pods hold or wait for cards."""
+        return {sums.plain[0].key: sums.gpus for sums in self._sums if sums.gpus.held or sums.gpus.waiting}
+
+    @cached_property
+    def gpus_by_quota(self) -> dict[str, GpuSums]:
+        """The cards of each quota's subtree."""
+        return subtree_gpus(self.state, self.gpus_by_key)
+
+    @cached_property
     def decorated(self) -> SchedulerState | None:
-        """The same with decorators applied, or None if there are no decorators."""
-        if not decorators():
-            return None
-        quotas = list(_decorated_quotas.get_many(self._cluster.pk, self._quotas_by_key, decorators().quota).values())
-        demands = [demand for sums in self._sums for demand in sums.after_decorators]
+        """The same with decorators applied. None if no quota has a budget and the settings name no decorator."""
+        chain, cluster_id = decorators(), self._cluster.pk
+        if not chain.has_plug_ins and not gpu_model.has_budgets(self.quotas):
+            return self.state if chain.requested else None
+        by_row = _decorated_sums.get_many(cluster_id, self._sums_by_row, lambda sums: sums.after_decorators)
+        demands = [demand for row in by_row.values() for demand in row]
+        if not chain.has_plug_ins and not gpu_model.changes_runtimes(self.state):
+            budgeted = {
+                name: quota for name, quota in self.state.tree.quotas.items() if BUDGETS in quota.spec.annotations
+            }
+            capped = _decorated_quotas.get_many(cluster_id, budgeted, chain.quota)
+            state = gpu_model.with_budgets(self.state, capped, self.gpus_by_quota, demands)
+            return replace(state, total=self._allocatable.decorated)
+        quotas = list(_decorated_quotas.get_many(cluster_id, self._quotas_by_key, chain.quota).values())
         if (quotas, demands, self._allocatable.decorated) == (self.quotas, self.state.demand, self._allocatable.plain):
             return self.state
         return self._compute("decorated", quotas, demands, self._allocatable.decorated)

@@ -1,8 +1,9 @@
 from django.urls import path
 
 from koordui.accounts.base_views import cluster_page
+from quotas.api import gpu_account as gpu_api
 from quotas.api import views as api
-from quotas.views import editors, pending, quota, tree
+from quotas.views import editors, gpu_account, pending, quota, tree
 from quotas.views import pods as pod_pages
 
 cluster_pages = [
@@ -11,6 +12,7 @@ cluster_pages = [
     path("quotas/<str:name>/runtime/", quota.runtime, name="quota-runtime"),
     path("quotas/<str:name>/pods/", pod_pages.quota_pods, name="quota-pods"),
     path("quotas/<str:name>/history/", quota.history, name="quota-history"),
+    path("gpus/teams/", gpu_account.teams, name="gpu-account"),
     path("pods/", pod_pages.cluster_pods, name="pods"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
@@ -31,6 +33,8 @@ cluster_api = [
     path("quotas/<str:name>/derivation/", api.DerivationView.as_view(), name="api-quota-derivation"),
     path("quota-tree/", api.QuotaTreeView.as_view(), name="api-quota-tree"),
     path("quota-defects/", api.DefectListView.as_view(), name="api-quota-defects"),
+    path("gpu-account/", gpu_api.GpuAccountListView.as_view(), name="api-gpu-account"),
+    path("gpu-account/totals/", gpu_api.GpuTotalsView.as_view(), name="api-gpu-totals"),
     path("pods/", api.PodListView.as_view(), name="api-pods"),
     path("pending/", api.PendingListView.as_view(), name="api-pending"),
     path("pending/<int:id>/", api.PendingDetailView.as_view(), name="api-pending-group"),

@@ -27,7 +27,6 @@ ENVIRONMENT = {
     "REDIS_URL": f"unix://{SCRATCH}/redis.sock",
     "KOORDUI_DATA_DIR": str(SCRATCH),
     "KOORDUI_KUBECONFIG": str(SCRATCH / "cluster" / "kubeconfig"),
-    "KOORDUI_DECORATORS": "gpu-model",
     "KOORDUI_TICK_SECONDS": "0.2",
 }
 with mock.patch.dict(os.environ, ENVIRONMENT, clear=True):

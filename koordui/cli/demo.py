@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     unset(*IGNORED_BY_DEMO)
-    os.environ.setdefault("KOORDUI_DECORATORS", "gpu-model")
     asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
     with supervising(args.data_dir, args.listen) as supervisor:
         _start_cluster(supervisor, asked)

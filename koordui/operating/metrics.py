@@ -50,6 +50,12 @@ FAMILIES = {
     "quota_used": f"What the quota's pods that have a node request. {_AMOUNTS}",
     "quota_runtime": f"What the quota may use now. {_AMOUNTS}",
     "quota_pending_pods": "Pods in the quota and its descendants that have no node.",
+    "quota_gpus_held": "GPU cards that the pods of the quota and its descendants hold, under any resource name.",
+    "quota_gpus_waiting": "GPU cards that the pending pods of the quota and its descendants ask for.",
+    "quota_gpu_budget": "The quota's budget for a GPU model, in cards.",
+    "quota_over_budget": "1 if the quota holds more than a budget allows. Only quotas with budgets have this series.",
+    "gpus_held": "GPU cards that all the pods of the cluster hold.",
+    "gpus_held_outside_quotas": "GPU cards of pods that are charged to a built-in quota, or to none.",
     "waiting_pods": "Pending pods that will not start unless something changes, by the main cause.",
     "node_allocatable": f"The node's allocatable. {_AMOUNTS}",
     "node_requested": f"What the node's pods request. {_AMOUNTS}",
@@ -129,6 +135,27 @@ def _add_quotas(series: Series, scope: QuotaScope) -> None:
                 series["quota_runtime"].append((labels, status.runtime[resource] / UNIT))
 
 
+def _add_gpu_account(series: Series, scope: QuotaScope) -> None:
+    """A quota has series only for the models that it holds, waits for or has a budget for."""
+    cluster = scope.cluster.name
+    for name, account in scope.quotas().with_gpus().values_list("name", "gpus"):
+        for row in account:
+            if row.held or row.waiting or row.budget is not None:
+                labels = _labels(cluster=cluster, quota=name, model=row.model)
+                series["quota_gpus_held"].append((labels, row.held / UNIT))
+                series["quota_gpus_waiting"].append((labels, row.waiting / UNIT))
+                if row.budget is not None:
+                    series["quota_gpu_budget"].append((labels, row.budget / UNIT))
+    budgeted = scope.quotas().exclude(budgets=[]).values_list("name", "over_budget")
+    series["quota_over_budget"] += [(_labels(cluster=cluster, quota=name), int(over)) for name, over in budgeted]
+    if scope.whole and (totals := scope.gpu_totals()):
+        outside = {row.model: row.held for row in totals.outside_quotas}
+        for row in totals.total:
+            labels = _labels(cluster=cluster, model=row.model)
+            series["gpus_held"].append((labels, row.held / UNIT))
+            series["gpus_held_outside_quotas"].append((labels, outside.get(row.model, 0) / UNIT))
+
+
 def _add_waiting_pods(series: Series, scope: QuotaScope) -> None:
     counts = scope.pending_workloads().waiting_pods_by_cause()
     series["waiting_pods"] += [
@@ -158,6 +185,7 @@ def exposition(access: Access) -> str:
         scope = QuotaScope(access, cluster)
         _add_sync(series, cluster)
         _add_quotas(series, scope)
+        _add_gpu_account(series, scope)
         _add_waiting_pods(series, scope)
         if scope.whole:
             _add_work(series, cluster)

@@ -9,6 +9,7 @@ from rest_framework.fields import (
     ChoiceField,
     DateTimeField,
     DictField,
+    FloatField,
     IntegerField,
     ListField,
 )
@@ -27,6 +28,13 @@ def _text(**options: Any) -> CharField:
 
 def _string_map(help_text: str = "", **options: Any) -> DictField:
     return DictField(child=_text(), help_text=help_text, **options)
+
+
+class ModelAccountSerializer(serializers.Serializer[Any]):
+    model = _text(help_text="Empty for nodes with no model label, and for pending pods that select no single model.")
+    held = FloatField(help_text="The cards of pods on nodes.")
+    waiting = FloatField(help_text="The cards that pending pods ask for.")
+    budget = FloatField(allow_null=True, help_text="In cards. It is null if the quota sets none for this model.")
 
 
 class QuotaFiguresSerializer(serializers.Serializer[Any]):
@@ -48,14 +56,34 @@ class QuotaFiguresSerializer(serializers.Serializer[Any]):
     non_preemptible_used = _string_map()
     pods = IntegerField()
     pending_pods = IntegerField()
-    states = ListField(child=CharField(), help_text="Any of over, starved, borrowing, lending and defective.")
+    states = ListField(
+        child=CharField(), help_text="Any of over, over_budget, starved, borrowing, lending and defective."
+    )
     budget_used = _string_map("Use of each resource that a decorator caps.")
+    gpus = ModelAccountSerializer(many=True, help_text="The cards of its subtree, whatever its max lists.")
     scheduler_runtime = _string_map("The runtime that the scheduler last wrote to the quota.", allow_null=True)
     scheduler_differs_since = DateTimeField(allow_null=True)
 
     def get_fields(self) -> dict[str, Any]:
         # This field is added here, because Serializer already has an attribute named "parent".
         return {**super().get_fields(), "parent": _text()}
+
+
+class GpuAccountSerializer(serializers.Serializer[Any]):
+    quota = CharField()
+    over_budget = BooleanField()
+    gpus = ModelAccountSerializer(many=True, help_text="The cards of the quota and its descendants.")
+
+    def get_fields(self) -> dict[str, Any]:
+        # This field is added here, because Serializer already has an attribute named "parent".
+        return {**super().get_fields(), "parent": _text(help_text="It is empty if you may not see the parent.")}
+
+
+class GpuTotalsSerializer(serializers.Serializer[Any]):
+    total = ModelAccountSerializer(many=True, help_text="The cards of all the pods that you may see.")
+    outside_quotas = ModelAccountSerializer(
+        many=True, help_text="The part that no team's quota has. It is empty without a role on the whole cluster."
+    )
 
 
 class QuotaTreeSerializer(serializers.Serializer[Any]):
@@ -91,7 +119,8 @@ class _AdmissionSerializer(serializers.Serializer[Any]):
     admitted = BooleanField(help_text="Whether it passes the scheduler's quota check.")
     reason = CharField()
     within_budget = BooleanField(
-        required=False, help_text="Whether it passes the check with decorators, if any are on."
+        required=False,
+        help_text="Whether it passes the check with budgets, if the cluster has any or a decorator is named.",
     )
     budget_reason = CharField(required=False)
 

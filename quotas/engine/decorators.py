@@ -17,6 +17,7 @@ from quotas.engine.status import SchedulerState, compute_from
 
 ENTRY_POINTS = "koordui.decorators"
 _BUILT_IN_DECORATORS = {"gpu-model": "quotas.engine.gpu_model:GpuModel"}
+"""These are always on. They modify no argument, so they get no copies."""
 
 Record = TypeVar("Record", Node, Pod, Quota)
 
@@ -42,12 +43,14 @@ class Decorator:
 
 
 class Decorators:
-    """Runs decorators in order, giving each the result of the one before. It is falsy if there are none."""
+    """Runs decorators in order, giving each the result of the one before."""
 
     def __init__(self, factories: Mapping[str, Callable[[], Decorator]]) -> None:
+        """The built-in decorators that `factories` lack run last."""
         self._active: dict[str, Decorator] = {}
         self._problems: dict[tuple[str, str], Problem] = {}
-        for name, factory in factories.items():
+        implied = {name: partial(_create, name) for name in _BUILT_IN_DECORATORS if name not in factories}
+        for name, factory in {**factories, **implied}.items():
             try:
                 decorator = factory()
                 decorator.init()
@@ -55,9 +58,10 @@ class Decorators:
                 self._report(name, "init", "could not start, so koordui runs without it", error)
             else:
                 self._active[name] = decorator
-
-    def __bool__(self) -> bool:
-        return bool(self._active)
+        self.has_plug_ins = bool(self._active.keys() - _BUILT_IN_DECORATORS.keys())
+        """Whether any decorator is on besides the built-in ones."""
+        self.requested = bool(self._active.keys() - implied.keys())
+        """Whether someone named one of them. Pods are then checked with decorators even if no quota has a budget."""
 
     @property
     def problems(self) -> list[Problem]:
@@ -86,6 +90,9 @@ class Decorators:
         kind = type(record)
         for name, decorator in self._active.items():
             try:
+                if name in _BUILT_IN_DECORATORS:
+                    record = getattr(decorator, hook)(record, *context)
+                    continue
                 # The first copy keeps a failing hook from leaving half an edit. The second checks the result's types.
                 result = getattr(decorator, hook)(_copy(record, kind), *context)
                 record = record if result == record else _copy(result, kind)
@@ -104,7 +111,7 @@ def _copy(record: object, kind: type[Record]) -> Record:
 
 
 def load(names: Iterable[str]) -> Decorators:
-    """Starts the named decorators. One that is unknown or fails to start is reported in the result's `problems`."""
+    """Starts the named decorators and the built-in ones. One that is unknown or fails is reported in `problems`."""
     return Decorators({name: partial(_create, name) for name in filter(None, map(str.strip, names))})
 
 

@@ -13,19 +13,20 @@ from koordui.core.nodes import Node
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.demand import DemandKey, node_share
 from quotas.models import Allocatable, ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.snapshot import decorators
 
 
 def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> set[DemandKey]:
-    """Returns the keys of the pods to sum again, because decorators read the labels of their nodes."""
+    """Returns the keys of the pods to sum again, because their sums depend on the labels of their nodes."""
     stale: set[DemandKey] = set()
     node_rows = NodeAllocatable.objects.filter(cluster=cluster)
     for batch in batches(names):
         stored = node_rows.filter(name__in=batch).values_list("name", "allocatable", "labels")
         old = {name: (allocatable, labels) for name, allocatable, labels in stored}
-        new = {name: (_allocatable(node), to_json(node.labels)) for name, node in NODES.records(cluster, batch).items()}
+        new = {name: (_allocatable(node), _labels(node)) for name, node in NODES.records(cluster, batch).items()}
         if not (changed := [name for name in batch if old.get(name) != new.get(name)]):
             continue
         absent = Allocatable(), to_json({})
@@ -51,7 +52,14 @@ def update(cluster: Cluster, totals: ClusterTotals, names: Collection[str]) -> s
 
 
 def _allocatable(node: Node) -> Allocatable:
-    return Allocatable(node_share(node), node_share(decorators().node(node)) if decorators() else {})
+    return Allocatable(node_share(node), node_share(decorators().node(node)))
+
+
+def _labels(node: Node) -> str:
+    """Only the labels that the sums of its pods can depend on, so that a change to another one costs nothing."""
+    if decorators().has_plug_ins:
+        return to_json(node.labels)
+    return to_json({GPU_MODEL: node.labels[GPU_MODEL]} if GPU_MODEL in node.labels else {})
 
 
 def _add(total: Resources, node_counts: Resources, amounts: Resources, sign: int) -> None:

@@ -73,10 +73,12 @@ def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:
 
 
 def _sum(pods: list[Pod], labels: LabelsByNode, config: KoordinatorConfig) -> RequestSums:
-    now, active = time.time(), decorators()
-    decorated = [active.pod(pod, labels.get(pod.node)) for pod in pods] if active else pods
-    after_decorators = None if decorated == pods else sum_demand(decorated, config, now)
-    return RequestSums(sum_demand(pods, config, now), after_decorators, sum_gpus(pods, labels, config, now))
+    now, chain = time.time(), decorators()
+    sums = RequestSums(sum_demand(pods, config, now), gpus=sum_gpus(pods, labels, config, now))
+    if chain.has_plug_ins:
+        decorated = sum_demand((chain.pod(pod, labels.get(pod.node)) for pod in pods), config, now)
+        sums.decorated = None if decorated == sums.after_decorators else decorated
+    return sums
 
 
 def _merge(buckets: Collection[RequestSums]) -> RequestSums:

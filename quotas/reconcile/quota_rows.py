@@ -24,6 +24,7 @@ from koordui.db.fields import to_json
 from quotas.engine import conditions, records, serialization
 from quotas.engine.defects import defects
 from quotas.engine.fields import spec_to_fields
+from quotas.engine.gpu_account import GpuAccount, account_json, quota_accounts
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import build_tree
 from quotas.models import STATE_FIELDS, BudgetUsage, Quota
@@ -31,7 +32,7 @@ from quotas.snapshot import Snapshot
 
 _COLUMNS = (
     *("namespace", "parent", "path", "depth", "is_parent", *STATE_FIELDS, "differs_since"),
-    *("digest", "defects", "budgets", "rest_json", "status"),
+    *("digest", "defects", "budgets", "gpus", "rest_json", "status"),
 )
 
 
@@ -40,6 +41,7 @@ class _RowInputs(Struct, frozen=True, gc=False):
     path: str
     defects: list[Problem]
     budgets: list[BudgetUsage]
+    gpus: GpuAccount
 
 
 _paths_and_defects = Memo[object, tuple[dict[str, str], dict[str, list[Problem]]]]()
@@ -69,10 +71,12 @@ def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _RowInp
         cluster.pk, specs, lambda _: (_paths(snapshot, cluster.config), _defects(snapshot, cluster.config))
     )
     terminating = {quota.name: QuotaStatus(quota) for quota in snapshot.quotas if quota.observed.deleting}
+    accounts = quota_accounts(snapshot.state, snapshot.gpus_by_quota, snapshot.decorated)
     for name, path in paths.items():
         status = snapshot.state.statuses.get(name) or terminating[name]
         decorated = snapshot.decorated and snapshot.decorated.statuses.get(name)
-        yield name, _RowInputs(status, path, defects_by_name.get(name, []), _budgets(decorated) if decorated else [])
+        budgets = _budgets(decorated) if decorated and decorated.quota.caps else []
+        yield name, _RowInputs(status, path, defects_by_name.get(name, []), budgets, accounts.get(name, []))
 
 
 def _budgets(status: QuotaStatus) -> list[BudgetUsage]:
@@ -118,6 +122,7 @@ def _row(
         "borrowing": conditions.borrowing(status),
         "lending": conditions.lending(status),
         "defective": inputs.defects,
+        "over_budget": any(budget.used > budget.limit for budget in inputs.budgets),
     }
     # Before v1.7, the scheduler updates a quota's runtime annotation only while it tries to place one of its pods.
     is_current = state.config.scheduler.has(Capability.REFRESHES_RUNTIME) or (status.pending and not quota.is_parent)
@@ -129,7 +134,7 @@ def _row(
         *(bool(found[name]) for name in STATE_FIELDS),
         connection.ops.adapt_datetimefield_value(differs_since),
         inputs_digest,
-        *map(to_json, (inputs.defects, inputs.budgets, rest_fields, status)),
+        *map(to_json, (inputs.defects, inputs.budgets, inputs.gpus, rest_fields, status)),
     )
 
 
@@ -144,6 +149,7 @@ def _rest_fields(inputs: _RowInputs, states: list[str], differs_since: datetime 
         "pending_pods": status.pending,
         "states": states,
         "budget_used": {budget.resource: format_quantity(budget.used, budget.resource) for budget in inputs.budgets},
+        "gpus": account_json(inputs.gpus),
         "scheduler_runtime": None if reported is None else format_resources(reported),
         "scheduler_differs_since": differs_since,
     }

@@ -6,6 +6,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.watches import NODES, PODS
 from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler
 from quotas.engine.demand import DemandKey
+from quotas.engine.gpu_account import cluster_account
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
 from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
 from quotas.snapshot import Snapshot, decorators
@@ -29,10 +30,11 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
         states = filter(None, (snapshot.state, snapshot.decorated))
         totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
         totals.reconciled_allocatable = totals.allocatable
+        totals.gpus = cluster_account(snapshot.state, snapshot.gpus_by_key)
     # A process knows only the decorator failures that it saw itself, so stored ones are kept until a full pass.
     failures = [*decorators().problems, *([] if everything else totals.decorator_problems)]
     totals.decorator_problems = list({(problem.object, problem.field): problem for problem in failures}.values())
-    totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems"])
+    totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems", "gpus"])
 
 
 def _changed_keys(changed: ChangedKeys) -> tuple[set[str], set[DemandKey]]:

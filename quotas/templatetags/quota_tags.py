@@ -13,6 +13,7 @@ from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.resources import Resources
 from koordui.core.units import UNLIMITED, by_importance, humanize, title_of, unit_of
 from koordui.web.templatetags.common_tags import amount
+from noderesources.engine.names import PLUGIN_GPU
 from quotas.engine import conditions
 from quotas.engine.amounts import excess_over
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
@@ -66,6 +67,12 @@ def placement_reason(rule: PlacementRule) -> str:
 def column_unit(resource: str) -> str:
     """The unit that a heading can give for a whole column. There is none for memory, where each value has its own."""
     return "" if is_bytes(resource) else unit_of(resource)
+
+
+@register.filter
+def cards(count: int) -> str:
+    """An amount of the GPU account as a bare number of cards."""
+    return humanize(count, PLUGIN_GPU).split()[0]
 
 
 @register.simple_tag
@@ -163,6 +170,8 @@ def _states(quota: Quota) -> Iterator[tuple[str, str, str, Resources]]:
     if quota.over:
         limit, label = (quota.runtime, "Over runtime") if quota.runtime else (quota.max, "Over max")
         yield "over", "bad", label, excess_over(quota.used, limit)
+    if quota.over_budget:
+        yield "over_budget", "bad", "Over budget", {}
     if quota.starved:
         yield "starved", "warn", "Gets less than min", conditions.starved(quota.status)
     if quota.differs:

@@ -8,6 +8,7 @@ from django.shortcuts import render
 
 from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.audit.views import object_history
+from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
 from quotas.engine import conditions
@@ -32,6 +33,7 @@ def overview(request: ClusterRequest, name: str) -> HttpResponse:
         "linkable": scope.linkable([quota.parent]),
         "defects": scope.redact(quota.defects),
         "mismatched_resources": by_importance(conditions.runtime_mismatches(quota.status)),
+        "other_budgets": [budget for budget in quota.budgets if not budget.resource.startswith(GPU_MODEL_PREFIX)],
         "non_preemptible": list(_non_preemptible(quota)),
         "blocked_workloads": scope.pending_workloads().filter(scope.in_subtree(name), admitted=False).count(),
         "page": page,

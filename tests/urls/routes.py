@@ -73,6 +73,8 @@ def _quotas(table, ids):
     table.read(DEPT, "overview cluster-status usage quota-tree pods pending quota-new quota-import quota-export")
     table.read(DEPT, "api-cluster api-findings api-usage api-usage-csv api-quotas api-quota-tree api-quota-defects")
     table.read(DEPT, "api-pods api-pending api-export")
+    table.read(DEPT, "gpu-account api-gpu-account api-gpu-totals")
+    table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
     table.read(DEPT, "usage", query="csv=1")
     for word in ("hush", "a"):
         table.read(DEPT, "search", query=f"q={word}")

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--delete", "QUOTA", "a quota to delete, as NAME or NAMESPACE/NAME"),
         ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, or version=v1.8|main"),
         ("--explain", "NAME", "show how a quota gets its runtime, or why the pod NAMESPACE/NAME is pending"),
-        ("--decorator", "NAME", "also check pending pods against a decorator's budgets, such as those of gpu-model"),
+        ("--decorator", "NAME", "also check pending pods with this plug-in; budgets by GPU model are always checked"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
     parser.add_argument("--prune", action="store_true", help="delete every quota that is not in an --apply file")

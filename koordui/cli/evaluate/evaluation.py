@@ -25,6 +25,15 @@ from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapp
 from quotas.engine.defects import defects
 from quotas.engine.demand import Demand, DemandKey, PodSelection, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
+from quotas.engine.gpu_account import (
+    ClusterAccount,
+    GpuAccount,
+    cluster_account,
+    gpus_by_key,
+    quota_accounts,
+    subtree_gpus,
+)
+from quotas.engine.gpu_model import has_budgets
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
 from quotas.engine.preview import QuotaImpact
@@ -79,6 +88,8 @@ class Evaluation:
     node_notes: dict[str, list[str]]
     """With a change, this has only the nodes whose resources or notes it alters."""
     pending: PendingPods
+    gpus: dict[str, GpuAccount]
+    gpu_totals: ClusterAccount
     revoked: dict[str, list[Pod]]
     derivations: dict[str, dict[str, list[RuntimeShare]]]
 
@@ -150,8 +161,11 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
     manifests = list(filter(is_workload, given.applied))
     pending = check_pending_pods(cluster.objects, state, cluster.nodes, now, manifests, given.explain)
-    if chain := decorators.load(given.decorators):
-        pending.check_budgets(chain, chain.compute(cluster.quotas, pods, cluster.nodes, config, now))
+    chain, decorated = decorators.load(given.decorators), None
+    if chain.requested or has_budgets(cluster.quotas):
+        decorated = chain.compute(cluster.quotas, pods, cluster.nodes, config, now)
+        pending.check_budgets(chain, decorated)
+    gpus = gpus_by_key(pods, cluster.nodes, config, now)
     validation.warnings += chain.problems
     workloads = [*pending.applied, *pending.existing]
     validation.warnings += input_warnings.missing_nodes(cluster.objects, workloads)
@@ -167,6 +181,8 @@ def evaluate(given: EvaluationInput) -> Evaluation:
         nodes=nodes,
         node_notes=_node_notes(nodes, before, change, now),
         pending=pending,
+        gpus=quota_accounts(state, subtree_gpus(state, gpus), decorated),
+        gpu_totals=cluster_account(state, gpus),
         revoked=victims(state, pods, now) if config.revoking else {},
         derivations={name: derive(state, name) for name in given.explain if name in state.statuses},
     )

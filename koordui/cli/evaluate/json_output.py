@@ -7,6 +7,7 @@ from koordui.cli.evaluate.nodes import EvaluatedNode
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.resources import format_resources
 from noderesources.engine.cpu_pinning import format_pinned_pods
+from quotas.engine.gpu_account import account_json, totals_json
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
 from quotas.engine.serialization import Json, admission_json, answer_json, derivation_json, status_json
@@ -17,7 +18,11 @@ from quotas.engine.webhook import limits_as_text
 def report(evaluation: Evaluation) -> Json:
     validation, pending = evaluation.validation, evaluation.pending
     return {
-        "quotas": {name: _quota(status) for name, status in evaluation.state.statuses.items()},
+        "quotas": {
+            name: _quota(status) | {"gpus": account_json(evaluation.gpus.get(name, []))}
+            for name, status in evaluation.state.statuses.items()
+        },
+        "gpus": totals_json(evaluation.gpu_totals),
         "pods": {
             pod.key: admission_json(admission, pending.budgets.get(pod.key)) | {"scheduler_message": pod.unscheduled}
             for pod, admission in pending.pods

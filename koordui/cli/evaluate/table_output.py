@@ -13,10 +13,11 @@ from koordui.core.resources import GPU
 from koordui.core.units import humanize, title_of
 from koordui.core.wording import counted, listed
 from noderesources.engine.calculation import NodeValues
-from noderesources.engine.names import COLOCATED_RESOURCES, RDMA
+from noderesources.engine.names import COLOCATED_RESOURCES, PLUGIN_GPU, RDMA
 from noderesources.engine.preview import NodeChange
 from quotas.engine.amounts import format_amounts
 from quotas.engine.conditions import borrowed, lent, overuse
+from quotas.engine.gpu_account import ModelAccount
 from quotas.engine.ordering import PlanStep
 from quotas.engine.preview import StatusChange
 from quotas.engine.records import BUILT_IN, ROOT, Spec
@@ -42,6 +43,7 @@ def render(evaluation: Evaluation) -> str:
         shown = {blocker.message for answer in answers for blocker in answer.start.blockers}
         sections = {
             "Quotas": _quota_table(evaluation.state, change.quotas.status_changes if change else None),
+            "GPU cards": _gpu_table(evaluation),
             "Nodes": _node_changes_table(change.nodes.changes) if change else _node_table(evaluation.nodes),
             "Notes on nodes": _node_notes(evaluation),
             "Pods": _affected_pods(change) if change else _revoked_pods(evaluation),
@@ -143,6 +145,30 @@ def _condition_note(state: SchedulerState, status: QuotaStatus, resource: str) -
     if amount := borrowed(status, resource):
         return f"borrows {humanize(amount, resource)}"
     return f"lends {humanize(amount, resource)}" if (amount := lent(status, resource)) else ""
+
+
+def _gpu_table(evaluation: Evaluation) -> list[str]:
+    """With a change, only the quotas that it affects or writes."""
+    state, change, accounts = evaluation.state, evaluation.change, []
+    shown = state.statuses.keys() - BUILT_IN
+    if change:
+        shown &= {*(one.quota for one in change.quotas.status_changes), *(step.name for step in change.plan.steps)}
+    for name in filter(shown.__contains__, state.statuses):
+        indent = "" if change else "  " * (state.tree.depths[name] - 1)
+        accounts.append((indent + name, evaluation.gpus.get(name, [])))
+    if not change:
+        accounts.append(("(outside any quota)", evaluation.gpu_totals.outside_quotas))
+    rows = [
+        ["" if index else name, row.model or "(unknown)", *_card_cells(row)]
+        for name, account in accounts
+        for index, row in enumerate(account)
+    ]
+    return _columns(("QUOTA", "MODEL", "HELD", "WAITING", "BUDGET", "NOTE"), rows, (2, 3, 4))
+
+
+def _card_cells(row: ModelAccount) -> list[str]:
+    cells = ["" if cards is None else humanize(cards, PLUGIN_GPU) for cards in (row.held, row.waiting, row.budget)]
+    return [*cells, "over budget" if row.over_budget else ""]
 
 
 def _node_table(nodes: dict[str, EvaluatedNode]) -> list[str]:

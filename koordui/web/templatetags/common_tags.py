@@ -75,10 +75,22 @@ def icon(name: str) -> str:
 
 
 @register.simple_tag(takes_context=True)
-def link(context: RequestContext, label: str, route: str, *args: object, symbol: str = "", exact: bool = False) -> str:
-    """A link in the menu or in a row of tabs. It is marked as current on its own page and on those under it."""
+def link(
+    context: RequestContext,
+    label: str,
+    route: str,
+    *args: object,
+    symbol: str = "",
+    exact: bool = False,
+    section: str = "",
+) -> str:
+    """A link in the menu or in a row of tabs. It is marked as current on its own page and on those under it.
+
+    With the route of a `section`, it is marked on all the pages under that one instead.
+    """
     url = reverse(route, args=args)
-    here = context.request.path == url if exact else context.request.path.startswith(url)
+    path = context.request.path
+    here = path == url if exact else path.startswith(reverse(section, args=args) if section else url)
     current = "page" if here else "false"
     return format_html('<a href="{}" aria-current="{}">{}{}</a>', url, current, symbol and icon(symbol), label)
 
