@@ -82,9 +82,6 @@ class SingleQuotaEditor(QuotaEditor[Q]):
         choices = parents.values_list("name", flat=True)[:PARENT_CHOICES]
         return super().get_preview_context(preview) | {"parents": choices}
 
-    def get_page_context(self) -> dict[str, Any]:
-        return {"has_budgets": "gpu-model" in settings.DECORATORS or bool(self.form.budget_rows)}
-
 
 class QuotaCreateView(SingleQuotaEditor[forms.QuotaCreateForm]):
     form_class = forms.QuotaCreateForm

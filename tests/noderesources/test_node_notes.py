@@ -53,6 +53,7 @@ def test_eviction_pinned_cores_and_the_cause_of_an_unhealthy_card(stack, kube, a
     expect(page.locator("#gpus .bad")).to_contain_text("Xid48: <b>ECC</b> error.")
     assert_accessible(page)
     page.get_by_role("link", name="GPUs").click()
+    page.get_by_role("navigation", name="GPUs").get_by_role("link", name="Nodes").click()
     expect(page.locator("#cards .gpu-cards .bad")).to_contain_text("Xid48: <b>ECC</b> error.")
 
     # With colocation off no node degrades, yet the timer has to take the flag down when the metrics grow old.

@@ -45,6 +45,7 @@ def test_from_capacity_to_a_node_and_its_gpus(stack, kube, admin, visit):
     expect(page.locator("#waterfalls header").first).to_contain_text("33 cores")
 
     page.get_by_role("link", name="GPUs").click()
+    page.get_by_role("navigation", name="GPUs").get_by_role("link", name="Nodes").click()
     expect(page.locator(".gpu-cards li")).to_contain_text(["Free", "Free", "Unhealthy"])
     assert_accessible(page)
 

@@ -57,7 +57,7 @@ def test_an_operator_follows_the_tree_to_a_waiting_job_and_its_remedy(stack, kub
     page.get_by_label("Filter quotas by name").fill("vis")
     expect(page.locator("#tree tbody th")).to_have_text(["research", "vision"])
     page.locator("#quota-vision").get_by_role("link", name="vision").click()
-    expect(page.locator("#budgets")).to_contain_text("gpu-model/A100")
+    expect(page.locator("#gpu-account")).to_contain_text("A100")
     assert_accessible(page)
     page.get_by_role("link", name="Why this runtime").click()
     expect(page.locator("#step-vision")).to_contain_text("gets its max")

@@ -5,9 +5,10 @@ from koordui.cluster.watches import NODES, PODS
 from noderesources.engine.records import GPU_MODEL
 from quotas.engine.admission import admit
 from quotas.engine.demand import is_pending
+from quotas.engine.gpu_account import cluster_account, gpus_by_key, quota_accounts, subtree_gpus
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
-from quotas.models import PendingWorkload, PodRequestSum, Quota
+from quotas.models import ClusterTotals, PendingWorkload, PodRequestSum, Quota
 from quotas.snapshot import Snapshot, decorators, pod_locations, pods_of
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
@@ -27,6 +28,10 @@ def assert_rows_equal_a_fresh_computation(cluster):
             r: own.used.get(r, 0) for r in own.quota.caps
         }
     assert (Snapshot(cluster).state.statuses, Snapshot(cluster).state.total) == (state.statuses, state.total)
+    gpus = gpus_by_key(pods, nodes, cluster.config, time.time())
+    accounts = quota_accounts(state, subtree_gpus(state, gpus), decorated)
+    assert {row.name: row.gpus for row in rows} == {row.name: accounts.get(row.name, []) for row in rows}
+    assert ClusterTotals.objects.get(cluster=cluster).gpus == cluster_account(state, gpus)
     admissions = {
         f"{row.namespace}/{name}": (pod_set.admission, pod_set.budget)
         for row in PendingWorkload.objects.all()
@@ -34,7 +39,9 @@ def assert_rows_equal_a_fresh_computation(cluster):
         for name in pod_set.pods
     }
     assert admissions == {
-        p.key: (admit(state, p), admit(decorated, decorators().pod(p))) for p in pods if is_pending(p)
+        p.key: (admit(state, p), admit(decorated, decorators().pod(p)) if decorated.capped else None)
+        for p in pods
+        if is_pending(p)
     }
     places = {(p.namespace, p.quota_label): state.tree.place((p.namespace, p.quota_label)).quota for p in pods}
     assert {(row.namespace, row.quota_label): row.quota for row in PodRequestSum.objects.all()} == places

@@ -54,7 +54,7 @@ serviceMonitor:
   # Default: Prometheus' own.
   scrapeTimeout: ""
 
-# Further settings, such as KOORDUI_DECORATORS: gpu-model.
+# Further settings, such as KOORDUI_DECORATORS: spot.
 settings: {}
 
 # These have Kubernetes' own form, and apply to every process and to the migration before it.

@@ -70,14 +70,14 @@ class Faulty(Decorator):
 
 def test_a_failing_hook_is_reported_once_and_changes_nothing():
     decorators, stored, team = Decorators({"faulty": Faulty}), NODE.read(NODES[0]), ELASTIC_QUOTA.read(quota("a"))
-    assert decorators.node(stored) == decorators.node(stored) == NODE.read(NODES[0])
+    assert decorators.node(stored) == decorators.node(stored) == load([]).node(NODE.read(NODES[0]))
     assert decorators.quota(team) == team
     assert [problem.field for problem in decorators.problems] == ["decorate_node", "decorate_quota"]
 
 
 def test_an_unknown_decorator_is_reported_with_the_choices():
     decorators = load(["gpu"])
-    assert not decorators
+    assert not decorators.has_plug_ins
     assert "gpu-model" in decorators.problems[0].message
 
 
@@ -88,4 +88,4 @@ def test_an_installed_decorator_is_found_by_its_entry_point(tmp_path, monkeypatc
         "[koordui.decorators]\nplain = quotas.engine.decorators:Decorator\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    assert load(["plain"])
+    assert load(["plain"]).has_plug_ins
