@@ -180,6 +180,22 @@ def test_a_bad_node_policy_is_refused(evaluate):
     assert (status, result["errors"][0]["field"]) == (1, "cpuReclaimThresholdPercent")
 
 
+def test_gpus_are_counted_and_budgets_checked_with_no_option(evaluate):
+    state = [
+        node("n1", allocatable={"cpu": 8, "nvidia.com/gpu": 8}, labels={GPU_MODEL: "H100"}),
+        quota("a", max=8, annotations={records.BUDGETS: '{"H100": 0}'}),
+        pod("half", quota="a", requests={"koordinator.sh/gpu": 50}, node="n1"),
+        pod("next", quota="a", requests={"nvidia.com/gpu": 1}, spec={"nodeSelector": {GPU_MODEL: "H100"}}),
+        pod("stray", requests={"nvidia.com/gpu": 2}, node="n1"),
+    ]
+    result = evaluate(state)[1]
+    assert result["quotas"]["a"]["gpus"] == [{"model": "H100", "held": 0.5, "waiting": 1, "budget": 0}]
+    assert [result["gpus"][part][0]["held"] for part in ("total", "outside_quotas")] == [2.5, 2]
+    assert result["pods"]["default/next"]["within_budget"] is False
+    lines = [" ".join(line.split()) for line in evaluate(state, output="table")[1].splitlines()]
+    assert {"a H100 0.5 cards 1 card 0 cards over budget", "(outside any quota) H100 2 cards 0 cards"} <= set(lines)
+
+
 def test_a_decorator_adds_a_second_verdict(evaluate):
     gpu = "nvidia.com/gpu"
     state = [
