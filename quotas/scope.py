@@ -40,6 +40,7 @@ from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import subtrees
 from quotas.engine.workload_manifests import read_workload
 from quotas.engine.workloads import PlannedWorkload, workload_name
+from quotas.evictions.models import Eviction
 from quotas.models import (
     ClusterTotals,
     PendingWorkload,
@@ -202,6 +203,10 @@ class QuotaScope:
                         details.workload, details.admission = workload, self.redact_admission(pod_set.admission)
                         details.budget = pod_set.budget and self.redact_admission(pod_set.budget)
         return page
+
+    def evictions(self) -> QuerySet[Eviction]:
+        """Those of the quotas that were in the user's subtrees at the time. Show them through `eviction_details`."""
+        return Eviction.objects.filter(self.access.within(Role.VIEWER, self.cluster, "scope"), cluster=self.cluster)
 
     # Answers that the engine computes on request
 

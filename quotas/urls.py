@@ -1,9 +1,11 @@
 from django.urls import path
 
 from koordui.accounts.base_views import cluster_page
+from quotas.api import evictions as evictions_api
 from quotas.api import gpu_account as gpu_api
 from quotas.api import views as api
 from quotas.views import editors, gpu_account, pending, quota, tree
+from quotas.views import evictions as eviction_pages
 from quotas.views import pods as pod_pages
 
 cluster_pages = [
@@ -14,6 +16,8 @@ cluster_pages = [
     path("quotas/<str:name>/history/", quota.history, name="quota-history"),
     path("gpus/teams/", gpu_account.teams, name="gpu-account"),
     path("pods/", pod_pages.cluster_pods, name="pods"),
+    path("evictions/", eviction_pages.cluster_evictions, name="evictions"),
+    path("quotas/<str:name>/evictions/", eviction_pages.quota_evictions, name="quota-evictions"),
     path("pending/", pending.pending, name="pending"),
     path("pending/check/", pending.check, name="pending-check"),
     path("pending/workload/", pending.followed_workload, name="pending-workload"),
@@ -36,6 +40,7 @@ cluster_api = [
     path("gpu-account/", gpu_api.GpuAccountListView.as_view(), name="api-gpu-account"),
     path("gpu-account/totals/", gpu_api.GpuTotalsView.as_view(), name="api-gpu-totals"),
     path("pods/", api.PodListView.as_view(), name="api-pods"),
+    path("evictions/", evictions_api.EvictionListView.as_view(), name="api-evictions"),
     path("pending/", api.PendingListView.as_view(), name="api-pending"),
     path("pending/<int:id>/", api.PendingDetailView.as_view(), name="api-pending-group"),
     path("admission/", api.AdmissionView.as_view(), name="api-admission"),

@@ -1,4 +1,4 @@
-"""Finding quotas, nodes, namespaces and pods by a part of their name."""
+"""Finding quotas, nodes, namespaces, pods and evicted pods by a part of their name."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from django.urls import reverse
 
 from koordui.cluster.models import Pod
 from noderesources.models import Node
+from quotas.evictions.reading import named_like
 from quotas.scope import QuotaScope
 
 
@@ -34,10 +35,12 @@ def find_by_name(scope: QuotaScope, text: str, limit: int) -> dict[str, list[Sea
     # This reads only the index of keys, in no order, so that the scan of all pods can stop at the first few matches.
     pod_ids = list(scope.pods().filter(key__contains=text).values_list("pk", flat=True)[:limit])
     pods = sorted(Pod.objects.filter(pk__in=pod_ids).values_list("key", "node"))
+    evicted = named_like(scope, text, limit)
     results = {
         "Quotas": [SearchResult(name, url("quota", name)) for name in names(scope.quotas())],
         "Nodes": [SearchResult(name, url("node", name)) for name in names(nodes)],
         "Namespaces": [SearchResult(name, url("pods", namespace=name)) for name in namespaces],
         "Pods": [SearchResult(key, url("pods", search=key), f"on {node}" if node else "pending") for key, node in pods],
+        "Evicted pods": [SearchResult(key, url("evictions", pod=key), cause) for key, cause in evicted.items()],
     }
     return {kind: found for kind, found in results.items() if found}

@@ -15,8 +15,8 @@ class Eviction(ClusterRow):
 
     uid = models.TextField()
     time = models.DateTimeField()
-    namespace = models.TextField()
-    name = models.TextField()
+    key = models.TextField()
+    """The pod's ``namespace/name``."""
     workload = models.TextField()
     node = models.TextField()
     priority = models.IntegerField(null=True)
@@ -45,10 +45,10 @@ class Eviction(ClusterRow):
         indexes = [
             # With this index, a list filters, counts and sorts without reading the rows.
             models.Index(
-                fields=["cluster", "time", "scope", "cause", "namespace", "name", "workload", "node", "quota"],
+                fields=["cluster", "time", "scope", "cause", "key", "workload", "node", "quota"],
                 name="evictions_by_time",
             ),
         ]
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return self.key

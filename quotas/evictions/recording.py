@@ -76,8 +76,7 @@ class _Recorder:
             cluster=self.cluster,
             uid=pod.uid,
             time=datetime.fromtimestamp(when, UTC),
-            namespace=pod.namespace,
-            name=pod.name,
+            key=pod.key,
             # A gang's name can be any text, and PostgreSQL stores no NUL.
             workload=workload_name(pod).replace("\0", "")[:300],
             node=pod.node,

@@ -17,8 +17,7 @@ class Migration(migrations.Migration):
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
                 ("uid", models.TextField()),
                 ("time", models.DateTimeField()),
-                ("namespace", models.TextField()),
-                ("name", models.TextField()),
+                ("key", models.TextField()),
                 ("workload", models.TextField()),
                 ("node", models.TextField()),
                 ("priority", models.IntegerField(null=True)),
@@ -46,7 +45,7 @@ class Migration(migrations.Migration):
             options={
                 "indexes": [
                     models.Index(
-                        fields=["cluster", "time", "scope", "cause", "namespace", "name", "workload", "node", "quota"],
+                        fields=["cluster", "time", "scope", "cause", "key", "workload", "node", "quota"],
                         name="evictions_by_time",
                     )
                 ],

@@ -39,3 +39,12 @@ def build(mirror):
 def say_unschedulable(kube, name, message):
     condition = {"type": "PodScheduled", "status": "False", "message": message}
     kube.patch_status("Pod", name, {"conditions": [condition]}, "default")
+
+
+def preempt(kube, victim, by):
+    """Create a pod in a real API server, and preempt it as Koordinator's job preemption does."""
+    message = f"koord-scheduler: preempting to accommodate higher priority pods, preemptor: {by}, triggerPod: {by}"
+    condition = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler", "message": message}
+    metadata = kube.create(victim)["metadata"]
+    kube.patch_status("Pod", metadata["name"], {"conditions": [condition]}, metadata["namespace"])
+    kube.delete("Pod", metadata["name"], metadata["namespace"])

@@ -43,7 +43,7 @@ def evict(mirror, name, reason=EVICTED, message="", ago=0):
 
 
 def causes():
-    return list(Eviction.objects.order_by("pk").values_list("name", "cause"))
+    return [(row.key.removeprefix("default/"), row.cause) for row in Eviction.objects.order_by("pk")]
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +138,7 @@ def test_old_rows_expire_and_a_noisy_quota_pushes_out_only_its_own(mirror, clust
     evict(mirror, "serve", PREEMPTED)
     row = Eviction.objects.get()
     for scope, days in [("/quiet/", 29), ("/quiet/", 31), *(("/noisy/", day) for day in range(10))]:
-        row.pk, row.uid, row.name, row.scope = None, f"{scope}{days}", f"{scope}{days}", scope
+        row.pk, row.uid, row.key, row.scope = None, f"{scope}{days}", f"{scope}{days}", scope
         row.time = timezone.now() - timedelta(days=days)
         row.save()
     retention.expire(cluster, limit=5)

@@ -86,6 +86,10 @@ def _quotas(table, ids):
         table.read(allowed, "quota-edit quota-delete quota-rebalance", name)
         table.read(allowed, "api-quota api-quota-derivation api-quota-usage", name)
         table.read(DEPT, "quota-adjust", query="suggest=" + json.dumps({name: {"max": {"cpu": "200"}}}))
+    for query in ("", "search=hush", "pod=hush-evicted", "quota=hush-sibling", "subtree=holding", "cause=preemption"):
+        table.read(DEPT, "evictions api-evictions", query=query)
+    for name, allowed in {"dept": DEPT, "hush-sibling": VIEWERS}.items():
+        table.read(allowed, "quota-evictions", name)
     table.read(VIEWERS, "quota quota-runtime api-quota", "koordinator-root-quota", status=404)
     table.read(DEPT, "quota-rebalance", "koordinator-root-quota")
     for workload in (ids["waiting"], *ids["stopped"]):

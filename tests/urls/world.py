@@ -25,7 +25,7 @@ from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API
 from tests.quotas.changes.helpers import admit_only, change, delete, update
-from tests.quotas.scene import say_unschedulable
+from tests.quotas.scene import preempt, say_unschedulable
 from tests.stack import CLUSTER
 
 TELL_TALE = re.compile(r"hush-[a-z]+|(?<![\w.-])(?<!\d:)(?:7,?919|6,?133|(?:35|43|80|90)(?:713m|\.71\d*))(?![\w-])")
@@ -90,6 +90,8 @@ def _objects(stack, kube):
     ):
         kube.create(item)
     say_unschedulable(kube, "train", "Insufficient quotas, quotaNameTopo: [hush-top holding dept ads], runtime: cpu:9")
+    for name, team in {"evicted": "ads", "hush-evicted": "hush-sibling"}.items():
+        preempt(kube, pod(name, requests=1, quota=team, node="shared"), by="hush-namespace/hush-pod")
     stack.settle()
 
 
