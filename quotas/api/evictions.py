@@ -32,7 +32,7 @@ class EvictionSerializer(serializers.Serializer[Any]):
     )
     quota = CharField(allow_null=True)
     quota_exists = BooleanField(
-        help_text="False if that quota is gone, even if another has its name now, or if you no longer have a role on it."
+        help_text="False if that quota is gone, even if another has its name now, or if you have no role on it now."
     )
     cause = ChoiceField(list(CAUSES), help_text="`probable_revocation` is inferred. The others are known.")
     explanation = CharField()

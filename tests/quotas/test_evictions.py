@@ -1,6 +1,7 @@
 """The record of evictions. The marks are those that the real programs leave; see tests/koordinator."""
 
 import random
+import re
 import time
 from datetime import timedelta
 
@@ -16,7 +17,9 @@ from koordui.sandbox.demo.nodes import timestamp
 from quotas.evictions import retention
 from quotas.evictions.models import Eviction
 from quotas.evictions.recording import record_reclaim
-from tests.builders import pod
+from quotas.models import Quota
+from tests.builders import pod, quota
+from tests.people import API, PAGES, rest, session, user
 from tests.quotas import scene
 
 PREEMPTED = "PreemptionByScheduler"
@@ -152,3 +155,133 @@ def test_the_fair_share_is_the_largest_that_fits(seed):
     limit = rng.randrange(sum(counts))
     share = retention.fair_share(counts, limit)
     assert sum(min(count, share) for count in counts) <= limit < sum(min(count, share + 1) for count in counts)
+
+
+def listed(client, query=""):
+    answer = client.get(f"{API}/evictions/?{query}")
+    assert answer.status_code == 200, answer.text
+    return answer.json()["results"]
+
+
+def names(client, query=""):
+    return [row["name"] for row in listed(client, query)]
+
+
+def for_pod(key):
+    return f"koord-scheduler: preempting to accommodate higher priority pods, preemptor: {key}, triggerPod: {key}"
+
+
+def test_a_row_says_what_the_pod_held_and_for_whom_it_made_room(mirror, api):
+    requests = {"cpu": 2, "koordinator.sh/gpu": 50}
+    mirror.create(pod("tune", quota="speech", requests=requests, node="n1", owner="Job/tune", priority=5))
+    evict(mirror, "tune", PREEMPTED, for_pod("default/render"))
+    [row] = listed(api)
+    assert (row["workload"], row["node"], row["quota"], row["priority"]) == ("Job/tune", "n1", "speech", 5)
+    assert (row["held"]["cpu"], row["gpus"]) == ("2", {"A100": 0.5})
+    assert "for the pod default/render of the quota vision" in row["explanation"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "said"),
+    [
+        ({}, "probable_revocation", "over its runtime by 3 cores of cpu. Revoking was on"),
+        ({"revoking": False}, "eviction_api", "over its runtime by 3 cores of cpu. Revoking was off"),
+        ({"cordoned": True}, "eviction_api", "Its node was cordoned"),
+        ({"over_for": 30}, "eviction_api", "had not seen the overuse last"),
+        ({"preemptible": False}, "eviction_api", "It was non-preemptible"),
+        ({"requests": {"memory": "1Gi"}}, "eviction_api", "saw no overuse"),
+        ({"quota": "speech"}, "eviction_api", "saw no overuse"),
+        ({"ago": 100}, "eviction_api", "was not up to date"),
+    ],
+)
+def test_a_revocation_is_inferred_only_if_nothing_speaks_against_it(mirror, cluster, api, change, cause, said):
+    case = {"revoking": True, "cordoned": False, "over_for": 120, "ago": 0} | change
+    victim = {"quota": "ledger", "requests": 11, "preemptible": True}
+    if victim.keys() & change.keys():
+        mirror.create(pod("victim", node="n1", **{name: case.get(name, value) for name, value in victim.items()}))
+    cluster.update(overrides={"monitor_all_quotas": case["revoking"]})
+    mirror.patch("Node", "n1", {"spec": {"unschedulable": case["cordoned"]}})
+    mirror.settle()
+    Quota.objects.filter(over=True).update(over_since=timezone.now() - timedelta(seconds=case["over_for"]))
+    evict(mirror, "victim" if victim.keys() & change.keys() else "books", ago=case["ago"])
+    [row] = listed(api)
+    assert row["cause"] == cause
+    assert said in row["explanation"]
+
+
+def test_over_since_lasts_as_long_as_the_overuse(mirror):
+    def since():
+        mirror.settle()
+        return Quota.objects.get(name="ledger").over_since
+
+    began = since()
+    mirror.create(pod("more", quota="ledger", requests=1, node="n1"))
+    assert since() == began is not None
+    mirror.delete("Pod", "books", "default")
+    assert since() is None
+
+
+def test_filters_and_search(mirror, api, admin):
+    evict(mirror, "books", ago=20)
+    evict(mirror, "serve", PREEMPTED, ago=10)
+    evict(mirror, "train-0")
+    assert names(api) == ["train-0", "serve", "books"]
+    for query, found in {
+        "ordering=time": ["books", "serve", "train-0"],
+        "quota=vision": ["train-0", "serve"],
+        "quota=research": [],
+        "subtree=research&cause=preemption": ["serve"],
+        "pod=serve": ["serve"],
+        "pod=default/books": ["books"],
+        "pod=erve": [],
+        "namespace=default&node=n1": ["serve", "books"],
+        "search=JOB/train": ["train-0"],
+    }.items():
+        assert names(api, query) == found, query
+    assert api.get(f"{API}/evictions/?cause=boredom").status_code == 400
+    assert "?pod=default%2Fbooks" in session(admin).get(f"{PAGES}/search/?q=book").text
+    tab = session(admin).get(f"{PAGES}/quotas/research/evictions/").text
+    assert "The scheduler preempted it" in tab
+    assert "books" not in tab
+
+
+def test_a_subtree_user_sees_only_their_own_and_no_hidden_name(mirror, cluster):
+    mirror.create(pod("third", quota="vision", requests=1, node="n1"))
+    record_reclaim(cluster, PODS.records(cluster)["default/third"], 7, "ledger")
+    evict(mirror, "serve", PREEMPTED, for_pod("default/books"))
+    evict(mirror, "pinned", PREEMPTED, for_pod("default/render"))
+    evict(mirror, "train-0", PREEMPTED, for_pod("default/vanished"))
+    evict(mirror, "train-1", "BooksNeedRoom", "The ledger is full.")
+    evict(mirror, "books")
+    lead = user("lead", "viewer", quota="research")
+    rows = {row["name"]: (row["for_pod"], row["change"]) for row in listed(rest(lead))}
+    assert rows == dict.fromkeys(["third", "serve", "train-0", "train-1"], (None, None)) | {
+        "pinned": ("default/render", None)
+    }
+    for text in (str(listed(rest(lead))), session(lead).get(f"{PAGES}/evictions/").text):
+        assert not re.search("books|ledger|vanished", text, re.IGNORECASE)
+    assert names(rest(lead), "search=books") == names(rest(lead), "quota=ledger") == []
+
+
+def test_a_quota_that_takes_over_a_name_does_not_get_its_evictions(mirror, api):
+    evict(mirror, "books")
+    mirror.delete("ElasticQuota", "ledger", "default")
+    mirror.settle()
+    assert names(api, "quota=ledger") == ["books"]
+    mirror.create(quota("ledger", parent="research", max=scene.limits(8)))
+    mirror.create(pod("notes", quota="ledger", requests=1, node="n1"))
+    mirror.settle()
+    evict(mirror, "notes")
+    assert names(api, "quota=ledger") == names(rest(user("new", "viewer", quota="ledger"))) == ["notes"]
+    assert names(rest(user("old", "viewer", quota="finance")), "quota=ledger") == ["books"]
+    assert {row["name"]: row["quota_exists"] for row in listed(api)} == {"books": False, "notes": True}
+
+
+def test_odd_text_in_a_pod_is_stored_and_shown_as_text(mirror, admin):
+    gang = {"gang.scheduling.koordinator.sh/name": "<b>\0"}
+    mirror.create(pod("odd", quota="speech", node="n1", annotations=gang))
+    evict(mirror, "odd", "<i>", "\0" + "x" * 100_000)
+    page = session(admin).get(f"{PAGES}/evictions/").text
+    assert "Gang/&lt;b&gt;," in page
+    assert "&lt;i&gt;: " in page
+    assert len(page) < 50_000

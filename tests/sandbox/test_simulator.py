@@ -3,10 +3,12 @@ import sys
 
 import pytest
 
-from koordui.core.pods import QUOTA_LABEL
+from koordui.core.pods import POD, QUOTA_LABEL
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.cache import ClusterCache
+from koordui.sandbox.demo.evictions import Revoker
 from koordui.sandbox.demo.fill import fill
+from koordui.sandbox.demo.informer import key_of
 from koordui.sandbox.demo.layout import Layout
 from koordui.sandbox.demo.nodes import GPU_TAINT, metric_status, node
 from koordui.sandbox.demo.pods import pending_pod
@@ -15,6 +17,9 @@ from koordui.sandbox.demo.size import Size
 from koordui.sandbox.processes import Program
 from koordui.sandbox.resources import manifest
 from noderesources.engine.names import AMPLIFICATION_RATIO, RAW_ALLOCATABLE
+from quotas.engine.evictions import is_eviction, preemptor_in
+from tests import builders
+from tests.koordinator.configuration import scheduler_config_map
 from tests.stack import eventually
 
 RAW = '{"cpu":"100","memory":"8Gi"}'
@@ -76,6 +81,20 @@ def test_only_a_change_that_could_start_a_pod_wakes_the_scheduler():
     assert wakes(offering("cpu", "90"))
 
 
+def test_revoking_waits_until_the_overuse_has_lasted():
+    cache, revoker = ClusterCache(), Revoker()
+    for item in (
+        scheduler_config_map(ElasticQuota={"monitorAllQuotas": True, "delayEvictTime": "60s"}),
+        builders.node("n1", allocatable=8),
+        builders.quota("team", max=4),
+        builders.pod("low", quota="team", requests=3, node="n1", priority=1),
+        builders.pod("high", quota="team", requests=3, node="n1", priority=2),
+    ):
+        cache.store(item["kind"], key_of(item), item)
+    chosen = [[pod.name for pod in revoker.victims(cache.start_inputs(now))] for now in (100, 159, 160, 161)]
+    assert chosen == [[], [], ["low"], []]
+
+
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
     """A client for a generated cluster with a running simulator. The tests share it."""
@@ -95,6 +114,10 @@ def job(name, namespace, count, requests, labels=None, **spec):
 
 def pods_of(client, name):
     return client.list("Pod", labelSelector=f"job-name={name}")
+
+
+def first_deleted(client, version):
+    return next(POD.read(event["object"]) for event in client.watch("Pod", version) if event["type"] == "DELETED")
 
 
 def phases(client, name):
@@ -137,11 +160,15 @@ def test_a_job_gets_as_many_running_pods_as_there_are_free_cards_and_takes_them_
 def test_a_job_of_higher_priority_preempts(simulated):
     allocatable = {"cpu": "4", "memory": "8Gi", "pods": "10"}
     simulated.create(manifest("Node", "small", labels={"size": "small"}, status={"allocatable": allocatable}))
+    version = next(simulated.pages("Pod"))["metadata"]["resourceVersion"]
     for name, priority in ("low", "koord-free"), ("high", "koord-prod"):
         spec = {"priorityClassName": priority, "nodeSelector": {"size": "small"}}
         simulated.create(job(name, "default", 1, {"cpu": "3"}, **spec))
         eventually(lambda name=name: phases(simulated, name) == ["Running"])
     eventually(lambda: phases(simulated, "low") == ["Pending"])
+    victim = first_deleted(simulated, version)
+    assert is_eviction(None, victim)
+    assert preemptor_in(victim.disruption) == POD.read(pods_of(simulated, "high")[0]).key
 
 
 def test_a_jobs_pods_are_rewritten_as_the_webhook_would(simulated):

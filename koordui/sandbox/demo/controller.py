@@ -10,6 +10,7 @@ from koordui.cluster.connection import ApiError
 from koordui.core.pods import POD, Pod
 from koordui.sandbox.client import Client, concurrently
 from koordui.sandbox.demo.cache import ClusterCache
+from koordui.sandbox.demo.evictions import Revoker, evict, preempt
 from koordui.sandbox.demo.informer import ignoring_stale_objects, key_of
 from koordui.sandbox.demo.jobs import record_refusal, sync_jobs
 from koordui.sandbox.demo.scheduler import bind, decide, mark_unschedulable
@@ -29,6 +30,7 @@ class ControlLoop:
         self.client, self.cache = client, cache
         self._refusals: dict[str, str] = {}
         """The last reason that was recorded for each Job, by its uid."""
+        self._revoker = Revoker()
 
     def run(self, is_current: Callable[[], bool]) -> NoReturn:
         """Acts only while `is_current` says that the cache has the whole cluster."""
@@ -40,6 +42,7 @@ class ControlLoop:
             try:
                 self._sync_jobs()
                 self._schedule()
+                self._revoke()
             except ApiError as error:
                 log.warning("The simulator will try again: %s", error)
                 if error.transient:
@@ -81,15 +84,28 @@ class ControlLoop:
             if not self.cache.pending:
                 return
             decisions = decide(self.cache.start_inputs(now := time.time()), self.cache.pending.values())
-        self._delete(decisions.victims)
+        self._write(partial(preempt, self.client, pod, message, now) for pod, message in decisions.victims)
+        self._await_deletion(pod for pod, _ in decisions.victims)
         self._write(partial(bind, self.client, pod, assignment) for pod, assignment in decisions.bindings)
         self._await(
             [pod.key for pod, _ in decisions.bindings], lambda pod: pod is None or bool(pod.node or pod.deleted)
         )
         self._write(partial(mark_unschedulable, self.client, pod, message, now) for pod, message in decisions.messages)
 
+    def _revoke(self) -> None:
+        with self.cache.lock:
+            if not self.cache.config.revoking:
+                self._revoker = Revoker()
+                return
+            victims = self._revoker.victims(self.cache.start_inputs(time.time()))
+        self._write(partial(evict, self.client, pod) for pod in victims)
+        self._await_deletion(victims)
+
     def _delete(self, pods: list[Pod]) -> None:
         self._write(partial(self.client.delete, POD.name, pod.name, pod.namespace) for pod in pods)
+        self._await_deletion(pods)
+
+    def _await_deletion(self, pods: Iterable[Pod]) -> None:
         self._await([pod.key for pod in pods], lambda pod: pod is None or pod.deleted is not None)
 
     def _write(self, requests: Iterable[Callable[[], None]]) -> None:

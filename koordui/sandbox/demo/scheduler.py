@@ -6,6 +6,7 @@ from typing import NamedTuple
 from koordui.core.pods import Pod
 from koordui.core.scheduler_profiles import DEFAULT_SCHEDULER, scheduler_name
 from koordui.sandbox.client import Client
+from koordui.sandbox.demo.evictions import preemption_message
 from koordui.sandbox.demo.nodes import timestamp
 from koordui.sandbox.resources import RESOURCES
 from noderesources.engine.scheduling.simulation import Assignment
@@ -32,7 +33,8 @@ _CLAIM_REASONS = {"volumes": "pod has unbound immediate PersistentVolumeClaims",
 
 
 class SchedulingDecisions(NamedTuple):
-    victims: list[Pod]
+    victims: list[tuple[Pod, str]]
+    """Each pod that is preempted, with the message of its mark."""
     bindings: list[tuple[Pod, Assignment]]
     messages: list[tuple[Pod, str]]
     """The pods that wait, and do not have the right message yet."""
@@ -54,8 +56,9 @@ def decide(inputs: StartInputs, pending: Iterable[Pod]) -> SchedulingDecisions:
         for key, reason in reasons.items()
         if not pods[key].gated and scheduler_name(pods[key]) in served
     ]
+    preemptors = {key: workload.pods[0] for workload, start in starts for key in start.victims}
     return SchedulingDecisions(
-        victims,
+        [(pod, preemption_message(inputs, preemptors.get(pod.key))) for pod in victims],
         [(pods[key], assignment) for key, assignment in placed.items()],
         [(pod, message) for pod, message in messages if message != pod.unscheduled],
     )
