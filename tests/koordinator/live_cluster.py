@@ -168,7 +168,8 @@ class LiveCluster:
     def _play_kubelets(self, pods):
         for pod in pods:
             name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
-            if "deletionTimestamp" in pod["metadata"]:
+            # With no grace period, the API server removes the pod by itself.
+            if pod["metadata"].get("deletionGracePeriodSeconds"):
                 self.kube.delete("Pod", name, namespace)
             elif node_of(pod) and pod["status"]["phase"] == "Pending":
                 self.kube.patch_status(
