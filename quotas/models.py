@@ -101,6 +101,8 @@ class Quota(ClusterRow):
     """Its subtree holds more than one of its `budgets` allows."""
     differs_since = models.DateTimeField(null=True)
     """When the runtime that the scheduler reports began to differ from the one that koordui computes."""
+    over_since = models.DateTimeField(null=True)
+    """When koordui first saw that it is `over`."""
 
     digest = models.TextField()
     """A hash of everything that the row was made from. The row is rewritten only when this changes."""

@@ -97,7 +97,7 @@ class _Recorder:
         if not (self.cluster.synced and self.cluster.fresh and self.now - when < _RECENT_SECONDS):
             return None
         quota, node = self._over_runtime.get(self.quotas[demand_key(pod)]), self.nodes.get(pod.node)
-        over_for = 0.0
+        over_for = time.time() - quota.over_since.timestamp() if quota and quota.over_since else 0
         cordoned = bool(node and node.cordoned)
         return evictions.circumstances_of(pod, quota and quota.status, over_for, cordoned, self.cluster.config)
 

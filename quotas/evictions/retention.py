@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from datetime import timedelta
 
-from django.db.models import Count, QuerySet
+from django.db.models import Count, QuerySet, Window
+from django.db.models.functions import RowNumber
 from django.utils import timezone
 
 from koordui.cluster.models import Cluster
@@ -20,8 +21,8 @@ def expire(cluster: Cluster, limit: int = MAX_PER_CLUSTER) -> None:
     if rows.count() > limit:
         counts = dict(rows.values_list("scope").annotate(Count("pk")))
         share = fair_share(counts.values(), limit)
-        for scope in (scope for scope, count in counts.items() if count > share):
-            _delete(rows.filter(scope=scope).order_by("-time", "-pk")[share:])
+        rank = Window(RowNumber(), partition_by="scope", order_by=("-time", "-pk"))
+        _delete(rows.alias(rank=rank).filter(rank__gt=share))
 
 
 def fair_share(counts: Collection[int], limit: int) -> int:

@@ -31,7 +31,7 @@ from quotas.models import STATE_FIELDS, BudgetUsage, Quota
 from quotas.snapshot import Snapshot
 
 _COLUMNS = (
-    *("namespace", "parent", "path", "depth", "is_parent", *STATE_FIELDS, "differs_since"),
+    *("namespace", "parent", "path", "depth", "is_parent", *STATE_FIELDS, "differs_since", "over_since"),
     *("digest", "defects", "budgets", "gpus", "rest_json", "status"),
 )
 
@@ -57,8 +57,10 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
     digests = _digests.get_many(cluster.pk, inputs, digest)
     if changed := [name for name in inputs if rewrite or stored.get(name) != digests[name]]:
         differing = dict(rows.filter(differs_since__isnull=False).values_list("name", "differs_since"))
+        over = dict(rows.filter(over=True).values_list("name", "over_since"))
         values = (
-            (cluster.pk, *_row(snapshot.state, inputs[name], digests[name], differing.get(name))) for name in changed
+            (cluster.pk, *_row(snapshot.state, inputs[name], digests[name], differing.get(name), over.get(name)))
+            for name in changed
         )
         upsert(Quota, ("cluster_id", "name"), _COLUMNS, values)
     for batch in batches(stored.keys() - inputs.keys()):
@@ -112,7 +114,11 @@ def _paths(snapshot: Snapshot, config: KoordinatorConfig) -> dict[str, str]:
 
 
 def _row(
-    state: SchedulerState, inputs: _RowInputs, inputs_digest: str, differs_since: datetime | None
+    state: SchedulerState,
+    inputs: _RowInputs,
+    inputs_digest: str,
+    differs_since: datetime | None,
+    over_since: datetime | None,
 ) -> tuple[object, ...]:
     """The name, followed by the values of `_COLUMNS`."""
     status, quota = inputs.status, inputs.status.quota
@@ -133,6 +139,7 @@ def _row(
         *(quota.name, quota.namespace, quota.parent, inputs.path, depth, quota.is_parent),
         *(bool(found[name]) for name in STATE_FIELDS),
         connection.ops.adapt_datetimefield_value(differs_since),
+        connection.ops.adapt_datetimefield_value((over_since or timezone.now()) if found["over"] else None),
         inputs_digest,
         *map(to_json, (inputs.defects, inputs.budgets, inputs.gpus, rest_fields, status)),
     )

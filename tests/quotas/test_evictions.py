@@ -1,5 +1,7 @@
 """The record of evictions. The marks are those that the real programs leave; see tests/koordinator."""
 
+import gzip
+import io
 import random
 import re
 import time
@@ -13,6 +15,8 @@ from koordui.cluster.mirror import Mirror
 from koordui.cluster.watches import PODS
 from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
+from koordui.operating import backup
+from koordui.sandbox.demo import evictions as scheduler
 from koordui.sandbox.demo.nodes import timestamp
 from quotas.evictions import retention
 from quotas.evictions.models import Eviction
@@ -199,7 +203,7 @@ def test_a_revocation_is_inferred_only_if_nothing_speaks_against_it(mirror, clus
     victim = {"quota": "ledger", "requests": 11, "preemptible": True}
     if victim.keys() & change.keys():
         mirror.create(pod("victim", node="n1", **{name: case.get(name, value) for name, value in victim.items()}))
-    cluster.update(overrides={"monitor_all_quotas": case["revoking"]})
+    cluster.update(overrides={"monitorAllQuotas": case["revoking"]})
     mirror.patch("Node", "n1", {"spec": {"unschedulable": case["cordoned"]}})
     mirror.settle()
     Quota.objects.filter(over=True).update(over_since=timezone.now() - timedelta(seconds=case["over_for"]))
@@ -285,3 +289,23 @@ def test_odd_text_in_a_pod_is_stored_and_shown_as_text(mirror, admin):
     assert "Gang/&lt;b&gt;," in page
     assert "&lt;i&gt;: " in page
     assert len(page) < 50_000
+
+
+def test_a_restarted_watcher_repeats_nothing_and_finds_what_still_terminates(stack, kube, mirror, api):
+    def evict_slowly(name):
+        scheduler.evict(kube, POD.read(kube.get("Pod", name, "default")))
+
+    scene.preempt(kube, pod("brief", quota="speech", node="n1"), by="default/render")
+    evict_slowly("serve")
+    stack.settle()
+    stack.stop("watcher")
+    evict_slowly("books")
+    scene.preempt(kube, pod("missed", quota="speech", node="n1"), by="default/render")
+    stack.start("watcher")
+    stack.settle()
+    kube.delete("Pod", "serve", "default")
+    stack.settle()
+    assert causes() == [("brief", "preemption"), ("serve", "eviction_api"), ("books", "eviction_api")]
+    assert listed(api, "pod=books")[0]["overuse"] is None
+    backup.write(file := io.BytesIO())
+    assert b'"default/brief"' in gzip.decompress(file.getvalue())
