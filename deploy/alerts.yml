@@ -85,6 +85,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Quota {{ $labels.quota }} in {{ $labels.cluster }} holds more than its budget. Its page shows of what.
+      - alert: QuotaOwedItsMin
+        # koordui times the wait, so a restart or a replaced pod does not reset it as it would reset `for`.
+        expr: koordui_quota_owed and on (cluster, quota) koordui_quota_owed_seconds > 900
+        labels: {severity: warning}
+        annotations:
+          summary: Quota {{ $labels.quota }} waits for {{ $value }} {{ $labels.resource }} of its min, which others hold. Its page shows who.
       - alert: NodesDegraded
         expr: sum by (cluster) (max by (cluster, node) (koordui_node_degraded)) > 0
         for: 15m

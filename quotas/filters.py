@@ -16,6 +16,7 @@ from quotas.scope import QuotaScope
 STATES = {
     "over": "Over runtime",
     "over_budget": "Over budget",
+    "owed": "Is owed",
     "starved": "Gets less than min",
     "blocked": "Blocks pods",
     "defective": "Has a defect",
@@ -23,7 +24,7 @@ STATES = {
     "borrowing": "Borrows",
     "lending": "Lends",
 }
-CHECK_RESULTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Not blocked by quota"}
+CHECK_RESULTS = {"quota": "Blocked by quota", "budget": "Over budget", "other": "Passes the quota check"}
 CHECK_CONDITIONS = {
     "quota": Q(admitted=False),
     "budget": Q(admitted=True, within_budget=False),

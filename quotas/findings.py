@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from django.urls import reverse
+from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
@@ -12,6 +13,7 @@ from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
 from quotas.engine.amounts import format_amounts
+from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.start.results import BlockerCode
 from quotas.filters import NO_CAUSE
 from quotas.scope import QuotaScope
@@ -150,6 +152,16 @@ _NEVER_FIT = FindingType(
     "No node that such a pod may use could meet its request, even when empty. It still counts in its quota's "
     f"request, so it can take runtime from other quotas. {_OPEN} what would let it fit.",
 )
+_OWED = FindingType(
+    "quota_owed",
+    Severity.BAD,
+    "is owed a part of its min",
+    "are owed a part of their min",
+    "Others hold it, and the scheduler does not take it back. The quota's page shows who holds it, and since when.",
+)
+_OWED_FOR_NOW = replace(
+    _OWED, severity=Severity.WARN, explanation="Others hold it until the scheduler evicts their pods."
+)
 _RETRY_SECONDS = 6 * 60
 """The scheduler tries every waiting pod again after five minutes at most."""
 
@@ -157,6 +169,7 @@ _RETRY_SECONDS = 6 * 60
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
     return [
+        *_owed_quotas(scope),
         *_pods_that_never_fit(scope),
         *_waiting_pods(scope),
         *_unexplained_pods(scope),
@@ -164,6 +177,18 @@ def findings(access: Access, cluster: Cluster) -> list[Finding]:
         *_exceeded_budgets(scope),
         *_failed_decorators(scope),
     ]
+
+
+def _owed_quotas(scope: QuotaScope) -> Iterator[Finding]:
+    if not (found := scope.all_owed()):
+        return
+    cluster, first = scope.cluster.name, found[0].owed.quota
+    url = reverse("quota-tree", args=[cluster], query={"state": "owed"})
+    if len(found) == 1:
+        url = reverse("quota", args=[cluster, first])
+    names = listed(f"{details.owed.quota} ({amounts_in_words(details.owed.amounts)})" for details in found)
+    finding_type = _OWED_FOR_NOW if all(details.comes_back for details in found) else _OWED
+    yield finding_type.finding("quota", len(found), f"This affects {names}", url)
 
 
 def _quota_states(scope: QuotaScope) -> Iterator[Finding]:

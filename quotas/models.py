@@ -1,6 +1,7 @@
 """The rows that the reconciler computes. All of them can be rebuilt from koordui's copy of the cluster."""
 
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Self
 
 from django.db import models
@@ -21,6 +22,7 @@ from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
 from quotas.engine.gpu_account import ClusterAccount, GpuAccount, GpuSums, ModelAccount
 from quotas.engine.gpu_model import with_models
+from quotas.engine.owed import Owed
 from quotas.engine.records import BUILT_IN, ROOT
 from quotas.engine.start.results import Start
 from quotas.engine.status import QuotaStatus
@@ -44,7 +46,7 @@ class QuotaQuerySet(QuerySet["Quota"]):
         return self.filter(path__contains=f"/{name}/")
 
     def in_state(self, state: str) -> Self:
-        """`state` is one of `STATE_FIELDS`, "blocked" (the quota refuses pods) or "differs" (see `Quota.differs`)."""
+        """`state` is one of `STATE_FIELDS`, "blocked" (it refuses pods), "owed" or "differs" (see `Quota.differs`)."""
         return self.filter(_state_condition(state))
 
     def with_gpus(self) -> Self:
@@ -55,17 +57,19 @@ class QuotaQuerySet(QuerySet["Quota"]):
         counts = self.aggregate(**{f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states})
         return {state: counts[f"{state}_count"] for state in states}
 
-    def rest_json_parents_first(self) -> list[str]:
+    def rest_json_parents_first(self) -> list[tuple[str, str]]:
         """Each quota is followed by its subtree. This sorts in Python, because databases differ in how they collate."""
-        rows = self.values_list("path", "rest_json")
+        rows = self.values_list("path", "name", "rest_json")
         ordered = sorted(rows, key=lambda row: "" if row[0] == f"/{ROOT}/" else row[0].replace("/", " "))
-        return [text for _, text in ordered]
+        return [(name, text) for _, name, text in ordered]
 
 
 def _state_condition(state: str) -> Q:
     if state == "blocked":
         refused = PendingWorkload.objects.filter(cluster=OuterRef("cluster"), quota=OuterRef("name"), admitted=False)
         return Q(Exists(refused))
+    if state == "owed":
+        return Q(Exists(OwedQuota.objects.filter(cluster=OuterRef("cluster"), quota=OuterRef("name"), ended=None)))
     if state == "differs":
         return Q(differs_since__lte=timezone.now() - SCHEDULER_LAG)
     return Q(**{state: True})
@@ -140,7 +144,7 @@ class Quota(ClusterRow):
 
     @property
     def min(self) -> Resources:
-        """What the quota is guaranteed when it asks for it."""
+        """What the quota's runtime covers first when it asks for it."""
         return self.record.min
 
     @property
@@ -172,6 +176,12 @@ class Quota(ClusterRow):
     def differs(self) -> bool:
         """Whether the scheduler has reported a different runtime for longer than its usual delay."""
         return self.differs_since is not None and timezone.now() - self.differs_since >= SCHEDULER_LAG
+
+    @cached_property
+    def owed(self) -> Resources:
+        """The part of its min that it waits for while others hold it. A table sets this for all its rows at once."""
+        rows = OwedQuota.objects.filter(cluster=self.cluster_id, quota=self.name, ended=None)
+        return next((owed.amounts for owed in rows.values_list("owed", flat=True)), {})
 
     @property
     def ancestors(self) -> list[str]:
@@ -247,6 +257,24 @@ class PendingWorkload(ClusterRow):
 
     def get_absolute_url(self) -> str:
         return reverse("pending-group", args=[self.cluster.name, self.pk])
+
+
+class OwedQuota(ClusterRow):
+    """A quota whose pods wait within its min, while others hold the room. The starts reconciler writes it."""
+
+    quota = models.TextField()
+    owed: StructField[Owed] = StructField(Owed)
+    holders = models.TextField()
+    """The names of the holders, such as ``/speech/vision/``, so that the database can find a holder's rows."""
+    since = models.DateTimeField()
+    ended = models.DateTimeField(null=True)
+    """A row outlasts its wait for a while, in case the wait goes on. Readers leave such a row out."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "quota"], name="one_owed_quota")]
+
+    def __str__(self) -> str:
+        return self.quota
 
 
 class RequestSums(Struct, gc=False, omit_defaults=True):

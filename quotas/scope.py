@@ -22,7 +22,7 @@ from koordui.core.problems import Problem
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
 from koordui.web.errors import RequestRefused
-from quotas import redact, snapshot
+from quotas import owed, redact, snapshot
 from quotas.engine import revoking
 from quotas.engine.admission import PodAdmission
 from quotas.engine.admission_inputs import AdmissionInputs, PriorityClass
@@ -43,6 +43,7 @@ from quotas.engine.workloads import PlannedWorkload, workload_name
 from quotas.evictions.models import Eviction
 from quotas.models import (
     ClusterTotals,
+    OwedQuota,
     PendingWorkload,
     PendingWorkloadQuerySet,
     PodRequestSum,
@@ -50,6 +51,7 @@ from quotas.models import (
     Quota,
     QuotaQuerySet,
 )
+from quotas.owed import HeldShare, OwedDetails
 from quotas.snapshot import Snapshot
 from quotas.watches import COLOCATION_PROFILES
 
@@ -207,6 +209,23 @@ class QuotaScope:
     def evictions(self) -> QuerySet[Eviction]:
         """Those of the quotas that were in the user's subtrees at the time. Show them through `eviction_details`."""
         return Eviction.objects.filter(self.access.within(Role.VIEWER, self.cluster, "scope"), cluster=self.cluster)
+
+    # Who is owed what
+
+    def _owed_rows(self) -> QuerySet[OwedQuota]:
+        return OwedQuota.objects.filter(cluster=self.cluster, ended=None).order_by("since", "quota")
+
+    def all_owed(self, names: Iterable[str] | None = None) -> list[OwedDetails]:
+        """The longest wait comes first. `names` narrows it to a few quotas."""
+        rows = self._owed_rows().filter(self._in_visible_quotas())
+        return [owed.details(row, self.sees) for row in (rows if names is None else rows.filter(quota__in=names))]
+
+    def owed(self, name: str) -> OwedDetails | None:
+        return next(iter(self.all_owed([name])), None)
+
+    def held_shares(self, quota: Quota) -> list[HeldShare]:
+        """What the quota holds that others are owed."""
+        return owed.held_shares(quota.name, self._owed_rows().filter(holders__contains=f"/{quota.name}/"), self.sees)
 
     # Answers that the engine computes on request
 

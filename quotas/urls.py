@@ -4,6 +4,7 @@ from koordui.accounts.base_views import cluster_page
 from quotas.api import evictions as evictions_api
 from quotas.api import gpu_account as gpu_api
 from quotas.api import views as api
+from quotas.api.owed import OwedListView, QuotaOwedView
 from quotas.views import editors, gpu_account, pending, quota, tree
 from quotas.views import evictions as eviction_pages
 from quotas.views import pods as pod_pages
@@ -35,6 +36,8 @@ cluster_api = [
     path("quotas/", api.QuotaListView.as_view(), name="api-quotas"),
     path("quotas/<str:name>/", api.QuotaDetailView.as_view(), name="api-quota"),
     path("quotas/<str:name>/derivation/", api.DerivationView.as_view(), name="api-quota-derivation"),
+    path("quotas/<str:name>/owed/", QuotaOwedView.as_view(), name="api-quota-owed"),
+    path("owed/", OwedListView.as_view(), name="api-owed"),
     path("quota-tree/", api.QuotaTreeView.as_view(), name="api-quota-tree"),
     path("quota-defects/", api.DefectListView.as_view(), name="api-quota-defects"),
     path("gpu-account/", gpu_api.GpuAccountListView.as_view(), name="api-gpu-account"),

@@ -56,6 +56,8 @@ FAMILIES = {
     "quota_over_budget": "1 if the quota holds more than a budget allows. Only quotas with budgets have this series.",
     "gpus_held": "GPU cards that all the pods of the cluster hold.",
     "gpus_held_outside_quotas": "GPU cards of pods that are charged to a built-in quota, or to none.",
+    "quota_owed": "The part of its min that the quota waits for while others hold it. The resource gpu is in cards.",
+    "quota_owed_seconds": "How long the quota has been owed a part of its min.",
     "waiting_pods": "Pending pods that will not start unless something changes, by the main cause.",
     "node_allocatable": f"The node's allocatable. {_AMOUNTS}",
     "node_requested": f"What the node's pods request. {_AMOUNTS}",
@@ -156,6 +158,14 @@ def _add_gpu_account(series: Series, scope: QuotaScope) -> None:
             series["gpus_held_outside_quotas"].append((labels, outside.get(row.model, 0) / UNIT))
 
 
+def _add_owed(series: Series, scope: QuotaScope) -> None:
+    for details in scope.all_owed():
+        here = _labels(cluster=scope.cluster.name, quota=details.owed.quota)
+        series["quota_owed_seconds"].append((here, (timezone.now() - details.since).total_seconds()))
+        for resource, amount in details.owed.amounts.items():
+            series["quota_owed"].append((here + _resource_label(resource), amount / UNIT))
+
+
 def _add_waiting_pods(series: Series, scope: QuotaScope) -> None:
     counts = scope.pending_workloads().waiting_pods_by_cause()
     series["waiting_pods"] += [
@@ -186,6 +196,7 @@ def exposition(access: Access) -> str:
         _add_sync(series, cluster)
         _add_quotas(series, scope)
         _add_gpu_account(series, scope)
+        _add_owed(series, scope)
         _add_waiting_pods(series, scope)
         if scope.whole:
             _add_work(series, cluster)

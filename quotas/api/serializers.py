@@ -41,7 +41,7 @@ class QuotaFiguresSerializer(serializers.Serializer[Any]):
     name = CharField()
     namespace = CharField()
     is_parent = BooleanField()
-    min = _string_map("What the quota is guaranteed, if its pods request that much.")
+    min = _string_map("What the quota has first claim to. What it leaves idle may be lent to others.")
     max = _string_map("The most that it can get.")
     shared_weight = _string_map()
     allow_lent = BooleanField()
@@ -57,7 +57,7 @@ class QuotaFiguresSerializer(serializers.Serializer[Any]):
     pods = IntegerField()
     pending_pods = IntegerField()
     states = ListField(
-        child=CharField(), help_text="Any of over, over_budget, starved, borrowing, lending and defective."
+        child=CharField(), help_text="Any of over, over_budget, starved, owed, borrowing, lending and defective."
     )
     budget_used = _string_map("Use of each resource that a decorator caps.")
     gpus = ModelAccountSerializer(many=True, help_text="The cards of its subtree, whatever its max lists.")
@@ -253,7 +253,7 @@ class QuotaFieldsSerializer(serializers.Serializer[Any]):
     name = CharField()
     namespace = CharField(required=False, help_text="The default is its parent's namespace, or else `default`.")
     is_parent = BooleanField(required=False, allow_null=True)
-    min = _writable_map("What the quota is guaranteed, if its pods request that much.")
+    min = _writable_map("What the quota has first claim to. What it leaves idle may be lent to others.")
     max = _writable_map("The most that it can get.")
     shared_weight = _writable_map(
         "Its weight when siblings share spare capacity. A new quota gets its max as its weight."

@@ -1,5 +1,6 @@
 """The REST endpoints for quotas and pods. Each quota's row holds its own JSON, so a list only joins those texts."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import IO, Any
@@ -56,6 +57,16 @@ class ScopedView(ClusterView):
     def page_of(self, rows: QuerySet[Any]) -> list[Any]:
         return list(self.paginate_queryset(self.filter_queryset(rows)) or ())
 
+    def quotas_json(self, rows: Iterable[tuple[str, str]]) -> list[Any]:
+        """From each row's name and JSON. That lacks the state `owed`, which a later reconciler decides."""
+        owed = set(self.scope.quotas().in_state("owed").values_list("name", flat=True))
+        return [_with_state(text, "owed") if name in owed else msgspec.Raw(text) for name, text in rows]
+
+
+def _with_state(text: str, state: str) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.json.decode(text)
+    return fields | {"states": [*fields["states"], state]}
+
 
 class _QuotaWriteView(ScopedView, WriteView):
     edit: QuotaEdit
@@ -67,7 +78,7 @@ class _QuotaWriteView(ScopedView, WriteView):
     def quota_response(self, name: str, status: int = 200, headers: dict[str, str] | None = None) -> Response:
         row = self.scope.quota(name)
         headers = {"ETag": etag(KIND, to_document(row.status.quota.spec)), **(headers or {})}
-        return Response(msgspec.Raw(row.rest_json), status, headers=headers)
+        return Response(self.quotas_json([(name, row.rest_json)])[0], status, headers=headers)
 
 
 class QuotaListView(_QuotaWriteView):
@@ -79,8 +90,8 @@ class QuotaListView(_QuotaWriteView):
     @extend_schema(responses=serializers.QuotaFiguresSerializer(many=True))
     def get(self, request: Request) -> Response:
         """List the quotas that you may see, with their request, used and runtime."""
-        page = self.page_of(self.scope.quotas().values_list("rest_json", flat=True))
-        return self.get_paginated_response(list(map(msgspec.Raw, page)))
+        page = self.page_of(self.scope.quotas().values_list("name", "rest_json"))
+        return self.get_paginated_response(self.quotas_json(page))
 
     @change_write(serializers.QuotaFieldsSerializer, {201: serializers.QuotaFiguresSerializer})
     def post(self, request: Request) -> Response:
@@ -132,7 +143,7 @@ class QuotaTreeView(ScopedView):
     @extend_schema(responses=serializers.QuotaTreeSerializer)
     def get(self, request: Request) -> Response:
         """List every quota that you may see. Each parent is followed by its subtree."""
-        return Response({"results": list(map(msgspec.Raw, self.scope.quotas().rest_json_parents_first()))})
+        return Response({"results": self.quotas_json(self.scope.quotas().rest_json_parents_first())})
 
 
 class DerivationView(ScopedView):

@@ -329,7 +329,7 @@ def _min_above_cluster(state: SchedulerState, written: dict[str, Quota]) -> Iter
             assigned_text, size_text = format_amounts(resource, assigned, size)
             message = (
                 f"The {resource} mins of the top-level quotas add up to {assigned_text}, but the cluster has only "
-                f"{size_text}, so they cannot all be guaranteed."
+                f"{size_text}, so they cannot all be met."
             )
             yield Problem("min_above_cluster", edited, f"min.{resource}", message, (WHOLE_CLUSTER,))
 

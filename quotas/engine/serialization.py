@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import format_fields, format_resources
 from quotas.engine.admission import PodAdmission
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause
+from quotas.engine.owed import Owed
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.answer import WorkloadAnswer
+from quotas.engine.start.claims import Holder, outlook_in_words
 from quotas.engine.start.serialization import start_json
 from quotas.engine.status import QuotaStatus
 from quotas.engine.suggestions import Adjustment, Suggestion
@@ -53,6 +56,29 @@ def _advice_json(advice: Advice) -> Json:
 
 def _suggestion_json(suggestion: Suggestion | None) -> list[Json]:
     return [_adjustment_json(adjustment) for adjustment in suggestion.adjustments] if suggestion else []
+
+
+def owed_json(owed: Owed, config: KoordinatorConfig) -> Json:
+    return {
+        "quota": owed.quota,
+        "amounts": format_resources(owed.amounts),
+        "used": format_resources(owed.used),
+        "min": format_resources(owed.mins),
+        "pods": owed.pods,
+        "workloads": [f"{namespace}/{name}" for namespace, name in owed.workloads],
+        "holders": [holder_json(holder, config) for holder in owed.holders],
+        "comes_back": owed.comes_back,
+    }
+
+
+def holder_json(holder: Holder, config: KoordinatorConfig) -> Json:
+    return {
+        "quota": holder.quota or None,
+        "resource": holder.resource,
+        "excess": format_quantity(holder.excess, holder.resource),
+        "outlook": holder.outlook,
+        "message": outlook_in_words(holder.outlook, config),
+    }
 
 
 def derivation_json(derivation: dict[str, list[RuntimeShare]]) -> Json:

@@ -1,7 +1,7 @@
 """Finds a small quota change, in whole cores, GiB and cards, that would admit some pods.
 
 Each resource that is short is searched on its own. The search first tries to raise a max, then to raise a min, then to
-raise a weight. Only if the caller allows it does it take from what other quotas are guaranteed. It tests every
+raise a weight. Only if the caller allows it does it take from the mins of other quotas. It tests every
 candidate by recomputing the runtime, because shares do not change in proportion to limits.
 """
 
@@ -97,7 +97,7 @@ def suggest(
 ) -> Suggestion | None:
     """A change that removes all the shortfalls, or None. It edits only `editable` quotas, if those are given.
 
-    With `may_take` it may take guarantee from other quotas, but never min that their non-preemptible pods use.
+    With `may_take` it may take min from other quotas, but never min that their non-preemptible pods use.
     """
     quotas, pods_quota = state.tree.quotas, charge.placement.quota
     if pods_quota is None or not found or any(shortfall.check == "budget" for shortfall in found):

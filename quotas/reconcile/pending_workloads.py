@@ -50,7 +50,8 @@ def update(cluster: Cluster, snapshot: Snapshot, changed: Collection[DemandKey])
     gone = [row[0] for row in stored if row[1:3] in stale and row[1:4] not in fresh]
     for batch in batches(gone):
         rows.filter(pk__in=batch).delete()
-    if not fresh and len(gone) == len(stored):
+    # The last workload to go still needs a pass, because its quota may have been owed.
+    if not fresh and not stored:
         return
     admitted = {unique: values[_COLUMNS.index("admitted")] for unique, values in fresh.items()}
     if any(admitted.get(row[1:4], row[5]) != row[5] for row in stored):

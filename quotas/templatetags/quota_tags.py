@@ -17,6 +17,7 @@ from noderesources.engine.names import PLUGIN_GPU
 from quotas.engine import conditions
 from quotas.engine.amounts import excess_over
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
+from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.tree import PLACEMENT_RULES, PlacementRule
 from quotas.models import Quota
 from quotas.scope import QuotaScope
@@ -24,7 +25,10 @@ from quotas.scope import QuotaScope
 register = template.Library()
 
 TERMS = {
-    "min": "What the quota is guaranteed when it asks for it. Min that it leaves idle is lent to other quotas.",
+    "min": (
+        "What the quota has first claim to. Min that it leaves idle is lent to other quotas, and comes back only when "
+        "their pods end or are evicted."
+    ),
     "max": "The most that the quota can get, however much is idle elsewhere.",
     "request": "What the quota's running and pending pods ask for. A parent counts each child up to that child's max.",
     "runtime": "What the quota may use now: its request up to min, plus a share of what is idle, up to max.",
@@ -148,7 +152,7 @@ def state_badges(quota: Quota, resource: str = "", filtered_state: str = "") -> 
     In a table of one `resource`, most quotas lend something. So a row says that it lends, or that it borrows another
     resource, only if the table is filtered by that state.
     """
-    badges = []
+    badges = [("bad", "Others hold this part of its min", f"Owed {amounts_in_words(quota.owed)}")] if quota.owed else []
     for state, tone, label, amounts in _states(quota):
         titles = [title_of(name) for name in by_importance(amounts)]
         if state not in ("borrowing", "lending"):

@@ -27,10 +27,14 @@ def overview(request: ClusterRequest, name: str) -> HttpResponse:
     child_names = scope.quotas().filter(parent=name).order_by("name").values_list("name", flat=True)
     page = paged(request, child_names, _CHILDREN_PER_PAGE)
     children = table_rows(scope, list(page))
+    owed = scope.owed(name)
+    holders = [holder.quota for holder in owed.owed.holders] if owed else []
     context = {
         "quota": quota,
         **_resource_choice(request, quota),
-        "linkable": scope.linkable([quota.parent]),
+        "linkable": scope.linkable([quota.parent, *holders]),
+        "owed": owed,
+        "held_shares": scope.held_shares(quota),
         "defects": scope.redact(quota.defects),
         "mismatched_resources": by_importance(conditions.runtime_mismatches(quota.status)),
         "other_budgets": [budget for budget in quota.budgets if not budget.resource.startswith(GPU_MODEL_PREFIX)],

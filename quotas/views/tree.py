@@ -23,6 +23,9 @@ def table_rows(scope: QuotaScope, names: Sequence[str]) -> dict[str, dict[str, A
     """For each name, the ``quota`` and the number of ``blocked_pods``, as a table of quotas shows them."""
     blocked_pods = scope.pending_workloads().filter(quota__in=names).blocked_pods_by_quota()
     quotas = scope.quotas().filter(name__in=names).defer("rest_json", "defects", "budgets").prefetch_related("cluster")
+    owed = {details.owed.quota: details.owed.amounts for details in scope.all_owed(names)}
+    for quota in quotas:
+        quota.owed = owed.get(quota.name, {})
     return {quota.name: {"quota": quota, "blocked_pods": blocked_pods.get(quota.name, 0)} for quota in quotas}
 
 

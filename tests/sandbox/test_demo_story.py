@@ -29,6 +29,7 @@ from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import admit
 from quotas.engine.defects import defects
+from quotas.engine.owed import owed_quotas
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 from quotas.engine.start.scheduler import start_of, start_pending
 from quotas.engine.status import compute_from
@@ -244,6 +245,14 @@ def test_the_simulator_starts_and_preempts_nothing_at_first(cluster):
 )
 def test_each_story_has_its_cause(cluster, team, cause):
     assert (cluster.starts[team].pods, cluster.starts[team].cause) == (0, cause)
+
+
+def test_one_team_is_owed_cards_that_nothing_takes_back(cluster):
+    owed = owed_quotas(cluster.inputs, start_pending(cluster.inputs, group_pods(cluster.cache.pending.values())))
+    assert {name: one.amounts for name, one in owed.items()} == {teams.WAITING_LENDER: {"gpu": 2 * UNIT}}
+    assert [(one.quota, one.outlook) for one in owed[teams.WAITING_LENDER].holders] == [
+        (teams.GPU_BORROWER, "revoking_off")
+    ]
 
 
 def test_only_its_volume_keeps_one_pod_waiting(cluster):

@@ -75,6 +75,7 @@ def _quotas(table, ids):
     table.read(DEPT, "api-pods api-pending api-export")
     table.read(DEPT, "gpu-account api-gpu-account api-gpu-totals")
     table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
+    table.read(DEPT, "api-owed")
     table.read(DEPT, "usage", query="csv=1")
     for word in ("hush", "a"):
         table.read(DEPT, "search", query=f"q={word}")
@@ -85,6 +86,7 @@ def _quotas(table, ids):
         table.read(allowed, "quota quota-runtime quota-pods quota-history quota-usage", name)
         table.read(allowed, "quota-edit quota-delete quota-rebalance", name)
         table.read(allowed, "api-quota api-quota-derivation api-quota-usage", name)
+        table.read(allowed, "api-quota-owed", name)
         table.read(DEPT, "quota-adjust", query="suggest=" + json.dumps({name: {"max": {"cpu": "200"}}}))
     for query in ("", "search=hush", "pod=hush-evicted", "quota=hush-sibling", "subtree=holding", "cause=preemption"):
         table.read(DEPT, "evictions api-evictions", query=query)

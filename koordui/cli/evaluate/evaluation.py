@@ -169,9 +169,7 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     validation.warnings += chain.problems
     workloads = [*pending.applied, *pending.existing]
     validation.warnings += input_warnings.missing_nodes(cluster.objects, workloads)
-    validation.warnings += dict.fromkeys(
-        problem for workload in workloads for problem in workload.warnings(config.revoking)
-    )
+    validation.warnings += dict.fromkeys(problem for workload in workloads for problem in workload.warnings())
     nodes, reported = evaluate_nodes(cluster.objects, cluster.node_inputs, config, now), set(validation.warnings)
     return Evaluation(
         state=state,

@@ -10,7 +10,7 @@ from noderesources.engine.cpu_pinning import format_pinned_pods
 from quotas.engine.gpu_account import account_json, totals_json
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.ordering import PlanStep
-from quotas.engine.serialization import Json, admission_json, answer_json, derivation_json, status_json
+from quotas.engine.serialization import Json, admission_json, answer_json, derivation_json, owed_json, status_json
 from quotas.engine.status import QuotaStatus
 from quotas.engine.webhook import limits_as_text
 
@@ -31,6 +31,7 @@ def report(evaluation: Evaluation) -> Json:
             _workload(workload) | {"pods": [pod.key for pod in workload.pods]} for workload in pending.existing
         ],
         "workloads": [_workload(workload) for workload in pending.applied],
+        "owed": {name: owed_json(owed, evaluation.state.config) for name, owed in pending.owed.items()},
         "revoked": {name: [pod.key for pod in pods] for name, pods in evaluation.revoked.items()},
         "nodes": {name: _node(node) for name, node in evaluation.nodes.items()},
         "derivations": {name: derivation_json(shares) for name, shares in evaluation.derivations.items()},

@@ -14,6 +14,7 @@ from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending
+from quotas.engine.owed import Owed, owed_quotas
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
 from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.start.scheduler import start_all
@@ -41,16 +42,17 @@ class CheckedWorkload:
         """Its pods that exist."""
         return self.workload.pods if isinstance(self.workload, Workload) else []
 
-    def warnings(self, revoking: bool) -> Iterator[Problem]:
+    def warnings(self) -> Iterator[Problem]:
         """What a script that reads only `admitted` and the warnings would otherwise miss."""
         start = self.answer.start
         pod_sets = self.workload.pod_sets if isinstance(self.workload, PlannedWorkload) else []
         for problem in (*start.notes, *filter(None, (pods.refusal for pods in pod_sets))):
             yield replace(problem, object=self.name, mentions=())
-        codes = {"gang": "gang_minimum", "borrowed": "" if revoking else "held_by_borrower"}
         for blocker in start.blockers:
-            if code := codes.get(blocker.code):
-                yield Problem(code, self.name, "", blocker.message)
+            if blocker.code == "gang":
+                yield Problem("gang_minimum", self.name, "", blocker.message)
+            elif any(holder.outlook != "revoked" for claim in blocker.claims for holder in claim.holders):
+                yield Problem("held_by_borrower", self.name, "", blocker.message)
 
 
 @dataclass
@@ -60,6 +62,8 @@ class PendingPods:
     applied: list[CheckedWorkload]
     budgets: dict[str, PodAdmission] = field(default_factory=dict)
     """For each pod, the result of the quota check on the decorated objects."""
+    owed: dict[str, Owed] = field(default_factory=dict)
+    """By quota, what its existing pods are owed."""
 
     def check_budgets(self, chain: Decorators, state: SchedulerState) -> None:
         """Repeats the quota check on the decorated objects. `state` is the one that `chain` computed."""
@@ -88,6 +92,7 @@ def check_pending_pods(
     starts = list(zip(workloads, start_all(inputs, workloads), strict=True))
     ahead = [workload for workload, start in starts if start.pods or isinstance(workload, PlannedWorkload)]
     result, searches = PendingPods([(pod, admit(state, pod)) for pod in pending], [], []), 0
+    result.owed = owed_quotas(inputs, ((one, start) for one, start in starts if isinstance(one, Workload)))
     for workload, start in starts:
         if isinstance(workload, PlannedWorkload):
             name = f"{workload.namespace}/{workload.kind}/{workload.name}"

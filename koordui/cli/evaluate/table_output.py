@@ -21,6 +21,7 @@ from quotas.engine.gpu_account import ModelAccount
 from quotas.engine.ordering import PlanStep
 from quotas.engine.preview import StatusChange
 from quotas.engine.records import BUILT_IN, ROOT, Spec
+from quotas.engine.start.claims import amounts_in_words, holders_in_words
 from quotas.engine.status import QuotaStatus, SchedulerState
 
 Lines = Iterator[str]
@@ -47,6 +48,7 @@ def render(evaluation: Evaluation) -> str:
             "Nodes": _node_changes_table(change.nodes.changes) if change else _node_table(evaluation.nodes),
             "Notes on nodes": _node_notes(evaluation),
             "Pods": _affected_pods(change) if change else _revoked_pods(evaluation),
+            "Owed": _owed(evaluation),
             "Pending pods": _workloads(pending),
             "Workloads": _workloads(evaluation.pending.applied),
             "Runtime, from the top down": _derivations(evaluation),
@@ -169,6 +171,14 @@ def _gpu_table(evaluation: Evaluation) -> list[str]:
 def _card_cells(row: ModelAccount) -> list[str]:
     cells = ["" if cards is None else humanize(cards, PLUGIN_GPU) for cards in (row.held, row.waiting, row.budget)]
     return [*cells, "over budget" if row.over_budget else ""]
+
+
+def _owed(evaluation: Evaluation) -> Iterable[str]:
+    return _bullets(
+        f"{name} is owed {amounts_in_words(owed.amounts)} for {counted(owed.pods, 'waiting pod')}. "
+        f"{holders_in_words(owed.holders, evaluation.state.config)}"
+        for name, owed in evaluation.pending.owed.items()
+    )
 
 
 def _node_table(nodes: dict[str, EvaluatedNode]) -> list[str]:

@@ -74,7 +74,7 @@ class QuotaPlan:
     def _size_leaf(self, share: QuotaSizing, keys: tuple[str, ...]) -> None:
         share.used = {name: share.used.get(name, 0) for name in keys}
         request = mask(total((share.used, share.pending)), keys)
-        # Whole cards are guaranteed exactly, since sharing them out can lose one to the scheduler's rounding.
+        # The min of cards is exactly the request, since sharing them out can lose one to the scheduler's rounding.
         share.min = request | _scaled(mask(request, ("cpu", "memory")), self._random.uniform(1.02, 1.2))
         share.max = total((_scaled(share.min, self._random.choice((1.5, 2))), mask(_STEPS, ("cpu", "memory"))))
         share.cards.update(dict.fromkeys(share.cards, 2))

@@ -155,8 +155,10 @@ def no_fix_hint(wait: Wait) -> Iterator[Advice]:
     elif start.never_fits:
         return
     elif wait.blocker("borrowed"):
-        whom = "their owners to give" if wait.visible is None else "someone with a role on the whole cluster to take"
-        message = f"Other quotas hold what this one is guaranteed. Wait for their pods to end, or ask {whom} it back."
+        message = (
+            "Others hold what this quota is owed. Wait for their pods to end, or ask an editor of the whole cluster "
+            "to reclaim it."
+        )
         yield Advice("wait_for_borrowers", message)
     elif start.diagnosis:
         codes = [blocker.code for blocker in start.blockers if blocker.nodes]
@@ -182,6 +184,6 @@ def _why_no_quota_fix(wait: Wait, name: str) -> str:
     if tree.depths.get(name, 0) > MAX_DEPTH:
         return f"koordui does not suggest changes for quotas that are more than {MAX_DEPTH} levels deep."
     return (
-        "koordui found no quota change that starts more pods and leaves the other quotas their guarantees. "
+        "koordui found no quota change that starts more pods and leaves the other quotas their mins. "
         "Wait for running pods to end, request less, or add nodes."
     )

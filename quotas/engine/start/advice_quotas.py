@@ -257,7 +257,7 @@ def _deletion_advice(wait: Wait, pods: Sequence[Pod], resources: set[str]) -> Ad
 
 
 def reclaim_borrowed(wait: Wait) -> Iterator[Fix]:
-    """The pods that revoking would evict from the quotas that still hold what this one is guaranteed."""
+    """The pods that revoking would evict from the quotas that still hold what this one is owed."""
     if not (blocker := wait.blocker("borrowed")):
         return
     inputs, state = wait.scenario.inputs, wait.state

@@ -26,7 +26,7 @@ class WorkloadAnswer(Struct, frozen=True):
     explanation: Explanation
     """The quota check alone. Its `remedy` and `suggestion` are those of the best advice."""
     advice: list[Advice]
-    """The best first. Advice that takes another quota's guarantee comes last."""
+    """The best first. Advice that takes another quota's min comes last."""
 
 
 def answer(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER
 from koordui.core.scheduler_profiles import scheduler_name
@@ -105,7 +106,7 @@ class Diagnoser:
         else:
             found = [_quota_blocker(admission), *by_nodes]
         if not diagnosis.never_fits and (claim := self._claims.claim(queued, gang)):
-            found = [_borrowed_blocker(claim), *found]
+            found = [_borrowed_blocker(claim, self.inputs.quotas.config), *found]
         return found, diagnosis if by_nodes else None
 
     def _exceeds_a_setting(self, pod: Pod, admission: PodAdmission) -> bool:
@@ -117,12 +118,12 @@ class Diagnoser:
         )
 
 
-def _borrowed_blocker(claim: Claim) -> Blocker:
+def _borrowed_blocker(claim: Claim, config: KoordinatorConfig) -> Blocker:
     subject = "The gang is" if claim.together else "The pod is"
     message = (
         f"{subject} within the min of {claim.quota}, which is owed {amounts_in_words(claim.amounts)} for "
         f"{'it' if claim.together or claim.pods == 1 else f'{claim.pods:,} such pods'}. "
-        f"{holders_in_words(claim.holders)}"
+        f"{holders_in_words(claim.holders, config)}"
     )
     holders = sorted({holder.quota or WHOLE_CLUSTER for holder in claim.holders})
     return Blocker("borrowed", message, 0, tuple(in_order(claim.amounts)), (claim.quota, *holders), claims=(claim,))

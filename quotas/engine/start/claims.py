@@ -1,9 +1,12 @@
 """What waiting pods are owed under their quota's min, and who holds it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from koordui.core.grouping import grouped
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.resources import Resources
 from koordui.core.units import by_importance, humanize, unit_of
 from koordui.core.wording import listed
@@ -15,8 +18,8 @@ GPUS = "gpu"
 Outlook = Literal[
     "revoked", "revoking_off", "runtime_off", "not_preemptible", "revoking_misses", "not_limited", "within_runtime"
 ]
-OUTLOOKS: dict[Outlook, str] = {
-    "revoked": "The scheduler evicts the excess once it has lasted for delayEvictTime.",
+_OUTLOOKS: dict[Outlook, str] = {
+    "revoked": "The scheduler evicts the excess once it has lasted for {delay}.",
     "revoking_off": "The scheduler does not take that back, because monitorAllQuotas is off.",
     "runtime_off": "The scheduler does not take that back, because enableRuntimeQuota is off.",
     "not_preemptible": "The scheduler does not take all of that back, because non-preemptible pods hold it.",
@@ -78,17 +81,19 @@ def in_order(amounts: Resources) -> list[str]:
     return sorted(by_importance(amounts), key=lambda resource: resource != GPUS)
 
 
-def holders_in_words(holders: tuple[Holder, ...]) -> str:
+def outlook_in_words(outlook: Outlook, config: KoordinatorConfig) -> str:
+    return _OUTLOOKS[outlook].format(delay=config.delay_evict_time)
+
+
+def holders_in_words(holders: Sequence[Holder], config: KoordinatorConfig) -> str:
     """Who holds more than their share, and whether the scheduler takes it back, in whole sentences."""
     excess: dict[str, Resources] = {}
     for holder in holders:
         excess.setdefault(holder.name, {})[holder.resource] = holder.excess
-    names = listed(f"{name} by {amounts_in_words(amounts)}" for name, amounts in excess.items())
-    outlooks = list(dict.fromkeys(holder.outlook for holder in holders))
-    if len(outlooks) == 1:
-        return f"These are over their share: {names}. {OUTLOOKS[outlooks[0]]}"
-    details = (
-        f"For {listed({holder.name for holder in holders if holder.outlook == outlook})}: {OUTLOOKS[outlook]}"
-        for outlook in outlooks
-    )
-    return f"These are over their share: {names}. {' '.join(details)}"
+    amounts = listed(f"{name} by {amounts_in_words(over)}" for name, over in excess.items())
+    by_outlook = grouped((outlook_in_words(holder.outlook, config), holder.name) for holder in holders)
+    sentences = [
+        text if len(by_outlook) == 1 else f"For {listed(set(names))}, {text[0].lower()}{text[1:]}"
+        for text, names in by_outlook.items()
+    ]
+    return " ".join((f"Others are over their share: {amounts}.", *sentences))

@@ -108,12 +108,12 @@ class Holdings:
     def _excess_by_quota(self, resource: str, beyond: Share) -> dict[str, int]:
         """For each quota whose subtree is over its share by more than rounding, by how much."""
         if (resource, beyond) not in self._over:
-            held, margin = self._held_by_subtree(resource), rounding_margin(resource)
+            held, margin = self.held_by_subtree(resource), rounding_margin(resource)
             excess = ((name, self._excess(name, resource, amount, beyond)) for name, amount in held.items())
             self._over[resource, beyond] = {name: amount for name, amount in excess if amount >= margin}
         return self._over[resource, beyond]
 
-    def _held_by_subtree(self, resource: str) -> dict[str, int]:
+    def held_by_subtree(self, resource: str) -> dict[str, int]:
         if resource not in self._held:
             own = (
                 (name, sum(_amount(sums.used, resource) for sums in demand)) for name, demand in self._demand.items()
@@ -165,7 +165,7 @@ class Holdings:
         over = _amount(overuse(state, status), resource)
         if over < holder.excess:
             limited = _amount(mask(status.used, status.runtime), resource)
-            return "not_limited" if limited < self._held_by_subtree(resource)[name] else "within_runtime"
+            return "not_limited" if limited < self.held_by_subtree(resource)[name] else "within_runtime"
         if self._protected(holder):
             return "not_preemptible"
         if not state.config.revoking:

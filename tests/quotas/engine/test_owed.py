@@ -63,7 +63,7 @@ def test_a_lender_is_owed_no_more_than_its_min_however_many_workloads_wait():
 def test_the_answer_names_the_holder_and_does_not_clear_quota():
     inputs, [(workload, start)] = run([*LENT, *pods("a", 1, cards=4)])
     assert start.summary.endswith(
-        "The pod is within the min of a, which is owed 4 GPU cards for it. These are over their share: b by 4 GPU "
+        "The pod is within the min of a, which is owed 4 GPU cards for it. Others are over their share: b by 4 GPU "
         "cards. The scheduler does not take that back, because monitorAllQuotas is off."
     )
     assert "Quota is not what" not in answer(inputs, workload).explanation.summary
