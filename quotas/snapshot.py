@@ -23,6 +23,7 @@ from quotas.engine import decorators as plugins
 from quotas.engine import gpu_model
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key
+from quotas.engine.enforcement import Enforcement
 from quotas.engine.gpu_account import GpuSums, subtree_gpus
 from quotas.engine.records import BUDGETS, BUILT_IN, ROOT, Quota
 from quotas.engine.start.inputs import StartInputs
@@ -97,8 +98,7 @@ class Snapshot:
         chain, cluster_id = decorators(), self._cluster.pk
         if not chain.has_plug_ins and not gpu_model.has_budgets(self.quotas):
             return self.state if chain.requested else None
-        by_row = _decorated_sums.get_many(cluster_id, self._sums_by_row, lambda sums: sums.after_decorators)
-        demands = [demand for row in by_row.values() for demand in row]
+        demands = self._decorated_demand
         if not chain.has_plug_ins and not gpu_model.changes_runtimes(self.state):
             budgeted = {
                 name: quota for name, quota in self.state.tree.quotas.items() if BUDGETS in quota.spec.annotations
@@ -130,7 +130,23 @@ class Snapshot:
             now=cluster.clock,
             missing=tuple(words for name, words in _UNCHECKED_IF_FORBIDDEN.items() if name in self.forbidden),
             nominated=tuple(map(PODS.decode, nominated.values_list("record", flat=True))),
+            enforcement=self._enforcement if cluster.enforce_budgets else None,
         )
+
+    @property
+    def enforced_inputs(self) -> StartInputs:
+        """`start_inputs` as they are once budgets are enforced."""
+        return replace(self.start_inputs, enforcement=self._enforcement)
+
+    @cached_property
+    def _enforcement(self) -> Enforcement:
+        """It has the pods by model even if no quota has a budget, because a preview may add the first one."""
+        return Enforcement(decorators(), self._decorated_demand)
+
+    @cached_property
+    def _decorated_demand(self) -> list[Demand]:
+        by_row = _decorated_sums.get_many(self._cluster.pk, self._sums_by_row, lambda sums: sums.after_decorators)
+        return [demand for row in by_row.values() for demand in row]
 
     @cached_property
     def admission_inputs(self) -> AdmissionInputs:

@@ -38,8 +38,8 @@ def diagnose(fit: PodFit, topology: Sequence[FilterPlugin], tried: list[int] | N
     never_fits = never_passes_load = False
     load = next((found for found in fit.filters if isinstance(found, LoadFilter)), None)
     passes = load.passes_if_idle if load else lambda _: True
-    if not nodes and eligibility.selected and not any(map(passes, _large_enough(fit, eligibility.nodes))):
-        large = _large_enough(fit, eligibility.selected)
+    if not nodes and eligibility.selected and not any(map(passes, large_enough(fit, eligibility.nodes))):
+        large = large_enough(fit, eligibility.selected)
         if (suitable := list(filter(passes, large))) or not eligibility.nodes:
             results = _blaming_closed_nodes(results, eligibility, suitable)
         else:
@@ -55,7 +55,7 @@ def diagnose(fit: PodFit, topology: Sequence[FilterPlugin], tried: list[int] | N
     )
 
 
-def _large_enough(fit: PodFit, nodes: list[int]) -> list[int]:
+def large_enough(fit: PodFit, nodes: list[int]) -> list[int]:
     """The nodes that would have room for the pod if they were empty."""
     large = fit.resources.large_enough(nodes) if fit.resources in fit.filters else nodes
     return fit.devices.large_enough(large) if fit.devices else large

@@ -13,6 +13,7 @@ from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import PodAdmission
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP_LABEL
+from quotas.engine.start.budget_blockers import budget_blocker
 from quotas.engine.start.claim_search import ClaimSearch, GangMinimum
 from quotas.engine.start.claims import Claim, amounts_in_words, holders_in_words, in_order
 from quotas.engine.start.inputs import StartInputs
@@ -38,6 +39,8 @@ def before_scheduling(queued: QueuedPods) -> list[Blocker]:
             gate = f"The scheduling gate {pod.gates[0]}" if pod.gates else "A scheduling gate"
             message = f"{gate} holds the pod back until whoever set it removes it."
         found.append(Blocker("gated", message))
+    if queued.overdrawn:
+        found.append(budget_blocker(queued.overdrawn))
     return found
 
 

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER
+from koordui.core.wording import counted
 from quotas.engine.gangs import (
     ONCE_SATISFIED,
     ONLY_WAITING,
     WAITING_AND_RUNNING,
 )
 from quotas.engine.start import blockers
+from quotas.engine.start.budget_blockers import budget_blocker
 from quotas.engine.start.claim_search import GangMinimum
 from quotas.engine.start.cycle import SchedulingCycle
 from quotas.engine.start.queue import (
@@ -19,6 +21,7 @@ from quotas.engine.start.queue import (
     QueuedPods,
     running_members,
 )
+from quotas.engine.start.results import Blocker
 
 LATE_MEMBERS = "pods that join the gang while its first pods are being bound"
 """It is `unchecked`, because timing can start more pods than the rules allow."""
@@ -67,7 +70,7 @@ class Coscheduling:
     def mention_members(self, group: Mapping[str, GangMembers]) -> None:
         """A gang's size and minimum belong to the quotas of all its members."""
         entries = _queued_in(group)
-        pods = (*(queued.pod for queued in entries), *(pod for key in group for pod in self._bound_members(key)))
+        pods = (*(queued.pod for queued in entries), *(pod for key in group for pod in self.bound_members(key)))
         quotas = tuple(sorted({self.cycle.usage.quota_of(pod) or WHOLE_CLUSTER for pod in pods}))
         for queued in entries:
             queued.blockers = [
@@ -82,19 +85,21 @@ class Coscheduling:
             if started and members.gang and started + self._running(key) > members.gang.min_member:
                 starting[0].unchecked.append(BEYOND_MINIMUM)
 
-    def _bound_members(self, gang: str) -> list[Pod]:
+    def bound_members(self, gang: str) -> list[Pod]:
         if gang not in self._members:
             self._members[gang] = running_members(self.inputs, gang)
         return self._members[gang]
 
     def _running(self, gang: str) -> int:
-        existing = sum(pod.key not in self.replaced for pod in self._bound_members(gang))
+        existing = sum(pod.key not in self.replaced for pod in self.bound_members(gang))
         return existing + sum(queued.started for queued in self.planned if queued.gang_key == gang)
 
     def _start_together(self, group: Mapping[str, GangMembers], needed: Mapping[str, int]) -> bool:
         ready = [queued for queued in _queued_in(group) if not queued.blockers]
+        if self._lacks_budget(ready, needed):
+            return False
         while True:
-            checkpoints = self.cycle.simulation.checkpoint(), self.cycle.usage.checkpoint()
+            checkpoint = self.cycle.checkpoint()
             before = [(queued, queued.started, queued.nodes) for queued in ready]
             missing = dict(needed)
             for queued in ready:
@@ -112,19 +117,29 @@ class Coscheduling:
                 if not victims and queued.profile:
                     tried = {assignment.node for assignment in queued.assignments[started:]}
                     queued.may_preempt = self.cycle.preemption.endangers(queued.pod, queued.profile, tried)
-                del queued.assignments[started:]
-                queued.started, queued.nodes = started, nodes
+                queued.undo(started)
+                queued.nodes = nodes
             # The pods of a gang that is not strict keep their nodes while they wait for the others.
             if victims or any(members.gang and members.gang.strict for members in group.values()):
-                self.cycle.simulation.rollback(checkpoints[0])
-                self.cycle.usage.rollback(checkpoints[1])
+                self.cycle.rollback(checkpoint)
             if not victims:
                 return False
             self.cycle.evict(failed[0], victims)
 
+    def _lacks_budget(self, ready: list[QueuedPods], needed: Mapping[str, int]) -> bool:
+        """If the budgets have no room for the whole minimum, every member waits for that."""
+        narrowed_first = sorted(ready, key=lambda queued: queued.choices is not None)
+        minimum = GangMinimum([(queued, 0) for queued in narrowed_first], needed).remaining()
+        short = self.cycle.budgets.shortfalls_together(minimum or ())
+        for queued in ready if short else ():
+            name, pods = queued.gang_key.partition("/")[2], counted(max(needed[queued.gang_key], 1), "pod")
+            gang = Blocker("gang", f"The gang {name} needs {pods} to start at once.")
+            queued.blockers = [budget_blocker(short), gang]
+        return bool(short)
+
     def _reject(self, minimum: GangMinimum, failed: list[QueuedPods], key: str, needed: int) -> None:
         """Every member waits for the reason of the first one that found no place."""
-        found, diagnosis = self.cycle.diagnoser.blockers(failed[0], minimum) if failed else ([], None)
+        found, diagnosis = self.cycle.explain(failed[0], minimum) if failed else ([], None)
         for queued, _ in minimum.placed:
             own = queued.gang_key == key
             gang = blockers.gang_too_large(key, needed, needed - minimum.missing[key], own)

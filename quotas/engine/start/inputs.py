@@ -7,6 +7,7 @@ from msgspec import Struct
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from quotas.engine.demand import FetchPods
+from quotas.engine.enforcement import Enforcement
 from quotas.engine.gangs import PodGroup
 from quotas.engine.status import SchedulerState
 
@@ -28,3 +29,5 @@ class StartInputs(Struct, frozen=True):
     """Running pods whose room on their nodes counts as free. Take them out of `quotas` too."""
     hides_nodes: bool = False
     """Whether a planned pod's nodeName is left unchecked, so that the reader cannot learn a node's name or size."""
+    enforcement: Enforcement | None = None
+    """None unless budgets are enforced. The caps themselves come from `quotas`, so they follow an edit of that."""

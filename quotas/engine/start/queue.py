@@ -15,9 +15,11 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from noderesources.engine.scheduling.simulation import Assignment
 from quotas.engine.demand import is_pending
+from quotas.engine.enforcement import NARROWED_LABEL
 from quotas.engine.gangs import Gang, gang_name, gang_of
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.results import Blocker
+from quotas.engine.start.node_choices import NodeChoice
+from quotas.engine.start.results import Blocker, BudgetShortfall
 from quotas.engine.workloads import PlannedWorkload, Workload
 
 AnyWorkload = Workload | PlannedWorkload
@@ -48,6 +50,37 @@ class QueuedPods:
     """Whether timing decides if their gang, which cannot start, deletes pods beyond `victims`."""
     nominated: list[str] = field(default_factory=list)
     """The keys of other pending pods that hold room which these pods lack."""
+    behind_gate: bool = False
+    """Whether they have, or will get, koordui's gate for budgets. `pod` never has it."""
+    choices: list[NodeChoice] | None = None
+    """The groups of nodes that they can be narrowed to. None if they need no narrowing, or have had it."""
+    chosen: list[NodeChoice] = field(default_factory=list)
+    """One of the `choices` for each pod that may go."""
+    overdrawn: list[BudgetShortfall] = field(default_factory=list)
+    """The budgets that no longer have room for pods that are narrowed but still behind the gate."""
+    one_model: bool = False
+    """Whether `choices` has been cut down to the GPU model of their gang."""
+    stays_gated: bool = False
+    """Whether they are ready to go, but must wait for the rest of their gang."""
+
+    def part(self, pods: list[Pod], overdrawn: Iterable[BudgetShortfall] = ()) -> "QueuedPods":
+        """Some of the existing pods, before any of them is scheduled."""
+        pod = replace(self.pod, name=pods[0].name, created=pods[0].created)
+        part = QueuedPods(pod, len(pods), self.profile, pods, behind_gate=self.behind_gate, choices=self.choices)
+        part.overdrawn += overdrawn
+        return part
+
+    def undo(self, started: int) -> None:
+        """Forgets all but the first pods that have started."""
+        del self.assignments[started:], self.chosen[started:]
+        self.started = started
+
+    @property
+    def releasing(self) -> list[Pod]:
+        """The existing pods whose gate is to be lifted."""
+        if not self.behind_gate or self.overdrawn or self.stays_gated:
+            return []
+        return self.existing if self.choices is None else self.existing[: len(self.chosen)]
 
     @property
     def waiting(self) -> int:
@@ -89,7 +122,11 @@ def queue_rank(inputs: StartInputs, pod: Pod, exists: bool) -> tuple[bool, int, 
 
 
 def in_queue_order(inputs: StartInputs, entries: Iterable[QueuedPods]) -> Iterator[list[QueuedPods]]:
-    """By `queue_rank`, but the members of a gang group come together."""
+    """By `queue_rank`, but the members of a gang group come together.
+
+    Pods that koordui has yet to narrow reach the scheduler after the others. A gang that it has begun with is the first
+    of them.
+    """
 
     def rank(queued: QueuedPods) -> tuple[bool, int, float]:
         return queue_rank(inputs, queued.pod, bool(queued.existing))
@@ -99,7 +136,15 @@ def in_queue_order(inputs: StartInputs, entries: Iterable[QueuedPods]) -> Iterat
         return gang.group if gang else queued.gang_key or queued
 
     units = grouped((unit(queued), queued) for queued in sorted(entries, key=rank)).values()
-    return iter(sorted(units, key=lambda members: not all(queued.existing for queued in members)))
+    return iter(sorted(units, key=_stage))
+
+
+def _stage(members: list[QueuedPods]) -> int:
+    if not all(queued.existing for queued in members):
+        return 3
+    if all(queued.choices is None for queued in members):
+        return 0
+    return 1 if any(NARROWED_LABEL in queued.pod.labels for queued in members) else 2
 
 
 def gang_group(inputs: StartInputs, entries: list[QueuedPods]) -> dict[str, GangMembers]:
@@ -151,10 +196,11 @@ _PER_POD_LABELS = (
 
 def _in_sets(inputs: StartInputs, pods: Iterable[Pod]) -> list[QueuedPods]:
     """The scheduler skips a pod that is being deleted."""
-    sets = grouped((_shape(pod), pod) for pod in pods if pod.deleted is None)
+    sets = grouped((shape_of(pod), pod) for pod in pods if pod.deleted is None)
     return [QueuedPods(equal[0], len(equal), _profile(inputs, equal[0]), equal) for equal in sets.values()]
 
 
-def _shape(pod: Pod) -> bytes:
+def shape_of(pod: Pod) -> bytes:
+    """It is the same for pods that the scheduler cannot tell apart."""
     labels = {key: value for key, value in pod.labels.items() if key not in _PER_POD_LABELS}
     return msgspec.json.encode(replace(pod, name="", uid="", labels=labels, created=None, unscheduled=""))

@@ -8,6 +8,7 @@ from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.core.scheduler_profiles import scheduler_name
 from koordui.core.wording import counted, listed
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.gangs import (
     GANG_ANNOTATION,
     MIN_AVAILABLE,
@@ -51,6 +52,8 @@ def report(cycle: SchedulingCycle, workload: AnyWorkload, entries: list[QueuedPo
         notes=list(dict.fromkeys((*own_notes, *_notes(cycle, workload, entries, replaced)))),
         diagnosis=next(filter(None, (queued.diagnosis for queued in blocked)), None),
         oversized=sum(queued.waiting for queued in blocked if queued.diagnosis and queued.diagnosis.never_fits),
+        held=sum(len(queued.existing) for queued in entries if queued.behind_gate),
+        releasing=sum(len(queued.releasing) for queued in entries),
     )
 
 
@@ -93,6 +96,9 @@ def _notes(
                 f"The pods have {MIN_AVAILABLE} but name no gang, so they start one by one. Add {GANG_ANNOTATION}."
             )
             yield Problem("gang_minimum", "", "annotations", message)
+        if queued.one_model and queued.waiting:
+            message = "koordui gives all the pods of a gang the same GPU model, including those that join it later."
+            yield Problem("gang_model", "", "", message)
         if queued.victims and not queued.started:
             message = "The scheduler would preempt pods of lower priority, although these pods then still wait."
             yield Problem("preempts_in_vain", "", "", message)
@@ -108,6 +114,10 @@ def _notes(
                 f"quota refuses them. That room counts as taken here. The pods are {listed(queued.nominated)}."
             )
             yield Problem("nominated_pods", "", "", message, mentions=(WHOLE_CLUSTER,))
+    if models := {choice.model for queued in entries for choice in queued.chosen if choice.model}:
+        message = f"Budgets are enforced, so koordui chooses the GPU model. As things stand, it takes {listed(models)}."
+        if any(queued.chosen and GPU_MODEL not in queued.pod.node_selector for queued in entries):
+            yield Problem("narrowed", "", "nodeSelector", message)
     if isinstance(workload, PlannedWorkload) and (count := sum(map(workload.owns, replaced))):
         message = f"This workload already has {counted(count, 'pod')}. The answer assumes that they are gone."
         yield Problem("replaces_pods", "", "", message)

@@ -12,6 +12,19 @@ BlockerCode = Literal["webhook", "scheduler", "gated", "gang", "quota", "budget"
 BLOCKER_CODES: tuple[BlockerCode, ...] = tuple(code for codes in get_args(BlockerCode) for code in get_args(codes))
 
 
+class BudgetShortfall(Struct, frozen=True, gc=False):
+    """An enforced budget that has no room for some pods."""
+
+    quota: str
+    resource: str
+    limit: int
+    held: int
+    """What the pods on nodes hold of it."""
+    promised: int
+    """What the pending pods that are ahead take of it."""
+    asked: int
+
+
 class Blocker(Struct, frozen=True, gc=False, omit_defaults=True):
     """One thing that stops the next pod."""
 
@@ -27,6 +40,8 @@ class Blocker(Struct, frozen=True, gc=False, omit_defaults=True):
     """False if the pod may yet start by means that koordui cannot see, such as another scheduler."""
     claims: tuple[Claim, ...] = ()
     """For ``borrowed``, what each set of the workload's equal pods is owed."""
+    budgets: tuple[BudgetShortfall, ...] = ()
+    """For the code ``budget``, every budget that is short, including those that the message leaves out."""
 
 
 class Start(Struct, frozen=True, omit_defaults=True):
@@ -50,6 +65,10 @@ class Start(Struct, frozen=True, omit_defaults=True):
     """Whether `victims` leaves out pods that the reader may not see."""
     oversized: int = 0
     """How many of the pods that wait are too large for every node that they select, even an empty one."""
+    held: int = 0
+    """How many of the pods are behind koordui's gate for budgets."""
+    releasing: int = 0
+    """How many of those koordui should be letting go now. The others wait for a reason that `blockers` gives."""
 
     @property
     def preempts(self) -> bool:

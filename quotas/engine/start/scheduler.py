@@ -8,10 +8,12 @@ from quotas.engine.demand import is_counted
 from quotas.engine.start import blockers
 from quotas.engine.start.coscheduling import Coscheduling
 from quotas.engine.start.cycle import SchedulingCycle
+from quotas.engine.start.gated_gangs import GatedGangs
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.nominations import Nominations
 from quotas.engine.start.queue import (
     AnyWorkload,
+    GangMembers,
     QueuedPods,
     gang_group,
     in_queue_order,
@@ -58,6 +60,11 @@ def assignments(inputs: StartInputs, workloads: Iterable[Workload]) -> tuple[dic
     return placed, [pod for queued in entries for pod in queued.victims]
 
 
+def scheduled_units(inputs: StartInputs, workloads: Iterable[Workload]) -> list[list[QueuedPods]]:
+    """Each gang group, and each other set of pods, in the order of the queue. It does not say why pods wait."""
+    return _Scheduler(inputs, list(workloads), explains=False).units
+
+
 def replaced_pods(inputs: StartInputs, planned: PlannedWorkload) -> list[Pod]:
     """The pods that the workload already has."""
     state = inputs.quotas
@@ -77,16 +84,18 @@ def is_same(left: AnyWorkload, right: AnyWorkload) -> bool:
 class _Scheduler:
     """One run through the queue."""
 
-    def __init__(self, inputs: StartInputs, workloads: Sequence[AnyWorkload]) -> None:
+    def __init__(self, inputs: StartInputs, workloads: Sequence[AnyWorkload], explains: bool = True) -> None:
         planned = [workload for workload in workloads if isinstance(workload, PlannedWorkload)]
         self.inputs, self.workloads = inputs, workloads
-        self.cycle = SchedulingCycle(inputs)
+        self.cycle = SchedulingCycle(inputs, explains)
         self.replaced = {pod.key: pod for workload in planned for pod in replaced_pods(inputs, workload)}
         self.nominations = Nominations(inputs, self.cycle.simulation)
         self.nominations.end(self.replaced.values())
         for pod in inputs.deleted:
             self.cycle.simulation.evict(pod)
-        self.entries = [queued_pods(inputs, workload) for workload in workloads]
+            self.cycle.budgets.refund(pod)
+        self.entries = [self.cycle.budgets.behind_gate(queued_pods(inputs, workload)) for workload in workloads]
+        self.units: list[list[QueuedPods]] = []
         everything = [queued for entries in self.entries for queued in entries if not self._is_replaced(queued)]
         uncreated = [queued for queued in everything if not queued.existing]
         self.gangs = Coscheduling(self.cycle, uncreated, self.replaced)
@@ -107,6 +116,7 @@ class _Scheduler:
                 uncreated = []
             self.nominations.hold_against(unit[0].pod, (pod for queued in unit for pod in queued.existing))
             self._schedule_unit(unit)
+            self.units.append(unit)
             for queued in unit:
                 self.nominations.end(queued.existing[: queued.started])
                 if any(blocker.code in ("resources", "ports") for blocker in queued.blockers):
@@ -119,6 +129,7 @@ class _Scheduler:
     def _create(self, entries: list[QueuedPods]) -> None:
         for pod in () if entries[0].after else self.replaced.values():
             self.cycle.usage.request(pod, -1)
+            self.cycle.budgets.refund(pod)
             if pod.node:
                 self.cycle.simulation.evict(pod)
                 self.cycle.usage.use(pod, -1)
@@ -130,13 +141,29 @@ class _Scheduler:
                 self.cycle.usage.request(queued.pod, queued.count)
 
     def _schedule_unit(self, unit: list[QueuedPods]) -> None:
+        group = gang_group(self.inputs, unit) if unit[0].gang_key else {}
+        for members in group.values():
+            members.queued = self.cycle.budgets.behind_gate(members.queued)
+        if any(queued.choices is not None for members in group.values() for queued in members.queued):
+            GatedGangs(self.cycle, group).schedule(lambda: self._schedule(unit, group), self.gangs.bound_members)
+        else:
+            self._schedule(unit, group)
+
+    def _schedule(self, unit: list[QueuedPods], group: dict[str, GangMembers]) -> None:
         for queued in unit:
             queued.blockers = blockers.before_scheduling(queued)
-        group = gang_group(self.inputs, unit) if unit[0].gang_key else {}
         if group and not self.gangs.start_minimum(group):
             self.gangs.mention_members(group)
             return
         for queued in unit:
             if not queued.blockers and queued.waiting:
                 self.cycle.schedule_one_by_one(queued)
+            elif queued.choices is not None and [blocker.code for blocker in queued.blockers] == ["scheduler"]:
+                self._narrow_for_other_scheduler(queued)
         self.gangs.note_beyond_minimum(group)
+
+    def _narrow_for_other_scheduler(self, queued: QueuedPods) -> None:
+        """koordui cannot tell whether these pods start. It lets them go if kube-scheduler would find them a node."""
+        unknown, queued.blockers = queued.blockers, []
+        self.cycle.schedule_one_by_one(queued)
+        queued.blockers, queued.started, queued.assignments = [*queued.blockers, *unknown], 0, []

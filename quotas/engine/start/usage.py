@@ -24,6 +24,7 @@ from quotas.engine.status import QuotaStatus, SchedulerState, with_changes
 
 _Usage = dict[str, tuple[Resources, Resources]]
 """By quota, what a simulation has added to its used, and to its non-preemptible used."""
+UsageCheckpoint = tuple[SchedulerState, _Usage]
 
 
 class QuotaUsage:
@@ -52,12 +53,11 @@ class QuotaUsage:
                     total((non_preemptible, charge.non_preemptible or {})),
                 )
 
-    def checkpoint(self) -> _Usage:
-        """A checkpoint covers `use`, but not `request`."""
-        return dict(self._used)
+    def checkpoint(self) -> UsageCheckpoint:
+        return self.state, dict(self._used)
 
-    def rollback(self, checkpoint: _Usage) -> None:
-        self._used = checkpoint
+    def rollback(self, checkpoint: UsageCheckpoint) -> None:
+        self._state, self._used, self._added = checkpoint[0], dict(checkpoint[1]), []
 
     @property
     def state(self) -> SchedulerState:

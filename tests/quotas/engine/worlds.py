@@ -11,6 +11,7 @@ from koordui.core.resources import format_resources
 from koordui.core.scheduler_profiles import read_profiles
 from noderesources.engine.scheduling.snapshot import snapshot_from
 from quotas.engine.demand import demand_key, demand_of
+from quotas.engine.enforcement import Enforcement
 from quotas.engine.explanations import explain_planned
 from quotas.engine.gangs import POD_GROUP
 from quotas.engine.preview import compare
@@ -34,8 +35,8 @@ def state_of(*manifests, cluster=100, **options):
     return compute_from(read(ELASTIC_QUOTA, manifests), read(POD, manifests), nodes, config, NOW)
 
 
-def inputs_of(manifests, **options):
-    """What the start engine needs, under the chart's scheduler configuration."""
+def inputs_of(manifests, enforced=None, **options):
+    """What the start engine needs, under the chart's scheduler configuration. `enforced` is a `Decorators`."""
     config, nodes, pods = KoordinatorConfig().with_options(options), read(NODE, manifests), read(POD, manifests)
 
     def fetch(keys, selection):
@@ -47,6 +48,7 @@ def inputs_of(manifests, **options):
         {group.key: group for group in read(POD_GROUP, manifests)},
         fetch,
         NOW,
+        enforcement=enforced and Enforcement(enforced, enforced.compute([], pods, nodes, config, NOW).demand),
     )
 
 

@@ -1,0 +1,103 @@
+"""Enforced budgets: which new pods get koordui's scheduling gate, and the marks that it leaves on them.
+
+`quotas.engine.start.releases` decides when the gate is lifted.
+"""
+
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from koordui.core.pods import Pod
+from koordui.core.resources import GPU_MODEL_PREFIX
+from noderesources.engine.cards import cards_of
+from quotas.engine.decorators import Decorators
+from quotas.engine.demand import Demand
+from quotas.engine.records import ROOT, SYSTEM
+from quotas.engine.status import SchedulerState
+from quotas.engine.tree import QuotaTree, with_descendants
+
+BUDGET_GATE = "koordui/budget"
+NARROWED_LABEL = "koordui/narrowed"
+"""A pending pod with this label counts against its budgets. The value is when it got it, in ms since the epoch."""
+EXEMPT_NAMESPACES = ("koordinator-system", "kube-system")
+"""The cluster must be able to start these pods while koordui is away."""
+
+
+class Enforcement(Struct, frozen=True):
+    """What the start engine needs to keep pods within the caps that decorators set."""
+
+    decorators: Decorators
+    demand: list[Demand]
+    """The sums of the decorated pods."""
+    pending: tuple[Pod, ...] | None = None
+    """Every pending pod. With None, they are fetched when they are needed."""
+
+
+class Keys(Struct, frozen=True):
+    """Pods with one of these quota labels, and pods without a quota label in one of these namespaces."""
+
+    labels: tuple[str, ...] = ()
+    namespaces: tuple[str, ...] = ()
+    inverted: bool = False
+    """Whether it means all the other pods. That is needed when the default quota has a cap."""
+
+    def __bool__(self) -> bool:
+        return bool(self.inverted or self.labels or self.namespaces)
+
+
+class BudgetedKeys(Struct, frozen=True):
+    """The new pods that get the gate, unless they have a nodeName or are in one of `EXEMPT_NAMESPACES`."""
+
+    gpu_pods: Keys = Keys()
+    """These get it if they ask for a GPU."""
+    all_pods: Keys = Keys()
+    """These get it whatever they ask for, because a plug-in caps something other than a GPU model."""
+
+
+def budgeted_keys(decorated: SchedulerState | None) -> BudgetedKeys:
+    if decorated is None:
+        return BudgetedKeys()
+    tree = decorated.tree
+    capped = {name: quota.caps for name, quota in tree.quotas.items() if quota.caps and is_enforced(name)}
+    by_plugins = [name for name, caps in capped.items() if not _only_models(caps)]
+    return BudgetedKeys(_keys_below(tree, capped), _keys_below(tree, by_plugins))
+
+
+def _keys_below(tree: QuotaTree, tops: Iterable[str]) -> Keys:
+    below = set(with_descendants(tops, tree.children))
+    inverted = tree.fallback in below
+    labels = (name for name in tree.quotas if (name in below) != inverted)
+    namespaces = (name for name, placement in tree.by_namespace.items() if (placement.quota in below) != inverted)
+    return Keys(tuple(sorted(labels)), tuple(sorted(namespaces)), inverted)
+
+
+def is_enforced(quota: str) -> bool:
+    """A plug-in may cap every quota that it is given, but the system's pods are never held back."""
+    return quota not in (ROOT, SYSTEM)
+
+
+def gets_gate(pod: Pod, capped: Collection[str]) -> bool:
+    """The rule of `budgeted_keys` for one new pod, whose quota and ancestors cap these resources."""
+    if not capped or pod.node or pod.namespace in EXEMPT_NAMESPACES:
+        return False
+    return not _only_models(capped) or bool(cards_of(pod.request.containers))
+
+
+def _only_models(resources: Iterable[str]) -> bool:
+    return all(resource.startswith(GPU_MODEL_PREFIX) for resource in resources)
+
+
+def has_other_gates(pod: Pod) -> bool:
+    return pod.gated and pod.gates != (BUDGET_GATE,)
+
+
+def with_gate(pod: Pod) -> Pod:
+    return pod if BUDGET_GATE in pod.gates else replace(pod, gated=True, gates=(*pod.gates, BUDGET_GATE))
+
+
+def without_gate(pod: Pod) -> Pod:
+    if BUDGET_GATE not in pod.gates:
+        return pod
+    gates = tuple(gate for gate in pod.gates if gate != BUDGET_GATE)
+    return replace(pod, gated=bool(gates), gates=gates)
