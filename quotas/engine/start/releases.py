@@ -33,7 +33,7 @@ class Narrowing(Struct, frozen=True):
     labels: dict[str, str]
 
     @property
-    def result(self) -> Pod:
+    def narrowed(self) -> Pod:
         """The pod after the patch. It still has the gate."""
         return replace(narrowed(self.pod, self.node_selector, self.absent), labels=self.pod.labels | self.labels)
 
