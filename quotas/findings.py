@@ -12,6 +12,7 @@ from koordui.core.grouping import grouped
 from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
+from quotas import gpu_findings
 from quotas.engine.amounts import format_amounts
 from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.start.results import BlockerCode
@@ -175,6 +176,7 @@ def findings(access: Access, cluster: Cluster) -> list[Finding]:
         *_unexplained_pods(scope),
         *_quota_states(scope),
         *_exceeded_budgets(scope),
+        *gpu_findings.findings(scope),
         *_failed_decorators(scope),
     ]
 

@@ -21,6 +21,7 @@ from quotas.engine import records
 from quotas.engine.admission import PodAdmission
 from quotas.engine.demand import Demand
 from quotas.engine.gpu_account import ClusterAccount, GpuAccount, GpuSums, ModelAccount
+from quotas.engine.gpu_holes import Hole
 from quotas.engine.gpu_model import with_models
 from quotas.engine.owed import Owed
 from quotas.engine.records import BUILT_IN, ROOT
@@ -318,6 +319,21 @@ class PodRequestSum(ClusterRow):
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.quota_label}"
+
+
+class GpuHole(ClusterRow):
+    """One way in which the GPU pods of a quota get past its limits, or cannot start at all."""
+
+    code = models.TextField()
+    quota = models.TextField()
+    subject = models.TextField()
+    hole: StructField[Hole] = StructField(Hole)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "quota", "code", "subject"], name="one_gpu_hole")]
+
+    def __str__(self) -> str:
+        return f"{self.code} in {self.quota}"
 
 
 class Allocatable(Struct, omit_defaults=True):

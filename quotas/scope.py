@@ -30,6 +30,7 @@ from quotas.engine.demand import DemandKey, demand_key, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
 from quotas.engine.gangs import PodGroup
 from quotas.engine.gpu_account import ClusterAccount, total_account
+from quotas.engine.gpu_field import GpuOffer, offer_of
 from quotas.engine.records import ROOT
 from quotas.engine.records import Quota as QuotaRecord
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
@@ -43,6 +44,8 @@ from quotas.engine.workloads import PlannedWorkload, workload_name
 from quotas.evictions.models import Eviction
 from quotas.models import (
     ClusterTotals,
+    GpuHole,
+    NodeAllocatable,
     OwedQuota,
     PendingWorkload,
     PendingWorkloadQuerySet,
@@ -140,6 +143,17 @@ class QuotaScope:
         }
         return {name: quotas for name, quotas in visible.items() if quotas}
 
+    def with_children(self, names: Iterable[str]) -> set[str]:
+        """Those of these quotas that have children."""
+        children = (self.quotas().filter(parent__in=batch) for batch in batches(filter(str.isprintable, names)))
+        return {parent for rows in children for parent in rows.values_list("parent", flat=True).distinct()}
+
+    @cached_property
+    def gpu_offer(self) -> GpuOffer:
+        """Everyone may know it, since it has no number of nodes or cards, and it decides what an editor writes."""
+        rows = NodeAllocatable.objects.filter(cluster=self.cluster, allocatable__contains="gpu")
+        return offer_of(allocatable.plain for allocatable in rows.values_list("allocatable", flat=True))
+
     @cached_property
     def _snapshot(self) -> Snapshot:
         return Snapshot(self.cluster)
@@ -177,6 +191,9 @@ class QuotaScope:
 
     def pod_request_sums(self) -> PodRequestSumQuerySet:
         return PodRequestSum.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
+
+    def gpu_holes(self) -> QuerySet[GpuHole]:
+        return GpuHole.objects.filter(self._in_visible_quotas(), cluster=self.cluster)
 
     def pods(self, subtree: str = ROOT) -> QuerySet[Any]:
         """The pods of the visible quotas, or only those of one quota and its descendants."""

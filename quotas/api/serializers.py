@@ -247,6 +247,14 @@ def _writable_map(help_text: str) -> DictField:
     return DictField(child=CharField(allow_null=True), required=False, allow_null=True, help_text=help_text)
 
 
+class GpuCardsSerializer(serializers.Serializer[Any]):
+    """Numbers of cards, such as 8 or 0.5. Null removes the GPU keys of that side."""
+
+    min = CharField(required=False, allow_null=True)
+    max = CharField(required=False, allow_null=True)
+    shared_weight = CharField(required=False, allow_null=True)
+
+
 class QuotaFieldsSerializer(serializers.Serializer[Any]):
     """A quota's writable fields. A quantity may be a number. In a patch, null removes a value."""
 
@@ -261,6 +269,13 @@ class QuotaFieldsSerializer(serializers.Serializer[Any]):
     allow_lent = BooleanField(required=False, allow_null=True)
     namespaces = ListField(child=CharField(), required=False, allow_null=True)
     budgets = _writable_map("Cards by GPU model.")
+    gpu_cards = GpuCardsSerializer(
+        required=False,
+        allow_null=True,
+        write_only=True,
+        help_text="A shorthand that writes the GPU keys of min, max and shared_weight under every name that the "
+        "nodes offer. An empty object repeats the present GPU limits under the names that the quota lacks.",
+    )
     labels = _writable_map("Your own labels, and Koordinator's other labels for a quota.")
     annotations = _writable_map("Your own annotations, Koordinator's other ones, and any that does not parse.")
 

@@ -12,7 +12,8 @@ from koordui.changes.operations import Document, Operation, conflict_problem
 from koordui.core.problems import Invalid
 from koordui.core.wording import listed
 from koordui.web.errors import RequestRefused
-from quotas.engine import fields
+from quotas.changes.gpu_cards import with_gpu_cards
+from quotas.engine import fields, gpu_field
 from quotas.engine.records import PARENT, ROOT, Quota, Spec, quota_from
 from quotas.engine.tree import lineage, subtrees
 from quotas.scope import QuotaScope
@@ -79,20 +80,41 @@ def operations_for(scope: QuotaScope, edits: list[QuotaEdit]) -> list[Operation]
     """Raises Invalid, with the problems of all the edits."""
     parents = {parent for edit in edits if isinstance(parent := edit.fields.get("parent"), str)}
     stored = scope.named(parents | {edit.name for edit in edits})
-    operations, problems = [], []
+    operations, problems, cards = [], [], dict[str, gpu_field.CardsBySide]()
     for edit in edits:
         try:
-            operations.append(_operation_for(scope, edit, stored))
+            plain, typed = split_gpu_cards(edit.name, edit.fields)
+            operations.append(_operation_for(scope, replace(edit, fields=plain), stored))
+            cards |= typed
         except Invalid as invalid:
             if isinstance(invalid, RequestRefused) and invalid.status == 409:
                 raise
             problems += invalid.problems
     if problems:
         raise Invalid(problems)
-    operations = _with_default_namespaces(operations, stored)
+    operations = _with_default_namespaces(apply_gpu_cards(scope, operations, cards), stored)
     # If another quota has the same name, the children stay with that one.
     deleted_roots = {edit.name for edit in edits if edit.recursive and len(stored[edit.name]) == 1}
     return operations + (_delete_descendants(scope, operations, deleted_roots) if deleted_roots else [])
+
+
+def split_gpu_cards(name: str, patch: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, gpu_field.CardsBySide]]:
+    """The patch without the GPUs field, and that field by the quota's name if the patch has it. Raises Invalid."""
+    plain = {field: value for field, value in patch.items() if field != gpu_field.FIELD}
+    return plain, {name: gpu_field.read_cards(name, patch[gpu_field.FIELD])} if gpu_field.FIELD in patch else {}
+
+
+def apply_gpu_cards(
+    scope: QuotaScope, operations: list[Operation], cards: Mapping[str, gpu_field.CardsBySide]
+) -> list[Operation]:
+    """Raises Invalid."""
+    if not cards:
+        return operations
+    edits = {op.name: (spec_of(op.before) if op.before else None, spec_of(op.after)) for op in operations if op.after}
+    specs = with_gpu_cards(scope, edits, cards)
+    return [
+        replace(op, after=to_document(specs[op.name])) if op.after and op.name in specs else op for op in operations
+    ]
 
 
 def find_target(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list[Quota]]) -> Quota:

@@ -25,6 +25,7 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
 from quotas.engine.demand import Demand, DemandKey, PodSelection, cluster_total, demand_key, is_pending
+from quotas.engine.gpu_holes import holes_in_max
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
 from quotas.engine.preview import QuotaImpact, compare
@@ -264,7 +265,7 @@ def harms_and_warnings(plan: ChangePlan, impact: QuotaImpact) -> ValidationResul
             warnings += check(quota)
     warnings += _min_above_cluster(state, written)
     warnings += _captured_namespaces(impact)
-    warnings += uncapped_gpus(state, written)
+    warnings += (hole.problem for hole in holes_in_max(state, written))
     warnings += _temporarily_lower_mins(plan.steps)
     warnings += _deleted_duplicates(plan, state)
     return ValidationResult(harms=list(impact.harms), warnings=list(dict.fromkeys(warnings)))
@@ -341,19 +342,6 @@ def _captured_namespaces(impact: QuotaImpact) -> Iterator[Problem]:
             pods = counted(moved.pods, "pod")
             message = f"{moved.after} would take over namespace {moved.namespace} and its {pods}{source}."
             yield Problem("captures_namespace", moved.after, "namespaces", message, (moved.before or WHOLE_CLUSTER,))
-
-
-def uncapped_gpus(state: SchedulerState, quotas: dict[str, Quota]) -> Iterator[Problem]:
-    """Warns about each of these quotas whose pods request a GPU resource for which it has no max."""
-    for demand in state.demand if quotas else ():
-        if quota := quotas.get(state.tree.place(demand.key).quota or ""):
-            for resource, amount in demand.request.items():
-                if amount and "gpu" in resource and resource not in quota.max:
-                    fact = "the quota neither counts nor limits that resource"
-                    if state.counted(quota.name) is None:
-                        fact = f"the quota has no max for it, so Koordinator {state.config.version} may refuse them"
-                    message = f"Pods of {quota.name} request {resource}, but {fact}. Add a max for it."
-                    yield Problem("uncapped_gpu", quota.name, f"max.{resource}", message)
 
 
 def _temporarily_lower_mins(steps: list[PlanStep]) -> Iterator[Problem]:

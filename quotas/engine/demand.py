@@ -9,6 +9,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import Node, schedulable
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import Resources, add_to, total
+from quotas.engine.gpu_limits import GpuRequests, gpu_requests_of, merge_gpu_requests
 
 DemandKey = tuple[str, str]
 """A namespace and a quota label, which may be empty. All pods with the same key are charged to the same quota."""
@@ -29,6 +30,7 @@ class Demand(Struct, gc=False, omit_defaults=True):
     """The part of `request` that belongs to pods with a node."""
     non_preemptible_request: Resources = {}
     non_preemptible_used: Resources = {}
+    gpu_requests: list[GpuRequests] = []
 
     @property
     def key(self) -> DemandKey:
@@ -64,6 +66,8 @@ def sum_demand(pods: Iterable[Pod], config: KoordinatorConfig, now: float) -> li
         request = request_of(pod, config)
         demand.pods += 1
         add_to(demand.request, request)
+        if gpus := gpu_requests_of(pod, request):
+            demand.gpu_requests = merge_gpu_requests(demand.gpu_requests, gpus)
         if pod.node:
             add_to(demand.used, request)
         else:
@@ -80,7 +84,8 @@ def demand_of(pod: Pod, count: int, config: KoordinatorConfig) -> Demand:
     request = {resource: amount * count for resource, amount in request_of(pod, config).items()}
     used = request if pod.node else {}
     non_preemptible = ({}, {}) if pod.preemptible else (request, used)
-    return Demand(*demand_key(pod), count, 0 if pod.node else count, request, used, *non_preemptible)
+    gpus = gpu_requests_of(pod, request_of(pod, config), count)
+    return Demand(*demand_key(pod), count, 0 if pod.node else count, request, used, *non_preemptible, gpus)
 
 
 def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
@@ -94,6 +99,8 @@ def merge_demand(parts: Iterable[Demand]) -> list[Demand]:
         add_to(demand.used, part.used)
         add_to(demand.non_preemptible_request, part.non_preemptible_request)
         add_to(demand.non_preemptible_used, part.non_preemptible_used)
+        if part.gpu_requests:
+            demand.gpu_requests = merge_gpu_requests(demand.gpu_requests, part.gpu_requests)
     return list(sums.values())
 
 

@@ -10,17 +10,17 @@ from koordui.core.manifests import Manifest
 from koordui.core.pods import PREEMPTIBLE_LABEL, QUOTA_LABEL
 from koordui.core.problems import MAX_PROBLEMS, Problem
 from koordui.core.quantity import UNIT, Quantity, QuantityError, format_quantity, is_bytes, parse_quantity
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, GPU, MID_CPU, MID_MEMORY, RENAMES
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, BATCH_RENAMES, MID_CPU, MID_MEMORY, RENAMES
 from koordui.core.units import humanize, scaled, unit_of
 from noderesources.engine import names
-from noderesources.engine.names import PLUGIN_GPU
+from noderesources.engine.names import GPU_MEMORY_RATIO, PLUGIN_GPU
 from quotas.engine import records
 from quotas.engine.records import Quota, Spec, quota_from
 
 _KNOWN_RESOURCES = {"cpu", "memory", "ephemeral-storage", "pods", MID_CPU, MID_MEMORY, PLUGIN_GPU, *RENAMES.values()}
 _OWN_PREFIXES = ("", "kubernetes.io", "koordinator.sh", "koordinator.io", "koordinator")
 _INTENDED_RESOURCES = {name.rpartition("/")[2]: name for name in _KNOWN_RESOURCES} | {
-    "gpu": f"{PLUGIN_GPU} (in cards) or {GPU} (100 to a card)",
+    "gpu": f"{PLUGIN_GPU} (in cards) or {GPU_MEMORY_RATIO} (100 to a card)",
     "core": "cpu",
     "vcpu": "cpu",
     "mem": "memory",

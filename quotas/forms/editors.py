@@ -25,11 +25,23 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.quantity import Quantity, format_quantity, parse_quantity
 from koordui.core.resources import BATCH_RENAMES, parse_resources
 from koordui.core.units import by_importance
+from quotas.changes.gpu_cards import with_gpu_cards
 from quotas.changes.imports import import_manifests
-from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_for, quota_operation, to_document
-from quotas.engine import fields
+from quotas.changes.operations import (
+    KIND,
+    QuotaEdit,
+    apply_gpu_cards,
+    find_target,
+    operations_for,
+    quota_operation,
+    split_gpu_cards,
+    to_document,
+)
+from quotas.engine import fields, gpu_field
+from quotas.engine.gpu_limits import in_order
 from quotas.engine.records import ROOT, Quota, Spec
 from quotas.engine.suggestions import Suggestion
+from quotas.forms.gpus import GpuInputs
 from quotas.forms.pending import WorkloadLink
 from quotas.reconcile.identities import Identities
 from quotas.scope import QuotaScope
@@ -132,6 +144,8 @@ class UpdateForm(ScopedForm):
     """The specs as they were when the form opened. The browser can send anything here, so it grants no access."""
     acknowledged = forms.CharField(required=False)
     """The digest of the conflicts that the user has agreed to overwrite."""
+    all_gpu_names = forms.BooleanField(required=False)
+    """Whether to add `gpu_keys_to_add`."""
 
     def __init__(self, request: ClusterRequest, names: Iterable[str]) -> None:
         self._opening_names = list(names)
@@ -143,21 +157,23 @@ class UpdateForm(ScopedForm):
         raise NotImplementedError
 
     def build_operations(self) -> list[Operation]:
-        operations, problems = [], []
+        """Applies each patch to the spec that the form opened with, and rebases that on the quota as it is now."""
+        typed, problems, current, cards = [], [], {}, dict[str, gpu_field.CardsBySide]()
         for name, patch in self.patches().items():
             try:
-                operations.append(self._operation(name, patch))
+                self._require_same_quota(name)
+                current[name] = find_target(self.scope, QuotaEdit("update", name), self.stored).spec
+                base, (plain, in_cards) = self.opening_specs[name], split_gpu_cards(name, patch)
+                typed.append(quota_operation(name, base, fields.apply_patch(name, base, plain)))
+                cards |= in_cards
             except Invalid as invalid:
                 problems += invalid.problems
         if problems:
             raise Invalid(problems)
-        return operations
+        return [self._rebased(op, current[op.name]) for op in apply_gpu_cards(self.scope, typed, cards)]
 
-    def _operation(self, name: str, patch: Fields) -> Operation:
-        """Applies the patch to the spec that the form opened with, and rebases that on the quota as it is now."""
-        self._require_same_quota(name)
-        now, base = find_target(self.scope, QuotaEdit("update", name), self.stored).spec, self.opening_specs[name]
-        typed = quota_operation(name, base, fields.apply_patch(name, base, patch))
+    def _rebased(self, typed: Operation, now: Spec) -> Operation:
+        name = typed.name
         rebased, conflicts = HANDLERS[KIND].rebase(typed, to_document(now))
         for difference in differences(self.opening_values[name], fields.spec_to_fields(name, now)):
             self.concurrent_edits.append(ConcurrentEdit(name, difference, difference.field in conflicts))
@@ -198,6 +214,25 @@ class UpdateForm(ScopedForm):
     @cached_property
     def opening_values(self) -> dict[str, Fields]:
         return {name: fields.spec_to_fields(name, spec) for name, spec in self.opening_specs.items()}
+
+    @cached_property
+    def gpu_keys_to_add(self) -> dict[str, set[str]]:
+        """By quota, the keys that its max gets if its GPU limits are repeated under every name."""
+        specs = {name: spec for name, spec in self.opening_specs.items() if name in self.stored}
+        single = [name for name in specs if gpu_field.cards_in(parse_resources(specs[name].max), "max") is not None]
+        try:
+            edits = {name: (spec, spec) for name, spec in specs.items()}
+            completed = with_gpu_cards(self.scope, edits, {name: {} for name in single}) if single else {}
+        except Invalid:
+            return {}
+        return {name: added for name, spec in completed.items() if (added := spec.max.keys() - specs[name].max.keys())}
+
+    @property
+    def added_gpu_names(self) -> tuple[str, ...]:
+        return in_order({key for keys in self.gpu_keys_to_add.values() for key in keys})
+
+    def _completes_gpus(self, name: str) -> bool:
+        return self.cleaned_data["all_gpu_names"] and name in self.gpu_keys_to_add
 
     @property
     def base_json(self) -> str:
@@ -255,7 +290,30 @@ class QuotaForm(ScopedForm):
 
     @property
     def resource_rows(self) -> list[dict[str, str]]:
-        return self._rows(_RESOURCE_COLUMNS)
+        """Without the `gpu_rows`."""
+        return [row for row in self._rows(_RESOURCE_COLUMNS) if row["resource"] not in gpu_field.MEASURED_NAMES]
+
+    @property
+    def gpu_rows(self) -> list[dict[str, str]]:
+        """The rows of the resources that the GPUs field stands for."""
+        return [row for row in self._rows(_RESOURCE_COLUMNS) if row["resource"] in gpu_field.MEASURED_NAMES]
+
+    @property
+    def gpus(self) -> GpuInputs:
+        return GpuInputs(Spec(""), self.data)
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.gpu_rows or self.scope.gpu_offer.names or self.gpus.patch(complete=False))
+
+    @property
+    def shows_gpu_rows(self) -> bool:
+        """Whether the rows say something that the GPUs field does not."""
+        stored = self.opening_fields
+        edited = any(
+            row[side] != stored[side].get(row["resource"], "") for row in self.gpu_rows for side in AMOUNT_FIELDS
+        )
+        return edited or not self.gpus.shows_all(self.scope.gpu_offer)
 
     @property
     def budget_rows(self) -> list[dict[str, str]]:
@@ -346,13 +404,22 @@ class QuotaCreateForm(QuotaForm):
 
     def opening_data(self) -> QueryDict:
         """A child must limit the same resources as its parent, so it starts with its parent's max."""
-        values, parent = self.opening_fields, self.request.GET.get("parent", "")
+        values, parent, cards = self.opening_fields, self.request.GET.get("parent", ""), None
         if found := self.scope.named([parent]).get(parent):
-            values = values | {"parent": parent, "max": fields.spec_to_fields(parent, found[0].spec)["max"]}
-        return self._data_for(values, resources_of(values) or ["cpu", "memory"])
+            maximum = fields.spec_to_fields(parent, found[0].spec)["max"]
+            if (cards := gpu_field.cards_in(found[0].max, "max")) is not None:
+                in_field = self.scope.gpu_offer.measurable(maximum)
+                maximum = {key: text for key, text in maximum.items() if key not in in_field}
+            values = values | {"parent": parent, "max": maximum}
+        data = self._data_for(values, resources_of(values) or ["cpu", "memory"])
+        data[f"{gpu_field.FIELD}.max"] = gpu_field.format_cards(cards)
+        return data
 
     def build_operations(self) -> list[Operation]:
-        return operations_for(self.scope, [QuotaEdit("create", self.name, fields=self.patch())]) if self.name else []
+        if not self.name:
+            return []
+        patch = self.patch() | self.gpus.patch(complete=False)
+        return operations_for(self.scope, [QuotaEdit("create", self.name, fields=patch)])
 
 
 class QuotaEditForm(UpdateForm, QuotaForm):
@@ -371,11 +438,26 @@ class QuotaEditForm(UpdateForm, QuotaForm):
         data = self._data_for(values, resources_of(values))
         if not self.scope.whole and not self.scope.named([values["parent"]]):
             del data["parent"]
+        data["all_gpu_names"] = self.request.GET.get("all_gpu_names", "")
         return data
+
+    @property
+    def gpus(self) -> GpuInputs:
+        return GpuInputs(self.opening_specs[self.name], self.data)
 
     def patches(self) -> dict[str, Fields]:
         # An empty patch counts too, because saving repairs a damaged quota.
-        return {self.name: self.patch()}
+        patch = self.patch()
+        return {self.name: patch | self.gpus.patch(self._completes_gpus(self.name) or self._needs_gpu_keys(patch))}
+
+    def _needs_gpu_keys(self, patch: Fields) -> bool:
+        """Whether the quota moves to a parent that the webhook allows only if its GPU limits get more names."""
+        if "parent" not in patch or self.scope.cluster.config.in_effect.enable_update_resource_key:
+            return False
+        own = parse_resources(self.opening_specs[self.name].max)
+        parents = self.scope.named([patch["parent"]]).get(patch["parent"], ())
+        lacking = any(gpu_field.MEASURED_NAMES & (parent.max.keys() - own.keys()) for parent in parents)
+        return lacking and gpu_field.cards_in(own, "max") is not None
 
 
 class QuotaTableForm(UpdateForm):
@@ -384,6 +466,10 @@ class QuotaTableForm(UpdateForm):
     @cached_property
     def resources(self) -> list[str]:
         return resources_of(*self.opening_values.values())
+
+    @property
+    def shown_resources(self) -> list[str]:
+        return self.resources
 
     def cells(self, name: str, resource: str) -> list[dict[str, str]]:
         cells = []
@@ -405,6 +491,28 @@ class QuotaTableForm(UpdateForm):
         for name, side, key, text in self.amounts():
             if text != self.opening_values[name][side].get(key, ""):
                 patches.setdefault(name, {}).setdefault(side, {})[key] = text or None
+        return patches
+
+
+class RebalanceForm(QuotaTableForm):
+    """It has the GPUs field in place of the resources that it stands for, unless those disagree in some quota."""
+
+    @cached_property
+    def gpus(self) -> dict[str, GpuInputs]:
+        """By quota. It is empty if none of them has a GPU key."""
+        inputs = {name: GpuInputs(spec, self.data, f"{name} ") for name, spec in self.opening_specs.items()}
+        return inputs if any(gpus.has_keys for gpus in inputs.values()) else {}
+
+    @property
+    def shown_resources(self) -> list[str]:
+        in_field = all(gpus.shows_all(self.scope.gpu_offer) for gpus in self.gpus.values())
+        return [name for name in self.resources if not (in_field and name in gpu_field.MEASURED_NAMES)]
+
+    def patches(self) -> dict[str, Fields]:
+        patches = super().patches()
+        for name, gpus in self.gpus.items():
+            if patch := gpus.patch(self._completes_gpus(name)):
+                patches[name] = patches.get(name, {}) | patch
         return patches
 
 

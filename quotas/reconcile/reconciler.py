@@ -3,12 +3,12 @@
 import secrets
 
 from koordui.cluster.models import Cluster
-from koordui.cluster.watches import NODES, PODS
+from koordui.cluster.watches import NODES, PODS, SCHEDULER
 from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler
 from quotas.engine.demand import DemandKey
 from quotas.engine.gpu_account import cluster_account
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
-from quotas.reconcile import allocatable, pending_workloads, pod_requests, quota_rows
+from quotas.reconcile import allocatable, gpu_holes, pending_workloads, pod_requests, quota_rows
 from quotas.snapshot import Snapshot, decorators
 from quotas.watches import QUOTAS
 
@@ -22,10 +22,12 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
     node_names, demand_keys = _all_keys(cluster) if everything else _changed_keys(changed)
     demand_keys |= allocatable.update(cluster, totals, node_names)
     pod_requests.update(cluster, totals.sums_version, demand_keys)
-    if everything or demand_keys or QUOTAS.name in changed or allocatable.affects_quotas(totals):
+    affects_holes = SCHEDULER.name in changed or gpu_holes.offer_changed(totals)
+    if everything or demand_keys or QUOTAS.name in changed or allocatable.affects_quotas(totals) or affects_holes:
         snapshot = Snapshot(cluster)
         pod_requests.assign_quotas(cluster, snapshot.state.tree)
         quota_rows.update(cluster, snapshot, rewrite=everything)
+        gpu_holes.update(cluster, snapshot.state)
         pending_workloads.update(cluster, snapshot, demand_keys)
         states = filter(None, (snapshot.state, snapshot.decorated))
         totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
@@ -51,4 +53,4 @@ def _all_keys(cluster: Cluster) -> tuple[set[str], set[DemandKey]]:
     return names, keys
 
 
-RECONCILER = Reconciler("quotas", (QUOTAS.name, NODES.name, POD_REQUEST_SUMS), reconcile)
+RECONCILER = Reconciler("quotas", (QUOTAS.name, NODES.name, SCHEDULER.name, POD_REQUEST_SUMS), reconcile)

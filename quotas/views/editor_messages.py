@@ -9,12 +9,15 @@ from koordui.changes.preview import ChangePreview
 from koordui.core.problems import Problem
 from koordui.core.quantity import QuantityError
 from koordui.core.resources import subtract, total
+from quotas.changes.gpu_cards import why_not_added
 from quotas.changes.operations import spec_of
 from quotas.engine.amounts import format_amounts
-from quotas.engine.records import ROOT, Spec, quota_from
+from quotas.engine.gpu_field import FIELD, MEASURED_NAMES, SIDES, cards_in, unlimited_names
+from quotas.engine.gpu_limits import in_order
+from quotas.engine.records import BUILT_IN, ROOT, Spec, quota_from
 from quotas.engine.typos import describe_quantity, typos_in_specs
 from quotas.engine.webhook import written_min
-from quotas.forms.editors import AmountInput, ScopedForm
+from quotas.forms.editors import AmountInput, ScopedForm, UpdateForm
 from quotas.scope import QuotaScope
 
 MOST_NOTES = 200
@@ -26,15 +29,51 @@ def field_notes(form: ScopedForm, preview: ChangePreview, parents: Collection[tu
     groups = {
         "bad": preview.errors[:MOST_NOTES],
         "warn": warnings[:MOST_NOTES],
-        "hint": _unassigned(form.scope, preview, parents) if parents else (),
-        "meaning": _meanings(form.amounts()),
+        "hint": list(_unassigned(form.scope, preview, parents)) if parents else [],
+        "meaning": list(_meanings(form.amounts())),
     }
+    for tone in ("bad", "warn", "hint"):
+        groups[tone] += _for_gpu_field(groups[tone])
+    # In a table, the parent speaks for its children, which cannot limit a name that it does not.
+    for name in {name for _, name in parents}:
+        groups["warn"] += _unlimited_gpus(form, preview, name)
     return [
         {"tone": tone, "quota": problem.object, "field": problem.field, "message": problem.message}
         for tone, problems in groups.items()
         for problem in problems
         if problem.field
     ]
+
+
+def _for_gpu_field(problems: Iterable[Problem]) -> list[Problem]:
+    """The field stands for several keys, which share most problems, so it repeats each kind for only one of them."""
+    by_kind: dict[tuple[str, str, str], dict[str, Problem]] = {}
+    for problem in problems:
+        side, _, key = problem.field.partition(".")
+        if side in SIDES and key in MEASURED_NAMES:
+            by_kind.setdefault((problem.object, problem.code, side), {})[key] = problem
+    return [replace(same[in_order(same)[0]], field=f"{FIELD}.{side}") for (_, _, side), same in by_kind.items()]
+
+
+def _unlimited_gpus(form: ScopedForm, preview: ChangePreview, name: str) -> list[Problem]:
+    """What a quota that limits GPUs would still leave open, whether or not its pods use that."""
+    scope, config = form.scope, form.scope.cluster.config
+    edited = [quota_from(name, spec_of(op.after)) for op in preview.operations if op.after and op.name == name]
+    quota = next(iter(edited or scope.named([name]).get(name, [])), None)
+    if preview.errors or not quota or MEASURED_NAMES.isdisjoint(quota.max):
+        return []
+    if name in BUILT_IN and config.enable_runtime_quota:
+        message = f"The scheduler does not enforce the max of {name} while enableRuntimeQuota is on."
+    elif names := unlimited_names(quota.max, scope.gpu_offer, config):
+        either = " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+        message = f"This max does not limit pods that ask for {either}."
+        if quota.parent == ROOT and not scope.with_children([name]):
+            message += " Enter a max in cards to limit every name." * (cards_in(quota.max, "max") is None)
+        elif not (isinstance(form, UpdateForm) and form.gpu_keys_to_add.get(name, set()).intersection(names)):
+            message += f" {why_not_added(scope, quota)}"
+    else:
+        return []
+    return [Problem("unlimited_gpus", name, f"{FIELD}.max", message)]
 
 
 def _typos(amounts: Iterable[AmountInput]) -> Iterator[Problem]:

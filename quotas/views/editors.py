@@ -18,9 +18,11 @@ from koordui.core.manifests import MAX_UPLOAD_BYTES
 from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
 from koordui.web.tables import paged
+from noderesources.engine.names import PLUGIN_GPU
 from quotas.changes.exports import export_scope
 from quotas.changes.operations import KIND
 from quotas.engine.fields import spec_to_fields
+from quotas.engine.gpu_field import MEASURED_NAMES, cards_by_name
 from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
@@ -129,16 +131,16 @@ class TableEditor(QuotaEditor[T]):
         statuses = {name: form.scope.status(name) for name in form.stored}
         groups = {
             key: [
-                {"name": name, "status": statuses.get(name), "cells": form.cells(name, key)}
+                {"name": name, "status": statuses.get(name), "cells": form.cells(name, key), "resource": key}
                 for name in form.opening_values
             ]
-            for key in form.resources
+            for key in form.shown_resources
         }
         lent = LentObject.objects.filter(change__cluster=self.request.cluster, kind=KIND, name__in=form.stored)
         return {"groups": groups, "lent": sorted(set(lent.values_list("name", flat=True)))}
 
 
-class RebalanceView(TableEditor[forms.QuotaTableForm]):
+class RebalanceView(TableEditor[forms.RebalanceForm]):
     """A table of a parent and its children. For the root, it has only the top-level quotas."""
 
     @property
@@ -161,13 +163,12 @@ class RebalanceView(TableEditor[forms.QuotaTableForm]):
         matching = forms.RebalanceSearchForm(self.request.GET).matches(child.name for child in children)
         # Django limits the number of fields in a form.
         resources = forms.resources_of(*(spec_to_fields(quota.name, quota.spec) for quota in parents or children))
-        rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (
-            len(forms.AMOUNT_FIELDS) * len(resources) or 1
-        )
+        groups = len(resources) + (not MEASURED_NAMES.isdisjoint(resources))
+        rows = (settings.DATA_UPLOAD_MAX_NUMBER_FIELDS - _OTHER_FIELDS) // (len(forms.AMOUNT_FIELDS) * groups or 1)
         return paged(self.request, matching, max(min(MOST_ROWS, rows - 1), 1))
 
-    def get_form(self) -> forms.QuotaTableForm:
-        return forms.QuotaTableForm(self.request, filter(None, [self.parent, *self.page]))
+    def get_form(self) -> forms.RebalanceForm:
+        return forms.RebalanceForm(self.request, filter(None, [self.parent, *self.page]))
 
     def get_cancel_url(self) -> str:
         return self.url_of(self.parent)
@@ -181,8 +182,16 @@ class RebalanceView(TableEditor[forms.QuotaTableForm]):
             "rebalancing": True,
             "page": self.page,
             "children": len(self.parent_and_children[1]),
+            "gpu_rows": [self._gpu_row(name, gpus.cells) for name, gpus in self.form.gpus.items()],
         }
         return super().get_page_context() | context
+
+    def _gpu_row(self, name: str, cells: list[dict[str, str]]) -> dict[str, Any]:
+        """Its usage and runtime are those of the name under which the quota uses the most cards."""
+        status = self.form.scope.status(name)
+        used = cards_by_name(dict.fromkeys(status.quota.max, 0) | status.used) if status else {}
+        resource = max(used, key=used.__getitem__, default=PLUGIN_GPU)
+        return {"name": name, "status": status, "cells": cells, "resource": resource}
 
 
 class SuggestionView(TableEditor[forms.SuggestionForm]):

@@ -11,6 +11,7 @@ from koordui.audit.views import object_history
 from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.units import by_importance
 from koordui.web.tables import paged
+from quotas import gpu_findings
 from quotas.engine import conditions
 from quotas.forms.tree import ResourceForm
 from quotas.models import Quota
@@ -36,6 +37,7 @@ def overview(request: ClusterRequest, name: str) -> HttpResponse:
         "owed": owed,
         "held_shares": scope.held_shares(quota),
         "defects": scope.redact(quota.defects),
+        **gpu_findings.page_context(scope, name),
         "mismatched_resources": by_importance(conditions.runtime_mismatches(quota.status)),
         "other_budgets": [budget for budget in quota.budgets if not budget.resource.startswith(GPU_MODEL_PREFIX)],
         "non_preemptible": list(_non_preemptible(quota)),

@@ -21,7 +21,7 @@ from noderesources.engine.eviction import THRESHOLD_KEY, read_thresholds
 from noderesources.engine.inputs import NodeInputs
 from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import decorators
-from quotas.engine.assessment import ClusterChange, ClusterState, assess, uncapped_gpus
+from quotas.engine.assessment import ClusterChange, ClusterState, assess
 from quotas.engine.defects import defects
 from quotas.engine.demand import Demand, DemandKey, PodSelection, is_pending
 from quotas.engine.derivation import RuntimeShare, derive
@@ -33,12 +33,13 @@ from quotas.engine.gpu_account import (
     quota_accounts,
     subtree_gpus,
 )
+from quotas.engine.gpu_holes import holes
 from quotas.engine.gpu_model import has_budgets
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
 from quotas.engine.preview import QuotaImpact
 from quotas.engine.profiles import with_profiles
-from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
+from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.status import SchedulerState, compute_from
@@ -194,8 +195,7 @@ def _defects(given: EvaluationInput, cluster: _Cluster) -> Iterator[Problem]:
         yield Problem("unknown_release", "", "version", approximation)
     yield from policy_defects(policy_data, cluster.config.manager)
     yield from input_warnings.unchecked_parents(state)
-    own_quotas = {name: quota for name, quota in state.tree.quotas.items() if name not in BUILT_IN}
-    yield from dict.fromkeys(uncapped_gpus(state, own_quotas))
+    yield from (hole.problem for hole in holes(state, cluster.objects.scheduler_profiles(state.config.scheduler)))
     yield from unread_metadata(_unchanged_quotas(given, state))
     yield from (problem for quota in cluster.quotas for problem in typos_in_quota(quota))
     if error := read_thresholds(policy_data).error:

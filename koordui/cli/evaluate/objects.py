@@ -166,10 +166,10 @@ class ObjectStore:
     def upgraded(self, old: Release, new: Release) -> "ObjectStore":
         """The same objects, with the scheduler's profiles as an upgrade of the chart leaves them."""
         store = ObjectStore([], self)
-        store._upgraded_profiles = upgraded_profiles(self._profiles(old), old, new)
+        store._upgraded_profiles = upgraded_profiles(self.scheduler_profiles(old), old, new)
         return store
 
-    def _profiles(self, release: Release) -> Mapping[str, SchedulerProfile]:
+    def scheduler_profiles(self, release: Release) -> Mapping[str, SchedulerProfile]:
         return self._upgraded_profiles or read_profiles(self._scheduler_text(), release)
 
     def pods_by_node(self) -> dict[str, list[Pod]]:
@@ -198,7 +198,7 @@ class ObjectStore:
             self.by_key(NODE_METRIC),
             self.all(RESERVATION_KIND),
             self._namespace_labels(),
-            self._profiles(state.config.scheduler),
+            self.scheduler_profiles(state.config.scheduler),
             state.config,
             now,
         )

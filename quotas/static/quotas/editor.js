@@ -51,7 +51,7 @@ form.addEventListener("click", ({ target }) => {
   }
   const row = target.closest("[data-remove]")?.closest("tbody");
   if (row) {
-    row.closest("section").querySelector("[data-add]").focus();
+    row.closest("section").querySelector("[data-add], summary").focus();
     row.remove();
     document.body.dispatchEvent(new Event("preview"));
   }

@@ -41,7 +41,7 @@ def test_an_amount_in_the_wrong_unit_is_pointed_out(side, resource, quantity, wo
 @pytest.mark.parametrize(
     ("resource", "meant"),
     [
-        ("gpu", "nvidia.com/gpu (in cards) or koordinator.sh/gpu"),
+        ("gpu", "nvidia.com/gpu (in cards) or koordinator.sh/gpu-memory-ratio"),
         ("GPUs", "nvidia.com/gpu (in cards)"),
         ("nvidia/gpu", "nvidia.com/gpu"),
         ("batch-cpu", BATCH_CPU),
