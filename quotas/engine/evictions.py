@@ -21,7 +21,7 @@ from quotas.engine.amounts import excess_over
 from quotas.engine.status import QuotaStatus
 
 Cause = Literal["preemption", "probable_revocation", "reclaim", "eviction_api", "node", "other"]
-CAUSES: dict[Cause, str] = {
+CAUSES: dict[str, str] = {
     "preemption": "Preempted",
     "probable_revocation": "Probably revoked",
     "reclaim": "Reclaimed",
@@ -98,18 +98,18 @@ def cause_of(mark: Disruption, circumstances: Circumstances | None) -> Cause:
 
 
 def _against_revoking(circumstances: Circumstances | None) -> str:
-    """What speaks against a revocation, as a sentence. It is empty if nothing does."""
+    """What speaks against a revocation, as a clause. It is empty if nothing does."""
     if circumstances is None:
-        return "koordui was not up to date at that moment, so it does not know the state of the quota or the node."
+        return "koordui was not up to date at that moment"
     if circumstances.cordoned:
-        return "Its node was cordoned, as a node is during a drain."
+        return "its node was cordoned, as a node is during a drain"
     if not circumstances.revoking:
-        return "Revoking was off."
+        return "revoking was off"
     if not circumstances.preemptible:
-        return "It was non-preemptible, and the scheduler never revokes such a pod."
+        return "it was non-preemptible"
     if not circumstances.overuse:
-        return "koordui saw no overuse in its quota that evicting it would have reduced."
-    return "" if circumstances.due else "koordui had not seen the overuse last as long as the scheduler waits."
+        return "koordui saw no overuse that evicting it would have reduced"
+    return "" if circumstances.due else "koordui had not seen the overuse last as long as the scheduler waits"
 
 
 def preemptor_in(mark: Disruption) -> str:
@@ -137,5 +137,5 @@ def explain(cause: str, mark: Disruption, circumstances: Circumstances | None, f
     how = f"It was evicted through the Eviction API{amounts and f' while its quota was over its runtime by {amounts}'}."
     if cause == "probable_revocation":
         return f"{how} Revoking was on, so the scheduler probably did it. Kubernetes does not record who did."
-    callers = "Kubernetes does not record who did it. Drains, deschedulers and koordlet all evict pods this way."
-    return f"{how} {_against_revoking(circumstances)} {callers}"
+    callers = "Kubernetes does not record who did it, and drains, deschedulers and koordlet all use that API."
+    return f"{how} {callers} This is not counted as a revocation, because {_against_revoking(circumstances)}."

@@ -98,8 +98,8 @@ class _Recorder:
             return None
         quota, node = self._over_runtime.get(self.quotas[demand_key(pod)]), self.nodes.get(pod.node)
         over_for = time.time() - quota.over_since.timestamp() if quota and quota.over_since else 0
-        cordoned = bool(node and node.cordoned)
-        return evictions.circumstances_of(pod, quota and quota.status, over_for, cordoned, self.cluster.config)
+        status, cordoned = quota.status if quota else None, bool(node and node.cordoned)
+        return evictions.circumstances_of(pod, status, over_for, cordoned, self.cluster.config)
 
     @cached_property
     def _over_runtime(self) -> dict[str, Quota]:

@@ -18,6 +18,7 @@ from koordui.core.quantity import UNIT
 from koordui.operating import backup
 from koordui.sandbox.demo import evictions as scheduler
 from koordui.sandbox.demo.nodes import timestamp
+from quotas.engine.start.queue import _shape
 from quotas.evictions import retention
 from quotas.evictions.models import Eviction
 from quotas.evictions.recording import record_reclaim
@@ -161,6 +162,11 @@ def test_the_fair_share_is_the_largest_that_fits(seed):
     assert sum(min(count, share) for count in counts) <= limit < sum(min(count, share + 1) for count in counts)
 
 
+def test_pods_that_differ_only_in_their_uid_are_still_scheduled_as_one_set():
+    first, second = (life(uid, uid)[0][1] for uid in "ab")
+    assert _shape(first) == _shape(second)
+
+
 def listed(client, query=""):
     answer = client.get(f"{API}/evictions/?{query}")
     assert answer.status_code == 200, answer.text
@@ -189,10 +195,10 @@ def test_a_row_says_what_the_pod_held_and_for_whom_it_made_room(mirror, api):
     ("change", "cause", "said"),
     [
         ({}, "probable_revocation", "over its runtime by 3 cores of cpu. Revoking was on"),
-        ({"revoking": False}, "eviction_api", "over its runtime by 3 cores of cpu. Revoking was off"),
-        ({"cordoned": True}, "eviction_api", "Its node was cordoned"),
+        ({"revoking": False}, "eviction_api", "because revoking was off"),
+        ({"cordoned": True}, "eviction_api", "its node was cordoned"),
         ({"over_for": 30}, "eviction_api", "had not seen the overuse last"),
-        ({"preemptible": False}, "eviction_api", "It was non-preemptible"),
+        ({"preemptible": False}, "eviction_api", "it was non-preemptible"),
         ({"requests": {"memory": "1Gi"}}, "eviction_api", "saw no overuse"),
         ({"quota": "speech"}, "eviction_api", "saw no overuse"),
         ({"ago": 100}, "eviction_api", "was not up to date"),
