@@ -7,6 +7,7 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from koordui.accounts.base_views import ClusterRequest, cluster_page
+from koordui.core.quantity import UNIT
 from koordui.web.tables import paged
 from noderesources.engine.cards import CARD_NAMES
 from noderesources.models import Node
@@ -57,8 +58,8 @@ def _summaries(scope: QuotaScope, total: GpuAccount) -> list[dict[str, Any]]:
     healthy: Counter[str] = Counter()
     free: Counter[str] = Counter()
     for group in Node.objects.filter(cluster=scope.cluster).gpu_models() if scope.whole else ():
-        healthy[group["model"]] += group["healthy"]
-        free[group["model"]] += group["free"]
+        healthy[group["model"]] += round(group["healthy"] * UNIT)
+        free[group["model"]] += round(group["free"] * UNIT)
     models = by_model({*healthy, *(row.model for row in total)})
     return [
         {"account": row, "healthy": healthy.get(row.model), "free": free.get(row.model)}

@@ -164,7 +164,7 @@ def test_the_finding_leads_to_the_account_and_on_to_the_quota(visit, admin):
     page.get_by_role("link", name="1 quota holds more than its budget").click()
     expect(page.locator("#teams tbody th")).to_have_text(["research", "vision"])
     page.locator("#state-any").click()
-    expect(page.locator("#quota-speech td")).to_contain_text(["2.5", "0.25", f"0 cards of 0 cards {GPU}"])
+    expect(page.locator("#quota-speech td")).to_contain_text(["2.5", "0.25", f"0 of 0 cards {GPU}"])
     expect(page.locator("#outside-quotas td").first).to_have_text("3")
     assert_accessible(page)
     page.get_by_role("link", name="vision", exact=True).click()
