@@ -49,7 +49,9 @@ class Decorators:
         """The built-in decorators that `factories` lack run last."""
         self._active: dict[str, Decorator] = {}
         self._problems: dict[tuple[str, str], Problem] = {}
-        implied = {name: partial(_create, name) for name in _BUILT_IN_DECORATORS if name not in factories}
+        implied: dict[str, Callable[[], Decorator]] = {
+            name: partial(_create, name) for name in _BUILT_IN_DECORATORS if name not in factories
+        }
         for name, factory in {**factories, **implied}.items():
             try:
                 decorator = factory()

@@ -4,7 +4,7 @@ The scheduler charges a quota only for the names in its max, and treats each nam
 figures cannot say how many cards a team has.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from msgspec import Struct
 
@@ -100,9 +100,10 @@ def merge_gpus(parts: Iterable[GpuSums]) -> GpuSums:
     sums = GpuSums()
     for part in parts:
         add_to(sums.held, part.held)
-        add_to(sums.waiting, part.waiting)
-        add_to(sums.non_preemptible_held, part.non_preemptible_held)
-        add_to(sums.non_preemptible_waiting, part.non_preemptible_waiting)
+        if part.waiting or part.non_preemptible_held:
+            add_to(sums.waiting, part.waiting)
+            add_to(sums.non_preemptible_held, part.non_preemptible_held)
+            add_to(sums.non_preemptible_waiting, part.non_preemptible_waiting)
     return sums
 
 
@@ -172,9 +173,10 @@ def total_account(accounts: Iterable[GpuAccount]) -> GpuAccount:
     return account_of(merge_gpus(GpuSums({row.model: row.held}, {row.model: row.waiting}) for row in rows))
 
 
-def by_model(models: Iterable[str]) -> list[str]:
+def by_model(models: Set[str]) -> list[str]:
     """Sorts by name, with `UNKNOWN_MODEL` last."""
-    return sorted(models, key=lambda model: (model == UNKNOWN_MODEL, model))
+    names = sorted(models)
+    return [*names[1:], UNKNOWN_MODEL] if names and names[0] == UNKNOWN_MODEL else names
 
 
 def account_json(account: GpuAccount) -> list[dict[str, object]]:

@@ -58,7 +58,10 @@ def with_models(demand: Demand, gpus: GpuSums) -> Demand:
     """The sums of the same pods after `GpuModel.decorate_pod`."""
     if not (gpus.held or gpus.waiting):
         return demand
-    request, used, non_preemptible_request, non_preemptible_used = _model_resources(gpus)
+    request, used = _model_resources(gpus.held, gpus.waiting)
+    non_preemptible_request, non_preemptible_used = _model_resources(
+        gpus.non_preemptible_held, gpus.non_preemptible_waiting
+    )
     return replace(
         demand,
         request=demand.request | request,
@@ -90,32 +93,35 @@ def with_budgets(
 
 
 def _charged(status: QuotaStatus, gpus: GpuSums, counted: Resources | None) -> QuotaStatus:
-    request, used, non_preemptible_request, non_preemptible_used = (
-        amounts if counted is None or not amounts else mask(amounts, counted) for amounts in _model_resources(gpus)
-    )
-    return replace(
+    request, used = _model_resources(gpus.held, gpus.waiting, counted)
+    if not request:
+        return status
+    charged = replace(
         status,
         child_request=status.child_request | request,
         request=status.request | request,
         limited=status.limited | request,
         used=status.used | used,
-        non_preemptible_request=status.non_preemptible_request | non_preemptible_request,
-        non_preemptible_used=status.non_preemptible_used | non_preemptible_used,
     )
+    if gpus.non_preemptible_held or gpus.non_preemptible_waiting:
+        request, used = _model_resources(gpus.non_preemptible_held, gpus.non_preemptible_waiting, counted)
+        charged.non_preemptible_request = status.non_preemptible_request | request
+        charged.non_preemptible_used = status.non_preemptible_used | used
+    return charged
 
 
-def _model_resources(gpus: GpuSums) -> tuple[Resources, Resources, Resources, Resources]:
-    """What the pods request and use of the models' resources, and then the same for the non-preemptible ones."""
+def _model_resources(
+    held: CardsByModel, waiting: CardsByModel, counted: Resources | None = None
+) -> tuple[Resources, Resources]:
+    """What the pods request and what they use of the models' resources, or of those that are `counted`."""
+    used = _as_resources(held, counted)
+    return total((used, _as_resources(waiting, counted))) if waiting else used, used
 
-    def named(cards: CardsByModel) -> Resources:
-        return (
-            {GPU_MODEL_PREFIX + model: amount * PER_CARD for model, amount in cards.items() if model} if cards else {}
-        )
 
-    held, fixed = named(gpus.held), named(gpus.non_preemptible_held)
-    request = total((held, named(gpus.waiting))) if gpus.waiting else held
-    return request, held, total((fixed, named(gpus.non_preemptible_waiting))), fixed
+def _as_resources(cards: CardsByModel, counted: Resources | None) -> Resources:
+    amounts = {GPU_MODEL_PREFIX + model: amount * PER_CARD for model, amount in cards.items() if model}
+    return amounts if counted is None else mask(amounts, counted)
 
 
 def _with_model(resources: Resources, model: str, cards: int) -> Resources:
-    return resources | {GPU_MODEL_PREFIX + model: cards * PER_CARD} if cards else resources
+    return resources | _as_resources({model: cards}, None) if cards else resources

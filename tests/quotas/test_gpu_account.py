@@ -124,6 +124,18 @@ def test_the_account_follows_a_nodes_model_and_no_other_label(mirror, api):
     assert not accounts(api, "state=over_budget")
 
 
+@pytest.mark.parametrize("budgets", ['{"": 0}', '{"<b>\\"\\n": 1}', '{"H100": "1e400"}', '{"H100": -1}', "[", "{}"])
+def test_an_odd_budget_from_kubectl_breaks_no_page_and_stays_text(mirror, admin, api, budgets):
+    mirror.patch("ElasticQuota", "speech", {"metadata": {"annotations": {BUDGETS: budgets}}}, "default")
+    mirror.settle()
+    assert accounts(api)["speech"][""] == (0, 0.25, None)
+    for path in ("", "gpus/teams/", "quotas/speech/"):
+        response = people.session(admin).get(f"{PAGES}/{path}")
+        assert response.status_code == 200
+        assert '<b>"' not in response.text
+    assert all(line.startswith(("#", "koordui_")) for line in api.get("/metrics").text.splitlines())
+
+
 def test_nothing_is_decorated_without_a_budget(mirror, cluster):
     mirror.patch("ElasticQuota", "vision", {"metadata": {"annotations": {BUDGETS: None}}}, "default")
     mirror.settle()
