@@ -52,7 +52,8 @@ def _summed(inputs: StartInputs, quota: str, claims: list[tuple[Workload, Claim]
         room |= {name: min(left, room.get(name, left)) for name, left in claim.room.items()}
     amounts: Resources = {}
     holders: dict[tuple[str, str], Holder] = {}
-    pods, workloads = 0, {}
+    workloads: dict[tuple[str, str], None] = {}
+    pods = 0
     for workload, claim in claims:
         left = subtract(room, amounts)
         covered = min(claim.pods, *(left[name] * claim.pods // amount for name, amount in claim.amounts.items()))

@@ -28,6 +28,8 @@ from quotas.engine.status import SchedulerState, with_changes
 
 _MAX_READ = 20_000
 """One search looks at no more than about this many of the holders' pods."""
+_LEAST_READ = 1000
+"""Each search that reads many in vain halves the limit for the next, down to this, so that a run stays short."""
 _MAX_IN_VAIN = 64
 """It gives up after this many nodes in a row that would have the room, and that still do not take a pod."""
 _FEW_NODES = 100
@@ -60,6 +62,7 @@ class ClaimSearch:
         self._holdings: Holdings | None = None
         self._without_default: dict[str, SchedulerState] = {}
         self._capacity: Resources = {}
+        self._may_read = _MAX_READ
 
     @property
     def holdings(self) -> Holdings:
@@ -89,9 +92,11 @@ class ClaimSearch:
             sets = [(queued, bisect_left(range(1, most + 1), True, key=is_refused))]
         if not sets[0][1] or (refusing := self._behind_refusals(sets, quota, within)) is None:
             return None
-        trial = _Trial(self._simulation, self.holdings, sets)
+        trial = _Trial(self._simulation, self.holdings, sets, self._may_read)
         trial.run(self._candidates(quota, within, self._request(sets)))
         if trial.waiting if gang else not trial.placed:
+            if trial.read > self._may_read // 2:
+                self._may_read = max(self._may_read // 2, _LEAST_READ)
             return None
         if gang:
             placed = self._of(quota, gang.placed)
@@ -145,10 +150,12 @@ class ClaimSearch:
 
     def _below(self, short: Shortfall, quota: str, resource: str) -> list[Holding]:
         """The holders that fill an ancestor, which counts with ``enableCheckParentQuota``."""
+        if short.quota == quota:
+            return []
         tree, found = self._usage.state.tree, []
         missing = amounts_of({short.resource: short.missing})[resource]
         for one in self.holdings.holders(quota, resource, "runtime" if short.check == "runtime" else "min"):
-            if short.quota == quota or short.quota not in tree.lineage(one.quota):
+            if short.quota not in tree.lineage(one.quota):
                 break
             found.append(one)
             if (missing := missing - one.excess) <= 0:
@@ -214,13 +221,13 @@ class _Waiting:
 class _Trial:
     """Takes holders' pods off one node after another, and puts the waiting pods there."""
 
-    def __init__(self, simulation: NodeSimulation, holdings: Holdings, sets: PodSets) -> None:
-        self._simulation, self._holdings = simulation, holdings
+    def __init__(self, simulation: NodeSimulation, holdings: Holdings, sets: PodSets, may_read: int) -> None:
+        self._simulation, self._holdings, self._may_read = simulation, holdings, may_read
         self._sets = [_Waiting(queued.pod, count) for queued, count in sets]
         self._eligible: set[str] | None = None
         self._present: set[str] | None = None
         self._leaving: dict[str, dict[tuple[str, str], tuple[Pod, Holding]]] = {}
-        self._read = self._in_vain = self.placed = 0
+        self.read = self._in_vain = self.placed = 0
         self.in_the_way: list[Holding] = []
 
     @property
@@ -229,7 +236,7 @@ class _Trial:
 
     @property
     def exhausted(self) -> bool:
-        return self._read > _MAX_READ or self._in_vain > _MAX_IN_VAIN
+        return self.read > self._may_read or self._in_vain > _MAX_IN_VAIN
 
     def run(self, candidates: Iterator[Holding]) -> None:
         simulation, checkpoint = self._simulation, self._simulation.checkpoint()
@@ -237,10 +244,10 @@ class _Trial:
             while pods.count and simulation.place(pods.pod):
                 pods.count, self.placed = pods.count - 1, self.placed + 1
         while self.waiting and not self.exhausted and (holding := next(candidates, None)):
-            nodes = {}
+            nodes = set()
             for pod in self.pods_of(holding):
                 self._leaving.setdefault(pod.node, {}).setdefault((pod.key, holding.resource), (pod, holding))
-                nodes[pod.node] = None
+                nodes.add(pod.node)
             for node in sorted(nodes):
                 if self.waiting and self._in_vain <= _MAX_IN_VAIN:
                     self._try(node)
@@ -255,9 +262,9 @@ class _Trial:
                 self._present = {self._holdings.usage.quota_of(pod) or "" for pod in running}
         if self._present is None or holding.quota in self._present:
             for pods in self._holdings.pods(holding):
-                self._read += len(pods)
+                self.read += max(len(pods), 1)
                 yield from (pod for pod in pods if pod.node in self._eligible)
-                if self._read > _MAX_READ:
+                if self.read > self._may_read:
                     return
 
     def _try(self, node: str) -> None:

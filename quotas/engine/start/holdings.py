@@ -6,6 +6,7 @@ that are in use under another resource name. So once a resource is used up, a qu
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from koordui.core.grouping import grouped
@@ -16,7 +17,7 @@ from noderesources.engine.names import GPU_MEMORY, GPU_SHARED
 from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
 from quotas.engine import revoking
 from quotas.engine.conditions import overuse
-from quotas.engine.demand import Demand
+from quotas.engine.demand import Demand, DemandKey
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, SYSTEM
 from quotas.engine.start.claims import GPUS, Outlook
 from quotas.engine.start.usage import QuotaUsage
@@ -67,7 +68,8 @@ class Holdings:
         self.usage, self.state, self._now = usage, usage.state, now
         self._held: dict[str, dict[str, int]] = {}
         self._over: dict[tuple[str, Share], dict[str, int]] = {}
-        self._ranked: dict[tuple[str, str, Share], list[str]] = {}
+        self._ranked: dict[tuple[str, Share], dict[str, list[str]]] = {}
+        self._pods: dict[tuple[DemandKey, str, bool], list[Pod]] = {}
         self._revoked: dict[str, Resources] = {}
 
     @cached_property
@@ -91,19 +93,27 @@ class Holdings:
 
         What a quota has borrowed inside a department that keeps to its own share is no concern of other departments.
         """
-        over = self._excess_by_quota(resource, beyond)
-        if (key := (owed, resource, beyond)) not in self._ranked:
-            tree, ranks = self.state.tree, []
-            shared = set(tree.lineage(owed))
-            for name in over.keys() & self._demand.keys() - shared - {SYSTEM}:
-                lineage = tree.lineage(name)
-                if all(member in over or member in shared for member in lineage):
-                    ranks.append((-len(shared.intersection(lineage)), -over[name], name))
-            self._ranked[key] = [name for *_, name in sorted(ranks)]
-        for name in self._ranked[key]:
-            excess = min(over[name] + min(self._simulated(name).get(resource, 0), 0), self.own(name).get(resource, 0))
-            if excess >= rounding_margin(resource):
-                yield Holding(name, resource, excess)
+        over, ranked = self._excess_by_quota(resource, beyond), self._by_ancestor(resource, beyond)
+        lineage = self.state.tree.lineage(owed)
+        seen = {*lineage, SYSTEM}
+        for name in chain.from_iterable(ranked.get(ancestor, ()) for ancestor in (*lineage, ROOT)):
+            if name not in seen:
+                seen.add(name)
+                preempted = min(self._simulated(name).get(resource, 0), 0)
+                excess = min(over[name] + preempted, self.own(name).get(resource, 0))
+                if excess >= rounding_margin(resource):
+                    yield Holding(name, resource, excess)
+
+    def _by_ancestor(self, resource: str, beyond: Share) -> dict[str, list[str]]:
+        """For each quota, the holders below it whose ancestors in between are all over too. The furthest over first."""
+        if (resource, beyond) not in self._ranked:
+            over, ranked = self._excess_by_quota(resource, beyond), self._ranked.setdefault((resource, beyond), {})
+            for name in sorted(over.keys() & self._demand.keys(), key=lambda name: (-over[name], name)):
+                for ancestor in (*self.state.tree.lineage(name)[1:], ROOT):
+                    ranked.setdefault(ancestor, []).append(name)
+                    if ancestor not in over:
+                        break
+        return self._ranked[resource, beyond]
 
     def _excess_by_quota(self, resource: str, beyond: Share) -> dict[str, int]:
         """For each quota whose subtree is over its share by more than rounding, by how much."""
@@ -139,14 +149,16 @@ class Holdings:
         """The holder's pods that hold its excess, read a namespace at a time. Pods within its min keep their place."""
         config, protected = self.state.config, self._protected(holder) > 0
         for sums in self._demand.get(holder.quota, ()):
-            if _amount(sums.used, holder.resource):
-                yield [
+            if (key := (sums.key, holder.resource, protected)) not in self._pods:
+                running = self.usage.assigned_with(sums.key) if _amount(sums.used, holder.resource) else ()
+                self._pods[key] = [
                     pod
-                    for pod in self.usage.assigned_with(sums.key)
+                    for pod in running
                     if (pod.preemptible or protected)
                     and _amount(request_of(pod, config), holder.resource)
                     and not is_overhead(pod)
                 ]
+            yield self._pods[key]
 
     def _protected(self, holder: Holding) -> int:
         """The part of the holder's excess that its preemptible pods do not cover."""
