@@ -11,10 +11,12 @@ from django.db.models import F
 
 from koordui.cli import main
 from koordui.cluster.workqueue import EVERYTHING, enqueue
+from koordui.core.quantity import UNIT
 from koordui.sandbox.resources import manifest
 from quotas.models import OwedQuota
 from tests import people
 from tests.builders import node, pod, quota
+from tests.noderesources.machines import add_node
 from tests.operations.test_metrics import Scrape
 from tests.people import API, PAGES
 from tests.quotas.scene import GPU, KOORD
@@ -181,3 +183,14 @@ def test_evaluate_finds_cards_held_under_a_name_that_the_quota_does_not_cap(tmp_
     assert "Quota is not what" not in result["pending"][0]["reason"]
     main(["evaluate", str(path)])
     assert "Owed\n  - lender is owed 4 GPU cards for 1 waiting pod." in capsys.readouterr().out
+
+
+def test_a_node_that_the_holder_keeps_busy_does_not_hide_the_debt(mirror):
+    add_node(mirror, "n0")
+    busy = {"nodeMetric": {"nodeUsage": {"resources": {"cpu": "95", "memory": "50Gi"}}}}
+    mirror.patch_status("NodeMetric", "n0", busy)
+    teams = quota("a", min=40, max=98), quota("b", min=40, max=98)
+    for one in (*teams, pod("hog", quota="b", node="n0", requests=98), pod("waits", quota="a", requests=8, spec=KOORD)):
+        mirror.create(one)
+    mirror.settle()
+    assert OwedQuota.objects.get().owed.amounts == {"cpu": 8 * UNIT}

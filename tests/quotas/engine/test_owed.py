@@ -6,9 +6,12 @@ import pytest
 
 from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
+from noderesources.engine.records import GPU_MODEL
+from quotas.engine.decorators import load
 from quotas.engine.demand import is_pending
+from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.owed import owed_quotas
-from quotas.engine.records import DEFAULT
+from quotas.engine.records import BUDGETS, DEFAULT
 from quotas.engine.start.answer import answer
 from quotas.engine.start.claim_search import ClaimSearch
 from quotas.engine.start.scheduler import start_pending
@@ -218,3 +221,11 @@ def test_in_any_cluster_a_debt_is_within_min_and_the_search_changes_no_answer(mo
             patch.setattr(ClaimSearch, "claim", lambda *_: None)
             assert [start.pods for _, start in run(manifests, **options)[1]] == [start.pods for _, start in starts]
     assert debts > 3
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(4, HELD_BY_B), (0, {})])
+def test_a_pod_behind_the_budget_gate_is_owed_only_what_it_has_budget_for(budget, expected):
+    h100 = node("n0", allocatable=CARDS, labels={GPU_MODEL: "H100"})
+    budgeted = team("a", 4, annotations={BUDGETS: f'{{"H100": {budget}}}'})
+    gated = pods("a", 1, cards=4, spec={"schedulingGates": [{"name": BUDGET_GATE}]})
+    assert owed(h100, budgeted, *LENT[2:], *gated, enforced=load([])) == expected
