@@ -18,7 +18,7 @@ from koordui.accounts.rest_writes import database_write, idempotent
 from koordui.changes import decisions, permissions, pins, revert
 from koordui.changes.api_base import WriteView, change_write
 from koordui.changes.filters import ORDERING_FIELDS, ChangeFilter
-from koordui.changes.handlers import HANDLERS
+from koordui.changes.handlers import editable_handlers
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
@@ -91,13 +91,14 @@ class ChangeListView(ListModelMixin, _ChangeView):
             message = "If-Match is for a change to one existing object. Give each operation its ETag as its revision."
             raise RequestRefused.because(400, "unsupported_option", message, field="If-Match")
         by_kind: dict[str, list[dict[str, Any]]] = {}
+        handlers = editable_handlers()
         for index, operation in enumerate(posted):
-            if (kind := str(operation.get("kind"))) not in HANDLERS:
-                message = f"An operation's kind must be {' or '.join(HANDLERS)}."
+            if (kind := str(operation.get("kind"))) not in handlers:
+                message = f"An operation's kind must be {' or '.join(handlers)}."
                 raise RequestRefused.because(400, "invalid", message, field=f"operations.{index}.kind")
             by_kind.setdefault(kind, []).append(operation)
         parsed = [
-            op for kind, group in by_kind.items() for op in HANDLERS[kind].parse(self.access, self.cluster, group)
+            op for kind, group in by_kind.items() for op in handlers[kind].parse(self.access, self.cluster, group)
         ]
         with_revision = {(item["kind"], item["name"]) for item in posted if item.get("revision") is not None}
         parsed = [replace(op, exact=True) if op.key in with_revision else op for op in parsed]

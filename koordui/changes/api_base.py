@@ -56,7 +56,7 @@ class WriteView(ClusterView):
     def make_change(self, default_end: datetime | None = None, **fields: Any) -> Response:
         """`fields` are further fields of the new `Change`."""
         options = options_of(self.request)
-        expires_at = options["expires_at"] or default_end
+        expires_at = options.get("expires_at") or default_end
         if options["dry_run"]:
             return self.dry_run_response(self._preview(expires_at))
         fields |= {"source": Change.Source.API} | {name: options[name] for name in ("confirm", "propose", "reason")}

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal
-from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, locks_of
+from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, is_reversible, locks_of
 from koordui.changes.loan_checks import limiting_loan
 from koordui.changes.models import Change, Step
 from koordui.changes.moves import moved_problem
@@ -183,13 +183,13 @@ class _Applier:
             live = handler.fetch(self.api, self.cluster, planned)
             operation = _rebase(handler, planned, live)
             if not _is_needed(handler, planned, operation, live):
-                return self._mark_done(step, step.operation.after)
+                return self._mark_done(step, step.operation.after, live)
             self._check_may_continue()
             step.operation = operation
             self._save_state(step, Step.State.SENT)
             try:
                 stored = handler.send(self.api, self.cluster, operation, live)
-                return self._mark_done(step, _document(handler, stored, step.name))
+                return self._mark_done(step, _document(handler, stored, step.name), live)
             except ApiError as error:
                 if not error.transient:
                     self._save_state(step, Step.State.REFUSED)
@@ -221,14 +221,17 @@ class _Applier:
     def _wait_until_observed(self) -> bool:
         """Waits for the watcher to see the writes, and reconciles, so that the author's next read shows the result."""
         awaiting_watch = self.change.steps.filter(state=Step.State.DONE, awaiting_watch=True)
-        deadline = time.monotonic() + OBSERVE_SECONDS
+        deadline, handlers = time.monotonic() + OBSERVE_SECONDS, group_by_handler(self.change.operations)
         while awaiting_watch.exists():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
-        topics = [handler.source.name for handler in group_by_handler(self.change.operations)]
+            for handler in handlers:
+                steps = awaiting_watch.filter(kind=handler.kind)
+                if names := handler.mirrored_steps(self.cluster, steps.values_list("operation", flat=True)):
+                    steps.filter(name__in=names).update(awaiting_watch=False)
         try:
-            return all(workqueue.catch_up(self.cluster, topic, OBSERVE_SECONDS) for topic in topics)
+            return all(workqueue.catch_up(self.cluster, handler.topic, OBSERVE_SECONDS) for handler in handlers)
         except Exception:
             log.exception("The effect of change %s cannot be computed", self.change.pk)
             return False
@@ -265,7 +268,7 @@ class _Applier:
         change = self.change
         if not access or change.ends_with_id or any(operation.ends_loan for operation in operations):
             return {}
-        loan = limiting_loan(access, change, operations)
+        loan = limiting_loan(access, change, operations) if is_reversible(operations) else None
         if not (loan and loan.expires_at) or (change.expires_at and change.expires_at <= loan.expires_at):
             return {}
         return {"expires_at": loan.expires_at, "ends_with_id": loan.pk}
@@ -294,10 +297,13 @@ class _Applier:
             self.lease.renew()
             step.save(update_fields=["state", "awaiting_watch", "operation"])
 
-    def _mark_done(self, step: Step, stored: Document) -> None:
+    def _mark_done(self, step: Step, stored: Document, live: LiveObject[Any] | None) -> None:
+        was_sent = step.state == Step.State.SENT
         step.state, step.operation = Step.State.DONE, replace(step.operation, after=stored)
         with transaction.atomic():
             self._save_progress()
+            if was_sent:
+                HANDLERS[step.kind].record_step(self.cluster, self.change.pk, step.operation, live)
             step.save(update_fields=["state", "operation"])
 
     def _save_progress(self, **fields: object) -> None:

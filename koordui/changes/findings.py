@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
+from django.db.models import Exists, OuterRef
 from django.urls import reverse
 from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
-from koordui.changes.models import Change, Pin
+from koordui.changes.handlers import editable_handlers
+from koordui.changes.models import Change, Pin, Step
 from koordui.changes.permissions import visible_changes
 from koordui.changes.pins import drifted
 from koordui.cluster.models import Cluster
@@ -24,7 +26,9 @@ def findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
     unresolved = changes.exclude(resumed_by__state=Change.State.APPLIED).exclude(
         reverted_by__state=Change.State.APPLIED
     )
-    partial = unresolved.filter(state=Change.State.PARTIAL)
+    # Evictions can be neither resumed nor reverted, so nothing could end this finding for them.
+    irreversible = Step.objects.filter(change=OuterRef("pk")).exclude(kind__in=list(editable_handlers()))
+    partial = unresolved.filter(~Exists(irreversible), state=Change.State.PARTIAL)
     stuck = changes.filter(loan=Change.Loan.STUCK)
     recent = unresolved.filter(progressed__gt=timezone.now() - RECENT)
     failed = recent.filter(state__in=(Change.State.CONFLICT, Change.State.FAILED))

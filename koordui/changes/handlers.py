@@ -37,6 +37,13 @@ class Handler(ABC, Generic[R]):
     source: WatchedResource[R]
     preview_template: str
     """Shows the effect of a change on this kind. It gets ``preview`` and ``cluster``."""
+    operations_template = ""
+    """Shows the operations of a change, instead of the fields that they edit. It gets ``operations``."""
+    editable = True
+    """If false, an operation cannot be undone or repeated, and only the kind's own page and endpoint can make one.
+
+    So the kind has no loans and no pins, its changes are neither reverted nor resumed, and ``changes/`` refuses it.
+    """
     loan_harms: Collection[str] = ()
     """The codes of the harms that are normal when a loan ends. koordui confirms these by itself."""
     withheld: Mapping[str, str] = {}
@@ -135,6 +142,10 @@ class Handler(ABC, Generic[R]):
     def url(self, cluster: str, name: str) -> str:
         """The object's page."""
 
+    def retry_url(self, cluster: str, operation: Operation) -> str:
+        """For a kind that is not `editable`, the page on which such a change is made afresh."""
+        return ""
+
     def audit_scopes(self, cluster: Cluster, operations: list[Operation]) -> Mapping[str, str]:
         """By name, the quota path on which a role is needed to read an operation. The default is the whole cluster."""
         return {}
@@ -194,6 +205,18 @@ class Handler(ABC, Generic[R]):
     ) -> LiveObject[R] | None:
         """Sends one request and returns the stored object. It must fail if the document has changed since `live`."""
 
+    def record_step(self, cluster: Cluster, change_id: int, step: Operation, live: LiveObject[R] | None) -> None:
+        """Called in the transaction that marks a sent step as done. After a crash, `live` may show its effect."""
+
+    def mirrored_steps(self, cluster: Cluster, steps: Iterable[Operation]) -> Collection[str]:
+        """The names of the steps whose effect the mirror has, for a kind whose observer does not report that."""
+        return ()
+
+    @property
+    def topic(self) -> str:
+        """The topic of the work queue in which a write to this kind shows."""
+        return self.source.name
+
 
 HANDLERS: dict[str, Handler[Any]] = {}
 
@@ -201,6 +224,14 @@ HANDLERS: dict[str, Handler[Any]] = {}
 def register(handler: Handler[Any]) -> None:
     """Call this from the app's ``ready()``."""
     HANDLERS[handler.kind] = handler
+
+
+def editable_handlers() -> dict[str, Handler[Any]]:
+    return {kind: handler for kind, handler in HANDLERS.items() if handler.editable}
+
+
+def is_reversible(operations: Iterable[Operation]) -> bool:
+    return all(HANDLERS[operation.kind].editable for operation in operations)
 
 
 def group_by_handler(operations: Iterable[Operation]) -> dict[Handler[Any], list[Operation]]:

@@ -1,4 +1,4 @@
-"""A change is a list of operations, and each operation creates, updates or deletes one object.
+"""A change is a list of operations, and each operation creates, updates, deletes or evicts one object.
 
 An operation holds the object's *document* before and after. A document is the part of the object that operators own,
 as plain JSON. None means that the object does not exist.
@@ -33,6 +33,8 @@ class Operation(Struct, frozen=True, omit_defaults=True):
     """If loans were running on the object: what `before` would have been without them."""
     imported: tuple[str, Document] | None = None
     """If it comes from an edited export: the revision that was exported, and the document in the file."""
+    action: str = ""
+    """What it does, if that is not to create, update or delete. For a pod it is ``evict``."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -44,7 +46,7 @@ class Operation(Struct, frozen=True, omit_defaults=True):
 
     @property
     def verb(self) -> str:
-        return "create" if self.before is None else "delete" if self.after is None else "update"
+        return self.action or ("create" if self.before is None else "delete" if self.after is None else "update")
 
 
 def conflict_problem(operation: Operation, fields: Sequence[str] = ()) -> Problem:

@@ -10,7 +10,7 @@ from koordui.accounts.models import Role
 from koordui.audit.actors import KOORDUI, Actor
 from koordui.changes import helm_pins
 from koordui.changes.apply import is_locked
-from koordui.changes.handlers import HANDLERS
+from koordui.changes.handlers import editable_handlers
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.preview import preview_change
@@ -29,7 +29,7 @@ def create_pin(access: Access, cluster: Cluster, kind: str, name: str) -> Pin:
     """Pins the object as it is now. This also restarts a pin that has stopped."""
     # A pin overrules the cluster's own administrators, so a role on a subtree is not enough.
     access.require(Role.EDITOR, cluster)
-    handler = HANDLERS.get(kind)
+    handler = editable_handlers().get(kind)
     record = handler.records(cluster, [name]).get(name) if handler else None
     if not handler or not record or (document := handler.documents(record).get(name)) is None:
         raise RequestRefused.because(400, "not_found", f"The cluster has no {kind} {name} to pin.", field="name")
@@ -54,7 +54,7 @@ def delete_pin(access: Access, pin: Pin) -> None:
 def drifted(cluster: Cluster) -> dict[Pin, Operation]:
     """The pins whose object has been changed, each with the operation that restores it."""
     found = {}
-    for kind, handler in HANDLERS.items():
+    for kind, handler in editable_handlers().items():
         pins = list(Pin.objects.filter(cluster=cluster, kind=kind, stopped=""))
         stored = handler.stored(cluster, [pin.name for pin in pins]) if pins else {}
         for pin in pins:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loan_checks
-from koordui.changes.handlers import HANDLERS, Handler, check_write, edit_digest, group_by_handler
+from koordui.changes.handlers import HANDLERS, Handler, check_write, edit_digest, group_by_handler, is_reversible
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation, conflict_problem
 from koordui.cluster.models import Cluster
@@ -130,6 +130,11 @@ def preview_change(
     if preview.harms:
         preview.validation.edit = preview.digest
 
+    if not is_reversible(requested):
+        if expires_at:
+            message = "An eviction cannot be undone, so it cannot have an end time."
+            preview.validation.errors.append(Problem("irreversible", "", "expires_at", message))
+        return preview
     if expires_at and not operations:
         preview.validation.errors += loan_checks.repeated_loan_errors(cluster, requested, expires_at)
     if preview.operations and not preview.errors:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from koordui.changes import loans
-from koordui.changes.handlers import HANDLERS, Handler, group_by_handler
+from koordui.changes.handlers import HANDLERS, Handler, group_by_handler, is_reversible
 from koordui.changes.models import Change
 from koordui.changes.moves import require_same_config_map
 from koordui.changes.operations import Document, Operation
@@ -13,6 +13,7 @@ from koordui.web.errors import RequestRefused
 
 
 def operations_to_revert(change: Change) -> list[Operation]:
+    _require_reversible(change, "reverted")
     if not change.took_effect:
         raise RequestRefused.because(
             409, "nothing_stands", f"Change {change.pk} is {change.state}, so there is nothing to revert."
@@ -27,6 +28,12 @@ def operations_to_revert(change: Change) -> list[Operation]:
     return _rebase_all(change, [_undo(operation) for operation in change.applied_operations().values()])
 
 
+def _require_reversible(change: Change, participle: str) -> None:
+    if not is_reversible(change.operations):
+        message = f"Change {change.pk} evicts pods, so it cannot be {participle}."
+        raise RequestRefused.because(409, "irreversible", message)
+
+
 def _undo(operation: Operation) -> Operation:
     """If the edit replaced a lent value, the undo restores the permanent value from before the loan."""
     if operation.without_loans:
@@ -35,6 +42,7 @@ def _undo(operation: Operation) -> Operation:
 
 
 def operations_to_resume(change: Change) -> list[Operation]:
+    _require_reversible(change, "resumed")
     if not change.unsuccessful:
         raise RequestRefused.because(
             409, "not_resumable", f"Change {change.pk} is {change.state}, so there is nothing to resume."

@@ -27,7 +27,7 @@ class WriteOptions(CommonWriteOptions):
 class OperationSerializer(serializers.Serializer[Any]):
     kind = serializers.CharField()
     name = serializers.CharField()
-    action = serializers.ChoiceField(["create", "update", "delete"])
+    action = serializers.ChoiceField(["create", "update", "delete", "evict"])
     before = serializers.JSONField(allow_null=True)
     after = serializers.JSONField(allow_null=True)
 
@@ -48,7 +48,7 @@ class PreviewSerializer(SerializerWithErrors):
 
 
 class ChangeSerializer(serializers.ModelSerializer[Change]):
-    """A change to quotas or node policies."""
+    """A change to quotas or node policies, or a reclaim."""
 
     operations = OperationSerializer(many=True)
     harms = ProblemSerializer(many=True)

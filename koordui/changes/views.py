@@ -16,7 +16,7 @@ from koordui.changes import decisions, permissions, pins
 from koordui.changes.editors import PAGE_WAIT_SECONDS, Editor, redirect_after_save
 from koordui.changes.filters import ORDERING_FIELDS, ChangeFilter
 from koordui.changes.forms import DecisionForm, PinForm, ResumeForm, RevertForm
-from koordui.changes.handlers import HANDLERS
+from koordui.changes.handlers import HANDLERS, is_reversible
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.moves import moved_problem
 from koordui.changes.preview import ChangePreview
@@ -58,6 +58,9 @@ def change_detail(request: ClusterRequest, number: int) -> HttpResponse:
         "steps": change.steps.all()[:SHOWN_STEPS],
         "config_map_moved": moved_problem(change) is not None,
     }
+    if not is_reversible(change.operations):
+        first = change.operations[0]
+        context |= {"irreversible": True, "retry_url": HANDLERS[first.kind].retry_url(cluster.name, first)}
     if change.state == Change.State.PROPOSED:
         context |= _proposal_context(request, change)
     elif change.in_progress:

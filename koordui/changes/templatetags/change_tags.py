@@ -54,6 +54,8 @@ def decision_label(decision: AuditEntry) -> str:
 def operation_cards(context: RequestContext, operations: list[Operation]) -> dict[str, Any]:
     """A card for each of the first operations, with the fields that it changes."""
     cluster, shown = context["cluster"].name, operations[:SHOWN_OPERATIONS]
+    if operations and (own_template := HANDLERS[operations[0].kind].operations_template):
+        return {"own_template": own_template, "operations": operations, "cluster": context["cluster"]}
     # A quota that is yet to be created has no page, and its name may not even be valid in a URL.
     urls = [op.verb == "update" and HANDLERS[op.kind].url(cluster, op.name) for op in shown]
     cards = list(zip(shown, urls, map(differences_of, shown), strict=True))
