@@ -10,6 +10,7 @@ class QuotasConfig(AppConfig):
         from quotas.changes.handler import QuotaHandler
         from quotas.changes.preview import assess_operations
         from quotas.evictions import recording
+        from quotas.reclaim.handler import EvictionHandler
         from quotas.reconcile import identities, reconciler, starts
         from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS
 
@@ -23,4 +24,5 @@ class QuotasConfig(AppConfig):
         workqueue.register(reconciler.RECONCILER)
         workqueue.register(starts.RECONCILER)
         handlers.register(QuotaHandler())
+        handlers.register(EvictionHandler())
         preview.register_assessor(assess_operations)

@@ -1,10 +1,13 @@
 from django.urls import path
 
 from koordui.accounts.base_views import cluster_page
+from koordui.accounts.models import Role
 from quotas.api import evictions as evictions_api
 from quotas.api import gpu_account as gpu_api
 from quotas.api import views as api
 from quotas.api.owed import OwedListView, QuotaOwedView
+from quotas.reclaim import api as reclaim_api
+from quotas.reclaim import views as reclaim
 from quotas.views import editors, gpu_account, pending, quota, tree
 from quotas.views import evictions as eviction_pages
 from quotas.views import pods as pod_pages
@@ -31,6 +34,7 @@ cluster_pages = [
     path("quotas/<str:name>/edit/", cluster_page()(editors.QuotaUpdateView.as_view()), name="quota-edit"),
     path("quotas/<str:name>/delete/", cluster_page()(editors.QuotaDeleteView.as_view()), name="quota-delete"),
     path("quotas/<str:name>/rebalance/", cluster_page()(editors.RebalanceView.as_view()), name="quota-rebalance"),
+    path("quotas/<str:name>/reclaim/", cluster_page(Role.VIEWER)(reclaim.ReclaimView.as_view()), name="quota-reclaim"),
 ]
 cluster_api = [
     path("quotas/", api.QuotaListView.as_view(), name="api-quotas"),
@@ -38,6 +42,7 @@ cluster_api = [
     path("quotas/<str:name>/derivation/", api.DerivationView.as_view(), name="api-quota-derivation"),
     path("quotas/<str:name>/owed/", QuotaOwedView.as_view(), name="api-quota-owed"),
     path("owed/", OwedListView.as_view(), name="api-owed"),
+    path("quotas/<str:name>/reclaim/", reclaim_api.ReclaimView.as_view(), name="api-quota-reclaim"),
     path("quota-tree/", api.QuotaTreeView.as_view(), name="api-quota-tree"),
     path("quota-defects/", api.DefectListView.as_view(), name="api-quota-defects"),
     path("gpu-account/", gpu_api.GpuAccountListView.as_view(), name="api-gpu-account"),

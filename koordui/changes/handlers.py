@@ -55,8 +55,9 @@ class Handler(ABC, Generic[R]):
     def documents(self, record: R) -> Mapping[str, Document]:
         """The documents that one mirrored object holds, by name."""
 
-    @abstractmethod
-    def provenance(self, record: R) -> Provenance: ...
+    def provenance(self, record: R) -> Provenance:
+        """Only an `editable` kind needs this, `merge`, `manifest` and `parse`."""
+        raise NotImplementedError
 
     @abstractmethod
     def records(self, cluster: Cluster, names: Collection[str]) -> Mapping[str, R]:
@@ -101,9 +102,9 @@ class Handler(ABC, Generic[R]):
             after, conflicts = (now, []) if unedited or self.same(now, after) else self.merge(operation, now)
         return replace(operation, before=now, after=after), conflicts
 
-    @abstractmethod
     def merge(self, operation: Operation, now: Document) -> tuple[Document, list[str]]:
         """`rebase` calls this when all three documents differ."""
+        raise NotImplementedError
 
     def rebase_or_conflict(self, operation: Operation, now: Document) -> tuple[Operation, Problem | None]:
         """Like `rebase`, but returns a conflict as the error that refuses the operation."""
@@ -134,9 +135,9 @@ class Handler(ABC, Generic[R]):
     def present(self, name: str, document: dict[str, Any]) -> Any:
         """A document as REST and the history show it."""
 
-    @abstractmethod
     def manifest(self, cluster: Cluster, name: str, document: dict[str, Any]) -> dict[str, Any]:
         """The manifest to commit to git, so that the cluster gets this document."""
+        raise NotImplementedError
 
     @abstractmethod
     def url(self, cluster: str, name: str) -> str:
@@ -156,9 +157,9 @@ class Handler(ABC, Generic[R]):
 
     # Checking a change. None of these calls the cluster.
 
-    @abstractmethod
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
         """The operations of a change that was posted to ``changes/``. Raises Invalid."""
+        raise NotImplementedError
 
     @abstractmethod
     def check_write(

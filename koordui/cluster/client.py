@@ -190,9 +190,11 @@ class ApiClient:
         with self._open("GET", f"{path}?{urlencode(query or {})}", timeout=timeout) as response:
             return response.data
 
-    def write(self, method: str, path: str, body: object, content_type: str = "application/json") -> bytes:
+    def write(
+        self, method: str, path: str, body: object, content_type: str = "application/json", dry_run: bool = False
+    ) -> bytes:
         """Never retries, since only the caller knows whether that is safe."""
-        path = f"{path}?fieldManager={FIELD_MANAGER}"
+        path = f"{path}?fieldManager={FIELD_MANAGER}" + ("&dryRun=All" if dry_run else "")
         with self._open(method, path, msgspec.json.encode(body), content_type, WRITE_SECONDS) as response:
             return response.data
 

@@ -15,6 +15,7 @@ LONGEST_RETRY_AFTER = 3600
 _CHART_SWITCHES = {
     ("get", "pods"): "reclaim",
     ("create", "pods/eviction"): "reclaim",
+    ("list", "poddisruptionbudgets"): "reclaim",
 }
 """By verb and resource, the value in the Helm chart that grants a permission which no level of ``access`` has."""
 

@@ -63,5 +63,9 @@ def by_level(cluster: Cluster) -> dict[str, list[Permission]]:
 def by_switch() -> dict[str, list[Permission]]:
     """The permissions that each of the chart's switches adds, at any level. A switch is off by default."""
     return {
-        "reclaim": [*_on(watches.PODS, "get"), *_on(watches.PODS, "create", subresource="eviction")],
+        "reclaim": [
+            *_on(watches.PODS, "get"),
+            *_on(watches.PODS, "create", subresource="eviction"),
+            Permission("list", "policy", "poddisruptionbudgets"),
+        ],
     }

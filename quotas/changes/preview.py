@@ -42,6 +42,8 @@ from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.typos import typos_in_specs
 from quotas.engine.workloads import Workload
 from quotas.permissions import reaches_outside
+from quotas.reclaim import operations as reclaim
+from quotas.reclaim.preview import assess_reclaim
 from quotas.scope import QuotaScope
 from quotas.watches import PROFILES
 
@@ -50,6 +52,8 @@ SHOWN_QUOTAS = 40
 
 def assess_operations(access: Access | None, cluster: Cluster, operations: list[Operation]) -> ChangePreview:
     """Nothing is hidden if there is no `access`, which means that koordui makes the change by itself."""
+    if operations[0].kind == reclaim.KIND:
+        return assess_reclaim(access, cluster, operations)
     quota_operations = [operation for operation in operations if operation.kind == KIND]
     scope = QuotaScope(access, cluster) if access else None
     if scope and reaches_outside(scope.access, cluster, quota_operations):

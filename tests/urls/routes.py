@@ -64,7 +64,7 @@ class _Table(list):
 
 def cases(ids):
     table = _Table()
-    for part in (_quotas, _quota_writes, _nodes, _changes, _accounts):
+    for part in (_quotas, _quota_writes, _reclaim, _nodes, _changes, _accounts):
         part(table, ids)
     return table
 
@@ -148,6 +148,20 @@ def _quota_writes(table, ids):
     table.ask(VIEWERS, "PATCH", "api-quota", "dept", body={"parent": "hush-vault"}, query="dry_run=true", status=400)
     base = json.dumps({"hush-sibling": {"namespace": "default", "max": {"cpu": "1"}}})
     table.write(frozenset(), "POST", "quota-adjust", query="suggest={}", body={"base": base})
+
+
+def _reclaim(table, ids):
+    for name in ("hush-owed", "ads"):
+        table.read(VIEWERS, "quota-reclaim", name)
+    table.read(VIEWERS, "quota-reclaim", "hush-owed", query="workload=default/Pod/hush-claim&spare=default/Job/none")
+    table.read(VIEWERS, "change api-change", ids["reclaim"])
+    body = {"pods": {"default/hush-borrowed": ids["borrowed"]}}
+    table.ask(VIEWERS, "POST", "api-quota-reclaim", "hush-owed", body={"spare": ["none"]}, query="dry_run=true")
+    table.write(EDITORS, "POST", "api-quota-reclaim", "hush-owed", body=body, query="confirm=true")
+    table.write(VIEWERS, "POST", "api-quota-reclaim", "hush-owed", body=body, query="confirm=true&propose=true")
+    table.write(EDITORS, "POST", "api-change-approve", ids["reclaim"], query="confirm=true")
+    unconfirmed = {"pods": f"default/hush-borrowed={ids['borrowed']}"}
+    table.ask(VIEWERS, "POST", "quota-reclaim", "hush-owed", body=unconfirmed)
 
 
 def _nodes(table, ids):

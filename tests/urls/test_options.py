@@ -31,6 +31,7 @@ SAMPLES = {
     "POST C/quotas/": {"name": "fresh", "parent": "dept", "max": {"cpu": 1}},
     "PATCH C/quotas/search/": {"max": {"cpu": 12}},
     "DELETE C/quotas/search/": None,
+    "POST C/quotas/hush-owed/reclaim/": lambda ids: {"pods": {"default/hush-borrowed": ids["borrowed"]}},
     "POST C/import/": quota("fresh", parent="dept", max=1),
     "PUT C/node-policies/cpu-normalization/": {"enable": True},
     "POST C/changes/": {"operations": [update("search", max={"cpu": 12})]},
@@ -134,7 +135,8 @@ def operation_of(schema, method, path):
 @pytest.fixture
 def write(request, ids, schema, admin):
     method, path = address(request.param, ids)
-    return Write(method, path, (SAMPLES | QUESTIONS)[request.param], schema[operation_of(schema, method, path)], admin)
+    body = (SAMPLES | QUESTIONS)[request.param]
+    return Write(method, path, body(ids) if callable(body) else body, schema[operation_of(schema, method, path)], admin)
 
 
 def test_every_write_in_the_schema_has_a_sample(ids, schema):

@@ -53,6 +53,7 @@ def world(stack):
         assert codes >= {"taint", "devices", "resources", "gang"}
         assert any(start.victims for start in stopped.values())
         ids["stopped"] = list(stopped)
+        ids["borrowed"] = stack.plane.client.get("Pod", "hush-borrowed", "default")["metadata"]["uid"]
         yield ids | {"waiting": waiting, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
@@ -87,6 +88,7 @@ def _objects(stack, kube):
         pod("hush-pending", requests=70, owner="Job/hush-job", spec=KOORD_SCHEDULER, **theirs),
         pod("hush-guest", requests=1, namespace="ads-prod", quota="hush-sibling", node="shared"),
         *_obstacles(),
+        *_owed(),
     ):
         kube.create(item)
     say_unschedulable(kube, "train", "Insufficient quotas, quotaNameTopo: [hush-top holding dept ads], runtime: cpu:9")
@@ -119,6 +121,16 @@ def _obstacles():
 
     yield pod("hush-victim", requests={SEAT: 1}, namespace="hush-namespace", node="hush-cards")
     yield waiting("urgent", {SEAT: 1}, {"schedulerName": "default-scheduler"}, priority_class="koord-prod")
+
+
+def _owed():
+    """``hush-owed`` waits for the one slot, which ``hush-holder`` has borrowed."""
+    slot = {"example.com/hush-slot": 1}
+    yield node("hush-slots", allocatable={"pods": 9} | slot)
+    yield quota("hush-owed", min=slot, max=slot)
+    yield quota("hush-holder", max=slot)
+    yield pod("hush-borrowed", quota="hush-holder", requests=slot, node="hush-slots")
+    yield pod("hush-claim", quota="hush-owed", requests=slot, spec=KOORD_SCHEDULER)
 
 
 def _people(elsewhere):
@@ -163,6 +175,9 @@ def _changes(stack, kube):
         "mixed": made("applied", update("ads", min={"cpu": 21}), update("hush-sibling", min={"cpu": 36})),
         "their_proposal": made("proposed", update("hush-sibling", min={"cpu": 34}), query=f"propose=true&{reason}"),
     }
+    pods = {"default/hush-borrowed": kube.get("Pod", "hush-borrowed", "default")["metadata"]["uid"]}
+    proposed = api.post(f"{API}/quotas/hush-owed/reclaim/?confirm=true&propose=true", {"pods": pods})
+    ids["reclaim"] = proposed.json()["id"]
     assert [harm.object for harm in Change.objects.get(pk=ids["harmful"]).harms] == ["hush-sibling"]
     made("applied", delete("hush-gone"))
     admit_only(kube, "object.spec.max.cpu != '13'", "That would clash with hush-sibling.")

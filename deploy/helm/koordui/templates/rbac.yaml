@@ -58,6 +58,8 @@ rules:
   {{- if eq (toString .Values.reclaim) "true" }}
   - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  # To evict nothing if a budget would refuse some of the evictions.
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

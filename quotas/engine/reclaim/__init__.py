@@ -1,0 +1,1 @@
+"""Which borrowed pods to evict, so that the pods that a quota is owed start."""
