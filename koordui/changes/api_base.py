@@ -8,6 +8,7 @@ from typing import Any
 from django.urls import reverse
 from django.utils.http import parse_etags
 from msgspec.structs import replace
+from rest_framework.request import Request
 from rest_framework.response import Response
 
 from koordui.accounts.base_views import ClusterView
@@ -28,6 +29,15 @@ from koordui.web.write_options import CommonWriteOptions, fingerprint, options_o
 
 def etag(kind: str, document: Document) -> str:
     return f'"{HANDLERS[kind].revision(document)}"'
+
+
+def require_etag(request: Request, current: str) -> None:
+    """Raises RequestRefused if the request has an ``If-Match`` that does not match this ETag."""
+    if header := request.headers.get("If-Match"):
+        given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
+        if given.isdisjoint({"*", current}):
+            message = "It has changed since you read it. Read it again to get its current ETag."
+            raise RequestRefused.because(412, "stale", message)
 
 
 def change_write(
@@ -114,11 +124,7 @@ class WriteView(ClusterView):
 
     def require_match(self, kind: str, document: Document) -> None:
         """Raises RequestRefused if the request has an ``If-Match`` that does not match this document."""
-        if header := self.request.headers.get("If-Match"):
-            given = {tag.removeprefix("W/") for tag in parse_etags(header) or [f'"{header}"']}
-            if given.isdisjoint({"*", etag(kind, document)}):
-                message = "It has changed since you read it. Read it again to get its current ETag."
-                raise RequestRefused.because(412, "stale", message)
+        require_etag(self.request, etag(kind, document))
 
     def with_if_match(self, operation: Operation) -> Operation:
         """Checks ``If-Match`` now, and marks the operation so that the worker checks it again."""

@@ -3,6 +3,7 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from pathlib import Path
 
 from django.conf import settings
@@ -19,6 +20,8 @@ def prepare(control: bool, resume: bool) -> None:
     from koordui.audit.actors import KOORDUI
     from koordui.cluster import preflight
     from koordui.cluster.models import Cluster
+    from koordui.sandbox.demo.prices import price_list_fields
+    from koordui.usage.models import PriceList
 
     if password := bootstrap.prepare():
         write_secret(settings.DATA_DIR / UNSHOWN_PASSWORD, password.encode())
@@ -40,6 +43,7 @@ def prepare(control: bool, resume: bool) -> None:
             overrides = cluster.overrides | {"EnableSyncGPUSharedResource": True}
             mode = Cluster.Mode.CONTROL.value
             cluster.update_and_record(KOORDUI, "cluster.update", reason, mode=mode, overrides=overrides)
+            PriceList.objects.get_or_create(cluster=cluster, defaults=price_list_fields(date.today()))
 
 
 if __name__ == "__main__":

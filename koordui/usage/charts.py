@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 from django.urls import reverse
 
 from koordui.audit.models import AuditEntry
-from koordui.core.units import unit_of
+from koordui.usage.resources import unit_of
 from koordui.usage.timelines import Timeline
 from koordui.web import charts
 

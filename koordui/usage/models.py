@@ -1,21 +1,50 @@
-"""The stored samples. `running_totals` explains what they hold."""
+"""The stored samples, which `running_totals` and `quota_totals` explain, and the prices."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from datetime import date, tzinfo
+from decimal import Decimal
+from typing import NamedTuple, Self
 
 from django.db import models
+from msgspec import Struct
 
 from koordui.cluster.models import Cluster, ClusterRow
-from koordui.usage.running_totals import Shard, decompress
+from koordui.db.fields import StructField
+from koordui.usage import quota_totals
+from koordui.usage.calendars import parse_zone
+from koordui.usage.quota_totals import Measures, TotalsByVersion
+from koordui.usage.running_totals import BOUNDARY, Shard, decompress
+
+
+class SampleTime(NamedTuple):
+    """The fields of a `Sample` that say which minutes it covers."""
+
+    minute: int
+    pk: int | None
+    sampled_minutes: int
+    next_minute: int | None
 
 
 class SampleQuerySet(models.QuerySet["Sample"]):
-    def as_of(self, cluster: Cluster, minutes: Iterable[int]) -> list["Sample"]:
-        """The last sample up to each minute. Before the first sample, it gives an empty one that is not saved."""
-        rows = list(self.filter(cluster=cluster).order_by("minute").values_list("minute", "pk", "sampled_minutes"))
-        times = [row[0] for row in rows]
-        found = (rows[index - 1] if (index := bisect_right(times, minute)) else (minute, None, 0) for minute in minutes)
-        return [Sample(minute=minute, pk=pk, sampled_minutes=sampled) for minute, pk, sampled in found]
+    def with_series(self) -> Self:
+        """Leaves out those that are kept only for statements."""
+        return self.exclude(tier=BOUNDARY)
+
+    def times(self, cluster: Cluster) -> list[SampleTime]:
+        rows = self.filter(cluster=cluster, has_quota_totals=True).order_by("minute").values_list(*SampleTime._fields)
+        return list(map(SampleTime._make, rows))
+
+    def as_of(self, cluster: Cluster, minutes: Iterable[int]) -> list[SampleTime]:
+        times = self.times(cluster)
+        return [as_of(times, minute) for minute in minutes]
+
+
+def as_of(times: Sequence[SampleTime], minute: int) -> SampleTime:
+    """The last sample up to the minute. Before the first sample, it gives an empty one that has no `pk`."""
+    if index := bisect_right(times, minute, key=lambda time: time.minute):
+        return times[index - 1]
+    return SampleTime(minute, None, times[0].sampled_minutes if times else 0, None)
 
 
 class Sample(ClusterRow):
@@ -26,7 +55,11 @@ class Sample(ClusterRow):
     sampled_minutes = models.IntegerField()
     """How many minutes have been sampled so far. Where this grows more slowly than the clock, there is a gap."""
     tier = models.IntegerField(default=1)
-    """A key of `running_totals.TIERS`, which decides how long the sample is kept."""
+    """`running_totals.BOUNDARY` or a key of `running_totals.TIERS`, which decides how long the sample is kept."""
+    next_minute = models.IntegerField(null=True)
+    """When the next sample was taken, even if that one has since been deleted."""
+    has_quota_totals = models.BooleanField(db_default=False)
+    """False only if a worker of an earlier release took the sample during an upgrade. Such a sample is not used."""
 
     objects = SampleQuerySet.as_manager()
 
@@ -38,7 +71,7 @@ class Sample(ClusterRow):
 
     def series(self) -> Shard:
         """Every series in the sample, by key."""
-        shards = self.shards.values_list("data", flat=True) if self.pk else ()
+        shards = self.shards.values_list("data", flat=True)
         return {key: series for data in shards for key, series in decompress(bytes(data)).items()}
 
 
@@ -54,3 +87,84 @@ class SampleShard(models.Model):
 
     def __str__(self) -> str:
         return f"shard {self.shard}"
+
+
+class ResourceTotalsQuerySet(models.QuerySet["ResourceTotals"]):
+    def by_resource(self) -> dict[str, TotalsByVersion]:
+        return {name: quota_totals.decompress(bytes(data)) for name, data in self.values_list("resource", "data")}
+
+
+class ResourceTotals(models.Model):
+    """A sample's compressed `quota_totals.TotalsByVersion` for one resource. It has only the versions of that time."""
+
+    sample = models.ForeignKey(Sample, models.CASCADE, related_name="totals", db_index=False)
+    resource = models.TextField()
+    data = models.BinaryField()
+
+    objects = ResourceTotalsQuerySet.as_manager()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["sample", "resource"], name="one_resource_totals")]
+
+    def __str__(self) -> str:
+        return self.resource
+
+
+InheritedLabels = dict[str, tuple[str, str]]
+"""Each label's value, and the key of the quota that has it: the quota itself, or else its nearest ancestor."""
+
+
+class QuotaVersion(ClusterRow):
+    """A quota for as long as it keeps its ancestors and its labels. A move or a new label starts another version."""
+
+    path = models.TextField()
+    """The identity keys of the quota and its ancestors. It is ``/`` for the pods outside any quota."""
+    labels = models.TextField()
+    """`InheritedLabels` as JSON. It is empty for history from a release that recorded neither labels nor GPU models."""
+    first_minute = models.IntegerField()
+    last_minute = models.IntegerField(null=True)
+    """The minute of its last sample, or None while it lasts."""
+    final: StructField[dict[str, Measures]] = StructField(dict[str, Measures], null=True)
+    """Its totals at `last_minute`, by resource. They are here so that later samples need not repeat them."""
+
+    class Meta:
+        indexes = [models.Index(fields=["cluster", "last_minute"], name="quota_versions_by_end")]
+
+    def __str__(self) -> str:
+        return self.path
+
+
+class Price(Struct, frozen=True):
+    """What one core, GiB or card costs for an hour, from the start of a day until the next price for the same thing."""
+
+    resource: str
+    model: str
+    """A GPU model. The price of cards with no model here is for each model that has no price of its own."""
+    since: date
+    price: Decimal
+    borrowed_price: Decimal | None = None
+    """For usage above the quota's min. None means `price`."""
+
+
+class PriceList(ClusterRow):
+    """A cluster has at most one. Only `prices.save` writes it."""
+
+    currency = models.TextField(default="")
+    time_zone = models.TextField(default="UTC")
+    """Where the days of the prices begin and, unless the reader chooses another zone, the months of statements."""
+    prices: StructField[list[Price]] = StructField(list[Price], default=list)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_price_list")]
+
+    def __str__(self) -> str:
+        return f"Prices of cluster {self.cluster_id}"
+
+    @property
+    def zone(self) -> tzinfo:
+        return parse_zone(self.time_zone)
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "PriceList":
+        """An empty one that is not saved, if no admin has set any price."""
+        return cls.objects.filter(cluster=cluster).first() or cls(cluster=cluster)

@@ -17,8 +17,10 @@ import msgspec
 from msgspec import Struct
 
 HOUR, DAY = 60, 24 * 60
-TIERS = {1: 2 * HOUR, 10: 26 * HOUR, HOUR: 8 * DAY, DAY: 100 * DAY}
+TIERS = {1: 2 * HOUR, 10: 26 * HOUR, HOUR: 8 * DAY, DAY: 400 * DAY}
 """Maps the minutes between samples to how many minutes those samples are kept."""
+BOUNDARY = 0
+"""The tier of a sample that is kept only because a statement may start or end there. It stays as long as daily ones."""
 MAX_STEP = 3
 """A sample covers the minutes since the previous one. If there are more than this many, they count as a gap."""
 SHARDS = 32
@@ -44,6 +46,8 @@ class Levels(NamedTuple):
 
     path: str
     values: Mapping[str, Sequence[float]]
+    labels: Mapping[str, str] = {}
+    """The labels that people have put on the quota itself."""
 
 
 Shard = dict[str, Series]

@@ -3,19 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 
 from django.db import IntegrityError, transaction
-from django.db.models import Q
 
-from koordui.accounts.access import quota_path
 from koordui.accounts.models import QuotaIdentity
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled
-from koordui.usage import running_totals
-from koordui.usage.models import Sample, SampleShard
-from koordui.usage.running_totals import Levels, Shard
+from koordui.db.bulk import batches, upsert
+from koordui.db.fields import to_json
+from koordui.usage import calendars, quota_totals, running_totals
+from koordui.usage.models import InheritedLabels, PriceList, QuotaVersion, ResourceTotals, Sample, SampleShard
+from koordui.usage.quota_levels import NO_QUOTA, quota_levels
+from koordui.usage.quota_totals import TotalsByVersion
+from koordui.usage.resources import is_model
+from koordui.usage.running_totals import BOUNDARY, DAY, TIERS, Levels, Shard
 from noderesources.models import ClusterCapacity
-from quotas.models import Quota
 
 CAPACITY = "/"
 """The key of the cluster's own series. Its measures are requested, used, allocatable, and 1 while usage is measured.
@@ -23,23 +26,9 @@ A quota's series has the key of its `QuotaIdentity`. Its measures are usage up t
 
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
-    """The current values of every series."""
-    capacity = ClusterCapacity.objects.totals(cluster).offered()
-    parts = (capacity.requested, capacity.used, capacity.allocatable)
-    totals = {}
-    for resource in capacity.allocatable:
-        requested, in_use, allocatable = (scaled(part.get(resource, 0), resource) for part in parts)
-        if requested or in_use or allocatable:
-            totals[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
-    found = {CAPACITY: Levels("", totals)}
+    """The current values of every series. A quota's usage here is that of its own pods, without its descendants."""
     keys = _identity_keys(cluster)
-    for name, path, status in Quota.objects.filter(cluster=cluster).values_list("name", "path", "status").iterator():
-        values = {}
-        for resource in status.quota.max:
-            used, minimum = status.used.get(resource, 0), status.quota.min.get(resource, 0)
-            amounts = min(used, minimum), max(used - minimum, 0), status.runtime.get(resource, 0), minimum
-            values[resource] = [scaled(amount, resource) for amount in amounts]
-        found[keys.get(name, name)] = Levels(quota_path(keys.get(part, part) for part in path.split("/")[1:-1]), values)
+    found = {CAPACITY: _capacity(cluster), **quota_levels(cluster, keys)}
     # If a new quota took over a name in the meantime, its usage may be under the old quota's key, so read again.
     return found if keys.items() <= _identity_keys(cluster).items() else levels(cluster)
 
@@ -48,8 +37,19 @@ def _identity_keys(cluster: Cluster) -> dict[str, str]:
     return dict(QuotaIdentity.objects.filter(cluster=cluster, current=True).values_list("name", "key"))
 
 
+def _capacity(cluster: Cluster) -> Levels:
+    capacity = ClusterCapacity.objects.totals(cluster).offered()
+    parts = (capacity.requested, capacity.used, capacity.allocatable)
+    totals = {}
+    for resource in capacity.allocatable:
+        requested, in_use, allocatable = (scaled(part.get(resource, 0), resource) for part in parts)
+        if requested or in_use or allocatable:
+            totals[resource] = [requested, in_use, allocatable, 1 if in_use else 0]
+    return Levels("", totals)
+
+
 def latest(cluster: Cluster) -> Sample | None:
-    return Sample.objects.filter(cluster=cluster).order_by("minute").last()
+    return Sample.objects.filter(cluster=cluster, has_quota_totals=True).order_by("minute").last()
 
 
 def store(cluster: Cluster, minute: int, current: Mapping[str, Levels]) -> None:
@@ -58,26 +58,129 @@ def store(cluster: Cluster, minute: int, current: Mapping[str, Levels]) -> None:
     if previous and previous.minute >= minute:
         return
     minutes = running_totals.counted_minutes(previous.minute, minute) if previous else 0
+    series = running_totals.advance(previous.series() if previous else {}, _with_descendants(current), minute, minutes)
     shards: dict[int, Shard] = defaultdict(dict)
-    for name, series in running_totals.advance(previous.series() if previous else {}, current, minute, minutes).items():
-        shards[running_totals.shard_of(name)][name] = series
+    for key in series:
+        shards[running_totals.shard_of(key)][key] = series[key]
     compressed = {number: running_totals.compress(shard) for number, shard in shards.items()}
-    # Another worker may be taking the same sample.
+    totals = _QuotaTotals(cluster, previous, current, minutes)
+    # Another worker may be taking the same sample, or the next one.
     with suppress(IntegrityError), transaction.atomic():
+        Cluster.objects.select_for_update(no_key=True).get(pk=cluster.pk)
+        if latest(cluster) != previous:
+            return
+        Sample.objects.filter(cluster=cluster, has_quota_totals=False).delete()
         sampled_minutes = minutes + (previous.sampled_minutes if previous else 0)
-        sample = Sample.objects.create(cluster=cluster, minute=minute, sampled_minutes=sampled_minutes)
+        sample = Sample.objects.create(
+            cluster=cluster, minute=minute, sampled_minutes=sampled_minutes, has_quota_totals=True
+        )
         SampleShard.objects.bulk_create(
             SampleShard(sample=sample, shard=number, data=data) for number, data in compressed.items()
         )
+        totals.save(sample)
         if previous:
-            Sample.objects.filter(pk=previous.pk).update(tier=running_totals.tier_of(previous.minute, minute))
+            tier = running_totals.tier_of(previous.minute, minute)
+            Sample.objects.filter(pk=previous.pk).update(tier=tier, next_minute=minute)
     _thin(cluster, minute)
 
 
-def _thin(cluster: Cluster, minute: int) -> None:
-    tiers = (Q(tier=step, minute__lt=minute - kept) for step, kept in running_totals.TIERS.items())
-    expired = Q(*tiers, _connector=Q.OR)
+def _with_descendants(current: Mapping[str, Levels]) -> dict[str, Levels]:
+    """The levels of the charts, in which a quota's own and borrowed usage include those of its descendants."""
+    found = {
+        key: {resource: list(measures) for resource, measures in quota.values.items() if not is_model(resource)}
+        for key, quota in current.items()
+        if key != NO_QUOTA
+    }
+    for key in found:
+        ancestors = [found[ancestor] for ancestor in current[key].path.split("/")[1:-2] if ancestor in found]
+        for resource, (own, borrowed, *_) in current[key].values.items():
+            for values in ancestors if (own or borrowed) and not is_model(resource) else ():
+                measures = values.setdefault(resource, [0, 0, 0, 0])
+                measures[0] += own
+                measures[1] += borrowed
+    return {key: Levels(current[key].path, values) for key, values in found.items()}
+
+
+class _QuotaTotals:
+    """The next sample's `ResourceTotals`. All that needs no new id is computed before the transaction."""
+
+    def __init__(self, cluster: Cluster, previous: Sample | None, current: Mapping[str, Levels], minutes: int) -> None:
+        self.cluster, self.previous, self.minutes = cluster, previous, minutes
+        self.new = {(quota.path, _labels(quota, current)): quota for key, quota in current.items() if key != CAPACITY}
+        self.totals = ResourceTotals.objects.filter(sample=previous).by_resource() if previous else {}
+        self.ended: list[tuple[object, ...]] = []
+        lasting = {}
+        versions = QuotaVersion.objects.filter(cluster=cluster, last_minute=None)
+        for pk, path, labels, first in versions.values_list("pk", "path", "labels", "first_minute") if previous else ():
+            if quota := self.new.pop((path, labels), None):
+                lasting[pk] = quota
+            else:
+                final = {resource: totals.pop(pk) for resource, totals in self.totals.items() if pk in totals}
+                self.ended.append((pk, cluster.pk, path, labels, first, previous and previous.minute, to_json(final)))
+        self._advance(lasting)
+
+    def _advance(self, quotas: Mapping[int, Levels]) -> None:
+        by_resource: dict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
+        for pk, quota in quotas.items():
+            for resource, (own, borrowed, _, minimum) in quota.values.items():
+                by_resource[resource][pk] = own, borrowed, minimum
+        for resource, values in by_resource.items():
+            self.totals[resource] = quota_totals.advance(self.totals.get(resource, {}), values, self.minutes)
+
+    def save(self, sample: Sample) -> None:
+        if not self.previous:
+            QuotaVersion.objects.filter(cluster=self.cluster).delete()
+        columns = ("cluster_id", "path", "labels", "first_minute", "last_minute", "final")
+        upsert(QuotaVersion, ("id",), columns, self.ended)
+        created = QuotaVersion.objects.bulk_create(
+            QuotaVersion(cluster=self.cluster, path=path, labels=labels, first_minute=sample.minute - self.minutes)
+            for path, labels in self.new
+        )
+        self._advance({version.pk: self.new[version.path, version.labels] for version in created})
+        _save_totals(sample.pk, self.totals)
+
+
+def _labels(quota: Levels, current: Mapping[str, Levels]) -> str:
+    """A label with an empty value counts as not set."""
+    labels: InheritedLabels = {}
+    for key in filter(current.__contains__, quota.path.split("/")[1:-1]):
+        labels |= {label: (value, key) for label, value in current[key].labels.items() if value}
+    return to_json(dict(sorted(labels.items())))
+
+
+def _save_totals(sample: int, totals: Mapping[str, TotalsByVersion]) -> None:
+    ResourceTotals.objects.bulk_create(
+        ResourceTotals(sample_id=sample, resource=resource, data=quota_totals.compress(by_version))
+        for resource, by_version in totals.items()
+        if by_version
+    )
+
+
+def _thin(cluster: Cluster, now: int) -> None:
+    samples = Sample.objects.filter(cluster=cluster)
     # Of the samples that are too old for every tier, the newest is kept, because later ones are measured from it.
-    too_old = Sample.objects.filter(cluster=cluster, minute__lt=minute - running_totals.TIERS[running_totals.DAY])
-    base = too_old.order_by("-minute").values("pk")[:1]
-    Sample.objects.filter(expired, cluster=cluster).exclude(pk__in=base).delete()
+    if base := samples.filter(tier=DAY, minute__lt=now - TIERS[DAY]).order_by("minute").last():
+        samples.filter(minute__lt=base.minute).delete()
+        QuotaVersion.objects.filter(cluster=cluster, last_minute__lte=base.minute).delete()
+    zone, expired = PriceList.of(cluster).zone, []
+    for (pk, minute, tier), (_, following, _) in pairwise(
+        samples.order_by("minute").values_list("pk", "minute", "tier")
+    ):
+        if tier not in (BOUNDARY, DAY) and minute < now - TIERS[tier]:
+            if calendars.has_boundary(minute, following, zone):
+                _keep_as_boundary(pk)
+            else:
+                expired.append(pk)
+    for batch in batches(expired):
+        samples.filter(pk__in=batch).delete()
+
+
+def _keep_as_boundary(sample: int) -> None:
+    """Drops all that a statement does not read, which is most of the sample."""
+    rows = ResourceTotals.objects.filter(sample=sample)
+    totals = {resource: quota_totals.without_mins(by_version) for resource, by_version in rows.by_resource().items()}
+    with transaction.atomic():
+        if Sample.objects.filter(pk=sample).with_series().update(tier=BOUNDARY):
+            SampleShard.objects.filter(sample=sample).delete()
+            rows.delete()
+            _save_totals(sample, totals)

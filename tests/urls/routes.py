@@ -77,6 +77,14 @@ def _quotas(table, ids):
     table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
     table.read(DEPT, "api-owed")
     table.read(DEPT, "usage", query="csv=1")
+    table.read(DEPT, "usage statement", query="csv=1")
+    for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
+        table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
+    table.read(VIEWERS, "prices api-prices")
+    price = {"resource": "cpu", "since": "2027-01-01", "price": "0.05"}
+    table.write(ADMINS, "PATCH", "api-prices", body={"currency": "EUR", "prices": [price]})
+    rows = {"form-TOTAL_FORMS": "1", "form-INITIAL_FORMS": "0"} | {f"form-0-{name}": price[name] for name in price}
+    table.write(ADMINS, "POST", "prices", body={"currency": "EUR", "time_zone": "UTC", "revision": "none", **rows})
     for word in ("hush", "a"):
         table.read(DEPT, "search", query=f"q={word}")
         table.read(DEPT, "usage quota-tree pods pending api-quotas api-pods api-pending", query=f"search={word}")

@@ -41,7 +41,7 @@ def test_the_report_counts_own_and_borrowed_hours_and_names_the_gap(busy, cluste
 
     assert report["results"] == [
         {"quota": "team", "depth": 0, "resource": "cpu", "unit": "cores", "deleted": False}
-        | {"own": 4, "borrowed": 6, "used": 10, "min": 4}
+        | {"own": 4, "borrowed": 6, "used": 10, "min": 4, "direct": 10, "parent": "", "moved": False}
     ]
     assert report["gaps"] == [{"date": str(day), "hours": 24, "sampled_hours": 1}]
     rows = list(csv.DictReader(api.get(f"{API}/usage.csv?{period}").getvalue().decode().splitlines()))
@@ -52,7 +52,7 @@ def test_the_report_counts_own_and_borrowed_hours_and_names_the_gap(busy, cluste
     lead = people.rest(people.user("other-lead", "viewer", quota="other"))
     assert [line["quota"] for line in lead.get(f"{API}/usage/?{period}").json()["results"]] == ["other"]
     assert lead.get(f"{API}/quotas/team/usage/").status_code == 404
-    assert "kept for 100 days" in api.get(f"{API}/usage/?start=2020-01-01").json()["detail"]
+    assert "kept for 400 days" in api.get(f"{API}/usage/?start=2020-01-01").json()["detail"]
 
 
 def test_a_gap_in_a_timeline_is_null(busy, cluster, api):
@@ -69,11 +69,11 @@ def test_a_gap_in_a_timeline_is_null(busy, cluster, api):
 
 def test_samples_stay_bounded(busy, cluster):
     levels = {"team": Levels("/team/", {"cpu": [1, 0, 1, 1]})}
-    for minute in [*range(0, 130 * DAY, DAY), *range(130 * DAY, 130 * DAY + 200)]:
+    for minute in [*range(0, 430 * DAY, DAY), *range(430 * DAY, 430 * DAY + 200)]:
         sampling.store(cluster, minute, levels)
 
     assert Sample.objects.filter(tier=1).count() <= TIERS[1]
-    assert Sample.objects.filter(tier=DAY).count() == 101
+    assert Sample.objects.filter(tier=DAY).count() == 401
 
 
 def test_no_sample_is_taken_of_a_stale_cluster(busy, stack, cluster):

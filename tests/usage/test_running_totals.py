@@ -35,8 +35,8 @@ def test_the_last_sample_up_to_a_boundary_is_kept_for_it():
 def test_an_ended_series_is_dropped_and_its_name_can_start_afresh():
     level = {"team": Levels("/team/", {"cpu": [10**30]})}
     old = running_totals.advance({}, level, 0, 1)
-    later = running_totals.advance(old, {}, 102 * DAY, 1)
-    reborn = running_totals.advance(later, {"team": Levels("/team/", {"cpu": [1]})}, 102 * DAY + 1, 1)
+    later = running_totals.advance(old, {}, 402 * DAY, 1)
+    reborn = running_totals.advance(later, {"team": Levels("/team/", {"cpu": [1]})}, 402 * DAY + 1, 1)
 
     assert running_totals.decompress(running_totals.compress(old)) == old
     assert later == {}

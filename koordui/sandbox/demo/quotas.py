@@ -123,6 +123,8 @@ class QuotaPlan:
         spec = {"min": format_resources(share.min), "max": format_resources(share.max)}
         labels = {records.PARENT: team.parent, records.IS_PARENT: compact(team.is_parent)}
         annotations = {records.SHARED_WEIGHT: compact(spec["max"])}
+        if team.name in teams.COST_CENTRES:
+            labels["cost-centre"] = teams.COST_CENTRES[team.name]
         if team.name == teams.KEEPS_ITS_MIN:
             labels[records.ALLOW_LENT] = "false"
         if team.name == teams.BORROWER:

@@ -39,6 +39,14 @@ GPU_TEAMS = {
     "A100": (FRAGMENTED, WAITING_LENDER, "model-evaluation"),
     "L4": (GPU_BORROWER, "recommendations", WAITING_LENDER),
 }
+COST_CENTRES = {
+    "research": "cc-100",
+    "foundation-models": "cc-110",
+    "product": "cc-200",
+    "data": "cc-300",
+    "platform": "cc-400",
+}
+"""The quotas that have the label ``cost-centre``. Their descendants inherit it on a statement."""
 
 _AREAS = ("billing", "maps", "mail", "video", "ads", "support", "fraud", "mobile", "logistics", "growth", "docs")
 _CRAFTS = ("api", "backend", "insights", "tooling", "storage", "edge", "sync")

@@ -1,0 +1,123 @@
+"""Derives `QuotaVersion`s and their totals from the series that earlier releases sampled. The series stay as they are.
+
+A series includes the quota's descendants, so a parent's own pods are what is left after taking those away.
+"""
+
+import zlib
+from collections import defaultdict
+
+import msgspec
+from django.db import migrations
+
+NOT_QUOTAS = ("/", "koordinator-root-quota")
+WHOLE_CARDS = ("nvidia.com/gpu", "amd.com/gpu", "dcu.com/gpu")
+SHARED_CARDS = ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
+NOTHING = (0, 0, 0, 0)
+decode = msgspec.msgpack.Decoder(dict[str, tuple[str, int, int, dict[str, tuple[int, ...]]]]).decode
+
+
+def migrate(apps, editor):
+    samples = apps.get_model("usage", "Sample").objects
+    for cluster in set(samples.values_list("cluster", flat=True)):
+        migrate_cluster(apps, cluster, list(samples.filter(cluster=cluster).order_by("minute")))
+
+
+def migrate_cluster(apps, cluster, samples):
+    version_model, totals_model = apps.get_model("usage", "QuotaVersion"), apps.get_model("usage", "ResourceTotals")
+    versions, totals, old, previous = {}, defaultdict(dict), None, samples[0]
+
+    def end(keys, minute):
+        for version in [versions.pop(key) for key in keys]:
+            version.last_minute = minute
+            version.final = {name: by_id.pop(version.pk) for name, by_id in totals.items() if version.pk in by_id}
+            version.save(update_fields=["last_minute", "final"])
+
+    for sample, following in zip(samples, [*samples[1:], None], strict=True):
+        shards = sample.shards.values_list("data", flat=True)
+        new = {key: series for data in shards for key, series in decode(zlib.decompress(data)).items()}
+        since = min(previous.minute + 1, sample.minute)
+        paths = {key: path for key, (path, _, last, _) in new.items() if last >= since and key not in NOT_QUOTAS}
+        end([key for key, version in versions.items() if paths.get(key) != version.path], previous.minute)
+        started = {
+            key: version_model(cluster_id=cluster, path=path, labels="", first_minute=previous.minute)
+            for key, path in paths.items()
+            if key not in versions
+        }
+        version_model.objects.bulk_create(started.values())
+        versions |= started
+        # What the first sample has counted belongs to no period that can be named.
+        for key, resource, measures in own_pods(
+            paths, new if old is None else old, new, sample.sampled_minutes - previous.sampled_minutes
+        ):
+            own, borrowed, minimum = totals[resource].get(pk := versions[key].pk, (0, 0, 0))
+            # From thousandths to `quota_totals.SCALE`.
+            totals[resource][pk] = own + measures[0] * 1024, borrowed + measures[1] * 1024, minimum + measures[2] * 1024
+        if not following:
+            end(list(versions), sample.minute)
+        totals_model.objects.bulk_create(
+            totals_model(sample=sample, resource=resource, data=compress(by_id))
+            for resource, by_id in totals.items()
+            if by_id
+        )
+        sample.has_quota_totals, sample.next_minute = True, following and next_minute(sample, following)
+        sample.save(update_fields=["has_quota_totals", "next_minute"])
+        old, previous = new, sample
+
+
+def compress(by_id):
+    return zlib.compress(msgspec.json.encode([list(by_id), *zip(*by_id.values(), strict=True)]), 1)
+
+
+def next_minute(sample, following):
+    """If the next sample is gone, the tier still tells that it came after the next boundary of that tier."""
+    if following.sampled_minutes == sample.sampled_minutes:
+        return following.minute
+    return -(-sample.minute // sample.tier) * sample.tier + 1
+
+
+def own_pods(paths, old, new, minutes):
+    """Yields each quota's key with a resource, and how much its own pods' usage and its min grew."""
+    below = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
+    """By parent and resource: what its descendants used, its children's mins, and how many children have it."""
+    for key in sorted(paths, key=lambda key: -paths[key].count("/")):
+        path, first, _, after = new[key]
+        old_path, old_first, _, before = old.get(key, (path, first, 0, {}))
+        grown, under = {}, below.get(key, {})
+        for resource, (own, borrowed, _, minimum) in after.items():
+            was = before.get(resource, NOTHING) if old_first == first else NOTHING
+            own, borrowed, minimum = own - was[0], borrowed - was[1], minimum - was[3]
+            if resource in under:
+                used, assigned, count = under[resource]
+                # Each level was rounded to a thousandth.
+                left = rest if (rest := own + borrowed - used) > count * minutes else 0
+                own = min(left, max(minimum - assigned, 0))
+                borrowed = left - own
+            grown[resource] = own, borrowed, minimum
+        # A quota that moved between the two samples is charged to its new place, and must not stay in its old one.
+        ancestors = path.split("/")[1:-2]
+        for ancestor in {*ancestors, *old_path.split("/")[1:-2]}:
+            for resource, (own, borrowed, minimum) in grown.items():
+                sums = below[ancestor][resource]
+                sums[0] += own + borrowed
+                sums[1] += minimum if ancestors and ancestor == ancestors[-1] else 0
+                sums[2] += 1
+        for resource, measures in (grown | cards(grown)).items():
+            yield key, resource, measures
+
+
+def cards(grown):
+    """The names may describe the same cards, so the largest counts and not their sum. The model is unknown."""
+    candidates = [grown[name] for name in SHARED_CARDS if name in grown]
+    if whole := [grown[name] for name in WHOLE_CARDS if name in grown]:
+        candidates.append(tuple(map(sum, zip(*whole, strict=True))))
+    if not candidates:
+        return {}
+    own, borrowed, _ = max(candidates, key=lambda measures: measures[0] + measures[1])
+    all_cards = {"gpu": (own, borrowed, max(measures[2] for measures in candidates))}
+    return all_cards | ({"gpu:": (own, borrowed, 0)} if own or borrowed else {})
+
+
+class Migration(migrations.Migration):
+    dependencies = [("usage", "0003_statements")]
+
+    operations = [migrations.RunPython(migrate, migrations.RunPython.noop)]
