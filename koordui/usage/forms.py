@@ -7,7 +7,6 @@ from operator import attrgetter
 from typing import Any
 
 from django import forms
-from django.utils import timezone
 
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster
@@ -15,7 +14,7 @@ from koordui.core.selectors import is_qualified_name
 from koordui.usage.calendars import midnight, month_of, next_month, parse_zone
 from koordui.usage.models import PriceList
 from koordui.usage.reports import UsageReport, report
-from koordui.usage.running_totals import DAY, TIERS, current_minute
+from koordui.usage.running_totals import DAY, TIERS, current_minute, to_datetime
 from koordui.usage.statements import Statement, StatementQuery
 from koordui.usage.timelines import SPANS, Timeline, timeline
 
@@ -46,7 +45,7 @@ class UsageReportForm(forms.Form):
     ordering = forms.ChoiceField(choices=[(ordering, ordering) for ordering in _ORDERINGS], required=False)
 
     def clean(self) -> dict[str, Any]:
-        today = timezone.now().date()
+        today = to_datetime(current_minute()).date()
         earliest = today - timedelta(days=_KEPT_DAYS - 1)
         end = self.cleaned_data.get("end") or today
         start = self.cleaned_data.get("start") or max(end.replace(day=1), earliest)

@@ -86,7 +86,7 @@ def tier_of(minute: int, following: int) -> int:
 def advance(series: Shard, levels: Mapping[str, Levels], now: int, minutes: int) -> Shard:
     """Adds `minutes` at these levels. A series that has ended is dropped when its last activity is no longer kept."""
     series = {name: old for name, old in series.items() if now - old.last_minute <= TIERS[DAY] + DAY}
-    for name, (path, values) in levels.items():
+    for name, (path, values, _) in levels.items():
         old = series.get(name) or Series(path, now, now, {})
         totals = dict(old.totals)
         for resource, measures in values.items():

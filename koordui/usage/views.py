@@ -1,4 +1,4 @@
-"""The pages of the usage report, the statement and the prices, the Usage tab of a quota, and the overview's chart of capacity."""
+"""The pages of Usage, the Usage tab of a quota, and the overview's chart of capacity."""
 
 from collections.abc import Callable, Container
 from dataclasses import replace
