@@ -21,7 +21,7 @@ from quotas.engine.tree import build_tree
 from quotas.models import PodRequestSum, Quota, RequestSums
 
 NO_QUOTA = "(no quota)"
-"""The key and the name of the pods outside any quota."""
+"""The key and the name of the pods that are charged to no quota."""
 _RELEASE_LABELS = ("helm.sh/chart", "app.kubernetes.io/version")
 """These change at each deployment, and would start a `QuotaVersion` each time."""
 

@@ -163,9 +163,9 @@ def _thin(cluster: Cluster, now: int) -> None:
         samples.filter(minute__lt=base.minute).delete()
         QuotaVersion.objects.filter(cluster=cluster, last_minute__lte=base.minute).delete()
     zone, expired = PriceList.of(cluster).zone, []
-    for (pk, minute, tier), (_, following, _) in pairwise(
-        samples.order_by("minute").values_list("pk", "minute", "tier")
-    ):
+    # The first sample stays too, since it says when the history begins.
+    rows = samples.order_by("minute").values_list("pk", "minute", "tier")[1:]
+    for (pk, minute, tier), (_, following, _) in pairwise(rows):
         if tier not in (BOUNDARY, DAY) and minute < now - TIERS[tier]:
             if calendars.has_boundary(minute, following, zone):
                 _keep_as_boundary(pk)

@@ -12,7 +12,7 @@ _MOVED = "The quota has since left this place in the tree. Its usage in another 
 
 
 class UsageLineSerializer(serializers.Serializer[Any]):
-    quota = serializers.CharField(help_text="It is `(no quota)` for the pods outside any quota.")
+    quota = serializers.CharField(help_text="It is `(no quota)` for the pods that are charged to no quota.")
     parent = serializers.CharField(allow_blank=True, help_text=_PARENT)  # type: ignore[assignment]
     depth = serializers.IntegerField()
     resource = serializers.CharField()
@@ -82,7 +82,7 @@ class StatementResourceSerializer(serializers.Serializer[Any]):
 
 
 class StatementLineSerializer(StatementResourceSerializer):
-    quota = serializers.CharField(help_text="It is `(no quota)` for the pods outside any quota.")
+    quota = serializers.CharField(help_text="It is `(no quota)` for the pods that are charged to no quota.")
     parent = serializers.CharField(allow_blank=True, help_text=_PARENT)  # type: ignore[assignment]
     path = serializers.CharField(help_text="The quota's ancestors at the time, and its name, joined by `/`.")
     label_value = serializers.CharField(allow_blank=True, help_text="The value that `label` had at the time.")

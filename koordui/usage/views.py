@@ -21,7 +21,7 @@ from koordui.usage.forms import StatementPageForm, TimelineForm, UsagePageForm, 
 from koordui.usage.models import PriceList, ResourceTotals
 from koordui.usage.price_forms import PricePageForm, PriceRows, price_list_from
 from koordui.usage.quota_levels import NO_QUOTA
-from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, is_billed, split, unit_of
+from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, is_billed, split, title_of, unit_of
 from koordui.usage.running_totals import current_minute
 from koordui.usage.sampling import CAPACITY, latest
 from koordui.usage.statements import Group
@@ -29,6 +29,7 @@ from koordui.usage.timelines import SPANS
 from koordui.web.errors import RequestRefused
 from koordui.web.forms import form_problems
 from koordui.web.tables import paged
+from noderesources.engine.totals import total_title
 from quotas.scope import QuotaScope
 
 
@@ -45,7 +46,9 @@ def _timeline_context(
     timeline = form.timeline(request.access, request.cluster, key, limited)
     changes = changes.filter(request.access.within(Role.VIEWER, request.cluster, "scope"), cluster=request.cluster.name)
     figure = charts.figure(timeline, measures, changes) if any(point.averages for point in timeline.points) else None
-    return {"timeline": timeline, "figure": figure, "span": form.cleaned_data["span"], "spans": list(SPANS)}
+    titles = {resource: (total_title if key == CAPACITY else title_of)(resource) for resource in timeline.resources}
+    span = form.cleaned_data["span"]
+    return {"timeline": timeline, "titles": titles, "figure": figure, "span": span, "spans": list(SPANS)}
 
 
 def capacity_history(request: ClusterRequest) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def statement(request: ClusterRequest) -> HttpResponseBase:
     groups = found.groups()
     if ordering := query["ordering"]:
         groups.sort(key=_GROUP_ORDERS[ordering.removeprefix("-")], reverse=ordering.startswith("-"))
-    context |= {"statement": found, "summary": found.summary, "page": paged(request, groups), "no_quota": NO_QUOTA}
+    context |= {"statement": found, "summary": found.summary, "page": paged(request, groups)}
     return render(request, "usage/statement.html", context)
 
 

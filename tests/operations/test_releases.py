@@ -39,6 +39,7 @@ def test_the_database_of_each_release_opens_whole(release, finished, tmp_path):
         "the lead's history": ["quota.update", "quota.create"],
         "the lead's changes": 2,
         "the lead's usage": [["team", 0.1, False]],
+        "the lead's statement": [["team", "2.10"]],
         "users": {"admin": True, "team-lead": False},
         "token": "admin",
         "grants": {"admin": ["Admin", ""], "team-lead": ["Editor", "team"]},
@@ -66,6 +67,7 @@ def test_a_backup_of_0_1_0_replaces_a_database_of_0_1_0_and_moves_to_postgresql(
     assert "No access was revoked" in finished("restore", backup, "--replace", "--data-dir", data)
     restored = contents("")
     assert (restored["token"], restored["steps"]) == ("admin", [["update team", "done"]])
+    assert restored["the lead's statement"] == [["team", "2.10"]]
     with Postgres() as postgres:
         finished("restore", backup, "--keep-access", "--data-dir", data, DATABASE_URL=postgres.url)
         assert contents(postgres.url) == restored

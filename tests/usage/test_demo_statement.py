@@ -1,6 +1,5 @@
 """A month of the demo's cluster, beside a sum that is made from the manifests alone, with none of koordui's code."""
 
-import csv
 import random
 import re
 import time
@@ -16,7 +15,7 @@ from koordui.sandbox.demo.size import Size
 from koordui.usage import running_totals, statements
 from koordui.usage.models import PriceList, Sample
 from tests.people import API
-from tests.usage.conftest import minute_of
+from tests.usage.conftest import csv_rows, minute_of
 
 PARENT, QUOTA = "quota.scheduling.koordinator.sh/parent", "quota.scheduling.koordinator.sh/name"
 SUFFIXES = {"": 1, "m": Fraction(1, 1000), "k": 1000, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
@@ -46,7 +45,9 @@ def held_now(quotas, pods, models):
     held = defaultdict(Counter)
     for pod in pods:
         namespace = pod["metadata"]["namespace"]
-        quota = pod["metadata"]["labels"].get(QUOTA) or (namespace if namespace in quotas else "koordinator-default-quota")
+        quota = pod["metadata"]["labels"].get(QUOTA) or (
+            namespace if namespace in quotas else "koordinator-default-quota"
+        )
         for name, amount in amounts(pod["spec"]["containers"][0]["resources"]["requests"]).items():
             held[quota, name][models[pod["spec"]["nodeName"]] if name == "gpu" else ""] += amount
     found = {}
@@ -68,7 +69,9 @@ def test_a_month_of_the_demo_matches_a_sum_made_from_its_manifests(mirror, clust
     # One sample stands for an hour here, so that the month takes seconds.
     for module in running_totals, statements:
         monkeypatch.setattr(module, "MAX_STEP", 60)
-    objects = [item for item in manifests(Size(nodes=10), time.time()) if item["kind"] in ("Node", "ElasticQuota", "Pod")]
+    objects = [
+        item for item in manifests(Size(nodes=10), time.time()) if item["kind"] in ("Node", "ElasticQuota", "Pod")
+    ]
     for item in objects:
         mirror.create(item)
     quotas = {item["metadata"]["name"]: item for item in objects if item["kind"] == "ElasticQuota"}
@@ -121,7 +124,7 @@ def test_a_month_of_the_demo_matches_a_sum_made_from_its_manifests(mirror, clust
     at_first = api.get(f"{API}/statement/?{query}").json()
     clock.sample("2027-09-01T00:00Z", 0)
     statement = api.get(f"{API}/statement/?{query}").json()
-    rows = list(csv.DictReader(api.get(f"{API}/statement.csv?{query}").getvalue().decode().splitlines()))
+    rows = csv_rows(api, f"statement.csv?{query}")
 
     assert Sample.objects.count() < 120
     assert statement | {"gaps": []} == at_first | {"gaps": []}

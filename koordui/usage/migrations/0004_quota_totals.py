@@ -12,6 +12,7 @@ from django.db import migrations
 NOT_QUOTAS = ("/", "koordinator-root-quota")
 WHOLE_CARDS = ("nvidia.com/gpu", "amd.com/gpu", "dcu.com/gpu")
 SHARED_CARDS = ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
+DAY = 24 * 60
 NOTHING = (0, 0, 0, 0)
 decode = msgspec.msgpack.Decoder(dict[str, tuple[str, int, int, dict[str, tuple[int, ...]]]]).decode
 
@@ -19,7 +20,12 @@ decode = msgspec.msgpack.Decoder(dict[str, tuple[str, int, int, dict[str, tuple[
 def migrate(apps, editor):
     samples = apps.get_model("usage", "Sample").objects
     for cluster in set(samples.values_list("cluster", flat=True)):
-        migrate_cluster(apps, cluster, list(samples.filter(cluster=cluster).order_by("minute")))
+        kept = list(samples.filter(cluster=cluster).order_by("minute"))
+        # The very first sample was thinned out. If all that the oldest one has counted fits its day, start there.
+        midnight = (kept[0].minute - 1) // DAY * DAY
+        if 0 < kept[0].sampled_minutes <= kept[0].minute - midnight:
+            kept.insert(0, samples.create(cluster_id=cluster, minute=midnight, sampled_minutes=0, tier=DAY))
+        migrate_cluster(apps, cluster, kept)
 
 
 def migrate_cluster(apps, cluster, samples):

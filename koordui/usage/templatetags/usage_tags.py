@@ -1,4 +1,4 @@
-"""The filters that the usage pages load."""
+"""The tags and filters that the usage pages load."""
 
 from datetime import datetime
 from decimal import Decimal
@@ -8,7 +8,9 @@ from django.utils.html import format_html
 
 from koordui.core.wording import counted
 from koordui.usage import resources
+from koordui.usage.quota_levels import NO_QUOTA
 from koordui.usage.running_totals import HOUR
+from quotas.engine.records import BUILT_IN
 
 register = template.Library()
 
@@ -16,6 +18,13 @@ register = template.Library()
 @register.filter
 def usage_title(resource: str) -> str:
     return resources.title_of(resource)
+
+
+@register.simple_tag
+def outside_badge(quota: str) -> str:
+    """The built-in quotas get the pods that belong to no team."""
+    is_outside = quota in (*BUILT_IN, NO_QUOTA)
+    return format_html('<span class="badge">{}</span>', "Outside any quota") if is_outside else ""
 
 
 @register.filter
