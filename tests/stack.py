@@ -25,7 +25,7 @@ from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
-from koordui.usage.models import Sample
+from koordui.usage.models import PriceList, QuotaVersion, Sample
 from quotas.engine.records import ELASTIC_QUOTA
 from quotas.evictions.models import Eviction
 from quotas.watches import NAMESPACES, PRIORITY_CLASSES
@@ -153,6 +153,8 @@ class Stack:
 
     def _forget(self):
         for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity, Eviction):
+            model.objects.all().delete()
+        for model in (PriceList, QuotaVersion):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")
