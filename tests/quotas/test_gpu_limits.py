@@ -7,7 +7,9 @@ from html import unescape
 import pytest
 
 from koordui.cluster.workqueue import EVERYTHING, enqueue
+from koordui.core.configmaps import SCHEDULER_CONFIG
 from koordui.core.resources import GPU
+from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY_RATIO, PLUGIN_GPU
 from quotas.changes.operations import spec_of
 from quotas.engine.fields import spec_to_fields
@@ -78,6 +80,15 @@ def test_findings_follow_the_nodes(mirror, api):
     assert list(gpu_findings(api)) == ["gpu_not_offered"]
     build(mirror, gpu_node())
     assert list(gpu_findings(api)) == ["uncapped_gpu"]
+
+
+def test_findings_follow_the_schedulers_profiles(mirror, api):
+    placed = pod("p", quota="team", requests=WHOLE, node="n1", spec={"schedulerName": "batch"})
+    build(mirror, gpu_node(), quota("team", max=WHOLE), placed)
+    assert list(gpu_findings(api)) == ["gpu_other_scheduler"]
+    data = {SCHEDULER_CONFIG: "profiles: [{schedulerName: batch}]"}
+    build(mirror, manifest("ConfigMap", SCHEDULER_CONFIG, KOORDINATOR_NAMESPACE, data=data))
+    assert gpu_findings(api) == {}
 
 
 def test_each_kind_of_hole_is_a_finding(mirror, api):

@@ -29,6 +29,7 @@ from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import admit
 from quotas.engine.defects import defects
+from quotas.engine.gpu_holes import holes
 from quotas.engine.owed import owed_quotas
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 from quotas.engine.start.scheduler import start_of, start_pending
@@ -144,6 +145,12 @@ def test_it_has_the_size_asked_for_with_unique_names(cluster):
 
 def test_quotas_break_no_webhook_rule(cluster):
     assert defects(cluster.quotas, CONFIG) == []
+
+
+def test_no_gpu_pod_gets_past_its_quota(cluster):
+    """In a large cluster's backlog, a team with no GPU max asks for cards, and that is rightly reported."""
+    found = holes(cluster.state, cluster.inputs.nodes.profiles)
+    assert [hole for hole in found if hole.cards or cluster.size.nodes < 200] == []
 
 
 def test_pods_fit_their_nodes(cluster):
