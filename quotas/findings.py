@@ -68,7 +68,7 @@ _OPEN = "Open a workload to see"
 _BY_CAUSE = dict(
     [
         _waiting("quota", Severity.BAD, "on quota", f"{_OPEN} which limit blocks it, and what would start it."),
-        _waiting("budget", Severity.BAD, "on a budget", f"{_OPEN} which budget it exceeds."),
+        _waiting("budget", Severity.WARN, "on a budget", f"{_OPEN} which budget is used up, and what would start it."),
         _waiting(
             "borrowed",
             Severity.BAD,
@@ -249,6 +249,7 @@ def _unexplained_pods(scope: QuotaScope) -> Iterator[Finding]:
     stuck = [
         (quota, start.pods)
         for quota, start, created, unblocked, message in rows.values_list(*columns)
+        if not start.releasing
         if (unblocked and unblocked < overdue) or (start.unchecked and (message or (created and created < overdue)))
     ]
     if stuck:

@@ -149,6 +149,8 @@ class FunnelStepSerializer(serializers.Serializer[Any]):
 class StartSerializer(serializers.Serializer[Any]):
     count = IntegerField(help_text="How many of the workload's pods have no node.")
     pods = IntegerField(help_text="How many of those get a node if nothing else changes, after any preemption.")
+    held = IntegerField(help_text="How many of the pods are behind koordui's scheduling gate for budgets.")
+    releasing = IntegerField(help_text="How many of those koordui is about to let go.")
     refused = BooleanField(help_text="Whether an admission webhook denies the pods.")
     preempts = BooleanField()
     victims = ListField(child=CharField(), help_text="The pods that would be preempted, of those that you may see.")

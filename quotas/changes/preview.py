@@ -90,7 +90,7 @@ class MirroredCluster(ClusterState):
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.snapshot = cluster, snapshot.Snapshot(cluster)
-        self.config, self.now = cluster.config, cluster.clock
+        self.config, self.now, self.enforces_budgets = cluster.config, cluster.clock, cluster.enforce_budgets
         self.quotas, self.pod_locations = self.snapshot.quotas, snapshot.pod_locations(cluster)
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:

@@ -25,6 +25,7 @@ from noderesources.engine.policies import Policies, read_policies
 from quotas.engine import records
 from quotas.engine.amounts import format_amounts
 from quotas.engine.demand import Demand, DemandKey, PodSelection, cluster_total, demand_key, is_pending
+from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.gpu_holes import holes_in_max
 from quotas.engine.ordering import PlanStep
 from quotas.engine.plan import ChangePlan, SpecChanges, plan_change
@@ -34,6 +35,7 @@ from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, Quota, QuotaProfile
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start_preview import StartImpact, compare_starts
 from quotas.engine.status import SchedulerState, compute
+from quotas.engine.tree import with_descendants
 from quotas.engine.typos import typos_in_quota, typos_in_specs
 from quotas.engine.webhook import PodLocations, is_forced
 from quotas.engine.workloads import Workload
@@ -47,6 +49,7 @@ class ClusterState(Protocol):
     quotas: list[Quota]
     """Every stored quota, including those that share a name or are being deleted."""
     pod_locations: PodLocations
+    enforces_budgets: bool
 
     def pods(self, keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
         """The pending or the assigned pods with these namespaces and quota labels. Extra pods are ignored."""
@@ -149,7 +152,8 @@ def assess(
         before = present.scheduler_state()
         after = compute(plan.quotas, before.demand, _new_total(before.total, totals), present.config, before)
         quotas = compare(baseline or before, after, present.pods, present.now)
-        starts = _starts(present, baseline or before, quotas, by_nodes, [new for _, new in resized], baseline_inputs)
+        more_pods = [*by_nodes, *_pods_affected_by_budgets(present, plan, before, after)]
+        starts = _starts(present, baseline or before, quotas, more_pods, [new for _, new in resized], baseline_inputs)
         quotas = replace(quotas, starts=starts) if affects_quotas or starts.started or starts.stalled else None
     if nodes:
         result.extend(nodes.validation)
@@ -178,6 +182,25 @@ def _pods_affected_by_nodes(present: ClusterState, resized: list[tuple[Node, Nod
     }
     pods = present.pods(sorted(keys), "pending") if keys else ()
     return [pod for pod in pods if is_pending(pod) and demand_key(pod) in keys]
+
+
+def _pods_affected_by_budgets(
+    present: ClusterState, plan: ChangePlan, before: SchedulerState, after: SchedulerState
+) -> list[Pod]:
+    """The pods behind koordui's gate, below each edited quota. A move also matters to all that share an ancestor."""
+    if not present.enforces_budgets:
+        return []
+    keys: set[DemandKey] = set()
+    for tree in (before.tree, after.tree):
+        tops = (
+            name if before.tree.parents.get(name) == after.tree.parents.get(name) else tree.lineage(name)[-1]
+            for edit in plan.edits
+            if (name := edit.name) in tree.quotas
+        )
+        below = set(with_descendants(tops, tree.children))
+        keys.update(sums.key for sums in after.demand if sums.pending and tree.place(sums.key).quota in below)
+    pods = present.pods(sorted(keys), "pending") if keys else ()
+    return [pod for pod in pods if is_pending(pod) and demand_key(pod) in keys and BUDGET_GATE in pod.gates]
 
 
 def _starts(

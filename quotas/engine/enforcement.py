@@ -9,14 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.core.pods import Pod
-from koordui.core.resources import GPU_MODEL_PREFIX
+from koordui.core.resources import GPU_MODEL_PREFIX, Resources
 from noderesources.engine.cards import cards_of
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import Demand
-from quotas.engine.records import ROOT, SYSTEM
+from quotas.engine.records import ROOT, SYSTEM, Quota
 from quotas.engine.status import SchedulerState
 from quotas.engine.tree import QuotaTree, with_descendants
 
+POLICY_NAME = "koordui-budgets"
+"""Of the MutatingAdmissionPolicy that adds the gate, and of its binding."""
 BUDGET_GATE = "koordui/budget"
 NARROWED_LABEL = "koordui/narrowed"
 """A pending pod with this label counts against its budgets. The value is when it got it, in ms since the epoch."""
@@ -84,16 +86,26 @@ def gets_gate(pod: Pod, capped: Collection[str]) -> bool:
     return not _only_models(capped) or bool(cards_of(pod.request.containers))
 
 
+def as_created(pod: Pod, tree: QuotaTree, decorators: Decorators) -> Pod:
+    """The pod as the policy leaves it when it is created."""
+    lineage = tree.lineage(quota) if (quota := tree.quota_of(pod)) else []
+    capped = {resource for name in lineage for resource in enforced_caps(tree.quotas[name], decorators)}
+    pod = replace(pod, labels={key: value for key, value in pod.labels.items() if key != NARROWED_LABEL})
+    if BUDGET_GATE in pod.gates or not gets_gate(pod, capped):
+        return pod
+    return replace(pod, gated=True, gates=(*pod.gates, BUDGET_GATE))
+
+
+def enforced_caps(quota: Quota, decorators: Decorators) -> Resources:
+    return decorators.quota(quota).caps if is_enforced(quota.name) else {}
+
+
 def _only_models(resources: Iterable[str]) -> bool:
     return all(resource.startswith(GPU_MODEL_PREFIX) for resource in resources)
 
 
 def has_other_gates(pod: Pod) -> bool:
     return pod.gated and pod.gates != (BUDGET_GATE,)
-
-
-def with_gate(pod: Pod) -> Pod:
-    return pod if BUDGET_GATE in pod.gates else replace(pod, gated=True, gates=(*pod.gates, BUDGET_GATE))
 
 
 def without_gate(pod: Pod) -> Pod:

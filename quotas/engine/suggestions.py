@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from koordui.core.quantity import UNIT, format_quantity, is_bytes, step_of
 from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
 from koordui.core.units import format_scaled, humanize, whole_unit
+from koordui.core.wording import counted
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
 from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
 from quotas.engine.shares import scale_mins
@@ -37,8 +38,9 @@ _DEPRECATED = {new: old for old, new in BATCH_RENAMES.items()}
 
 class Adjustment(Struct, frozen=True):
     quota: str
-    field: QuotaField
+    field: QuotaField | Literal["budgets"]
     resource: str
+    """For a budget, the GPU model."""
     before: int | None
     after: int
 
@@ -70,6 +72,9 @@ def instructions(suggestion: Suggestion) -> str:
 
 
 def _instruction(adjustment: Adjustment) -> str:
+    if adjustment.field == "budgets":
+        cards = counted(adjustment.after // UNIT, "card")
+        return f"Raise the {adjustment.resource} budget of {adjustment.quota} to {cards}."
     verb = "Lower" if adjustment.lowers else "Raise"
     setting = f"{adjustment.resource} {adjustment.field.replace('_', ' ')}"
     return f"{verb} the {setting} of {adjustment.quota} to {_typeable(adjustment)}."

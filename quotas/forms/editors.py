@@ -435,6 +435,8 @@ class QuotaEditForm(UpdateForm, QuotaForm):
 
     def opening_data(self) -> QueryDict:
         values = self._opening_fields()
+        if (model := self.request.GET.get("model")) in values["budgets"] and "budget" in self.request.GET:
+            values = values | {"budgets": values["budgets"] | {model: self.request.GET["budget"]}}
         data = self._data_for(values, resources_of(values))
         if not self.scope.whole and not self.scope.named([values["parent"]]):
             del data["parent"]

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from django.urls import reverse
+
+from koordui.core.quantity import UNIT
 from quotas.engine.start.advice import Advice
 from quotas.forms.editors import suggestion_url
 from quotas.forms.pending import WorkloadLink
@@ -41,5 +44,13 @@ def _fix(scope: QuotaScope, advice: Advice, link: WorkloadLink | None) -> dict[s
     if not (suggestion := advice.suggestion):
         return {"advice": advice}
     edited = scope.quotas().filter(name__in=suggestion.specs).only("path")
-    editor_url = suggestion_url(scope.cluster.name, suggestion, link)
+    if advice.code != "raise_budget":
+        editor_url = suggestion_url(scope.cluster.name, suggestion, link)
+    elif len(suggestion.adjustments) == 1:
+        # Only a quota's own editor has its budgets.
+        [change] = suggestion.adjustments
+        query = {"model": change.resource, "budget": change.after // UNIT}
+        editor_url = reverse("quota-edit", args=[scope.cluster.name, change.quota], query=query, fragment="budgets")
+    else:
+        return {"advice": advice}
     return {"advice": advice, "editor_url": editor_url, "may_edit": all(map(scope.may_edit, edited))}

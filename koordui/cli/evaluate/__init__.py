@@ -16,6 +16,8 @@ from koordui.core.problems import Invalid, Problem
 
 FINE, REFUSED, UNREADABLE, HARMFUL = range(4)
 
+_ENFORCE_BUDGETS = "enforceBudgets"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, text in (
         ("--apply", "FILE", "manifests that replace or create objects; a Job or Deployment gets a quota check"),
         ("--delete", "QUOTA", "a quota to delete, as NAME or NAMESPACE/NAME"),
-        ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, or version=v1.8|main"),
+        ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, version=v1.8|main, or enforceBudgets=true"),
         ("--explain", "NAME", "show how a quota gets its runtime, or why the pod NAMESPACE/NAME is pending"),
         ("--decorator", "NAME", "also check pending pods with this plug-in; budgets by GPU model are always checked"),
     ):
@@ -59,6 +61,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _read_input(args: argparse.Namespace) -> EvaluationInput:
     options, now = dict(map(_option, args.set)), _time(args.now) if args.now else time.time()
+    enforce = options.pop(_ENFORCE_BUDGETS, None)
+    if enforce not in (None, "true", "false"):
+        raise _usage(f"{_ENFORCE_BUDGETS}: Use true or false.")
     if [*args.files, *args.apply].count("-") > 1:
         raise _usage("Standard input can be read only once. Use - in only one place.")
     if args.upgrade_to is not None and (args.apply or args.delete or args.prune):
@@ -79,6 +84,7 @@ def _read_input(args: argparse.Namespace) -> EvaluationInput:
         explain=args.explain,
         decorators=args.decorator,
         upgrade_to=args.upgrade_to,
+        enforce_budgets=None if enforce is None else enforce == "true",
     )
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from koordui.cli.evaluate import input_warnings
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
-from koordui.cli.evaluate.objects import ObjectStore, is_used, is_workload, kind_of
+from koordui.cli.evaluate.objects import ObjectStore, is_budget_policy, is_used, is_workload, kind_of
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
 from koordui.cli.evaluate.validation import bare_lists, kubectl_errors
 from koordui.core.configmaps import ConfigMap
@@ -64,6 +64,8 @@ class EvaluationInput:
     explain: Sequence[str]
     decorators: Sequence[str]
     upgrade_to: str | None = None
+    enforce_budgets: bool | None = None
+    """With None, they are enforced if the state has koordui's policy."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class _AppliedCluster(ClusterState):
     def __init__(self, before: _Cluster, applied: _Cluster, now: float) -> None:
         self.before, self.applied, self.all_pods = before, applied, applied.objects.all(POD)
         self.config, self.now, self.quotas = applied.config, now, applied.quotas
+        self.enforces_budgets = applied.objects.enforced is not None
         labels, namespaces = {pod.quota_label for pod in self.all_pods}, {pod.namespace for pod in self.all_pods}
         self.pod_locations = PodLocations(labels, namespaces)
 
@@ -147,6 +150,9 @@ class _AppliedCluster(ClusterState):
 def evaluate(given: EvaluationInput) -> Evaluation:
     """Raises Invalid if the input cannot be read. A refused change is not an exception: see `validation.errors`."""
     objects, now = ObjectStore(given.present, later=given.applied), given.now
+    chain, decorated = decorators.load(given.decorators), None
+    if any(map(is_budget_policy, given.present)) if given.enforce_budgets is None else given.enforce_budgets:
+        objects.enforced = chain
     cluster = before = _load_cluster(objects, objects.all(ELASTIC_QUOTA), given)
     validation, change = ValidationResult(), None
     validation.warnings += input_warnings.skipped(given.present, given.applied, objects.config_maps)
@@ -161,8 +167,8 @@ def evaluate(given: EvaluationInput) -> Evaluation:
 
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
     manifests = list(filter(is_workload, given.applied))
-    pending = check_pending_pods(cluster.objects, state, cluster.nodes, now, manifests, given.explain)
-    chain, decorated = decorators.load(given.decorators), None
+    created = cluster.objects.by_key(POD).keys() - objects.by_key(POD).keys()
+    pending = check_pending_pods(cluster.objects, state, cluster.nodes, now, manifests, given.explain, created)
     if chain.requested or has_budgets(cluster.quotas):
         decorated = chain.compute(cluster.quotas, pods, cluster.nodes, config, now)
         pending.check_budgets(chain, decorated)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_used, is_workload, kind_of
+from koordui.cli.evaluate.objects import KINDS, ObjectStore, is_budget_policy, is_used, is_workload, kind_of
 from koordui.cli.evaluate.pending_pods import CheckedWorkload
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ObjectName
 from koordui.core.grouping import grouped
@@ -33,7 +33,11 @@ def skipped(present: list[Manifest], applied: list[Manifest], config_maps: Colle
         objects = "; ".join(f"{title} {listed(names[title])}" for title in sorted(names))
         yield Problem("skipped", "", "", f"These applied objects are skipped: {objects}.")
     # A dump has many unrelated ConfigMaps, and a workload is counted through its pods, so neither is reported.
-    others = (manifest for manifest in present if manifest.kind not in KINDS and not is_workload(manifest))
+    others = (
+        manifest
+        for manifest in present
+        if manifest.kind not in KINDS and not (is_workload(manifest) or is_budget_policy(manifest))
+    )
     if counts := Counter(title for title in map(_title, others) if title not in names):
         kinds = "; ".join(f"{count:,} {title}" for title, count in sorted(counts.items()))
         yield Problem("skipped", "", "", f"These objects of the present state are skipped: {kinds}.")

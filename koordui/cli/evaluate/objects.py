@@ -6,6 +6,8 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from koordui.core.capabilities import Release
 from koordui.core.components import DEPLOYMENT, MANAGER, KoordinatorDeployment
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG, ConfigMap, ObjectName
@@ -38,7 +40,9 @@ from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.reservations import RESERVATION_KIND
 from noderesources.engine.scheduling.snapshot import snapshot_from
 from quotas.engine.admission_inputs import COLOCATION_PROFILE, PRIORITY_CLASS, AdmissionInputs
+from quotas.engine.decorators import Decorators
 from quotas.engine.demand import DemandKey, PodSelection, demand_key, is_pending
+from quotas.engine.enforcement import POLICY_NAME, Enforcement
 from quotas.engine.gangs import POD_GROUP
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE
 from quotas.engine.start.inputs import StartInputs
@@ -91,6 +95,13 @@ def is_workload(manifest: Manifest) -> bool:
     return bool(served) and manifest.api_version in ("", *served) and not kind_of(manifest)
 
 
+def is_budget_policy(manifest: Manifest) -> bool:
+    """Whether it is the policy with which koordui enforces budgets, or its binding."""
+    return (
+        manifest.kind in ("MutatingAdmissionPolicy", "MutatingAdmissionPolicyBinding") and manifest.name == POLICY_NAME
+    )
+
+
 def is_used(manifest: Manifest, config_maps: Collection[str] = _USUAL_CONFIG_MAPS) -> bool:
     return kind_of(manifest, config_maps) is not None or is_workload(manifest)
 
@@ -104,6 +115,8 @@ class ObjectStore:
         """It also keeps the ConfigMaps that the Deployments among the `later` manifests name. Raises Invalid."""
         self.config_maps: set[str] = base.config_maps if base else config_map_names((*manifests, *later))
         self._records: dict[str, dict[str, Any]] = {name: dict(base._records[name]) if base else {} for name in KINDS}
+        self.enforced: Decorators | None = base.enforced if base else None
+        """The decorators whose caps are enforced. None if budgets are only reported."""
         self._upgraded_profiles: Mapping[str, SchedulerProfile] | None = None
         problems = list(islice(misspelt_kinds(manifests, KINDS), MAX_PROBLEMS))
         for manifest in manifests:
@@ -203,7 +216,11 @@ class ObjectStore:
             now,
         )
         nominated = tuple(pod for pod in self.all(POD) if pod.nominated_node and is_pending(pod))
-        return StartInputs(state, snapshot, self.by_key(POD_GROUP), self.fetch_pods, now, nominated=nominated)
+        inputs = StartInputs(state, snapshot, self.by_key(POD_GROUP), self.fetch_pods, now, nominated=nominated)
+        if not self.enforced:
+            return inputs
+        demand = self.enforced.compute([], self.all(POD), nodes, state.config, now).demand
+        return replace(inputs, enforcement=Enforcement(self.enforced, demand))
 
     def admission_inputs(self, state: SchedulerState) -> AdmissionInputs:
         profiles, classes = self.all(COLOCATION_PROFILE), self.by_key(PRIORITY_CLASS)

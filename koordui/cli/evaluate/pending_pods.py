@@ -1,6 +1,6 @@
 """The answers for pending pods, alone and as workloads, and for applied workloads that do not exist yet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending
+from quotas.engine.enforcement import as_created
 from quotas.engine.owed import Owed, owed_quotas
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
 from quotas.engine.start.queue import AnyWorkload
@@ -79,8 +80,12 @@ def check_pending_pods(
     now: float,
     manifests: list[Manifest],
     explained: Sequence[str],
+    created: Collection[str] = (),
 ) -> PendingPods:
-    """`explained` names quotas and pending pods. Those pods' workloads always get advice. Raises Invalid."""
+    """`explained` names quotas and pending pods. Those pods' workloads always get advice. Raises Invalid.
+
+    `created` has the keys of the pods that the change creates.
+    """
     pending = sorted(filter(is_pending, objects.all(POD)), key=lambda pod: pod.key)
     if unknown := set(explained) - state.statuses.keys() - {pod.key for pod in pending}:
         message = "--explain: {} is neither a quota nor the NAMESPACE/NAME of a pending pod."
@@ -88,6 +93,9 @@ def check_pending_pods(
     if not pending and not manifests:
         return PendingPods([], [], [])
     inputs, admission = objects.start_inputs(state, nodes, now), objects.admission_inputs(state)
+    if chain := objects.enforced:
+        pending = [as_created(pod, state.tree, chain) if pod.key in created else pod for pod in pending]
+        inputs = inputs.with_pending(tuple(pending))
     workloads: list[AnyWorkload] = [*group_pods(pending), *(_read(manifest, admission) for manifest in manifests)]
     starts = list(zip(workloads, start_all(inputs, workloads), strict=True))
     ahead = [workload for workload, start in starts if start.pods or isinstance(workload, PlannedWorkload)]

@@ -268,7 +268,8 @@ def _workloads(workloads: list[CheckedWorkload]) -> Lines:
         notes += [("Advice", f"{advice.message} {advice.outcome}") for advice in workload.answer.advice]
         if workload.explained:
             notes.append(("Scheduler", workload.pods[0].unscheduled))
-        if budget and (admission.admitted or budget.reason != admission.reason):
+        told = any(blocker.code == "budget" for blocker in start.blockers)
+        if budget and not told and (admission.admitted or budget.reason != admission.reason):
             notes.append(("Budget", "The request is within budget." if budget.admitted else budget.reason))
         for label, text in notes:
             yield from _paragraph(text, f"  {label:<10} ")

@@ -82,7 +82,7 @@ class NodeSimulation:
         self._prepared: dict[int, _Prepared] = {}
         self._fits: dict[tuple[str, PodNeeds], PodFit] = {}
         self._searches: dict[PodFit, NodeSearch] = {}
-        self._large_enough: dict[PodFit, list[int]] = {}
+        self._large_enough: dict[PodFit, tuple[int, ...]] = {}
         self._edits: list[_Edit] = []
         self._existing: dict[str, list[Pod]] = {}
         self._evicted: dict[str, Pod] = {}
@@ -153,11 +153,11 @@ class NodeSimulation:
         """The nodes that pass the cordon, taint and selector filters, by name."""
         return self._names(self._prepare(pod).fit.eligibility.nodes)
 
-    def large_enough(self, pod: Pod) -> tuple[list[int], frozenset[int]]:
+    def large_enough(self, pod: Pod) -> tuple[tuple[int, ...], frozenset[int]]:
         """The positions of the selected nodes that would hold the pod if they were empty, and of the eligible ones."""
         fit = self._prepare(pod).fit
         if fit not in self._large_enough:
-            self._large_enough[fit] = list(funnel.large_enough(fit, fit.eligibility.selected))
+            self._large_enough[fit] = tuple(funnel.large_enough(fit, fit.eligibility.selected))
         return self._large_enough[fit], fit.eligibility.members
 
     def diagnose(self, pod: Pod, nodes: Collection[str] | None = None) -> NodeDiagnosis:

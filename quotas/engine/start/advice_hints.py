@@ -42,6 +42,13 @@ def retry_hint(wait: Wait) -> Iterator[Advice]:
     fit = "The pod fits" if wait.start.count == 1 else "1 pod fits" if count == 1 else f"{count:,} pods fit"
     fit += " now, as far as koordui can check" if wait.start.unchecked else " now"
     latest = "and otherwise within about five minutes."
+    if wait.start.releasing:
+        message = (
+            f"{fit}, and koordui is about to lift its gate for budgets. That normally takes a few seconds. If the gate "
+            "stays, ask an admin to check the overview for a finding about it."
+        )
+        yield Advice("retry", message)
+        return
     if BEYOND_MINIMUM in wait.start.unchecked:
         yield Advice("retry", f"{fit}. {RECREATE_BEYOND_MINIMUM}")
         return
@@ -160,6 +167,9 @@ def no_fix_hint(wait: Wait) -> Iterator[Advice]:
             "to reclaim it."
         )
         yield Advice("wait_for_borrowers", message)
+    elif start.cause == "budget":
+        message = "Wait until pods under the same budget end, or ask whoever sets that budget to raise it."
+        yield Advice("wait_for_budget", message)
     elif start.diagnosis:
         codes = [blocker.code for blocker in start.blockers if blocker.nodes]
         lead = "No quota change starts more pods, because no node takes them. " if quota else ""

@@ -19,6 +19,7 @@ from koordui.core.units import humanize, whole_unit
 from koordui.core.yaml_documents import dump_yaml
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
 from noderesources.engine.scheduling.eligibility import tolerations_of
+from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.gangs import MIN_AVAILABLE, MIN_AVAILABLE_LABEL, POD_GROUP, PodGroup, gang_of
 from quotas.engine.records import ROOT
 from quotas.engine.start.advice import Advice
@@ -42,17 +43,22 @@ _CARDS = (PLUGIN_GPU, GPU, GPU_MEMORY_RATIO, GPU_CORE)
 _GPU_RESOURCES = (*_CARDS, GPU_MEMORY, GPU_SHARED)
 
 
-def _recreating(wait: Wait) -> str:
+def recreating(wait: Wait) -> str:
     return "" if wait.planned else " A pod that exists cannot be changed like this, so create it again."
 
 
 def remove_gates(wait: Wait) -> Iterator[Fix]:
     if wait.blocker("gated"):
-        gates = sorted({gate for queued in wait.queued for gate in queued.pod.gates})
+        kept = {BUDGET_GATE} if wait.scenario.inputs.enforcement else set()
+        gates = sorted({gate for queued in wait.queued for gate in queued.pod.gates} - kept)
+
+        def edit(pod: Pod) -> Pod:
+            left = tuple(kept.intersection(pod.gates))
+            return replace(pod, gated=bool(left), gates=left)
+
         which = f"the scheduling gate {gates[0]}" if len(gates) == 1 else "the scheduling gates"
         message = f"Remove {which} from {wait.subject}, or wait for the controller that is meant to do so."
-        after = wait.scenario.with_pods(lambda pod: replace(pod, gated=False, gates=()), in_place=True)
-        yield Fix(Advice("remove_gate", message), after, required=True)
+        yield Fix(Advice("remove_gate", message), wait.scenario.with_pods(edit, in_place=True), required=True)
 
 
 def use_koord_scheduler(wait: Wait) -> Iterator[Fix]:
@@ -64,7 +70,7 @@ def use_koord_scheduler(wait: Wait) -> Iterator[Fix]:
             labels = {key: value for key, value in pod.labels.items() if key != SCHEDULER_LABEL}
             return replace(pod, scheduler=name, labels=labels) if scheduler_name(pod) == other else pod
 
-        message = f"If no scheduler named {other} runs in this cluster, set schedulerName to {name}.{_recreating(wait)}"
+        message = f"If no scheduler named {other} runs in this cluster, set schedulerName to {name}.{recreating(wait)}"
         yield Fix(Advice("set_scheduler", message), wait.scenario.with_pods(edit), required=True)
 
 
@@ -167,7 +173,7 @@ def lower_gang_minimum(wait: Wait) -> Iterator[Fix]:
         return
     setting = f"the minMember of the PodGroup {group.name}" if group else "the gang's min-available"
     message = f"If the job can run with fewer pods, lower {setting} from {minimum:,} to {count:,}."
-    yield Fix(Advice("lower_min_available", message + ("" if group else _recreating(wait))), with_minimum(count))
+    yield Fix(Advice("lower_min_available", message + ("" if group else recreating(wait))), with_minimum(count))
 
 
 # Which nodes the pods may use
@@ -233,7 +239,7 @@ def drop_selector(wait: Wait) -> Iterator[Fix]:
         return
     pod, state = wait.shapes[0][0], wait.scenario.inputs.quotas
     edits: dict[str, Callable[[Pod], Pod]] = {
-        f"{key}={value} from the node selector": partial(_without_selector, key)
+        f"{key}={value} from the node selector": partial(without_selector, key)
         for key, value in pod.node_selector.items()
     }
     # The webhook gives a pod in a quota tree of its own that tree's node affinity, which its owner cannot remove.
@@ -244,11 +250,11 @@ def drop_selector(wait: Wait) -> Iterator[Fix]:
                 edits[f"{requirement} from the node affinity"] = partial(_without_requirement, requirement)
     for what, edit in list(edits.items())[: 2 * _MAX_CANDIDATES]:
         if _opens_nodes(wait, edit):
-            message = f"If {wait.subject} can run on other nodes, remove {what}.{_recreating(wait)}"
+            message = f"If {wait.subject} can run on other nodes, remove {what}.{recreating(wait)}"
             yield Fix(Advice("drop_selector", message), wait.scenario.with_pods(edit))
 
 
-def _without_selector(key: str, pod: Pod) -> Pod:
+def without_selector(key: str, pod: Pod) -> Pod:
     return replace(pod, node_selector={name: value for name, value in pod.node_selector.items() if name != key})
 
 
@@ -281,7 +287,7 @@ def relax_constraint(wait: Wait) -> Iterator[Fix]:
         field = advice_code.removeprefix("relax_")
         if wait.blocker(code) and any(getattr(queued.pod, field) for queued in wait.queued):
             after = wait.scenario.with_pods(partial(replace, **{field: ()}))
-            yield Fix(Advice(advice_code, message + _recreating(wait)), after)
+            yield Fix(Advice(advice_code, message + recreating(wait)), after)
 
 
 # How much the pods request
@@ -321,7 +327,7 @@ def request_less(wait: Wait) -> Iterator[Fix]:
         limits = ", and lower its limits in proportion" if too_heavy and caps.keys() & pod.limits.keys() else ""
         message = (
             f"Request at most {in_words(caps)} for each pod{limits}. No node would take a larger one now."
-            f"{_recreating(wait)}"
+            f"{recreating(wait)}"
         )
         smaller = {name: most for name, most in _capped(caps, pod).request.containers.items() if most < request[name]}
         advice = Advice("request_less", message, mentions=(WHOLE_CLUSTER,), requests=smaller)

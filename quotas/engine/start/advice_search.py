@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from quotas.engine.start import advice_hints, advice_nodes, advice_pods, advice_quotas
+from quotas.engine.start import advice_budgets, advice_hints, advice_nodes, advice_pods, advice_quotas
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Fix, Wait
 from quotas.engine.start.coscheduling import BEYOND_MINIMUM
@@ -20,12 +20,14 @@ _FINDERS: tuple[tuple[FixFinder, bool], ...] = (
     (advice_pods.remove_node_name, False),
     (advice_pods.remove_gates, False),
     (advice_pods.create_pod_group, False),
+    (advice_budgets.raise_budget, False),
     (advice_quotas.delete_hopeless_pods, False),
     (advice_quotas.change_quotas, False),
     (advice_pods.add_toleration, False),
     (advice_nodes.uncordon, True),
     (advice_quotas.reclaim_borrowed, False),
     (advice_pods.drop_selector, False),
+    (advice_budgets.use_any_model, False),
     (advice_pods.relax_constraint, False),
     (advice_nodes.free_a_node, True),
     (advice_pods.lower_gang_minimum, False),
@@ -50,7 +52,7 @@ def advise(wait: Wait) -> list[Advice]:
     squeezing = all(advice.code in ("free_node", "request_less", "lower_min_available") for advice in found)
     giving_way = start.cause == "borrowed" and not any(advice.suggestion or advice.pods for advice in found)
     if start.waiting and (
-        not found or giving_way or (squeezing and (start.cause == "quota" or advice_hints.is_full(wait)))
+        not found or giving_way or (squeezing and (start.cause in ("quota", "budget") or advice_hints.is_full(wait)))
     ):
         found = [*advice_hints.no_fix_hint(wait), *found]
     found += advice_hints.never_fits_hint(wait)

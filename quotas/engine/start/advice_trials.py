@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.simulation import NodeSimulation
-from quotas.engine.demand import DemandKey, PodSelection, demand_of, is_counted, is_pending, merge_demand
+from quotas.engine.demand import demand_of, is_counted, is_pending, merge_demand
+from quotas.engine.enforcement import as_created
 from quotas.engine.records import Quota
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.inputs import StartInputs
@@ -47,14 +48,14 @@ class Scenario(Struct, frozen=True):
             return replace(self, workload=replace(workload, pod_sets=pod_sets))
         pods = [edit(pod if in_place else replace(pod, created=inputs.now)) for pod in workload.pods]
         state = _with_pods(inputs, workload.pods, pods)
+        if inputs.enforcement and not in_place:
+            pods = [as_created(pod, state.tree, inputs.enforcement.decorators) for pod in pods]
+            inputs = inputs.without_pods({pod.key for pod in pods})
         return Scenario(replace(inputs, quotas=state), replace(workload, pods=pods), self.ahead)
 
     def without(self, pods: Sequence[Pod]) -> "Scenario":
         """Deletes other pods. A controller replaces a running pod, and the replacement still counts as requested."""
         inputs, gone = self.inputs, {pod.key for pod in pods}
-
-        def fetch(keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
-            return (pod for pod in inputs.fetch(keys, selection) if pod.key not in gone)
 
         def remaining(other: AnyWorkload) -> AnyWorkload:
             if isinstance(other, PlannedWorkload):
@@ -64,7 +65,9 @@ class Scenario(Struct, frozen=True):
         running = [pod for pod in pods if pod.node]
         state = _with_pods(inputs, pods, [replace(pod, node="") for pod in running if pod.owner])
         nominated = tuple(pod for pod in inputs.nominated if pod.key not in gone)
-        edited = replace(inputs, quotas=state, fetch=fetch, nominated=nominated, deleted=(*inputs.deleted, *running))
+        edited = replace(
+            inputs.without_pods(gone), quotas=state, nominated=nominated, deleted=(*inputs.deleted, *running)
+        )
         return Scenario(edited, self.workload, tuple(map(remaining, self.ahead)))
 
 
@@ -95,8 +98,11 @@ class Trials:
 
     def run(self, scenario: Scenario) -> Start:
         start = start_of(scenario.inputs, scenario.workload, scenario.ahead)
-        self._effort += _EFFORT_PER_TRIAL + 3 * start.pods
+        self.count(start)
         return start
+
+    def count(self, start: Start) -> None:
+        self._effort += _EFFORT_PER_TRIAL + 3 * start.pods
 
     @property
     def exhausted(self) -> bool:

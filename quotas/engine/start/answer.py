@@ -51,7 +51,7 @@ def answer(
     else:
         pod_sets = [(queued.pod, queued.count) for queued in wait.queued] or [(workload.pod_sets[0].pod, 0)]
         explanation = explain_planned(inputs.quotas, wait.state, pod_sets)
-    if explanation.admission.admitted and start.waiting and not (wait.blocker("quota") or wait.blocker("borrowed")):
+    if explanation.admission.admitted and start.waiting and not any(map(wait.blocker, ("quota", "budget", "borrowed"))):
         explanation = replace(explanation, summary=f"{explanation.summary} Quota is not what blocks it.")
     advice = advise(wait) if search else list(retry_hint(wait))
     if best := next((one for one in advice if not one.takes_guarantee), None):

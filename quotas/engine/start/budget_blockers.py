@@ -82,8 +82,9 @@ def _sentence(short: BudgetShortfall) -> str:
     fact = f"The {short.resource.removeprefix(GPU_MODEL_PREFIX)} budget of {short.quota} is {limit}"
     if not short.limit and not short.held:
         return f"{fact}."
-    uses = [f"its pods hold {held}"] * bool(short.held)
+    uses = [f"running pods hold {held}"] * bool(short.held)
     uses += [f"pending pods that are ahead take {promised}"] * (short.promised > 0)
     if not uses:
         return f"{fact}, which is too little for {asked}."
-    return f"{fact}, and {' and '.join(uses)}, so there is no room for {asked} more."
+    use = " and ".join(uses)
+    return f"{fact}. {use[0].upper()}{use[1:]}, so there is no room for {asked} more."

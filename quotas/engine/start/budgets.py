@@ -16,7 +16,7 @@ from noderesources.engine.cards import cards_of
 from noderesources.engine.records import GPU_MODEL
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import Demand, demand_key, is_pending
-from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, Enforcement, gets_gate, is_enforced, without_gate
+from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, Enforcement, enforced_caps, gets_gate, without_gate
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.node_choices import Charge, NodeChoice, NodeChoices
 from quotas.engine.start.queue import QueuedPods, shape_of
@@ -78,6 +78,13 @@ class Budgets:
             return [queued]
         by_age = grouped((member.created or 0, member) for member in queued.existing)
         return [queued.part(by_age[created]) for created in sorted(by_age)]
+
+    def escapes(self, pod: Pod) -> bool:
+        """Whether a pending pod without the gate never had it, although budgets apply to it."""
+        if not self._inputs.enforcement or NARROWED_LABEL in pod.labels:
+            return False
+        capped = {resource for _, resource in self._caps_above(self._tree.quota_of(pod))}
+        return gets_gate(pod, capped) and bool(self._most_charged(pod))
 
     def _needs_no_budget(self, pod: Pod, choices: list[NodeChoice]) -> bool:
         """Whether no cap applies to it on any node that it selects, even on one that is added later."""
@@ -151,6 +158,11 @@ class Budgets:
                 charge.update({cap: amount * count for cap, amount in best.charge.items()})
         return self.shortfalls(+charge)
 
+    def use_above(self, pods: Iterable[Pod]) -> Spending:
+        """How much is spent by now of each budget that applies to these pods."""
+        caps = {cap: limit for pod in pods for cap, limit in self._caps_above(self._tree.quota_of(pod)).items()}
+        return Counter({cap: limit - self._left(cap) for cap, limit in caps.items()})
+
     def _left(self, cap: tuple[str, str]) -> int:
         self._count_pending(cap[0])
         return self._caps[cap[0]][cap] - self._held_of(cap) - self._promised[cap] - self._spent[cap]
@@ -163,7 +175,7 @@ class Budgets:
             above: Charge = {}
             for name in reversed(self._tree.lineage(quota)):
                 if name not in self._caps:
-                    caps = self._enforcement.decorators.quota(self._tree.quotas[name]).caps if is_enforced(name) else {}
+                    caps = enforced_caps(self._tree.quotas[name], self._enforcement.decorators)
                     self._caps[name] = {(name, resource): limit for resource, limit in caps.items()} | above
                 above = self._caps[name]
         return self._caps[quota]

@@ -1,12 +1,14 @@
 """What the start engine needs to know about a cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
-from quotas.engine.demand import FetchPods
+from quotas.engine.demand import DemandKey, FetchPods, PodSelection, demand_key
 from quotas.engine.enforcement import Enforcement
 from quotas.engine.gangs import PodGroup
 from quotas.engine.status import SchedulerState
@@ -31,3 +33,25 @@ class StartInputs(Struct, frozen=True):
     """Whether a planned pod's nodeName is left unchecked, so that the reader cannot learn a node's name or size."""
     enforcement: Enforcement | None = None
     """None unless budgets are enforced. The caps themselves come from `quotas`, so they follow an edit of that."""
+
+    def with_pending(self, pods: tuple[Pod, ...]) -> "StartInputs":
+        """Every question about pending pods gets its answer from these."""
+        by_key = grouped((demand_key(pod), pod) for pod in pods)
+
+        def fetch(keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
+            if selection == "assigned":
+                return self.fetch(keys, selection)
+            return [pod for key in keys for pod in by_key.get(key, ())]
+
+        return replace(self, fetch=fetch, enforcement=self.enforcement and replace(self.enforcement, pending=pods))
+
+    def without_pods(self, gone: Collection[str]) -> "StartInputs":
+        """The pods with these keys are no longer found. The sums stay as they are."""
+
+        def fetch(keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
+            return (pod for pod in self.fetch(keys, selection) if pod.key not in gone)
+
+        enforcement = self.enforcement
+        if enforcement and enforcement.pending:
+            enforcement = replace(enforcement, pending=tuple(pod for pod in enforcement.pending if pod.key not in gone))
+        return replace(self, fetch=fetch, enforcement=enforcement)

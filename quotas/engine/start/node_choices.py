@@ -4,7 +4,7 @@ A decorator charges a pod by the labels of its node. So the nodes are grouped by
 and the pod is decorated once for each group.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -102,7 +102,7 @@ class NodeChoices:
         self._simulation, self._index, self._charge_of = simulation, simulation.snapshot.index, charge_of
         self._read: set[str] = set()
         self._examples: dict[_Keys, dict[_Values, int]] = {}
-        self._groups: dict[tuple[int, _Keys], list[NodeGroup]] = {}
+        self._groups: dict[object, list[NodeGroup]] = {}
 
     def of(self, pod: Pod, by_model: bool) -> list[NodeChoice]:
         """One for each group that the pod could run in. `by_model` tells models apart even if they cost the same."""
@@ -142,15 +142,14 @@ class NodeChoices:
             }
         return self._examples[keys]
 
-    def _by_values(self, keys: _Keys, nodes: list[int]) -> dict[_Values, list[int]]:
+    def _by_values(self, keys: _Keys, nodes: Iterable[int]) -> dict[_Values, list[int]]:
         columns = [self._index.labels[key] for key in keys]
         return grouped((tuple(column[node] for column in columns), node) for node in nodes)
 
     def _groups_of(self, pod: Pod, keys: _Keys) -> list[NodeGroup]:
         large, eligible = self._simulation.large_enough(pod)
-        # The simulation keeps one such list for all the pods with the same needs.
-        if (id(large), keys) not in self._groups:
-            self._groups[id(large), keys] = [
+        if (key := (large, eligible, pod.preferred_nodes, keys)) not in self._groups:
+            self._groups[key] = [
                 NodeGroup(
                     dict(zip(keys, values, strict=True)),
                     nodes,
@@ -159,7 +158,7 @@ class NodeChoices:
                 )
                 for values, nodes in self._by_values(keys, large).items()
             ]
-        return self._groups[id(large), keys]
+        return self._groups[key]
 
     def _preference(self, pod: Pod, nodes: list[int]) -> int:
         met = (term for term in pod.preferred_nodes if self._index.matching(NodeSelector((term.preference,)), nodes))

@@ -4,16 +4,14 @@ The pods hold all the state. A pod is first narrowed and labelled, and from then
 budgets. Only a later call, which sees that on every pod of the gang, lets them go.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from quotas.engine.admission import Shortfall
-from quotas.engine.demand import DemandKey, PodSelection, demand_key
-from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, gets_gate, is_enforced, with_gate
+from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, as_created, is_enforced
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.node_choices import additions, narrowed
 from quotas.engine.start.queue import QueuedPods
@@ -57,21 +55,8 @@ def releases(inputs: StartInputs, pending: Iterable[Pod]) -> list[Release]:
     # Stamps must rise even if the clock does not, because pods keep their budget in the order of their stamps.
     stamps = (stamp for pod in pods if (stamp := pod.labels.get(NARROWED_LABEL, "")).isdecimal() and len(stamp) < 20)
     labels = {NARROWED_LABEL: str(max(int(inputs.now * 1000), max(map(int, stamps), default=0) + 1))}
-    units = scheduled_units(_with_pending(inputs, pods), group_pods(pods))
+    units = scheduled_units(inputs.with_pending(pods), group_pods(pods))
     return [release for unit in units for release in _releases_of(unit, labels)]
-
-
-def _with_pending(inputs: StartInputs, pods: tuple[Pod, ...]) -> StartInputs:
-    """Every question about pending pods gets its answer from the same list."""
-    assert inputs.enforcement
-    by_key = grouped((demand_key(pod), pod) for pod in pods)
-
-    def fetch(keys: Sequence[DemandKey], selection: PodSelection) -> Iterable[Pod]:
-        if selection == "assigned":
-            return inputs.fetch(keys, selection)
-        return [pod for key in keys for pod in by_key.get(key, ())]
-
-    return replace(inputs, fetch=fetch, enforcement=replace(inputs.enforcement, pending=pods))
 
 
 def _releases_of(unit: list[QueuedPods], labels: dict[str, str]) -> Iterator[Release]:
@@ -98,7 +83,7 @@ def preview_enforcement(
     inputs: StartInputs, decorated: SchedulerState | None, pending: Iterable[Pod]
 ) -> EnforcementPreview:
     """What switching enforcement on would mean. `inputs` must have `enforcement`."""
-    if decorated is None:
+    if decorated is None or inputs.enforcement is None:
         return EnforcementPreview([], [])
     tree = decorated.tree
     over = [
@@ -107,12 +92,6 @@ def preview_enforcement(
         for resource, limit in sorted(status.quota.caps.items())
         if is_enforced(name) and (used := status.used.get(resource, 0)) > limit
     ]
-
-    def created_again(pod: Pod) -> Pod:
-        lineage = tree.lineage(name) if (name := tree.quota_of(pod)) else []
-        capped = {resource for name in filter(is_enforced, lineage) for resource in tree.quotas[name].caps}
-        return with_gate(pod) if gets_gate(pod, capped) else pod
-
-    pods = tuple(map(created_again, pending))
-    starts = start_pending(_with_pending(inputs, pods), group_pods(pods))
+    pods = tuple(as_created(pod, tree, inputs.enforcement.decorators) for pod in pending)
+    starts = start_pending(inputs.with_pending(pods), group_pods(pods))
     return EnforcementPreview(over, [(workload, start) for workload, start in starts if start.cause == "budget"])

@@ -96,6 +96,9 @@ def _notes(
                 f"The pods have {MIN_AVAILABLE} but name no gang, so they start one by one. Add {GANG_ANNOTATION}."
             )
             yield Problem("gang_minimum", "", "annotations", message)
+        if queued.existing and not queued.behind_gate and cycle.budgets.escapes(pod):
+            message = "These pods did not get koordui's gate when they were created, so no budget holds them back."
+            yield Problem("not_gated", "", "", message)
         if queued.one_model and queued.waiting:
             message = "koordui gives all the pods of a gang the same GPU model, including those that join it later."
             yield Problem("gang_model", "", "", message)

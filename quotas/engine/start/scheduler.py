@@ -6,6 +6,7 @@ from koordui.core.pods import Pod
 from noderesources.engine.scheduling.simulation import Assignment
 from quotas.engine.demand import is_counted
 from quotas.engine.start import blockers
+from quotas.engine.start.budgets import Spending
 from quotas.engine.start.coscheduling import Coscheduling
 from quotas.engine.start.cycle import SchedulingCycle
 from quotas.engine.start.gated_gangs import GatedGangs
@@ -46,9 +47,20 @@ def started_pods(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tup
 
 def start_of(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload] = ()) -> Start:
     """`ahead` has the other workloads that compete for the room. If it has this one too, that keeps its place."""
+    scheduler, index = _run_among(inputs, workload, ahead)
+    return scheduler.result(index)
+
+
+def budget_use(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple[Start, Spending]:
+    """`start_of`, and how much is then spent of each of the workload's budgets. They must be enforced."""
+    scheduler, index = _run_among(inputs, workload, ahead)
+    return scheduler.result(index), scheduler.cycle.budgets.use_above(queued.pod for queued in scheduler.entries[index])
+
+
+def _run_among(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple["_Scheduler", int]:
     queue = [workload if is_same(other, workload) else other for other in ahead]
     index = next((index for index, other in enumerate(queue) if other is workload), len(queue))
-    return _Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]).result(index)
+    return _Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]), index
 
 
 def assignments(inputs: StartInputs, workloads: Iterable[Workload]) -> tuple[dict[str, Assignment], list[Pod]]:

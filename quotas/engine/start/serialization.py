@@ -14,6 +14,8 @@ def start_json(start: Start) -> dict[str, Any]:
     return {
         "count": start.count,
         "pods": start.pods,
+        "held": start.held,
+        "releasing": start.releasing,
         "refused": start.refused,
         "preempts": start.preempts,
         "victims": start.victims,

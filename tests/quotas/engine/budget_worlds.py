@@ -62,6 +62,10 @@ def worker(name, cards=1, *, quota="team", model=None, gates=(BUDGET_GATE,), age
     return manifest
 
 
+def workers(count, prefix="p", **fields):
+    return [worker(f"{prefix}{index}", **fields) for index in range(count)]
+
+
 class World:
     def __init__(self, *manifests, plugins=None, **options):
         self.manifests = [copy.deepcopy(manifest) for manifest in manifests]

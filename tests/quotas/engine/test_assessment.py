@@ -53,6 +53,7 @@ def cluster(*manifests, gitops="", counted_nodes=(N1,), **overrides):
         "now": NOW,
         "quotas": quotas,
         "pod_locations": PodLocations(),
+        "enforces_budgets": False,
         "pods": lambda keys, selection: PODS,
         "scheduler_state": lambda: compute_from(quotas, PODS, counted_nodes, KoordinatorConfig(), NOW),
         "demand": lambda: sum_demand(PODS, KoordinatorConfig(), NOW),

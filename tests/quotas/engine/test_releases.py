@@ -16,14 +16,10 @@ from quotas.engine.decorators import Decorator
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, BudgetedKeys, Keys, budgeted_keys
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, SYSTEM
 from quotas.engine.start.releases import preview_enforcement
-from tests.quotas.engine.budget_worlds import GANG, SPOT_CPU, Spot, World, machine, team, worker
+from tests.quotas.engine.budget_worlds import GANG, SPOT_CPU, Spot, World, machine, team, worker, workers
 from tests.quotas.engine.worlds import GPU, NOW, read
 
 NODES = [machine("a1", "A100"), machine("h1", "H100"), machine("cpu1", cards=0)]
-
-
-def workers(count, prefix="p", **fields):
-    return [worker(f"{prefix}{index}", **fields) for index in range(count)]
 
 
 def affinity(*terms, preferred=None):
