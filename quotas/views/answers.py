@@ -50,7 +50,7 @@ def _fix(scope: QuotaScope, advice: Advice, link: WorkloadLink | None) -> dict[s
         # Only a quota's own editor has its budgets.
         [change] = suggestion.adjustments
         query = {"model": change.resource, "budget": change.after // UNIT}
-        editor_url = reverse("quota-edit", args=[scope.cluster.name, change.quota], query=query, fragment="budgets")
+        editor_url = reverse("quota-edit", args=[scope.cluster.name, change.quota], query=query)
     else:
         return {"advice": advice}
     return {"advice": advice, "editor_url": editor_url, "may_edit": all(map(scope.may_edit, edited))}

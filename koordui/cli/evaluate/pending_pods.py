@@ -14,7 +14,6 @@ from quotas.engine.admission import PodAdmission, admit
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import is_pending
-from quotas.engine.enforcement import as_created
 from quotas.engine.owed import Owed, owed_quotas
 from quotas.engine.start.answer import WorkloadAnswer, answer, check_budget
 from quotas.engine.start.queue import AnyWorkload
@@ -93,8 +92,8 @@ def check_pending_pods(
     if not pending and not manifests:
         return PendingPods([], [], [])
     inputs, admission = objects.start_inputs(state, nodes, now), objects.admission_inputs(state)
-    if chain := objects.enforced:
-        pending = [as_created(pod, state.tree, chain) if pod.key in created else pod for pod in pending]
+    if inputs.enforcement:
+        pending = [inputs.as_created(pod) if pod.key in created else pod for pod in pending]
         inputs = inputs.with_pending(tuple(pending))
     workloads: list[AnyWorkload] = [*group_pods(pending), *(_read(manifest, admission) for manifest in manifests)]
     starts = list(zip(workloads, start_all(inputs, workloads), strict=True))

@@ -6,6 +6,7 @@ victim that the start engine shows to be needless. If there are few possible set
 
 from collections.abc import Collection, Iterator, Sequence
 from heapq import nsmallest
+from itertools import takewhile
 
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
@@ -15,6 +16,7 @@ from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.reclaim.candidates import Candidates
 from quotas.engine.reclaim.entitlements import Batch
 from quotas.engine.reclaim.trials import Trials, refusal, workload_id
+from quotas.engine.start.budgets import Budgets
 from quotas.engine.start.claims import GPUS
 from quotas.engine.start.holdings import amounts_of, limits_of
 from quotas.engine.start.queue import queue_rank, queued_pods
@@ -95,6 +97,7 @@ class _RoomMaker:
         scenario = trials.scenario(victims, trials.queue)
         self.inputs = inputs = scenario.inputs
         self.simulation, self.usage = NodeSimulation(inputs.nodes), QuotaUsage(inputs)
+        self.budgets = Budgets(inputs, self.simulation)
         self.resource = GPUS if GPUS in self.entitlements.wanted else min(self.entitlements.wanted)
         self.pods = [pod for pod in candidates.pods if self.entitlements.allows([pod], only_over_runtime)]
         self.by_node = grouped((pod.node, pod) for pod in self.pods if pod.node in inputs.nodes.infos)
@@ -119,11 +122,14 @@ class _RoomMaker:
         for pod in (*self.inputs.deleted, *preempted):
             self.simulation.evict(pod)
             self._add_free(pod.node, self._size(pod))
+        for pod in self.inputs.deleted:
+            self.budgets.refund(pod)
         for pod in preempted:
             self.usage.use(pod, -1)
         for pod in (pod for workload in workloads for pod in workload.pods if pod.key in placed):
             self.simulation.place_on(pod, placed[pod.key].node)
             self.usage.use(pod, 1)
+            self.budgets.spend_on(pod, placed[pod.key].node)
             self._add_free(placed[pod.key].node, -self._size(pod))
         for pod in self.inputs.nominated:
             if pod.key not in placed and self.entitlements.quota_of(pod) != self.entitlements.quota:
@@ -137,34 +143,45 @@ class _RoomMaker:
         failed: set[int] = set()
         for batch in self.waiting:
             pods = [alike[pod.key] for pod in batch.pods]
-            saved = self.simulation.checkpoint(), self.usage.checkpoint(), list(self.victims), dict(self.free)
             self.owed.append(batch)
-            if failed.intersection(map(id, pods)) or not all(map(self._start, pods)):
+            ways = () if failed.intersection(map(id, pods)) else self.budgets.selections(pods)
+            if not any(self._start_all(pods, narrowed) for narrowed in ways):
                 failed.update(map(id, pods))
-                self.simulation.rollback(saved[0])
-                self.usage.rollback(saved[1])
-                self.victims, self.free = saved[2:]
                 self.owed.pop()
         return self.victims
 
-    def _start(self, pod: Pod) -> bool:
+    def _start_all(self, pods: list[Pod], narrowed: list[Pod]) -> bool:
+        """`narrowed` has the same pods, kept to the nodes that they have budget for."""
+        saved = self.simulation.checkpoint(), self.usage.checkpoint(), list(self.victims), dict(self.free)
+        nodes = list(takewhile(bool, map(self._start, narrowed)))
+        if len(nodes) < len(pods):
+            self.simulation.rollback(saved[0])
+            self.usage.rollback(saved[1])
+            self.victims, self.free = saved[2:]
+            return False
+        for pod, node in zip(pods, nodes, strict=True):
+            self.budgets.spend_on(pod, node)
+        return True
+
+    def _start(self, pod: Pod) -> str:
+        """The pod's node, or empty if it gets none."""
         if not self.simulation.can_place(pod):
             self._evict(min(self._options(pod), key=self._cost, default=[]))
         if not (assignment := self.simulation.place(pod)):
-            return False
+            return ""
         # An ancestor that is over its runtime refuses the pod, wherever the borrowed pods below it run.
         while not self.usage.room_for(pod, 1):
             full = [short.quota for short in self.usage.admission(pod).shortfalls]
             if not full or self.entitlements.quota in full:
-                return False
+                return ""
             below = (other for other in self._in_order(self.pods) if full[0] in self._lineage(other))
             if not (victim := next((other for other in below if self._may_add([other])), None)):
-                return False
+                return ""
             self._evict([victim])
         self.usage.use(pod, 1)
         self._add_free(assignment.node, -self._size(pod))
         self.remaining -= self._size(pod)
-        return True
+        return assignment.node
 
     def _options(self, pod: Pod) -> Iterator[list[Pod]]:
         """For a few of the most promising nodes, the victims with which the pod fits there."""

@@ -197,7 +197,7 @@ class Trials:
     def scenario(self, victims: Sequence[Pod], queue: list[Workload], racing: bool = False) -> Scenario:
         """The inputs and the queue once the victims are gone, and their controllers have replaced them."""
         inputs = self._without(self.inputs, victims)
-        replacements = group_pods(_replacement(pod, inputs.now) for pod in victims if pod.owner)
+        replacements = group_pods(_replacement(pod, inputs) for pod in victims if pod.owner)
         others = [workload for workload in (*self.pending, *replacements) if not self._is_own(workload)]
         nominated = (*inputs.nominated, *self._nominees(inputs, others, victims, racing))
         return Scenario(replace(inputs, nominated=nominated), self.own[0], (*queue, *replacements))
@@ -282,7 +282,7 @@ def _lacking(start: Start) -> frozenset[str]:
     return frozenset(GPUS if name in GPU_RESOURCES else name for name in names)
 
 
-def _replacement(pod: Pod, now: float) -> Pod:
+def _replacement(pod: Pod, inputs: StartInputs) -> Pod:
     annotations = {key: value for key, value in pod.annotations.items() if key != DEVICE_ALLOCATED}
     unstarted = replace(pod, started=None, scheduled=None, initialized=None, nominated_node="")
-    return replace(unstarted, node="", phase="Pending", created=now, annotations=annotations)
+    return inputs.as_created(replace(unstarted, node="", phase="Pending", created=inputs.now, annotations=annotations))

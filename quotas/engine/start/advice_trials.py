@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import demand_of, is_counted, is_pending, merge_demand
-from quotas.engine.enforcement import as_created
 from quotas.engine.records import Quota
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.inputs import StartInputs
@@ -49,7 +48,7 @@ class Scenario(Struct, frozen=True):
         pods = [edit(pod if in_place else replace(pod, created=inputs.now)) for pod in workload.pods]
         state = _with_pods(inputs, workload.pods, pods)
         if inputs.enforcement and not in_place:
-            pods = [as_created(pod, state.tree, inputs.enforcement.decorators) for pod in pods]
+            pods = list(map(inputs.as_created, pods))
             inputs = inputs.without_pods({pod.key for pod in pods})
         return Scenario(replace(inputs, quotas=state), replace(workload, pods=pods), self.ahead)
 

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from koordui.core.constraints import NodeSelector, NodeSelectorTerm
 from koordui.core.grouping import grouped
-from koordui.core.pods import Pod
 from koordui.core.resources import GPU_MODEL_PREFIX
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
 from quotas.engine.amounts import format_amounts
 from quotas.engine.start.budgets import Budgets
-from quotas.engine.start.node_choices import NodeChoice, requirements
+from quotas.engine.start.node_choices import on_any_of
 from quotas.engine.start.queue import QueuedPods
 from quotas.engine.start.results import Blocker, BudgetShortfall
 
@@ -33,7 +31,7 @@ def explain(
         if open_choices := [choice for choice in one.choices or () if budgets.room_for(choice, 1)]:
             one.count = one.started + max(budgets.room_for(choice, one.waiting) for choice in open_choices)
             if one.one_model or len(open_choices) < len(one.choices or ()):
-                one.pod = _on_any_of(one.pod, open_choices)
+                one.pod = on_any_of(one.pod, open_choices)
     explained = queued.pod
     try:
         found, diagnosis = diagnose()
@@ -43,18 +41,6 @@ def explain(
     if explained != queued.pod and diagnosis:
         found, diagnosis = _without_blaming_selector(found, diagnosis)
     return [*found, *([budget_blocker(short)] if short else [])], diagnosis
-
-
-def _on_any_of(pod: Pod, choices: list[NodeChoice]) -> Pod:
-    if len(choices) == 1:
-        return choices[0].pod
-    own = (pod.node_affinity and pod.node_affinity.node_selector_terms) or (NodeSelectorTerm(),)
-    terms = (
-        replace(term, match_expressions=term.match_expressions + requirements(choice.group.labels))
-        for term in own
-        for choice in choices
-    )
-    return replace(pod, node_affinity=NodeSelector(tuple(terms)))
 
 
 def _without_blaming_selector(found: list[Blocker], diagnosis: NodeDiagnosis) -> Reasons:

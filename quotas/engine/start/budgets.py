@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import GPU_MODEL_PREFIX, Resources, total
@@ -18,7 +20,7 @@ from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import Demand, demand_key, is_pending
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, Enforcement, enforced_caps, gets_gate, without_gate
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.node_choices import Charge, NodeChoice, NodeChoices
+from quotas.engine.start.node_choices import Charge, NodeChoice, NodeChoices, on_any_of
 from quotas.engine.start.queue import QueuedPods, shape_of
 from quotas.engine.start.results import BudgetShortfall
 from quotas.engine.tree import with_descendants
@@ -123,6 +125,31 @@ class Budgets:
 
     def spend(self, choice: NodeChoice, count: int) -> None:
         self._spent.update({cap: amount * count for cap, amount in choice.charge.items()})
+
+    def spend_on(self, pod: Pod, node: str) -> None:
+        """For a caller that chooses the node itself. A pod that needs no narrowing has been counted already."""
+        if self._inputs.enforcement and BUDGET_GATE in pod.gates and NARROWED_LABEL not in pod.labels:
+            self._spent.update(self._charge(replace(pod, node=node), self._inputs.nodes.infos[node].node.labels))
+
+    def selections(self, pods: list[Pod]) -> list[list[Pod]]:
+        """The ways to keep these pods to nodes that they have budget for. Several pods get one GPU model."""
+        sets = {id(pod): QueuedPods(pod, 1, None, [pod]) for pod in pods}
+        choices = {key: self.behind_gate([queued])[0].choices for key, queued in sets.items()}
+        if not any(choices.values()):
+            return [pods]
+        models = dict.fromkeys(one.model for some in choices.values() for one in self.best_first(some or ()))
+        found = []
+        for allowed in [{model, None} for model in models] if len(pods) > 1 else [set(models)]:
+            narrowed = {}
+            for key, some in choices.items():
+                count = sum(id(pod) == key for pod in pods)
+                if left := [one for one in some or () if one.model in allowed and self.room_for(one, count) == count]:
+                    narrowed[key] = on_any_of(sets[key].pod, left)
+                elif some is None:
+                    narrowed[key] = sets[key].existing[0]
+            if len(narrowed) == len(sets):
+                found.append([narrowed[id(pod)] for pod in pods])
+        return found
 
     def refund(self, pod: Pod) -> None:
         """An existing pod is deleted."""

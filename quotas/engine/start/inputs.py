@@ -9,7 +9,7 @@ from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from quotas.engine.demand import DemandKey, FetchPods, PodSelection, demand_key
-from quotas.engine.enforcement import Enforcement
+from quotas.engine.enforcement import Enforcement, as_created
 from quotas.engine.gangs import PodGroup
 from quotas.engine.status import SchedulerState
 
@@ -33,6 +33,10 @@ class StartInputs(Struct, frozen=True):
     """Whether a planned pod's nodeName is left unchecked, so that the reader cannot learn a node's name or size."""
     enforcement: Enforcement | None = None
     """None unless budgets are enforced. The caps themselves come from `quotas`, so they follow an edit of that."""
+
+    def as_created(self, pod: Pod) -> Pod:
+        """A new pod, with the gate for budgets if it gets one."""
+        return as_created(pod, self.quotas.tree, self.enforcement.decorators) if self.enforcement else pod
 
     def with_pending(self, pods: tuple[Pod, ...]) -> "StartInputs":
         """Every question about pending pods gets its answer from these."""

@@ -69,7 +69,20 @@ def narrowed(pod: Pod, selector: Mapping[str, str], absent: tuple[str, ...]) -> 
     return replace(pod, node_selector={**pod.node_selector, **selector}, node_affinity=affinity)
 
 
-def requirements(labels: Mapping[str, str | None]) -> tuple[NodeRequirement, ...]:
+def on_any_of(pod: Pod, choices: list[NodeChoice]) -> Pod:
+    """The pod, kept to the nodes of these choices."""
+    if len(choices) == 1:
+        return choices[0].pod
+    own = (pod.node_affinity and pod.node_affinity.node_selector_terms) or (NodeSelectorTerm(),)
+    terms = (
+        replace(term, match_expressions=term.match_expressions + _requirements(choice.group.labels))
+        for term in own
+        for choice in choices
+    )
+    return replace(pod, node_affinity=NodeSelector(tuple(terms)))
+
+
+def _requirements(labels: Mapping[str, str | None]) -> tuple[NodeRequirement, ...]:
     return tuple(
         _lacks(key) if value is None else NodeRequirement(key, "In", (value,)) for key, value in labels.items()
     )

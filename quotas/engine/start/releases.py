@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from quotas.engine.admission import Shortfall
-from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, as_created, is_enforced
+from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, is_enforced
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.node_choices import additions, narrowed
 from quotas.engine.start.queue import QueuedPods
@@ -83,15 +83,14 @@ def preview_enforcement(
     inputs: StartInputs, decorated: SchedulerState | None, pending: Iterable[Pod]
 ) -> EnforcementPreview:
     """What switching enforcement on would mean. `inputs` must have `enforcement`."""
-    if decorated is None or inputs.enforcement is None:
+    if decorated is None:
         return EnforcementPreview([], [])
-    tree = decorated.tree
     over = [
         Shortfall("budget", name, resource, limit, used, 0)
         for name, status in decorated.statuses.items()
         for resource, limit in sorted(status.quota.caps.items())
         if is_enforced(name) and (used := status.used.get(resource, 0)) > limit
     ]
-    pods = tuple(as_created(pod, tree, inputs.enforcement.decorators) for pod in pending)
+    pods = tuple(map(inputs.as_created, pending))
     starts = start_pending(inputs.with_pending(pods), group_pods(pods))
     return EnforcementPreview(over, [(workload, start) for workload, start in starts if start.cause == "budget"])

@@ -10,6 +10,8 @@ from koordui.core.quantity import UNIT
 from quotas import redact
 from quotas.engine.enforcement import BUDGET_GATE, POLICY_NAME
 from quotas.engine.owed import owed_quotas
+from quotas.engine.reclaim.search import choose_victims
+from quotas.engine.reclaim.trials import Goal, Trials
 from quotas.engine.start.answer import answer
 from quotas.engine.start.scheduler import start_pending
 from quotas.engine.workloads import group_pods
@@ -97,6 +99,23 @@ def test_a_pod_behind_the_gate_is_owed_only_what_its_budget_covers(gang):
     assert owed(8) == {"team": 4}
     assert owed(2) == ({} if gang else {"team": 2})
     assert owed(1) == {}
+
+
+@pytest.mark.parametrize("gang", [None, ("g", 2)])
+@pytest.mark.parametrize(("open_model", "closed_model", "node"), [("A100", "H100", "a1"), ("H100", "A100", "h1")])
+def test_a_reclaim_clears_only_the_model_that_the_owed_pods_have_budget_for(gang, open_model, closed_model, node):
+    quotas = team(budgets={open_model: 4, closed_model: 0}, min={GPU: 8}), team("other")
+    borrowed = [
+        worker(f"{name}-{index}", 2, quota="other", node=name, owner="Job/b")
+        for name in ("a1", "h1")
+        for index in range(4)
+    ]
+    world = World(*NODES, *quotas, *borrowed, *workers(3, cards=2, owner="Job/j", gang=gang))
+    victims = choose_victims(Trials(world.inputs, Goal("team")), ())
+    assert [victim.node for victim in victims] == [node, node]
+    for victim in victims:
+        world.remove(victim.name)
+    assert list(world.work().values()) == [open_model] * 2
 
 
 def test_the_advice_raises_a_budget_by_what_the_nodes_have_room_for():
