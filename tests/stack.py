@@ -152,9 +152,7 @@ class Stack:
             kube.request("PUT", f"{path}/finalize", kube.request("DELETE", path) | {"spec": {}})
 
     def _forget(self):
-        for model in (Change, Pin, Sample, User, Group, LoginAttempt, QuotaIdentity, Eviction):
-            model.objects.all().delete()
-        for model in (PriceList, QuotaVersion):
+        for model in (Change, Pin, Sample, QuotaVersion, PriceList, User, Group, LoginAttempt, QuotaIdentity, Eviction):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")

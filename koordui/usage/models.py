@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from datetime import date, tzinfo
+from datetime import UTC, date, tzinfo
 from decimal import Decimal
 from typing import NamedTuple, Self
 
@@ -162,7 +162,11 @@ class PriceList(ClusterRow):
 
     @property
     def zone(self) -> tzinfo:
-        return parse_zone(self.time_zone)
+        """It is UTC if a backup came from a system that knew more zones. A statement names the zone that it used."""
+        try:
+            return parse_zone(self.time_zone)
+        except ValueError:
+            return UTC
 
     @classmethod
     def of(cls, cluster: Cluster) -> "PriceList":

@@ -104,7 +104,8 @@ class PriceRowForm(PriceForm):
     remove = forms.BooleanField(required=False)
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"empty_permitted": True})
+        super().__init__(*args, **options)
+        self.empty_permitted = True
         for name in self.fields:
             self.fields[name].widget.attrs["aria-label"] = self[name].label
         for name, size in ("resource", 28), ("model", 14), ("price", 10), ("borrowed_price", 10):

@@ -39,7 +39,7 @@ def quota_levels(cluster: Cluster, keys: Mapping[str, str]) -> dict[str, Levels]
             add_to(assigned[names[-2]], _with_cards(status.quota.min))
     found = {}
     for name, (names, status) in quotas.items():
-        mins, runtimes = _with_cards(status.quota.min), _with_cards(status.runtime)
+        mins, runtimes = _with_cards(status.quota.min), status.runtime
         # A parent's own pods have only the part of its min that it has not assigned to its children.
         values = _usage(held[name], cards[name], subtract(mins, assigned[name]))
         for resource in _with_cards(status.quota.max).keys() | values.keys():
@@ -69,7 +69,7 @@ def _held(cluster: Cluster, statuses: Mapping[str, QuotaStatus]) -> tuple[dict[s
 
 
 def _with_cards(limits: Resources) -> Resources:
-    """Adds the number of cards to a min, max or runtime that has GPUs. Bytes of GPU memory are no number of cards."""
+    """Adds the number of cards to a min or a max that has GPUs. Bytes of GPU memory are no number of cards."""
     named = {name: amount for name, amount in limits.items() if split(name)[0] != CARDS}
     if GPU_ALIASES.isdisjoint(named):
         return named

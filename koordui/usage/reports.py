@@ -120,12 +120,18 @@ def _rows(period: Period, resource: str, growth: TotalsByVersion) -> Iterator[tu
             above.borrowed += borrowed
     unit = unit_of(resource)
     for path, total in sums.items():
-        amounts = (total.own, total.borrowed, total.own + total.borrowed, total.direct, total.min)
-        own_hours, borrowed_hours, used, direct, min_hours = (amount / 10**6 for amount in amounts)
-        yield (
-            path,
-            UsageRow(
-                *(quota_name(path), parent_name(path), total.depth, resource, unit),
-                *(own_hours, borrowed_hours, used, direct, min_hours, period.is_deleted(path), period.has_moved(path)),
-            ),
+        row = UsageRow(
+            quota=quota_name(path),
+            parent=parent_name(path),
+            depth=total.depth,
+            resource=resource,
+            unit=unit,
+            own=total.own / 10**6,
+            borrowed=total.borrowed / 10**6,
+            used=(total.own + total.borrowed) / 10**6,
+            direct=total.direct / 10**6,
+            min=total.min / 10**6,
+            deleted=period.is_deleted(path),
+            moved=period.has_moved(path),
         )
+        yield path, row

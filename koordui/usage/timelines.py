@@ -13,7 +13,7 @@ from koordui.cluster.models import Cluster
 from koordui.usage import running_totals
 from koordui.usage.models import Sample, SampleShard
 from koordui.usage.resources import by_importance
-from koordui.usage.running_totals import DAY, HOUR, current_minute, to_datetime
+from koordui.usage.running_totals import DAY, HOUR, Series, current_minute, to_datetime
 from koordui.usage.sampling import CAPACITY
 
 
@@ -66,7 +66,9 @@ def timeline(
     shards = SampleShard.objects.filter(
         sample__in={sample.pk for sample in samples}, shard=running_totals.shard_of(key)
     )
-    series = {pk: running_totals.decompress(bytes(data)).get(key) for pk, data in shards.values_list("sample", "data")}
+    series: dict[int | None, Series | None] = {
+        pk: running_totals.decompress(bytes(data)).get(key) for pk, data in shards.values_list("sample", "data")
+    }
     newest = series.get(samples[-1].pk)
     resources = by_importance(newest.totals) if newest else []
     resource = resource if resource in resources or not resources else resources[0]
@@ -89,7 +91,7 @@ def _averages(key: str, growth: list[int], minutes: int, is_limited: bool) -> li
     divisor = minutes * 1000
     if key != CAPACITY:
         own, borrowed, runtime, minimum = (round(total / divisor, 3) for total in growth)
-        return [own, borrowed, runtime if is_limited else None, minimum]
+        return [own, borrowed, runtime if runtime or is_limited else None, minimum]
     # Samples from release 0.1.0 do not say how long usage was measured, so they count as measured throughout.
     requested, used, allocatable, measured = [*growth, divisor][:4]
     return [

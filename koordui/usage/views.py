@@ -21,7 +21,7 @@ from koordui.usage.forms import StatementPageForm, TimelineForm, UsagePageForm, 
 from koordui.usage.models import PriceList, ResourceTotals
 from koordui.usage.price_forms import PricePageForm, PriceRows, price_list_from
 from koordui.usage.quota_levels import NO_QUOTA
-from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, is_billed, split, title_of, unit_of
+from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, is_billed, is_model, split, title_of, unit_of
 from koordui.usage.running_totals import current_minute
 from koordui.usage.sampling import CAPACITY, latest
 from koordui.usage.statements import Group
@@ -83,6 +83,7 @@ def usage(request: ClusterRequest) -> HttpResponseBase:
         "unit": unit_of(form.cleaned_data["resource"]).removesuffix("s"),
         "is_gpu_alias": form.cleaned_data["resource"] in GPU_ALIASES,
         "chart_resource": split(form.cleaned_data["resource"])[0],
+        "is_model": is_model(form.cleaned_data["resource"]),
         "no_quota": NO_QUOTA,
         "most_used": max((row.used for row in page), default=0),
     }
@@ -119,7 +120,8 @@ _GROUP_ORDERS: dict[str, Callable[[Group], Any]] = {
 def price_list(request: ClusterRequest) -> HttpResponse:
     stored = PriceList.of(request.cluster)
     if request.method != "POST":
-        fields = prices.document(stored) | {"revision": prices.revision(stored)}
+        fields = prices.document(stored)
+        fields["revision"] = prices.revision(stored)
         return _prices_page(request, stored, PricePageForm(initial=fields), PriceRows(initial=fields["prices"]))
     request.access.require(Role.ADMIN, request.cluster)
     form, rows = PricePageForm(request.POST.copy()), PriceRows(request.POST)
@@ -164,6 +166,6 @@ def _prices_page(
         "zones": zone_names(),
         "resources": by_importance({"cpu", "memory", CARDS, *(split(resource)[0] for resource in held)}),
         "models": [model for _, model in map(split, held) if model],
-        "unpriced": [resource for resource in held if not prices.schedule(stored.prices, resource)],
+        "unpriced": [" ".join(split(name)).rstrip() for name in held if not prices.schedule(stored.prices, name)],
     }
     return render(request, "usage/prices.html", context | more)

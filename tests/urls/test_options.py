@@ -42,6 +42,7 @@ SAMPLES = {
     "POST C/changes/{queued}/cancel/": None,
     "POST C/changes/{harmful}/revert/": None,
     "POST C/changes/{failed}/resume/": None,
+    "PATCH C/prices/": {"currency": "EUR"},
     "POST C/pins/": {"kind": "quota", "name": "ads"},
     "DELETE C/pins/quota/hush-origin/": None,
     "POST /api/v1/users/": {"username": "new"},
@@ -230,8 +231,11 @@ def test_the_options_that_only_some_writes_declare_are_honoured(write):
         with undone():
             current = write.visitor.client.get(read, headers=write.visitor.token)["ETag"]
             assert write.send(headers={"If-Match": '"old"'}).status_code == 412
-            made = write.send(headers={"If-Match": current}).json()["id"]
-            assert [operation.exact for operation in Change.objects.get(pk=made).operations] == [True]
+            made = write.send(headers={"If-Match": current})
+            if write.path.endswith("/prices/"):
+                assert (made.status_code, made["ETag"] != current) == (200, True)
+            else:
+                assert [operation.exact for operation in Change.objects.get(pk=made.json()["id"]).operations] == [True]
 
 
 @pytest.mark.parametrize("write", QUESTIONS, indirect=True)

@@ -5,6 +5,8 @@ A series includes the quota's descendants, so a parent's own pods are what is le
 
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 from django.db import migrations
@@ -14,13 +16,17 @@ WHOLE_CARDS = ("nvidia.com/gpu", "amd.com/gpu", "dcu.com/gpu")
 SHARED_CARDS = ("koordinator.sh/gpu", "koordinator.sh/gpu-core", "koordinator.sh/gpu-memory-ratio")
 DAY = 24 * 60
 NOTHING = (0, 0, 0, 0)
-decode = msgspec.msgpack.Decoder(dict[str, tuple[str, int, int, dict[str, tuple[int, ...]]]]).decode
+Totals = dict[str, tuple[int, ...]]
+Shard = dict[str, tuple[str, int, int, Totals]]
+"""By key: the path, the first and the last minute, and the totals of own, borrowed, runtime and min."""
+decode = msgspec.msgpack.Decoder(Shard).decode
 
 
-def migrate(apps, editor):
+def migrate(apps: Any, editor: Any) -> None:
     samples = apps.get_model("usage", "Sample").objects
     for cluster in set(samples.values_list("cluster", flat=True)):
-        kept = list(samples.filter(cluster=cluster).order_by("minute"))
+        # The lock keeps a worker of the earlier release from thinning them out in the meantime.
+        kept = list(samples.filter(cluster=cluster).select_for_update().order_by("minute"))
         # The very first sample was thinned out. If all that the oldest one has counted fits its day, start there.
         midnight = (kept[0].minute - 1) // DAY * DAY
         if 0 < kept[0].sampled_minutes <= kept[0].minute - midnight:
@@ -28,11 +34,13 @@ def migrate(apps, editor):
         migrate_cluster(apps, cluster, kept)
 
 
-def migrate_cluster(apps, cluster, samples):
+def migrate_cluster(apps: Any, cluster: int, samples: list[Any]) -> None:
     version_model, totals_model = apps.get_model("usage", "QuotaVersion"), apps.get_model("usage", "ResourceTotals")
-    versions, totals, old, previous = {}, defaultdict(dict), None, samples[0]
+    versions: dict[str, Any] = {}
+    totals: dict[str, dict[int, tuple[int, ...]]] = defaultdict(dict)
+    old, previous = None, samples[0]
 
-    def end(keys, minute):
+    def end(keys: list[str], minute: int) -> None:
         for version in [versions.pop(key) for key in keys]:
             version.last_minute = minute
             version.final = {name: by_id.pop(version.pk) for name, by_id in totals.items() if version.pk in by_id}
@@ -70,25 +78,26 @@ def migrate_cluster(apps, cluster, samples):
         old, previous = new, sample
 
 
-def compress(by_id):
+def compress(by_id: dict[int, tuple[int, ...]]) -> bytes:
     return zlib.compress(msgspec.json.encode([list(by_id), *zip(*by_id.values(), strict=True)]), 1)
 
 
-def next_minute(sample, following):
+def next_minute(sample: Any, following: Any) -> Any:
     """If the next sample is gone, the tier still tells that it came after the next boundary of that tier."""
     if following.sampled_minutes == sample.sampled_minutes:
         return following.minute
     return -(-sample.minute // sample.tier) * sample.tier + 1
 
 
-def own_pods(paths, old, new, minutes):
+def own_pods(paths: dict[str, str], old: Shard, new: Shard, minutes: int) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Yields each quota's key with a resource, and how much its own pods' usage and its min grew."""
-    below = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
-    """By parent and resource: what its descendants used, its children's mins, and how many children have it."""
+    below: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
+    """By parent and resource: what its descendants used, its children's mins, and how many descendants have it."""
     for key in sorted(paths, key=lambda key: -paths[key].count("/")):
         path, first, _, after = new[key]
         old_path, old_first, _, before = old.get(key, (path, first, 0, {}))
-        grown, under = {}, below.get(key, {})
+        grown: Totals = {}
+        under = below.get(key, {})
         for resource, (own, borrowed, _, minimum) in after.items():
             was = before.get(resource, NOTHING) if old_first == first else NOTHING
             own, borrowed, minimum = own - was[0], borrowed - was[1], minimum - was[3]
@@ -111,7 +120,7 @@ def own_pods(paths, old, new, minutes):
             yield key, resource, measures
 
 
-def cards(grown):
+def cards(grown: Totals) -> Totals:
     """The names may describe the same cards, so the largest counts and not their sum. The model is unknown."""
     candidates = [grown[name] for name in SHARED_CARDS if name in grown]
     if whole := [grown[name] for name in WHOLE_CARDS if name in grown]:
@@ -119,7 +128,7 @@ def cards(grown):
     if not candidates:
         return {}
     own, borrowed, _ = max(candidates, key=lambda measures: measures[0] + measures[1])
-    all_cards = {"gpu": (own, borrowed, max(measures[2] for measures in candidates))}
+    all_cards: Totals = {"gpu": (own, borrowed, max(measures[2] for measures in candidates))}
     return all_cards | ({"gpu:": (own, borrowed, 0)} if own or borrowed else {})
 
 
