@@ -29,6 +29,8 @@ def back_up(stack, kube, api, cluster, finished, running, tmp_path):
     stack.settle()
     assert api.patch(f"{people.API}/quotas/team/?reason=naïve 😀", {"min": {"cpu": 2}}).status_code == 200
     Pin.objects.create(cluster=cluster, kind="quota", name="team", document={"text": "\0", "big": 10**30}, stopped="-")
+    price = {"resource": "cpu", "since": "2027-01-01", "price": "0.000000001"}
+    assert api.patch(f"{people.API}/prices/", {"currency": "EUR", "prices": [price]}).status_code == 200
     people.session(people.user("viewer", "viewer", quota="team"))
 
     def take():
@@ -64,6 +66,7 @@ def test_a_backup_moves_to_postgresql_and_on_to_sqlite_with_every_row(back_up, f
 
     before, after = tables(first), tables(third)
     assert {"auth_user", "accounts_token", "accounts_grant", "changes_step", "changes_pin"} <= before.keys()
+    assert "usage_pricelist" in before
     assert "django_session" not in before
     for table in before.keys() - CHANGED_BY_A_RESTORE:
         assert after[table] == before[table], table
