@@ -65,6 +65,29 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Control mode cannot write {{ $value }} objects in {{ $labels.cluster }}.
+      - alert: KoorduiPodsNotReleased
+        expr: koordui_gated_pods_stuck > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} pods in {{ $labels.cluster }} have koordui's scheduling gate, and koordui is not releasing them. Its overview says why."
+      - alert: KoorduiDownWhileEnforcing
+        expr: max by (cluster) (last_over_time(koordui_budgets_enforced[1h])) == 1 unless on (cluster) koordui_budgets_enforced
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: koordui enforces budgets in {{ $labels.cluster }} and cannot be scraped. If it is down, no new GPU pod with a budget starts.
+      - alert: KoorduiBudgetPolicyWrong
+        expr: koordui_budget_policy_wrong == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The policy that gates GPU pods in {{ $labels.cluster }} is not as koordui's settings say. Its overview says why.
+      - alert: PodsStayGated
+        expr: koordui_gated_pod_wait_seconds > 3600
+        labels: {severity: info}
+        annotations:
+          summary: A pod in {{ $labels.cluster }} has waited for room or budget behind koordui's gate for over an hour.
   - name: koordinator
     rules:
       - alert: QuotaOverRuntime

@@ -170,6 +170,7 @@ CELERY_BEAT_SCHEDULER = "koordui.beat:Scheduler"
 CELERY_TASK_ROUTES = {
     "koordui.changes.*": {"queue": "apply"},
     "koordui.usage.*": {"queue": "control"},
+    "quotas.enforcement.*": {"queue": "control"},
     "noderesources.tasks.mend_*": {"queue": "apply"},
     "noderesources.tasks.write_nodes": {"queue": "control"},
     "noderesources.tasks.sweep_node_writes": {"queue": "control"},
@@ -183,6 +184,7 @@ CELERY_BEAT_SCHEDULE = {
         ("koordui.web.tasks.expire_responses", 30),
         ("quotas.tasks.recheck_starts", 120),
         ("quotas.tasks.expire_evictions", 120),
+        ("quotas.enforcement.tasks.sweep", 2),
         ("noderesources.tasks.expire_metrics", 5),
         ("noderesources.tasks.mend_for_helm", 5),
         ("noderesources.tasks.sweep_node_writes", 2),

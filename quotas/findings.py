@@ -13,6 +13,7 @@ from koordui.core.resources import GPU_MODEL_PREFIX
 from koordui.core.wording import counted, listed
 from koordui.web.findings import Finding, FindingType, Severity
 from quotas import gpu_findings
+from quotas.enforcement.models import EnforcementStatus
 from quotas.engine.amounts import format_amounts
 from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.start.results import BlockerCode
@@ -215,6 +216,8 @@ def _exceeded_budgets(scope: QuotaScope) -> Iterator[Finding]:
             detail += f". This also affects {listed(name for name, _ in rows[1:])}"
         detail += (
             ". New pods wait until there is budget for them"
+            if EnforcementStatus.of(cluster).gates_new_pods
+            else ". Budgets are not enforced yet, because the cluster lacks a current policy for that"
             if cluster.enforce_budgets
             else ". Budgets are only reported until an admin enforces them in the cluster's settings"
         )

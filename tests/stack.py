@@ -17,8 +17,10 @@ from koordui.changes.models import Change, Pin
 from koordui.cli.supervisor import commands
 from koordui.cluster import discovery, workqueue
 from koordui.cluster.connection import ApiError
+from koordui.cluster.leases import lease
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
 from koordui.cluster.watches import COMPONENTS, WATCHED_RESOURCES
+from koordui.core.pods import POD
 from koordui.sandbox import resources
 from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
@@ -26,10 +28,12 @@ from koordui.sandbox.processes import Child, free_ports, stop
 from koordui.sandbox.redis import Redis
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from koordui.usage.models import PriceList, QuotaVersion, Sample
+from quotas.enforcement.models import EnforcementStatus
+from quotas.engine.enforcement import NARROWED_LABEL
 from quotas.engine.records import ELASTIC_QUOTA
 from quotas.evictions.models import Eviction
 from quotas.watches import NAMESPACES, PRIORITY_CLASSES
-from tests.builders import quota
+from tests.builders import pod, quota
 from tests.database import CLUSTER, STACK_DATABASE, use_database
 
 _OWN_NAMESPACES = {"default", "kube-system", "kube-public", "kube-node-lease", KOORDINATOR_NAMESPACE}
@@ -58,6 +62,12 @@ def refusal_of_probe(kube):
     except ApiError as error:
         return str(error)
     return ""
+
+
+def is_gating(kube):
+    """Whether the API server applies koordui's policy, which removes this label from every new pod."""
+    probe = pod("probe", labels={NARROWED_LABEL: "1"})
+    return "labels" not in kube.request("POST", POD.path("default") + "?dryRun=All", probe)["metadata"]
 
 
 class Stack:
@@ -125,6 +135,7 @@ class Stack:
         cluster = Cluster.objects.get(name=CLUSTER)
         cluster.update(mode="observe", frozen=False, held=False, require_approval=False, overrides={})
         cluster.update(restore_after_helm=True)
+        self._stop_enforcing(cluster)
         self._forget()
         for kind in _ADMISSION:
             self.plane.client.delete(kind)
@@ -143,6 +154,15 @@ class Stack:
             workqueue.enqueue(cluster, workqueue.EVERYTHING)
         self.settle()
         self._forget()
+
+    def _stop_enforcing(self, cluster):
+        with lease(f"budgets/{cluster.pk}", wait=60):
+            cluster.update(enforce_budgets=False)
+            EnforcementStatus.objects.all().delete()
+            if policies := self.plane.client.list("MutatingAdmissionPolicy"):
+                self.plane.client.delete("MutatingAdmissionPolicyBinding")
+                self.plane.client.delete("MutatingAdmissionPolicy")
+        eventually(lambda: not policies or not is_gating(self.plane.client))
 
     def _delete_namespaces(self):
         kube = self.plane.client

@@ -16,6 +16,12 @@ _CHART_SWITCHES = {
     ("get", "pods"): "reclaim",
     ("create", "pods/eviction"): "reclaim",
     ("list", "poddisruptionbudgets"): "reclaim",
+    ("patch", "pods"): "enforceBudgets",
+    **{
+        (verb, resource): "enforceBudgets"
+        for verb in ("get", "create", "patch", "delete")
+        for resource in ("mutatingadmissionpolicies", "mutatingadmissionpolicybindings")
+    },
 }
 """By verb and resource, the value in the Helm chart that grants a permission which no level of ``access`` has."""
 

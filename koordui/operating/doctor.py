@@ -19,23 +19,23 @@ from koordui.cluster import discovery, kubeconfig, watches
 from koordui.cluster.client import KubeconfigConnection, ListPage, decode
 from koordui.cluster.connection import ApiError
 from koordui.cluster.models import Cluster
+from koordui.cluster.permissions import Permission, is_allowed, permission_lines, served_resources
 from koordui.cluster.preflight import diagnose
 from koordui.cluster.watches import KOORDINATOR_INSTALLATION, WATCHED_RESOURCES, WatchedResource
 from koordui.core.configmaps import CONFIG_MAP, SCHEDULER_CONFIG, SLO_CONFIG
-from koordui.core.grouping import grouped
 from koordui.core.installation import Components
 from koordui.core.koordinator_config import KoordinatorConfig, usable_options
 from koordui.core.problems import Invalid
 from koordui.core.scheduler_restarts import SchedulerConfigHistory
 from koordui.core.wording import counted
 from koordui.operating import rbac
-from koordui.operating.rbac import Permission
 from koordui.sandbox.redis import Redis
+from quotas.enforcement import policy
+from quotas.enforcement.manifests import NAME as POLICY_NAME
 from quotas.watches import PRIORITY_CLASSES
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"
 _NEEDED_FOR_CONTROL = (watches.SCHEDULER, watches.COMPONENTS, watches.MANAGER_LEASES, watches.WEBHOOKS)
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class CheckResult(NamedTuple):
@@ -104,6 +104,7 @@ def _cluster(cluster: Cluster, context: str, access: str) -> Iterator[CheckResul
         yield from checks.crds()
         yield from checks.configuration()
         yield checks.manager()
+        yield checks.budgets()
     except ApiError as error:
         yield CheckResult(FAIL, "connection", error.explained)
     if cluster.pk:
@@ -122,8 +123,7 @@ def _mirror_problem(cluster: Cluster) -> str:
 
 
 def _how_to_grant(missing: list[Permission], or_in_chart: str) -> str:
-    verbs = grouped((permission.target, permission.verb) for permission in missing)
-    lines = [f"{', '.join(names)} on {target}" for target, names in verbs.items()]
+    lines = permission_lines(missing)
     return "\n".join([f"Grant koordui's account these permissions{or_in_chart}:", *lines]) if missing else "Granted."
 
 
@@ -133,10 +133,9 @@ class _ClusterChecks:
         self.unreadable: set[str] = set()
         self.records: dict[WatchedResource[Any], dict[str, Any]] = {}
 
-    def _is_allowed(self, permission: Permission) -> bool:
-        body = msgspec.json.encode({"spec": {"resourceAttributes": permission._asdict()}})
-        with self.connection.open("POST", _REVIEWS, body, "application/json") as response:
-            return bool(msgspec.json.decode(response.data)["status"]["allowed"])
+    def _post(self, path: str, body: object) -> bytes:
+        with self.connection.open("POST", path, msgspec.json.encode(body), "application/json") as response:
+            return response.data
 
     def read_installation(self) -> None:
         """Finds Koordinator's objects as the watcher would. What it learns is set on the cluster, and not saved."""
@@ -194,10 +193,11 @@ class _ClusterChecks:
         for switch, required in rbac.by_switch().items():
             missing = self._missing(required)
             text = _how_to_grant(missing, f", or set {switch}=true in the Helm chart")
-            yield CheckResult(NOTE if missing else OK, f"{switch} access", text)
+            in_use = switch == "enforceBudgets" and self.cluster.enforce_budgets
+            yield CheckResult(OK if not missing else FAIL if in_use else NOTE, f"{switch} access", text)
 
     def _missing(self, required: list[Permission]) -> list[Permission]:
-        return [permission for permission in required if not self._is_allowed(permission)]
+        return [permission for permission in required if not is_allowed(self._post, permission)]
 
     def _or_in_chart(self, level: str, missing: list[Permission]) -> str:
         """The values with which the chart grants these permissions. Empty if it cannot."""
@@ -221,14 +221,7 @@ class _ClusterChecks:
             if "." not in resource.kind.api_version or resource in (*KOORDINATOR_INSTALLATION, PRIORITY_CLASSES):
                 continue
             subject = f"CRD {resource.kind.name}"
-            # Discovery is open to every account, so a missing permission cannot be mistaken for a missing CRD.
-            try:
-                served = msgspec.json.decode(self.connection.read(f"/apis/{resource.kind.api_version}"))["resources"]
-            except ApiError as error:
-                if error.status != 404:
-                    raise
-                served = []
-            if any(entry["name"] == resource.kind.plural for entry in served):
+            if resource.kind.plural in served_resources(self.connection.read, resource.kind.api_version):
                 yield CheckResult(OK, subject, "Installed.")
             elif problem := diagnose(resource, ApiError(404, "")):
                 yield CheckResult(FAIL, subject, problem.message)
@@ -260,6 +253,24 @@ class _ClusterChecks:
             if name not in ("version", "managerVersion") and defaults.with_options({name: value}) != defaults
         ]
         yield CheckResult(OK, "gates and arguments", ", ".join(changed) or "All at their defaults.")
+
+    def budgets(self) -> CheckResult:
+        enforcing = self.cluster.enforce_budgets
+        if not (version := policy.served_version(self.connection.read)):
+            return CheckResult(FAIL if enforcing else NOTE, "budgets", f"They are only reported. {policy.NO_API}")
+        try:
+            found = len(policy.read_objects(self.connection.read, version)) == len(policy.KINDS)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return CheckResult(FAIL if enforcing else NOTE, "budgets", "koordui may not read the policy for them.")
+        if found == enforcing:
+            return CheckResult(OK, "budgets", "They are enforced." if found else "They are reported, and not enforced.")
+        if enforcing:
+            remedy = "Check that the control worker is running, and that the cluster is not on hold."
+            return CheckResult(FAIL, "budgets", f"The policy {POLICY_NAME} or its binding is missing. {remedy}")
+        text = f"The policy {POLICY_NAME} gates new GPU pods, and this koordui does not release them."
+        return CheckResult(FAIL, "budgets", f"{text} Adopt it or remove it in the cluster's settings.")
 
     def manager(self) -> CheckResult:
         controlling = self.cluster.mode == Cluster.Mode.CONTROL

@@ -22,6 +22,7 @@ from koordui.core.quantity import UNIT
 from koordui.web.rest import IgnoreAccept
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
+from quotas.enforcement.findings import GateSummary
 from quotas.engine.start.results import BLOCKER_CODES
 from quotas.scope import QuotaScope
 
@@ -36,6 +37,11 @@ FAMILIES = {
     "cluster_control_mode": "1 in control mode, 0 in observe mode.",
     "cluster_frozen": "1 while an admin has frozen all changes.",
     "cluster_held": "1 while pins, loans and control mode wait for an admin.",
+    "budgets_enforced": "1 while an admin has switched on enforced budgets.",
+    "budget_policy_wrong": "1 if the policy that gates pods is missing or out of date, or exists with enforcement off.",
+    "gated_pods": "Pods that have koordui's scheduling gate.",
+    "gated_pods_stuck": "Gated pods that wait because of a fault, and not for room or budget.",
+    "gated_pod_wait_seconds": "The age of the oldest pod that has koordui's scheduling gate.",
     "changes_total": "Changes that have ended, by outcome.",
     "changes_proposed": "Changes that await approval.",
     "change_wait_seconds": "The longest time that an unfinished change has gone without progress.",
@@ -173,6 +179,18 @@ def _add_waiting_pods(series: Series, scope: QuotaScope) -> None:
     ]
 
 
+def _add_gates(series: Series, scope: QuotaScope) -> None:
+    here, summary = _labels(cluster=scope.cluster.name), GateSummary.of(scope)
+    series["gated_pods"].append((here, len(summary.pods)))
+    series["gated_pod_wait_seconds"].append((here, summary.longest_wait))
+    if scope.whole:
+        status = summary.status
+        wrong = status.state in (status.State.STARTING, status.State.UNMANAGED) or bool(status.policy_problem)
+        series["budgets_enforced"].append((here, int(scope.cluster.enforce_budgets)))
+        series["budget_policy_wrong"].append((here, int(wrong)))
+        series["gated_pods_stuck"].append((here, summary.stuck))
+
+
 def _add_nodes(series: Series, cluster: Cluster) -> None:
     shown = {name: column for name, column in AMOUNT_COLUMNS.items() if column.field != "physical"}
     for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
@@ -198,6 +216,7 @@ def exposition(access: Access) -> str:
         _add_gpu_account(series, scope)
         _add_owed(series, scope)
         _add_waiting_pods(series, scope)
+        _add_gates(series, scope)
         if scope.whole:
             _add_work(series, cluster)
             _add_nodes(series, cluster)

@@ -1,28 +1,14 @@
 """The RBAC permissions that koordui needs at each level of access. The Helm chart grants exactly these."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from koordui.cluster import watches
 from koordui.cluster.models import Cluster
+from koordui.cluster.permissions import Permission
 from koordui.cluster.watches import WatchedResource
 from noderesources.watches import METRICS, TOPOLOGIES
+from quotas.enforcement import policy
 from quotas.watches import QUOTAS
-
-
-class Permission(NamedTuple):
-    """The attributes of an access review. An empty namespace or name means all of them."""
-
-    verb: str
-    group: str
-    resource: str
-    subresource: str = ""
-    namespace: str = ""
-    name: str = ""
-
-    @property
-    def target(self) -> str:
-        kind = f"{self.resource}.{self.group}".rstrip(".") + (self.subresource and f"/{self.subresource}")
-        return kind + (self.name and f" named {self.name}") + (self.namespace and f" in namespace {self.namespace}")
 
 
 def _on(resource: WatchedResource[Any], *verbs: str, subresource: str = "", name: str = "") -> list[Permission]:
@@ -68,4 +54,5 @@ def by_switch() -> dict[str, list[Permission]]:
             *_on(watches.PODS, "create", subresource="eviction"),
             Permission("list", "policy", "poddisruptionbudgets"),
         ],
+        "enforceBudgets": policy.PERMISSIONS,
     }

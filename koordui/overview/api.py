@@ -20,6 +20,7 @@ from koordui.web.rest import StrictSerializer
 from koordui.web.schema import ProblemSerializer, SerializerWithErrors, result_or_preview
 from koordui.web.write_options import options_of
 from quotas.changes.upgrade import preview_upgrade
+from quotas.enforcement.models import EnforcementStatus
 
 
 class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
@@ -33,6 +34,10 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
     )
     policy_config_map = serializers.CharField(
         read_only=True, help_text="The ConfigMap that holds the node policies, as `namespace/name`."
+    )
+    enforcement = serializers.SerializerMethodField(
+        help_text="How far koordui has got with `enforce_budgets`. It is `unmanaged` if that is false, and the cluster "
+        "still has the policy that gates pods."
     )
     overrides = serializers.DictField(
         required=False, help_text="The options that an admin has set in place of the detected ones. Null removes one."
@@ -50,6 +55,8 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
             "require_approval",
             "restore_after_helm",
             "held",
+            "enforce_budgets",
+            "enforcement",
             "setup",
             "policy_config_map",
             "overrides",
@@ -61,6 +68,10 @@ class ClusterSerializer(StrictSerializer, serializers.ModelSerializer[Cluster]):
             cluster.error if access.has(Role.VIEWER, cluster) else "koordui cannot read this cluster."
         )
 
+    @extend_schema_field(serializers.ChoiceField(EnforcementStatus.State.values))
+    def get_enforcement(self, cluster: Cluster) -> str:
+        return EnforcementStatus.of(cluster).state
+
     @extend_schema_field(serializers.DictField())
     def get_setup(self, cluster: Cluster) -> dict[str, Any]:
         return cluster.config.options()
@@ -71,6 +82,7 @@ class SettingsPreviewSerializer(SerializerWithErrors):
     harms = ProblemSerializer(many=True)
     warnings = ProblemSerializer(many=True)
     preview = serializers.DictField(allow_null=True, help_text="The Nodes that koordui would then write.")
+    enforcement = serializers.DictField(allow_null=True, help_text="The budgets that koordui would then enforce.")
 
 
 class ClusterListView(ListAPIView[Cluster]):
@@ -94,7 +106,7 @@ class ClusterDetailView(ClusterView):
     @write(ClusterSerializer, {200: result_or_preview(ClusterSerializer, SettingsPreviewSerializer)})
     @idempotent
     def patch(self, request: Request) -> Response:
-        """Switch mode, freeze or unfreeze, require approval, resume held automation, or override detected options."""
+        """Switch mode, enforce budgets, freeze, require approval, resume automation, or override detected options."""
         options, body = options_of(request), ClusterSerializer(data=request.data, partial=True)
         body.is_valid(raise_exception=True)
         update = cluster_settings.plan_update(self.access, self.cluster, dict(body.validated_data))

@@ -22,6 +22,7 @@ from koordui.overview import resume_preview
 from koordui.web.errors import RequestRefused
 from koordui.web.idempotent_forms import set_result_url
 from noderesources.reconcile import control_mode
+from quotas.enforcement import switch as enforcement
 
 
 @dataclass
@@ -34,6 +35,12 @@ class SettingsUpdate:
     validation: ValidationResult = field(default_factory=ValidationResult)
     preview: control_mode.ModePreview | None = None
     """What koordui would write to Nodes after the update."""
+    budgets: enforcement.BudgetsPreview | None = None
+    """The budgets that koordui would begin to enforce."""
+
+    @property
+    def switches_enforcement(self) -> bool:
+        return "enforce_budgets" in self.fields
 
     @property
     def resumes(self) -> bool:
@@ -46,12 +53,15 @@ class SettingsUpdate:
     @property
     def needs_review(self) -> bool:
         """Whether the page must show a preview first, because the update is refused or leads to writes."""
-        return self.resumes or self.unfreezes or self.preview is not None or bool(self.validation.errors)
+        writes = self.resumes or self.unfreezes or self.switches_enforcement or self.preview is not None
+        return writes or bool(self.validation.errors)
 
     @property
     def button_label(self) -> str:
         if mode := self.fields.get("mode"):
             return f"Switch to {mode} mode"
+        if self.switches_enforcement:
+            return "Enforce budgets" if self.fields["enforce_budgets"] else "Stop enforcing budgets"
         if self.resumes or self.unfreezes:
             return "Resume" if self.resumes else "Unfreeze"
         return "Save options" if self.options else "Save"
@@ -59,7 +69,8 @@ class SettingsUpdate:
     def details(self) -> dict[str, Any]:
         """What REST returns with a dry run, or with a refusal of unconfirmed harms."""
         preview = self.preview and self.preview.presented()
-        return {"harms": self.validation.harms, "warnings": self.validation.warnings, "preview": preview}
+        previews = {"preview": preview, "enforcement": self.budgets and self.budgets.presented()}
+        return {"harms": self.validation.harms, "warnings": self.validation.warnings, **previews}
 
     def check(self) -> None:
         if self.validation.errors:
@@ -83,6 +94,8 @@ class SettingsUpdate:
             if "mode" in self.fields:
                 control_mode.switch(cluster, self.fields["mode"])
             cluster.update(**self.fields)
+            if self.switches_enforcement:
+                enforcement.switch(cluster, cluster.enforce_budgets)
             if not cluster.restore_after_helm:
                 helm_pins.end_all(cluster)
             access.actor.record(
@@ -111,6 +124,9 @@ def plan_update(access: Access, cluster: Cluster, wanted: dict[str, Any]) -> Set
     options = {name: value for name, value in options.items() if value != cluster.overrides.get(name)}
     wanted = wanted | {"overrides": _merged(cluster.overrides, options)}
     fields = {name: value for name, value in wanted.items() if value != getattr(cluster, name)}
+    # Switching off also removes a policy, or gates, that this database knows nothing of.
+    if wanted.get("enforce_budgets") is False and enforcement.has_leftovers(cluster):
+        fields["enforce_budgets"] = False
     update = SettingsUpdate(cluster, fields, options)
     _validate(update)
     return update
@@ -141,6 +157,13 @@ def _validate(update: SettingsUpdate) -> None:
             validation.errors.append(Problem("not_synced", cluster.name, "held", f"{message} Try again once it is."))
         else:
             validation.warnings.append(Problem("not_synced", cluster.name, "frozen", message))
+    if update.switches_enforcement and after.enforce_budgets:
+        budget_validation, update.budgets = enforcement.preview_on(after)
+        validation.extend(budget_validation)
+    elif update.switches_enforcement:
+        validation.extend(enforcement.preview_off(cluster))
+    elif update.resumes:
+        validation.harms += enforcement.writes_on_resume(cluster)
     operations: list[Operation] = []
     if restarts:
         writes, operations = resume_preview.due_writes(cluster)

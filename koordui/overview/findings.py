@@ -10,6 +10,7 @@ from koordui.core.grouping import grouped
 from koordui.web.findings import Finding, Severity
 from noderesources import findings as nodes
 from quotas import findings as quotas
+from quotas.enforcement import findings as budgets
 
 _DETECTION_TITLES = {
     "scheduler_restart_pending": (Severity.WARN, "koord-scheduler needs a restart to use its edited configuration"),
@@ -31,6 +32,6 @@ def _detection_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
 
 def all_findings(access: Access, cluster: Cluster) -> list[Finding]:
     """The findings of every app, with the most severe first. Counts are ignored, so that rows keep their order."""
-    found = [finding for app in (quotas, nodes, changes) for finding in app.findings(access, cluster)]
+    found = [finding for app in (budgets, quotas, nodes, changes) for finding in app.findings(access, cluster)]
     found += _detection_findings(access, cluster)
     return sorted(found, key=lambda finding: finding.severity)

@@ -52,7 +52,7 @@ OPTION_HELP = {
 
 
 NO_OVERRIDE = "No override"
-SWITCHES = ("frozen", "require_approval", "restore_after_helm", "held")
+SWITCHES = ("frozen", "require_approval", "restore_after_helm", "held", "enforce_budgets")
 
 
 def _as_text(value: object) -> str:
@@ -75,6 +75,7 @@ class SettingsForm(forms.Form):
     require_approval = forms.NullBooleanField()
     restore_after_helm = forms.NullBooleanField()
     held = forms.NullBooleanField()
+    enforce_budgets = forms.NullBooleanField()
     reason = ReasonField()
     reviewed = forms.BooleanField(required=False)
     confirm = forms.CharField(required=False)

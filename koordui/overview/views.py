@@ -24,6 +24,7 @@ from koordui.web.forms import form_problems
 from noderesources.engine.totals import RESOURCES, CapacityTotals
 from noderesources.models import ClusterCapacity
 from quotas.changes.upgrade import preview_upgrade
+from quotas.enforcement.findings import GateSummary
 from quotas.engine.records import ROOT
 from quotas.scope import QuotaScope
 
@@ -157,7 +158,8 @@ def _settings_page(request: ClusterRequest, form: SettingsForm) -> HttpResponse:
     located = request.cluster.located
     titles = {SLO.name: located.policies.name, SCHEDULER.name: located.scheduler_config.name}
     rows = [(titles.get(watch.resource, watch.resource), watch) for watch in watches]
-    context = {"form": form, "problems": form_problems(form), "watches": rows}
+    budgets = GateSummary.of(QuotaScope(request.access, request.cluster))
+    context = {"form": form, "problems": form_problems(form), "watches": rows, "budgets": budgets}
     return render(request, "overview/settings.html", context)
 
 

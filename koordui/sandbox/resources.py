@@ -42,6 +42,8 @@ RESOURCES = CUSTOM_RESOURCES | {
     "Deployment": Resource("apps/v1", "deployments", namespaced=True, status=True),
     "Job": Resource("batch/v1", "jobs", namespaced=True, status=True),
     "Lease": Resource("coordination.k8s.io/v1", "leases", namespaced=True),
+    "MutatingAdmissionPolicy": Resource(f"{_ADMISSION}beta1", "mutatingadmissionpolicies"),
+    "MutatingAdmissionPolicyBinding": Resource(f"{_ADMISSION}beta1", "mutatingadmissionpolicybindings"),
     "MutatingWebhookConfiguration": Resource(_ADMISSION, "mutatingwebhookconfigurations"),
     "Namespace": Resource("v1", "namespaces", status=True),
     "Node": Resource("v1", "nodes", status=True),

@@ -35,6 +35,7 @@ class ProblemDocumentSerializer(SerializerWithErrors):
     harms = ProblemSerializer(many=True, required=False, help_text="The harmful effects of a refused change.")
     warnings = ProblemSerializer(many=True, required=False)
     preview = serializers.DictField(required=False, allow_null=True, help_text="What a refused change would do.")
+    enforcement = serializers.DictField(required=False, allow_null=True, help_text="The budgets of a refused switch.")
     change = serializers.IntegerField(required=False, help_text="The id of a change that failed or was partly applied.")
     state = serializers.CharField(required=False, help_text="The state of that change.")
     text = serializers.CharField(required=False, help_text="The text of a malformed policy.")

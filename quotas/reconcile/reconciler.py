@@ -5,6 +5,7 @@ import secrets
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import NODES, PODS, SCHEDULER
 from koordui.cluster.workqueue import EVERYTHING, POD_REQUEST_SUMS, ChangedKeys, Reconciler
+from quotas.enforcement import reconcile as enforcement
 from quotas.engine.demand import DemandKey
 from quotas.engine.gpu_account import cluster_account
 from quotas.models import ClusterTotals, NodeAllocatable, PodRequestSum
@@ -29,6 +30,7 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
         quota_rows.update(cluster, snapshot, rewrite=everything)
         gpu_holes.update(cluster, snapshot.state)
         pending_workloads.update(cluster, snapshot, demand_keys)
+        enforcement.update(cluster, snapshot, quotas_changed=everything or QUOTAS.name in changed)
         states = filter(None, (snapshot.state, snapshot.decorated))
         totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
         totals.reconciled_allocatable = totals.allocatable

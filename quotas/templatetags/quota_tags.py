@@ -9,11 +9,13 @@ from django.utils.html import format_html, format_html_join
 from koordui.accounts.access import quota_path
 from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import Role
+from koordui.cluster.models import Cluster
 from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.resources import Resources
 from koordui.core.units import UNLIMITED, by_importance, humanize, title_of, unit_of
 from koordui.web.templatetags.common_tags import amount
 from noderesources.engine.names import PLUGIN_GPU
+from quotas.enforcement.models import EnforcementStatus
 from quotas.engine import conditions
 from quotas.engine.amounts import excess_over
 from quotas.engine.records import BUILT_IN, ROOT, SYSTEM, is_users_key
@@ -208,3 +210,8 @@ def quota_permissions(context: RequestContext, quota: Quota) -> dict[str, bool]:
         "rebalance": editor and quota.is_parent,
         "delete": parent_editor and quota.name not in BUILT_IN,
     }
+
+
+@register.filter
+def gates_new_pods(cluster: Cluster) -> bool:
+    return EnforcementStatus.of(cluster).gates_new_pods

@@ -79,7 +79,8 @@ def test_it_shows_only_what_the_user_may_see(scene):
     narrow = Scrape(people.session(people.user("team-lead", "viewer", quota="team")))
     assert {sample.labels["quota"] for sample in narrow.samples if "quota" in sample.labels} == {"team"}
     others = {sample.name for sample in narrow.samples if "quota" not in sample.labels}
-    assert others == {"koordui_cluster_synced", "koordui_cluster_sync_age_seconds", "koordui_waiting_pods"}
+    about_pods = {"koordui_waiting_pods", "koordui_gated_pods", "koordui_gated_pod_wait_seconds"}
+    assert others == {"koordui_cluster_synced", "koordui_cluster_sync_age_seconds", *about_pods}
     assert '"dept"' not in narrow.text
 
 

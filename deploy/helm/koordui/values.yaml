@@ -17,6 +17,9 @@ secretName: ""
 access: read-only
 # Lets an editor of the whole cluster evict borrowed pods, so that a quota gets its min back. No level of access includes it.
 reclaim: false
+# Lets an admin switch on enforced budgets. koordui may then patch every pod, and write an admission policy, which can change
+# any new object: that is close to cluster-admin. Stop enforcing in the cluster's settings before you set this back to false.
+enforceBudgets: false
 
 koordinatorNamespace: koordinator-system
 # The ConfigMaps in that namespace that koordui may read. `koordui doctor` says which ones Koordinator uses.

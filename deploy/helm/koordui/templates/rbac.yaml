@@ -61,6 +61,15 @@ rules:
   # To evict nothing if a budget would refuse some of the evictions.
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
   {{- end }}
+  {{- if eq (toString .Values.enforceBudgets) "true" }}
+  # koordui creates these by server-side apply, for which RBAC can limit create to a name.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingadmissionpolicies, mutatingadmissionpolicybindings]
+    resourceNames: [koordui-budgets]
+    verbs: [get, create, patch, delete]
+  # To narrow a gated pod's node selection, and to lift its gate.
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
