@@ -8,7 +8,7 @@ from quotas.api import views as api
 from quotas.api.owed import OwedListView, QuotaOwedView
 from quotas.reclaim import api as reclaim_api
 from quotas.reclaim import views as reclaim
-from quotas.views import editors, gpu_account, pending, quota, tree
+from quotas.views import editors, gpu_account, pending, quota, tree, what_if
 from quotas.views import evictions as eviction_pages
 from quotas.views import pods as pod_pages
 
@@ -19,6 +19,7 @@ cluster_pages = [
     path("quotas/<str:name>/pods/", pod_pages.quota_pods, name="quota-pods"),
     path("quotas/<str:name>/history/", quota.history, name="quota-history"),
     path("gpus/teams/", gpu_account.teams, name="gpu-account"),
+    path("planning/", what_if.what_if, name="what-if"),
     path("pods/", pod_pages.cluster_pods, name="pods"),
     path("evictions/", eviction_pages.cluster_evictions, name="evictions"),
     path("quotas/<str:name>/evictions/", eviction_pages.quota_evictions, name="quota-evictions"),

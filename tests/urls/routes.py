@@ -76,6 +76,7 @@ def _quotas(table, ids):
     table.read(DEPT, "gpu-account api-gpu-account api-gpu-totals")
     table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
     table.read(DEPT, "api-owed")
+    table.read(DEPT, "what-if")
     table.read(DEPT, "usage", query="csv=1")
     table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
