@@ -96,6 +96,10 @@ class EnforcementStatus(ClusterRow):
         return self.policy_error if self.cluster.enforce_budgets or self.switched_off else ""
 
     @property
+    def removal_fails(self) -> bool:
+        return self.state == self.State.STOPPING and not self.policy_removed and bool(self.policy_error)
+
+    @property
     def gates_new_pods(self) -> bool:
         return self.cluster.enforce_budgets and self.policy_found and not self.policy_problem
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from koordui.cluster.client import ApiClient
 from koordui.cluster.connection import JSON_PATCH, ApiError
 from koordui.cluster.permissions import Permission, is_allowed, permission_lines, served_resources
+from koordui.core.digests import digest
 from koordui.core.kinds import Metadata
 from quotas.enforcement.manifests import BINDING_SPEC, NAME, Json
 
@@ -38,6 +39,10 @@ PERMISSIONS = [
     ),
     Permission("patch", "", "pods"),
 ]
+
+
+_stored_as: dict[str, str] = {}
+"""Digests of the specs to which an API server has added defaults, as sent and as stored. Neither is an edit."""
 
 
 class StoredObject(Struct):
@@ -89,10 +94,15 @@ class PolicyClient:
     def differing(self, spec: Json) -> dict[_Kind, Json]:
         """The specs to write, so that the cluster has the policy with this spec, and its binding."""
         wanted: dict[_Kind, Json] = {POLICY: spec, BINDING: BINDING_SPEC}
-        return {kind: own for kind, own in wanted.items() if kind not in self.stored or self.stored[kind].spec != own}
+        return {kind: own for kind, own in wanted.items() if not self._has(kind, own)}
 
-    def write(self, kind: _Kind, spec: Json) -> None:
-        if kind in self.stored:
+    def _has(self, kind: _Kind, spec: Json) -> bool:
+        found = self.stored.get(kind)
+        return bool(found and (found.spec == spec or _stored_as.get(digest(spec)) == digest(found.spec)))
+
+    def write(self, kind: _Kind, spec: Json) -> bool:
+        """Returns whether that changed anything."""
+        if before := self.stored.get(kind):
             # An apply would keep the fields that someone else has added.
             patch = [{"op": "replace", "path": "/spec", "value": spec}]
             document = self._api.write("PATCH", _path(kind, self._version), patch, JSON_PATCH)
@@ -101,7 +111,10 @@ class PolicyClient:
             metadata = {"name": NAME, "labels": {"app.kubernetes.io/managed-by": "koordui"}}
             manifest = {"apiVersion": f"{GROUP}/{self._version}", "kind": kind.name, "metadata": metadata, "spec": spec}
             document = self._api.write("PATCH", _path(kind, self._version), manifest, _APPLY_PATCH)
-        self.stored[kind] = msgspec.json.decode(document, type=StoredObject)
+        after = self.stored[kind] = msgspec.json.decode(document, type=StoredObject)
+        if after.spec != spec:
+            _stored_as[digest(spec)] = digest(after.spec)
+        return before is None or before.spec != after.spec
 
     def delete(self) -> None:
         for kind, found in reversed(self.stored.items()):

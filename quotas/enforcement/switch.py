@@ -53,10 +53,10 @@ class BudgetsPreview(Struct):
 
 
 def has_leftovers(cluster: Cluster) -> bool:
-    """Whether the cluster has the policy or gated pods, although this database neither enforces nor removes them."""
+    """Whether enforcement is off, and switching it off again would still do something."""
     status = EnforcementStatus.of(cluster)
     if cluster.enforce_budgets or status.switched_off:
-        return False
+        return status.removal_fails
     return status.policy_found or bool(gated_pods(PODS.rows(cluster)))
 
 
@@ -140,7 +140,10 @@ def preview_off(cluster: Cluster) -> ValidationResult:
         )
         result.harms.append(_problem("gates_lifted", cluster, message))
     status = EnforcementStatus.of(cluster)
-    if status.policy_found and not cluster.enforce_budgets:
+    if status.removal_fails:
+        message = f"koordui will stop trying to delete the policy {NAME}. Unless you delete it, it goes on gating pods."
+        result.harms.append(_problem("policy_abandoned", cluster, message))
+    elif status.policy_found and not cluster.enforce_budgets:
         message = f"Another koordui may use the policy {NAME}. If one does, stop enforcing there instead."
         result.harms.append(_problem("policy_unmanaged", cluster, message))
     if status.supported is False:
@@ -157,10 +160,13 @@ def writes_on_resume(cluster: Cluster) -> list[Problem]:
 
 def switch(cluster: Cluster, on: bool) -> None:
     """Call it in the transaction that sets `enforce_budgets`."""
+    status = EnforcementStatus.of(cluster)
+    gives_up = not on and status.removal_fails
     request_pass(
-        EnforcementStatus.of(cluster),
+        status,
         switched_off=None if on else timezone.now(),
-        policy_removed=None,
+        policy_removed=timezone.now() if gives_up else None,
+        policy_found=status.policy_found and not gives_up,
         keys=None,
         keys_digest="",
         policy_error="",

@@ -76,7 +76,9 @@ class _Pass:
         try:
             self._look_after_policy()
         except ApiError as error:
-            status.update(policy_error=error.explained, policy_checked=timezone.now(), check_wanted=False)
+            # A check that gets no answer says nothing about a policy that was right.
+            message = "" if error.transient and status.state == status.State.ON else error.explained
+            status.update(policy_error=message, policy_checked=timezone.now(), check_wanted=False)
         if cluster.enforce_budgets:
             self._release()
         elif status.switched_off:
@@ -98,7 +100,7 @@ class _Pass:
         if cluster.enforce_budgets:
             self._keep_policy()
         elif status.switched_off:
-            if not status.policy_removed:
+            if not status.policy_removed and _has_passed(CHECK_WHILE_ON, status.policy_checked):
                 self._remove_policy()
         else:
             self._look_for_policy()
@@ -154,14 +156,13 @@ class _Pass:
         if differing and (cluster.held or not cluster.synced):
             self._found(client.complete)
             return
-        restored = differing and status.policy_is_current
+        was_current = status.policy_is_current
         if differing:
             self._found(client.complete)
             self.held.renew()
-        for kind, spec in differing.items():
-            client.write(kind, spec)
-        if restored:
-            reason = f"Someone had edited or deleted the {' and the '.join(kind.name for kind in differing)} {NAME}."
+        changed = [kind.name for kind, spec in differing.items() if client.write(kind, spec)]
+        if changed and was_current:
+            reason = f"Someone had edited or deleted the {' and the '.join(changed)} {NAME}."
             KOORDUI.record("cluster.restore_policy", cluster=cluster.name, object=cluster.name, reason=reason)
         self._found(True, status.keys_digest)
 

@@ -1,6 +1,7 @@
 """A real koordui under the chart's service account, in a cluster that at first cannot enforce budgets."""
 
 import re
+from datetime import datetime, timedelta
 
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.resources import RESOURCES
@@ -16,14 +17,14 @@ from tests.operations import remote
 from tests.operations.test_helm import NEEDED, apply, template
 from tests.stack import eventually
 
-ON = {"enforce_budgets": True}
+LATER = timedelta(seconds=7)
+ON, OFF = {"enforce_budgets": True}, {"enforce_budgets": False}
 
 
-def access_reviews(kube):
-    counts = re.findall(
-        r'^apiserver_request_total\{.*"selfsubjectaccessreviews".*\} (\d+)', kube.request("GET", "/metrics"), re.M
-    )
-    return sum(map(int, counts))
+def checks_made(kube):
+    """How many access reviews the API server has answered, and how many requests it has forbidden."""
+    series = r'apiserver_request_total\{.*"selfsubjectaccessreviews"|authorization_attempts_total\{result="no-opinion"'
+    return sum(map(int, re.findall(rf"^(?:{series}).* (\d+)$", kube.request("GET", "/metrics"), re.MULTILINE)))
 
 
 def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_is_enough(koordui, finished, tmp_path):
@@ -39,7 +40,7 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
         ]
         kubeconfig = plane.api_server.write_kubeconfig("chart", token)
         arguments = "--data-dir", tmp_path / "data", "--kubeconfig", kubeconfig
-        server = koordui("up", *arguments).serving().synced()
+        server = koordui("up", *arguments, KOORDUI_TICK_SECONDS="0.2").serving().synced()
         send = remote.client(f"{server.url}/api/v1/clusters/demo", finished("token", "admin", *arguments[:2]).strip())
 
         def refusal():
@@ -52,10 +53,12 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
         plane.api_server.admission_policies = True
         plane.api_server.start()
         eventually(lambda: "set enforceBudgets=true in the Helm chart" in refusal(), timeout=90)
-        asked = access_reviews(kube)
-        finished("token", "admin", *arguments[:2])
+        asked = checks_made(kube)
+        # With the permissions, the worker would look for the policy in this time.
+        since = server.cluster()["seen"]
+        eventually(lambda: datetime.fromisoformat(server.cluster()["seen"]) > datetime.fromisoformat(since) + LATER)
         assert not [each for each in send("GET", "/findings/").json()["results"] if "policy_" in each["code"]]
-        assert (send("GET", "/").json()["enforcement"], access_reviews(kube)) == ("off", asked)
+        assert (send("GET", "/").json()["enforcement"], checks_made(kube)) == ("off", asked)
 
         apply(plane, template(**NEEDED, enforceBudgets="true").stdout)
         eventually(lambda: not refusal())
@@ -64,6 +67,17 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
             kube.create(gpu_pod(name))
         eventually(lambda: list(released(kube).values()) == ["A100"])
         assert "ok    budgets: They are enforced." in finished("doctor", *arguments)
-        assert send("PATCH", "/?confirm=true", {"enforce_budgets": False}).status == 200
+        assert send("PATCH", "/?confirm=true", OFF).status == 200
         eventually(lambda: len(released(kube)) == 2 and not kube.list(KINDS[0]))
+
+        assert send("PATCH", "/?confirm=true", ON).status == 200
+        eventually(lambda: send("GET", "/").json()["enforcement"] == "on")
+        apply(plane, template(**NEEDED).stdout)
+        eventually(lambda: "set `enforceBudgets=true`" in str(send("GET", "/findings/").json()))
+        assert "FAIL  enforceBudgets access" in finished("doctor", *arguments, status=1)
+        assert send("PATCH", "/", OFF).status == 200
+        eventually(lambda: "cannot remove the policy" in str(send("GET", "/findings/").json()))
+        assert "stop trying" in send("PATCH", "/", OFF).json()["detail"]
+        assert send("PATCH", "/?confirm=true", OFF).status == 200
+        eventually(lambda: send("GET", "/").json()["enforcement"] == "off")
         assert server.end(15) == 0
