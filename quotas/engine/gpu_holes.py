@@ -8,13 +8,13 @@ from msgspec import Struct
 from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
 from koordui.core.problems import Problem
-from koordui.core.resources import GPU
+from koordui.core.resources import GPU, Resources
 from koordui.core.scheduler_profiles import SchedulerProfile
 from koordui.core.units import humanize
 from koordui.core.wording import counted
 from noderesources.engine.names import GPU_SHARED, PLUGIN_GPU
 from quotas.engine.gpu_field import FIXED_KEYS, MEASURED_NAMES
-from quotas.engine.gpu_limits import SHARE_NAMES, GpuRequests, defeated_keys, stored_names
+from quotas.engine.gpu_limits import SHARE_NAMES, GpuRequests, defeated_keys, gpu_names, stored_names
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.status import SchedulerState
 
@@ -60,6 +60,17 @@ def holes(state: SchedulerState, profiles: Mapping[str, SchedulerProfile]) -> It
         # Without nodes, what the cluster offers is unknown.
         if state.total:
             yield from _not_offered(state, name, sums, profiles)
+
+
+def what_holes_depend_on(state: SchedulerState) -> object:
+    """All that `holes` reads of the state. It stays equal while only pods without GPUs come and go."""
+    requests = [(demand.key, demand.gpu_requests) for demand in state.demand if demand.gpu_requests]
+    specs = [(quota.name, quota.spec) for quota in state.tree.quotas.values()]
+    return requests, specs, state.config, what_is_offered(state.total)
+
+
+def what_is_offered(total: Resources) -> object:
+    return bool(total), gpu_names(total)
 
 
 def holes_in_max(state: SchedulerState, names: Collection[str]) -> Iterator[Hole]:

@@ -227,6 +227,7 @@ class _Trial:
         self._eligible: set[str] | None = None
         self._present: set[str] | None = None
         self._leaving: dict[str, dict[tuple[str, str], tuple[Pod, Holding]]] = {}
+        self._lacks: dict[str, tuple[list[Resources], set[str]]] = {}
         self.read = self._in_vain = self.placed = 0
         self.in_the_way: list[Holding] = []
 
@@ -267,12 +268,19 @@ class _Trial:
                 if self.read > self._may_read:
                     return
 
+    def _lack_on(self, node: str) -> tuple[list[Resources], set[str]]:
+        """What the node lacks for each waiting set, and the names of all that. It stays so until a pod is placed."""
+        if node not in self._lacks:
+            simulation, lacking = self._simulation, set[str]()
+            missing = [simulation.missing(pods.pod, node) for pods in self.waiting]
+            for pods, short in zip(self.waiting, missing, strict=True):
+                lacking.update(amounts_of(short), [GPUS] if simulation.lacks_devices(pods.pod, node) else [])
+            self._lacks[node] = missing, lacking
+        return self._lacks[node]
+
     def _try(self, node: str) -> None:
         simulation, config = self._simulation, self._holdings.state.config
-        lacking: set[str] = set()
-        missing = [simulation.missing(pods.pod, node) for pods in self.waiting]
-        for pods, short in zip(self.waiting, missing, strict=True):
-            lacking.update(amounts_of(short), [GPUS] if simulation.lacks_devices(pods.pod, node) else [])
+        missing, lacking = self._lack_on(node)
         # A holder of one resource is not to blame if the node has enough of that one.
         blamed = [(pod, holding) for pod, holding in self._leaving[node].values() if holding.resource in lacking]
         leaving = {pod.key: pod for pod, _ in blamed}.values()
@@ -295,5 +303,6 @@ class _Trial:
         else:
             self.in_the_way += dict.fromkeys(holding for _, holding in blamed)
             self._in_vain = 0
+            self._lacks.clear()
             for pod, holding in blamed:
                 del self._leaving[node][pod.key, holding.resource]
