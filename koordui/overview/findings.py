@@ -30,6 +30,13 @@ def _detection_findings(access: Access, cluster: Cluster) -> Iterator[Finding]:
         yield Finding(code, severity, len(messages), title, " ".join(messages), url)
 
 
+def shown_findings(access: Access, cluster: Cluster) -> list[Finding]:
+    """For the overview, which tells of an owed quota once. Scripts may look for either code, so REST has both."""
+    found = all_findings(access, cluster)
+    is_owed = any(finding.code == "quota_owed" for finding in found)
+    return [finding for finding in found if not (is_owed and finding.code == "waiting_on_borrowed")]
+
+
 def all_findings(access: Access, cluster: Cluster) -> list[Finding]:
     """The findings of every app, with the most severe first. Counts are ignored, so that rows keep their order."""
     found = [finding for app in (budgets, quotas, nodes, changes) for finding in app.findings(access, cluster)]

@@ -16,7 +16,7 @@ from koordui.cluster.watches import SCHEDULER, SLO
 from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.problems import Invalid, Problem
 from koordui.overview.cluster_settings import SettingsUpdate, plan_update
-from koordui.overview.findings import all_findings
+from koordui.overview.findings import shown_findings
 from koordui.overview.forms import SearchForm, SettingsForm
 from koordui.overview.search import find_by_name
 from koordui.usage.views import capacity_history
@@ -55,7 +55,7 @@ def overview(request: ClusterRequest) -> HttpResponse:
     else:
         context["own_quotas"] = quotas.filter(name__in=access.subtrees(Role.VIEWER, cluster)).order_by("name")
     context |= {
-        "findings": all_findings(access, cluster),
+        "findings": shown_findings(access, cluster),
         "quotas": quotas.exclude(name=ROOT).aggregate(
             count=Count("*"), borrowers=Count("borrowing", filter=Q(borrowing=True))
         ),

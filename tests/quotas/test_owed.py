@@ -20,6 +20,7 @@ from tests.noderesources.machines import add_node
 from tests.operations.test_metrics import Scrape
 from tests.people import API, PAGES
 from tests.quotas.scene import GPU, KOORD
+from tests.stack import eventually
 
 STAYS = "The scheduler does not take that back, because monitorAllQuotas is off."
 
@@ -28,16 +29,19 @@ def waiter(name, cards=3):
     return pod(name, quota="lender", requests={GPU: cards}, owner="Job/train", spec=KOORD)
 
 
+MANIFESTS = (
+    node("n1", allocatable={"cpu": 64, GPU: 60, "pods": 110}),
+    quota("lender", min={GPU: 5}, max={GPU: 60}),
+    quota("hoarder", min={GPU: 11}, max={GPU: 60}),
+    *(pod(f"held-{index}", quota="hoarder", requests={GPU: 20}, node="n1", spec=KOORD) for index in range(3)),
+    waiter("first"),
+)
+
+
 @pytest.fixture
 def scene(mirror):
     """`lender` waits for 3 of its 5 cards, and `hoarder` is over its runtime of 57 by 3."""
-    for one in (
-        node("n1", allocatable={"cpu": 64, GPU: 60, "pods": 110}),
-        quota("lender", min={GPU: 5}, max={GPU: 60}),
-        quota("hoarder", min={GPU: 11}, max={GPU: 60}),
-        *(pod(f"held-{index}", quota="hoarder", requests={GPU: 20}, node="n1", spec=KOORD) for index in range(3)),
-        waiter("first"),
-    ):
+    for one in MANIFESTS:
         mirror.create(one)
     mirror.settle()
 
@@ -76,6 +80,10 @@ def test_rest_has_the_state_and_both_sides(scene, api):
 def test_the_pages_show_it(scene, admin):
     client = people.session(admin)
     assert "1 quota is owed a part of its min This affects lender (3 GPU cards)." in text_of(client, "")
+    assert "for lent resources" not in text_of(client, "")
+    assert {"quota_owed", "waiting_on_borrowed"} <= {
+        finding["code"] for finding in client.get(f"{API}/findings/").json()["results"]
+    }
     assert "Is owed 1" in text_of(client, "quotas/")
     assert "Owed 3 GPU cards" in text_of(client, "quotas/?state=owed")
     assert f"hoarder 3 GPU cards {STAYS}" in text_of(client, "quotas/lender/")
@@ -119,6 +127,21 @@ def test_the_time_outlasts_a_full_pass_and_pods_that_come_and_go(scene, mirror, 
     assert "owed" not in api.get(f"{API}/quotas/lender/").json()["states"]
     mirror.create(waiter("third"))
     mirror.settle()
+    assert since(api) == began
+
+
+def test_the_time_outlasts_a_crash_of_every_process(stack, kube, api):
+    for one in MANIFESTS:
+        kube.create(one)
+    stack.settle()
+    wait_longer(hours=2)
+    began, names = since(api), list(stack.children)
+    for name in names:
+        stack.stop(name, grace=0)
+    kube.create(waiter("second", 2))
+    for name in names:
+        stack.start(name)
+    eventually(lambda: OwedQuota.objects.filter(ended=None, owed__contains='"pods":2').exists(), timeout=120)
     assert since(api) == began
 
 
