@@ -186,7 +186,7 @@ class QuotaScope:
         return Q(quota=name)
 
     def pending_workloads(self) -> PendingWorkloadQuerySet:
-        """Pass each row's `admission`, `budget` and `start` through `redact_admission` or `redact_start`."""
+        """Pass each row's `admission`, `budget` and `start` through the ``redact_`` method of that name."""
         return PendingWorkload.objects.filter(self._in_visible_quotas(), cluster=self.cluster, start__isnull=False)
 
     def pod_request_sums(self) -> PodRequestSumQuerySet:
@@ -220,7 +220,7 @@ class QuotaScope:
                 for name in pod_set.pods:
                     if details := pending.get(f"{workload.namespace}/{name}"):
                         details.workload, details.admission = workload, self.redact_admission(pod_set.admission)
-                        details.budget = pod_set.budget and self.redact_admission(pod_set.budget)
+                        details.budget = self.redact_budget(pod_set.budget)
         return page
 
     def evictions(self) -> QuerySet[Eviction]:
@@ -292,7 +292,7 @@ class QuotaScope:
     def _with_budget(self, planned: PlannedWorkload, found: WorkloadAnswer) -> QuotaCheck:
         decorated = self._snapshot.decorated
         budget = check_budget(decorated, snapshot.decorators(), planned, found.start) if decorated else None
-        return QuotaCheck(found, budget and self.redact_admission(budget), planned)
+        return QuotaCheck(found, self.redact_budget(budget), planned)
 
     def check_pending(self, workload_id: int) -> tuple[PendingWorkload, QuotaCheck]:
         """Why a workload is pending. This does not use the row's `start`, which can be a pass behind a saved fix."""
@@ -302,7 +302,7 @@ class QuotaScope:
             # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
             if workload and self._sees_pods(key):
                 found = self._answer(self._start_inputs(), workload, snapshot.starting_workloads(self.cluster))
-                return row, QuotaCheck(found, row.budget and self.redact_admission(row.budget))
+                return row, QuotaCheck(found, self.redact_budget(row.budget))
         raise Http404("There is no such pending workload.")
 
     def _start_inputs(self) -> StartInputs:
@@ -361,6 +361,16 @@ class QuotaScope:
 
     def redact_admission(self, admission: PodAdmission) -> PodAdmission:
         return admission if self.whole else redact.admission(admission, self._visible)
+
+    def redact_budget(self, budget: PodAdmission | None) -> PodAdmission | None:
+        """The mere presence of this check would tell that some hidden quota has a budget, so it needs a reason."""
+        if budget and (self._sees_budgets or any(shortfall.check == "budget" for shortfall in budget.shortfalls)):
+            return self.redact_admission(budget)
+        return None
+
+    @cached_property
+    def _sees_budgets(self) -> bool:
+        return self.whole or snapshot.decorators().requested or self.quotas().exclude(budgets=[]).exists()
 
     def redact_start(self, start: Start) -> Start:
         return self.redact_starts([start])[0]

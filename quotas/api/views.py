@@ -247,7 +247,7 @@ class PodListView(ScopedView):
 
 def _workload_json(scope: QuotaScope, row: PendingWorkload, start: Start) -> dict[str, Any]:
     """`start` must be redacted."""
-    admission, budget = scope.redact_admission(row.admission), row.budget and scope.redact_admission(row.budget)
+    admission, budget = scope.redact_admission(row.admission), scope.redact_budget(row.budget)
     return {
         "id": row.pk,
         "namespace": row.namespace,

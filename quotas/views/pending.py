@@ -47,7 +47,7 @@ def pending(request: ClusterRequest) -> HttpResponse:
             {
                 "workload": workload,
                 "start": start,
-                "budget": workload.budget and scope.redact_admission(workload.budget),
+                "budget": scope.redact_budget(workload.budget),
                 "scheduler_message": scope.outside_text(workload.scheduler_message),
             }
             for workload, start in zip(page, scope.redact_starts([row.start for row in page]), strict=True)
