@@ -90,6 +90,15 @@ def shows_all(amounts: Resources, side: str, offer: GpuOffer) -> bool:
     return all(cards is not None and amounts[name] == offer.amount(name, side, cards) for name in names)
 
 
+def raised_alike(before: Resources, after: Resources, offer: GpuOffer) -> Resources:
+    """A max whose GPU keys agreed `before`, and of which some were raised, with the others raised to the same cards."""
+    if (was := cards_in(before, "max")) is None or cards_by_name(before) == cards_by_name(after):
+        return after
+    cards = max(cards_by_name(after).values())
+    names = (name for name in offer.measurable(before) if before[name] == offer.amount(name, "max", was))
+    return after | {name: max(after[name], offer.amount(name, "max", cards)) for name in names}
+
+
 def format_cards(cards: int | None) -> str:
     return "" if cards is None else f"{Decimal(cards) / UNIT:f}"
 

@@ -5,7 +5,7 @@ raise a weight. Only if the caller allows it does it take from the mins of other
 candidate by recomputing the runtime, because shares do not change in proportion to limits.
 """
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Literal, get_args
 
@@ -14,11 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from koordui.core.quantity import UNIT, format_quantity, is_bytes, step_of
-from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources
+from koordui.core.resources import BATCH_RENAMES, Quantities, Resources, format_resources, parse_resources
 from koordui.core.units import format_scaled, humanize, whole_unit
 from koordui.core.wording import counted
+from noderesources.engine.names import PLUGIN_GPU
 from quotas.engine.admission import QuotaCharge, Shortfall, shortfalls
-from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec
+from quotas.engine.gpu_field import MEASURED_NAMES, GpuOffer, cards_in, raised_alike
+from quotas.engine.records import BUILT_IN, PROFILE, ROOT, SHARED_WEIGHT, SYSTEM, Quota, Spec, quota_from
 from quotas.engine.shares import scale_mins
 from quotas.engine.status import QuotaStatus, SchedulerState, recompute_lineage
 from quotas.engine.tree import with_descendants
@@ -68,7 +70,18 @@ class Suggestion(Struct, frozen=True):
 
 
 def instructions(suggestion: Suggestion) -> str:
-    return " ".join(map(_instruction, suggestion.adjustments))
+    return " ".join(dict.fromkeys(_in_cards(suggestion, one) or _instruction(one) for one in suggestion.adjustments))
+
+
+def _in_cards(suggestion: Suggestion, adjustment: Adjustment) -> str:
+    """One sentence for all the keys of a max, if the editor's GPUs field sets them together."""
+    if adjustment.field != "max" or adjustment.resource not in MEASURED_NAMES:
+        return ""
+    raised = [one.resource for one in suggestion.adjustments if (one.quota, one.field) == (adjustment.quota, "max")]
+    maximum = parse_resources(suggestion.specs[adjustment.quota].max)
+    if len(MEASURED_NAMES.intersection(raised)) < 2 or (cards := cards_in(maximum, "max")) is None:
+        return ""
+    return f"Raise the GPU max of {adjustment.quota} to {format_scaled(cards, PLUGIN_GPU, 2)}, under each of its names."
 
 
 def _instruction(adjustment: Adjustment) -> str:
@@ -114,7 +127,17 @@ def suggest(
         if (extended := search.run(edits, may_take)) is None:
             return None
         edits, takes = extended, takes or search.takes_guarantee(extended)
-    changed = [(old, edits[name]) for name, old in quotas.items() if edits.get(name, old) != old]
+    return _suggestion([(old, edits[name]) for name, old in quotas.items() if edits.get(name, old) != old], takes)
+
+
+def with_gpu_maxes_alike(suggestion: Suggestion, quotas: Mapping[str, Quota], offer: GpuOffer) -> Suggestion:
+    """Also raises the GPU keys that did not block, so that each max stays one number of cards."""
+    edited = [quota_from(name, spec, quotas[name].observed) for name, spec in suggestion.specs.items()]
+    changed = [(new, replace(new, max=raised_alike(quotas[new.name].max, new.max, offer))) for new in edited]
+    return suggestion.followed_by(_suggestion(changed, takes=False))
+
+
+def _suggestion(changed: list[tuple[Quota, Quota]], takes: bool) -> Suggestion:
     return Suggestion(
         {new.name: _edited_spec(old, new) for old, new in changed},
         [adjustment for old, new in changed for adjustment in _adjustments(old, new)],

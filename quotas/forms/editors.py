@@ -629,6 +629,8 @@ def suggestion_url(cluster_name: str, suggestion: Suggestion, workload: Workload
     made_from: _SuggestedAmounts = {}
     for adjustment in suggestion.adjustments:
         name, side, resource = adjustment.quota, adjustment.field, adjustment.resource
+        if side == "budgets":
+            raise ValueError("Only a quota's own editor has its budgets.")
         written = fields.spec_to_fields(name, suggestion.specs[name])[side]
         # The quota may have the resource under a deprecated name.
         key = next(key for key in (resource, *written) if key in written and BATCH_RENAMES.get(key, key) == resource)

@@ -14,6 +14,7 @@ from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.resources import Resources
 from koordui.core.units import UNLIMITED, by_importance, humanize, title_of, unit_of
 from koordui.web.templatetags.common_tags import amount
+from noderesources.engine.cards import CARD_NAMES
 from noderesources.engine.names import PLUGIN_GPU
 from quotas.enforcement.models import EnforcementStatus
 from quotas.engine import conditions
@@ -156,7 +157,11 @@ def state_badges(quota: Quota, resource: str = "", filtered_state: str = "") -> 
     """
     badges = [("bad", "Others hold this part of its min", f"Owed {amounts_in_words(quota.owed)}")] if quota.owed else []
     for state, tone, label, amounts in _states(quota):
-        titles = [title_of(name) for name in by_importance(amounts)]
+        if state == "lending" and not resource and not (amounts := _really_lent(quota, amounts)):
+            continue
+        several = len(CARD_NAMES.intersection(amounts)) > 1
+        names = ("GPUs" if several and name in CARD_NAMES else title_of(name) for name in by_importance(amounts))
+        titles = list(dict.fromkeys(names))
         if state not in ("borrowing", "lending"):
             text = label if list(amounts) in ([], [resource]) else f"{label}: {_first_few(titles)}"
         elif resource in amounts and state in ("borrowing", filtered_state):
@@ -167,6 +172,13 @@ def state_badges(quota: Quota, resource: str = "", filtered_state: str = "") -> 
             continue
         badges.append((tone, ", ".join(by_importance(amounts)), text))
     return format_html_join(" ", '<span class="badge {}" title="{}">{}</span>', badges)
+
+
+def _really_lent(quota: Quota, lent: Resources) -> Resources:
+    """A quota that uses its whole GPU min under one name lends no cards, although its min under the others is idle."""
+    if all(name in lent for name, amount in quota.min.items() if amount and name in CARD_NAMES):
+        return lent
+    return {name: amount for name, amount in lent.items() if name not in CARD_NAMES}
 
 
 def _states(quota: Quota) -> Iterator[tuple[str, str, str, Resources]]:

@@ -43,7 +43,7 @@ def tree(request: ClusterRequest) -> HttpResponse:
     page = paged(request, rows, PAGE_SIZE)
     stored = table_rows(scope, [row.name for row in page])
     resources = outline.resources()
-    resource, measure = options.resource_among(resources), options.value("measure") or MEASURES[0]
+    resource, measure = options.resource_among(outline.default_resources()), options.value("measure") or MEASURES[0]
     context = {
         "root": root,
         "total": len(outline.sizes),

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from koordui.core.resources import Resources
 from koordui.core.units import by_importance
+from noderesources.engine.cards import CARD_NAMES
 from quotas.engine.records import ROOT
 from quotas.engine.tree import children_by_parent, depth_first, with_ancestors
 from quotas.models import QuotaQuerySet
@@ -60,6 +61,11 @@ class Outline:
 
     def resources(self) -> list[str]:
         return by_importance({resource for sizes in self.sizes.values() for resource in sizes.quota.max})
+
+    def default_resources(self) -> list[str]:
+        """The same, for choosing the one to show first. A max has several GPU names, and pods use only some."""
+        used = {resource for sizes in self.sizes.values() for resource, amount in sizes.used.items() if amount}
+        return sorted(self.resources(), key=lambda name: name in CARD_NAMES and name not in used)
 
     def rows(self, expand: str, toggled: Collection[str]) -> list[OutlineRow]:
         """`expand` is "all", "none", or empty for the default. The quotas in `toggled` do the opposite."""

@@ -11,8 +11,10 @@ from koordui.core.configmaps import SCHEDULER_CONFIG
 from koordui.core.resources import GPU
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY_RATIO, PLUGIN_GPU
+from noderesources.engine.records import GPU_MODEL
 from quotas.changes.operations import spec_of
 from quotas.engine.fields import spec_to_fields
+from quotas.engine.records import BUDGETS
 from tests import people
 from tests.builders import node, pod, quota
 from tests.people import API, PAGES
@@ -206,3 +208,68 @@ class TestForms:
         after = Editor(admin, "dept/rebalance/").preview({"all_gpu_names": "on"})
         assert (after["dept"]["max"], after["ads"]["max"]) == (every_name(8), every_name(4))
         assert (after["dept"]["min"], after["ads"]["min"]) == (every_name(4), every_name(1))
+
+
+def test_findings_follow_the_pods_and_the_max(mirror, api):
+    build(mirror, gpu_node(), quota("team", max=WHOLE))
+    build(mirror, pod("p", quota="team", requests=share(50), node="n1", spec=KOORD))
+    assert list(gpu_findings(api)) == ["uncapped_gpu"]
+    mirror.delete("ElasticQuota", "team", "default")
+    build(mirror, quota("team", max=every_name(4)))
+    assert gpu_findings(api) == {}
+
+
+@pytest.mark.parametrize(
+    ("maximum", "message", "raised"),
+    [
+        (every_name(1), "Raise the GPU max of team to 3 cards, under each of its names.", every_name(3)),
+        (every_name(0), "Raise the GPU max of team to 3 cards, under each of its names.", every_name(3)),
+        # Keys that differ were set so on purpose.
+        ({PLUGIN_GPU: 1, GPU_CORE: 50}, f"Raise the {PLUGIN_GPU} max of team to 3.", {PLUGIN_GPU: "3"}),
+    ],
+)
+def test_advice_keeps_a_max_one_number_of_cards(mirror, api, admin, maximum, message, raised):
+    build(mirror, gpu_node(), quota("team", max=maximum), pod("p", quota="team", requests={PLUGIN_GPU: 3}, spec=KOORD))
+    [workload] = api.get(f"{API}/pending/").json()["results"]
+    advice = api.get(f"{API}/pending/{workload['id']}/").json()["advice"][0]
+    assert advice["message"] == message
+    assert {one["field"].removeprefix("max."): one["after"] for one in advice["suggestion"]} == raised
+    page = people.session(admin).get(f"{PAGES}/pending/{workload['id']}/").text
+    link = unescape(re.search('href="([^"]*suggest=[^"]*)"', page)[1])
+    assert Editor(admin, link.partition("/quotas/")[2]).preview({})["team"]["max"].items() >= raised.items()
+
+
+def test_differences_say_how_many_cards_a_percentage_is(mirror, admin):
+    build(mirror, gpu_node(), quota("team", max=every_name(1)))
+    editor = Editor(admin, "team/edit/")
+    editor.preview({"gpu_cards.max": "2.5"})
+    text = " ".join(re.sub(r"<[^>]+>", " ", editor.response.text).split())
+    assert f"max.{GPU_CORE} 100 (1 card) 250 (2.5 cards)" in text
+    assert "80Gi 200Gi" in text
+
+
+def test_idle_names_neither_open_the_tree_nor_count_as_lent(mirror, admin):
+    teams = (quota(name, min=every_name(2), max=every_name(8)) for name in ("busy", "idle"))
+    build(mirror, gpu_node(), *teams, pod("p", quota="busy", requests=WHOLE, node="n1", spec=KOORD))
+    client = people.session(admin)
+    assert client.get(f"{PAGES}/quotas/").context["resource"] == PLUGIN_GPU
+    assert ">Lends GPUs<" in client.get(f"{PAGES}/quotas/idle/").text
+    assert not re.search('class="badge[^>]*>Lends', client.get(f"{PAGES}/quotas/busy/").text)
+
+
+@pytest.mark.parametrize(
+    ("budgeted", "cards", "expected"),
+    [("other", 8, None), ("dept", 8, None), ("dept", 1, False), ("team", 8, True)],
+)
+def test_a_subtree_user_cannot_tell_that_a_hidden_quota_has_a_budget(mirror, budgeted, cards, expected):
+    def team(name, **fields):
+        return quota(
+            name, max=WHOLE, annotations={BUDGETS: json.dumps({"A100": cards})} if name == budgeted else {}, **fields
+        )
+
+    waiting = pod("p", quota="team", requests=WHOLE, spec=KOORD | {"nodeSelector": {GPU_MODEL: "A100"}})
+    build(mirror, gpu_node(), team("other"), team("dept", is_parent=True), team("team", parent="dept"), waiting)
+    client = people.rest(people.user("lead", "viewer", quota="team"))
+    [workload], [listed] = (client.get(f"{API}/{path}/").json()["results"] for path in ("pending", "pods"))
+    answers = workload, listed, client.get(f"{API}/pending/{workload['id']}/").json()
+    assert [answer.get("within_budget") for answer in answers] == [expected] * 3

@@ -14,6 +14,9 @@ from koordui.changes.merge import Difference
 from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import visible_changes
+from koordui.core.quantity import UNIT, QuantityError, parse_quantity
+from koordui.core.resources import RENAMES
+from koordui.core.units import humanize, unit_of, whole_unit
 
 register = template.Library()
 
@@ -48,6 +51,19 @@ def state_badge(state: Change.State) -> str:
 def decision_label(decision: AuditEntry) -> str:
     verb = decision.action.removeprefix("change.")
     return "Undo failed" if decision.outcome == "failed" else _DECISIONS.get(verb, verb.capitalize())
+
+
+@register.filter
+def as_cards(value: str, field: str) -> str:
+    """Follows a field's value. For a GPU resource that counts in hundredths, it is such as `` (2.5 cards)``."""
+    side, _, name = field.partition(".")
+    resource = RENAMES.get(name, name)
+    if side not in ("min", "max", "shared_weight") or unit_of(resource) != "cards" or whole_unit(resource) == UNIT:
+        return ""
+    try:
+        return format_html(' <span class="muted nowrap">({})</span>', humanize(parse_quantity(value), resource))
+    except QuantityError:
+        return ""
 
 
 @register.inclusion_tag("changes/parts/operations.html", takes_context=True)

@@ -14,6 +14,7 @@ from quotas.engine import revoking
 from quotas.engine.admission import QuotaCharge, Shortfall, charge_of_sets, lineage_statuses, shortfalls
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import Demand, demand_key, demand_of, is_pending
+from quotas.engine.gpu_field import MEASURED_NAMES, offer_of
 from quotas.engine.plan import plan_change
 from quotas.engine.records import Quota, quota_from
 from quotas.engine.start.advice import Advice
@@ -21,7 +22,7 @@ from quotas.engine.start.advice_trials import Fix, Wait
 from quotas.engine.start.queue import AnyWorkload, QueuedPods, queued_pods
 from quotas.engine.start.scheduler import is_same, start_all
 from quotas.engine.status import SchedulerState, with_changes
-from quotas.engine.suggestions import Suggestion, instructions, suggest
+from quotas.engine.suggestions import Suggestion, instructions, suggest, with_gpu_maxes_alike
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
 
@@ -138,6 +139,9 @@ def _quota_fix(wait: Wait, state: SchedulerState, count: int, may_take: bool) ->
         if found := _shortfalls(state, charge):
             if (more := suggest(state, charge, found, may_take=may_take, editable=editable)) is None:
                 return None
+            if any(adjustment.resource in MEASURED_NAMES for adjustment in more.adjustments):
+                offer = offer_of(info.allocatable for info in wait.scenario.inputs.nodes.infos.values())
+                more = with_gpu_maxes_alike(more, state.tree.quotas, offer)
             suggestion = suggestion.followed_by(more)
             edits = {
                 name: quota_from(name, spec, tree.quotas[name].observed) for name, spec in suggestion.specs.items()
