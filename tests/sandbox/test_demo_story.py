@@ -31,6 +31,9 @@ from quotas.engine.admission import admit
 from quotas.engine.defects import defects
 from quotas.engine.gpu_holes import holes
 from quotas.engine.owed import owed_quotas
+from quotas.engine.reclaim.review import review
+from quotas.engine.reclaim.search import choose_victims
+from quotas.engine.reclaim.trials import Goal, Trials
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
 from quotas.engine.start.scheduler import start_of, start_pending
 from quotas.engine.status import compute_from
@@ -260,6 +263,14 @@ def test_one_team_is_owed_cards_that_nothing_takes_back(cluster):
     assert [(one.quota, one.outlook) for one in owed[teams.WAITING_LENDER].holders] == [
         (teams.GPU_BORROWER, "revoking_off")
     ]
+
+
+def test_a_reclaim_starts_the_team_that_is_owed(cluster):
+    trials = Trials(cluster.inputs, Goal(teams.WAITING_LENDER))
+    [victim] = choose_victims(trials)
+    assert victim.namespace == teams.GPU_BORROWER
+    assert review(trials, [victim]).certain
+    assert started_after(cluster, deleted=[victim]) == {"vision-detector-0": victim.node}
 
 
 def test_only_its_volume_keeps_one_pod_waiting(cluster):

@@ -38,6 +38,7 @@ class Entitlements:
         """The resources that the owed pods wait for. Set it before you ask about borrowed pods."""
         self._holdings = Holdings(QuotaUsage(inputs), inputs.now)
         self._amounts: dict[str, Resources] = {}
+        self._mins: dict[str, Resources] = {}
         self._stuck = self.by_subtree(stuck)
 
     def amounts(self, pod: Pod) -> Resources:
@@ -53,8 +54,10 @@ class Entitlements:
 
     def min(self, name: str, resource: str) -> int:
         """The min as the scheduler applies it: scaled down in a cluster that is too small, or raised by usage."""
-        status = self.state.statuses[name]
-        return limits_of(max_resources(status.scaled_min, status.guaranteed)).get(resource, 0)
+        if name not in self._mins:
+            status = self.state.statuses[name]
+            self._mins[name] = limits_of(max_resources(status.scaled_min, status.guaranteed))
+        return self._mins[name].get(resource, 0)
 
     def _runtime(self, name: str, resource: str) -> int:
         """0 if no runtime limits the resource."""

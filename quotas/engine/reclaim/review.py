@@ -59,7 +59,7 @@ def require_justified(trials: Trials, victims: Sequence[Pod]) -> Trial:
     proved = trials.prove(victims)
     if not proved.owed:
         raise refusal("would_not_start", f"These evictions would not start any pod that {quota} is owed.")
-    trials.add_competitors(proved.outcomes)
+    trials.add_competitors(proved.run)
     score = min(len(proved.owed), trials.most)
     for pod in victims:
         rest = [other for other in victims if other is not pod]
@@ -72,10 +72,11 @@ def review(trials: Trials, victims: Sequence[Pod]) -> Reclaim:
     """Raises Invalid as `require_justified` does."""
     proved, entitlements = require_justified(trials, victims), trials.entitlements
     owed = {pod.key for pod in proved.owed}
-    helped = [outcome for outcome in proved.outcomes if any(pod.key in owed for pod in outcome.pods)]
+    helped = [one for one in trials.explain(victims) if any(pod.key in owed for pod in one.workload.pods)]
     started = [
-        StartedWorkload(workload_id(one.pods[0]), [pod.key for pod in one.pods if pod.key in owed], one.start.waiting)
+        StartedWorkload(workload_id(pods[0]), [pod.key for pod in pods if pod.key in owed], one.start.waiting)
         for one in helped
+        for pods in [one.workload.pods]
     ]
     rivals = trials.rivals(victims, proved)
     unchecked = sorted({name for outcome in helped for name in outcome.start.unchecked})
@@ -129,7 +130,5 @@ def _harms(trials: Trials, victims: Sequence[Pod], rivals: list[str], preempted:
 def _warnings(trials: Trials, proved: Trial) -> Iterator[Problem]:
     if (left := trials.most - len(proved.owed)) > 0:
         yield _problem("still_owed", f"This leaves {counted(left, 'owed pod')} waiting.")
-    known = {pod.key for outcome in trials.before for pod in outcome.pods} | {pod.key for pod in proved.owed}
-    started = (pod for outcome in proved.outcomes for pod in outcome.pods if pod.key not in known)
-    if others := set(map(workload_id, started)):
+    if others := set(map(workload_id, proved.others)):
         yield _problem("others_start", f"Other pods start too, of {listed(others)}.")

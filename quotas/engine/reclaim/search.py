@@ -42,7 +42,7 @@ def choose_victims(trials: Trials, spared: Collection[str] = ()) -> list[Pod]:
         victims = search.best(only_over_runtime=True)
         if trials.score(victims) < trials.most:
             victims = max(victims, search.best(only_over_runtime=False), key=trials.score)
-        if not victims or trials.queue is trials.pending or not trials.add_competitors(trials.prove(victims).outcomes):
+        if not victims or trials.queue is trials.pending or not trials.add_competitors(trials.prove(victims).run):
             break
     if not victims:
         raise _why_not(trials, candidates, search.freed)
@@ -94,8 +94,8 @@ class _RoomMaker:
     def __init__(self, trials: Trials, candidates: Candidates, victims: list[Pod], only_over_runtime: bool) -> None:
         self.trials, self.entitlements, self.candidates = trials, trials.entitlements, candidates
         self.victims, self.only_over_runtime = list(victims), only_over_runtime
-        scenario = trials.scenario(victims, trials.queue)
-        self.inputs = inputs = scenario.inputs
+        inputs, queue = trials.scenario(victims, trials.queue)
+        self.inputs = inputs
         self.simulation, self.usage = NodeSimulation(inputs.nodes), QuotaUsage(inputs)
         self.budgets = Budgets(inputs, self.simulation)
         self.resource = GPUS if GPUS in self.entitlements.wanted else min(self.entitlements.wanted)
@@ -107,11 +107,7 @@ class _RoomMaker:
         self.useless: set[tuple[int, str]] = set()
         self.owed: list[Batch] = []
         last = max(queue_rank(inputs, batch.pods[-1], True) for batch in trials.batches)
-        earlier = [
-            workload
-            for workload in scenario.ahead
-            if isinstance(workload, Workload) and min(queue_rank(inputs, pod, True) for pod in workload.pods) <= last
-        ]
+        earlier = [one for one in queue if min(queue_rank(inputs, pod, True) for pod in one.pods) <= last]
         self.placed = self._replay(earlier)
         self.waiting = [batch for batch in trials.batches if any(pod.key not in self.placed for pod in batch.pods)]
         self.remaining = sum(self._size(pod) for batch in self.waiting for pod in batch.pods)
@@ -152,12 +148,13 @@ class _RoomMaker:
 
     def _start_all(self, pods: list[Pod], narrowed: list[Pod]) -> bool:
         """`narrowed` has the same pods, kept to the nodes that they have budget for."""
-        saved = self.simulation.checkpoint(), self.usage.checkpoint(), list(self.victims), dict(self.free)
+        checkpoints = self.simulation.checkpoint(), self.usage.checkpoint()
+        saved = list(self.victims), dict(self.free), self.remaining
         nodes = list(takewhile(bool, map(self._start, narrowed)))
         if len(nodes) < len(pods):
-            self.simulation.rollback(saved[0])
-            self.usage.rollback(saved[1])
-            self.victims, self.free = saved[2:]
+            self.simulation.rollback(checkpoints[0])
+            self.usage.rollback(checkpoints[1])
+            self.victims, self.free, self.remaining = saved
             return False
         for pod, node in zip(pods, nodes, strict=True):
             self.budgets.spend_on(pod, node)
@@ -267,7 +264,8 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
     entitlements, quota = trials.entitlements, trials.goal.quota
     resources = " or ".join("GPUs" if name == GPUS else name for name in sorted(entitlements.wanted))
     holders = listed(name for name in candidates.holders if name not in trials.inputs.quotas.tree.children)
-    waits = next(one.start.summary for one in trials.waiting if trials.batches[0].pods[0] in one.workload.pods)
+    first = trials.batches[0].pods[0]
+    waits = next((one for one in trials.waiting if first in one.workload.pods), trials.waiting[0]).start.summary
     if not resources:
         return refusal("beyond_min", f"The pods wait for something of which {quota} has used up its min. {waits}")
     if not holders:
@@ -284,10 +282,8 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
     if not candidates.pods:
         return refusal("all_spared", "All the borrowed pods belong to workloads that you chose to spare.")
     if freed:
-        before = {pod.key for outcome in trials.before for pod in outcome.pods}
-        started = (pod for outcome in trials.prove(freed).outcomes for pod in outcome.pods if pod.key not in before)
-        nominated = trials.scenario(freed, []).inputs.nominated[len(trials.inputs.nominated) :]
-        if takers := set(map(workload_id, (*started, *nominated))):
+        nominated = trials.newly_nominated(trials.scenario(freed, [])[0])
+        if takers := set(map(workload_id, (*trials.prove(freed).others, *nominated))):
             message = (
                 f"Evicting {counted(len(freed), 'pod')} would make room, but pods of {listed(takers)} are earlier in "
                 "the scheduler's queue, and would take it."

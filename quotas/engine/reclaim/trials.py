@@ -21,7 +21,7 @@ from quotas.engine.start.holdings import GPU_RESOURCES
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import gang_group, in_queue_order, queue_rank, queued_pods, running_members
 from quotas.engine.start.results import Start
-from quotas.engine.start.scheduler import started_pods
+from quotas.engine.start.scheduler import scheduled_units, start_pending
 from quotas.engine.start.usage import QuotaUsage
 from quotas.engine.workloads import Workload, group_pods, workload_name
 
@@ -30,7 +30,6 @@ _SHORT_QUEUE = 30
 _STUCK_SECONDS = 60
 """A pod that is still there this long after its grace period ended is not about to free its room."""
 _MAX_NOMINEES = 100
-_FIRST = 2**31 - 1
 
 
 class Goal(Struct, frozen=True):
@@ -42,18 +41,27 @@ class Goal(Struct, frozen=True):
 
 
 class Outcome(NamedTuple):
-    """What became of one workload in a run."""
-
     workload: Workload
     start: Start
-    pods: list[Pod]
-    """Those that start."""
+
+
+class Run(NamedTuple):
+    """One run through the queue."""
+
+    started: list[Pod]
+    preemptors: list[Pod]
+
+    @property
+    def keys(self) -> set[str]:
+        return {pod.key for pod in self.started}
 
 
 class Trial(NamedTuple):
     owed: list[Pod]
     """The owed pods that start, and would not without the evictions."""
-    outcomes: list[Outcome]
+    others: list[Pod]
+    """The other pods for which that is so."""
+    run: Run
 
 
 def workload_id(pod: Pod) -> str:
@@ -85,12 +93,14 @@ class Trials:
         self.inputs = self._without(inputs, [replace(pod, owner="") for pod in self.leaving])
         self.entitlements = Entitlements(self.inputs, goal.quota, stuck)
         self.pending = self.queue = pending
-        self._known: dict[frozenset[str], int] = {}
-        self.before = self._schedule(self.inputs, pending)
-        self._starting = {pod.key for outcome in self.before for pod in outcome.pods}
+        self._known: dict[frozenset[str], int] = {frozenset(): 0}
+        self._proved: dict[frozenset[str], Trial] = {}
+        before = _run(self.inputs, pending)
+        self._starting = before.keys
         if len(pending) > _SHORT_QUEUE:
             self.queue = self.own
-            self.add_competitors(self.before)
+            self.add_competitors(before)
+        self._before = self.explain([])
         self.batches = self._owed_batches()
         """The owed pods that wait, in the order of the queue."""
         self.most = sum(len(batch.pods) for batch in self.batches)
@@ -103,8 +113,7 @@ class Trials:
     @cached_property
     def waiting(self) -> list[Outcome]:
         """The goal's workloads that have pods which do not start."""
-        own = (outcome for outcome in self.before if self._is_own(outcome.workload))
-        return [outcome for outcome in own if outcome.start.waiting and self.is_for(outcome.workload.pods[0])]
+        return [outcome for outcome in self._before if outcome.start.waiting and self.is_for(outcome.workload.pods[0])]
 
     def _is_own(self, workload: Workload) -> bool:
         return self.entitlements.quota_of(workload.pods[0]) == self.goal.quota
@@ -139,9 +148,8 @@ class Trials:
     @cached_property
     def _all_batches(self) -> list[Batch]:
         """The quota's pending pods. A gang that must start with another quota's pods is not the quota's alone."""
-        own = [outcome for outcome in self.before if self._is_own(outcome.workload)]
-        lacking = {pod.key: _lacking(outcome.start) for outcome in own for pod in outcome.workload.pods}
-        entries = [queued for outcome in own for queued in queued_pods(self.inputs, outcome.workload)]
+        lacking = {pod.key: _lacking(outcome.start) for outcome in self._before for pod in outcome.workload.pods}
+        entries = [queued for workload in self.own for queued in queued_pods(self.inputs, workload)]
         batches = []
         for unit in in_queue_order(self.inputs, entries):
             together: list[Pod] = []
@@ -166,71 +174,67 @@ class Trials:
     @cached_property
     def cost(self) -> int:
         """What one run takes, in units of about a tenth of a millisecond. A search counts these, and not time."""
-        pods = sum(min(len(workload.pods), 200) for workload in self.queue)
-        return (
-            10
-            + pods
-            + 5 * len(self.queue)
-            + len(self.inputs.nodes.infos) // 20
-            + len(self.inputs.quotas.statuses) // 50
-        )
+        pods = sum(5 + min(len(workload.pods), 200) for workload in self.queue)
+        return 10 + pods + len(self.inputs.nodes.infos) // 20 + len(self.inputs.quotas.statuses) // 50
 
     def score(self, victims: Sequence[Pod]) -> int:
         """How many owed pods start because of the evictions. It can overlook workloads that are not in `queue`."""
         if (key := frozenset(pod.key for pod in victims)) not in self._known:
-            self._known[key] = min(len(self._trial(victims, self.queue).owed), self.most) if victims else 0
+            run = _run(*self.scenario(victims, self.queue))
+            self._known[key] = min(len(self._owed_among(run, victims)), self.most)
         return self._known[key]
 
     def prove(self, victims: Sequence[Pod]) -> Trial:
         """A run with every pending workload."""
-        return self._trial(victims, self.pending)
+        if (key := frozenset(pod.key for pod in victims)) not in self._proved:
+            run = _run(*self.scenario(victims, self.pending))
+            owed = self._owed_among(run, victims)
+            known = self._starting | {pod.key for pod in owed}
+            self._proved[key] = Trial(owed, [pod for pod in run.started if pod.key not in known], run)
+        return self._proved[key]
 
-    def add_competitors(self, outcomes: Iterable[Outcome]) -> bool:
+    def explain(self, victims: Sequence[Pod]) -> list[Outcome]:
+        """The whole answer for each of the quota's workloads. It is slow, because it diagnoses every pod that waits."""
+        inputs, queue = self.scenario(victims, self.queue) if victims else (self.inputs, self.queue)
+        return [Outcome(workload, start) for workload, start in start_pending(inputs, queue) if self._is_own(workload)]
+
+    def add_competitors(self, run: Run) -> bool:
         """Adds the workloads that started or preempted to `queue`. Returns whether there were new ones."""
-        known = set(map(id, self.queue))
-        active = {id(one.workload) for one in outcomes if one.pods or one.start.victims} - known
-        queue = [workload for workload in self.pending if id(workload) in known or id(workload) in active]
+        known, active = set(map(id, self.queue)), {pod.key for pod in (*run.started, *run.preemptors)}
+        queue = [one for one in self.pending if id(one) in known or any(pod.key in active for pod in one.pods)]
         if grew := len(queue) > len(self.queue):
-            self.queue, self._known = queue, {}
+            self.queue, self._known = queue, {frozenset(): 0}
         return grew
 
-    def scenario(self, victims: Sequence[Pod], queue: list[Workload], racing: bool = False) -> Scenario:
+    def scenario(
+        self, victims: Sequence[Pod], queue: list[Workload], racing: bool = False
+    ) -> tuple[StartInputs, list[Workload]]:
         """The inputs and the queue once the victims are gone, and their controllers have replaced them."""
         inputs = self._without(self.inputs, victims)
         replacements = group_pods(_replacement(pod, inputs) for pod in victims if pod.owner)
         others = [workload for workload in (*self.pending, *replacements) if not self._is_own(workload)]
         nominated = (*inputs.nominated, *self._nominees(inputs, others, victims, racing))
-        return Scenario(replace(inputs, nominated=nominated), self.own[0], (*queue, *replacements))
+        return replace(inputs, nominated=nominated), [*queue, *replacements]
+
+    def newly_nominated(self, inputs: StartInputs) -> Sequence[Pod]:
+        """The pods that a `scenario` has nominated for the victims' room."""
+        return inputs.nominated[len(self.inputs.nominated) :]
 
     def rivals(self, victims: Sequence[Pod], proved: Trial) -> list[str]:
         """The workloads that can take the room first, if they are tried as each victim leaves. Empty if none can."""
-        scenario, owed = self.scenario(victims, self.pending, racing=True), {pod.key for pod in proved.owed}
-        first = [
-            workload
-            if any(pod.key in owed for pod in workload.pods)
-            else replace(
-                workload, pods=[replace(pod, priority=_FIRST, preemption_policy="Never") for pod in workload.pods]
-            )
-            for workload in _workloads(scenario)
-        ]
-        raced = self._schedule(scenario.inputs, first)
-        if owed <= {pod.key for outcome in raced for pod in outcome.pods}:
+        (inputs, queue), owed = self.scenario(victims, self.pending, racing=True), {pod.key for pod in proved.owed}
+        raced = _run(inputs, [one if any(pod.key in owed for pod in one.pods) else _first(one) for one in queue])
+        if owed <= raced.keys:
             return []
-        started = {pod.key for outcome in proved.outcomes for pod in outcome.pods}
-        pods = [pod for outcome in raced for pod in outcome.pods if pod.key not in owed]
-        nominees = scenario.inputs.nominated[len(self.inputs.nominated) :]
-        return sorted(set(map(workload_id, [*(pod for pod in pods if pod.key not in started), *nominees] or pods)))
+        others, started = [pod for pod in raced.started if pod.key not in owed], proved.run.keys
+        winners = [*(pod for pod in others if pod.key not in started), *self.newly_nominated(inputs)]
+        return sorted(set(map(workload_id, winners or others)))
 
-    def _trial(self, victims: Sequence[Pod], queue: list[Workload]) -> Trial:
-        scenario = self.scenario(victims, queue)
-        outcomes = self._schedule(scenario.inputs, _workloads(scenario))
-        started = {pod.key for outcome in outcomes for pod in outcome.pods}
-        batches = (batch for batch in self._all_batches if all(pod.key in started for pod in batch.pods))
+    def _owed_among(self, run: Run, victims: Sequence[Pod]) -> list[Pod]:
+        keys = run.keys
+        batches = (batch for batch in self._all_batches if all(pod.key in keys for pod in batch.pods))
         owed = self.entitlements.within_min(batches, victims, started=True)
-        return Trial([pod for batch in owed for pod in self._gained(batch)], outcomes)
-
-    def _schedule(self, inputs: StartInputs, queue: list[Workload]) -> list[Outcome]:
-        return [Outcome(one, *result) for one, result in zip(queue, started_pods(inputs, queue), strict=True)]
+        return [pod for batch in owed for pod in self._gained(batch)]
 
     def _without(self, inputs: StartInputs, pods: Sequence[Pod]) -> StartInputs:
         return Scenario(inputs, self.own[0], ()).without(pods).inputs if pods else inputs
@@ -261,8 +265,17 @@ class Trials:
                 yield replace(pod, nominated_node=node)
 
 
-def _workloads(scenario: Scenario) -> list[Workload]:
-    return [workload for workload in scenario.ahead if isinstance(workload, Workload)]
+def _run(inputs: StartInputs, queue: list[Workload]) -> Run:
+    entries = [queued for unit in scheduled_units(inputs, queue) for queued in unit]
+    started = [pod for queued in entries for pod in queued.existing[: queued.started]]
+    return Run(started, [queued.pod for queued in entries if queued.victims])
+
+
+def _first(workload: Workload) -> Workload:
+    """The same pods at the head of the queue."""
+    return replace(
+        workload, pods=[replace(pod, priority=2**31 - 1, preemption_policy="Never") for pod in workload.pods]
+    )
 
 
 def _preempts_as_job(inputs: StartInputs, pod: Pod) -> bool:

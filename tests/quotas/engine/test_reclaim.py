@@ -6,6 +6,7 @@ import pytest
 from koordui.core.pods import POD
 from koordui.core.problems import Invalid
 from koordui.sandbox.demo.nodes import timestamp
+from quotas.engine.decorators import Decorators
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
 from quotas.engine.reclaim.review import review
 from quotas.engine.reclaim.search import MAX_VICTIMS, choose_victims
@@ -13,6 +14,7 @@ from quotas.engine.reclaim.trials import Goal, Trials
 from quotas.engine.start.scheduler import started_pods
 from quotas.engine.workloads import group_pods
 from tests.builders import node, pod, quota
+from tests.quotas.engine import budget_worlds
 from tests.quotas.engine.worlds import GPU, NOW, inputs_of, read
 
 
@@ -237,6 +239,18 @@ def test_a_long_wait_is_reclaimed_in_parts_among_many_other_pending_workloads():
     victims, result = reclaim(*machines, team("owed", 80), team("holder", 0), *other, *held, *hopeless, *waiting)
     assert (len(victims), len(result.started[0].pods)) == (MAX_VICTIMS, 7)
     assert codes(result.warnings) == ["still_owed", "others_start"]
+
+
+def test_under_enforced_budgets_room_is_made_on_a_model_that_has_budget():
+    models = {f"{model}-{index}": model for model in ("A100", "H100") for index in range(12)}
+    machines = [budget_worlds.machine(name, model) for name, model in models.items()]
+    held = [job(f"on-{name}", "holder", 8, name) for name in models if name.startswith("A100")]
+    held += [job(f"on-{name}-{n}", "holder", 2, name) for name in models if name.startswith("H100") for n in range(4)]
+    owed = budget_worlds.team("owed", {"A100": 0, "H100": 8}, min=gpus(8))
+    waiting = budget_worlds.worker("new", 8, quota="owed")
+    victims, result = reclaim(*machines, owed, team("holder", 0), *held, waiting, enforced=Decorators({}))
+    assert (len(victims), result.certain) == (4, True)
+    assert all(name.startswith("on-H100") for name in victims)
 
 
 class RandomCase:
