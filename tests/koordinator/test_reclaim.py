@@ -60,16 +60,24 @@ def test_the_owed_pods_start_after_a_reclaim(stack, kube, api, scheduler, sizes,
     assert [row["cause"] for row in api.get(f"{API}/evictions/").json()["results"]] == ["reclaim"] * victims
 
 
-def test_koordui_is_right_to_refuse_when_a_replacement_would_be_nominated_for_the_room(stack, kube, api, scheduler):
+@pytest.mark.parametrize(("cards", "priority_class"), [(2, "koord-batch"), (4, "koord-prod")])
+def test_koordui_is_right_to_refuse_when_a_replacement_would_be_nominated_for_the_room(
+    stack, kube, api, scheduler, cards, priority_class
+):
+    """The replacement wins by its priority, or because it fits as soon as the first of two victims has gone."""
     lowly = pod("lowly", requests=1, spec=KOORD, priority_class="koord-free")
     live = borrow_everything(scheduler, [lowly], priority_class="koord-prod")
-    live.create([worker("research-0", "research", 2, priority_class="koord-batch")])
+    live.create([worker("research-0", "research", cards, priority_class=priority_class)])
     assert running(live, "research") == 0
     stack.settle()
     assert [error["code"] for error in api.post(f"{RECLAIM}?dry_run=true", {}).json()["errors"]] == ["taken_first"]
 
     live.create([worker("neighbour-again", "neighbour", 2, priority_class="koord-prod")])
     live.settle()
-    kube.delete("Pod", "neighbour-0", "default")
-    eventually(lambda: live.settle()["default/neighbour-again"]["status"].get("nominatedNodeName"))
+    victims = [
+        one["metadata"]["name"] for one in live.pods().values() if node_of(one) == "n1" and GPU in str(one["spec"])
+    ]
+    for name in victims[: cards // 2]:
+        kube.delete("Pod", name, "default")
+        eventually(lambda: live.settle()["default/neighbour-again"]["status"].get("nominatedNodeName"))
     assert running(live, "research") == 0

@@ -269,7 +269,7 @@ def test_a_reclaim_starts_the_team_that_is_owed(cluster):
     trials = Trials(cluster.inputs, Goal(teams.WAITING_LENDER))
     [victim] = choose_victims(trials)
     assert victim.namespace == teams.GPU_BORROWER
-    assert review(trials, [victim]).certain
+    assert [harm.code for harm in review(trials, [victim]).harms] == ["evicts", "may_be_taken"]
     assert started_after(cluster, deleted=[victim]) == {"vision-detector-0": victim.node}
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod, request_of
-from koordui.core.resources import Resources, max_resources, rounding_margin, total
+from koordui.core.resources import Resources, max_resources, rounding_margin, subtract, total
 from noderesources.engine.cards import cards_of_pod
 from noderesources.engine.scheduling.node_info import is_protected
 from quotas.engine.records import BUILT_IN
@@ -49,6 +49,13 @@ class Entitlements:
             self._amounts[key] = {resource: amount for resource, amount in amounts.items() if amount}
         return self._amounts[key]
 
+    @property
+    def main_resource(self) -> str:
+        return GPUS if GPUS in self.wanted else min(self.wanted, default="")
+
+    def size(self, pod: Pod) -> int:
+        return self.amounts(pod).get(self.main_resource, 0)
+
     def held(self, name: str, resource: str) -> int:
         return self._holdings.held_by_subtree(resource).get(name, 0) - self._stuck.get(name, {}).get(resource, 0)
 
@@ -80,19 +87,24 @@ class Entitlements:
             return {GPUS}
         return {resource for resource in batch.lacking if self.min(self.quota, resource)}
 
-    def within_min(self, batches: Iterable[Batch], victims: Sequence[Pod] = (), *, started: bool) -> list[Batch]:
+    def within_min(
+        self, batches: Iterable[Batch], victims: Sequence[Pod] = (), others: Iterable[Pod] = (), *, started: bool
+    ) -> list[Batch]:
         """The batches that are within min, in turn. If they have `started`, the others use up the min too.
 
-        To take from another department, the quota's own department must be within its min as well.
+        To take from another department, the quota's own department must be within its min as well. It gains the
+        `others`, which are the pods of other quotas that start.
         """
         reach = max((self._outside(self.quota_of(pod)) for pod in victims), default=1)
-        lost, added, found = self.by_subtree(victims), Resources(), []
+        lost, gained = self.by_subtree(victims), self.by_subtree(others if reach > 1 else ())
+        change = {name: subtract(gained.get(name, {}), lost.get(name, {})) for name in self.lineage[:reach]}
+        added, found = Resources(), []
         for batch in batches:
             after, deciding = total((added, *map(self.amounts, batch.pods))), self.deciding(batch)
             if within := bool(deciding) and all(
-                self.held(name, resource) - lost.get(name, {}).get(resource, 0) + after.get(resource, 0)
+                self.held(name, resource) + change[name].get(resource, 0) + after.get(resource, 0)
                 <= self.min(name, resource)
-                for name in self.lineage[:reach]
+                for name in change
                 for resource in deciding
             ):
                 found.append(batch)

@@ -119,8 +119,8 @@ def _harms(trials: Trials, victims: Sequence[Pod], rivals: list[str], preempted:
         yield _problem("within_runtime", message)
     if rivals:
         message = (
-            f"Pods of {listed(rivals)} may take the room first, because the scheduler tries every waiting pod as each "
-            "victim leaves. Then the evictions are in vain. To be sure, suspend or scale down those workloads first."
+            f"Waiting or recreated pods of {listed(rivals)} may get the room, if the scheduler happens to try them "
+            "first. Then the evictions are in vain. To be sure, scale down or suspend those workloads instead."
         )
         yield _problem("may_be_taken", message)
     if preempted:

@@ -98,7 +98,8 @@ class _RoomMaker:
         self.inputs = inputs
         self.simulation, self.usage = NodeSimulation(inputs.nodes), QuotaUsage(inputs)
         self.budgets = Budgets(inputs, self.simulation)
-        self.resource = GPUS if GPUS in self.entitlements.wanted else min(self.entitlements.wanted)
+        self._size = self.entitlements.size
+        self.resource = self.entitlements.main_resource
         self.pods = [pod for pod in candidates.pods if self.entitlements.allows([pod], only_over_runtime)]
         self.by_node = grouped((pod.node, pod) for pod in self.pods if pod.node in inputs.nodes.infos)
         self.largest = {node: max(map(self._size, pods)) for node, pods in self.by_node.items()}
@@ -248,9 +249,6 @@ class _RoomMaker:
     def _lineage(self, pod: Pod) -> list[str]:
         return self.inputs.quotas.tree.lineage(self.entitlements.quota_of(pod))
 
-    def _size(self, pod: Pod) -> int:
-        return self.entitlements.amounts(pod).get(self.resource, 0)
-
     def _free(self, node: str) -> int:
         info = self.inputs.nodes.infos[node]
         return limits_of(info.allocatable).get(self.resource, 0) - amounts_of(info.requested).get(self.resource, 0)
@@ -285,8 +283,9 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
         nominated = trials.newly_nominated(trials.scenario(freed, [])[0])
         if takers := set(map(workload_id, (*trials.prove(freed).others, *nominated))):
             message = (
-                f"Evicting {counted(len(freed), 'pod')} would make room, but pods of {listed(takers)} are earlier in "
-                "the scheduler's queue, and would take it."
+                f"Evicting {counted(len(freed), 'pod')} would make room, but the scheduler would give it to waiting or "
+                f"recreated pods of {listed(takers)} first. Scale down or suspend those workloads, or give the pods of "
+                f"{quota} a higher priority than theirs."
             )
             return refusal("taken_first", message)
     message = (

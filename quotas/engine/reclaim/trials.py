@@ -1,6 +1,6 @@
 """Runs the start engine with some pods evicted, and tells which owed pods start because of that."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -212,9 +212,20 @@ class Trials:
         """The inputs and the queue once the victims are gone, and their controllers have replaced them."""
         inputs = self._without(self.inputs, victims)
         replacements = group_pods(_replacement(pod, inputs) for pod in victims if pod.owner)
-        others = [workload for workload in (*self.pending, *replacements) if not self._is_own(workload)]
+        jumps = self._jumps_the_queue(victims)
+        others = [
+            _oldest(one) if jumps(one) else one for one in (*self.pending, *replacements) if not self._is_own(one)
+        ]
         nominated = (*inputs.nominated, *self._nominees(inputs, others, victims, racing))
-        return replace(inputs, nominated=nominated), [*queue, *replacements]
+        ordered = [_oldest(one) if jumps(one) else one for one in (*queue, *replacements)]
+        return replace(inputs, nominated=nominated), ordered
+
+    def _jumps_the_queue(self, victims: Sequence[Pod]) -> Callable[[Workload], bool]:
+        """Victims leave one by one. If the owed pods need several, a smaller pod gets in first, however young it is."""
+        size = self.entitlements.size
+        needed = min(sum(map(size, batch.pods)) for batch in self.batches)
+        piecemeal = len(victims) > 1 and max(map(size, victims)) < needed
+        return lambda workload: piecemeal and 0 < size(workload.pods[0]) < needed and not self._is_own(workload)
 
     def newly_nominated(self, inputs: StartInputs) -> Sequence[Pod]:
         """The pods that a `scenario` has nominated for the victims' room."""
@@ -233,7 +244,8 @@ class Trials:
     def _owed_among(self, run: Run, victims: Sequence[Pod]) -> list[Pod]:
         keys = run.keys
         batches = (batch for batch in self._all_batches if all(pod.key in keys for pod in batch.pods))
-        owed = self.entitlements.within_min(batches, victims, started=True)
+        others = (pod for pod in run.started if self.entitlements.quota_of(pod) != self.goal.quota)
+        owed = self.entitlements.within_min(batches, victims, others, started=True)
         return [pod for batch in owed for pod in self._gained(batch)]
 
     def _without(self, inputs: StartInputs, pods: Sequence[Pod]) -> StartInputs:
@@ -269,6 +281,10 @@ def _run(inputs: StartInputs, queue: list[Workload]) -> Run:
     entries = [queued for unit in scheduled_units(inputs, queue) for queued in unit]
     started = [pod for queued in entries for pod in queued.existing[: queued.started]]
     return Run(started, [queued.pod for queued in entries if queued.victims])
+
+
+def _oldest(workload: Workload) -> Workload:
+    return replace(workload, pods=[replace(pod, created=0) for pod in workload.pods])
 
 
 def _first(workload: Workload) -> Workload:

@@ -2,6 +2,7 @@ import random
 from itertools import combinations
 
 import pytest
+from msgspec.structs import replace
 
 from koordui.core.pods import POD
 from koordui.core.problems import Invalid
@@ -175,6 +176,15 @@ def test_a_refused_replacement_of_higher_priority_is_nominated_for_the_room():
     assert why_not(*TEAMS, *urgent, job("lowly", "holder", 0, "n", requests=1), WAITING) == "taken_first"
 
 
+def test_room_that_comes_free_piecemeal_goes_to_replacements_of_equal_priority():
+    lowly = job("lowly", "holder", 0, "n", requests=1, priority=-1)
+    assert why_not(*TEAMS, lowly, *SMALL, job("fixed", "holder", 4, "n", preemptible=False), WAITING) == "taken_first"
+    victims, result = reclaim(*TEAMS, lowly, *SMALL, job("large", "holder", 4, "n"), WAITING)
+    assert (victims, codes(result.harms)) == (["large"], ["evicts", "may_be_taken"])
+    urgent = job("urgent", "owed", 4, priority=10, spec={"preemptionPolicy": "Never"})
+    assert reclaim(*TEAMS, lowly, *SMALL, job("fixed", "holder", 4, "n", preemptible=False), urgent)[1].certain
+
+
 def test_an_earlier_pod_of_another_owed_quota_takes_its_part_first():
     held = [job(f"held-{index}", "holder", 2, "n") for index in range(4)]
     victims, result = reclaim(*TEAMS, team("other", 2), *held, job("first", "other", 2, age=900), WAITING)
@@ -182,12 +192,15 @@ def test_an_earlier_pod_of_another_owed_quota_takes_its_part_first():
 
 
 def test_a_department_over_its_min_takes_from_its_own_teams():
-    departments = team("ours", 4, is_parent=True), team("theirs", 0, is_parent=True)
+    departments = team("ours", 4, is_parent=True), team("theirs", 4, is_parent=True)
     teams = team("owed", 4, parent="ours"), team("sibling", 0, parent="ours"), team("holder", 0, parent="theirs")
     held = [job(f"near-{index}", "sibling", 2, "n") for index in range(2)]
     for checks_parents in (False, True):
         manifests = machine("n"), *departments, *teams, *held, job("far", "holder", 4, "n"), WAITING
         assert reclaim(*manifests, enableCheckParentQuota=checks_parents)[0] == ["near-0", "near-1"]
+    # Now the sibling's replacements would start again, so the department would grow at the other one's cost.
+    borrowing = team("theirs", 0, is_parent=True)
+    assert why_not(machine("n"), departments[0], borrowing, *manifests[3:]) == "taken_first"
 
 
 def test_a_department_within_its_min_keeps_what_its_teams_lend_each_other():
@@ -286,6 +299,9 @@ class RandomCase:
 
     def starts(self, victims):
         """How many of the owed team's pods start within its min, in a cluster that is built without the victims."""
+        is_gang = any("train" in str(one) for one in self.fixed)
+        needed = self.size * (self.count if is_gang else 1)
+        piecemeal = len(victims) > 1 and all(self.cards[name] < needed for name in victims)
         manifests = list(self.fixed)
         for one in self.running:
             name = one["metadata"]["name"]
@@ -293,10 +309,16 @@ class RandomCase:
                 manifests.append(one)
             elif "ownerReferences" in one["metadata"]:
                 manifests.append(job(name, self.teams[name], self.cards[name], age=0))
-        pending = group_pods(one for one in read(POD, manifests) if not one.node)
+        # A small pod takes the room of the first victim to leave, before there is enough for the owed ones.
+        pending = group_pods(
+            replace(one, created=0)
+            if piecemeal and one.quota_label != "owed" and self.cards[one.name] < needed
+            else one
+            for one in read(POD, manifests)
+            if not one.node
+        )
         results = started_pods(inputs_of(manifests, **self.options), pending)
         started = sum(one.quota_label == "owed" for _, pods in results for one in pods)
-        is_gang = any("train" in str(one) for one in self.fixed)
         within = self.mins["owed"] // self.size
         return 0 if is_gang and started > within else min(started, within)
 
