@@ -72,7 +72,8 @@ def _eviction(state: SchedulerState, goal: Goal, pod: Pod) -> Operation:
         raise RequestRefused.because(409, "not_synced", message)
     document = to_document(pod) | {
         "quota": state.tree.quota_of(pod) or "",
-        "workload": workload_id(pod),
+        # A gang's name can be any text, and PostgreSQL stores no NUL.
+        "workload": workload_id(pod).replace("\0", ""),
         "node": pod.node,
         "request": format_resources(request_of(pod, state.config)),
         "for_quota": goal.quota,

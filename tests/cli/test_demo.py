@@ -10,6 +10,7 @@ from django.contrib.auth.hashers import check_password
 
 from koordui.sandbox.client import Client
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from tests.operations import remote
 from tests.stack import eventually
 
 
@@ -51,6 +52,15 @@ def test_its_gpu_nodes_offer_shares_of_cards(demo):
         return [node["status"]["allocatable"] for node in Client(demo.kubeconfig).list("Node")]
 
     eventually(lambda: all(("nvidia.com/gpu" in one) == ("koordinator.sh/gpu.shared" in one) for one in offered()))
+
+
+def test_a_reclaim_starts_the_pod_of_the_team_that_is_owed(demo):
+    send = remote.client(f"{demo.running.url}/api/v1/clusters/demo/quotas/vision/reclaim/", demo.token)
+    pods = eventually(lambda: send("POST", "?dry_run=true", {}).json().get("preview"))["pod"]["pods"]
+    assert send("POST", "?confirm=true", {"pods": pods}).status in (201, 202)
+    client = Client(demo.kubeconfig)
+    eventually(lambda: client.get("Pod", "vision-detector-0", "vision")["status"]["phase"] == "Running")
+    assert set(pods.values()).isdisjoint(pod["metadata"]["uid"] for pod in client.list("Pod", "speech"))
 
 
 def test_a_lost_password_can_be_replaced(demo, koordui):

@@ -128,6 +128,12 @@ def _harms(trials: Trials, victims: Sequence[Pod], rivals: list[str], preempted:
 
 
 def _warnings(trials: Trials, proved: Trial) -> Iterator[Problem]:
+    if (config := trials.inputs.quotas.config).revoking:
+        message = (
+            "Revoking is on, so the scheduler may evict other pods as well, from a quota that stays over its runtime "
+            f"for {config.delay_evict_time}."
+        )
+        yield _problem("revoking", message)
     if (left := trials.most - len(proved.owed)) > 0:
         yield _problem("still_owed", f"This leaves {counted(left, 'owed pod')} waiting.")
     if others := set(map(workload_id, proved.others)):

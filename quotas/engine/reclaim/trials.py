@@ -85,7 +85,7 @@ class Trials:
         self.own = [workload for workload in pending if state.tree.quota_of(workload.pods[0]) == goal.quota]
         if not any(self.is_for(workload.pods[0]) for workload in self.own):
             subject = f"{goal.workload} has" if goal.workload else f"{goal.quota} itself has"
-            raise refusal("not_waiting", f"{subject} no waiting pods, so there is nothing to reclaim for.")
+            raise refusal("not_waiting", f"{subject} no waiting pods.")
         running = [pod for pod in terminating if pod.node and not pod.finished]
         self.leaving = [pod for pod in running if (pod.deleted or 0) + _STUCK_SECONDS >= inputs.now]
         stuck = [pod for pod in running if (pod.deleted or 0) + _STUCK_SECONDS < inputs.now]

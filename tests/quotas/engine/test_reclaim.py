@@ -77,6 +77,11 @@ def test_one_large_pod_goes_instead_of_four_small_ones():
     assert [(one.workload, one.pods) for one in result.started] == [("default/Job/waiting", ["default/waiting"])]
 
 
+def test_it_warns_that_the_scheduler_revokes_too():
+    _, result = reclaim(*TEAMS, job("all", "holder", 8, "n"), WAITING, monitorAllQuotas=True)
+    assert codes(result.warnings) == ["revoking"]
+
+
 def test_a_spared_workload_keeps_its_pods_and_the_rest_are_not_called_the_fewest():
     manifests = *TEAMS, *SMALL, job("large", "holder", 4, "n"), WAITING
     victims, result = reclaim(*manifests, spared=["default/Job/large"])
