@@ -134,6 +134,58 @@ class QuotaVersion(ClusterRow):
         return self.path
 
 
+class DemandHour(ClusterRow):
+    """The hour of a cluster's latest sample of demand. When a later hour begins, it is added to the `DemandDay`s."""
+
+    minute = models.IntegerField()
+    data = models.BinaryField()
+    """A packed `demand.records.Hour`."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster"], name="one_demand_hour")]
+
+    def __str__(self) -> str:
+        return f"minute {self.minute}"
+
+
+class DemandDay(ClusterRow):
+    """What some quotas asked for of one resource in one day."""
+
+    resource = models.TextField()
+    shard = models.IntegerField()
+    day = models.IntegerField()
+    """In days since the epoch."""
+    data = models.BinaryField()
+    """A packed `demand.records.Day`."""
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cluster", "resource", "shard", "day"], name="one_demand_day")]
+
+    def __str__(self) -> str:
+        return f"{self.resource} on day {self.day}"
+
+
+class DemandSummary(ClusterRow):
+    """It is computed from the `DemandDay`s each hour, and when a min changes."""
+
+    resource = models.TextField()
+    period = models.IntegerField()
+    """In days."""
+    shard = models.IntegerField()
+    until = models.IntegerField()
+    """In minutes since the epoch."""
+    data = models.BinaryField()
+    """A packed list of `demand.records.Summary`."""
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["cluster", "resource", "period", "shard"], name="one_demand_summary")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.resource} over {self.period} days"
+
+
 class Price(Struct, frozen=True):
     """What one core, GiB or card costs for an hour, from the start of a day until the next price for the same thing."""
 

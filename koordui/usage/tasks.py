@@ -2,6 +2,7 @@ from celery import shared_task
 
 from koordui.cluster.models import Cluster
 from koordui.usage import sampling
+from koordui.usage.demand import history, readings
 from koordui.usage.running_totals import current_minute
 
 
@@ -13,3 +14,4 @@ def sample() -> None:
         previous = sampling.latest(cluster)
         if cluster.fresh and (previous is None or previous.minute < minute):
             sampling.store(cluster, minute, sampling.levels(cluster))
+            history.store(cluster, minute, readings.current(cluster))

@@ -1,0 +1,1 @@
+"""Records what quotas ask for, and sizes their mins from that."""
