@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from django.apps import apps
+from django.db import connection
 
 from koordui.usage import running_totals, sampling
 from koordui.usage.models import Sample, SampleShard
@@ -29,7 +30,7 @@ def migrate(cluster, samples):
         sample = Sample.objects.create(cluster=cluster, **{name: fields[name] for name in fields.keys() - {"shards"}})
         for shard, data in fields["shards"].items():
             SampleShard.objects.create(sample=sample, shard=shard, data=base64.b64decode(data))
-    import_module("koordui.usage.migrations.0004_quota_totals").migrate(apps, None)
+    import_module("koordui.usage.migrations.0004_quota_totals").migrate(apps, connection.schema_editor())
 
 
 @pytest.fixture
@@ -82,6 +83,30 @@ def test_sampling_goes_on_after_the_migration_and_ignores_a_worker_of_the_old_re
     statement = api.get(f"{API}/statement/").json()
     assert (statement["total"], statement["sampled_hours"]) == ("1055.00", 6)
     assert "team" in sampling.latest(cluster).series()
+
+
+@pytest.mark.parametrize(
+    ("parents", "cores_of_c"), [(("", "a", "b"), 0), (("a", "b", "c"), 0), (("a", "b", "a"), 0), (("a", "a", "b"), 2)]
+)
+def test_a_quota_that_moved_between_two_kept_samples_is_charged_once(cluster, clock, api, parents, cores_of_c):
+    """``team`` holds 10 cores, and has these parents before a day and in its two halves."""
+    samples, series, midnight = [], {}, minute_of("2026-10-01T00:00Z")
+    direct = {"a": 0, "b": 0, "c": cores_of_c}
+    for half, parent in enumerate(parents):
+        levels = {"team": Levels(f"/{parent}/team/", {"cpu": [0, 10, 10, 0]})} if parent else {}
+        for name in direct:
+            levels[f"idle-{name}"] = Levels(f"/{name}/idle-{name}/", {"cpu": [0, 0, 0, 0]})
+        for name, cores in direct.items():
+            levels[name] = Levels(f"/{name}/", {"cpu": [0, cores + 10 * (name == parent), 0, 0]})
+        series = running_totals.advance(series, levels, midnight + half * 720, 720 if half else 0)
+        shards = {0: base64.b64encode(running_totals.compress(series))}
+        samples.append({"minute": midnight + half * 720, "sampled_minutes": half * 720, "tier": 1440, "shards": shards})
+    migrate(cluster, samples[::2])
+
+    rows = api.get(f"{API}/usage/?resource=cpu").json()["results"]
+
+    expected = {"team": 240} | {name: cores * 24 for name, cores in direct.items() if cores}
+    assert {row["quota"]: row["direct"] for row in rows if row["direct"]} == expected
 
 
 def test_the_totals_of_the_oldest_sample_are_not_charged_to_its_day(cluster, clock, api):

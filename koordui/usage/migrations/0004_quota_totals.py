@@ -4,7 +4,7 @@ A series includes the quota's descendants, so a parent's own pods are what is le
 """
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,6 +32,8 @@ def migrate(apps: Any, editor: Any) -> None:
         if 0 < kept[0].sampled_minutes <= kept[0].minute - midnight:
             kept.insert(0, samples.create(cluster_id=cluster, minute=midnight, sampled_minutes=0, tier=DAY))
         migrate_cluster(apps, cluster, kept)
+    # A restore runs all migrations in one transaction, and PostgreSQL cannot alter a table with unchecked rows.
+    editor.connection.check_constraints(table_names=[samples.model._meta.db_table])
 
 
 def migrate_cluster(apps: Any, cluster: int, samples: list[Any]) -> None:
@@ -93,14 +95,20 @@ def own_pods(paths: dict[str, str], old: Shard, new: Shard, minutes: int) -> Ite
     """Yields each quota's key with a resource, and how much its own pods' usage and its min grew."""
     below: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0, 0]))
     """By parent and resource: what its descendants used, its children's mins, and how many descendants have it."""
+    found: dict[str, Totals] = {}
+    excess: Counter[str] = Counter()
+    """By resource: how much more is charged than the top-level quotas used."""
     for key in sorted(paths, key=lambda key: -paths[key].count("/")):
         path, first, _, after = new[key]
         old_path, old_first, _, before = old.get(key, (path, first, 0, {}))
-        grown: Totals = {}
+        grown = found[key] = {}
         under = below.get(key, {})
+        is_top = 2 in (path.count("/"), old_path.count("/"))
+        top_resources = new.get(path.split("/")[1], new[key])[3]
         for resource, (own, borrowed, _, minimum) in after.items():
             was = before.get(resource, NOTHING) if old_first == first else NOTHING
             own, borrowed, minimum = own - was[0], borrowed - was[1], minimum - was[3]
+            excess[resource] -= own + borrowed if is_top else 0
             if resource in under:
                 used, assigned, count = under[resource]
                 # Each level was rounded to a thousandth.
@@ -108,6 +116,7 @@ def own_pods(paths: dict[str, str], old: Shard, new: Shard, minutes: int) -> Ite
                 own = min(left, max(minimum - assigned, 0))
                 borrowed = left - own
             grown[resource] = own, borrowed, minimum
+            excess[resource] += own + borrowed if resource in top_resources else 0
         # A quota that moved between the two samples is charged to its new place, and must not stay in its old one.
         ancestors = path.split("/")[1:-2]
         for ancestor in {*ancestors, *old_path.split("/")[1:-2]}:
@@ -116,8 +125,22 @@ def own_pods(paths: dict[str, str], old: Shard, new: Shard, minutes: int) -> Ite
                 sums[0] += own + borrowed
                 sums[1] += minimum if ancestors and ancestor == ancestors[-1] else 0
                 sums[2] += 1
+    for resource, amount in excess.items():
+        if amount > 0:
+            take_from_parents([found[key] for key in found if resource in below.get(key, ())], resource, amount)
+    for key, grown in found.items():
         for resource, measures in (grown | cards(grown)).items():
             yield key, resource, measures
+
+
+def take_from_parents(parents: list[Totals], resource: str, excess: int) -> None:
+    """A quota may have been under a parent that neither sample shows. Its usage there looks like the parent's pods."""
+    parents = [grown for grown in parents if resource in grown]
+    if total := sum(sum(grown[resource][:2]) for grown in parents):
+        left = max(total - excess, 0)
+        for grown in parents:
+            own, borrowed, minimum = grown[resource]
+            grown[resource] = own * left // total, borrowed * left // total, minimum
 
 
 def cards(grown: Totals) -> Totals:
