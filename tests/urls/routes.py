@@ -76,10 +76,9 @@ def _quotas(table, ids):
     table.read(DEPT, "gpu-account api-gpu-account api-gpu-totals")
     table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
     table.read(DEPT, "api-owed")
-    table.read(DEPT, "usage", query="csv=1")
-    table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
         table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
+    table.read(DEPT, "usage statement", query="csv=1")
     table.read(VIEWERS, "prices api-prices")
     price = {"resource": "cpu", "since": "2027-01-01", "price": "0.05"}
     table.write(ADMINS, "PATCH", "api-prices", body={"currency": "EUR", "prices": [price]})
