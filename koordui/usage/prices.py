@@ -99,18 +99,18 @@ def keyed_document(price_list: PriceList) -> dict[str, Any]:
 
 
 def _harms(stored: PriceList, wanted: PriceList) -> list[Problem]:
-    """Finance may already have booked the statement of a month that has ended."""
+    """Finance may already have booked the statement of a month that has ended, if anything in it had a price."""
     this_month = month_of(current_minute(), stored.zone)
-    past = [price for price in stored.prices if price.since < this_month]
-    if (stored.currency, stored.time_zone) != (wanted.currency, wanted.time_zone):
-        changed = set(past)
+    first_priced = min((price.since for price in stored.prices), default=this_month)
+    if stored.currency != wanted.currency:
+        first, advice = first_priced, "Their amounts are not converted to the new currency."
+    elif stored.time_zone != wanted.time_zone:
+        first, advice = first_priced, "To see one statement in another time zone, choose the zone on the statement."
     else:
-        priced = {price.resource for price in past}
-        changed = {price for price in set(stored.prices) ^ set(wanted.prices) if price.resource in priced}
-    if (first := min((price.since for price in changed), default=this_month)) >= this_month:
+        changed = (price.since for price in set(stored.prices) ^ set(wanted.prices))
+        first = max(min(changed, default=this_month), first_priced)
+        advice = "To leave them as they are, keep the old prices and add new ones from this month or later."
+    if first >= this_month:
         return []
-    message = (
-        f"This changes the statements of months that have ended, from {first:%B %Y} on. "
-        "To leave them as they are, keep the old prices and add new ones from a later day."
-    )
+    message = f"This changes the statements of months that have ended, from {first:%B %Y} on. {advice}"
     return [Problem("changes_past_statements", "prices", "", message)]

@@ -156,6 +156,8 @@ def _prices_page(
 ) -> HttpResponse:
     sampled = ResourceTotals.objects.filter(sample=latest(request.cluster)).values_list("resource", flat=True)
     held = by_importance(filter(is_billed, sampled))
+    in_use = {*map(split, held), *((split(name)[0], "") for name in held)}
+    unused = {(price.resource, price.model) for price in stored.prices} - in_use if held else set()
     this_month = month_of(current_minute(), stored.zone)
     for row in rows.extra_forms:
         row.initial["since"] = this_month
@@ -167,5 +169,6 @@ def _prices_page(
         "resources": by_importance({"cpu", "memory", CARDS, *(split(resource)[0] for resource in held)}),
         "models": [model for _, model in map(split, held) if model],
         "unpriced": [" ".join(split(name)).rstrip() for name in held if not prices.schedule(stored.prices, name)],
+        "unused": [" ".join(name).rstrip() for name in sorted(unused)],
     }
     return render(request, "usage/prices.html", context | more)

@@ -8,10 +8,11 @@ from koordui.audit.models import AuditEntry
 from koordui.usage import prices, sampling
 from koordui.usage.models import Price, PriceList, Sample
 from koordui.usage.price_forms import MAX_PRICES
-from koordui.usage.running_totals import current_minute
+from koordui.usage.running_totals import Levels, current_minute
 from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.people import API, PAGES
+from tests.usage.conftest import set_prices
 
 CPU = {"resource": "cpu", "since": "2026-10-01", "price": "0.05"}
 
@@ -68,7 +69,26 @@ def test_a_change_to_a_month_that_has_ended_needs_confirmation(clock, api):
         response = api.patch(f"{API}/prices/", body)
         assert (response.status_code, response.json()["harms"][0]["code"]) == (409, "changes_past_statements")
         assert "from August 2026 on" in response.json()["detail"]
+        assert ("keep the old prices" in response.json()["detail"]) == ("prices" in body)
     assert api.patch(f"{API}/prices/?confirm=true", {"prices": []}).status_code == 200
+
+
+def test_a_first_price_for_another_resource_needs_confirmation_if_it_raises_a_past_total(clock, api):
+    old, memory = CPU | {"since": "2026-08-15"}, {"resource": "memory", "price": "1", "since": "2026-01-01"}
+    api.patch(f"{API}/prices/", {"currency": "EUR", "prices": [old]})
+
+    response = api.patch(f"{API}/prices/", {"prices": [old, memory]})
+
+    assert (response.status_code, "from August 2026 on" in response.json()["detail"]) == (409, True)
+    assert api.patch(f"{API}/prices/", {"prices": [old, memory | {"since": "2026-10-01"}]}).status_code == 200
+
+
+def test_the_page_points_out_a_price_that_matches_no_usage(cluster, clock, api, admin):
+    for minute in clock.minute - 1, clock.minute:
+        sampling.store(cluster, minute, {"a": Levels("/a/", {"gpu": [1, 0, 1, 1], "gpu:H100": [1, 0, 0, 0]})})
+    set_prices(api, *((name, "2026-10-01", "1") for name in ("gpu", "gpu:H100", "gpu:h100")))
+
+    assert people.session(admin).get(f"{PAGES}/usage/prices/").context["unused"] == ["gpu h100"]
 
 
 @pytest.mark.parametrize(
