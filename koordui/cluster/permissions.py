@@ -17,6 +17,7 @@ class Permission(NamedTuple):
     verb: str
     group: str
     resource: str
+    """Or a URL that is not a resource, such as ``/metrics``."""
     subresource: str = ""
     namespace: str = ""
     name: str = ""
@@ -34,7 +35,11 @@ def permission_lines(permissions: Iterable[Permission]) -> list[str]:
 
 
 def is_allowed(post: Callable[[str, object], bytes], permission: Permission) -> bool:
-    review = post(_REVIEWS, {"spec": {"resourceAttributes": permission._asdict()}})
+    if permission.resource.startswith("/"):
+        spec = {"nonResourceAttributes": {"verb": permission.verb, "path": permission.resource}}
+    else:
+        spec = {"resourceAttributes": permission._asdict()}
+    review = post(_REVIEWS, {"spec": spec})
     return bool(msgspec.json.decode(review)["status"]["allowed"])
 
 

@@ -193,7 +193,7 @@ class _ClusterChecks:
         for switch, required in rbac.by_switch().items():
             missing = self._missing(required)
             text = _how_to_grant(missing, f", or set {switch}=true in the Helm chart")
-            in_use = switch == "enforceBudgets" and self.cluster.enforce_budgets
+            in_use = self.cluster.enforce_budgets and not set(missing).isdisjoint(policy.PERMISSIONS)
             yield CheckResult(OK if not missing else FAIL if in_use else NOTE, f"{switch} access", text)
 
     def _missing(self, required: list[Permission]) -> list[Permission]:
@@ -256,8 +256,9 @@ class _ClusterChecks:
 
     def budgets(self) -> CheckResult:
         enforcing = self.cluster.enforce_budgets
-        if not (version := policy.served_version(self.connection.read)):
-            return CheckResult(FAIL if enforcing else NOTE, "budgets", f"They are only reported. {policy.NO_API}")
+        if problem := policy.api_problem(self.connection.read):
+            return CheckResult(FAIL if enforcing else NOTE, "budgets", f"They are only reported. {problem}")
+        version = policy.served_version(self.connection.read)
         try:
             found = len(policy.read_objects(self.connection.read, version)) == len(policy.KINDS)
         except ApiError as error:

@@ -54,5 +54,5 @@ def by_switch() -> dict[str, list[Permission]]:
             *_on(watches.PODS, "create", subresource="eviction"),
             Permission("list", "policy", "poddisruptionbudgets"),
         ],
-        "enforceBudgets": policy.PERMISSIONS,
+        "enforceBudgets": [*policy.PERMISSIONS, policy.READ_METRICS],
     }

@@ -84,8 +84,11 @@ class ApiServer(Server):
 
     # It holds no state, and an orderly shutdown waits up to a minute for open watches.
     grace = 0
-    admission_policies = True
-    """Whether it serves MutatingAdmissionPolicy after its next start. Enforced budgets need that API."""
+    feature_flags: Mapping[str, str] = {
+        "feature-gates": "MutatingAdmissionPolicy=true",
+        "runtime-config": "admissionregistration.k8s.io/v1beta1=true",
+    }
+    """For its next start. Enforced budgets need both."""
 
     def __init__(self, etcd: Etcd, port: int, context: str) -> None:
         super().__init__("kube-apiserver")
@@ -119,17 +122,9 @@ class ApiServer(Server):
             "endpoint-reconciler-type": "none",
             "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition,RuntimeClass",
             "profiling": "false",
-            **self._admission_policy_flags(),
+            **self.feature_flags,
         }
         return Child([programs.find("kube-apiserver"), *_flags(flags)], self.folder / "kube-apiserver.log")
-
-    def _admission_policy_flags(self) -> dict[str, str]:
-        if not self.admission_policies:
-            return {}
-        return {
-            "feature-gates": "MutatingAdmissionPolicy=true",
-            "runtime-config": "admissionregistration.k8s.io/v1beta1=true",
-        }
 
     def ready(self) -> bool:
         return bool(self.client.request("GET", "/readyz") == "ok")

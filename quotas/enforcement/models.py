@@ -22,7 +22,7 @@ class EnforcementStatus(ClusterRow):
     class State(models.TextChoices):
         OFF = "off"
         STARTING = "starting"
-        """It is switched on, but the cluster does not have the policy that it should."""
+        """It is switched on, but the cluster does not yet apply the policy that it should."""
         ON = "on"
         STOPPING = "stopping"
         UNMANAGED = "unmanaged", "Not managed"
@@ -79,7 +79,7 @@ class EnforcementStatus(ClusterRow):
     @property
     def state(self) -> State:
         if self.cluster.enforce_budgets:
-            return self.State.ON if self.policy_is_current else self.State.STARTING
+            return self.State.ON if self.policy_is_current and self.supported else self.State.STARTING
         if self.switched_off:
             return self.State.STOPPING
         return self.State.UNMANAGED if self.policy_found else self.State.OFF
@@ -91,6 +91,8 @@ class EnforcementStatus(ClusterRow):
     @property
     def policy_problem(self) -> str:
         """Why the worker cannot write or remove the policy, or empty."""
+        if self.cluster.enforce_budgets and self.supported is False:
+            return self.unsupported_reason
         if self.state == self.State.STARTING and self.cluster.held and self.policy_checked:
             return self.policy_error or _HELD
         return self.policy_error if self.cluster.enforce_budgets or self.switched_off else ""

@@ -1,6 +1,8 @@
 """Reads, writes and deletes the policy and its binding."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +24,11 @@ NO_API = (
     f"with --feature-gates=MutatingAdmissionPolicy=true and --runtime-config={GROUP}/v1beta1=true."
 )
 
+_IGNORED = (
+    "The API server would store the policy and ignore it. Start it with --feature-gates=MutatingAdmissionPolicy=true."
+)
+_FEATURE_OFF = rb'^kubernetes_feature_enabled\{name="MutatingAdmissionPolicy".*\} 0$'
+
 
 class _Kind(NamedTuple):
     name: str
@@ -40,6 +47,8 @@ PERMISSIONS = [
     Permission("patch", "", "pods"),
 ]
 
+READ_METRICS = Permission("get", "", "/metrics")
+"""koordui works without it, but then cannot tell that the feature gate is off."""
 
 _stored_as: dict[str, str] = {}
 """Digests of the specs to which an API server has added defaults, as sent and as stored. Neither is an edit."""
@@ -53,6 +62,17 @@ class StoredObject(Struct):
 def served_version(read: Callable[[str], bytes]) -> str:
     """The newest version in which the cluster serves the policy. Empty if there is none."""
     return next((version for version in _VERSIONS if POLICY.plural in served_resources(read, f"{GROUP}/{version}")), "")
+
+
+def api_problem(read: Callable[[str], bytes]) -> str:
+    """Why the cluster cannot apply the policy, or empty."""
+    if not (version := served_version(read)):
+        return NO_API
+    # With only --runtime-config, the API server stores policies and ignores them. Nothing but its metrics tells.
+    with suppress(ApiError):
+        if version != "v1" and re.search(_FEATURE_OFF, read(READ_METRICS.resource), re.MULTILINE):
+            return _IGNORED
+    return ""
 
 
 def missing_permissions(api: ApiClient) -> str:

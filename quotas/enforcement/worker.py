@@ -26,8 +26,8 @@ CHECK_WHILE_OFF = timedelta(seconds=30 * _PACE)
 LIFT_FOR = timedelta(seconds=max(30 * _PACE, 5))
 """Each API server goes on gating pods for a moment after the policy is deleted."""
 
-_looked: set[int] = set()
-"""The clusters in which this process has looked for the API and the permissions."""
+_looked: dict[int, datetime] = {}
+"""When this process last asked each cluster for the API and the permissions."""
 _decided: dict[int, int] = {}
 """The generation of each cluster at which this process last decided on its gated pods."""
 
@@ -95,7 +95,9 @@ class _Pass:
 
     def _look_after_policy(self) -> None:
         cluster, status = self.cluster, self.status
-        if status.check_wanted or status.supported is None or cluster.pk not in _looked:
+        unknown = status.check_wanted or status.supported is None or cluster.pk not in _looked
+        needed = cluster.enforce_budgets and not status.supported
+        if unknown or (needed and _has_passed(CHECK_WHILE_OFF, _looked[cluster.pk])):
             self._check_support()
         if cluster.enforce_budgets:
             self._keep_policy()
@@ -109,13 +111,13 @@ class _Pass:
 
     def _check_support(self) -> None:
         try:
-            reason = policy.missing_permissions(self.api) if policy.served_version(self.api.read) else policy.NO_API
+            reason = policy.api_problem(self.api.read) or policy.missing_permissions(self.api)
         except ApiError as error:
             if error.transient:
                 raise
             reason = f"koordui cannot tell whether it may enforce budgets: {error}"
         self.status.update(supported=not reason, unsupported_reason=reason, policy_checked=None)
-        _looked.add(self.cluster.pk)
+        _looked[self.cluster.pk] = timezone.now()
 
     def _read_policy(self) -> policy.PolicyClient | None:
         """None if the cluster lacks the API. The version is looked up each time, because an upgrade can change it."""

@@ -27,9 +27,15 @@ def checks_made(kube):
     return sum(map(int, re.findall(rf"^(?:{series}).* (\d+)$", kube.request("GET", "/metrics"), re.MULTILINE)))
 
 
+def restart(api_server, feature_flags):
+    api_server.stop()
+    api_server.feature_flags = feature_flags
+    api_server.start()
+
+
 def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_is_enough(koordui, finished, tmp_path):
     plane = ControlPlane(tmp_path / "plane", context="demo")
-    plane.api_server.admission_policies = False
+    flags, plane.api_server.feature_flags = plane.api_server.feature_flags, {}
     with plane:
         kube = plane.client
         add_gpu_node(kube, "a", "A100")
@@ -49,9 +55,7 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
         eventually(lambda: "does not serve the MutatingAdmissionPolicy API" in refusal())
         assert "note  budgets: They are only reported." in finished("doctor", *arguments)
 
-        plane.api_server.stop()
-        plane.api_server.admission_policies = True
-        plane.api_server.start()
+        restart(plane.api_server, {"runtime-config": flags["runtime-config"]})
         eventually(lambda: "set enforceBudgets=true in the Helm chart" in refusal(), timeout=90)
         asked = checks_made(kube)
         # With the permissions, the worker would look for the policy in this time.
@@ -61,7 +65,9 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
         assert (send("GET", "/").json()["enforcement"], checks_made(kube)) == ("off", asked)
 
         apply(plane, template(**NEEDED, enforceBudgets="true").stdout)
-        eventually(lambda: not refusal())
+        eventually(lambda: "would store the policy and ignore it" in refusal())
+        restart(plane.api_server, flags)
+        eventually(lambda: not refusal(), timeout=90)
         eventually(lambda: gates_if_created(kube, gpu_pod("p")))
         for name in "pq":
             kube.create(gpu_pod(name))

@@ -55,8 +55,9 @@ def install(plane, access):
 
 def granted(role):
     for rule in role["rules"]:
+        yield from (Permission(verb, "", url) for verb, url in product(rule["verbs"], rule.get("nonResourceURLs", ())))
         for verb, group, resource, name in product(
-            rule["verbs"], rule["apiGroups"], rule["resources"], rule.get("resourceNames", [""])
+            rule["verbs"], rule.get("apiGroups", ()), rule.get("resources", ()), rule.get("resourceNames", [""])
         ):
             resource, _, subresource = resource.partition("/")
             yield Permission(verb, group, resource, subresource, role["metadata"].get("namespace", ""), name)

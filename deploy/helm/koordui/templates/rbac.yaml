@@ -69,6 +69,8 @@ rules:
     verbs: [get, create, patch, delete]
   # To narrow a gated pod's node selection, and to lift its gate.
   - {apiGroups: [""], resources: [pods], verbs: [patch]}
+  # Only the API server's metrics tell whether the feature gate for that policy is on.
+  - {nonResourceURLs: [/metrics], verbs: [get]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
