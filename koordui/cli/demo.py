@@ -70,7 +70,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
 def _size(generated: Path, asked: dict[str, int]) -> Size:
     if not generated.exists():
         try:
-            return msgspec.convert(asked, Size)
+            return msgspec.convert(asked | {"enforced": True}, Size)
         except ValueError as error:
             raise CommandError(error) from error
     size = msgspec.json.decode(generated.read_bytes(), type=Size)

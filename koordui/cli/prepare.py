@@ -39,10 +39,12 @@ def prepare(control: bool, resume: bool) -> None:
         Cluster.objects.update(held=False, seen=None)
     for cluster in clusters if control else ():
         with transaction.atomic():
-            reason = "The demo starts in control mode, and its nodes offer shares of GPU cards."
+            reason = "The demo starts in control mode and enforces budgets, and its nodes offer shares of GPU cards."
             overrides = cluster.overrides | {"EnableSyncGPUSharedResource": True}
             mode = Cluster.Mode.CONTROL.value
-            cluster.update_and_record(KOORDUI, "cluster.update", reason, mode=mode, overrides=overrides)
+            cluster.update_and_record(
+                KOORDUI, "cluster.update", reason, mode=mode, overrides=overrides, enforce_budgets=True
+            )
             PriceList.objects.get_or_create(cluster=cluster, defaults=price_list_fields(date.today()))
 
 

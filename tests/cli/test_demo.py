@@ -1,6 +1,7 @@
 """`koordui demo` from end to end. The tests share one demo."""
 
 import contextlib
+import json
 import signal
 import sqlite3
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ from django.contrib.auth.hashers import check_password
 
 from koordui.sandbox.client import Client
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
+from quotas.engine.enforcement import BUDGET_GATE
+from quotas.engine.records import BUDGETS
 from tests.operations import remote
 from tests.stack import eventually
 
@@ -61,6 +64,16 @@ def test_a_reclaim_starts_the_pod_of_the_team_that_is_owed(demo):
     client = Client(demo.kubeconfig)
     eventually(lambda: client.get("Pod", "vision-detector-0", "vision")["status"]["phase"] == "Running")
     assert set(pods.values()).isdisjoint(pod["metadata"]["uid"] for pod in client.list("Pod", "speech"))
+
+
+def test_it_enforces_budgets_and_starts_the_waiting_pod_once_it_has_one(demo):
+    client, quota, name = Client(demo.kubeconfig), "model-evaluation", "model-evaluation-benchmark-0"
+    eventually(lambda: demo.running.cluster()["enforcement"] == "on")
+    assert client.get("Pod", name, "training")["spec"]["schedulingGates"] == [{"name": BUDGET_GATE}]
+    budgets = json.loads(client.get("ElasticQuota", quota, "training")["metadata"]["annotations"][BUDGETS])
+    raised = {"metadata": {"annotations": {BUDGETS: json.dumps(budgets | {"H100": "1"})}}}
+    client.patch("ElasticQuota", quota, raised, "training")
+    eventually(lambda: client.get("Pod", name, "training")["spec"].get("nodeName", "").startswith("gpu-h100"))
 
 
 def test_a_lost_password_can_be_replaced(demo, koordui):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from koordui.core.capabilities import NEWEST_RELEASE
 from koordui.core.koordinator_config import KoordinatorConfig
@@ -28,13 +29,17 @@ from noderesources.engine.policies import read_policies
 from noderesources.engine.records import DEVICE, NODE_METRIC, TOPOLOGY
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import admit
+from quotas.engine.decorators import Decorators
 from quotas.engine.defects import defects
+from quotas.engine.enforcement import BUDGET_GATE, Enforcement
 from quotas.engine.gpu_holes import holes
 from quotas.engine.owed import owed_quotas
 from quotas.engine.reclaim.review import review
 from quotas.engine.reclaim.search import choose_victims
 from quotas.engine.reclaim.trials import Goal, Trials
 from quotas.engine.records import BUILT_IN, ELASTIC_QUOTA
+from quotas.engine.start.answer import answer
+from quotas.engine.start.releases import releases
 from quotas.engine.start.scheduler import start_of, start_pending
 from quotas.engine.status import compute_from
 from quotas.engine.workload_manifests import read_workload
@@ -357,6 +362,42 @@ def test_pods_that_request_half_of_a_card_start(cluster):
     }
     job = manifest("Job", "serve", "vision", spec={"parallelism": 2, "template": {"spec": spec}})
     assert start_of(cluster.inputs, read_workload(job, cluster.cache.admission_inputs(NOW))).pods == 2
+
+
+@pytest.fixture(scope="module")
+def enforced(cluster):
+    """The same cluster as `koordui demo` runs it."""
+    found, chain = settled(replace(cluster.size, enforced=True)), Decorators({})
+    enforcement = Enforcement(chain, chain.compute([], found.pods, found.nodes, CONFIG, NOW).demand)
+    found.inputs = replace(found.inputs, enforcement=enforcement)
+    found.answers = start_pending(found.inputs, group_pods(found.cache.pending.values()))
+    found.starts = {workload.pods[0].labels["app.kubernetes.io/part-of"]: start for workload, start in found.answers}
+    return found
+
+
+def test_enforced_budgets_change_no_other_story(cluster, enforced):
+    causes = {team: start.cause for team, start in enforced.starts.items()}
+    assert causes == {team: start.cause for team, start in cluster.starts.items()} | {teams.LACKS_BUDGET: "budget"}
+    assert owed_quotas(enforced.inputs, enforced.answers).keys() == {teams.WAITING_LENDER}
+    assert len(enforced.pods) == cluster.size.pods
+    assert defects(enforced.quotas, CONFIG) == []
+    if cluster.size == Size():
+        # docs/first-task.md has the numbers of this quota.
+        assert enforced.state.statuses[teams.OVER_LIMIT] == cluster.state.statuses[teams.OVER_LIMIT]
+
+
+def test_gated_pods_are_left_alone_at_first(enforced):
+    pending = enforced.cache.pending.values()
+    assert {BUDGET_GATE in pod.gates for pod in pending if CARDS in pod.request.containers} == {True}
+    assert releases(enforced.inputs, pending) == []
+    assert (enforced.decisions.bindings, enforced.decisions.victims) == ([], [])
+    assert not any(pod.gated for pod, _ in enforced.decisions.messages)
+
+
+def test_one_more_card_of_budget_starts_the_pod_that_lacks_it(enforced):
+    [workload] = [workload for workload, start in enforced.answers if start.cause == "budget"]
+    advice = answer(enforced.inputs, workload).advice[0]
+    assert (advice.message, advice.starts) == ("Raise the H100 budget of model-evaluation to 1 card.", 1)
 
 
 def test_shape_decides_the_depth_of_the_tree():

@@ -27,7 +27,7 @@ def manifests(size: Size, now: float) -> Iterator[Manifest]:
     for machine in layout.machines:
         yield from machine_manifests(machine, now)
         yield from (running_pod(planned, machine, now) for planned in machine.pods)
-    yield from map(pending_pod, layout.pending)
+    yield from (pending_pod(planned, size.enforced) for planned in layout.pending)
 
 
 def fill(client: Client, size: Size) -> None:

@@ -20,6 +20,8 @@ PROD, MID, BATCH = "koord-prod", "koord-mid", "koord-batch"
 GANG_MEMBERS = 4
 LENT_CARDS = 2
 """How many cards the waiting lender has lent, and now asks for."""
+FORBIDDEN_MODEL = "H100"
+"""The team that lacks a budget has none for this model."""
 _FRAGMENTS = (3, 3, 4)
 """The free cards of the first A100 nodes. The others have none."""
 _CARD_SPLITS: dict[int, list[tuple[int, ...]]] = {
@@ -122,6 +124,11 @@ class Layout:
         per_node, spare = divmod(size.pods - len(self.pending), size.nodes)
         for machine in self.machines:
             self._populate(machine, per_node + (machine.index < spare))
+        if size.enforced:
+            # It takes the place of the last running pod, so that all the others are as they would be without it.
+            self.machines[-1].pods.pop()
+            team = self._named[teams.LACKS_BUDGET]
+            self.pending.append(PlannedPod(team, "benchmark", 0, 4000, 16384, PROD, FORBIDDEN_MODEL, range(1)))
 
     def running(self) -> Iterator[PlannedPod]:
         return (planned for machine in self.machines for planned in machine.pods)

@@ -9,6 +9,7 @@ from koordui.sandbox.demo import teams
 from koordui.sandbox.demo.layout import BATCH, GANG_MEMBERS, Machine, PlannedPod
 from koordui.sandbox.demo.nodes import GPU_MODEL, GPU_TAINT, POOL_LABEL, address, card, compact, timestamp
 from koordui.sandbox.resources import PRIORITY_CLASSES, Manifest, manifest
+from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.gangs import POD_GROUP_LABEL
 from quotas.engine.records import DEFAULT
 
@@ -91,12 +92,14 @@ def running_status(pod: Manifest, since: float) -> Manifest:
     }
 
 
-def pending_pod(planned: PlannedPod) -> Manifest:
+def pending_pod(planned: PlannedPod, enforced: bool = False) -> Manifest:
     """Without a status, since the simulator writes the scheduler's message."""
     pod = pod_manifest(planned)
     pod["spec"] |= _OBSTACLES.get(planned.waits_for, {})
     if planned.cards:
         pod["spec"]["tolerations"] = _TOLERATIONS
+    if planned.cards and enforced:
+        pod["spec"]["schedulingGates"] = [{"name": BUDGET_GATE}]
     if planned.waits_for == "gang":
         pod["metadata"]["labels"][POD_GROUP_LABEL] = f"{planned.team.name}-{planned.app}"
     if planned.team.name == teams.GANG:

@@ -11,7 +11,7 @@ from koordui.core.koordinator_config import UNLIMITED_MAX
 from koordui.core.quantity import UNIT
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, Resources, add_to, format_resources, mask, total
 from koordui.sandbox.demo import teams
-from koordui.sandbox.demo.layout import CARDS, GANG_MEMBERS, GI, LENT_CARDS, Layout
+from koordui.sandbox.demo.layout import CARDS, FORBIDDEN_MODEL, GANG_MEMBERS, GI, LENT_CARDS, Layout
 from koordui.sandbox.demo.nodes import compact
 from koordui.sandbox.demo.teams import Team
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, Manifest, manifest
@@ -100,6 +100,9 @@ class QuotaPlan:
         beyond.min["cpu"] = (beyond.used["cpu"] // UNIT + 2) * UNIT
 
         self.shares[teams.GPU_BORROWER].min[CARDS] -= LENT_CARDS * UNIT
+
+        if self.layout.size.enforced:
+            self.shares[teams.LACKS_BUDGET].cards[FORBIDDEN_MODEL] = 0
 
         for name in {planned.team.name for planned in self.layout.pending if planned.waits_for == "quota"}:
             full = self.shares[name]

@@ -18,6 +18,8 @@ class Size(Struct):
     """Whether the quotas other than those of the fixed teams form trees, or are all children of the root."""
     written_back: bool = False
     """Whether quotas carry the scheduler's annotations. No scheduler runs here, so an edit leaves them stale."""
+    enforced: bool = False
+    """Whether pending GPU pods have the gate for budgets, and one waits for a budget. koordui must enforce budgets."""
 
     def __post_init__(self) -> None:
         self.pods = self.pods or 15 * self.nodes

@@ -32,11 +32,12 @@ NON_PREEMPTIBLE = (BEYOND_MIN, KEEPS_ITS_MIN)
 WAITS_FOR_VOLUME = "reporting"
 FRAGMENTED = "llm-finetuning"
 GPU_BORROWER, WAITING_LENDER = "speech", "vision"
+LACKS_BUDGET = "model-evaluation"
 LACKS_POD_GROUP = "experimentation"
 BATCH_TEAM, MID_TEAM = "nightly-etl", "streaming"
 GPU_TEAMS = {
     "H100": (GANG, FRAGMENTED),
-    "A100": (FRAGMENTED, WAITING_LENDER, "model-evaluation"),
+    "A100": (FRAGMENTED, WAITING_LENDER, LACKS_BUDGET),
     "L4": (GPU_BORROWER, "recommendations", WAITING_LENDER),
 }
 COST_CENTRES = {
