@@ -8,9 +8,11 @@ from collections.abc import Mapping, Set
 from msgspec.structs import replace
 
 from koordui.core.problems import Problem
+from koordui.core.resources import GPU_MODEL_PREFIX
 from quotas.engine.admission import PodAdmission, first_failure
 from quotas.engine.derivation import RuntimeShare
 from quotas.engine.explanations import Cause, Explanation, exceeded_max
+from quotas.engine.start.budget_blockers import budget_blocker
 from quotas.engine.start.claims import amounts_in_words
 from quotas.engine.start.results import Blocker, BlockerCode, Start
 from quotas.engine.status import SchedulerState
@@ -86,9 +88,19 @@ def start(full: Start, visible: Set[str], visible_pods: Set[str]) -> Start:
 def _blocker(full: Blocker, visible: Set[str], messages: Mapping[BlockerCode, str]) -> Blocker:
     if not full.nodes and visible >= set(full.mentions):
         return full
+    if full.budgets:
+        return _budget_blocker(full, visible)
     lacking = amounts_in_words(full.claims[0].amounts) if full.claims else " and ".join(full.resources)
     message = messages[full.code].format(lacking or "capacity")
     return Blocker(full.code, message, resources=full.resources, certain=full.certain)
+
+
+def _budget_blocker(full: Blocker, visible: Set[str]) -> Blocker:
+    """The user's own budgets keep their numbers."""
+    own = budget_blocker(short for short in full.budgets if short.quota in visible)
+    others = (name.removeprefix(GPU_MODEL_PREFIX) for name in full.resources if name not in own.resources)
+    message = f"{own.message} {_BLOCKERS['budget'].format(' or '.join(others) or 'capacity')}".lstrip()
+    return replace(own, message=message, resources=full.resources)
 
 
 def _note(full: Problem, visible: Set[str]) -> Problem:

@@ -8,9 +8,9 @@ import msgspec
 from koordui.core.pods import QUOTA_LABEL, REPLACE_RESOURCES, Pod
 from koordui.db.bulk import batches
 from noderesources.engine.cards import CARD_NAMES
-from quotas.engine.enforcement import BUDGET_GATE, EXEMPT_NAMESPACES, NARROWED_LABEL, BudgetedKeys, Keys
+from quotas.engine.enforcement import BUDGET_GATE, EXEMPT_NAMESPACES, NARROWED_LABEL, POLICY_NAME, BudgetedKeys, Keys
 
-NAME = "koordui-budgets"
+NAME = POLICY_NAME
 """Of the policy, and of its binding."""
 BINDING_SPEC = {"policyName": NAME}
 _NAMES_PER_EXPRESSION = 1000

@@ -1,5 +1,6 @@
 """One round of releases: decide, store the narrowings, send all of them, and only then lift the gates."""
 
+import logging
 import time
 from typing import NamedTuple
 
@@ -17,8 +18,13 @@ from quotas.enforcement import gates
 from quotas.enforcement.manifests import narrowing_patch
 from quotas.enforcement.models import PodNarrowing
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL
+from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.releases import Release, releases
+from quotas.engine.start.scheduler import start_of
+from quotas.engine.workloads import Workload, group_pods
 from quotas.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 RECONCILER_WAIT_SECONDS = 20
 RETRY_SECONDS = 5
@@ -85,7 +91,7 @@ class _Round:
         if not (caught_up and cluster.synced and cluster.enforce_budgets):
             raise Behind
         pods = self.pending | {key: row.after for key, row in self.unseen.items()}
-        decided = releases(Snapshot(cluster).start_inputs, pods.values())
+        decided = _releases(Snapshot(cluster).start_inputs, list(pods.values()))
         ready = [release for release in decided if all(self._may_try(pod.key) for pod in release.pods)]
         narrowings = (narrowing for release in ready for narrowing in release.narrowings)
         rows = [PodNarrowing(cluster=cluster, before=each.pod, after=each.narrowed) for each in narrowings]
@@ -126,6 +132,24 @@ class _Round:
             self.failures.pop(key, None)
         for key, error in errors.items():
             self.failures[key] = Failure(time.monotonic() + max(RETRY_SECONDS, error.retry_after), error.explained)
+
+
+def _releases(inputs: StartInputs, pods: list[Pod]) -> list[Release]:
+    """Anyone who can create a pod supplies these inputs, so one pod must not keep all the others gated."""
+    try:
+        return releases(inputs, pods)
+    except Exception:
+        log.exception("The gated pods cannot be decided on together, so the workloads that fail alone are left out")
+        return releases(inputs, pods, [workload for workload in group_pods(pods) if _is_decidable(inputs, workload)])
+
+
+def _is_decidable(inputs: StartInputs, workload: Workload) -> bool:
+    try:
+        start_of(inputs, workload)
+    except Exception:
+        log.exception("koordui cannot decide on %s/%s", workload.namespace, workload.name)
+        return False
+    return True
 
 
 def _shows(pod: Pod, narrowed: Pod) -> bool:

@@ -6,14 +6,12 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER
-from koordui.core.wording import counted
 from quotas.engine.gangs import (
     ONCE_SATISFIED,
     ONLY_WAITING,
     WAITING_AND_RUNNING,
 )
 from quotas.engine.start import blockers
-from quotas.engine.start.budget_blockers import budget_blocker
 from quotas.engine.start.claim_search import GangMinimum
 from quotas.engine.start.cycle import SchedulingCycle
 from quotas.engine.start.queue import (
@@ -21,7 +19,6 @@ from quotas.engine.start.queue import (
     QueuedPods,
     running_members,
 )
-from quotas.engine.start.results import Blocker
 
 LATE_MEMBERS = "pods that join the gang while its first pods are being bound"
 """It is `unchecked`, because timing can start more pods than the rules allow."""
@@ -44,9 +41,9 @@ class Coscheduling:
             queued.blockers = blockers.before_scheduling(queued)
             if any(gang.needs_network_topology for gang in gangs.values()):
                 queued.unchecked.append("network topology")
-        policies = {gang.match_policy for gang in gangs.values()}
-        if len(gangs) == len(group) and policies == {ONCE_SATISFIED} and any(running.values()):
+        if self.is_satisfied(group):
             return True
+        policies = {gang.match_policy for gang in gangs.values()}
         if blockers.incomplete_gang(self.inputs, entries[0].gang_key, group, running):
             for queued in entries:
                 queued.blockers += filter(
@@ -66,6 +63,11 @@ class Coscheduling:
             if queued.started and queued.waiting:
                 queued.unchecked.append(LATE_MEMBERS)
         return False
+
+    def is_satisfied(self, group: Mapping[str, GangMembers]) -> bool:
+        """Whether the group has started, and the scheduler now takes its pods one by one."""
+        policies = {members.gang and members.gang.match_policy for members in group.values()}
+        return policies == {ONCE_SATISFIED} and any(map(self._running, group))
 
     def mention_members(self, group: Mapping[str, GangMembers]) -> None:
         """A gang's size and minimum belong to the quotas of all its members."""
@@ -96,8 +98,6 @@ class Coscheduling:
 
     def _start_together(self, group: Mapping[str, GangMembers], needed: Mapping[str, int]) -> bool:
         ready = [queued for queued in _queued_in(group) if not queued.blockers]
-        if self._lacks_budget(ready, needed):
-            return False
         while True:
             checkpoint = self.cycle.checkpoint()
             before = [(queued, queued.started, queued.nodes) for queued in ready]
@@ -125,17 +125,6 @@ class Coscheduling:
             if not victims:
                 return False
             self.cycle.evict(failed[0], victims)
-
-    def _lacks_budget(self, ready: list[QueuedPods], needed: Mapping[str, int]) -> bool:
-        """If the budgets have no room for the whole minimum, every member waits for that."""
-        narrowed_first = sorted(ready, key=lambda queued: queued.choices is not None)
-        minimum = GangMinimum([(queued, 0) for queued in narrowed_first], needed).remaining()
-        short = self.cycle.budgets.shortfalls_together(minimum or ())
-        for queued in ready if short else ():
-            name, pods = queued.gang_key.partition("/")[2], counted(max(needed[queued.gang_key], 1), "pod")
-            gang = Blocker("gang", f"The gang {name} needs {pods} to start at once.")
-            queued.blockers = [budget_blocker(short), gang]
-        return bool(short)
 
     def _reject(self, minimum: GangMinimum, failed: list[QueuedPods], key: str, needed: int) -> None:
         """Every member waits for the reason of the first one that found no place."""

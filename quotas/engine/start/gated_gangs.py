@@ -1,16 +1,23 @@
-"""Lets a gang group through koordui's gate: its minimum or nothing, and with one GPU model for each gang."""
+"""Lets a gang group through koordui's gate, with one GPU model for each gang.
+
+Once one member has no gate, Coscheduling tries the gated ones too. They count towards the minimum but cannot be bound,
+so the gang starts with too few pods, or never. A group therefore goes as a whole: it needs room for its minimum, but
+budget for all its pods.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice, product
 
 from koordui.core.pods import Pod, request_of
+from koordui.core.wording import counted
 from noderesources.engine.cards import cards_of
 from quotas.engine.enforcement import NARROWED_LABEL
 from quotas.engine.gpu_account import model_of
+from quotas.engine.start.blockers import before_scheduling
 from quotas.engine.start.budget_blockers import budget_blocker
-from quotas.engine.start.cycle import SchedulingCycle
+from quotas.engine.start.coscheduling import Coscheduling
 from quotas.engine.start.queue import GangMembers, QueuedPods
-from quotas.engine.start.results import BudgetShortfall
+from quotas.engine.start.results import Blocker, BudgetShortfall
 
 _MAX_MIXED_PLANS = 32
 
@@ -19,17 +26,19 @@ Plan = dict[str, str]
 
 
 class GatedGangs:
-    def __init__(self, cycle: SchedulingCycle, group: Mapping[str, GangMembers]) -> None:
-        self._cycle, self._group = cycle, group
+    def __init__(self, gangs: Coscheduling, group: Mapping[str, GangMembers]) -> None:
+        self._gangs, self._cycle, self._group = gangs, gangs.cycle, group
         self._entries = [queued for members in group.values() for queued in members.queued]
         self._before = [(queued.choices, queued.nodes) for queued in self._entries]
-        self._checkpoint = cycle.checkpoint()
+        self._checkpoint = self._cycle.checkpoint()
+        held = (queued for queued in self._entries if queued.choices and not before_scheduling(queued))
+        self._inseparable = [] if gangs.is_satisfied(group) else list(held)
 
-    def schedule(self, run: Callable[[], None], running: Callable[[str], list[Pod]]) -> None:
+    def schedule(self, run: Callable[[], None]) -> None:
         """`run` schedules the group with its present choices. This tries each plan, and keeps the best."""
         ranked: list[tuple[tuple[int, ...], Plan]] = []
         short: list[BudgetShortfall] = []
-        for plan in self._plans(running):
+        for plan in self._plans():
             self._try(plan, run)
             ranked.append((self._rank(), plan))
             short += (one for queued in self._entries for blocker in queued.blockers for one in blocker.budgets)
@@ -43,10 +52,12 @@ class GatedGangs:
         if not any(queued.started for queued in self._entries):
             self._hold_back()
 
-    def _plans(self, running: Callable[[str], list[Pod]]) -> list[Plan]:
+    def _plans(self) -> list[Plan]:
         """The best first. There is at least one. The gangs get different models only if one will not do for all."""
         options = {
-            key: models for key, members in self._group.items() if (models := self._models(members, running(key)))
+            key: models
+            for key, members in self._group.items()
+            if (models := self._models(members, self._gangs.bound_members(key)))
         }
         first = next(iter(options.values()), [])
         same = [(model,) * len(options) for model in first if all(model in models for models in options.values())]
@@ -70,6 +81,29 @@ class GatedGangs:
                     yield model
 
     def _try(self, plan: Plan, run: Callable[[], None]) -> None:
+        self._reset(plan)
+        if not (short := self._cycle.budgets.shortfalls_together((one, one.count) for one in self._inseparable)):
+            run()
+            if not any(queued.started for queued in self._entries) or not (short := self._narrow_the_rest()):
+                return
+            self._reset(plan)
+        pods = counted(sum(queued.count for queued in self._inseparable), "pod")
+        gang = Blocker("gang", f"A gang passes koordui's gate as a whole, so it needs budget for {pods} at once.")
+        for queued in self._entries:
+            queued.blockers = before_scheduling(queued) or [budget_blocker(short), gang]
+        self._gangs.mention_members(self._group)
+
+    def _narrow_the_rest(self) -> list[BudgetShortfall]:
+        """Gives budget to the members that do not start with the minimum. Returns what is short, if anything."""
+        budgets = self._cycle.budgets
+        for queued in self._inseparable:
+            for choice in budgets.best_first(queued.choices or ()):
+                count = budgets.room_for(choice, queued.count - len(queued.chosen))
+                budgets.spend(choice, count)
+                queued.chosen += [choice] * count
+        return budgets.shortfalls_together((queued, queued.count - len(queued.chosen)) for queued in self._inseparable)
+
+    def _reset(self, plan: Plan) -> None:
         self._cycle.rollback(self._checkpoint)
         self._cycle.preemption.forget()
         for queued, (choices, nodes) in zip(self._entries, self._before, strict=True):
@@ -79,7 +113,6 @@ class GatedGangs:
             if choices and queued.gang_key in plan:
                 queued.choices = [choice for choice in choices if choice.model in (None, plan[queued.gang_key])]
                 queued.one_model = len(queued.choices) < len(choices)
-        run()
 
     def _rank(self) -> tuple[int, ...]:
         """The most pods, with the fewest victims. If none start, a model that there is budget for explains why."""

@@ -44,10 +44,11 @@ class Release(Struct, frozen=True):
     """Lift the gates of `pods` only if this is empty. Otherwise make these patches, and ask again."""
 
 
-def releases(inputs: StartInputs, pending: Iterable[Pod]) -> list[Release]:
+def releases(inputs: StartInputs, pending: Iterable[Pod], only: Iterable[Workload] | None = None) -> list[Release]:
     """In the order of the queue. `inputs` must have `enforcement`, and `pending` must be every pending pod.
 
-    Read `pending` before the sums in `inputs`. Otherwise a pod that is bound in between is in neither.
+    Read `pending` before the sums in `inputs`. Otherwise a pod that is bound in between is in neither. With `only`,
+    no other workload is decided on, but all the pending pods still count against their budgets.
     """
     pods = tuple(pending)
     if not any(BUDGET_GATE in pod.gates for pod in pods):
@@ -55,7 +56,7 @@ def releases(inputs: StartInputs, pending: Iterable[Pod]) -> list[Release]:
     # Stamps must rise even if the clock does not, because pods keep their budget in the order of their stamps.
     stamps = (stamp for pod in pods if (stamp := pod.labels.get(NARROWED_LABEL, "")).isdecimal() and len(stamp) < 20)
     labels = {NARROWED_LABEL: str(max(int(inputs.now * 1000), max(map(int, stamps), default=0) + 1))}
-    units = scheduled_units(inputs.with_pending(pods), group_pods(pods))
+    units = scheduled_units(inputs.with_pending(pods), group_pods(pods) if only is None else only)
     return [release for unit in units for release in _releases_of(unit, labels)]
 
 

@@ -157,7 +157,7 @@ class _Scheduler:
         for members in group.values():
             members.queued = self.cycle.budgets.behind_gate(members.queued)
         if any(queued.choices is not None for members in group.values() for queued in members.queued):
-            GatedGangs(self.cycle, group).schedule(lambda: self._schedule(unit, group), self.gangs.bound_members)
+            GatedGangs(self.gangs, group).schedule(lambda: self._schedule(unit, group))
         else:
             self._schedule(unit, group)
 

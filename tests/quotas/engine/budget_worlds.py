@@ -1,6 +1,7 @@
 """A cluster of manifests with enforced budgets, on which a test plays the worker and the scheduler."""
 
 import copy
+import itertools
 import json
 
 from msgspec.structs import replace
@@ -15,10 +16,11 @@ from quotas.engine.start.releases import releases
 from quotas.engine.start.scheduler import start_pending
 from quotas.engine.workloads import group_pods
 from tests.builders import node, pod, quota
-from tests.quotas.engine.worlds import GPU, inputs_of, read
+from tests.quotas.engine.worlds import GPU, NOW, inputs_of, read
 
 GANG = "gang.scheduling.koordinator.sh/"
 SPOT_CPU = "example.com/spot-cpu"
+_SECONDS = itertools.count()
 
 
 class Spot(Decorator):
@@ -99,7 +101,7 @@ class World:
         return {workload.name.partition("/")[2]: start for workload, start in found}
 
     def releases(self):
-        return releases(self.inputs, self.pending)
+        return releases(replace(self.inputs, now=NOW + next(_SECONDS)), self.pending)
 
     def narrow(self, narrowing):
         manifest = self.manifest(narrowing.pod.name)

@@ -15,7 +15,8 @@ from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.decorators import Decorator
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, BudgetedKeys, Keys, budgeted_keys
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, SYSTEM
-from quotas.engine.start.releases import preview_enforcement
+from quotas.engine.start.releases import preview_enforcement, releases
+from quotas.engine.workloads import group_pods
 from tests.quotas.engine.budget_worlds import GANG, SPOT_CPU, Spot, World, machine, team, worker, workers
 from tests.quotas.engine.worlds import GPU, NOW, read
 
@@ -170,6 +171,22 @@ def test_a_narrowed_pod_keeps_its_budget_after_a_crash():
     assert world.work() == {"p": "A100"}
 
 
+def test_a_lagging_mirror_lets_only_the_first_of_two_narrowed_pods_go():
+    world = World(*NODES, team(budgets={"A100": 1, "H100": 0}), worker("early"))
+    lagging = world.copy()
+    world.narrow(world.releases()[0].narrowings[0])
+    for one in (world, lagging):
+        one.manifests.append(worker("urgent", priority=10))
+    world.narrow(lagging.releases()[0].narrowings[0])
+    assert world.work() == {"early": "A100"}
+
+
+def test_a_faulty_workload_can_be_left_out():
+    world = World(*NODES, team(budgets={"H100": 0}), worker("bad"), worker("good"))
+    [release] = releases(world.inputs, world.pending, group_pods([world.pods["good"]]))
+    assert [one.name for one in release.pods] == ["good"]
+
+
 def test_a_copied_label_does_not_get_a_pod_past_its_budget():
     copies = workers(3, model="A100", labels={NARROWED_LABEL: "1"})
     world = World(*NODES, team(budgets={"A100": 2, "H100": 0}), *copies, worker("free", labels={NARROWED_LABEL: "x"}))
@@ -186,7 +203,7 @@ def test_a_pod_of_another_scheduler_goes_if_there_is_budget_and_room():
 # Gangs
 
 
-def test_a_gang_gets_one_model_that_has_budget_for_its_minimum():
+def test_a_gang_gets_one_model_that_has_budget_for_it():
     gang = workers(3, gang=("g", 3))
     assert World(*NODES, team(budgets={"A100": 2, "H100": 2}), *gang).work() == {}
     world = World(*NODES, team(budgets={"A100": 2, "H100": 3}), *gang)
@@ -195,10 +212,19 @@ def test_a_gang_gets_one_model_that_has_budget_for_its_minimum():
     assert set(world.work().values()) == {"H100"}
 
 
-def test_a_gang_takes_the_model_on_which_most_of_it_starts():
+@pytest.mark.parametrize(
+    ("budgets", "expected"),
+    [({"H100": 5}, ["H100"] * 5), ({"H100": 4}, ["A100"] * 5), ({"A100": 4, "H100": 4}, [])],
+)
+def test_a_gang_needs_room_for_its_minimum_and_budget_for_all_and_takes_the_roomiest_model(budgets, expected):
     neighbour = worker("n", 6, quota="other", node="a1")
-    world = World(*NODES, team(budgets={"H100": 4}), team("other"), neighbour, *workers(5, gang=("g", 2)))
-    assert list(world.work().values()) == ["H100"] * 4
+    world = World(*NODES, team(budgets=budgets), team("other"), neighbour, *workers(5, gang=("g", 2)))
+    assert list(world.work().values()) == expected
+
+
+def test_the_members_that_wait_for_room_keep_their_budget():
+    pods = *workers(3, cards=4, gang=("g", 2), age=5), worker("later")
+    assert set(World(machine("a1", "A100", 9), team(budgets={"A100": 12}), *pods).work()) == {"p0", "p1", "p2"}
 
 
 def test_a_gang_waits_for_its_minimum_and_later_members_follow_its_model():

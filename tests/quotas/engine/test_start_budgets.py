@@ -50,6 +50,9 @@ def test_a_pod_with_no_budget_left_names_each_budget_and_what_is_held():
     assert set(start.blockers[0].mentions) == {"org", "team"}
     [hidden] = redact.start(start, {"team"}, set()).blockers
     assert "org" not in repr(hidden)
+    assert hidden.message == (
+        "The H100 budget of team is 0 cards. A budget outside your subtree leaves too little A100 for it."
+    )
 
 
 def test_a_pod_behind_the_gate_shows_the_real_cause():
@@ -75,8 +78,9 @@ def test_room_is_judged_on_all_the_models_that_have_budget():
 def test_a_gang_that_exceeds_every_budget_is_told_of_all_of_them():
     start = World(*NODES, team(budgets={"A100": 2, "H100": 1}), *workers(3, gang=("g", 3))).starts()["g"]
     assert start.summary == (
-        "No pod starts. The gang g needs 3 pods to start at once. The A100 budget of team is 2 cards, which is too "
-        "little for 3 cards. The H100 budget of team is 1 card, which is too little for 3 cards."
+        "No pod starts. A gang passes koordui's gate as a whole, so it needs budget for 3 pods at once. The A100 "
+        "budget of team is 2 cards, which is too little for 3 cards. The H100 budget of team is 1 card, which is too "
+        "little for 3 cards."
     )
 
 
@@ -110,7 +114,7 @@ def test_a_reclaim_clears_only_the_model_that_the_owed_pods_have_budget_for(gang
         for name in ("a1", "h1")
         for index in range(4)
     ]
-    world = World(*NODES, *quotas, *borrowed, *workers(3, cards=2, owner="Job/j", gang=gang))
+    world = World(*NODES, *quotas, *borrowed, *workers(2 if gang else 3, cards=2, owner="Job/j", gang=gang))
     victims = choose_victims(Trials(world.inputs, Goal("team")), ())
     assert [victim.node for victim in victims] == [node, node]
     for victim in victims:
