@@ -18,6 +18,7 @@ from quotas.enforcement import gates
 from quotas.enforcement.manifests import narrowing_patch
 from quotas.enforcement.models import PodNarrowing
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL
+from quotas.engine.gangs import gang_name
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.releases import Release, releases
 from quotas.engine.start.scheduler import start_of
@@ -30,6 +31,9 @@ RECONCILER_WAIT_SECONDS = 20
 RETRY_SECONDS = 5
 GANG_PAUSE_SECONDS = 0.2
 """Coscheduling keeps its own copies of a gang's pods, which it updates a moment after the scheduler's queue."""
+GANG_QUIET_SECONDS = 3
+"""A gang is decided on only once no pod has joined it for this long. A member that arrives gated while the scheduler
+tries the others can keep the gang from starting."""
 
 
 class Behind(Exception):
@@ -44,6 +48,13 @@ class Failure(NamedTuple):
 
 _failures: dict[int, dict[str, Failure]] = {}
 """By cluster and key, the gated pods whose last patch from this process failed."""
+_growing: set[int] = set()
+"""The clusters in which the last round left out a gang that may still be getting pods."""
+
+
+def awaits_gang(cluster: Cluster) -> bool:
+    """Whether another round is needed even if nothing changes."""
+    return cluster.pk in _growing
 
 
 def pending_pods(cluster: Cluster) -> list[Pod]:
@@ -52,6 +63,7 @@ def pending_pods(cluster: Cluster) -> list[Pod]:
 
 def release_pods(cluster: Cluster, held: HeldLease) -> dict[str, Failure]:
     """Release the pods that may go now. Returns the pods that koordui cannot patch, by key. Raises Behind."""
+    _growing.discard(cluster.pk)
     if not gates.gated_rows(PODS.rows(cluster)).exists():
         PodNarrowing.objects.filter(cluster=cluster).delete()
         _failures.pop(cluster.pk, None)
@@ -92,7 +104,10 @@ class _Round:
             raise Behind
         pods = self.pending | {key: row.after for key, row in self.unseen.items()}
         decided = _releases(Snapshot(cluster).start_inputs, list(pods.values()))
-        ready = [release for release in decided if all(self._may_try(pod.key) for pod in release.pods)]
+        quiet = [release for release in decided if not self._may_grow(release)]
+        if len(quiet) < len(decided):
+            _growing.add(cluster.pk)
+        ready = [release for release in quiet if all(self._may_try(pod.key) for pod in release.pods)]
         narrowings = (narrowing for release in ready for narrowing in release.narrowings)
         rows = [PodNarrowing(cluster=cluster, before=each.pod, after=each.narrowed) for each in narrowings]
         with transaction.atomic():
@@ -120,6 +135,10 @@ class _Round:
         # After a refusal the pod is decided on again. Any other failure may hide a patch that was made.
         for batch in batches(rows[key].pk for key, error in errors.items() if not error.transient):
             PodNarrowing.objects.filter(pk__in=batch).delete()
+
+    def _may_grow(self, release: Release) -> bool:
+        now, new = time.time() - self.cluster.clock_skew, (narrowing.pod for narrowing in release.narrowings)
+        return any(gang_name(pod) and abs(now - (pod.created or 0)) < GANG_QUIET_SECONDS for pod in new)
 
     def _is_narrowed(self, key: str) -> bool:
         return key not in self.unseen or self.unseen[key].sent

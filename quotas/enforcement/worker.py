@@ -17,7 +17,7 @@ from koordui.cluster.watches import PODS
 from quotas.enforcement import gates, policy
 from quotas.enforcement.manifests import NAME, policy_spec
 from quotas.enforcement.models import EnforcementStatus, PodNarrowing
-from quotas.enforcement.releasing import Behind, release_pods
+from quotas.enforcement.releasing import Behind, awaits_gang, release_pods
 from quotas.watches import QUOTAS
 
 _PACE = min(settings.TICK_SECONDS, 1)
@@ -207,7 +207,8 @@ class _Pass:
         with suppress(Behind):
             failures = release_pods(cluster, self.held)
             self._worked({key: failure.message for key, failure in failures.items()})
-            _decided[cluster.pk] = cluster.generation
+            if not awaits_gang(cluster):
+                _decided[cluster.pk] = cluster.generation
 
     def _lift_all(self) -> None:
         """The first and the last time, it asks the API server for the pods, since the mirror may lag."""

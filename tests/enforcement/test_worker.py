@@ -123,6 +123,7 @@ def test_a_crash_with_a_lagging_mirror_does_not_overspend(
 ):
     """The gang takes three narrowings and three lifts. Then a pod arrives that comes before it in the queue."""
     api, sent = api_for(cluster), []
+    monkeypatch.setattr(releasing, "GANG_QUIET_SECONDS", 0)
 
     def write_until_crash(*request, write=api.write):
         if len(sent) >= patches_before_crash:
