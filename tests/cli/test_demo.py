@@ -68,7 +68,7 @@ def test_a_reclaim_starts_the_pod_of_the_team_that_is_owed(demo):
 
 def test_it_enforces_budgets_and_starts_the_waiting_pod_once_it_has_one(demo):
     client, quota, name = Client(demo.kubeconfig), "model-evaluation", "model-evaluation-benchmark-0"
-    eventually(lambda: demo.running.cluster()["enforcement"] == "on")
+    eventually(lambda: demo.running.get("/api/v1/clusters/demo/", demo.token)["enforcement"] == "on")
     assert client.get("Pod", name, "training")["spec"]["schedulingGates"] == [{"name": BUDGET_GATE}]
     budgets = json.loads(client.get("ElasticQuota", quota, "training")["metadata"]["annotations"][BUDGETS])
     raised = {"metadata": {"annotations": {BUDGETS: json.dumps(budgets | {"H100": "1"})}}}
