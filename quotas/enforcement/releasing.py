@@ -1,5 +1,6 @@
 """One round of releases: decide, store the narrowings, send all of them, and only then lift the gates."""
 
+import logging
 import time
 from typing import NamedTuple
 
@@ -17,13 +18,22 @@ from quotas.enforcement import gates
 from quotas.enforcement.manifests import narrowing_patch
 from quotas.enforcement.models import PodNarrowing
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL
+from quotas.engine.gangs import gang_name
+from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.releases import Release, releases
+from quotas.engine.start.scheduler import start_of
+from quotas.engine.workloads import Workload, group_pods
 from quotas.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 RECONCILER_WAIT_SECONDS = 20
 RETRY_SECONDS = 5
 GANG_PAUSE_SECONDS = 0.2
 """Coscheduling keeps its own copies of a gang's pods, which it updates a moment after the scheduler's queue."""
+GANG_QUIET_SECONDS = 3
+"""A gang is decided on only once no pod has joined it for this long. A member that arrives gated while the scheduler
+tries the others can keep the gang from starting."""
 
 
 class Behind(Exception):
@@ -38,6 +48,13 @@ class Failure(NamedTuple):
 
 _failures: dict[int, dict[str, Failure]] = {}
 """By cluster and key, the gated pods whose last patch from this process failed."""
+_growing: set[int] = set()
+"""The clusters in which the last round left out a gang that may still be getting pods."""
+
+
+def awaits_gang(cluster: Cluster) -> bool:
+    """Whether another round is needed even if nothing changes."""
+    return cluster.pk in _growing
 
 
 def pending_pods(cluster: Cluster) -> list[Pod]:
@@ -46,6 +63,7 @@ def pending_pods(cluster: Cluster) -> list[Pod]:
 
 def release_pods(cluster: Cluster, held: HeldLease) -> dict[str, Failure]:
     """Release the pods that may go now. Returns the pods that koordui cannot patch, by key. Raises Behind."""
+    _growing.discard(cluster.pk)
     if not gates.gated_rows(PODS.rows(cluster)).exists():
         PodNarrowing.objects.filter(cluster=cluster).delete()
         _failures.pop(cluster.pk, None)
@@ -85,8 +103,11 @@ class _Round:
         if not (caught_up and cluster.synced and cluster.enforce_budgets):
             raise Behind
         pods = self.pending | {key: row.after for key, row in self.unseen.items()}
-        decided = releases(Snapshot(cluster).start_inputs, pods.values())
-        ready = [release for release in decided if all(self._may_try(pod.key) for pod in release.pods)]
+        decided = _releases(Snapshot(cluster).start_inputs, list(pods.values()))
+        quiet = [release for release in decided if not self._may_grow(release)]
+        if len(quiet) < len(decided):
+            _growing.add(cluster.pk)
+        ready = [release for release in quiet if all(self._may_try(pod.key) for pod in release.pods)]
         narrowings = (narrowing for release in ready for narrowing in release.narrowings)
         rows = [PodNarrowing(cluster=cluster, before=each.pod, after=each.narrowed) for each in narrowings]
         with transaction.atomic():
@@ -115,6 +136,10 @@ class _Round:
         for batch in batches(rows[key].pk for key, error in errors.items() if not error.transient):
             PodNarrowing.objects.filter(pk__in=batch).delete()
 
+    def _may_grow(self, release: Release) -> bool:
+        now, new = time.time() - self.cluster.clock_skew, (narrowing.pod for narrowing in release.narrowings)
+        return any(gang_name(pod) and abs(now - (pod.created or 0)) < GANG_QUIET_SECONDS for pod in new)
+
     def _is_narrowed(self, key: str) -> bool:
         return key not in self.unseen or self.unseen[key].sent
 
@@ -126,6 +151,24 @@ class _Round:
             self.failures.pop(key, None)
         for key, error in errors.items():
             self.failures[key] = Failure(time.monotonic() + max(RETRY_SECONDS, error.retry_after), error.explained)
+
+
+def _releases(inputs: StartInputs, pods: list[Pod]) -> list[Release]:
+    """Anyone who can create a pod supplies these inputs, so one pod must not keep all the others gated."""
+    try:
+        return releases(inputs, pods)
+    except Exception:
+        log.exception("The gated pods cannot be decided on together, so the workloads that fail alone are left out")
+        return releases(inputs, pods, [workload for workload in group_pods(pods) if _is_decidable(inputs, workload)])
+
+
+def _is_decidable(inputs: StartInputs, workload: Workload) -> bool:
+    try:
+        start_of(inputs, workload)
+    except Exception:
+        log.exception("koordui cannot decide on %s/%s", workload.namespace, workload.name)
+        return False
+    return True
 
 
 def _shows(pod: Pod, narrowed: Pod) -> bool:

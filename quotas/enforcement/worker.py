@@ -17,7 +17,7 @@ from koordui.cluster.watches import PODS
 from quotas.enforcement import gates, policy
 from quotas.enforcement.manifests import NAME, policy_spec
 from quotas.enforcement.models import EnforcementStatus, PodNarrowing
-from quotas.enforcement.releasing import Behind, release_pods
+from quotas.enforcement.releasing import Behind, awaits_gang, release_pods
 from quotas.watches import QUOTAS
 
 _PACE = min(settings.TICK_SECONDS, 1)
@@ -26,8 +26,8 @@ CHECK_WHILE_OFF = timedelta(seconds=30 * _PACE)
 LIFT_FOR = timedelta(seconds=max(30 * _PACE, 5))
 """Each API server goes on gating pods for a moment after the policy is deleted."""
 
-_looked: set[int] = set()
-"""The clusters in which this process has looked for the API and the permissions."""
+_looked: dict[int, datetime] = {}
+"""When this process last asked each cluster for the API and the permissions."""
 _decided: dict[int, int] = {}
 """The generation of each cluster at which this process last decided on its gated pods."""
 
@@ -95,7 +95,9 @@ class _Pass:
 
     def _look_after_policy(self) -> None:
         cluster, status = self.cluster, self.status
-        if status.check_wanted or status.supported is None or cluster.pk not in _looked:
+        unknown = status.check_wanted or status.supported is None or cluster.pk not in _looked
+        needed = cluster.enforce_budgets and not status.supported
+        if unknown or (needed and _has_passed(CHECK_WHILE_OFF, _looked[cluster.pk])):
             self._check_support()
         if cluster.enforce_budgets:
             self._keep_policy()
@@ -109,13 +111,13 @@ class _Pass:
 
     def _check_support(self) -> None:
         try:
-            reason = policy.missing_permissions(self.api) if policy.served_version(self.api.read) else policy.NO_API
+            reason = policy.api_problem(self.api.read) or policy.missing_permissions(self.api)
         except ApiError as error:
             if error.transient:
                 raise
             reason = f"koordui cannot tell whether it may enforce budgets: {error}"
         self.status.update(supported=not reason, unsupported_reason=reason, policy_checked=None)
-        _looked.add(self.cluster.pk)
+        _looked[self.cluster.pk] = timezone.now()
 
     def _read_policy(self) -> policy.PolicyClient | None:
         """None if the cluster lacks the API. The version is looked up each time, because an upgrade can change it."""
@@ -205,7 +207,8 @@ class _Pass:
         with suppress(Behind):
             failures = release_pods(cluster, self.held)
             self._worked({key: failure.message for key, failure in failures.items()})
-            _decided[cluster.pk] = cluster.generation
+            if not awaits_gang(cluster):
+                _decided[cluster.pk] = cluster.generation
 
     def _lift_all(self) -> None:
         """The first and the last time, it asks the API server for the pods, since the mirror may lag."""
