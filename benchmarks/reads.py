@@ -33,18 +33,19 @@ def _paths(run: BenchmarkRun) -> list[str]:
         *("/", "/quotas/", f"/quotas/{team.name}/", f"/quotas/{top}/", f"/quotas/{team.name}/usage/"),
         *("/pods/", "/pods/?search=worker-7", f"/pods/?node={node}", "/pods/?pending=true"),
         *("/pending/", f"/pending/{waiting}/", "/nodes/", "/nodes/?ordering=-batch_cpu", f"/nodes/{node}/"),
-        *("/pending/?cause=devices", "/gpus/", "/changes/", "/usage/"),
+        *("/pending/?cause=devices", "/gpus/", "/changes/", "/usage/", "/evictions/"),
     ]
     rest = [
         *("/findings/", "/quota-defects/", f"/quotas/{team.name}/derivation/", f"/pods/?quota={team.name}"),
         *("/capacity/?group=kubernetes.io/hostname", "/capacity/usage/", "/gpu-models/", "/pins/"),
-        *("/node-policies/", "/node-policies/colocation/"),
+        *("/node-policies/", "/node-policies/colocation/", "/gpu-account/", "/gpu-account/totals/", "/owed/"),
+        *("/statement/", "/prices/"),
     ]
     pages = [
         *("/quotas/?search=billing", f"/quotas/{team.name}/runtime/", f"/quotas/{team.name}/pods/"),
         *(f"/quotas/{top}/pods/", f"/quotas/{team.name}/history/", f"/quotas/{team.name}/edit/", "/quotas/-/new/"),
         *("/policies/", "/policies/colocation/", "/search/?q=billing-api", "/search/?q=nothing", "/settings/"),
-        "/status/",
+        *("/status/", "/gpus/teams/", "/usage/statement/", "/usage/prices/"),
     ]
     outside = ["/audit/", "/api/v1/audit/", "/api/v1/clusters/", "/access/"]
     return [TREE, *(API + path for path in shared + rest), *(PAGES + path for path in shared + pages), *outside]
