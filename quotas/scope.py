@@ -248,7 +248,7 @@ class QuotaScope:
 
     def check_new(self, manifest: Mapping[str, Any], replicas: int | None = None) -> QuotaCheck:
         """Whether a workload that does not exist yet would start. `replicas` overrides the manifest."""
-        planned = self._read_workload(manifest, self._snapshot.admission_inputs)
+        [planned] = self.plan_workloads([manifest], (), self._state)
         return self._check_planned([planned if replicas is None else planned.with_replicas(replicas)])[0]
 
     def check_together(
@@ -258,11 +258,20 @@ class QuotaScope:
         priority_classes: Iterable[PriorityClass] = (),
     ) -> list[QuotaCheck]:
         """The same for workloads that are created together, with these other objects, and so share the room."""
-        inputs = self._snapshot.admission_inputs
+        return self._check_planned(self.plan_workloads(manifests, priority_classes, self._state), pod_groups)
+
+    def plan_workloads(
+        self, manifests: Iterable[Mapping[str, Any]], priority_classes: Iterable[PriorityClass], state: SchedulerState
+    ) -> list[PlannedWorkload]:
+        """The pods that the manifests create under the quotas of `state`. They must all be the user's to check."""
+        inputs = replace(self._snapshot.admission_inputs, state=state)
         if inputs.priority_classes is not None:
             created = {priority_class.name: priority_class for priority_class in priority_classes}
             inputs = replace(inputs, priority_classes={**inputs.priority_classes, **created})
-        return self._check_planned([self._read_workload(manifest, inputs) for manifest in manifests], pod_groups)
+        workloads = [self._read_workload(manifest, inputs) for manifest in manifests]
+        for planned in workloads:
+            self._require_checkable(planned, state)
+        return workloads
 
     def _read_workload(self, manifest: Mapping[str, Any], inputs: AdmissionInputs) -> PlannedWorkload:
         planned = read_workload(manifest, inputs)
@@ -271,15 +280,13 @@ class QuotaScope:
         return planned
 
     def _check_planned(self, workloads: list[PlannedWorkload], pod_groups: Iterable[PodGroup] = ()) -> list[QuotaCheck]:
-        for planned in workloads:
-            self._require_checkable(planned)
-        inputs = self._start_inputs()
+        inputs = self.start_inputs()
         inputs = replace(inputs, pod_groups={**inputs.pod_groups, **{group.key: group for group in pod_groups}})
         ahead: list[AnyWorkload] = [*snapshot.starting_workloads(self.cluster), *workloads]
         return [self._with_budget(planned, self._answer(inputs, planned, ahead)) for planned in workloads]
 
-    def _require_checkable(self, planned: PlannedWorkload) -> None:
-        if not all(self._sees_pods(demand_key(pod_set.pod)) for pod_set in planned.pod_sets):
+    def _require_checkable(self, planned: PlannedWorkload, state: SchedulerState) -> None:
+        if not all(self.sees(state.tree.quota_of(pod_set.pod)) for pod_set in planned.pod_sets):
             raise PermissionDenied(
                 "It would not be charged to any quota that you have a role on. Check its namespace and quota label."
             )
@@ -301,11 +308,11 @@ class QuotaScope:
             workload = next(iter(snapshot.pending_workloads(self.cluster, [(*key, row.name)])), None)
             # The row can be a moment behind the mirror, so its pods may be gone or in another quota by now.
             if workload and self._sees_pods(key):
-                found = self._answer(self._start_inputs(), workload, snapshot.starting_workloads(self.cluster))
+                found = self._answer(self.start_inputs(), workload, snapshot.starting_workloads(self.cluster))
                 return row, QuotaCheck(found, self.redact_budget(row.budget))
         raise Http404("There is no such pending workload.")
 
-    def _start_inputs(self) -> StartInputs:
+    def start_inputs(self) -> StartInputs:
         if not snapshot.knows_starts(self.cluster):
             message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
             raise RequestRefused.because(409, "not_synced", message)

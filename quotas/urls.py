@@ -6,6 +6,7 @@ from quotas.api import evictions as evictions_api
 from quotas.api import gpu_account as gpu_api
 from quotas.api import views as api
 from quotas.api.owed import OwedListView, QuotaOwedView
+from quotas.api.what_if import WhatIfView
 from quotas.reclaim import api as reclaim_api
 from quotas.reclaim import views as reclaim
 from quotas.views import editors, gpu_account, pending, quota, tree, what_if
@@ -53,6 +54,7 @@ cluster_api = [
     path("pending/", api.PendingListView.as_view(), name="api-pending"),
     path("pending/<int:id>/", api.PendingDetailView.as_view(), name="api-pending-group"),
     path("admission/", api.AdmissionView.as_view(), name="api-admission"),
+    path("what-if/", WhatIfView.as_view(), name="api-what-if"),
     path("import/", api.ImportView.as_view(), name="api-import"),
     path("export/", api.ExportView.as_view(), name="api-export"),
 ]

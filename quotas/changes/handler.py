@@ -20,10 +20,10 @@ from quotas import permissions
 from quotas.changes import audit, client, namespaces
 from quotas.changes.operations import (
     KIND,
-    QuotaEdit,
     operations_for,
     parent_in,
     quota_operation,
+    read_edits,
     spec_changes,
     spec_of,
     to_document,
@@ -112,12 +112,7 @@ class QuotaHandler(Handler[Quota]):
         return audit.replaced_names(cluster, change_id)
 
     def parse(self, access: Access, cluster: Cluster, requests: list[dict[str, Any]]) -> list[Operation]:
-        try:
-            edits = msgspec.convert(requests, list[QuotaEdit])
-        except msgspec.ValidationError as error:
-            problem = Problem("invalid", "", "operations", f"An operation on a quota is not valid: {error}.")
-            raise Invalid([problem]) from None
-        return operations_for(QuotaScope(access, cluster), edits)
+        return operations_for(QuotaScope(access, cluster), read_edits(requests))
 
     def check_write(
         self, access: Access, cluster: Cluster, operations: list[Operation], role: Role, after: Sequence[Operation] = ()

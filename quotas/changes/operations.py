@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from koordui.changes.handlers import HANDLERS
 from koordui.changes.operations import Document, Operation, conflict_problem
-from koordui.core.problems import Invalid
+from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
 from koordui.web.errors import RequestRefused
 from quotas.changes.gpu_cards import with_gpu_cards
@@ -74,6 +74,16 @@ class QuotaEdit(Struct, forbid_unknown_fields=True):
         }
         if member := next((member for member, given in unused.items() if given), None):
             raise ValueError(f"The action {self.action} does not take `{member}`")
+
+
+def read_edits(requests: list[dict[str, Any]]) -> list[QuotaEdit]:
+    """Raises Invalid."""
+    try:
+        return msgspec.convert(requests, list[QuotaEdit])
+    except msgspec.ValidationError as error:
+        raise Invalid(
+            [Problem("invalid", "", "operations", f"An operation on a quota is not valid: {error}.")]
+        ) from None
 
 
 def operations_for(scope: QuotaScope, edits: list[QuotaEdit]) -> list[Operation]:

@@ -241,6 +241,11 @@ def _plan(present: ClusterState, live: list[Quota], change: ClusterChange) -> Ch
     return plan_change(live, change.quotas, present.pod_locations, present.config)
 
 
+def total_after(total: Resources, old: Iterable[Node], new: Iterable[Node]) -> Resources:
+    """The cluster total once the `new` nodes have taken the place of the `old` ones."""
+    return _new_total(total, _total_changes(old, new))
+
+
 def _total_changes(old: Iterable[Node], new: Iterable[Node]) -> dict[str, int | None]:
     """How much each cluster total changes. None for a resource that no node lists any more."""
     before, after = cluster_total(old), cluster_total(new)

@@ -201,13 +201,14 @@ def with_changes(state: SchedulerState, edits: Mapping[str, Quota], added: Itera
     pools = (
         state.top_pools if {DEFAULT, SYSTEM}.isdisjoint(touched) else _top_pools(statuses, tree, state.total, config)
     )
-    changed = replace(state, tree=tree, demand=_with_demand(state.demand, added), statuses=statuses, top_pools=pools)
+    changed = replace(state, tree=tree, demand=with_demand(state.demand, added), statuses=statuses, top_pools=pools)
     if config.enable_runtime_quota:
         _update_runtimes(changed, set(touched))
     return changed
 
 
-def _with_demand(demand: list[Demand], added: list[Demand]) -> list[Demand]:
+def with_demand(demand: list[Demand], added: list[Demand]) -> list[Demand]:
+    """The sums with the `added` ones. Negative sums take pods away."""
     if not (keys := {sums.key for sums in added}):
         return demand
     merged = merge_demand([*(sums for sums in demand if sums.key in keys), *added])

@@ -76,7 +76,16 @@ def _quotas(table, ids):
     table.read(DEPT, "gpu-account api-gpu-account api-gpu-totals")
     table.read(DEPT, "gpu-account api-gpu-account", query="search=hush")
     table.read(DEPT, "api-owed")
-    table.read(DEPT, "what-if")
+    for query in ("", "drain=shared&then=delete", "like=shared&number=2", "fewest_like=shared", "selector=a=b"):
+        table.read(DEPT, "what-if", query=query)
+    table.ask(DEPT, "POST", "what-if", body={"drain": "shared"})
+    table.ask(VIEWERS, "POST", "api-what-if", body={"drain": ["shared"], "add": {"shared": 1}, "fewest_like": "shared"})
+    for name, namespace, allowed in (("ads", "ads-prod", DEPT), ("hush-sibling", "hush-namespace", VIEWERS)):
+        table.read(DEPT, "what-if", query=f"quota={name}&resource=cpu&max=200")
+        table.ask(allowed, "POST", "api-what-if", body={"operations": [update(name, max={"cpu": "200"})]})
+        table.ask(allowed, "POST", "api-what-if", body={"workloads": [pod("new", requests=58, namespace=namespace)]})
+    table.read(DEPT, "usage", query="csv=1")
+    table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
         table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
     table.read(DEPT, "usage statement", query="csv=1")

@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, text in (
         ("--apply", "FILE", "manifests that replace or create objects; a Job or Deployment gets a quota check"),
         ("--delete", "QUOTA", "a quota to delete, as NAME or NAMESPACE/NAME"),
+        ("--drain", "NODE", "cordon a node and evict its pods; a label selector such as pool=gpu picks several"),
+        ("--delete-node", "NODE", "drain a node and delete it, which also takes it out of the cluster total"),
         ("--set", "KEY=VALUE", "a scheduler argument, a feature gate, version=v1.8|main, or enforceBudgets=true"),
         ("--explain", "NAME", "show how a quota gets its runtime, or why the pod NAMESPACE/NAME is pending"),
         ("--decorator", "NAME", "also check pending pods with this plug-in; budgets by GPU model are always checked"),
@@ -68,6 +70,8 @@ def _read_input(args: argparse.Namespace) -> EvaluationInput:
         raise _usage("Standard input can be read only once. Use - in only one place.")
     if args.upgrade_to is not None and (args.apply or args.delete or args.prune):
         raise _usage("--upgrade-to keeps the same objects, so it cannot be used with --apply, --delete or --prune.")
+    if args.upgrade_to is not None and (args.drain or args.delete_node):
+        raise _usage("--upgrade-to keeps the same objects, so it cannot be used with --drain or --delete-node.")
     present, applied = read_paths(args.files), read_paths(args.apply, typed=True)
     if args.apply and not applied and not args.delete:
         raise _usage(
@@ -83,6 +87,8 @@ def _read_input(args: argparse.Namespace) -> EvaluationInput:
         now=now,
         explain=args.explain,
         decorators=args.decorator,
+        drain=args.drain,
+        delete_nodes=args.delete_node,
         upgrade_to=args.upgrade_to,
         enforce_budgets=None if enforce is None else enforce == "true",
     )

@@ -1,13 +1,16 @@
 """Runs the engines on the present state of a cluster and on a change to it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from msgspec import structs
+
 from koordui.cli.evaluate import input_warnings
+from koordui.cli.evaluate.drains import Drain, plan_drain
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
 from koordui.cli.evaluate.objects import ObjectStore, is_budget_policy, is_used, is_workload, kind_of
-from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods
+from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods, read_planned
 from koordui.cli.evaluate.validation import bare_lists, kubectl_errors
 from koordui.core.configmaps import ConfigMap
 from koordui.core.koordinator_config import KoordinatorConfig
@@ -37,15 +40,18 @@ from quotas.engine.gpu_holes import holes
 from quotas.engine.gpu_model import has_budgets
 from quotas.engine.manifests import import_change
 from quotas.engine.plan import ChangePlan, SpecChanges
-from quotas.engine.preview import QuotaImpact
+from quotas.engine.preview import QuotaImpact, compare
 from quotas.engine.profiles import with_profiles
 from quotas.engine.records import ELASTIC_QUOTA, QUOTA_PROFILE, Quota, QuotaProfile
 from quotas.engine.revoking import victims
 from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.status import SchedulerState, compute_from
 from quotas.engine.typos import typos_in_quota, unread_metadata
 from quotas.engine.upgrade import ReleaseDifferences, assess_upgrade
 from quotas.engine.webhook import PodLocations
+from quotas.engine.what_if import Effects, effects_of, pending_pods, with_overuse_of
+from quotas.engine.what_if_nodes import cordoned
 from quotas.engine.workloads import Workload, group_pods
 
 
@@ -63,6 +69,8 @@ class EvaluationInput:
     now: float
     explain: Sequence[str]
     decorators: Sequence[str]
+    drain: Sequence[str] = ()
+    delete_nodes: Sequence[str] = ()
     upgrade_to: str | None = None
     enforce_budgets: bool | None = None
     """With None, they are enforced if the state has koordui's policy."""
@@ -77,6 +85,10 @@ class AcceptedChange:
     nodes: node_preview.NodesPreview
     upgrade: ReleaseDifferences | None = None
     """Set if the change is an upgrade of Koordinator."""
+    drain: Drain | None = None
+    """Set if the change is a what-if, which means that it drains, deletes or applies a Node."""
+    effects: Effects | None = None
+    """None if no pod can lose its place or gain one, and the change is no what-if."""
 
 
 @dataclass
@@ -156,8 +168,10 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     cluster = before = _load_cluster(objects, objects.all(ELASTIC_QUOTA), given)
     validation, change = ValidationResult(), None
     validation.warnings += input_warnings.skipped(given.present, given.applied, objects.config_maps)
-    if given.delete or given.prune or given.applied:
+    if given.delete or given.prune or given.applied or given.drain or given.delete_nodes:
         cluster, change = _apply_change(given, cluster, validation)
+        if change and (given.drain or given.delete_nodes or any(manifest.is_a(NODE) for manifest in given.applied)):
+            cluster, change = _drain(given, before, cluster, change, validation)
     elif given.upgrade_to is not None:
         cluster, change = _upgrade(cluster, cluster.config.upgraded(given.upgrade_to), now, validation)
     validation.warnings += bare_lists(given.applied)
@@ -168,6 +182,9 @@ def evaluate(given: EvaluationInput) -> Evaluation:
     state, pods, config = cluster.state, cluster.objects.all(POD), cluster.config
     manifests = list(filter(is_workload, given.applied))
     created = cluster.objects.by_key(POD).keys() - objects.by_key(POD).keys()
+    if change:
+        created.update(change.drain.evicted if change.drain else ())
+        change = _with_effects(change, before, cluster, manifests, created, now, validation)
     pending = check_pending_pods(cluster.objects, state, cluster.nodes, now, manifests, given.explain, created)
     if chain.requested or has_budgets(cluster.quotas):
         decorated = chain.compute(cluster.quotas, pods, cluster.nodes, config, now)
@@ -272,6 +289,61 @@ def _apply_change(
     new_nodes = node_preview.nodes_after(cluster.nodes, nodes.changes)
     after = replace(cluster, nodes=new_nodes, quotas=plan.quotas, state=quotas.after)
     return after, AcceptedChange(plan, quotas, nodes)
+
+
+def _drain(
+    given: EvaluationInput, before: _Cluster, applied: _Cluster, change: AcceptedChange, validation: ValidationResult
+) -> tuple[_Cluster, AcceptedChange | None]:
+    """In the resulting state, the evicted pods have been created again, and are pending."""
+    try:
+        drain = plan_drain(before.objects, applied.objects, given.drain, given.delete_nodes)
+    except Invalid as error:
+        validation.errors += error.problems
+        validation.harms.clear()
+        return before, None
+    if not (drain.nodes or drain.evicted):
+        return applied, replace(change, drain=drain)
+    objects = drain.made_in(applied.objects, applied.objects.start_inputs(applied.state, [], given.now).replacement)
+    # These have the allocatable that a changed policy gives them.
+    kept = (node for node in applied.nodes if objects.get(NODE, node.name))
+    nodes = [cordoned(node) if node.name in drain.nodes else node for node in kept]
+    quotas = with_profiles(applied.quotas, _profiles(applied.objects, applied.quotas), nodes)
+    state = compute_from(quotas, objects.all(POD), nodes, applied.config, given.now)
+    others = [pod for pod in objects.all(POD) if pod.key not in drain.evicted]
+    impact = compare(before.state, state, lambda *_: others, given.now)
+    validation.harms[:] = with_overuse_of(impact, validation.harms)
+    after = _Cluster(objects, applied.config, objects.node_inputs(), nodes, quotas, state)
+    return after, replace(change, quotas=impact, drain=drain)
+
+
+def _with_effects(
+    change: AcceptedChange,
+    before: _Cluster,
+    after: _Cluster,
+    manifests: list[Manifest],
+    created: Collection[str],
+    now: float,
+    validation: ValidationResult,
+) -> AcceptedChange:
+    """Follows the pods until the cluster comes to rest. Only a what-if adds what it finds to `validation`."""
+    pending = list(filter(is_pending, after.objects.all(POD)))
+    if not (change.drain or pending or manifests or after.config.revoking):
+        return change
+    old, new = (side.objects.start_inputs(side.state, side.nodes, now) for side in (before, after))
+    pending = [new.as_created(pod) if pod.key in created else pod for pod in pending]
+    admission, evicted = after.objects.admission_inputs(after.state), change.drain.evicted if change.drain else {}
+    queue: list[AnyWorkload] = [
+        *group_pods(pod for pod in pending if pod.key not in evicted),
+        *group_pods(pod for pod in pending if pod.key in evicted),
+        *(read_planned(manifest, admission) for manifest in manifests),
+    ]
+    effects, _ = effects_of(old, group_pods(pending_pods(old)), new.with_pending(tuple(pending)), queue, evicted)
+    if not change.drain:
+        return replace(change, effects=effects)
+    validation.harms += effects.harms
+    validation.warnings += (*effects.warnings, *(unfit.problem for unfit in effects.unfit))
+    quotas = structs.replace(change.quotas, starts=effects.starts) if change.drain.nodes or evicted else change.quotas
+    return replace(change, quotas=quotas, effects=effects)
 
 
 def _upgrade(

@@ -13,6 +13,7 @@ from quotas.engine.ordering import PlanStep
 from quotas.engine.serialization import Json, admission_json, answer_json, derivation_json, owed_json, status_json
 from quotas.engine.status import QuotaStatus
 from quotas.engine.webhook import limits_as_text
+from quotas.engine.what_if_serialization import effects_json
 
 
 def report(evaluation: Evaluation) -> Json:
@@ -90,6 +91,7 @@ def _change(accepted: AcceptedChange) -> Json:
             for entry in quotas.overuse
         },
         "revoking": quotas.revoking,
+        **effects_json(accepted.effects),
     }
 
 

@@ -144,6 +144,13 @@ class ObjectStore:
         record: R | None = self._records[kind.name].get(key)
         return record
 
+    def with_records(self, kind: Kind[R], edits: Mapping[str, R | None]) -> "ObjectStore":
+        """A copy with other records under these keys. None deletes one."""
+        store = ObjectStore([], self)
+        edited = {**self._records[kind.name], **edits}
+        store._records[kind.name] = {key: record for key, record in edited.items() if record is not None}
+        return store
+
     @cached_property
     def components(self) -> Components:
         return Components.among(self.all(DEPLOYMENT))

@@ -95,7 +95,10 @@ def check_pending_pods(
     if inputs.enforcement:
         pending = [inputs.as_created(pod) if pod.key in created else pod for pod in pending]
         inputs = inputs.with_pending(tuple(pending))
-    workloads: list[AnyWorkload] = [*group_pods(pending), *(_read(manifest, admission) for manifest in manifests)]
+    workloads: list[AnyWorkload] = [
+        *group_pods(pending),
+        *(read_planned(manifest, admission) for manifest in manifests),
+    ]
     starts = list(zip(workloads, start_all(inputs, workloads), strict=True))
     ahead = [workload for workload, start in starts if start.pods or isinstance(workload, PlannedWorkload)]
     result, searches = PendingPods([(pod, admit(state, pod)) for pod in pending], [], []), 0
@@ -112,7 +115,7 @@ def check_pending_pods(
     return result
 
 
-def _read(manifest: Manifest, admission: AdmissionInputs) -> PlannedWorkload:
+def read_planned(manifest: Manifest, admission: AdmissionInputs) -> PlannedWorkload:
     try:
         return read_workload(manifest.content(), admission)
     except Invalid as error:

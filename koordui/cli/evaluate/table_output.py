@@ -32,6 +32,14 @@ _NODE_COLUMNS = {name: title_of(name).upper() for name in ("cpu", "memory", *COL
     GPU: GPU,
     RDMA: RDMA,
 }
+_FATES = {
+    "stopped": "Stop for good",
+    "unknown": "Cannot tell",
+    "stalled": "Now wait",
+    "waiting": "Wait",
+    "moved": "Move",
+    "started": "Start",
+}
 
 
 def render(evaluation: Evaluation) -> str:
@@ -48,6 +56,7 @@ def render(evaluation: Evaluation) -> str:
             "Nodes": _node_changes_table(change.nodes.changes) if change else _node_table(evaluation.nodes),
             "Notes on nodes": _node_notes(evaluation),
             "Pods": _affected_pods(change) if change else _revoked_pods(evaluation),
+            "What if": _fates(change) if change else (),
             "Owed": _owed(evaluation),
             "Pending pods": _workloads(pending),
             "Workloads": _workloads(evaluation.pending.applied),
@@ -89,7 +98,8 @@ def _conclusion(evaluation: Evaluation) -> str:
         pods = counted(len(evaluation.pending.pods), "pending pod")
         return f"The state has {quotas}, {counted(len(evaluation.nodes), 'node')} and {pods}."
     outcome = "valid but harmful" if validation.harms else "valid"
-    quotas, nodes = counted(len(change.quotas.status_changes), "quota"), counted(len(change.nodes.changes), "node")
+    changed_nodes = {node.name for node in change.nodes.changes}.union(change.drain.nodes if change.drain else ())
+    quotas, nodes = counted(len(change.quotas.status_changes), "quota"), counted(len(changed_nodes), "node")
     if change.upgrade:
         harms = "has harmful effects" if validation.harms else "has no harmful effect"
         return f"The upgrade to {change.upgrade.to} {harms}. It affects {quotas} and {nodes}."
@@ -223,7 +233,8 @@ def _affected_pods(change: AcceptedChange) -> Lines:
     impact = change.quotas
     for label, results in (("Now admitted: ", impact.admitted), ("Now refused: ", impact.refused)):
         yield from _paragraph(", ".join(result.pod for result in results), label)
-    for label, changes in (("Now start: ", impact.starts.started), ("No longer start: ", impact.starts.stalled)):
+    starts = (("Now start: ", impact.starts.started), ("No longer start: ", impact.starts.stalled))
+    for label, changes in () if change.drain else starts:
         yield from _paragraph(", ".join(key for one in changes for key in one.pods), label)
     for waiting in impact.starts.waiting:
         yield from _paragraph(f"{', '.join(waiting.pods)}. {waiting.start.summary}", "Still wait: ")
@@ -234,6 +245,23 @@ def _affected_pods(change: AcceptedChange) -> Lines:
         start = "The scheduler would evict" if impact.revoking else "If revoking were on, the scheduler would evict"
         evictions = f" {start} {', '.join(entry.victims)}." if entry.victims else ""
         yield from _paragraph(f"{entry.quota} is over its limit by {excess}.{evictions}")
+
+
+def _fates(change: AcceptedChange) -> Lines:
+    if not (change.drain and (effects := change.effects)):
+        return
+    for deleted, sentence in (
+        (False, "Drained: {}. A cordoned node still counts in the cluster total. To delete it, use --delete-node."),
+        (True, "Drained and deleted: {}."),
+    ):
+        if names := [name for name, node in change.drain.nodes.items() if (node is None) == deleted]:
+            yield from _paragraph(sentence.format(listed(names)))
+    for one in effects.affected:
+        text = f"{counted(one.count, 'pod')} of {one.workload} in {one.quota or 'no quota'}. {one.reason}"
+        yield from _paragraph(text, f"{_FATES[one.fate]:<16}")
+    if not effects.affected:
+        yield "No pod stops, moves or starts."
+    yield from _paragraph(", ".join(effects.unchecked), f"{'Not checked':<16}")
 
 
 def _revoked_pods(evaluation: Evaluation) -> Lines:

@@ -117,6 +117,11 @@ class NodeSimulation:
         """Whether any node takes the pod. It is much quicker than `feasible_nodes` or `diagnose`."""
         return self._best_node(self._prepare(pod)) is not None
 
+    def best_node(self, pod: Pod) -> str:
+        """The node that the scheduler prefers for the pod. Empty if none takes it."""
+        node = self._best_node(self._prepare(pod))
+        return "" if node is None else self.snapshot.index.nodes[node].name
+
     def _best_node(self, prepared: _Prepared) -> int | None:
         if prepared.fit not in self._searches:
             self._searches[prepared.fit] = NodeSearch(prepared.fit, self._topology.events)

@@ -11,7 +11,6 @@ from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 from koordui.core.scheduler_profiles import scheduler_name
 from noderesources.engine.inputs import priority_of
-from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import is_pending
 from quotas.engine.reclaim.entitlements import Batch, Entitlements
@@ -211,7 +210,7 @@ class Trials:
     ) -> tuple[StartInputs, list[Workload]]:
         """The inputs and the queue once the victims are gone, and their controllers have replaced them."""
         inputs = self._without(self.inputs, victims)
-        replacements = group_pods(_replacement(pod, inputs) for pod in victims if pod.owner)
+        replacements = group_pods(inputs.replacement(pod) for pod in victims if pod.owner)
         jumps = self._jumps_the_queue(victims)
         others = [
             _oldest(one) if jumps(one) else one for one in (*self.pending, *replacements) if not self._is_own(one)
@@ -309,9 +308,3 @@ def _lacking(start: Start) -> frozenset[str]:
         for name in ((GPUS,) if blocker.code == "devices" else blocker.resources)
     ]
     return frozenset(GPUS if name in GPU_RESOURCES else name for name in names)
-
-
-def _replacement(pod: Pod, inputs: StartInputs) -> Pod:
-    annotations = {key: value for key, value in pod.annotations.items() if key != DEVICE_ALLOCATED}
-    unstarted = replace(pod, started=None, scheduled=None, initialized=None, nominated_node="")
-    return inputs.as_created(replace(unstarted, node="", phase="Pending", created=inputs.now, annotations=annotations))

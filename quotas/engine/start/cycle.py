@@ -35,6 +35,8 @@ class SchedulingCycle:
     def __init__(self, inputs: StartInputs, explains: bool = True) -> None:
         """Unless it `explains`, pods that find no place get no blockers. That is much quicker."""
         self.inputs, self.explains = inputs, explains
+        self.preempts = True
+        """A caller turns it off for pods that it knows to have no more victims."""
         self.simulation, self.usage = NodeSimulation(inputs.nodes), QuotaUsage(inputs)
         self.preemption = Preemption(inputs, self.simulation, self.usage)
         self.diagnoser = blockers.Diagnoser(inputs, self.simulation, self.usage)
@@ -119,7 +121,7 @@ class SchedulingCycle:
         self.usage.use(pod, queued.started - before)
 
     def victims(self, queued: QueuedPods, needed: int = 0) -> list[Pod]:
-        if not queued.profile or queued.pod.node:
+        if not (self.preempts and queued.profile) or queued.pod.node:
             return []
         attempts = [(queued.pod, queued.waiting)]
         if queued.choices is not None:

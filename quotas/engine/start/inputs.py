@@ -7,11 +7,15 @@ from msgspec.structs import replace
 
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
+from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
+from noderesources.engine.scheduling.node_info import RESERVATION_ALLOCATED
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from quotas.engine.demand import DemandKey, FetchPods, PodSelection, demand_key
 from quotas.engine.enforcement import Enforcement, as_created
 from quotas.engine.gangs import PodGroup
 from quotas.engine.status import SchedulerState
+
+_WRITTEN_BY_SCHEDULER = (DEVICE_ALLOCATED, RESERVATION_ALLOCATED, "scheduling.koordinator.sh/resource-status")
 
 
 class StartInputs(Struct, frozen=True):
@@ -37,6 +41,12 @@ class StartInputs(Struct, frozen=True):
     def as_created(self, pod: Pod) -> Pod:
         """A new pod, with the gate for budgets if it gets one."""
         return as_created(pod, self.quotas.tree, self.enforcement.decorators) if self.enforcement else pod
+
+    def replacement(self, pod: Pod) -> Pod:
+        """The pending pod that a controller creates for one that has left its node. It keeps the name."""
+        annotations = {key: value for key, value in pod.annotations.items() if key not in _WRITTEN_BY_SCHEDULER}
+        unstarted = replace(pod, started=None, scheduled=None, initialized=None, nominated_node="", disruption=None)
+        return self.as_created(replace(unstarted, node="", phase="Pending", created=self.now, annotations=annotations))
 
     def with_pending(self, pods: tuple[Pod, ...]) -> "StartInputs":
         """Every question about pending pods gets its answer from these."""

@@ -106,13 +106,17 @@ class Preemption:
         A member's nomination can outlast its rejection. It then blocks the next member, and job preemption, which
         ignores the gang's own nominations, finds that the node would do.
         """
-        lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(pod)
+        if not self.nominates(pod, profile):
+            return False
+        running, is_lower = self.simulation.pods_on(sorted(nodes)[:_MAX_IN_VAIN]).values(), self._is_lower_than(pod)
+        return any(is_lower(other) and not is_protected(other) for pods in running for other in pods)
+
+    def nominates(self, pod: Pod, profile: SchedulerProfile) -> bool:
+        """Whether job preemption looks for a node for the pod when it fails."""
+        lowest = self.inputs.nodes.lowest_preemptible_priority
         if lowest is None or lowest >= priority_of(pod, self.config) or not self._may_preempt(pod):
             return False
-        if not (profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption):
-            return False
-        running = self.simulation.pods_on(sorted(nodes)[:_MAX_IN_VAIN]).values()
-        return any(is_lower(other) and not is_protected(other) for pods in running for other in pods)
+        return profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption
 
     def _may_preempt(self, pod: Pod) -> bool:
         if self.config.in_effect.preemption_policy_transformer:

@@ -27,7 +27,7 @@ from quotas.engine.workloads import PlannedWorkload, Workload
 
 def start_all(inputs: StartInputs, workloads: Iterable[AnyWorkload]) -> list[Start]:
     """The answer for each workload, in the order given. Each gets what those before it in the queue leave."""
-    scheduler = _Scheduler(inputs, list(workloads))
+    scheduler = Scheduler(inputs, list(workloads))
     return [scheduler.result(index) for index in range(len(scheduler.workloads))]
 
 
@@ -38,7 +38,7 @@ def start_pending(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tu
 
 def started_pods(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tuple[Start, list[Pod]]]:
     """`start_all`, with the pods of each workload that start."""
-    scheduler = _Scheduler(inputs, list(workloads))
+    scheduler = Scheduler(inputs, list(workloads))
     return [
         (scheduler.result(index), [pod for queued in entries for pod in queued.existing[: queued.started]])
         for index, entries in enumerate(scheduler.entries)
@@ -57,15 +57,15 @@ def budget_use(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWo
     return scheduler.result(index), scheduler.cycle.budgets.use_above(queued.pod for queued in scheduler.entries[index])
 
 
-def _run_among(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple["_Scheduler", int]:
+def _run_among(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple["Scheduler", int]:
     queue = [workload if is_same(other, workload) else other for other in ahead]
     index = next((index for index, other in enumerate(queue) if other is workload), len(queue))
-    return _Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]), index
+    return Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]), index
 
 
 def assignments(inputs: StartInputs, workloads: Iterable[Workload]) -> tuple[dict[str, Assignment], list[Pod]]:
     """Where each pod that starts would run, by its key, and the pods that would be preempted."""
-    entries = [queued for entries in _Scheduler(inputs, list(workloads)).entries for queued in entries]
+    entries = [queued for entries in Scheduler(inputs, list(workloads)).entries for queued in entries]
     placed = {
         pod.key: node for queued in entries for pod, node in zip(queued.existing, queued.assignments, strict=False)
     }
@@ -74,7 +74,7 @@ def assignments(inputs: StartInputs, workloads: Iterable[Workload]) -> tuple[dic
 
 def scheduled_units(inputs: StartInputs, workloads: Iterable[Workload]) -> list[list[QueuedPods]]:
     """Each gang group, and each other set of pods, in the order of the queue. It does not say why pods wait."""
-    return _Scheduler(inputs, list(workloads), explains=False).units
+    return Scheduler(inputs, list(workloads), explains=False).units
 
 
 def replaced_pods(inputs: StartInputs, planned: PlannedWorkload) -> list[Pod]:
@@ -93,7 +93,7 @@ def is_same(left: AnyWorkload, right: AnyWorkload) -> bool:
     return False
 
 
-class _Scheduler:
+class Scheduler:
     """One run through the queue."""
 
     def __init__(self, inputs: StartInputs, workloads: Sequence[AnyWorkload], explains: bool = True) -> None:
@@ -126,14 +126,17 @@ class _Scheduler:
             if uncreated and not all(queued.existing for queued in unit):
                 self._create(uncreated)
                 uncreated = []
-            self.nominations.hold_against(unit[0].pod, (pod for queued in unit for pod in queued.existing))
-            self._schedule_unit(unit)
-            self.units.append(unit)
-            for queued in unit:
-                self.nominations.end(queued.existing[: queued.started])
-                if any(blocker.code in ("resources", "ports") for blocker in queued.blockers):
-                    queued.nominated = self.nominations.in_the_way_of(queued.pod)
-            self.cycle.preemption.forget()
+            self._take_turn(unit)
+
+    def _take_turn(self, unit: list[QueuedPods]) -> None:
+        self.nominations.hold_against(unit[0].pod, (pod for queued in unit for pod in queued.existing))
+        self._schedule_unit(unit)
+        self.units.append(unit)
+        for queued in unit:
+            self.nominations.end(queued.existing[: queued.started])
+            if any(blocker.code in ("resources", "ports") for blocker in queued.blockers):
+                queued.nominated = self.nominations.in_the_way_of(queued.pod)
+        self.cycle.preemption.forget()
 
     def _is_replaced(self, queued: QueuedPods) -> bool:
         return bool(queued.existing) and queued.pod.key in self.replaced
