@@ -59,6 +59,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A loan in {{ $labels.cluster }} has expired, and koordui cannot undo it.
+      - alert: KoorduiScheduleFailing
+        expr: koordui_schedules_failing > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A schedule in {{ $labels.cluster }} was stopped, or its last window did not start.
       - alert: KoorduiNodeWritesFailing
         expr: koordui_node_writes_failing > 0
         for: 10m

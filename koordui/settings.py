@@ -263,6 +263,7 @@ SPECTACULAR_SETTINGS = {
     "COMPONENT_SPLIT_REQUEST": True,
     "ENUM_NAME_OVERRIDES": {
         "ChangeState": "koordui.changes.models.Change.State",
+        "ScheduleState": "koordui.changes.models.Schedule.State",
         "StepState": "koordui.changes.models.Step.State",
     },
 }

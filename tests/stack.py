@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from koordui import bootstrap
 from koordui.accounts.models import LoginAttempt, QuotaIdentity
 from koordui.audit.models import AuditEntry
-from koordui.changes.models import Change, Pin
+from koordui.changes.models import Change, Pin, Schedule
 from koordui.cli.supervisor import commands
 from koordui.cluster import discovery, workqueue
 from koordui.cluster.connection import ApiError
@@ -172,7 +172,19 @@ class Stack:
             kube.request("PUT", f"{path}/finalize", kube.request("DELETE", path) | {"spec": {}})
 
     def _forget(self):
-        for model in (Change, Pin, Sample, QuotaVersion, PriceList, User, Group, LoginAttempt, QuotaIdentity, Eviction):
+        for model in (
+            Schedule,
+            Change,
+            Pin,
+            Sample,
+            QuotaVersion,
+            PriceList,
+            User,
+            Group,
+            LoginAttempt,
+            QuotaIdentity,
+            Eviction,
+        ):
             model.objects.all().delete()
         with connection.cursor() as cursor:
             cursor.execute(f"DELETE FROM {AuditEntry._meta.db_table}")

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from koordui.db.fields import StructField
 
-OPEN_OUTCOMES = ("proposed", "queued")
+OPEN_OUTCOMES = ("proposed", "scheduled", "queued")
 FILTERED_COLUMNS = ("object", "actor", "action", "outcome", "cluster")
 """The columns that have an exact filter, ordered from the most distinct values to the fewest."""
 
@@ -18,7 +18,7 @@ class AppendOnlyQuerySet(models.QuerySet["AuditEntry"]):
         raise TypeError("The audit history is append-only.")
 
     def settle(self, outcome: str, detail: str = "") -> None:
-        """Set the outcome of proposed or queued entries. This is the only update that the history allows."""
+        """Set the outcome of proposed, scheduled or queued entries. This is the only update that the history allows."""
         models.QuerySet.update(self.filter(outcome__in=OPEN_OUTCOMES), outcome=outcome, detail=detail)
 
 

@@ -20,7 +20,7 @@ from koordui.core.problems import Invalid
 
 PAGE_SIZE = 25
 OUTCOME_TONES = {"applied": "ok", "conflict": "warn", "expired": "warn", "declined": "", "cancelled": ""}
-OUTCOME_TONES |= dict.fromkeys(["proposed", "approved", "queued", "applying"], "info")
+OUTCOME_TONES |= dict.fromkeys(["proposed", "approved", "scheduled", "started", "queued", "applying"], "info")
 """The colour of each outcome's badge. Any other outcome is a failure."""
 
 

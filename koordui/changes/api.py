@@ -12,6 +12,7 @@ from rest_framework.mixins import ListModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from koordui.accounts.access import Access
 from koordui.accounts.base_views import ClusterView
 from koordui.accounts.models import Role
 from koordui.accounts.rest_writes import database_write, idempotent
@@ -22,6 +23,7 @@ from koordui.changes.handlers import editable_handlers
 from koordui.changes.models import Change, Pin
 from koordui.changes.operations import Operation
 from koordui.changes.serializers import ChangeDetailSerializer, ChangeSerializer, ListedChangeSerializer, WriteOptions
+from koordui.cluster.models import Cluster
 from koordui.web.errors import RequestRefused
 from koordui.web.rest import StableOrdering, StrictSerializer
 from koordui.web.write_options import CommonWriteOptions, options_of
@@ -36,6 +38,17 @@ class NewChangeSerializer(WriteOptions):
         max_length=MAX_OPERATIONS,
         help_text="Each has `kind` and `name`. A `quota` has `action` and `fields`; a `policy` has `document`.",
     )
+
+
+def parse_operations(access: Access, cluster: Cluster, posted: list[dict[str, Any]]) -> list[Operation]:
+    by_kind: dict[str, list[dict[str, Any]]] = {}
+    handlers = editable_handlers()
+    for index, operation in enumerate(posted):
+        if (kind := str(operation.get("kind"))) not in handlers:
+            message = f"An operation's kind must be {' or '.join(handlers)}."
+            raise RequestRefused.because(400, "invalid", message, field=f"operations.{index}.kind")
+        by_kind.setdefault(kind, []).append(operation)
+    return [op for kind, group in by_kind.items() for op in handlers[kind].parse(access, cluster, group)]
 
 
 class _ChangeView(WriteView):
@@ -90,16 +103,7 @@ class ChangeListView(ListModelMixin, _ChangeView):
         if "If-Match" in self.request.headers and (len(posted) > 1 or posted[0].get("action") == "create"):
             message = "If-Match is for a change to one existing object. Give each operation its ETag as its revision."
             raise RequestRefused.because(400, "unsupported_option", message, field="If-Match")
-        by_kind: dict[str, list[dict[str, Any]]] = {}
-        handlers = editable_handlers()
-        for index, operation in enumerate(posted):
-            if (kind := str(operation.get("kind"))) not in handlers:
-                message = f"An operation's kind must be {' or '.join(handlers)}."
-                raise RequestRefused.because(400, "invalid", message, field=f"operations.{index}.kind")
-            by_kind.setdefault(kind, []).append(operation)
-        parsed = [
-            op for kind, group in by_kind.items() for op in handlers[kind].parse(self.access, self.cluster, group)
-        ]
+        parsed = parse_operations(self.access, self.cluster, posted)
         with_revision = {(item["kind"], item["name"]) for item in posted if item.get("revision") is not None}
         parsed = [replace(op, exact=True) if op.key in with_revision else op for op in parsed]
         return [self.with_if_match(op) if op.name == posted[0]["name"] else op for op in parsed]
@@ -134,6 +138,9 @@ class ResumeView(_ChangeView):
 
 
 class ApprovalOptions(CommonWriteOptions):
+    starts_at = serializers.DateTimeField(
+        default=None, allow_null=True, help_text="Make the change at this time, instead of any time that was proposed."
+    )
     expires_at = serializers.DateTimeField(
         default=None, allow_null=True, help_text="Undo the change at this time, instead of any time that was proposed."
     )
@@ -145,7 +152,8 @@ class ApproveView(_ChangeView):
         """Check a proposal against the cluster as it is now, and apply it. A dry run returns its current preview."""
         change, options = self.get_object(), options_of(request)
         if options["dry_run"]:
-            return self.dry_run_response(decisions.preview_proposal(self.access, change, options["expires_at"]))
+            preview = decisions.preview_proposal(self.access, change, options["expires_at"], options["starts_at"])
+            return self.dry_run_response(preview)
         self._approve(request, change)
         # The change is read again, so that a repeated request gets its latest state.
         return self.wait_and_respond(self.get_object())
@@ -153,7 +161,7 @@ class ApproveView(_ChangeView):
     @idempotent
     def _approve(self, request: Request, change: Change) -> Response:
         options = options_of(request)
-        preview = decisions.preview_proposal(self.access, change, options["expires_at"])
+        preview = decisions.preview_proposal(self.access, change, options["expires_at"], options["starts_at"])
         decisions.approve(self.access, change, preview, options["confirm"], options["reason"])
         return Response()
 
@@ -181,7 +189,7 @@ class KeepView(_ChangeView):
 class CancelView(_ChangeView):
     @database_write(CommonWriteOptions, {200: ChangeDetailSerializer})
     def post(self, request: Request, id: int) -> Response:
-        """Stop a change that is in progress. If a worker has begun it, it ends a moment later, before its next step."""
+        """Stop a change that is scheduled or in progress. If a worker has begun it, it ends before its next step."""
         decisions.cancel(self.access, change := self.get_object(), options_of(request)["reason"])
         return self.detail_response(change)
 

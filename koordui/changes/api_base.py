@@ -17,7 +17,8 @@ from koordui.changes.handlers import HANDLERS
 from koordui.changes.models import Change
 from koordui.changes.operations import Document, Operation
 from koordui.changes.permissions import redact_change
-from koordui.changes.preview import ChangePreview, preview_change
+from koordui.changes.preview import ChangePreview
+from koordui.changes.schedules.preview import preview_timed
 from koordui.changes.serializers import ChangeSerializer, PreviewSerializer, WriteOptions
 from koordui.changes.submit import submit, wait_for
 from koordui.core.problems import Problem
@@ -85,14 +86,15 @@ class WriteView(ClusterView):
         if change.state == Change.State.APPLIED and change.observed:
             return self.get_success_response(change)
         location = {"Location": reverse("api-change", args=[self.cluster.name, change.pk])}
-        if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.APPLIED):
+        if change.in_progress or change.state in (Change.State.PROPOSED, Change.State.SCHEDULED, Change.State.APPLIED):
             return Response(ChangeSerializer(change, context={"access": self.access}).data, 202, headers=location)
         refused = change.state == Change.State.FAILED and change.problems[0].code == "refused"
         problems = redact_change(self.access, change).problems
         raise RequestRefused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _preview(self, expires_at: datetime | None) -> ChangePreview:
-        preview = preview_change(self.access, self.cluster, self.get_operations(), expires_at)
+        starts_at = options_of(self.request).get("starts_at")
+        preview = preview_timed(self.access, self.cluster, self.get_operations(), expires_at, starts_at)
         preview.warnings.extend(self.input_warnings)
         return preview
 

@@ -40,6 +40,7 @@ from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.thread_limits import apply_thread_limit
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
+from koordui.web.templatetags.common_tags import utc_time
 
 log = logging.getLogger(__name__)
 
@@ -247,13 +248,15 @@ class _Applier:
             raise cancelled
         if _is_expired(self.change):
             raise _failure("expired", f"The change made no progress for {EXPIRY.seconds // 60} minutes, so it failed.")
+        if self.change.starts_at and self.change.expires_at and self.change.expires_at <= timezone.now():
+            raise _Stop(Change.State.FAILED, missed_problem(self.change))
         if self.cluster.frozen:
             raise _failure("frozen", f"Cluster {self.cluster.name} was frozen before the change was made.")
 
     def _check_role(self, operations: list[Operation]) -> Access | None:
         """The author or approver must still have the role. Once a step is done, only their account can be checked."""
         change = self.change
-        if change.source not in (Change.Source.CONSOLE, Change.Source.API):
+        if change.source not in (Change.Source.CONSOLE, Change.Source.API, Change.Source.SCHEDULE):
             return None
         user = change.approver if change.decided_by else change.author
         if user and user.is_active:
@@ -346,6 +349,12 @@ def _is_needed(handler: Handler[Any], requested: Operation, rebased: Operation, 
 
 def cancelled_problem(change: Change) -> Problem:
     return Problem("cancelled", "", "", f"{change.cancelled_by} cancelled the change.")
+
+
+def missed_problem(change: Change) -> Problem:
+    assert change.starts_at and change.expires_at
+    window = f"{utc_time(change.starts_at)} to {utc_time(change.expires_at)}"
+    return Problem("missed", "", "", f"The window from {window} was missed. koordui never starts one after its end.")
 
 
 def is_locked(cluster_id: int, operations: Iterable[Operation]) -> bool:

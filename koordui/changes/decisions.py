@@ -13,19 +13,32 @@ from koordui.changes.apply import apply_pending, cancelled_problem
 from koordui.changes.handlers import check_write
 from koordui.changes.models import Change
 from koordui.changes.moves import moved_problem
-from koordui.changes.preview import ChangePreview, preview_change
+from koordui.changes.preview import ChangePreview
+from koordui.changes.schedules.operations import at_start
+from koordui.changes.schedules.preview import preview_timed
 from koordui.changes.submit import fields_from, require_ready
 from koordui.cluster.tasks import wake
 from koordui.web.errors import RequestRefused
 
 
-def preview_proposal(access: Access, change: Change, expires_at: datetime | None = None) -> ChangePreview:
-    """Previews a proposal against the cluster as it is now. The approver's `expires_at` replaces the author's."""
+def preview_proposal(
+    access: Access, change: Change, expires_at: datetime | None = None, starts_at: datetime | None = None
+) -> ChangePreview:
+    """Previews a proposal against the cluster as it is now. The approver's times replace the author's."""
     _require_proposed(change)
-    preview = preview_change(access, change.cluster, change.operations, expires_at or change.own_end, change.ends_with)
+    preview = preview_stored(access, change, expires_at, starts_at)
     if moved := moved_problem(change):
         return ChangePreview(access, change.cluster, requested=change.operations, conflicts=[moved])
     return preview
+
+
+def preview_stored(
+    access: Access, change: Change, expires_at: datetime | None = None, starts_at: datetime | None = None
+) -> ChangePreview:
+    """Previews a change that waits for approval or for its start."""
+    operations = at_start(change.cluster, change.operations) if change.starts_at else change.operations
+    end, start = expires_at or change.own_end, starts_at or change.future_start
+    return preview_timed(access, change.cluster, operations, end, start, change)
 
 
 def approve(access: Access, change: Change, preview: ChangePreview, confirm: bool, reason: str) -> None:
@@ -57,17 +70,17 @@ def decline(access: Access, change: Change, reason: str) -> None:
 
 
 def cancel(access: Access, change: Change, reason: str) -> None:
-    """Stops a change that is in progress. Steps that were already applied stay, which leaves the change partial."""
+    """Stops a change that is scheduled or in progress. Steps that were already applied stay, so it ends as partial."""
     _require_may_stop(access, change, "cancel")
     with transaction.atomic():
         change.state = _lock(change).state
-        if not change.in_progress:
+        if not change.in_progress and change.state != Change.State.SCHEDULED:
             message = f"Change {change.pk} is {change.state}, so it cannot be cancelled."
             raise RequestRefused.because(409, "not_under_way", message)
         change.cancelled_by = access.actor.name
         change.save(update_fields=["cancelled_by"])
         journal.record_action(change, access.actor, "cancel", reason=reason)
-        if change.state == Change.State.QUEUED:
+        if change.state != Change.State.APPLYING:
             journal.finish(change, Change.State.CANCELLED, [cancelled_problem(change)])
         transaction.on_commit(partial(wake, apply_pending, change.cluster_id))
 

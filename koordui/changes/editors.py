@@ -16,9 +16,12 @@ from django.views import View
 from koordui.accounts.base_views import ClusterRequest
 from koordui.accounts.models import Role
 from koordui.changes.forms import ChangeForm
-from koordui.changes.models import Change
+from koordui.changes.models import Change, Schedule
+from koordui.changes.operations import Operation
 from koordui.changes.permissions import redact_change, result_url
-from koordui.changes.preview import ChangePreview, preview_change
+from koordui.changes.preview import ChangePreview
+from koordui.changes.schedules import actions as schedules
+from koordui.changes.schedules.preview import preview_new_schedule, preview_timed
 from koordui.changes.submit import submit, wait_for
 from koordui.core.problems import Invalid, ValidationResult
 
@@ -52,12 +55,20 @@ class Editor(View, Generic[F]):
     def get_preview(self) -> ChangePreview:
         access, cluster = self.request.access, self.request.cluster
         try:
-            operations = self.form.operations()
-            preview = preview_change(access, cluster, operations, self.form.cleaned_data["expires_at"])
+            operations, typed = self.form.operations(), self.form.cleaned_data
+            if typed["weekly"]:
+                preview = self.preview_weekly(operations)
+            else:
+                preview = preview_timed(access, cluster, operations, typed["expires_at"], typed["starts_at"])
         except Invalid as invalid:
             return ChangePreview(access, cluster, validation=ValidationResult(errors=invalid.problems))
         preview.warnings.extend(self.form.warnings)
         return preview
+
+    def preview_weekly(self, operations: list[Operation]) -> ChangePreview:
+        typed = self.form.cleaned_data
+        schedule = Schedule(cluster=self.request.cluster, weekly=typed["weekly"], time_zone=str(typed["time_zone"]))
+        return preview_new_schedule(self.request.access, schedule, operations)
 
     def save(self, preview: ChangePreview) -> HttpResponse:
         if preview.errors:
@@ -65,6 +76,9 @@ class Editor(View, Generic[F]):
         if reason := self.reason_to_review(preview):
             return self.render_page(preview, reason_to_review=reason)
         try:
+            if preview.schedule:
+                fields = {name: self.form.cleaned_data[name] for name in ("reason", "propose")}
+                return redirect(schedules.save(self.request.access, preview, confirm=self._confirms(preview), **fields))
             change = submit(
                 preview, confirm=self._confirms(preview), source=Change.Source.CONSOLE, **self.form.change_fields()
             )

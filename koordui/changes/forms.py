@@ -12,7 +12,8 @@ from koordui.changes.operations import Operation
 from koordui.changes.permissions import get_change_or_404, result_url
 from koordui.changes.revert import operations_to_resume, operations_to_revert
 from koordui.core.problems import Problem
-from koordui.web.forms import require_valid
+from koordui.core.weekly import EXAMPLE, parse_weekly
+from koordui.web.forms import TimeZoneField, require_valid
 from koordui.web.templatetags.common_tags import utc_time
 
 
@@ -26,7 +27,7 @@ class ReasonField(forms.CharField):
 
 
 class EndTimeField(forms.DateTimeField):
-    """When a loan ends. ``changes/parts/end_time.html`` posts the browser's time zone. A time without one is UTC."""
+    """When a loan ends, or a change starts. The browser posts it with a time zone, and a time without one is UTC."""
 
     default_error_messages = {
         "invalid": "The end of the loan is not a date and time.",
@@ -44,6 +45,19 @@ class ChangeForm(forms.Form):
     data: QueryDict
 
     reason = ReasonField()
+    starts_at = EndTimeField(
+        "Start at…",
+        required=False,
+        help_text="Leave it empty to make the change now.",
+        error_messages={"invalid": "The start is not a date and time."},
+    )
+    weekly = forms.CharField(
+        label="Days and times",
+        required=False,
+        widget=forms.TextInput({"placeholder": f"Such as {EXAMPLE}", "autocomplete": "off"}),
+        help_text=f"Such as “Mon-Fri 09:00-17:00” or “{EXAMPLE}”. Times that touch become one window.",
+    )
+    time_zone = TimeZoneField(required=False, help_text="The times follow its daylight saving.")
     expires_at = EndTimeField(
         "Undo automatically at…", required=False, help_text="Leave it empty to make the change permanent."
     )
@@ -57,6 +71,8 @@ class ChangeForm(forms.Form):
 
     follows_cluster = False
     """Whether the same input can give other operations later. If so, a save must match the last preview."""
+    repeats = True
+    """Whether the change can become a weekly schedule."""
 
     def __init__(self, request: ClusterRequest) -> None:
         super().__init__(request.POST, request.FILES, auto_id="%s")
@@ -65,6 +81,28 @@ class ChangeForm(forms.Form):
         """What `build_operations` has to say about the input."""
         if request.method != "POST":
             self.data = self.opening_data()
+
+    def clean_weekly(self) -> str:
+        text: str = self.cleaned_data["weekly"]
+        if not text:
+            return text
+        if not self.repeats:
+            raise forms.ValidationError("This kind of change cannot repeat.")
+        if not self.data.get("time_zone", "").strip():
+            raise forms.ValidationError("Give the time zone of the weekly times, such as Europe/Berlin.")
+        if self.data.get("starts_at") or self.data.get("expires_at"):
+            raise forms.ValidationError("A weekly schedule has its own times, so leave the start and the end empty.")
+        try:
+            parse_weekly(text)
+        except ValueError as error:
+            raise forms.ValidationError(str(error)) from error
+        return text
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        # The browser fills in its own zone, which must not stand in the way of a change that does not repeat.
+        if not self.data.get("weekly"):
+            self.errors.pop("time_zone", None)
 
     def opening_data(self) -> QueryDict:
         """What the form would post if nothing were typed into it."""
@@ -91,6 +129,7 @@ class ChangeForm(forms.Form):
 
 class RevertForm(ChangeForm):
     follows_cluster = True
+    repeats = False
 
     def __init__(self, request: ClusterRequest, number: int) -> None:
         super().__init__(request)
@@ -106,6 +145,7 @@ class RevertForm(ChangeForm):
 
 class ResumeForm(ChangeForm):
     follows_cluster = True
+    repeats = False
 
     def __init__(self, request: ClusterRequest, number: int) -> None:
         super().__init__(request)

@@ -1,7 +1,7 @@
 """A handler teaches the write path one kind of object: how to compare, merge, authorise and write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -46,6 +46,10 @@ class Handler(ABC, Generic[R]):
     """
     loan_harms: Collection[str] = ()
     """The codes of the harms that are normal when a loan ends. koordui confirms these by itself."""
+    ending_template = ""
+    """Shows what `ending` returns. It gets ``ending`` and ``cluster``."""
+    fixed_in_schedules: Collection[str] = ()
+    """The fields that a weekly schedule may not edit. If there are any, it cannot create or delete the object."""
     withheld: Mapping[str, str] = {}
     """By code, the sentence that replaces a problem which mentions a quota that the reader may not see."""
 
@@ -129,6 +133,13 @@ class Handler(ABC, Generic[R]):
         """What remains of an object that was created from borrowed resources, once that loan has ended."""
         return None
 
+    def amounts(self, name: str, document: dict[str, Any]) -> Mapping[str, int]:
+        """The fields that a schedule raises or lowers by a difference, by their path, such as ``max.cpu``."""
+        return {}
+
+    def with_amounts(self, name: str, document: dict[str, Any], amounts: Mapping[str, int]) -> Document:
+        return document
+
     # Showing documents
 
     @abstractmethod
@@ -180,6 +191,16 @@ class Handler(ABC, Generic[R]):
     def warnings(self, cluster: Cluster, operations: list[Operation]) -> Iterable[Problem]:
         """What the author should know about other tools that write the same objects."""
         return ()
+
+    def joint_check(
+        self, cluster: Cluster, bases: Mapping[str, Document]
+    ) -> Callable[[Mapping[str, Document]], Iterable[Problem]]:
+        """Returns a quick check of the limits that documents exceed together. `bases` replace the stored ones."""
+        return lambda documents: ()
+
+    def ending(self, cluster: Cluster, effect: Any) -> Any:
+        """What would follow from undoing a change that has this effect."""
+        return None
 
     def locks(self, operation: Operation) -> Locks:
         return {f"{self.kind}/{operation.name}": True}

@@ -9,12 +9,13 @@ from django.db import transaction
 from django.utils import timezone
 
 from koordui.accounts.access import Access
-from koordui.audit.actors import Actor
+from koordui.audit.actors import KOORDUI, Actor
 from koordui.audit.models import AuditEntry
 from koordui.changes import helm_pins, loans
 from koordui.changes.handlers import HANDLERS, before_and_after, group_by_handler
 from koordui.changes.models import Change, Pin, Step
 from koordui.changes.operations import Operation
+from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem
 from koordui.web.idempotent_forms import set_result_url
 
@@ -71,15 +72,43 @@ def _save(entries: list[AuditEntry], change: Change) -> None:
 
 def approve(change: Change, access: Access, reason: str) -> None:
     """The proposal's audit entries keep their time, and the edit gets new ones. Call this in a transaction."""
-    proposed = AuditEntry.objects.filter(change=change.pk)
-    token, address = proposed.values_list("token", "address").first() or ("", "")
-    proposed.settle("approved")
     change.approver, change.decided_by = access.user, access.actor.name
-    entries = _entries(change, Actor(change.actor, token, address), timezone.now())
-    change.scope = _common_scope({entry.scope for entry in entries})
-    _decide(change, access.actor, Change.State.QUEUED, "approve", reason)
+    change.state = state = first_state(change)
+    entries = _renew_entries(change, "approved")
+    _decide(change, access.actor, state, "approve", reason)
     _save(entries, change)
     set_result_url(change.get_absolute_url())
+
+
+def first_state(change: Change) -> Change.State:
+    """The state of a change that needs no approval, or no longer does."""
+    return Change.State.SCHEDULED if change.future_start else Change.State.QUEUED
+
+
+def start(change: Change) -> None:
+    """Queues a scheduled change, which enters the history again at this time. Call this in a transaction."""
+    change.state, change.progressed = Change.State.QUEUED, timezone.now()
+    entries = _renew_entries(change, "started")
+    change.save()
+    _save(entries, change)
+    _log(change, "change started")
+
+
+def await_approval(change: Change, reason: str) -> None:
+    """Turns a scheduled change into a proposal. Call this in a transaction."""
+    change.state, change.progressed = Change.State.PROPOSED, timezone.now()
+    change.save(update_fields=["state", "progressed"])
+    record_action(change, KOORDUI, "propose", reason=reason, outcome=change.state)
+
+
+def _renew_entries(change: Change, outcome: str) -> list[AuditEntry]:
+    """Gives the change's open entries this outcome, and returns new ones that are not yet saved."""
+    earlier = AuditEntry.objects.filter(change=change.pk)
+    token, address = earlier.values_list("token", "address").first() or ("", "")
+    earlier.settle(outcome)
+    entries = _entries(change, Actor(change.actor, token, address), timezone.now())
+    change.scope = _common_scope({entry.scope for entry in entries})
+    return entries
 
 
 def decline(change: Change, actor: Actor, reason: str) -> None:
@@ -107,6 +136,15 @@ def _log(change: Change, message: str) -> None:
         "problem": change.problems[0].message if change.problems else "",
     }
     transaction.on_commit(lambda: log.info(message, extra={"fields": fields}))
+
+
+def scope_of(cluster: Cluster, operations: list[Operation]) -> str:
+    """The quota path that contains all the operations."""
+    scopes = set[str]()
+    for handler, group in group_by_handler(operations).items():
+        by_name = handler.audit_scopes(cluster, group)
+        scopes.update(by_name.get(operation.name, "") for operation in group)
+    return _common_scope(scopes)
 
 
 def _common_scope(scopes: set[str]) -> str:

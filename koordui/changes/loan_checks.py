@@ -56,7 +56,7 @@ def loan_terms(
     if not access or result.errors:
         return LoanTerms(expires_at, ends_with, forbidden, result)
     if expires_at:
-        forbidden = forbidden + _check_undo(access, cluster, operations)
+        forbidden = forbidden + check_undo(access, cluster, operations)
 
     # Approval does not free a proposal from the loan that its author depended on.
     if ends_with and ends_with.is_open_loan and not expires_at:
@@ -128,7 +128,7 @@ def _end_time_warning(cluster: Cluster, expires_at: datetime) -> Problem:
     )
 
 
-def _check_undo(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
+def check_undo(access: Access, cluster: Cluster, operations: list[Operation]) -> list[Problem]:
     undo = [operation.inverse for operation in operations]
     return [
         replace(problem, message=f"To make a loan, you must also be allowed to undo it. {problem.message}")

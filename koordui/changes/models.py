@@ -1,4 +1,6 @@
-from datetime import datetime
+from collections.abc import Iterator
+from datetime import datetime, tzinfo
+from functools import cached_property
 
 from django.contrib.auth.models import User
 from django.db import models
@@ -9,6 +11,8 @@ from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.models import ClusterRow
 from koordui.core.problems import Problem
+from koordui.core.weekly import Window, parse_weekly, windows
+from koordui.core.zones import parse_zone
 from koordui.db.fields import StructField
 
 
@@ -23,6 +27,7 @@ class Change(ClusterRow):
     class State(models.TextChoices):
         PROPOSED = "proposed"
         DECLINED = "declined"
+        SCHEDULED = "scheduled"
         QUEUED = "queued"
         APPLYING = "applying"
         APPLIED = "applied"
@@ -37,6 +42,7 @@ class Change(ClusterRow):
         OUTSIDE = "outside"
         LOAN = "loan"
         PIN = "pin"
+        SCHEDULE = "schedule"
 
     class Loan(models.TextChoices):
         RUNNING = "running"
@@ -87,6 +93,11 @@ class Change(ClusterRow):
     approver = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
     cancelled_by = models.TextField(default="")
 
+    starts_at = models.DateTimeField(null=True)
+    """When it is to be made, if not at once."""
+    schedule = models.ForeignKey("Schedule", models.SET_NULL, null=True, related_name="changes")
+    """The schedule of which it is one window."""
+
     expires_at = models.DateTimeField(null=True)
     """When koordui will undo it."""
     ends_with = models.ForeignKey("self", models.SET_NULL, null=True, related_name="+")
@@ -132,6 +143,10 @@ class Change(ClusterRow):
         return self.state in self.UNSUCCESSFUL
 
     @property
+    def future_start(self) -> datetime | None:
+        return self.starts_at if self.starts_at and self.starts_at > timezone.now() else None
+
+    @property
     def own_end(self) -> datetime | None:
         """The end time that its author asked for. It still applies when the change is approved or resumed."""
         return None if self.ends_with_id or self.loan == self.Loan.KEPT else self.expires_at
@@ -156,6 +171,72 @@ class Change(ClusterRow):
             first = done.get((step.kind, step.name), step.operation)
             done[step.kind, step.name] = Operation(step.kind, step.name, first.before, step.operation.after)
         return done
+
+
+class Schedule(ClusterRow):
+    """A loan that repeats every week. Each *window* of it becomes a `Change` of its own."""
+
+    class State(models.TextChoices):
+        PROPOSED = "proposed"
+        DECLINED = "declined"
+        ACTIVE = "active"
+        PAUSED = "paused"
+        SUSPENDED = "suspended"
+        """koordui has stopped it until someone resumes or edits it."""
+        OBSOLETE = "obsolete"
+        """Its objects were replaced by others, so it can only be deleted."""
+
+    STOPPED = (State.SUSPENDED, State.OBSOLETE)
+
+    created = models.DateTimeField(default=timezone.now)
+    author = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    """Who created it, or last edited it."""
+    actor = models.TextField()
+    reason = models.TextField(default="")
+    operations: StructField[list[Operation]] = StructField(list[Operation], default=list)
+    """An amount counts as the difference between its two sides, and any other field as its new value."""
+    weekly = models.TextField()
+    time_zone = models.TextField()
+    harms: StructField[list[Problem]] = StructField(list[Problem], default=list)
+    """The harms that were confirmed. A window with any other does not start."""
+    scope = models.TextField(default="")
+    config_map = models.TextField(default="")
+    revision = models.IntegerField(default=1)
+    """It goes up with each edit."""
+
+    state = models.TextField(choices=State)
+    updated = models.DateTimeField(default=timezone.now)
+    """When it was last edited, or its state was set."""
+    decided_by = models.TextField(default="")
+    approver = models.ForeignKey(User, models.SET_NULL, null=True, related_name="+")
+    next_start = models.DateTimeField(null=True, db_index=True)
+    """While it is active, the start of the first window that has no change yet."""
+    problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
+    """Why koordui stopped it. While it is active, what an open window is waiting for."""
+
+    def __str__(self) -> str:
+        return f"schedule {self.pk}"
+
+    def get_absolute_url(self) -> str:
+        return reverse("schedule", args=[self.cluster.name, self.pk])
+
+    @property
+    def zone(self) -> tzinfo:
+        return parse_zone(self.time_zone)
+
+    def windows(self, after: datetime) -> Iterator[Window]:
+        return windows(parse_weekly(self.weekly), self.zone, after)
+
+    @cached_property
+    def running_loan(self) -> Change | None:
+        """The change of a window that is being applied, or has not been undone yet."""
+        running = models.Q(state__in=Change.IN_PROGRESS) | models.Q(loan__in=Change.OPEN_LOAN)
+        return self.changes.filter(running).order_by("pk").last() if self.pk else None
+
+    @property
+    def history(self) -> models.QuerySet[AuditEntry]:
+        entries = AuditEntry.objects.filter(cluster=self.cluster.name, object=str(self), time__gte=self.created)
+        return entries.order_by("-pk")
 
 
 class LentObject(models.Model):

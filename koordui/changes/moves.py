@@ -4,7 +4,7 @@ from django.db.models import Q
 
 from koordui.audit.actors import KOORDUI
 from koordui.changes.handlers import HANDLERS
-from koordui.changes.models import Change, Pin
+from koordui.changes.models import Change, Pin, Schedule
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import SLO
 from koordui.core.configmaps import ObjectName
@@ -16,13 +16,13 @@ def _kinds_in_config_map() -> list[str]:
     return [kind for kind, handler in HANDLERS.items() if handler.source is SLO]
 
 
-def moved_problem(change: Change) -> Problem | None:
+def moved_problem(change: Change | Schedule) -> Problem | None:
     """Why a change cannot be applied, approved, reverted or resumed, if it was made for another ConfigMap."""
     now, kinds = str(change.cluster.policy_config_map), _kinds_in_config_map()
     if change.config_map in ("", now) or not any(operation.kind in kinds for operation in change.operations):
         return None
     message = (
-        f"Change {change.pk} was made for the ConfigMap {change.config_map}, but the node policies now come "
+        f"{str(change).capitalize()} was made for the ConfigMap {change.config_map}, but the node policies now come "
         f"from {now}. Make a new change instead."
     )
     return Problem("config_map_moved", "", "", message, (WHOLE_CLUSTER,))

@@ -1,17 +1,20 @@
 """Who may read a stored change, how much of it, and who may act on it."""
 
 from copy import copy
+from typing import TypeVar
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.http import Http404
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loan_checks, loans
 from koordui.changes.handlers import HANDLERS, check_write
-from koordui.changes.models import Change, ChangeQuerySet
+from koordui.changes.models import Change, ChangeQuerySet, Schedule
 from koordui.cluster.models import Cluster
 from koordui.core.problems import redact
+
+Row = TypeVar("Row", Change, Schedule)
 
 
 def visible_changes(access: Access, cluster: Cluster) -> ChangeQuerySet:
@@ -25,7 +28,29 @@ def get_change_or_404(access: Access, cluster: Cluster, number: int) -> Change:
     raise Http404("There is no such change, or you may not read it.")
 
 
-def redact_change(access: Access, change: Change) -> Change:
+def visible_schedules(access: Access, cluster: Cluster) -> QuerySet[Schedule]:
+    return Schedule.objects.filter(access.within(Role.VIEWER, cluster, "scope"), cluster=cluster).select_related(
+        "cluster"
+    )
+
+
+def get_schedule_or_404(access: Access, cluster: Cluster, number: int) -> Schedule:
+    if schedule := visible_schedules(access, cluster).filter(pk=number).first():
+        return schedule
+    raise Http404("There is no such schedule, or you may not read it.")
+
+
+def may_manage(access: Access, schedule: Schedule, as_author: bool = True) -> bool:
+    """Whether the user wrote the schedule or may make its change. An editor may also clear away an obsolete one."""
+    cluster = schedule.cluster
+    if as_author and schedule.author_id == access.user.pk:
+        return True
+    if schedule.state == Schedule.State.OBSOLETE:
+        return Schedule.objects.filter(access.within(Role.EDITOR, cluster, "scope"), pk=schedule.pk).exists()
+    return not check_write(access, cluster, schedule.operations, Role.EDITOR)
+
+
+def redact_change(access: Access, change: Row) -> Row:
     """A reader with a role on a subtree sees only the problems that are about the change's own objects.
 
     Any other name in a stored problem may belong to someone else's quota by now.
@@ -35,7 +60,7 @@ def redact_change(access: Access, change: Change) -> Change:
     names = {operation.name for operation in change.operations}
     sentences = {code: text for handler in HANDLERS.values() for code, text in handler.withheld.items()}
     redacted = copy(change)
-    for field in ("harms", "problems", "loan_problems"):
+    for field in ("harms", "problems", "loan_problems") if isinstance(change, Change) else ("harms", "problems"):
         setattr(redacted, field, redact(getattr(change, field), names.__contains__, sentences))
     return redacted
 

@@ -10,7 +10,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import loan_checks
 from koordui.changes.handlers import HANDLERS, Handler, check_write, edit_digest, group_by_handler, is_reversible
-from koordui.changes.models import Change, Pin
+from koordui.changes.models import Change, Pin, Schedule
 from koordui.changes.operations import Operation, conflict_problem
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Problem, ValidationResult
@@ -41,6 +41,11 @@ class ChangePreview:
     expires_at: datetime | None = None
     ends_with: Change | None = None
     """The running loan that the change depends on, if `expires_at` comes from it."""
+    starts_at: datetime | None = None
+    schedule: Schedule | None = None
+    """If this is the preview of one window, the schedule. It need not be stored yet."""
+    ending: dict[str, Any] = field(default_factory=dict)
+    """For a loan, by kind, what would follow from its end."""
 
     @property
     def errors(self) -> list[Problem]:
@@ -65,6 +70,10 @@ class ChangePreview:
     @property
     def effect_templates(self) -> list[tuple[str, Any]]:
         return [(HANDLERS[kind].preview_template, effect) for kind, effect in self.effects.items() if effect]
+
+    @property
+    def ending_templates(self) -> list[tuple[str, Any]]:
+        return [(HANDLERS[kind].ending_template, ending) for kind, ending in self.ending.items()]
 
     @cached_property
     def manifests(self) -> str:

@@ -19,6 +19,9 @@ class WriteOptions(CommonWriteOptions):
     propose = serializers.BooleanField(
         default=False, help_text="Store the change as a proposal, for someone else to approve."
     )
+    starts_at = serializers.DateTimeField(
+        default=None, allow_null=True, help_text="Store the change now, and make it at this time."
+    )
     expires_at = serializers.DateTimeField(
         default=None, allow_null=True, help_text="Undo the change automatically at this time."
     )
@@ -41,10 +44,12 @@ class PreviewSerializer(SerializerWithErrors):
     harms = ProblemSerializer(many=True)
     warnings = ProblemSerializer(many=True)
     preview = serializers.DictField(help_text="The effect, for each kind of object that the change touches.")
+    ending = serializers.DictField(required=False, help_text="For a loan, the effect of its end, for each kind.")
 
     def to_representation(self, instance: ChangePreview) -> dict[str, Any]:
         operations = OperationSerializer(instance.operations, many=True).data
-        return {"operations": operations, "needs_approval": instance.needs_approval, "errors": []} | instance.details()
+        data = {"operations": operations, "needs_approval": instance.needs_approval, "errors": []} | instance.details()
+        return data | ({"ending": instance.ending} if instance.ending else {})
 
 
 class ChangeSerializer(serializers.ModelSerializer[Change]):
@@ -61,6 +66,7 @@ class ChangeSerializer(serializers.ModelSerializer[Change]):
         fields = [
             *("id", "state", "created", "actor", "source", "reason", "operations", "harms", "problems"),
             *("decided_by", "decided_at", "reverts", "resumes", "expires_at", "ends_with", "loan", "loan_problems"),
+            *("starts_at", "schedule"),
         ]
 
     def to_representation(self, instance: Change) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from koordui.changes.handlers import check_write, locks_of
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.preview import ChangePreview
+from koordui.changes.schedules.operations import noting_loans
 from koordui.cluster.tasks import wake
 from koordui.cluster.thread_limits import request_thread_limit
 from koordui.db.fields import to_json
@@ -22,7 +23,7 @@ WAIT_SECONDS = 10
 
 
 def submit(preview: ChangePreview, *, confirm: bool = False, propose: bool = False, **fields: Any) -> Change | None:
-    """Stores a `Change` with these `fields`, and queues it. Returns None if there is nothing to change.
+    """Stores a `Change` with these `fields`, and queues or schedules it. Returns None if there is nothing to change.
 
     Raises RequestRefused.
     """
@@ -38,10 +39,10 @@ def submit(preview: ChangePreview, *, confirm: bool = False, propose: bool = Fal
         _end_overridden_loan(preview, fields.get("reverts"))
         return None
 
-    state = Change.State.PROPOSED if propose or preview.needs_approval else Change.State.QUEUED
     fields |= fields_from(preview, preview.operations)
-    change = Change(cluster=preview.cluster, author=access.user if access else None, state=state, **fields)
-    if access and state == Change.State.PROPOSED:
+    change = Change(cluster=preview.cluster, author=access.user if access else None, **fields)
+    change.state = Change.State.PROPOSED if propose or preview.needs_approval else journal.first_state(change)
+    if access and change.state == Change.State.PROPOSED:
         proposals.require_room(access, change)
     journal.store(change, access.actor if access else KOORDUI)
     if change.in_progress:
@@ -66,7 +67,9 @@ def require_ready(preview: ChangePreview, confirm: bool) -> None:
 
 def fields_from(preview: ChangePreview, operations: list[Operation]) -> dict[str, Any]:
     """The fields of a `Change` that follow from its preview."""
-    return {
+    later = {"starts_at": preview.starts_at} if preview.starts_at else {}
+    operations = noting_loans(preview.cluster, operations) if later else operations
+    return later | {
         "operations": operations,
         "size": len(to_json(operations)),
         "locks": locks_of(operations),

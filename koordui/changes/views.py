@@ -29,6 +29,7 @@ SHOWN_STEPS = 200
 _QUICK_FILTERS = {
     "All": "",
     "Awaiting approval": "state=proposed",
+    "Scheduled": "state=scheduled",
     "Failed": "state=conflict&state=failed&state=partial&state=cancelled",
     "Loans": "loan=running&loan=stuck",
     "Outside edits": "source=outside",
@@ -63,6 +64,8 @@ def change_detail(request: ClusterRequest, number: int) -> HttpResponse:
         context |= {"irreversible": True, "retry_url": HANDLERS[first.kind].retry_url(cluster.name, first)}
     if change.state == Change.State.PROPOSED:
         context |= _proposal_context(request, change)
+    elif change.state == Change.State.SCHEDULED:
+        context |= {"may_stop": permissions.may_stop(access, change)} | _scheduled_context(request, change)
     elif change.in_progress:
         context["may_stop"] = not change.cancelled_by and permissions.may_stop(access, change)
     elif change.is_open_loan:
@@ -70,12 +73,22 @@ def change_detail(request: ClusterRequest, number: int) -> HttpResponse:
     return render(request, "changes/detail.html", context)
 
 
+def _scheduled_context(request: ClusterRequest, change: Change) -> dict[str, Any]:
+    try:
+        preview = decisions.preview_stored(request.access, change)
+    except Invalid:
+        return {}
+    confirmed = {harm.subject for harm in change.harms}
+    obstacles = preview.errors or [harm for harm in preview.harms if harm.subject not in confirmed]
+    return {"start_preview": preview, "obstacles": obstacles}
+
+
 def _proposal_context(request: ClusterRequest, proposal: Change) -> dict[str, Any]:
     context: dict[str, Any] = {"may_stop": permissions.may_stop(request.access, proposal)}
     end = proposal.own_end
     # If the end of a proposed loan has passed, the approver is offered a loan of the same length from now.
     if end and end <= timezone.now():
-        end = timezone.now() + max(end - proposal.created, timedelta(hours=1))
+        end = timezone.now() + max(end - (proposal.starts_at or proposal.created), timedelta(hours=1))
         context["new_end"] = DecisionForm(initial={"expires_at": end})["expires_at"]
     try:
         preview = decisions.preview_proposal(request.access, proposal, end)

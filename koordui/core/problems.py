@@ -28,6 +28,11 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     Descendants of a quota that is listed can be left out, because whoever sees a quota sees everything below it.
     """
 
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        """What makes two harmful effects the same one, although the usage that their messages quote has changed."""
+        return self.code, self.object, self.field
+
     def is_within(self, sees: Callable[[str], bool]) -> bool:
         return all(map(sees, filter(None, (self.object, *self.mentions))))
 
@@ -65,7 +70,7 @@ class ValidationResult(Struct):
 
         The messages are left out, because the usage that they quote changes with every pod.
         """
-        return digest([sorted({(harm.code, harm.object, harm.field) for harm in self.harms}), self.edit])
+        return digest([sorted({harm.subject for harm in self.harms}), self.edit])
 
     def extend(self, other: "ValidationResult") -> None:
         self.errors += other.errors

@@ -16,7 +16,8 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from koordui.accounts.access import Access, access_of
-from koordui.changes.models import Change, Pin
+from koordui.changes.models import Change, Pin, Schedule
+from koordui.changes.schedules.findings import failing
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
 from koordui.web.rest import IgnoreAccept
@@ -46,6 +47,7 @@ FAMILIES = {
     "changes_proposed": "Changes that await approval.",
     "change_wait_seconds": "The longest time that an unfinished change has gone without progress.",
     "queue_depth": "Pending work: changes to apply, changed objects to process, or objects for control mode to write.",
+    "schedules_failing": "Schedules that koordui has stopped, or whose last window failed or was missed.",
     "loans_stuck": "Loans that have expired and cannot be undone.",
     "pins_stopped": "Pins that koordui no longer restores.",
     "node_writes_failing": "Objects that control mode cannot write.",
@@ -111,6 +113,7 @@ def _add_work(series: Series, cluster: Cluster) -> None:
         "changes_proposed": counts[Change.State.PROPOSED],
         "change_wait_seconds": (now - oldest).total_seconds(),
         "loans_stuck": changes.filter(loan=Change.Loan.STUCK).count(),
+        "schedules_failing": failing(Schedule.objects.filter(cluster=cluster)).count(),
         "pins_stopped": Pin.objects.filter(cluster=cluster).exclude(stopped="").count(),
         "node_writes_failing": writes.filter(due__isnull=False).exclude(error="").count(),
     }

@@ -20,7 +20,8 @@ from django.utils import timezone
 from koordui.accounts.tokens import COMMAND_LINE
 from koordui.audit.models import AuditEntry
 from koordui.changes import journal
-from koordui.changes.models import Change, Step
+from koordui.changes.models import Change, Schedule, Step
+from koordui.changes.schedules import actions as schedules
 from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
 from koordui.db.fields import StructField
@@ -28,6 +29,10 @@ from koordui.operating import revocations
 from koordui.operating.backup import BackupError, BackupHeader, TableRows, current_names, require_known, tables
 
 _INTERRUPTED = "The database was restored from a backup taken while this change was in progress. Check the cluster."
+_SUSPENDED = (
+    "The database was restored from a backup, which lacks the windows that started later. "
+    "Check that the cluster has its permanent values, and then resume the schedule."
+)
 
 
 def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[datetime, list[str]]:
@@ -112,6 +117,8 @@ def _hold_clusters(taken: datetime) -> None:
         begun = change.steps.filter(state=Step.State.DONE).exists()
         state = Change.State.PARTIAL if begun else Change.State.FAILED
         journal.finish(change, state, [Problem("restored", "", "", _INTERRUPTED)])
+    for schedule in Schedule.objects.filter(state=Schedule.State.ACTIVE):
+        schedules.stop(schedule, Schedule.State.SUSPENDED, [Problem("restored", "", "", _SUSPENDED)])
     Step.objects.filter(awaiting_watch=True).update(awaiting_watch=False)
     reason = f"The database was restored from a backup of {taken:%Y-%m-%d %H:%M} UTC."
     for cluster in Cluster.objects.all():

@@ -170,5 +170,5 @@ def _validate(update: SettingsUpdate) -> None:
         # A held cluster's database may be from a backup, which lacks the later unpins and kept loans.
         (validation.harms if update.resumes else validation.warnings).extend(writes)
     if update.resumes:
-        validation.warnings += resume_preview.running_loans(cluster)
+        validation.warnings += resume_preview.running_loans(cluster) + resume_preview.later_starts(cluster)
     validation.edit = digest([update.fields | {"overrides": update.options}, operations])

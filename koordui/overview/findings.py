@@ -5,6 +5,7 @@ from django.urls import reverse
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import findings as changes
+from koordui.changes.schedules import findings as schedules
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
 from koordui.web.findings import Finding, Severity
@@ -39,6 +40,8 @@ def shown_findings(access: Access, cluster: Cluster) -> list[Finding]:
 
 def all_findings(access: Access, cluster: Cluster) -> list[Finding]:
     """The findings of every app, with the most severe first. Counts are ignored, so that rows keep their order."""
-    found = [finding for app in (budgets, quotas, nodes, changes) for finding in app.findings(access, cluster)]
+    found = [
+        finding for app in (budgets, quotas, nodes, changes, schedules) for finding in app.findings(access, cluster)
+    ]
     found += _detection_findings(access, cluster)
     return sorted(found, key=lambda finding: finding.severity)

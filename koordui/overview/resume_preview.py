@@ -1,11 +1,15 @@
 """What koordui will write automatically once an admin resumes or unfreezes a cluster."""
 
+from contextlib import suppress
+
 from koordui.changes import loans, pins
 from koordui.changes.handlers import differences_of
-from koordui.changes.models import Change
+from koordui.changes.models import Change, Schedule
 from koordui.changes.moves import moved_problem
 from koordui.changes.operations import Operation
 from koordui.changes.revert import operations_to_revert
+from koordui.changes.schedules import starts
+from koordui.changes.schedules.operations import at_start, for_window
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
@@ -13,7 +17,7 @@ from koordui.web.templatetags.common_tags import utc_time
 
 
 def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
-    """A problem for each pin that has drifted and each loan that is due, and the operations that they need."""
+    """A problem for each pin that has drifted and each loan or start that is due, and the operations they need."""
     problems, operations = [], []
     for pin, operation in pins.drifted(cluster).items():
         message = f"The {pin.kind} {pin.name} is pinned, so koordui will {_describe([operation])}."
@@ -31,6 +35,17 @@ def due_writes(cluster: Cluster) -> tuple[list[Problem], list[Operation]]:
         message = f"{ended}, so koordui will {_describe(reverts) or 'end it'}."
         problems.append(Problem("loan_return", str(loan.pk), "", message))
         operations += reverts
+    for change in starts.due_changes().filter(cluster=cluster).order_by("pk"):
+        due = at_start(cluster, change.operations)
+        message = f"The start of change {change.pk} is due, so koordui will {_describe(due) or 'end it'}."
+        problems.append(Problem("scheduled_start", str(change.pk), "", message))
+        operations += due
+    for schedule in starts.due_schedules().filter(cluster=cluster).order_by("pk"):
+        with suppress(Invalid):
+            due = for_window(cluster, schedule.operations).permanent
+            message = f"A window of schedule {schedule.pk} is open, so koordui will {_describe(due) or 'skip it'}."
+            problems.append(Problem("schedule_window", str(schedule.pk), "", message))
+            operations += due
     return problems, operations
 
 
@@ -44,6 +59,21 @@ def running_loans(cluster: Cluster) -> list[Problem]:
         "If one was made permanent after the backup of this database was taken, make it permanent again."
     )
     return [Problem("loans_running", cluster.name, "", message)]
+
+
+def later_starts(cluster: Cluster) -> list[Problem]:
+    """A warning about the scheduled changes and the schedules that are not yet due."""
+    changes = Change.objects.filter(cluster=cluster, state=Change.State.SCHEDULED).exclude(pk__in=starts.due_changes())
+    schedules = Schedule.objects.filter(cluster=cluster, state=Schedule.State.ACTIVE).exclude(
+        pk__in=starts.due_schedules()
+    )
+    if not (names := [str(row) for row in (*changes, *schedules)]):
+        return []
+    message = (
+        f"koordui will start these later: {listed(names)}. "
+        "If one was stopped after the backup of this database was taken, stop it again."
+    )
+    return [Problem("starts_waiting", cluster.name, "", message)]
 
 
 def _describe(operations: list[Operation]) -> str:

@@ -11,12 +11,13 @@ from django import forms
 from koordui.accounts.access import Access
 from koordui.cluster.models import Cluster
 from koordui.core.selectors import is_qualified_name
-from koordui.usage.calendars import midnight, month_of, next_month, parse_zone
+from koordui.usage.calendars import midnight, month_of, next_month
 from koordui.usage.models import PriceList
 from koordui.usage.reports import UsageReport, report
 from koordui.usage.running_totals import DAY, TIERS, current_minute, to_datetime
 from koordui.usage.statements import Statement, StatementQuery
 from koordui.usage.timelines import SPANS, Timeline, timeline
+from koordui.web.forms import TimeZoneField
 
 _KEPT_DAYS = TIERS[DAY] // DAY
 _ORDERINGS = [sign + column for column in ("quota", "own", "borrowed", "used", "min") for sign in ("", "-")]
@@ -70,17 +71,6 @@ class UsagePageForm(UsageReportForm):
 
     resource = forms.CharField(required=False, empty_value="cpu")
     csv = forms.BooleanField(required=False)
-
-
-class TimeZoneField(forms.CharField):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(max_length=100, widget=forms.TextInput({"list": "time-zones"}), **options)
-
-    def clean(self, value: Any) -> tzinfo | None:
-        try:
-            return parse_zone(name) if (name := super().clean(value)) else None
-        except ValueError as error:
-            raise forms.ValidationError(str(error), "invalid") from error
 
 
 def kept_months(zone: tzinfo) -> list[date]:

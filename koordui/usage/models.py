@@ -10,9 +10,9 @@ from django.db import models
 from msgspec import Struct
 
 from koordui.cluster.models import Cluster, ClusterRow
+from koordui.core.zones import parse_zone
 from koordui.db.fields import StructField
 from koordui.usage import quota_totals
-from koordui.usage.calendars import parse_zone
 from koordui.usage.quota_totals import Measures, TotalsByVersion
 from koordui.usage.running_totals import BOUNDARY, Shard, decompress
 

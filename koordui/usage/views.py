@@ -15,8 +15,9 @@ from koordui.audit.history import entries_of_quota
 from koordui.audit.models import AuditEntry
 from koordui.changes.merge import differences
 from koordui.core.problems import Invalid
+from koordui.core.zones import zone_names
 from koordui.usage import charts, prices
-from koordui.usage.calendars import month_of, zone_names
+from koordui.usage.calendars import month_of
 from koordui.usage.forms import StatementPageForm, TimelineForm, UsagePageForm, kept_months
 from koordui.usage.models import PriceList, ResourceTotals
 from koordui.usage.price_forms import PricePageForm, PriceRows, price_list_from

@@ -19,7 +19,7 @@ from koordui.core.problems import Invalid, Problem
 
 MAX_KEY = 200
 MAX_PROBLEMS = 20
-KNOWN = ("dry_run", "confirm", "reason", "propose", "expires_at", "recursive", "prune")
+KNOWN = ("dry_run", "confirm", "reason", "propose", "starts_at", "expires_at", "recursive", "prune")
 """Every option that at least one write accepts."""
 PRECONDITIONS = ("If-Match", "If-None-Match", "If-Unmodified-Since")
 

@@ -1,6 +1,6 @@
 """How the write path compares, authorises, orders and sends operations on quotas."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import format_resources, parse_resources
 from quotas import permissions
-from quotas.changes import audit, client, namespaces
+from quotas.changes import audit, client, namespaces, schedules
 from quotas.changes.operations import (
     KIND,
     operations_for,
@@ -44,6 +44,8 @@ class QuotaHandler(Handler[Quota]):
     source = QUOTAS
     preview_template = "quotas/editor/preview.html"
     loan_harms = ("under_use", "pods_escape", "recreated")
+    ending_template = "quotas/editor/ending.html"
+    fixed_in_schedules = ("parent", "namespace")
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
@@ -96,6 +98,12 @@ class QuotaHandler(Handler[Quota]):
         patch = {"min": dict.fromkeys(spec.min, "0"), "namespaces": [], "allow_lent": True}
         return to_document(fields.apply_unchecked_patch("", spec, patch))
 
+    def amounts(self, name: str, document: dict[str, Any]) -> Mapping[str, int]:
+        return schedules.amounts(name, document)
+
+    def with_amounts(self, name: str, document: dict[str, Any], amounts: Mapping[str, int]) -> Document:
+        return schedules.with_amounts(name, document, amounts)
+
     def present(self, name: str, document: dict[str, Any]) -> Any:
         return fields.spec_to_fields(name, spec_of(document))
 
@@ -128,6 +136,14 @@ class QuotaHandler(Handler[Quota]):
         except Invalid as invalid:
             return invalid.problems
         return []
+
+    def joint_check(
+        self, cluster: Cluster, bases: Mapping[str, Document]
+    ) -> Callable[[Mapping[str, Document]], Iterable[Problem]]:
+        return schedules.min_check(cluster, bases)
+
+    def ending(self, cluster: Cluster, effect: Any) -> Any:
+        return schedules.ending(cluster, effect)
 
     def locks(self, operation: Operation) -> Locks:
         """Besides the quota itself, an operation relies on whatever the webhook's rules compare it with."""

@@ -18,8 +18,10 @@ from koordui.changes import journal
 from koordui.changes.models import Change, LentObject, Pin, Step
 from koordui.changes.operations import Operation
 from koordui.changes.outside_edits import record_edit
+from koordui.changes.schedules.starts import stop_where
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.workqueue import enqueue
+from koordui.core.problems import Problem
 from koordui.db.bulk import batches
 from quotas import models
 from quotas.changes.operations import KIND, parent_in
@@ -165,14 +167,15 @@ def _assign_name(identities: Identities, name: str) -> None:
 
 
 def _cancel_pending_writes(cluster: Cluster, name: str) -> None:
-    """The old quota's pin, loans and proposals must not be written to the new one."""
+    """The old quota's pin, loans, proposals and schedules must not be written to the new one."""
     reason = f"Another quota has taken the name {name}, so this no longer applies."
     if Pin.objects.filter(cluster=cluster, kind=KIND, name=name, stopped="").update(stopped=reason):
         KOORDUI.record(f"{KIND}.restore", cluster=cluster.name, object=name, outcome="failed", detail=reason)
     LentObject.objects.filter(change__cluster=cluster, kind=KIND, name=name).delete()
     for proposal in Change.objects.filter(cluster=cluster, state=Change.State.PROPOSED).select_for_update():
-        if _edits_existing(proposal, name) or any(_moves_under(operation, name) for operation in proposal.operations):
+        if _relies_on(proposal.operations, name):
             journal.decline(proposal, KOORDUI, reason)
+    stop_where(cluster, lambda operations: _relies_on(operations, name), Problem("replaced", name, "", reason))
     for lent in LentObject.objects.filter(change__cluster=cluster, kind=KIND):
         if _moves_under(lent.undo, name):
             _keep_current_parent(lent, reason)
@@ -198,6 +201,11 @@ def _keep_current_parent(lent: LentObject, reason: str) -> None:
 
 def _edits_existing(change: Change, name: str) -> bool:
     return any(operation.before for operation in change.operations if operation.key == (KIND, name))
+
+
+def _relies_on(operations: list[Operation], name: str) -> bool:
+    """Whether the operations edit the existing quota of this name, or put another one below it."""
+    return any((op.before and op.key == (KIND, name)) or _moves_under(op, name) for op in operations)
 
 
 def _replace_children(identities: Identities, previous: QuotaIdentity, parent: QuotaIdentity) -> None:

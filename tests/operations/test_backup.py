@@ -11,6 +11,8 @@ from koordui.changes.models import Change, Pin
 from koordui.sandbox.postgres import Postgres
 from tests import people
 from tests.builders import quota
+from tests.changes.timing import repeat
+from tests.quotas.changes.helpers import update
 from tests.stack import eventually
 
 # A restore adds to the history, holds the clusters, and records the migrations afresh.
@@ -76,11 +78,13 @@ def test_a_backup_moves_to_postgresql_and_on_to_sqlite_with_every_row(back_up, f
 
 def test_a_restored_database_leaves_the_cluster_alone(back_up, stack, kube, api, koordui, finished, tmp_path):
     stack.stop("apply")
+    assert repeat(api, update("team", max={"cpu": 99}), query="confirm=true").status_code == 201
     assert api.patch(f"{people.API}/quotas/team/", {"min": {"cpu": 3}}).status_code == 202
     file, data = back_up(), tmp_path / "restored"
     Change.objects.all().delete()
     finished("restore", file, "--data-dir", data)
     assert query(data, "SELECT state FROM changes_change ORDER BY id DESC LIMIT 1") == [("failed",)]
+    assert query(data, "SELECT state, time_zone FROM changes_schedule") == [("suspended", "UTC")]
     version = kube.get("ElasticQuota", "team", "default")["metadata"]["resourceVersion"]
 
     restored = koordui("up", "--data-dir", data, "--kubeconfig", stack.plane.kubeconfig).serving().synced()

@@ -8,6 +8,7 @@ from django.urls import URLResolver, get_resolver, reverse
 from django.utils import timezone
 
 from tests.builders import pod, quota
+from tests.changes.timing import later, window
 from tests.quotas.changes.helpers import update
 from tests.stack import CLUSTER
 from tests.urls.world import ROLES
@@ -64,7 +65,7 @@ class _Table(list):
 
 def cases(ids):
     table = _Table()
-    for part in (_quotas, _quota_writes, _reclaim, _nodes, _changes, _accounts):
+    for part in (_quotas, _quota_writes, _reclaim, _nodes, _changes, _schedules, _accounts):
         part(table, ids)
     return table
 
@@ -215,9 +216,9 @@ def _changes(table, ids):
         for verb, number in {"approve": proposal, "decline": proposal, "keep": loan}.items():
             table.write(edits, "POST", f"api-change-{verb}", number, body={"reason": "A reason", "confirm": True})
             table.write(edits, "POST", "change-decide", number, body={"decision": verb, "reason": "A reason"})
-        later = {"expires_at": f"{timezone.now() + timedelta(days=2):%Y-%m-%dT%H:%M}"}
-        table.write(edits, "POST", "api-change-extend", loan, body=later)
-        table.write(edits, "POST", "change-decide", loan, body={"decision": "extend", **later})
+        new_end = {"expires_at": f"{timezone.now() + timedelta(days=2):%Y-%m-%dT%H:%M}"}
+        table.write(edits, "POST", "api-change-extend", loan, body=new_end)
+        table.write(edits, "POST", "change-decide", loan, body={"decision": "extend", **new_end})
         table.ask(sees, "POST", "api-change-approve", proposal, query="dry_run=true")
         for verb, number in {"revert": loan, "resume": failed}.items():
             table.write(edits, "POST", f"api-change-{verb}", number, query="confirm=true")
@@ -233,6 +234,29 @@ def _changes(table, ids):
     table.write(EDITORS, "POST", "pins", body={"kind": "quota", "name": "hush-origin", "unpin": "1"})
     for query in ("", "search=hush", "object=hush-sibling", "object=incomer", "actor=operator", "outcome=failed"):
         table.read(SIGNED_IN, "audit api-audit api-audit-csv api-audit-jsonl", query=query)
+
+
+def _schedules(table, ids):
+    table.read(DEPT, "schedules api-schedules api-calendar")
+    table.read(DEPT, "schedules api-calendar", query="days=3&time_zone=Europe/Berlin")
+    times = {"weekly": window(7, 9), "time_zone": "UTC"}
+    for whose, name, sees, edits in (("", "search", DEPT, DEPT_EDITORS), ("their_", "hush-sibling", VIEWERS, EDITORS)):
+        active, proposed, paused = (ids[f"{whose}{state}schedule"] for state in ("", "proposed_", "paused_"))
+        for number in (active, proposed):
+            table.read(sees, "schedule schedule-edit api-schedule", number)
+        table.read(sees, "change api-change", ids[f"{whose}scheduled"])
+        table.write(edits, "POST", "api-change-cancel", ids[f"{whose}scheduled"])
+        body = {"operations": [update(name, max={"cpu": 103})], **times}
+        table.write(edits, "POST", "api-schedules", body=body, query="confirm=true")
+        table.ask(sees, "POST", "api-schedules", body=body, query="dry_run=true")
+        table.write(edits, "PATCH", "api-quota", name, body={"max": {"cpu": 103}}, query=f"starts_at={later(7)}")
+        table.write(edits, "PATCH", "api-schedule", active, body=times, query="confirm=true")
+        table.write(edits, "POST", "schedule-edit", active, body=times)
+        table.write(edits, "DELETE", "api-schedule", active)
+        for verb, number in {"approve": proposed, "decline": proposed, "pause": active, "resume": paused}.items():
+            revision = {"revision": 1} if verb == "approve" else None
+            table.write(edits, "POST", f"api-schedule-{verb}", number, body=revision, query="confirm=true")
+            table.write(edits, "POST", "schedule-act", number, body={"action": verb, "revision": "1"})
 
 
 def _accounts(table, ids):

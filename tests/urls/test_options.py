@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
 from koordui.changes import journal
-from koordui.changes.models import Change
+from koordui.changes.models import Change, Schedule
 from koordui.core.problems import Problem
 from koordui.web.models import IdempotentRequest
 from tests.builders import pod, quota
@@ -42,6 +42,13 @@ SAMPLES = {
     "POST C/changes/{queued}/cancel/": None,
     "POST C/changes/{harmful}/revert/": None,
     "POST C/changes/{failed}/resume/": None,
+    "POST C/schedules/": {"operations": [update("search", max={"cpu": 12})], "weekly": "Sun", "time_zone": "UTC"},
+    "PATCH C/schedules/{schedule}/": {"weekly": "Sat"},
+    "DELETE C/schedules/{schedule}/": None,
+    "POST C/schedules/{proposed_schedule}/approve/": {"revision": 1},
+    "POST C/schedules/{proposed_schedule}/decline/": None,
+    "POST C/schedules/{schedule}/pause/": None,
+    "POST C/schedules/{paused_schedule}/resume/": None,
     "PATCH C/prices/": {"currency": "EUR"},
     "POST C/pins/": {"kind": "quota", "name": "ads"},
     "DELETE C/pins/quota/hush-origin/": None,
@@ -165,10 +172,10 @@ def test_a_dry_run_changes_no_table_and_shows_no_secret(write):
 def test_a_misspelt_unknown_or_contradictory_option_is_refused(write):
     for name, value in {"dryRun": "All", "dryrun": "true", "dry-run": "true"}.items():
         assert "Did you mean dry_run?" in write.assert_refused(name, query={name: value})
-    for name in ("starts_at", "force", "limit"):
+    for name in ("force", "limit"):
         write.assert_refused(name, query={name: LATER})
-    for name in {"propose", "expires_at", "recursive", "prune", "namespace"} - write.declared:
-        write.assert_refused(name, query={name: LATER if name == "expires_at" else "true"})
+    for name in {"propose", "starts_at", "expires_at", "recursive", "prune", "namespace"} - write.declared:
+        write.assert_refused(name, query={name: LATER if name.endswith("_at") else "true"})
     write.assert_refused("dry_run", query={"dry_run": "perhaps"})
     write.assert_refused("dry_run", query=[("dry_run", "true"), ("dry_run", "false")])
     write.assert_refused("dry_run", query={"dry_run": "false"}, body=(write.body or {}) | {"dry_run": True})
@@ -219,11 +226,13 @@ def test_the_options_that_only_some_writes_declare_are_honoured(write):
         with undone():
             answer = write.send(query)
             assert answer.status_code < 300, answer.text
-            return Change.objects.get(pk=answer.json()["id"])
+            return (Schedule if "/schedules/" in write.path else Change).objects.get(pk=answer.json()["id"])
 
     assert {"dry_run", "confirm", "reason", "Idempotency-Key"} <= write.declared
     if "propose" in write.declared:
         assert latest({"propose": "true"}).state == "proposed"
+    if "starts_at" in write.declared:
+        assert latest({"starts_at": LATER}).state == "scheduled"
     if "expires_at" in write.declared:
         assert f"{latest({'expires_at': LATER}).expires_at:%Y-%m-%dT%H:%M:%SZ}" == LATER
     if "If-Match" in write.declared:

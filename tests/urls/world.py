@@ -23,6 +23,7 @@ from noderesources.engine.names import GPU_MEMORY
 from quotas.models import PendingWorkload
 from tests import people
 from tests.builders import node, pod, quota
+from tests.changes.timing import later, repeat, window
 from tests.people import API
 from tests.quotas.changes.helpers import admit_only, change, delete, update
 from tests.quotas.scene import preempt, say_unschedulable
@@ -190,6 +191,12 @@ def _changes(stack, kube):
 
     rule = {"name": "hush-rule", "nodeSelector": {"matchLabels": {"pool": "hush-pool"}}, "enable": True}
     assert api.put(f"{API}/node-policies/colocation/", {"nodeConfigs": [rule]}).status_code == 200
+    for whose, name in {"": "search", "their_": "hush-sibling"}.items():
+        for state, query in {"schedule": "", "proposed_schedule": "propose=true", "paused_schedule": ""}.items():
+            answer = repeat(api, update(name, max={"cpu": 101}), weekly=window(6, 8), query=f"confirm=true&{query}")
+            ids[whose + state] = answer.json()["id"]
+        assert api.post(f"{answer['Location']}pause/").status_code == 200
+        ids[f"{whose}scheduled"] = made("scheduled", update(name, max={"cpu": 102}), query=f"starts_at={later(7)}")
     assert api.post(f"{API}/pins/", {"kind": "quota", "name": "hush-origin"}).status_code == 201
     kube.patch("ElasticQuota", "hush-top", {"spec": {"min": {"cpu": "91"}}}, "default")
     stack.settle()

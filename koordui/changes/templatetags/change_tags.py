@@ -1,9 +1,12 @@
-"""Template tags for changes, loans and pins. Every template can use them without loading them."""
+"""Template tags for changes, loans, schedules and pins. Every template can use them without loading them."""
 
+from datetime import datetime, tzinfo
+from itertools import islice
 from typing import Any
 
 from django import template
 from django.template import RequestContext
+from django.utils import timezone
 from django.utils.html import format_html
 
 from koordui.accounts.access import access_of
@@ -11,16 +14,19 @@ from koordui.audit.models import AuditEntry
 from koordui.changes import loans
 from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.merge import Difference
-from koordui.changes.models import Change, LentObject, Pin
+from koordui.changes.models import Change, LentObject, Pin, Schedule
 from koordui.changes.operations import Operation
 from koordui.changes.permissions import visible_changes
+from koordui.changes.schedules.summary import edits_of
 from koordui.core.quantity import UNIT, QuantityError, parse_quantity
 from koordui.core.resources import RENAMES
 from koordui.core.units import humanize, unit_of, whole_unit
+from koordui.core.weekly import Window
+from koordui.core.zones import zone_names
 
 register = template.Library()
 
-SHOWN_OPERATIONS = 50
+SHOWN_OPERATIONS, SHOWN_WINDOWS = 50, 7
 _DECISIONS = {
     "approve": "Approved by",
     "decline": "Declined by",
@@ -32,6 +38,7 @@ _DECISIONS = {
 _STATES = {
     Change.State.PROPOSED: ("warn", "Awaiting approval"),
     Change.State.DECLINED: ("", "Declined"),
+    Change.State.SCHEDULED: ("info", "Scheduled"),
     Change.State.QUEUED: ("info", "Queued"),
     Change.State.APPLYING: ("info", "Applying"),
     Change.State.APPLIED: ("ok", "Applied"),
@@ -39,6 +46,14 @@ _STATES = {
     Change.State.FAILED: ("bad", "Failed"),
     Change.State.PARTIAL: ("bad", "Partly applied"),
     Change.State.CANCELLED: ("", "Cancelled"),
+}
+_SCHEDULE_STATES = {
+    Schedule.State.PROPOSED: ("warn", "Awaiting approval"),
+    Schedule.State.DECLINED: ("", "Declined"),
+    Schedule.State.ACTIVE: ("ok", "Active"),
+    Schedule.State.PAUSED: ("", "Paused"),
+    Schedule.State.SUSPENDED: ("bad", "Suspended"),
+    Schedule.State.OBSOLETE: ("bad", "Obsolete"),
 }
 
 
@@ -111,3 +126,32 @@ def _lent_fields(ending: Operation, sees_all: bool) -> list[Difference]:
     """The end of a loan can move a quota back under a parent that the reader may not see."""
     fields = differences_of(ending)
     return [lent if sees_all or lent.field != "parent" else lent._replace(after="what it was") for lent in fields]
+
+
+@register.filter
+def schedule_badge(state: Schedule.State) -> str:
+    return format_html('<span class="badge {}">{}</span>', *_SCHEDULE_STATES[state])
+
+
+@register.filter
+def wall_clock(time: datetime, zone: tzinfo) -> str:
+    local = time.astimezone(zone)
+    return f"{local:%a} {local.day} {local:%b, %H:%M}"
+
+
+@register.filter
+def next_windows(schedule: Schedule) -> list[tuple[Window, bool]]:
+    """The first windows, each with whether it is open now."""
+    now = timezone.now()
+    return [(window, window.start == now) for window in islice(schedule.windows(now), SHOWN_WINDOWS)]
+
+
+@register.inclusion_tag("changes/schedules/edits.html")
+def edit_list(operations: list[Operation], relative: object, most: int) -> dict[str, Any]:
+    edits = edits_of(operations[:most], bool(relative))
+    return {"edits": edits[:most], "more": max(len(edits), len(operations)) > most}
+
+
+@register.inclusion_tag("parts/time_zones.html")
+def time_zones() -> dict[str, Any]:
+    return {"zones": zone_names()}

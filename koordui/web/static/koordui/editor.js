@@ -141,7 +141,7 @@ function start() {
     // Typing replaces the stored draft, so an offer to restore it no longer holds.
     if (!edited && byId("editor-notice").matches(".info")) byId("editor-notice").hidden = true;
     keep();
-    if (!target.closest("#review") || target.closest("end-time")) htmx.trigger(byId("review"), "edited");
+    if (!target.closest("#review") || target.closest("end-time, weekly-times")) htmx.trigger(byId("review"), "edited");
   });
   // Adding and removing rows asks for a preview, and fires no input event.
   document.body.addEventListener("preview", () => keep());

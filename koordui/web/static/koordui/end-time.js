@@ -30,11 +30,15 @@ class EndTime extends HTMLElement {
 
     const update = () => {
       const end = new Date(input.value);
-      const minutes = Math.ceil((end.getTime() - Date.now()) / 60_000);
+      const isStart = this.posted.name === "starts_at";
+      const start = /** @type {HTMLInputElement} */ (input.form?.querySelector("#starts_at"));
+      const since = (!isStart && new Date(start?.value).getTime()) || Date.now();
+      const minutes = Math.ceil((end.getTime() - since) / 60_000);
       this.posted.value = Number.isNaN(minutes) ? input.value : end.toISOString();
-      const withLoan = input.form?.querySelector("[data-code=ends_with_loan]");
+      const withLoan = !isStart && input.form?.querySelector("[data-code=ends_with_loan]");
       const ifEmpty = withLoan ? "If you leave it empty, the change ends with the loan." : help;
-      slot.textContent = Number.isNaN(minutes) ? ifEmpty : minutes > 0 ? `The change lasts for ${duration(minutes)}.` : "That time has passed.";
+      const tooEarly = end.getTime() > Date.now() ? "That is not after the start." : "That time has passed.";
+      slot.textContent = Number.isNaN(minutes) ? ifEmpty : minutes > 0 ? `The change ${isStart ? "starts in" : "lasts for"} ${duration(minutes)}.` : tooEarly;
     };
     input.addEventListener("input", update);
     input.form?.addEventListener("editor:previewed", update);
@@ -43,3 +47,13 @@ class EndTime extends HTMLElement {
 }
 
 customElements.define("end-time", EndTime);
+
+/** Offers the browser's time zone for a weekly schedule. */
+class WeeklyTimes extends HTMLElement {
+  connectedCallback() {
+    const zone = /** @type {HTMLInputElement} */ (this.querySelector("[name=time_zone]"));
+    zone.value ||= Intl.DateTimeFormat().resolvedOptions().timeZone;
+  }
+}
+
+customElements.define("weekly-times", WeeklyTimes);

@@ -1,0 +1,1 @@
+"""Changes that start later, and schedules, which repeat a loan every week."""
