@@ -12,11 +12,11 @@ from koordui.core.pods import POD
 from koordui.core.quantity import UNIT
 from noderesources.engine.records import GPU_MODEL
 from noderesources.engine.scheduling.simulation import NodeSimulation
+from quotas.enforcement import releasing
 from quotas.engine.decorators import Decorator
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, BudgetedKeys, Keys, budgeted_keys
 from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, SYSTEM
-from quotas.engine.start.releases import preview_enforcement, releases
-from quotas.engine.workloads import group_pods
+from quotas.engine.start.releases import preview_enforcement
 from tests.quotas.engine.budget_worlds import GANG, SPOT_CPU, Spot, World, machine, team, worker, workers
 from tests.quotas.engine.worlds import GPU, NOW, read
 
@@ -181,10 +181,17 @@ def test_a_lagging_mirror_lets_only_the_first_of_two_narrowed_pods_go():
     assert world.work() == {"early": "A100"}
 
 
-def test_a_faulty_workload_can_be_left_out():
+def test_a_workload_on_which_the_engine_fails_keeps_no_other_gated(monkeypatch, caplog):
+    def place(simulation, pod, place=NodeSimulation.place):
+        if pod.name == "bad":
+            raise ValueError
+        return place(simulation, pod)
+
+    monkeypatch.setattr(NodeSimulation, "place", place)
     world = World(*NODES, team(budgets={"H100": 0}), worker("bad"), worker("good"))
-    [release] = releases(world.inputs, world.pending, group_pods([world.pods["good"]]))
+    [release] = releasing._releases(world.inputs, world.pending)
     assert [one.name for one in release.pods] == ["good"]
+    assert "default/Pod/bad" in caplog.text
 
 
 def test_a_copied_label_does_not_get_a_pod_past_its_budget():
