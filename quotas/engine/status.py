@@ -119,7 +119,17 @@ def compute(
 
     `previous` only saves time: runtimes whose inputs have not changed are copied from it.
     """
-    tree, demand = build_tree(quotas, config), list(demand)
+    return compute_in(build_tree(quotas, config), list(demand), cluster, config, previous)
+
+
+def compute_in(
+    tree: QuotaTree,
+    demand: list[Demand],
+    cluster: Resources,
+    config: KoordinatorConfig,
+    previous: SchedulerState | None,
+) -> SchedulerState:
+    """`compute`, for a caller that already has the tree."""
     statuses = {name: QuotaStatus(quota) for name, quota in tree.quotas.items()}
     capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
     _charge_pods(statuses, tree, demand, capped, config)

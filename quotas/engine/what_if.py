@@ -23,7 +23,8 @@ from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import AnyWorkload, QueuedPods
 from quotas.engine.start.settling import Settling
 from quotas.engine.start_preview import StartChange, StartImpact
-from quotas.engine.status import SchedulerState, compute, with_demand
+from quotas.engine.status import SchedulerState, compute_in, with_demand
+from quotas.engine.tree import build_tree
 from quotas.engine.what_if_guarantees import UnfitMin, unfit_mins
 from quotas.engine.what_if_nodes import NodeEdits
 from quotas.engine.what_if_pods import AffectedPods, Evicted
@@ -174,9 +175,7 @@ def effects_of(
     leaving = (pod for pod, _ in (*evicted.values(), *run.evicted.values()) if pod.key in keys)
     state = after.quotas
     if changes := list(run.demand_changes()):
-        state = compute(
-            state.tree.quotas.values(), with_demand(state.demand, changes), state.total, state.config, state
-        )
+        state = compute_in(state.tree, with_demand(state.demand, changes), state.total, state.config, state)
     effects = Effects(
         affected,
         _runtime_changes(before.quotas, state),
@@ -243,10 +242,12 @@ class _Trials:
         inputs = what_if_nodes.with_edits(self.inputs, edits, [*self.pending, *replacements])
         if edits.infos:
             old, new = ([info.node for info in side.nodes.infos.values()] for side in (self.inputs, inputs))
-            quotas = with_profiles(self.quotas, self.profiles, new) if self.profiles else self.quotas
+            tree = state.tree
+            if self.profiles:
+                tree = build_tree(with_profiles(self.quotas, self.profiles, new), state.config)
             changes = what_if_nodes.demand_changes(self.inputs, edits)
             demand = with_demand(state.demand, changes)
-            state = compute(quotas, demand, total_after(state.total, old, new), state.config, state)
+            state = compute_in(tree, demand, total_after(state.total, old, new), state.config, state)
         return replace(inputs, quotas=state), [*self.workloads, *group_pods(replacements), *self.planned]
 
     def fewest(self, edits: NodeEdits, like: str) -> NodesNeeded:

@@ -1,9 +1,8 @@
 """``koordui evaluate --drain`` says whose pods a real drain stops and starts."""
 
-import copy
 import json
-import time
 from collections import Counter
+from itertools import count
 from random import Random
 
 import pytest
@@ -14,7 +13,7 @@ from koordui.sandbox.resources import manifest
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
 from tests.builders import node, pod, quota
 from tests.koordinator.configuration import scheduler_config_map
-from tests.koordinator.live_cluster import key_of, node_of
+from tests.koordinator.live_cluster import node_of
 from tests.koordinator.scenarios import GPU, HOST, NAMESPACE, POOLS, PRIORITIES
 from tests.koordinator.test_gpu_limits import machine
 from tests.koordinator.test_starts import live, plane  # noqa: F401
@@ -44,9 +43,9 @@ class DrainScenario:
             self.objects.append(quota(team, min={self.resource: low}, max={self.resource: high}, namespace=NAMESPACE))
         self.workloads, asked, goal = [], 0, total * random.uniform(0.7, 1.3)
         while asked < goal:
-            count, amount = random.randint(1, 4), random.choice([1, 2, 2, 4]) * self.size // 8
-            self.workloads.append(self._workload(f"job{len(self.workloads):02}", count, amount))
-            asked += count * amount
+            size, amount = random.randint(1, 4), random.choice([1, 2, 2, 4]) * self.size // 8
+            self.workloads.append(self._workload(len(self.workloads), size, amount))
+            asked += size * amount
 
     def uses(self, feature, probability):
         return feature in self.features and self.random.random() < probability
@@ -68,75 +67,90 @@ class DrainScenario:
             ),
         ]
 
-    def _workload(self, name, count, amount):
+    def _workload(self, number, size, amount):
         random = self.random
+        kind = "gang" if self.uses("gangs", 0.4) else "pod" if self.uses("bare", 0.3) else "job"
+        name = f"{kind}{number:02}"
         level = random.choice(list(PRIORITIES)) if "priorities" in self.features else "high"
         options = {
             "quota": random.choice(TEAMS),
             "requests": {self.resource: amount},
             "namespace": NAMESPACE,
-            "owner": None if self.uses("bare", 0.3) else f"Job/{name}",
+            "owner": None if kind == "pod" else f"Job/{name}",
             "priority_class": level,
             "priority": PRIORITIES[level],
             "spec": KOORD | ({"nodeSelector": {"pool": random.choice(POOLS)}} if self.uses("pools", 0.5) else {}),
         }
-        if self.uses("gangs", 0.4):
-            options["annotations"] = {GANG_ANNOTATION: name, MIN_AVAILABLE: str(count)}
-        return [pod(f"{name}-{index}", **options) for index in range(count)]
+        if kind == "gang":
+            options["annotations"] = {GANG_ANNOTATION: name, MIN_AVAILABLE: str(size)}
+        return [pod(f"{name}-{index}", **options) for index in range(size)]
 
 
-def by_quota(pods):
-    return dict(Counter(each["metadata"]["labels"][QUOTA_LABEL] for each in pods))
+class Controllers:
+    """They create a pod again as ``z001.NAME``. A scheduler that starts queues pods by name, which is then by age."""
+
+    def __init__(self, live, workloads):
+        self.live, self.numbers = live, count()
+        pods = {each["metadata"]["name"]: each for workload in workloads for each in workload}
+        self.templates = dict(sorted(pods.items()))
+
+    def replace(self, name):
+        template = self.templates[name]
+        if "ownerReferences" in template["metadata"]:
+            metadata = template["metadata"] | {"name": f"z{next(self.numbers):03}.{name}"}
+            self.live.create([template | {"metadata": metadata}])
+
+    def come_to_rest(self):
+        """The quota of each pod that runs once the scheduler evicts no more, by the name of its template."""
+        while True:
+            pods = {template_name(each): each for each in self.live.settle().values()}
+            owned = (name for name, each in self.templates.items() if "ownerReferences" in each["metadata"])
+            if not (missing := [name for name in owned if name not in pods]):
+                running = (name for name in self.templates if name in pods and node_of(pods[name]))
+                return {name: pods[name]["metadata"]["labels"][QUOTA_LABEL] for name in running}
+            for name in missing:
+                self.replace(name)
 
 
-def running(pods):
-    return {
-        key: each for key, each in pods.items() if node_of(each) and QUOTA_LABEL in each["metadata"].get("labels", {})
-    }
+def template_name(pod):
+    return pod["metadata"]["name"].rpartition(".")[2]
 
 
-def come_to_rest(live, templates):
-    """The controllers create again each pod that is gone, under its old name, until the scheduler evicts no more."""
-    while True:
-        pods = live.settle()
-        owned = (each for key, each in templates.items() if key not in pods and "ownerReferences" in each["metadata"])
-        if not (missing := list(owned)):
-            return pods
-        live.create(missing)
-
-
-def drain(live, scenario, templates):
-    """It happens while the scheduler is away, since the speed of each eviction would otherwise decide the outcome."""
-    live.scheduler.stop()
-    before = live.pods()
-    # The queue goes by age, which the API server records in whole seconds.
-    time.sleep(1.1)
+def drain(controllers, scenario, was, at_once):
+    """The scheduler sees each eviction as it happens or, with `at_once`, is away until they are all done."""
+    live = controllers.live
+    if not at_once:
+        live.scheduler.start()
+        live.settle()
     for name in scenario.drained:
         live.kube.patch("Node", name, {"spec": {"unschedulable": True}})
-    for key, each in before.items():
-        if node_of(each) in scenario.drained and (key in templates or scenario.deletes):
+    leaving = sorted((each for each in live.pods().values() if node_of(each) in scenario.drained), key=template_name)
+    # A controller replaces a pod while that is still shutting down.
+    for name in filter(controllers.templates.__contains__, map(template_name, leaving)):
+        controllers.replace(name)
+    for each in leaving:
+        if scenario.deletes or template_name(each) in controllers.templates:
             live.kube.delete("Pod", each["metadata"]["name"], NAMESPACE)
-            if "ownerReferences" in templates.get(key, {}).get("metadata", {}):
-                live.create([templates[key]])
     for name in scenario.drained if scenario.deletes else ():
         live.kube.delete("Node", name)
+    if not at_once:
+        controllers.come_to_rest()
+    # A restart tries every waiting pod again, which otherwise takes up to five minutes.
     live.scheduler.start()
-    was, now = running(before), running(come_to_rest(live, templates))
+    now = controllers.come_to_rest()
     return {
-        "stopped": by_quota(each for key, each in was.items() if key not in now),
-        "started": by_quota(each for key, each in now.items() if key not in was),
+        "stopped": dict(Counter(team for name, team in was.items() if name not in now)),
+        "started": dict(Counter(team for name, team in now.items() if name not in was)),
     }
 
 
 def test_koordui_says_whose_pods_a_drain_stops_and_starts(seed, live, tmp_path, capsys):
     scenario = DrainScenario(seed)
-    templates = {key_of(each): copy.deepcopy(each) for workload in scenario.workloads for each in workload}
-    live.create([*scenario.objects, *templates.values()])
-    live.scheduler.start()
-    come_to_rest(live, templates)
-    # After a restart it tries every waiting pod again, so that only the drain is left to start any.
-    live.scheduler.start()
-    come_to_rest(live, templates)
+    controllers = Controllers(live, scenario.workloads)
+    live.create([*scenario.objects, *controllers.templates.values()])
+    for _ in range(2):
+        live.scheduler.start()
+        was = controllers.come_to_rest()
     live.scheduler.stop()
     state, saved = live.dump(), tmp_path / "state.json"
     saved.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": state}))
@@ -145,11 +159,14 @@ def test_koordui_says_whose_pods_a_drain_stops_and_starts(seed, live, tmp_path, 
     main(["evaluate", str(saved), "-o", "json", *options])
     change = json.loads(capsys.readouterr().out)["change"]
     predicted = {field: change[field] for field in ("stopped", "started")}
-    outcomes = [drain(live, scenario, templates)]
+    outcomes = [drain(controllers, scenario, was, at_once=False)]
+    # Ties and timing also decide. That is the cause only if the scheduler does something else in the very same state.
     while len(outcomes) <= REPEATS and outcomes[-1] != predicted:
         live.clear()
         live.create(state)
-        outcomes.append(drain(live, scenario, templates))
-    if len(outcomes) > 1 and outcomes[-1] == predicted:
-        pytest.xfail(f"The state does not decide it, and koordui gives one of the scheduler's outcomes: {outcomes}")
-    assert outcomes[0] == predicted, f"{scenario.features}, {options}, saved in {saved}: {outcomes}"
+        outcomes.append(drain(controllers, scenario, was, at_once=True))
+    if outcomes[0] != predicted == outcomes[-1]:
+        pytest.xfail(f"The state does not decide it, and koordui gives the last of these outcomes: {outcomes}")
+    if outcomes[0] != predicted:
+        features = ", ".join(sorted(scenario.features))
+        pytest.fail(f"{features}: {options}\nKoordinator: {outcomes}\nkoordui: {predicted}\nSee {saved}", pytrace=False)

@@ -85,8 +85,6 @@ def _quotas(table, ids):
         table.read(DEPT, "what-if", query=f"quota={name}&resource=cpu&max=200")
         table.ask(allowed, "POST", "api-what-if", body={"operations": [update(name, max={"cpu": "200"})]})
         table.ask(allowed, "POST", "api-what-if", body={"workloads": [pod("new", requests=58, namespace=namespace)]})
-    table.read(DEPT, "usage", query="csv=1")
-    table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
         table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
     table.read(DEPT, "usage statement", query="csv=1")
