@@ -131,6 +131,11 @@ class Pod(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def belongs_to_node(self) -> bool:
+        """Whether it is a DaemonSet's pod or a static pod, which run on their own node or nowhere."""
+        return self.owner.startswith(("DaemonSet/", "Node/"))
+
+    @property
     def quota_label(self) -> str:
         return self.labels.get(QUOTA_LABEL, "")
 

@@ -12,6 +12,7 @@ from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem, ValidationResult
 from quotas.engine import what_if_nodes, what_if_pods
+from quotas.engine.admission import admit
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, total_after
 from quotas.engine.demand import is_pending
 from quotas.engine.gangs import PodGroup
@@ -32,6 +33,7 @@ from quotas.engine.workloads import PlannedWorkload, Workload, group_pods, workl
 
 MAX_ADDED = 1000
 """The most nodes that a scenario adds, and the most that the search for the fewest tries."""
+_MANY_WORKLOADS = 200
 
 Sees = Callable[[str | None], bool]
 
@@ -160,11 +162,22 @@ def effects_of(
     starts_anyway = {pod.key for workload in starting for pod in workload.pods}
     waited = {pod.key for one in queue if isinstance(one, Workload) for pod in one.pods} - evicted.keys()
 
-    def explains(queued: QueuedPods) -> bool:
-        key = queued.existing[0].key if queued.existing else ""
-        return (key not in waited or key in starts_anyway) and sees(after.quotas.tree.quota_of(queued.pod))
+    def waits_anyway(queued: QueuedPods) -> bool:
+        return bool(queued.existing) and queued.pod.key in waited and queued.pod.key not in starts_anyway
 
-    run = Settling(after, queue, explains)
+    def explains(queued: QueuedPods) -> bool:
+        return not waits_anyway(queued) and sees(after.quotas.tree.quota_of(queued.pod))
+
+    def finds_no_victims(queued: QueuedPods) -> bool:
+        """Only the nodes stop it now, even with preemption. No scenario gives it more victims, or frees their nodes."""
+        alone = waits_anyway(queued) and not (queued.gang_key or queued.behind_gate or before.quotas.config.revoking)
+        return (
+            alone
+            and not (queued.pod.spread or queued.pod.pod_anti_affinity)
+            and admit(before.quotas, queued.pod).admitted
+        )
+
+    run = Settling(after, queue, explains, finds_no_victims)
     # Of the other pods, only those that now take some room can do so without the scenario.
     active = (queued for _, queued in run.pods() if queued.started or queued.victims or queued in run.nominees)
     tried = starts_anyway.union(pod.key for queued in active for pod in queued.existing)
@@ -197,6 +210,15 @@ def _runtime_changes(before: SchedulerState, after: SchedulerState) -> list[Runt
         for resource in status.quota.max
         if (was := old.get(resource, 0)) != (now := status.runtime.get(resource, 0))
     ]
+
+
+def in_drain_order(replacements: Iterable[Pod]) -> list[Workload]:
+    """Nothing decides the order of pods that are evicted at once. Many are placed faster if equal ones are adjacent."""
+    workloads = group_pods(replacements)
+    if len(workloads) < _MANY_WORKLOADS:
+        return workloads
+    by_request = grouped((tuple(one.pods[0].request.containers.items()), one) for one in workloads)
+    return [workload for equal in by_request.values() for workload in equal]
 
 
 def pending_pods(inputs: StartInputs) -> list[Pod]:
@@ -248,7 +270,7 @@ class _Trials:
             changes = what_if_nodes.demand_changes(self.inputs, edits)
             demand = with_demand(state.demand, changes)
             state = compute_in(tree, demand, total_after(state.total, old, new), state.config, state)
-        return replace(inputs, quotas=state), [*self.workloads, *group_pods(replacements), *self.planned]
+        return replace(inputs, quotas=state), [*self.workloads, *in_drain_order(replacements), *self.planned]
 
     def fewest(self, edits: NodeEdits, like: str) -> NodesNeeded:
         def run(number: int, explains: bool = False) -> Settling:

@@ -20,7 +20,7 @@ from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info
 from noderesources.engine.scheduling.snapshot import NodeSnapshot, PodLookup
 from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key, demand_of, is_counted, merge_demand
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.settling import belongs_to_node, is_replaced
+from quotas.engine.start.settling import is_replaced
 
 _HOSTNAME = "kubernetes.io/hostname"
 _PASSING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler")
@@ -67,7 +67,7 @@ def cordoned(node: Node) -> Node:
 
 def leaves_with_drain(pod: Pod, deleted: bool) -> bool:
     """``kubectl drain`` leaves DaemonSet and static pods running. They go only when the node is `deleted`."""
-    return not pod.finished and (deleted or not belongs_to_node(pod))
+    return not pod.finished and (deleted or not pod.belongs_to_node)
 
 
 def leaves_with_taint(pod: Pod, old: Node, new: Node) -> bool:
@@ -95,7 +95,7 @@ def taken_out(inputs: StartInputs, drained: Collection[str], deleted: Collection
 def copies(snapshot: NodeSnapshot, like: str, number: int, taken: Collection[str] = ()) -> NodeEdits:
     """New nodes that are ready and idle, and run what every such node runs. They get none of the `taken` names."""
     model, edits = snapshot.infos[like], NodeEdits()
-    daemons = [pod for pod in snapshot.pods.on_nodes([like]).get(like, ()) if belongs_to_node(pod) and not pod.deleted]
+    daemons = [pod for pod in snapshot.pods.on_nodes([like]).get(like, ()) if pod.belongs_to_node and not pod.deleted]
     taints = tuple(taint for taint in model.node.taints if not taint.key.startswith(_PASSING_TAINTS))
     node = replace(model.node, uid="", ready=True, cordoned=False, deleting=False, taints=taints)
     info = replace(_with_only(snapshot, model, node, daemons), load=model.load and _idle(model.load, snapshot.now))

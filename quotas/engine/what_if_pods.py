@@ -15,7 +15,7 @@ from quotas.engine.gangs import gang_name, gang_of
 from quotas.engine.start.queue import QueuedPods, running_members
 from quotas.engine.start.reporting import report
 from quotas.engine.start.results import Start
-from quotas.engine.start.settling import EvictedBy, Settling, belongs_to_node, is_replaced
+from quotas.engine.start.settling import EvictedBy, Settling, is_replaced
 from quotas.engine.workloads import Workload, workload_name
 
 Fate = Literal["stopped", "unknown", "stalled", "waiting", "moved", "started"]
@@ -95,7 +95,7 @@ def compare_runs(before: Settling, after: Settling, evicted: Evicted) -> list[Af
     found: list[AffectedPods] = []
     for index, entries in grouped(after.pods()).items():
         if not isinstance(workload := after.workloads[index], Workload):
-            found += _planned(after, index, entries)
+            found += _planned(after, index, entries, evicted)
             continue
         groups = grouped(
             ((fate, evicted[pod.key][1] if pod.key in evicted else None), (pod, queued.assignments[at : at + 1]))
@@ -121,7 +121,7 @@ def still_waiting(run: Settling) -> list[AffectedPods]:
     found: list[AffectedPods] = []
     for index, entries in grouped(run.pods()).items():
         if not isinstance(workload := run.workloads[index], Workload):
-            found += (pods for pods in _planned(run, index, entries) if pods.fate == "waiting")
+            found += (pods for pods in _planned(run, index, entries, {}) if pods.fate in ("stopped", "waiting"))
         elif pods := [pod for queued in entries for pod in queued.existing[queued.started :]]:
             quota, start = run.cycle.usage.quota_of(pods[0]), report(run.cycle, workload, entries, ())
             found.append(_affected("waiting", pods, quota, None, [], start))
@@ -135,17 +135,22 @@ def _affected(
     return AffectedPods(fate, name, quota or "", len(pods), keys, cause, nodes, start)
 
 
-def _planned(run: Settling, index: int, entries: list[QueuedPods]) -> Iterator[AffectedPods]:
-    workload = run.workloads[index]
+def _planned(run: Settling, index: int, entries: list[QueuedPods], evicted: Evicted) -> Iterator[AffectedPods]:
+    """If the workload exists, its new pods first take the places of those that it runs now."""
+    workload, quota_of = run.workloads[index], run.cycle.usage.quota_of
     assert not isinstance(workload, Workload)
     name = f"{workload.namespace}/{workload.kind}/{workload.name}"
-    for quota, sets in grouped((run.cycle.usage.quota_of(queued.pod) or "", queued) for queued in entries).items():
+    ran = [pod for key, pod in run.replaced.items() if workload.owns(pod) and (pod.node or key in evicted)]
+    for quota, sets in grouped((quota_of(queued.pod), queued) for queued in entries).items():
         start = report(run.cycle, workload, sets, ())
-        if start.pods:
-            nodes = sorted({one.node for queued in sets for one in queued.assignments})
-            yield AffectedPods("started", name, quota, start.pods, nodes=nodes, start=start)
-        if start.waiting:
-            yield AffectedPods("waiting", name, quota, start.waiting, start=start)
+        nodes = sorted({one.node for queued in sets for one in queued.assignments})
+        kept = min(sum(quota_of(pod) == quota for pod in ran), start.count)
+        moved = min(kept, start.pods)
+        counts: dict[Fate, int] = {"stopped": kept - moved, "waiting": start.waiting - (kept - moved)}
+        running: dict[Fate, int] = {"moved": moved, "started": start.pods - moved}
+        for fate, count in (counts | running).items():
+            if count:
+                yield AffectedPods(fate, name, quota or "", count, nodes=[] if fate in counts else nodes, start=start)
 
 
 def stop_harms(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
@@ -174,10 +179,16 @@ def broken_gangs(run: Settling, affected: Iterable[AffectedPods], evicted: Evict
 
 def unchecked(affected: Sequence[AffectedPods], evicted: Iterable[Pod]) -> list[str]:
     """What the answer depends on and koordui does not model. `evicted` has the pods that leave their nodes."""
-    leaving = [pod for pod in evicted if not belongs_to_node(pod)]
+    leaving = [pod for pod in evicted if not pod.belongs_to_node]
     found = ["PodDisruptionBudgets", "volumes"] if leaving else []
     if replaced := list(filter(is_replaced, leaving)):
         found.append("whether each controller replaces its pods (a Job may reach its backoffLimit)")
+    placed, unplaced = (
+        [pods for pods in affected if pods.fate in fates and pods.start]
+        for fates in (("moved", "started"), ("stopped",))
+    )
+    if replaced and placed and unplaced:
+        found.append("the order of the evictions, which decides who gets the last room")
     if any(NARROWED_LABEL in pod.labels for pod in replaced):
         found.append("whether a pod that koordui kept to one GPU model could take another")
     return list(dict.fromkeys((*found, *(name for pods in affected if pods.start for name in pods.start.unchecked))))

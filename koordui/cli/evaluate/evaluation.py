@@ -50,7 +50,7 @@ from quotas.engine.status import SchedulerState, compute_from
 from quotas.engine.typos import typos_in_quota, unread_metadata
 from quotas.engine.upgrade import ReleaseDifferences, assess_upgrade
 from quotas.engine.webhook import PodLocations
-from quotas.engine.what_if import Effects, effects_of, pending_pods, with_overuse_of
+from quotas.engine.what_if import Effects, effects_of, in_drain_order, pending_pods, with_overuse_of
 from quotas.engine.what_if_nodes import cordoned
 from quotas.engine.workloads import Workload, group_pods
 
@@ -334,7 +334,7 @@ def _with_effects(
     admission, evicted = after.objects.admission_inputs(after.state), change.drain.evicted if change.drain else {}
     queue: list[AnyWorkload] = [
         *group_pods(pod for pod in pending if pod.key not in evicted),
-        *group_pods(pod for pod in pending if pod.key in evicted),
+        *in_drain_order(pod for pod in pending if pod.key in evicted),
         *(read_planned(manifest, admission) for manifest in manifests),
     ]
     effects, _ = effects_of(old, group_pods(pending_pods(old)), new.with_pending(tuple(pending)), queue, evicted)

@@ -53,11 +53,13 @@ def _with_room(fit: PodFit, nodes: list[int], up_to: int, evicted: Evicted, spar
                 column[node] -= request.get(resource, 0)
         return map(column.__getitem__, nodes)
 
-    nodes = list(compress(nodes, preemptible(PODS, nodes)))
-    for resource, amount in fit.resources.request.items() if fit.resources in fit.filters else ():
+    request = fit.resources.request if fit.resources in fit.filters else {}
+    # Few nodes have an extended resource, so those rule out the most.
+    for resource in sorted(request, key=lambda name: "/" not in name):
         room = map(add, fit.resources.free(resource, nodes), preemptible(resource, nodes))
-        nodes = list(compress(nodes, map(amount.__le__, room)))
-    return nodes
+        if not (nodes := list(compress(nodes, map(request[resource].__le__, room)))):
+            return []
+    return list(compress(nodes, preemptible(PODS, nodes)))
 
 
 def _by_shortfall(fit: PodFit, nodes: list[int]) -> list[int]:

@@ -15,7 +15,6 @@ from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import tolerating
 from quotas.engine.start.advice_trials import Fix, Wait
 from quotas.engine.start.preemption import nodes_freed
-from quotas.engine.start.settling import belongs_to_node
 
 _NODES_COMPARED = 8
 _MAX_MOVED = 8
@@ -81,7 +80,7 @@ def free_a_node(wait: Wait) -> Iterator[Fix]:
 
 def _is_movable(pod: Pod) -> bool:
     """A DaemonSet's pod and a static pod would come straight back."""
-    return not belongs_to_node(pod) and pod.namespace != "kube-system"
+    return not pod.belongs_to_node and pod.namespace != "kube-system"
 
 
 def _closest_nodes(wait: Wait, pod: Pod) -> list[str]:

@@ -58,7 +58,7 @@ def limits_of(limits: Resources) -> Resources:
 
 def is_overhead(pod: Pod) -> bool:
     """Whether the pod belongs to its node or to the control plane. Such a pod has borrowed from nobody."""
-    return pod.owner.startswith(("DaemonSet/", "Node/")) or (pod.priority or 0) >= _SYSTEM_PRIORITY
+    return pod.belongs_to_node or (pod.priority or 0) >= _SYSTEM_PRIORITY
 
 
 class Holdings:

@@ -25,12 +25,7 @@ _MAX_NOMINATED = 64
 
 def is_replaced(pod: Pod) -> bool:
     """Whether a controller creates another pod when this one is evicted. One that is being deleted has had its turn."""
-    return bool(pod.owner) and pod.deleted is None and not belongs_to_node(pod)
-
-
-def belongs_to_node(pod: Pod) -> bool:
-    """Whether it is a DaemonSet's pod or a static pod, which run on their own node or nowhere."""
-    return pod.owner.startswith(("DaemonSet/", "Node/"))
+    return bool(pod.owner) and pod.deleted is None and not pod.belongs_to_node
 
 
 class Settling(Scheduler):
@@ -40,9 +35,11 @@ class Settling(Scheduler):
         self,
         inputs: StartInputs,
         workloads: Iterable[AnyWorkload],
-        explains: Callable[[QueuedPods], bool] | None = None,
+        explains: Callable[[QueuedPods], bool] = lambda _: False,
+        finds_no_victims: Callable[[QueuedPods], bool] = lambda _: False,
     ) -> None:
-        """`explains` chooses the pods that get a reason if they wait. Pods that the run itself evicts are asked too."""
+        """`explains` chooses the pods that get a reason if they wait. `finds_no_victims` only saves time."""
+        self._finds_no_victims = finds_no_victims
         self.evicted: dict[str, tuple[Pod, EvictedBy]] = {}
         """By key, the running pods that the scheduler evicts."""
         self.nominees: set[QueuedPods] = set()
@@ -107,10 +104,10 @@ class Settling(Scheduler):
         return queue
 
     def _take_turn(self, unit: list[QueuedPods]) -> None:
-        wanted = self._explains is not None and any(map(self._explains, unit))
+        wanted = any(map(self._explains, unit))
         planned = not all(queued.existing for queued in unit)
         self.cycle.explains = wanted and (planned or self._explained * len(self.inputs.nodes.infos) < _MAX_DIAGNOSED)
-        self.cycle.preempts = not self._has_preempted(unit[0])
+        self.cycle.preempts = not (self._finds_no_victims(unit[0]) or self._has_preempted(unit[0]))
         super()._take_turn(unit)
         self._explained += wanted and any(queued.waiting for queued in unit)
 

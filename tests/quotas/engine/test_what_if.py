@@ -119,6 +119,7 @@ def test_a_pod_that_already_waits_takes_the_quota_that_an_evicted_one_frees():
     result = ask(state, drain=["n1"])
     assert fates(result) == {"stopped": {"a": 1}, "started": {"a": 1}}
     assert result.effects.affected[0].cause == "quota"
+    assert result.effects.unchecked[-1].startswith("the order of the evictions")
 
 
 def test_preemption_passes_the_loss_down_to_the_lowest_priority():
@@ -182,6 +183,21 @@ def test_a_new_workload_queues_by_its_priority_among_the_evicted_pods_under_the_
     assert fates(ask(state, drain=["n1"], workloads=[urgent]))["waiting"] == {"b": 3}
     result = ask(state, drain=["n1"], workloads=[urgent], quotas=[quota("b", min=8, max=8)])
     assert fates(result) == {"stopped": {"a": 2}, "waiting": {"b": 1}, "started": {"b": 2}}
+
+
+def test_a_profile_gives_its_tree_only_the_nodes_that_are_left():
+    spec = {"quotaName": "pool", "nodeSelector": {"matchExpressions": [{"key": HOST, "operator": "Exists"}]}}
+    state = [*nodes("n1", "n2"), manifest("ElasticQuotaProfile", "pool", "default", spec=spec), *pods("pool", 1, 20)]
+    result = ask(state, options={"MultiQuotaTree": True}, drain=["n1"], delete=True, add={"n2": 2})
+    assert [(one.quota, one.before // UNIT, one.after // UNIT) for one in result.effects.runtimes] == [("pool", 16, 20)]
+
+
+def test_a_workload_that_exists_gains_only_the_places_beyond_those_that_it_has():
+    state = [*nodes("n1", "n2"), *TEAMS, *pods("a", 2, 4, "n1", name="train")]
+    scaled = job("train", 3, pod("p", quota="a", requests=4, spec=KOORD))
+    assert fates(ask(state, workloads=[scaled])) == {"moved": {"a": 2}, "started": {"a": 1}}
+    assert fates(ask(state, workloads=[scaled], drain=["n1"])) == {"waiting": {"a": 1}, "moved": {"a": 2}}
+    assert fates(ask(state, workloads=[scaled], drain=["n1", "n2"])) == {"stopped": {"a": 2}, "waiting": {"a": 1}}
 
 
 def test_the_fewest_nodes_and_what_no_number_of_them_starts():
