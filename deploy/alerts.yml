@@ -64,6 +64,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A schedule in {{ $labels.cluster }} was stopped, or its last window did not start.
+      - alert: KoorduiDestinationFailing
+        expr: koordui_destinations_failing > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: koordui cannot send notifications about {{ $labels.cluster }} to {{ $value }} destinations. An admin can see why.
       - alert: KoorduiNodeWritesFailing
         expr: koordui_node_writes_failing > 0
         for: 10m

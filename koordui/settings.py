@@ -32,6 +32,7 @@ ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 # Address and transport security
 
 _public = urlsplit(env.web_address("KOORDUI_URL"))
+LINK_URL = (env.web_address("KOORDUI_LINK_URL") or _public.geturl()).rstrip("/")
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.names("KOORDUI_ALLOWED_HOSTS")]
 if _public.hostname:
     ALLOWED_HOSTS.append(_public.hostname)
@@ -67,6 +68,7 @@ CONTENT_SECURITY_POLICY = {
 # Django
 
 INSTALLED_APPS = [
+    "koordui.notifications",
     "koordui.overview",
     "koordui.usage",
     "noderesources",
@@ -170,6 +172,7 @@ CELERY_BEAT_SCHEDULER = "koordui.beat:Scheduler"
 CELERY_TASK_ROUTES = {
     "koordui.changes.*": {"queue": "apply"},
     "koordui.usage.*": {"queue": "control"},
+    "koordui.notifications.*": {"queue": "control"},
     "quotas.enforcement.*": {"queue": "control"},
     "noderesources.tasks.mend_*": {"queue": "apply"},
     "noderesources.tasks.write_nodes": {"queue": "control"},
@@ -181,6 +184,8 @@ CELERY_BEAT_SCHEDULE = {
     for task, seconds in [
         ("koordui.changes.tasks.sweep", 5),
         ("koordui.usage.tasks.sample", 20),
+        ("koordui.notifications.tasks.sweep", 5),
+        ("koordui.notifications.tasks.check_findings", 30),
         ("koordui.web.tasks.expire_responses", 30),
         ("quotas.tasks.recheck_starts", 120),
         ("quotas.tasks.expire_evictions", 120),
@@ -264,6 +269,8 @@ SPECTACULAR_SETTINGS = {
     "ENUM_NAME_OVERRIDES": {
         "ChangeState": "koordui.changes.models.Change.State",
         "ScheduleState": "koordui.changes.models.Schedule.State",
+        "DestinationKind": "koordui.notifications.models.Kind",
+        "NotificationEvent": "koordui.notifications.models.Event",
         "StepState": "koordui.changes.models.Step.State",
     },
 }

@@ -5,6 +5,7 @@ from koordui.accounts import urls as accounts
 from koordui.accounts.api import ApiReferenceView
 from koordui.audit import urls as audit
 from koordui.changes import urls as changes
+from koordui.notifications import urls as notifications
 from koordui.operating.metrics import MetricsView
 from koordui.overview import urls as overview
 from koordui.usage import urls as usage
@@ -20,6 +21,7 @@ urlpatterns = [
     *overview.urlpatterns,
     *accounts.urlpatterns,
     *audit.urlpatterns,
+    *notifications.urlpatterns,
     path("healthz", healthz, name="healthz"),
     path("metrics", MetricsView.as_view(), name="metrics"),
     path("api/schema/", SpectacularAPIView.as_view(), name="schema"),

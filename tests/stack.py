@@ -21,6 +21,7 @@ from koordui.cluster.leases import lease
 from koordui.cluster.models import Cluster, MirroredObject, Pod, WorkItem
 from koordui.cluster.watches import COMPONENTS, WATCHED_RESOURCES
 from koordui.core.pods import POD
+from koordui.notifications.models import Destination
 from koordui.sandbox import resources
 from koordui.sandbox.client import Client
 from koordui.sandbox.controlplane import ControlPlane
@@ -173,6 +174,7 @@ class Stack:
 
     def _forget(self):
         for model in (
+            Destination,
             Schedule,
             Change,
             Pin,

@@ -130,6 +130,8 @@ def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
         supervisor = Supervisor(data, listen.checked())
         data_dir.use(data)
         os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
+        if not environment.text("KOORDUI_URL") and not environment.text("KOORDUI_LINK_URL"):
+            os.environ["KOORDUI_LINK_URL"] = f"http://{supervisor.address.local}"
         try:
             yield supervisor
         finally:

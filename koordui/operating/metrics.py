@@ -20,6 +20,7 @@ from koordui.changes.models import Change, Pin, Schedule
 from koordui.changes.schedules.findings import failing
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
+from koordui.notifications.models import Destination, Message
 from koordui.web.rest import IgnoreAccept
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
@@ -50,6 +51,8 @@ FAMILIES = {
     "schedules_failing": "Schedules that koordui has stopped, or whose last window failed or was missed.",
     "loans_stuck": "Loans that have expired and cannot be undone.",
     "pins_stopped": "Pins that koordui no longer restores.",
+    "destinations_failing": "Shared destinations of notifications, and the mail server, that keep failing.",
+    "notifications_waiting": "Messages about the cluster that are in the outbox.",
     "node_writes_failing": "Objects that control mode cannot write.",
     "quota_info": "Always 1. Its labels place the quota in the tree.",
     "quota_min": f"The quota's min. {_AMOUNTS}",
@@ -115,6 +118,8 @@ def _add_work(series: Series, cluster: Cluster) -> None:
         "loans_stuck": changes.filter(loan=Change.Loan.STUCK).count(),
         "schedules_failing": failing(Schedule.objects.filter(cluster=cluster)).count(),
         "pins_stopped": Pin.objects.filter(cluster=cluster).exclude(stopped="").count(),
+        "destinations_failing": Destination.objects.failing(cluster).count(),
+        "notifications_waiting": Message.objects.filter(cluster=cluster).count(),
         "node_writes_failing": writes.filter(due__isnull=False).exclude(error="").count(),
     }
     for family, value in values.items():

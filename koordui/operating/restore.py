@@ -25,6 +25,7 @@ from koordui.changes.schedules import actions as schedules
 from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
 from koordui.db.fields import StructField
+from koordui.notifications import destinations
 from koordui.operating import revocations
 from koordui.operating.backup import BackupError, BackupHeader, TableRows, current_names, require_known, tables
 
@@ -51,6 +52,7 @@ def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[
             else:
                 notes = revocations.revoke_all_tokens()
             _hold_clusters(header.time)
+            notes += destinations.forget_past(COMMAND_LINE, keep_enabled=keep_access)
     except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise BackupError(f"This is not a complete backup from `koordui backup`: {error}.") from error
     return header.time, notes

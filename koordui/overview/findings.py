@@ -8,7 +8,7 @@ from koordui.changes import findings as changes
 from koordui.changes.schedules import findings as schedules
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
-from koordui.web.findings import Finding, Severity
+from koordui.web.findings import SOURCES, Finding, Severity
 from noderesources import findings as nodes
 from quotas import findings as quotas
 from quotas.enforcement import findings as budgets
@@ -44,4 +44,5 @@ def all_findings(access: Access, cluster: Cluster) -> list[Finding]:
         finding for app in (budgets, quotas, nodes, changes, schedules) for finding in app.findings(access, cluster)
     ]
     found += _detection_findings(access, cluster)
+    found += [finding for source in SOURCES for finding in source(access, cluster)]
     return sorted(found, key=lambda finding: finding.severity)

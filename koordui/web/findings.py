@@ -1,5 +1,6 @@
 """Something wrong in a cluster, as the overview lists it."""
 
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 
 from msgspec import Struct
@@ -27,6 +28,10 @@ class Finding(Struct, frozen=True):
     remedy: str = ""
     """The text of a link to `remedy_url`, such as "Edit the quota". It is empty if the user may not do that."""
     remedy_url: str = ""
+
+
+SOURCES: list[Callable[..., Iterable[Finding]]] = []
+"""An app that the overview may not import adds its ``findings(access, cluster)`` here."""
 
 
 class FindingType(Struct, frozen=True):

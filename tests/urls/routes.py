@@ -65,7 +65,7 @@ class _Table(list):
 
 def cases(ids):
     table = _Table()
-    for part in (_quotas, _quota_writes, _reclaim, _nodes, _changes, _schedules, _accounts):
+    for part in (_quotas, _quota_writes, _reclaim, _nodes, _changes, _schedules, _notifications, _accounts):
         part(table, ids)
     return table
 
@@ -255,6 +255,30 @@ def _schedules(table, ids):
             revision = {"revision": 1} if verb == "approve" else None
             table.write(edits, "POST", f"api-schedule-{verb}", number, body=revision, query="confirm=true")
             table.write(edits, "POST", "schedule-act", number, body={"action": verb, "revision": "1"})
+
+
+def _notifications(table, ids):
+    own, shared = {"address": "new@example.com", "events": ["loan.stuck"]}, ids["destination"]
+    table.read(SIGNED_IN, "notifications api-notifications")
+    table.write(SIGNED_IN, "POST", "notifications", body=own)
+    table.write(SIGNED_IN, "POST", "notifications", body={"do": "test"})
+    table.write(SIGNED_IN, "PATCH", "api-notifications", body=own)
+    table.write(SIGNED_IN, "POST", "api-notifications-test")
+    table.read(GLOBAL_ADMINS, "destinations api-destination-list")
+    table.read(GLOBAL_ADMINS, "destination-new", "webhook")
+    table.read(GLOBAL_ADMINS, "destination api-destination-detail", shared)
+    hook = {"name": "new", "url": "http://localhost/", "secret": "A" * 32, "cluster": CLUSTER, "quota": "ads"}
+    for method, route, args, body in (
+        ("POST", "destination-new", ("webhook",), hook),
+        ("POST", "api-destination-list", (), hook | {"kind": "webhook", "domains": []}),
+        ("POST", "destination", (shared,), own | {"name": "new"}),
+        ("POST", "destination", (shared,), {"do": "test"}),
+        ("POST", "destination", (shared,), {"do": "delete"}),
+        ("PATCH", "api-destination-detail", (shared,), own | {"enabled": False}),
+        ("POST", "api-destination-test", (shared,), None),
+        ("DELETE", "api-destination-detail", (shared,), None),
+    ):
+        table.write(GLOBAL_ADMINS, method, route, *args, body=body)
 
 
 def _accounts(table, ids):

@@ -9,13 +9,14 @@ import re
 import time
 from datetime import timedelta
 
-from django.contrib.auth.models import Group
+from django.contrib.auth.models import Group, User
 from django.utils import timezone
 
 from koordui.accounts.models import Grant
 from koordui.changes.models import Change
 from koordui.cluster.models import Cluster
 from koordui.core.problems import WHOLE_CLUSTER, Problem
+from koordui.notifications.models import Destination
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
 from koordui.usage.models import Sample
@@ -45,6 +46,7 @@ def world(stack):
     try:
         _objects(stack, stack.plane.client)
         ids = _people(elsewhere) | _changes(stack, stack.plane.client)
+        ids["destination"] = _destinations()
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
@@ -58,6 +60,16 @@ def world(stack):
         yield ids | {"waiting": waiting, "their_waiting": _their_waiting()}
     finally:
         elsewhere.delete()
+
+
+def _destinations():
+    """The mail server has no URL, so nothing can be sent anywhere."""
+    Destination.objects.create(
+        name="hush-mail", kind="smtp", address="hush-sender@example.com", domains=["example.com"]
+    )
+    for user in User.objects.all():
+        Destination.objects.create(user=user, kind="email", address=f"{user}@example.com")
+    return Destination.objects.create(name="hush-list", kind="email", address="hush-list@example.com").pk
 
 
 def _their_waiting():

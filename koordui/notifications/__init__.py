@@ -1,0 +1,1 @@
+"""Notifications by e-mail, chat and webhook. They are derived from what is stored, so no other app calls this one."""
