@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from koordui.changes.models import Change, Schedule
 from koordui.changes.tasks import automate
-from tests import builders
+from tests import builders, people
 from tests.browsing import assert_accessible
 from tests.changes.timing import later, repeat, window
 from tests.people import API, PAGES
@@ -68,6 +68,29 @@ def test_a_window_waits_for_a_larger_loan_and_goes_beyond_a_smaller_one(api, clu
     eventually(lambda: cpu(kube, "team-a", "max") == "36")
     end(source="schedule")
     assert cpu(kube, "team-a", "max") == "25"
+
+
+def test_an_open_window_outlasts_an_edit_and_stays_ended_once_reverted(api, admin, cluster, kube):
+    url = repeat(api, MORE)["Location"]
+    loan = eventually(lambda: Change.objects.filter(loan="running").first())
+    page = people.session(admin).get(loan.schedule.get_absolute_url()).text
+    assert "When the open window ends" in page
+    assert "could not start" not in page
+
+    assert api.patch(url, {"differences": {"team-a": {"max.cpu": "+20"}}}).status_code == 200
+    automate(cluster.pk)
+    assert cpu(kube, "team-a", "max") == "36"
+    assert api.post(f"{API}/changes/{loan.pk}/revert/").status_code == 201
+    automate(cluster.pk)
+    assert cpu(kube, "team-a", "max") == "20"
+
+
+def test_a_queued_start_is_not_written_after_its_end(api, kube):
+    number = change(api, MORE, query=f"starts_at={later(1)}&expires_at={later(2)}").json()["id"]
+    started = Change.objects.filter(pk=number)
+    started.update(state="queued", starts_at=timezone.now(), expires_at=timezone.now())
+    eventually(lambda: started.get().state == "failed")
+    assert (started.get().problems[0].code, cpu(kube, "team-a", "max")) == ("missed", "20")
 
 
 def test_a_policy_can_repeat(api):

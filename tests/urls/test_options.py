@@ -153,6 +153,13 @@ def write(request, ids, schema, admin):
     return Write(method, path, body(ids) if callable(body) else body, schema[operation_of(schema, method, path)], admin)
 
 
+def test_a_proposed_reclaim_cannot_be_approved_for_later(ids, admin):
+    path = f"{API}/changes/{ids['reclaim']}/approve/"
+    assert "cannot start later" in Write("POST", path, None, set(), admin).assert_refused(
+        "starts_at", query={"starts_at": LATER}
+    )
+
+
 def test_every_write_in_the_schema_has_a_sample(ids, schema):
     assert {operation_of(schema, *address(sample, ids)) for sample in SAMPLES | QUESTIONS} == schema.keys()
 

@@ -1,10 +1,12 @@
 """What is coming in a cluster, as far as one user may see it, and which of those things collide."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from itertools import combinations, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from django.db.models import Q
@@ -14,9 +16,10 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes.handlers import HANDLERS, group_by_handler, is_reversible, locks_of
 from koordui.changes.models import Change, Schedule
-from koordui.changes.operations import Operation
+from koordui.changes.operations import Locks, Operation
 from koordui.changes.permissions import visible_changes, visible_schedules
 from koordui.changes.schedules.operations import Documents, fields_of, moved_to, present_and_permanent
+from koordui.changes.schedules.summary import edits_of
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
 from koordui.core.problems import MAX_PROBLEMS, Problem
@@ -75,18 +78,28 @@ class Plan:
         return {operation.key: operation for operation in self.operations}
 
     @cached_property
-    def coming(self) -> list[Window]:
-        return self.windows(self.start, self.start + HORIZON)
+    def locks(self) -> Locks:
+        return locks_of(self.operations)
+
+    @cached_property
+    def _coming(self) -> list[Window]:
+        """The windows that most comparisons need. Another plan usually starts less than a horizon later."""
+        return self._windows(self.start, self.start + 2 * HORIZON)
 
     def windows(self, after: datetime, until: datetime) -> list[Window]:
         """The times at which it is in effect, between these two."""
         after = max(after, self.start)
+        if until > self.start + 2 * HORIZON:
+            return self._windows(after, until)
+        first = bisect_right(self._coming, after, key=attrgetter("end"))
+        inside = takewhile(lambda window: window.start < until, self._coming[first:])
+        return [Window(max(start, after), end) for start, end in inside if after < until]
+
+    def _windows(self, after: datetime, until: datetime) -> list[Window]:
         every = self.schedule.windows(after) if self.schedule else [Window(after, self.end)] * (after < self.end)
         return list(takewhile(lambda window: window.start < until, every))
 
     def is_in_effect(self, time: datetime) -> bool:
-        if self.schedule and time < self.start + HORIZON:
-            return any(window.start <= time < window.end for window in self.coming)
         return bool(self.windows(time, time + timedelta(seconds=1)))
 
 
@@ -104,6 +117,11 @@ class Collision(NamedTuple):
     time: datetime
     plans: Sequence[Plan]
     problem: Problem
+
+    def recurs_in(self, window: Window) -> bool:
+        """Whether all its plans are in effect at some time in this window."""
+        starts = (part.start for plan in self.plans for part in plan.windows(*window))
+        return any(all(plan.is_in_effect(time) for plan in self.plans) for time in starts)
 
 
 def plans(access: Access, cluster: Cluster) -> list[Plan]:
@@ -137,8 +155,7 @@ def entries(found: Iterable[Plan], until: datetime) -> list[Entry]:
 def collisions(access: Access, cluster: Cluster, found: list[Plan], only: Plan | None = None) -> list[Collision]:
     """The first time of each collision, the earliest first. With `only`, just those that this plan is part of."""
     if only:
-        locks = locks_of(only.operations)
-        found = [plan for plan in found if plan is only or locks.keys() & locks_of(plan.operations).keys()]
+        found = [plan for plan in found if not only.locks.keys().isdisjoint(plan.locks)]
     if len(found) < 2 or all(plan.is_running for plan in found):
         return []
     every = [*_same_fields(found, only), *_joint_errors(access, cluster, found)]
@@ -172,7 +189,7 @@ def _same_fields(found: list[Plan], only: Plan | None) -> Iterator[Collision]:
                 continue
             if (shared := fields[left] & fields[right]) and (time := _first_overlap(left, right)):
                 both = f"{left} and {right} both change {listed(shared)} of {key[1]} at {utc_time(time)}"
-                message = f"{both[0].upper()}{both[1:]}. {_consequence(left, right)}"
+                message = f"{both[0].upper()}{both[1:]}. {_consequence(key, shared, left, right)}"
                 yield Collision(time, pair, Problem("collision", key[1], min(shared), message))
 
 
@@ -182,11 +199,13 @@ def _first_overlap(left: Plan, right: Plan) -> datetime | None:
     return next((time for time in sorted(starts) if left.is_in_effect(time) and right.is_in_effect(time)), None)
 
 
-def _consequence(*pair: Plan) -> str:
+def _consequence(key: tuple[str, str], fields: set[str], *pair: Plan) -> str:
     first, second = sorted(pair, key=lambda plan: plan.start)
-    if any(plan.schedule for plan in pair):
+    if weekly := next((plan for plan in pair if plan.schedule), None):
         if any(not plan.schedule and plan.end == NEVER for plan in pair):
-            return "Later windows count an amount from its new permanent value, and fail on any other edited field."
+            if fields <= {edit.field for edit in edits_of([weekly.by_key[key]], relative=True) if edit.relative}:
+                return "Later windows will count from the new permanent value."
+            return "Later windows will fail as conflicts, unless both set the same value."
         return "They do not add up. A window waits for the other loan to end, unless it goes further than that loan."
     if first.end == NEVER:
         return f"Unless they set the same value, {second} will end as a conflict."
@@ -196,11 +215,9 @@ def _consequence(*pair: Plan) -> str:
 def _joint_errors(access: Access, cluster: Cluster, found: list[Plan]) -> Iterator[Collision]:
     """Checks each set of plans that share a lock and are in effect together."""
     together: dict[tuple[Plan, ...], datetime] = {}
-    by_lock = grouped((lock, plan) for plan in found for lock in locks_of(plan.operations))
+    by_lock = grouped((lock, plan) for plan in found for lock in plan.locks)
     for related in dict.fromkeys(tuple(group) for group in by_lock.values() if len(group) > 1):
-        anchors = {plan.start for plan in related if not plan.is_running}
-        times = {w.start for since in anchors for plan in related for w in plan.windows(since, since + HORIZON)}
-        for time in sorted(times):
+        for time in _start_times(related):
             active = tuple(plan for plan in related if plan.is_in_effect(time))
             if len(active) > 1 and not all(plan.is_running for plan in active):
                 together[active] = min(time, together.get(active, time))
@@ -224,6 +241,15 @@ def _joint_errors(access: Access, cluster: Cluster, found: list[Plan]) -> Iterat
                     message = f"{listed(map(str, parties))} are in effect together at {utc_time(time)}."
                     message = f"{message[0].upper()}{message[1:]} {problem.message} The later one will not start."
                     yield Collision(time, parties, Problem("collision", problem.object, problem.field, message))
+
+
+def _start_times(related: Sequence[Plan]) -> list[datetime]:
+    """When any of these plans or their windows starts, within a horizon of the start of one that is not running yet."""
+    times, covered = set[datetime](), min(plan.start for plan in related)
+    for start in sorted(plan.start for plan in related if not plan.is_running):
+        since, covered = max(start, covered), start + HORIZON
+        times.update(window.start for plan in related for window in plan.windows(since, covered))
+    return sorted(times)
 
 
 def _combined(active: Iterable[Plan], permanent: Documents) -> Documents:

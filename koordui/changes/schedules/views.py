@@ -23,6 +23,7 @@ from koordui.changes.schedules.forms import DEFAULT_DAYS, CalendarForm, Schedule
 from koordui.changes.schedules.preview import preview_schedule
 from koordui.core.grouping import grouped
 from koordui.core.problems import Invalid, ValidationResult
+from koordui.core.weekly import Window
 from koordui.core.zones import parse_zone
 from koordui.web.forms import form_problems, require_valid
 from koordui.web.tables import paged
@@ -75,8 +76,8 @@ def _lines(entry: calendar.Entry, collisions: list[calendar.Collision], zone: tz
     """A window has a line in each of its days. Anything else has one, at its time."""
     start = entry.time.astimezone(zone)
     end = entry.ends_at.astimezone(zone) if entry.kind == "window" and entry.ends_at else start
-    times = [collision.time for collision in collisions if entry.plan in collision.plans]
-    collides = any(entry.kind != "window" or entry.time <= moment < end for moment in times)
+    own = (collision for collision in collisions if entry.plan in collision.plans)
+    collides = any(entry.kind != "window" or collision.recurs_in(Window(entry.time, end)) for collision in own)
     for day in (start.date() + timedelta(days=offset) for offset in range((end.date() - start.date()).days + 1)):
         first = start.hour * 60 + start.minute if day == start.date() else 0
         last = end.hour * 60 + end.minute if day == end.date() else 1440
