@@ -18,7 +18,7 @@ from koordui.core.quantity import UNIT
 from koordui.operating import backup
 from koordui.sandbox.demo import evictions as scheduler
 from koordui.sandbox.demo.nodes import timestamp
-from quotas.engine.start.queue import _shape
+from quotas.engine.start.queue import shape_of
 from quotas.evictions import retention
 from quotas.evictions.models import Eviction
 from quotas.evictions.recording import record_reclaim
@@ -164,7 +164,7 @@ def test_the_fair_share_is_the_largest_that_fits(seed):
 
 def test_pods_that_differ_only_in_their_uid_are_still_scheduled_as_one_set():
     first, second = (life(uid, uid)[0][1] for uid in "ab")
-    assert _shape(first) == _shape(second)
+    assert shape_of(first) == shape_of(second)
 
 
 def listed(client, query=""):
