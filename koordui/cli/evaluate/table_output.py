@@ -261,7 +261,7 @@ def _fates(change: AcceptedChange) -> Lines:
         yield from _paragraph(text, f"{_FATES[one.fate]:<16}")
     if not effects.affected:
         yield "No pod stops, moves or starts."
-    yield from _paragraph(", ".join(effects.unchecked), f"{'Not checked':<16}")
+    yield from _paragraph("; ".join(effects.unchecked), f"{'Not checked':<16}")
 
 
 def _revoked_pods(evaluation: Evaluation) -> Lines:
