@@ -1,4 +1,5 @@
 import gzip
+import json
 import re
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from tests.noderesources.machines import MID_CPU, add_gpus, add_node, set_policy
 from tests.stack import CLUSTER
 
 PROMETHEUS = "application/openmetrics-text;version=1.0.0;q=0.5,text/plain;version=0.0.4;q=0.3"
+ROOT = Path(__file__).parents[2]
+DASHBOARD = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
 
 
 @pytest.fixture
@@ -84,11 +88,60 @@ def test_it_shows_only_what_the_user_may_see(scene):
     assert '"dept"' not in narrow.text
 
 
-def test_the_example_alerts_and_the_manual_name_real_metrics():
-    root = Path(__file__).parents[2]
-    rules = [
-        rule for group in yaml.safe_load((root / "deploy/alerts.yml").read_text())["groups"] for rule in group["rules"]
-    ]
-    named = {name for rule in rules for name in re.findall(r"koordui_(\w+)", rule["expr"])}
-    assert named and named <= FAMILIES.keys()
-    assert set(re.findall(r"`koordui_(\w+)`", (root / "docs/operating.md").read_text())) == FAMILIES.keys()
+def documented_labels():
+    """By metric, from the manual's table."""
+    rows = re.findall(r"^\| (`koordui_[^|]*)\|([^|]*)\|", (ROOT / "docs/operating.md").read_text(), re.MULTILINE)
+    return {
+        name: {"cluster", *re.findall(r"`(\w+)`", labels)}
+        for names, labels in rows
+        for name in re.findall(r"`koordui_(\w+)`", names)
+    }
+
+
+def unknown_names(query, legend=""):
+    """The metrics in a PromQL query that koordui lacks, and the labels that those metrics lack."""
+    labels = documented_labels()
+    selectors = re.findall(r"koordui_(\w+)(?:\{([^}]*)\})?", query)
+    unknown = {name for name, _ in selectors if name not in FAMILIES}
+    for name, matchers in selectors:
+        unknown |= set(re.findall(r'(\w+)[=!~]+"', matchers)) - labels.get(name, set())
+    grouped = re.findall(r"\b(?:by|on|without|ignoring) \(([^)]*)\)|^label_values\(.*, (\w+)\)$", query)
+    used = {*re.findall(r"\w+", " ".join(map("".join, grouped))), *re.findall(r"\{\{(\w+)\}\}", legend)}
+    return unknown | used.difference(*(labels.get(name, ()) for name, _ in selectors))
+
+
+def test_the_manual_lists_every_metric_with_its_labels(scene, api):
+    labels = documented_labels()
+    assert set(re.findall(r"`koordui_(\w+)`", (ROOT / "docs/operating.md").read_text())) == FAMILIES.keys()
+    assert labels.keys() == FAMILIES.keys()
+    for sample in Scrape(api).samples:
+        assert sample.labels.keys() == labels[sample.name.removeprefix("koordui_")], sample.name
+
+
+def test_the_check_of_queries_finds_wrong_names():
+    query = 'sum by (team) (koordui_quota_min{node="a"}) / koordui_quota_mim'
+    assert unknown_names(query, "{{model}}") == {"team", "node", "quota_mim", "model"}
+
+
+def test_the_example_alerts_name_real_metrics_and_labels():
+    groups = yaml.safe_load((ROOT / "deploy/alerts.yml").read_text())["groups"]
+    queries = [rule["expr"] for group in groups for rule in group["rules"]]
+    assert queries
+    assert {query: names for query in queries if (names := unknown_names(query))} == {}
+
+
+def test_the_dashboard_names_real_metrics_labels_and_variables():
+    variables = DASHBOARD["templating"]["list"]
+    queries = [(target["expr"], target.get("legendFormat", "")) for target in TARGETS]
+    queries += [(variable["query"], "") for variable in variables if variable["type"] == "query"]
+    assert all("koordui_" in query for query, _ in queries)
+    assert {query: names for query, legend in queries if (names := unknown_names(query, legend))} == {}
+    used = set(re.findall(r"\$\{?([a-z]\w*)", json.dumps(DASHBOARD)))
+    assert used == {variable["name"] for variable in variables} == {"datasource", "cluster", "quota", "resource"}
+
+
+def test_the_dashboard_reads_one_cluster_and_never_the_past_of_all_quotas():
+    for target in TARGETS:
+        for name, matchers in re.findall(r"koordui_(\w+)(\{[^}]*\})?", target["expr"]):
+            assert 'cluster="$cluster"' in matchers, target
+            assert target["instant"] or not name.startswith("quota_") or 'quota="$quota"' in matchers, target
