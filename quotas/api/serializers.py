@@ -292,7 +292,7 @@ class DeleteOptions(WriteOptions):
 
 
 class ImportOptions(WriteOptions):
-    prune = BooleanField(default=False, help_text="Also delete the quotas that the manifests lack.")
+    prune = BooleanField(default=False, help_text="Also delete the quotas that the manifests or the sheet lack.")
 
 
 class ImportedSerializer(serializers.Serializer[Any]):

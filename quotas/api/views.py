@@ -30,9 +30,10 @@ from koordui.web.rest import IgnoreAccept, StableOrdering
 from koordui.web.schema import ProblemSerializer
 from koordui.web.write_options import options_of
 from quotas.api import serializers
-from quotas.changes.exports import export_scope
-from quotas.changes.imports import import_manifests
+from quotas.changes.exports import export_scope, export_sheet
+from quotas.changes.imports import import_files
 from quotas.changes.operations import KIND, QuotaEdit, find_target, operations_for, to_document
+from quotas.changes.sheets import import_sheet
 from quotas.engine import serialization
 from quotas.engine.demand import is_pending
 from quotas.engine.fields import WRITABLE
@@ -43,7 +44,7 @@ from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
 from quotas.models import PendingWorkload, Quota
 from quotas.scope import PodDetails, QuotaScope
 
-YAML, JSON = "application/yaml", "application/json"
+YAML, JSON, CSV = "application/yaml", "application/json", "text/csv"
 _COMPUTED_FIELDS = serializers.QuotaFiguresSerializer().fields.keys() - WRITABLE
 
 
@@ -177,17 +178,20 @@ class ImportView(ScopedView, WriteView):
     parser_classes = [_RawBodyParser]
 
     @change_write(
-        {YAML: OpenApiTypes.STR, JSON: OpenApiTypes.OBJECT},
+        {YAML: OpenApiTypes.STR, JSON: OpenApiTypes.OBJECT, CSV: OpenApiTypes.STR},
         {200: serializers.ImportedSerializer},
         serializers.ImportOptions,
     )
     def post(self, request: Request) -> Response:
-        """Apply ElasticQuota manifests, in any order, as one change. A dry run returns the preview."""
+        """Apply ElasticQuota manifests or the rows of a sheet as one change. A dry run returns the preview."""
         return self.make_change()
 
     def get_operations(self) -> list[Operation]:
-        files, prune = {"the request body": self.request.body}, options_of(self.request)["prune"]
-        operations, self.input_warnings = import_manifests(self.scope, files, prune)
+        source, body, prune = "the request body", self.request.body, options_of(self.request)["prune"]
+        if self.request.content_type.lower().startswith(CSV):
+            operations, self.input_warnings = import_sheet(self.scope, source, body, prune)
+        else:
+            operations, self.input_warnings = import_files(self.scope, {source: body}, prune)
         return operations
 
     def get_success_response(self, change: Change | None) -> Response:
@@ -198,11 +202,16 @@ class ImportView(ScopedView, WriteView):
 class ExportView(ScopedView):
     content_negotiation_class = IgnoreAccept
 
-    @extend_schema(responses={(200, YAML): OpenApiTypes.STR, (200, JSON): OpenApiTypes.OBJECT})
+    @extend_schema(
+        responses={(200, YAML): OpenApiTypes.STR, (200, JSON): OpenApiTypes.OBJECT, (200, CSV): OpenApiTypes.STR}
+    )
     def get(self, request: Request) -> HttpResponseBase:
-        """Export the quotas that you may see, parents first, as manifests that `kubectl apply` accepts."""
+        """Export the quotas that you may see, parents first, as manifests that `kubectl apply` accepts or as CSV."""
+        wanted = request.get_preferred_type([YAML, JSON, CSV, f"{CSV}; charset=utf-8"]) or YAML
+        if wanted.startswith(CSV):
+            return export_sheet(self.scope)
         manifests = export_scope(self.scope)
-        if request.get_preferred_type([YAML, JSON]) == JSON:
+        if wanted == JSON:
             return Response({"apiVersion": "v1", "kind": "List", "items": manifests})
         return HttpResponse(dump_yaml(manifests), f"{YAML}; charset=utf-8")
 

@@ -1,9 +1,11 @@
 """Exporting quotas. Each manifest notes its revision, so that a later import changes only what was edited in it."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from django.contrib.auth.models import User
+from django.http import StreamingHttpResponse
 
 from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import HANDLERS, differences_of
@@ -12,10 +14,12 @@ from koordui.changes.operations import Document
 from koordui.cluster.models import Cluster
 from koordui.core.manifests import Manifest
 from koordui.db.bulk import batches
+from koordui.web.downloads import csv_download
 from koordui.web.templatetags.common_tags import utc_time
 from quotas.changes.operations import KIND, to_document
 from quotas.engine.manifests import export_manifests
 from quotas.engine.records import EXPORTED, ON_LOAN, Spec
+from quotas.engine.sheets import export_rows
 from quotas.scope import QuotaScope
 
 
@@ -27,13 +31,28 @@ def _cluster_prefix(cluster: Cluster) -> str:
     return f"{cluster.uid[:8]}/"
 
 
+def _export_note(cluster: Cluster, spec: Spec) -> str:
+    return _cluster_prefix(cluster) + revision_of(spec)
+
+
+def revision_in(cluster: Cluster, note: str) -> str:
+    """The revision that an export noted. It is empty if the export is from another cluster."""
+    return note.removeprefix(_cluster_prefix(cluster)) if note.startswith(_cluster_prefix(cluster)) else ""
+
+
+def export_sheet(scope: QuotaScope) -> StreamingHttpResponse:
+    """The quotas in the scope as CSV, one row each."""
+    header, rows = export_rows(scope.records(), scope.gpu_offer, partial(_export_note, scope.cluster), scope.sees)
+    return csv_download(f"{scope.cluster.name}-quotas.csv", header, rows)
+
+
 def export_scope(scope: QuotaScope) -> list[dict[str, Any]]:
     """The manifests of the quotas in the scope, parents first."""
     quotas, loans = scope.records(), _loan_notes(scope.cluster)
     specs = {(quota.namespace, quota.name): quota.spec for quota in quotas}
     manifests = export_manifests(quotas)
     for metadata in (manifest["metadata"] for manifest in manifests):
-        notes = {EXPORTED: _cluster_prefix(scope.cluster) + revision_of(specs[metadata["namespace"], metadata["name"]])}
+        notes = {EXPORTED: _export_note(scope.cluster, specs[metadata["namespace"], metadata["name"]])}
         if metadata["name"] in loans:
             notes[ON_LOAN] = " ".join(loans[metadata["name"]])
         metadata["annotations"] = metadata.get("annotations", {}) | notes
@@ -52,8 +71,7 @@ def _loan_notes(cluster: Cluster) -> dict[str, list[str]]:
 def exported_revision(cluster: Cluster, manifest: Manifest) -> str:
     """The revision at which this cluster exported the manifest. It is empty for any other, such as kubectl's output."""
     metadata = manifest.content()["metadata"]
-    note = "" if "uid" in metadata else metadata.get("annotations", {}).get(EXPORTED, "")
-    return note.removeprefix(_cluster_prefix(cluster)) if note.startswith(_cluster_prefix(cluster)) else ""
+    return revision_in(cluster, "" if "uid" in metadata else metadata.get("annotations", {}).get(EXPORTED, ""))
 
 
 def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:

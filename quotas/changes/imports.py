@@ -11,8 +11,10 @@ from koordui.core.problems import Invalid, Problem
 from koordui.core.wording import listed
 from quotas.changes.exports import exported_revision, revision_of, starting_points
 from quotas.changes.operations import KIND, quota_operation, to_document
+from quotas.changes.sheets import import_sheet
 from quotas.engine.manifests import import_change
 from quotas.engine.records import ELASTIC_QUOTA, EXPORTED, Quota, Spec
+from quotas.engine.sheets import is_sheet
 from quotas.engine.typos import unread_metadata
 from quotas.scope import QuotaScope
 
@@ -21,6 +23,17 @@ _LEFT_ALONE = (
     f"as they are: {{}}. To go back to the file's version of one, remove its annotation {EXPORTED}."
 )
 _RECREATED = "Some quotas were deleted after this file was exported, and it creates them again: {}."
+
+
+def import_files(scope: QuotaScope, files: Mapping[str, bytes], prune: bool) -> tuple[list[Operation], list[Problem]]:
+    """Like `import_manifests`, for files that hold either manifests or one sheet."""
+    if not any(is_sheet(name, data) for name, data in files.items()):
+        return import_manifests(scope, files, prune)
+    if len(files) > 1:
+        message = f"A sheet is imported by itself, so use either {' or '.join(files)}."
+        raise Invalid([Problem("several_inputs", "", "", message)])
+    ((name, data),) = files.items()
+    return import_sheet(scope, name, data, prune)
 
 
 def import_manifests(

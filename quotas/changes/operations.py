@@ -102,7 +102,7 @@ def operations_for(scope: QuotaScope, edits: list[QuotaEdit]) -> list[Operation]
             problems += invalid.problems
     if problems:
         raise Invalid(problems)
-    operations = _with_default_namespaces(apply_gpu_cards(scope, operations, cards), stored)
+    operations = with_default_namespaces(apply_gpu_cards(scope, operations, cards), stored)
     # If another quota has the same name, the children stay with that one.
     deleted_roots = {edit.name for edit in edits if edit.recursive and len(stored[edit.name]) == 1}
     return operations + (_delete_descendants(scope, operations, deleted_roots) if deleted_roots else [])
@@ -153,7 +153,7 @@ def _operation_for(scope: QuotaScope, edit: QuotaEdit, stored: Mapping[str, list
     return operation
 
 
-def _with_default_namespaces(operations: list[Operation], stored: Mapping[str, list[Quota]]) -> list[Operation]:
+def with_default_namespaces(operations: list[Operation], stored: Mapping[str, list[Quota]]) -> list[Operation]:
     """A new quota without a namespace gets that of its parent, which may be new too, or else ``default``."""
     written = {operation.name: operation.after for operation in operations if operation.after}
     namespaces = {name: quotas[0].namespace for name, quotas in stored.items() if name != ROOT}

@@ -26,7 +26,7 @@ from koordui.core.quantity import Quantity, format_quantity, parse_quantity
 from koordui.core.resources import BATCH_RENAMES, parse_resources
 from koordui.core.units import by_importance
 from quotas.changes.gpu_cards import with_gpu_cards
-from quotas.changes.imports import import_manifests
+from quotas.changes.imports import import_files
 from quotas.changes.operations import (
     KIND,
     QuotaEdit,
@@ -615,7 +615,7 @@ class ImportForm(ScopedForm):
     def build_operations(self) -> list[Operation]:
         if not self.sources:
             return []
-        operations, self.warnings = import_manifests(self.scope, self.sources, self.cleaned_data["prune"])
+        operations, self.warnings = import_files(self.scope, self.sources, self.cleaned_data["prune"])
         return operations
 
 

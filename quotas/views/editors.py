@@ -19,7 +19,7 @@ from koordui.core.yaml_documents import dump_yaml
 from koordui.web.downloads import download
 from koordui.web.tables import paged
 from noderesources.engine.names import PLUGIN_GPU
-from quotas.changes.exports import export_scope
+from quotas.changes.exports import export_scope, export_sheet
 from quotas.changes.operations import KIND
 from quotas.engine.fields import spec_to_fields
 from quotas.engine.gpu_field import MEASURED_NAMES, cards_by_name
@@ -216,5 +216,8 @@ class QuotaImportView(QuotaEditor[forms.ImportForm]):
 
 @cluster_page()
 def export(request: ClusterRequest) -> StreamingHttpResponse:
-    manifests = dump_yaml(export_scope(QuotaScope(request.access, request.cluster)))
+    scope = QuotaScope(request.access, request.cluster)
+    if request.GET.get("format") == "csv":
+        return export_sheet(scope)
+    manifests = dump_yaml(export_scope(scope))
     return download(f"{request.cluster.name}-quotas.yaml", "application/yaml; charset=utf-8", [manifests])

@@ -212,7 +212,7 @@ def test_the_editor_of_a_gitops_object_leads_with_the_manifest_to_commit(stack, 
 def test_an_exported_file_is_edited_and_uploaded_and_undoes_no_later_edit(kube, page):
     page.goto(f"{QUOTAS}/-/import/")
     with page.expect_download() as download:
-        page.get_by_role("link", name="Export").click()
+        page.get_by_role("link", name="Export YAML").click()
     text = download.value.path().read_text()
     page.fill("#text", text)
     expect(page.locator("#review")).to_contain_text("Importing this changes nothing")
