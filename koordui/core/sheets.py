@@ -21,6 +21,8 @@ _MAX_LINES = 2**20
 _DELIMITERS = ",;\t|"
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 """How the files of Excel, LibreOffice and Numbers begin."""
+_TO_ASCII = {0xFEE0 + code: code for code in range(0x21, 0x7F)} | dict.fromkeys((0x200B, 0xFEFF))
+"""Chinese and Japanese keyboards type full-width forms, and copied text can hold invisible spaces."""
 
 
 class Row(NamedTuple):
@@ -117,7 +119,7 @@ def _rows(text: str, source: str, delimiter: str, strict: bool = True) -> Iterat
 
 def _plain(cell: str) -> str:
     """Without stray spaces, and without the apostrophe or ``="..."`` that marks a cell as text."""
-    cell = cell.strip().strip("\u200b\ufeff")
+    cell = (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip()
     return (cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell.removeprefix("'")).strip()
 
 

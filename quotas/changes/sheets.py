@@ -1,6 +1,6 @@
 """Turning the rows of a spreadsheet into the operations of one change.
 
-A row's cells are compared with the quota as it was exported, so a stale sheet makes only the edits that were made in it.
+A row's cells are compared with the quota as it was exported, so a stale sheet makes only its own edits.
 """
 
 import re

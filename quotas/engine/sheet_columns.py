@@ -96,7 +96,7 @@ def parse_heading(text: str) -> Heading | None:
         return Heading(Column(field))
     unit = ""
     if match := re.fullmatch(r"(.+?)(?: ?[(\[](.*)[)\]]|[ _](?:in )?([kmgt]i?b|[kmgt]i))", text, re.IGNORECASE):
-        text, unit = match[1], (match[2] or match[3] or "").strip()
+        text, unit = match[1], (match[2] or match[3] or "").replace(" ", "")
     if not (match := _AMOUNT_HEADINGS[0].fullmatch(text) or _AMOUNT_HEADINGS[1].fullmatch(text)):
         return None
     field, key = _FIELD_OF_WORD[match["word"][:3].lower()], match["key"]
@@ -177,7 +177,7 @@ def parse_cell(heading: Heading, text: str, mark: str) -> int:
     if len(set(numbers.values())) > 1 and not mark:
         small, large = sorted(numbers.values())
         raise ValueError(
-            f"{shown} can mean {small.normalize():f} or {large}, and no other cell settles which. "
+            f"{shown} can mean {small.normalize():f} or {large}, and the sheet does not settle which. "
             f"Write {large}, or write {small}0 with four decimals."
         )
     number = numbers.get(mark, next(iter(numbers.values())))

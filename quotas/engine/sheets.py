@@ -1,4 +1,4 @@
-"""Quotas as the rows of a spreadsheet, and rows as edits of quotas. A cell that shows the stored value edits nothing."""
+"""Quotas as the rows of a spreadsheet, and rows as edits of quotas. A cell with the stored value edits nothing."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -32,14 +32,14 @@ NAME, PARENT, NAMESPACE = Column("name"), Column("parent"), Column("namespace")
 _ALWAYS = [Column(side, resource) for resource in ("cpu", "memory") for side in ("min", "max")]
 _REMOVE = ("none", "unset", "unlimited")
 _FLAGS = {
-    **dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "waar"), True),
-    **dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar"), False),
+    **dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "waar", "是"), True),
+    **dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "否"), False),
 }
 """A spreadsheet saves true and false in its own language."""
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CONVERTED = re.compile(rf"[0-9][0-9.e-]*|true|false|{_MONTH}[.-]?[0-9]+|[0-9]+[.-]?{_MONTH}[0-9.-]*")
 """The names that a spreadsheet would turn into a number, a date or a truth value."""
-_TOTAL = re.compile(r"(?:.* )?(?:(?:sub-?)?totals?|sum|summe|gesamt)(?:[ :].*)?")
+_TOTAL = re.compile(r"(?:.* )?(?:(?:sub-?)?totals?|sum|summe|gesamt|合计|总计)(?:[ :].*)?")
 _VALID_NAME = re.compile(r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?")
 
 Amounts = dict[Column, int]
@@ -205,8 +205,9 @@ class QuotaSheet:
             self._skipped.append(f"row {row.number}")
             return False
         if not _VALID_NAME.fullmatch(name):
-            advice = "Use only letters, digits, hyphens and dots."
-            message = f"{name[:80]!r} cannot be a quota's name. {advice}" if name else "The row has no name."
+            message = f"{name[:80]!r} cannot be a quota's name. Use only letters, digits, hyphens and dots."
+            if not name:
+                message = "The row has no name. Give it one or delete it. Units belong in the headings."
             self.refuse("invalid_name", row, NAME, message)
             return False
         return True
@@ -278,5 +279,11 @@ def _setting(field: str, text: str, stored: Any) -> Any:
         return _FLAGS[text]
     if field == "namespaces":
         names = [] if text in _REMOVE else re.findall(r"[^\s,;]+", text)
-        return stored if set(names) == set(stored) else names
-    return ROOT if field == "parent" and text == "none" else text
+        return stored if set(names) == set(stored) else [_name(name, "namespace") for name in names]
+    return ROOT if field == "parent" and text == "none" else _name(text, field)
+
+
+def _name(text: str, noun: str) -> str:
+    if not _VALID_NAME.fullmatch(text):
+        raise ValueError(f"{text[:80]!r} cannot be the name of a {noun}.")
+    return text
