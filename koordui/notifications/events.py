@@ -12,8 +12,8 @@ from django.utils import timezone
 
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.audit.models import AuditEntry
-from koordui.changes.models import Change
-from koordui.changes.permissions import visible_changes
+from koordui.changes.models import Change, Schedule
+from koordui.changes.permissions import visible_changes, visible_schedules
 from koordui.cluster.models import Cluster
 from koordui.db.bulk import batches
 from koordui.notifications import outbox
@@ -25,6 +25,8 @@ LOAN_NOTICE = timedelta(hours=1)
 """A loan is about to end for this long, or for the second half of its time if that is shorter."""
 OWED_AFTER = timedelta(minutes=2)
 """A shorter wait is ordinary: the scheduler needs a moment to take resources back."""
+SCHEDULE = "schedule "
+"""A subject that begins with this has the number of a schedule, as its audit entries do."""
 FAILED = (Change.State.CONFLICT, Change.State.FAILED, Change.State.PARTIAL)
 
 
@@ -49,6 +51,8 @@ def _of_changes(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
             yield Occurrence(Event.APPROVAL_DECIDED, str(decided), time)
     # Without the cluster in the query, the database uses the index of loans and reads no other change.
     loans = Change.objects.filter(loan__in=Change.OPEN_LOAN, expires_at__lte=now + LOAN_NOTICE)
+    # The windows of a schedule end every day, as planned.
+    loans = loans.exclude(source=Change.Source.SCHEDULE, loan=Change.Loan.RUNNING)
     for number, where, loan, began, ends in loans.values_list("pk", "cluster", "loan", "progressed", "expires_at"):
         if where != cluster.pk or not ends:
             continue
@@ -56,6 +60,16 @@ def _of_changes(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
             yield Occurrence(Event.LOAN_STUCK, str(number), ends)
         elif (warned := ends - min(LOAN_NOTICE, (ends - began) / 2)) <= now < ends:
             yield Occurrence(Event.LOAN_ENDING, str(number), warned)
+
+
+def _of_schedules(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
+    proposed = Schedule.objects.filter(cluster=cluster, state=Schedule.State.PROPOSED, updated__gt=now - KEPT_FOR)
+    for number, time in proposed.values_list("pk", "updated"):
+        yield Occurrence(Event.APPROVAL_WAITING, f"{SCHEDULE}{number}", time)
+    decisions = AuditEntry.objects.filter(action__in=("schedule.approve", "schedule.decline"), time__gt=now - KEPT_FOR)
+    for subject, name, time in decisions.values_list("object", "cluster", "time"):
+        if name == cluster.name:
+            yield Occurrence(Event.APPROVAL_DECIDED, subject, time)
 
 
 def _of_quotas(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
@@ -69,7 +83,7 @@ def _of_quotas(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
 def collect(cluster: Cluster) -> None:
     now = timezone.now()
     seen, _ = SeenEvents.objects.get_or_create(cluster=cluster)
-    found = list(_of_changes(cluster, now))
+    found = [*_of_changes(cluster, now), *_of_schedules(cluster, now)]
     keys = {occurrence.key for occurrence in found}
     if cluster.synced and cluster.fresh:
         found += _of_quotas(cluster, now)
@@ -98,9 +112,13 @@ def _messages(cluster: Cluster, new: Sequence[Occurrence]) -> Iterator[Message]:
             continue
         readable = {
             str(number)
-            for numbers in batches(one.subject for one in wanted if one.event != Event.QUOTA_OWED)
+            for numbers in batches(
+                one.subject for one in wanted if one.event != Event.QUOTA_OWED and one.subject.isdigit()
+            )
             for number in visible_changes(access, cluster).filter(pk__in=numbers).values_list("pk", flat=True)
         }
+        if any(one.subject.startswith(SCHEDULE) for one in wanted):
+            readable.update(f"{SCHEDULE}{pk}" for pk in visible_schedules(access, cluster).values_list("pk", flat=True))
         for event, subject, _ in wanted:
             if event != Event.QUOTA_OWED:
                 if subject in readable:

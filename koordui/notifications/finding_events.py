@@ -19,7 +19,14 @@ APPEARS_AFTER, CLEARS_AFTER = timedelta(minutes=2), timedelta(minutes=10)
 """A finding must be there, or be gone, at every check for this long. So one that flaps makes one message at most."""
 SECONDS_PER_PASS = 1.0
 """A pass ends after this long, and the next begins with the audiences that have waited longest."""
-_WITH_OWN_EVENTS = {"waiting_approvals", "failed_changes", "partial_changes", "stuck_loans", "quota_owed"}
+_WITH_OWN_EVENTS = {
+    "waiting_approvals",
+    "proposed_schedules",
+    "failed_changes",
+    "partial_changes",
+    "stuck_loans",
+    "quota_owed",
+}
 
 
 def findings_of(audience: str, cluster: Cluster) -> dict[str, Finding]:

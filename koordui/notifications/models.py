@@ -124,7 +124,7 @@ class Message(models.Model):
     cluster = models.ForeignKey(Cluster, models.CASCADE, null=True, related_name="+")
     event = models.TextField()
     subject = models.TextField(default="")
-    """The number of a change, the key of a quota, or the code of a finding."""
+    """The number of a change or schedule, the key of a quota, or the code of a finding."""
     audience = models.TextField(default="")
     title = models.TextField(default="")
     """For a finding, the `recipients.audience_of` that had it, and its last title."""

@@ -10,13 +10,14 @@ from django.utils.text import Truncator
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import QuotaIdentity, Role
-from koordui.changes.handlers import HANDLERS, check_write, differences_of
-from koordui.changes.models import Change
-from koordui.changes.permissions import is_author, redact_change, visible_changes
+from koordui.changes.handlers import HANDLERS, check_write
+from koordui.changes.models import Change, Schedule
+from koordui.changes.permissions import redact_change, visible_changes, visible_schedules
+from koordui.changes.schedules.summary import edits_of
 from koordui.cluster.models import Cluster
 from koordui.core.wording import counted, listed
 from koordui.notifications.channels import Notice
-from koordui.notifications.events import FAILED, LOAN_NOTICE
+from koordui.notifications.events import FAILED, LOAN_NOTICE, SCHEDULE
 from koordui.notifications.finding_events import findings_of
 from koordui.notifications.models import FINDING_EVENTS, TEST, Destination, Event, Message
 from koordui.notifications.recipients import access_for, audience_of
@@ -67,6 +68,9 @@ class Writer:
             text = self._finding(cluster, message)
         elif message.event == Event.QUOTA_OWED:
             text, subject = _owed(self.access, cluster, subject), QuotaIdentity.name_in(subject)
+        elif subject.startswith(SCHEDULE):
+            schedule = visible_schedules(self.access, cluster).filter(pk=int(subject.removeprefix(SCHEDULE))).first()
+            text = self._approval(schedule, message.event) if schedule else None
         else:
             change = visible_changes(self.access, cluster).filter(pk=int(subject)).first()
             text = self._change(redact_change(self.access, change), message.event) if change else None
@@ -95,21 +99,26 @@ class Writer:
             raise NotNow
         return None
 
+    def _approval(self, row: Change | Schedule, event: str) -> Text | None:
+        personal, own = bool(self.destination.user), row.author_id == self.access.user.pk
+        name, waits = str(row).capitalize(), row.state == row.State.PROPOSED
+        if event == Event.APPROVAL_WAITING:
+            if not waits or (personal and (own or check_write(self.access, row.cluster, row.operations, Role.EDITOR))):
+                return None
+            return f"{name} waits for approval", [*_summary(row)], row.get_absolute_url()
+        if waits or not row.decided_by or (personal and (not own or row.decided_by == row.actor)):
+            return None
+        verb, past = ("decline", "declined") if row.state == row.State.DECLINED else ("approve", "approved")
+        entries = row.decisions if isinstance(row, Change) else row.history
+        comment = entries.filter(action__endswith=f".{verb}").order_by("pk").values_list("reason", flat=True).last()
+        lines = [f"Their comment: {comment}" if comment else "", *_summary(row)]
+        return f"{name} was {past} by {row.decided_by}", lines, row.get_absolute_url()
+
     def _change(self, change: Change, event: str) -> Text | None:
-        personal, own = bool(self.destination.user), is_author(self.access, change)
-        ends, problems, lines = change.expires_at, change.problems, []
-        if event == Event.APPROVAL_WAITING and change.state == Change.State.PROPOSED:
-            if personal and (own or check_write(self.access, change.cluster, change.operations, Role.EDITOR)):
-                return None
-            title = f"Change {change.pk} waits for approval"
-        elif event == Event.APPROVAL_DECIDED and change.decided_by:
-            if personal and (not own or change.decided_by == change.actor):
-                return None
-            verb, past = ("decline", "declined") if change.state == Change.State.DECLINED else ("approve", "approved")
-            title = f"Change {change.pk} was {past} by {change.decided_by}"
-            decision = change.decisions.filter(action=f"change.{verb}").last()
-            lines, problems = [f"Their comment: {decision.reason}" if decision and decision.reason else ""], []
-        elif event == Event.CHANGE_FAILED and change.state in FAILED:
+        ends, problems = change.expires_at, change.problems
+        if event in (Event.APPROVAL_WAITING, Event.APPROVAL_DECIDED):
+            return self._approval(change, event)
+        if event == Event.CHANGE_FAILED and change.state in FAILED:
             title = f"Change {change.pk} {'stopped partway' if change.state == Change.State.PARTIAL else 'failed'}"
         elif event == Event.LOAN_STUCK and change.loan == Change.Loan.STUCK:
             title, problems = f"The loan of change {change.pk} is due, and cannot be undone", change.loan_problems
@@ -119,19 +128,22 @@ class Writer:
             title, problems = f"The loan of change {change.pk} ends at {utc_time(ends)}", []
         else:
             return None
-        lines += [f"Cause: {problem.message}" for problem in problems[:MAX_DETAILS]]
-        return title, [*lines, *_summary(change)], change.get_absolute_url()
+        causes = [f"Cause: {problem.message}" for problem in problems[:MAX_DETAILS]]
+        return title, [*causes, *_summary(change)], change.get_absolute_url()
 
 
-def _summary(change: Change) -> Iterator[str]:
-    yield f"It is a change to {listed(operation.name for operation in change.operations)}, by {change.actor}."
-    if len(change.operations) == 1 and HANDLERS[(only := change.operations[0]).kind].editable and only.verb == "update":
-        edits = [
-            f"{edit.field} from {edit.before or 'unset'} to {edit.after or 'unset'}" for edit in differences_of(only)
-        ]
-        yield f"Edits: {listed(edits)}." if edits else ""
-    if change.reason:
-        yield f"Reason: {change.reason}"
+def _summary(row: Change | Schedule) -> Iterator[str]:
+    operations, repeats = row.operations, isinstance(row, Schedule)
+    yield f"It is a change to {listed(operation.name for operation in operations)}, by {row.actor}."
+    if len(operations) == 1 and HANDLERS[operations[0].kind].editable and operations[0].verb == "update":
+        edits = listed(f"{edit.field} {edit.text}" for edit in edits_of(operations, relative=repeats))
+        yield edits and f"Edits: {edits}."
+    if isinstance(row, Schedule):
+        yield f"When: {row.weekly} ({row.time_zone})"
+    elif row.future_start:
+        yield f"It starts at {utc_time(row.future_start)}."
+    if row.reason:
+        yield f"Reason: {row.reason}"
 
 
 def _require_current(cluster: Cluster) -> None:

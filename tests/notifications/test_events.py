@@ -62,7 +62,7 @@ def test_approvers_hear_of_a_proposal_and_its_author_of_the_decision(api, smtp, 
         [
             f"In test: Change {proposal.pk} waits for approval",
             "It is a change to ads, by author.",
-            "Edits: max.cpu from 10 to 9.",
+            "Edits: max.cpu becomes 9.",
             "Reason: For a launch",
             f"{LINK}/changes/{proposal.pk}/",
         ],
@@ -77,6 +77,21 @@ def test_approvers_hear_of_a_proposal_and_its_author_of_the_decision(api, smtp, 
     [(name, text)] = smtp.take().items()
     assert name == "author" and "was declined by approver" in text and "Their comment: Not now" in text
     assert types(http) == ["approval.decided"]
+
+
+def test_a_proposed_schedule_is_announced_like_a_change(api, smtp):
+    mail_server(api, smtp)
+    author, approver = subscriber("author", "editor", quota="ads"), subscriber("approver", "editor", quota="dept")
+    subscriber("stranger", "editor", quota="hush-team")
+    body = {"operations": [update("ads", max={"cpu": 9})], "weekly": "weekends", "time_zone": "UTC"}
+    number = people.rest(author).post(f"{API}/schedules/?propose=true&confirm=true", body).json()["id"]
+    deliver()
+    [(name, text)] = smtp.take().items()
+    assert name == "approver" and f"Schedule {number} waits for approval" in text and "max.cpu -1" in text
+    people.rest(approver).post(f"{API}/schedules/{number}/approve/?confirm=true&reason=Fine", {"revision": 1})
+    deliver()
+    [(name, text)] = smtp.take().items()
+    assert name == "author" and "was approved by approver" in text and "Their comment: Fine" in text
 
 
 def test_a_failure_is_redacted_for_a_subtree(api, smtp):
@@ -136,6 +151,9 @@ def test_a_loan_is_announced_once_for_each_end_and_when_it_is_stuck(api, http):
         loan.update(expires_at=now + timedelta(minutes=minutes))
         deliver()
         assert types(http) == expected
+    loan.update(source="schedule", expires_at=now + timedelta(minutes=30))
+    deliver()
+    assert not http.take()
     loan.update(loan="stuck", expires_at=now, loan_problems=[Problem("in_use", "ads", "", "It is in use.")])
     deliver()
     [payload] = http.take()
