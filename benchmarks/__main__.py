@@ -6,7 +6,20 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report, starts, what_if
+from benchmarks import (
+    browser,
+    cluster,
+    command,
+    console,
+    footprint,
+    policies,
+    quotas,
+    reads,
+    report,
+    right_sizing,
+    starts,
+    what_if,
+)
 from benchmarks.run import BenchmarkRun
 from koordui.sandbox.demo.size import Size
 
@@ -25,6 +38,7 @@ PARTS = {
     "background": footprint.background,
     "memory": footprint.memory,
     "evaluate": command.evaluate,
+    "right-sizing": right_sizing.pages,
     "control": policies.control,
 }
 METRICS_REFRESH_SECONDS = 300

@@ -37,7 +37,7 @@ from koordui.web.write_options import options_of
 from quotas.scope import QuotaScope
 
 
-def _parameters(form: type[forms.Form]) -> list[OpenApiParameter]:
+def parameters_of(form: type[forms.Form]) -> list[OpenApiParameter]:
     """Describes a form's fields as query parameters."""
     return [
         OpenApiParameter(
@@ -86,7 +86,7 @@ class UsageReportView(ClusterView):
     pagination_class = UsageReportPagination
     filter_backends = ()
 
-    @extend_schema(parameters=_parameters(UsageReportForm), responses=UsageLineSerializer(many=True))
+    @extend_schema(parameters=parameters_of(UsageReportForm), responses=UsageLineSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Resource-hours of each quota, with the period's `hours`, its `sampled_hours` and the days with `gaps`."""
         report = _report(self)
@@ -98,14 +98,14 @@ class UsageReportView(ClusterView):
 
 
 class UsageCsvView(ClusterView):
-    @extend_schema(parameters=_parameters(UsageReportForm), responses={(200, "text/csv"): OpenApiTypes.STR})
+    @extend_schema(parameters=parameters_of(UsageReportForm), responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
         """The usage report as CSV."""
         return _report(self).csv_download(self.cluster)
 
 
 class QuotaUsageView(ClusterView):
-    @extend_schema(parameters=_parameters(TimelineForm), responses=TimelineSerializer)
+    @extend_schema(parameters=parameters_of(TimelineForm), responses=TimelineSerializer)
     def get(self, request: Request, name: str) -> Response:
         """A quota's own and borrowed usage, its runtime and its min, over time."""
         quota = QuotaScope(self.access, self.cluster).quota(name)
@@ -117,7 +117,7 @@ class QuotaUsageView(ClusterView):
 class CapacityUsageView(ClusterView):
     role = Role.VIEWER
 
-    @extend_schema(parameters=_parameters(TimelineForm), responses=TimelineSerializer)
+    @extend_schema(parameters=parameters_of(TimelineForm), responses=TimelineSerializer)
     def get(self, request: Request) -> Response:
         """What the cluster's pods requested and used, and what was allocatable, over time."""
         return _timeline_response(self, CAPACITY, charts.CLUSTER_MEASURES)
@@ -132,7 +132,7 @@ class StatementView(ClusterView):
     filter_backends = ()
 
     @extend_schema(
-        parameters=[*_parameters(StatementForm), OpenApiParameter("limit", int), OpenApiParameter("offset", int)],
+        parameters=[*parameters_of(StatementForm), OpenApiParameter("limit", int), OpenApiParameter("offset", int)],
         responses=StatementSerializer,
     )
     def get(self, request: Request) -> Response:
@@ -145,7 +145,7 @@ class StatementView(ClusterView):
 class StatementLinesView(ClusterView):
     filter_backends = ()
 
-    @extend_schema(parameters=_parameters(StatementForm), responses=StatementLineSerializer(many=True))
+    @extend_schema(parameters=parameters_of(StatementForm), responses=StatementLineSerializer(many=True))
     def get(self, request: Request) -> Response:
         """The lines of a statement, one for each quota, resource and price. Their amounts add up to its total."""
         statement = _statement(self)
@@ -154,7 +154,7 @@ class StatementLinesView(ClusterView):
 
 
 class StatementCsvView(ClusterView):
-    @extend_schema(parameters=_parameters(StatementForm), responses={(200, "text/csv"): OpenApiTypes.STR})
+    @extend_schema(parameters=parameters_of(StatementForm), responses={(200, "text/csv"): OpenApiTypes.STR})
     def get(self, request: Request) -> HttpResponseBase:
         """The lines of a statement as CSV."""
         return _statement(self).csv_download()

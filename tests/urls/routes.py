@@ -85,6 +85,14 @@ def _quotas(table, ids):
         table.read(DEPT, "what-if", query=f"quota={name}&resource=cpu&max=200")
         table.ask(allowed, "POST", "api-what-if", body={"operations": [update(name, max={"cpu": "200"})]})
         table.ask(allowed, "POST", "api-what-if", body={"workloads": [pod("new", requests=58, namespace=namespace)]})
+    for query in ("", "search=hush", "resource=gpu&days=7"):
+        table.read(DEPT, "right-sizing", query=query)
+    table.read(DEPT, "api-right-sizing")
+    for name, allowed in {"dept": DEPT, "holding": VIEWERS, "koordinator-root-quota": VIEWERS}.items():
+        table.read(allowed, "right-sizing-proposal api-quota-right-sizing", name)
+        table.read(allowed, "right-sizing-rebalance", name, status=302)
+    table.read(DEPT, "usage", query="csv=1")
+    table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
         table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
     table.read(DEPT, "usage statement", query="csv=1")
@@ -147,6 +155,7 @@ def _quota_writes(table, ids):
             table.write(allowed, "POST", "quota-edit", name, body=form | extra)
             table.write(allowed, "POST", "quota-delete", name, body=saved | extra)
             table.write(allowed, "POST", "quota-rebalance", name, body=cell | extra)
+            table.write(allowed, "POST", "right-sizing-rebalance", name, body=cell | extra)
             table.write(allowed, "POST", "quota-adjust", query=f'suggest={{"{name}":{{}}}}', body=cell | extra)
             table.write(allowed, "POST", "quota-import", body={"text": json.dumps(imported), **saved, **extra})
     # Previews, errors and harms that come of what lies outside the subtree.

@@ -19,6 +19,7 @@ from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.notifications.models import Destination
 from koordui.sandbox.resources import manifest
 from koordui.usage import sampling
+from koordui.usage.demand import history, readings
 from koordui.usage.models import Sample
 from noderesources.engine.names import GPU_MEMORY
 from quotas.models import PendingWorkload
@@ -50,6 +51,8 @@ def world(stack):
         Sample.objects.all().delete()
         for ago in range(5, -1, -1):
             sampling.store(cluster, int(time.time() // 60) - ago, sampling.levels(cluster))
+        hour, demand = int(time.time() // 3600), readings.current(cluster)
+        history.backfill(cluster, ((hour - ago, demand) for ago in range(168, 0, -1)))
         waiting = PendingWorkload.objects.get(name="Job/train").pk
         stopped = dict(PendingWorkload.objects.filter(quota="ads").exclude(pk=waiting).values_list("pk", "start"))
         codes = {blocker.code for start in stopped.values() for blocker in start.blockers}

@@ -57,3 +57,12 @@ def duration(hours: float) -> str:
 def wall_time(time: datetime) -> str:
     """In the zone that the time already has. Django's own filter would convert it to UTC."""
     return f"{time:%Y-%m-%d %H:%M}"
+
+
+@register.filter
+def figure(number: float | None) -> str:
+    """With fewer decimals for a larger number. What is unknown is a dash, and never 0."""
+    if not isinstance(number, int | float):
+        return "\N{EN DASH}"
+    places = 3 if number < 0.1 else 2 if number < 10 else 1 if number < 100 else 0
+    return f"{number:,.{places}f}".rstrip("0").rstrip(".") if places else f"{number:,.0f}"
