@@ -26,17 +26,18 @@ class ProposalForm(forms.Form):
     resource = forms.CharField(
         required=False, help_text="`gpu` is cards under every name. The default is the first that the quotas limit."
     )
-    days = forms.TypedChoiceField(
+    days = forms.ChoiceField(
         choices=[(str(days), days) for days in PERIODS],
-        coerce=int,
         required=False,
-        empty_value=PERIODS[0],
         help_text=f"The period. The default is {PERIODS[0]}.",
         error_messages={"invalid_choice": f"The period must be {' or '.join(map(str, PERIODS))} days."},
     )
 
     def clean_resource(self) -> str:
         return current_name(self.cleaned_data["resource"])
+
+    def clean_days(self) -> int:
+        return int(self.cleaned_data["days"] or PERIODS[0])
 
     def proposal(self, access: Access, cluster: Cluster, parent: str) -> Proposal:
         query = self.cleaned_data
