@@ -91,8 +91,6 @@ def _quotas(table, ids):
     for name, allowed in {"dept": DEPT, "holding": VIEWERS, "koordinator-root-quota": VIEWERS}.items():
         table.read(allowed, "right-sizing-proposal api-quota-right-sizing", name)
         table.read(allowed, "right-sizing-rebalance", name, status=302)
-    table.read(DEPT, "usage", query="csv=1")
-    table.read(DEPT, "usage statement", query="csv=1")
     for query in ("", "label=cost-centre", "label=cost-centre&value=(none)", "quota=holding"):
         table.read(DEPT, "statement api-statement api-statement-lines api-statement-csv", query=query)
     table.read(DEPT, "usage statement", query="csv=1")

@@ -1,9 +1,6 @@
 """The ranking and the proposals, over REST and in the browser."""
 
-from datetime import timedelta
-
 import pytest
-from django.utils import timezone
 from playwright.sync_api import expect
 
 from koordui.core.quantity import UNIT
@@ -18,7 +15,9 @@ from quotas.snapshot import Snapshot
 from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import node, quota
+from tests.changes.timing import later, repeat, window
 from tests.people import API, PAGES
+from tests.quotas.changes.helpers import update
 from tests.quotas.scene import GPU
 
 RATIO = "koordinator.sh/gpu-memory-ratio"
@@ -149,6 +148,16 @@ def test_the_top_level_has_proposals_and_a_parent_keeps_its_childrens_mins(tree,
     assert siblings(found)["finance"]["before"] == {"hours": 168, "amount": 168 * 10}
 
 
+def test_a_min_that_a_schedule_changes_stays(tree, cluster, api):
+    record(cluster, 168)
+    assert repeat(api, update("speech", min={"cpu": 5}), weekly=window(3, 5)).status_code == 201
+
+    found = get(api, PROPOSAL)
+
+    assert (found["outcome"], get(api, f"{PROPOSAL}?resource=gpu")["outcome"]) == ("nothing_idle", "proposed")
+    assert "A schedule" in siblings(found)["speech"]["note"]
+
+
 def test_the_operations_are_one_change_and_are_refused_once_out_of_date(stack, tree, cluster, api):
     stack.stop("beat")
     record(cluster, 168)
@@ -158,8 +167,7 @@ def test_the_operations_are_one_change_and_are_refused_once_out_of_date(stack, t
 
     assert get(api, f"{API}/quotas/vision/")["min"] == {"cpu": "10", GPU: "24", RATIO: "2400"}
     assert api.post(f"{API}/changes/", {"operations": operations}).status_code == 409
-    end = (timezone.now() + timedelta(hours=1)).strftime("%Y-%m-%dT%H:%MZ")
-    api.patch(f"{API}/quotas/speech/?expires_at={end}", {"min": {"cpu": 19}})
+    api.patch(f"{API}/quotas/speech/?expires_at={later(1)}", {"min": {"cpu": 19}})
     assert "running loan" in siblings(get(api, PROPOSAL))["speech"]["note"]
     tasks.sample()
     assert get(api, f"{API}/right-sizing/?resource=gpu&search=speech")["results"][0]["min"] == 6

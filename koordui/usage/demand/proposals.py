@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from koordui.accounts.access import quota_path
 from koordui.changes.handlers import HANDLERS
-from koordui.changes.models import LentObject
+from koordui.changes.models import LentObject, Schedule
 from koordui.core.quantity import format_quantity
 from koordui.core.resources import Resources, add_to
 from koordui.core.wording import counted
@@ -219,6 +219,19 @@ class Family:
         return set(lent.values_list("name", flat=True))
 
     @cached_property
+    def _scheduled(self) -> set[str]:
+        """A schedule adds to a min or takes from it, so its windows could fail under another one."""
+        schedules = Schedule.objects.filter(cluster=self.scope.cluster, state=Schedule.State.ACTIVE)
+        return {
+            edit.name
+            for operations in schedules.values_list("operations", flat=True)
+            for edit in operations
+            if edit.kind == KIND and edit.before and edit.after
+            for key in self._names
+            if edit.before.get("min", {}).get(key) != edit.after.get("min", {}).get(key)
+        }
+
+    @cached_property
     def _children_mins(self) -> dict[str, Resources]:
         """By sibling."""
         found: dict[str, Resources] = defaultdict(dict)
@@ -233,6 +246,8 @@ class Family:
             return "It has too little history, so its min stays."
         if name in self._on_loan:
             return "It is part of a running loan, so its min stays."
+        if name in self._scheduled:
+            return "A schedule changes its min, so the proposal leaves it alone."
         if self.steps.min_of(quota) is None:
             if not self.steps.keys:
                 return "None of the siblings has a min in cards."
