@@ -31,6 +31,8 @@ FATES: tuple[Fate, ...] = get_args(Fate)
 Evicted = Mapping[str, tuple[Pod, EvictedBy]]
 """By key, running pods that leave their node, and why."""
 
+EVICTION_ORDER = "the order of the evictions, which decides who gets the last room"
+"""It is `unchecked`, because the real scheduler gives different outcomes for the same state."""
 _BARE = "No controller owns it, so nothing creates it again."
 _UNEXPLAINED = "It gets no node. So many workloads wait that koordui has looked for the cause only of the first ones."
 
@@ -188,7 +190,7 @@ def unchecked(affected: Sequence[AffectedPods], evicted: Iterable[Pod]) -> list[
         for fates in (("moved", "started"), ("stopped",))
     )
     if replaced and placed and unplaced:
-        found.append("the order of the evictions, which decides who gets the last room")
+        found.append(EVICTION_ORDER)
     if any(NARROWED_LABEL in pod.labels for pod in replaced):
         found.append("whether a pod that koordui kept to one GPU model could take another")
     return list(dict.fromkeys((*found, *(name for pods in affected if pods.start for name in pods.start.unchecked))))
