@@ -6,7 +6,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import browser, cluster, command, console, footprint, policies, quotas, reads, report, starts
+from benchmarks import browser, budgets, cluster, command, console, footprint, policies, quotas, reads, report, starts
 from benchmarks.run import BenchmarkRun
 from koordui.sandbox.demo.size import Size
 
@@ -17,6 +17,7 @@ PARTS = {
     "policy-previews": policies.previews,
     "answers": starts.answers,
     "pending": starts.pending,
+    "releases": budgets.releases,
     "outside-edits": quotas.outside_edits,
     "writes": quotas.writes,
     "readers": reads.readers,
