@@ -72,7 +72,7 @@ processes:
   watcher: {replicas: 1, resources: {requests: {cpu: 100m, memory: 256Mi}}}
   compute: {replicas: 1, resources: {requests: {cpu: 200m, memory: 256Mi}}}
   apply: {replicas: 1, resources: {requests: {cpu: 50m, memory: 192Mi}}}
-  control: {replicas: 1, resources: {requests: {cpu: 50m, memory: 128Mi}}}
+  control: {replicas: 1, resources: {requests: {cpu: 50m, memory: 256Mi}}}
   beat: {replicas: 1, resources: {requests: {cpu: 10m, memory: 128Mi}}}
 
 # Added to the pods' security context, such as fsGroup: 10001. By default they run as the image's user, or as the one that OpenShift chooses.
