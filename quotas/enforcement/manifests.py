@@ -46,7 +46,8 @@ def _matching(name: str, keys: Keys) -> dict[str, str]:
 def _variables(keys: BudgetedKeys) -> dict[str, str]:
     """The API server evaluates a variable only when it is needed."""
     asks = " || ".join(
-        f"c.?resources.?{part}.orValue({{}}).exists(n, n in variables.gpuNames)" for part in ("requests", "limits")
+        f"c.?resources.?{part}.orValue({{}}).exists(n, n in variables.gpuNames && c.resources.{part}[n] != '0')"
+        for part in ("requests", "limits")
     )
     return {
         "gpuNames": _cel(sorted(CARD_NAMES)),

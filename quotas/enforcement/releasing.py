@@ -12,6 +12,7 @@ from koordui.cluster.connection import ApiError
 from koordui.cluster.leases import HeldLease
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
+from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.db.bulk import batches
 from quotas.enforcement import gates
@@ -46,6 +47,7 @@ class Failure(NamedTuple):
     message: str
 
 
+_UNDECIDED = Failure(0, "koordui fails when it decides on this pod. The control worker's log has the error.")
 _failures: dict[int, dict[str, Failure]] = {}
 """By cluster and key, the gated pods whose last patch from this process failed."""
 _growing: set[int] = set()
@@ -62,7 +64,7 @@ def pending_pods(cluster: Cluster) -> list[Pod]:
 
 
 def release_pods(cluster: Cluster, held: HeldLease) -> dict[str, Failure]:
-    """Release the pods that may go now. Returns the pods that koordui cannot patch, by key. Raises Behind."""
+    """Release the pods that may go now. Returns the pods that a fault holds back, by key. Raises Behind."""
     _growing.discard(cluster.pk)
     if not gates.gated_rows(PODS.rows(cluster)).exists():
         PodNarrowing.objects.filter(cluster=cluster).delete()
@@ -70,7 +72,7 @@ def release_pods(cluster: Cluster, held: HeldLease) -> dict[str, Failure]:
         return {}
     current = _Round(cluster, held)
     current.send(current.decide())
-    return current.failures
+    return current.failures | {pod.key: _UNDECIDED for pod in current.undecided}
 
 
 class _Round:
@@ -80,6 +82,7 @@ class _Round:
         gated = {key for key, pod in self.pending.items() if BUDGET_GATE in pod.gates}
         self.failures = {key: failure for key, failure in _failures.get(cluster.pk, {}).items() if key in gated}
         _failures[cluster.pk] = self.failures
+        self.undecided: list[Pod] = []
         self.unseen = self._unseen_narrowings()
 
     def _unseen_narrowings(self) -> dict[str, PodNarrowing]:
@@ -103,7 +106,7 @@ class _Round:
         if not (caught_up and cluster.synced and cluster.enforce_budgets):
             raise Behind
         pods = self.pending | {key: row.after for key, row in self.unseen.items()}
-        decided = _releases(Snapshot(cluster).start_inputs, list(pods.values()))
+        decided, self.undecided = _releases(Snapshot(cluster).start_inputs, list(pods.values()))
         quiet = [release for release in decided if not self._may_grow(release)]
         if len(quiet) < len(decided):
             _growing.add(cluster.pk)
@@ -153,13 +156,18 @@ class _Round:
             self.failures[key] = Failure(time.monotonic() + max(RETRY_SECONDS, error.retry_after), error.explained)
 
 
-def _releases(inputs: StartInputs, pods: list[Pod]) -> list[Release]:
-    """Anyone who can create a pod supplies these inputs, so one pod must not keep all the others gated."""
+def _releases(inputs: StartInputs, pods: list[Pod]) -> tuple[list[Release], list[Pod]]:
+    """The releases, and the gated pods on which the engine fails.
+
+    Anyone who can create a pod supplies these inputs, so one pod must not keep all the others gated.
+    """
     try:
-        return releases(inputs, pods)
+        return releases(inputs, pods), []
     except Exception:
         log.exception("The gated pods cannot be decided on together, so the workloads that fail alone are left out")
-        return releases(inputs, pods, [workload for workload in group_pods(pods) if _is_decidable(inputs, workload)])
+    by_success = grouped((_is_decidable(inputs, workload), workload) for workload in group_pods(pods))
+    undecided = [pod for workload in by_success.get(False, ()) for pod in workload.pods if BUDGET_GATE in pod.gates]
+    return releases(inputs, pods, by_success.get(True, ())), undecided
 
 
 def _is_decidable(inputs: StartInputs, workload: Workload) -> bool:

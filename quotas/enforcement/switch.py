@@ -19,7 +19,7 @@ from quotas.enforcement.manifests import NAME
 from quotas.enforcement.models import EnforcementStatus
 from quotas.enforcement.releasing import pending_pods
 from quotas.enforcement.tasks import request_pass
-from quotas.engine.enforcement import budgeted_keys, is_enforced
+from quotas.engine.enforcement import budgeted_keys, enforced_caps
 from quotas.engine.start.releases import preview_enforcement
 from quotas.snapshot import Snapshot
 from quotas.watches import QUOTA_RESULTS, QUOTAS
@@ -104,8 +104,7 @@ def preview_on(cluster: Cluster) -> tuple[ValidationResult, BudgetsPreview | Non
     rows = [
         BudgetRow(name, resource, cap, state.statuses[name].used.get(resource, 0))
         for name, quota in state.tree.quotas.items()
-        if is_enforced(name)
-        for resource, cap in quota.caps.items()
+        for resource, cap in enforced_caps(quota).items()
     ]
     pods = "pods" if keys.all_pods else "GPU pods"
     message = (

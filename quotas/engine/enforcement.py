@@ -13,7 +13,7 @@ from koordui.core.resources import GPU_MODEL_PREFIX, Resources
 from noderesources.engine.cards import cards_of
 from quotas.engine.decorators import Decorators
 from quotas.engine.demand import Demand
-from quotas.engine.records import ROOT, SYSTEM, Quota
+from quotas.engine.records import DEFAULT, ROOT, SYSTEM, Quota
 from quotas.engine.status import SchedulerState
 from quotas.engine.tree import QuotaTree, with_descendants
 
@@ -61,7 +61,7 @@ def budgeted_keys(decorated: SchedulerState | None) -> BudgetedKeys:
     if decorated is None:
         return BudgetedKeys()
     tree = decorated.tree
-    capped = {name: quota.caps for name, quota in tree.quotas.items() if quota.caps and is_enforced(name)}
+    capped = {name: caps for name, quota in tree.quotas.items() if quota.caps and (caps := enforced_caps(quota))}
     by_plugins = [name for name, caps in capped.items() if not _only_models(caps)]
     return BudgetedKeys(_keys_below(tree, capped), _keys_below(tree, by_plugins))
 
@@ -74,9 +74,15 @@ def _keys_below(tree: QuotaTree, tops: Iterable[str]) -> Keys:
     return Keys(tuple(sorted(labels)), tuple(sorted(namespaces)), inverted)
 
 
-def is_enforced(quota: str) -> bool:
-    """A plug-in may cap every quota that it is given, but the system's pods are never held back."""
-    return quota not in (ROOT, SYSTEM)
+def enforced_caps(decorated: Quota) -> Resources:
+    """A plug-in may cap every quota that it is given, but the system's pods are never held back.
+
+    The default quota has every pod that belongs to no team, such as koordui's own and its database's. If those got the
+    gate, nothing could lift it after a restart. So only its GPU budgets are enforced.
+    """
+    if decorated.name == DEFAULT:
+        return {resource: cap for resource, cap in decorated.caps.items() if resource.startswith(GPU_MODEL_PREFIX)}
+    return {} if decorated.name in (ROOT, SYSTEM) else decorated.caps
 
 
 def gets_gate(pod: Pod, capped: Collection[str]) -> bool:
@@ -89,15 +95,11 @@ def gets_gate(pod: Pod, capped: Collection[str]) -> bool:
 def as_created(pod: Pod, tree: QuotaTree, decorators: Decorators) -> Pod:
     """The pod as the policy leaves it when it is created."""
     lineage = tree.lineage(quota) if (quota := tree.quota_of(pod)) else []
-    capped = {resource for name in lineage for resource in enforced_caps(tree.quotas[name], decorators)}
+    capped = {resource for name in lineage for resource in enforced_caps(decorators.quota(tree.quotas[name]))}
     pod = replace(pod, labels={key: value for key, value in pod.labels.items() if key != NARROWED_LABEL})
     if BUDGET_GATE in pod.gates or not gets_gate(pod, capped):
         return pod
     return replace(pod, gated=True, gates=(*pod.gates, BUDGET_GATE))
-
-
-def enforced_caps(quota: Quota, decorators: Decorators) -> Resources:
-    return decorators.quota(quota).caps if is_enforced(quota.name) else {}
 
 
 def _only_models(resources: Iterable[str]) -> bool:

@@ -227,3 +227,14 @@ def quota_permissions(context: RequestContext, quota: Quota) -> dict[str, bool]:
 @register.filter
 def gates_new_pods(cluster: Cluster) -> bool:
     return EnforcementStatus.of(cluster).gates_new_pods
+
+
+@register.simple_tag
+def release_outlook(cluster: Cluster) -> str:
+    """What becomes of a gated pod that may go."""
+    status = EnforcementStatus.of(cluster)
+    if not status.working:
+        return "It has room and budget, but koordui is not releasing pods now. The overview says why."
+    if status.failed_pods:
+        return "It has room and budget. If it keeps its gate, ask an admin: koordui fails to release some pods."
+    return "It has room and budget, so koordui is about to lift its gate."

@@ -34,7 +34,7 @@ def test_only_new_gpu_pods_of_budgeted_quotas_are_gated(kube):
     assert gates(requests=None, spec=init) == GATED
     assert gates(requests={"example.com/x": 1}, annotations={REPLACE_RESOURCES: f"example.com/x:{GPU}"}) == GATED
     assert gates(quota=None, namespace="lab") == gates(quota="", namespace="lab") == GATED
-    assert gates(requests={"cpu": 1}) == gates(requests=None) == []
+    assert gates(requests={"cpu": 1}) == gates(requests=None) == gates(requests={GPU: 0}) == []
     assert gates(quota="other") == gates(quota="other", namespace="lab") == gates(quota=None) == []
     assert gates(namespace="kube-system") == gates(node="n1") == []
     assert gates(spec={"schedulingGates": [{"name": "queue"}]}) == ["queue", BUDGET_GATE]

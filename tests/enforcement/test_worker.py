@@ -104,17 +104,17 @@ def test_nodes_without_a_model_are_selected_by_adding_to_every_affinity_term(sta
     kube.create(builders.node("plain", allocatable=offers, labels={"zone": "x"}))
     set_budgets(kube, {"H100": 0, "A100": 0})
     stack.settle()
-    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "xy"]
+    terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "xy"] + [{}]
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     kube.create(gpu_pod("zoned", spec={"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}))
     kube.create(gpu_pod("anywhere"))
 
     eventually(lambda: len(released(kube)) == 2)
     selections = [
-        [[rule["operator"] for rule in term["matchExpressions"]] for term in selector["nodeSelectorTerms"]]
+        [[rule["operator"] for rule in term.get("matchExpressions", ())] for term in selector["nodeSelectorTerms"]]
         for selector in (pod["spec"]["affinity"]["nodeAffinity"][required] for pod in kube.list("Pod"))
     ]
-    assert selections == [[["DoesNotExist"]], [["In", "DoesNotExist"]] * 2]
+    assert selections == [[["DoesNotExist"]], [["In", "DoesNotExist"], ["In", "DoesNotExist"], []]]
 
 
 @pytest.mark.parametrize("patches_before_crash", range(7))
@@ -304,6 +304,8 @@ def test_a_stopped_worker_is_reported_and_the_manuals_commands_free_the_pods(sta
     member = people.rest(people.user("member", "viewer", quota="team"))
     assert (findings(member)["pods_not_released"]["count"], metric(member, "gated_pods")) == (1, 1)
     assert "theirs" not in str(findings(member))
+    pending = people.session(people.user("reader", "viewer")).get(f"/clusters/{cluster}/pending/").content.decode()
+    assert "koordui is not releasing pods now" in pending
 
     [script] = re.findall(r"```sh\n(.*?)```", (Path(__file__).parents[2] / "docs/budgets.md").read_text(), re.DOTALL)
     environment = {

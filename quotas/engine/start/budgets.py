@@ -92,7 +92,8 @@ class Budgets:
         """Whether no cap applies to it on any node that it selects, even on one that is added later."""
         if not choices:
             selector = pod.node_selector
-            return GPU_MODEL in selector and not self._charge(pod, selector) and self._only_model_caps(pod)
+            settled = GPU_MODEL in selector or not cards_of(request_of(pod, self._inputs.quotas.config))
+            return settled and not self._charge(pod, selector) and self._only_model_caps(pod)
         return all(choice.pod == pod and not choice.charge for choice in choices)
 
     def _only_model_caps(self, pod: Pod) -> bool:
@@ -202,7 +203,7 @@ class Budgets:
             above: Charge = {}
             for name in reversed(self._tree.lineage(quota)):
                 if name not in self._caps:
-                    caps = enforced_caps(self._tree.quotas[name], self._enforcement.decorators)
+                    caps = enforced_caps(self._enforcement.decorators.quota(self._tree.quotas[name]))
                     self._caps[name] = {(name, resource): limit for resource, limit in caps.items()} | above
                 above = self._caps[name]
         return self._caps[quota]

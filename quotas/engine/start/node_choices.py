@@ -51,7 +51,7 @@ class NodeChoice(Struct, frozen=True):
 def additions(pod: Pod, labels: Mapping[str, str | None]) -> tuple[dict[str, str], tuple[str, ...]]:
     """What the node selector must gain, and the labels that the node affinity must rule out."""
     selector = {key: value for key, value in labels.items() if value is not None and key not in pod.node_selector}
-    terms = pod.node_affinity.node_selector_terms if pod.node_affinity else ()
+    terms = list(filter(_has_rules, pod.node_affinity.node_selector_terms if pod.node_affinity else ()))
     absent = tuple(
         key
         for key, value in labels.items()
@@ -62,10 +62,7 @@ def additions(pod: Pod, labels: Mapping[str, str | None]) -> tuple[dict[str, str
 
 def narrowed(pod: Pod, selector: Mapping[str, str], absent: tuple[str, ...]) -> Pod:
     """Kubernetes allows exactly these edits of a gated pod."""
-    affinity = pod.node_affinity
-    if absent:
-        terms, added = (affinity and affinity.node_selector_terms) or (NodeSelectorTerm(),), tuple(map(_lacks, absent))
-        affinity = NodeSelector(tuple(replace(one, match_expressions=one.match_expressions + added) for one in terms))
+    affinity = NodeSelector(_terms_with(pod, tuple(map(_lacks, absent)))) if absent else pod.node_affinity
     return replace(pod, node_selector={**pod.node_selector, **selector}, node_affinity=affinity)
 
 
@@ -73,13 +70,22 @@ def on_any_of(pod: Pod, choices: list[NodeChoice]) -> Pod:
     """The pod, kept to the nodes of these choices."""
     if len(choices) == 1:
         return choices[0].pod
-    own = (pod.node_affinity and pod.node_affinity.node_selector_terms) or (NodeSelectorTerm(),)
-    terms = (
-        replace(term, match_expressions=term.match_expressions + _requirements(choice.group.labels))
-        for term in own
-        for choice in choices
-    )
+    terms = (term for choice in choices for term in _terms_with(pod, _requirements(choice.group.labels)))
     return replace(pod, node_affinity=NodeSelector(tuple(terms)))
+
+
+def _terms_with(pod: Pod, added: tuple[NodeRequirement, ...]) -> tuple[NodeSelectorTerm, ...]:
+    """The terms of the pod's required node affinity, each with these requirements too."""
+    if not (terms := pod.node_affinity and pod.node_affinity.node_selector_terms):
+        return (NodeSelectorTerm(match_expressions=added),)
+    return tuple(
+        replace(term, match_expressions=term.match_expressions + added) if _has_rules(term) else term for term in terms
+    )
+
+
+def _has_rules(term: NodeSelectorTerm) -> bool:
+    """An empty term matches no node. Adding to it would widen the selection, which the API server refuses."""
+    return bool(term.match_expressions or term.match_fields)
 
 
 def _requirements(labels: Mapping[str, str | None]) -> tuple[NodeRequirement, ...]:

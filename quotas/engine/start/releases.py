@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from quotas.engine.admission import Shortfall
-from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, is_enforced
+from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL, enforced_caps
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.node_choices import additions, narrowed
 from quotas.engine.start.queue import QueuedPods
@@ -89,8 +89,8 @@ def preview_enforcement(
     over = [
         Shortfall("budget", name, resource, limit, used, 0)
         for name, status in decorated.statuses.items()
-        for resource, limit in sorted(status.quota.caps.items())
-        if is_enforced(name) and (used := status.used.get(resource, 0)) > limit
+        for resource, limit in sorted(enforced_caps(status.quota).items())
+        if (used := status.used.get(resource, 0)) > limit
     ]
     pods = tuple(map(inputs.as_created, pending))
     starts = start_pending(inputs.with_pending(pods), group_pods(pods))

@@ -23,6 +23,11 @@ from quotas.engine.start.queue import (
 from quotas.engine.start.results import Blocker, Start
 from quotas.engine.workloads import PlannedWorkload
 
+_ROLLING_UPDATE = (
+    "In a rolling update, the old pods keep their budget until they end. With no budget to spare, a Deployment "
+    "needs a maxUnavailable of at least 1, or the strategy Recreate."
+)
+
 
 def report(cycle: SchedulingCycle, workload: AnyWorkload, entries: list[QueuedPods], replaced: Iterable[Pod]) -> Start:
     """`replaced` has the existing pods that the run took to be gone, of any workload."""
@@ -99,6 +104,8 @@ def _notes(
         if queued.existing and not queued.behind_gate and cycle.budgets.escapes(pod):
             message = "These pods did not get koordui's gate when they were created, so no budget holds them back."
             yield Problem("not_gated", "", "", message)
+        if queued.existing and "pod-template-hash" in pod.labels and any(one.budgets for one in queued.blockers):
+            yield Problem("rolling_update", "", "", _ROLLING_UPDATE)
         if queued.one_model and queued.waiting:
             message = "koordui gives all the pods of a gang the same GPU model, including those that join it later."
             yield Problem("gang_model", "", "", message)
@@ -123,4 +130,6 @@ def _notes(
             yield Problem("narrowed", "", "nodeSelector", message)
     if isinstance(workload, PlannedWorkload) and (count := sum(map(workload.owns, replaced))):
         message = f"This workload already has {counted(count, 'pod')}. The answer assumes that they are gone."
+        if workload.kind == "Deployment" and any(queued.behind_gate for queued in entries):
+            message += f" {_ROLLING_UPDATE}"
         yield Problem("replaces_pods", "", "", message)

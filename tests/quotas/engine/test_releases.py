@@ -189,7 +189,8 @@ def test_a_workload_on_which_the_engine_fails_keeps_no_other_gated(monkeypatch, 
 
     monkeypatch.setattr(NodeSimulation, "place", place)
     world = World(*NODES, team(budgets={"H100": 0}), worker("bad"), worker("good"))
-    [release] = releasing._releases(world.inputs, world.pending)
+    [release], [undecided] = releasing._releases(world.inputs, world.pending)
+    assert undecided.name == "bad"
     assert [one.name for one in release.pods] == ["good"]
     assert "default/Pod/bad" in caplog.text
 
@@ -342,6 +343,18 @@ def test_only_the_subtrees_below_a_cap_get_the_gate():
     assert "child" not in with_default.labels
     by_plugin = budgeted_keys(decorated(World(*quotas, team(SYSTEM), plugins={"spot": Spot})))
     assert by_plugin.all_pods == Keys(("child", "free", "org"), ("ml", "web"))
+
+
+def test_a_plug_in_does_not_gate_the_pods_of_no_team_such_as_koorduis_own():
+    own, gpu = worker("own", 0, quota=None, gates=()), worker("gpu", quota=None, gates=())
+    world = World(*NODES, team(), team(DEFAULT, {"H100": 0}), own, gpu, plugins={"spot": Spot})
+    keys = budgeted_keys(decorated(world))
+    assert (keys.all_pods, keys.gpu_pods.inverted) == (Keys(("team",)), True)
+    assert {name: world.inputs.as_created(one).gated for name, one in world.pods.items()} == {"own": False, "gpu": True}
+
+
+def test_a_gated_pod_without_cards_goes_even_if_no_node_is_large_enough():
+    assert World(*NODES, team(budgets={"H100": 0}), worker("p", 0, cpu=5000)).work() == {"p": None}
 
 
 def test_the_preview_names_exceeded_budgets_and_the_pods_that_would_wait():

@@ -84,6 +84,16 @@ def test_a_gang_that_exceeds_every_budget_is_told_of_all_of_them():
     )
 
 
+def test_a_rolling_update_at_the_budget_is_told_what_lets_it_go_on():
+    old, new = worker("old", node="a"), worker("new", owner="ReplicaSet/web-2", labels={"pod-template-hash": "2"})
+    world = World(machine("a", "A100"), team(budgets={"A100": 1}), old, new, worker("other"))
+    notes = {name: [note.code for note in start.notes] for name, start in world.starts().items()}
+    assert notes == {"web-2": ["rolling_update"], "other": []}
+    world.remove("old")
+    world.remove("other")
+    assert world.work() == {"new": "A100"}
+
+
 def test_without_enforcement_the_gate_is_like_any_other():
     world = World(*NODES, team(budgets={"A100": 0, "H100": 0}), worker("gated"), worker("plain", gates=()))
     starts = start_pending(replace(world.inputs, enforcement=None), group_pods(world.pending))
