@@ -7,6 +7,7 @@ object is read before anything is written.
 import logging
 import time
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -114,11 +115,22 @@ class _Stop(Exception):
         self.state, self.problems = state, list(problems)
 
 
+@contextmanager
+def _stopping_if_invalid() -> Iterator[None]:
+    try:
+        yield
+    except Invalid as invalid:
+        refused = invalid.problems[0].code == "refused"
+        raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
+
+
 class _Applier:
     """Applies one change: plans its steps, sends each, and records the result."""
 
     def __init__(self, change: Change, own_lease: HeldLease) -> None:
         self.change, self.cluster, self.lease, self.api = change, change.cluster, own_lease, api_for(change.cluster)
+        self._interrupted = False
+        """Whether the steps are those of an earlier attempt, and have not been checked since."""
 
     def run(self) -> bool:
         """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""
@@ -127,6 +139,7 @@ class _Applier:
                 raise _Stop(Change.State.CONFLICT, moved)
             if self.change.steps.exists():
                 self._check_role(self.change.operations)
+                self._interrupted = True
             else:
                 self._check_may_continue()
                 self._plan()
@@ -164,11 +177,8 @@ class _Applier:
                 is_needed = _is_needed(handler, operation, rebased, live)
                 outstanding += [rebased] if is_needed else []
                 operations.append(rebased if is_needed else operation)
-            try:
+            with _stopping_if_invalid():
                 steps += handler.plan(self.api, self.cluster, outstanding, mirror_current) if outstanding else []
-            except Invalid as invalid:
-                refused = invalid.problems[0].code == "refused"
-                raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
         loan_fields = self._loan_fields(self._check_role(operations), operations)
         with transaction.atomic():
             self._save_progress(operations=operations, **loan_fields)
@@ -185,6 +195,7 @@ class _Applier:
             if not _is_needed(handler, planned, operation, live):
                 return self._mark_done(step, step.operation.after, live)
             self._check_may_continue()
+            self._check_remaining()
             step.operation = operation
             self._save_state(step, Step.State.SENT)
             try:
@@ -249,6 +260,13 @@ class _Applier:
             raise _failure("expired", f"The change made no progress for {EXPIRY.seconds // 60} minutes, so it failed.")
         if self.cluster.frozen:
             raise _failure("frozen", f"Cluster {self.cluster.name} was frozen before the change was made.")
+
+    def _check_remaining(self) -> None:
+        if self._interrupted:
+            self._interrupted = False
+            for handler, steps in group_by_handler([step.operation for step in self.change.steps.all()]).items():
+                with _stopping_if_invalid():
+                    handler.check_remaining(self.api, self.cluster, steps)
 
     def _check_role(self, operations: list[Operation]) -> Access | None:
         """The author or approver must still have the role. Once a step is done, only their account can be checked."""

@@ -200,6 +200,9 @@ class Handler(ABC, Generic[R]):
         """
         return operations
 
+    def check_remaining(self, api: ApiClient, cluster: Cluster, steps: list[Operation]) -> None:
+        """Called with all the steps, before a worker sends more of those that it did not plan. Raises Invalid."""
+
     @abstractmethod
     def send(
         self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[R] | None

@@ -95,6 +95,14 @@ class EvictionHandler(Handler[Pod]):
             raise Invalid(refusals)
         return operations
 
+    def check_remaining(self, api: ApiClient, cluster: Cluster, steps: list[Operation]) -> None:
+        """Minutes can have passed, in which the owed pods were deleted, or others took the room that was freed."""
+        running = [step for step in steps if (live := self.fetch(api, cluster, step)) and is_running(live.record)]
+        gone = [step for step in steps if step not in running]
+        mirror_current = cluster.mirror_fresh and len(self.mirrored_steps(cluster, gone)) == len(gone)
+        if running:
+            self.plan(api, cluster, running, mirror_current)
+
     def send(
         self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[Pod] | None
     ) -> LiveObject[Pod] | None:

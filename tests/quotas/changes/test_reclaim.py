@@ -297,17 +297,32 @@ def test_a_crash_between_recording_and_sending_loses_no_eviction(stack, kube, ap
     assert (finished_by_a_worker(stack, number), evicted(kube)) == ("applied", VICTIMS)
 
 
-def test_a_crash_after_sending_does_not_evict_the_recreated_pod(stack, kube, apply_here):
-    def crash(name, send):
-        send()
-        raise Crash
+def crash_after_sending(name, send):
+    send()
+    raise Crash
 
-    number = apply_here(crash)
+
+def test_a_crash_after_sending_does_not_evict_the_recreated_pod(stack, kube, apply_here):
+    number = apply_here(crash_after_sending)
     kube.delete("Pod", "held-0", "default")
-    run(kube, "held-0")
+    kube.create(worker("held-0", "neighbour", 2))
     stack.settle()
     assert (finished_by_a_worker(stack, number), evicted(kube)) == ("applied", {"held-1"})
     assert set(Eviction.objects.values_list("key", "cause")) == {(f"default/{name}", "reclaim") for name in VICTIMS}
+
+
+@pytest.mark.parametrize("code", ["not_waiting", "would_not_start"])
+def test_after_a_crash_the_rest_are_not_evicted_for_nothing(stack, kube, apply_here, code):
+    number = apply_here(crash_after_sending)
+    kube.delete("Pod", "held-0", "default")
+    if code == "not_waiting":
+        kube.delete("Pod", "train-0", "default")
+    else:
+        run(kube, "held-0")
+    stack.settle()
+    assert (finished_by_a_worker(stack, number), evicted(kube)) == ("partial", set())
+    assert [problem.code for problem in ended(number).problems] == [code]
+    assert list(Eviction.objects.values_list("key", "cause")) == [("default/held-0", "reclaim")]
 
 
 def test_a_pod_that_is_recreated_just_before_the_request_is_safe(kube, apply_here):
