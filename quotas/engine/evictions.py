@@ -135,7 +135,7 @@ def explain(cause: str, mark: Disruption, circumstances: Circumstances | None, f
     overuse = circumstances.overuse if circumstances else {}
     amounts = " and ".join(f"{humanize(overuse[name], name)} of {name}" for name in by_importance(overuse))
     how = f"It was evicted through the Eviction API{amounts and f' while its quota was over its runtime by {amounts}'}."
-    if cause == "probable_revocation":
-        return f"{how} Revoking was on, so the scheduler probably did it. Kubernetes does not record who did."
     callers = "Kubernetes does not record who did it, and drains, deschedulers and koordlet all use that API."
+    if cause == "probable_revocation":
+        return f"{how} Revoking was on, so the scheduler probably did it. {callers}"
     return f"{how} {callers} This is not counted as a revocation, because {_against_revoking(circumstances)}."

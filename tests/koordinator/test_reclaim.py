@@ -60,13 +60,36 @@ def test_the_owed_pods_start_after_a_reclaim(stack, kube, api, scheduler, sizes,
     assert [row["cause"] for row in api.get(f"{API}/evictions/").json()["results"]] == ["reclaim"] * victims
 
 
-@pytest.mark.parametrize(("cards", "priority_class"), [(2, "koord-batch"), (4, "koord-prod")])
+def suspend_the_holder(kube, scheduler):
+    kube.delete("Pod", "neighbour-again", "default")
+
+
+def turn_off_job_preemption(kube, scheduler):
+    config = scheduler_config_map(Coscheduling={"enablePreemption": False})
+    kube.patch("ConfigMap", config["metadata"]["name"], {"data": config["data"]}, config["metadata"]["namespace"])
+    scheduler.start()
+
+
+@pytest.mark.parametrize(
+    ("cards", "free", "priority_class", "remedy"),
+    [
+        (2, 0, "koord-batch", None),
+        (4, 0, "koord-prod", turn_off_job_preemption),
+        (4, 2, "koord-prod", suspend_the_holder),
+    ],
+    ids=["higher-priority", "after-the-first-victim", "beside-the-only-victim"],
+)
 def test_koordui_is_right_to_refuse_when_a_replacement_would_be_nominated_for_the_room(
-    stack, kube, api, scheduler, cards, priority_class
+    stack, kube, api, scheduler, cards, free, priority_class, remedy
 ):
-    """The replacement wins by its priority, or because it fits as soon as the first of two victims has gone."""
+    """At equal priority the room stays empty, even after a restart, until a remedy that the refusal names frees it."""
     lowly = pod("lowly", requests=1, spec=KOORD, priority_class="koord-free")
     live = borrow_everything(scheduler, [lowly], priority_class="koord-prod")
+    names = [
+        one["metadata"]["name"] for one in live.pods().values() if node_of(one) == "n1" and GPU in str(one["spec"])
+    ]
+    if free:
+        kube.delete("Pod", names.pop(), "default")
     live.create([worker("research-0", "research", cards, priority_class=priority_class)])
     assert running(live, "research") == 0
     stack.settle()
@@ -74,10 +97,13 @@ def test_koordui_is_right_to_refuse_when_a_replacement_would_be_nominated_for_th
 
     live.create([worker("neighbour-again", "neighbour", 2, priority_class="koord-prod")])
     live.settle()
-    victims = [
-        one["metadata"]["name"] for one in live.pods().values() if node_of(one) == "n1" and GPU in str(one["spec"])
-    ]
-    for name in victims[: cards // 2]:
+    for name in names[: (cards - free) // 2]:
         kube.delete("Pod", name, "default")
         eventually(lambda: live.settle()["default/neighbour-again"]["status"].get("nominatedNodeName"))
     assert running(live, "research") == 0
+
+    if remedy:
+        scheduler.start()
+        assert running(live, "research") == 0
+        remedy(kube, scheduler)
+        eventually(lambda: running(live, "research") == 1, timeout=60)

@@ -195,6 +195,7 @@ def test_a_row_says_what_the_pod_held_and_for_whom_it_made_room(mirror, api):
     ("change", "cause", "said"),
     [
         ({}, "probable_revocation", "over its runtime by 3 cores of cpu. Revoking was on"),
+        ({}, "probable_revocation", "does not record who did it, and drains, deschedulers and koordlet"),
         ({"revoking": False}, "eviction_api", "because revoking was off"),
         ({"cordoned": True}, "eviction_api", "its node was cordoned"),
         ({"over_for": 30}, "eviction_api", "had not seen the overuse last"),

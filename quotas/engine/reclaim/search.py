@@ -11,14 +11,13 @@ from itertools import takewhile
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid
-from koordui.core.wording import counted, listed
+from koordui.core.wording import listed
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.reclaim.candidates import Candidates
 from quotas.engine.reclaim.entitlements import Batch
 from quotas.engine.reclaim.trials import Trials, refusal, workload_id
 from quotas.engine.start.budgets import Budgets
 from quotas.engine.start.claims import GPUS
-from quotas.engine.start.holdings import amounts_of, limits_of
 from quotas.engine.start.queue import queue_rank, queued_pods
 from quotas.engine.start.scheduler import assignments
 from quotas.engine.start.usage import QuotaUsage
@@ -99,11 +98,10 @@ class _RoomMaker:
         self.simulation, self.usage = NodeSimulation(inputs.nodes), QuotaUsage(inputs)
         self.budgets = Budgets(inputs, self.simulation)
         self._size = self.entitlements.size
-        self.resource = self.entitlements.main_resource
         self.pods = [pod for pod in candidates.pods if self.entitlements.allows([pod], only_over_runtime)]
         self.by_node = grouped((pod.node, pod) for pod in self.pods if pod.node in inputs.nodes.infos)
         self.largest = {node: max(map(self._size, pods)) for node, pods in self.by_node.items()}
-        self.free = {node: self._free(node) for node in self.by_node}
+        self.free = {node: trials.free_on(node) for node in self.by_node}
         """Roughly, to tell which nodes to try first."""
         self.useless: set[tuple[int, str]] = set()
         self.owed: list[Batch] = []
@@ -249,10 +247,6 @@ class _RoomMaker:
     def _lineage(self, pod: Pod) -> list[str]:
         return self.inputs.quotas.tree.lineage(self.entitlements.quota_of(pod))
 
-    def _free(self, node: str) -> int:
-        info = self.inputs.nodes.infos[node]
-        return limits_of(info.allocatable).get(self.resource, 0) - amounts_of(info.requested).get(self.resource, 0)
-
     def _add_free(self, node: str, amount: int) -> None:
         if node in self.free:
             self.free[node] += amount
@@ -283,10 +277,15 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
         nominated = trials.newly_nominated(trials.scenario(freed, [])[0])
         if takers := set(map(workload_id, (*trials.prove(freed).others, *nominated))):
             message = (
-                f"Evicting {counted(len(freed), 'pod')} would make room, but the scheduler would give it to waiting or "
-                f"recreated pods of {listed(takers)} first. Scale down or suspend those workloads, or give the pods of "
-                f"{quota} a higher priority than theirs."
+                f"Evicting {listed(pod.key for pod in freed)} would make room, but the scheduler would "
+                f"{'keep it for' if nominated else 'give it to'} waiting or recreated pods of {listed(takers)}. "
+                "Suspend or scale down those workloads, so that none of their pods waits."
             )
+            if nominated:
+                message += (
+                    " The cause is job preemption, which ignores quotas. To turn it off for the whole cluster, set "
+                    "enablePreemption to false in the Coscheduling arguments of koord-scheduler."
+                )
             return refusal("taken_first", message)
     message = (
         f"koordui found no set of up to {MAX_VICTIMS} borrowed pods whose eviction starts the pods of {quota} and "

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
-from koordui.core.scheduler_profiles import scheduler_name
 from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.simulation import NodeSimulation
@@ -17,8 +16,9 @@ from quotas.engine.demand import is_pending
 from quotas.engine.reclaim.entitlements import Batch, Entitlements
 from quotas.engine.start.advice_trials import Scenario
 from quotas.engine.start.claims import GPUS
-from quotas.engine.start.holdings import GPU_RESOURCES
+from quotas.engine.start.holdings import GPU_RESOURCES, amounts_of, limits_of
 from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.preemption import is_nominated_despite_quota
 from quotas.engine.start.queue import gang_group, in_queue_order, queue_rank, queued_pods, running_members
 from quotas.engine.start.results import Start
 from quotas.engine.start.scheduler import scheduled_units, start_pending
@@ -221,11 +221,21 @@ class Trials:
         return replace(inputs, nominated=nominated), ordered
 
     def _jumps_the_queue(self, victims: Sequence[Pod]) -> Callable[[Workload], bool]:
-        """Victims leave one by one. If the owed pods need several, a smaller pod gets in first, however young it is."""
+        """A small pod gets in first, however young it is, if it fits into a part of the room that the owed pods need.
+
+        That part is what the first of several victims leaves, or what is already free beside the only one.
+        """
         size = self.entitlements.size
         needed = min(sum(map(size, batch.pods)) for batch in self.batches)
-        piecemeal = len(victims) > 1 and max(map(size, victims)) < needed
-        return lambda workload: piecemeal and 0 < size(workload.pods[0]) < needed and not self._is_own(workload)
+        part = needed - 1 if victims and max(map(size, victims)) < needed else 0
+        if len(victims) == 1:
+            part = min(part, max(needed - size(victims[0]), self.free_on(victims[0].node)))
+        return lambda workload: 0 < size(workload.pods[0]) <= part and not self._is_own(workload)
+
+    def free_on(self, node: str) -> int:
+        """What no pod on the node has requested of the main resource."""
+        resource, info = self.entitlements.main_resource, self.inputs.nodes.infos.get(node)
+        return limits_of(info.allocatable).get(resource, 0) - amounts_of(info.requested).get(resource, 0) if info else 0
 
     def newly_nominated(self, inputs: StartInputs) -> Sequence[Pod]:
         """The pods that a `scenario` has nominated for the victims' room."""
@@ -255,13 +265,12 @@ class Trials:
         self, inputs: StartInputs, others: list[Workload], victims: Sequence[Pod], racing: bool
     ) -> Iterator[Pod]:
         """Job preemption ignores quotas. It nominates a pod that its quota refuses, which then keeps the room free."""
-        lowest, config = inputs.nodes.lowest_preemptible_priority, inputs.quotas.config
         last = max(queue_rank(inputs, batch.pods[-1], True) for batch in self.batches)
 
         def is_eligible(pod: Pod) -> bool:
-            priority = priority_of(pod, config)
+            priority = priority_of(pod, inputs.quotas.config)
             is_earlier = priority >= -last[1] if racing else queue_rank(inputs, pod, True) < last
-            return lowest is not None and priority > lowest and is_earlier and _preempts_as_job(inputs, pod)
+            return is_earlier and is_nominated_despite_quota(inputs, pod)
 
         pods = [pod for one in others if victims and is_eligible(one.pods[0]) for pod in one.pods]
         if not (pods := [pod for pod in pods if not (pod.nominated_node or pod.gated)]):
@@ -292,12 +301,6 @@ def _first(workload: Workload) -> Workload:
     return replace(
         workload, pods=[replace(pod, priority=2**31 - 1, preemption_policy="Never") for pod in workload.pods]
     )
-
-
-def _preempts_as_job(inputs: StartInputs, pod: Pod) -> bool:
-    profile = inputs.nodes.profiles.get(scheduler_name(pod))
-    enabled = profile and profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption
-    return bool(enabled) and pod.preemption_policy != "Never"
 
 
 def _lacking(start: Start) -> frozenset[str]:

@@ -10,6 +10,7 @@ from koordui.core.pods import Pod, request_of
 from koordui.core.problems import WHOLE_CLUSTER, Invalid
 from koordui.core.units import UNLIMITED, humanize
 from koordui.core.wording import counted, listed
+from noderesources.engine.inputs import priority_of
 from quotas.engine import revoking
 from quotas.engine.admission import QuotaCharge, Shortfall, charge_of_sets, lineage_statuses, shortfalls
 from quotas.engine.conditions import overuse
@@ -19,12 +20,15 @@ from quotas.engine.plan import plan_change
 from quotas.engine.records import Quota, quota_from
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_trials import Fix, Wait
+from quotas.engine.start.inputs import StartInputs
+from quotas.engine.start.preemption import is_nominated_despite_quota
 from quotas.engine.start.queue import AnyWorkload, QueuedPods, queued_pods
 from quotas.engine.start.scheduler import is_same, start_all
+from quotas.engine.start.usage import QuotaUsage
 from quotas.engine.status import SchedulerState, with_changes
 from quotas.engine.suggestions import Suggestion, instructions, suggest, with_gpu_maxes_alike
 from quotas.engine.webhook import PodLocations
-from quotas.engine.workloads import PlannedWorkload, Workload, group_pods
+from quotas.engine.workloads import PlannedWorkload, Workload, group_pods, workload_name
 
 _MAX_SIZES = 5
 """For how many different numbers of pods a suggestion is sought, if there is none for all that have room."""
@@ -285,5 +289,22 @@ def reclaim_borrowed(wait: Wait) -> Iterator[Fix]:
             f"Take back what is borrowed: delete {which}. Or turn on monitorAllQuotas in koord-scheduler's "
             "configuration, which makes the scheduler evict pods from every quota that is over its runtime."
         )
-    advice = Advice("reclaim_borrowed", message, mentions=tuple(by_quota), pods=names)
-    yield Fix(advice, wait.contested.without(victims))
+    after = wait.contested.without(victims)
+    if takers := _takers(wait, after.inputs, victims, borrowers):
+        message += (
+            f" You must also suspend or scale down {listed(takers)}. Otherwise the scheduler can keep the room for "
+            "the pods that wait or are recreated there."
+        )
+    yield Fix(Advice("reclaim_borrowed", message, mentions=tuple(sorted(borrowers)), pods=names), after)
+
+
+def _takers(wait: Wait, after: StartInputs, victims: list[Pod], borrowers: set[str]) -> set[str]:
+    """The borrowers' workloads whose waiting or recreated pods could get the room that the victims leave."""
+    config, usage = wait.state.config, QuotaUsage(after)
+    least = min(priority_of(queued.pod, config) for queued in wait.queued)
+    waiting = (other.pods[0] for other in wait.competitors if wait.quota_of(other.pods[0]) in borrowers)
+    return {
+        f"{pod.namespace}/{workload_name(pod)}"
+        for pod in (*(pod for pod in victims if pod.owner), *waiting)
+        if priority_of(pod, config) >= least and (usage.room_for(pod, 1) or is_nominated_despite_quota(after, pod))
+    }

@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import mask, subtract, total
-from koordui.core.scheduler_profiles import SchedulerProfile
+from koordui.core.scheduler_profiles import SchedulerProfile, scheduler_name
 from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.node_info import is_protected
 from noderesources.engine.scheduling.simulation import NodeSimulation
@@ -67,6 +67,20 @@ def nodes_freed(simulation: NodeSimulation, pod: Pod, names: Sequence[str], may_
                 yield name, leaving
 
 
+def _may_preempt(inputs: StartInputs, pod: Pod) -> bool:
+    if inputs.quotas.config.in_effect.preemption_policy_transformer:
+        return pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority"
+    return pod.preemption_policy != "Never"
+
+
+def is_nominated_despite_quota(inputs: StartInputs, pod: Pod) -> bool:
+    """Whether job preemption would nominate the pod for free room, as it does if any pod has a lower priority."""
+    lowest, profile = inputs.nodes.lowest_preemptible_priority, inputs.nodes.profiles.get(scheduler_name(pod))
+    if not (profile and profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption):
+        return False
+    return lowest is not None and lowest < priority_of(pod, inputs.quotas.config) and _may_preempt(inputs, pod)
+
+
 class Preemption:
     def __init__(self, inputs: StartInputs, simulation: NodeSimulation, usage: QuotaUsage) -> None:
         self.inputs, self.simulation, self.usage, self.config = inputs, simulation, usage, inputs.quotas.config
@@ -83,7 +97,7 @@ class Preemption:
         """
         self.cut_short = False
         within = None if within is None else set(within)
-        if not self._may_preempt(pod):
+        if not _may_preempt(self.inputs, pod):
             return []
         for plugin in profile.plugins["postFilter"]:
             found = None
@@ -107,17 +121,12 @@ class Preemption:
         ignores the gang's own nominations, finds that the node would do.
         """
         lowest, is_lower = self.inputs.nodes.lowest_preemptible_priority, self._is_lower_than(pod)
-        if lowest is None or lowest >= priority_of(pod, self.config) or not self._may_preempt(pod):
+        if lowest is None or lowest >= priority_of(pod, self.config) or not _may_preempt(self.inputs, pod):
             return False
         if not (profile.enabled("postFilter", "Coscheduling") and profile.coscheduling.enable_preemption):
             return False
         running = self.simulation.pods_on(sorted(nodes)[:_MAX_IN_VAIN]).values()
         return any(is_lower(other) and not is_protected(other) for pods in running for other in pods)
-
-    def _may_preempt(self, pod: Pod) -> bool:
-        if self.config.in_effect.preemption_policy_transformer:
-            return pod.labels.get(_POLICY_LABEL) == "PreemptLowerPriority"
-        return pod.preemption_policy != "Never"
 
     def forget(self) -> None:
         """Call it when the pods that were preempting have had their turn."""

@@ -16,6 +16,7 @@ from quotas.engine.start.scheduler import started_pods
 from quotas.engine.workloads import group_pods
 from tests.builders import node, pod, quota
 from tests.quotas.engine import budget_worlds
+from tests.quotas.engine.test_advice import ask
 from tests.quotas.engine.worlds import GPU, NOW, inputs_of, read
 
 
@@ -190,6 +191,31 @@ def test_room_that_comes_free_piecemeal_goes_to_replacements_of_equal_priority()
     assert reclaim(*TEAMS, lowly, *SMALL, job("fixed", "holder", 4, "n", preemptible=False), urgent)[1].certain
 
 
+def test_a_replacement_is_nominated_for_the_free_cards_beside_its_victim():
+    lowly = job("lowly", "holder", 0, "n", requests=1, priority=-1)
+
+    def beside(fixed, victim):
+        return *TEAMS, job("fixed", "holder", fixed, "n", preemptible=False), job("a", "holder", victim, "n"), WAITING
+
+    assert why_not(lowly, *beside(4, 2)) == why_not(lowly, *beside(2, 3)) == "taken_first"
+    assert reclaim(lowly, *beside(4, 3))[0] == reclaim(*beside(4, 2))[0] == ["a"]
+
+
+@pytest.mark.parametrize("revoking", [False, True])
+@pytest.mark.parametrize("priority", [0, -1])
+def test_advice_promises_no_start_where_a_reclaim_is_refused(revoking, priority):
+    held = [job(f"held-{index}", "holder", 2, "n", owner="Job/held") for index in range(4)]
+    bystander = team("other", 0), job("other", "other", 0, "n", requests=1, priority=priority)
+    manifests = *TEAMS, *held, *bystander, job("mine", "owed", 4)
+    [advice] = (one for one in ask(*manifests, monitorAllQuotas=revoking).advice if one.code == "reclaim_borrowed")
+    if priority:
+        assert why_not(*manifests, monitorAllQuotas=revoking) == "taken_first"
+        assert "You must also suspend or scale down default/Job/held." in advice.message
+    else:
+        assert reclaim(*manifests, monitorAllQuotas=revoking)[1].certain
+        assert "suspend" not in advice.message
+
+
 def test_an_earlier_pod_of_another_owed_quota_takes_its_part_first():
     held = [job(f"held-{index}", "holder", 2, "n") for index in range(4)]
     victims, result = reclaim(*TEAMS, team("other", 2), *held, job("first", "other", 2, age=900), WAITING)
@@ -280,7 +306,7 @@ class RandomCase:
         capacity = sum(sizes.values())
         self.mins = {"owed": rng.randint(2, capacity // 2 + 1)}
         self.mins |= {name: rng.randint(0, (capacity - self.mins["owed"]) // 2) for name in "ab"}
-        self.running, self.cards, self.teams = [], {}, {}
+        self.running, self.cards, self.teams, self.free_beside = [], {}, {}, {}
         self.fixed = [machine(name, size) for name, size in sizes.items()]
         self.fixed += [team(name, low) for name, low in self.mins.items()]
 
@@ -293,6 +319,7 @@ class RandomCase:
                 free -= (cards := rng.randint(1, min(free, 4)))
                 options = {"preemptible": rng.random() < 0.85} | ({"owner": None} if rng.random() < 0.15 else {})
                 self.running.append(new(f"r{len(self.running)}", rng.choice("ab"), cards, name, **options))
+            self.free_beside |= {pod: free for pod in self.cards if pod not in self.free_beside}
         count = rng.randint(1, 3)
         size = rng.randint(1, max(self.mins["owed"] // count, 1))
         together = gang("train", count) if rng.random() < 0.4 else {}
@@ -306,7 +333,10 @@ class RandomCase:
         """How many of the owed team's pods start within its min, in a cluster that is built without the victims."""
         is_gang = any("train" in str(one) for one in self.fixed)
         needed = self.size * (self.count if is_gang else 1)
-        piecemeal = len(victims) > 1 and all(self.cards[name] < needed for name in victims)
+        part = needed - 1 if victims and all(self.cards[name] < needed for name in victims) else 0
+        if len(victims) == 1:
+            [only] = victims
+            part = min(part, max(needed - self.cards[only], self.free_beside[only]))
         manifests = list(self.fixed)
         for one in self.running:
             name = one["metadata"]["name"]
@@ -316,9 +346,7 @@ class RandomCase:
                 manifests.append(job(name, self.teams[name], self.cards[name], age=0))
         # A small pod takes the room of the first victim to leave, before there is enough for the owed ones.
         pending = group_pods(
-            replace(one, created=0)
-            if piecemeal and one.quota_label != "owed" and self.cards[one.name] < needed
-            else one
+            replace(one, created=0) if one.quota_label != "owed" and self.cards[one.name] <= part else one
             for one in read(POD, manifests)
             if not one.node
         )
