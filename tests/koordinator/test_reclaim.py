@@ -2,8 +2,11 @@
 
 import pytest
 
+from noderesources.engine.records import GPU_MODEL
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
+from quotas.engine.records import BUDGETS
 from tests.builders import pod, quota
+from tests.enforcement.scene import gates_of, switch
 from tests.koordinator.configuration import scheduler_config_map
 from tests.koordinator.live_cluster import LiveCluster, node_of
 from tests.koordinator.test_gpu_limits import machine
@@ -107,3 +110,34 @@ def test_koordui_is_right_to_refuse_when_a_replacement_would_be_nominated_for_th
         assert running(live, "research") == 0
         remedy(kube, scheduler)
         eventually(lambda: running(live, "research") == 1, timeout=60)
+
+
+def test_a_reclaim_works_despite_job_preemption_once_the_holders_replacements_are_gated(stack, kube, api, scheduler):
+    def give_budget(name):
+        kube.patch("ElasticQuota", name, {"metadata": {"annotations": {BUDGETS: '{"H100": "16"}'}}}, "default")
+        probe = worker("probe", name, 1)
+        eventually(lambda: gates_of(kube.request("POST", "/api/v1/namespaces/default/pods?dryRun=All", probe)))
+        stack.settle()
+
+    lowly = pod("lowly", requests=1, spec=KOORD, priority_class="koord-free")
+    live = borrow_everything(scheduler, [lowly], priority_class="koord-prod")
+    for name in ("n1", "n2"):
+        kube.patch("Node", name, {"metadata": {"labels": {GPU_MODEL: "H100"}}})
+    stack.settle()
+    eventually(lambda: api.patch(f"{API}/?dry_run=true", {"enforce_budgets": True}).status_code == 200)
+    switch(api, True)
+    give_budget("research")
+    live.create([worker("research-0", "research", 4, priority_class="koord-prod")])
+    stack.settle()
+    assert [error["code"] for error in api.post(f"{RECLAIM}?dry_run=true", {}).json()["errors"]] == ["taken_first"]
+
+    give_budget("neighbour")
+    preview = api.post(f"{RECLAIM}?dry_run=true", {}).json()["preview"]["pod"]
+    assert (len(preview["pods"]), preview["certain"]) == (2, True)
+    made = api.post(f"{RECLAIM}?confirm=true", {"pods": preview["pods"]}).json()
+    eventually(lambda: api.get(f"{API}/changes/{made['id']}/").json()["state"] == "applied")
+    live.create([worker(f"neighbour-again-{index}", "neighbour", 2, priority_class="koord-prod") for index in range(2)])
+    # One victim leaves well before the other, so a replacement would fit first.
+    kube.delete("Pod", min(preview["pods"]).split("/")[1], "default")
+    stack.settle()
+    eventually(lambda: running(live, "research") == 1, timeout=60)

@@ -281,6 +281,8 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
                 f"{'keep it for' if nominated else 'give it to'} waiting or recreated pods of {listed(takers)}. "
                 "Suspend or scale down those workloads, so that none of their pods waits."
             )
+            if nominated and GPUS in entitlements.wanted:
+                message += " Or give their quota an enforced GPU budget, so that its new pods wait behind a gate."
             if nominated:
                 message += (
                     " The cause is job preemption, which ignores quotas. To turn it off for the whole cluster, set "

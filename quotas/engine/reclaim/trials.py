@@ -224,13 +224,20 @@ class Trials:
         """A small pod gets in first, however young it is, if it fits into a part of the room that the owed pods need.
 
         That part is what the first of several victims leaves, or what is already free beside the only one.
+        If the owed pods are behind the gate for budgets, which opens only once there is room, any ungated pod is first.
         """
         size = self.entitlements.size
         needed = min(sum(map(size, batch.pods)) for batch in self.batches)
         part = needed - 1 if victims and max(map(size, victims)) < needed else 0
         if len(victims) == 1:
             part = min(part, max(needed - size(victims[0]), self.free_on(victims[0].node)))
-        return lambda workload: 0 < size(workload.pods[0]) <= part and not self._is_own(workload)
+        behind_gate = bool(victims) and all(pod.gated for batch in self.batches for pod in batch.pods)
+
+        def jumps(workload: Workload) -> bool:
+            pod = workload.pods[0]
+            return (0 < size(pod) <= part or (behind_gate and not pod.gated)) and not self._is_own(workload)
+
+        return jumps
 
     def free_on(self, node: str) -> int:
         """What no pod on the node has requested of the main resource."""

@@ -297,6 +297,14 @@ def test_under_enforced_budgets_room_is_made_on_a_model_that_has_budget():
     assert all(name.startswith("on-H100") for name in victims)
 
 
+def test_an_ungated_replacement_is_nominated_before_the_gate_of_the_owed_pod_is_lifted():
+    owed = budget_worlds.team("owed", {"H100": 8}, min=gpus(8)), budget_worlds.worker("new", 8, quota="owed")
+    lowly = job("lowly", "holder", 0, "n", requests=1, priority=-1)
+    manifests = budget_worlds.machine("n", "H100"), *owed, lowly, job("all", "holder", 8, "n")
+    assert why_not(*manifests, team("holder", 0), enforced=Decorators({})) == "taken_first"
+    assert reclaim(*manifests, budget_worlds.team("holder", {"H100": 8}), enforced=Decorators({}))[1].certain
+
+
 class RandomCase:
     """Full nodes, and the answer by brute force. It shares nothing with the search but the start engine."""
 
