@@ -8,6 +8,7 @@ import platformdirs
 
 from benchmarks import (
     browser,
+    budgets,
     cluster,
     command,
     console,
@@ -31,6 +32,7 @@ PARTS = {
     "answers": starts.answers,
     "pending": starts.pending,
     "what-if": what_if.scenarios,
+    "releases": budgets.releases,
     "outside-edits": quotas.outside_edits,
     "writes": quotas.writes,
     "readers": reads.readers,
