@@ -4,6 +4,9 @@ import argparse
 import os
 import shutil
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
@@ -15,8 +18,10 @@ from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
 from koordui.sandbox.demo.size import Size
-from koordui.sandbox.processes import Program, write_secret
+from koordui.sandbox.processes import Child, Program, write_secret
 
+_LACKS_PAST = "demo-lacks-past"
+"""Marks the folder of a new demo until its past is stored."""
 _SIZES = {
     "nodes": "10 to 5000 (default: 40)",
     "pods": "in total, from 8 to 100 per node (default: 15 per node)",
@@ -37,15 +42,33 @@ def run(args: argparse.Namespace) -> None:
     unset(*IGNORED_BY_DEMO)
     asked = {name: value for name in _SIZES if (value := getattr(args, name)) is not None}
     with supervising(args.data_dir, args.listen) as supervisor:
-        _start_cluster(supervisor, asked)
+        plane, size = _start_cluster(supervisor, asked)
         # Only once, so that a later start respects an admin's choice to observe.
         controlled = args.data_dir / "demo-was-put-in-control"
         supervisor.prepare("--resume" if controlled.exists() else "--control")
         controlled.touch()
-        supervisor.serve()
+        with _adding_past(args.data_dir / _LACKS_PAST, plane, size):
+            supervisor.serve()
 
 
-def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
+@contextmanager
+def _adding_past(marker: Path, plane: ControlPlane, size: Size) -> Iterator[None]:
+    """The process is told which cluster the demo has made, and touches no other."""
+    if not marker.exists():
+        yield
+        return
+    identity = plane.client.get("Namespace", "kube-system")["metadata"]
+    created = int(datetime.fromisoformat(identity["creationTimestamp"]).timestamp() // 60)
+    child = Child(
+        [sys.executable, "-m", "koordui.cli.demo_past", identity["uid"], str(created), str(size.seed), marker]
+    )
+    try:
+        yield
+    finally:
+        child.kill()
+
+
+def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> tuple[ControlPlane, Size]:
     cluster, generated = supervisor.data / DEMO_CLUSTER, supervisor.data / DEMO_SIZE
     size = _size(generated, asked)
     if not generated.exists():
@@ -58,6 +81,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
     if not generated.exists():
         say(f"Generating {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
         fill(plane.client, size)
+        (supervisor.data / _LACKS_PAST).touch()
         write_secret(generated, msgspec.json.encode(size))
     module = "koordui.sandbox.demo.simulator"
     simulator = Program("simulator", [sys.executable, "-m", module, plane.kubeconfig, generated.read_text()])
@@ -65,6 +89,7 @@ def _start_cluster(supervisor: Supervisor, asked: dict[str, int]) -> None:
     simulator.start()
     os.environ["KOORDUI_KUBECONFIG"] = str(plane.kubeconfig)
     say(f"For kubectl: export KUBECONFIG={plane.kubeconfig}")
+    return plane, size
 
 
 def _size(generated: Path, asked: dict[str, int]) -> Size:

@@ -82,6 +82,10 @@ class Cluster(models.Model):
     manager = models.TextField(choices=KoordManager, default=KoordManager.UNKNOWN)
     manager_note = models.TextField(default="koordui has not yet looked for koord-manager.")
 
+    # From the demo.
+    generated_until = models.DateTimeField(null=True)
+    """The history of usage and demand before this time is made up. It is null for every cluster but a demo's."""
+
     # From the reconcilers.
     generation = models.BigIntegerField(default=0)
     """Goes up after each run of a reconciler, so that an open page knows when to refresh."""
@@ -129,6 +133,10 @@ class Cluster(models.Model):
     @property
     def controls_nodes(self) -> bool:
         return self.mode == self.Mode.CONTROL and self.manager == self.KoordManager.ABSENT and self.may_automate
+
+    def generated_after(self, start: datetime | None) -> datetime | None:
+        """`generated_until`, if a period that begins at `start` has generated history."""
+        return self.generated_until if start and self.generated_until and start < self.generated_until else None
 
     def progress(self) -> dict[str, int]:
         """The ``count`` of objects listed so far, out of about ``expected``."""

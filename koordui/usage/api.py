@@ -68,7 +68,8 @@ def _timeline_response(
         | {measure.name: point.average(index) for index, measure in enumerate(measures)}
         for point in timeline.points
     ]
-    return Response({"resource": timeline.resource, "unit": unit_of(timeline.resource), "points": points})
+    about = {"resource": timeline.resource, "unit": unit_of(timeline.resource)}
+    return Response(about | {"generated_until": timeline.generated_until, "points": points})
 
 
 class UsageReportPagination(Pagination):
@@ -78,7 +79,11 @@ class UsageReportPagination(Pagination):
         coverage = {"hours": {"type": "number"}, "sampled_hours": {"type": "number"}}
         gap = {"type": "object", "properties": {"date": day, **coverage}, "required": ["date", *coverage]}
         period = {"start": day, "end": day, **coverage, "gaps": {"type": "array", "items": gap}}
-        period["migrated_until"] = {"type": "string", "format": "date-time", "nullable": True}
+        period["migrated_until"] = period["generated_until"] = {
+            "type": "string",
+            "format": "date-time",
+            "nullable": True,
+        }
         return page | {"properties": period | page["properties"], "required": [*period, *page["required"]]}
 
 
@@ -92,9 +97,8 @@ class UsageReportView(ClusterView):
         report = _report(self)
         page = self.get_paginated_response(self.paginate_queryset(report.rows)).data
         coverage = {"hours": report.hours, "sampled_hours": report.sampled_hours, "gaps": report.gaps}
-        return Response(
-            {"start": report.start, "end": report.end, **coverage, "migrated_until": report.migrated_until, **page}
-        )
+        origin = {"migrated_until": report.migrated_until, "generated_until": report.generated_until}
+        return Response({"start": report.start, "end": report.end, **coverage, **origin, **page})
 
 
 class UsageCsvView(ClusterView):

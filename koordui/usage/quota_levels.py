@@ -33,6 +33,16 @@ def quota_levels(cluster: Cluster, keys: Mapping[str, str]) -> dict[str, Levels]
     rows = Quota.objects.filter(cluster=cluster).values_list("name", "path", "status").iterator()
     quotas = {name: (path.split("/")[1:-1], status) for name, path, status in rows}
     held, cards = _held(cluster, {name: status for name, (_, status) in quotas.items()})
+    return levels_of(quotas, held, cards, keys)
+
+
+def levels_of(
+    quotas: Mapping[str, tuple[list[str], QuotaStatus]],
+    held: Mapping[str, Resources],
+    cards: Mapping[str, CardsByModel],
+    keys: Mapping[str, str],
+) -> dict[str, Levels]:
+    """`quotas` has the names in each quota's path, and its status. `held` and `cards` must have every name."""
     assigned: dict[str, Resources] = defaultdict(dict)
     for names, status in quotas.values():
         if len(names) > 1:

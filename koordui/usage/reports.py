@@ -55,6 +55,7 @@ class UsageReport(Struct):
     rows: list[UsageRow]
     migrated_until: datetime | None
     """Up to then, the history is from a release that counted only the resources in a quota's max."""
+    generated_until: datetime | None
 
     @property
     def gaps(self) -> list[DayCoverage]:
@@ -64,12 +65,12 @@ class UsageReport(Struct):
     def csv_download(self, cluster: Cluster) -> StreamingHttpResponse:
         header = ["start", "end", "period_hours", "sampled_hours", "quota", "resource", "unit"]
         header += ["own_hours", "borrowed_hours", "used_hours", "min_hours", "deleted"]
-        header += ["parent", "direct_hours", "moved"]
+        header += ["parent", "direct_hours", "moved", "generated"]
         period = [self.start, self.end, self.hours, self.sampled_hours]
         rows = (
             [
                 *(*period, row.quota, row.resource, row.unit, row.own, row.borrowed, row.used, row.min, row.deleted),
-                *(row.parent, row.direct, row.moved),
+                *(row.parent, row.direct, row.moved, bool(self.generated_until)),
             ]
             for row in self.rows
         )
@@ -96,7 +97,8 @@ def report(access: Access, cluster: Cluster, start: date, end: date, resource: s
             rows[path].append(row)
     coverage = hours(edges[-1] - edges[0]), hours(last.sampled_minutes - first.sampled_minutes)
     ordered = [row for path in parents_first(rows) for row in rows[path]]
-    return UsageReport(start, end, *coverage, days, resources, ordered, period.migrated_until)
+    generated_until = cluster.generated_after(to_datetime(first_midnight))
+    return UsageReport(start, end, *coverage, days, resources, ordered, period.migrated_until, generated_until)
 
 
 class _Sums(Struct, gc=False):

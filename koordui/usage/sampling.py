@@ -1,8 +1,9 @@
 """Takes samples, and thins out the old ones."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC
 from itertools import pairwise
 
 from django.db import IntegrityError, transaction
@@ -17,7 +18,7 @@ from koordui.usage.models import InheritedLabels, PriceList, QuotaVersion, Resou
 from koordui.usage.quota_levels import NO_QUOTA, quota_levels
 from koordui.usage.quota_totals import TotalsByVersion
 from koordui.usage.resources import is_model
-from koordui.usage.running_totals import BOUNDARY, DAY, TIERS, Levels, Shard
+from koordui.usage.running_totals import BOUNDARY, DAY, HOUR, TIERS, Levels, Shard
 from noderesources.models import ClusterCapacity
 
 CAPACITY = "/"
@@ -59,10 +60,7 @@ def store(cluster: Cluster, minute: int, current: Mapping[str, Levels]) -> None:
         return
     minutes = running_totals.counted_minutes(previous.minute, minute) if previous else 0
     series = running_totals.advance(previous.series() if previous else {}, _with_descendants(current), minute, minutes)
-    shards: dict[int, Shard] = defaultdict(dict)
-    for key in series:
-        shards[running_totals.shard_of(key)][key] = series[key]
-    compressed = {number: running_totals.compress(shard) for number, shard in shards.items()}
+    compressed = _compressed_shards(series)
     totals = _QuotaTotals(cluster, previous, current, minutes)
     # Another worker may be taking the same sample, or the next one.
     with suppress(IntegrityError), transaction.atomic():
@@ -82,6 +80,60 @@ def store(cluster: Cluster, minute: int, current: Mapping[str, Levels]) -> None:
             tier = running_totals.tier_of(previous.minute, minute)
             Sample.objects.filter(pk=previous.pk).update(tier=tier, next_minute=minute)
     _thin(cluster, minute)
+
+
+def kept_minutes(first: int, now: int) -> list[int]:
+    """The samples from `first` on that thinning would have left by now, if months began only on whole hours."""
+    minutes = {first}
+    for step, lifetime in TIERS.items():
+        minutes.update(range(now - now % step, max(first, now - lifetime - 1), -step))
+    hours = range(now - now % HOUR, first, -HOUR)
+    return sorted(minutes.union(minute for minute in hours if calendars.has_boundary(minute, minute + 1, UTC)))
+
+
+def backfill(cluster: Cluster, samples: Sequence[tuple[int, Mapping[str, Levels]]]) -> None:
+    """Replaces all history with generated samples, as if those in between had been thinned out.
+
+    Each has its minute, and the average levels since the one before. All must have the same quotas and labels.
+    """
+    (first, start), last = samples[0], samples[-1][0]
+    with transaction.atomic():
+        Cluster.objects.select_for_update(no_key=True).get(pk=cluster.pk)
+        for model in (Sample, QuotaVersion):
+            model.objects.filter(cluster=cluster).delete()
+        versions = {
+            key: QuotaVersion.objects.create(
+                cluster=cluster, path=quota.path, labels=_labels(quota, start), first_minute=first
+            ).pk
+            for key, quota in start.items()
+            if key != CAPACITY
+        }
+        rows = Sample.objects.bulk_create(
+            Sample(
+                cluster=cluster,
+                minute=minute,
+                sampled_minutes=minute - first,
+                tier=running_totals.tier_of(minute, minute + 1),
+                next_minute=minute + 1 if minute < last else None,
+                has_quota_totals=True,
+            )
+            for minute, _ in samples
+        )
+        series, totals, previous = Shard(), dict[str, TotalsByVersion](), first
+        for row, (minute, current) in zip(rows, samples, strict=True):
+            series = running_totals.advance(series, _with_descendants(current), minute, minute - previous)
+            _advance_totals(totals, {pk: current[key] for key, pk in versions.items()}, minute - previous)
+            shards = ((row.pk, *shard) for shard in _compressed_shards(series).items())
+            upsert(SampleShard, ("sample_id", "shard"), ("data",), shards)
+            _save_totals(row.pk, totals)
+            previous = minute
+
+
+def _compressed_shards(series: Shard) -> dict[int, bytes]:
+    shards: dict[int, Shard] = defaultdict(dict)
+    for key in series:
+        shards[running_totals.shard_of(key)][key] = series[key]
+    return {number: running_totals.compress(shard) for number, shard in shards.items()}
 
 
 def _with_descendants(current: Mapping[str, Levels]) -> dict[str, Levels]:
@@ -117,15 +169,7 @@ class _QuotaTotals:
             else:
                 final = {resource: totals.pop(pk) for resource, totals in self.totals.items() if pk in totals}
                 self.ended.append((pk, cluster.pk, path, labels, first, previous and previous.minute, to_json(final)))
-        self._advance(lasting)
-
-    def _advance(self, quotas: Mapping[int, Levels]) -> None:
-        by_resource: dict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
-        for pk, quota in quotas.items():
-            for resource, (own, borrowed, _, minimum) in quota.values.items():
-                by_resource[resource][pk] = own, borrowed, minimum
-        for resource, values in by_resource.items():
-            self.totals[resource] = quota_totals.advance(self.totals.get(resource, {}), values, self.minutes)
+        _advance_totals(self.totals, lasting, minutes)
 
     def save(self, sample: Sample) -> None:
         if not self.previous:
@@ -136,8 +180,18 @@ class _QuotaTotals:
             QuotaVersion(cluster=self.cluster, path=path, labels=labels, first_minute=sample.minute - self.minutes)
             for path, labels in self.new
         )
-        self._advance({version.pk: self.new[version.path, version.labels] for version in created})
+        begun = {version.pk: self.new[version.path, version.labels] for version in created}
+        _advance_totals(self.totals, begun, self.minutes)
         _save_totals(sample.pk, self.totals)
+
+
+def _advance_totals(totals: dict[str, TotalsByVersion], quotas: Mapping[int, Levels], minutes: int) -> None:
+    by_resource: dict[str, dict[int, tuple[float, ...]]] = defaultdict(dict)
+    for pk, quota in quotas.items():
+        for resource, (own, borrowed, _, minimum) in quota.values.items():
+            by_resource[resource][pk] = own, borrowed, minimum
+    for resource, values in by_resource.items():
+        totals[resource] = quota_totals.advance(totals.get(resource, {}), values, minutes)
 
 
 def _labels(quota: Levels, current: Mapping[str, Levels]) -> str:
@@ -149,11 +203,8 @@ def _labels(quota: Levels, current: Mapping[str, Levels]) -> str:
 
 
 def _save_totals(sample: int, totals: Mapping[str, TotalsByVersion]) -> None:
-    ResourceTotals.objects.bulk_create(
-        ResourceTotals(sample_id=sample, resource=resource, data=quota_totals.compress(by_version))
-        for resource, by_version in totals.items()
-        if by_version
-    )
+    rows = ((sample, name, quota_totals.compress(by_version)) for name, by_version in totals.items() if by_version)
+    upsert(ResourceTotals, ("sample_id", "resource"), ("data",), rows)
 
 
 def _thin(cluster: Cluster, now: int) -> None:

@@ -11,6 +11,11 @@ _PARENT = "The parent at the time. It is empty at the top level, and if you have
 _MOVED = "The quota has since left this place in the tree. Its usage in another place has its own row."
 
 
+def generated_until() -> serializers.DateTimeField:
+    text = "The demo made up the history before this time. It is null if the answer has none of that."
+    return serializers.DateTimeField(allow_null=True, help_text=text)
+
+
 class UsageLineSerializer(serializers.Serializer[Any]):
     quota = serializers.CharField(help_text="It is `(no quota)` for the pods that are charged to no quota.")
     parent = serializers.CharField(allow_blank=True, help_text=_PARENT)  # type: ignore[assignment]
@@ -29,6 +34,7 @@ class UsageLineSerializer(serializers.Serializer[Any]):
 class TimelineSerializer(serializers.Serializer[Any]):
     resource = serializers.CharField()
     unit = serializers.CharField(allow_blank=True)
+    generated_until = generated_until()
     points = serializers.ListField(
         child=serializers.DictField(), help_text="The average over each interval, or null if nothing was measured."
     )
@@ -125,6 +131,7 @@ class StatementSerializer(serializers.Serializer[Any]):
     migrated_until = serializers.DateTimeField(
         allow_null=True, help_text="Usage before this has no labels or GPU models, since an earlier release sampled it."
     )
+    generated_until = generated_until()
     currency = serializers.CharField(allow_blank=True)
     total = _money("The sum of all lines.")
     unpriced = serializers.BooleanField(help_text="Some usage has no price, and is not in `total`.")

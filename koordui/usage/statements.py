@@ -159,7 +159,7 @@ class Statement:
     def summary(self) -> dict[str, Any]:
         """All but the groups and the lines, as REST returns it."""
         start, end = self._used_minute(self._start), self._used_minute(self._end)
-        migrated_until = self._period.migrated_until
+        migrated_until, generated_until = self._period.migrated_until, self.cluster.generated_after(self._time(start))
         resources = [self._resource_row(rate) for rate in self.rates]
         return {
             "month": f"{self.query.month:%Y-%m}",
@@ -176,6 +176,7 @@ class Statement:
                 if (used := self._used_minute(minute)) != minute
             ],
             "migrated_until": migrated_until and migrated_until.astimezone(self.query.zone),
+            "generated_until": generated_until and generated_until.astimezone(self.query.zone),
             "currency": self.price_list.currency,
             "total": _sum([row["amount"] for row in resources]),
             "unpriced": any(rate.price is None for rate in self.rates),
@@ -295,9 +296,11 @@ class Statement:
 
         def row(rate: Rate, line: Line) -> list[object]:
             fields = period | self.line_fields(rate, line)
+            is_generated = bool(self.cluster.generated_after(fields["start"]))
             fields |= {name: fields[name].isoformat() for name in ("start", "end")}
             fields |= {name: f"{fields[name]:.6f}" for name in ("own_hours", "borrowed_hours")}
             notes = {"unpriced": line.amount is None, "migrated": not self._period.versions[line.version].stored_labels}
+            notes["generated"] = is_generated
             fields["note"] = " ".join(note for note, applies in notes.items() if applies)
             return [fields[name] for name in header]
 

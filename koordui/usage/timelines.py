@@ -50,6 +50,7 @@ class Timeline(Struct):
     resources: list[str]
     """All the resources that the series has."""
     points: list[TimelinePoint]
+    generated_until: datetime | None
 
 
 def timeline(
@@ -84,7 +85,7 @@ def timeline(
         averages = _averages(key, growth, minutes, resource in limited) if minutes and growth and shown else None
         coverage = round(min(minutes / (end - start), 1), 3)
         points.append(TimelinePoint(to_datetime(start), to_datetime(end), coverage, averages))
-    return Timeline(resource, resources, points)
+    return Timeline(resource, resources, points, cluster.generated_after(points[0].start))
 
 
 def _averages(key: str, growth: list[int], minutes: int, is_limited: bool) -> list[float | None]:

@@ -52,6 +52,7 @@ class EvictionSerializer(serializers.Serializer[Any]):
         help_text="The reason and message of the pod's DisruptionTarget condition. They need a role on the whole "
         "cluster.",
     )
+    generated = BooleanField(help_text="The demo made it up.")
 
 
 def _eviction_json(details: EvictionDetails) -> dict[str, Any]:

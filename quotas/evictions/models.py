@@ -39,6 +39,8 @@ class Eviction(ClusterRow):
     for_scope = models.TextField()
     change = models.BigIntegerField(null=True)
     """The id of a reclaim's change."""
+    generated = models.BooleanField(default=False, db_default=False)
+    """The demo made it up."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster", "uid"], name="one_eviction")]

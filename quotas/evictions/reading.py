@@ -42,6 +42,7 @@ class EvictionDetails(Struct, frozen=True):
     for_quota: str | None
     change: int | None
     condition: str
+    generated: bool
 
 
 def eviction_details(scope: QuotaScope, ids: Sequence[int]) -> list[EvictionDetails]:
@@ -75,6 +76,7 @@ def eviction_details(scope: QuotaScope, ids: Sequence[int]) -> list[EvictionDeta
             for_pod=for_pod or None,
             for_quota=for_quota or None,
             change=row.change if scope.whole else None,
+            generated=row.generated,
             condition=scope.outside_text(": ".join(filter(None, (row.mark.reason, row.mark.message)))),
         )
 

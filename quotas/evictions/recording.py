@@ -31,7 +31,12 @@ _RECENT_SECONDS = 45
 def observe(cluster: Cluster, changes: list[tuple[Pod | None, Pod]]) -> None:
     if pods := [new for old, new in changes if evictions.is_eviction(old, new)]:
         # A conflict means that a reclaim has already recorded the pod.
-        Eviction.objects.bulk_create(_Recorder(cluster, pods).rows(), ignore_conflicts=True)
+        Eviction.objects.bulk_create(rows_of(cluster, pods), ignore_conflicts=True)
+
+
+def rows_of(cluster: Cluster, pods: list[Pod]) -> list[Eviction]:
+    """They are not saved yet."""
+    return _Recorder(cluster, pods).rows()
 
 
 OBSERVER = BatchObserver[Pod](lambda pod: pod.disruption is not None, observe)
@@ -39,7 +44,7 @@ OBSERVER = BatchObserver[Pod](lambda pod: pod.disruption is not None, observe)
 
 def record_reclaim(cluster: Cluster, pod: Pod, change_id: int, owed_quota: str) -> None:
     """Call it once the API server has accepted the Eviction. It is safe to call twice, before or after the watcher."""
-    rows = _Recorder(cluster, [replace(pod, disruption=None)]).rows()
+    rows = rows_of(cluster, [replace(pod, disruption=None)])
     owed_scope = _scopes(cluster, {owed_quota}).get(owed_quota, "")
     with transaction.atomic():
         Eviction.objects.bulk_create(rows, ignore_conflicts=True)

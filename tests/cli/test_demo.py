@@ -50,6 +50,18 @@ def test_it_prints_a_password_and_serves_in_control_mode(demo):
     assert demo.data.stat().st_mode & 0o777 == 0o700
 
 
+def generated_changes(demo):
+    changes = demo.running.get("/api/v1/clusters/demo/changes/?limit=100", demo.token)["results"]
+    return [change for change in changes if change["source"] == "api" and change["reason"].startswith("Generated")]
+
+
+def test_it_gets_a_past(demo):
+    eventually(lambda: demo.running.cluster()["generated_until"], timeout=150)
+    assert len(generated_changes(demo)) == 5
+    [schedule] = demo.running.get("/api/v1/clusters/demo/schedules/", demo.token)["results"]
+    assert schedule["state"] == "active"
+
+
 def test_its_gpu_nodes_offer_shares_of_cards(demo):
     def offered():
         return [node["status"]["allocatable"] for node in Client(demo.kubeconfig).list("Node")]
@@ -80,7 +92,7 @@ def test_a_lost_password_can_be_replaced(demo, koordui):
     replaced = koordui("password", "admin", "--data-dir", demo.data)
     assert replaced.end() == 0
     with contextlib.closing(sqlite3.connect(demo.data / "koordui.sqlite3")) as database:
-        [(stored,)] = database.execute("SELECT password FROM auth_user")
+        [(stored,)] = database.execute("SELECT password FROM auth_user WHERE username = 'admin'")
     assert check_password(replaced.output.strip(), stored)
 
 
@@ -132,4 +144,5 @@ def test_ctrl_c_leaves_nothing_and_the_next_start_keeps_the_data(demo, koordui):
     assert again.get("/api/schema/", demo.token)["info"]["title"] == "koordui"
     assert again.password is None
     assert Client(demo.kubeconfig).get("Node", "general-01")["metadata"]["labels"]["kept"] == "yes"
+    assert len(generated_changes(SimpleNamespace(running=again, token=demo.token))) == 5
     assert again.end(signal.SIGTERM) == 0

@@ -67,6 +67,9 @@ class QuotaPlan:
             if team.name == _group_of(teams.WAITING_LENDER):
                 # The group cannot grow, so the lender can only get the cards that the borrower holds.
                 share.max[CARDS] = share.min[CARDS]
+            if team.name == _group_of(teams.KEEPS_ITS_MIN):
+                # This group cannot grow either, so an idle min that is not lent holds back the other team.
+                share.max["cpu"] = share.min["cpu"]
             add_to(parent.min, share.min)
             add_to(parent.max, share.max)
             parent.cards += share.cards
@@ -98,6 +101,11 @@ class QuotaPlan:
 
         beyond = self.shares[teams.BEYOND_MIN]
         beyond.min["cpu"] = (beyond.used["cpu"] // UNIT + 2) * UNIT
+
+        keeper = self.shares[teams.KEEPS_ITS_MIN]
+        idle = self.shares[teams.NEEDS_MORE_MIN].min["cpu"] * 2 // (3 * UNIT) * UNIT
+        keeper.min["cpu"] += idle
+        keeper.max["cpu"] += idle
 
         self.shares[teams.GPU_BORROWER].min[CARDS] -= LENT_CARDS * UNIT
 
