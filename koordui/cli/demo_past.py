@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from django.utils import timezone
+
 from koordui.cli import CommandError, database
 
 _NODE_WRITES_SECONDS = 120
@@ -21,12 +23,15 @@ def add_past(uid: str, created: int, seed: int) -> None:
 
     # Nobody made these changes, so they do not belong in the log.
     logging.getLogger("koordui.change").setLevel(logging.WARNING)
-    deadline = None
+    deadline, written = None, None
     while (cluster := Cluster.objects.get(configured=True)).uid == "" or lacks_past(cluster, uid, created):
-        if cluster.synced and cluster.fresh:
+        if cluster.synced and cluster.fresh and cluster.as_of:
             deadline = deadline or time.monotonic() + _NODE_WRITES_SECONDS
-            unwritten = cluster.behind_since or Node.objects.filter(cluster=cluster, colocation_agrees=False).exists()
-            if not unwritten or time.monotonic() > deadline:
+            unwritten = Node.objects.filter(cluster=cluster, colocation_agrees=False)
+            if not written and (time.monotonic() > deadline or not unwritten.exists()):
+                written = timezone.now()
+            # The quotas' runtimes must have caught up with the nodes.
+            if written and cluster.as_of >= written:
                 generate(cluster, seed, current_minute())
                 return
         time.sleep(0.25)

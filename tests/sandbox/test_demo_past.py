@@ -67,6 +67,11 @@ def test_everything_shows_a_marked_past_that_joins_the_present(new_demo, api):
     assert {row["generated"].lower() for row in csv_rows(api, "usage.csv")} == {"true"}
     assert [row["generated"] for row in api.get(f"{API}/evictions/").json()["results"]] == [True] * 6
 
+    assert api.get(f"{API}/right-sizing/").json()["generated_until"]
+    proposal = api.get(f"{API}/quotas/security/right-sizing/?resource=cpu").json()
+    assert (proposal["outcome"], bool(proposal["generated_until"])) == ("proposed", True)
+    assert proposal["after"]["hours"] < proposal["before"]["hours"] / 2
+
     made = [*Change.objects.filter(author__isnull=False), Schedule.objects.get(state="active")]
     assert len(made) == 6
     assert {(one.actor, one.reason.split(".")[0]) for one in made} == {("demo-generator", "Generated for the demo")}

@@ -26,6 +26,7 @@ class RankingPagination(Pagination):
         page, text = super().get_paginated_response_schema(schema), {"type": "string"}
         time = {"type": "string", "format": "date-time", "nullable": True}
         period = {"resource": text, "unit": text, "days": {"type": "integer"}, "start": time, "end": time}
+        period["generated_until"] = time
         properties = period | {"resources": {"type": "array", "items": text}}
         return page | {"properties": properties | page["properties"], "required": [*properties, *page["required"]]}
 

@@ -6,6 +6,7 @@ parent's own recorded runtime, so a back-test tells a user with a role on a subt
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +24,7 @@ from koordui.usage.demand.ranking import DemandRow, in_units, row_of
 from koordui.usage.demand.readings import identity_keys
 from koordui.usage.demand.records import HOURS_A_DAY, TOP, QuotaDay, Summary, grain_of
 from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, unit_of
-from koordui.usage.running_totals import current_minute
+from koordui.usage.running_totals import DAY, current_minute, to_datetime
 from quotas.changes.operations import KIND, to_document
 from quotas.engine import right_sizing
 from quotas.engine.back_test import Moment, Replay, Shortage
@@ -74,6 +75,7 @@ class Proposal(Struct):
     unit: str
     days: int
     resources: list[str]
+    generated_until: datetime | None
     outcome: str
     message: str
     siblings: list[SiblingRow]
@@ -116,7 +118,8 @@ class Family:
 
     def proposal(self) -> Proposal:
         rows = [SiblingRow(row, row.min, None, None, "") for row in map(self._row, self.siblings)]
-        known = self.name, self.resource, unit_of(self.resource), self.days, self.resources
+        generated_until = self.scope.cluster.generated_after(to_datetime(self._since * DAY))
+        known = self.name, self.resource, unit_of(self.resource), self.days, self.resources, generated_until
         if len(self.siblings) < 2 or not self.config.enable_runtime_quota:
             outcome = "no_siblings" if len(self.siblings) < 2 else "runtime_off"
             return Proposal(*known, outcome, _MESSAGES[outcome], rows)

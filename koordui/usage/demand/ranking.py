@@ -46,6 +46,7 @@ class Ranking(Struct):
     end: datetime | None
     resources: list[str]
     rows: list[DemandRow]
+    generated_until: datetime | None
 
 
 def _unit(resource: str) -> int:
@@ -94,4 +95,4 @@ def ranking(access: Access, cluster: Cluster, resource: str, days: int) -> Ranki
         rows.append(row_of(summary, resource, parent, summary.path in parents))
     until = stored.order_by("until").values_list("until", flat=True).last() if rows else None
     start, end = (None, None) if until is None else (to_datetime(first_day(until, days) * DAY), to_datetime(until))
-    return Ranking(resource, unit_of(resource), days, start, end, resources, rows)
+    return Ranking(resource, unit_of(resource), days, start, end, resources, rows, cluster.generated_after(start))

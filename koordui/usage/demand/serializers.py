@@ -5,6 +5,7 @@ from typing import Any
 from rest_framework import serializers
 
 from koordui.usage.demand.proposals import OUTCOMES
+from koordui.usage.serializers import generated_until
 
 
 def _figure(help_text: str) -> serializers.FloatField:
@@ -47,6 +48,7 @@ class ProposalSerializer(serializers.Serializer[Any]):
     unit = serializers.CharField(allow_blank=True)
     days = serializers.IntegerField()
     resources = serializers.ListField(child=serializers.CharField(), help_text="Those that the children limit.")
+    generated_until = generated_until()
     outcome = serializers.CharField(help_text=f"One of {', '.join(f'`{outcome}`' for outcome in OUTCOMES)}.")
     message = serializers.CharField()
     siblings = SiblingSerializer(many=True)
