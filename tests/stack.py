@@ -1,6 +1,7 @@
 """A whole koordui for tests, of real parts: API server, Redis, watcher, Celery workers, beat and web server."""
 
 import contextlib
+import os
 import signal
 import time
 from pathlib import Path
@@ -96,6 +97,7 @@ class Stack:
         # A process that stopped inside a write would lock SQLite for everyone.
         with transaction.atomic():
             process.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED)
         try:
             yield
         finally:
