@@ -62,7 +62,7 @@ def decoded(data: bytes) -> str:
 
 
 def cell_problem(code: str, source: str, reference: str, message: str) -> Problem:
-    return Problem(code, source, reference, f"{source}, cell {reference}: {message}")
+    return Problem(code, source, reference, f"Cell {reference} of {source}: {message}")
 
 
 def read_table(data: bytes, source: str, score: HeaderScore) -> Table | None:
@@ -113,7 +113,7 @@ def _rows(text: str, source: str, delimiter: str, strict: bool = True) -> Iterat
                     raise _over_limit(source, f"{MAX_COLUMNS:,} columns")
                 yield Row(number, [cell and _plain(cell) for cell in cells[:MAX_COLUMNS]])
     except csv.Error:
-        message = f"{source}, row {number + 1}: A quotation mark is not closed where its cell ends, or a cell is huge."
+        message = f"Row {number + 1} of {source}: A quotation mark is out of place or not closed, or a cell is huge."
         raise _Unreadable([Problem("unreadable", source, "", message)]) from None
 
 

@@ -158,7 +158,7 @@ def format_cell(column: Column, amount: int) -> str:
         return f"{amount // (UNIT * 10**18)}E"
     if not quantity[-1].isdigit():
         return quantity
-    return f"{quantity} bytes" if column.unit == "GiB" else f"{quantity}000m"
+    return f"{quantity} {column.unit.replace('GiB', 'bytes')}" if column.unit else f"{quantity}000m"
 
 
 def parse_cell(heading: Heading, text: str, mark: str) -> int:
@@ -176,9 +176,10 @@ def parse_cell(heading: Heading, text: str, mark: str) -> int:
         mark = "," if exponent and "," in match[1] else "." if "," not in match[1] and not space else ""
     if len(set(numbers.values())) > 1 and not mark:
         small, large = sorted(numbers.values())
+        short = f"{small.normalize():f}"
+        clear = f"{short}0" if short == str(small) else short
         raise ValueError(
-            f"{shown} can mean {small.normalize():f} or {large}, and the sheet does not settle which. "
-            f"Write {large}, or write {small}0 with four decimals."
+            f"{shown} can mean {short} or {large}, and the sheet does not settle which. Write {clear} or {large}."
         )
     number = numbers.get(mark, next(iter(numbers.values())))
     if exponent:

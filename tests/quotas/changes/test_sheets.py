@@ -7,9 +7,8 @@ from playwright.sync_api import expect
 from koordui.changes.models import Change
 from tests import people
 from tests.builders import node, quota
-from tests.people import API
+from tests.people import API, PAGES
 from tests.quotas.changes.helpers import QUOTAS, codes, cpu, names, stored
-from tests.stack import CLUSTER
 
 pytestmark = pytest.mark.usefixtures("org")
 UNCHANGED = {"change": None, "operations": [], "warnings": []}
@@ -134,20 +133,20 @@ def test_an_editor_of_a_subtree_sees_and_changes_only_that(kube):
 
 def test_the_page_takes_a_downloaded_sheet_and_pasted_cells(kube, visit, admin):
     page = visit(admin)
-    page.goto(f"/clusters/{CLUSTER}/quotas/-/import/")
+    page.goto(f"{PAGES}/quotas/-/import/")
     with page.expect_download() as download:
         page.get_by_role("link", name="Export CSV").click()
     edited = download.value.path().read_bytes().replace(b"ads,dept,20", b"ads,dept,23")
     page.set_input_files("#file", {"name": "plan.xlsx", "mimeType": "application/zip", "buffer": b"PK\x03\x04"})
     expect(page.locator("main")).to_contain_text("Save the sheet as CSV")
     page.set_input_files("#file", {"name": "plan.csv", "mimeType": "text/csv", "buffer": edited})
-    expect(page.locator("main")).to_contain_text("23")
+    expect(page.locator("#review")).to_contain_text("min.cpu")
     page.get_by_role("button", name="Import").click()
     expect(page.locator("body")).to_contain_text("Saved and applied")
 
-    page.goto(f"/clusters/{CLUSTER}/quotas/-/import/")
+    page.goto(f"{PAGES}/quotas/-/import/")
     page.fill("#text", "Quota\tCPU min\nsearch\t1,500\n")
-    expect(page.locator("main")).to_contain_text("cell B2")
+    expect(page.locator("main")).to_contain_text("Cell B2")
     page.fill("#text", "Quota\tCPU min\nsearch\t12,5\nTotal\t12,5\n")
     expect(page.locator("main")).to_contain_text("skipped: row 3")
     page.get_by_role("button", name="Import").click()

@@ -159,7 +159,7 @@ def test_a_sheet_means_the_same_however_it_was_saved(data):
     ("data", "cell", "words"),
     [
         ('Plan\n\nname,min.cpu\nads,"1,500"', "B4", "can mean 1.5 or 1500"),
-        ("name;min.cpu\nads;1.500", "B2", "can mean 1.5 or 1500"),
+        ("name;min.cpu\nads;1.125", "B2", "Write 1.1250 or 1125"),
         ("name;min.cpu;max.cpu\nads;0.5;0,5\nsearch;1;1,500", "C3", "can mean"),
         ("name,min.cpu,max.cpu\nads,1,5,\nsearch,1,2", "D2", "more cells than the header"),
         ("name,max.memory\nads,1.23457E+12", "B2", "rounded"),
@@ -185,7 +185,7 @@ def test_a_sheet_means_the_same_however_it_was_saved(data):
 def test_a_doubtful_cell_is_refused_by_its_reference(data, cell, words):
     problem = refusal(data)
     assert problem.field == cell
-    assert problem.message.startswith(f"plan.csv, cell {cell}: ")
+    assert problem.message.startswith(f"Cell {cell} of plan.csv: ")
     assert words in problem.message
 
 
@@ -222,7 +222,7 @@ def test_any_cell_is_read_or_refused_with_a_place(text, heading):
     try:
         patches, _ = read(f"name;{heading}\nads;{text}")
     except Invalid as invalid:
-        assert all(problem.message.startswith(("plan.csv, cell", "plan.csv, row")) for problem in invalid.problems)
+        assert all(problem.message.startswith(("Cell ", "Row ")) for problem in invalid.problems)
     else:
         assert "ads" in patches
 
