@@ -47,7 +47,7 @@ Amounts = dict[Column, int]
 
 def _amounts(fields: dict[str, Any]) -> Amounts:
     """Every amount that a column can set. So GPUs are there both in cards and under their keys."""
-    found = {}
+    found: Amounts = {}
     for field in (*SIDES, "budgets"):
         amounts = parse_resources(fields[field])
         found |= {column: amount for key, amount in amounts.items() if (column := column_for(field, key))}
@@ -177,8 +177,10 @@ class QuotaSheet:
     def _read_header(self, header: Row, rows: list[Row], known: set[Column]) -> None:
         for index, text in enumerate(header.cells):
             try:
-                heading = parse_heading(text)
-                heading = checked_heading(heading, known) if heading else _require_no_typo(text)
+                if heading := parse_heading(text):
+                    heading = checked_heading(heading, known)
+                else:
+                    _require_no_typo(text)
             except ValueError as error:
                 self._refuse_at("unknown_column", header, index, str(error))
                 continue
