@@ -461,7 +461,9 @@ class TestEndTime:
         local = f"{end.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%dT%H:%M}"
         type_min(page, "22")
         field(page, "Undo automatically at…").fill(local)
-        expect(page.locator("end-time")).to_contain_text("in Asia/Tokyo. The change lasts for 3 days 2 hours.")
+        expect(page.locator("end-time:has(#expires_at)")).to_contain_text(
+            "in Asia/Tokyo. The change lasts for 3 days 2 hours."
+        )
         expect(page.locator("#problems")).to_contain_text(f"{end:%Y-%m-%d %H:%M}")
 
         page.reload()
@@ -493,7 +495,7 @@ class TestEndTime:
         page.goto(ADS)
         for text, words in (("33", "the change ends with the loan"), ("22", "make the change permanent")):
             type_min(page, text)
-            expect(page.locator("end-time")).to_contain_text(words)
+            expect(page.locator("end-time:has(#expires_at)")).to_contain_text(words)
 
     def test_the_editors_show_a_running_loan(self, admin, api):
         end = datetime.now(UTC) + timedelta(days=1)
