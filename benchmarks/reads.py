@@ -39,13 +39,14 @@ def _paths(run: BenchmarkRun) -> list[str]:
         *("/findings/", "/quota-defects/", f"/quotas/{team.name}/derivation/", f"/pods/?quota={team.name}"),
         *("/capacity/?group=kubernetes.io/hostname", "/capacity/usage/", "/gpu-models/", "/pins/"),
         *("/node-policies/", "/node-policies/colocation/", "/gpu-account/", "/gpu-account/totals/", "/owed/"),
-        *("/statement/", "/prices/"),
+        *("/statement/", "/prices/", "/right-sizing/", "/schedules/", "/calendar/"),
     ]
     pages = [
         *("/quotas/?search=billing", f"/quotas/{team.name}/runtime/", f"/quotas/{team.name}/pods/"),
         *(f"/quotas/{top}/pods/", f"/quotas/{team.name}/history/", f"/quotas/{team.name}/edit/", "/quotas/-/new/"),
         *("/policies/", "/policies/colocation/", "/search/?q=billing-api", "/search/?q=nothing", "/settings/"),
         *("/status/", "/gpus/teams/", "/usage/statement/", "/usage/prices/"),
+        *("/planning/", "/planning/right-sizing/", "/planning/schedules/"),
     ]
     outside = ["/audit/", "/api/v1/audit/", "/api/v1/clusters/", "/access/"]
     return [TREE, *(API + path for path in shared + rest), *(PAGES + path for path in shared + pages), *outside]
