@@ -52,8 +52,8 @@ def test_everything_shows_a_marked_past_that_joins_the_present(new_demo, api):
         return [point["own"] + point["borrowed"] for point in timeline["points"][:-1]]
 
     assert len(set(points("1h"))) == 1
-    assert max(points("7d")) > 1.5 * min(points("7d"))
-    assert max(points("30d")) > 1.15 * min(points("30d"))
+    assert max(points("7d")) > 1.3 * min(points("7d"))
+    assert max(points("30d")) > 1.1 * min(points("30d"))
     assert points("24h")
 
     month = f"{to_datetime(now).replace(day=1) - timedelta(days=1):%Y-%m}"

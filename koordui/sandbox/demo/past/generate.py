@@ -107,15 +107,17 @@ def _store_schedule(access: Access, cluster: Cluster) -> None:
 
 
 def _evictions(cluster: Cluster, chance: random.Random, now: int) -> list[Eviction]:
-    """Each evicted pod is like one that its team runs now."""
+    """Each evicted pod is like one that its team runs now at its lowest priority."""
     snapshot, pods = Snapshot(cluster), list[Pod]()
     for number, (days, team, mark) in enumerate(_EVICTIONS, 1):
         keys = [sums.key for sums in snapshot.demand if snapshot.state.tree.place(sums.key).quota == team]
         if not (running := sorted(pods_of(cluster, keys, "assigned"), key=lambda pod: pod.key)):
             continue
+        lowest = min(pod.priority or 0 for pod in running)
+        like = chance.choice([pod for pod in running if (pod.priority or 0) == lowest])
         mark = replace(mark, time=(now - days * DAY - chance.randrange(DAY // 2)) * 60)
         uid = str(uuid.UUID(int=chance.getrandbits(128), version=4))
-        pods.append(replace(chance.choice(running), name=f"{team}-generated-{number}", uid=uid, disruption=mark))
+        pods.append(replace(like, name=f"{team}-generated-{number}", uid=uid, disruption=mark))
     rows = rows_of(cluster, pods)
     for row in rows:
         row.generated = True

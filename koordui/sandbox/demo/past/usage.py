@@ -22,7 +22,7 @@ from koordui.usage import sampling
 from koordui.usage.demand import readings
 from koordui.usage.demand.records import HOURS_A_DAY, PERIODS, Readings
 from koordui.usage.quota_levels import NO_QUOTA, levels_of
-from koordui.usage.running_totals import DAY, HOUR, TIERS, Levels
+from koordui.usage.running_totals import DAY, HOUR, TIERS, Levels, to_datetime
 from koordui.usage.sampling import CAPACITY
 from quotas.engine.demand import Demand
 from quotas.engine.gpu_account import CardsByModel
@@ -60,7 +60,9 @@ class History:
 
     def samples(self) -> Iterator[tuple[int, dict[str, Levels]]]:
         """For `sampling.backfill`."""
-        for minute in sampling.kept_minutes((self._now // DAY - DAYS) * DAY, self._now):
+        # Late in a month, 60 days would not reach the start of the month before in every time zone.
+        days = max(DAYS, to_datetime(self._now).day + 31)
+        for minute in sampling.kept_minutes((self._now // DAY - days) * DAY, self._now):
             hour = (minute - 1) // HOUR
             if hour >= self._present:
                 yield minute, self._levels_now
