@@ -11,7 +11,8 @@ from koordui.accounts.models import Role
 from koordui.core.grouping import grouped
 from koordui.core.wording import listed
 from koordui.web.findings import Finding, FindingType, Severity
-from quotas.engine.gpu_holes import Hole, HoleCode, in_cards
+from noderesources.engine.cards import humanize_cards
+from quotas.engine.gpu_holes import Hole, HoleCode
 from quotas.engine.records import SYSTEM
 from quotas.models import GpuHole
 from quotas.scope import QuotaScope
@@ -66,7 +67,9 @@ def _finding(scope: QuotaScope, finding_type: FindingType, holes: list[Hole]) ->
     cards = grouped((hole.subject if noun == "namespace" else hole.quota or "no quota", hole.cards) for hole in holes)
     detail = f"{first.fact} {first.remedy}"
     if len(holes) > 1:
-        names = listed(f"{name} ({in_cards(sum(parts))})" if any(parts) else name for name, parts in cards.items())
+        names = listed(
+            f"{name} ({humanize_cards(sum(parts))})" if any(parts) else name for name, parts in cards.items()
+        )
         detail = f"This affects {names}. {detail}"
     url = reverse("pending" if first.code == "gpu_not_offered" else "pods", args=[cluster])
     if scope.linkable([first.quota]):

@@ -14,8 +14,9 @@ from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.selectors import is_label_value, is_qualified_name
 from koordui.usage.models import Price, PriceList
-from koordui.usage.resources import CARDS, by_importance, current_name
+from koordui.usage.resources import by_importance, current_name
 from koordui.web.forms import TimeZoneField, form_problems
+from noderesources.engine.cards import CARDS
 
 MAX_PRICES = 150
 """The page posts up to six fields for each, and Django accepts 1,000."""

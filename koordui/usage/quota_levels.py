@@ -10,9 +10,9 @@ from koordui.cluster.models import Cluster
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Resources, add_to, subtract
 from koordui.core.units import scaled
-from koordui.usage.resources import CARDS, GPU_ALIASES, cards_of_model, split
+from koordui.usage.resources import cards_of_model, split
 from koordui.usage.running_totals import Levels
-from noderesources.engine.cards import cards_of
+from noderesources.engine.cards import CARDS, GPU_ALIASES, cards_of
 from noderesources.engine.names import GPU_MEMORY
 from quotas.engine.gpu_account import CardsByModel
 from quotas.engine.records import ROOT, is_users_key

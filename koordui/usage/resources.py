@@ -4,17 +4,11 @@ from collections.abc import Iterable
 
 from koordui.core import units
 from koordui.core.resources import RENAMES
-from noderesources.engine.cards import CARD_NAMES
-from noderesources.engine.names import GPU_SHARED
-
-CARDS = "gpu"
-"""All cards. No pod can request a resource of this name, or one with a colon as `cards_of_model` gives."""
-GPU_ALIASES = CARD_NAMES | {GPU_SHARED}
-"""The resources with which pods ask for cards. `CARDS` counts those cards, so a statement leaves these out."""
+from noderesources.engine.cards import CARDS, GPU_ALIASES
 
 
 def cards_of_model(model: str) -> str:
-    """Such as ``gpu:H100``. It is ``gpu:`` for an unknown model."""
+    """Such as ``gpu:H100``. It is ``gpu:`` for an unknown model. No pod can request a name with a colon."""
     return f"{CARDS}:{model}"
 
 

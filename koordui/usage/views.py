@@ -22,7 +22,7 @@ from koordui.usage.forms import StatementPageForm, TimelineForm, UsagePageForm, 
 from koordui.usage.models import PriceList, ResourceTotals
 from koordui.usage.price_forms import PricePageForm, PriceRows, price_list_from
 from koordui.usage.quota_levels import NO_QUOTA
-from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, is_billed, is_model, split, title_of, unit_of
+from koordui.usage.resources import by_importance, is_billed, is_model, split, title_of, unit_of
 from koordui.usage.running_totals import current_minute
 from koordui.usage.sampling import CAPACITY, latest
 from koordui.usage.statements import Group
@@ -30,6 +30,7 @@ from koordui.usage.timelines import SPANS
 from koordui.web.errors import RequestRefused
 from koordui.web.forms import form_problems
 from koordui.web.tables import paged
+from noderesources.engine.cards import CARDS, GPU_ALIASES
 from noderesources.engine.totals import total_title
 from quotas.scope import QuotaScope
 

@@ -3,7 +3,8 @@
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
 from koordui.core.resources import GPU, RENAMES, Resources, with_current_names
-from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED
+from koordui.core.units import humanize
+from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
 from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
 from noderesources.engine.scheduling.devices import allocation_of
 
@@ -12,6 +13,10 @@ _PERCENT_NAMES = (GPU, GPU_CORE, GPU_MEMORY_RATIO)
 _CURRENT_NAMES = frozenset((*WHOLE_CARDS, *_PERCENT_NAMES, GPU_MEMORY))
 CARD_NAMES = _CURRENT_NAMES | {old for old, new in RENAMES.items() if new in _CURRENT_NAMES}
 """A request holds cards only if it has one of these resources."""
+GPU_ALIASES = CARD_NAMES | {GPU_SHARED}
+"""All the resources with which pods ask for cards."""
+CARDS = "gpu"
+"""Stands for all the `GPU_ALIASES`, because they describe the same cards. No pod can request this name."""
 
 
 def cards_of(request: Resources) -> int:
@@ -36,6 +41,11 @@ def cards_of_pod(pod: Pod, request: Resources) -> int:
         if percent := sum(max(core, ratio, 1) for core, ratio, _ in shares):
             return percent * UNIT // PER_CARD
     return cards_of(request)
+
+
+def humanize_cards(cards: int) -> str:
+    """Such as ``2.5 cards``."""
+    return humanize(cards, PLUGIN_GPU)
 
 
 def _asks_in_bytes(request: Resources) -> bool:

@@ -10,8 +10,8 @@ from koordui.core.grouping import grouped
 from koordui.core.problems import Problem
 from koordui.core.resources import GPU, Resources
 from koordui.core.scheduler_profiles import SchedulerProfile
-from koordui.core.units import humanize
 from koordui.core.wording import counted
+from noderesources.engine.cards import humanize_cards
 from noderesources.engine.names import GPU_SHARED, PLUGIN_GPU
 from quotas.engine.gpu_field import FIXED_KEYS, MEASURED_NAMES
 from quotas.engine.gpu_limits import SHARE_NAMES, GpuRequests, defeated_keys, gpu_names, stored_names
@@ -200,14 +200,10 @@ def _held(sums: Iterable[GpuRequests]) -> int:
     return sum(one.held for one in sums)
 
 
-def in_cards(amount: int) -> str:
-    return humanize(amount, PLUGIN_GPU)
-
-
 def _holding(sums: list[GpuRequests]) -> str:
     running, held = sum(one.running for one in sums), _held(sums)
     pods = f"{counted(running, 'such pod')} {'holds' if running == 1 else 'hold'}"
-    return f"{pods} {in_cards(held) if held else 'GPUs'}."
+    return f"{pods} {humanize_cards(held) if held else 'GPUs'}."
 
 
 def _usage(sums: list[GpuRequests]) -> str:

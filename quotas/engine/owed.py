@@ -18,7 +18,7 @@ from quotas.engine.workloads import Workload
 
 
 class Owed(Struct, frozen=True):
-    """All its amounts have `GPUS` in place of the resource names of GPUs."""
+    """All its amounts have `CARDS` in place of the resource names of GPUs."""
 
     quota: str
     amounts: Resources

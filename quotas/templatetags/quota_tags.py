@@ -14,8 +14,7 @@ from koordui.core.quantity import format_quantity, is_bytes
 from koordui.core.resources import Resources
 from koordui.core.units import UNLIMITED, by_importance, humanize, title_of, unit_of
 from koordui.web.templatetags.common_tags import amount
-from noderesources.engine.cards import CARD_NAMES
-from noderesources.engine.names import PLUGIN_GPU
+from noderesources.engine.cards import CARD_NAMES, humanize_cards
 from quotas.enforcement.models import EnforcementStatus
 from quotas.engine import conditions
 from quotas.engine.amounts import excess_over
@@ -79,7 +78,7 @@ def column_unit(resource: str) -> str:
 @register.filter
 def cards(count: int) -> str:
     """An amount of the GPU account as a bare number of cards."""
-    return humanize(count, PLUGIN_GPU).split()[0]
+    return humanize_cards(count).split()[0]
 
 
 @register.simple_tag

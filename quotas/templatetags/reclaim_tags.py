@@ -5,8 +5,8 @@ from django import template
 from koordui.core.quantity import parse_quantity
 from koordui.core.resources import parse_resources
 from koordui.core.units import humanize
-from noderesources.engine.names import PLUGIN_GPU
-from quotas.engine.start.claims import GPUS, amount_in_words, in_order
+from noderesources.engine.cards import CARDS, humanize_cards
+from quotas.engine.start.claims import amount_in_words, in_order
 from quotas.engine.start.holdings import amounts_of
 from quotas.engine.start.results import Start
 
@@ -15,7 +15,8 @@ register = template.Library()
 
 @register.filter
 def held(quantity: str, resource: str) -> str:
-    return humanize(parse_quantity(quantity), PLUGIN_GPU if resource == GPUS else resource)
+    amount = parse_quantity(quantity)
+    return humanize_cards(amount) if resource == CARDS else humanize(amount, resource)
 
 
 @register.filter

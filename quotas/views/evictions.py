@@ -9,8 +9,7 @@ from django.shortcuts import render
 from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
-from noderesources.engine.cards import CARD_NAMES
-from noderesources.engine.names import GPU_SHARED
+from noderesources.engine.cards import GPU_ALIASES
 from quotas.engine.evictions import CAUSES
 from quotas.evictions import retention
 from quotas.evictions.models import Eviction
@@ -46,6 +45,6 @@ def _eviction_table(request: ClusterRequest, scope: QuotaScope, evictions: Query
         "counts": counts,
         "total": sum(counts.values()),
         # GPUs are shown in cards instead.
-        "resources": by_importance({name for row in rows for name in row.held} - {*CARD_NAMES, GPU_SHARED}),
+        "resources": by_importance({name for row in rows for name in row.held} - GPU_ALIASES),
         "kept_days": retention.KEPT_FOR.days,
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
 from koordui.usage.models import Price
-from koordui.usage.resources import CARDS
+from noderesources.engine.cards import CARDS
 
 _PRICES = (
     ("cpu", "", "0.032", "0.02"),

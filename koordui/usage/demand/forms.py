@@ -13,7 +13,8 @@ from koordui.core.resources import parse_resources
 from koordui.usage.demand.proposals import Family, Proposal
 from koordui.usage.demand.ranking import Ranking, ranking
 from koordui.usage.demand.records import PERIODS
-from koordui.usage.resources import CARDS, current_name
+from koordui.usage.resources import current_name
+from noderesources.engine.cards import CARDS
 from quotas.engine import gpu_field
 from quotas.forms.editors import Fields, RebalanceForm
 from quotas.scope import QuotaScope

@@ -11,8 +11,8 @@ from koordui.db.bulk import upsert
 from koordui.usage.demand import records
 from koordui.usage.demand.records import HOURS_A_DAY, PERIODS, TOP, Day, Hour, QuotaDay, Readings, Totals, pack, unpack
 from koordui.usage.models import DemandDay, DemandHour, DemandSummary
-from koordui.usage.resources import GPU_ALIASES
 from koordui.usage.running_totals import DAY, HOUR, SHARDS, counted_minutes
+from noderesources.engine.cards import GPU_ALIASES
 
 _Days = dict[tuple[str, int, int], Day]
 """By resource, shard and day."""

@@ -23,8 +23,9 @@ from koordui.usage.demand import history, records
 from koordui.usage.demand.ranking import DemandRow, in_units, row_of
 from koordui.usage.demand.readings import identity_keys
 from koordui.usage.demand.records import HOURS_A_DAY, TOP, QuotaDay, Summary, grain_of
-from koordui.usage.resources import CARDS, GPU_ALIASES, by_importance, unit_of
+from koordui.usage.resources import by_importance, unit_of
 from koordui.usage.running_totals import DAY, current_minute, to_datetime
+from noderesources.engine.cards import CARDS, GPU_ALIASES
 from quotas.changes.operations import KIND, to_document
 from quotas.engine import right_sizing
 from quotas.engine.back_test import Moment, Replay, Shortage

@@ -14,8 +14,9 @@ from koordui.usage.demand.history import first_day
 from koordui.usage.demand.records import Summary, grain_of, parent_path, unpack
 from koordui.usage.models import DemandSummary
 from koordui.usage.quota_totals import hours
-from koordui.usage.resources import CARDS, by_importance, unit_of
+from koordui.usage.resources import by_importance, unit_of
 from koordui.usage.running_totals import DAY, to_datetime
+from noderesources.engine.cards import CARDS
 from quotas.engine.records import BUILT_IN, ROOT
 
 

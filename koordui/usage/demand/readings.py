@@ -9,8 +9,7 @@ from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.core.units import UNLIMITED
 from koordui.usage.demand.records import TOP, Reading, Readings, grain_of
-from koordui.usage.resources import CARDS, GPU_ALIASES
-from noderesources.engine.cards import cards_of
+from noderesources.engine.cards import CARDS, GPU_ALIASES, cards_of
 from quotas.engine.demand import demand_of
 from quotas.engine.records import BUILT_IN, ROOT
 from quotas.engine.start.holdings import limits_of

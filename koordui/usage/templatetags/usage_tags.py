@@ -10,6 +10,7 @@ from koordui.core.wording import counted
 from koordui.usage import resources
 from koordui.usage.quota_levels import NO_QUOTA
 from koordui.usage.running_totals import HOUR
+from noderesources.engine.cards import CARDS
 from quotas.engine.records import BUILT_IN
 
 register = template.Library()
@@ -30,7 +31,7 @@ def outside_badge(quota: str) -> str:
 @register.filter
 def billed_title(resource: str, model: str) -> str:
     """On a statement, cards with no model are those of an unknown one."""
-    return resources.title_of(resources.cards_of_model(model) if resource == resources.CARDS else resource)
+    return resources.title_of(resources.cards_of_model(model) if resource == CARDS else resource)
 
 
 @register.filter

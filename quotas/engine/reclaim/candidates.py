@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.quantity import UNIT
+from noderesources.engine.cards import CARDS
 from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from quotas.engine.gangs import gang_name
 from quotas.engine.reclaim.trials import Trials, workload_id
-from quotas.engine.start.claims import GPUS
 
 _MAX_READ = 10_000
 """Reading the holders' pods stops after this many."""
@@ -86,7 +86,7 @@ class Candidates:
 
     def _kind(self, pod: Pod) -> bytes:
         """It is equal for pods whose eviction has the same effect. For a part of a card, it matters which card."""
-        whole = self.trials.entitlements.amounts(pod).get(GPUS, 0) % UNIT == 0
+        whole = self.trials.entitlements.amounts(pod).get(CARDS, 0) % UNIT == 0
         annotations = {key: value for key, value in pod.annotations.items() if not whole or key != DEVICE_ALLOCATED}
         timeless = replace(pod, created=None, started=None, scheduled=None, initialized=None)
         return msgspec.json.encode(replace(timeless, name="", uid="", annotations=annotations))

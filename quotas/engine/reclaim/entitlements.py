@@ -1,6 +1,6 @@
 """The rules of a reclaim: which waiting pods are within their quota's min, and which running pods are borrowed.
 
-Amounts here have one resource, `GPUS`, for GPUs under all their names.
+Amounts here have one resource, `CARDS`, for GPUs under all their names.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,10 +9,9 @@ from typing import NamedTuple
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import Resources, max_resources, rounding_margin, subtract, total
-from noderesources.engine.cards import cards_of_pod
+from noderesources.engine.cards import CARDS, cards_of_pod
 from noderesources.engine.scheduling.node_info import is_protected
 from quotas.engine.records import BUILT_IN
-from quotas.engine.start.claims import GPUS
 from quotas.engine.start.holdings import Holdings, amounts_of, is_overhead, limits_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.usage import QuotaUsage
@@ -45,13 +44,13 @@ class Entitlements:
         """What the pod holds or asks for, without zeros."""
         if (key := f"{pod.key}@{pod.node}") not in self._amounts:
             request = request_of(pod, self.state.config)
-            amounts = amounts_of(request) | {GPUS: cards_of_pod(pod, request)}
+            amounts = amounts_of(request) | {CARDS: cards_of_pod(pod, request)}
             self._amounts[key] = {resource: amount for resource, amount in amounts.items() if amount}
         return self._amounts[key]
 
     @property
     def main_resource(self) -> str:
-        return GPUS if GPUS in self.wanted else min(self.wanted, default="")
+        return CARDS if CARDS in self.wanted else min(self.wanted, default="")
 
     def size(self, pod: Pod) -> int:
         return self.amounts(pod).get(self.main_resource, 0)
@@ -83,8 +82,8 @@ class Entitlements:
 
     def deciding(self, batch: Batch) -> set[str]:
         """The resources in which a batch must be within min. For GPU pods, the cards alone decide."""
-        if any(GPUS in self.amounts(pod) for pod in batch.pods):
-            return {GPUS}
+        if any(CARDS in self.amounts(pod) for pod in batch.pods):
+            return {CARDS}
         return {resource for resource in batch.lacking if self.min(self.quota, resource)}
 
     def within_min(
@@ -121,7 +120,7 @@ class Entitlements:
         """The quotas that hold more than their min of a wanted resource. The nearest in the tree come first."""
         tree, config = self.state.tree, self.state.config
         own_tree, excess = tree_id(tree.quotas[self.quota], config), dict[str, int]()
-        for resource in sorted(self.wanted, key=lambda resource: resource == GPUS):
+        for resource in sorted(self.wanted, key=lambda resource: resource == CARDS):
             for name in self._holdings.held_by_subtree(resource):
                 if (
                     not name
@@ -142,9 +141,9 @@ class Entitlements:
     def taken(self, pod: Pod) -> Collection[str]:
         """The resources that the pod must have borrowed to be a victim. Empty if it holds none that is wanted."""
         wanted = self.wanted & self.amounts(pod).keys()
-        if GPUS in wanted:
-            return (GPUS,)
-        return wanted | {GPUS} if wanted and GPUS in self.amounts(pod) else wanted
+        if CARDS in wanted:
+            return (CARDS,)
+        return wanted | {CARDS} if wanted and CARDS in self.amounts(pod) else wanted
 
     def is_evictable(self, pod: Pod) -> bool:
         return bool(pod.node) and pod.deleted is None and not (pod.finished or is_protected(pod) or is_overhead(pod))

@@ -12,12 +12,12 @@ from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid
 from koordui.core.wording import listed
+from noderesources.engine.cards import CARDS
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.reclaim.candidates import Candidates
 from quotas.engine.reclaim.entitlements import Batch
 from quotas.engine.reclaim.trials import Trials, refusal, workload_id
 from quotas.engine.start.budgets import Budgets
-from quotas.engine.start.claims import GPUS
 from quotas.engine.start.queue import queue_rank, queued_pods
 from quotas.engine.start.scheduler import assignments
 from quotas.engine.start.usage import QuotaUsage
@@ -254,7 +254,7 @@ class _RoomMaker:
 
 def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invalid:
     entitlements, quota = trials.entitlements, trials.goal.quota
-    resources = " or ".join("GPUs" if name == GPUS else name for name in sorted(entitlements.wanted))
+    resources = " or ".join("GPUs" if name == CARDS else name for name in sorted(entitlements.wanted))
     holders = listed(name for name in candidates.holders if name not in trials.inputs.quotas.tree.children)
     first = trials.batches[0].pods[0]
     waits = next((one for one in trials.waiting if first in one.workload.pods), trials.waiting[0]).start.summary
@@ -281,7 +281,7 @@ def _why_not(trials: Trials, candidates: Candidates, freed: list[Pod]) -> Invali
                 f"{'keep it for' if nominated else 'give it to'} waiting or recreated pods of {listed(takers)}. "
                 "Suspend or scale down those workloads, so that none of their pods waits."
             )
-            if nominated and GPUS in entitlements.wanted:
+            if nominated and CARDS in entitlements.wanted:
                 message += " Or give their quota an enforced GPU budget, so that its new pods wait behind a gate."
             if nominated:
                 message += (

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from koordui.core.pods import Pod
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
+from noderesources.engine.cards import CARDS, GPU_ALIASES
 from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import is_pending
 from quotas.engine.reclaim.entitlements import Batch, Entitlements
 from quotas.engine.start.advice_trials import Scenario
-from quotas.engine.start.claims import GPUS
-from quotas.engine.start.holdings import GPU_RESOURCES, amounts_of, limits_of
+from quotas.engine.start.holdings import amounts_of, limits_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.preemption import is_nominated_despite_quota
 from quotas.engine.start.queue import gang_group, in_queue_order, queue_rank, queued_pods, running_members
@@ -315,6 +315,6 @@ def _lacking(start: Start) -> frozenset[str]:
         name
         for blocker in start.blockers
         if blocker.code in ("quota", "borrowed", "resources", "devices")
-        for name in ((GPUS,) if blocker.code == "devices" else blocker.resources)
+        for name in ((CARDS,) if blocker.code == "devices" else blocker.resources)
     ]
-    return frozenset(GPUS if name in GPU_RESOURCES else name for name in names)
+    return frozenset(CARDS if name in GPU_ALIASES else name for name in names)

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from koordui.core.pods import Pod, node_request_of, request_of
 from koordui.core.quantity import UNIT
 from koordui.core.resources import Resources, mask, subtract, total
+from noderesources.engine.cards import CARDS, GPU_ALIASES
 from noderesources.engine.scheduling.node_info import PODS
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.admission import Shortfall, charge_of_sets, parent_check_error, shortfalls
 from quotas.engine.demand import demand_of, merge_demand
 from quotas.engine.records import BUILT_IN, DEFAULT
-from quotas.engine.start.claims import GPUS, Claim, Holder
-from quotas.engine.start.holdings import GPU_RESOURCES, Holding, Holdings, Share, amounts_of, limits_of
+from quotas.engine.start.claims import Claim, Holder
+from quotas.engine.start.holdings import Holding, Holdings, Share, amounts_of, limits_of
 from quotas.engine.start.queue import QueuedPods
 from quotas.engine.start.usage import QuotaUsage
 from quotas.engine.status import SchedulerState, with_changes
@@ -133,7 +134,7 @@ class ClaimSearch:
                 return None
             pods = [(queued.pod, count) for queued, count in self._of(name, checked)]
             for short in self._shortfalls(self._usage.state, pods):
-                resource = GPUS if short.resource in GPU_RESOURCES else short.resource
+                resource = CARDS if short.resource in GPU_ALIASES else short.resource
                 if name != quota or resource not in within or short.check not in ("runtime", "max"):
                     return None
                 if not (holders := self._below(short, quota, resource) or self._in_default(short, pods, resource)):
@@ -178,7 +179,7 @@ class ClaimSearch:
     def _candidates(self, quota: str, within: Collection[str], request: Resources) -> Iterator[Holding]:
         shares: tuple[Share, ...] = ("runtime", "min")
         for share in shares:
-            for resource in sorted(within, key=lambda name: (name != GPUS, name)):
+            for resource in sorted(within, key=lambda name: (name != CARDS, name)):
                 if share == "runtime" or self._free(resource) < request[resource]:
                     yield from self.holdings.holders(quota, resource, share)
 
@@ -188,9 +189,9 @@ class ClaimSearch:
         if resource not in self._capacity:
             sizes = (info.allocatable for info in simulation.snapshot.infos.values() if not info.node.cordoned)
             self._capacity[resource] = sum(
-                (limits_of(size) if resource == GPUS else size).get(resource, 0) for size in sizes
+                (limits_of(size) if resource == CARDS else size).get(resource, 0) for size in sizes
             )
-        taken = {name: simulation.taken(name) for name in (GPU_RESOURCES if resource == GPUS else [resource])}
+        taken = {name: simulation.taken(name) for name in (GPU_ALIASES if resource == CARDS else [resource])}
         return self._capacity[resource] - amounts_of(taken)[resource]
 
     def _completed(self, found: list[Holding], quota: str, room: Resources, trial: "_Trial") -> tuple[Holder, ...]:
@@ -274,7 +275,7 @@ class _Trial:
             simulation, lacking = self._simulation, set[str]()
             missing = [simulation.missing(pods.pod, node) for pods in self.waiting]
             for pods, short in zip(self.waiting, missing, strict=True):
-                lacking.update(amounts_of(short), [GPUS] if simulation.lacks_devices(pods.pod, node) else [])
+                lacking.update(amounts_of(short), [CARDS] if simulation.lacks_devices(pods.pod, node) else [])
             self._lacks[node] = missing, lacking
         return self._lacks[node]
 

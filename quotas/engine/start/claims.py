@@ -10,10 +10,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.resources import Resources
 from koordui.core.units import by_importance, humanize, unit_of
 from koordui.core.wording import listed
-from noderesources.engine.names import PLUGIN_GPU
-
-GPUS = "gpu"
-"""Stands for all the resource names of GPUs, because they describe the same cards. One card is `UNIT`."""
+from noderesources.engine.cards import CARDS, humanize_cards
 
 Outlook = Literal[
     "revoked", "revoking_off", "runtime_off", "not_preemptible", "revoking_misses", "not_limited", "within_runtime"
@@ -68,8 +65,8 @@ class Claim(Struct, frozen=True, gc=False):
 
 def amount_in_words(amount: int, resource: str) -> str:
     """Such as ``8 GPU cards`` or ``4 cores of cpu``."""
-    if resource == GPUS:
-        return humanize(amount, PLUGIN_GPU).replace(" card", " GPU card")
+    if resource == CARDS:
+        return humanize_cards(amount).replace(" card", " GPU card")
     return f"{humanize(amount, resource)} {'of ' if unit_of(resource) else ''}{resource}"
 
 
@@ -78,7 +75,7 @@ def amounts_in_words(amounts: Resources) -> str:
 
 
 def in_order(amounts: Resources) -> list[str]:
-    return sorted(by_importance(amounts), key=lambda resource: resource != GPUS)
+    return sorted(by_importance(amounts), key=lambda resource: resource != CARDS)
 
 
 def outlook_in_words(outlook: Outlook, config: KoordinatorConfig) -> str:

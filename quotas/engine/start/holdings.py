@@ -12,18 +12,17 @@ from typing import Literal, NamedTuple
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod, request_of
 from koordui.core.resources import GPU, Resources, mask, rounding_margin, subtract, total
-from noderesources.engine.cards import CARD_NAMES, cards_of
-from noderesources.engine.names import GPU_MEMORY, GPU_SHARED
+from noderesources.engine.cards import CARD_NAMES, CARDS, GPU_ALIASES, cards_of
+from noderesources.engine.names import GPU_MEMORY
 from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
 from quotas.engine import revoking
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import Demand, DemandKey
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, SYSTEM
-from quotas.engine.start.claims import GPUS, Outlook
+from quotas.engine.start.claims import Outlook
 from quotas.engine.start.usage import QuotaUsage
 
 Share = Literal["runtime", "min"]
-GPU_RESOURCES = CARD_NAMES | {GPU_SHARED}
 NO_QUOTA = ""
 
 _SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
@@ -40,20 +39,20 @@ class Holding(NamedTuple):
 
 
 def amounts_of(request: Resources) -> Resources:
-    """A request, or a sum of requests, with `GPUS` in place of the resource names of GPUs."""
-    if GPU_RESOURCES.isdisjoint(request):
+    """A request, or a sum of requests, with `CARDS` in place of the resource names of GPUs."""
+    if GPU_ALIASES.isdisjoint(request):
         return request
-    amounts = {name: amount for name, amount in request.items() if name not in GPU_RESOURCES}
+    amounts = {name: amount for name, amount in request.items() if name not in GPU_ALIASES}
     shares = {name: amount for name, amount in request.items() if name not in _SEPARATE_NAMES}
     separate = sum(cards_of({name: request[name]}) for name in _SEPARATE_NAMES if name in request)
-    return amounts | {GPUS: separate + cards_of(shares)}
+    return amounts | {CARDS: separate + cards_of(shares)}
 
 
 def limits_of(limits: Resources) -> Resources:
     """The same for a min, a max or an allocatable, which lists the same cards under several names."""
-    amounts = {name: amount for name, amount in limits.items() if name not in GPU_RESOURCES}
+    amounts = {name: amount for name, amount in limits.items() if name not in GPU_ALIASES}
     cards = mask(limits, CARD_NAMES - {GPU_MEMORY})
-    return amounts | {GPUS: cards_of(cards)} if cards else amounts
+    return amounts | {CARDS: cards_of(cards)} if cards else amounts
 
 
 def is_overhead(pod: Pod) -> bool:
@@ -143,7 +142,7 @@ class Holdings:
             return held - limits_of(status.quota.min).get(resource, 0)
         over = _amount(overuse(self.state, status), resource)
         # Cards that are taken under a name which the quota does not cap are in no runtime, but its max shows them up.
-        return max(over, held - limits_of(status.quota.max).get(GPUS, held)) if resource == GPUS else over
+        return max(over, held - limits_of(status.quota.max).get(CARDS, held)) if resource == CARDS else over
 
     def pods(self, holder: Holding) -> Iterator[list[Pod]]:
         """The holder's pods that hold its excess, read a namespace at a time. Pods within its min keep their place."""
@@ -193,4 +192,4 @@ class Holdings:
 
 
 def _amount(request: Resources, resource: str) -> int:
-    return (amounts_of(request) if resource == GPUS else request).get(resource, 0)
+    return (amounts_of(request) if resource == CARDS else request).get(resource, 0)
