@@ -32,7 +32,7 @@ ADMIN_PASSWORD = env.text("KOORDUI_ADMIN_PASSWORD")
 # Address and transport security
 
 _public = urlsplit(env.web_address("KOORDUI_URL"))
-LINK_URL = (env.web_address("KOORDUI_LINK_URL") or _public.geturl()).rstrip("/")
+LINK_URL = _public.geturl().rstrip("/")
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "[::1]", *env.names("KOORDUI_ALLOWED_HOSTS")]
 if _public.hostname:
     ALLOWED_HOSTS.append(_public.hostname)

@@ -106,7 +106,7 @@ class Supervisor:
     def _announce(self) -> None:
         program = sys.argv[0] if Path(sys.argv[0]).name == "koordui" else f"{sys.executable} -m koordui"
         arguments = f"admin --data-dir {shlex.quote(str(self.data))}"
-        url = environment.text("KOORDUI_URL", f"http://{self.address.local}/")
+        url = environment.text("KOORDUI_URL")
         unshown = self.data / data_dir.UNSHOWN_PASSWORD
         if unshown.exists():
             password = f"Password:   {unshown.read_text()}\n              It is shown only this once."
@@ -130,8 +130,8 @@ def supervising(data: Path, listen: Address) -> Iterator[Supervisor]:
         supervisor = Supervisor(data, listen.checked())
         data_dir.use(data)
         os.environ["KOORDUI_ALLOWED_HOSTS"] = os.environ.get("KOORDUI_ALLOWED_HOSTS") or listen.allowed_hosts
-        if not environment.text("KOORDUI_URL") and not environment.text("KOORDUI_LINK_URL"):
-            os.environ["KOORDUI_LINK_URL"] = f"http://{supervisor.address.local}"
+        if not environment.text("KOORDUI_URL"):
+            os.environ["KOORDUI_URL"] = f"http://{supervisor.address.local}/"
         try:
             yield supervisor
         finally:

@@ -46,11 +46,14 @@ def connection_pool(cluster: ClusterInfo, client_certificate: bytes) -> urllib3.
     if proxy.scheme.startswith("socks5"):
         # With socks5h, the proxy resolves the server's name, as it does for kubectl.
         return SOCKSProxyManager(proxy._replace(scheme="socks5h").geturl(), **options)
-    headers = {}
-    if proxy.username is not None:
-        login = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
-        headers["Proxy-Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-    return _ProxyManager(without_login(proxy), proxy_headers=headers, proxy_ssl_context=tls, **options)
+    return _ProxyManager(without_login(proxy), proxy_headers=proxy_headers(proxy), proxy_ssl_context=tls, **options)
+
+
+def proxy_headers(proxy: SplitResult) -> dict[str, str]:
+    if proxy.username is None:
+        return {}
+    login = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
+    return {"Proxy-Authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
 class _ProxyManager(urllib3.ProxyManager):
@@ -92,12 +95,13 @@ def without_login(url: SplitResult) -> str:
 
 
 def proxy_for(cluster: ClusterInfo) -> SplitResult | None:
-    """The cluster's proxy-url, or else what the environment says by Go's rules, which differ from Python's."""
-    if cluster.proxy_url:
-        return urlsplit(cluster.proxy_url)
-    server = urlsplit(cluster.url)
+    return urlsplit(cluster.proxy_url) if cluster.proxy_url else environment_proxy(urlsplit(cluster.url))
+
+
+def environment_proxy(server: SplitResult) -> SplitResult | None:
+    """The proxy that the environment names for a server, by Go's rules, which differ from Python's."""
     variable = f"{server.scheme.upper()}_PROXY"
-    host, port = server.hostname or "", server.port or (443 if cluster.uses_tls else 80)
+    host, port = server.hostname or "", server.port or (443 if server.scheme == "https" else 80)
     if not (proxy := _environment(variable)) or _is_direct(host, port):
         return None
     if not is_url(proxy := proxy if "://" in proxy else f"http://{proxy}", ("http", "https", "socks5", "socks5h")):

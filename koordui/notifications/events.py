@@ -41,7 +41,8 @@ class Occurrence(NamedTuple):
 
 
 def _of_changes(cluster: Cluster, now: datetime) -> Iterator[Occurrence]:
-    changes, oldest = Change.objects.filter(cluster=cluster), now - KEPT_FOR
+    # An undo that fails is either tried again or leaves its loan stuck, which is an event of its own.
+    changes, oldest = Change.objects.filter(cluster=cluster).exclude(source=Change.Source.LOAN), now - KEPT_FOR
     for event, states in {Event.APPROVAL_WAITING: [Change.State.PROPOSED], Event.CHANGE_FAILED: FAILED}.items():
         for number, time in changes.filter(state__in=states, progressed__gt=oldest).values_list("pk", "progressed"):
             yield Occurrence(event, str(number), time)

@@ -26,6 +26,7 @@ _WITH_OWN_EVENTS = {
     "partial_changes",
     "stuck_loans",
     "quota_owed",
+    "waiting_on_borrowed",
 }
 
 

@@ -12,6 +12,7 @@ from koordui.accounts.access import Access
 from koordui.accounts.models import QuotaIdentity, Role
 from koordui.changes.handlers import HANDLERS, check_write
 from koordui.changes.models import Change, Schedule
+from koordui.changes.operations import Operation
 from koordui.changes.permissions import redact_change, visible_changes, visible_schedules
 from koordui.changes.schedules.summary import edits_of
 from koordui.cluster.models import Cluster
@@ -135,15 +136,27 @@ class Writer:
 def _summary(row: Change | Schedule) -> Iterator[str]:
     operations, repeats = row.operations, isinstance(row, Schedule)
     yield f"It is a change to {listed(operation.name for operation in operations)}, by {row.actor}."
-    if len(operations) == 1 and HANDLERS[operations[0].kind].editable and operations[0].verb == "update":
-        edits = listed(f"{edit.field} {edit.text}" for edit in edits_of(operations, relative=repeats))
-        yield edits and f"Edits: {edits}."
+    if len(operations) <= MAX_DETAILS:
+        for operation in operations:
+            yield _edits(operation, repeats)
     if isinstance(row, Schedule):
         yield f"When: {row.weekly} ({row.time_zone})"
-    elif row.future_start:
-        yield f"It starts at {utc_time(row.future_start)}."
+    else:
+        if row.future_start:
+            yield f"It starts at {utc_time(row.future_start)}."
+        if row.expires_at and not row.loan:
+            yield f"It is a loan until {utc_time(row.expires_at)}."
     if row.reason:
         yield f"Reason: {row.reason}"
+
+
+def _edits(operation: Operation, relative: bool) -> str:
+    if not HANDLERS[operation.kind].editable:
+        return ""
+    if operation.verb != "update":
+        return f"It {operation.verb}s {operation.name}."
+    edits = listed(f"{edit.field} {edit.text}" for edit in edits_of([operation], relative))
+    return edits and f"Edits of {operation.name}: {edits}."
 
 
 def _require_current(cluster: Cluster) -> None:

@@ -1,5 +1,7 @@
 """A person's own notifications, and the pages on which admins set destinations."""
 
+from urllib.parse import urlsplit
+
 from django.conf import settings
 from django.contrib import messages
 from django.db.models import QuerySet
@@ -59,7 +61,8 @@ def destination_list(request: HttpRequest) -> HttpResponse:
         "testing": any(destination.testing for destination in page),
         "people": Destination.objects.subscribed().exclude(user=None).count(),
         "server": server,
-        "has_links": bool(settings.LINK_URL),
+        "link_url": settings.LINK_URL,
+        "links_are_local": urlsplit(settings.LINK_URL).hostname in ("localhost", "127.0.0.1", "::1"),
     }
     return render(request, "notifications/destination_list.html", context)
 

@@ -13,10 +13,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from koordui.cluster import transport
 from koordui.core.problems import Invalid
 from koordui.notifications.channels import DeliveryError, Notice, chat, hosts, mail, webhook
 from koordui.notifications.credentials import Credentials
 from koordui.notifications.notices import one_line
+from tests.cluster.servers import LOGIN_IN_URL, HttpProxy, LoopbackServer
 from tests.notifications.scene import HOOK, SECRET
 from tests.notifications.servers import HttpServer, serving
 from tests.settings import ENVIRONMENT
@@ -128,6 +130,41 @@ def test_chat_gets_text_with_one_link_and_no_markup(chats, kind):
     assert text.startswith("koordui: ‹!channel›") and text.endswith(link)
     assert not set(text.removesuffix(link)) & set("<>@*[]&{") and "://" not in text.removesuffix(link)
     assert b"apprise" not in request.body.lower() and b"mention" not in request.body
+
+
+@pytest.fixture
+def proxy(chats, monkeypatch):
+    """It leads only to the server of `chats`. This process cannot look up that server's name, localhost."""
+    real = socket.getaddrinfo
+
+    def getaddrinfo(host, *args, **options):
+        if host == "localhost":
+            raise socket.gaierror
+        return real(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(transport, "_is_direct", lambda *_: False)
+    monkeypatch.setenv("no_proxy", "other.invalid")
+    with LoopbackServer(HttpProxy, upstream=chats[0].server_port) as server:
+        for name in ("HTTPS_PROXY", "https_proxy"):
+            monkeypatch.setenv(name, f"http://{LOGIN_IN_URL}@127.0.0.1:{server.port}")
+        yield server
+
+
+def test_webhooks_and_teams_go_through_a_proxy_that_alone_knows_the_host(chats, proxy):
+    server, _ = chats
+    webhook.send(Credentials(f"https://localhost:{server.server_port}{HOOK}", SECRET), notice())
+    chat.send("teams", Credentials(f"workflows://localhost:{server.server_port}/a/b"), [notice()])
+    assert proxy.seen == ["localhost"] * 2 and server.received[0].path == HOOK
+    assert [request.headers["Proxy-Authorization"] for request in server.received] == [None] * 2
+
+
+@pytest.mark.parametrize("scheme", ["http", "socks5", "ftp"])
+def test_a_proxy_that_fails_is_named_without_its_password(chats, proxy, scheme, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}://me:hush@127.0.0.1:{proxy.port}")
+    with pytest.raises(DeliveryError, match="HTTPS_PROXY") as raised:
+        webhook.send(Credentials(chats[0].url + HOOK, SECRET), notice())
+    assert "hush" not in str(raised.value) and not chats[0].received
 
 
 def test_a_long_digest_is_cut_to_what_chat_takes(chats):

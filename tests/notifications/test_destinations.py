@@ -1,5 +1,8 @@
 """Setting destinations and one's own choices, in REST and on the pages."""
 
+import subprocess
+import sys
+
 import pytest
 from django.apps import apps
 from django.test import override_settings
@@ -7,12 +10,14 @@ from playwright.sync_api import expect
 
 from koordui.audit.models import AuditEntry
 from koordui.notifications.models import Destination
+from koordui.sandbox.processes import free_ports
 from tests import people
 from tests.browsing import assert_accessible
 from tests.builders import node, quota
 from tests.notifications.scene import DESTINATIONS, HOOK, OWN, SECRET, deliver, mail_server, subscriber, webhook
 from tests.notifications.servers import HttpServer, serving
 from tests.quotas.changes.helpers import change, codes, update
+from tests.settings import ENVIRONMENT
 from tests.stack import eventually
 
 
@@ -76,6 +81,15 @@ def test_bad_input_names_its_field(api, fields, field):
     assert codes(response) == [("invalid", field)] and "hush" not in response.text
 
 
+@pytest.mark.parametrize(
+    ("url", "notes"), [("", ["have no links"]), ("http://127.0.0.1:8000", ["cannot open"]), ("https://example.com", [])]
+)
+def test_the_list_says_when_links_will_not_work(admin, settings, url, notes):
+    settings.LINK_URL = url
+    text = people.session(admin).get("/access/destinations/").text
+    assert [note for note in ("have no links", "cannot open") if note in text] == notes
+
+
 def test_people_can_use_only_the_domains_that_an_admin_allows(api, smtp):
     own = people.rest(people.user("lead", "viewer"))
     assert "admin must first" in own.patch(OWN, {"address": "lead@example.com"}).json()["detail"]
@@ -131,3 +145,16 @@ def test_from_the_browser_and_past_destinations_that_hang(stack, kube, admin, ap
             Destination.objects.all().delete()
             hanging.may_answer.set()
     assert "waits for approval" in smtp.take()["lead"]
+
+
+@pytest.mark.parametrize("public", ["", "https://console.example.com/koordui"])
+def test_links_begin_with_the_public_address_or_else_with_the_one_of_up(tmp_path, public):
+    script = (
+        "import sys, pathlib; from koordui.cli import address, supervisor\n"
+        "with supervisor.supervising(pathlib.Path(sys.argv[1]), address.Address('127.0.0.1', int(sys.argv[2]))):\n"
+        "    from koordui import settings; print(settings.LINK_URL)"
+    )
+    port = free_ports()[0]
+    command = [sys.executable, "-c", script, str(tmp_path), str(port)]
+    printed = subprocess.check_output(command, env=ENVIRONMENT | {"KOORDUI_URL": public}, text=True)
+    assert printed.strip() == (public or f"http://127.0.0.1:{port}")

@@ -14,13 +14,14 @@ from koordui.changes.models import Change
 from koordui.core.problems import WHOLE_CLUSTER, Problem
 from koordui.notifications import delivery, destinations, finding_events, outbox, tasks
 from koordui.notifications.models import FAILING_AFTER, Destination, FindingState, Message, SeenFindings
+from koordui.notifications.recipients import WHOLE
 from quotas.models import OwedQuota
 from tests import people
 from tests.builders import node, pod, quota
 from tests.notifications.scene import DESTINATIONS, collect, deliver, mail_server, subscriber, webhook
 from tests.operations.test_metrics import Scrape
 from tests.people import API
-from tests.quotas.changes.helpers import change, update
+from tests.quotas.changes.helpers import change, create, delete, update
 from tests.quotas.scene import KOORD
 
 LINK = "https://console.example.com/koordui/clusters/test"
@@ -62,7 +63,7 @@ def test_approvers_hear_of_a_proposal_and_its_author_of_the_decision(api, smtp, 
         [
             f"In test: Change {proposal.pk} waits for approval",
             "It is a change to ads, by author.",
-            "Edits: max.cpu becomes 9.",
+            "Edits of ads: max.cpu becomes 9.",
             "Reason: For a launch",
             f"{LINK}/changes/{proposal.pk}/",
         ],
@@ -92,6 +93,27 @@ def test_a_proposed_schedule_is_announced_like_a_change(api, smtp):
     deliver()
     [(name, text)] = smtp.take().items()
     assert name == "author" and "was approved by approver" in text and "Their comment: Fine" in text
+
+
+def test_an_approver_is_told_of_a_deletion_and_that_it_is_a_loan(api, http):
+    webhook(api, http)
+    operations = delete("hush-team"), create("new", max={"cpu": 1}), update("ads", max={"cpu": 9})
+    ends = timezone.now() + timedelta(days=2)
+    change(api, *operations, query=f"propose=true&confirm=true&expires_at={ends:%Y-%m-%dT%H:%MZ}")
+    deliver()
+    [payload] = http.take()
+    lines = payload["data"]["text"].splitlines()
+    assert set(lines[1:4]) == {"It deletes hush-team.", "It creates new.", "Edits of ads: max.cpu becomes 9."}
+    assert lines[4].startswith("It is a loan until ") and f"{ends:%H:%M}" in lines[4]
+
+
+def test_a_failed_undo_is_not_told_apart_from_its_loan(api, http):
+    webhook(api, http)
+    undo = propose(api)
+    Change.objects.update(source=Change.Source.LOAN)
+    journal.finish(undo, Change.State.CONFLICT, [])
+    deliver()
+    assert not http.take()
 
 
 def test_a_failure_is_redacted_for_a_subtree(api, smtp):
@@ -182,6 +204,7 @@ def test_a_team_hears_that_it_is_owed_but_not_by_whom(api, smtp, mirror, cluster
     assert texts.keys() == {"lead", "operator"}
     assert "Quota ads is owed 3 cores" in texts["lead"] and f"{LINK}/quotas/ads/" in texts["lead"]
     assert "hush" not in texts["lead"] and "hush-team" in texts["operator"]
+    assert not {"quota_owed", "waiting_on_borrowed"} & finding_events.findings_of(WHOLE, cluster).keys()
     for synced in (False, True):
         cluster.update(synced=synced)
         deliver()

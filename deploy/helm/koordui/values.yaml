@@ -28,6 +28,7 @@ policyConfigMap: slo-controller-config
 schedulerConfigMap: koord-scheduler-config
 
 # The URL at which people open koordui, such as https://ops.example.com/koordui. The Ingress takes its host and path from it.
+# The links in notifications begin with it.
 url: ""
 # How many proxies in front of koordui append to X-Forwarded-For. Default: 1 with the Ingress, else 0.
 trustedProxies: null

@@ -11,7 +11,7 @@ import re
 from contextvars import ContextVar
 from typing import Any
 
-from koordui.notifications.channels import TIMEOUT, DeliveryError, Notice, explained, headline, hosts, invalid
+from koordui.notifications.channels import TIMEOUT, DeliveryError, Notice, headline, hosts, invalid
 from koordui.notifications.credentials import Credentials
 from koordui.notifications.models import Kind
 
@@ -104,8 +104,7 @@ def send(kind: str, credentials: Credentials, notices: list[Notice]) -> None:
 
     arguments = parse(kind, credentials)
     if kind == Kind.TEAMS:
-        with explained():
-            hosts.resolve(arguments["host"], arguments["port"] or 443)
+        hosts.check(arguments["host"], arguments["port"] or 443)
     for name in _LOGGERS:
         logging.getLogger(name).addFilter(_withhold)
     lines: list[str] = []

@@ -35,6 +35,12 @@ def split(url: str, schemes: tuple[str, ...], advice: str) -> SplitResult:
     raise invalid("url", advice)
 
 
+def check(host: str, port: int) -> None:
+    """For a request that may go through a proxy. There, only the proxy may be able to look the name up."""
+    with suppress(socket.gaierror):
+        resolve(host, port)
+
+
 def resolve(host: str, port: int) -> list[str]:
     addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
     if any(map(is_refused, addresses)):

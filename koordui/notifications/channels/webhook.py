@@ -14,6 +14,8 @@ from urllib.parse import SplitResult
 
 import msgspec
 
+from koordui.cluster.clientcmd import KubeconfigError
+from koordui.cluster.transport import environment_proxy, proxy_headers
 from koordui.notifications.channels import TIMEOUT, DeliveryError, Notice, explained, hosts, invalid
 from koordui.notifications.credentials import Credentials
 
@@ -51,12 +53,13 @@ def send(credentials: Credentials, notice: Notice) -> None:
         "webhook-signature": signature(key, notice.id, now, body),
     }
     host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+    target = (parts.path or "/") + (parts.query and f"?{parts.query}")
     with explained(), closing(HTTPConnection(host, port)) as connection:
-        connection.sock = _connect(host, port)
+        connection.sock = _open(parts, host, port)
         if parts.scheme == "https":
             connection.sock = ssl.create_default_context().wrap_socket(connection.sock, server_hostname=host)
         try:
-            connection.request("POST", (parts.path or "/") + (parts.query and f"?{parts.query}"), body, headers)
+            connection.request("POST", target, body, headers)
             with connection.getresponse() as response:
                 status = response.status
         except HTTPException:
@@ -65,6 +68,27 @@ def send(credentials: Credentials, notice: Notice) -> None:
         raise DeliveryError(f"The server returned {status}. koordui follows no redirects, so give the final URL.")
     if not 200 <= status < 300:
         raise DeliveryError(f"The server returned {status}.")
+
+
+def _open(url: SplitResult, host: str, port: int) -> socket.socket:
+    """Only https goes through a proxy, which could read the URL and the message of any other request."""
+    try:
+        proxy = environment_proxy(url) if url.scheme == "https" else None
+    except KubeconfigError as error:
+        raise DeliveryError(str(error)) from None
+    if not proxy:
+        return _connect(host, port)
+    if proxy.scheme != "http":
+        raise DeliveryError("For a webhook, HTTPS_PROXY must begin with http://, or NO_PROXY must name its host.")
+    hosts.check(host, port)
+    tunnel = HTTPConnection(proxy.hostname or "", proxy.port or 80, timeout=TIMEOUT)
+    tunnel.set_tunnel(host, port, proxy_headers(proxy))
+    try:
+        tunnel.connect()
+    except (OSError, HTTPException):
+        tunnel.close()
+        raise DeliveryError("The proxy in HTTPS_PROXY cannot be reached, or did not connect to the server.") from None
+    return tunnel.sock
 
 
 def _connect(host: str, port: int) -> socket.socket:
