@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -46,6 +45,7 @@ class Table(NamedTuple):
     header: Row
     rows: list[Row]
     """Those below the header that are not blank."""
+    delimiter: str
 
 
 HeaderScore = Callable[[list[str]], int]
@@ -58,7 +58,7 @@ def is_workbook(data: bytes) -> bool:
 
 def decoded(data: bytes) -> str:
     """Names and amounts are ASCII, so a legacy code page can spoil only titles and notes."""
-    return data.decode(json.detect_encoding(data), errors="replace")
+    return data.decode("utf-8-sig", errors="replace")
 
 
 def cell_problem(code: str, source: str, reference: str, message: str) -> Problem:
@@ -84,7 +84,7 @@ def read_table(data: bytes, source: str, score: HeaderScore) -> Table | None:
     if len(rows) > MAX_ROWS:
         raise _over_limit(source, f"{MAX_ROWS:,} rows")
     _require_alignment(source, delimiter, header, rows)
-    return Table(header, rows)
+    return Table(header, rows, delimiter)
 
 
 def _headers(text: str, source: str, score: HeaderScore) -> Iterator[tuple[int, str, Row]]:
@@ -157,8 +157,12 @@ def readings(text: str) -> dict[str, Decimal]:
     return {mark: Decimal(text.replace("," if mark == "." else ".", "").replace(",", ".")) for mark in marks}
 
 
-def decimal_mark(cells: Iterable[str]) -> str:
-    """The mark that numbers such as ``0,5`` or ``1,234.5`` prove. It is empty if none does, or if they disagree."""
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str:
+    """The mark that numbers such as ``0,5`` or ``1,234.5`` prove. It is empty if none does, or if they disagree.
+
+    The delimiter can disagree too. A German spreadsheet keeps a typed ``0.5`` as text, and still saves 1500 as
+    ``1.500``, between semicolons.
+    """
     punctuated = (readings(cell) for cell in set(cells) if "." in cell or "," in cell)
     proven = {mark for found in punctuated if len(found) == 1 for mark in found}
-    return proven.pop() if len(proven) == 1 else ""
+    return proven.pop() if len(proven) == 1 and {";": ".", ",": ","}.get(delimiter) not in proven else ""

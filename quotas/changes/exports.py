@@ -1,11 +1,13 @@
 """Exporting quotas. Each manifest notes its revision, so that a later import changes only what was edited in it."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 from django.contrib.auth.models import User
+from django.db.models import Q
 from django.http import StreamingHttpResponse
+from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import HANDLERS, differences_of
@@ -41,8 +43,11 @@ def revision_in(cluster: Cluster, note: str) -> str:
 
 
 def export_sheet(scope: QuotaScope) -> StreamingHttpResponse:
-    """The quotas in the scope as CSV, one row each."""
-    header, rows = export_rows(scope.records(), scope.gpu_offer, partial(_export_note, scope.cluster), scope.sees)
+    """The quotas in the scope as CSV, one row each. Each revision ends with the time, in milliseconds."""
+    time = int(timezone.now().timestamp() * 1000)
+    header, rows = export_rows(
+        scope.records(), scope.gpu_offer, lambda spec: f"{_export_note(scope.cluster, spec)}/{time}", scope.sees
+    )
     return csv_download(f"{scope.cluster.name}-quotas.csv", header, rows)
 
 
@@ -72,6 +77,18 @@ def exported_revision(cluster: Cluster, manifest: Manifest) -> str:
     """The revision at which this cluster exported the manifest. It is empty for any other, such as kubectl's output."""
     metadata = manifest.content()["metadata"]
     return revision_in(cluster, "" if "uid" in metadata else metadata.get("annotations", {}).get(EXPORTED, ""))
+
+
+def changed_after(cluster: Cluster, names: Iterable[str], time: datetime) -> set[str]:
+    """Those of the quotas that were created or edited after this time, with any tool."""
+    # An entry has the time of the request, which is long before the write if it was proposed or scheduled.
+    ended = Change.objects.filter(cluster=cluster, progressed__gt=time).values("pk")
+    entries = AuditEntry.objects.filter(
+        Q(time__gt=time) | Q(change__in=ended), cluster=cluster.name, outcome="applied", action__startswith=f"{KIND}."
+    )
+    return {
+        name for batch in batches(names) for name in entries.filter(object__in=batch).values_list("object", flat=True)
+    }
 
 
 def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:

@@ -6,6 +6,7 @@ A row's cells are compared with the quota as it was exported, so a stale sheet m
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from koordui.core.grouping import grouped
 from koordui.core.problems import Invalid, Problem
 from koordui.core.sheets import Row
 from koordui.core.wording import listed
-from quotas.changes.exports import revision_in, revision_of, starting_points
+from quotas.changes.exports import changed_after, revision_in, revision_of, starting_points
 from quotas.changes.operations import (
     KIND,
     apply_gpu_cards,
@@ -30,12 +31,18 @@ from quotas.engine.gpu_field import CardsBySide
 from quotas.engine.records import BUILT_IN, Quota, Spec
 from quotas.engine.sheet_columns import REVISION, Column
 from quotas.engine.sheets import NAME, NAMESPACE, PARENT, QuotaSheet
+from quotas.engine.tree import lineage, parents_of
 from quotas.scope import QuotaScope
 
 _LEFT_ALONE = (
     "Some quotas were changed or deleted after this sheet was exported, and the sheet does not edit them, so they stay "
     "as they are: {}. To go back to the sheet's version of one, empty its revision cell."
 )
+_NOT_PRUNED = (
+    "Some quotas have no row, but they or their parents were created or changed after this sheet was exported, so they "
+    "are not deleted: {}. To delete them, remove their rows from a new export."
+)
+_NOTE = re.compile(r"(?P<revision>[^/]*/[0-9a-f]+)(?:/(?P<time>[0-9]{1,13}))?")
 
 
 @dataclass
@@ -47,6 +54,7 @@ class _Target:
     now: Spec | None
     revision: str
     """Empty unless the row was exported from this cluster."""
+    exported_at: datetime | None
     base: Spec | None
     """What the cells are compared with."""
     stale: bool
@@ -56,7 +64,7 @@ class _Target:
 def import_sheet(scope: QuotaScope, source: str, data: bytes, prune: bool) -> tuple[list[Operation], list[Problem]]:
     """Returns the operations, and warnings about what was left out. Raises Invalid.
 
-    With `prune`, the quotas in the scope that have no row are deleted.
+    With `prune`, the quotas in the scope that have no row are deleted, unless the sheet is older than they are.
     """
     quotas, totals = scope.records(), scope.gpu_totals()
     sheet = QuotaSheet(data, source, quotas, (row.model for row in totals.total) if totals else ())
@@ -66,13 +74,25 @@ def import_sheet(scope: QuotaScope, source: str, data: bytes, prune: bool) -> tu
     _refuse_renames(sheet, targets, absent)
     edits = _edits(scope, sheet, targets)
     operations = [operation for target, edit in edits if (operation := _on_top_of_now(target, edit))]
-    if prune:
-        operations += [quota_operation(quota.name, quota.spec, None) for quota in absent if quota.name not in BUILT_IN]
-    outdated = {target.name for target in targets if target.stale and target.base is not target.now}
     warnings = sheet.warnings
+    if prune:
+        absent = [quota for quota in absent if quota.name not in BUILT_IN]
+        if newer := _newer_than_sheet(scope, targets, absent):
+            warnings.append(Problem("not_pruned", "", "", _NOT_PRUNED.format(listed(newer))))
+        operations += [quota_operation(quota.name, quota.spec, None) for quota in absent if quota.name not in newer]
+    outdated = {target.name for target in targets if target.stale and target.base is not target.now}
     if left_alone := outdated - {target.name for target, _ in edits}:
         warnings.append(Problem("changed_since_export", "", "", _LEFT_ALONE.format(listed(left_alone))))
     return operations, warnings
+
+
+def _newer_than_sheet(scope: QuotaScope, targets: list[_Target], absent: list[Quota]) -> set[str]:
+    """The absent quotas that the sheet's author has not seen as they are now, with their absent descendants."""
+    if not (times := [target.exported_at for target in targets if target.exported_at]):
+        return set()
+    parents = parents_of(absent)
+    changed = changed_after(scope.cluster, parents, min(times))
+    return {name for name in parents if not changed.isdisjoint(lineage(name, parents))}
 
 
 def _targets(scope: QuotaScope, sheet: QuotaSheet, quotas: list[Quota]) -> list[_Target]:
@@ -85,11 +105,13 @@ def _targets(scope: QuotaScope, sheet: QuotaSheet, quotas: list[Quota]) -> list[
             advice = "Say which one is meant." if specs else "A quota cannot change its namespace."
             sheet.refuse("duplicate_name", row, NAMESPACE, f"{name} is in the namespace {places}. {advice}")
             continue
-        if note and not re.fullmatch(r"[^/]*/[0-9a-f]+", note):
+        if not (parts := _NOTE.fullmatch(note)) and note:
             sheet.refuse("invalid_cell", row, Column(REVISION), "This is not the revision that was exported. Empty it.")
-        now, revision = next(iter(specs), None), revision_in(scope.cluster, note)
+        now, revision = next(iter(specs), None), revision_in(scope.cluster, parts["revision"] if parts else "")
+        time = datetime.fromtimestamp(int(parts["time"]) / 1000, UTC) if revision and parts and parts["time"] else None
         stale = bool(revision) and (now is None or revision_of(now) != revision)
-        first = targets.setdefault((name, now.namespace if now else ""), _Target(row, name, now, revision, now, stale))
+        key = name, now.namespace if now else ""
+        first = targets.setdefault(key, _Target(row, name, now, revision, time, now, stale))
         if first.row.cells != row.cells:
             sheet.refuse("duplicate_row", row, NAME, f"Row {first.row.number} is also about {name}. Keep one of them.")
     changed = {target.name: target.revision for target in targets.values() if target.stale}

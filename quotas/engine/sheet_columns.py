@@ -44,7 +44,16 @@ _UNITS = {
 """By the unit that an export uses: the size of each unit that a heading or a cell may name instead."""
 _LARGEST_PLAIN = 10**9
 """A spreadsheet rounds a number of 12 digits or more when it saves it. No export comes close."""
-_CELL = re.compile(r"\+?([0-9.,](?:[0-9.,\s'\u2019]*[0-9.,])?)(?:[eE]([+-]?[0-9]{1,2}))?(\s*)([A-Za-z]*)")
+_LARGEST_GIB = 2**26
+"""From here on, a number under GiB is more likely to be bytes (64 MiB) than what it says (64 PiB)."""
+_SUFFIXES = {
+    "GiB": ("M", "G", "T", "P", "E"),
+    "cores": ("n", "u", "m", "k"),
+    "millicores": ("k",),
+    "cards": ("m", "k"),
+}
+"""The suffixes of Kubernetes that make sense beside `_UNITS`. Others, as in ``4Gi`` of cpu, are mistakes."""
+_CELL = re.compile(r"\+?([0-9.,](?:[0-9.,\s'\u2019]*[0-9.,])?)(?:[eE]([+-]?[0-9]{1,2}))?\s*([A-Za-z]*)")
 
 
 class Column(NamedTuple):
@@ -149,16 +158,18 @@ def format_cell(column: Column, amount: int) -> str:
     A spreadsheet leaves both alone. It would round a long number, and in many regions it would read 1.5 as a date.
     """
     number, rest = divmod(amount, UNIT * (2**30 if column.unit == "GiB" else 1))
-    if not rest and 0 <= number < _LARGEST_PLAIN:
+    if not rest and 0 <= number < (_LARGEST_GIB if column.unit == "GiB" else _LARGEST_PLAIN):
         return str(number)
     if column.unit == "cards" and rest and not amount % (UNIT // 100):
         return f"{format_cards(amount)} cards"
     quantity = format_quantity(amount, column.key)
     if "e" in quantity:
         return f"{amount // (UNIT * 10**18)}E"
-    if not quantity[-1].isdigit():
+    if not column.unit:
+        return f"{quantity}000m" if quantity[-1].isdigit() else quantity
+    if amount % UNIT or (column.unit == "GiB" and quantity.endswith(("i", *_SUFFIXES["GiB"]))):
         return quantity
-    return f"{quantity} {column.unit.replace('GiB', 'bytes')}" if column.unit else f"{quantity}000m"
+    return f"{amount // UNIT} {column.unit.replace('GiB', 'bytes')}"
 
 
 def parse_cell(heading: Heading, text: str, mark: str) -> int:
@@ -170,16 +181,19 @@ def parse_cell(heading: Heading, text: str, mark: str) -> int:
             raise ValueError(f"{shown} is negative, and an amount cannot be.")
         example = {"GiB": "64 or 512Mi", "cores": "8, 0.5 or 500m"}.get(column.unit, "8")
         raise ValueError(f"{shown} is not an amount. Write a number such as {example}, or none to remove the value.")
-    exponent, space, suffix = match[2], match[3], match[4]
-    if suffix or exponent:
-        # A spreadsheet does not rewrite 1.125Gi, so its point is Kubernetes' own. A mantissa has no thousands.
-        mark = "," if exponent and "," in match[1] else "." if "," not in match[1] and not space else ""
+    exponent, suffix = match[2], match[3]
+    if exponent:
+        mark = "," if "," in match[1] else "."  # A mantissa has no thousands.
+    elif suffix:
+        mark = ""  # A person typed 2.048Mi, so the spreadsheet's region says nothing about it.
     if len(set(numbers.values())) > 1 and not mark:
         small, large = sorted(numbers.values())
         short = f"{small.normalize():f}"
         clear = f"{short}0" if short == str(small) else short
+        unit = text[match.end(1) :]
         raise ValueError(
-            f"{shown} can mean {short} or {large}, and the sheet does not settle which. Write {clear} or {large}."
+            f"{shown} can mean {short}{unit} or {large}{unit}, and the sheet does not settle which. Write "
+            f"{clear}{unit} or {large}{unit}."
         )
     number = numbers.get(mark, next(iter(numbers.values())))
     if exponent:
@@ -189,11 +203,24 @@ def parse_cell(heading: Heading, text: str, mark: str) -> int:
         if (suffix, column.unit) in (("M", "cores"), ("m", "GiB")):
             advice = "m for millicores" if suffix == "M" else "Mi for mebibytes, or M for megabytes"
             raise ValueError(f"The letter case of {shown} is probably a mistake. Write {advice}.")
-        return parse_user_quantity(f"{number:f}{suffix.upper() if suffix in ('g', 't') else suffix}")
+        _require_fitting_suffix(heading, suffix, shown)
+        return parse_user_quantity(f"{number:f}{suffix}")
     if column.unit == "GiB" and not suffix:
         _require_plausible_bytes(heading, number, shown)
     exact = Fraction(number) * units.get((suffix or heading.unit).lower(), 1)
     return math.ceil(exact) * UNIT if column.unit == "GiB" else math.ceil(exact * UNIT)
+
+
+def _require_fitting_suffix(heading: Heading, suffix: str, shown: str) -> None:
+    """A suffix multiplies Kubernetes' unit, so ``2k`` under ``(millicores)`` would not be 2,000 of those."""
+    column = heading.column
+    if not column.unit or (column.unit == "GiB" and re.fullmatch("[gtp]|[kmgtp]b", suffix.lower())):
+        return  # For GB and the like, the parser of quantities has better advice.
+    rescaled = suffix == "k" and _UNITS[column.unit].get(heading.unit.lower(), 1) != 1
+    if rescaled or suffix not in _SUFFIXES[column.unit]:
+        raise ValueError(
+            f"The unit of {shown} does not suit {column.path}. Write a number of {column.unit} with that word after it."
+        )
 
 
 def _with_exponent(mantissa: Decimal, exponent: int, shown: str) -> Decimal:
@@ -205,9 +232,11 @@ def _with_exponent(mantissa: Decimal, exponent: int, shown: str) -> Decimal:
 
 
 def _require_plausible_bytes(heading: Heading, number: Decimal, shown: str) -> None:
-    if not heading.unit and 0 < number < 2**20:
+    if not heading.unit and 0 < number < _LARGEST_PLAIN:
         raise ValueError(
-            f"{shown} has no unit, so it would mean bytes. Write {number:f}Gi, or add (GiB) to the heading."
+            f"{shown} has no unit, so it would mean bytes. Write {number:f}Gi if that is meant, or add (GiB), (MiB) or "
+            "(bytes) to the heading."
         )
-    if _BYTES.get(heading.unit.lower(), 1) > 2**10 and number >= _LARGEST_PLAIN:
+    size = _BYTES.get(heading.unit.lower(), 1)
+    if size > 2**10 and number >= (_LARGEST_GIB if size >= 2**30 else _LARGEST_PLAIN):
         raise ValueError(f"{shown} looks like bytes, but the column is in {heading.unit}. Write its unit after it.")

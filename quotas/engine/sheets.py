@@ -113,7 +113,7 @@ def is_sheet(source: str, data: bytes) -> bool:
         return False
     lines = start.splitlines()[: MAX_ROWS_ABOVE_HEADER + 1]
     return any(
-        re.match(r"[^#\t:]+\t\S", line) or _header_score(re.split(r'[\s"]*[,;\t|][\s"]*', line[:500].strip('" ')))
+        re.match(r"[^#\t:\0]+\t\S", line) or _header_score(re.split(r'[\s"]*[,;\t|][\s"]*', line[:500].strip('" ')))
         for line in lines
     )
 
@@ -126,7 +126,7 @@ class QuotaSheet:
         if not (table := read_table(data, source, _header_score)):
             message = (
                 f"{source} has no header row. It needs a cell with the heading name, and beside it headings such as "
-                "min.cpu and max.cpu. An export as CSV shows them all."
+                "min.cpu and max.cpu. An export as CSV shows them all. If it has them, save it as CSV UTF-8."
             )
             raise Invalid([Problem("no_header", source, "", message)])
         self.source, self.problems = source, list[Problem]()
@@ -138,7 +138,7 @@ class QuotaSheet:
         names = {quota.name for quota in quotas}
         self.rows = [row for row in table.rows if self._is_quota(row, names, table.header, row is table.rows[-1])]
         numeric = [index for index, heading in self._headings.items() if heading.column.key]
-        self._mark = decimal_mark(row.text(index) for row in table.rows for index in numeric)
+        self._mark = decimal_mark((row.text(index) for row in table.rows for index in numeric), table.delimiter)
         if not self.rows:
             self.raise_problems()
             raise Invalid([Problem("no_quotas", source, "", f"{source} has no quota below its header row.")])
@@ -179,6 +179,7 @@ class QuotaSheet:
             try:
                 if heading := parse_heading(text):
                     heading = checked_heading(heading, known)
+                    _require_gpu_budget(text, heading.column, known)
                 else:
                     _require_no_typo(text)
             except ValueError as error:
@@ -262,6 +263,15 @@ def _require_no_typo(text: str) -> None:
         raise ValueError(f"There is no column {text[:80]!r}. Write {close[0]}, or begin with # to have it ignored.")
     if text.lower() in ("min", "max", "cpu", "memory", "gpu", "gpus"):
         raise ValueError(f"{text!r} does not say enough. Name both the limit and the resource, such as min.cpu.")
+
+
+def _require_gpu_budget(text: str, column: Column, known: set[Column]) -> None:
+    """A heading such as ``Budget 2027`` is about money, and names no GPU model. Raises ValueError."""
+    if column.field == "budgets" and column not in known and not text.lower().startswith("budgets."):
+        raise ValueError(
+            f"No GPU model named {column.key[:80]!r} is known. If it is one, write {column.path[:90]}. To have the "
+            "column ignored, begin its heading with #."
+        )
 
 
 def _quantity(column: Column, amount: int | None) -> str | None:

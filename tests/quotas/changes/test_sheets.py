@@ -61,6 +61,8 @@ def test_edits_and_new_rows_are_one_change_that_keeps_what_has_no_column(stack, 
     del sheet["copy"]
     assert send(api, sheet).status_code == 200
     assert (cpu(kube, "ads"), "copy" in names(kube)) == ("20", True)
+    sheet = export(api)
+    del sheet["copy"]
     assert send(api, sheet, "prune=true").status_code == 200
     assert "copy" not in names(kube)
 
@@ -100,8 +102,18 @@ class TestAStaleSheet:
         assert cpu(kube, "ads", "max") == "55"
 
     def test_needs_confirmation_if_the_history_lacks_its_revision(self, api, sheet):
-        sheet["ads"]["revision"] += "0"
+        sheet["ads"]["revision"] = sheet["ads"]["revision"].replace("/", "/0", 1)
         assert codes(send(api, sheet)) == [("overwrites", "")]
+
+    def test_prunes_nothing_that_was_created_or_edited_since(self, stack, kube, api, sheet):
+        assert send(api, "name,parent,max.cpu\nfresh,none,1").status_code == 200
+        kube.create(quota("by-kubectl", max=1))
+        stack.settle()
+        del sheet["ads"], sheet["search"]
+        response = send(api, sheet, "prune=true")
+        assert warnings(response) == ["not_pruned"]
+        assert "ads, by-kubectl, fresh" in response.json()["warnings"][0]["message"]
+        assert {"ads", "by-kubectl", "fresh", "search"} & set(names(kube)) == {"ads", "by-kubectl", "fresh"}
 
     def test_is_restored_without_its_revision(self, kube, api, sheet):
         sheet["ads"]["revision"] = ""
