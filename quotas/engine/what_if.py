@@ -195,7 +195,7 @@ def effects_of(
         unfit_mins(before.quotas, before.nodes, state, after.nodes),
         what_if_pods.unchecked(affected, leaving),
         list(what_if_pods.stop_harms(affected)),
-        list(what_if_pods.broken_gangs(run, affected, evicted)),
+        [*what_if_pods.contested_room(affected), *what_if_pods.broken_gangs(run, affected, evicted)],
     )
     return effects, state
 

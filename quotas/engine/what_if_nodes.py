@@ -71,9 +71,13 @@ def leaves_with_drain(pod: Pod, deleted: bool) -> bool:
 
 
 def leaves_with_taint(pod: Pod, old: Node, new: Node) -> bool:
-    """Whether the node gains a ``NoExecute`` taint that evicts the pod."""
+    """Whether the node gains a ``NoExecute`` taint that evicts the pod.
+
+    The default tolerations last only five minutes, except those of DaemonSet and static pods.
+    """
+    tolerations = tolerations_of(pod) if pod.belongs_to_node else pod.tolerations
     gained = (taint for taint in new.taints if taint not in old.taints)
-    return not pod.finished and bool(untolerated(gained, tolerations_of(pod), ("NoExecute",)))
+    return not pod.finished and bool(untolerated(gained, tolerations, ("NoExecute",)))
 
 
 def taken_out(inputs: StartInputs, drained: Collection[str], deleted: Collection[str]) -> NodeEdits:

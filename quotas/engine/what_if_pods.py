@@ -31,8 +31,6 @@ FATES: tuple[Fate, ...] = get_args(Fate)
 Evicted = Mapping[str, tuple[Pod, EvictedBy]]
 """By key, running pods that leave their node, and why."""
 
-EVICTION_ORDER = "the order of the evictions, which decides who gets the last room"
-"""It is `unchecked`, because the real scheduler gives different outcomes for the same state."""
 _BARE = "No controller owns it, so nothing creates it again."
 _UNEXPLAINED = "It gets no node. So many workloads wait that koordui has looked for the cause only of the first ones."
 
@@ -161,6 +159,22 @@ def stop_harms(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
         yield Problem("pods_stop", quota, "", f"{pods} of {quota or 'no quota'} would stop for good: {names}.")
 
 
+def contested_room(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
+    """If evicted pods compete with other workloads, the real scheduler gives different outcomes for the same state."""
+    queued = [pods for pods in affected if pods.start]
+    winners = [pods for pods in queued if pods.fate in ("moved", "started")]
+    losers = [pods for pods in queued if pods.fate in ("stopped", "stalled")]
+    rivals = winners + losers
+    # A pod that is preempted and gets no node has lost by its priority, whatever the order.
+    races = any(pods.fate == "moved" or pods.evicted_by in ("drain", "taint") for pods in rivals)
+    if winners and losers and races and len({pods.workload for pods in rivals}) > 1:
+        message = (
+            "These counts are one possible outcome. Not all the pods fit, and the order in which they reach the "
+            "scheduler decides which do. So a pod that moves or starts here may wait, and another may get its place."
+        )
+        yield Problem("order_decides", "", "", message)
+
+
 def broken_gangs(run: Settling, affected: Iterable[AffectedPods], evicted: Evicted) -> Iterator[Problem]:
     """The scheduler lets the rest of such a gang run on, although its job can seldom do without the others."""
     inputs, evicted = run.inputs, {**evicted, **run.evicted}
@@ -185,12 +199,6 @@ def unchecked(affected: Sequence[AffectedPods], evicted: Iterable[Pod]) -> list[
     found = ["PodDisruptionBudgets", "volumes"] if leaving else []
     if replaced := list(filter(is_replaced, leaving)):
         found.append("whether each controller replaces its pods (a Job may reach its backoffLimit)")
-    placed, unplaced = (
-        [pods for pods in affected if pods.fate in fates and pods.start]
-        for fates in (("moved", "started"), ("stopped",))
-    )
-    if replaced and placed and unplaced:
-        found.append(EVICTION_ORDER)
     if any(NARROWED_LABEL in pod.labels for pod in replaced):
         found.append("whether a pod that koordui kept to one GPU model could take another")
     return list(dict.fromkeys((*found, *(name for pods in affected if pods.start for name in pods.start.unchecked))))

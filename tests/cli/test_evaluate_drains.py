@@ -23,6 +23,7 @@ def counts(result):
 def test_a_drain_names_the_team_that_loses_eight_pods_and_not_the_borrower(evaluate):
     _, workaround = evaluate(STATE, apply=[node("n1", allocatable=0)])
     assert [harm["object"] for harm in workaround["harms"]] == ["b"]
+    assert "node_shrinks" in codes(workaround["warnings"])
 
     status, result = evaluate(STATE, "--drain", "n1")
     assert (status, counts(result)) == (3, ({"a": 8}, {}))
@@ -55,6 +56,30 @@ def test_an_applied_node_starts_what_waits_or_takes_in_what_is_drained(evaluate)
 def test_an_applied_taint_evicts_only_with_no_execute(evaluate, effect, stopped):
     tainted = node("n1", allocatable=8) | {"spec": {"taints": [{"key": "repair", "effect": effect}]}}
     assert counts(evaluate(STATE, apply=[tainted])[1]) == (stopped, {})
+
+
+def test_the_default_tolerations_do_not_keep_pods_on_an_unreachable_node(evaluate):
+    taints = [{"key": "node.kubernetes.io/unreachable", "effect": effect} for effect in ("NoSchedule", "NoExecute")]
+    status, result = evaluate(STATE, apply=[node("n1", allocatable=8) | {"spec": {"taints": taints}}])
+    assert (status, counts(result)) == (3, ({"a": 8}, {}))
+    assert "default/agent" not in result["pods"]
+
+
+def test_a_node_without_a_status_is_warned_of_and_one_that_grows_is_not(evaluate):
+    for applied, warned in (node("n1", allocatable=8) | {"status": {}}, True), (node("n1", allocatable=9), False):
+        assert ("node_shrinks" in codes(evaluate(STATE, apply=[applied])[1]["warnings"])) == warned
+
+
+def test_an_applied_node_does_not_make_the_answer_for_a_workload_set_the_exit_status(evaluate):
+    larger = job("a", 8, pod("p", quota="a", requests=2, spec=KOORD))
+    status, result = evaluate(STATE, apply=[node("n1", allocatable=8), larger])
+    assert (status, counts(result)) == (0, ({"a": 4}, {}))
+    assert "pods_stop" in codes(result["warnings"])
+
+
+def test_replacements_that_do_not_exist_yet_cast_no_doubt_on_the_scheduler(evaluate):
+    _, result = evaluate(STATE, "--drain", "n1", apply=[node("n4", allocatable=8)])
+    assert [(one["start"]["pods"], one["advice"]) for one in result["pending"]] == [(8, [])]
 
 
 def test_a_quota_edit_has_the_counts_too(evaluate):

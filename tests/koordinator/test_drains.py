@@ -11,7 +11,6 @@ from koordui.cli import main
 from koordui.core.pods import QUOTA_LABEL
 from koordui.sandbox.resources import manifest
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
-from quotas.engine.what_if_pods import EVICTION_ORDER
 from tests.builders import node, pod, quota
 from tests.koordinator.configuration import scheduler_config_map
 from tests.koordinator.live_cluster import node_of
@@ -158,8 +157,9 @@ def test_koordui_says_whose_pods_a_drain_stops_and_starts(seed, live, tmp_path, 
 
     options = [f"--{'delete-node' if scenario.deletes else 'drain'}={name}" for name in scenario.drained]
     main(["evaluate", str(saved), "-o", "json", *options])
-    change = json.loads(capsys.readouterr().out)["change"]
-    predicted = {field: change[field] for field in ("stopped", "started")}
+    result = json.loads(capsys.readouterr().out)
+    predicted = {field: result["change"][field] for field in ("stopped", "started")}
+    warned = any(warning["code"] == "order_decides" for warning in result["warnings"])
     outcomes = [drain(controllers, scenario, was, at_once=False)]
     # Ties and timing also decide. That is the cause only if the scheduler does something else in the very same state.
     while len(outcomes) <= REPEATS and outcomes[-1] != predicted:
@@ -168,7 +168,7 @@ def test_koordui_says_whose_pods_a_drain_stops_and_starts(seed, live, tmp_path, 
         outcomes.append(drain(controllers, scenario, was, at_once=True))
     if outcomes[0] != predicted == outcomes[-1]:
         pytest.xfail(f"The state does not decide it, and koordui gives the last of these outcomes: {outcomes}")
-    if EVICTION_ORDER in change["unchecked"] and any(outcome != outcomes[0] for outcome in outcomes):
+    if warned and any(outcome != outcomes[0] for outcome in outcomes):
         pytest.xfail(f"koordui gives {predicted}, and says that timing decides, as it did: {outcomes}")
     if outcomes[0] != predicted:
         features = ", ".join(sorted(scenario.features))

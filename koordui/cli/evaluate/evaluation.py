@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import structs
 
 from koordui.cli.evaluate import input_warnings
-from koordui.cli.evaluate.drains import Drain, plan_drain
+from koordui.cli.evaluate.drains import Drain, plan_drain, shrunk_nodes
 from koordui.cli.evaluate.nodes import EvaluatedNode, evaluate_nodes
 from koordui.cli.evaluate.objects import ObjectStore, is_budget_policy, is_used, is_workload, kind_of
 from koordui.cli.evaluate.pending_pods import PendingPods, check_pending_pods, read_planned
@@ -301,6 +301,7 @@ def _drain(
         validation.errors += error.problems
         validation.harms.clear()
         return before, None
+    validation.warnings += shrunk_nodes(before.objects, applied.objects, drain)
     if not (drain.nodes or drain.evicted):
         return applied, replace(change, drain=drain)
     objects = drain.made_in(applied.objects, applied.objects.start_inputs(applied.state, [], given.now).replacement)
@@ -340,10 +341,13 @@ def _with_effects(
     effects, _ = effects_of(old, group_pods(pending_pods(old)), new.with_pending(tuple(pending)), queue, evicted)
     if not change.drain:
         return replace(change, effects=effects)
-    validation.harms += effects.harms
     validation.warnings += (*effects.warnings, *(unfit.problem for unfit in effects.unfit))
-    quotas = structs.replace(change.quotas, starts=effects.starts) if change.drain.nodes or evicted else change.quotas
-    return replace(change, quotas=quotas, effects=effects)
+    if not (change.drain.nodes or evicted):
+        # What an applied workload displaces does not set the exit status, whether or not a Node comes with it.
+        validation.warnings += effects.harms
+        return replace(change, effects=effects)
+    validation.harms += effects.harms
+    return replace(change, quotas=structs.replace(change.quotas, starts=effects.starts), effects=effects)
 
 
 def _upgrade(

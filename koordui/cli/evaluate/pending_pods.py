@@ -111,6 +111,8 @@ def check_pending_pods(
         named = any(pod.key in explained for pod in workload.pods)
         found = answer(inputs, workload, ahead, start=start, search=named or searches < MAX_SEARCHES)
         searches += bool(start.waiting)
+        if all(pod.key in created for pod in workload.pods):  # The scheduler has yet to see them.
+            found = replace(found, advice=[advice for advice in found.advice if advice.code != "retry"])
         result.existing.append(CheckedWorkload(f"{workload.namespace}/{workload.name}", workload, found, named))
     return result
 

@@ -119,7 +119,18 @@ def test_a_pod_that_already_waits_takes_the_quota_that_an_evicted_one_frees():
     result = ask(state, drain=["n1"])
     assert fates(result) == {"stopped": {"a": 1}, "started": {"a": 1}}
     assert result.effects.affected[0].cause == "quota"
-    assert result.effects.unchecked[-1].startswith("the order of the evictions")
+
+
+@pytest.mark.parametrize(
+    ("second", "room", "warned"), [("b", 4, True), ("a", 4, False), ("b", 8, False), ("b", 1, False)]
+)
+def test_it_warns_if_the_order_decides_which_workload_gets_the_last_room(second, room, warned):
+    drained = [
+        pod(f"p{index}", quota=team, requests=4, node="n1", owner=f"Job/{team}")
+        for index, team in enumerate(("a", second))
+    ]
+    result = ask([*nodes("n1"), node("n2", allocatable=room), *TEAMS, *drained], drain=["n1"])
+    assert [warning.code for warning in result.effects.warnings] == ["order_decides"] * warned
 
 
 def test_preemption_passes_the_loss_down_to_the_lowest_priority():
