@@ -181,5 +181,7 @@ def test_from_a_node_to_a_drain_and_on_to_the_editor(stack, kube, admin, visit):
     assert "Add 1 node like rack1." in page.locator("#needed").inner_text()
     assert page.locator("#link").inner_text() == page.url
     assert_accessible(page)
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.locator("#needed").bounding_box()["y"] < page.locator("#drain").bounding_box()["y"]
     page.get_by_role("link", name="Open these edits in the editor").click()
     assert page.locator("[name='search max.cpu']").input_value() == "12"
