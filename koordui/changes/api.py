@@ -129,8 +129,9 @@ class RevertView(_ChangeView):
 class ResumeView(_ChangeView):
     @change_write(WriteOptions, _CREATES)
     def post(self, request: Request, id: int) -> Response:
-        """Apply the rest of a partial, failed or cancelled change, as a new change. A loan keeps its end time."""
+        """Apply the rest of a partial, failed or cancelled change, as a new change. It keeps its start and end."""
         self.change = self.get_object()
+        self.default_start = self.change.future_start
         return self.make_change(self.change.own_end, resumes=self.change)
 
     def get_operations(self) -> list[Operation]:

@@ -55,6 +55,7 @@ class WriteView(ClusterView):
 
     input_warnings: Sequence[Problem] = ()
     """What `get_operations` has to say about the request."""
+    default_start: datetime | None = None
 
     def get_operations(self) -> list[Operation]:
         """It is not called for a repeated request, because the first request has changed the objects by then."""
@@ -93,7 +94,7 @@ class WriteView(ClusterView):
         raise RequestRefused(400 if refused else 409, problems, location, change=change.pk, state=change.state)
 
     def _preview(self, expires_at: datetime | None) -> ChangePreview:
-        starts_at = options_of(self.request).get("starts_at")
+        starts_at = options_of(self.request).get("starts_at") or self.default_start
         preview = preview_timed(self.access, self.cluster, self.get_operations(), expires_at, starts_at)
         preview.warnings.extend(self.input_warnings)
         return preview

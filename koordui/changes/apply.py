@@ -177,7 +177,7 @@ class _Applier:
                 # An operation that the cluster already has stays in the change as it was requested.
                 is_needed = _is_needed(handler, operation, rebased, live)
                 outstanding += [rebased] if is_needed else []
-                operations.append(rebased if is_needed else operation)
+                operations.append(self._as_recorded(handler, operation, rebased) if is_needed else operation)
             with _stopping_if_invalid():
                 steps += handler.plan(self.api, self.cluster, outstanding, mirror_current) if outstanding else []
         loan_fields = self._loan_fields(self._check_role(operations), operations)
@@ -186,6 +186,12 @@ class _Applier:
             Step.objects.bulk_create(
                 Step(change=self.change, kind=step.kind, name=step.name, operation=step) for step in steps
             )
+
+    def _as_recorded(self, handler: Handler[Any], requested: Operation, rebased: Operation) -> Operation:
+        """A permanent change that started later also records the fields to which a loan had given its values."""
+        if self.change.starts_at and not self.change.expires_at and requested.verb == "update":
+            return replace(rebased, before=handler.rebase(requested.inverse, rebased.after)[0].after)
+        return rebased
 
     def _send(self, step: Step) -> None:
         handler, planned = HANDLERS[step.kind], step.operation

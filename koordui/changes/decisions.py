@@ -16,7 +16,7 @@ from koordui.changes.moves import moved_problem
 from koordui.changes.preview import ChangePreview
 from koordui.changes.schedules.operations import at_start
 from koordui.changes.schedules.preview import preview_timed
-from koordui.changes.submit import fields_from, require_ready
+from koordui.changes.submit import fields_to_renew, require_ready
 from koordui.cluster.tasks import wake
 from koordui.web.errors import RequestRefused
 
@@ -54,8 +54,7 @@ def approve(access: Access, change: Change, preview: ChangePreview, confirm: boo
         raise RequestRefused.because(409, "conflict", message)
     with transaction.atomic():
         _require_proposed(_lock(change))
-        # A proposal that has nothing left to change keeps the operations that it asked for.
-        for name, value in fields_from(preview, preview.operations or change.operations).items():
+        for name, value in fields_to_renew(change, preview).items():
             setattr(change, name, value)
         journal.approve(change, access, reason)
     wake(apply_pending, change.cluster_id)

@@ -150,8 +150,14 @@ class ResumeForm(ChangeForm):
     def __init__(self, request: ClusterRequest, number: int) -> None:
         super().__init__(request)
         self.change = get_change_or_404(request.access, request.cluster, number)
+        if start := self.change.future_start:
+            self.fields["starts_at"].help_text = f"Leave it empty to keep the planned start, {utc_time(start)}."
         if end := self.change.own_end:
             self.fields["expires_at"].help_text = f"Leave it empty to keep the loan's end, {utc_time(end)}."
+
+    def clean_starts_at(self) -> datetime | None:
+        typed: datetime | None = self.cleaned_data["starts_at"]
+        return typed or self.change.future_start
 
     def clean_expires_at(self) -> datetime | None:
         typed: datetime | None = self.cleaned_data["expires_at"]

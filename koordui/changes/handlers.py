@@ -140,6 +140,10 @@ class Handler(ABC, Generic[R]):
     def with_amounts(self, name: str, document: dict[str, Any], amounts: Mapping[str, int]) -> Document:
         return document
 
+    def amount_groups(self, differences: Mapping[str, int]) -> Iterable[tuple[str, int, list[str]]]:
+        """The amounts that only make sense together. Each group has a name, one difference, and its fields."""
+        return ()
+
     # Showing documents
 
     @abstractmethod

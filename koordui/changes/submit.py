@@ -13,7 +13,7 @@ from koordui.changes.handlers import check_write, locks_of
 from koordui.changes.models import Change
 from koordui.changes.operations import Operation
 from koordui.changes.preview import ChangePreview
-from koordui.changes.schedules.operations import noting_loans
+from koordui.changes.schedules.operations import noting_loans, with_lent_values
 from koordui.cluster.tasks import wake
 from koordui.cluster.thread_limits import request_thread_limit
 from koordui.db.fields import to_json
@@ -77,6 +77,15 @@ def fields_from(preview: ChangePreview, operations: list[Operation]) -> dict[str
         "expires_at": preview.expires_at,
         "ends_with": preview.ends_with,
     }
+
+
+def fields_to_renew(change: Change, preview: ChangePreview) -> dict[str, Any]:
+    """The new fields of a change that has waited. If nothing is left to change, it keeps what it asked for."""
+    operations = preview.operations
+    if change.starts_at and not preview.expires_at:
+        operations = with_lent_values(change.cluster, change.operations, operations)
+    asked = change.operations if change.state == Change.State.PROPOSED else preview.requested
+    return fields_from(preview, operations or asked)
 
 
 def _end_overridden_loan(preview: ChangePreview, loan: Change | None) -> None:

@@ -16,6 +16,7 @@ def sweep() -> None:
     for cluster_id in set(Change.objects.in_progress().values_list("cluster", flat=True)):
         wake(apply_pending, cluster_id)
         wake(retry_waiting, cluster_id)
+    starts.ask_for_approval()
     due = {*loans.due().values_list("cluster", flat=True), *starts.due_clusters()}
     for cluster_id in {*due, *Pin.objects.values_list("cluster", flat=True)}:
         wake(automate, cluster_id)

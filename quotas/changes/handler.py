@@ -104,6 +104,9 @@ class QuotaHandler(Handler[Quota]):
     def with_amounts(self, name: str, document: dict[str, Any], amounts: Mapping[str, int]) -> Document:
         return schedules.with_amounts(name, document, amounts)
 
+    def amount_groups(self, differences: Mapping[str, int]) -> Iterable[tuple[str, int, list[str]]]:
+        return schedules.gpu_groups(differences)
+
     def present(self, name: str, document: dict[str, Any]) -> Any:
         return fields.spec_to_fields(name, spec_of(document))
 

@@ -15,7 +15,7 @@ from koordui.core.quantity import format_quantity, parse_quantity
 from koordui.core.resources import Resources, add_to, format_resources, total
 from quotas.changes.operations import spec_of, to_document
 from quotas.changes.preview import SHOWN_QUOTAS, QuotaChangePreview
-from quotas.engine import fields
+from quotas.engine import fields, gpu_field
 from quotas.engine.amounts import excess_over, format_amounts
 from quotas.engine.records import ROOT, Quota, quota_from
 from quotas.engine.webhook import is_forced
@@ -36,6 +36,15 @@ def with_amounts(name: str, document: dict[str, Any], new: Mapping[str, int]) ->
         side, _, key = path.partition(".")
         patch.setdefault(side, {})[key] = format_quantity(amount, key)
     return to_document(fields.apply_unchecked_patch(name, spec_of(document), patch))
+
+
+def gpu_groups(differences: Mapping[str, int]) -> Iterator[tuple[str, int, list[str]]]:
+    """A side's GPU keys count as one amount if they all change by the same number of cards."""
+    for side in gpu_field.SIDES:
+        keys = {key: size for key in gpu_field.MEASURED_NAMES if (size := differences.get(f"{side}.{key}"))}
+        cards = set(gpu_field.cards_by_name(keys).values())
+        if len(keys) > 1 and len(cards) == 1 and 0 not in cards:
+            yield f"{gpu_field.FIELD}.{side}", cards.pop(), [f"{side}.{key}" for key in keys]
 
 
 def min_check(cluster: Cluster, bases: Mapping[str, Document]) -> Callable[[Mapping[str, Document]], Iterator[Problem]]:

@@ -37,6 +37,52 @@ def test_a_change_is_made_at_its_start_although_a_loan_ended_meanwhile(api, kube
     assert (cpu(kube, "team-a"), cpu(kube, "team-a", "max")) == ("6", "40")
 
 
+@pytest.mark.parametrize(("also", "proposed"), [({}, False), ({"min": {"cpu": 6}}, False), ({"min": {"cpu": 6}}, True)])
+def test_a_permanent_change_outlasts_a_window_that_has_its_value_at_the_start(api, kube, also, proposed):
+    author = people.rest(people.user("author", "editor"))
+    permanent = update("team-a", max={"cpu": 36}, **also)
+    number = change(author, permanent, query=f"starts_at={later(1)}&propose={proposed}").json()["id"]
+    repeat(api, MORE)
+    eventually(lambda: Change.objects.filter(loan="running").exists())
+    if proposed:
+        api.post(f"{API}/changes/{number}/approve/")
+
+    Change.objects.filter(pk=number).update(starts_at=timezone.now())
+    eventually(lambda: Change.objects.get(pk=number).state == "applied")
+    end()
+
+    assert cpu(kube, "team-a", "max") == "36"
+    api.post(f"{API}/changes/{number}/revert/")
+    assert (cpu(kube, "team-a"), cpu(kube, "team-a", "max")) == ("5", "20")
+
+
+def test_a_loan_takes_over_from_a_window_that_has_its_value_at_the_start(api, cluster, kube):
+    number = change(api, MORE, query=f"starts_at={later(1)}&expires_at={later(70)}").json()["id"]
+    repeat(api, MORE)
+    eventually(lambda: Change.objects.filter(loan="running").exists())
+    Change.objects.filter(pk=number).update(starts_at=timezone.now())
+    automate(cluster.pk)
+
+    end(source="schedule")
+
+    eventually(lambda: Change.objects.get(pk=number).loan == "running")
+    assert cpu(kube, "team-a", "max") == "36"
+
+
+def test_a_change_that_depended_on_a_loan_does_not_start_once_that_has_ended(api, kube):
+    change(api, MORE, query=f"expires_at={later(9)}")
+    lead = people.rest(people.user("lead", "editor", quota="team-a"))
+    number = change(lead, update("team-a", max={"cpu": 30}), query=f"starts_at={later(1)}").json()["id"]
+    assert Change.objects.get(pk=number).ends_with
+    end()
+
+    Change.objects.filter(pk=number).update(starts_at=timezone.now())
+
+    eventually(lambda: Change.objects.get(pk=number).unsuccessful)
+    assert "depended on a loan" in Change.objects.get(pk=number).problems[0].message
+    assert cpu(kube, "team-a", "max") == "20"
+
+
 def test_each_window_is_a_loan_on_top_of_the_permanent_value(api, kube):
     repeat(api, MORE)
     eventually(lambda: cpu(kube, "team-a", "max") == "36")

@@ -199,7 +199,36 @@ def test_what_was_stored_before_approval_became_required_needs_it(api, cluster, 
     repeat(api, MORE)
     change(api, update("other", max={"cpu": 21}), query=f"starts_at={later(1)}")
     cluster.update(require_approval=True)
+    assert run().state == "scheduled"
+    assert not Change.objects.in_progress().exists()
+
+    Change.objects.filter(state="scheduled").update(starts_at=later(1))
+    Schedule.objects.update(next_start=later(1))
+    starts.ask_for_approval()
     assert (run().state, Schedule.objects.get().state) == ("proposed", "proposed")
+
+
+def test_a_cancelled_change_keeps_its_start_when_it_is_resumed(api, admin):
+    planned = change(api, MORE, query=f"starts_at={later(50)}").json()
+    api.post(f"{API}/changes/{planned['id']}/cancel/")
+    assert api.post(f"{API}/changes/{planned['id']}/resume/").json()["starts_at"] == planned["starts_at"]
+    people.session(admin).post(f"{PAGES}/changes/{planned['id']}/resume/")
+    assert Change.objects.filter(state="scheduled", starts_at=planned["starts_at"]).count() == 2
+
+
+def test_the_gpu_keys_of_a_schedule_are_one_amount_in_cards(api, admin, mirror, run):
+    def cards(count):
+        return {"nvidia.com/gpu": str(count), "koordinator.sh/gpu-core": str(count * 100)}
+
+    mirror.create(builders.quota("research", max=cards(32)))
+    mirror.settle()
+    answer = repeat(api, update("research", gpu_cards={"max": 48}))
+    assert [(edit["field"], edit["text"]) for edit in answer.json()["edits"]] == [("gpu_cards.max", "+16")]
+    page = people.session(admin).get(f"{Schedule.objects.get().get_absolute_url()}edit/").text
+    assert "gpu_cards.max of research" in page
+
+    api.patch(answer["Location"], {"differences": {"research": {"gpu_cards.max": "+7"}}})
+    assert run().operations[0].after["max"] == cards(39)
 
 
 def test_a_schedule_needs_the_role_for_its_undo_too():

@@ -19,7 +19,7 @@ from koordui.changes.models import Change, Schedule
 from koordui.changes.operations import Locks, Operation
 from koordui.changes.permissions import visible_changes, visible_schedules
 from koordui.changes.schedules.operations import Documents, fields_of, moved_to, present_and_permanent
-from koordui.changes.schedules.summary import edits_of
+from koordui.changes.schedules.summary import sizes_of
 from koordui.cluster.models import Cluster
 from koordui.core.grouping import grouped
 from koordui.core.problems import MAX_PROBLEMS, Problem
@@ -203,7 +203,7 @@ def _consequence(key: tuple[str, str], fields: set[str], *pair: Plan) -> str:
     first, second = sorted(pair, key=lambda plan: plan.start)
     if weekly := next((plan for plan in pair if plan.schedule), None):
         if any(not plan.schedule and plan.end == NEVER for plan in pair):
-            if fields <= {edit.field for edit in edits_of([weekly.by_key[key]], relative=True) if edit.relative}:
+            if fields <= sizes_of(weekly.by_key[key]).keys():
                 return "Later windows will count from the new permanent value."
             return "Later windows will fail as conflicts, unless both set the same value."
         return "They do not add up. A window waits for the other loan to end, unless it goes further than that loan."

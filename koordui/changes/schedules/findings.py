@@ -31,7 +31,7 @@ _LATE = FindingType(
     Severity.WARN,
     "is overdue",
     "are overdue",
-    "A start waits while the cluster is frozen, on hold or unreachable, and a window also waits for another loan.",
+    "A start waits while the cluster is frozen, on hold or unreachable, and a loan can also wait for another loan.",
 )
 
 

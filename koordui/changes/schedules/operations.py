@@ -65,6 +65,24 @@ def at_start(cluster: Cluster, operations: list[Operation]) -> list[Operation]:
     return [replace(brought_forward(operation), without_loans=None) for operation in operations]
 
 
+def with_lent_values(cluster: Cluster, asked: list[Operation], needed: list[Operation]) -> list[Operation]:
+    """The `needed` operations of a permanent change, and those `asked` edits that only a loan makes needless for now.
+
+    Such an edit writes nothing, but it must make the lent value permanent, or the end of the loan would undo it.
+    """
+    present, permanent = present_and_permanent(cluster, asked)
+    operations = {operation.key: operation for operation in needed}
+    for operation in asked:
+        handler, now, base = HANDLERS[operation.kind], present[operation.key], permanent[operation.key]
+        if operation.verb != "update" or now is None or base is None or now == base:
+            continue
+        written = operations.get(operation.key) or replace(operation, before=now, after=now)
+        unedited = handler.rebase(handler.rebase(operation, base)[0].inverse, written.after)[0].after
+        if not handler.same(before := handler.rebase(written.inverse, unedited)[0].after, now):
+            operations[operation.key] = replace(written, before=before, exact=False)
+    return list(operations.values())
+
+
 def moved_to(operation: Operation, base: Document) -> Operation:
     """The operation with its amounts counted from `base`, so that 16 more stays 16 more. Other fields are unchanged."""
     handler, name = HANDLERS[operation.kind], operation.name

@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from django.db import Error, transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from koordui.accounts.access import Access
@@ -24,7 +24,7 @@ from koordui.changes.operations import Operation
 from koordui.changes.preview import ChangePreview, preview_change
 from koordui.changes.schedules.actions import authority_problem, stop
 from koordui.changes.schedules.operations import at_start, for_window
-from koordui.changes.submit import fields_from
+from koordui.changes.submit import fields_from, fields_to_renew
 from koordui.cluster.models import Cluster
 from koordui.core.problems import Invalid, Problem
 from koordui.core.weekly import Window
@@ -33,6 +33,7 @@ from koordui.web.errors import RequestRefused
 
 log = logging.getLogger(__name__)
 
+_UNAPPROVED = Q(cluster__require_approval=True, decided_by="")
 _NEEDS_APPROVAL = Problem("needs_approval", "", "", "The cluster now requires approval by a second person.")
 _INTERNAL = Problem("internal", "", "", "koordui had an internal error. Its log has the details.")
 
@@ -53,7 +54,7 @@ def start_due(cluster: Cluster) -> bool:
     """Queues one change or window that is due. Returns whether it did. The mirror must be up to date."""
     changes = due_changes().filter(cluster=cluster).select_related("cluster").order_by("starts_at", "pk")
     schedules = due_schedules().filter(cluster=cluster).select_related("cluster").order_by("next_start", "pk")
-    due: list[Change | Schedule] = [*changes, *schedules]
+    due: list[Change | Schedule] = [*changes.exclude(_UNAPPROVED), *schedules.exclude(_UNAPPROVED)]
     for row in due:
         try:
             if _start_change(row) if isinstance(row, Change) else _start_window(row):
@@ -68,6 +69,16 @@ def start_due(cluster: Cluster) -> bool:
             else:
                 _suspend(row, Schedule.State.SUSPENDED, [_INTERNAL])
     return False
+
+
+def ask_for_approval() -> None:
+    """Once a cluster requires approval, what was stored before becomes a proposal, in time for someone to decide."""
+    for change in Change.objects.filter(_UNAPPROVED, state=Change.State.SCHEDULED):
+        with _still_scheduled(change) as waiting:
+            if waiting and Change.objects.filter(_UNAPPROVED, pk=change.pk).exists():
+                journal.await_approval(change, _NEEDS_APPROVAL.message)
+    for schedule in Schedule.objects.filter(_UNAPPROVED, state=Schedule.State.ACTIVE):
+        _suspend(schedule, Schedule.State.PROPOSED, [_NEEDS_APPROVAL])
 
 
 def record_missed(cluster: Cluster) -> None:
@@ -140,25 +151,29 @@ def _start_change(change: Change) -> bool:
     cluster = change.cluster
     if (change.expires_at and change.expires_at <= timezone.now()) or _must_wait(cluster, change.operations):
         return False
-    if problem := moved_problem(change) or authority_problem(change):
+    if problem := moved_problem(change) or authority_problem(change) or _ended_loan_problem(change):
         _end_change(change, [problem])
-        return False
-    if cluster.require_approval and not change.decided_by:
-        with _still_scheduled(change) as waiting:
-            if waiting:
-                journal.await_approval(change, _NEEDS_APPROVAL.message)
         return False
     try:
         preview = _checked_preview(change, at_start(cluster, change.operations), change.own_end, change.ends_with)
     except Invalid as invalid:
-        _end_change(change, invalid.problems)
+        # A loan whose values another loan has set already takes over when that one ends.
+        if invalid.problems[0].code != "already_lent":
+            _end_change(change, invalid.problems)
         return False
     with _still_scheduled(change) as waiting:
         if waiting:
-            for name, value in fields_from(preview, preview.operations or preview.requested).items():
+            for name, value in fields_to_renew(change, preview).items():
                 setattr(change, name, value)
             journal.start(change)
         return waiting
+
+
+def _ended_loan_problem(change: Change) -> Problem | None:
+    """Without this, a change that was to end with a loan would become permanent, which nobody has agreed to."""
+    if change.ends_with and change.ends_with.loan == Change.Loan.ENDED:
+        return Problem("conflict", "", "", "The change depended on a loan, which ended before the change could start.")
+    return None
 
 
 def _end_change(change: Change, problems: list[Problem]) -> None:
@@ -184,9 +199,6 @@ def _start_window(schedule: Schedule) -> bool:
     if (loan := schedule.running_loan) and loan.expires_at and loan.expires_at > now:
         # Someone extended the loan of an earlier window into this one.
         _advance(schedule, min(loan.expires_at, window.end))
-        return False
-    if cluster.require_approval and not schedule.decided_by:
-        _suspend(schedule, Schedule.State.PROPOSED, [_NEEDS_APPROVAL])
         return False
     change = _window_change(schedule, window)
     if moved := moved_problem(schedule):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.operations import Operation
 from koordui.core.problems import Invalid, Problem
-from koordui.core.quantity import QuantityError, format_quantity, parse_user_quantity
+from koordui.core.quantity import UNIT, QuantityError, format_quantity, parse_user_quantity
 
 
 class Edit(NamedTuple):
@@ -28,14 +28,23 @@ def edits_of(operations: list[Operation], relative: bool) -> list[Edit]:
         if not (operation.before and operation.after) and HANDLERS[kind].fixed_in_schedules:
             edits.append(Edit(kind, name, "", f"is {operation.verb}d"))
             continue
-        old, new = (HANDLERS[kind].amounts(name, side) if side else {} for side in (operation.before, operation.after))
+        sizes = sizes_of(operation) if relative else {}
+        groups = {field: (label, size) for label, size, among in HANDLERS[kind].amount_groups(sizes) for field in among}
         for field, _, after in differences_of(operation):
-            if relative and field in old and field in new:
-                size = format_quantity(abs(new[field] - old[field]), field.partition(".")[2])
-                edits.append(Edit(kind, name, field, f"{'+' if new[field] >= old[field] else '-'}{size}", True))
+            if field in sizes:
+                label, size = groups.get(field, (field, sizes[field]))
+                text = format_quantity(abs(size), label.partition(".")[2])
+                edits.append(Edit(kind, name, label, f"{'-' if size < 0 else '+'}{text}", True))
             else:
                 edits.append(Edit(kind, name, field, "is removed" if after is None else f"becomes {after}"))
-    return edits
+    return list(dict.fromkeys(edits))
+
+
+def sizes_of(operation: Operation) -> dict[str, int]:
+    """By field, the difference of each amount that both sides have."""
+    handler, sides = HANDLERS[operation.kind], (operation.before, operation.after)
+    old, new = (handler.amounts(operation.name, side) if side else {} for side in sides)
+    return {field: new[field] - old[field] for field in old if field in new}
 
 
 def with_differences(operations: list[Operation], differences: Mapping[str, Mapping[str, str]]) -> list[Operation]:
@@ -50,8 +59,11 @@ def with_differences(operations: list[Operation], differences: Mapping[str, Mapp
         handler, name = HANDLERS[operation.kind], operation.name
         if not (operation.before and operation.after and (wanted := parsed.get(name))):
             return operation
-        old, new = (handler.amounts(name, side) for side in (operation.before, operation.after))
-        amounts = {field: old[field] + size for field, size in wanted.items() if old[field] + size != new[field]}
+        old, sizes = handler.amounts(name, operation.before), sizes_of(operation)
+        for label, size, among in handler.amount_groups(sizes):
+            if (new_size := wanted.pop(label, size)) != size:
+                wanted |= {field: sizes[field] * new_size // size // UNIT * UNIT for field in among}
+        amounts = {field: old[field] + size for field, size in wanted.items() if size != sizes[field]}
         return replace(operation, after=handler.with_amounts(name, operation.after, amounts))
 
     return list(map(edited, operations))
