@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from django.contrib.auth.models import User
 from django.db.models import Q
 from django.http import StreamingHttpResponse
 from django.utils import timezone
 
+from koordui.audit.history import History
 from koordui.audit.models import AuditEntry
 from koordui.changes.handlers import HANDLERS, differences_of
 from koordui.changes.models import Change, LentObject
@@ -91,8 +91,18 @@ def changed_after(cluster: Cluster, names: Iterable[str], time: datetime) -> set
     }
 
 
-def starting_points(cluster: Cluster, user: User, revisions: Mapping[str, str]) -> dict[str, Document]:
+def _with_readable_history(scope: QuotaScope, revisions: Mapping[str, str]) -> dict[str, str]:
+    """Otherwise a guessed revision would tell a user what a hidden quota contains."""
+    names = {name for name in revisions if scope.sees(name)}
+    for batch in batches(revisions.keys() - names):
+        about = Q(cluster=scope.cluster.name, action__startswith=f"{KIND}.", object__in=batch)
+        names.update(entry.object for entry in History(scope.access, {}, about))
+    return {name: revisions[name] for name in names}
+
+
+def starting_points(scope: QuotaScope, revisions: Mapping[str, str]) -> dict[str, Document]:
     """What each manifest said before its latest edits: when it was exported, or when this user last imported it."""
+    cluster, user, revisions = scope.cluster, scope.access.user, _with_readable_history(scope, revisions)
     history = AuditEntry.objects.filter(cluster=cluster.name, outcome="applied", change__isnull=False)
     ids = {
         pk for names in batches(revisions) for pk in history.filter(object__in=names).values_list("change", flat=True)

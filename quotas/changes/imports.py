@@ -87,7 +87,7 @@ def _compare_with_export(
         for name, (revision, _) in exported.items()
         if name not in stored or revision_of(stored[name]) != revision
     }
-    bases = starting_points(scope.cluster, scope.access.user, changed_since)
+    bases = starting_points(scope, changed_since)
     for name, (revision, spec) in exported.items():
         now, wanted = to_document(stored.get(name)), to_document(spec)
         overwrite = Operation(KIND, name, now, wanted, imported=(revision, wanted))

@@ -115,7 +115,7 @@ def _targets(scope: QuotaScope, sheet: QuotaSheet, quotas: list[Quota]) -> list[
         if first.row.cells != row.cells:
             sheet.refuse("duplicate_row", row, NAME, f"Row {first.row.number} is also about {name}. Keep one of them.")
     changed = {target.name: target.revision for target in targets.values() if target.stale}
-    bases = starting_points(scope.cluster, scope.access.user, changed)
+    bases = starting_points(scope, changed)
     for target in targets.values():
         if target.stale and (base := bases.get(target.name)):
             target.base = spec_of(base)
@@ -144,7 +144,10 @@ def _edits(scope: QuotaScope, sheet: QuotaSheet, targets: list[_Target]) -> list
         if base and not patch:
             continue
         if base and not target.now:
-            message = f"{name} was deleted after this sheet was exported. To create it again, empty this cell."
+            message = (
+                f"{name} was deleted, or moved to where you have no role, after this sheet was exported. To create it "
+                "again, empty this cell."
+            )
             sheet.refuse("conflict", row, Column(REVISION), message)
         elif not base and not (sheet.text(row, PARENT) or "max" in patch):
             message = f"{scope.no_such_quota} Correct the name, or give {name} a parent or a max to create it."

@@ -218,9 +218,7 @@ def _require_fitting_suffix(heading: Heading, suffix: str, shown: str) -> None:
         return  # For GB and the like, the parser of quantities has better advice.
     rescaled = suffix == "k" and _UNITS[column.unit].get(heading.unit.lower(), 1) != 1
     if rescaled or suffix not in _SUFFIXES[column.unit]:
-        raise ValueError(
-            f"The unit of {shown} does not suit {column.path}. Write a number of {column.unit} with that word after it."
-        )
+        raise ValueError(f"The unit of {shown} does not suit {column.path}. Write an amount such as 8 {column.unit}.")
 
 
 def _with_exponent(mantissa: Decimal, exponent: int, shown: str) -> Decimal:

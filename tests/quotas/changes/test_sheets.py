@@ -131,16 +131,19 @@ def test_a_row_that_names_no_quota_clearly_is_refused(api):
     assert not Change.objects.filter(source=Change.Source.API).exists()
 
 
-def test_an_editor_of_a_subtree_sees_and_changes_only_that(kube):
+def test_an_editor_of_a_subtree_sees_and_changes_only_that(kube, api):
     lead = people.rest(people.user("lead", "editor", quota="dept"))
     sheet = export(lead)
     assert (list(sheet), sheet["dept"]["parent"]) == (["dept", "ads", "search"], "")
     assert send(lead, sheet, "prune=true").json() == UNCHANGED
-    hidden, missing = (send(lead, f"name,min.cpu\n{name},37").json() for name in ("secret", "absent"))
-    assert str(hidden).replace("secret", "absent") == str(missing)
+    for revision in ("", export(api)["secret"]["revision"]):
+        hidden, missing = (send(lead, f"name,min.cpu,revision\n{name},37,{revision}") for name in ("secret", "absent"))
+        assert str(hidden.json()).replace("secret", "absent") == str(missing.json())
     assert send(lead, "name,parent,max.cpu\nsecret,holding,5", "confirm=true").status_code in (403, 409)
     assert send(lead, "name,min.cpu\nads,21").status_code == 200
     assert (cpu(kube, "ads"), cpu(kube, "secret", "max")) == ("21", "100")
+    assert api.delete(f"{QUOTAS}search/").status_code == 204
+    assert send(lead, sheet).json()["change"] is None
 
 
 def test_the_page_takes_a_downloaded_sheet_and_pasted_cells(kube, visit, admin):
