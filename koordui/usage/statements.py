@@ -1,7 +1,7 @@
 """The statement: what the pods of each quota cost in one calendar month.
 
-Each `Line` is rounded to the currency's smallest amount, and every other amount is a sum of lines. So the total is the
-same however the lines are grouped, and a quota's amount is the same for everyone who may see it.
+Each `StatementLine` is rounded to the currency's smallest amount, and every other amount is a sum of lines. So the
+total is the same however the lines are grouped, and a quota's amount is the same for everyone who may see it.
 """
 
 from collections import defaultdict
@@ -43,10 +43,10 @@ class Rate(Struct):
     end: int
     price: Decimal | None
     borrowed_price: Decimal | None
-    lines: list["Line"] = []
+    lines: list["StatementLine"] = []
 
 
-class Line(Struct, gc=False):
+class StatementLine(Struct, gc=False):
     """What the own pods of one version of a quota held at one rate. `own` and `borrowed` are `quota_totals`."""
 
     version: int
@@ -149,7 +149,7 @@ class Statement:
                     amount = None
                     if price is not None and borrowed_price is not None:
                         amount = ((own * price + borrowed * borrowed_price) / UNIT_HOUR).quantize(step)
-                    rate.lines.append(Line(pk, own, borrowed, amount))
+                    rate.lines.append(StatementLine(pk, own, borrowed, amount))
             yield rate
 
     def _time(self, minute: int) -> datetime:
@@ -205,10 +205,10 @@ class Statement:
 
     def _resource_row(self, rate: Rate) -> dict[str, Any]:
         own, borrowed = sum(line.own for line in rate.lines), sum(line.borrowed for line in rate.lines)
-        line = Line(0, own, borrowed, _sum([line.amount for line in rate.lines]))
+        line = StatementLine(0, own, borrowed, _sum([line.amount for line in rate.lines]))
         return self._rate_fields(rate, line, rate.start, rate.end)
 
-    def _rate_fields(self, rate: Rate, line: Line, start: int, end: int) -> dict[str, Any]:
+    def _rate_fields(self, rate: Rate, line: StatementLine, start: int, end: int) -> dict[str, Any]:
         resource, model = split(rate.resource)
         return {
             "resource": resource,
@@ -267,15 +267,15 @@ class Statement:
                 parent.unpriced |= child.unpriced
         return [groups[path] for path in paths]
 
-    def lines(self) -> list[tuple[Rate, Line]]:
+    def lines(self) -> list[tuple[Rate, StatementLine]]:
         """By quota, with parents first. `line_fields` presents one."""
-        by_path: dict[Path, list[tuple[Rate, Line]]] = defaultdict(list)
+        by_path: dict[Path, list[tuple[Rate, StatementLine]]] = defaultdict(list)
         for rate in self.rates:
             for line in rate.lines:
                 by_path[self._period.versions[line.version].path].append((rate, line))
         return [pair for path in parents_first(by_path) for pair in by_path[path]]
 
-    def line_fields(self, rate: Rate, line: Line) -> dict[str, Any]:
+    def line_fields(self, rate: Rate, line: StatementLine) -> dict[str, Any]:
         """Those of `LINE_FIELDS`."""
         version = self._period.versions[line.version]
         start, end = max(rate.start, version.first_minute), min(rate.end, version.last_minute or rate.end)
@@ -294,7 +294,7 @@ class Statement:
         period["period_hours"] = summary["hours"]
         header = ["month", "time_zone", "period_hours", "sampled_hours", "label", *LINE_FIELDS, "currency", "note"]
 
-        def row(rate: Rate, line: Line) -> list[object]:
+        def row(rate: Rate, line: StatementLine) -> list[object]:
             fields = period | self.line_fields(rate, line)
             is_generated = bool(self.cluster.generated_after(fields["start"]))
             fields |= {name: fields[name].isoformat() for name in ("start", "end")}

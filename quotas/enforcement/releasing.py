@@ -21,7 +21,7 @@ from quotas.enforcement.models import PodNarrowing
 from quotas.engine.enforcement import BUDGET_GATE, NARROWED_LABEL
 from quotas.engine.gangs import gang_name
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.start.releases import Release, releases
+from quotas.engine.start.releases import GateRelease, releases
 from quotas.engine.start.scheduler import start_of
 from quotas.engine.workloads import Workload, group_pods
 from quotas.snapshot import Snapshot
@@ -98,7 +98,7 @@ class _Round:
             PodNarrowing.objects.filter(pk__in=batch).delete()
         return unseen
 
-    def decide(self) -> list[Release]:
+    def decide(self) -> list[GateRelease]:
         """The pending pods were read before the sums. So a pod that has just got a node is in at least one of them."""
         cluster = self.cluster
         caught_up = all(workqueue.reconcile(cluster.pk, name, RECONCILER_WAIT_SECONDS) for name in ("quotas", "nodes"))
@@ -112,13 +112,15 @@ class _Round:
             _growing.add(cluster.pk)
         ready = [release for release in quiet if all(self._may_try(pod.key) for pod in release.pods)]
         narrowings = (narrowing for release in ready for narrowing in release.narrowings)
-        rows = [PodNarrowing(cluster=cluster, before=each.pod, after=each.narrowed) for each in narrowings]
+        rows = [
+            PodNarrowing(cluster=cluster, before=narrowing.pod, after=narrowing.narrowed) for narrowing in narrowings
+        ]
         with transaction.atomic():
             self.held.renew()
             self.unseen |= {row.before.key: row for row in PodNarrowing.objects.bulk_create(rows)}
         return ready
 
-    def send(self, ready: list[Release]) -> None:
+    def send(self, ready: list[GateRelease]) -> None:
         self._narrow({key: row for key, row in self.unseen.items() if not row.sent and self._may_try(key)})
         # Once one member has no gate, Coscheduling tries the others too, with the node selection that it last saw.
         narrowed = [release for release in ready if all(self._is_narrowed(pod.key) for pod in release.pods)]
@@ -139,7 +141,7 @@ class _Round:
         for batch in batches(rows[key].pk for key, error in errors.items() if not error.transient):
             PodNarrowing.objects.filter(pk__in=batch).delete()
 
-    def _may_grow(self, release: Release) -> bool:
+    def _may_grow(self, release: GateRelease) -> bool:
         now, new = time.time() - self.cluster.clock_skew, (narrowing.pod for narrowing in release.narrowings)
         return any(gang_name(pod) and abs(now - (pod.created or 0)) < GANG_QUIET_SECONDS for pod in new)
 
@@ -156,7 +158,7 @@ class _Round:
             self.failures[key] = Failure(time.monotonic() + max(RETRY_SECONDS, error.retry_after), error.explained)
 
 
-def _releases(inputs: StartInputs, pods: list[Pod]) -> tuple[list[Release], list[Pod]]:
+def _releases(inputs: StartInputs, pods: list[Pod]) -> tuple[list[GateRelease], list[Pod]]:
     """The releases, and the gated pods on which the engine fails.
 
     Anyone who can create a pod supplies these inputs, so one pod must not keep all the others gated.

@@ -14,7 +14,7 @@ from noderesources.engine.cards import PER_CARD
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO
 from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
 from quotas.engine import fields
-from quotas.engine.gpu_limits import in_order, is_limited
+from quotas.engine.gpu_limits import is_limited, sorted_gpu_names
 from quotas.engine.records import ROOT, Quota, Spec
 
 FIELD = "gpu_cards"
@@ -48,7 +48,9 @@ class GpuOffer(Struct, frozen=True):
 
     def measurable(self, names: Iterable[str]) -> tuple[str, ...]:
         """Those of the names for which `amount` works."""
-        return in_order({name for name in names if name in _PER_CARD or (name == GPU_MEMORY and self.largest_card)})
+        return sorted_gpu_names(
+            {name for name in names if name in _PER_CARD or (name == GPU_MEMORY and self.largest_card)}
+        )
 
     def amount(self, name: str, side: str, cards: int) -> int:
         """For memory, a max lets the largest cards be used in full, and a min promises only the smallest."""
@@ -71,7 +73,7 @@ def sides_of(quota: Quota) -> dict[str, Resources]:
 
 
 def cards_by_name(amounts: Resources) -> dict[str, int]:
-    return {name: amounts[name] // _PER_CARD[name] for name in in_order(amounts.keys() & _PER_CARD.keys())}
+    return {name: amounts[name] // _PER_CARD[name] for name in sorted_gpu_names(amounts.keys() & _PER_CARD.keys())}
 
 
 def cards_in(amounts: Resources, side: str) -> int | None:
@@ -105,7 +107,7 @@ def format_cards(cards: int | None) -> str:
 
 def unlimited_names(maximum: Collection[str], offer: GpuOffer, config: KoordinatorConfig) -> tuple[str, ...]:
     """The names under which the nodes offer cards that a quota with these keys in its max does not limit."""
-    return in_order({name for name in offer.names if not is_limited(name, maximum, config)})
+    return sorted_gpu_names({name for name in offer.names if not is_limited(name, maximum, config)})
 
 
 def read_cards(quota: str, value: Any) -> CardsBySide:

@@ -14,7 +14,7 @@ from koordui.core.wording import counted
 from noderesources.engine.cards import humanize_cards
 from noderesources.engine.names import GPU_SHARED, PLUGIN_GPU
 from quotas.engine.gpu_field import FIXED_KEYS, MEASURED_NAMES
-from quotas.engine.gpu_limits import SHARE_NAMES, GpuRequests, defeated_keys, gpu_names, stored_names
+from quotas.engine.gpu_limits import SHARE_NAMES, GpuRequests, defeated_keys, gpu_names_in, stored_names
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.status import SchedulerState
 
@@ -70,7 +70,7 @@ def what_holes_depend_on(state: SchedulerState) -> object:
 
 
 def what_is_offered(total: Resources) -> object:
-    return bool(total), gpu_names(total)
+    return bool(total), gpu_names_in(total)
 
 
 def holes_in_max(state: SchedulerState, names: Collection[str]) -> Iterator[Hole]:

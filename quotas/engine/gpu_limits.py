@@ -40,7 +40,7 @@ class GpuRequests(Struct, frozen=True, gc=False, omit_defaults=True):
 
 def gpu_requests_of(pod: Pod, request: Resources, count: int = 1) -> list[GpuRequests]:
     """The sums of `count` pods like this one, or nothing if it asks for no GPU."""
-    if not (names := gpu_names(request)):
+    if not (names := gpu_names_in(request)):
         return []
     key, cards = (names, limiting_keys(request), scheduler_name(pod)), cards_of_pod(pod, request) * count
     return [GpuRequests(*key, running=count, held=cards) if pod.node else GpuRequests(*key, 0, count, 0, cards)]
@@ -57,15 +57,15 @@ def merge_gpu_requests(left: list[GpuRequests], right: list[GpuRequests]) -> lis
     return [sums for _, sums in sorted(merged.items()) if sums.running or sums.pending]
 
 
-def in_order(names: Collection[str]) -> tuple[str, ...]:
+def sorted_gpu_names(names: Collection[str]) -> tuple[str, ...]:
     """The names that count whole cards come first, and those that Koordinator does not know come last."""
     return tuple(sorted(names, key=lambda name: (_RANKS.get(name, len(_RANKS)), name)))
 
 
-def gpu_names(request: Resources) -> tuple[str, ...]:
+def gpu_names_in(request: Resources) -> tuple[str, ...]:
     """The GPU resources in a request, including those of device plug-ins that Koordinator does not know."""
     names = [name for name in request if "gpu" in name and request[name] and not name.startswith(GPU_MODEL_PREFIX)]
-    return in_order(names) if names else ()
+    return sorted_gpu_names(names) if names else ()
 
 
 def limiting_keys(request: Resources) -> tuple[str, ...]:
@@ -75,7 +75,7 @@ def limiting_keys(request: Resources) -> tuple[str, ...]:
     """
     cores, ratio = request.get(GPU_CORE, 0), request.get(GPU_MEMORY_RATIO, 0)
     smaller = GPU_MEMORY_RATIO if cores > ratio > 0 else GPU_CORE if ratio > cores or request.get(GPU_MEMORY) else ""
-    return tuple(name for name in gpu_names(request) if name != smaller)
+    return tuple(name for name in gpu_names_in(request) if name != smaller)
 
 
 def stored_names(name: str, config: KoordinatorConfig) -> tuple[str, ...]:

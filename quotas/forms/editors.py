@@ -38,7 +38,7 @@ from quotas.changes.operations import (
     to_document,
 )
 from quotas.engine import fields, gpu_field
-from quotas.engine.gpu_limits import in_order
+from quotas.engine.gpu_limits import sorted_gpu_names
 from quotas.engine.records import ROOT, Quota, Spec
 from quotas.engine.suggestions import Suggestion
 from quotas.forms.gpus import GpuInputs
@@ -229,7 +229,7 @@ class UpdateForm(ScopedForm):
 
     @property
     def added_gpu_names(self) -> tuple[str, ...]:
-        return in_order({key for keys in self.gpu_keys_to_add.values() for key in keys})
+        return sorted_gpu_names({key for keys in self.gpu_keys_to_add.values() for key in keys})
 
     def _completes_gpus(self, name: str) -> bool:
         return self.cleaned_data["all_gpu_names"] and name in self.gpu_keys_to_add

@@ -43,7 +43,7 @@ class ReclaimSerializer(StrictSerializer):
     )
 
 
-class ReclaimView(WriteView):
+class QuotaReclaimView(WriteView):
     role = Role.VIEWER
 
     @change_write(ReclaimSerializer, {201: ChangeDetailSerializer}, ReclaimOptions)

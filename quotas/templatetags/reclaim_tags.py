@@ -6,7 +6,7 @@ from koordui.core.quantity import parse_quantity
 from koordui.core.resources import parse_resources
 from koordui.core.units import humanize
 from noderesources.engine.cards import CARDS, humanize_cards
-from quotas.engine.start.claims import amount_in_words, in_order
+from quotas.engine.start.claims import amount_in_words, cards_first
 from quotas.engine.start.holdings import amounts_of
 from quotas.engine.start.results import Start
 
@@ -23,7 +23,7 @@ def held(quantity: str, resource: str) -> str:
 def requested(request: dict[str, str]) -> list[str]:
     """Each amount of a request, with the cards first."""
     amounts = amounts_of(parse_resources(request))
-    return [amount_in_words(amounts[name], name) for name in in_order(amounts)]
+    return [amount_in_words(amounts[name], name) for name in cards_first(amounts)]
 
 
 @register.filter

@@ -13,7 +13,7 @@ from quotas.changes.gpu_cards import why_not_added
 from quotas.changes.operations import spec_of
 from quotas.engine.amounts import format_amounts
 from quotas.engine.gpu_field import FIELD, MEASURED_NAMES, SIDES, cards_in, unlimited_names
-from quotas.engine.gpu_limits import in_order
+from quotas.engine.gpu_limits import sorted_gpu_names
 from quotas.engine.records import BUILT_IN, ROOT, Spec, quota_from
 from quotas.engine.typos import describe_quantity, typos_in_specs
 from quotas.engine.webhook import written_min
@@ -52,7 +52,7 @@ def _for_gpu_field(problems: Iterable[Problem]) -> list[Problem]:
         side, _, key = problem.field.partition(".")
         if side in SIDES and key in MEASURED_NAMES:
             by_kind.setdefault((problem.object, problem.code, side), {})[key] = problem
-    return [replace(same[in_order(same)[0]], field=f"{FIELD}.{side}") for (_, _, side), same in by_kind.items()]
+    return [replace(same[sorted_gpu_names(same)[0]], field=f"{FIELD}.{side}") for (_, _, side), same in by_kind.items()]
 
 
 def _unlimited_gpus(form: ScopedForm, preview: ChangePreview, name: str) -> list[Problem]:

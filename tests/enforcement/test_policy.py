@@ -84,7 +84,9 @@ def test_a_policy_that_fails_refuses_no_pod(kube):
     keys = BudgetedKeys(Keys(("team",)))
     install(kube, keys, policy_spec(keys)["failurePolicy"])
     variables = policy_spec(keys)["variables"]
-    next(each for each in variables if each["name"] == "asksForGpu")["expression"] = "object.spec.missing == 1"
+    next(variable for variable in variables if variable["name"] == "asksForGpu")["expression"] = (
+        "object.spec.missing == 1"
+    )
     kube.patch(KINDS[0], POLICY, {"spec": {"variables": variables}})
 
     eventually(lambda: gates_if_created(kube, gpu_pod("p")) == [])

@@ -208,7 +208,7 @@ def test_the_policy_follows_the_quotas_and_is_restored(stack, kube, api, enforci
     specs = [kube.get(kind, POLICY)["spec"] for kind in KINDS]
 
     def restored():
-        return [[each["spec"] for each in kube.list(kind)] for kind in KINDS] == [[spec] for spec in specs]
+        return [[stored["spec"] for stored in kube.list(kind)] for kind in KINDS] == [[spec] for spec in specs]
 
     for damage in (
         lambda: kube.delete(KINDS[0], POLICY),

@@ -7,7 +7,7 @@ from koordui.core.pods import POD
 from koordui.core.resources import GPU
 from koordui.sandbox.resources import manifest
 from noderesources.engine.names import GPU_CORE, GPU_MEMORY, GPU_MEMORY_RATIO, GPU_SHARED, PLUGIN_GPU
-from quotas.engine.gpu_limits import gpu_names, is_limited
+from quotas.engine.gpu_limits import gpu_names_in, is_limited
 from tests import people
 from tests.builders import pod, quota
 from tests.koordinator.configuration import scheduler_config_map
@@ -112,7 +112,7 @@ def test_each_key_stops_the_requests_that_koordui_says(stack, api, start):
         for name, request in REQUESTS.items():
             limited = any(is_limited(resource, [key], KoordinatorConfig()) for resource in request)
             assert seen[f"{team}-{name}"] == ("quota" if limited else "runs"), (key, name)
-            assert limited == (key in gpu_names(POD.read(stored[f"default/{team}-{name}"]).request.containers))
+            assert limited == (key in gpu_names_in(POD.read(stored[f"default/{team}-{name}"]).request.containers))
     stack.settle()
     assert {code: finding["count"] for code, finding in gpu_findings(api).items()} == {
         "uncapped_gpu": len(teams),

@@ -61,7 +61,7 @@ def test_without_the_api_or_the_permissions_it_is_refused_and_the_charts_switch_
         # With the permissions, the worker would look for the policy in this time.
         since = server.cluster()["seen"]
         eventually(lambda: datetime.fromisoformat(server.cluster()["seen"]) > datetime.fromisoformat(since) + LATER)
-        assert not [each for each in send("GET", "/findings/").json()["results"] if "policy_" in each["code"]]
+        assert not [finding for finding in send("GET", "/findings/").json()["results"] if "policy_" in finding["code"]]
         assert (send("GET", "/").json()["enforcement"], checks_made(kube)) == ("off", asked)
 
         apply(plane, template(**NEEDED, enforceBudgets="true").stdout)

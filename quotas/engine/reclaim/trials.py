@@ -14,7 +14,7 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling.simulation import NodeSimulation
 from quotas.engine.demand import is_pending
 from quotas.engine.reclaim.entitlements import Batch, Entitlements
-from quotas.engine.start.advice_trials import Scenario
+from quotas.engine.start.advice_trials import StartScenario
 from quotas.engine.start.holdings import amounts_of, limits_of
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.preemption import is_nominated_despite_quota
@@ -265,7 +265,7 @@ class Trials:
         return [pod for batch in owed for pod in self._gained(batch)]
 
     def _without(self, inputs: StartInputs, pods: Sequence[Pod]) -> StartInputs:
-        return Scenario(inputs, self.own[0], ()).without(pods).inputs if pods else inputs
+        return StartScenario(inputs, self.own[0], ()).without(pods).inputs if pods else inputs
 
     def _nominees(
         self, inputs: StartInputs, others: list[Workload], victims: Sequence[Pod], racing: bool

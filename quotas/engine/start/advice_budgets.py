@@ -14,7 +14,7 @@ from quotas.engine.gpu_model import budgets
 from quotas.engine.records import Quota, quota_from
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_pods import recreating, without_selector
-from quotas.engine.start.advice_trials import Fix, Scenario, Wait
+from quotas.engine.start.advice_trials import Fix, StartScenario, Wait
 from quotas.engine.start.budgets import Spending
 from quotas.engine.start.scheduler import budget_use
 from quotas.engine.suggestions import Adjustment, Suggestion, instructions
@@ -70,7 +70,7 @@ def _just_enough(wait: Wait, resource: str, limits: dict[str, int]) -> list[Adju
     ]
 
 
-def _use(wait: Wait, scenario: Scenario) -> Spending:
+def _use(wait: Wait, scenario: StartScenario) -> Spending:
     start, use = budget_use(scenario.inputs, scenario.workload, scenario.ahead)
     wait.trials.count(start)
     return use

@@ -23,7 +23,7 @@ from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.gangs import MIN_AVAILABLE, MIN_AVAILABLE_LABEL, POD_GROUP, PodGroup, gang_of
 from quotas.engine.records import ROOT
 from quotas.engine.start.advice import Advice
-from quotas.engine.start.advice_trials import Fix, Scenario, Wait
+from quotas.engine.start.advice_trials import Fix, StartScenario, Wait
 from quotas.engine.start.queue import running_members
 from quotas.engine.tree import tree_id, with_descendants
 from quotas.engine.workloads import PlannedWorkload
@@ -114,7 +114,7 @@ def use_leaf_quota(wait: Wait) -> Iterator[Fix]:
 # Gangs
 
 
-def _with_pod_group(scenario: Scenario, group: PodGroup) -> Scenario:
+def _with_pod_group(scenario: StartScenario, group: PodGroup) -> StartScenario:
     inputs = scenario.inputs
     return replace(scenario, inputs=replace(inputs, pod_groups={**inputs.pod_groups, group.key: group}))
 
@@ -158,7 +158,7 @@ def lower_gang_minimum(wait: Wait) -> Iterator[Fix]:
         return
     group = wait.scenario.inputs.pod_groups.get(key)
 
-    def with_minimum(count: int) -> Scenario:
+    def with_minimum(count: int) -> StartScenario:
         if group:
             return _with_pod_group(wait.scenario, replace(group, min_member=count))
 

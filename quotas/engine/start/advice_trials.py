@@ -29,17 +29,17 @@ _MAX_COMPETITORS = 20
 _MAX_SHAPES = 3
 
 
-class Scenario(Struct, frozen=True):
+class StartScenario(Struct, frozen=True):
     """The arguments of `start_of`."""
 
     inputs: StartInputs
     workload: AnyWorkload
     ahead: tuple[AnyWorkload, ...]
 
-    def with_quotas(self, edits: Mapping[str, Quota]) -> "Scenario":
+    def with_quotas(self, edits: Mapping[str, Quota]) -> "StartScenario":
         return replace(self, inputs=replace(self.inputs, quotas=with_changes(self.inputs.quotas, edits)))
 
-    def with_pods(self, edit: Callable[[Pod], Pod], *, in_place: bool = False) -> "Scenario":
+    def with_pods(self, edit: Callable[[Pod], Pod], *, in_place: bool = False) -> "StartScenario":
         """Edits the workload's pods. Unless that can be done `in_place`, they are new, and so last in the queue."""
         inputs, workload = self.inputs, self.workload
         if isinstance(workload, PlannedWorkload):
@@ -50,9 +50,9 @@ class Scenario(Struct, frozen=True):
         if inputs.enforcement and not in_place:
             pods = list(map(inputs.as_created, pods))
             inputs = inputs.without_pods({pod.key for pod in pods})
-        return Scenario(replace(inputs, quotas=state), replace(workload, pods=pods), self.ahead)
+        return StartScenario(replace(inputs, quotas=state), replace(workload, pods=pods), self.ahead)
 
-    def without(self, pods: Sequence[Pod]) -> "Scenario":
+    def without(self, pods: Sequence[Pod]) -> "StartScenario":
         """Deletes other pods. A controller replaces a running pod, and the replacement still counts as requested."""
         inputs, gone = self.inputs, {pod.key for pod in pods}
 
@@ -67,7 +67,7 @@ class Scenario(Struct, frozen=True):
         edited = replace(
             inputs.without_pods(gone), quotas=state, nominated=nominated, deleted=(*inputs.deleted, *running)
         )
-        return Scenario(edited, self.workload, tuple(map(remaining, self.ahead)))
+        return StartScenario(edited, self.workload, tuple(map(remaining, self.ahead)))
 
 
 def _with_pods(inputs: StartInputs, removed: Iterable[Pod], added: Iterable[Pod]) -> SchedulerState:
@@ -82,20 +82,20 @@ class Fix(NamedTuple):
     """Advice that may work. It is offered only if the engine agrees."""
 
     advice: Advice
-    after: Scenario
+    after: StartScenario
     start: Start | None = None
     """The engine's answer for `after`, if the search for the fix has already needed it."""
     required: bool = False
     """Whether no pod can start without it, so that it is worth a hint even if it is not enough."""
 
 
-class Trials:
+class AdviceTrials:
     """Runs the engine, and keeps count so that the search ends quickly for a large workload too."""
 
     def __init__(self) -> None:
         self._effort = 0
 
-    def run(self, scenario: Scenario) -> Start:
+    def run(self, scenario: StartScenario) -> Start:
         start = start_of(scenario.inputs, scenario.workload, scenario.ahead)
         self.count(start)
         return start
@@ -112,11 +112,11 @@ class Trials:
 class Wait:
     """A workload and why it waits, with what the searches for a fix share."""
 
-    scenario: Scenario
+    scenario: StartScenario
     start: Start
     visible: Set[str] | None
     """The quotas that the reader may see. None if they may see the whole cluster, and so its nodes."""
-    trials: Trials
+    trials: AdviceTrials
 
     def blocker(self, code: str) -> Blocker | None:
         return next((blocker for blocker in self.start.blockers if blocker.code == code), None)
@@ -204,7 +204,7 @@ class Wait:
         return earlier[:_MAX_COMPETITORS]
 
     @cached_property
-    def contested(self) -> Scenario:
+    def contested(self) -> StartScenario:
         """The scenario with the `competitors` in the queue. Start from it for a fix that frees quota or nodes."""
         scenario = self.scenario
         queue = [*scenario.ahead, *self.competitors]

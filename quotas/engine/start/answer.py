@@ -12,7 +12,7 @@ from quotas.engine.explanations import Explanation, explain, explain_planned
 from quotas.engine.start.advice import Advice
 from quotas.engine.start.advice_hints import retry_hint
 from quotas.engine.start.advice_search import advise
-from quotas.engine.start.advice_trials import Scenario, Trials, Wait
+from quotas.engine.start.advice_trials import AdviceTrials, StartScenario, Wait
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import AnyWorkload
 from quotas.engine.start.results import Start
@@ -43,9 +43,9 @@ def answer(
     `visible` is the quotas of a user whose roles are on subtrees. The advice then reveals nothing outside them, but the
     caller must still redact the start and the explanation.
     """
-    scenario = Scenario(inputs, workload, tuple(ahead))
+    scenario = StartScenario(inputs, workload, tuple(ahead))
     start = start or start_of(inputs, workload, scenario.ahead)
-    wait = Wait(scenario, start, visible, Trials())
+    wait = Wait(scenario, start, visible, AdviceTrials())
     if isinstance(workload, Workload):
         explanation = explain(inputs.quotas, workload.pods)
     else:

@@ -15,7 +15,7 @@ from quotas.engine.admission import PodAdmission
 from quotas.engine.gangs import MIN_AVAILABLE, POD_GROUP_LABEL
 from quotas.engine.start.budget_blockers import budget_blocker
 from quotas.engine.start.claim_search import ClaimSearch, GangMinimum
-from quotas.engine.start.claims import Claim, amounts_in_words, holders_in_words, in_order
+from quotas.engine.start.claims import Claim, amounts_in_words, cards_first, holders_in_words
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.queue import GangMembers, QueuedPods
 from quotas.engine.start.results import Blocker
@@ -129,7 +129,7 @@ def _borrowed_blocker(claim: Claim, config: KoordinatorConfig) -> Blocker:
         f"{holders_in_words(claim.holders, config)}"
     )
     holders = sorted({holder.quota or WHOLE_CLUSTER for holder in claim.holders})
-    return Blocker("borrowed", message, 0, tuple(in_order(claim.amounts)), (claim.quota, *holders), claims=(claim,))
+    return Blocker("borrowed", message, 0, tuple(cards_first(claim.amounts)), (claim.quota, *holders), claims=(claim,))
 
 
 def _quota_blocker(admission: PodAdmission) -> Blocker:

@@ -71,10 +71,10 @@ def amount_in_words(amount: int, resource: str) -> str:
 
 
 def amounts_in_words(amounts: Resources) -> str:
-    return " and ".join(amount_in_words(amounts[resource], resource) for resource in in_order(amounts))
+    return " and ".join(amount_in_words(amounts[resource], resource) for resource in cards_first(amounts))
 
 
-def in_order(amounts: Resources) -> list[str]:
+def cards_first(amounts: Resources) -> list[str]:
     return sorted(by_importance(amounts), key=lambda resource: resource != CARDS)
 
 

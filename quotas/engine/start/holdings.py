@@ -23,7 +23,7 @@ from quotas.engine.start.claims import Outlook
 from quotas.engine.start.usage import QuotaUsage
 
 Share = Literal["runtime", "min"]
-NO_QUOTA = ""
+_OUTSIDE_QUOTAS = ""
 
 _SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
 """A pod that asks for cards with one of these names uses no other name."""
@@ -75,7 +75,7 @@ class Holdings:
     def _demand(self) -> dict[str, list[Demand]]:
         """By quota, the sums that have running pods. They have every resource, even those that it does not limit."""
         place = self.state.tree.place
-        return grouped((place(sums.key).quota or NO_QUOTA, sums) for sums in self.state.demand if sums.used)
+        return grouped((place(sums.key).quota or _OUTSIDE_QUOTAS, sums) for sums in self.state.demand if sums.used)
 
     def own(self, quota: str) -> Resources:
         """What the quota's own pods hold, now that the simulation has started or preempted some."""
@@ -128,14 +128,14 @@ class Holdings:
                 (name, sum(_amount(sums.used, resource) for sums in demand)) for name, demand in self._demand.items()
             )
             held, tree = {name: amount for name, amount in own if amount}, self.state.tree
-            for name in tree.with_ancestors(held.keys() - {NO_QUOTA}):
+            for name in tree.with_ancestors(held.keys() - {_OUTSIDE_QUOTAS}):
                 if (parent := tree.parents.get(name, ROOT)) != ROOT:
                     held[parent] = held.get(parent, 0) + held[name]
             self._held[resource] = held
         return self._held[resource]
 
     def _excess(self, name: str, resource: str, held: int, beyond: Share) -> int:
-        if name == NO_QUOTA or name in BUILT_IN:
+        if name == _OUTSIDE_QUOTAS or name in BUILT_IN:
             return held if beyond == "min" else 0
         status = self.state.statuses[name]
         if beyond == "min":
@@ -168,7 +168,7 @@ class Holdings:
 
     def outlook(self, holder: Holding) -> Outlook:
         state, name, resource = self.state, holder.quota, holder.resource
-        if name in (NO_QUOTA, DEFAULT) or name in state.tree.detached:
+        if name in (_OUTSIDE_QUOTAS, DEFAULT) or name in state.tree.detached:
             return "not_limited"
         if not state.config.enable_runtime_quota:
             return "runtime_off"

@@ -36,7 +36,7 @@ class Narrowing(Struct, frozen=True):
         return replace(narrowed(self.pod, self.node_selector, self.absent), labels=self.pod.labels | self.labels)
 
 
-class Release(Struct, frozen=True):
+class GateRelease(Struct, frozen=True):
     """Pods that go together: one pod, or the members of a gang group."""
 
     pods: tuple[Pod, ...]
@@ -44,7 +44,7 @@ class Release(Struct, frozen=True):
     """Lift the gates of `pods` only if this is empty. Otherwise make these patches, and ask again."""
 
 
-def releases(inputs: StartInputs, pending: Iterable[Pod], only: Iterable[Workload] | None = None) -> list[Release]:
+def releases(inputs: StartInputs, pending: Iterable[Pod], only: Iterable[Workload] | None = None) -> list[GateRelease]:
     """In the order of the queue. `inputs` must have `enforcement`, and `pending` must be every pending pod.
 
     Read `pending` before the sums in `inputs`. Otherwise a pod that is bound in between is in neither. With `only`,
@@ -60,7 +60,7 @@ def releases(inputs: StartInputs, pending: Iterable[Pod], only: Iterable[Workloa
     return [release for unit in units for release in _releases_of(unit, labels)]
 
 
-def _releases_of(unit: list[QueuedPods], labels: dict[str, str]) -> Iterator[Release]:
+def _releases_of(unit: list[QueuedPods], labels: dict[str, str]) -> Iterator[GateRelease]:
     pods = tuple(pod for queued in unit for pod in queued.releasing)
     narrowings = {
         pod.key: Narrowing(pod, *additions(pod, choice.group.labels), labels)
@@ -68,9 +68,9 @@ def _releases_of(unit: list[QueuedPods], labels: dict[str, str]) -> Iterator[Rel
         for pod, choice in zip(queued.releasing, queued.chosen, strict=False)
     }
     if not unit[0].gang_key:
-        yield from (Release((pod,), (narrowings[pod.key],) if narrowings else ()) for pod in pods)
+        yield from (GateRelease((pod,), (narrowings[pod.key],) if narrowings else ()) for pod in pods)
     elif pods:
-        yield Release(pods, tuple(narrowings.values()))
+        yield GateRelease(pods, tuple(narrowings.values()))
 
 
 class EnforcementPreview(Struct, frozen=True):
