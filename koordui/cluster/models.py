@@ -126,6 +126,11 @@ class Cluster(models.Model):
         return self.seen.timestamp() - self.clock_skew if self.seen else time.time()
 
     @property
+    def server_time(self) -> float:
+        """The present by the API server's clock. Unlike `clock`, it goes on while the mirror is stale."""
+        return time.time() - self.clock_skew
+
+    @property
     def may_automate(self) -> bool:
         """Whether koordui may write by itself: restore pins, undo due loans, and write Nodes in control mode."""
         return self.configured and self.synced and self.mirror_fresh and not self.held and not self.frozen

@@ -31,7 +31,7 @@ from koordui.core.wording import counted
 from koordui.operating import rbac
 from koordui.sandbox.redis import Redis
 from quotas.enforcement import policy
-from quotas.enforcement.manifests import NAME as POLICY_NAME
+from quotas.engine.enforcement import POLICY_NAME
 from quotas.watches import PRIORITY_CLASSES
 
 OK, NOTE, FAIL = "ok", "note", "FAIL"

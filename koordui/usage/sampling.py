@@ -8,12 +8,12 @@ from itertools import pairwise
 
 from django.db import IntegrityError, transaction
 
-from koordui.accounts.models import QuotaIdentity
 from koordui.cluster.models import Cluster
 from koordui.core.units import scaled
 from koordui.db.bulk import batches, upsert
 from koordui.db.fields import to_json
 from koordui.usage import calendars, quota_totals, running_totals
+from koordui.usage.demand.readings import identity_keys
 from koordui.usage.models import InheritedLabels, PriceList, QuotaVersion, ResourceTotals, Sample, SampleShard
 from koordui.usage.quota_levels import NO_QUOTA, quota_levels
 from koordui.usage.quota_totals import TotalsByVersion
@@ -28,14 +28,10 @@ A quota's series has the key of its `QuotaIdentity`. Its measures are usage up t
 
 def levels(cluster: Cluster) -> dict[str, Levels]:
     """The current values of every series. A quota's usage here is that of its own pods, without its descendants."""
-    keys = _identity_keys(cluster)
+    keys = identity_keys(cluster)
     found = {CAPACITY: _capacity(cluster), **quota_levels(cluster, keys)}
     # If a new quota took over a name in the meantime, its usage may be under the old quota's key, so read again.
-    return found if keys.items() <= _identity_keys(cluster).items() else levels(cluster)
-
-
-def _identity_keys(cluster: Cluster) -> dict[str, str]:
-    return dict(QuotaIdentity.objects.filter(cluster=cluster, current=True).values_list("name", "key"))
+    return found if keys.items() <= identity_keys(cluster).items() else levels(cluster)
 
 
 def _capacity(cluster: Cluster) -> Levels:

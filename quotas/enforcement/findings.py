@@ -1,6 +1,5 @@
 """What the overview and the metrics say about enforced budgets."""
 
-import time
 from collections.abc import Iterator
 
 from django.urls import reverse
@@ -12,8 +11,8 @@ from koordui.cluster.models import Cluster
 from koordui.core.wording import listed
 from koordui.web.findings import Finding, FindingType, Severity
 from quotas.enforcement.gates import GatedPod, gated_pods
-from quotas.enforcement.manifests import NAME
 from quotas.enforcement.models import EnforcementStatus
+from quotas.engine.enforcement import POLICY_NAME
 from quotas.scope import QuotaScope
 
 LONG_WAIT_SECONDS = 3600
@@ -50,8 +49,7 @@ class GateSummary(Struct):
         return min(self.status.failed_pods, len(self.pods)) if self.status.working else len(self.pods)
 
     def wait_of(self, pod: GatedPod) -> float:
-        cluster = self.status.cluster
-        return max(time.time() - cluster.clock_skew - pod.created, 0) if pod.created else 0
+        return max(self.status.cluster.server_time - pod.created, 0) if pod.created else 0
 
     @property
     def longest_wait(self) -> float:
@@ -88,8 +86,9 @@ def _policy_findings(status: EnforcementStatus, settings: str, is_admin: bool) -
     if status.state == status.State.UNMANAGED:
         title = "The cluster gates new GPU pods, but this koordui does not release them"
         detail = (
-            f"It has the MutatingAdmissionPolicy {NAME}, and enforcement is off in this database, which may be new or "
-            "restored. Unless another koordui enforces budgets here, an admin must adopt the policy or remove it."
+            f"It has the MutatingAdmissionPolicy {POLICY_NAME}, and enforcement is off in this database, which may be "
+            "new or restored. Unless another koordui enforces budgets here, an admin must adopt the policy or remove "
+            "it."
         )
         remedy = ("Adopt or remove it", settings) if is_admin else ()
         yield Finding("policy_unmanaged", Severity.BAD, 1, title, detail, settings, *remedy)

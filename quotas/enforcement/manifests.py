@@ -10,9 +10,8 @@ from koordui.db.bulk import batches
 from noderesources.engine.cards import CARD_NAMES
 from quotas.engine.enforcement import BUDGET_GATE, EXEMPT_NAMESPACES, NARROWED_LABEL, POLICY_NAME, BudgetedKeys, Keys
 
-NAME = POLICY_NAME
 """Of the policy, and of its binding."""
-BINDING_SPEC = {"policyName": NAME}
+BINDING_SPEC = {"policyName": POLICY_NAME}
 _NAMES_PER_EXPRESSION = 1000
 """A CEL expression may have 100,000 characters."""
 _LONGEST_NAME = 63

@@ -14,7 +14,8 @@ from koordui.cluster.connection import JSON_PATCH, ApiError
 from koordui.cluster.permissions import Permission, is_allowed, permission_lines, served_resources
 from koordui.core.digests import digest
 from koordui.core.kinds import Metadata
-from quotas.enforcement.manifests import BINDING_SPEC, NAME, Json
+from quotas.enforcement.manifests import BINDING_SPEC, Json
+from quotas.engine.enforcement import POLICY_NAME
 
 GROUP = "admissionregistration.k8s.io"
 _VERSIONS = ("v1", "v1beta1")
@@ -40,7 +41,7 @@ BINDING = _Kind("MutatingAdmissionPolicyBinding", "mutatingadmissionpolicybindin
 KINDS = POLICY, BINDING
 PERMISSIONS = [
     *(
-        Permission(verb, GROUP, kind.plural, name=NAME)
+        Permission(verb, GROUP, kind.plural, name=POLICY_NAME)
         for kind in KINDS
         for verb in ("get", "create", "patch", "delete")
     ),
@@ -85,7 +86,7 @@ def missing_permissions(api: ApiClient) -> str:
 
 
 def _path(kind: _Kind, version: str) -> str:
-    return f"/apis/{GROUP}/{version}/{kind.plural}/{NAME}"
+    return f"/apis/{GROUP}/{version}/{kind.plural}/{POLICY_NAME}"
 
 
 def read_objects(read: Callable[[str], bytes], version: str) -> dict[_Kind, StoredObject]:
@@ -128,7 +129,7 @@ class PolicyClient:
             document = self._api.write("PATCH", _path(kind, self._version), patch, JSON_PATCH)
         else:
             # Unlike a POST, an apply has the name in its path, so RBAC can limit `create` to that name.
-            metadata = {"name": NAME, "labels": {"app.kubernetes.io/managed-by": "koordui"}}
+            metadata = {"name": POLICY_NAME, "labels": {"app.kubernetes.io/managed-by": "koordui"}}
             manifest = {"apiVersion": f"{GROUP}/{self._version}", "kind": kind.name, "metadata": metadata, "spec": spec}
             document = self._api.write("PATCH", _path(kind, self._version), manifest, _APPLY_PATCH)
         after = self.stored[kind] = msgspec.json.decode(document, type=StoredObject)

@@ -142,7 +142,7 @@ class _Round:
             PodNarrowing.objects.filter(pk__in=batch).delete()
 
     def _may_grow(self, release: GateRelease) -> bool:
-        now, new = time.time() - self.cluster.clock_skew, (narrowing.pod for narrowing in release.narrowings)
+        now, new = self.cluster.server_time, (narrowing.pod for narrowing in release.narrowings)
         return any(gang_name(pod) and abs(now - (pod.created or 0)) < GANG_QUIET_SECONDS for pod in new)
 
     def _is_narrowed(self, key: str) -> bool:

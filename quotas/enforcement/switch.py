@@ -15,11 +15,10 @@ from koordui.core.problems import Problem, ValidationResult
 from koordui.core.resources import format_fields
 from koordui.core.wording import counted, listed
 from quotas.enforcement.gates import gated_pods
-from quotas.enforcement.manifests import NAME
 from quotas.enforcement.models import EnforcementStatus
 from quotas.enforcement.releasing import pending_pods
 from quotas.enforcement.tasks import request_pass
-from quotas.engine.enforcement import budgeted_keys, enforced_caps
+from quotas.engine.enforcement import POLICY_NAME, budgeted_keys, enforced_caps
 from quotas.engine.start.releases import preview_enforcement
 from quotas.snapshot import Snapshot
 from quotas.watches import QUOTA_RESULTS, QUOTAS
@@ -140,10 +139,13 @@ def preview_off(cluster: Cluster) -> ValidationResult:
         result.harms.append(_problem("gates_lifted", cluster, message))
     status = EnforcementStatus.of(cluster)
     if status.removal_fails:
-        message = f"koordui will stop trying to delete the policy {NAME}. Unless you delete it, it goes on gating pods."
+        message = (
+            f"koordui will stop trying to delete the policy {POLICY_NAME}. "
+            "Unless you delete it, it goes on gating pods."
+        )
         result.harms.append(_problem("policy_abandoned", cluster, message))
     elif status.policy_found and not cluster.enforce_budgets:
-        message = f"Another koordui may use the policy {NAME}. If one does, stop enforcing there instead."
+        message = f"Another koordui may use the policy {POLICY_NAME}. If one does, stop enforcing there instead."
         result.harms.append(_problem("policy_unmanaged", cluster, message))
     if status.supported is False:
         result.warnings.append(_problem("unsupported", cluster, status.unsupported_reason))
@@ -153,7 +155,9 @@ def preview_off(cluster: Cluster) -> ValidationResult:
 def writes_on_resume(cluster: Cluster) -> list[Problem]:
     if not cluster.enforce_budgets or EnforcementStatus.of(cluster).policy_is_current:
         return []
-    message = f"koordui will write the admission policy {NAME}, which gates new GPU pods of quotas with a budget."
+    message = (
+        f"koordui will write the admission policy {POLICY_NAME}, which gates new GPU pods of quotas with a budget."
+    )
     return [_problem("policy_write", cluster, message)]
 
 

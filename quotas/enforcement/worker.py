@@ -15,9 +15,10 @@ from koordui.cluster.leases import HeldLease, lease
 from koordui.cluster.models import Cluster
 from koordui.cluster.watches import PODS
 from quotas.enforcement import gates, policy
-from quotas.enforcement.manifests import NAME, policy_spec
+from quotas.enforcement.manifests import policy_spec
 from quotas.enforcement.models import EnforcementStatus, PodNarrowing
 from quotas.enforcement.releasing import Behind, awaits_gang, release_pods
+from quotas.engine.enforcement import POLICY_NAME
 from quotas.watches import QUOTAS
 
 _PACE = min(settings.TICK_SECONDS, 1)
@@ -164,7 +165,7 @@ class _Pass:
             self.held.renew()
         changed = [kind.name for kind, spec in differing.items() if client.write(kind, spec)]
         if changed and was_current:
-            reason = f"Someone had edited or deleted the {' and the '.join(changed)} {NAME}."
+            reason = f"Someone had edited or deleted the {' and the '.join(changed)} {POLICY_NAME}."
             KOORDUI.record("cluster.restore_policy", cluster=cluster.name, object=cluster.name, reason=reason)
         self._found(True, status.keys_digest)
 

@@ -106,10 +106,6 @@ def _only_models(resources: Iterable[str]) -> bool:
     return all(resource.startswith(GPU_MODEL_PREFIX) for resource in resources)
 
 
-def has_other_gates(pod: Pod) -> bool:
-    return pod.gated and pod.gates != (BUDGET_GATE,)
-
-
 def without_gate(pod: Pod) -> Pod:
     if BUDGET_GATE not in pod.gates:
         return pod

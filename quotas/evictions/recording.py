@@ -59,7 +59,7 @@ class _Recorder:
     """Reads what the rows of some evicted pods need, with a number of queries that does not grow with the pods."""
 
     def __init__(self, cluster: Cluster, pods: list[Pod]) -> None:
-        self.cluster, self.pods, self.now = cluster, pods, time.time() - cluster.clock_skew
+        self.cluster, self.pods, self.now = cluster, pods, cluster.server_time
         self.nodes = NODES.records(cluster, {pod.node for pod in pods})
         named = {evictions.preemptor_in(pod.disruption) for pod in pods if pod.disruption}
         self.preemptors = PODS.records(cluster, named - {""})

@@ -8,9 +8,9 @@ from quotas.engine.enforcement import BUDGET_GATE
 from quotas.engine.records import BUDGETS
 from tests import builders
 from tests.people import API
+from tests.quotas.scene import GPU
 from tests.stack import eventually, is_gating
 
-GPU = "nvidia.com/gpu"
 POLICY = "koordui-budgets"
 KINDS = "MutatingAdmissionPolicy", "MutatingAdmissionPolicyBinding"
 

@@ -11,10 +11,9 @@ from tests.koordinator.configuration import scheduler_config_map
 from tests.koordinator.live_cluster import LiveCluster, node_of
 from tests.koordinator.test_gpu_limits import machine
 from tests.people import API
-from tests.quotas.scene import KOORD
+from tests.quotas.scene import GPU, KOORD
 from tests.stack import eventually
 
-GPU = "nvidia.com/gpu"
 RECLAIM = f"{API}/quotas/research/reclaim/"
 
 

@@ -13,7 +13,7 @@ from noderesources.engine.scheduling.node_info import PODS, NodeInfo, fit_reques
 from noderesources.engine.scheduling.resource_filters import amount_of
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 
-_CRITICAL_PRIORITY = 2_000_000_000
+CRITICAL_PRIORITY = 2_000_000_000
 """From this priority on, the kubelet evicts other pods to make room."""
 
 
@@ -44,7 +44,7 @@ def rejection(pod: Pod, info: NodeInfo | None, snapshot: NodeSnapshot) -> Kubele
         return because("taint", f"it does not tolerate {listed(map(str, taints))}")
     if ports := [str(port) for port in pod.host_ports if any(map(port.conflicts, info.ports))]:
         return because("ports", f"the host port {ports[0]} is taken")
-    if priority_of(pod, snapshot.config) >= _CRITICAL_PRIORITY:
+    if priority_of(pod, snapshot.config) >= CRITICAL_PRIORITY:
         return None
     request, allocatable = fit_request(pod, snapshot.config), info.allocatable | info.node.allocatable
     for name in by_importance(request):

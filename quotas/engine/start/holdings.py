@@ -15,6 +15,7 @@ from koordui.core.resources import GPU, Resources, mask, rounding_margin, subtra
 from noderesources.engine.cards import CARD_NAMES, CARDS, GPU_ALIASES, cards_of
 from noderesources.engine.names import GPU_MEMORY
 from noderesources.engine.scheduling.device_requests import WHOLE_CARDS
+from noderesources.engine.scheduling.kubelet import CRITICAL_PRIORITY
 from quotas.engine import revoking
 from quotas.engine.conditions import overuse
 from quotas.engine.demand import Demand, DemandKey
@@ -27,7 +28,6 @@ _OUTSIDE_QUOTAS = ""
 
 _SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
 """A pod that asks for cards with one of these names uses no other name."""
-_SYSTEM_PRIORITY = 2_000_000_000
 
 
 class Holding(NamedTuple):
@@ -57,7 +57,7 @@ def limits_of(limits: Resources) -> Resources:
 
 def is_overhead(pod: Pod) -> bool:
     """Whether the pod belongs to its node or to the control plane. Such a pod has borrowed from nobody."""
-    return pod.belongs_to_node or (pod.priority or 0) >= _SYSTEM_PRIORITY
+    return pod.belongs_to_node or (pod.priority or 0) >= CRITICAL_PRIORITY
 
 
 class Holdings:

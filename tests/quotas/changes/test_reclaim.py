@@ -23,10 +23,9 @@ from tests.browsing import assert_accessible
 from tests.builders import node, pod, quota
 from tests.people import API, PAGES
 from tests.quotas.changes.helpers import change
-from tests.quotas.scene import KOORD
+from tests.quotas.scene import GPU, KOORD
 from tests.stack import eventually
 
-GPU = "nvidia.com/gpu"
 RECLAIM, PAGE = f"{API}/quotas/owed/reclaim/", f"{PAGES}/quotas/owed/reclaim/"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 VICTIMS = {"held-0", "held-1"}
