@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 import msgspec
 from django.http import Http404
 
-from koordui.cluster.models import Cluster, WatchStatus
+from koordui.cluster.models import ASSIGNED_PODS, Cluster, WatchStatus
 from koordui.cluster.watches import NODES, PODS, SLO
 from koordui.core.capabilities import Capability
 from koordui.core.grouping import grouped
@@ -82,7 +82,7 @@ class StoredPods:
         return {name: pods for batch in batches(names) for name, pods in pods_on(self.cluster, batch).items()}
 
     def in_namespaces(self, namespaces: Collection[str] | None, mentioning: str = "") -> Iterator[Pod]:
-        records = PODS.rows(self.cluster).filter(finished=False).exclude(node="").values_list("record", flat=True)
+        records = PODS.rows(self.cluster).filter(ASSIGNED_PODS).values_list("record", flat=True)
         if mentioning:
             records = records.filter(record__contains=to_json(mentioning))
         # No namespace has such a name, and PostgreSQL refuses to look for one.

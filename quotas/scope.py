@@ -21,7 +21,6 @@ from koordui.core.pods import Pod, request_of
 from koordui.core.problems import Problem
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
-from koordui.web.errors import RequestRefused
 from quotas import owed, redact, snapshot
 from quotas.engine import revoking
 from quotas.engine.admission import PodAdmission
@@ -313,9 +312,7 @@ class QuotaScope:
         raise Http404("There is no such pending workload.")
 
     def start_inputs(self) -> StartInputs:
-        if not snapshot.knows_starts(self.cluster):
-            message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
-            raise RequestRefused.because(409, "not_synced", message)
+        snapshot.require_known_starts(self.cluster)
         return replace(self._snapshot.start_inputs, hides_nodes=not self.whole)
 
     def _answer(self, inputs: StartInputs, workload: AnyWorkload, ahead: Sequence[AnyWorkload]) -> WorkloadAnswer:

@@ -10,13 +10,14 @@ from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
 from koordui.accounts.access import quota_path
-from koordui.cluster.models import Cluster, ReconcilerStatus, WatchStatus
+from koordui.cluster.models import ASSIGNED_PODS, PENDING_PODS, Cluster, ReconcilerStatus, WatchStatus
 from koordui.cluster.watches import PODS, SCHEDULER
 from koordui.core.grouping import grouped
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
 from koordui.db.bulk import batches
+from koordui.web.errors import RequestRefused
 from noderesources.snapshot import node_snapshot
 from noderesources.watches import RESERVATIONS
 from quotas.engine import decorators as plugins
@@ -39,7 +40,7 @@ WorkloadKey = tuple[str, str, str]
 
 _KEYS_PER_QUERY = 50
 """The database looks up every combination of a query's namespaces and labels, so this must stay small."""
-_POD_SELECTIONS = {"pending": Q(node="", finished=False), "assigned": ~Q(node="") & Q(finished=False), None: Q()}
+_POD_SELECTIONS = {"pending": PENDING_PODS, "assigned": ASSIGNED_PODS, None: Q()}
 _UNCHECKED_IF_FORBIDDEN = {
     POD_GROUPS.name: "PodGroups",
     RESERVATIONS.name: "Reservations",
@@ -121,7 +122,6 @@ class Snapshot:
     def start_inputs(self) -> StartInputs:
         """What decides whether pods start."""
         cluster = self._cluster
-        nominated = PODS.rows(cluster).filter(node="", finished=False, record__contains='"nominated_node":"')
         return StartInputs(
             quotas=self.state,
             nodes=node_snapshot(cluster, self._namespace_labels),
@@ -129,7 +129,7 @@ class Snapshot:
             fetch=partial(pods_of, cluster),
             now=cluster.clock,
             missing=tuple(words for name, words in _UNCHECKED_IF_FORBIDDEN.items() if name in self.forbidden),
-            nominated=tuple(map(PODS.decode, nominated.values_list("record", flat=True))),
+            nominated=tuple(_pods_where(cluster, PENDING_PODS, Q(record__contains='"nominated_node":"'))),
             enforcement=self._enforcement if cluster.enforce_budgets else None,
         )
 
@@ -191,7 +191,21 @@ def release_dependent_pods(cluster: Cluster) -> Iterator[Pod]:
     marked = Q()
     for field in ("without_pod_level", "replaced", "deleted"):
         marked |= Q(record__contains=f'"{field}":')
-    return map(PODS.decode, PODS.rows(cluster).filter(marked, finished=False).values_list("record", flat=True))
+    return _pods_where(cluster, marked, Q(finished=False))
+
+
+def pending_pods(cluster: Cluster) -> list[Pod]:
+    return list(_pods_where(cluster, PENDING_PODS))
+
+
+def terminating_pods(cluster: Cluster) -> list[Pod]:
+    """The unfinished pods on nodes that are being deleted."""
+    candidates = _pods_where(cluster, ASSIGNED_PODS, Q(record__contains='"deleted":'))
+    return [pod for pod in candidates if pod.deleted is not None]
+
+
+def _pods_where(cluster: Cluster, *conditions: Q) -> Iterator[Pod]:
+    return map(PODS.decode, PODS.rows(cluster).filter(*conditions).values_list("record", flat=True))
 
 
 def workload_key(workload: Workload) -> WorkloadKey:
@@ -213,6 +227,13 @@ def starting_workloads(cluster: Cluster) -> list[Workload]:
 def knows_starts(cluster: Cluster) -> bool:
     """False until this release has read the whole cluster once. Earlier releases stored too little of each pod."""
     return cluster.synced or ReconcilerStatus.objects.filter(cluster=cluster, reconciler=STARTS).exists()
+
+
+def require_known_starts(cluster: Cluster) -> None:
+    """Refuses the request until `knows_starts`."""
+    if not knows_starts(cluster):
+        message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
+        raise RequestRefused.because(409, "not_synced", message)
 
 
 def pod_records(

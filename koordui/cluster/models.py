@@ -214,6 +214,10 @@ class MirroredObject(ClusterRow):
         return f"{self.resource} {self.key}"
 
 
+PENDING_PODS = models.Q(node="", finished=False)
+ASSIGNED_PODS = ~models.Q(node="") & models.Q(finished=False)
+
+
 class Pod(ClusterRow):
     key = models.TextField()
     namespace = models.TextField()

@@ -7,7 +7,7 @@ from django.db import transaction
 from django.db.models import Count, Q
 
 from koordui.changes import moves
-from koordui.cluster.models import Cluster
+from koordui.cluster.models import PENDING_PODS, Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.watches import NODES, PODS, SCHEDULER, SLO
 from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler, enqueue
@@ -76,7 +76,7 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
         stored = rows.filter(name__in=names).values_list(*_OBSERVED_COLUMNS)
         _store_nodes(cluster, policies, thresholds, [ObservedNode(*values) for values in stored], policies_changed)
     _store_totals(cluster)
-    if dirty and PODS.rows(cluster).filter(node="", finished=False).exists():
+    if dirty and PODS.rows(cluster).filter(PENDING_PODS).exists():
         enqueue(cluster, NODE_LOADS if only_load else NODE_INFOS)
 
 

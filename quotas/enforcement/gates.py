@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from koordui.cluster.client import ApiClient
 from koordui.cluster.connection import ApiError
+from koordui.cluster.models import PENDING_PODS
 from koordui.core.kinds import ApiStruct, Metadata
 from koordui.core.pods import POD, Pod
 from quotas.enforcement.manifests import Json, lifting_patch
@@ -52,7 +53,7 @@ _decode = msgspec.json.Decoder(GatedPod).decode
 
 def gated_rows(pods: QuerySet[Any]) -> QuerySet[Any]:
     """Those of the mirror's pod rows that may have the gate."""
-    return pods.filter(node="", finished=False, record__contains=f'"{BUDGET_GATE}"')
+    return pods.filter(PENDING_PODS, record__contains=f'"{BUDGET_GATE}"')
 
 
 def gated_pods(pods: QuerySet[Any]) -> list[GatedPod]:

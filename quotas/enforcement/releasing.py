@@ -24,7 +24,7 @@ from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.releases import GateRelease, releases
 from quotas.engine.start.scheduler import start_of
 from quotas.engine.workloads import Workload, group_pods
-from quotas.snapshot import Snapshot
+from quotas.snapshot import Snapshot, pending_pods
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +57,6 @@ _growing: set[int] = set()
 def awaits_gang(cluster: Cluster) -> bool:
     """Whether another round is needed even if nothing changes."""
     return cluster.pk in _growing
-
-
-def pending_pods(cluster: Cluster) -> list[Pod]:
-    return list(map(PODS.decode, PODS.rows(cluster).filter(node="", finished=False).values_list("record", flat=True)))
 
 
 def release_pods(cluster: Cluster, held: HeldLease) -> dict[str, Failure]:

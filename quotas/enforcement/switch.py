@@ -16,11 +16,10 @@ from koordui.core.resources import format_fields
 from koordui.core.wording import counted, listed
 from quotas.enforcement.gates import gated_pods
 from quotas.enforcement.models import EnforcementStatus
-from quotas.enforcement.releasing import pending_pods
 from quotas.enforcement.tasks import request_pass
 from quotas.engine.enforcement import POLICY_NAME, budgeted_keys, enforced_caps
 from quotas.engine.start.releases import preview_enforcement
-from quotas.snapshot import Snapshot
+from quotas.snapshot import Snapshot, pending_pods
 from quotas.watches import QUOTA_RESULTS, QUOTAS
 
 FIELD = "enforce_budgets"

@@ -41,12 +41,8 @@ def gone_problem(key: str) -> Problem:
 
 def trials_for(cluster: Cluster, goal: Goal) -> Trials:
     """Raises Invalid if the quota is owed nothing."""
-    if not snapshot.knows_starts(cluster):
-        message = "koordui is still reading this cluster, so it cannot tell yet. Try again when it has finished."
-        raise RequestRefused.because(409, "not_synced", message)
-    rows = PODS.rows(cluster).filter(finished=False, record__contains='"deleted":').exclude(node="")
-    pods = map(PODS.decode, rows.values_list("record", flat=True))
-    return Trials(snapshot.Snapshot(cluster).start_inputs, goal, (pod for pod in pods if pod.deleted is not None))
+    snapshot.require_known_starts(cluster)
+    return Trials(snapshot.Snapshot(cluster).start_inputs, goal, snapshot.terminating_pods(cluster))
 
 
 def chosen_operations(cluster: Cluster, goal: Goal, spared: Collection[str]) -> list[Operation]:
