@@ -25,11 +25,7 @@ def teams(request: ClusterRequest) -> HttpResponse:
     scope, options = QuotaScope(request.access, request.cluster), TreeOptionsForm(request.GET)
     quotas, totals = scope.quotas().with_gpus(), scope.gpu_totals()
     outline, filters = Outline(quotas), QuotaFilter(request.GET, quotas, request=request)
-    if filters.applied:
-        rows = outline.matching_rows(set(filters.qs.values_list("name", flat=True)))
-    else:
-        rows = outline.rows(options.value("expand"), options.value("toggle"))
-    page = paged(request, rows, PAGE_SIZE)
+    page = paged(request, outline.rows_for(filters, options), PAGE_SIZE)
     shown = quotas.filter(name__in=[row.name for row in page]).only("name", "gpus", "status")
     stored = {quota.name: quota for quota in shown}
     total, outside = (totals or ClusterAccount()).total, (totals or ClusterAccount()).outside_quotas

@@ -36,11 +36,7 @@ def tree(request: ClusterRequest) -> HttpResponse:
     root = None if options.value("root") in ("", ROOT) else scope.quota(options.value("root"))
     quotas = scope.quotas().subtree(root.name) if root else scope.quotas()
     outline, filters = Outline(quotas), QuotaFilter(request.GET, quotas, request=request)
-    if filters.applied:
-        rows = outline.matching_rows(set(filters.qs.values_list("name", flat=True)))
-    else:
-        rows = outline.rows(options.value("expand"), options.value("toggle"))
-    page = paged(request, rows, PAGE_SIZE)
+    page = paged(request, outline.rows_for(filters, options), PAGE_SIZE)
     stored = table_rows(scope, [row.name for row in page])
     resources = outline.resources()
     resource, measure = options.resource_among(outline.default_resources()), options.value("measure") or MEASURES[0]

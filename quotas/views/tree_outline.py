@@ -13,6 +13,8 @@ from koordui.core.units import by_importance
 from noderesources.engine.cards import CARD_NAMES
 from quotas.engine.records import ROOT
 from quotas.engine.tree import children_by_parent, depth_first, with_ancestors
+from quotas.filters import QuotaFilter
+from quotas.forms.tree import TreeOptionsForm
 from quotas.models import QuotaQuerySet
 
 MAX_OPEN_ROWS = 60
@@ -66,6 +68,12 @@ class Outline:
         """The same, for choosing the one to show first. A max has several GPU names, and pods use only some."""
         used = {resource for sizes in self.sizes.values() for resource, amount in sizes.used.items() if amount}
         return sorted(self.resources(), key=lambda name: name in CARD_NAMES and name not in used)
+
+    def rows_for(self, filters: QuotaFilter, options: TreeOptionsForm) -> list[OutlineRow]:
+        """The rows that a page's query string asks for."""
+        if filters.applied:
+            return self.matching_rows(set(filters.qs.values_list("name", flat=True)))
+        return self.rows(options.value("expand"), options.value("toggle"))
 
     def rows(self, expand: str, toggled: Collection[str]) -> list[OutlineRow]:
         """`expand` is "all", "none", or empty for the default. The quotas in `toggled` do the opposite."""
