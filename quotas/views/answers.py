@@ -6,8 +6,8 @@ from django.urls import reverse
 
 from koordui.core.quantity import UNIT
 from quotas.engine.start.advice import Advice
-from quotas.forms.editors import suggestion_url
 from quotas.forms.pending import WorkloadLink
+from quotas.forms.suggestions import suggestion_url
 from quotas.scope import QuotaCheck, QuotaScope
 
 _BINDING_HEADINGS = {

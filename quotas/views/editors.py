@@ -27,6 +27,7 @@ from quotas.engine.manifests import export_yaml
 from quotas.engine.records import BUILT_IN, ROOT, Quota
 from quotas.engine.tree import subtrees
 from quotas.forms import editors as forms
+from quotas.forms.suggestions import SuggestionForm
 from quotas.scope import QuotaScope
 from quotas.views.editor_messages import field_notes
 
@@ -194,10 +195,10 @@ class RebalanceView(TableEditor[forms.RebalanceForm]):
         return {"name": name, "status": status, "cells": cells, "resource": resource}
 
 
-class SuggestionView(TableEditor[forms.SuggestionForm]):
+class SuggestionView(TableEditor[SuggestionForm]):
     """The quotas of a suggested change, with the suggestion filled in."""
 
-    form_class = forms.SuggestionForm
+    form_class = SuggestionForm
 
     def get_cancel_url(self) -> str:
         return self.form.return_url or super().get_cancel_url()

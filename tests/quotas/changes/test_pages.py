@@ -8,7 +8,7 @@ from koordui.accounts.access import Access
 from koordui.audit.models import AuditEntry
 from koordui.cluster.models import Cluster
 from quotas.engine import records
-from quotas.forms.editors import suggestion_url
+from quotas.forms.suggestions import suggestion_url
 from quotas.scope import QuotaScope
 from tests import people
 from tests.browsing import assert_accessible
