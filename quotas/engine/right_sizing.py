@@ -24,7 +24,9 @@ MOST_MOVERS = 10
 _ROUNDING = 1000
 """Rounding alone can make the summed shortage differ by up to about one part in this many."""
 
-Outcome = Literal["proposed", "nothing_idle", "nothing_wanted", "worse"]
+Outcome = Literal["proposed", "nothing_idle", "needed_at_peaks", "nothing_wanted", "worse"]
+Keep = Literal["peak", "busy"]
+"""The demand for which a giver keeps enough min."""
 
 
 class Steps(Struct, frozen=True):
@@ -79,6 +81,14 @@ class Mover(Struct, frozen=True):
     non_preemptible_peak: int = 0
     children_min: Resources = {}
 
+    @property
+    def aim(self) -> int:
+        """The demand up to which it receives min.
+
+        If it does not lend, its idle min is also lost to quotas outside the siblings, and no back-test shows that.
+        """
+        return self.busy if self.status.lends else self.typical
+
     def spare(self, steps: Steps, kept: int) -> int:
         """The steps that it can give, if it keeps enough for a demand of `kept`. It always keeps one."""
         status = self.status
@@ -102,26 +112,23 @@ class Division(Struct, frozen=True):
     """Only the keys that change."""
 
 
-def propose(replay: Replay, movers: Sequence[Mover], steps: Steps) -> Division:
-    """Tries leaving each giver its peak demand, and then only its busy demand. The better back-test wins."""
+def propose(replay: Replay, movers: Sequence[Mover], steps: Steps, keep: Keep) -> Division:
+    """Only the operator can choose to go below a peak: a job that runs once a night may be what the min is for."""
     before = back_test(replay, {})
-    if not any(mover.wanted(steps, mover.busy) for mover in movers):
+    if not any(mover.wanted(steps, mover.aim) for mover in movers):
         return Division("nothing_wanted", before, before)
-    careful = _moves(movers, steps, [mover.peak for mover in movers])
-    bold = _moves(movers, steps, [mover.busy for mover in movers])
-    tried = []
-    for moves in filter(None, (careful, bold) if bold != careful else (careful,)):
-        mins = {
-            quota.name: {key: quota.min.get(key, 0) + moves[quota.name] * size for key, size in steps.keys.items()}
-            for quota in (mover.status.quota for mover in movers)
-            if quota.name in moves
-        }
-        tried.append(Division("proposed", before, back_test(replay, mins), moves, mins))
-    if not tried:
-        return Division("nothing_idle", before, before)
-    if no_worse := [division for division in tried if not is_worse(before, division.after)]:
-        return min(no_worse, key=lambda division: summed(division.after).hours)
-    return Division("worse", before, tried[0].after)
+    if not (moves := _moves(movers, steps, [mover.peak if keep == "peak" else mover.busy for mover in movers])):
+        at_peaks = any(mover.spare(steps, mover.busy) for mover in movers)
+        return Division("needed_at_peaks" if at_peaks else "nothing_idle", before, before)
+    mins = {
+        quota.name: {key: quota.min.get(key, 0) + moves[quota.name] * size for key, size in steps.keys.items()}
+        for quota in (mover.status.quota for mover in movers)
+        if quota.name in moves
+    }
+    after = back_test(replay, mins)
+    if is_worse(before, after):
+        return Division("worse", before, after)
+    return Division("proposed", before, after, moves, mins)
 
 
 def summed(shortages: Sequence[Shortage]) -> Shortage:
@@ -136,7 +143,7 @@ def is_worse(before: Sequence[Shortage], after: Sequence[Shortage]) -> bool:
 def _moves(movers: Sequence[Mover], steps: Steps, kept: Sequence[int]) -> dict[str, int]:
     """Typical demand is covered before busy demand. No more is taken than is wanted."""
     spare = _largest([mover.spare(steps, amount) for mover, amount in zip(movers, kept, strict=True)])
-    wanted = _largest([mover.wanted(steps, mover.busy) for mover in movers])
+    wanted = _largest([mover.wanted(steps, mover.aim) for mover in movers])
     typical = [min(mover.wanted(steps, mover.typical), most) for mover, most in zip(movers, wanted, strict=True)]
     moved = min(sum(spare), sum(wanted))
     first = _in_proportion(min(moved, sum(typical)), typical)

@@ -75,3 +75,18 @@ def test_old_days_leave_the_periods_and_are_deleted(cluster):
 
     assert DemandDay.objects.count() == 28
     assert (summaries(cluster, 28)["/a/"].hours, summaries(cluster, 7)["/a/"].hours) == (28 * 24, 7 * 24)
+
+
+def test_the_last_hour_is_summed_up_over_several_samples_but_a_new_min_at_once(cluster, monkeypatch):
+    monkeypatch.setattr(history, "SUMMARIES_A_SAMPLE", 1)
+    sample = {resource: {"/a/": Reading(5)} for resource in ("cpu", "memory", "pods", "storage")}
+    history.store(cluster, START + 59, sample)
+    sample["storage"]["/a/"].min = 9
+
+    def hours_after(minute):
+        history.store(cluster, START + minute, sample)
+        return [summaries(cluster, resource=resource)["/a/"].hours for resource in sample]
+
+    assert list(map(hours_after, (60, 61, 62))) == [[1, 0, 0, 1], [1, 1, 0, 1], [1, 1, 1, 1]]
+    history.store(cluster, START + 63, {"cpu": sample["cpu"]})
+    assert set(DemandSummary.objects.values_list("resource", flat=True)) == {"cpu"}

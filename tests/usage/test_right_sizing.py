@@ -6,7 +6,9 @@ from playwright.sync_api import expect
 from koordui.core.quantity import UNIT
 from koordui.usage import tasks
 from koordui.usage.demand import history, readings
-from koordui.usage.running_totals import HOUR, current_minute
+from koordui.usage.demand.records import Day, pack, unpack
+from koordui.usage.models import DemandDay
+from koordui.usage.running_totals import DAY, HOUR, current_minute
 from quotas.engine.demand import Demand
 from quotas.engine.gpu_limits import GpuRequests
 from quotas.engine.records import PARENT, ROOT
@@ -89,13 +91,61 @@ def test_the_ranking_starts_with_the_largest_idle_min(tree, cluster, api):
 def test_a_proposal_shows_who_gets_worse(tree, cluster, api):
     record(cluster, 168)
 
-    found = get(api, PROPOSAL)
+    found = get(api, f"{PROPOSAL}?keep=busy")
 
     rows = siblings(found)
     assert (found["outcome"], found["replayed_hours"]) == ("proposed", 168)
     assert [rows[name]["proposed_min"] for name in ("speech", "vision")] == [6, 24]
     assert [(rows[name]["before"]["hours"], rows[name]["after"]["hours"]) for name in rows] == [(0, 7), (84, 0)]
     assert (found["before"], found["after"]) == ({"hours": 84, "amount": 84 * 14}, {"hours": 7, "amount": 7 * 8})
+
+
+def test_a_giver_keeps_what_its_daily_job_needs_unless_asked(tree, cluster, api):
+    record(cluster, 168)
+
+    rows = siblings(get(api, PROPOSAL))
+
+    assert [(row["proposed_min"], row["below_peak"]) for row in rows.values()] == [(14, False), (16, False)]
+    assert rows["speech"]["after"]["hours"] == 0
+    assert "peak or its busy" in api.get(f"{PROPOSAL}?keep=all").json()["detail"]
+
+
+def test_a_burst_that_no_hourly_sample_saw_is_kept_or_warned_of(tree, cluster, api, admin):
+    record(cluster, 168, lambda hour: asked(hour) | {"speech": 2})
+    for row in DemandDay.objects.filter(resource="cpu", day=current_minute() // DAY - 2):
+        if speech := (day := unpack(row.data, Day)).get("/research/speech/"):
+            speech.totals.peak = 20_000
+            DemandDay.objects.filter(pk=row.pk).update(data=pack(day))
+
+    speech = siblings(get(api, f"{PROPOSAL}?keep=busy"))["speech"]
+    page = people.session(admin).get(f"{PAGES}/planning/right-sizing/research/?keep=busy").text
+
+    assert get(api, PROPOSAL)["outcome"] == "needed_at_peaks"
+    assert (speech["proposed_min"], speech["after"]["hours"], speech["below_peak"]) == (6, 0, True)
+    assert "min that speech needed at its peak" in page
+    assert "None is short for longer" not in page
+
+
+def test_a_quota_that_does_not_lend_receives_nothing_for_its_nights(tree, cluster, api):
+    record(cluster, 168, lambda hour: {"vision": 1, "speech": 29 if hour % 24 < 6 else 0, "finance": 77})
+
+    found = get(api, PROPOSAL)
+
+    assert found["outcome"] == "nothing_wanted"
+    assert "only up to its typical demand" in siblings(found)["speech"]["note"]
+
+
+def test_a_parent_keeps_the_room_that_a_childs_schedule_needs(tree, mirror, cluster, api):
+    mirror.patch("ElasticQuota", "speech", {"spec": {"min": {"cpu": "5"}}}, "default")
+    mirror.settle()
+    record(cluster, 168, lambda hour: {"finance": 30})
+    top = f"{API}/quotas/{ROOT}/right-sizing/"
+    assert siblings(get(api, top))["research"]["proposed_min"] == 15
+
+    assert repeat(api, update("vision", min={"cpu": 25}), weekly=window(3, 5)).status_code == 201
+
+    research = siblings(get(api, top))["research"]
+    assert (research["proposed_min"], "one of its children" in research["note"]) == (30, True)
 
 
 @pytest.mark.parametrize("hours", [0, 149])
@@ -161,7 +211,7 @@ def test_a_min_that_a_schedule_changes_stays(tree, cluster, api):
 def test_the_operations_are_one_change_and_are_refused_once_out_of_date(stack, tree, cluster, api):
     stack.stop("beat")
     record(cluster, 168)
-    operations = get(api, f"{PROPOSAL}?resource=gpu")["operations"]
+    operations = get(api, f"{PROPOSAL}?resource=gpu&keep=busy")["operations"]
 
     assert api.post(f"{API}/changes/", {"operations": operations}).json()["state"] == "applied"
 
@@ -182,6 +232,7 @@ def test_a_proposal_is_saved_from_the_rebalance_editor(stack, tree, cluster, adm
     expect(page.locator("#sizing-totals")).to_contain_text("17.5 cards")
     assert_accessible(page)
     page.locator("#demand-speech").get_by_role("link", name="Within research").click()
+    page.get_by_role("link", name="Keep only busy demand").click()
     expect(page.locator("#back-test")).to_contain_text("84 → 7")
     expect(page.locator("#sibling-speech")).to_contain_text("Worse")
     assert_accessible(page)

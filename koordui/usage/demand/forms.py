@@ -1,6 +1,7 @@
 """The query parameters of right-sizing, for pages and REST, and the form that saves a proposal."""
 
 from operator import attrgetter
+from typing import get_args
 
 from django import forms
 from django.http import QueryDict
@@ -16,6 +17,7 @@ from koordui.usage.demand.records import PERIODS
 from koordui.usage.resources import current_name
 from noderesources.engine.cards import CARDS
 from quotas.engine import gpu_field
+from quotas.engine.right_sizing import Keep
 from quotas.forms.editors import Fields, RebalanceForm
 from quotas.scope import QuotaScope
 
@@ -23,7 +25,7 @@ _COLUMNS = ("quota", "min", "typical", "busy", "peak", "idle", "unlent", "held_b
 _ORDERINGS = [sign + column for column in _COLUMNS for sign in ("", "-")]
 
 
-class ProposalForm(forms.Form):
+class PeriodForm(forms.Form):
     resource = forms.CharField(
         required=False, help_text="`gpu` is cards under every name. The default is the first that the quotas limit."
     )
@@ -40,12 +42,23 @@ class ProposalForm(forms.Form):
     def clean_days(self) -> int:
         return int(self.cleaned_data["days"] or PERIODS[0])
 
+
+class ProposalForm(PeriodForm):
+    keep = forms.ChoiceField(
+        choices=[(keep, keep) for keep in get_args(Keep)],
+        required=False,
+        help_text="The demand for which a giver keeps enough min. The default is `peak`.",
+        error_messages={"invalid_choice": "A giver can keep its peak or its busy demand."},
+    )
+
     def proposal(self, access: Access, cluster: Cluster, parent: str) -> Proposal:
         query = self.cleaned_data
-        return Family(QuotaScope(access, cluster), parent, query["resource"], query["days"]).proposal()
+        return Family(QuotaScope(access, cluster), parent, query["resource"], query["days"]).proposal(
+            query["keep"] or "peak"
+        )
 
 
-class RankingForm(ProposalForm):
+class RankingForm(PeriodForm):
     search = forms.CharField(required=False, help_text="Part of the quota's name.")
     ordering = forms.ChoiceField(
         choices=[(ordering, ordering) for ordering in _ORDERINGS], required=False, help_text="The default is `-idle`."

@@ -6,16 +6,20 @@ from collections.abc import Collection, Iterable
 from django.db import transaction
 
 from koordui.cluster.models import Cluster
-from koordui.core.grouping import grouped
 from koordui.db.bulk import upsert
 from koordui.usage.demand import records
 from koordui.usage.demand.records import HOURS_A_DAY, PERIODS, TOP, Day, Hour, QuotaDay, Readings, Totals, pack, unpack
 from koordui.usage.models import DemandDay, DemandHour, DemandSummary
-from koordui.usage.running_totals import DAY, HOUR, SHARDS, counted_minutes
+from koordui.usage.running_totals import DAY, HOUR, counted_minutes
 from noderesources.engine.cards import GPU_ALIASES
 
 _Days = dict[tuple[str, int, int], Day]
 """By resource, shard and day."""
+_Limits = dict[tuple[str, int], dict[str, tuple[int, bool]]]
+"""Each quota's min and whether it lends, by resource and shard and then by path."""
+
+SUMMARIES_A_SAMPLE = 1000
+"""After the hour, a sample renews about this many, so that it keeps no other work of its worker waiting."""
 
 
 def first_day(minute: int, period: int) -> int:
@@ -30,9 +34,10 @@ def store(cluster: Cluster, minute: int, readings: Readings) -> None:
     if previous is not None and previous >= minute:
         return
     hour, days, is_new = unpack(data, Hour) if data else {}, [], previous is None or previous // HOUR != minute // HOUR
+    known = _limits(hour)
     if is_new and previous is not None:
         hour, days = {}, _packed(cluster, _with_hour(cluster, previous // HOUR, hour))
-    changed = records.advance(hour, readings, minute, 0 if previous is None else counted_minutes(previous, minute))
+    records.advance(hour, readings, minute, 0 if previous is None else counted_minutes(previous, minute))
     data = pack(hour)
     with transaction.atomic():
         # Another worker may be taking the same sample, or the next one.
@@ -43,7 +48,8 @@ def store(cluster: Cluster, minute: int, readings: Readings) -> None:
         _save_days(days)
     if is_new:
         DemandDay.objects.filter(cluster=cluster, day__lt=first_day(minute, max(PERIODS))).delete()
-    _summarize(cluster, minute, hour, range(SHARDS) if is_new else set(map(records.shard_of, changed)))
+    limits = _limits(hour)
+    _summarize(cluster, minute, limits, _due(cluster, minute, known, limits))
 
 
 def backfill(cluster: Cluster, hours: Iterable[tuple[int, Readings]]) -> None:
@@ -63,7 +69,7 @@ def backfill(cluster: Cluster, hours: Iterable[tuple[int, Readings]]) -> None:
     if latest:
         minute, hour = (latest[0] + 1) * HOUR, Hour()
         records.advance(hour, latest[1], minute, 0)
-        _summarize(cluster, minute, hour, range(SHARDS))
+        _summarize(cluster, minute, limits := _limits(hour), limits)
 
 
 def _with_hour(cluster: Cluster, number: int, hour: Hour) -> _Days:
@@ -97,23 +103,40 @@ def read(cluster: Cluster, resource: str, paths: Collection[str], since: int) ->
     return found
 
 
-def _summarize(cluster: Cluster, minute: int, hour: Hour, shards: Collection[int]) -> None:
-    """Reading every hour of 5,000 quotas takes seconds, so a page reads these summaries instead."""
-    if not shards:
-        return
-    rows = []
+def _limits(hour: Hour) -> _Limits:
+    found: _Limits = defaultdict(dict)
     for resource in hour.keys() - GPU_ALIASES:
-        limits = {path: quota.limits for path, quota in hour[resource].items() if quota.limits and path != TOP}
-        by_shard = grouped((records.shard_of(path), path) for path in limits)
-        for shard in by_shard.keys() & shards:
-            history = read(cluster, resource, by_shard[shard], first_day(minute, max(PERIODS)))
-            for period in PERIODS:
-                since = first_day(minute, period)
-                summaries = [
-                    records.summarize(path, *limits[path], [day for number, day in days.items() if number >= since])
-                    for path, days in history.items()
-                ]
-                rows.append((cluster.pk, resource, period, shard, minute // HOUR * HOUR, pack(summaries)))
-    with transaction.atomic():
-        DemandSummary.objects.filter(cluster=cluster, shard__in=shards).delete()
+        for path, quota in hour[resource].items():
+            if quota.limits and path != TOP:
+                found[resource, records.shard_of(path)][path] = quota.limits
+    return dict(found)
+
+
+def _due(cluster: Cluster, minute: int, known: _Limits, limits: _Limits) -> set[tuple[str, int]]:
+    """The resources and shards whose quotas have changed, and some of those that lack the last hour."""
+    rows = DemandSummary.objects.filter(cluster=cluster).values_list("resource", "shard", "until")
+    ends = {(resource, shard): until for resource, shard, until in rows}
+    due = {key for key in ends.keys() | limits.keys() if key not in limits or limits[key] != known.get(key)}
+    left = SUMMARIES_A_SAMPLE
+    for until, key in sorted((ends.get(key, 0), key) for key in limits.keys() - due):
+        if left > 0 and until < minute // HOUR * HOUR:
+            due.add(key)
+            left -= len(limits[key])
+    return due
+
+
+def _summarize(cluster: Cluster, minute: int, limits: _Limits, due: Iterable[tuple[str, int]]) -> None:
+    """Reading every hour of 5,000 quotas takes seconds, so a page reads these summaries instead."""
+    for resource, shard in due:
+        if not (quotas := limits.get((resource, shard))):
+            DemandSummary.objects.filter(cluster=cluster, resource=resource, shard=shard).delete()
+            continue
+        history, rows = read(cluster, resource, quotas, first_day(minute, max(PERIODS))), []
+        for period in PERIODS:
+            since = first_day(minute, period)
+            summaries = [
+                records.summarize(path, *quotas[path], [day for number, day in days.items() if number >= since])
+                for path, days in history.items()
+            ]
+            rows.append((cluster.pk, resource, period, shard, minute // HOUR * HOUR, pack(summaries)))
         upsert(DemandSummary, ("cluster_id", "resource", "period", "shard"), ("until", "data"), rows)

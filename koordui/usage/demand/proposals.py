@@ -30,7 +30,7 @@ from quotas.changes.operations import KIND, to_document
 from quotas.engine import right_sizing
 from quotas.engine.back_test import Moment, Replay, Shortage
 from quotas.engine.records import BUILT_IN, DEFAULT, ROOT, SYSTEM
-from quotas.engine.right_sizing import Division, Mover, Steps, summed
+from quotas.engine.right_sizing import Division, Keep, Mover, Steps, summed
 from quotas.engine.start.holdings import limits_of
 from quotas.engine.status import QuotaStatus
 from quotas.engine.tree import tree_id
@@ -45,8 +45,9 @@ _MOST_REPLAYED = 200_000
 _Days = Mapping[int, QuotaDay]
 _MESSAGES = {
     "proposed": "Siblings that leave their min idle give some of it to those that ask for more than theirs.",
-    "nothing_wanted": "No sibling that could receive min has a busy demand above its own, so nothing needs to move.",
+    "nothing_wanted": "No sibling can use more min than it has, so nothing needs to move.",
     "nothing_idle": "Some siblings ask for more than their min, but none has min to spare.",
+    "needed_at_peaks": "Some siblings ask for more than their min, but the others need theirs at their peaks.",
     "worse": "koordui tried moving idle min, but the siblings were then short for longer or by more.",
     "no_siblings": "Min can move only if at least two siblings have this resource in their max.",
     "runtime_off": "The scheduler has enableRuntimeQuota off, so it limits quotas by their max and divides nothing.",
@@ -66,6 +67,7 @@ class SiblingRow(Struct):
     before: Short | None
     after: Short | None
     note: str
+    below_peak: bool = False
 
 
 class Proposal(Struct):
@@ -75,6 +77,7 @@ class Proposal(Struct):
     resource: str
     unit: str
     days: int
+    keep: Keep
     resources: list[str]
     generated_until: datetime | None
     outcome: str
@@ -90,9 +93,16 @@ def _hours_of_week(hours: Iterable[int]) -> int:
     return len({hour % WEEK for hour in hours})
 
 
-def _recorded(days: _Days) -> Iterable[int]:
-    for number, day in days.items():
-        yield from (number * HOURS_A_DAY + index for index, amount in enumerate(day.demand) if amount is not None)
+def _covered(days: _Days) -> int:
+    """In how many hours of the week the quota's demand was recorded."""
+    if len({number % 7 for number, day in days.items() if None not in day.demand}) == 7:
+        return WEEK
+    return _hours_of_week(
+        number * HOURS_A_DAY + index
+        for number, day in days.items()
+        for index, amount in enumerate(day.demand)
+        if amount is not None
+    )
 
 
 class Family:
@@ -117,15 +127,14 @@ class Family:
         self._since = history.first_day(current_minute(), days)
         self._histories: dict[str, dict[str, _Days]] = {}
 
-    def proposal(self) -> Proposal:
+    def proposal(self, keep: Keep) -> Proposal:
         rows = [SiblingRow(row, row.min, None, None, "") for row in map(self._row, self.siblings)]
         generated_until = self.scope.cluster.generated_after(to_datetime(self._since * DAY))
-        known = self.name, self.resource, unit_of(self.resource), self.days, self.resources, generated_until
+        known = self.name, self.resource, unit_of(self.resource), self.days, keep, self.resources, generated_until
         if len(self.siblings) < 2 or not self.config.enable_runtime_quota:
             outcome = "no_siblings" if len(self.siblings) < 2 else "runtime_off"
             return Proposal(*known, outcome, _MESSAGES[outcome], rows)
-        covered = sorted(_hours_of_week(_recorded(self._history(self.resource)[_name(one)])) for one in self.siblings)
-        if (hours := min(covered[-2], _hours_of_week(self._hours))) < NEEDED_HOURS:
+        if (hours := min(sorted(self._coverage.values())[-2], _hours_of_week(self._hours))) < NEEDED_HOURS:
             message = (
                 f"There is too little history. A proposal needs the demand of two siblings in {NEEDED_HOURS} of the "
                 f"week's {WEEK} hours, and koordui has recorded {counted(hours, 'hour')} of the week so far."
@@ -135,18 +144,20 @@ class Family:
         for status, row in zip(self.siblings, rows, strict=True):
             if not (note := self._why_fixed(status)):
                 movers.append(mover := self._mover(status))
-                note = self._why_kept(mover)
+                note = self._why_kept(mover, keep)
             row.note = note
-        division = right_sizing.propose(replay, movers, self.steps)
+        division = right_sizing.propose(replay, movers, self.steps, keep)
         shortages = dict(
             zip(map(_name, replay.siblings), zip(division.before, division.after, strict=True), strict=True)
         )
-        mins = {_name(mover.status): mover.min for mover in movers}
+        by_name = {_name(mover.status): mover for mover in movers}
         for row in rows:
             name = row.demand.quota
             row.before, row.after = map(self._short, shortages[name]) if row.demand.recorded_hours else (None, None)
-            if name in division.moves:
-                row.proposed_min = in_units(mins[name] + division.moves[name] * self.steps.size, self.resource)
+            if move := division.moves.get(name):
+                proposed = by_name[name].min + move * self.steps.size
+                row.proposed_min = in_units(proposed, self.resource)
+                row.below_peak = move < 0 and proposed < by_name[name].peak
         totals = self._short(summed(division.before)), self._short(summed(division.after))
         outcome, operations = division.outcome, self._operations(division)
         return Proposal(*known, outcome, _MESSAGES[outcome], rows, len(replay.hours), *totals, operations)
@@ -168,6 +179,10 @@ class Family:
             found = history.read(self.scope.cluster, resource, paths, self._since)
             self._histories[resource] = {name: found[path] for path, name in paths.items()}
         return self._histories[resource]
+
+    @cached_property
+    def _coverage(self) -> dict[str, int]:
+        return {name: _covered(self._history(self.resource)[name]) for name in map(_name, self.siblings)}
 
     @cached_property
     def _summaries(self) -> dict[str, Summary]:
@@ -236,6 +251,12 @@ class Family:
         }
 
     @cached_property
+    def _with_changing_children(self) -> set[str]:
+        """Their min may have the room that a child needs when its loan ends or its window opens."""
+        changing = self.scope.quotas().filter(name__in=self._on_loan | self._scheduled)
+        return set(changing.values_list("parent", flat=True))
+
+    @cached_property
     def _children_mins(self) -> dict[str, Resources]:
         """By sibling."""
         found: dict[str, Resources] = defaultdict(dict)
@@ -246,12 +267,14 @@ class Family:
 
     def _why_fixed(self, status: QuotaStatus) -> str:
         name, quota = _name(status), status.quota
-        if _hours_of_week(_recorded(self._history(self.resource)[name])) < NEEDED_HOURS:
+        if self._coverage[name] < NEEDED_HOURS:
             return "It has too little history, so its min stays."
         if name in self._on_loan:
             return "It is part of a running loan, so its min stays."
         if name in self._scheduled:
             return "A schedule changes its min, so the proposal leaves it alone."
+        if name in self._with_changing_children:
+            return "A loan or a schedule changes one of its children, so its min stays."
         if self.steps.min_of(quota) is None:
             if not self.steps.keys:
                 return "None of the siblings has a min in cards."
@@ -268,12 +291,16 @@ class Family:
         minimum = self.steps.min_of(status.quota) or 0
         return Mover(status, minimum, typical, busy, peak, non_preemptible, self._children_mins[name])
 
-    def _why_kept(self, mover: Mover) -> str:
+    def _why_kept(self, mover: Mover, keep: Keep) -> str:
         """Why the mover gives or gets less than its demand suggests."""
         steps, status = self.steps, mover.status
+        if mover.wanted(steps, mover.aim) < mover.wanted(steps, mover.busy):
+            return "It does not lend, so it receives min only up to its typical demand."
         if mover.busy > mover.min and mover.wanted(steps, mover.busy) * steps.size < mover.busy - mover.min:
             return "Its busy demand is above its max, which no min can change."
         spare = mover.spare(steps, mover.busy)
+        if keep == "peak" and mover.spare(steps, mover.peak) < spare:
+            return "It gives none of the min that it needs at its peak."
         if spare >= (mover.min - max(mover.busy, steps.size)) // steps.size:
             return ""
         if spare >= steps.between(mover.children_min, status.quota.min):

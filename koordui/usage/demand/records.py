@@ -8,6 +8,7 @@ A quota goes by its path of identity keys, so its history starts again when it m
 """
 
 import zlib
+from bisect import bisect_left
 from typing import TypeVar
 
 import msgspec
@@ -114,25 +115,20 @@ Day = dict[str, QuotaDay]
 """One resource, by path."""
 
 
-def advance(hour: Hour, readings: Readings, minute: int, minutes: int) -> set[str]:
-    """Adds a sample that stands for `minutes`. Returns the paths that are new, are gone or have other limits."""
-    is_moment, changed = minute <= moment_of(minute // HOUR), set()
+def advance(hour: Hour, readings: Readings, minute: int, minutes: int) -> None:
+    """Adds a sample that stands for `minutes`."""
+    is_moment = minute <= moment_of(minute // HOUR)
     for resource, quotas in hour.items():
         for path in quotas.keys() - readings.get(resource, {}).keys():
-            if quotas[path].limits:
-                quotas[path].limits = None
-                changed.add(path)
+            quotas[path].limits = None
     for resource, by_path in readings.items():
         quotas = hour.setdefault(resource, {})
         for path, reading in by_path.items():
             quota = quotas.get(path) or quotas.setdefault(path, QuotaHour(Totals(), reading, None))
             quota.totals.count(reading, minutes)
+            quota.limits = reading.min, reading.lends
             if is_moment:
                 quota.moment = reading
-            if quota.limits != (limits := (reading.min, reading.lends)):
-                quota.limits = limits
-                changed.add(path)
-    return changed
 
 
 def add_hour(day: Day, path: str, hour: int, totals: Totals, moment: Reading) -> None:
@@ -170,7 +166,8 @@ def summarize(path: str, minimum: int, lends: bool, days: list[QuotaDay]) -> Sum
         totals.add(day.totals)
     if not (demand := sorted([amount for day in days for amount in day.demand if amount is not None])):
         return Summary(path, minimum, lends, totals)
-    idle = sum([minimum - amount for amount in demand if amount < minimum]) // len(demand)
+    below = demand[: bisect_left(demand, minimum)]
+    idle = (minimum * len(below) - sum(below)) // len(demand)
     return Summary(path, minimum, lends, totals, len(demand), percentile(demand, 50), percentile(demand, 95), idle)
 
 

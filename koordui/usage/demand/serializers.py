@@ -40,6 +40,7 @@ class SiblingSerializer(serializers.Serializer[Any]):
     before = ShortSerializer(allow_null=True, help_text="With today's mins. Null if there was no back-test.")
     after = ShortSerializer(allow_null=True, help_text="With the proposed mins, or with those that were `worse`.")
     note = serializers.CharField(allow_blank=True, help_text="Why its min does not follow its demand.")
+    below_peak = serializers.BooleanField(help_text="Whether it gives min that it needed at its peak.")
 
 
 class ProposalSerializer(serializers.Serializer[Any]):
@@ -47,6 +48,7 @@ class ProposalSerializer(serializers.Serializer[Any]):
     resource = serializers.CharField()
     unit = serializers.CharField(allow_blank=True)
     days = serializers.IntegerField()
+    keep = serializers.CharField(help_text="Whether givers keep their `peak` or only their `busy` demand.")
     resources = serializers.ListField(child=serializers.CharField(), help_text="Those that the children limit.")
     generated_until = generated_until()
     outcome = serializers.CharField(help_text=f"One of {', '.join(f'`{outcome}`' for outcome in OUTCOMES)}.")

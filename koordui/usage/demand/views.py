@@ -45,10 +45,11 @@ def proposal(request: ClusterRequest, name: str) -> HttpResponse:
     if problems := form_problems(form):
         return render(request, "planning/right_sizing.html", {"problems": problems})
     found = form.proposal(request.access, request.cluster, name)
-    worse = [row for row in found.siblings if found.operations and _more_hours(row) > 0]
+    worse = [row for row in found.siblings if found.operations and (_more_hours(row) > 0 or row.below_peak)]
     rows = sorted(found.siblings, key=lambda row: (row.proposed_min == row.demand.min, -abs(_more_hours(row))))
     stuck = [row.demand.quota for row in found.siblings if row.demand.cannot_start]
     context = {"proposal": found, "page": paged(request, rows), "worse": worse, "stuck": stuck}
+    context["below_peak"] = [row.demand.quota for row in worse if row.below_peak]
     return render(request, "planning/proposal.html", context | _CONSTANTS)
 
 

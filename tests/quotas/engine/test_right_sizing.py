@@ -64,6 +64,7 @@ class World:
             }
             for _ in range(20)
         ]
+        self.keep = "busy" if seed % 2 else "peak"
         self.state = compute(self.quotas, [], self.total, self.config)
 
     def limits(self, amount):
@@ -120,7 +121,7 @@ class World:
                 children, pinned = (self.chance.choice([0, 0, 0, minimum // 2, minimum]) for _ in range(2))
                 children_min = {name: children * each for name, each in self.keys.items()}
                 movers.append(Mover(status, minimum, demand[9], demand[18], demand[19], pinned, children_min))
-        return propose(self.replay(), movers, steps), movers, steps
+        return propose(self.replay(), movers, steps, self.keep), movers, steps
 
 
 def by_name(replay, shortages):
@@ -170,11 +171,12 @@ def test_a_proposal_keeps_the_sum_passes_the_webhook_and_is_no_worse(cards):
             new = steps.min_of(rules.topology.quotas[mover.status.quota.name])
             assert (new - mover.min) % steps.size == 0
             if new < mover.min:
+                assert new >= getattr(mover, world.keep)
                 assert new >= max(mover.busy, mover.non_preemptible_peak, min(mover.children_min.values()), steps.size)
             elif new > mover.min:
-                assert new < mover.busy + steps.size
+                assert new < (mover.busy if mover.status.lends else mover.typical) + steps.size
     assert outcomes["proposed"] > 30
-    assert outcomes.keys() == {"proposed", "worse", "nothing_idle", "nothing_wanted"}
+    assert outcomes.keys() >= {"proposed", "worse", "nothing_idle", "nothing_wanted"}
 
 
 def test_a_sibling_with_no_record_lends_nothing_and_stuck_pods_take_runtime():
