@@ -88,7 +88,8 @@ class Exchange(BaseHTTPRequestHandler):
 
     @property
     def writes(self):
-        return self.command != "GET"
+        """An access review is posted, but it only asks what koordui may do."""
+        return self.command != "GET" and "/selfsubjectaccessreviews" not in self.path
 
     def relay(self):
         if "watch=1" in self.path:
