@@ -73,6 +73,7 @@ SAMPLES = {
 QUESTIONS = {
     "POST C/admission/": {"pod": pod("new", requests=1, namespace="ads-prod")},
     "POST C/node-selector/": {"matchLabels": {}},
+    "POST C/what-if/": {"drain": ["shared"]},
 }
 every_write = pytest.mark.parametrize("write", SAMPLES, indirect=True)
 
