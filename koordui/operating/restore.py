@@ -11,6 +11,7 @@ from django.conf import settings
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.core.management.color import no_style
+from django.core.management.commands import migrate
 from django.db import connection, models, transaction
 from django.db.migrations.executor import MigrationExecutor
 from django.db.migrations.loader import MigrationLoader
@@ -36,6 +37,14 @@ _SUSPENDED = (
 )
 
 
+class _MigrateInTransaction(migrate.Command):
+    """PostgreSQL cannot alter a table while the checks of rows that an earlier migration wrote are still deferred."""
+
+    def migration_progress_callback(self, action: str, migration: Any = None, fake: bool = False) -> None:
+        if action == "apply_success":
+            connection.check_constraints()
+
+
 def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[datetime, list[str]]:
     """Returns when the backup was taken, and messages about its accounts. Raises BackupError."""
     try:
@@ -44,7 +53,7 @@ def restore(file: IO[bytes], replace: bool, keep_access: bool = False) -> tuple[
             replaced = revocations.snapshot_access()
             _drop_tables(replace)
             _load(_create_tables(header), (msgspec.json.decode(line, type=TableRows) for line in lines))
-            call_command("migrate", verbosity=0, skip_checks=True)
+            call_command(_MigrateInTransaction(), verbosity=0, skip_checks=True)
             if keep_access:
                 notes = ["Users, passwords, roles and tokens are as in the backup, even those that were revoked since."]
             elif replaced and revocations.is_later_state(replaced):
