@@ -10,7 +10,6 @@ from koordui.db.bulk import batches
 from noderesources.engine.cards import CARD_NAMES
 from quotas.engine.enforcement import BUDGET_GATE, EXEMPT_NAMESPACES, NARROWED_LABEL, POLICY_NAME, BudgetedKeys, Keys
 
-"""Of the policy, and of its binding."""
 BINDING_SPEC = {"policyName": POLICY_NAME}
 _NAMES_PER_EXPRESSION = 1000
 """A CEL expression may have 100,000 characters."""
