@@ -14,6 +14,7 @@ from koordui.accounts.models import Grant, Role
 from koordui.audit.actors import KOORDUI
 from koordui.cluster.kubeconfig import register_clusters
 from koordui.cluster.watcher import is_watched
+from koordui.db import schema
 
 # Large files that the asset packages ship and no page loads.
 _UNUSED_ASSETS = ["*.map", "redoc", "datasets", "templates", "widgetbundle.js", "htm*-4*", "ext", "rest_framework"]
@@ -28,6 +29,7 @@ def prepare() -> str | None:
 def prepare_database() -> str | None:
     """Returns the password of ``admin`` if it generated one. Raises Invalid for an unusable kubeconfig."""
     with _migration_lock():
+        schema.create_if_empty()
         call_command("migrate", verbosity=0, skip_checks=True)
         for cluster in register_clusters():
             if not is_watched(cluster):

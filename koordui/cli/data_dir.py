@@ -9,6 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
+from koordui import heap
 from koordui.cli import CommandError
 from koordui.sandbox.processes import private_folder
 
@@ -36,9 +37,7 @@ def add_folder_argument(parser: argparse.ArgumentParser, default: Path | None = 
 def use(folder: Path) -> None:
     """Point this process, and those it starts, at the folder."""
     os.environ.update(KOORDUI_DATA_DIR=str(folder), DJANGO_SETTINGS_MODULE="koordui.settings")
-    # glibc would give each thread a heap of its own, and never return the memory of large responses.
-    os.environ.setdefault("MALLOC_ARENA_MAX", "1")
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**20))
+    heap.configure()
 
 
 def unset(*settings: str) -> None:

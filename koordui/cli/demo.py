@@ -18,7 +18,7 @@ from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
 from koordui.sandbox.demo.size import Size
-from koordui.sandbox.processes import Child, Program, write_secret
+from koordui.sandbox.processes import ForkedChild, Program, write_secret
 
 _LACKS_PAST = "demo-lacks-past"
 """Marks the folder of a new demo until its past is stored."""
@@ -59,8 +59,8 @@ def _adding_past(marker: Path, plane: ControlPlane, size: Size) -> Iterator[None
         return
     identity = plane.client.get("Namespace", "kube-system")["metadata"]
     created = int(datetime.fromisoformat(identity["creationTimestamp"]).timestamp() // 60)
-    child = Child(
-        [sys.executable, "-m", "koordui.cli.demo_past", identity["uid"], str(created), str(size.seed), marker]
+    child = ForkedChild(
+        [sys.executable, "-m", "koordui.cli.demo_past", identity["uid"], str(created), str(size.seed), marker], "past"
     )
     try:
         yield

@@ -14,8 +14,9 @@ from typing import NoReturn
 from koordui import environment
 from koordui.cli import CommandError, data_dir
 from koordui.cli.address import Address
+from koordui.cli.preload import preload
 from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
-from koordui.sandbox.processes import Child, Program, Server, stop
+from koordui.sandbox.processes import ForkedChild, ForkedProgram, Server, stop
 from koordui.sandbox.redis import Redis
 
 MAX_BACKOFF = 30
@@ -79,8 +80,9 @@ class Supervisor:
             self.dependencies.append(redis)
             redis.start()
             os.environ["REDIS_URL"] = redis.url
-        # In a process of its own, so that this one never holds Django in memory.
-        child = Child([sys.executable, "-m", "koordui.cli.prepare", *options])
+        preload()
+        # In a process of its own, so that this one has no connection or thread when it forks the others.
+        child = ForkedChild([sys.executable, "-m", "koordui.cli.prepare", *options], "prepare")
         try:
             if child.process.wait():
                 raise CommandError("Not started.")
@@ -88,7 +90,7 @@ class Supervisor:
             child.kill()
 
     def serve(self) -> NoReturn:
-        self._programs = [Program(name, command) for name, command in commands(str(self.address)).items()]
+        self._programs = [ForkedProgram(name, command) for name, command in commands(str(self.address)).items()]
         web, *_ = [program.launch() for program in self._programs]
         web.wait_until(self.address.health)
         self._announce()

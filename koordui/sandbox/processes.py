@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from koordui.sandbox import forks
+
 # The parent holds the other end of standard input, so `read` returns when it dies, even by SIGKILL.
 _GUARD = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
 
@@ -25,10 +27,7 @@ class Child:
     def __init__(self, command: Sequence[str | Path], log: Path | None = None, name: str = "", **options: Any) -> None:
         """Output overwrites `log`, or else goes to this process's output. `options` are passed to Popen."""
         self.name, self.log = name or Path(command[0]).name, log
-        with log.open("wb") if log else contextlib.nullcontext() as output:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
-            )
+        self.process = self._start(command, **options)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(self.process.pid)],
             stdin=subprocess.PIPE,
@@ -36,6 +35,12 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+
+    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | forks.Fork":
+        with self.log.open("wb") if self.log else contextlib.nullcontext() as output:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
+            )
 
     @property
     def running(self) -> bool:
@@ -62,6 +67,16 @@ class Child:
             self._guard.kill()
             self._guard.communicate()
         self.process.wait()
+
+
+class ForkedChild(Child):
+    """A ``python -m`` command. Where that is safe, it runs in a fork, and so shares what this process has imported."""
+
+    def __init__(self, command: Sequence[str | Path], name: str) -> None:
+        super().__init__(command, name=name)
+
+    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | forks.Fork":
+        return forks.Fork(command, f"koordui {self.name}") if forks.SAFE else super()._start(command)
 
 
 def stop(children: Iterable[Child], grace: float = 10, ask: signal.Signals = signal.SIGTERM) -> None:
@@ -128,6 +143,11 @@ class Program(Server):
 
     def spawn(self) -> Child:
         return Child(self.command, name=self.name)
+
+
+class ForkedProgram(Program):
+    def spawn(self) -> Child:
+        return ForkedChild(self.command, self.name)
 
 
 def free_ports(count: int = 1) -> list[int]:

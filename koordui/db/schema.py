@@ -1,0 +1,31 @@
+"""Creates the tables of an empty database as the last migrations leave them. Replaying each one would take seconds.
+
+tests/operations/test_schema.py checks that both ways give the same database.
+"""
+
+from importlib import import_module
+
+from django.db import connection
+from django.db.migrations.loader import MigrationLoader
+from django.db.migrations.recorder import MigrationRecorder
+
+_BEYOND_MODELS = (
+    ("koordui.audit.migrations.0001_without_extension", "index_text"),
+    ("koordui.cluster.migrations.0001_initial", "describe_pods"),
+)
+"""The functions of migrations that create something which no model describes."""
+
+
+def create_if_empty() -> None:
+    """Also records every migration as applied, in the same transaction. Run ``migrate`` afterwards, as usual."""
+    if connection.introspection.table_names():
+        return
+    loader, applied = MigrationLoader(None), MigrationRecorder.Migration
+    apps = loader.project_state().apps
+    with connection.schema_editor() as editor:
+        for model in (applied, *apps.get_models()):
+            if model._meta.can_migrate(connection):
+                editor.create_model(model)
+        for module, function in _BEYOND_MODELS:
+            getattr(import_module(module), function)(apps, editor)
+        applied.objects.bulk_create(applied(app=app, name=name) for app, name in sorted(loader.disk_migrations))
