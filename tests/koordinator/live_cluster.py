@@ -165,11 +165,12 @@ class LiveCluster:
     def pods(self):
         return {key_of(pod): pod for pod in self.kube.list("Pod")}
 
-    def _play_kubelets(self, pods):
+    def _play_kubelets(self, pods, on_shutdown):
         for pod in pods:
             name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
             # With no grace period, the API server removes the pod by itself.
             if pod["metadata"].get("deletionGracePeriodSeconds"):
+                on_shutdown(pod)
                 self.kube.delete("Pod", name, namespace)
             elif node_of(pod) and pod["status"]["phase"] == "Pending":
                 self.kube.patch_status(
@@ -187,8 +188,8 @@ class LiveCluster:
         self.scheduler.start()
         return self._queues()
 
-    def settle(self):
-        """Play the kubelets until no pod moves any more, and return the pods.
+    def settle(self, on_shutdown=lambda _: None):
+        """Play the kubelets until no pod moves any more, and return the pods. `on_shutdown` gets each evicted pod.
 
         The scheduler is done when it has set aside every pod and Reservation that has no node. It never sets aside
         a pod that waits for its gang or that it keeps nominating, so those count once they have stayed for a while.
@@ -196,7 +197,7 @@ class LiveCluster:
         deadline, seen, since = time.monotonic() + _SETTLE_TIMEOUT, None, 0
         while time.monotonic() < deadline:
             pods, reservations = self.pods(), self.kube.list("Reservation")
-            self._play_kubelets(pods.values())
+            self._play_kubelets(pods.values(), on_shutdown)
             places = {key: (node_of(pod), pod["status"]["phase"]) for key, pod in pods.items()}
             waiting = sum(
                 not node_of(pod) and pod["spec"]["schedulerName"] == self.scheduler.name for pod in pods.values()

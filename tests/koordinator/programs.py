@@ -99,7 +99,8 @@ class KoordScheduler(KoordinatorProgram):
             "authentication-skip-lookup": "true",
             "enable-network-topology-manager": "true",
         }
-        return self.run(flags)
+        # With a streamed list, a scheduler that starts queues the pods of one priority at random, and not by name.
+        return self.run(flags, KUBE_FEATURE_WatchListClient="false")
 
     def _get(self, path):
         try:

@@ -103,7 +103,8 @@ class Controllers:
     def come_to_rest(self):
         """The quota of each pod that runs once the scheduler evicts no more, by the name of its template."""
         while True:
-            pods = {template_name(each): each for each in self.live.settle().values()}
+            pods = self.live.settle(lambda evicted: self.replace(template_name(evicted)))
+            pods = {template_name(each): each for each in pods.values()}
             owned = (name for name, each in self.templates.items() if "ownerReferences" in each["metadata"])
             if not (missing := [name for name in owned if name not in pods]):
                 running = (name for name in self.templates if name in pods and node_of(pods[name]))
@@ -121,7 +122,7 @@ def drain(controllers, scenario, was, at_once):
     live = controllers.live
     if not at_once:
         live.scheduler.start()
-        live.settle()
+        controllers.come_to_rest()
     for name in scenario.drained:
         live.kube.patch("Node", name, {"spec": {"unschedulable": True}})
     leaving = sorted((each for each in live.pods().values() if node_of(each) in scenario.drained), key=template_name)

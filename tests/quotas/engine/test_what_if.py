@@ -130,7 +130,19 @@ def test_it_warns_if_the_order_decides_which_workload_gets_the_last_room(second,
         for index, team in enumerate(("a", second))
     ]
     result = ask([*nodes("n1"), node("n2", allocatable=room), *TEAMS, *drained], drain=["n1"])
-    assert [warning.code for warning in result.effects.warnings] == ["order_decides"] * warned
+    found = [(one.code, one.mentions, "pods of a that move" in one.message) for one in result.effects.warnings]
+    assert found == [("order_decides", ("a",), True)] * warned
+
+
+def test_it_warns_that_pods_which_preempt_and_still_lack_quota_start_if_their_victims_are_replaced_slowly():
+    """Until the victim's replacement exists, `b` requests less, and lends the rest to `a`."""
+    state = [*nodes("n1", "n2"), quota("a", max=100), quota("b", min=16, max=100), *pods("b", 1, 8, priority=100)]
+    state += [*pods("a", 1, 8, "n1", priority=900, spec=KOORD), *pods("b", 1, 8, "n2", priority=100, spec=KOORD)]
+    result = ask(state, drain=["n1"])
+    [warning] = result.effects.warnings
+    assert fates(result)["stopped"] == {"a": 1, "b": 1}
+    assert (warning.code, warning.mentions) == ("order_decides", ("a",))
+    assert "Pods of a preempt others and still lack quota" in warning.message
 
 
 def test_preemption_passes_the_loss_down_to_the_lowest_priority():
