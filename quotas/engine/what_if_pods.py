@@ -167,24 +167,20 @@ def contested_room(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
     rivals = winners + losers
     # A pod that is preempted and gets no node has lost by its priority, whatever the order.
     races = any(pods.fate == "moved" or pods.evicted_by in ("drain", "taint") for pods in rivals)
-    causes, at_risk = [], {pods.quota for pods in winners}
+    causes = []
     if winners and losers and races and len({pods.workload for pods in rivals}) > 1:
         causes.append(
-            "Not all the pods fit, and the order in which they reach the scheduler decides which do. So pods of "
-            f"{_quotas(at_risk)} that move or start here may wait instead, and others may get their place."
+            "Not all the pods fit, and the order in which they reach the scheduler decides which do. So a pod that "
+            "moves or starts here may wait, and another may get its place."
         )
-    if borrowers := {pods.quota for pods in losers if pods.cause == "quota" and pods.start and pods.start.preempts}:
+    if refused := {pods.quota for pods in losers if pods.start and pods.start.preempts and pods.cause == "quota"}:
         causes.append(
-            f"Pods of {_quotas(borrowers)} preempt others and still lack quota. They may get it, and start, if the "
+            f"Pods of {listed(refused)} preempt others and still lack quota. They may get it, and start, if the "
             "preempted pods are gone before their controllers replace them."
         )
     if causes:
         message = " ".join(("These counts are one possible outcome.", *causes))
-        yield Problem("order_decides", "", "", message, tuple(sorted(filter(None, at_risk | borrowers))))
-
-
-def _quotas(names: Iterable[str]) -> str:
-    return listed(name or "no quota" for name in names)
+        yield Problem("order_decides", "", "", message, tuple(sorted(refused)))
 
 
 def broken_gangs(run: Settling, affected: Iterable[AffectedPods], evicted: Evicted) -> Iterator[Problem]:

@@ -173,9 +173,15 @@ class LiveCluster:
                 on_shutdown(pod)
                 self.kube.delete("Pod", name, namespace)
             elif node_of(pod) and pod["status"]["phase"] == "Pending":
-                self.kube.patch_status(
-                    "Pod", name, {"phase": "Running", "startTime": timestamp(time.time())}, namespace
-                )
+                self._run(name, namespace)
+
+    def _run(self, name, namespace):
+        try:
+            self.kube.patch_status("Pod", name, {"phase": "Running", "startTime": timestamp(time.time())}, namespace)
+        except ApiError as error:
+            # The scheduler can preempt a pod as soon as it has bound it.
+            if error.status != 404:
+                raise
 
     def _queues(self):
         """v1.8.0 can crash when a Reservation is used up while it tries a pod. A kubelet would start it again."""

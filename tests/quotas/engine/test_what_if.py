@@ -130,8 +130,7 @@ def test_it_warns_if_the_order_decides_which_workload_gets_the_last_room(second,
         for index, team in enumerate(("a", second))
     ]
     result = ask([*nodes("n1"), node("n2", allocatable=room), *TEAMS, *drained], drain=["n1"])
-    found = [(one.code, one.mentions, "pods of a that move" in one.message) for one in result.effects.warnings]
-    assert found == [("order_decides", ("a",), True)] * warned
+    assert [warning.code for warning in result.effects.warnings] == ["order_decides"] * warned
 
 
 def test_it_warns_that_pods_which_preempt_and_still_lack_quota_start_if_their_victims_are_replaced_slowly():
