@@ -99,8 +99,7 @@ class KoordScheduler(KoordinatorProgram):
             "authentication-skip-lookup": "true",
             "enable-network-topology-manager": "true",
         }
-        # With a streamed list, a scheduler that starts queues the pods of one priority at random, and not by name.
-        return self.run(flags, KUBE_FEATURE_WatchListClient="false")
+        return self.run(flags)
 
     def _get(self, path):
         try:

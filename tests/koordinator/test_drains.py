@@ -87,18 +87,18 @@ class DrainScenario:
 
 
 class Controllers:
-    """They create a pod again as ``z001.NAME``. A scheduler that starts queues pods by name, which is then by age."""
+    """They create a pod again as ``z001.NAME``, so that the order of names is the order of age."""
 
     def __init__(self, live, workloads):
         self.live, self.numbers = live, count()
         pods = {each["metadata"]["name"]: each for workload in workloads for each in workload}
         self.templates = dict(sorted(pods.items()))
 
-    def replace(self, name):
+    def replace(self, name, change=lambda pod: pod):
         template = self.templates[name]
         if "ownerReferences" in template["metadata"]:
             metadata = template["metadata"] | {"name": f"z{next(self.numbers):03}.{name}"}
-            self.live.create([template | {"metadata": metadata}])
+            self.live.create([change(template | {"metadata": metadata})])
 
     def come_to_rest(self):
         """The quota of each pod that runs once the scheduler evicts no more, by the name of its template."""
@@ -117,8 +117,22 @@ def template_name(pod):
     return pod["metadata"]["name"].rpartition(".")[2]
 
 
+def gated(each):
+    if each["kind"] != "Pod" or node_of(each):
+        return each
+    return each | {"spec": each["spec"] | {"schedulingGates": [{"name": "example.com/order"}]}}
+
+
+def queue_in_order(live):
+    """A scheduler that starts queues the pods of one priority at random. Lifting gates one by one fixes their order."""
+    live.scheduler.start()
+    waiting = (each for each in live.pods().values() if not node_of(each))
+    for each in sorted(waiting, key=lambda each: (-each["spec"]["priority"], each["metadata"]["name"])):
+        live.kube.patch("Pod", each["metadata"]["name"], {"spec": {"schedulingGates": None}}, NAMESPACE)
+
+
 def drain(controllers, scenario, was, at_once):
-    """The scheduler sees each eviction as it happens or, with `at_once`, is away until they are all done."""
+    """The scheduler sees each eviction as it happens or, with `at_once`, gets the pods only when they are all done."""
     live = controllers.live
     if not at_once:
         live.scheduler.start()
@@ -128,14 +142,15 @@ def drain(controllers, scenario, was, at_once):
     leaving = sorted((each for each in live.pods().values() if node_of(each) in scenario.drained), key=template_name)
     # A controller replaces a pod while that is still shutting down.
     for name in filter(controllers.templates.__contains__, map(template_name, leaving)):
-        controllers.replace(name)
+        controllers.replace(name, gated if at_once else lambda pod: pod)
     for each in leaving:
         if scenario.deletes or template_name(each) in controllers.templates:
             live.kube.delete("Pod", each["metadata"]["name"], NAMESPACE)
     for name in scenario.drained if scenario.deletes else ():
         live.kube.delete("Node", name)
-    if not at_once:
-        controllers.come_to_rest()
+    if at_once:
+        queue_in_order(live)
+    controllers.come_to_rest()
     # A restart tries every waiting pod again, which otherwise takes up to five minutes.
     live.scheduler.start()
     now = controllers.come_to_rest()
@@ -165,12 +180,11 @@ def test_koordui_says_whose_pods_a_drain_stops_and_starts(seed, live, tmp_path, 
     # Ties and timing also decide. That is the cause only if the scheduler does something else in the very same state.
     while len(outcomes) <= REPEATS and outcomes[-1] != predicted:
         live.clear()
-        live.create(state)
+        live.create(list(map(gated, state)))
         outcomes.append(drain(controllers, scenario, was, at_once=True))
-    if outcomes[0] != predicted == outcomes[-1]:
-        pytest.xfail(f"The state does not decide it, and koordui gives the last of these outcomes: {outcomes}")
-    if warned and any(outcome != outcomes[0] for outcome in outcomes):
+    if warned and outcomes[0] != predicted and any(outcome != outcomes[0] for outcome in outcomes):
         pytest.xfail(f"koordui gives {predicted}, and says that timing decides, as it did: {outcomes}")
     if outcomes[0] != predicted:
         features = ", ".join(sorted(scenario.features))
-        pytest.fail(f"{features}: {options}\nKoordinator: {outcomes}\nkoordui: {predicted}\nSee {saved}", pytrace=False)
+        said = f"{predicted}, {'with' if warned else 'without'} a warning"
+        pytest.fail(f"{features}: {options}\nKoordinator: {outcomes}\nkoordui: {said}\nSee {saved}", pytrace=False)
