@@ -1,5 +1,6 @@
 """A `koordui up` with default settings and an empty database, reached as a user reaches it."""
 
+import compileall
 import contextlib
 import os
 import re
@@ -51,7 +52,7 @@ class RunningKoordui:
         self.child = Child(self._command, self.folder / "up.log", env=self.environment | environment)
         self.child.wait_until(self._serves)
         self._headers = self._headers or self._sign_in()
-        until(lambda: (cluster := self.json("GET", f"{API}/"))["synced"] and cluster["fresh"], 0.25)
+        until(lambda: (cluster := self.json("GET", f"{API}/"))["synced"] and cluster["fresh"], 0.1)
         return time.time() - started
 
     def stop(self) -> None:
@@ -117,6 +118,9 @@ class RunningKoordui:
 
 @contextlib.contextmanager
 def prepared(cluster: BenchmarkCluster, database: str) -> Iterator[RunningKoordui]:
+    # pip does this when it installs koordui.
+    for package in "koordui", "quotas", "noderesources":
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=2)
     with contextlib.ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="koordui-bench-")))
         url = exits.enter_context(Postgres()).url if database == "postgresql" else ""

@@ -1,6 +1,7 @@
 """What koordui costs: its start, its memory and its work in the background."""
 
 import time
+from collections import Counter
 
 from benchmarks import report
 from benchmarks.run import MIRRORED, BenchmarkRun
@@ -12,7 +13,7 @@ def start(run: BenchmarkRun) -> None:
     paths = [RESOURCES[kind].path() for kind in MIRRORED]
     download = min(report.timed(lambda: [len(run.cluster.client.read(path, 120)) for path in paths]) for _ in range(2))
     report.duration("API server, download of every list that koordui mirrors", download)
-    report.duration("From `koordui up` to synced", run.console.start(), run.target(L=2 * download))
+    report.duration("From `koordui up` to synced", run.console.start(), 3 + 1.5 * download)
 
 
 def _load(run: BenchmarkRun, seconds: float) -> float:
@@ -30,6 +31,9 @@ def background(run: BenchmarkRun) -> None:
 
 def memory(run: BenchmarkRun) -> None:
     """Memory, after the parts above"""
-    sizes = [process.memory_full_info().pss / 1e6 for process in run.console.processes()]
-    largest = ", ".join(f"{size:.0f}" for size in sorted(sizes, reverse=True) if size > 10)
-    report.line("PSS of all koordui's processes, Redis among them", sum(sizes), "MB", run.target(L=1100), largest)
+    sizes = Counter[str]()
+    for process in run.console.processes():
+        sizes[process.name().removeprefix("koordui ")] += process.memory_full_info().pss
+    largest = ", ".join(f"{name} {size / 1e6:.0f}" for name, size in sizes.most_common() if size > 10e6)
+    target = run.target(S=300, M=400, L=700)
+    report.line("PSS of all koordui's processes, Redis among them", sizes.total() / 1e6, "MB", target, largest)

@@ -21,11 +21,6 @@ _UNUSED_ASSETS = ["*.map", "redoc", "datasets", "templates", "widgetbundle.js", 
 _ADVISORY_LOCK = int.from_bytes(b"koordui")
 
 
-def prepare() -> str | None:
-    collect_static()
-    return prepare_database()
-
-
 def prepare_database() -> str | None:
     """Returns the password of ``admin`` if it generated one. Raises Invalid for an unusable kubeconfig."""
     with _migration_lock():

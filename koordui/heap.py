@@ -1,8 +1,10 @@
-"""Keeps glibc's allocator from holding on to memory. With another C library, this does nothing."""
+"""How koordui's processes use Python's garbage collector and glibc's allocator."""
 
 import ctypes
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _LIBC = ctypes.CDLL(None)
 _OPTIONS = (("MALLOC_ARENA_MAX", -8, 1), ("MALLOC_MMAP_THRESHOLD_", -3, 2**20))
@@ -12,10 +14,24 @@ _OPTIONS = (("MALLOC_ARENA_MAX", -8, 1), ("MALLOC_MMAP_THRESHOLD_", -3, 2**20))
 def configure() -> None:
     """glibc would give each thread a heap of its own, and never return the memory of large responses.
 
-    This applies to this process, its forks and the programs that it starts.
+    This applies to this process, its forks and the programs that it starts. Another C library is left as it is.
     """
     for variable, option, value in _OPTIONS:
         if variable not in os.environ:
             os.environ[variable] = str(value)
             with suppress(AttributeError):
                 _LIBC.mallopt(option, value)
+
+
+@contextmanager
+def permanent() -> Iterator[None]:
+    """For imports. The collector neither runs during the block, nor ever visits the objects that exist at its end.
+
+    That saves time, and lets forks keep sharing those objects, since the collector writes to each one that it visits.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

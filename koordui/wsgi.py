@@ -1,17 +1,18 @@
-import gc
 import os
 from collections.abc import Iterable
-from importlib import import_module
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from django.conf import settings
 from django.core.wsgi import get_wsgi_application
+from django.urls import reverse
+
+from koordui import heap
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "koordui.settings")
-_django = get_wsgi_application()
-# Import the views and freeze them before gunicorn forks, so that its workers keep sharing that memory.
-import_module(settings.ROOT_URLCONF)
-gc.freeze()
+# This runs before gunicorn forks, so its workers share the views and the compiled URL patterns.
+with heap.permanent():
+    _django = get_wsgi_application()
+    reverse("healthz")
 
 
 def application(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:

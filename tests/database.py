@@ -14,6 +14,7 @@ from koordui.cluster.leases import lease
 from koordui.cluster.mirror import Mirror
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.watches import WATCHED_RESOURCES
+from koordui.db import schema
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, PRIORITY_CLASSES, manifest
 
 CLUSTER = "test"
@@ -36,6 +37,7 @@ class Database:
             with connection.cursor() as cursor:
                 cursor.execute(f"CREATE DATABASE {self.name}")
         use_database(self.name)
+        schema.create_if_empty()
         call_command("migrate", verbosity=0, skip_checks=True)
         self._add_cluster()
 

@@ -11,7 +11,7 @@ import django
 from django.contrib.auth import get_user_model
 from django.db import DatabaseError, transaction
 
-from koordui import environment
+from koordui import environment, heap
 from koordui.cli import CommandError, data_dir
 from koordui.core.problems import Invalid
 
@@ -34,7 +34,8 @@ def started(data: Path) -> Iterator[None]:
     if (data / data_dir.DEMO_SIZE).exists():
         data_dir.unset("DATABASE_URL")
     data_dir.use(data)
-    django.setup()
+    with heap.permanent():
+        django.setup()
     try:
         yield
     except Invalid as error:

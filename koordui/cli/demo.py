@@ -18,7 +18,8 @@ from koordui.cli.supervisor import Supervisor, say, supervising
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
 from koordui.sandbox.demo.size import Size
-from koordui.sandbox.processes import ForkedChild, Program, write_secret
+from koordui.sandbox.forks import ForkedChild
+from koordui.sandbox.processes import Program, write_secret
 
 _LACKS_PAST = "demo-lacks-past"
 """Marks the folder of a new demo until its past is stored."""

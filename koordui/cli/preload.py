@@ -1,7 +1,8 @@
 """Imports what koordui's processes have in common, so that the supervisor does it once and its forks share it."""
 
-import gc
 from importlib import import_module
+
+from koordui import heap
 
 _MODULES = (
     "koordui.urls",
@@ -24,15 +25,12 @@ _MODULES = (
 
 def preload() -> None:
     """The environment must be complete, since this reads the settings. It opens no connection and starts no thread."""
-    # Collecting would leave gaps among the modules' objects. A fork would fill them, and so copy the pages around them.
-    gc.disable()
-    import django
-    from django.template import engines
+    with heap.permanent():
+        import django
+        from django.template import engines
 
-    django.setup()
-    for name in _MODULES:
-        import_module(name)
-    import_module("koordui.celery").app.loader.import_default_modules()
-    engines.all()
-    gc.freeze()
-    gc.enable()
+        django.setup()
+        for name in _MODULES:
+            import_module(name)
+        import_module("koordui.celery").app.loader.import_default_modules()
+        engines.all()

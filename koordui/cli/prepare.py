@@ -23,11 +23,13 @@ def prepare(control: bool, resume: bool) -> None:
     from koordui.sandbox.demo.prices import price_list_fields
     from koordui.usage.models import PriceList
 
-    if password := bootstrap.prepare():
-        write_secret(settings.DATA_DIR / UNSHOWN_PASSWORD, password.encode())
-    clusters = list(Cluster.objects.filter(configured=True))
     with ThreadPoolExecutor() as pool:
+        collecting = pool.submit(bootstrap.collect_static)
+        if password := bootstrap.prepare_database():
+            write_secret(settings.DATA_DIR / UNSHOWN_PASSWORD, password.encode())
+        clusters = list(Cluster.objects.filter(configured=True))
         findings = list(pool.map(preflight.check, clusters))
+        collecting.result()
     for cluster, problems in zip(clusters, findings, strict=True):
         for problem in problems:
             print(f"koordui: cluster {cluster.name}: {problem.message}", file=sys.stderr)

@@ -16,7 +16,8 @@ from koordui.cli import CommandError, data_dir
 from koordui.cli.address import Address
 from koordui.cli.preload import preload
 from koordui.cluster.thread_limits import APPLY_THREADS, WEB_THREADS
-from koordui.sandbox.processes import ForkedChild, ForkedProgram, Server, stop
+from koordui.sandbox.forks import ForkedChild, ForkedProgram
+from koordui.sandbox.processes import Server, stop
 from koordui.sandbox.redis import Redis
 
 MAX_BACKOFF = 30

@@ -8,6 +8,7 @@ from importlib import import_module
 from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.recorder import MigrationRecorder
+from django.db.migrations.state import ProjectState
 
 _BEYOND_MODELS = (
     ("koordui.audit.migrations.0001_without_extension", "index_text"),
@@ -17,15 +18,20 @@ _BEYOND_MODELS = (
 
 
 def create_if_empty() -> None:
-    """Also records every migration as applied, in the same transaction. Run ``migrate`` afterwards, as usual."""
-    if connection.introspection.table_names():
-        return
+    """Run ``migrate`` afterwards, as usual."""
+    if not MigrationRecorder(connection).has_table():
+        create()
+
+
+def create() -> ProjectState:
+    """Also records every migration as applied, in the same transaction."""
     loader, applied = MigrationLoader(None), MigrationRecorder.Migration
-    apps = loader.project_state().apps
+    state = loader.project_state()
     with connection.schema_editor() as editor:
-        for model in (applied, *apps.get_models()):
+        for model in (applied, *state.apps.get_models()):
             if model._meta.can_migrate(connection):
                 editor.create_model(model)
         for module, function in _BEYOND_MODELS:
-            getattr(import_module(module), function)(apps, editor)
+            getattr(import_module(module), function)(state.apps, editor)
         applied.objects.bulk_create(applied(app=app, name=name) for app, name in sorted(loader.disk_migrations))
+    return state

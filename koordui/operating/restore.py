@@ -25,6 +25,7 @@ from koordui.changes.models import Change, Schedule, Step
 from koordui.changes.schedules import actions as schedules
 from koordui.cluster.models import Cluster, Lease
 from koordui.core.problems import Problem
+from koordui.db import schema
 from koordui.db.fields import StructField
 from koordui.notifications import destinations
 from koordui.operating import revocations
@@ -41,7 +42,7 @@ class _MigrateInTransaction(migrate.Command):
     """PostgreSQL cannot alter a table while the checks of rows that an earlier migration wrote are still deferred."""
 
     def migration_progress_callback(self, action: str, migration: Any = None, fake: bool = False) -> None:
-        if action == "apply_success":
+        if action == "apply_success" and connection.vendor == "postgresql":
             connection.check_constraints()
 
 
@@ -96,7 +97,7 @@ def _create_tables(header: BackupHeader) -> dict[str, type[models.Model]]:
     require_known(applied, executor.loader, "The backup")
     everything = executor.migration_plan(executor.loader.graph.leaf_nodes())
     plan = [step for step in everything if (step[0].app_label, step[0].name) in applied]
-    return tables(executor.migrate(applied, plan))
+    return tables(schema.create() if plan == everything else executor.migrate(applied, plan))
 
 
 def _load(known: dict[str, type[models.Model]], batches: Iterable[TableRows]) -> None:

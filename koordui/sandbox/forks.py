@@ -11,9 +11,24 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-SAFE = sys.platform == "linux"
-"""macOS's system libraries can crash in a process that was forked."""
+from koordui.sandbox.processes import Child, Program
+
+
+class ForkedChild(Child):
+    """A ``python -m`` command. Only on Linux is it a fork, since macOS's system libraries can crash in one."""
+
+    def __init__(self, command: Sequence[str | Path], name: str) -> None:
+        super().__init__(command, name=name)
+
+    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | Fork":
+        return Fork(command, f"koordui {self.name}") if sys.platform == "linux" else super()._start(command)
+
+
+class ForkedProgram(Program):
+    def spawn(self) -> Child:
+        return ForkedChild(self.command, self.name)
 
 
 class Fork:

@@ -9,9 +9,10 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from koordui.sandbox import forks
+if TYPE_CHECKING:
+    from koordui.sandbox.forks import Fork
 
 # The parent holds the other end of standard input, so `read` returns when it dies, even by SIGKILL.
 _GUARD = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
@@ -36,7 +37,7 @@ class Child:
             start_new_session=True,
         )
 
-    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | forks.Fork":
+    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | Fork":
         with self.log.open("wb") if self.log else contextlib.nullcontext() as output:
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
@@ -67,16 +68,6 @@ class Child:
             self._guard.kill()
             self._guard.communicate()
         self.process.wait()
-
-
-class ForkedChild(Child):
-    """A ``python -m`` command. Where that is safe, it runs in a fork, and so shares what this process has imported."""
-
-    def __init__(self, command: Sequence[str | Path], name: str) -> None:
-        super().__init__(command, name=name)
-
-    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | forks.Fork":
-        return forks.Fork(command, f"koordui {self.name}") if forks.SAFE else super()._start(command)
 
 
 def stop(children: Iterable[Child], grace: float = 10, ask: signal.Signals = signal.SIGTERM) -> None:
@@ -143,11 +134,6 @@ class Program(Server):
 
     def spawn(self) -> Child:
         return Child(self.command, name=self.name)
-
-
-class ForkedProgram(Program):
-    def spawn(self) -> Child:
-        return ForkedChild(self.command, self.name)
 
 
 def free_ports(count: int = 1) -> list[int]:
