@@ -78,7 +78,7 @@ def _run(module: str, arguments: list[str], title: str) -> None:
 
 
 def _close_inherited_files() -> None:
-    """The parent's locks and pipes must end with the parent. Their numbers stay taken, since objects still hold them."""
+    """The parent's locks and pipes must end with the parent. Their numbers stay taken, as objects still hold them."""
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in set(map(int, os.listdir("/proc/self/fd"))) - {1, 2, nothing}:
         os.dup2(nothing, number, inheritable=number == 0)

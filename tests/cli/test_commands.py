@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from django.conf import settings
 
 from koordui.cli import COMMANDS, main
 from koordui.cli.address import parse_address
@@ -17,9 +18,18 @@ def test_with_no_command_it_lists_them(capsys):
 
 
 @pytest.mark.parametrize("command", ["up", "demo"])
-def test_the_supervisor_does_not_load_django(command):
+def test_django_is_not_loaded_before_the_command_has_set_the_environment(command):
     script = f"import sys, koordui.cli.{command}; sys.exit('django' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_preloading_starts_no_thread_and_leaves_no_file_or_connection_open(tmp_path):
+    script = (
+        "import psutil; from koordui.cli.preload import preload; process = psutil.Process()\n"
+        "files = process.num_fds(); preload(); print(process.num_threads(), process.num_fds() - files)"
+    )
+    environment = settings.ENVIRONMENT | {"DATABASE_URL": "", "KOORDUI_DATA_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment).split() == [b"1", b"0"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import sqlite3
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from django.contrib.auth.hashers import check_password
 
+from koordui.cli.supervisor import commands
 from koordui.sandbox.client import Client
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE
 from quotas.engine.enforcement import BUDGET_GATE
@@ -37,11 +39,9 @@ def demo(shared_demo, koordui):
     return shared_demo
 
 
-def child(demo, word):
-    commands = {
-        process: process.as_dict(["cmdline"], ad_value=[])["cmdline"] for process in demo.running.process.children()
-    }
-    return next((process for process, command in commands.items() if word in " ".join(command)), None)
+def child(demo, name):
+    names = {process: process.as_dict(["name"])["name"] for process in demo.running.process.children()}
+    return next((process for process in names if names[process] in (name, f"koordui {name}")), None)
 
 
 def test_it_prints_a_password_and_serves_in_control_mode(demo):
@@ -124,12 +124,22 @@ def test_a_second_start_on_the_same_folder_is_refused(demo, koordui):
     assert f"Another koordui (process {demo.running.process.pid}) is running" in second.output
 
 
-@pytest.mark.parametrize(("name", "word"), [("beat", " beat"), ("redis-server", "redis-server"), ("web", "gunicorn")])
-def test_a_killed_process_is_restarted(demo, name, word):
-    killed = child(demo, word)
+def test_its_processes_are_forks_that_hold_none_of_the_supervisors_files(demo):
+    supervisor = demo.running.process
+    assert supervisor.num_threads() == 1
+    assert [file.path for file in supervisor.open_files()] == [str(demo.data / "lock")]
+    for process in (child(demo, name) for name in commands("")):
+        assert process.cmdline() == supervisor.cmdline()
+        assert os.getpgid(process.pid) == process.pid
+        assert str(demo.data / "lock") not in [file.path for file in process.open_files()]
+
+
+@pytest.mark.parametrize("name", ["beat", "redis-server", "web", "apply"])
+def test_a_killed_process_is_restarted(demo, name):
+    killed = child(demo, name)
     killed.kill()
     eventually(lambda: f"{name} was killed by signal 9; restarting it" in demo.running.output)
-    eventually(lambda: child(demo, word) not in (None, killed))
+    eventually(lambda: child(demo, name) not in (None, killed))
 
 
 def test_ctrl_c_leaves_nothing_and_the_next_start_keeps_the_data(demo, koordui):
