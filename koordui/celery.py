@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import Celery, bootsteps, signals
 
-from koordui import liveness
+from koordui import heap, liveness
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "koordui.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "true")
@@ -28,6 +28,11 @@ def _keep_logging(**_: object) -> None:
 def _switch_threads_often(**_: object) -> None:
     """While one thread computes, another waits this long for the GIL after each row that it reads."""
     sys.setswitchinterval(0.0002)
+
+
+@signals.worker_init.connect
+def _return_free_memory(**_: object) -> None:
+    heap.trim_regularly()
 
 
 class _Heartbeat(bootsteps.StartStopStep):

@@ -3,8 +3,12 @@
 import ctypes
 import gc
 import os
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+TRIM_SECONDS = 2
 
 _LIBC = ctypes.CDLL(None)
 _OPTIONS = (("MALLOC_ARENA_MAX", -8, 1), ("MALLOC_MMAP_THRESHOLD_", -3, 2**20))
@@ -21,6 +25,18 @@ def configure() -> None:
             os.environ[variable] = str(value)
             with suppress(AttributeError):
                 _LIBC.mallopt(option, value)
+
+
+def trim_regularly() -> None:
+    """glibc returns free memory only from the end of its heap, unless it is asked. Call this after the last fork."""
+
+    def trim() -> None:
+        while True:
+            time.sleep(TRIM_SECONDS)
+            _LIBC.malloc_trim(0)
+
+    if hasattr(_LIBC, "malloc_trim"):
+        threading.Thread(target=trim, daemon=True).start()
 
 
 @contextmanager
