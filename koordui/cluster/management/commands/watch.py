@@ -4,6 +4,7 @@ from typing import Any
 
 from django.core.management import BaseCommand
 
+from koordui import heap
 from koordui.cluster.models import Cluster
 from koordui.cluster.watcher import watch
 
@@ -16,6 +17,7 @@ class Command(BaseCommand):
         shutdown = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: shutdown.set())
+        heap.trim_regularly()
         clusters = Cluster.objects.filter(configured=True)
         threads = [threading.Thread(target=watch, args=(cluster.pk, shutdown)) for cluster in clusters]
         for thread in threads:
