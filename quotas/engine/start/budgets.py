@@ -5,6 +5,7 @@ may yet bind without koordui's consent: those without the gate, and those that k
 """
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -34,7 +35,9 @@ class Budgets:
 
     def __init__(self, inputs: StartInputs, simulation: NodeSimulation) -> None:
         self._inputs, self._tree = inputs, inputs.quotas.tree
-        self._node_choices = NodeChoices(simulation, self._charge)
+        # A reference cycle would keep the simulation, and its snapshot of every node, until the next full collection.
+        budgets = weakref.proxy(self)
+        self._node_choices = NodeChoices(simulation, lambda pod, node_labels: budgets._charge(pod, node_labels))
         self._caps: dict[str | None, Charge] = {None: {}}
         self._choices: dict[bytes, list[NodeChoice]] = {}
         self._held: dict[str, Resources] = {}

@@ -1,6 +1,8 @@
 """What the start engine says and advises while budgets are enforced."""
 
+import gc
 import json
+import weakref
 
 import pytest
 from msgspec.structs import replace
@@ -216,3 +218,16 @@ def test_a_workload_gets_back_the_budget_of_the_pods_that_it_replaces(evaluate):
     state = [*NODES, team(budgets={"A100": 2, "H100": 0}), POLICY, *workers(2, node="a1", owner="Job/train")]
     result = evaluate(state, [job("train", 3, worker("template", gates=()))])
     assert result["workloads"][0]["start"]["pods"] == 2
+
+
+def test_no_reference_cycle_keeps_the_nodes_in_memory_after_a_run():
+    world = World(*NODES, team(budgets={"H100": 1}), *workers(2, owner="Job/j"))
+    inputs = world.inputs
+    nodes = weakref.ref(inputs.nodes)
+    gc.disable()
+    try:
+        start_pending(inputs, group_pods(world.pending))
+        del inputs
+        assert nodes() is None
+    finally:
+        gc.enable()
