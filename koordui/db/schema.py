@@ -28,7 +28,8 @@ def create() -> ProjectState:
     loader, applied = MigrationLoader(None), MigrationRecorder.Migration
     state = loader.project_state()
     with connection.schema_editor() as editor:
-        for model in (applied, *state.apps.get_models()):
+        editor.create_model(applied)
+        for model in state.apps.get_models():
             if model._meta.can_migrate(connection):
                 editor.create_model(model)
         for module, function in _BEYOND_MODELS:
