@@ -35,6 +35,7 @@ PARTS = {
     "releases": budgets.releases,
     "outside-edits": quotas.outside_edits,
     "writes": quotas.writes,
+    "imports": quotas.imports,
     "readers": reads.readers,
     "churn": reads.churn,
     "background": footprint.background,

@@ -1,17 +1,32 @@
 """Previewing and changing quotas."""
 
+import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from benchmarks import report
 from benchmarks.console import API, until
 from benchmarks.run import BenchmarkRun
 from koordui.core.quantity import UNIT, parse_quantity
+from koordui.core.resources import Quantities
+from koordui.core.yaml_documents import dump_yaml
+from koordui.sandbox import programs
+from koordui.sandbox.client import concurrently
 from koordui.sandbox.demo.teams import Team
+from quotas.engine.manifests import quota_manifest
+from quotas.engine.records import IS_PARENT, PARENT, ROOT, Spec
 
 EDITS = 30
 RELISTS = 3
+YAML = "application/yaml"
+IMPORTED = 300
+SHAPES: dict[str, Callable[[int], int | None]] = {
+    "departments of 49 teams": lambda number: number - number % 50 if number % 50 else None,
+    "a binary tree": lambda number: (number - 1) // 2 if number else None,
+    "chains that are 30 deep": lambda number: number - 1 if number % 30 else None,
+}
+"""The number of each quota's parent. It is lower than the quota's own, since kubectl needs parents to come first."""
 
 
 def quota_path(team: Team) -> str:
@@ -93,3 +108,54 @@ def _relisting(run: BenchmarkRun) -> Callable[[], bool]:
     run.cluster.plane.api_server.start()
     until(lambda: not state()["error"], 0.02)
     return lambda: bool(state()["seen"] == seen)
+
+
+def new_quotas(prefix: str, count: int, parent_of: Callable[[int], int | None]) -> dict[str, Spec]:
+    """A tree in which each leaf has a min of one cpu, and each parent the sum of its children's."""
+    mins = [0] * count
+    for number in reversed(range(count)):
+        if (parent := parent_of(number)) is not None:
+            mins[parent] += mins[number] or 1
+    specs = {}
+    for number, assigned in enumerate(mins):
+        parent = parent_of(number)
+        labels = {PARENT: ROOT if parent is None else f"{prefix}-{parent}", IS_PARENT: str(assigned > 0).lower()}
+        limits: list[Quantities] = [{"cpu": str(assigned or 1)}, {"cpu": str(count), "memory": "512Gi"}]
+        specs[f"{prefix}-{number}"] = Spec("default", limits[0], limits[1], labels)
+    return specs
+
+
+@contextmanager
+def _removed_afterwards(run: BenchmarkRun, specs: dict[str, Spec]) -> Iterator[bytes]:
+    """Yields the quotas' manifests."""
+    client = run.cluster.client
+    try:
+        yield dump_yaml([quota_manifest(name, spec) for name, spec in specs.items()]).encode()
+    finally:
+        present = {quota["metadata"]["name"] for quota in client.list("ElasticQuota", "default")}
+        concurrently(lambda name: client.delete("ElasticQuota", name, "default"), present & specs.keys())
+        run.console.wait_until_idle()
+
+
+def _time_kubectl(run: BenchmarkRun, manifests: bytes) -> float:
+    """koordui is suspended meanwhile, or it would take CPU from kubectl to record each write."""
+    kubectl = [programs.find("kubectl"), "--kubeconfig", run.cluster.plane.kubeconfig]
+    kubectl += ["--cache-dir", run.console.folder / "kubectl"]
+    subprocess.run([*kubectl, "explain", "elasticquotas"], check=True, stdout=subprocess.DEVNULL)
+    with ExitStack() as resuming:
+        for process in run.console.processes():
+            process.suspend()
+            resuming.callback(process.resume)
+        apply = [*kubectl, "apply", "-f", "-"]
+        return report.timed(lambda: subprocess.run(apply, input=manifests, check=True, stdout=subprocess.DEVNULL))
+
+
+def imports(run: BenchmarkRun) -> None:
+    """New quotas from one YAML file, until the cluster has them all"""
+    for number, (shape, parent_of) in enumerate(SHAPES.items()):
+        with _removed_afterwards(run, new_quotas(f"applied-{number}", IMPORTED, parent_of)) as manifests:
+            baseline = _time_kubectl(run, manifests)
+        with _removed_afterwards(run, new_quotas(f"imported-{number}", IMPORTED, parent_of)) as manifests:
+            seconds = report.timed(partial(run.console._send, "POST", f"{API}/import/?confirm=true", manifests, YAML))
+        report.duration(f"kubectl apply: {IMPORTED} in {shape}", baseline)
+        report.duration("The same through REST", seconds, baseline / 1.5)
