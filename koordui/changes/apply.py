@@ -1,15 +1,16 @@
 """Workers apply queued changes to the cluster. Changes run at the same time unless their locks conflict.
 
 Everything here is safe to run again after a crash at any point. Each step is recorded before it is sent, and the live
-object is read before anything is written.
+object is read before anything is written. Steps that do not depend on each other are recorded and sent in batches.
 """
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
 from celery import shared_task
 from django.db import Error, transaction
@@ -20,6 +21,7 @@ from msgspec.structs import replace
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
 from koordui.changes import journal
+from koordui.changes.concurrency import write_until_failure
 from koordui.changes.handlers import HANDLERS, Handler, check_write, group_by_handler, is_reversible, locks_of
 from koordui.changes.loan_checks import limiting_loan
 from koordui.changes.models import Change, Step
@@ -49,6 +51,8 @@ EXPIRY = timedelta(minutes=10)
 """A change that makes no progress for this long fails, so that an old database cannot write to the cluster."""
 RETRY_SECONDS = (0.1, 0.4, 1)
 """The pauses between attempts at a step. A webhook replica can refuse a valid step until it sees the previous one."""
+MAX_BATCH = 128
+"""As in Kubernetes' slow start, batches double from one step. So a cluster that refuses them gets few requests."""
 OBSERVE_SECONDS = 5
 """How long to wait for the watcher to see a write."""
 
@@ -125,6 +129,12 @@ def _stopping_if_invalid() -> Iterator[None]:
         raise _Stop(Change.State.FAILED if refused else Change.State.CONFLICT, *invalid.problems) from invalid
 
 
+class _Request(NamedTuple):
+    step: Step
+    live: LiveObject[Any] | None
+    """The step's object before it is sent."""
+
+
 class _Applier:
     """Applies one change: plans its steps, sends each, and records the result."""
 
@@ -132,6 +142,8 @@ class _Applier:
         self.change, self.cluster, self.lease, self.api = change, change.cluster, own_lease, api_for(change.cluster)
         self._interrupted = False
         """Whether the steps are those of an earlier attempt, and have not been checked since."""
+        self._planned_from: dict[tuple[str, str], LiveObject[Any] | None] = {}
+        """By kind and name, the objects that were read for the plan, until a step uses them."""
 
     def run(self) -> bool:
         """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""
@@ -144,8 +156,8 @@ class _Applier:
             else:
                 self._check_may_continue()
                 self._plan()
-            for step in self.change.steps.exclude(state=Step.State.DONE):
-                self._send(step)
+            for kind, steps in groupby(self.change.steps.exclude(state=Step.State.DONE), lambda step: step.kind):
+                self._send_all(HANDLERS[kind], list(steps))
             stop = _Stop(Change.State.APPLIED)
         except _Stop as stopped:
             stop = stopped
@@ -168,8 +180,9 @@ class _Applier:
         operations, steps = [], []
         for handler, group in group_by_handler(self.change.operations).items():
             outstanding = []
-            for operation in group:
-                live = handler.fetch(self.api, self.cluster, operation)
+            for operation, live in zip(group, handler.fetch_all(self.api, self.cluster, group), strict=True):
+                if handler.reuses_reads and operation.after:
+                    self._planned_from[operation.key] = live
                 rebased = _rebase(handler, operation, live)
                 # If two people create the same object, the second must hear that it exists.
                 if self.change.author_id and operation.before is None and handler.same(rebased.before, operation.after):
@@ -193,31 +206,95 @@ class _Applier:
             return replace(rebased, before=handler.rebase(requested.inverse, rebased.after)[0].after)
         return rebased
 
-    def _send(self, step: Step) -> None:
-        handler, planned = HANDLERS[step.kind], step.operation
-        for pause in (*RETRY_SECONDS, None):
+    def _send_all(self, handler: Handler[Any], steps: list[Step]) -> None:
+        # Whatever stops the change now, it must tell which steps of an interrupted batch were written.
+        self._read(handler, [step for step in steps if step.state == Step.State.SENT])
+        remaining, limit = iter(steps), 1
+        for size in handler.group_sizes(self.cluster, [step.operation for step in steps]):
+            group = list(islice(remaining, size))
+            while group := [step for step in group if step.state != Step.State.DONE]:
+                went_smoothly = self._send(handler, group[:limit])
+                limit = min(2 * limit, MAX_BATCH) if went_smoothly else 1
+
+    def _send(self, handler: Handler[Any], steps: list[Step]) -> bool:
+        """Sends a batch, and tries again those that fail. Returns whether none did. Some may be left for later."""
+        for attempt, pause in enumerate((*RETRY_SECONDS, None)):
             started = time.monotonic()
-            live = handler.fetch(self.api, self.cluster, planned)
-            operation = _rebase(handler, planned, live)
-            if not _is_needed(handler, planned, operation, live):
-                return self._mark_done(step, step.operation.after, live)
-            self._check_may_continue()
-            self._check_remaining()
-            step.operation = operation
-            self._save_state(step, Step.State.SENT)
+            requests = self._read(handler, steps)
+            if not (errors := self._write(handler, requests) if requests else {}):
+                return attempt == 0
+            asked_to_wait = max(error.retry_after for error in errors.values())
+            transient = next((error for error in errors.values() if error.transient), None)
+            if transient and (pause is None or max(asked_to_wait, time.monotonic() - started) > OBSERVE_SECONDS):
+                raise transient
+            time.sleep(max(pause or 0, asked_to_wait))
+            steps = list(errors)
+        refusals = (
+            _cluster_problem("refused", f"The cluster refused to {step}: {error.explained}", step.name)
+            for step, error in errors.items()
+        )
+        raise _Stop(Change.State.FAILED, *refusals)
+
+    def _read(self, handler: Handler[Any], steps: list[Step]) -> list[_Request]:
+        """Rebases the steps on their objects. Those that the cluster already has are done, and the rest returned."""
+        needed, done, conflicts = [], [], []
+        for request in self._with_objects(handler, steps):
+            planned = request.step.operation
             try:
-                stored = handler.send(self.api, self.cluster, operation, live)
-                return self._mark_done(step, _document(handler, stored, step.name), live)
-            except ApiError as error:
-                if not error.transient:
-                    self._save_state(step, Step.State.REFUSED)
-                    if pause is None:
-                        message = f"The cluster refused to {step}: {error.explained}"
-                        raise _Stop(Change.State.FAILED, _cluster_problem("refused", message, step.name)) from error
-                elif pause is None or max(error.retry_after, time.monotonic() - started) > OBSERVE_SECONDS:
-                    raise
-                time.sleep(max(pause or 0, error.retry_after))
-        return None
+                rebased = _rebase(handler, planned, request.live)
+            except _Stop as conflict:
+                conflicts.append(conflict)
+                continue
+            if _is_needed(handler, planned, rebased, request.live):
+                request.step.operation = rebased
+                needed.append(request)
+            else:
+                done.append(request)
+        self._mark_done(handler, done)
+        if conflicts:
+            raise conflicts[0]
+        return needed
+
+    def _with_objects(self, handler: Handler[Any], steps: list[Step]) -> list[_Request]:
+        """An object that was read for the plan may be out of date. Its step then fails, and is tried again."""
+        objects = {}
+        for step in steps:
+            if step.operation.key in self._planned_from:
+                live = self._planned_from.pop(step.operation.key)
+                if step.operation.after and step.operation.before == _document(handler, live, step.name):
+                    objects[step] = live
+        unread = [step for step in steps if step not in objects]
+        fetched = handler.fetch_all(self.api, self.cluster, [step.operation for step in unread])
+        objects.update(zip(unread, fetched, strict=True))
+        return [_Request(step, objects[step]) for step in steps]
+
+    def _write(self, handler: Handler[Any], requests: list[_Request]) -> dict[Step, ApiError]:
+        """Records the steps, sends them, and records what became of each. Returns the errors."""
+        self._check_may_continue()
+        self._check_remaining()
+        earlier = {step: step.state for step, _ in requests}
+        self._save_states(dict.fromkeys(earlier, Step.State.SENT))
+        outcomes = write_until_failure(
+            lambda request: handler.send(self.api, self.cluster, request.step.operation, request.live), requests
+        )
+        done, not_written, errors, crash = [], {}, {}, None
+        for request, outcome in zip(requests, outcomes, strict=True):
+            step = request.step
+            if outcome is None:
+                not_written[step] = earlier[step]
+            elif outcome.error is None:
+                step.operation = replace(step.operation, after=_document(handler, outcome.result, step.name))
+                done.append(request)
+            elif isinstance(outcome.error, ApiError):
+                errors[step] = outcome.error
+                not_written |= {} if outcome.error.transient else {step: Step.State.REFUSED}
+            else:
+                crash = outcome.error
+        self._mark_done(handler, done)
+        self._save_states(not_written)
+        if crash:
+            raise crash
+        return errors
 
     def _finish(self, stop: _Stop) -> None:
         steps = self.change.steps
@@ -228,7 +305,7 @@ class _Applier:
         if state != Change.State.APPLIED:
             if steps.filter(state=Step.State.DONE).exists():
                 state = Change.State.PARTIAL
-            if unsure := steps.filter(state=Step.State.SENT).first():
+            for unsure in steps.filter(state=Step.State.SENT):
                 message = f"The cluster did not confirm the request to {unsure}. Check whether it was applied."
                 problems.append(Problem("unconfirmed", unsure.name, "", message))
         self.change.observed = self._wait_until_observed()
@@ -316,22 +393,26 @@ class _Applier:
             self._row.update(state=state, problems=[_cluster_problem("waiting", str(error))])
         return True
 
-    def _save_state(self, step: Step, state: Step.State) -> None:
-        step.state = state
-        # A repair leaves the document unchanged, so the watcher will see no edit.
-        step.awaiting_watch = state == Step.State.SENT and step.operation.before != step.operation.after
-        with transaction.atomic():
-            self.lease.renew()
-            step.save(update_fields=["state", "awaiting_watch", "operation"])
+    def _save_states(self, states: Mapping[Step, str]) -> None:
+        for step, state in states.items():
+            step.state = state
+            # A repair leaves the document unchanged, so the watcher will see no edit.
+            step.awaiting_watch = state == Step.State.SENT and step.operation.before != step.operation.after
+        if states:
+            with transaction.atomic():
+                self.lease.renew()
+                Step.objects.save_all(states, ["state", "awaiting_watch", "operation"])
 
-    def _mark_done(self, step: Step, stored: Document, live: LiveObject[Any] | None) -> None:
-        was_sent = step.state == Step.State.SENT
-        step.state, step.operation = Step.State.DONE, replace(step.operation, after=stored)
+    def _mark_done(self, handler: Handler[Any], requests: list[_Request]) -> None:
+        if not requests:
+            return
         with transaction.atomic():
             self._save_progress()
-            if was_sent:
-                HANDLERS[step.kind].record_step(self.cluster, self.change.pk, step.operation, live)
-            step.save(update_fields=["state", "operation"])
+            for step, live in requests:
+                if step.state == Step.State.SENT:
+                    handler.record_step(self.cluster, self.change.pk, step.operation, live)
+                step.state = Step.State.DONE
+            Step.objects.save_all((step for step, _ in requests), ["state", "operation"])
 
     def _save_progress(self, **fields: object) -> None:
         self.lease.renew()

@@ -50,6 +50,8 @@ class Handler(ABC, Generic[R]):
     """Shows what `ending` returns. It gets ``ending`` and ``cluster``."""
     fixed_in_schedules: Collection[str] = ()
     """The fields that a weekly schedule may not edit. If there are any, it cannot create or delete the object."""
+    reuses_reads = False
+    """Whether a create or an update is first sent without reading its object again after the change was planned."""
     withheld: Mapping[str, str] = {}
     """By code, the sentence that replaces a problem which mentions a quota that the reader may not see."""
 
@@ -93,6 +95,8 @@ class Handler(ABC, Generic[R]):
         return digest(document and self.normalize(document))
 
     def same(self, left: Document, right: Document) -> bool:
+        if left is None or right is None:
+            return left is right
         return left == right or self.revision(left) == self.revision(right)
 
     def rebase(self, operation: Operation, now: Document) -> tuple[Operation, list[str]]:
@@ -215,6 +219,9 @@ class Handler(ABC, Generic[R]):
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[R] | None:
         """Reads the object that holds the operation's document from the API server."""
 
+    def fetch_all(self, api: ApiClient, cluster: Cluster, operations: list[Operation]) -> list[LiveObject[R] | None]:
+        return [self.fetch(api, cluster, operation) for operation in operations]
+
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
     ) -> list[Operation]:
@@ -224,6 +231,13 @@ class Handler(ABC, Generic[R]):
         may lack some of koordui's own earlier writes.
         """
         return operations
+
+    def group_sizes(self, cluster: Cluster, steps: list[Operation]) -> Iterable[int]:
+        """Splits the steps into consecutive groups, whose members the cluster accepts in any order.
+
+        The members are sent on several threads, so `send` must not use the database if a group can have several.
+        """
+        return [1] * len(steps)
 
     def check_remaining(self, api: ApiClient, cluster: Cluster, steps: list[Operation]) -> None:
         """Called with all the steps, before a worker sends more of those that it did not plan. Raises Invalid."""

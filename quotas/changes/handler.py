@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes.concurrency import concurrently
 from koordui.changes.handlers import Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
@@ -28,8 +29,9 @@ from quotas.changes.operations import (
     spec_of,
     to_document,
 )
-from quotas.engine import fields
+from quotas.engine import fields, independence
 from quotas.engine.manifests import quota_manifest
+from quotas.engine.ordering import QuotaDiff
 from quotas.engine.plan import ChangePlan, name_taken, plan_change
 from quotas.engine.records import ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
@@ -46,6 +48,7 @@ class QuotaHandler(Handler[Quota]):
     loan_harms = ("under_use", "pods_escape", "recreated")
     ending_template = "quotas/editor/ending.html"
     fixed_in_schedules = ("parent", "namespace")
+    reuses_reads = True
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
@@ -150,8 +153,8 @@ class QuotaHandler(Handler[Quota]):
 
     def locks(self, operation: Operation) -> Locks:
         """Besides the quota itself, an operation relies on whatever the webhook's rules compare it with."""
-        name, locks = operation.name, super().locks(operation)
-        before, after = (quota_from(name, spec_of(doc)) if doc else None for doc in (operation.before, operation.after))
+        diff, locks = _diff(operation), super().locks(operation)
+        name, before, after = diff.name, diff.before, diff.after
         parents = {quota.parent for quota in (before, after) if quota} - {ROOT}
         if _structure(before) != _structure(after):
             locks |= {f"shape/{parent}": False for parent in parents} | {f"shape/{name}": True}
@@ -165,9 +168,19 @@ class QuotaHandler(Handler[Quota]):
         return locks | {f"namespace/{namespace}": True for namespace in old ^ new}
 
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[Quota] | None:
-        candidates = dict.fromkeys(doc["namespace"] for doc in (operation.before, operation.after) if doc)
-        live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in candidates)), None)
-        return None if live and identities.was_replaced(cluster, operation, live.record) else live
+        return self.fetch_all(api, cluster, [operation])[0]
+
+    def fetch_all(
+        self, api: ApiClient, cluster: Cluster, operations: list[Operation]
+    ) -> list[LiveObject[Quota] | None]:
+        def read(operation: Operation) -> LiveObject[Quota] | None:
+            candidates = dict.fromkeys(doc["namespace"] for doc in (operation.before, operation.after) if doc)
+            return next(filter(None, (client.read(api, namespace, operation.name) for namespace in candidates)), None)
+
+        return [
+            None if live and identities.was_replaced(cluster, operation, live.record) else live
+            for operation, live in zip(operations, concurrently(read, operations), strict=True)
+        ]
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
@@ -176,6 +189,9 @@ class QuotaHandler(Handler[Quota]):
         quotas = _refreshed_mirror(api, cluster, operations) if mirror_current else None
         plan = _plan(cluster, client.list_all(api) if quotas is None else quotas, operations)
         return [quota_operation(step.name, step.before, step.after) for step in plan.steps]
+
+    def group_sizes(self, cluster: Cluster, steps: list[Operation]) -> Iterable[int]:
+        return independence.group_sizes(map(_diff, steps), cluster.config)
 
     def send(
         self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[Quota] | None
@@ -191,6 +207,11 @@ class QuotaHandler(Handler[Quota]):
 
 def _plan(cluster: Cluster, quotas: list[Quota], operations: list[Operation]) -> ChangePlan:
     return plan_change(exclude_terminating(quotas), spec_changes(operations), pod_locations(cluster), cluster.config)
+
+
+def _diff(operation: Operation) -> QuotaDiff:
+    name, sides = operation.name, (operation.before, operation.after)
+    return QuotaDiff(name, *(quota_from(name, spec_of(document)) if document else None for document in sides))
 
 
 def _structure(quota: Quota | None) -> object:

@@ -2,6 +2,7 @@
 
 import time
 
+from koordui.changes.concurrency import concurrently
 from koordui.changes.operations import Operation
 from koordui.cluster.client import ApiClient
 from koordui.cluster.connection import ApiError
@@ -43,13 +44,17 @@ def check_in_mirror(cluster: Cluster, operations: list[Operation]) -> list[Probl
 
 def require_in_cluster(api: ApiClient, operations: list[Operation]) -> None:
     """For the worker, so that it sends no step of a change that is sure to fail. Raises Invalid."""
-    for name, quota in sorted(_needed(operations).items()):
+
+    def check(needed: tuple[str, str]) -> None:
+        name, quota = needed
         try:
             live = api.get(NAMESPACE, "", name)
         except ApiError as error:
             # If koordui may not read namespaces, the API server's response to the create will report the problem.
             if error.status == 403:
-                continue
+                return
             raise
         if problem := _problem("refused", quota, name, live.record if live else None):
             raise Invalid([problem])
+
+    concurrently(check, sorted(_needed(operations).items()))
