@@ -11,7 +11,7 @@ class NodeResourcesConfig(AppConfig):
         from noderesources.reconcile.reconciler import RECONCILER, leave_config_map
         from noderesources.watches import DEVICES, METRICS, RESERVATIONS, TOPOLOGIES
 
-        watches.register(watches.SLO, observer=outside_edits.record_edit, on_move=leave_config_map)
+        watches.register(watches.SLO, observer=outside_edits.record_edits, on_move=leave_config_map)
         watches.register(METRICS)
         watches.register(DEVICES)
         watches.register(TOPOLOGIES)

@@ -52,12 +52,9 @@ class Mirror(Generic[R]):
         return edited
 
     def _observe(self, updates: list[Update[R]], listed: bool) -> bool:
-        if not self.resource.observer:
+        if not self.resource.observer or not (changes := list(self._changes(updates))):
             return False
-        edited = False
-        for old, new in self._changes(updates):
-            edited |= self.resource.observer(self.cluster, old, new, listed)
-        return edited
+        return self.resource.observer(self.cluster, changes, listed)
 
     def _selected_changes(self, updates: list[Update[R]]) -> list[tuple[R | None, R]]:
         if not (observer := self.resource.batch_observer):

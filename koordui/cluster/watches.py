@@ -23,11 +23,11 @@ from koordui.db.bulk import batches
 
 R = TypeVar("R", bound=Struct)
 
-Observer = Callable[[Cluster, R | None, R | None, bool], bool]
-"""Called for each changed object, inside the transaction that stores it.
+Observer = Callable[[Cluster, list[tuple[R | None, R | None]], bool], bool]
+"""Called for each batch of changed objects, inside the transaction that stores them.
 
-It gets the old record, the new record, and whether the resource was ever listed in full. It returns True if someone
-edited the object, and the reconcilers then run at once.
+It gets the old and the new record of each, and whether the resource was ever listed in full. If it returns True, the
+reconcilers run at once.
 """
 OnMove = Callable[[Cluster, Locations], None]
 """Called with the old locations, inside the transaction in which a resource moves to another one."""

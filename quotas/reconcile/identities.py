@@ -15,9 +15,9 @@ from koordui.accounts.models import QuotaIdentity
 from koordui.audit.actors import KOORDUI
 from koordui.audit.models import AuditEntry
 from koordui.changes import journal
-from koordui.changes.models import Change, LentObject, Pin, Step
+from koordui.changes.models import Change, LentObject, Pin
 from koordui.changes.operations import Operation
-from koordui.changes.outside_edits import record_edit
+from koordui.changes.outside_edits import EditRecorder
 from koordui.changes.schedules.starts import stop_where
 from koordui.cluster.models import Cluster, WatchStatus
 from koordui.cluster.workqueue import enqueue
@@ -42,6 +42,9 @@ class Identities:
             self._named |= {name: [] for name in batch}
             for identity in QuotaIdentity.objects.filter(cluster=self.cluster, name__in=batch):
                 self._named[identity.name].append(identity)
+
+    def forget(self, name: str) -> None:
+        self._named.pop(name, None)
 
     def named(self, name: str) -> list[QuotaIdentity]:
         """The current identity comes first, followed by the others from newest to oldest."""
@@ -78,19 +81,34 @@ def was_replaced(cluster: Cluster, operation: Operation, live: Quota) -> bool:
     return QuotaIdentity.of(cluster, live.name).uid != live.observed.uid
 
 
-def observe(cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool) -> bool:
-    """Updates identities for one watch event, and calls `record_edit` while the name means the quota it is about."""
+def observe(cluster: Cluster, events: list[tuple[Quota | None, Quota | None]], listed: bool) -> bool:
+    """The watch observer for quotas."""
+    moved = (quota for old, new in events if _place(old) != _place(new) for quota in (old, new) if quota)
+    identities = Identities(cluster, (name for quota in moved for name in (quota.name, quota.parent)))
+    with EditRecorder(cluster, events, listed) as recorder:
+        for old, new in events:
+            # Recording an outside edit can store an identity too.
+            if _observe_event(identities, recorder, old, new) and (quota := old or new):
+                identities.forget(quota.name)
+    return recorder.needs_reconciling
+
+
+def _place(quota: Quota | None) -> tuple[str, str] | None:
+    return (quota.observed.uid, quota.parent) if quota and not quota.observed.deleting else None
+
+
+def _observe_event(identities: Identities, recorder: EditRecorder, old: Quota | None, new: Quota | None) -> bool:
+    """Updates identities, and records the edit while the name means the quota that it is about."""
     # A deleted quota counts as gone, even while a finalizer keeps its object.
     before, after = (quota if quota and not quota.observed.deleting else None for quota in (old, new))
-    if before and after and (before.observed.uid, before.parent) == (after.observed.uid, after.parent):
-        return record_edit(cluster, old, new, listed)
-    identities = Identities(cluster, (name for quota in (old, new) if quota for name in (quota.name, quota.parent)))
+    if _place(before) == _place(after):
+        return recorder.record(old, new)
     previous = before and identities.at(before.namespace, before.name)
     relabelled = before and after and before.observed.uid == after.observed.uid
-    identity = previous if previous and relabelled else after and _identify(identities, after, listed)
+    identity = previous if previous and relabelled else after and _identify(identities, recorder, after)
     edited = False
     if before and previous and previous is not identity:
-        edited, old = record_edit(cluster, old, None, listed), None
+        edited, old = recorder.record(old, None), None
         _remove(identities, previous, before)
     if after and identity:
         identity.namespaces = sorted({*identity.namespaces, after.namespace})
@@ -100,14 +118,14 @@ def observe(cluster: Cluster, old: Quota | None, new: Quota | None, listed: bool
         identity.save()
     if quota := before or after:
         _assign_name(identities, quota.name)
-    return record_edit(cluster, old, new, listed) | edited
+    return recorder.record(old, new) | edited
 
 
-def _identify(identities: Identities, quota: Quota, listed: bool) -> QuotaIdentity:
+def _identify(identities: Identities, recorder: EditRecorder, quota: Quota) -> QuotaIdentity:
     known = identities.named(quota.name)
     if same_object := next((identity for identity in known if identity.uid == quota.observed.uid), None):
         return same_object
-    if known and listed and (key := _moved_or_restored(identities, quota)):
+    if known and (key := _moved_or_restored(identities, recorder, quota)):
         for identity in known:
             if identity.key == key:
                 identity.returned = None
@@ -117,15 +135,16 @@ def _identify(identities: Identities, quota: Quota, listed: bool) -> QuotaIdenti
     return identity
 
 
-def _moved_or_restored(identities: Identities, quota: Quota) -> str | None:
+def _moved_or_restored(identities: Identities, recorder: EditRecorder, quota: Quota) -> str | None:
     """The key of the quota, if koordui created this object to move it or to restore it."""
-    awaited = Step.objects.filter(awaiting_watch=True, kind=KIND, name=quota.name, change__cluster=identities.cluster)
+    awaited = recorder.awaited(quota.name)
     steps = [step for step in awaited if (step.operation.after or {}).get("namespace") == quota.namespace]
     creation = next((step for step in reversed(steps) if step.operation.before is None), None)
     if not creation or quota.parent not in {parent_in(step.operation.after or {}) for step in steps}:
         return None
     change = creation.change
-    if _edits_existing(change, quota.name) or change.source == Change.Source.PIN:
+    has_existed = any(identity.namespaces or identity.deleted for identity in identities.named(quota.name))
+    if (has_existed and _edits_existing(change, quota.name)) or change.source == Change.Source.PIN:
         return current.key if (current := identities.current(quota.name)) else None
     # A change that reverts or resumes another is about the same quota as the original change.
     while earlier := change.reverts or change.resumes:
@@ -200,7 +219,7 @@ def _keep_current_parent(lent: LentObject, reason: str) -> None:
 
 
 def _edits_existing(change: Change, name: str) -> bool:
-    return any(operation.before for operation in change.operations if operation.key == (KIND, name))
+    return any(operation.key == (KIND, name) for operation in change.operations if operation.before)
 
 
 def _relies_on(operations: list[Operation], name: str) -> bool:
