@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 LONGEST_TICK_SECONDS = 3
 """Events are stored and reconciled together at each tick. Larger clusters tick less often. Edits do not wait."""
 OBJECTS_PER_TICK_SECOND = 60_000
+BURST_SECONDS = 0.03
+"""If edits arrive while others are being stored, more are given this long to join them in one transaction."""
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
@@ -97,6 +99,8 @@ class ClusterWatcher:
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
                         tasks.wake(tasks.reconcile, self.cluster.pk, name)
+                if self.urgent.is_set():
+                    shutdown.wait(BURST_SECONDS)
         finally:
             self.stop.set()
 
