@@ -113,15 +113,19 @@ class Quota(Struct, frozen=True, gc=False, omit_defaults=True):
         return self.spec.namespace
 
 
+_decode_quantities = msgspec.json.Decoder(dict[str, str | int | float | None] | None).decode
+_decode_names = msgspec.json.Decoder(list[str | None] | None).decode
+
+
 def resource_annotation(text: str) -> Resources:
     """Parses an annotation that holds a JSON resource list. Raises ValueError."""
-    quantities = msgspec.json.decode(text or "null", type=dict[str, str | int | float | None] | None) or {}
+    quantities = _decode_quantities(text or "null") or {}
     return parse_resources({name: 0 if quantity is None else quantity for name, quantity in quantities.items()})
 
 
 def names_annotation(text: str) -> tuple[str, ...]:
     """Parses an annotation that holds a JSON array of names. Raises ValueError."""
-    return tuple(name or "" for name in msgspec.json.decode(text or "null", type=list[str | None] | None) or ())
+    return tuple(name or "" for name in _decode_names(text or "null") or ())
 
 
 def _parse_annotations(annotations: dict[str, str], keys: tuple[str, ...]) -> tuple[dict[str, Any], tuple[str, ...]]:
