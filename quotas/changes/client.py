@@ -3,14 +3,14 @@
 None is ever sent as a dry run, because Koordinator's webhook remembers every request that it accepts as a real write.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from koordui.changes.merge import json_pointer
-from koordui.cluster.client import ApiClient, LiveObject, decode
+from koordui.cluster.client import ApiClient, LiveObject, decode, metadata
 from koordui.cluster.connection import JSON_PATCH, ApiError
 from quotas.engine.manifests import quota_manifest
 from quotas.engine.records import ELASTIC_QUOTA, OWNED_ANNOTATIONS, OWNED_LABELS, Quota, Spec
@@ -35,7 +35,7 @@ class LiveQuota(LiveObject[Quota]):
     raw: _RawQuota
 
 
-def _decoded(response: bytes) -> LiveQuota:
+def _decoded(response: bytes | Raw) -> LiveQuota:
     live = decode(ELASTIC_QUOTA, response)
     return LiveQuota(live.metadata, live.record, msgspec.json.decode(response, type=_RawQuota))
 
@@ -47,6 +47,12 @@ def read(api: ApiClient, namespace: str, name: str) -> LiveQuota | None:
         if error.status == 404:
             return None
         raise
+
+
+def read_among_all(api: ApiClient, namespace: str, names: Container[str]) -> dict[str, LiveQuota]:
+    """Lists the namespace, and returns those of the named quotas that exist."""
+    items = (item for page in api.pages(ELASTIC_QUOTA.path(namespace)) for item in page.items)
+    return {name: _decoded(item) for item in items if (name := metadata(item).name) in names}
 
 
 def list_all(api: ApiClient) -> list[Quota]:

@@ -15,6 +15,7 @@ from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
+from koordui.core.grouping import grouped
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import format_resources, parse_resources
 from quotas import permissions
@@ -39,6 +40,10 @@ from quotas.redact import WITHHELD
 from quotas.scope import QuotaScope
 from quotas.snapshot import Snapshot, exclude_terminating, pod_locations, quotas_by_name
 from quotas.watches import QUOTAS
+
+_FEWEST_LISTED = 16
+_LISTED_PER_READ = 3
+"""Reading one quota takes about as long as this many take in a list."""
 
 
 class QuotaHandler(Handler[Quota]):
@@ -173,13 +178,12 @@ class QuotaHandler(Handler[Quota]):
     def fetch_all(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation]
     ) -> list[LiveObject[Quota] | None]:
-        def read(operation: Operation) -> LiveObject[Quota] | None:
-            candidates = dict.fromkeys(doc["namespace"] for doc in (operation.before, operation.after) if doc)
-            return next(filter(None, (client.read(api, namespace, operation.name) for namespace in candidates)), None)
-
+        keys = [[(doc["namespace"], op.name) for doc in (op.before, op.after) if doc] for op in operations]
+        found = _read_all(api, cluster, {key for candidates in keys for key in candidates})
+        objects = (next(filter(None, map(found.get, candidates)), None) for candidates in keys)
         return [
             None if live and identities.was_replaced(cluster, operation, live.record) else live
-            for operation, live in zip(operations, concurrently(read, operations), strict=True)
+            for operation, live in zip(operations, objects, strict=True)
         ]
 
     def plan(
@@ -203,6 +207,20 @@ class QuotaHandler(Handler[Quota]):
             return client.update(api, live, spec_of(step.after))
         client.delete(api, live)
         return None
+
+
+def _read_all(
+    api: ApiClient, cluster: Cluster, keys: set[tuple[str, str]]
+) -> dict[tuple[str, str], client.LiveQuota | None]:
+    """The quotas by namespace and name. If they are much of their namespace, one list is cheaper than a read each."""
+    found: dict[tuple[str, str], client.LiveQuota | None] = {}
+    for namespace, names in grouped(keys).items():
+        mirrored = QUOTAS.rows(cluster).filter(key__startswith=f"{namespace}/")
+        if len(names) >= _FEWEST_LISTED and mirrored.count() <= _LISTED_PER_READ * len(names):
+            listed = client.read_among_all(api, namespace, set(names))
+            found |= {(namespace, name): listed.get(name) for name in names}
+    unread = keys - found.keys()
+    return found | dict(zip(unread, concurrently(lambda key: client.read(api, *key), unread), strict=True))
 
 
 def _plan(cluster: Cluster, quotas: list[Quota], operations: list[Operation]) -> ChangePlan:
