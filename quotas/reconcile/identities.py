@@ -149,8 +149,10 @@ def _moved_or_restored(identities: Identities, recorder: EditRecorder, quota: Qu
     # A change that reverts or resumes another is about the same quota as the original change.
     while earlier := change.reverts or change.resumes:
         change = earlier
+    if change is creation.change:
+        return None
     entries = AuditEntry.objects.filter(change=change.pk, object=quota.name, action__startswith=f"{KIND}.")
-    entry = entries.exclude(scope="").order_by("pk").last() if change is not creation.change else None
+    entry = entries.exclude(scope="").order_by("pk").last()
     return entry.scope.split("/")[-2] if entry else None
 
 
