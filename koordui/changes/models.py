@@ -257,7 +257,7 @@ class StepQuerySet(models.QuerySet["Step"]):
         return self.filter(awaiting_watch=True).exclude(change__state__in=Change.IN_PROGRESS)
 
     def save_all(self, steps: Iterable["Step"], fields: list[str]) -> None:
-        """Updates stored steps. Like the watcher, it locks them in the order of their ids, so the two cannot deadlock."""
+        """Updates stored steps. It locks them in the order of their ids, as the watcher does, to avoid a deadlock."""
         ordered = sorted(steps, key=lambda step: step.pk)
         self.bulk_create(ordered, update_conflicts=True, unique_fields=["id"], update_fields=fields)
 

@@ -44,7 +44,7 @@ class EditRecorder:
         self._awaited = grouped((step.name, step) for step in locked)
         self._seen: list[Step] = []
         self.needs_reconciling = False
-        """Whether there was an edit. Those of a change in progress do not count, as its worker reconciles at its end."""
+        """Whether there was an edit. The steps of a change in progress do not count, as its worker reconciles."""
 
     def __enter__(self) -> Self:
         return self
