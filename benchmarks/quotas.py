@@ -129,12 +129,19 @@ def new_quotas(prefix: str, count: int, parent_of: Callable[[int], int | None]) 
 def _removed_afterwards(run: BenchmarkRun, specs: dict[str, Spec]) -> Iterator[bytes]:
     """Yields the quotas' manifests."""
     client = run.cluster.client
+
+    def count() -> int:
+        return int(run.console.json("GET", f"{API}/quotas/?limit=1")["count"])
+
+    before = count()
     try:
         yield dump_yaml([quota_manifest(name, spec) for name, spec in specs.items()]).encode()
+        until(lambda: count() == before + len(specs), 0.25)
     finally:
         present = {quota["metadata"]["name"] for quota in client.list("ElasticQuota", "default")}
         concurrently(lambda name: client.delete("ElasticQuota", name, "default"), present & specs.keys())
-        run.console.wait_until_idle()
+    until(lambda: count() == before, 0.25)
+    run.console.wait_until_idle()
 
 
 def _time_kubectl(run: BenchmarkRun, manifests: bytes) -> float:

@@ -1,7 +1,8 @@
 """Workers apply queued changes to the cluster. Changes run at the same time unless their locks conflict.
 
 Everything here is safe to run again after a crash at any point. Each step is recorded before it is sent, and the live
-object is read before anything is written. Steps that do not depend on each other are recorded and sent in batches.
+object is read before anything is written. A *batch* of steps is recorded together. Within it, each *group* of steps
+that do not depend on each other is sent at once.
 """
 
 import logging
@@ -9,7 +10,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import groupby, islice
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from celery import shared_task
@@ -42,6 +43,7 @@ from koordui.cluster.leases import HeldLease, LeaseLost, lease
 from koordui.cluster.models import Cluster
 from koordui.cluster.tasks import wake
 from koordui.cluster.thread_limits import apply_thread_limit
+from koordui.core.grouping import grouped
 from koordui.core.problems import WHOLE_CLUSTER, Invalid, Problem
 from koordui.web.templatetags.common_tags import utc_time
 
@@ -51,8 +53,6 @@ EXPIRY = timedelta(minutes=10)
 """A change that makes no progress for this long fails, so that an old database cannot write to the cluster."""
 RETRY_SECONDS = (0.1, 0.4, 1)
 """The pauses between attempts at a step. A webhook replica can refuse a valid step until it sees the previous one."""
-MAX_BATCH = 128
-"""As in Kubernetes' slow start, batches double from one step. So a cluster that refuses them gets few requests."""
 OBSERVE_SECONDS = 5
 """How long to wait for the watcher to see a write."""
 
@@ -144,6 +144,8 @@ class _Applier:
         """Whether the steps are those of an earlier attempt, and have not been checked since."""
         self._planned_from: dict[tuple[str, str], LiveObject[Any] | None] = {}
         """By kind and name, the objects that were read for the plan, until a step uses them."""
+        self._groups: dict[Step, int] = {}
+        """The number of each step's group."""
 
     def run(self) -> bool:
         """Returns whether the change ended. If it did not, the cluster is unreachable, and a sweep will retry it."""
@@ -181,7 +183,7 @@ class _Applier:
         for handler, group in group_by_handler(self.change.operations).items():
             outstanding = []
             for operation, live in zip(group, handler.fetch_all(self.api, self.cluster, group), strict=True):
-                if handler.reuses_reads and operation.after:
+                if handler.max_batch > 1 and operation.after:
                     self._planned_from[operation.key] = live
                 rebased = _rebase(handler, operation, live)
                 # If two people create the same object, the second must hear that it exists.
@@ -209,12 +211,15 @@ class _Applier:
     def _send_all(self, handler: Handler[Any], steps: list[Step]) -> None:
         # Whatever stops the change now, it must tell which steps of an interrupted batch were written.
         self._read(handler, [step for step in steps if step.state == Step.State.SENT])
-        remaining, limit = iter(steps), 1
-        for size in handler.group_sizes(self.cluster, [step.operation for step in steps]):
-            group = list(islice(remaining, size))
-            while group := [step for step in group if step.state != Step.State.DONE]:
-                went_smoothly = self._send(handler, group[:limit])
-                limit = min(2 * limit, MAX_BATCH) if went_smoothly else 1
+        steps, streak = [step for step in steps if step.state != Step.State.DONE], 0
+        sizes = handler.group_sizes(self.cluster, [step.operation for step in steps])
+        numbers = (number for number, size in enumerate(sizes) for _ in range(size))
+        self._groups = dict(zip(steps, numbers, strict=True))
+        while steps:
+            # Batches start slowly, so that a small change, or one that the cluster refuses, goes step by step.
+            batch = _until_repeated(steps[: min(max(streak // 2, 1), handler.max_batch)])
+            streak = streak + len(batch) if self._send(handler, batch) else 0
+            steps[: len(batch)] = [step for step in batch if step.state != Step.State.DONE]
 
     def _send(self, handler: Handler[Any], steps: list[Step]) -> bool:
         """Sends a batch, and tries again those that fail. Returns whether none did. Some may be left for later."""
@@ -275,7 +280,8 @@ class _Applier:
         earlier = {step: step.state for step, _ in requests}
         self._save_states(dict.fromkeys(earlier, Step.State.SENT))
         outcomes = write_until_failure(
-            lambda request: handler.send(self.api, self.cluster, request.step.operation, request.live), requests
+            lambda request: handler.send(self.api, self.cluster, request.step.operation, request.live),
+            grouped((self._groups[request.step], request) for request in requests).values(),
         )
         done, not_written, errors, crash = [], {}, {}, None
         for request, outcome in zip(requests, outcomes, strict=True):
@@ -420,6 +426,12 @@ class _Applier:
         fields |= {"progressed": self.change.progressed if _is_expired(self.change) else timezone.now(), "problems": []}
         self._row.update(**fields)
         vars(self.change).update(fields)
+
+
+def _until_repeated(steps: list[Step]) -> list[Step]:
+    """A batch has one step for each object, so that reading the object tells whether that step was written."""
+    first: dict[str, Step] = {}
+    return list(takewhile(lambda step: first.setdefault(step.name, step) is step, steps))
 
 
 def _is_expired(change: Change) -> bool:

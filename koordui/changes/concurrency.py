@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
@@ -27,8 +27,13 @@ class Outcome(NamedTuple, Generic[Result]):
     error: Exception | None = None
 
 
-def write_until_failure(write: Callable[[Item], Result], items: Collection[Item]) -> list[Outcome[Result] | None]:
-    """The outcome of each write, or None if it was not started. After one has failed, no more are started."""
+def write_until_failure(
+    write: Callable[[Item], Result], groups: Iterable[Collection[Item]]
+) -> list[Outcome[Result] | None]:
+    """Writes one group after another, and the members of each at once. After a write has failed, no more are started.
+
+    Returns the outcome of each write, or None if it was not started.
+    """
     failed, deadline = threading.Event(), time.monotonic() + START_SECONDS
 
     def attempt(item: Item) -> Outcome[Result] | None:
@@ -40,4 +45,4 @@ def write_until_failure(write: Callable[[Item], Result], items: Collection[Item]
             failed.set()
             return Outcome(error=error)
 
-    return concurrently(attempt, items)
+    return [outcome for group in groups for outcome in concurrently(attempt, group)]

@@ -50,8 +50,8 @@ class Handler(ABC, Generic[R]):
     """Shows what `ending` returns. It gets ``ending`` and ``cluster``."""
     fixed_in_schedules: Collection[str] = ()
     """The fields that a weekly schedule may not edit. If there are any, it cannot create or delete the object."""
-    reuses_reads = False
-    """Whether a create or an update is first sent without reading its object again after the change was planned."""
+    max_batch = 1
+    """How many steps may be recorded and read together. Above 1, `send` can get an object that was read a while ago."""
     withheld: Mapping[str, str] = {}
     """By code, the sentence that replaces a problem which mentions a quota that the reader may not see."""
 

@@ -99,7 +99,7 @@ class ClusterWatcher:
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
                         tasks.wake(tasks.reconcile, self.cluster.pk, name)
-                if self.urgent.is_set():
+                if self.urgent.is_set() and not tick:
                     shutdown.wait(BURST_SECONDS)
         finally:
             self.stop.set()

@@ -53,7 +53,7 @@ class QuotaHandler(Handler[Quota]):
     loan_harms = ("under_use", "pods_escape", "recreated")
     ending_template = "quotas/editor/ending.html"
     fixed_in_schedules = ("parent", "namespace")
-    reuses_reads = True
+    max_batch = 128
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:

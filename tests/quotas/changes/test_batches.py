@@ -78,7 +78,7 @@ def test_a_refusal_in_a_batch_reports_exactly_the_steps_that_were_written(stack,
 
     assert (made.state, [problem.object for problem in made.problems]) == ("partial", ["team-20"])
     assert (steps("done"), steps("refused"), steps("sent")) == (names(kube), {"team-20"}, set())
-    assert set(TEAMS[31:]) <= steps("planned")
+    assert set(TEAMS[28:]) <= steps("planned")
     stack.settle()
     assert not Step.objects.filter(awaiting_watch=True).exists()
 
@@ -89,9 +89,9 @@ def test_a_cluster_that_refuses_the_first_step_gets_no_other(kube, api):
 
 
 def crash_in_a_batch(name, send):
-    """The batch is team-15 to team-30."""
-    result = None if name in ("team-17", "team-18") else send()
-    if name in ("team-16", "team-17", "team-18"):
+    """The batch is team-19 to team-27."""
+    result = None if name in ("team-21", "team-22") else send()
+    if name in ("team-20", "team-21", "team-22"):
         raise Crash
     return result
 
@@ -100,7 +100,7 @@ def test_a_crash_in_a_batch_neither_loses_nor_repeats_a_step(stack, kube, cluste
     real, sent_again = client.create, []
     number = apply_here(new(), crash_in_a_batch).pk
     written = names(kube)
-    assert steps("sent") == set(TEAMS[15:31]) and "team-16" in written and "team-17" not in written
+    assert steps("sent") == set(TEAMS[19:28]) and "team-20" in written and "team-21" not in written
 
     monkeypatch.setattr(client, "create", lambda *request: sent_again.append(request[1]) or real(*request))
     apply.apply_pending(cluster.pk)
@@ -108,6 +108,27 @@ def test_a_crash_in_a_batch_neither_loses_nor_repeats_a_step(stack, kube, cluste
     assert (ended(number).state, sorted(sent_again)) == ("applied", sorted(set(TEAMS) - written))
     stack.settle()
     assert not Change.objects.filter(source="outside").exists()
+
+
+@pytest.mark.parametrize("failure", [Crash(), ApiError(403, "No")], ids=["crash", "refusal"])
+def test_no_step_of_a_batch_overtakes_one_that_it_depends_on(stack, kube, apply_here, failure):
+    chain = [
+        create(name, parent=parent, is_parent=True, max={"cpu": 5})
+        for name, parent in zip(TEAMS, [None, *TEAMS], strict=False)
+    ]
+
+    def fail(name, send):
+        assert names(kube) == set(TEAMS[: TEAMS.index(name)])
+        if name == "team-22":
+            raise failure
+        return send()
+
+    number = apply_here(chain, fail).pk
+    assert names(kube) == set(TEAMS[:22])
+    stack.start("apply")
+    state, written = ("applied", TEAMS) if isinstance(failure, Crash) else ("partial", TEAMS[:22])
+    assert (ended(number).state, steps("done"), names(kube)) == (state, set(written), set(written))
+    assert not steps("sent")
 
 
 def test_a_change_that_is_cancelled_after_a_crash_knows_every_step_that_was_written(stack, kube, apply_here):
@@ -119,7 +140,7 @@ def test_a_change_that_is_cancelled_after_a_crash_knows_every_step_that_was_writ
 
     unconfirmed = {problem.object for problem in ended(number).problems if problem.code == "unconfirmed"}
     assert (ended(number).state, steps("done"), names(kube)) == ("partial", written, written)
-    assert unconfirmed == steps("sent") == set(TEAMS[15:31]) - written
+    assert unconfirmed == steps("sent") == set(TEAMS[19:28]) - written
 
 
 def test_a_busy_cluster_gets_few_requests_at_once_and_a_throttled_one_again(kube, apply_here):
@@ -145,7 +166,7 @@ def test_no_write_starts_after_one_has_failed():
     def fail(item):
         raise ApiError(429, "Too many requests")
 
-    started = list(filter(None, concurrency.write_until_failure(fail, range(100))))
+    started = list(filter(None, concurrency.write_until_failure(fail, [range(100), range(5)])))
     assert len(started) <= concurrency.MAX_IN_FLIGHT
 
 
@@ -180,4 +201,4 @@ def test_the_queries_grow_with_the_batches_and_not_with_the_steps(apply_here):
             assert apply_here(new(teams)).state == "applied"
         return sum('"changes_step"' in query["sql"] and not query["sql"].startswith("SELECT") for query in queries)
 
-    assert writes_to_steps(TEAMS) < len(TEAMS) / 2
+    assert writes_to_steps(TEAMS) < len(TEAMS)
