@@ -83,6 +83,9 @@ class RunningKoordui:
         content = None if body is None else msgspec.json.encode(body)
         return self._send(method, path, content, "application/json")
 
+    def post_yaml(self, path: str, content: bytes) -> bytes:
+        return self._send("POST", path, content, "application/yaml")
+
     def post_form(self, path: str, **fields: str) -> bytes:
         return self._send("POST", path, urlencode(fields).encode(), "application/x-www-form-urlencoded")
 

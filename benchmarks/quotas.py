@@ -19,7 +19,6 @@ from quotas.engine.records import IS_PARENT, PARENT, ROOT, Spec
 
 EDITS = 30
 RELISTS = 3
-YAML = "application/yaml"
 IMPORTED = 300
 SHAPES: dict[str, Callable[[int], int | None]] = {
     "departments of 49 teams": lambda number: number - number % 50 if number % 50 else None,
@@ -163,6 +162,6 @@ def imports(run: BenchmarkRun) -> None:
         with _removed_afterwards(run, new_quotas(f"applied-{number}", IMPORTED, parent_of)) as manifests:
             baseline = _time_kubectl(run, manifests)
         with _removed_afterwards(run, new_quotas(f"imported-{number}", IMPORTED, parent_of)) as manifests:
-            seconds = report.timed(partial(run.console._send, "POST", f"{API}/import/?confirm=true", manifests, YAML))
+            seconds = report.timed(partial(run.console.post_yaml, f"{API}/import/?confirm=true", manifests))
         report.duration(f"kubectl apply: {IMPORTED} in {shape}", baseline)
         report.duration("The same through REST", seconds, baseline / 1.5)

@@ -102,3 +102,28 @@ def test_ordered_steps_pass_the_webhook_and_runtimes_match(seed, stack, kube, ap
     LiveCluster(scheduler).settle()
     stack.settle()
     eventually(lambda: assert_same_values(kube, api), timeout=45, pause=0.5)
+
+
+def test_the_webhook_refuses_no_step_of_a_large_batch(stack, kube, api, webhook):
+    def departments(team_min):
+        """Each parent's min is exactly the sum of its children's."""
+        parents = [builders.quota(name, min=40 * team_min, max=500, is_parent=True) for name in "abc"]
+        teams = [builders.quota(f"{name}{n}", min=team_min, max=500, parent=name) for name in "abc" for n in range(40)]
+        return parents + teams
+
+    def mins(quotas):
+        return {quota["metadata"]["name"]: nonzero(quota["spec"].get("min", {})) for quota in quotas}
+
+    def refusals():
+        metric = "apiserver_admission_webhook_rejection_count{"
+        return [line for line in kube.request("GET", "/metrics").splitlines() if line.startswith(metric)]
+
+    before = refusals()
+    for quotas in (departments(2), departments(5), departments(1), [builders.quota("last", max=1)]):
+        stack.settle()
+        assert apply_tree(api, quotas)
+        assert mins(kube.list("ElasticQuota")) == mins(quotas)
+    assert refusals() == before
+    with pytest.raises(OSError, match="denied"):
+        kube.create(builders.quota("orphan", max=1, parent="missing"))
+    assert refusals() != before
