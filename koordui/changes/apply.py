@@ -407,7 +407,7 @@ class _Applier:
         if states:
             with transaction.atomic():
                 self.lease.renew()
-                Step.objects.save_all(states, ["state", "awaiting_watch", "operation"])
+                _save_steps(states, ["state", "awaiting_watch", "operation"])
 
     def _mark_done(self, handler: Handler[Any], requests: list[_Request]) -> None:
         if not requests:
@@ -418,7 +418,7 @@ class _Applier:
                 if step.state == Step.State.SENT:
                     handler.record_step(self.cluster, self.change.pk, step.operation, live)
                 step.state = Step.State.DONE
-            Step.objects.save_all((step for step, _ in requests), ["state", "operation"])
+            _save_steps((step for step, _ in requests), ["state", "operation"])
 
     def _save_progress(self, **fields: object) -> None:
         self.lease.renew()
@@ -426,6 +426,12 @@ class _Applier:
         fields |= {"progressed": self.change.progressed if _is_expired(self.change) else timezone.now(), "problems": []}
         self._row.update(**fields)
         vars(self.change).update(fields)
+
+
+def _save_steps(steps: Iterable[Step], fields: list[str]) -> None:
+    """Updates stored steps. It locks them in the order of their ids, as the watcher does, to avoid a deadlock."""
+    ordered = sorted(steps, key=lambda step: step.pk)
+    Step.objects.bulk_create(ordered, update_conflicts=True, unique_fields=["id"], update_fields=fields)
 
 
 def _until_repeated(steps: list[Step]) -> list[Step]:

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from functools import cached_property
 
@@ -255,11 +255,6 @@ class StepQuerySet(models.QuerySet["Step"]):
     def unobserved(self) -> "StepQuerySet":
         """The steps of ended changes whose effect the watcher has not seen."""
         return self.filter(awaiting_watch=True).exclude(change__state__in=Change.IN_PROGRESS)
-
-    def save_all(self, steps: Iterable["Step"], fields: list[str]) -> None:
-        """Updates stored steps. It locks them in the order of their ids, as the watcher does, to avoid a deadlock."""
-        ordered = sorted(steps, key=lambda step: step.pk)
-        self.bulk_create(ordered, update_conflicts=True, unique_fields=["id"], update_fields=fields)
 
 
 class Step(models.Model):
