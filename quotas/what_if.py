@@ -15,7 +15,8 @@ from quotas.changes.operations import QuotaEdit, operations_for, spec_changes
 from quotas.changes.preview import MirroredCluster
 from quotas.engine.admission_inputs import PriorityClass
 from quotas.engine.what_if import Effects, Scenario, WhatIf, what_if
-from quotas.engine.what_if_pods import contested_room, stop_harms
+from quotas.engine.what_if_pods import stop_harms
+from quotas.engine.what_if_timing import order_decides
 from quotas.scope import QuotaScope
 
 
@@ -68,5 +69,5 @@ def _redacted(scope: QuotaScope, result: WhatIf, validation: ValidationResult) -
     affected = [structs.replace(pods, nodes=[], start=pods.start and next(starts)) for pods in full.affected]
     harms = [*stop_harms(affected), *validation.harms]
     runtimes = [change for change in result.edited_runtimes if scope.sees(change.quota)]
-    warnings = [*contested_room(affected), *validation.warnings]
+    warnings = [*order_decides(affected), *validation.warnings]
     return WhatIf(Effects(affected, runtimes, [], full.unchecked, harms, warnings))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from koordui.core.grouping import grouped
 from koordui.core.pods import Pod
 from koordui.core.problems import Invalid, Problem, ValidationResult
-from quotas.engine import what_if_nodes, what_if_pods
+from quotas.engine import what_if_nodes, what_if_pods, what_if_timing
 from quotas.engine.admission import admit
 from quotas.engine.assessment import ClusterChange, ClusterState, assess, total_after
 from quotas.engine.demand import is_pending
@@ -179,7 +179,7 @@ def effects_of(
 
     run = Settling(after, queue, explains, finds_no_victims)
     # Of the other pods, only those that now take some room can do so without the scenario.
-    active = (queued for _, queued in run.pods() if queued.started or queued.victims or queued in run.nominees)
+    active = (queued for _, queued in run.pods() if run.takes_room(queued))
     tried = starts_anyway.union(pod.key for queued in active for pod in queued.existing)
     baseline = Settling(before, group_pods(pod for pod in pending_pods(before) if pod.key in tried))
 
@@ -189,13 +189,22 @@ def effects_of(
     state = after.quotas
     if changes := list(run.demand_changes()):
         state = compute_in(state.tree, with_demand(state.demand, changes), state.total, state.config, state)
+    unchecked, otherwise = what_if_pods.unchecked(affected, leaving), []
+    if len(evicted) > what_if_timing.MAX_REORDERED:
+        unchecked.append("whether the pods also fit in another order")
+    else:
+        otherwise = what_if_timing.in_another_order(baseline, run, queue, evicted)
+    deletes_nodes = not before.nodes.infos.keys() <= after.nodes.infos.keys()
     effects = Effects(
         affected,
         _runtime_changes(before.quotas, state),
         unfit_mins(before.quotas, before.nodes, state, after.nodes),
-        what_if_pods.unchecked(affected, leaving),
+        unchecked,
         list(what_if_pods.stop_harms(affected)),
-        [*what_if_pods.contested_room(affected), *what_if_pods.broken_gangs(run, affected, evicted)],
+        [
+            *what_if_timing.order_decides(affected, otherwise, deletes_nodes),
+            *what_if_pods.broken_gangs(run, affected, evicted),
+        ],
     )
     return effects, state
 

@@ -159,30 +159,6 @@ def stop_harms(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
         yield Problem("pods_stop", quota, "", f"{pods} of {quota or 'no quota'} would stop for good: {names}.")
 
 
-def contested_room(affected: Iterable[AffectedPods]) -> Iterator[Problem]:
-    """If evicted pods compete with other workloads, the real scheduler gives different outcomes for the same state."""
-    queued = [pods for pods in affected if pods.start]
-    winners = [pods for pods in queued if pods.fate in ("moved", "started")]
-    losers = [pods for pods in queued if pods.fate in ("stopped", "stalled")]
-    rivals = winners + losers
-    # A pod that is preempted and gets no node has lost by its priority, whatever the order.
-    races = any(pods.fate == "moved" or pods.evicted_by in ("drain", "taint") for pods in rivals)
-    causes = []
-    if winners and losers and races and len({pods.workload for pods in rivals}) > 1:
-        causes.append(
-            "Not all the pods fit, and the order in which they reach the scheduler decides which do. So a pod that "
-            "moves or starts here may wait, and another may get its place."
-        )
-    if refused := {pods.quota for pods in losers if pods.start and pods.start.preempts and pods.cause == "quota"}:
-        causes.append(
-            f"Pods of {listed(refused)} preempt others and still lack quota. They may get it, and start, if the "
-            "preempted pods are gone before their controllers replace them."
-        )
-    if causes:
-        message = " ".join(("These counts are one possible outcome.", *causes))
-        yield Problem("order_decides", "", "", message, tuple(sorted(refused)))
-
-
 def broken_gangs(run: Settling, affected: Iterable[AffectedPods], evicted: Evicted) -> Iterator[Problem]:
     """The scheduler lets the rest of such a gang run on, although its job can seldom do without the others."""
     inputs, evicted = run.inputs, {**evicted, **run.evicted}

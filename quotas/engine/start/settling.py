@@ -42,7 +42,7 @@ class Settling(Scheduler):
         self._finds_no_victims = finds_no_victims
         self.evicted: dict[str, tuple[Pod, EvictedBy]] = {}
         """By key, the running pods that the scheduler evicts."""
-        self.nominees: set[QueuedPods] = set()
+        self._nominees: set[QueuedPods] = set()
         """The waiting pods for which it keeps room free."""
         self._explains, self._explained, self._revoked = explains, 0, False
         self._workloads = list(workloads)
@@ -52,6 +52,10 @@ class Settling(Scheduler):
         """Each set of pods that was in the queue, with the index of its workload."""
         for index, entries in enumerate(self.entries):
             yield from ((index, queued) for queued in entries if not self._is_superseded(queued))
+
+    def takes_room(self, queued: QueuedPods) -> bool:
+        """Whether these pods start, preempt or have room kept for them. The others change nothing in the run."""
+        return bool(queued.started or queued.victims) or queued in self._nominees
 
     def demand_changes(self) -> Iterator[Demand]:
         """What the run adds to the sums of `inputs.quotas`."""
@@ -166,7 +170,7 @@ class Settling(Scheduler):
                 if not (node := simulation.best_node(queued.pod)):
                     break
                 simulation.hold_room(replace(queued.pod, nominated_node=node))
-                self.nominees.add(queued)
+                self._nominees.add(queued)
 
     def _retry(self, entries: Iterable[QueuedPods]) -> None:
         """An eviction can free more of a node or of a quota than the pod that it was for needs."""

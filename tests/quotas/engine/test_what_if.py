@@ -10,7 +10,7 @@ from koordui.core.problems import Invalid
 from koordui.core.quantity import UNIT
 from koordui.sandbox.resources import manifest
 from noderesources.engine.records import GPU_MODEL
-from quotas.engine import decorators
+from quotas.engine import decorators, what_if_timing
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.gangs import GANG_ANNOTATION, MIN_AVAILABLE
 from quotas.engine.records import BUDGETS, ELASTIC_QUOTA
@@ -131,6 +131,32 @@ def test_it_warns_if_the_order_decides_which_workload_gets_the_last_room(second,
     ]
     result = ask([*nodes("n1"), node("n2", allocatable=room), *TEAMS, *drained], drain=["n1"])
     assert [warning.code for warning in result.effects.warnings] == ["order_decides"] * warned
+
+
+@pytest.mark.parametrize(("spare", "at_risk"), [(2, True), (4, False)])
+def test_it_warns_if_everything_moves_only_when_the_large_pods_come_first(spare, at_risk):
+    state = [*nodes("n1"), node("n2", allocatable=4), node("n3", allocatable=spare + 1), *TEAMS]
+    state += [*pods("a", 1, 4, "n1"), *pods("b", 1, 2, "n1"), pod("agent", requests=1, node="n3")]
+    result = ask(state, drain=["n1"])
+    assert fates(result) == {"moved": {"a": 1, "b": 1}}
+    found = [(one.code, one.mentions, "1 more pod of a" in one.message) for one in result.effects.warnings]
+    assert found == [("order_decides", ("a",), True)] * at_risk
+
+
+def test_it_says_that_it_tries_no_second_order_for_very_many_pods(monkeypatch):
+    state = [*nodes("n1", "n2"), *TEAMS, *pods("a", 2, 1, "n1"), *pods("b", 1, 1, "n1")]
+    for limit, skipped in (3, False), (2, True):
+        monkeypatch.setattr(what_if_timing, "MAX_REORDERED", limit)
+        assert ("whether the pods also fit in another order" in ask(state, drain=["n1"]).effects.unchecked) == skipped
+
+
+def test_it_warns_that_a_pod_which_lacks_quota_without_its_node_may_start_before_that_is_deleted():
+    state = [*nodes("n1", "n2"), quota("a", max=100), quota("b", min=8, max=100), *pods("a", 1, 4, "n1")]
+    state += pods("b", 1, 8, spec={"nodeSelector": {"pool": "none"}})
+    assert (fates(cordoned := ask(state, drain=["n1"])), cordoned.effects.warnings) == ({"moved": {"a": 1}}, [])
+    deleted = ask(state, drain=["n1"], delete=True)
+    assert fates(deleted) == {"stopped": {"a": 1}}
+    assert "Pods of a lack quota once the nodes are deleted" in deleted.effects.warnings[0].message
 
 
 def test_it_warns_that_pods_which_preempt_and_still_lack_quota_start_if_their_victims_are_replaced_slowly():
