@@ -32,8 +32,8 @@ def in_another_order(
             others.append(workload)
     if len(replacements) < 2:
         return []
-    # Reversed, so that equal pods change places too.
-    replacements = sorted(replacements[::-1], key=lambda workload: _size(workload.pods[0]))
+    replacements.reverse()  # So that equal pods change places too.
+    replacements.sort(key=lambda workload: _size(workload.pods[0]))
     return compare_runs(baseline, Settling(run.inputs, [*others, *replacements]), evicted)
 
 
