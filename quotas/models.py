@@ -377,6 +377,8 @@ class ClusterTotals(ClusterRow):
     decorator_problems: StructField[list[Problem]] = StructField(list[Problem], default=list)
     gpus: StructField[ClusterAccount] = StructField(ClusterAccount, null=True)
     """It is null until this release has computed the quotas."""
+    available: StructField[dict[str, Resources]] = StructField(dict[str, Resources], null=True)
+    """What the top-level `Quota` rows share, by tree id. It too is null until this release has computed the quotas."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]

@@ -26,7 +26,7 @@ from quotas.engine import revoking
 from quotas.engine.admission import PodAdmission
 from quotas.engine.admission_inputs import AdmissionInputs, PriorityClass
 from quotas.engine.demand import DemandKey, demand_key, is_pending
-from quotas.engine.derivation import RuntimeShare, derive
+from quotas.engine.derivation import RuntimeShare
 from quotas.engine.gangs import PodGroup
 from quotas.engine.gpu_account import ClusterAccount, total_account
 from quotas.engine.gpu_field import GpuOffer, offer_of
@@ -328,7 +328,7 @@ class QuotaScope:
 
     def derivation(self, quota: Quota) -> dict[str, list[RuntimeShare]]:
         """For each resource, how the quota's runtime follows from those of its ancestors."""
-        full = derive(self._state, quota.name) if quota.name in self._state.statuses else {}
+        full = snapshot.derivation(self.cluster, quota)
         if self.whole:
             return full
         return {resource: redact.derivation(shares, self._visible) for resource, shares in full.items()}

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property, partial
+from itertools import pairwise
 
 import msgspec
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Q, TextField
+from django.db.models.functions import Cast
 from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
@@ -24,15 +26,17 @@ from quotas.engine import decorators as plugins
 from quotas.engine import gpu_model
 from quotas.engine.admission_inputs import AdmissionInputs
 from quotas.engine.demand import Demand, DemandKey, PodSelection, demand_key
+from quotas.engine.derivation import RuntimeShare, derive, derive_along
 from quotas.engine.enforcement import Enforcement
 from quotas.engine.gpu_account import GpuSums, subtree_gpus
 from quotas.engine.records import BUDGETS, BUILT_IN, ROOT, Quota
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.status import SchedulerState, compute
-from quotas.engine.tree import lineage, load_ancestors
+from quotas.engine.status import QuotaStatus, SchedulerState, compute
+from quotas.engine.tree import lineage, load_ancestors, tree_id
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
+from quotas.models import Quota as QuotaRow
 from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS, STARTS
 
 WorkloadKey = tuple[str, str, str]
@@ -48,9 +52,11 @@ _UNCHECKED_IF_FORBIDDEN = {
     SCHEDULER.name: "the scheduler's configuration",
 }
 _decode_sums = msgspec.json.Decoder(RequestSums).decode
+_decode_status = msgspec.json.Decoder(QuotaStatus).decode
 
 _decorated_quotas = Memo[Quota, Quota]()
 _decoded_sums = Memo[str, RequestSums]()
+_decoded_statuses = Memo[str, QuotaStatus]()
 _decorated_sums = Memo[RequestSums, list[Demand]]()
 _states = Memo[object, SchedulerState]()
 
@@ -179,6 +185,31 @@ class Snapshot:
             (self._cluster.pk, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
         )
         return replace(state, total=total)
+
+
+def derivation(cluster: Cluster, row: QuotaRow) -> dict[str, list[RuntimeShare]]:
+    """Explains the runtime in a quota's row, from the rows of its ancestors and of their siblings."""
+    if not row.runtime:
+        return {}
+    path = [*row.ancestors, row.name]
+    rows = QuotaRow.objects.filter(cluster=cluster, parent__in=[ROOT, *row.ancestors])
+    texts = dict(rows.values_list("name", Cast("status", TextField())))
+    statuses = _decoded_statuses.get_many(cluster.pk, texts, _decode_status)
+    by_tree = ClusterTotals.objects.filter(cluster=cluster).values_list("available", flat=True).first() or {}
+    available = by_tree.get(tree_id(row.record, cluster.config))
+    if available is not None and _is_path(path, statuses):
+        return derive_along(path, statuses, available, cluster.config)
+    # The rows are not enough if the reconciler has not run since an upgrade, or is just moving these quotas.
+    state = Snapshot(cluster).state
+    return derive(state, row.name) if row.name in state.statuses else {}
+
+
+def _is_path(names: list[str], statuses: dict[str, QuotaStatus]) -> bool:
+    """Whether each of these quotas has a runtime, and is the child of the one before it."""
+    return all(
+        name in statuses and statuses[name].runtime and statuses[name].quota.parent == parent
+        for parent, name in pairwise([ROOT, *names])
+    )
 
 
 def pods_of(cluster: Cluster, keys: Collection[DemandKey], selection: PodSelection) -> Iterator[Pod]:

@@ -1,11 +1,17 @@
 """Explains a quota's runtime: how each level of the tree was shared out, and who lends and borrows there."""
 
+from collections.abc import Mapping, Sequence
+
 from msgspec import Struct
 
+from koordui.core.grouping import grouped
+from koordui.core.koordinator_config import KoordinatorConfig
+from koordui.core.resources import Resources
 from quotas.engine.amounts import format_amounts
 from quotas.engine.conditions import borrowed, lent
 from quotas.engine.records import BUILT_IN
-from quotas.engine.status import QuotaStatus, SchedulerState, SiblingPool
+from quotas.engine.status import QuotaStatus, SchedulerState
+from quotas.engine.tree import tree_id
 
 
 class QuotaAmount(Struct, frozen=True, gc=False):
@@ -39,19 +45,38 @@ def derive(state: SchedulerState, name: str) -> dict[str, list[RuntimeShare]]:
     """For each resource in a quota's max, the shares from its top-level ancestor down. Empty if it has no runtime."""
     if not state.has_runtime(name):
         return {}
-    status, top_down = state.statuses[name], reversed(state.tree.lineage(name))
-    path = [(state.statuses[member], state.pool(member, state.statuses)) for member in top_down]
-    return {
-        resource: [_runtime_share(state, status, pool, resource) for status, pool in path]
-        for resource in sorted(status.quota.max.keys() & status.runtime.keys())
-    }
+    top_down = state.tree.lineage(name)[::-1]
+    return derive_along(top_down, state.statuses, state.top_pool(name).available, state.config)
 
 
-def _runtime_share(state: SchedulerState, status: QuotaStatus, pool: SiblingPool, resource: str) -> RuntimeShare:
-    members = [state.statuses[name] for name in pool.members if name not in BUILT_IN]
+def derive_along(
+    path: Sequence[str], statuses: Mapping[str, QuotaStatus], available: Resources, config: KoordinatorConfig
+) -> dict[str, list[RuntimeShare]]:
+    """`derive` for the last quota of `path`. It needs only the statuses of the quotas on the path and their siblings.
+
+    `available` is what the top-level quotas of that tree share.
+    """
+    status = statuses[path[-1]]
+    tree = tree_id(status.quota, config)
+    children = grouped(
+        (member.quota.parent, member)
+        for name, member in sorted(statuses.items())
+        if name not in BUILT_IN and not member.quota.observed.deleting and tree_id(member.quota, config) == tree
+    )
+    shares: dict[str, list[RuntimeShare]] = {name: [] for name in sorted(status.quota.max.keys() & status.runtime)}
+    for level in map(statuses.__getitem__, path):
+        for resource, found in shares.items():
+            found.append(_runtime_share(level, children.get(level.quota.parent, []), available, resource))
+        available = level.runtime
+    return shares
+
+
+def _runtime_share(
+    status: QuotaStatus, members: list[QuotaStatus], available: Resources, resource: str
+) -> RuntimeShare:
     return RuntimeShare(
         quota=status.quota.name,
-        available=pool.available.get(resource, 0),
+        available=available.get(resource, 0),
         promised=sum(member.quota.min.get(resource, 0) for member in members),
         min=status.quota.min.get(resource, 0),
         scaled_min=status.scaled_min.get(resource, 0),
