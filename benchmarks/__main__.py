@@ -27,6 +27,7 @@ from koordui.sandbox.demo.size import Size
 PARTS = {
     "lists": reads.lists,
     "pages": browser.pages,
+    "first-visit": browser.first_visit,
     "quota-previews": quotas.previews,
     "policy-previews": policies.previews,
     "answers": starts.answers,

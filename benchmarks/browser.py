@@ -2,8 +2,12 @@
 
 import shutil
 import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page, Playwright, sync_playwright
 
 from benchmarks import report
 from benchmarks.console import PAGES
@@ -16,6 +20,46 @@ _USABLE = """async () => {
 _DRAWN = """() => [...document.querySelectorAll(".chart .plot")].every((plot) => plot.querySelector(".main-svg"))
   && performance.now()"""
 _PAINTED = """() => performance.getEntriesByName("first-contentful-paint")[0]?.startTime"""
+_FIRST_CHART = """() => document.querySelector(".chart .main-svg") && performance.timeOrigin + performance.now()"""
+_CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chromium-headless-shell"))), None)
+_SKIPPED = "  Skipped: it needs Chromium on PATH. On Debian: apt-get install chromium"
+
+
+@contextmanager
+def _new_browser(playwright: Playwright, run: BenchmarkRun) -> Iterator[Page]:
+    """With a profile on disk, as a user has. Without one, Chromium compiles Plotly anew for every page."""
+    with (
+        tempfile.TemporaryDirectory() as profile,
+        playwright.chromium.launch_persistent_context(
+            profile, executable_path=_CHROMIUM, base_url=run.console.url, viewport={"width": 1440, "height": 900}
+        ) as context,
+    ):
+        yield context.new_page()
+
+
+def _first_chart(playwright: Playwright, run: BenchmarkRun, path: str, typing: float) -> float:
+    """Seconds from sending the password until a chart is drawn, after `typing` seconds on the sign-in page."""
+    with _new_browser(playwright, run) as page:
+        page.goto(path, wait_until="domcontentloaded")
+        due = time.time() + typing
+        page.get_by_label("Username").fill("admin")
+        page.get_by_label("Password").fill(run.console.password)
+        time.sleep(max(due - time.time(), 0))
+        page.keyboard.press("Enter")
+        drawn: float = page.wait_for_function(_FIRST_CHART).json_value()
+    return drawn / 1000 - due
+
+
+def first_visit(run: BenchmarkRun) -> None:
+    """From signing in until the first chart is drawn, in a Chromium that has never seen koordui"""
+    if not _CHROMIUM:
+        print(_SKIPPED)
+        return
+    with sync_playwright() as playwright:
+        for name, path, typing in ("Overview", "/", 3), ("Quota tree", "/quotas/", 3), ("Quota tree", "/quotas/", 0):
+            times = [_first_chart(playwright, run, PAGES + path, typing) for _ in range(3)]
+            target = 1 if typing else None
+            report.duration(f"{name}, after {typing} s on the sign-in page", statistics.median(times), target)
 
 
 def _load(page: Page, path: str) -> tuple[float, float]:
@@ -35,19 +79,12 @@ def _keystroke(page: Page, field: str, value: str) -> float:
 
 def pages(run: BenchmarkRun) -> None:
     """Pages in Chromium, with its cache warm"""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        print("  Skipped: it needs Chromium on PATH. On Debian: apt-get install chromium")
+    if not _CHROMIUM:
+        print(_SKIPPED)
         return
-    with sync_playwright() as playwright:
-        # With a profile on disk, as a user has. Without one, Chromium compiles Plotly anew for every page.
-        context = playwright.chromium.launch_persistent_context(
-            run.console.folder / "chromium",
-            executable_path=chromium,
-            base_url=run.console.url,
-            viewport={"width": 1440, "height": 900},
-        )
-        context.add_cookies([{"name": k, "value": v, "url": run.console.url} for k, v in run.console.cookies.items()])
-        page = context.new_page()
+    with sync_playwright() as playwright, _new_browser(playwright, run) as page:
+        cookies = run.console.cookies.items()
+        page.context.add_cookies([{"name": name, "value": value, "url": run.console.url} for name, value in cookies])
         for name, path in ("Overview", "/"), ("Quota tree", "/quotas/"), ("Capacity", "/nodes/"):
             usable, drawn = zip(*[_load(page, PAGES + path) for _ in range(8)][3:], strict=True)
             report.duration(f"{name}, usable", statistics.median(usable), run.target(L=1))
@@ -59,4 +96,3 @@ def pages(run: BenchmarkRun) -> None:
             page.goto(PAGES + path, wait_until="networkidle")
             times = [_keystroke(page, field, str(value)) for value in range(91, 100)]
             report.duration(f"The {name} editor's request for a preview", statistics.median(times), target)
-        context.close()

@@ -1,15 +1,15 @@
-// Draws each `.chart` from the figure inside it. Plotly's script is large, so it loads only once there is one.
+// Draws each `.chart` from the figure inside it. Plotly's script is large, so it loads only once there is one, and on
+// the sign-in page.
 
-let loading;
-
-function plotly() {
-  loading ??= new Promise((resolve) => {
+function loadPlotly() {
+  return new Promise((resolve) => {
     const script = Object.assign(document.createElement("script"), { src: document.body.dataset.plotly });
     script.onload = () => resolve(window.Plotly);
     document.head.append(script);
   });
-  return loading;
 }
+
+let loading;
 
 const AXIS = { gridcolor: "var(--line)", linecolor: "var(--line)", zerolinecolor: "var(--line)", automargin: true };
 const THEME = JSON.stringify({
@@ -43,7 +43,8 @@ async function draw(chart) {
   plot.style.height = `${layout.height}px`;
   // A constant `uirevision` keeps the reader's zoom and drill-down across refreshes.
   const full = { template: themed(THEME), uirevision: location.search || "-", ...layout };
-  await (await plotly()).react(plot, data, full, { displayModeBar: false, responsive: true });
+  loading ??= loadPlotly();
+  await (await loading).react(plot, data, full, { displayModeBar: false, responsive: true });
   if (first) plot.on("plotly_click", ({ points }) => points[0]?.customdata?.href && location.assign(points[0].customdata.href));
 }
 
@@ -52,3 +53,6 @@ const drawAll = () => document.querySelectorAll(".chart").forEach(draw);
 // After the first paint, so that the page is readable while Plotly loads.
 requestAnimationFrame(() => setTimeout(drawAll));
 for (const type of ["koordui:refreshed", "htmx:afterSwap"]) document.addEventListener(type, drawAll);
+
+// The browser fetches and compiles Plotly while the user signs in. It stores the compiled code only at the second run.
+if (document.querySelector("[data-prepare-charts]")) requestAnimationFrame(() => setTimeout(() => loadPlotly().then(loadPlotly)));
