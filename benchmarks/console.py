@@ -1,6 +1,7 @@
 """A `koordui up` with default settings and an empty database, reached as a user reaches it."""
 
 import contextlib
+import copy
 import os
 import re
 import secrets
@@ -50,7 +51,7 @@ class RunningKoordui:
         started = time.time()
         self.child = Child(self._command, self.folder / "up.log", env=self.environment | environment)
         self.child.wait_until(self._serves)
-        self._headers = self._headers or self._sign_in()
+        self._headers = self._headers or self._sign_in("admin", self.password)
         until(lambda: (cluster := self.json("GET", f"{API}/"))["synced"] and cluster["fresh"], 0.25)
         return time.time() - started
 
@@ -62,10 +63,16 @@ class RunningKoordui:
             return self._pool.request("GET", "/healthz").status == 200
         return False
 
-    def _sign_in(self) -> dict[str, str]:
+    def signed_in_as(self, login: str, password: str) -> "RunningKoordui":
+        """The same koordui, for making requests as another user."""
+        other = copy.copy(self)
+        other._headers = other._sign_in(login, password)
+        return other
+
+    def _sign_in(self, login: str, password: str) -> dict[str, str]:
         form = self._pool.request("GET", "/sign-in/")
         [csrf] = re.findall(r'name="csrfmiddlewaretoken" value="(\w+)"', form.data.decode())
-        fields = {"login": "admin", "password": self.password, "csrfmiddlewaretoken": csrf}
+        fields = {"login": login, "password": password, "csrfmiddlewaretoken": csrf}
         headers = {"Cookie": form.headers["Set-Cookie"].partition(";")[0]}
         response = self._pool.request("POST", "/sign-in/", fields=fields, headers=headers, redirect=False)
         self.cookies = {
