@@ -27,7 +27,6 @@ from koordui.sandbox.demo.size import Size
 PARTS = {
     "lists": reads.lists,
     "pages": browser.pages,
-    "first-visit": browser.first_visit,
     "quota-previews": quotas.previews,
     "policy-previews": policies.previews,
     "answers": starts.answers,
@@ -37,7 +36,9 @@ PARTS = {
     "outside-edits": quotas.outside_edits,
     "writes": quotas.writes,
     "readers": reads.readers,
+    "after-a-pod": reads.after_a_pod,
     "churn": reads.churn,
+    "first-visit": browser.first_visit,
     "background": footprint.background,
     "memory": footprint.memory,
     "evaluate": command.evaluate,

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from playwright.sync_api import Page, Playwright, sync_playwright
 
 from benchmarks import report
-from benchmarks.console import PAGES
+from benchmarks.console import PAGES, until
 from benchmarks.run import BenchmarkRun
 
 _USABLE = """async () => {
@@ -55,6 +55,8 @@ def first_visit(run: BenchmarkRun) -> None:
     if not _CHROMIUM:
         print(_SKIPPED)
         return
+    # The overview has no chart until koordui has taken its first samples.
+    until(lambda: b'class="chart"' in run.console.get(f"{PAGES}/"), 1)
     with sync_playwright() as playwright:
         for name, path, typing in ("Overview", "/", 3), ("Quota tree", "/quotas/", 3), ("Quota tree", "/quotas/", 0):
             times = [_first_chart(playwright, run, PAGES + path, typing) for _ in range(3)]

@@ -1,17 +1,24 @@
 """Reading over HTTP: beside the API server's lists, while pods change, and by many at once."""
 
 import itertools
+import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks import report
 from benchmarks.console import API, PAGES
+from benchmarks.paths import TREE, WHOLE_CLUSTER, Paths
 from benchmarks.run import BenchmarkRun
 
-TREE = f"{API}/quota-tree/"
 NODES = f"{API}/nodes/?ordering=-mid_cpu&selector=kubernetes.io/os=linux&state=active&limit=100"
 READERS = 20
+READ_SECONDS = 0.15
+MIN_TURNS, MAX_TURNS = 4, 22
+SHOWN = 8
+PAUSE_SECONDS = {"S": 1.5, "M": 2, "L": 4}
+"""By then, koordui has stored the pods that changed and computed their effect."""
 
 
 def lists(run: BenchmarkRun) -> None:
@@ -23,53 +30,69 @@ def lists(run: BenchmarkRun) -> None:
         peer, own = run.baseline(kind), report.median(partial(run.console.get, path), 31)
         report.duration(f"API server, list of every {kind}", peer)
         report.duration(work, own, factor and peer / factor, f"{peer / own:.1f} times as fast")
+        if path == TREE and (limit := run.target(M=0.008, L=0.03)):
+            report.duration("The same, against a quarter of Headlamp's time with its cache", own, limit)
 
 
-def _paths(run: BenchmarkRun) -> list[str]:
-    team, node = run.leaves[0], run.cluster.machines[len(run.cluster.machines) // 2].name
-    top = next(team.name for team in reversed(run.cluster.layout.teams) if team.parent == "koordinator-root-quota")
-    waiting = run.console.json("GET", f"{API}/pending/")["results"][0]["id"]
-    shared = [
-        *("/", "/quotas/", f"/quotas/{team.name}/", f"/quotas/{top}/", f"/quotas/{team.name}/usage/"),
-        *("/pods/", "/pods/?search=worker-7", f"/pods/?node={node}", "/pods/?pending=true"),
-        *("/pending/", f"/pending/{waiting}/", "/nodes/", "/nodes/?ordering=-batch_cpu", f"/nodes/{node}/"),
-        *("/pending/?cause=devices", "/gpus/", "/changes/", "/usage/", "/evictions/"),
+def _label(path: str) -> str:
+    return path.replace(API, "REST ").replace(PAGES, "page ")
+
+
+def _in_turns(reads: dict[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
+    """So that each read meets every phase of the background work. The first two turns only warm the processes."""
+    turns: list[list[float]] = []
+    end = time.monotonic() + seconds
+    while len(turns) < MIN_TURNS or (len(turns) < MAX_TURNS and time.monotonic() < end):
+        turns.append([report.timed(read) for read in reads.values()])
+    return dict(zip(reads, map(list, zip(*turns[2:], strict=True)), strict=True))
+
+
+def _report(title: str, times: dict[str, list[float]]) -> None:
+    """A line for all the reads together, and one for each read that is among the slowest or misses the target."""
+    slowest_first = sorted(times, key=lambda label: -report.p95(times[label]))
+    missed = sum(report.p95(own) > READ_SECONDS for own in times.values())
+    every = [seconds for own in times.values() for seconds in own]
+    report.spread(f"{title}: {len(times)} reads, {len(every) // len(times)} times each", every, READ_SECONDS)
+    report.line("  Reads whose own p95 misses the target", missed, "", 0)
+    for label in slowest_first[: max(missed, SHOWN)]:
+        report.spread(f"  {label}", times[label], READ_SECONDS)
+
+
+def after_a_pod(run: BenchmarkRun) -> None:
+    """Reads that depend on pods, each time just after some have changed"""
+    paths = Paths(run)
+    chosen = [
+        *(f"{API}/quotas/{paths.team}/derivation/", f"{PAGES}/quotas/{paths.team}/runtime/", f"{API}/findings/"),
+        *(f"{API}/pods/?search=worker-7", f"{API}/pods/?search=nothing", f"{PAGES}/quotas/{paths.top}/pods/"),
     ]
-    rest = [
-        *("/findings/", "/quota-defects/", f"/quotas/{team.name}/derivation/", f"/pods/?quota={team.name}"),
-        *("/capacity/?group=kubernetes.io/hostname", "/capacity/usage/", "/gpu-models/", "/pins/"),
-        *("/node-policies/", "/node-policies/colocation/", "/gpu-account/", "/gpu-account/totals/", "/owed/"),
-        *("/statement/", "/prices/", "/right-sizing/", "/schedules/", "/calendar/"),
-    ]
-    pages = [
-        *("/quotas/?search=billing", f"/quotas/{team.name}/runtime/", f"/quotas/{team.name}/pods/"),
-        *(f"/quotas/{top}/pods/", f"/quotas/{team.name}/history/", f"/quotas/{team.name}/edit/", "/quotas/-/new/"),
-        *("/policies/", "/policies/colocation/", "/search/?q=billing-api", "/search/?q=nothing", "/settings/"),
-        *("/status/", "/gpus/teams/", "/usage/statement/", "/usage/prices/"),
-        *("/planning/", "/planning/right-sizing/", "/planning/schedules/"),
-    ]
-    outside = ["/audit/", "/api/v1/audit/", "/api/v1/clusters/", "/access/"]
-    return [TREE, *(API + path for path in shared + rest), *(PAGES + path for path in shared + pages), *outside]
+    times: dict[str, list[float]] = {path: [] for path in chosen}
+    for _ in range(7):
+        with run.cluster.churning(20):
+            time.sleep(0.2)
+        time.sleep(PAUSE_SECONDS[run.size])
+        for path in chosen:
+            times[path].append(report.timed(partial(run.console.get, path)))
+    for path in chosen:
+        report.duration(_label(path), statistics.median(times[path][2:]), 0.05)
 
 
 def churn(run: BenchmarkRun) -> None:
     """Every page and REST read, while 100 pods a second change"""
-    paths = _paths(run)
-    times: dict[str, list[float]] = {path: [] for path in paths}
-    with run.cluster.churning(100) as load:
-        # In turns, so that each path meets every phase of the background work. Two turns warm the processes.
-        for path in paths * 22:
-            times[path].append(report.timed(partial(run.console.get, path)))
-    for path in sorted(paths, key=lambda path: -report.p95(times[path][2:])):
-        limit = 1 if path.partition("?")[0] == f"{PAGES}/quotas/" else 0.15
-        report.spread(path.replace(API, "REST ").replace(PAGES, "page "), times[path][2:], run.target(L=limit))
-    report.spread("All of them", [seconds for path in paths for seconds in times[path][2:]], run.target(L=0.15))
+    paths = Paths(run)
+    with paths.subtree_editor() as lead, paths.of_a_schedule() as scheduled, run.cluster.churning(100) as load:
+        groups = {
+            "An admin": (run.console, [*paths.in_cluster(), *scheduled, *paths.of_the_last_change()], 75),
+            "The editor of a subtree": (lead, paths.in_subtree(), 25),
+            "Whole-cluster downloads and previews": (run.console, WHOLE_CLUSTER, 0),
+        }
+        for title, (console, own, seconds) in groups.items():
+            _report(title, _in_turns({_label(path): partial(console.get, path) for path in own}, seconds))
     report.line("Pods changed a second", load.achieved, "")
 
 
 def readers(run: BenchmarkRun) -> None:
     """Twenty readers at once, who never pause, over every page and REST read"""
-    paths, end = _paths(run), time.monotonic() + 15
+    paths, end = Paths(run).in_cluster(), time.monotonic() + 15
 
     def read(reader: int) -> list[float]:
         turns = itertools.islice(itertools.cycle(paths), reader * len(paths) // READERS, None)

@@ -1,8 +1,7 @@
 from django.urls import include, path
-from drf_spectacular.views import SpectacularAPIView
 
 from koordui.accounts import urls as accounts
-from koordui.accounts.api import ApiReferenceView
+from koordui.accounts.api import ApiReferenceView, SchemaView
 from koordui.audit import urls as audit
 from koordui.changes import urls as changes
 from koordui.notifications import urls as notifications
@@ -24,7 +23,7 @@ urlpatterns = [
     *notifications.urlpatterns,
     path("healthz", healthz, name="healthz"),
     path("metrics", MetricsView.as_view(), name="metrics"),
-    path("api/schema/", SpectacularAPIView.as_view(), name="schema"),
+    path("api/schema/", SchemaView.as_view(), name="schema"),
     path("api/docs/", ApiReferenceView.as_view(), name="api-docs"),
 ]
 

@@ -1,13 +1,18 @@
+from functools import cache
 from typing import Any
 
 from django.contrib.auth.models import Group
 from django.contrib.auth.views import redirect_to_login
 from django.db.models import QuerySet
+from django.http import HttpResponse
 from django_filters.rest_framework import DjangoFilterBackend
-from drf_spectacular.views import SpectacularSwaggerSplitView
+from drf_spectacular.generators import SchemaGenerator
+from drf_spectacular.utils import extend_schema
+from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
 from rest_framework import mixins, viewsets
 from rest_framework.decorators import action
 from rest_framework.exceptions import NotAuthenticated
+from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -17,6 +22,22 @@ from koordui.accounts.authentication import IsGlobalAdmin, MayGrant
 from koordui.accounts.models import Grant, Token
 from koordui.accounts.rest_writes import database_write
 from koordui.web.rest import StableOrdering, StrictSerializer
+
+
+@cache
+def _rendered_schema(renderer: type[BaseRenderer]) -> bytes:
+    """It follows from the code and the settings alone."""
+    schema = SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
+    return renderer().render(schema, renderer_context={})  # type: ignore[no-any-return]
+
+
+class SchemaView(SpectacularAPIView):
+    @extend_schema(exclude=True)
+    def get(self, request: Request) -> HttpResponse:
+        renderer = request.accepted_renderer
+        content_type = renderer.media_type + (f"; charset={renderer.charset}" if renderer.charset else "")
+        headers = {"Content-Disposition": f'inline; filename="koordui.{renderer.format}"'}
+        return HttpResponse(_rendered_schema(type(renderer)), content_type, headers=headers)
 
 
 class ApiReferenceView(SpectacularSwaggerSplitView):
