@@ -3,7 +3,8 @@
 from typing import Any
 
 import django_filters
-from django.db.models import Q, QuerySet
+from django.db.models import OrderBy, Q, QuerySet, TextField, Value
+from django.db.models.functions import Concat
 from django_filters.widgets import BooleanWidget
 
 from koordui.accounts.access import access_of
@@ -31,6 +32,8 @@ CHECK_CONDITIONS = {
     "other": Q(admitted=True),
 }
 NO_CAUSE = "none"
+_FEW_PODS = 2000
+_NO_TEXT = Value("", TextField())
 
 
 class ScopedFilterSet(django_filters.FilterSet):
@@ -56,17 +59,21 @@ class QuotaFilter(ScopedFilterSet):
 
 
 class PodFilter(ScopedFilterSet):
-    search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
     pending = django_filters.BooleanFilter(
         method="filter_pending", widget=BooleanWidget, help_text="Whether the pod is unfinished and has no node."
     )
     quota = django_filters.CharFilter(method="filter_quota", help_text="The quota that the pod is charged to directly.")
     node = django_filters.CharFilter(method="filter_node")
     namespace = django_filters.CharFilter()
+    # Filters apply in this order, so the search reads only the pods that pass the others.
+    search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
 
     def filter_search(self, pods: QuerySet[Pod], _: str, text: str) -> QuerySet[Pod]:
         # Kubernetes names are in lower case, so the database does not have to convert each one.
-        return pods.filter(key__contains=text.lower())
+        matching = pods.filter(key__contains=text.lower())
+        # Counting and paging would each have to read every name. If few pods match, once is enough.
+        ids = list(matching.values_list("pk", flat=True)[:_FEW_PODS])
+        return pods.filter(pk__in=ids) if len(ids) < _FEW_PODS else matching
 
     def filter_pending(self, pods: QuerySet[Pod], _: str, pending: bool) -> QuerySet[Pod]:
         is_pending = self._subquery(node="", finished=False)
@@ -81,6 +88,15 @@ class PodFilter(ScopedFilterSet):
     def _subquery(self, **lookups: object) -> Q:
         """In a subquery, a condition on the node still uses its index when the list is sorted by another column."""
         return Q(pk__in=Pod.objects.filter(cluster=self.request.cluster, **lookups).values("pk"))
+
+
+def filtered_before_sorting(pods: QuerySet[Any]) -> QuerySet[Any]:
+    """The same order, by expressions that no index has. Use it for the pods of a subtree.
+
+    PostgreSQL would walk an index until the page is full. That can take most of it, as a subtree's pods lie together.
+    """
+    terms = map(str, pods.query.order_by)
+    return pods.order_by(*(OrderBy(Concat(term.removeprefix("-"), _NO_TEXT), term[0] == "-") for term in terms))
 
 
 class PendingWorkloadFilter(ScopedFilterSet):

@@ -40,7 +40,7 @@ from quotas.engine.fields import WRITABLE
 from quotas.engine.start.results import Start
 from quotas.engine.start.serialization import start_json
 from quotas.engine.workloads import workload_name
-from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
+from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter, filtered_before_sorting
 from quotas.models import PendingWorkload, Quota
 from quotas.scope import PodDetails, QuotaScope
 
@@ -221,6 +221,10 @@ class PodListView(ScopedView):
     filterset_class = PodFilter
     ordering_fields = ["name", "namespace", "node"]
     ordering = ["key"]
+
+    def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        pods = super().filter_queryset(queryset)
+        return pods if self.scope.whole else filtered_before_sorting(pods)
 
     @extend_schema(responses=serializers.PodSerializer(many=True))
     def get(self, request: Request) -> Response:

@@ -2,33 +2,34 @@
 
 from typing import Any
 
-from django.db.models import QuerySet
 from django.http import HttpResponse
 from django.shortcuts import render
 
 from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
-from quotas.filters import PodFilter
+from quotas.engine.records import ROOT
+from quotas.filters import PodFilter, filtered_before_sorting
 from quotas.scope import QuotaScope
 
 
 @cluster_page()
 def cluster_pods(request: ClusterRequest) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
-    return render(request, "quotas/pods.html", _pod_table(request, scope, scope.pods()))
+    return render(request, "quotas/pods.html", _pod_table(request, scope, ROOT))
 
 
 @cluster_page()
 def quota_pods(request: ClusterRequest, name: str) -> HttpResponse:
     scope = QuotaScope(request.access, request.cluster)
-    context = {"quota": scope.quota(name), **_pod_table(request, scope, scope.pods(subtree=name))}
+    context = {"quota": scope.quota(name), **_pod_table(request, scope, name)}
     return render(request, "quotas/quota_pods.html", context)
 
 
-def _pod_table(request: ClusterRequest, scope: QuotaScope, pods: QuerySet[Any]) -> dict[str, Any]:
-    filters = PodFilter(request.GET, pods, request=request)
-    page = paged(request, ordered(request, filters.qs, ("key", "node"), "key").values_list("pk", flat=True))
+def _pod_table(request: ClusterRequest, scope: QuotaScope, subtree: str) -> dict[str, Any]:
+    filters = PodFilter(request.GET, scope.pods(subtree), request=request)
+    ids = ordered(request, filters.qs, ("key", "node"), "key").values_list("pk", flat=True)
+    page = paged(request, ids if scope.whole and subtree == ROOT else filtered_before_sorting(ids))
     rows = scope.pod_details(list(page))
     return {
         "filters": filters.applied,
