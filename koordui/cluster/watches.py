@@ -106,7 +106,7 @@ class WatchedResource(Generic[R]):
 
     def shared_records(self, cluster: Cluster) -> dict[str, R]:
         """All `records`, sorted by key. Only those that changed since the last call are decoded, so modify none."""
-        texts = dict(self.rows(cluster).order_by("key").values_list("key", "record"))
+        texts = dict(sorted(self.rows(cluster).values_list("key", "record")))
         return self._decoded.get_many(cluster.pk, texts, self.decode)
 
     def named(self, cluster: Cluster, names: Iterable[str]) -> list[R]:

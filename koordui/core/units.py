@@ -5,6 +5,7 @@ its exact Kubernetes name. Nothing shortens a name: ``nvidia.com/gpu`` and ``koo
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from koordui.core.quantity import UNIT, is_bytes
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, GPU, GPU_MODEL_PREFIX, MID_CPU, MID_MEMORY
@@ -58,6 +59,7 @@ def unit_of(resource: str) -> str:
     return unit and f"{unit}s"
 
 
+@lru_cache(maxsize=1024)
 def whole_unit(resource: str) -> int:
     """One core, GiB or card."""
     return UNIT * (2**30 if is_bytes(resource) else _display_unit(resource)[0])
