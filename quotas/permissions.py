@@ -98,10 +98,11 @@ class _SubtreeCheck:
         self.edits = [(op.name, _quota(op.name, op.before), _quota(op.name, op.after)) for op in operations]
         after = self.old | {name: quota for name, _, quota in self.edits}
         self.new = {name: quota for name, quota in after.items() if quota}
-        self.owned = subtrees(self.old.values(), granted_roots)
-        self.owned_after = subtrees(self.new.values(), granted_roots)
         self.old_parents = {name: quota.parent for name, quota in self.old.items()}
         self.new_parents = {name: quota.parent for name, quota in self.new.items()}
+        self.owned = subtrees(self.old.values(), granted_roots)
+        same_shape = self.new_parents == self.old_parents
+        self.owned_after = self.owned if same_shape else subtrees(self.new.values(), granted_roots)
 
     def viewer_problems(self) -> Problems:
         """A hidden quota is refused in the same words as one that does not exist."""
