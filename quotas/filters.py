@@ -10,6 +10,7 @@ from django_filters.widgets import BooleanWidget
 from koordui.accounts.access import access_of
 from koordui.cluster.models import Pod
 from koordui.web.filters import WordSearchFilter
+from quotas.engine.records import ROOT
 from quotas.engine.start.results import BLOCKER_CODES
 from quotas.models import PendingWorkloadQuerySet, QuotaQuerySet
 from quotas.scope import QuotaScope
@@ -89,14 +90,16 @@ class PodFilter(ScopedFilterSet):
         """In a subquery, a condition on the node still uses its index when the list is sorted by another column."""
         return Q(pk__in=Pod.objects.filter(cluster=self.request.cluster, **lookups).values("pk"))
 
+    def sort_last(self, pods: QuerySet[Any], subtree: str = ROOT) -> QuerySet[Any]:
+        """If the ordered `pods` are only a part of the cluster's, this has the database find them before it sorts them.
 
-def filtered_before_sorting(pods: QuerySet[Any]) -> QuerySet[Any]:
-    """The same order, by expressions that no index has. Use it for the pods of a subtree.
-
-    PostgreSQL would walk an index until the page is full. That can take most of it, as a subtree's pods lie together.
-    """
-    terms = map(str, pods.query.order_by)
-    return pods.order_by(*(OrderBy(Concat(term.removeprefix("-"), _NO_TEXT), term[0] == "-") for term in terms))
+        PostgreSQL would walk an index until the page is full, which can take most of it, since such pods lie together.
+        """
+        by_index = any(self.applied.get(name) for name in ("pending", "quota", "node", "namespace"))
+        if self.scope.whole and subtree == ROOT and not by_index:
+            return pods
+        terms = map(str, pods.query.order_by)
+        return pods.order_by(*(OrderBy(Concat(term.removeprefix("-"), _NO_TEXT), term[0] == "-") for term in terms))
 
 
 class PendingWorkloadFilter(ScopedFilterSet):

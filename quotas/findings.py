@@ -170,13 +170,14 @@ _RETRY_SECONDS = 6 * 60
 
 def findings(access: Access, cluster: Cluster) -> list[Finding]:
     scope = QuotaScope(access, cluster)
+    counts = scope.quotas().count_by_state(*_BY_STATE, "over_budget")
     return [
         *_owed_quotas(scope),
         *_pods_that_never_fit(scope),
         *_waiting_pods(scope),
         *_unexplained_pods(scope),
-        *_quota_states(scope),
-        *_exceeded_budgets(scope),
+        *_quota_states(scope, [state for state in _BY_STATE if counts[state]]),
+        *(_exceeded_budgets(scope) if counts["over_budget"] else ()),
         *gpu_findings.findings(scope),
         *_failed_decorators(scope),
     ]
@@ -194,15 +195,16 @@ def _owed_quotas(scope: QuotaScope) -> Iterator[Finding]:
     yield finding_type.finding("quota", len(found), f"This affects {names}", url)
 
 
-def _quota_states(scope: QuotaScope) -> Iterator[Finding]:
+def _quota_states(scope: QuotaScope, states: Iterable[str]) -> Iterator[Finding]:
     cluster = scope.cluster
-    for state, finding_type in _BY_STATE.items():
+    for state in states:
         if paths := dict(scope.quotas().in_state(state).values_list("name", "path")):
             url = reverse("quota-tree", args=[cluster.name], query={"state": state})
             first, remedy, remedy_url = min(paths), "", ""
             if state in _REMEDIES and scope.access.has(Role.EDITOR, cluster, paths[first]):
                 remedy, remedy_url = f"{_REMEDIES[state]} {first}", reverse("quota-edit", args=[cluster.name, first])
-            yield finding_type.finding("quota", len(paths), f"This affects {listed(paths)}", url, remedy, remedy_url)
+            examples = f"This affects {listed(paths)}"
+            yield _BY_STATE[state].finding("quota", len(paths), examples, url, remedy, remedy_url)
 
 
 def _exceeded_budgets(scope: QuotaScope) -> Iterator[Finding]:

@@ -127,6 +127,7 @@ class Quota(ClusterRow):
         indexes = [
             models.Index(fields=["cluster", "parent"]),
             # With this index, counting and filtering by state do not read the long text columns.
+            # On SQLite, a migration adds `quota_paths`, which also has the path.
             models.Index(
                 fields=["cluster", "name", "depth", "is_parent", *STATE_FIELDS, "differs_since"], name="quota_states"
             ),

@@ -123,7 +123,7 @@ class QuotaScope:
         return self.access.subtrees(Role.VIEWER, self.cluster)
 
     def records(self) -> list[QuotaRecord]:
-        quotas = snapshot.exclude_terminating(Snapshot(self.cluster).quotas)
+        quotas = snapshot.exclude_terminating(self._snapshot.quotas)
         if self.whole:
             return quotas
         inside = subtrees(quotas, self.granted_roots)

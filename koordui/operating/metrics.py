@@ -78,14 +78,17 @@ FAMILIES = {
     "node_unhealthy_gpus": "GPUs that are reported as unhealthy. Only nodes with GPUs have this series.",
 }
 _ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.UNSUCCESSFUL)
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Series = defaultdict[str, list[tuple[str, float]]]
 """Labels and values, by family."""
 
 
 def _labels(**values: str) -> str:
-    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items())
+    return ",".join([f'{name}="{_escaped(value)}"' for name, value in values.items()])
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
 
 
 @lru_cache
@@ -200,19 +203,23 @@ def _add_gates(series: Series, scope: QuotaScope) -> None:
 
 
 def _add_nodes(series: Series, cluster: Cluster) -> None:
-    shown = {name: column for name, column in AMOUNT_COLUMNS.items() if column.field != "physical"}
-    for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
-        here = _labels(cluster=cluster.name, node=row["name"])
+    rows = Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS)
+    nodes = {_labels(cluster=cluster.name, node=row["name"]): row for row in rows}
+    for here, row in nodes.items():
         series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
         series["node_agrees"].append((here, int(row["agrees"])))
         if row["gpu_physical"] or row["gpu_unhealthy"]:
             series["node_unhealthy_gpus"].append((here, row["gpu_unhealthy"]))
-        for name, column in shown.items():
+    for name, column in AMOUNT_COLUMNS.items():
+        if column.field != "physical":
             # A resource that the node neither offers nor is asked for has no series, nor has use without metrics.
-            base = name.removesuffix("_requested")
-            if row[base] or row.get(f"{base}_requested"):
-                amount = column.amount(row[name]) / UNIT
-                series[f"node_{column.field}"].append((here + _resource_label(column.resource), amount))
+            offered, resource = name.removesuffix("_requested"), _resource_label(column.resource)
+            requested = f"{offered}_requested"
+            series[f"node_{column.field}"] += [
+                (here + resource, column.amount(row[name]) / UNIT)
+                for here, row in nodes.items()
+                if row[offered] or row.get(requested)
+            ]
 
 
 def exposition(access: Access) -> str:

@@ -10,6 +10,8 @@ from django.utils.http import content_disposition_header
 
 from koordui.db.bulk import batches
 
+_FORMULA_STARTS = tuple("=+-@\t\r\n")
+
 
 def download(filename: str, content_type: str, chunks: Iterable[str] | Iterable[bytes]) -> StreamingHttpResponse:
     headers = {"Content-Disposition": content_disposition_header(True, filename)}
@@ -28,4 +30,4 @@ def _lines(rows: Iterable[Sequence[object]]) -> str:
 
 def _escape_formula(cell: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell

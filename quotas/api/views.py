@@ -40,7 +40,7 @@ from quotas.engine.fields import WRITABLE
 from quotas.engine.start.results import Start
 from quotas.engine.start.serialization import start_json
 from quotas.engine.workloads import workload_name
-from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter, filtered_before_sorting
+from quotas.filters import PendingWorkloadFilter, PodFilter, QuotaFilter
 from quotas.models import PendingWorkload, Quota
 from quotas.scope import PodDetails, QuotaScope
 
@@ -223,8 +223,8 @@ class PodListView(ScopedView):
     ordering = ["key"]
 
     def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        pods = super().filter_queryset(queryset)
-        return pods if self.scope.whole else filtered_before_sorting(pods)
+        filters = PodFilter(self.request.GET, queryset, request=self.request)
+        return filters.sort_last(super().filter_queryset(queryset))
 
     @extend_schema(responses=serializers.PodSerializer(many=True))
     def get(self, request: Request) -> Response:

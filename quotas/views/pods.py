@@ -9,7 +9,7 @@ from koordui.accounts.base_views import ClusterRequest, cluster_page
 from koordui.core.units import by_importance
 from koordui.web.tables import ordered, paged
 from quotas.engine.records import ROOT
-from quotas.filters import PodFilter, filtered_before_sorting
+from quotas.filters import PodFilter
 from quotas.scope import QuotaScope
 
 
@@ -29,7 +29,7 @@ def quota_pods(request: ClusterRequest, name: str) -> HttpResponse:
 def _pod_table(request: ClusterRequest, scope: QuotaScope, subtree: str) -> dict[str, Any]:
     filters = PodFilter(request.GET, scope.pods(subtree), request=request)
     ids = ordered(request, filters.qs, ("key", "node"), "key").values_list("pk", flat=True)
-    page = paged(request, ids if scope.whole and subtree == ROOT else filtered_before_sorting(ids))
+    page = paged(request, filters.sort_last(ids, subtree))
     rows = scope.pod_details(list(page))
     return {
         "filters": filters.applied,
