@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from django.db import models
-from django.db.models import Count, Exists, F, OuterRef, Q, QuerySet, Sum, Value
+from django.db.models import Count, Exists, ExpressionWrapper, F, OuterRef, Q, QuerySet, Sum, Value
 from django.db.models.expressions import RawSQL
 from django.urls import reverse
 from django.utils import timezone
@@ -31,6 +31,8 @@ from quotas.engine.status import QuotaStatus
 SCHEDULER_LAG = timedelta(minutes=1)
 """The scheduler updates the runtime that it reports every 10 s, so only a difference this old is worth attention."""
 STATE_FIELDS = ("over", "starved", "borrowing", "lending", "defective", "over_budget")
+STATUS_JSON = ExpressionWrapper(F("status"), output_field=models.TextField())
+"""Selects a `Quota.status` without decoding it."""
 
 
 class QuotaQuerySet(QuerySet["Quota"]):
@@ -74,6 +76,19 @@ def _state_condition(state: str) -> Q:
     if state == "differs":
         return Q(differs_since__lte=timezone.now() - SCHEDULER_LAG)
     return Q(**{state: True})
+
+
+class _MinAndMax(Struct, gc=False):
+    min: Resources = {}
+    max: Resources = {}
+
+
+class QuotaSizes(Struct, gc=False):
+    """The part of a `QuotaStatus` that charts need. Decoding only this is much faster for thousands of quotas."""
+
+    quota: _MinAndMax
+    used: Resources
+    runtime: Resources
 
 
 class BudgetUsage(Struct, frozen=True, gc=False):

@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import msgspec
 from django.conf import settings
-from django.db.models import Q, TextField
-from django.db.models.functions import Cast
+from django.db.models import Q
 from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
@@ -35,7 +34,7 @@ from quotas.engine.status import QuotaStatus, SchedulerState, compute
 from quotas.engine.tree import lineage, load_ancestors, tree_id
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workloads import Workload, group_pods
-from quotas.models import Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
+from quotas.models import STATUS_JSON, Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
 from quotas.models import Quota as QuotaRow
 from quotas.watches import COLOCATION_PROFILES, NAMESPACES, POD_GROUPS, PRIORITY_CLASSES, PROFILES, QUOTAS, STARTS
 
@@ -193,7 +192,7 @@ def derivation(cluster: Cluster, row: QuotaRow) -> dict[str, list[RuntimeShare]]
         return {}
     path = [*row.ancestors, row.name]
     rows = QuotaRow.objects.filter(cluster=cluster, parent__in=[ROOT, *row.ancestors])
-    texts = dict(rows.values_list("name", Cast("status", TextField())))
+    texts = dict(rows.values_list("name", STATUS_JSON))
     statuses = _decoded_statuses.get_many(cluster.pk, texts, _decode_status)
     by_tree = ClusterTotals.objects.filter(cluster=cluster).values_list("available", flat=True).first() or {}
     available = by_tree.get(tree_id(row.record, cluster.config))

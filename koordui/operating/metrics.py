@@ -3,14 +3,15 @@
 The text format is written directly: at 150,000 series, prometheus_client would take most of a scrape's time.
 """
 
+import gzip
 from collections import defaultdict
 from functools import lru_cache
 
+import msgspec
 from django.db.models import Count, Min
 from django.http import HttpResponse
+from django.middleware.gzip import re_accepts_gzip
 from django.utils import timezone
-from django.utils.decorators import method_decorator
-from django.views.decorators.gzip import gzip_page
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.views import APIView
@@ -20,12 +21,14 @@ from koordui.changes.models import Change, Pin, Schedule
 from koordui.changes.schedules.findings import failing
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
+from koordui.core.resources import Resources
 from koordui.notifications.models import Destination, Message
 from koordui.web.rest import IgnoreAccept
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.enforcement.findings import GateSummary
 from quotas.engine.start.results import BLOCKER_CODES
+from quotas.models import STATUS_JSON, QuotaSizes
 from quotas.scope import QuotaScope
 
 _AMOUNTS = "The unit is Kubernetes' own: cores for cpu, and bytes for memory."
@@ -83,6 +86,14 @@ Series = defaultdict[str, list[tuple[str, float]]]
 """Labels and values, by family."""
 
 
+class _QuotaAmounts(QuotaSizes, gc=False):
+    request: Resources
+    pending: int
+
+
+_decode_amounts = msgspec.json.Decoder(_QuotaAmounts).decode
+
+
 def _labels(**values: str) -> str:
     return ",".join([f'{name}="{_escaped(value)}"' for name, value in values.items()])
 
@@ -137,7 +148,8 @@ def _add_work(series: Series, cluster: Cluster) -> None:
 
 
 def _add_quotas(series: Series, scope: QuotaScope) -> None:
-    for name, parent, is_parent, status in scope.quotas().values_list("name", "parent", "is_parent", "status"):
+    for name, parent, is_parent, text in scope.quotas().values_list("name", "parent", "is_parent", STATUS_JSON):
+        status = _decode_amounts(text)
         here, quota = _labels(cluster=scope.cluster.name, quota=name), status.quota
         place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
         series["quota_info"].append((f"{here},{place}", 1))
@@ -243,11 +255,14 @@ def exposition(access: Access) -> str:
     return "".join(lines)
 
 
-@method_decorator(gzip_page, name="dispatch")
 class MetricsView(APIView):
     content_negotiation_class = IgnoreAccept
 
     @extend_schema(responses={(200, "text/plain"): str})
     def get(self, request: Request) -> HttpResponse:
         """Prometheus metrics for everything that you may see."""
-        return HttpResponse(exposition(access_of(request)), "text/plain; version=0.0.4; charset=utf-8")
+        text, headers = exposition(access_of(request)).encode(), {"Vary": "Accept-Encoding"}
+        if re_accepts_gzip.search(request.headers.get("Accept-Encoding", "")):
+            # The level that Django uses takes nearly three times as long, and saves only a seventh of the size.
+            text, headers["Content-Encoding"] = gzip.compress(text, compresslevel=1), "gzip"
+        return HttpResponse(text, "text/plain; version=0.0.4; charset=utf-8", headers=headers)

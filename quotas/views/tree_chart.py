@@ -7,7 +7,8 @@ from django.urls import reverse
 from koordui.core.units import humanize, scaled
 from koordui.web import charts
 from quotas.engine.amounts import excess_over
-from quotas.views.tree_outline import Outline, QuotaSizes
+from quotas.models import QuotaSizes
+from quotas.views.tree_outline import Outline
 
 _MAX_SIBLINGS = 24
 _MAX_EXPANDED = 40

@@ -5,35 +5,17 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import msgspec
-from django.db.models import ExpressionWrapper, F, TextField
-from msgspec import Struct
 
-from koordui.core.resources import Resources
 from koordui.core.units import by_importance
 from noderesources.engine.cards import CARD_NAMES
 from quotas.engine.records import ROOT
 from quotas.engine.tree import children_by_parent, depth_first, with_ancestors
 from quotas.filters import QuotaFilter
 from quotas.forms.tree import TreeOptionsForm
-from quotas.models import QuotaQuerySet
+from quotas.models import STATUS_JSON, QuotaQuerySet, QuotaSizes
 
 MAX_OPEN_ROWS = 60
 """When the page opens, it expands as many levels as fit in this number of rows."""
-
-
-class _MinAndMax(Struct, gc=False):
-    min: Resources = {}
-    max: Resources = {}
-
-
-class QuotaSizes(Struct, gc=False):
-    """The part of a `QuotaStatus` that the chart needs. Decoding only this is much faster for thousands of quotas."""
-
-    quota: _MinAndMax
-    used: Resources
-    runtime: Resources
-
-
 _decode_sizes = msgspec.json.Decoder(QuotaSizes).decode
 
 
@@ -50,9 +32,8 @@ class OutlineRow:
 
 class Outline:
     def __init__(self, quotas: QuotaQuerySet) -> None:
-        status_json = ExpressionWrapper(F("status"), output_field=TextField())
         # The root only sums up the other quotas, so it is shown only if it has a defect.
-        rows = list(quotas.exclude(name=ROOT, defective=False).values_list("name", "path", status_json))
+        rows = list(quotas.exclude(name=ROOT, defective=False).values_list("name", "path", STATUS_JSON))
         self.sizes = {name: _decode_sizes(text) for name, _, text in rows}
         parents = {name: path.rsplit("/", 3)[-3] for name, path, _ in rows}
         self.parents = {name: parent if parent in parents else "" for name, parent in parents.items()}

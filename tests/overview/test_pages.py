@@ -88,6 +88,20 @@ def test_the_theme_follows_the_system_until_it_is_chosen_and_plotly_waits_for_a_
     assert "immutable" in plotly.value.headers["cache-control"]
 
 
+def test_plotly_is_downloaded_while_the_user_signs_in(objects, visit):
+    people.user("ada", "viewer", password="a long password")
+    page = visit()
+    page.goto(f"{PAGES}/nodes/")
+    page.wait_for_function("() => window.Plotly")
+    page.get_by_label("Username").fill("ada")
+    page.get_by_label("Password").fill("a long password")
+    page.get_by_role("button", name="Sign in").click()
+
+    expect(page.locator(".chart .main-svg").first).to_be_visible()
+    entries = page.evaluate("performance.getEntriesByType('resource').map((entry) => entry.toJSON())")
+    assert [entry["transferSize"] for entry in entries if "plotly" in entry["name"]] == [0]
+
+
 def test_a_long_user_name_leaves_room_for_the_search_box(stack, visit):
     user = people.user("a-very-long-user-name.with.a.domain@engineering.subsidiary.example.com", "viewer")
     page = visit(user, viewport={"width": 1280, "height": 720})

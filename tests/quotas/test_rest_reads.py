@@ -1,5 +1,7 @@
 import pytest
+from django.db import connection
 
+from quotas.models import Quota
 from tests import people
 from tests.builders import pod, quota
 from tests.people import API
@@ -52,6 +54,20 @@ def test_pods_are_filtered_and_pending_ones_carry_both_checks(api):
         "train-0": ("vision", True, True),
         "train-1": ("vision", True, True),
     }
+
+
+def test_a_pod_search_gives_the_same_pods_however_many_match(api, monkeypatch):
+    query = "pods/?search=rain-&ordering=-name"
+    assert names(api, query) == ["train-1", "train-0"]
+    monkeypatch.setattr("quotas.filters._FEW_PODS", 1)
+    assert names(api, query) == ["train-1", "train-0"]
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="Only SQLite has the index.")
+def test_sqlite_finds_a_subtree_without_reading_rows(cluster):
+    """A migration that rebuilds the table drops that index, and must create it again."""
+    plan = Quota.objects.filter(cluster=cluster).subtree("research").values("name").explain()
+    assert "COVERING INDEX quota_paths" in plan
 
 
 def test_a_job_whose_pods_each_fit_is_explained_as_a_whole(api):
