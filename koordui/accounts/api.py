@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -25,10 +26,10 @@ from koordui.web.rest import StableOrdering, StrictSerializer
 
 
 @cache
-def _rendered_schema(renderer: type[BaseRenderer]) -> bytes:
+def _rendered_schema(renderer: Callable[[], BaseRenderer]) -> str | bytes:
     """It follows from the code and the settings alone."""
     schema = SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
-    return renderer().render(schema, renderer_context={})  # type: ignore[no-any-return]
+    return renderer().render(schema, renderer_context={})
 
 
 class SchemaView(SpectacularAPIView):
@@ -37,7 +38,8 @@ class SchemaView(SpectacularAPIView):
         renderer = request.accepted_renderer
         content_type = renderer.media_type + (f"; charset={renderer.charset}" if renderer.charset else "")
         headers = {"Content-Disposition": f'inline; filename="koordui.{renderer.format}"'}
-        return HttpResponse(_rendered_schema(type(renderer)), content_type, headers=headers)
+        renderer_class: Callable[[], BaseRenderer] = type(renderer)
+        return HttpResponse(_rendered_schema(renderer_class), content_type, headers=headers)
 
 
 class ApiReferenceView(SpectacularSwaggerSplitView):
