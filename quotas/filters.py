@@ -3,12 +3,14 @@
 from typing import Any
 
 import django_filters
-from django.db.models import Q, QuerySet
+from django.db.models import OrderBy, Q, QuerySet, TextField, Value
+from django.db.models.functions import Concat
 from django_filters.widgets import BooleanWidget
 
 from koordui.accounts.access import access_of
 from koordui.cluster.models import Pod
 from koordui.web.filters import WordSearchFilter
+from quotas.engine.records import ROOT
 from quotas.engine.start.results import BLOCKER_CODES
 from quotas.models import PendingWorkloadQuerySet, QuotaQuerySet
 from quotas.scope import QuotaScope
@@ -31,6 +33,8 @@ CHECK_CONDITIONS = {
     "other": Q(admitted=True),
 }
 NO_CAUSE = "none"
+_FEW_PODS = 2000
+_NO_TEXT = Value("", TextField())
 
 
 class ScopedFilterSet(django_filters.FilterSet):
@@ -56,17 +60,21 @@ class QuotaFilter(ScopedFilterSet):
 
 
 class PodFilter(ScopedFilterSet):
-    search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
     pending = django_filters.BooleanFilter(
         method="filter_pending", widget=BooleanWidget, help_text="Whether the pod is unfinished and has no node."
     )
     quota = django_filters.CharFilter(method="filter_quota", help_text="The quota that the pod is charged to directly.")
     node = django_filters.CharFilter(method="filter_node")
     namespace = django_filters.CharFilter()
+    # Filters apply in this order, so the search reads only the pods that pass the others.
+    search = django_filters.CharFilter(method="filter_search", help_text="Part of `namespace/name`.")
 
     def filter_search(self, pods: QuerySet[Pod], _: str, text: str) -> QuerySet[Pod]:
         # Kubernetes names are in lower case, so the database does not have to convert each one.
-        return pods.filter(key__contains=text.lower())
+        matching = pods.filter(key__contains=text.lower())
+        # Counting and paging would each have to read every name. If few pods match, once is enough.
+        ids = list(matching.values_list("pk", flat=True)[:_FEW_PODS])
+        return pods.filter(pk__in=ids) if len(ids) < _FEW_PODS else matching
 
     def filter_pending(self, pods: QuerySet[Pod], _: str, pending: bool) -> QuerySet[Pod]:
         is_pending = self._subquery(node="", finished=False)
@@ -81,6 +89,17 @@ class PodFilter(ScopedFilterSet):
     def _subquery(self, **lookups: object) -> Q:
         """In a subquery, a condition on the node still uses its index when the list is sorted by another column."""
         return Q(pk__in=Pod.objects.filter(cluster=self.request.cluster, **lookups).values("pk"))
+
+    def sort_last(self, pods: QuerySet[Any], subtree: str = ROOT) -> QuerySet[Any]:
+        """If the ordered `pods` are only a part of the cluster's, this has the database find them before it sorts them.
+
+        PostgreSQL would walk an index until the page is full, which can take most of it, since such pods lie together.
+        """
+        by_index = any(self.applied.get(name) for name in ("pending", "quota", "node", "namespace"))
+        if self.scope.whole and subtree == ROOT and not by_index:
+            return pods
+        terms = map(str, pods.query.order_by)
+        return pods.order_by(*(OrderBy(Concat(term.removeprefix("-"), _NO_TEXT), term[0] == "-") for term in terms))
 
 
 class PendingWorkloadFilter(ScopedFilterSet):
