@@ -68,6 +68,10 @@ class Etcd(Server):
         self._call("put", key=base64.b64encode(b"koordui-compaction").decode())
         self._call("compaction", revision=self._revision(), physical=True)
 
+    def delete(self, key: str) -> None:
+        """Delete an object that the API server would refuse to delete. Do it while the API server is stopped."""
+        self._call("deleterange", key=base64.b64encode(key.encode()).decode())
+
     def _revision(self) -> int:
         return int(self._call("range", key="AA==")["header"]["revision"])
 
