@@ -4,8 +4,6 @@ import argparse
 import time
 from pathlib import Path
 
-import platformdirs
-
 from benchmarks import (
     browser,
     budgets,
@@ -60,7 +58,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--clusters",
         type=Path,
-        default=platformdirs.user_cache_path("koordui") / "benchmarks",
+        default=cluster.FOLDER,
         metavar="DIR",
         help="where filled clusters are kept for later runs (default: %(default)s)",
     )

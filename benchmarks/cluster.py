@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import platformdirs
+
 from koordui.sandbox.client import concurrently
 from koordui.sandbox.controlplane import ControlPlane
 from koordui.sandbox.demo.fill import fill
@@ -21,6 +23,8 @@ T = TypeVar("T")
 NAME = "bench"
 SIZES = {"S": (40, 600, 32), "M": (500, 15_000, 1000), "L": (5000, 150_000, 5000)}
 """Nodes, pods and quotas."""
+FOLDER = platformdirs.user_cache_path("koordui") / "benchmarks"
+"""Where filled clusters are kept by default."""
 GENERATOR_VERSION = 2
 """Raise it when the generated cluster changes, so that the clusters which earlier runs kept are filled again."""
 
@@ -85,15 +89,19 @@ class BackgroundLoad:
         self._thread.join()
 
 
-@contextlib.contextmanager
-def running(folder: Path, size: Size) -> Iterator[BenchmarkCluster]:
+def fill_once(folder: Path, size: Size) -> None:
     filled = folder / f"filled-{GENERATOR_VERSION}"
     if not filled.exists():
         shutil.rmtree(folder, ignore_errors=True)
         print(f"Filling {folder} with {size.nodes:,} nodes, {size.pods:,} pods and {size.quotas:,} quotas...")
-        # Filling leaves the API server bloated and slow, so the one that is measured is a new process.
         with ControlPlane(folder, context=NAME) as plane:
             fill(plane.client, size)
         filled.touch()
+
+
+@contextlib.contextmanager
+def running(folder: Path, size: Size) -> Iterator[BenchmarkCluster]:
+    # Filling leaves the API server bloated and slow, so the one that is measured is a new process.
+    fill_once(folder, size)
     with ControlPlane(folder, context=NAME) as plane:
         yield BenchmarkCluster(plane, size)
