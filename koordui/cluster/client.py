@@ -115,6 +115,9 @@ class KubeconfigConnection(Connection):
                 self._pools = {credential.certificate: pool}
         except KubeconfigError as error:
             raise ApiError(401, str(error)) from error
+        if not cluster.disable_compression:
+            # The API server then compresses large responses, which makes a list of pods about ten times smaller.
+            headers["Accept-Encoding"] = "gzip"
         try:
             yield pool, headers
         except ApiError as error:

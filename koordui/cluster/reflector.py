@@ -8,6 +8,7 @@ from collections import deque
 from typing import Generic, TypeVar
 
 import msgspec
+from django.db import connection
 from msgspec import Raw, Struct
 
 from koordui.cluster import client
@@ -50,6 +51,12 @@ class _ShortWatch(ApiError):
     """A watch ended at once, and brought nothing."""
 
 
+def _release_connection() -> None:
+    """Each resource of each cluster has a thread, and that needs the database only while it lists."""
+    if not connection.in_atomic_block:
+        connection.close()
+
+
 class Reflector(Generic[R]):
     """`run` needs a thread of its own. Events are queued until `flush`, so that they are written in batches."""
 
@@ -87,10 +94,13 @@ class Reflector(Generic[R]):
                 if not self._version or (self._was_unreachable and self._is_history_lost()):
                     self._list()
                 self._was_unreachable = False
+                _release_connection()
                 if not self.stop.is_set():
                     self._watch()
             except ApiError as error:
-                self.stop.wait(self._failed(error))
+                wait = self._failed(error)
+                _release_connection()
+                self.stop.wait(wait)
 
     def flush(self) -> bool:
         """Store the queued events. Returns whether one of them was an edit."""

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 REDIS_PAUSE_SECONDS = 5
 """After Redis fails, this process does not try it again for this long."""
+LEASE_WAIT_SECONDS = 2
+"""Another worker's run may have begun before an edit, which would then have to wait for the watcher's next tick."""
 
 _redis_failed = float("-inf")
 _requested: dict[int, list[str]] = {}
@@ -43,7 +45,8 @@ def reconcile(cluster_id: int, name: str) -> None:
     while not running and (name := _next_reconciler(cluster_id)):
         try:
             if not workqueue.can_wait(cluster_id, name):
-                workqueue.reconcile(cluster_id, name)
+                # A reconciler with pauses is in no hurry.
+                workqueue.reconcile(cluster_id, name, 0 if workqueue.RECONCILERS[name].pauses else LEASE_WAIT_SECONDS)
         except Exception:
             log.exception("The reconciler for %s failed, and will run again", name)
             close_old_connections()

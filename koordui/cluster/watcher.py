@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 LONGEST_TICK_SECONDS = 3
 """Events are stored and reconciled together at each tick. Larger clusters tick less often. Edits do not wait."""
 OBJECTS_PER_TICK_SECOND = 60_000
+"""All clusters share the same workers, so each gets an equal part of this."""
+SYNC_POLL_SECONDS = 0.05
+"""How often the watcher looks whether the reconcilers have finished their first run."""
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
@@ -79,6 +82,7 @@ class ClusterWatcher:
             for resource in WATCHED_RESOURCES.values()
         ]
         self.unreachable, self.redis_down = "", False
+        self.cluster_count = max(Cluster.objects.filter(configured=True).count(), 1)
         self.reconciled_until = dict.fromkeys(RECONCILERS, cluster.as_of or timezone.now())
 
     def run(self, shutdown: threading.Event) -> None:
@@ -87,10 +91,11 @@ class ClusterWatcher:
         try:
             next_tick = 0.0
             while not shutdown.is_set() and not self.stop.is_set():
-                self.urgent.wait(next_tick - time.monotonic())
+                until_tick, computing = next_tick - time.monotonic(), self.cluster.listed and not self.cluster.synced
+                self.urgent.wait(min(until_tick, SYNC_POLL_SECONDS) if computing else until_tick)
                 self.urgent.clear()
                 edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
-                tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
+                tick = time.monotonic() >= next_tick or self._has_sync_advanced()
                 if tick:
                     next_tick = time.monotonic() + self._tick_interval()
                     self._tick()
@@ -100,8 +105,15 @@ class ClusterWatcher:
         finally:
             self.stop.set()
 
+    def _has_sync_advanced(self) -> bool:
+        """Whether a tick would now record that the cluster is listed, or that it is synced."""
+        return self._current() and (not self.cluster.listed or (not self.cluster.synced and self._is_computed()))
+
+    def _is_computed(self) -> bool:
+        return not WorkItem.objects.filter(cluster=self.cluster, topic=EVERYTHING).exists()
+
     def _tick_interval(self) -> float:
-        objects = sum(len(reflector.mirror.stored) for reflector in self.reflectors)
+        objects = self.cluster_count * sum(len(reflector.mirror.stored) for reflector in self.reflectors)
         return max(min(objects / OBJECTS_PER_TICK_SECOND, LONGEST_TICK_SECONDS), settings.TICK_SECONDS)
 
     def _run_thread(self, work: Callable[[], None]) -> None:
@@ -189,9 +201,7 @@ class ClusterWatcher:
             for reflector in self.reflectors:
                 reflector.flush()
             analyze([MirroredObject, Pod])
-        computed = (
-            not first and not cluster.synced and not WorkItem.objects.filter(cluster=cluster, topic=EVERYTHING).exists()
-        )
+        computed = not first and not cluster.synced and self._is_computed()
         if computed:
             analyze(set(ClusterRow.__subclasses__()) - {MirroredObject, Pod})
         with transaction.atomic():

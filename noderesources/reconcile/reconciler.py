@@ -34,7 +34,8 @@ from noderesources.watches import DEVICES, METRICS, NODE_INFOS, NODE_LOADS, RESE
 _BY_NODE = (NODES.name, POD_NODES, METRICS.name, DEVICES.name, TOPOLOGIES.name, STALE_METRICS)
 _LOAD_TOPICS = (METRICS.name, STALE_METRICS)
 _OBSERVED_COLUMNS = ObservedNode.__struct_fields__
-_NODES_AT_ONCE = 200
+_NODES_AT_ONCE = 100
+"""All their pods are in memory together, and a process seldom gets such a peak back."""
 
 
 def leave_config_map(cluster: Cluster, old: Locations) -> None:

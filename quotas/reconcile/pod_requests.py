@@ -5,7 +5,7 @@ buckets by the hash of their records, and the process remembers the sums of the 
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import msgspec
 
@@ -24,6 +24,9 @@ from quotas.models import NodeAllocatable, PodRequestSum, RequestSums
 from quotas.snapshot import decorators, pod_records
 
 _KEY = ("cluster_id", "namespace", "quota_label")
+_LARGEST_MEAN_BUCKET = 32
+_KEYS_AT_ONCE = _BUCKETS_AT_ONCE = 50
+"""These bound the pods that are in memory together: as text, and decoded, which takes several times as much."""
 _decode_labels = msgspec.json.Decoder(dict[str, str]).decode
 LabelsByNode = dict[str, dict[str, str]]
 
@@ -32,39 +35,42 @@ _bucket_sums = Memo[int, dict[DemandKey, dict[int, RequestSums]]]()
 
 
 def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> None:
-    config, node_labels = cluster.config, LabelsByNode()
     # With this feature gate, a pod stops counting as time passes, so no sum can be reused.
-    remembered = (
-        {} if config.in_effect.ignore_terminating_pod else _bucket_sums.get(cluster.pk, sums_version, lambda _: {})
-    )
-    for batch in batches(sorted(keys), 200):
+    reusable = not cluster.config.in_effect.ignore_terminating_pod
+    remembered = _bucket_sums.get(cluster.pk, sums_version, lambda _: {}) if reusable else {}
+    node_labels, rows = LabelsByNode(), []
+    for batch in batches(sorted(keys), _KEYS_AT_ONCE):
         records = grouped(((namespace, label), record) for namespace, label, record in pod_records(cluster, batch))
         buckets = {key: _split_into_buckets(texts) for key, texts in records.items()}
         sums = {bucket: known for key in batch for bucket, known in remembered.pop(key, {}).items()}
-        changed = {
-            bucket: [pod for pod in map(PODS.decode, texts) if not pod.finished]
-            for key in buckets
-            for bucket, texts in buckets[key].items()
-            if bucket not in sums
-        }
-        nodes = {pod.node for pods in changed.values() for pod in pods}
-        node_labels |= _node_labels(cluster, nodes - node_labels.keys())
-        sums |= {bucket: _sum(pods, node_labels, config) for bucket, pods in changed.items()}
+        changed = {bucket: texts for key in buckets for bucket, texts in buckets[key].items() if bucket not in sums}
+        sums.update(_sum_buckets(cluster, changed, node_labels))
         remembered |= {key: {bucket: sums[bucket] for bucket in buckets[key]} for key in buckets}
-        rows = [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
-        upsert(PodRequestSum, _KEY, ("sums",), rows)
+        rows += [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
         for namespace, label in set(batch) - buckets.keys():
             PodRequestSum.objects.filter(cluster=cluster, namespace=namespace, quota_label=label).delete()
+    upsert(PodRequestSum, _KEY, ("sums",), rows)
 
 
 def _split_into_buckets(records: list[str]) -> dict[int, list[str]]:
     """Each bucket is keyed by a hash of its contents."""
-    # This is a power of two near the square root of the number of pods, so it seldom changes.
-    count = 1 << len(records).bit_length() // 2
+    # This is a power of two, so it seldom changes.
+    count = 1 << (len(records) // _LARGEST_MEAN_BUCKET).bit_length()
     buckets: list[list[str]] = [[] for _ in range(count)]
     for record in records:
         buckets[hash(record) % count].append(record)
     return {hash(frozenset(bucket)): bucket for bucket in buckets if bucket}
+
+
+def _sum_buckets(
+    cluster: Cluster, buckets: dict[int, list[str]], node_labels: LabelsByNode
+) -> Iterator[tuple[int, RequestSums]]:
+    """It adds the labels that it had to read to `node_labels`."""
+    for batch in batches(buckets, _BUCKETS_AT_ONCE):
+        decoded = {bucket: [pod for pod in map(PODS.decode, buckets[bucket]) if not pod.finished] for bucket in batch}
+        nodes = {pod.node for pods in decoded.values() for pod in pods}
+        node_labels |= _node_labels(cluster, nodes - node_labels.keys())
+        yield from ((bucket, _sum(pods, node_labels, cluster.config)) for bucket, pods in decoded.items())
 
 
 def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:

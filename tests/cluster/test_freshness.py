@@ -1,7 +1,12 @@
 import threading
+import time
+from types import SimpleNamespace
 
-from koordui.cluster import tasks, workqueue
-from koordui.cluster.models import Cluster
+from koordui.cluster import leases, tasks, workqueue
+from koordui.cluster.leases import HeldLease
+from koordui.cluster.models import Cluster, Lease
+from quotas.models import Quota
+from quotas.watches import QUOTAS
 from tests import builders, people
 from tests.people import API, PAGES
 from tests.stack import eventually
@@ -20,7 +25,7 @@ def test_figures_that_lag_are_not_fresh_although_the_mirror_is(stack, kube, clus
 def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monkeypatch):
     ran, begun, finish = [], threading.Event(), threading.Event()
 
-    def compute(cluster_id, name):
+    def compute(cluster_id, name, wait):
         if cluster_id == 1:
             begun.set()
             finish.wait(30)
@@ -38,3 +43,16 @@ def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monke
     slow.join()
 
     assert ran == [(2, "quotas"), (1, "quotas"), (1, "quotas"), (1, "nodes")]
+
+
+def test_a_worker_that_finds_another_one_running_takes_the_work_that_it_leaves(stack, kube, cluster, monkeypatch):
+    stack.settle()
+    other_worker = HeldLease(f"compute/{cluster.pk}/quotas")
+    with stack.paused("compute"), monkeypatch.context() as patch:
+        Lease.objects.filter(name=other_worker.name).delete()
+        assert other_worker.acquire()
+        kube.create(builders.quota("late", max=1))
+        eventually(lambda: QUOTAS.named(cluster, ["late"]))
+        patch.setattr(leases, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: other_worker.release()))
+        tasks.reconcile.run(cluster.pk, "quotas")
+        assert Quota.objects.filter(cluster=cluster, name="late").exists()

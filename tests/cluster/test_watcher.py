@@ -1,11 +1,16 @@
+import json
 from datetime import timedelta
 
+import psutil
+import pytest
 import urllib3
+from django.conf import settings
+from django.test import override_settings
 from django.utils import timezone
 
 from koordui.audit.models import AuditEntry
 from koordui.cluster import watches
-from koordui.cluster.client import api_for
+from koordui.cluster.client import KubeconfigConnection, api_for
 from koordui.cluster.models import Cluster, Pod, WatchStatus
 from tests import builders
 from tests.stack import eventually
@@ -93,3 +98,31 @@ def test_a_write_outwaits_the_api_servers_own_timeout(stack, cluster, monkeypatc
     monkeypatch.setattr(urllib3, "Timeout", lambda **given: limits.append(given["read"]) or timeout(**given))
     api.write("POST", "/api/v1/nodes", builders.node("n1", allocatable=4))
     assert limits[-1] > 60
+
+
+@pytest.mark.parametrize(("disabled", "encoding"), [(False, "gzip"), (True, None)])
+def test_a_large_list_is_compressed_unless_the_kubeconfig_forbids_it(stack, kube, tmp_path, disabled, encoding):
+    note = {"example.com/note": "x" * 200_000}
+    kube.create(builders.node("n1", allocatable=4, annotations=note))
+    config = json.loads(stack.plane.kubeconfig.read_text())
+    config["clusters"][0]["cluster"]["disable-compression"] = disabled
+    (tmp_path / "config").write_text(json.dumps(config))
+
+    with override_settings(KUBECONFIG=str(tmp_path / "config")):
+        connection = KubeconfigConnection(config["current-context"])
+    with connection.open("GET", "/api/v1/nodes") as response:
+        assert response.headers.get("Content-Encoding") == encoding
+        assert note.items() <= json.loads(response.data)["items"][0]["metadata"]["annotations"].items()
+
+
+def test_the_threads_that_watch_hold_no_database_connection(stack):
+    stack.settle()
+    watcher = psutil.Process(stack.children["watcher"].process.pid)
+
+    def connections():
+        # SQLite keeps the descriptors of the database itself for reuse, but not those of its log.
+        files = sum(file.path.endswith("-wal") for file in watcher.open_files())
+        port = settings.POSTGRES and settings.POSTGRES.port
+        return files + sum(bool(link.raddr) and link.raddr.port == port for link in watcher.net_connections())
+
+    eventually(lambda: 0 < connections() <= 4)

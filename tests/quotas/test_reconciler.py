@@ -9,6 +9,7 @@ from quotas.engine.gpu_account import cluster_account, gpus_by_key, quota_accoun
 from quotas.engine.records import BUDGETS, BUILT_IN
 from quotas.engine.status import compute_from
 from quotas.models import ClusterTotals, PendingWorkload, PodRequestSum, Quota
+from quotas.reconcile import pod_requests
 from quotas.snapshot import Snapshot, decorators, pod_locations, pods_of
 from quotas.watches import QUOTAS
 from tests.builders import node, pod, quota
@@ -140,3 +141,20 @@ def test_previews_get_pods_by_group_and_rules_see_finished_ones(mirror, cluster)
     assert [found.name for found in pods_of(cluster, groups, "pending")] == ["waits"]
     assert [found.name for found in pods_of(cluster, groups, "assigned")] == ["runs"]
     assert [label in pod_locations(cluster).quota_labels for label in "abc"] == [True, True, False]
+
+
+def test_sums_stay_right_when_a_quota_has_many_buckets_of_pods(mirror, cluster, monkeypatch):
+    monkeypatch.setattr(pod_requests, "_LARGEST_MEAN_BUCKET", 2)
+    monkeypatch.setattr(pod_requests, "_BUCKETS_AT_ONCE", 3)
+    monkeypatch.setattr(pod_requests, "_KEYS_AT_ONCE", 1)
+    for name in "A100", "H100":
+        mirror.create(node(name, allocatable={"cpu": 500, GPU: 40}, labels={GPU_MODEL: name}))
+        mirror.create(quota(name.lower(), max={"cpu": 500, GPU: 40}))
+    for number in range(40):
+        requests, team = {"cpu": number + 1, GPU: 1}, "h100" if number % 5 else "a100"
+        mirror.create(pod(f"p{number}", requests=requests, quota=team, node="A100" if number % 3 else "H100"))
+    for number in range(1, 6):
+        mirror.settle()
+        assert_rows_equal_a_fresh_computation(cluster)
+        mirror.delete("Pod", f"p{number}", "default")
+        mirror.patch_status("Pod", f"p{number + 20}", {"phase": "Succeeded"}, "default")

@@ -1,4 +1,5 @@
 import signal
+import sys
 import threading
 from typing import Any
 
@@ -13,6 +14,8 @@ class Command(BaseCommand):
     requires_system_checks = []
 
     def handle(self, *args: Any, **options: Any) -> None:
+        # While one thread decodes a list, another waits this long for the GIL after each read and each query.
+        sys.setswitchinterval(0.001)
         shutdown = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: shutdown.set())
