@@ -5,7 +5,7 @@ buckets by the hash of their records, and the process remembers the sums of the 
 """
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 
@@ -28,10 +28,14 @@ _LARGEST_MEAN_BUCKET = 32
 _KEYS_AT_ONCE = _BUCKETS_AT_ONCE = 50
 """These bound the pods that are in memory together: as text, and decoded, which takes several times as much."""
 _decode_labels = msgspec.json.Decoder(dict[str, str]).decode
+_decode_sums = msgspec.json.Decoder(RequestSums).decode
 LabelsByNode = dict[str, dict[str, str]]
 
-_bucket_sums = Memo[int, dict[DemandKey, dict[int, RequestSums]]]()
-"""For the current `ClusterTotals.sums_version`. `update` can fill it in place, since only one pass runs at a time."""
+_bucket_sums = Memo[int, dict[DemandKey, dict[int, str]]]()
+"""For the current `ClusterTotals.sums_version`. `update` can fill it in place, since only one pass runs at a time.
+
+Each is a `RequestSums` as JSON, which takes far less memory than the object.
+"""
 
 
 def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> None:
@@ -46,7 +50,7 @@ def update(cluster: Cluster, sums_version: int, keys: Collection[DemandKey]) -> 
         changed = {bucket: texts for key in buckets for bucket, texts in buckets[key].items() if bucket not in sums}
         sums.update(_sum_buckets(cluster, changed, node_labels))
         remembered |= {key: {bucket: sums[bucket] for bucket in buckets[key]} for key in buckets}
-        rows += [(cluster.pk, *key, to_json(_merge(remembered[key].values()))) for key in buckets]
+        rows += [(cluster.pk, *key, _merge(remembered[key].values())) for key in buckets]
         for namespace, label in set(batch) - buckets.keys():
             PodRequestSum.objects.filter(cluster=cluster, namespace=namespace, quota_label=label).delete()
     upsert(PodRequestSum, _KEY, ("sums",), rows)
@@ -64,13 +68,13 @@ def _split_into_buckets(records: list[str]) -> dict[int, list[str]]:
 
 def _sum_buckets(
     cluster: Cluster, buckets: dict[int, list[str]], node_labels: LabelsByNode
-) -> Iterator[tuple[int, RequestSums]]:
+) -> Iterator[tuple[int, str]]:
     """It adds the labels that it had to read to `node_labels`."""
     for batch in batches(buckets, _BUCKETS_AT_ONCE):
         decoded = {bucket: [pod for pod in map(PODS.decode, buckets[bucket]) if not pod.finished] for bucket in batch}
         nodes = {pod.node for pods in decoded.values() for pod in pods}
         node_labels |= _node_labels(cluster, nodes - node_labels.keys())
-        yield from ((bucket, _sum(pods, node_labels, cluster.config)) for bucket, pods in decoded.items())
+        yield from ((bucket, to_json(_sum(pods, node_labels, cluster.config))) for bucket, pods in decoded.items())
 
 
 def _node_labels(cluster: Cluster, names: set[str]) -> LabelsByNode:
@@ -87,12 +91,14 @@ def _sum(pods: list[Pod], labels: LabelsByNode, config: KoordinatorConfig) -> Re
     return sums
 
 
-def _merge(buckets: Collection[RequestSums]) -> RequestSums:
+def _merge(texts: Iterable[str]) -> str:
+    buckets = list(map(_decode_sums, texts))
     plain = merge_demand(demand for bucket in buckets for demand in bucket.plain)
     gpus = merge_gpus(bucket.gpus for bucket in buckets)
     if all(bucket.decorated is None for bucket in buckets):
-        return RequestSums(plain, gpus=gpus)
-    return RequestSums(plain, merge_demand(demand for bucket in buckets for demand in bucket.after_decorators), gpus)
+        return to_json(RequestSums(plain, gpus=gpus))
+    decorated = merge_demand(demand for bucket in buckets for demand in bucket.after_decorators)
+    return to_json(RequestSums(plain, decorated, gpus))
 
 
 def assign_quotas(cluster: Cluster, tree: QuotaTree) -> None:
