@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import shutil
 import threading
@@ -25,6 +26,8 @@ SIZES = {"S": (40, 600, 32), "M": (500, 15_000, 1000), "L": (5000, 150_000, 5000
 """Nodes, pods and quotas."""
 FOLDER = platformdirs.user_cache_path("koordui") / "benchmarks"
 """Where filled clusters are kept by default."""
+CHURN_CYCLE_SECONDS = 20
+"""A pod that is churned changes about this often."""
 GENERATOR_VERSION = 2
 """Raise it when the generated cluster changes, so that the clusters which earlier runs kept are filled again."""
 
@@ -50,8 +53,8 @@ class BenchmarkCluster:
     @contextlib.contextmanager
     def churning(self, rate: float) -> Iterator["BackgroundLoad"]:
         """Pods all over the cluster finish and run again, which changes the usage of their quotas and nodes."""
-        pods = list(self.layout.running())
-        pods, finished = random.Random(self.size.seed).sample(pods, min(2000, len(pods))), set[int]()
+        pods, chosen = list(self.layout.running()), math.ceil(CHURN_CYCLE_SECONDS * rate)
+        pods, finished = random.Random(self.size.seed).sample(pods, min(chosen, len(pods))), set[int]()
 
         def toggle(index: int) -> None:
             planned, phase = pods[index], "Running" if index in finished else "Succeeded"
