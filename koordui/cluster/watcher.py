@@ -34,6 +34,8 @@ OBJECTS_PER_TICK_SECOND = 60_000
 """All clusters share the same workers, so each gets an equal part of this."""
 SYNC_POLL_SECONDS = 0.05
 """How often the watcher looks whether the reconcilers have finished their first run."""
+BURST_SECONDS = 0.03
+"""If edits arrive while others are being stored, more are given this long to join them in one transaction."""
 PING_SECONDS = 3
 STANDBY_SECONDS = 2
 LONG_ABSENCE = timedelta(hours=1)
@@ -102,6 +104,8 @@ class ClusterWatcher:
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
                         tasks.wake(tasks.reconcile, self.cluster.pk, name)
+                if self.urgent.is_set() and not tick:
+                    shutdown.wait(BURST_SECONDS)
         finally:
             self.stop.set()
 

@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from koordui.accounts.access import Access
 from koordui.accounts.models import Role
+from koordui.changes.concurrency import concurrently
 from koordui.changes.handlers import Handler, Provenance
 from koordui.changes.merge import Merge, merge_patch
 from koordui.changes.operations import Document, Locks, Operation
 from koordui.cluster.client import ApiClient, LiveObject
 from koordui.cluster.models import Cluster
+from koordui.core.grouping import grouped
 from koordui.core.problems import Invalid, Problem
 from koordui.core.resources import format_resources, parse_resources
 from quotas import permissions
@@ -28,8 +30,9 @@ from quotas.changes.operations import (
     spec_of,
     to_document,
 )
-from quotas.engine import fields
+from quotas.engine import fields, independence
 from quotas.engine.manifests import quota_manifest
+from quotas.engine.ordering import QuotaDiff
 from quotas.engine.plan import ChangePlan, name_taken, plan_change
 from quotas.engine.records import ROOT, Quota, quota_from, with_users_keys
 from quotas.reconcile import identities
@@ -37,6 +40,10 @@ from quotas.redact import WITHHELD
 from quotas.scope import QuotaScope
 from quotas.snapshot import Snapshot, exclude_terminating, pod_locations, quotas_by_name
 from quotas.watches import QUOTAS
+
+_FEWEST_LISTED = 16
+_LISTED_PER_READ = 3
+"""Reading one quota takes about as long as this many take in a list."""
 
 
 class QuotaHandler(Handler[Quota]):
@@ -46,6 +53,7 @@ class QuotaHandler(Handler[Quota]):
     loan_harms = ("under_use", "pods_escape", "recreated")
     ending_template = "quotas/editor/ending.html"
     fixed_in_schedules = ("parent", "namespace")
+    max_batch = 128
     withheld = WITHHELD
 
     def documents(self, record: Quota) -> Mapping[str, Document]:
@@ -150,8 +158,8 @@ class QuotaHandler(Handler[Quota]):
 
     def locks(self, operation: Operation) -> Locks:
         """Besides the quota itself, an operation relies on whatever the webhook's rules compare it with."""
-        name, locks = operation.name, super().locks(operation)
-        before, after = (quota_from(name, spec_of(doc)) if doc else None for doc in (operation.before, operation.after))
+        diff, locks = _diff(operation), super().locks(operation)
+        name, before, after = diff.name, diff.before, diff.after
         parents = {quota.parent for quota in (before, after) if quota} - {ROOT}
         if _structure(before) != _structure(after):
             locks |= {f"shape/{parent}": False for parent in parents} | {f"shape/{name}": True}
@@ -165,9 +173,18 @@ class QuotaHandler(Handler[Quota]):
         return locks | {f"namespace/{namespace}": True for namespace in old ^ new}
 
     def fetch(self, api: ApiClient, cluster: Cluster, operation: Operation) -> LiveObject[Quota] | None:
-        candidates = dict.fromkeys(doc["namespace"] for doc in (operation.before, operation.after) if doc)
-        live = next(filter(None, (client.read(api, namespace, operation.name) for namespace in candidates)), None)
-        return None if live and identities.was_replaced(cluster, operation, live.record) else live
+        return self.fetch_all(api, cluster, [operation])[0]
+
+    def fetch_all(
+        self, api: ApiClient, cluster: Cluster, operations: list[Operation]
+    ) -> list[LiveObject[Quota] | None]:
+        keys = [[(doc["namespace"], op.name) for doc in (op.before, op.after) if doc] for op in operations]
+        found = _read_all(api, cluster, {key for candidates in keys for key in candidates})
+        objects = (next(filter(None, map(found.get, candidates)), None) for candidates in keys)
+        return [
+            None if live and identities.was_replaced(cluster, operation, live.record) else live
+            for operation, live in zip(operations, objects, strict=True)
+        ]
 
     def plan(
         self, api: ApiClient, cluster: Cluster, operations: list[Operation], mirror_current: bool
@@ -176,6 +193,9 @@ class QuotaHandler(Handler[Quota]):
         quotas = _refreshed_mirror(api, cluster, operations) if mirror_current else None
         plan = _plan(cluster, client.list_all(api) if quotas is None else quotas, operations)
         return [quota_operation(step.name, step.before, step.after) for step in plan.steps]
+
+    def group_sizes(self, cluster: Cluster, steps: list[Operation]) -> Iterable[int]:
+        return independence.group_sizes(map(_diff, steps), cluster.config)
 
     def send(
         self, api: ApiClient, cluster: Cluster, step: Operation, live: LiveObject[Quota] | None
@@ -189,8 +209,27 @@ class QuotaHandler(Handler[Quota]):
         return None
 
 
+def _read_all(
+    api: ApiClient, cluster: Cluster, keys: set[tuple[str, str]]
+) -> dict[tuple[str, str], client.LiveQuota | None]:
+    """The quotas by namespace and name. If they are much of their namespace, one list is cheaper than a read each."""
+    found: dict[tuple[str, str], client.LiveQuota | None] = {}
+    for namespace, names in grouped(keys).items():
+        mirrored = QUOTAS.rows(cluster).filter(key__startswith=f"{namespace}/")
+        if len(names) >= _FEWEST_LISTED and mirrored.count() <= _LISTED_PER_READ * len(names):
+            listed = client.read_among_all(api, namespace, set(names))
+            found |= {(namespace, name): listed.get(name) for name in names}
+    unread = keys - found.keys()
+    return found | dict(zip(unread, concurrently(lambda key: client.read(api, *key), unread), strict=True))
+
+
 def _plan(cluster: Cluster, quotas: list[Quota], operations: list[Operation]) -> ChangePlan:
     return plan_change(exclude_terminating(quotas), spec_changes(operations), pod_locations(cluster), cluster.config)
+
+
+def _diff(operation: Operation) -> QuotaDiff:
+    name, sides = operation.name, (operation.before, operation.after)
+    return QuotaDiff(name, *(quota_from(name, spec_of(document)) if document else None for document in sides))
 
 
 def _structure(quota: Quota | None) -> object:
