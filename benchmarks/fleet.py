@@ -100,7 +100,7 @@ class Fleet(RunningKoordui):
                 command = [*KOORDUI, "run", process, "--data-dir", folder, "--listen", self.url.removeprefix("http://")]
                 self._children.append(Child(command, folder.with_suffix(".log"), process, env=environment))
         self._children[0].wait_until(self._serves)
-        self._headers = self._sign_in()
+        self._headers = self._sign_in("admin", self.password)
         for name in self.clusters:
             until(partial(self.is_current, name), 0.25)
         return time.time() - started
