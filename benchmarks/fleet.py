@@ -23,7 +23,7 @@ import psycopg
 from benchmarks import cluster, report
 from benchmarks.cluster import NAME, BenchmarkCluster
 from benchmarks.console import KOORDUI, RunningKoordui, until
-from benchmarks.quotas import SHAPES, YAML, new_quotas
+from benchmarks.quotas import SHAPES, new_quotas
 from koordui.core.quantity import UNIT, format_quantity, parse_quantity
 from koordui.core.yaml_documents import dump_yaml
 from koordui.sandbox.controlplane import ControlPlane
@@ -250,7 +250,7 @@ def _import(fleet: Fleet, name: str, manifests: bytes, count: int) -> None:
         return int(fleet.json("GET", f"{_api(name)}/quotas/?limit=1")["count"])
 
     expected = listed() + count
-    fleet.write("POST", f"{_api(name)}/import/", manifests, YAML)
+    fleet.write("POST", f"{_api(name)}/import/", manifests, "application/yaml")
     until(lambda: listed() == expected, 0.5, timeout=300)
 
 
