@@ -82,7 +82,7 @@ class Fleet(RunningKoordui):
             "DATABASE_URL": postgres.url,
             "REDIS_URL": redis.url,
             "KOORDUI_SECRET_KEY": secrets.token_urlsafe(50),
-            "KOORDUI_LOG_LEVEL": "ERROR",
+            "KOORDUI_LOG_LEVEL": "WARNING",
             "KUBECONFIG": os.pathsep.join(str(member.plane.kubeconfig) for member in clusters.values()),
             "KOORDUI_CONTEXTS": ",".join(clusters),
         }
@@ -108,7 +108,7 @@ class Fleet(RunningKoordui):
     def stop(self) -> None:
         stop(self._children, grace=30)
         for log in filter(None, (child.log for child in self._children)):
-            if errors := [line for line in log.read_text().splitlines() if line.startswith("{")]:
+            if errors := [line for line in log.read_text().splitlines() if '"level":"ERROR"' in line]:
                 print(f"{log.stem} logged {len(errors)} errors. The first is: {errors[0]}")
 
     def write(self, method: str, path: str, body: bytes, content_type: str) -> None:
@@ -217,6 +217,8 @@ def _memory_in_use(fleet: Fleet, rate: float) -> dict[str, float]:
         editors, deadline = [_Editor(fleet, name) for name in fleet.clusters], time.monotonic() + WARM_SECONDS
         for editor in editors * WARM_ROUNDS:
             editor.edit_both_ways()
+        times = [seconds for editor in editors for way in editor.seconds.values() for seconds in way]
+        report.spread(f"An edit until it shows, with no import ({len(times)} of them)", times)
         time.sleep(max(0, deadline - time.monotonic()))
         sizes = fleet.sum_by_name(lambda process: process.memory_full_info().pss / 1e6)
     report.line("Connections to PostgreSQL", fleet.connections(), "")
