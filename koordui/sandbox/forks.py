@@ -15,12 +15,19 @@ from typing import Any
 
 from koordui.sandbox.processes import Child, Program
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
 
 class ForkedChild(Child):
     """A ``python -m`` command. Only on Linux is it a fork, since macOS's system libraries can crash in one."""
 
     def __init__(self, command: Sequence[str | Path], name: str) -> None:
-        super().__init__(command, name=name)
+        # Python discards a KeyboardInterrupt that is raised in a fork's hooks, so signals wait until it is guarded.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if sys.platform == "linux" else ())
+        try:
+            super().__init__(command, name=name)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | Fork":
         return Fork(command, f"koordui {self.name}") if sys.platform == "linux" else super()._start(command)
@@ -42,6 +49,8 @@ class Fork:
         # The collector writes to every object that it visits, so the fork would soon have its own copy of each page.
         gc.freeze()
         self._process = multiprocessing.get_context("fork").Process(target=_run, args=(module, arguments, title))
+        # Otherwise a parent that is interrupted before it has noted the fork would wait for it for ever at its exit.
+        self._process.daemon = True
         self._process.start()
         assert self._process.pid
         self.pid = self._process.pid
@@ -68,8 +77,13 @@ class Fork:
 
 def _run(module: str, arguments: list[str], title: str) -> None:
     os.setsid()
+    # A daemon could not use multiprocessing itself, as a plug-in may.
+    multiprocessing.current_process().daemon = False
+    # Ignoring SIGINT discards one that was sent to the parent's group while this process was still in it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     with suppress(OSError):
         Path("/proc/self/comm").write_text(title)
     _close_inherited_files()

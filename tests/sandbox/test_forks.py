@@ -49,3 +49,22 @@ def test_a_fork_that_does_not_stop_is_killed(output):
 def test_no_fork_outlives_its_parent(output):
     parent = "import os; children = start(), start(); print('started', flush=True); os.kill(os.getpid(), 9)"
     assert output(parent, "time.sleep(100)") == ["started"]
+
+
+@pytest.mark.parametrize("moment", ["before", "after_in_parent"])
+def test_ctrl_c_during_a_fork_reaches_the_parent_and_leaves_nothing(output, moment):
+    parent = (
+        "import os, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"os.register_at_fork({moment}=lambda: signal.raise_signal(signal.SIGINT))\n"
+        "try: stop([start()])\nexcept KeyboardInterrupt: print('interrupted')"
+    )
+    assert output(parent, "time.sleep(100)") == ["interrupted"]
+
+
+def test_a_ctrl_c_that_is_meant_for_the_parent_does_not_reach_a_new_fork(output):
+    parent = (
+        "import os, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGINT))\n"
+        "start().process.wait()"
+    )
+    assert output(parent, "print('blocked', *signal.pthread_sigmask(signal.SIG_BLOCK, []))") == ["blocked"]
