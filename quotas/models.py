@@ -394,7 +394,7 @@ class ClusterTotals(ClusterRow):
     gpus: StructField[ClusterAccount] = StructField(ClusterAccount, null=True)
     """It is null until this release has computed the quotas."""
     available: StructField[dict[str, Resources]] = StructField(dict[str, Resources], null=True)
-    """What the top-level `Quota` rows share, by tree id. It too is null until this release has computed the quotas."""
+    """What the top-level `Quota` rows share, by tree id. It is null unless all the rows come from the same pass."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cluster"], name="one_cluster_totals")]

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import msgspec
 from django.conf import settings
-from django.db.models import Q
+from django.db.models import Case, Q, Subquery, When
 from django.utils.functional import SimpleLazyObject
 from msgspec.structs import replace
 
@@ -192,13 +192,15 @@ def derivation(cluster: Cluster, row: QuotaRow) -> dict[str, list[RuntimeShare]]
         return {}
     path = [*row.ancestors, row.name]
     rows = QuotaRow.objects.filter(cluster=cluster, parent__in=[ROOT, *row.ancestors])
-    texts = dict(rows.values_list("name", STATUS_JSON))
-    statuses = _decoded_statuses.get_many(cluster.pk, texts, _decode_status)
-    by_tree = ClusterTotals.objects.filter(cluster=cluster).values_list("available", flat=True).first() or {}
+    totals = Subquery(ClusterTotals.objects.filter(cluster=cluster).values("available"))
+    # One statement reads both, so that no pass can come between them.
+    found = list(rows.values_list("name", STATUS_JSON, Case(When(name=row.name, then=totals))))
+    statuses = _decoded_statuses.get_many(cluster.pk, {name: text for name, text, _ in found}, _decode_status)
+    by_tree: dict[str, Resources] = next((shared for *_, shared in found if shared), {})
     available = by_tree.get(tree_id(row.record, cluster.config))
     if available is not None and _is_path(path, statuses):
         return derive_along(path, statuses, available, cluster.config)
-    # The rows are not enough if the reconciler has not run since an upgrade, or is just moving these quotas.
+    # The rows are not enough if the reconciler has not run since an upgrade, or is just writing them.
     state = Snapshot(cluster).state
     return derive(state, row.name) if row.name in state.statuses else {}
 

@@ -1,6 +1,6 @@
 """Keeps the `Quota` rows current. Only the rows whose inputs changed are rendered and written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -27,7 +27,7 @@ from quotas.engine.fields import spec_to_fields
 from quotas.engine.gpu_account import GpuAccount, account_json, quota_accounts
 from quotas.engine.status import QuotaStatus, SchedulerState
 from quotas.engine.tree import build_tree
-from quotas.models import STATE_FIELDS, BudgetUsage, Quota
+from quotas.models import STATE_FIELDS, BudgetUsage, ClusterTotals, Quota
 from quotas.snapshot import Snapshot
 
 _COLUMNS = (
@@ -55,6 +55,7 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
     stored = dict(rows.values_list("name", "digest"))
     inputs = dict(_inputs(cluster, snapshot))
     digests = _digests.get_many(cluster.pk, inputs, digest)
+    values: Iterable[tuple[object, ...]] = ()
     if changed := [name for name in inputs if rewrite or stored.get(name) != digests[name]]:
         differing = dict(rows.filter(differs_since__isnull=False).values_list("name", "differs_since"))
         over = dict(rows.filter(over=True).values_list("name", "over_since"))
@@ -62,9 +63,16 @@ def update(cluster: Cluster, snapshot: Snapshot, *, rewrite: bool) -> None:
             (cluster.pk, *_row(snapshot.state, inputs[name], digests[name], differing.get(name), over.get(name)))
             for name in changed
         )
-        upsert(Quota, ("cluster_id", "name"), _COLUMNS, values)
+    if not rewrite:
+        # Rendering them first shortens the time in which the rows come from two passes.
+        values = list(values)
+    totals = ClusterTotals.objects.filter(cluster=cluster)
+    if digests != stored or rewrite:
+        totals.update(available=None)
+    upsert(Quota, ("cluster_id", "name"), _COLUMNS, values)
     for batch in batches(stored.keys() - inputs.keys()):
         rows.filter(name__in=batch).delete()
+    totals.update(available={tree: pool.available for tree, pool in snapshot.state.top_pools.items()})
 
 
 def _inputs(cluster: Cluster, snapshot: Snapshot) -> Iterator[tuple[str, _RowInputs]]:

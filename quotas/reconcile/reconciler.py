@@ -34,14 +34,11 @@ def reconcile(cluster: Cluster, changed: ChangedKeys) -> None:
         states = filter(None, (snapshot.state, snapshot.decorated))
         totals.limited_resources = sorted({name for state in states for name in state.top_pools[""].resources})
         totals.reconciled_allocatable = totals.allocatable
-        totals.available = {tree: pool.available for tree, pool in snapshot.state.top_pools.items()}
         totals.gpus = cluster_account(snapshot.state, snapshot.gpus_by_key)
     # A process knows only the decorator failures that it saw itself, so stored ones are kept until a full pass.
     failures = [*decorators().problems, *([] if everything else totals.decorator_problems)]
     totals.decorator_problems = list({(problem.object, problem.field): problem for problem in failures}.values())
-    totals.save(
-        update_fields=["limited_resources", "reconciled_allocatable", "available", "decorator_problems", "gpus"]
-    )
+    totals.save(update_fields=["limited_resources", "reconciled_allocatable", "decorator_problems", "gpus"])
 
 
 def _changed_keys(changed: ChangedKeys) -> tuple[set[str], set[DemandKey]]:

@@ -4,10 +4,13 @@ import random
 import pytest
 
 from koordui.accounts.access import Access
+from koordui.core.quantity import UNIT
+from koordui.db.bulk import upsert
 from quotas import snapshot
 from quotas.engine import records
 from quotas.engine.derivation import derive
 from quotas.models import ClusterTotals, Quota
+from quotas.reconcile import quota_rows
 from quotas.scope import QuotaScope
 from tests.builders import node, pod, quota
 from tests.people import API, PAGES
@@ -72,3 +75,25 @@ def test_incomplete_rows_give_the_same_derivation(mirror, api, outdate):
     expected = api.get(f"{API}/quotas/vision/derivation/").json()
     outdate()
     assert api.get(f"{API}/quotas/vision/derivation/").json() == expected
+
+
+def test_a_derivation_never_mixes_two_passes(mirror, cluster, admin, monkeypatch):
+    mirror.create(node("first", allocatable={"cpu": 10}))
+    mirror.create(quota("parent", is_parent=True, min=1, max=100))
+    mirror.create(quota("team", parent="parent", min=1, max=100))
+    mirror.create(pod("hungry", requests={"cpu": 50}, quota="team"))
+    mirror.settle()
+    seen = set()
+
+    def upsert_and_read(model, unique, others, rows):
+        for row in rows:
+            upsert(model, unique, others, [row])
+            scope = QuotaScope(Access(admin), cluster)
+            shares = scope.derivation(scope.quota("team"))["cpu"]
+            seen.add(tuple(amount / UNIT for share in shares for amount in (share.available, share.runtime)))
+
+    monkeypatch.setattr(quota_rows, "upsert", upsert_and_read)
+    mirror.create(node("second", allocatable={"cpu": 10}))
+    mirror.settle()
+
+    assert seen == {(20, 20, 20, 20)}
