@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,13 @@ class ForkedChild(Child):
     def __init__(self, command: Sequence[str | Path], name: str) -> None:
         # Python discards a KeyboardInterrupt that is raised in a fork's hooks, so signals wait until it is guarded.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS if sys.platform == "linux" else ())
-        try:
-            super().__init__(command, name=name)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with ExitStack() as if_interrupted:
+            try:
+                super().__init__(command, name=name)
+                if_interrupted.callback(self.kill)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            if_interrupted.pop_all()
 
     def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | Fork":
         return Fork(command, f"koordui {self.name}") if sys.platform == "linux" else super()._start(command)

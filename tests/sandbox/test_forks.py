@@ -54,9 +54,9 @@ def test_no_fork_outlives_its_parent(output):
 @pytest.mark.parametrize("moment", ["before", "after_in_parent"])
 def test_ctrl_c_during_a_fork_reaches_the_parent_and_leaves_nothing(output, moment):
     parent = (
-        "import os, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import multiprocessing, os, signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         f"os.register_at_fork({moment}=lambda: signal.raise_signal(signal.SIGINT))\n"
-        "try: stop([start()])\nexcept KeyboardInterrupt: print('interrupted')"
+        "try: stop([start()])\nexcept KeyboardInterrupt: print('interrupted', *multiprocessing.active_children())"
     )
     assert output(parent, "time.sleep(100)") == ["interrupted"]
 
