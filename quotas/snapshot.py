@@ -13,6 +13,7 @@ from koordui.accounts.access import quota_path
 from koordui.cluster.models import ASSIGNED_PODS, PENDING_PODS, Cluster, ReconcilerStatus, WatchStatus
 from koordui.cluster.watches import PODS, SCHEDULER
 from koordui.core.grouping import grouped
+from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.memo import Memo
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
@@ -28,8 +29,8 @@ from quotas.engine.enforcement import Enforcement
 from quotas.engine.gpu_account import GpuSums, subtree_gpus
 from quotas.engine.records import BUDGETS, BUILT_IN, ROOT, Quota
 from quotas.engine.start.inputs import StartInputs
-from quotas.engine.status import SchedulerState, compute
-from quotas.engine.tree import lineage, load_ancestors
+from quotas.engine.status import SchedulerState, compute_in
+from quotas.engine.tree import QuotaTree, build_tree, lineage, load_ancestors
 from quotas.engine.webhook import PodLocations
 from quotas.engine.workloads import Workload, group_pods
 from quotas.models import Allocatable, ClusterTotals, PendingWorkload, PodRequestSum, RequestSums
@@ -52,6 +53,7 @@ _decode_sums = msgspec.json.Decoder(RequestSums).decode
 _decorated_quotas = Memo[Quota, Quota]()
 _decoded_sums = Memo[str, RequestSums]()
 _decorated_sums = Memo[RequestSums, list[Demand]]()
+_trees = Memo[tuple[list[Quota], KoordinatorConfig], QuotaTree]()
 _states = Memo[object, SchedulerState]()
 
 
@@ -174,10 +176,10 @@ class Snapshot:
         # In control mode, batch and mid resources change all the time. That matters only if a quota limits them.
         limited = {resource for quota in quotas if quota.name not in BUILT_IN for resource in quota.max}
         inputs = quotas, demands, {resource: total.get(resource) for resource in limited}, self._config
-        similar = _states.latest((self._cluster.pk, "plain"))
-        state = _states.get(
-            (self._cluster.pk, variant), inputs, lambda _: compute(quotas, demands, total, self._config, similar)
-        )
+        key, config = (self._cluster.pk, variant), self._config
+        tree = _trees.get(key, (quotas, config), lambda given: build_tree(*given))
+        similar = _states.latest(key) or _states.latest((self._cluster.pk, "plain"))
+        state = _states.get(key, inputs, lambda _: compute_in(tree, demands, total, config, similar))
         return replace(state, total=total)
 
 

@@ -129,17 +129,37 @@ def compute_in(
     config: KoordinatorConfig,
     previous: SchedulerState | None,
 ) -> SchedulerState:
-    """`compute`, for a caller that already has the tree."""
-    statuses = {name: QuotaStatus(quota) for name, quota in tree.quotas.items()}
-    capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
-    _charge_pods(statuses, tree, demand, capped, config)
-    _add_children_to_parents(statuses, tree, config)
+    """`compute`, for a caller that already has the tree.
+
+    If `previous` has the very same tree, only the quotas whose pods have changed and their ancestors are summed again.
+    """
+    previous = previous if previous and previous.config == config else None
+    if same := previous if previous and previous.tree is tree else None:
+        stale, capped = _with_other_pods(same, demand), same.capped
+    else:
+        stale = list(reversed(tree.quotas))
+        capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
+    summed = {name: QuotaStatus(tree.quotas[name]) for name in reversed(stale)}
+    statuses = same.statuses | summed if same else summed
+    _charge_pods(summed, tree, demand, capped, config)
+    for name in stale:
+        _add_children(statuses[name], statuses, tree, config)
+        _derive_request(statuses[name], config)
     top_pools = _top_pools(statuses, tree, cluster, config)
     largest_remainder = config.scheduler.has(Capability.LARGEST_REMAINDER)
     state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, largest_remainder)
-    if config.enable_runtime_quota:
-        _set_runtimes(state, previous if previous and previous.config == config else None)
+    if config.enable_runtime_quota and same:
+        _update_runtimes(state, set(stale))
+    elif config.enable_runtime_quota:
+        _set_runtimes(state, previous)
     return state
+
+
+def _with_other_pods(state: SchedulerState, demand: list[Demand]) -> list[str]:
+    """The quotas whose subtrees may have other pods with `demand`. Children come before their parents."""
+    old, new = ({id(sums): sums for sums in side} for side in (state.demand, demand))
+    charged = (state.tree.place((old.get(key) or new[key]).key).quota for key in old.keys() ^ new.keys())
+    return [*state.tree.with_ancestors(filter(None, charged)), ROOT]
 
 
 def compute_from(
@@ -251,12 +271,13 @@ def _charge_pods(
     capped: Resources,
     config: KoordinatorConfig,
 ) -> None:
+    """Leaves out the pods of quotas that are not in `statuses`."""
     only_max = config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS)
     # A scheduler that counts every resource still guarantees only those that some quota of the tree limits.
     limited = _limited_resources(tree, config) if config.guarantee_usage and not only_max else None
     for sums in demand:
         name = tree.place((sums.namespace, sums.label)).quota
-        if name is None:
+        if name not in statuses:
             continue
         status = statuses[name]
         counted = _counted(status.quota, capped) if only_max else sums.request
@@ -277,13 +298,13 @@ def _add_counted(target: Resources, more: Resources, counted: Collection[str]) -
             target[resource] = target.get(resource, 0) + amount
 
 
-def _add_children_to_parents(statuses: dict[str, QuotaStatus], tree: QuotaTree, config: KoordinatorConfig) -> None:
-    for name, child in reversed(statuses.items()):
-        _derive_request(child, config)
-        parent_name = tree.parents.get(name)
-        if parent_name is None or (parent_name == ROOT and tree_id(child.quota, config)):
+def _add_children(
+    parent: QuotaStatus, statuses: Mapping[str, QuotaStatus], tree: QuotaTree, config: KoordinatorConfig
+) -> None:
+    for name in reversed(tree.children.get(parent.quota.name, ())):
+        child = statuses[name]
+        if parent.quota.name == ROOT and tree_id(child.quota, config):
             continue
-        parent = statuses[parent_name]
         parent.pods += child.pods
         parent.pending += child.pending
         add_to(parent.child_request, child.limited)
