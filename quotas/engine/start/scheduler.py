@@ -1,6 +1,7 @@
 """Follows workloads through the scheduler, as it would treat them if nothing else changed."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 from koordui.core.pods import Pod
 from noderesources.engine.scheduling.simulation import Assignment
@@ -47,20 +48,21 @@ def started_pods(inputs: StartInputs, workloads: Iterable[Workload]) -> list[tup
 
 def start_of(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload] = ()) -> Start:
     """`ahead` has the other workloads that compete for the room. If it has this one too, that keeps its place."""
-    scheduler, index = _run_among(inputs, workload, ahead)
-    return scheduler.result(index)
+    queue, index = _queue_with(workload, ahead)
+    return _RunForOne(inputs, queue, index).result(index)
 
 
 def budget_use(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple[Start, Spending]:
     """`start_of`, and how much is then spent of each of the workload's budgets. They must be enforced."""
-    scheduler, index = _run_among(inputs, workload, ahead)
+    queue, index = _queue_with(workload, ahead)
+    scheduler = Scheduler(inputs, queue)
     return scheduler.result(index), scheduler.cycle.budgets.use_above(queued.pod for queued in scheduler.entries[index])
 
 
-def _run_among(inputs: StartInputs, workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple["Scheduler", int]:
+def _queue_with(workload: AnyWorkload, ahead: Iterable[AnyWorkload]) -> tuple[list[AnyWorkload], int]:
     queue = [workload if is_same(other, workload) else other for other in ahead]
     index = next((index for index, other in enumerate(queue) if other is workload), len(queue))
-    return Scheduler(inputs, [*queue[:index], workload, *queue[index + 1 :]]), index
+    return [*queue[:index], workload, *queue[index + 1 :]], index
 
 
 def assignments(inputs: StartInputs, workloads: Iterable[Workload]) -> tuple[dict[str, Assignment], list[Pod]]:
@@ -182,3 +184,22 @@ class Scheduler:
         unknown, queued.blockers = queued.blockers, []
         self.cycle.schedule_one_by_one(queued)
         queued.blockers, queued.started, queued.assignments = [*queued.blockers, *unknown], 0, []
+
+
+class _RunForOne(Scheduler):
+    """It explains only one workload, and ends once that has had all its turns."""
+
+    def __init__(self, inputs: StartInputs, workloads: Sequence[AnyWorkload], index: int) -> None:
+        self._index = index
+        super().__init__(inputs, workloads)
+
+    @cached_property
+    def _untried(self) -> set[QueuedPods]:
+        return set(self.entries[self._index])
+
+    def _take_turn(self, unit: list[QueuedPods]) -> None:
+        if self._untried:
+            # The reasons of a gang behind the gate decide which GPU model it gets.
+            self.cycle.explains = any(queued in self._untried or queued.behind_gate for queued in unit)
+            super()._take_turn(unit)
+            self._untried.difference_update(unit)
