@@ -1,6 +1,7 @@
 """A node and the sums of its pods, which is what the scheduler's filters read."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -14,7 +15,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import RESERVATION, Node, schedulable
 from koordui.core.pods import Pod, node_request_of
 from koordui.core.quantity import UNIT, step_of
-from koordui.core.resources import Resources, subtract, total
+from koordui.core.resources import Resources, add_to, subtract, total
 from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import pinned_cpu
 from noderesources.engine.inputs import priority_of
@@ -74,7 +75,7 @@ class NodeInfo(Struct, frozen=True, gc=False, omit_defaults=True):
     reserved_pods: tuple[PodUsage, ...] = ()
     """The pods that took their room from a Reservation."""
     priorities: tuple[PriorityGroup, ...] = ()
-    """`with_pod` and `without_pod` leave this and the next field as they are."""
+    """`with_pod` and `without_pods` leave this and the next field as they are."""
     anti_affinity: tuple[tuple[PodAffinityTerm, int], ...] = ()
     """Each required anti-affinity term of the node's pods, and how many pods have it."""
 
@@ -96,9 +97,11 @@ class NodeInfo(Struct, frozen=True, gc=False, omit_defaults=True):
         )
 
     def with_pod(self, usage: PodUsage, expected: LoadEstimate | None = None) -> "NodeInfo":
+        requested = dict(self.requested)
+        add_to(requested, usage.request)
         return replace(
             self,
-            requested=total((self.requested, usage.request)),
+            requested=requested,
             ports=self.ports + usage.ports,
             pinned_cpu=self.pinned_cpu + usage.pinned_cpu,
             devices=self.devices.plus(usage.devices) if self.devices and usage.devices else self.devices,
@@ -106,15 +109,16 @@ class NodeInfo(Struct, frozen=True, gc=False, omit_defaults=True):
             reserved_pods=(*self.reserved_pods, usage) if usage.reservation else self.reserved_pods,
         )
 
-    def without_pod(self, usage: PodUsage) -> "NodeInfo":
+    def without_pods(self, usages: Sequence[PodUsage]) -> "NodeInfo":
         """The load stays, because the scheduler sees it fall only when koordlet next reports."""
+        shares = tuple(share for usage in usages if usage.devices for share in usage.devices.shares)
         return replace(
             self,
-            requested=subtract(self.requested, usage.request),
-            ports=_without(self.ports, usage.ports),
-            pinned_cpu=max(self.pinned_cpu - usage.pinned_cpu, 0),
-            devices=self.devices.minus(usage.devices) if self.devices and usage.devices else self.devices,
-            reserved_pods=_without(self.reserved_pods, (usage,)),
+            requested=subtract(self.requested, total([usage.request for usage in usages])),
+            ports=self.ports and _without(self.ports, (port for usage in usages for port in usage.ports)),
+            pinned_cpu=self.pinned_cpu and max(self.pinned_cpu - sum(usage.pinned_cpu for usage in usages), 0),
+            devices=self.devices and self.devices.minus(DeviceAllocation(shares)),
+            reserved_pods=self.reserved_pods and _without(self.reserved_pods, usages),
         )
 
 
@@ -134,7 +138,12 @@ def rounded(resources: Mapping[str, int]) -> Resources:
 
 def fit_request(pod: Pod, config: KoordinatorConfig) -> Resources:
     """What NodeResourcesFit counts for the pod, including one of `PODS`."""
-    return {name: amount for name, amount in rounded(node_request_of(pod, config)).items() if amount > 0} | {PODS: UNIT}
+    return dict(_fit_request(tuple(node_request_of(pod, config).items())))
+
+
+@lru_cache(maxsize=1024)
+def _fit_request(request: tuple[tuple[str, int], ...]) -> Resources:
+    return {name: amount for name, amount in rounded(dict(request)).items() if amount > 0} | {PODS: UNIT}
 
 
 def cpu_ratio(node: Node) -> float:

@@ -1,8 +1,10 @@
 """Places pods on a snapshot's nodes as the scheduler would, without changing the snapshot."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -69,8 +71,8 @@ class _Edit(Struct, frozen=True):
     node: int
     before: NodeInfo
     events: list[PodEvent]
-    evicted: Pod | None
-    """The existing pod that the edit evicted or restored."""
+    evicted: Sequence[Pod]
+    """The existing pods that the edit evicted or restored."""
 
 
 class NodeSimulation:
@@ -136,7 +138,7 @@ class NodeSimulation:
             return None
         node, needs = self.snapshot.index.positions[pod.node], self._prepare(pod).fit.needs
         usage = PodUsage(dict(needs.request), needs.ports)
-        self._edit(self._table.infos[node].with_pod(usage, needs.load), (pod, node, 1))
+        self._edit(node, self._table.infos[node].with_pod(usage, needs.load), [pod], 1)
         return Assignment(pod.node, usage)
 
     def kubelet_rejection(self, pod: Pod) -> kubelet.KubeletRejection | None:
@@ -222,31 +224,33 @@ class NodeSimulation:
             (fit.devices.allocation(node, hold) or None) if fit.devices else None,
             ReservationAllocated(hold.reservation.name, hold.reservation.uid) if hold else None,
         )
-        self._edit(info.with_pod(usage, fit.needs.load), (prepared.pod, node, 1))
+        self._edit(node, info.with_pod(usage, fit.needs.load), [prepared.pod], 1)
         return Assignment(info.node.name, usage)
 
-    def _edit(self, info: NodeInfo, event: PodEvent, evicted: Pod | None = None) -> None:
-        node, table = event[1], self._table
-        edit, holds = _Edit(node, table.infos[node], [event], evicted), table.holds.get(node)
+    def _edit(self, node: int, info: NodeInfo, pods: Sequence[Pod], sign: int, existing: bool = False) -> None:
+        table, events = self._table, [(pod, node, sign) for pod in pods]
+        self._edits.append(_Edit(node, table.infos[node], events, pods if existing else ()))
+        holds = table.holds.get(node)
         table[node] = info
         if holds is not None:
-            edit.events.extend(_reserve_pod_events(holds, table.holds[node], node))
-        self._edits.append(edit)
-        for recorded in edit.events:
-            self._topology.record(*recorded)
+            events.extend(_reserve_pod_events(holds, table.holds[node], node))
+        self._topology.record(events)
 
     def checkpoint(self) -> int:
         return len(self._edits)
 
     def rollback(self, checkpoint: int) -> None:
         """Undoes every placement, eviction and restoration since the checkpoint."""
+        earliest: dict[int, NodeInfo] = {}
         while len(self._edits) > checkpoint:
             edit = self._edits.pop()
-            self._table[edit.node] = edit.before
-            for pod, node, sign in reversed(edit.events):
-                self._topology.record(pod, node, -sign)
-            if edit.evicted and not self._evicted.pop(edit.evicted.key, None):
-                self._evicted[edit.evicted.key] = edit.evicted
+            earliest[edit.node] = edit.before
+            self._topology.record([(pod, node, -sign) for pod, node, sign in reversed(edit.events)])
+            for pod in edit.evicted:
+                if not self._evicted.pop(key := pod.key, None):
+                    self._evicted[key] = pod
+        for node, info in earliest.items():
+            self._table[node] = info
 
     def pods_on(self, names: Collection[str]) -> Mapping[str, list[Pod]]:
         """The existing pods that are not evicted. It makes one lookup for all the names, and remembers the result."""
@@ -255,26 +259,31 @@ class NodeSimulation:
             self._existing.update((name, found.get(name, [])) for name in missing)
         return {name: [pod for pod in self._existing[name] if pod.key not in self._evicted] for name in names}
 
-    def evict(self, pod: Pod) -> None:
-        """An existing pod leaves its node. Nothing happens if it already has, or if it is on none of these nodes."""
-        node = self.snapshot.index.positions.get(pod.node)
-        if node is not None and not pod.finished and pod.key not in self._evicted:
+    def evict(self, *pods: Pod) -> None:
+        """Existing pods leave their nodes. Nothing happens to one that already has, or is on none of these nodes."""
+        for name, together in groupby(pods, attrgetter("node")):
+            if (node := self.snapshot.index.positions.get(name)) is None:
+                continue
             info = self._table.infos[node]
-            if pod.key not in self._usages:
-                self._usages[pod.key] = usage_of(pod, info.node, self.snapshot.config)
-            self._evicted[pod.key] = pod
-            self._edit(info.without_pod(self._usages[pod.key]), (pod, node, -1), pod)
+            leaving = {key: pod for pod in together if (key := pod.key) not in self._evicted and not pod.finished}
+            for key, pod in leaving.items():
+                if key not in self._usages:
+                    self._usages[key] = usage_of(pod, info.node, self.snapshot.config)
+            if leaving:
+                self._evicted |= leaving
+                without = info.without_pods([self._usages[key] for key in leaving])
+                self._edit(node, without, list(leaving.values()), -1, existing=True)
 
     def restore(self, pod: Pod) -> None:
         """Undoes `evict`."""
-        if self._evicted.pop(pod.key, None):
+        if self._evicted.pop(key := pod.key, None):
             node = self.snapshot.index.positions[pod.node]
-            self._edit(self._table.infos[node].with_pod(self._usages[pod.key]), (pod, node, 1), pod)
+            self._edit(node, self._table.infos[node].with_pod(self._usages[key]), [pod], 1, existing=True)
 
     def forget_load(self, node: str) -> None:
         """Lets the node pass the load filter. `evict` leaves its load as it is, since what a pod uses is not known."""
         position = self.snapshot.index.positions[node]
-        self._edit(replace(self._table.infos[position], load=None), (Pod("", ""), position, -1))
+        self._edit(position, replace(self._table.infos[position], load=None), [Pod("", "")], -1)
 
     def hold_room(self, pod: Pod) -> None:
         """A pending pod takes its request and ports on its nominated node. It adds no load and takes no cards."""
@@ -290,7 +299,7 @@ class NodeSimulation:
             usage = usage_of(pod, info.node, self.snapshot.config)
             usage = PodUsage(usage.request, usage.ports)
             # The event has a pod that no selector finds, because a nominated pod is in no topology domain.
-            self._edit(info.with_pod(usage) if sign > 0 else info.without_pod(usage), (Pod("", ""), node, sign))
+            self._edit(node, info.with_pod(usage) if sign > 0 else info.without_pods([usage]), [Pod("", "")], sign)
 
     def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
         """The nodes that have pods of lower priority, and whose resources would suffice if those left.

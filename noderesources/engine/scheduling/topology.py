@@ -233,19 +233,23 @@ class Topology:
         """For each domain, how many pods have this anti-affinity term."""
         return self._pods_with[key] if key in self._pods_with else self.snapshot.anti_affinity[key].pods
 
-    def record(self, pod: Pod, node: int, sign: int) -> None:
-        self.events.append((pod, node, sign))
-        for term in pod.pod_anti_affinity:
-            if (domain := self.snapshot.index.labels[term.topology_key][node]) is None:
-                continue
-            if (key := msgspec.json.encode(term)) not in self._pods_with:
-                if not (existing := self.snapshot.anti_affinity.get(key)):
-                    self.new_terms.append((key, term))
-                self._pods_with[key] = Counter(existing.pods if existing else ())
-            pods = self._pods_with[key]
-            pods[domain] += sign
-            if not pods[domain]:
-                del pods[domain]
+    def record(self, events: Sequence[PodEvent]) -> None:
+        self.events += events
+        for pod, node, sign in events:
+            for term in pod.pod_anti_affinity:
+                self._count_term(term, node, sign)
+
+    def _count_term(self, term: PodAffinityTerm, node: int, sign: int) -> None:
+        if (domain := self.snapshot.index.labels[term.topology_key][node]) is None:
+            return
+        if (key := msgspec.json.encode(term)) not in self._pods_with:
+            if not (existing := self.snapshot.anti_affinity.get(key)):
+                self.new_terms.append((key, term))
+            self._pods_with[key] = Counter(existing.pods if existing else ())
+        pods = self._pods_with[key]
+        pods[domain] += sign
+        if not pods[domain]:
+            del pods[domain]
 
     def filters(self, pod: Pod, view: PodView) -> list[FilterPlugin]:
         filters: list[FilterPlugin] = [

@@ -108,8 +108,7 @@ def _fewest(wait: Wait, pod: Pod, name: str, leaving: list[Pod]) -> list[Pod]:
         return other.preemptible, -priority_of(other, config), size, other.key
 
     checkpoint, needed = simulation.checkpoint(), []
-    for other in leaving:
-        simulation.evict(other)
+    simulation.evict(*leaving)
     for other in sorted(leaving, key=order):
         simulation.restore(other)
         if not simulation.fits(pod, name):

@@ -292,8 +292,7 @@ class _Trial:
         ):
             return
         checkpoint, before = simulation.checkpoint(), self.placed
-        for pod in leaving:
-            simulation.evict(pod)
+        simulation.evict(*leaving)
         simulation.forget_load(node)
         for pods in self.waiting:
             while pods.count and simulation.place_on(pods.pod, node):

@@ -105,11 +105,11 @@ class SchedulingCycle:
             queued.started += most
         elif queued.nodes is not None:
             placed: set[str] = set()
-            for name in sorted(set(freed).intersection(queued.nodes)) if freed else queued.nodes:
+            for name in sorted(queued.nodes.intersection(freed) if freed else queued.nodes):
                 if len(placed) < most and self.simulation.place_on(pod, name):
                     placed.add(name)
             queued.started += len(placed)
-            queued.nodes = [name for name in queued.nodes if name not in placed]
+            queued.nodes -= placed
         else:
             place = self.simulation.place_as_named if pod.node else self.simulation.place
             while queued.started - before < most and (assignment := place(pod)):
@@ -138,8 +138,8 @@ class SchedulingCycle:
         return []
 
     def evict(self, preemptor: QueuedPods, victims: list[Pod]) -> None:
+        self.simulation.evict(*victims)
         for pod in victims:
-            self.simulation.evict(pod)
             self.usage.use(pod, -1)
             # A controller replaces its pod, and the pending replacement still counts in the quota's request.
             if not pod.owner:

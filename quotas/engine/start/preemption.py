@@ -4,7 +4,7 @@ Three plug-ins can preempt. The profile lists them in order, and the first one t
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
@@ -59,8 +59,7 @@ def nodes_freed(simulation: NodeSimulation, pod: Pod, names: Sequence[str], may_
         for name in batch:
             leaving = [other for other in pods.get(name, ()) if may_leave(other)]
             checkpoint = simulation.checkpoint()
-            for other in leaving:
-                simulation.evict(other)
+            simulation.evict(*leaving)
             fitting = simulation.fits(pod, name)
             simulation.rollback(checkpoint)
             if fitting:
@@ -89,14 +88,13 @@ class Preemption:
         self._rankings: dict[str, _Ranking] = {}
 
     def victims(
-        self, pod: Pod, profile: SchedulerProfile, within: Collection[str] | None, pending: int, needed: int = 0
+        self, pod: Pod, profile: SchedulerProfile, within: Set[str] | None, pending: int, needed: int = 0
     ) -> list[Pod]:
         """The pods that the scheduler deletes for a pod that failed. It changes nothing.
 
         `pending` pods like it have no node yet. If they are a gang, `needed` of them must get one for it to start.
         """
         self.cut_short = False
-        within = None if within is None else set(within)
         if not _may_preempt(self.inputs, pod):
             return []
         for plugin in profile.plugins["postFilter"]:
@@ -140,7 +138,7 @@ class Preemption:
         self,
         plugin: str,
         pod: Pod,
-        within: Collection[str] | None,
+        within: Set[str] | None,
         candidates: Callable[[], list[str]],
         rank: Callable[[list[str]], Iterator[str]],
     ) -> Iterator[str]:
@@ -170,7 +168,7 @@ class Preemption:
     def _leaving(self, name: str, may_leave: PodFilter) -> list[Pod]:
         return [pod for pod in self.simulation.pods_on([name])[name] if may_leave(pod)]
 
-    def _for_job(self, pod: Pod, within: Collection[str] | None, pending: int, needed: int) -> list[Pod] | None:
+    def _for_job(self, pod: Pod, within: Set[str] | None, pending: int, needed: int) -> list[Pod] | None:
         """Job preemption ignores quotas. So it succeeds, with no victims, for a pod that only its quota refuses.
 
         Each attempt nominates all of a gang's pending pods for one node on which one of them would fit. It never checks
@@ -238,8 +236,7 @@ class Preemption:
             simulation.rollback(checkpoint)
             return placed
 
-        for other in leaving:
-            simulation.evict(other)
+        simulation.evict(*leaving)
         if not (fitting := room(count)):
             simulation.rollback(start)
             return 0, []
@@ -249,7 +246,7 @@ class Preemption:
         victims = self._reprieve(ordered, lambda _: room(fitting) == fitting)
         return place(fitting), victims
 
-    def _within_quota(self, pod: Pod, within: Collection[str] | None) -> list[Pod] | None:
+    def _within_quota(self, pod: Pod, within: Set[str] | None) -> list[Pod] | None:
         quota, is_lower = self.usage.quota_of(pod), self._is_lower_than(pod)
         if quota == DEFAULT and self.config.in_effect.disable_default_quota_preemption:
             return None
@@ -264,7 +261,7 @@ class Preemption:
 
         return self._on_best_node("ElasticQuota", pod, within, candidates, may_leave)
 
-    def _by_priority(self, pod: Pod, within: Collection[str] | None) -> list[Pod] | None:
+    def _by_priority(self, pod: Pod, within: Set[str] | None) -> list[Pod] | None:
         candidates = partial(self.simulation.preemption_candidates, pod)
         return self._on_best_node("DefaultPreemption", pod, within, candidates, self._is_lower_than(pod))
 
@@ -272,7 +269,7 @@ class Preemption:
         self,
         plugin: str,
         pod: Pod,
-        within: Collection[str] | None,
+        within: Set[str] | None,
         candidates: Callable[[], list[str]],
         may_leave: PodFilter,
     ) -> list[Pod] | None:
@@ -304,8 +301,7 @@ class Preemption:
                 for status in own
             )
 
-        for other in leaving:
-            simulation.evict(other)
+        simulation.evict(*leaving)
         if not simulation.fits(pod, name):
             simulation.rollback(checkpoint)
             return []

@@ -36,7 +36,7 @@ class QueuedPods:
     existing: list[Pod] = field(default_factory=list)
     """Empty if the pods are only planned."""
     refusal: Problem | None = None
-    nodes: list[str] | None = None
+    nodes: frozenset[str] | None = None
     """For a DaemonSet, the nodes that still lack their pod."""
     after: list["QueuedPods"] = field(default_factory=list)
     """Their controller creates these pods only once all of those have a node."""
@@ -111,7 +111,7 @@ def queued_pods(inputs: StartInputs, workload: AnyWorkload) -> list[QueuedPods]:
         after = list(entries) if pods.after_earlier else after
         if pods.count or pods.per_node:
             profile = _profile(inputs, pods.pod)
-            nodes: list[str] | None = [] if pods.per_node else None
+            nodes = frozenset[str]() if pods.per_node else None
             entries.append(QueuedPods(pods.pod, pods.count, profile, refusal=pods.refusal, nodes=nodes, after=after))
     return entries
 

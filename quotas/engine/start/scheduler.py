@@ -152,7 +152,7 @@ class Scheduler:
                 self.cycle.usage.use(pod, -1)
         for queued in entries:
             if queued.nodes is not None:
-                queued.nodes = self.cycle.simulation.eligible_nodes(queued.pod)
+                queued.nodes = frozenset(self.cycle.simulation.eligible_nodes(queued.pod))
                 queued.count = len(queued.nodes)
             if not queued.refusal:
                 self.cycle.usage.request(queued.pod, queued.count)
