@@ -15,7 +15,7 @@ from koordui.core.wording import counted
 from noderesources.engine.cpu_pinning import RESOURCE_SPEC
 from noderesources.engine.scheduling.diagnosis import FilterCode, FilterResult
 from noderesources.engine.scheduling.eligibility import Eligibility, nodes_that
-from noderesources.engine.scheduling.load import EXPIRED, exceeded_thresholds
+from noderesources.engine.scheduling.load import EXPIRED, Room, exceeded_room, load_room
 from noderesources.engine.scheduling.needs import PodNeeds
 from noderesources.engine.scheduling.node_table import NodeTable
 from noderesources.engine.scheduling.reservations import Hold
@@ -151,19 +151,23 @@ class LoadFilter(IncurableFilter):
     def __init__(self, view: PodView) -> None:
         self._view = view
 
-    def _exceeded(self, nodes: list[int]) -> list[tuple[str, ...]]:
+    def _rooms(self, nodes: list[int], idle: bool = False) -> list[Room]:
         view = self._view
-        infos, expected, profile, now = view.table.infos, view.needs.load, view.profile, view.snapshot.now
-        original, known = view.snapshot.table.infos, view.snapshot.exceeded_thresholds(profile.name, expected)
+        infos, prod, profile, now = view.table.infos, view.needs.load.prod, view.profile, view.snapshot.now
+        original, known = view.snapshot.table.infos, view.snapshot.load_rooms[profile.name, prod, idle]
         return [
             known[node]
-            if infos[node] is original[node]
-            else exceeded_thresholds(infos[node].load, expected, profile, now)
+            if (load := infos[node].load) is original[node].load
+            else load_room(load, prod, profile, now, idle)
             for node in nodes
         ]
 
-    def keep(self, nodes: list[int]) -> list[int]:
-        return [node for node, exceeded in zip(nodes, self._exceeded(nodes), strict=True) if not exceeded]
+    def _exceeded(self, nodes: list[int]) -> list[tuple[str, ...]]:
+        return [exceeded_room(room, self._view.needs.load) for room in self._rooms(nodes)]
+
+    def keep(self, nodes: list[int], idle: bool = False) -> list[int]:
+        (cpu, memory), rooms = self._view.needs.load.usage, self._rooms(nodes, idle)
+        return [node for node, room in zip(nodes, rooms, strict=True) if cpu <= room[0] and memory <= room[1]]
 
     def lacking(self, tried: list[int]) -> tuple[str, ...]:
         return tuple(by_importance({name for names in set(self._exceeded(tried)) for name in names} - {EXPIRED}))
@@ -185,12 +189,7 @@ class LoadFilter(IncurableFilter):
         return " ".join(sentences)
 
     def passes_if_idle(self, node: int) -> bool:
-        return not self._exceeded_if_idle(node)
-
-    def _exceeded_if_idle(self, node: int) -> tuple[str, ...]:
-        view = self._view
-        load = view.table.infos[node].load
-        return exceeded_thresholds(load, view.needs.load, view.profile, view.snapshot.now, idle=True)
+        return bool(self.keep([node], idle=True))
 
     def explain_never(self, nodes: list[int]) -> str:
         """For a pod that would pass on none of these nodes even if they were idle. It tells of the closest one."""

@@ -34,7 +34,10 @@ Usage = tuple[int, int]
 """Millicores and bytes, in which the plug-in rounds."""
 Percents = tuple[int, int]
 """Thresholds for cpu and memory. Zero turns one off."""
+Room = tuple[float, float]
+"""The most `Usage` that may be expected of a pod on a node, if it is to pass the thresholds."""
 
+_UNLIMITED, _EXPIRED = (math.inf, math.inf), (-math.inf, -math.inf)
 _NAMES = ("cpu", "memory")
 _NAMES_BY_CLASS = {PROD: _NAMES, MID: (MID_CPU, MID_MEMORY), BATCH: (BATCH_CPU, BATCH_MEMORY)}
 _WITHOUT_REQUEST = {"cpu": 250, BATCH_CPU: 250, "memory": 200 * 2**20, BATCH_MEMORY: 200 * 2**20}
@@ -267,38 +270,53 @@ def _seconds(pod: Pod, annotation: str, default: int, args: LoadAwareArgs) -> in
 
 
 def exceeded_thresholds(
-    load: NodeLoad | None, pod: LoadEstimate, profile: SchedulerProfile, now: float, *, idle: bool = False
+    load: NodeLoad | None, pod: LoadEstimate, profile: SchedulerProfile, now: float
 ) -> tuple[str, ...]:
-    """The plug-in's Filter: the resources whose usage would be above its threshold with the pod, or else `EXPIRED`.
+    """The plug-in's Filter: the resources whose usage would be above its threshold with the pod, or else `EXPIRED`."""
+    return () if pod.exempt else exceeded_room(load_room(load, pod.prod, profile, now), pod)
 
-    With `idle`, it is the best that waiting could bring: a node that reports no usage at all.
-    """
-    if load is None or pod.exempt or not profile.enabled("filter", PLUGIN):
-        return ()
-    args, seen = profile.load_aware, load.seen_by(profile)
-    if seen is None:
-        return ()
-    if pod.prod and seen.prod_thresholds != _NOTHING:
+
+def exceeded_room(room: Room, pod: LoadEstimate) -> tuple[str, ...]:
+    if room is _EXPIRED:
+        return (EXPIRED,)
+    return _NAMES[:1] * (pod.usage[0] > room[0]) + _NAMES[1:] * (pod.usage[1] > room[1])
+
+
+def load_room(load: NodeLoad | None, prod: bool, profile: SchedulerProfile, now: float, idle: bool = False) -> Room:
+    """With `idle`, it is the best that waiting could bring: a node that reports no usage at all."""
+    if load is None or not profile.enabled("filter", PLUGIN) or (seen := load.seen_by(profile)) is None:
+        return _UNLIMITED
+    if prod and seen.prod_thresholds != _NOTHING:
         thresholds, usage, assumed = seen.prod_thresholds, seen.prod_usage, load.assumed_prod
     else:
         thresholds, usage, assumed = seen.thresholds, seen.usage, load.assumed
+    args = profile.load_aware
     if args.filter_expired_node_metrics and thresholds != _NOTHING and load.is_expired(args, now):
         if args.enable_schedule_when_node_metrics_expired:
-            return ()
+            return _UNLIMITED
         if not idle:
-            return (EXPIRED,)
+            return _EXPIRED
     if idle:
         usage = assumed = _NOTHING
     if not load.has_usage:
-        return ()
-    exceeded: tuple[str, ...] = ()
-    for index in (0, 1):
-        size, threshold = load.allocatable[index], thresholds[index]
-        used = usage[index] if load.measured_only else usage[index] + assumed[index] + pod.usage[index]
-        # The scheduler rounds the usage to a whole percent before it compares.
-        if threshold and size and used / size * 100 >= threshold + (-0.5 if load.measured_only else 0.5):
-            exceeded += (_NAMES[index],)
-    return exceeded
+        return _UNLIMITED
+    # The scheduler rounds the usage to a whole percent before it compares.
+    margin = -0.5 if load.measured_only else 0.5
+    cpu = _most_below(load.allocatable[0], thresholds[0], margin) - usage[0]
+    memory = _most_below(load.allocatable[1], thresholds[1], margin) - usage[1]
+    if load.measured_only:
+        return math.copysign(math.inf, cpu), math.copysign(math.inf, memory)
+    return cpu - assumed[0], memory - assumed[1]
+
+
+@lru_cache(maxsize=1024)
+def _most_below(size: int, threshold: int, margin: float) -> float:
+    """The largest usage whose percentage of `size` is below the threshold plus the margin."""
+    if not threshold or size <= 0:
+        return math.inf
+    reaching = -(-size * (2 * threshold + int(2 * margin)) // 200)
+    # The scheduler divides in floating point, which can round a usage that is exactly at the limit to below it.
+    return reaching if reaching / size * 100 < threshold + margin else reaching - 1
 
 
 def score(load: NodeLoad | None, pod: LoadEstimate, profile: SchedulerProfile, now: float) -> int:

@@ -1,7 +1,8 @@
 """The nodes as columns, so that a filter is one comparison for each node. A node is its position in the table."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
+from operator import sub
 from typing import Generic, TypeVar
 
 from noderesources.engine.scheduling.devices import NodeDevices
@@ -60,6 +61,20 @@ def _free_on(infos: list[NodeInfo], holds: Holds, resource: str, node: int) -> i
     return free
 
 
+def _free_columns(
+    draft: Callable[[str], list[int]], infos: list[NodeInfo], holds: Holds, differing: Iterable[int]
+) -> Mapping[str, list[int]]:
+    """`draft` makes a column that is right for all the nodes except the `differing` ones."""
+
+    def corrected(resource: str) -> list[int]:
+        column = draft(resource)
+        for node in differing:
+            column[node] = _free_on(infos, holds, resource, node)
+        return column
+
+    return Lazy(corrected)
+
+
 class NodeTable:
     """What is free on each node for a pod that no Reservation matches. Columns are made when they are first read.
 
@@ -70,9 +85,12 @@ class NodeTable:
     def __init__(self, infos: list[NodeInfo], reservations: Mapping[int, list[ReservationRecord]]) -> None:
         self.infos, self.reservations = infos, reservations
         self.holds = holds = {node: self._holds_on(node) for node in reservations}
-        self.free: Mapping[str, list[int]] = Lazy(
-            lambda resource: [_free_on(infos, holds, resource, node) for node in range(len(infos))]
-        )
+        self.allocatable = sizes = Lazy[str, list[int]](lambda name: [info.allocatable.get(name, 0) for info in infos])
+
+        def unrequested(resource: str) -> list[int]:
+            return list(map(sub, sizes[resource], [info.requested.get(resource, 0) for info in infos]))
+
+        self.free: Mapping[str, list[int]] = _free_columns(unrequested, infos, holds, holds)
 
     @cached_property
     def devices(self) -> CodedColumn[NodeDevices | None]:
@@ -98,15 +116,9 @@ class EditableTable(NodeTable):
 
     def __init__(self, original: NodeTable) -> None:
         infos, holds, changed = list(original.infos), dict(original.holds), set[int]()
-
-        def free_column(resource: str) -> list[int]:
-            column = list(original.free[resource])
-            for node in changed:
-                column[node] = _free_on(infos, holds, resource, node)
-            return column
-
-        self.infos, self.reservations, self.holds, self.free = infos, original.reservations, holds, Lazy(free_column)
-        self._original, self._changed = original, changed
+        self.infos, self.reservations, self.holds = infos, original.reservations, holds
+        self.allocatable, self._original, self._changed = original.allocatable, original, changed
+        self.free = _free_columns(lambda resource: list(original.free[resource]), infos, holds, changed)
 
     def __setitem__(self, node: int, info: NodeInfo) -> None:
         before, self.infos[node] = self.infos[node], info

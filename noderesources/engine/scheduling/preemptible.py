@@ -1,9 +1,7 @@
 """The nodes on which preemption could make room, found from the sums of their pods alone."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import compress
-from operator import add
+from collections.abc import Sequence
 
 from koordui.core.pods import Pod
 from koordui.core.resources import Resources
@@ -22,15 +20,27 @@ Evicted = Sequence[tuple[Pod, Resources]]
 def candidate_nodes(
     fit: PodFit, topology: Sequence[FilterPlugin], priority: int, evicted: Evicted, spare_protected: bool
 ) -> list[int]:
-    lower = fit.snapshot.priorities[: bisect_left(fit.snapshot.priorities, priority)]
-    if not lower or not (left := _with_room(fit, fit.eligibility.nodes, lower[-1], evicted, spare_protected)):
+    """In the order of their names."""
+    if not (lower := _priorities_below(fit, priority)):
         return []
-    for plugin in (*topology, *fit.filters):
-        left = plugin.curable(left)
+    nodes = _with_room(fit, fit.eligibility.nodes, lower[-1], evicted, spare_protected)
+    for plugin in (*topology, *fit.filters) if nodes else ():
+        nodes = plugin.curable(nodes)
+    return nodes
+
+
+def _priorities_below(fit: PodFit, priority: int) -> list[int]:
+    return fit.snapshot.priorities[: bisect_left(fit.snapshot.priorities, priority)]
+
+
+def ranked_candidates(fit: PodFit, topology: Sequence[FilterPlugin], priority: int, evicted: Evicted) -> list[int]:
+    if not (left := candidate_nodes(fit, topology, priority, evicted, spare_protected=False)):
+        return []
+    lower = _priorities_below(fit, priority)
     ordered: list[int] = []
     step = -(-len(lower) // _PRIORITY_TIERS)
     for up_to in lower[step - 1 : -1 : step]:
-        tier = _with_room(fit, left, up_to, evicted, spare_protected)
+        tier = _with_room(fit, left, up_to, evicted, spare_protected=False)
         ordered += _by_shortfall(fit, tier)
         left = rejected(left, tier)
     return ordered + _by_shortfall(fit, left)
@@ -45,21 +55,22 @@ def _with_room(fit: PodFit, nodes: list[int], up_to: int, evicted: Evicted, spar
         if priority_of(pod, snapshot.config) <= up_to and not (spare_protected and is_protected(pod))
     ]
 
-    def preemptible(resource: str, nodes: list[int]) -> Iterator[int]:
+    def preemptible(resource: str) -> list[int]:
         column = snapshot.preemptible(resource, up_to, spare_protected)
         if gone:
             column = list(column)
             for node, request in gone:
                 column[node] -= request.get(resource, 0)
-        return map(column.__getitem__, nodes)
+        return column
 
     request = fit.resources.request if fit.resources in fit.filters else {}
     # Few nodes have an extended resource, so those rule out the most.
     for resource in sorted(request, key=lambda name: "/" not in name):
-        room = map(add, fit.resources.free(resource, nodes), preemptible(resource, nodes))
-        if not (nodes := list(compress(nodes, map(request[resource].__le__, room)))):
+        free, freed, amount = fit.resources.column(resource, nodes), preemptible(resource), request[resource]
+        if not (nodes := [node for node in nodes if free[node] + freed[node] >= amount]):
             return []
-    return list(compress(nodes, preemptible(PODS, nodes)))
+    pods = preemptible(PODS)
+    return [node for node in nodes if pods[node]]
 
 
 def _by_shortfall(fit: PodFit, nodes: list[int]) -> list[int]:

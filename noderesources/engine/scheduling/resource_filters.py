@@ -42,9 +42,7 @@ class ResourceFilter(FilterPlugin):
             view.reserved_nodes | view.snapshot.trimmed_nodes if self._sees_whole_node else view.reserved_nodes
         )
         # The rarest resources come first, because they reject the most nodes.
-        self._checks = [
-            (name, self.request[name].__le__) for name in sorted(self.request, key=lambda name: "/" not in name)
-        ]
+        self._checks = sorted(self.request.items(), key=lambda check: "/" not in check[0])
 
     def _is_ignored(self, resource: str) -> bool:
         args = self._view.profile.fit
@@ -54,10 +52,16 @@ class ResourceFilter(FilterPlugin):
 
     def free(self, resource: str, nodes: list[int]) -> Iterator[int]:
         """What each node has free for this pod. It is negative on a node whose pods request more than it has."""
-        column, special = self._view.table.free[resource], self._special
-        if not special:
-            return map(column.__getitem__, nodes)
-        return (column[node] + self._regained(resource, node) if node in special else column[node] for node in nodes)
+        return map(self.column(resource, nodes).__getitem__, nodes)
+
+    def column(self, resource: str, nodes: list[int]) -> list[int] | dict[int, int]:
+        """`free` by position, for at least these nodes."""
+        column = self._view.table.free[resource]
+        if not self._special or not (special := self._special.intersection(nodes)):
+            return column
+        return {node: column[node] for node in nodes} | {
+            node: column[node] + self._regained(resource, node) for node in special
+        }
 
     def _regained(self, resource: str, node: int) -> int:
         info = self._view.table.infos[node]
@@ -88,13 +92,14 @@ class ResourceFilter(FilterPlugin):
         return selected if any(any(self.sizes(name, selected)) for name in absent) else usable
 
     def keep(self, nodes: list[int]) -> list[int]:
-        for resource, is_enough in self._checks:
-            nodes = list(compress(nodes, map(is_enough, self.free(resource, nodes))))
+        for resource, amount in self._checks:
+            free = self.column(resource, nodes)
+            nodes = [node for node in nodes if free[node] >= amount]
         return nodes
 
     def large_enough(self, nodes: list[int]) -> list[int]:
-        for resource, is_enough in self._checks:
-            nodes = list(compress(nodes, map(is_enough, self.sizes(resource, nodes))))
+        for resource, amount in self._checks:
+            nodes = list(compress(nodes, map(amount.__le__, self.sizes(resource, nodes))))
         return nodes
 
     def result(self, tried: list[int], kept: list[int]) -> FilterResult:

@@ -16,7 +16,7 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling import funnel, kubelet
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
-from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
+from noderesources.engine.scheduling.filters import FilterPlugin, kept_by, rejected
 from noderesources.engine.scheduling.needs import PodNeeds, needs_of, profile_of
 from noderesources.engine.scheduling.node_info import (
     RESERVATION_ALLOCATED,
@@ -27,7 +27,7 @@ from noderesources.engine.scheduling.node_info import (
 )
 from noderesources.engine.scheduling.node_table import EditableTable
 from noderesources.engine.scheduling.pod_fit import PodFit
-from noderesources.engine.scheduling.preemptible import candidate_nodes
+from noderesources.engine.scheduling.preemptible import Evicted, candidate_nodes, ranked_candidates
 from noderesources.engine.scheduling.reservations import Hold
 from noderesources.engine.scheduling.search import NodeSearch
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
@@ -301,17 +301,27 @@ class NodeSimulation:
             # The event has a pod that no selector finds, because a nominated pod is in no topology domain.
             self._edit(node, info.with_pod(usage) if sign > 0 else info.without_pods([usage]), [Pod("", "")], sign)
 
-    def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
+    def preemption_candidates(self, pod: Pod) -> list[str]:
         """The nodes that have pods of lower priority, and whose resources would suffice if those left.
 
         It leaves out those that fail for a reason that no eviction there can change, such as their load.
         It reads only the sums, so check each with `evict` and `fits`. The nodes whose victims have the lowest priority
         come first, and among them those that lack the least.
         """
-        evicted = [(other, self._usages[key].request) for key, other in self._evicted.items()]
-        priority = priority_of(pod, self.snapshot.config)
-        prepared = self._prepare(pod)
-        return self._names(candidate_nodes(prepared.fit, prepared.topology, priority, evicted, spare_protected))
+        prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
+        return self._names(ranked_candidates(prepared.fit, prepared.topology, priority, self._gone()))
+
+    def nomination_candidates(self, pod: Pod) -> list[str]:
+        """By name, the `feasible_nodes`, and the `preemption_candidates` if the pods that a label protects stay."""
+        prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
+        fit, topology = prepared.fit, prepared.topology
+        nodes = candidate_nodes(fit, topology, priority, self._gone(), spare_protected=True)
+        if self.can_place(pod):
+            nodes = sorted(nodes + kept_by([*topology, *fit.filters], rejected(fit.eligibility.nodes, nodes)))
+        return self._names(nodes)
+
+    def _gone(self) -> Evicted:
+        return [(pod, self._usages[key].request) for key, pod in self._evicted.items()]
 
 
 def _reserve_pod_events(before: list[Hold], after: list[Hold], node: int) -> Iterator[PodEvent]:

@@ -18,7 +18,7 @@ from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, PINNING_POLICIES
 from noderesources.engine.records import Device, NodeMetric
 from noderesources.engine.scheduling.eligibility import Eligibility, NodeIndex, NodeRules
-from noderesources.engine.scheduling.load import LoadEstimate, exceeded_thresholds
+from noderesources.engine.scheduling.load import Room, load_room
 from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info, cpu_ratio
 from noderesources.engine.scheduling.node_table import Lazy, NodeTable
 from noderesources.engine.scheduling.reservations import ReservationRecord
@@ -154,20 +154,22 @@ class NodeSnapshot:
         )
 
     @cached_property
+    def _priority_groups(self) -> set[tuple[int, bool]]:
+        return {(group.priority, group.protected) for info in self.infos.values() for group in info.priorities}
+
+    @cached_property
     def priorities(self) -> list[int]:
         """The priorities that bound pods have, in ascending order."""
-        return sorted({group.priority for info in self.infos.values() for group in info.priorities})
+        return sorted({priority for priority, _ in self._priority_groups})
 
     @cached_property
     def lowest_preemptible_priority(self) -> int | None:
         """The lowest priority of the bound pods that no label protects."""
-        groups = (group for info in self.infos.values() for group in info.priorities)
-        return min((group.priority for group in groups if not group.protected), default=None)
+        return min((priority for priority, protected in self._priority_groups if not protected), default=None)
 
-    @cached_property
+    @property
     def allocatable(self) -> Mapping[str, list[int]]:
-        infos = self.table.infos
-        return Lazy(lambda resource: [info.allocatable.get(resource, 0) for info in infos])
+        return self.table.allocatable
 
     @cached_property
     def eligibility(self) -> Callable[[NodeRules], Eligibility]:
@@ -178,16 +180,15 @@ class NodeSnapshot:
         return lru_cache(maxsize=64)(partial(_preemptible, self.table.infos))
 
     @cached_property
-    def exceeded_thresholds(self) -> Callable[[str, LoadEstimate], Mapping[int, tuple[str, ...]]]:
-        """For a profile's name and a pod, the result of the load filter on each node as it is in the snapshot."""
+    def load_rooms(self) -> Mapping[tuple[str, bool, bool], Mapping[int, Room]]:
+        """By a profile's name, `prod` and `idle`, the `load_room` of each node as it is in the snapshot."""
         infos, profiles, now = self.table.infos, self.profiles, self.now
 
-        @lru_cache(maxsize=32)
-        def column(name: str, expected: LoadEstimate) -> Mapping[int, tuple[str, ...]]:
-            profile = profiles[name]
-            return Lazy(lambda node: exceeded_thresholds(infos[node].load, expected, profile, now))
+        def column(key: tuple[str, bool, bool]) -> Mapping[int, Room]:
+            profile, prod, idle = profiles[key[0]], *key[1:]
+            return Lazy(lambda node: load_room(infos[node].load, prod, profile, now, idle))
 
-        return column
+        return Lazy(column)
 
     def selects(self, term: PodAffinityTerm, pod: Pod) -> bool:
         if term.namespace_selector is None:

@@ -182,14 +182,11 @@ class Preemption:
         def may_leave(other: Pod) -> bool:
             return is_lower(other) and not is_protected(other)
 
-        def candidates() -> list[str]:
-            feasible = simulation.feasible_nodes(pod) if simulation.can_place(pod) else ()
-            return sorted({*simulation.preemption_candidates(pod, spare_protected=True), *feasible})
-
         def rank(names: list[str]) -> Iterator[str]:
             return self._cheapest_first(self._freed(pod, names, may_leave), lowest)
 
         simulation, checkpoint, placed = self.simulation, self.simulation.checkpoint(), 0
+        candidates = partial(simulation.nomination_candidates, pod)
         victims: list[Pod] = []
         if together := needed > 0:
             needed = max(self.usage.room_for(pod, min(needed, pending)), 1)

@@ -16,7 +16,9 @@ from noderesources.engine.scheduling.load import (
     EXPIRED,
     SCALING_FACTORS,
     SECONDS_AFTER_SCHEDULED,
+    LoadEstimate,
     NodeLoad,
+    ProfileLoad,
     estimate,
     exceeded_thresholds,
     node_load,
@@ -215,3 +217,15 @@ def test_assuming_a_pod_is_the_same_as_binding_it_and_can_be_undone(seed):
         assert score(load.plus(expected), expected, under, NOW) <= score(load, expected, under, NOW)
         load, bound = load.plus(expected), [*bound, new]
     assert msgspec.json.decode(msgspec.json.encode(load), type=NodeLoad) == load
+
+
+@pytest.mark.parametrize("measured_only", [False, True])
+@pytest.mark.parametrize("size", [1, 7, 1000, 62_000, 100_000, 200 * 2**30, 266_287_972_353, 2**43])
+def test_a_nodes_room_ends_exactly_where_the_schedulers_floating_point_says(size, measured_only):
+    for threshold in range(1, 120):
+        limit = threshold + (-0.5 if measured_only else 0.5)
+        for used in range(max(int(size * limit / 100) - 1, 0), int(size * limit / 100) + 3):
+            seen = ProfileLoad(CHART.name, (threshold, 0), (used, 0), (0, 0), (0, 0), (0, 0))
+            load = NodeLoad((size, size), NOW, True, measured_only, (seen,))
+            found = exceeded_thresholds(load, LoadEstimate((0, 0), False, False), CHART, NOW)
+            assert found == ("cpu",) * (used / size * 100 >= limit)

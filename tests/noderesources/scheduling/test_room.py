@@ -232,7 +232,8 @@ def test_candidates_for_preemption():
     assert simulation.preemption_candidates(replica) == ["c", "b", "a"]
     assert simulation.snapshot.lowest_preemptible_priority == 1
     simulation.evict(pods[1])
-    assert simulation.preemption_candidates(replica, spare_protected=True) == ["a"]
+    assert simulation.nomination_candidates(replica) == ["a", "b"]
+    assert simulation.preemption_candidates(replica) == ["c", "a"]
     assert simulation.pods_on(["a", "b"]) == {"a": [pods[0]], "b": []}
 
 

@@ -1,10 +1,12 @@
 from copy import deepcopy
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple, replace
 
+from koordui.core.capabilities import KNOWN_RELEASES
 from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.nodes import NODE, RESERVATION
 from koordui.core.pods import POD
@@ -13,11 +15,11 @@ from koordui.core.resources import format_resources, parse_resources, total
 from quotas.engine import records
 from quotas.engine.demand import demand_of, node_share, sum_demand
 from quotas.engine.profiles import with_profiles
-from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, QUOTA_PROFILE, ROOT, SYSTEM
+from quotas.engine.records import DEFAULT, ELASTIC_QUOTA, QUOTA_PROFILE, ROOT, SYSTEM, TREE_ID
 from quotas.engine.shares import divide
-from quotas.engine.status import compute, with_changes
+from quotas.engine.status import compute, compute_in, with_changes, with_demand
 from tests.builders import node, pod, quota
-from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, runtimes, state_of
+from tests.quotas.engine.worlds import GPU, NOW, clusters, quick, read, runtimes, state_of, uneven_cluster
 
 
 def test_spare_capacity_is_shared_by_weight():
@@ -176,3 +178,37 @@ def test_recomputing_only_what_changes_gives_the_same_statuses(cluster, data):
     assert list(map(amounts, changed.statuses.values())) == list(map(amounts, expected.statuses.values()))
     assert {sums.key: sums.pods for sums in changed.demand} == {sums.key: sums.pods for sums in demand}
     assert state.statuses == untouched
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_a_state_that_follows_changing_pods_equals_one_that_is_computed_afresh(seed):
+    random = Random(seed)
+    manifests, options = uneven_cluster(random)
+    manifests += [
+        quota("lost", parent="missing", max=9),
+        quota("tree", max=9, labels={TREE_ID: "t"}),
+        *(pod(name, requests=5, quota=name, node="n") for name in ("lost", "tree", ROOT)),
+    ]
+    options |= {"version": random.choice(list(KNOWN_RELEASES)), "MultiQuotaTree": random.random() < 0.5}
+    state, pods = state_of(*manifests, **options), read(POD, manifests)
+    for _ in range(5):
+        untouched, known = deepcopy(state.statuses), {sums.key: sums for sums in state.demand}
+        fresh = sum_demand([one for one in pods if random.random() < 0.8], state.config, NOW)
+        demand = [known[sums.key] if known.get(sums.key) == sums else sums for sums in fresh]
+        cluster = state.total | {"cpu": random.choice([20, 90]) * UNIT}
+        followed = compute_in(state.tree, demand, cluster, state.config, state)
+        assert repr(followed) == repr(compute_in(state.tree, demand, cluster, state.config, None))
+        assert state.statuses == untouched
+        state = followed
+
+
+def test_only_the_quotas_above_a_changed_pod_are_summed_again():
+    state = state_of(
+        *(quota(name, is_parent=True, min=10, max=20) for name in "ab"),
+        *(quota(f"{name}1", parent=name, max=20) for name in "ab"),
+        *(pod(name, requests=1, quota=f"{name}1") for name in "ab"),
+    )
+    demand = with_demand(state.demand, [demand_of(POD.read(pod("new", requests=1, quota="a1")), 1, state.config)])
+    followed = compute_in(state.tree, demand, state.total, state.config, state)
+    assert followed.statuses["b1"] is state.statuses["b1"]
+    assert runtimes(followed)["a1"] == "2"
