@@ -33,6 +33,12 @@ def wake(task: "Task[..., Any]", *ids: int | str) -> None:
         log.warning("Redis is unreachable, so %s waits for the next sweep: %s", task.name, error)
 
 
+def wake_subscribers(cluster_id: int, topic: str) -> None:
+    """Start the reconcilers of a topic now. Otherwise its items wait for the watcher's next tick."""
+    for name in workqueue.subscribers(topic):
+        wake(reconcile, cluster_id, name)
+
+
 @shared_task
 def reconcile(cluster_id: int, name: str) -> None:
     """Each cluster uses at most one thread, so a slow cluster does not delay the others."""

@@ -52,7 +52,7 @@ def register(reconciler: Reconciler) -> None:
 
 def enqueue(cluster: Cluster, topic: str, keys: Iterable[str] = ("",)) -> None:
     """Call it in the transaction that changes the objects. The watcher starts the reconcilers at its next tick."""
-    names, version = _subscribers(topic), secrets.randbits(62)
+    names, version = subscribers(topic), secrets.randbits(62)
     rows = [(cluster.pk, name, topic, key, version) for key in sorted(keys) for name in names]
     upsert(WorkItem, ("cluster_id", "reconciler", "topic", "key"), ("version",), rows)
 
@@ -105,9 +105,9 @@ def catch_up(cluster: Cluster, topic: str, wait: float) -> bool:
     """Run, in this process, the reconcilers that have work for a topic, so that the next read shows the result."""
     items = WorkItem.objects.filter(cluster=cluster, topic__in=(topic, EVERYTHING))
     return all(
-        reconcile(cluster.pk, name, wait) for name in _subscribers(topic) if items.filter(reconciler=name).exists()
+        reconcile(cluster.pk, name, wait) for name in subscribers(topic) if items.filter(reconciler=name).exists()
     )
 
 
-def _subscribers(topic: str) -> list[str]:
+def subscribers(topic: str) -> list[str]:
     return [name for name, reconciler in RECONCILERS.items() if topic in (EVERYTHING, *reconciler.topics)]

@@ -8,7 +8,7 @@ from django.db.models import Count, Q
 
 from koordui.changes import moves
 from koordui.cluster.models import PENDING_PODS, Cluster
-from koordui.cluster.tasks import wake
+from koordui.cluster.tasks import wake, wake_subscribers
 from koordui.cluster.watches import NODES, PODS, SCHEDULER, SLO
 from koordui.cluster.workqueue import EVERYTHING, POD_NODES, ChangedKeys, Reconciler, enqueue
 from koordui.core.digests import digest
@@ -78,6 +78,8 @@ def reconcile(cluster: Cluster, changed_keys: ChangedKeys) -> None:
     _store_totals(cluster)
     if dirty and PODS.rows(cluster).filter(PENDING_PODS).exists():
         enqueue(cluster, NODE_LOADS if only_load else NODE_INFOS)
+        if changed_keys[NODES.name]:
+            wake_subscribers(cluster.pk, NODE_INFOS)
 
 
 def _store_policies(cluster: Cluster, policies: Policies, data: dict[str, str]) -> None:
