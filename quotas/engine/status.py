@@ -149,7 +149,7 @@ def compute_in(
     largest_remainder = config.scheduler.has(Capability.LARGEST_REMAINDER)
     state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, largest_remainder)
     if config.enable_runtime_quota and same:
-        _update_runtimes(state, set(stale))
+        _update_runtimes(state, same, set(stale))
     elif config.enable_runtime_quota:
         _set_runtimes(state, previous)
     return state
@@ -233,7 +233,7 @@ def with_changes(state: SchedulerState, edits: Mapping[str, Quota], added: Itera
     )
     changed = replace(state, tree=tree, demand=with_demand(state.demand, added), statuses=statuses, top_pools=pools)
     if config.enable_runtime_quota:
-        _update_runtimes(changed, set(touched))
+        _update_runtimes(changed, state, set(touched))
     return changed
 
 
@@ -241,23 +241,46 @@ def with_demand(demand: list[Demand], added: list[Demand]) -> list[Demand]:
     """The sums with the `added` ones. Negative sums take pods away."""
     if not (keys := {sums.key for sums in added}):
         return demand
-    merged = merge_demand([*(sums for sums in demand if sums.key in keys), *added])
-    return [sums for sums in demand if sums.key not in keys] + [sums for sums in merged if sums.pods]
+    kept, affected = list[Demand](), list[Demand]()
+    for sums in demand:
+        (affected if (sums.namespace, sums.label) in keys else kept).append(sums)
+    return kept + [sums for sums in merge_demand([*affected, *added]) if sums.pods]
 
 
-def _update_runtimes(state: SchedulerState, touched: set[str]) -> None:
-    """Shares again from the top down, but only below a quota that is `touched` or whose runtime changes."""
-    statuses, pools = state.statuses, list(state.top_pools.values())
-    for pool in pools:
-        before = [statuses[name] for name in pool.members]
-        for name, old in zip(pool.members, before, strict=True):
-            statuses[name] = replace(old, runtime={}, scaled_min={} if name in BUILT_IN else old.quota.min)
-        _share_pool(pool, state)
-        for name, old in zip(pool.members, before, strict=True):
-            new, children = statuses[name], state.tree.children.get(name)
-            if children and state.has_runtime(name) and (name in touched or new.runtime != old.runtime):
-                pools.append(state.pool_below(new))
-    statuses[DEFAULT].runtime, statuses[SYSTEM].runtime = {}, {}
+def _update_runtimes(state: SchedulerState, previous: SchedulerState, touched: set[str]) -> None:
+    """Shares again from the top down, but only the resources for which something has changed in a pool.
+
+    The statuses that are not `touched` are still those of `previous`.
+    """
+    statuses, before = state.statuses, previous.statuses
+    pools = [(pool, previous.top_pools[key]) for key, pool in state.top_pools.items()]
+    for pool, old_pool in pools:
+        pairs = [(statuses[name], before[name]) for name in touched.intersection(pool.members)]
+        changed = _changed_resources(pool, old_pool, pairs)
+        for new, old in pairs:
+            new.runtime, new.scaled_min = old.runtime, old.scaled_min if new.quota is old.quota else new.scaled_min
+        if changed is None or changed:
+            for name in pool.members:
+                statuses[name] = replace(statuses[name], runtime=dict(before[name].runtime) if changed else {})
+            _share_pool(replace(pool, resources=changed) if changed else pool, state)
+        for name in pool.members:
+            new, old = statuses[name], before[name]
+            if name in BUILT_IN and new.runtime:
+                new.runtime = {}
+            elif name in state.tree.children and (name in touched or new.runtime != old.runtime):
+                pools.append((state.pool_below(new), previous.pool_below(old)))
+
+
+def _changed_resources(
+    pool: SiblingPool, old_pool: SiblingPool, pairs: list[tuple[QuotaStatus, QuotaStatus]]
+) -> list[str] | None:
+    """`pairs` has the new and the old status of the members that differ. None if a quota itself was edited."""
+    if list(pool.resources) != list(old_pool.resources) or any(new.quota is not old.quota for new, old in pairs):
+        return None
+    amounts = [(pool.available, old_pool.available)]
+    for new, old in pairs:
+        amounts += (new.limited, old.limited), (new.guaranteed, old.guaranteed)
+    return [name for name in pool.resources if any(new.get(name) != old.get(name) for new, old in amounts)]
 
 
 def _counted(quota: Quota, capped: Resources) -> Resources:

@@ -5,7 +5,7 @@ that are in use under another resource name. So once a resource is used up, a qu
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -43,9 +43,20 @@ def amounts_of(request: Resources) -> Resources:
     if GPU_ALIASES.isdisjoint(request):
         return request
     amounts = {name: amount for name, amount in request.items() if name not in GPU_ALIASES}
-    shares = {name: amount for name, amount in request.items() if name not in _SEPARATE_NAMES}
-    separate = sum(cards_of({name: request[name]}) for name in _SEPARATE_NAMES if name in request)
-    return amounts | {CARDS: separate + cards_of(shares)}
+    return amounts | {CARDS: _amount(request, CARDS)}
+
+
+def _amount(request: Resources, resource: str) -> int:
+    """One resource of `amounts_of`."""
+    if resource != CARDS:
+        return request.get(resource, 0)
+    return 0 if GPU_ALIASES.isdisjoint(request) else _cards_requested(*mask(request, GPU_ALIASES).items())
+
+
+@lru_cache(maxsize=1024)
+def _cards_requested(*request: tuple[str, int]) -> int:
+    shares = {name: amount for name, amount in request if name not in _SEPARATE_NAMES}
+    return sum(cards_of({name: amount}) for name, amount in request if name in _SEPARATE_NAMES) + cards_of(shares)
 
 
 def limits_of(limits: Resources) -> Resources:
@@ -189,7 +200,3 @@ class Holdings:
             victims = revoking.victims(self.state, self.usage.assigned_pods(name), self._now).get(name, ())
             self._revoked[name] = total(amounts_of(request_of(pod, self.state.config)) for pod in victims)
         return self._revoked[name]
-
-
-def _amount(request: Resources, resource: str) -> int:
-    return (amounts_of(request) if resource == CARDS else request).get(resource, 0)
