@@ -99,13 +99,14 @@ def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, 
     """The nodes as the scheduler sees them. A process decodes only those that changed since it last asked."""
     rows = Node.objects.filter(cluster=cluster).exclude(info_digest="")
     digests = dict(rows.order_by("name").values_list("info_digest", "name"))
+    latest = _node_snapshots.latest(cluster.pk)
 
     def read_infos(_: object) -> _InfosByDigest:
         known = _infos.latest(cluster.pk) or {}
         infos = {info_digest: known[info_digest] for info_digest in digests.keys() & known.keys()}
         for batch in batches(name for info_digest, name in digests.items() if info_digest not in known):
-            texts = rows.filter(name__in=batch).values_list("info_digest", "info")
-            infos |= {info_digest: _decode_info(text) for info_digest, text in texts}
+            for name, info_digest, text in rows.filter(name__in=batch).values_list("name", "info_digest", "info"):
+                infos[info_digest] = _decode_info(text).compacted(latest and latest.infos.get(name))
         return infos
 
     infos = _infos.get(cluster.pk, list(digests), read_infos)
@@ -114,7 +115,7 @@ def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, 
 
     def build(_: object) -> NodeSnapshot:
         by_name = sorted(infos.values(), key=lambda info: info.node.name)
-        return NodeSnapshot(by_name, reservations, StoredPods(cluster), namespace_labels, profiles, config, now)
+        return NodeSnapshot(by_name, reservations, StoredPods(cluster), namespace_labels, profiles, config, now, latest)
 
     inputs = infos, reservations, namespace_labels, profiles, config, now // _CLOCK_STEP_SECONDS
     return _node_snapshots.get(cluster.pk, inputs, build)

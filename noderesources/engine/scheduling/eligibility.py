@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -23,6 +24,7 @@ from noderesources.engine.scheduling.diagnosis import FilterCode, FilterResult
 from noderesources.engine.scheduling.node_table import CodedColumn, Lazy
 
 _TAINTS_NAMED = 3
+_INDEXED = attrgetter("name", "labels", "taints", "cordoned", "annotations")
 
 
 class NodeRules(Struct, frozen=True):
@@ -58,7 +60,7 @@ def nodes_that(number: int, singular: str, plural: str) -> str:
 
 
 class NodeIndex:
-    """The Nodes' names, labels and taints as columns."""
+    """The Nodes' names, labels and taints as columns. Snapshots share it, so read no other field than `_INDEXED`."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = nodes
@@ -73,6 +75,10 @@ class NodeIndex:
     @cached_property
     def cordoned(self) -> frozenset[int]:
         return frozenset(position for position, node in enumerate(self.nodes) if node.cordoned)
+
+    def describes(self, nodes: Sequence[Node]) -> bool:
+        pairs = zip(nodes, self.nodes, strict=True)
+        return len(nodes) == len(self.nodes) and all(new is old or _INDEXED(new) == _INDEXED(old) for new, old in pairs)
 
     def find(self, names: Iterable[str]) -> list[int]:
         return sorted({self.positions[name] for name in names if name in self.positions})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from sys import intern
 from typing import TypeVar
 
 import msgspec
@@ -96,6 +97,17 @@ class NodeInfo(Struct, frozen=True, gc=False, omit_defaults=True):
             adjusted=None if allocatable == node.allocatable else allocatable,
         )
 
+    def compacted(self, earlier: "NodeInfo | None" = None) -> "NodeInfo":
+        """An equal value that shares its parts with other nodes, and with an `earlier` value for the same node."""
+        node = self.node
+        if earlier and earlier.node == node:
+            node = earlier.node
+        else:
+            labels = {intern(key): intern(value) for key, value in node.labels.items()}
+            allocatable = _shared_resources(*node.allocatable.items())
+            node = replace(node, labels=labels, allocatable=allocatable, taints=_shared(node.taints))
+        return replace(self, node=node, devices=self.devices and _shared(self.devices))
+
     def with_pod(self, usage: PodUsage, expected: LoadEstimate | None = None) -> "NodeInfo":
         requested = dict(self.requested)
         add_to(requested, usage.request)
@@ -120,6 +132,16 @@ class NodeInfo(Struct, frozen=True, gc=False, omit_defaults=True):
             devices=self.devices and self.devices.minus(DeviceAllocation(shares)),
             reserved_pods=self.reserved_pods and _without(self.reserved_pods, usages),
         )
+
+
+@lru_cache(maxsize=512)
+def _shared(value: T) -> T:
+    return value
+
+
+@lru_cache(maxsize=256)
+def _shared_resources(*amounts: tuple[str, int]) -> Resources:
+    return dict(amounts)
 
 
 def _without(items: tuple[T, ...], removed: Iterable[T]) -> tuple[T, ...]:

@@ -73,24 +73,31 @@ class NodeSnapshot:
         profiles: Mapping[str, SchedulerProfile],
         config: KoordinatorConfig,
         now: float,
+        similar: "NodeSnapshot | None" = None,
     ) -> None:
+        """`similar` only saves time: what it knows of labels and taints is kept if those are all the same."""
         self.infos: Mapping[str, NodeInfo] = {info.node.name: info for info in infos}
         self.reservations = [record for record in reservations if record.is_active(now) and record.node in self.infos]
         self.pods, self.namespace_labels, self.profiles = pods, namespace_labels, profiles
         self.config, self.now = config, now
         self._selected: dict[bytes, list[Pod]] = {}
+        if similar and similar.index.describes(self._nodes()):
+            self.index, self.eligibility = similar.index, similar.eligibility
+
+    def _nodes(self) -> list[Node]:
+        return [self.infos[name].node for name in sorted(self.infos)]
 
     def with_nodes(self, nodes: Iterable[Node]) -> "NodeSnapshot":
         """The same pods on edited Nodes. Other nodes stay as they are, and a Node with a new name is added empty."""
         edited = {node.name: self.infos.get(node.name, NodeInfo(node)).with_node(node) for node in nodes}
         infos = {**self.infos, **edited}.values()
         return NodeSnapshot(
-            infos, self.reservations, self.pods, self.namespace_labels, self.profiles, self.config, self.now
+            infos, self.reservations, self.pods, self.namespace_labels, self.profiles, self.config, self.now, self
         )
 
     @cached_property
     def index(self) -> NodeIndex:
-        return NodeIndex([self.infos[name].node for name in sorted(self.infos)])
+        return NodeIndex(self._nodes())
 
     @cached_property
     def table(self) -> NodeTable:
@@ -173,7 +180,7 @@ class NodeSnapshot:
 
     @cached_property
     def eligibility(self) -> Callable[[NodeRules], Eligibility]:
-        return lru_cache(maxsize=256)(partial(Eligibility, self.index, tried=self.index.everything))
+        return lru_cache(maxsize=64)(partial(Eligibility, self.index, tried=self.index.everything))
 
     @cached_property
     def preemptible(self) -> Callable[[str, int, bool], list[int]]:
