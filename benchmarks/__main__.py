@@ -31,6 +31,7 @@ PARTS = {
     "policy-previews": policies.previews,
     "answers": starts.answers,
     "pending": starts.pending,
+    "explanations": starts.explanations,
     "what-if": what_if.scenarios,
     "releases": budgets.releases,
     "outside-edits": quotas.outside_edits,

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import msgspec
@@ -19,40 +20,58 @@ from koordui.sandbox.demo.teams import Team
 from koordui.sandbox.resources import Manifest, manifest
 
 JOB_PODS = 1000
-CHANGES = 10
+CHANGES = 6
+EXPLAINING_SECONDS = 15
 _ARCHITECTURE = "kubernetes.io/arch"
 
 
-def _job(requests: dict[str, str], team: Team | None = None) -> Manifest:
+def _template(requests: dict[str, str], team: Team | None = None, **more: str) -> Manifest:
     spec = {
         "schedulerName": "koord-scheduler",
-        "restartPolicy": "Never",
         "tolerations": [{"key": CARDS, "operator": "Exists"}],
         "containers": [{"name": "main", "image": "job", "resources": {"limits": requests}}],
     }
-    template = {"metadata": {"labels": {QUOTA_LABEL: team.name} if team else {}}, "spec": spec}
-    namespace = team.namespace if team else "default"
-    return manifest("Job", "benchmark", namespace, spec={"parallelism": JOB_PODS, "template": template})
+    labels = {"app": "benchmark"} | ({QUOTA_LABEL: team.name} if team else {})
+    return {"metadata": {"labels": labels}, "spec": spec | more}
+
+
+def _job(requests: dict[str, str], team: Team | None = None, **more: str) -> Manifest:
+    spec = {"parallelism": JOB_PODS, "template": _template(requests, team, restartPolicy="Never", **more)}
+    return manifest("Job", "benchmark", team.namespace if team else "default", spec=spec)
+
+
+def _daemon_set(requests: dict[str, str], **more: str) -> Manifest:
+    template = _template(requests, None, **more)
+    spec = {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "benchmark"}, "spec": spec}
+
+
+def _time_answer(run: BenchmarkRun, name: str, workload: Manifest, count: int, limit: float | None) -> None:
+    ask = partial(run.console.json, "POST", f"{API}/admission/", {"pod": workload})
+    start = ask()["start"]
+    victims = [f"{len(start['victims']):,} victims"] if start["victims"] else []
+    note = ", ".join([f"{start['pods']:,} start", *victims, *(blocker["code"] for blocker in start["blockers"])])
+    report.duration(f"{name}, REST", report.median(ask, count), limit, note)
 
 
 def answers(run: BenchmarkRun) -> None:
-    """The answer for a Job of 1,000 pods, while every NodeMetric reports once a minute"""
-    small = {"cpu": "500m", "memory": "1Gi"}
+    """The answer for a Job of 1,000 pods or a DaemonSet, while every NodeMetric reports once a minute"""
+    small, limit = {"cpu": "500m", "memory": "1Gi"}, run.target(L=0.3)
     jobs = {
         "Small pods": _job(small),
         "Small pods in a team's quota": _job(small, run.leaves[0]),
         "Pods of 2 GPU cards": _job(small | {CARDS: "2"}),
     }
+    critical = {"priorityClassName": "system-cluster-critical"}
     with run.cluster.reporting():
         for name, job in jobs.items():
-            ask = partial(run.console.json, "POST", f"{API}/admission/", {"pod": job})
-            start = ask()["start"]
-            note = ", ".join([f"{start['pods']:,} start", *(blocker["code"] for blocker in start["blockers"])])
-            report.duration(f"{name}, REST", report.median(ask, 15), run.target(L=0.3), note)
+            _time_answer(run, name, job, 9, limit)
             paste = partial(
                 run.console.post_form, f"{PAGES}/pending/check/", manifest=msgspec.json.encode(job).decode()
             )
-            report.duration(f"{name}, pasted into the page", report.median(paste, 15), run.target(L=0.3))
+            report.duration(f"{name}, pasted into the page", report.median(paste, 9), limit)
+        _time_answer(run, "Pods of 2 GPU cards that preempt", _job(small | {CARDS: "2"}, **critical), 5, limit)
+        _time_answer(run, "A DaemonSet that preempts", _daemon_set(small | {"cpu": "32"}, **critical), 1, None)
 
 
 def _pending(run: BenchmarkRun, query: str) -> list[dict[str, Any]]:
@@ -75,6 +94,23 @@ def _time_until_shown(run: BenchmarkRun, query: str, change: Callable[[], object
 
 def _report(run: BenchmarkRun, work: str, times: list[float]) -> None:
     report.duration(work, statistics.median(times), run.target(L=2), f"the slowest took {max(times):.1f} s")
+
+
+def explanations(run: BenchmarkRun) -> None:
+    """Why a pending workload waits, while 100 pods a second change. Each read is for another workload"""
+    ids = [row["id"] for row in _pending(run, "limit=1000")]
+    random.Random(1).shuffle(ids)
+    times: dict[str, list[float]] = {API: [], PAGES: []}
+    with run.cluster.churning(100):
+        for _ in range(4):
+            run.console.get(f"{API}/pending/{ids[0]}/")
+        end = time.monotonic() + EXPLAINING_SECONDS
+        for workload_id, prefix in zip(cycle(ids), cycle(times)):
+            times[prefix].append(report.timed(partial(run.console.get, f"{prefix}/pending/{workload_id}/")))
+            if time.monotonic() > end:
+                break
+    report.spread("REST", times[API], run.target(L=0.15))
+    report.spread("The page", times[PAGES], run.target(L=0.15))
 
 
 def pending(run: BenchmarkRun) -> None:

@@ -10,13 +10,15 @@ import pytest
 from django.db.models import F
 from msgspec.structs import replace
 
-from koordui.cluster import workqueue
+from koordui.cluster import tasks, workqueue
 from koordui.cluster.models import Cluster, ReconcilerStatus, WatchStatus, WorkItem
 from koordui.cluster.watches import NODES, PODS
 from koordui.core.configmaps import SCHEDULER_CONFIG
+from koordui.core.nodes import RESERVATION
 from koordui.sandbox.resources import KOORDINATOR_NAMESPACE, manifest
 from noderesources import snapshot as node_snapshot
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
+from noderesources.engine.scheduling.simulation import NodeSimulation
 from noderesources.engine.scheduling.snapshot import snapshot_from
 from noderesources.models import Node
 from noderesources.watches import DEVICES, METRICS, NODE_LOADS
@@ -24,11 +26,11 @@ from quotas import findings, redact
 from quotas.engine.demand import is_pending
 from quotas.engine.gangs import POD_GROUP_LABEL
 from quotas.engine.start.results import BLOCKER_CODES, Blocker, Start
-from quotas.engine.start.scheduler import start_pending
+from quotas.engine.start.scheduler import start_of, start_pending
 from quotas.engine.workloads import group_pods
 from quotas.models import PendingWorkload
 from quotas.reconcile import starts
-from quotas.snapshot import Snapshot
+from quotas.snapshot import Snapshot, pending_pods
 from quotas.templatetags.start_tags import other_blockers
 from quotas.watches import STARTS
 from tests import builders, people
@@ -284,13 +286,61 @@ def test_only_changed_nodes_are_decoded_again(mirror, cluster, team, monkeypatch
     assert second.infos["n2"] != first.infos["n2"]
 
 
+def test_a_changed_pod_renews_neither_the_quota_tree_nor_the_index_of_nodes(mirror, cluster, team):
+    first = Snapshot(cluster).start_inputs
+    create(mirror, pod("runs", requests=1, quota="team", node="n2"))
+    second = Snapshot(cluster).start_inputs
+    assert second.quotas.statuses["team"].used != first.quotas.statuses["team"].used
+    assert second.quotas.tree is first.quotas.tree
+    assert second.nodes.index is first.nodes.index
+
+
+@pytest.mark.parametrize(
+    ("patch", "cause"),
+    [
+        ({"metadata": {"labels": {"disk": "hdd"}}}, "selector"),
+        ({"spec": {"taints": [TAINT]}}, "taint"),
+        ({"spec": {"unschedulable": True}}, "cordoned"),
+        ({"metadata": {"annotations": {RESERVATION: '{"resources": {"cpu": "9"}}'}}}, "resources"),
+    ],
+)
+def test_an_answer_follows_a_node_that_it_has_already_read(mirror, api, patch, cause):
+    def blockers():
+        return [blocker["code"] for blocker in admission(api, planned).json()["start"]["blockers"]]
+
+    planned = job(1, 2, None, nodeSelector={"disk": "ssd"})
+    create(mirror, machine("n1", 10, labels={"disk": "ssd"}))
+    assert blockers() == []
+    mirror.patch("Node", "n1", patch)
+    mirror.settle()
+    assert blockers() == [cause]
+
+
+def test_an_answer_does_not_explain_the_workloads_ahead_of_it(mirror, cluster, team, monkeypatch):
+    create(mirror, *(pod(f"large-{index}", requests=99) for index in range(3)))
+    inputs, workloads = Snapshot(cluster).start_inputs, group_pods(pending_pods(cluster))
+    expected, diagnosed, diagnose = start_pending(inputs, workloads)[1][1], [], NodeSimulation.diagnose
+    monkeypatch.setattr(NodeSimulation, "diagnose", lambda *given: diagnosed.append(given[1].name) or diagnose(*given))
+    assert start_of(inputs, workloads[1], workloads) == expected
+    assert diagnosed == ["large-1"]
+
+
+def test_a_changed_node_starts_the_pass_without_waiting_for_a_tick(mirror, cluster, team, monkeypatch):
+    create(mirror, pod("large", requests=99))
+    woken = []
+    monkeypatch.setattr(tasks, "wake", lambda task, *ids: woken.append(ids))
+    mirror.patch("Node", "n1", {"metadata": {"labels": {"disk": "ssd"}}})
+    assert workqueue.reconcile(cluster.pk, "nodes")
+    assert woken == [(cluster.pk, STARTS)]
+
+
 def test_a_workload_that_breaks_the_engine_leaves_the_others_their_answers(mirror, team, monkeypatch):
-    def start_of(inputs, workload):
+    def fragile(inputs, workload):
         assert workload.name != "Pod/odd"
         return start_pending(inputs, [workload])[0][1]
 
-    monkeypatch.setattr(starts, "start_pending", lambda inputs, workloads: [start_of(inputs, w) for w in workloads])
-    monkeypatch.setattr(starts, "start_of", start_of)
+    monkeypatch.setattr(starts, "start_pending", lambda inputs, workloads: [fragile(inputs, w) for w in workloads])
+    monkeypatch.setattr(starts, "start_of", fragile)
     create(mirror, pod("odd", requests=1), pod("plain", requests=1))
     rows = {row.name: row.start for row in PendingWorkload.objects.all()}
     assert rows["Pod/plain"].pods == 1
