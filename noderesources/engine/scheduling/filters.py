@@ -29,6 +29,11 @@ class FilterPlugin(ABC):
     runs_first = False
     """Whether it belongs to the plug-in's PreFilter, which comes before every plug-in's Filter."""
 
+    @property
+    def applies(self) -> bool:
+        """False if it is known to let every node pass."""
+        return True
+
     @abstractmethod
     def keep(self, nodes: list[int]) -> list[int]:
         """The nodes that pass, in their order. It may be the same list."""
@@ -188,8 +193,9 @@ class LoadFilter(IncurableFilter):
             sentences.append(f"{nodes_that(expired, 'has', 'have')} no recent usage report from koordlet.")
         return " ".join(sentences)
 
-    def passes_if_idle(self, node: int) -> bool:
-        return bool(self.keep([node], idle=True))
+    def any_passes_if_idle(self, nodes: list[int]) -> bool:
+        """Usually the first one does."""
+        return any(self.keep(some, idle=True) for some in (nodes[:1], nodes))
 
     def explain_never(self, nodes: list[int]) -> str:
         """For a pod that would pass on none of these nodes even if they were idle. It tells of the closest one."""

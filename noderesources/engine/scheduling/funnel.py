@@ -37,10 +37,10 @@ def diagnose(fit: PodFit, topology: Sequence[FilterPlugin], tried: list[int] | N
         results.append(_held_result(fit, held))
     never_fits = never_passes_load = False
     load = next((found for found in fit.filters if isinstance(found, LoadFilter)), None)
-    passes = load.passes_if_idle if load else lambda _: True
-    if not nodes and eligibility.selected and not any(map(passes, large_enough(fit, eligibility.nodes))):
+    passes = load.any_passes_if_idle if load else bool
+    if not nodes and eligibility.selected and not passes(large_enough(fit, eligibility.nodes)):
         large = large_enough(fit, eligibility.selected)
-        if (suitable := list(filter(passes, large))) or not eligibility.nodes:
+        if (suitable := load.keep(large, idle=True) if load else large) or not eligibility.nodes:
             results = _blaming_closed_nodes(results, eligibility, suitable)
         else:
             never_fits, never_passes_load = True, bool(large)

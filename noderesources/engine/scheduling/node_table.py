@@ -1,10 +1,11 @@
 """The nodes as columns, so that a filter is one comparison for each node. A node is its position in the table."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from operator import sub
 from typing import Generic, TypeVar
 
+from koordui.core.resources import Resources, total
 from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.node_info import NodeInfo
 from noderesources.engine.scheduling.reservations import Hold, ReservationRecord, holds_on
@@ -99,6 +100,11 @@ class NodeTable:
             column[node] = self.devices_on(node)
         return column
 
+    @cached_property
+    def requested(self) -> Resources:
+        """What the pods of all the nodes request. Ask an `EditableTable` what is `taken` instead."""
+        return total(info.requested for info in self.infos)
+
     def devices_on(self, node: int, released: Sequence[Hold] = ()) -> NodeDevices | None:
         """The node's cards, with those in use that Reservations other than `released` hold."""
         devices = self.infos[node].devices
@@ -129,6 +135,17 @@ class EditableTable(NodeTable):
             column[node] = _free_on(self.infos, self.holds, resource, node)
         if "devices" in self.__dict__ and (info.devices is not before.devices or node in self.holds):
             self.devices[node] = self.devices_on(node)
+
+    def taken(self, resource: str, left_out: Set[int]) -> int:
+        """What pods and Reservations have of a resource, on all the nodes but some."""
+        differing, original = self._changed.union(self.holds, left_out), self._original
+        rest = original.requested.get(resource, 0) - sum(
+            original.infos[n].requested.get(resource, 0) for n in differing
+        )
+        return rest + sum(
+            self.infos[node].allocatable.get(resource, 0) - _free_on(self.infos, self.holds, resource, node)
+            for node in differing - left_out
+        )
 
     @cached_property
     def devices(self) -> CodedColumn[NodeDevices | None]:

@@ -67,7 +67,7 @@ def _with_room(fit: PodFit, nodes: list[int], up_to: int, evicted: Evicted, spar
     # Few nodes have an extended resource, so those rule out the most.
     for resource in sorted(request, key=lambda name: "/" not in name):
         free, freed, amount = fit.resources.column(resource, nodes), preemptible(resource), request[resource]
-        if not (nodes := [node for node in nodes if free[node] + freed[node] >= amount]):
+        if not (nodes := [node for node in nodes if free[node] >= amount or free[node] + freed[node] >= amount]):
             return []
     pods = preemptible(PODS)
     return [node for node in nodes if pods[node]]

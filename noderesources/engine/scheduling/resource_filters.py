@@ -1,7 +1,8 @@
 """NodeResourcesFit, and what NodeNUMAResource adds to it for pinned cores."""
 
 from collections.abc import Iterator
-from itertools import compress
+from itertools import compress, repeat
+from operator import ge, lt
 
 from koordui.core.quantity import UNIT, milli
 from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, is_extended
@@ -43,6 +44,7 @@ class ResourceFilter(FilterPlugin):
         )
         # The rarest resources come first, because they reject the most nodes.
         self._checks = sorted(self.request.items(), key=lambda check: "/" not in check[0])
+        self._measured: tuple[list[int], list[int]] = [], []
 
     def _is_ignored(self, resource: str) -> bool:
         args = self._view.profile.fit
@@ -98,9 +100,13 @@ class ResourceFilter(FilterPlugin):
         return nodes
 
     def large_enough(self, nodes: list[int]) -> list[int]:
-        for resource, amount in self._checks:
-            nodes = list(compress(nodes, map(amount.__le__, self.sizes(resource, nodes))))
-        return nodes
+        """No pod changes the result, and one diagnosis asks several times, so the last one is kept."""
+        if self._measured[0] is not nodes:
+            large = nodes
+            for resource, amount in self._checks:
+                large = list(compress(large, map(ge, self.sizes(resource, large), repeat(amount))))
+            self._measured = nodes, large
+        return self._measured[1]
 
     def result(self, tried: list[int], kept: list[int]) -> FilterResult:
         if len(kept) == len(tried):
@@ -115,7 +121,8 @@ class ResourceFilter(FilterPlugin):
     def _short(self, tried: list[int]) -> dict[str, int]:
         """How many nodes lack each resource, with the scarcest first."""
         counts = {
-            name: sum(map(self.request[name].__gt__, self.free(name, tried))) for name in by_importance(self.request)
+            name: sum(map(lt, self.free(name, tried), repeat(self.request[name])))
+            for name in by_importance(self.request)
         }
         return {name: counts[name] for name in sorted(counts, key=lambda name: -counts[name]) if counts[name]}
 

@@ -1,10 +1,11 @@
 """Places pods on a snapshot's nodes as the scheduler would, without changing the snapshot."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
+from typing import TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -33,6 +34,8 @@ from noderesources.engine.scheduling.search import NodeSearch
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from noderesources.engine.scheduling.topology import PodEvent, Topology
 from noderesources.engine.scheduling.unchecked import unchecked
+
+T = TypeVar("T")
 
 
 class Assignment(Struct, frozen=True):
@@ -89,6 +92,8 @@ class NodeSimulation:
         self._existing: dict[str, list[Pod]] = {}
         self._evicted: dict[str, Pod] = {}
         self._usages: dict[str, PodUsage] = {}
+        self._found: dict[Hashable, object] = {}
+        self._found_after: _Edit | None = None
 
     @cached_property
     def _table(self) -> EditableTable:
@@ -170,9 +175,19 @@ class NodeSimulation:
     def diagnose(self, pod: Pod, nodes: Collection[str] | None = None) -> NodeDiagnosis:
         """`nodes` restricts the funnel to those nodes."""
         prepared = self._prepare(pod)
-        return funnel.diagnose(
-            prepared.fit, prepared.topology, None if nodes is None else self.snapshot.index.find(nodes)
-        )
+        if nodes is None:
+            return self._shared(prepared, "diagnosis", lambda: funnel.diagnose(prepared.fit, prepared.topology))
+        return funnel.diagnose(prepared.fit, prepared.topology, self.snapshot.index.find(nodes))
+
+    def _shared(self, prepared: _Prepared, question: Hashable, search: Callable[[], T]) -> T:
+        """A search through all the nodes. Pods with equal needs share its result for as long as no node changes."""
+        if any(found.applies for found in prepared.topology):
+            return search()
+        if (last := self._edits[-1] if self._edits else None) is not self._found_after:
+            self._found, self._found_after = {}, last
+        if (key := (prepared.fit, question)) not in self._found:
+            self._found[key] = search()
+        return cast(T, self._found[key])
 
     def unchecked(self, pod: Pod) -> list[str]:
         """What the pod's start depends on and koordui does not model."""
@@ -204,10 +219,7 @@ class NodeSimulation:
 
     def taken(self, resource: str) -> int:
         """What pods and Reservations have of a resource, on all the nodes that are not cordoned."""
-        allocatable, free = self.snapshot.allocatable[resource], self._table.free[resource]
-        return (
-            sum(allocatable) - sum(free) - sum(allocatable[node] - free[node] for node in self.snapshot.index.cordoned)
-        )
+        return self._table.taken(resource, self.snapshot.index.cordoned)
 
     def untolerated_taints(self, pod: Pod) -> dict[Taint, list[str]]:
         """Each taint that keeps the pod from uncordoned nodes that it selects, with those nodes, most first."""
@@ -309,16 +321,23 @@ class NodeSimulation:
         come first, and among them those that lack the least.
         """
         prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
-        return self._names(ranked_candidates(prepared.fit, prepared.topology, priority, self._gone()))
+
+        def search() -> list[str]:
+            return self._names(ranked_candidates(prepared.fit, prepared.topology, priority, self._gone()))
+
+        return self._shared(prepared, ("preemption", priority), search)
 
     def nomination_candidates(self, pod: Pod) -> list[str]:
         """By name, the `feasible_nodes`, and the `preemption_candidates` if the pods that a label protects stay."""
         prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
-        fit, topology = prepared.fit, prepared.topology
-        nodes = candidate_nodes(fit, topology, priority, self._gone(), spare_protected=True)
-        if self.can_place(pod):
-            nodes = sorted(nodes + kept_by([*topology, *fit.filters], rejected(fit.eligibility.nodes, nodes)))
-        return self._names(nodes)
+        fit, topology, fits_somewhere = prepared.fit, prepared.topology, self.can_place(pod)
+
+        def search() -> list[str]:
+            nodes = candidate_nodes(fit, topology, priority, self._gone(), spare_protected=True)
+            others = rejected(fit.eligibility.nodes, nodes) if fits_somewhere else []
+            return self._names(sorted(nodes + kept_by([*topology, *fit.filters], others)))
+
+        return self._shared(prepared, ("nomination", priority), search)
 
     def _gone(self) -> Evicted:
         return [(pod, self._usages[key].request) for key, pod in self._evicted.items()]

@@ -182,6 +182,10 @@ class ExistingAntiAffinityFilter(FilterPlugin):
             self._seen = len(topology.new_terms)
         return self._terms
 
+    @property
+    def applies(self) -> bool:
+        return bool(self._selecting())
+
     def _closed(self, key: bytes, term: PodAffinityTerm) -> Counter[str]:
         pods = self._topology.pods_with(key)
         if not self._view.reserved_nodes:

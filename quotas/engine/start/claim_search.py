@@ -22,7 +22,7 @@ from quotas.engine.admission import Shortfall, charge_of_sets, parent_check_erro
 from quotas.engine.demand import demand_of, merge_demand
 from quotas.engine.records import BUILT_IN, DEFAULT
 from quotas.engine.start.claims import Claim, Holder
-from quotas.engine.start.holdings import Holding, Holdings, Share, amounts_of, limits_of
+from quotas.engine.start.holdings import Holding, Holdings, Share, amounts_of, limit_of, limits_of
 from quotas.engine.start.queue import QueuedPods
 from quotas.engine.start.usage import QuotaUsage
 from quotas.engine.status import SchedulerState, with_changes
@@ -188,9 +188,7 @@ class ClaimSearch:
         simulation = self._simulation
         if resource not in self._capacity:
             sizes = (info.allocatable for info in simulation.snapshot.infos.values() if not info.node.cordoned)
-            self._capacity[resource] = sum(
-                (limits_of(size) if resource == CARDS else size).get(resource, 0) for size in sizes
-            )
+            self._capacity[resource] = sum(limit_of(size, resource) for size in sizes)
         taken = {name: simulation.taken(name) for name in (GPU_ALIASES if resource == CARDS else [resource])}
         return self._capacity[resource] - amounts_of(taken)[resource]
 

@@ -28,6 +28,7 @@ _OUTSIDE_QUOTAS = ""
 
 _SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
 """A pod that asks for cards with one of these names uses no other name."""
+_LIMITED_CARDS = CARD_NAMES - {GPU_MEMORY}
 
 
 class Holding(NamedTuple):
@@ -62,8 +63,19 @@ def _cards_requested(*request: tuple[str, int]) -> int:
 def limits_of(limits: Resources) -> Resources:
     """The same for a min, a max or an allocatable, which lists the same cards under several names."""
     amounts = {name: amount for name, amount in limits.items() if name not in GPU_ALIASES}
-    cards = mask(limits, CARD_NAMES - {GPU_MEMORY})
-    return amounts | {CARDS: cards_of(cards)} if cards else amounts
+    return amounts if _LIMITED_CARDS.isdisjoint(limits) else amounts | {CARDS: limit_of(limits, CARDS)}
+
+
+def limit_of(limits: Resources, resource: str, default: int = 0) -> int:
+    """One resource of `limits_of`."""
+    if resource != CARDS:
+        return limits.get(resource, default)
+    return default if _LIMITED_CARDS.isdisjoint(limits) else _cards_allowed(*mask(limits, _LIMITED_CARDS).items())
+
+
+@lru_cache(maxsize=1024)
+def _cards_allowed(*limits: tuple[str, int]) -> int:
+    return cards_of(dict(limits))
 
 
 def is_overhead(pod: Pod) -> bool:
@@ -150,10 +162,10 @@ class Holdings:
             return held if beyond == "min" else 0
         status = self.state.statuses[name]
         if beyond == "min":
-            return held - limits_of(status.quota.min).get(resource, 0)
+            return held - limit_of(status.quota.min, resource)
         over = _amount(overuse(self.state, status), resource)
         # Cards that are taken under a name which the quota does not cap are in no runtime, but its max shows them up.
-        return max(over, held - limits_of(status.quota.max).get(CARDS, held)) if resource == CARDS else over
+        return max(over, held - limit_of(status.quota.max, CARDS, held)) if resource == CARDS else over
 
     def pods(self, holder: Holding) -> Iterator[list[Pod]]:
         """The holder's pods that hold its excess, read a namespace at a time. Pods within its min keep their place."""
