@@ -56,8 +56,9 @@ def add_to(target: Resources, more: Mapping[str, int]) -> None:
 
 
 def total(lists: Iterable[Mapping[str, int]]) -> Resources:
-    result: Resources = {}
-    for resources in lists:
+    remaining = iter(lists)
+    result = dict(next(remaining, ()))
+    for resources in remaining:
         add_to(result, resources)
     return result
 

@@ -48,10 +48,9 @@ class QuotaUsage:
         if count and (name := charge.placement.quota):
             for member in self._state.tree.lineage(name):
                 used, non_preemptible = self._used.get(member, ({}, {}))
-                self._used[member] = (
-                    total((used, charge.request)),
-                    total((non_preemptible, charge.non_preemptible or {})),
-                )
+                if charge.non_preemptible:
+                    non_preemptible = total((non_preemptible, charge.non_preemptible))
+                self._used[member] = total((used, charge.request)), non_preemptible
 
     def checkpoint(self) -> UsageCheckpoint:
         return self.state, dict(self._used)
