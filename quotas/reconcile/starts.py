@@ -16,10 +16,10 @@ from quotas.engine.owed import owed_quotas
 from quotas.engine.start.inputs import StartInputs
 from quotas.engine.start.results import Blocker, Start
 from quotas.engine.start.scheduler import start_of, start_pending
-from quotas.engine.workloads import Workload
+from quotas.engine.workloads import Workload, group_pods
 from quotas.models import PendingWorkload
 from quotas.reconcile import owed
-from quotas.snapshot import Snapshot, pending_workloads, workload_key
+from quotas.snapshot import Snapshot, pending_pods, workload_key
 from quotas.watches import NAMESPACES, PENDING_WORKLOADS, POD_GROUPS, QUOTA_RESULTS, STARTS, STARTS_RECHECK
 
 log = logging.getLogger(__name__)
@@ -65,10 +65,11 @@ def _with_new_starts(
     if not rows:
         return []
     by_key = {(row.namespace, row.quota_label, row.name): row for row in rows}
-    workloads = pending_workloads(cluster, by_key)
+    pods = tuple(pending_pods(cluster))
+    workloads = [workload for workload in group_pods(pods) if workload_key(workload) in by_key]
     return [
         (by_key[workload_key(workload)], workload, start)
-        for workload, start in _starts(snapshot().start_inputs, workloads)
+        for workload, start in _starts(snapshot().start_inputs.with_pending(pods), workloads)
     ]
 
 

@@ -6,7 +6,6 @@ that are in use under another resource name. So once a resource is used up, a qu
 
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from koordui.core.grouping import grouped
@@ -89,8 +88,7 @@ class Holdings:
     def __init__(self, usage: QuotaUsage, now: float) -> None:
         self.usage, self.state, self._now = usage, usage.state, now
         self._held: dict[str, dict[str, int]] = {}
-        self._over: dict[tuple[str, Share], dict[str, int]] = {}
-        self._ranked: dict[tuple[str, Share], dict[str, list[str]]] = {}
+        self._over: dict[tuple[str, str, Share], dict[str, int]] = {}
         self._pods: dict[tuple[DemandKey, str, bool], list[Pod]] = {}
         self._revoked: dict[str, Resources] = {}
 
@@ -115,44 +113,44 @@ class Holdings:
 
         What a quota has borrowed inside a department that keeps to its own share is no concern of other departments.
         """
-        over, ranked = self._excess_by_quota(resource, beyond), self._by_ancestor(resource, beyond)
         lineage = self.state.tree.lineage(owed)
         seen = {*lineage, SYSTEM}
-        for name in chain.from_iterable(ranked.get(ancestor, ()) for ancestor in (*lineage, ROOT)):
-            if name not in seen:
-                seen.add(name)
-                preempted = min(self._simulated(name).get(resource, 0), 0)
-                excess = min(over[name] + preempted, self.own(name).get(resource, 0))
-                if excess >= rounding_margin(resource):
-                    yield Holding(name, resource, excess)
+        for ancestor in (*lineage, ROOT):
+            for name, over in self._over_below(ancestor, resource, beyond).items():
+                if name not in seen:
+                    seen.add(name)
+                    preempted = min(self._simulated(name).get(resource, 0), 0)
+                    excess = min(over + preempted, self.own(name).get(resource, 0))
+                    if excess >= rounding_margin(resource):
+                        yield Holding(name, resource, excess)
 
-    def _by_ancestor(self, resource: str, beyond: Share) -> dict[str, list[str]]:
-        """For each quota, the holders below it whose ancestors in between are all over too. The furthest over first."""
-        if (resource, beyond) not in self._ranked:
-            over, ranked = self._excess_by_quota(resource, beyond), self._ranked.setdefault((resource, beyond), {})
-            for name in sorted(over.keys() & self._demand.keys(), key=lambda name: (-over[name], name)):
-                for ancestor in (*self.state.tree.lineage(name)[1:], ROOT):
-                    ranked.setdefault(ancestor, []).append(name)
-                    if ancestor not in over:
-                        break
-        return self._ranked[resource, beyond]
+    def _over_below(self, ancestor: str, resource: str, beyond: Share) -> dict[str, int]:
+        """The holders below a quota whose ancestors in between are all over their share too, and by how much.
 
-    def _excess_by_quota(self, resource: str, beyond: Share) -> dict[str, int]:
-        """For each quota whose subtree is over its share by more than rounding, by how much."""
-        if (resource, beyond) not in self._over:
-            held, margin = self.held_by_subtree(resource), rounding_margin(resource)
-            excess = ((name, self._excess(name, resource, amount, beyond)) for name, amount in held.items())
-            self._over[resource, beyond] = {name: amount for name, amount in excess if amount >= margin}
-        return self._over[resource, beyond]
+        The furthest over comes first. An excess that is only rounding does not count.
+        """
+        if (key := (ancestor, resource, beyond)) not in self._over:
+            tree, held, margin = self.state.tree, self.held_by_subtree(resource), rounding_margin(resource)
+            names, over = list(tree.children.get(ancestor, ())), {}
+            if ancestor == ROOT:
+                names += _OUTSIDE_QUOTAS, ROOT, *(tree.detached - tree.parents.keys())
+            for name in names:
+                if name in held and (excess := self._excess(name, resource, held[name], beyond)) >= margin:
+                    over[name] = excess
+                    names += tree.children.get(name, ()) if name != ROOT else ()
+            ranked = sorted(over.keys() & self._demand.keys(), key=lambda name: (-over[name], name))
+            self._over[key] = {name: over[name] for name in ranked}
+        return self._over[key]
 
     def held_by_subtree(self, resource: str) -> dict[str, int]:
         if resource not in self._held:
-            own = (
-                (name, sum(_amount(sums.used, resource) for sums in demand)) for name, demand in self._demand.items()
-            )
-            held, tree = {name: amount for name, amount in own if amount}, self.state.tree
-            for name in tree.with_ancestors(held.keys() - {_OUTSIDE_QUOTAS}):
-                if (parent := tree.parents.get(name, ROOT)) != ROOT:
+            held, parents = dict[str, int](), self.state.tree.parents
+            for name, demand in self._demand.items():
+                for sums in demand:
+                    if amount := _amount(sums.used, resource):
+                        held[name] = held.get(name, 0) + amount
+            for name in reversed(self.state.tree.quotas):
+                if name in held and (parent := parents.get(name, ROOT)) != ROOT:
                     held[parent] = held.get(parent, 0) + held[name]
             self._held[resource] = held
         return self._held[resource]
