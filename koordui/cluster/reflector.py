@@ -58,6 +58,10 @@ class Reflector(Generic[R]):
         self.status, _ = WatchStatus.objects.get_or_create(cluster=mirror.cluster, resource=self.resource.name)
         self.unreadable: dict[str, str] = {}
         """Why an object cannot be read, by key. The mirror keeps its last good record, if there was one."""
+        self.has_edits = False
+        """Whether a queued event changes the resource's `edited_fields`."""
+        self._edited_fields: dict[str, int] = {}
+        """A hash of those fields, by key."""
         self._events: deque[Update[R]] = deque()
         self._writing = threading.Lock()
         self._backoff, self._reconnect_backoff = Backoff(LONGEST_BACKOFF_SECONDS), Backoff(LONGEST_RECONNECT_SECONDS)
@@ -99,6 +103,7 @@ class Reflector(Generic[R]):
             if self._is_watch_working():
                 self._recovered()
         with self._writing:
+            self.has_edits = False
             events = [self._events.popleft() for _ in range(len(self._events))]
             return self.mirror.store(events, self.status.listed)
 
@@ -171,10 +176,10 @@ class Reflector(Generic[R]):
         metadata, record = self._read(event.object)
         if event.type == "DELETED":
             self.unreadable.pop(metadata.key, None)
-            self._events.append((metadata.key, None))
+            self._queue([(metadata.key, None)])
         elif record is not None:
-            self._events.append((metadata.key, record))
-        if self.resource.urgent:
+            self._queue([(metadata.key, record)])
+        if self.resource.urgent or self.has_edits:
             self.urgent.set()
         return metadata.resource_version
 
@@ -189,8 +194,18 @@ class Reflector(Generic[R]):
         self.unreadable.pop(live.metadata.key, None)
         return live.metadata, live.record
 
-    def _store(self, updates: list[Update[R]]) -> None:
+    def _queue(self, updates: list[Update[R]]) -> None:
         self._events.extend(updates)
+        if fields_of := self.resource.edited_fields:
+            for key, record in updates:
+                before = self._edited_fields.pop(key, None)
+                if record is not None:
+                    self._edited_fields[key] = hash(msgspec.json.encode(fields_of(record)))
+                if before != self._edited_fields.get(key):
+                    self.has_edits = True
+
+    def _store(self, updates: list[Update[R]]) -> None:
+        self._queue(updates)
         self.flush()
 
     def _delete_all_except(self, keys: set[str]) -> None:

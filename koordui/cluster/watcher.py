@@ -85,18 +85,21 @@ class ClusterWatcher:
         for work in (self._ping, self._ping_redis, *(reflector.run for reflector in self.reflectors)):
             threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
         try:
-            next_tick = 0.0
+            last_tick = next_tick = 0.0
             while not shutdown.is_set() and not self.stop.is_set():
                 self.urgent.wait(next_tick - time.monotonic())
                 self.urgent.clear()
                 edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
                 tick = time.monotonic() >= next_tick or (not self.cluster.listed and self._current())
                 if tick:
-                    next_tick = time.monotonic() + self._tick_interval()
+                    last_tick = time.monotonic()
+                    next_tick = last_tick + self._tick_interval()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
                         tasks.wake(tasks.reconcile, self.cluster.pk, name)
+                if any(reflector.has_edits for reflector in self.reflectors):
+                    next_tick = min(next_tick, last_tick + settings.TICK_SECONDS)
         finally:
             self.stop.set()
 

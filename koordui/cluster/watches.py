@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -63,6 +64,8 @@ class WatchedResource(Generic[R]):
     """koordui can work without permission to read it."""
     urgent: bool = False
     """Each event is stored at once, and does not wait for the watcher's next tick."""
+    edited_fields: Callable[[R], object] | None = None
+    """Gives the fields that people edit, and then wait to see the effect of. A change to those brings a tick sooner."""
     observer: Observer[R] | None = field(default=None, init=False)
     on_move: OnMove | None = field(default=None, init=False)
     """`register` sets these two."""
@@ -141,7 +144,7 @@ def _scheduler_pods(located: Locations) -> Selection:
     return located.scheduler_config.namespace, {"labelSelector": labels}
 
 
-NODES = WatchedResource("nodes", NODE)
+NODES = WatchedResource("nodes", NODE, edited_fields=attrgetter("labels", "taints", "cordoned"))
 PODS = WatchedResource("pods", POD)
 SLO = WatchedResource(SLO_CONFIG, CONFIG_MAP, locate=lambda located: _only(located.policies), urgent=True)
 SCHEDULER = WatchedResource(
