@@ -99,6 +99,22 @@ def test_it_resumes_from_the_last_event(play, fault):
     assert played.reflector.status.state == "watching"
 
 
+@pytest.mark.parametrize(
+    ("kind", "change", "hurries"),
+    [
+        ("MODIFIED", {"status": {"allocatable": {"cpu": "4"}}}, False),
+        ("MODIFIED", {"spec": {"unschedulable": True}}, True),
+        ("MODIFIED", {"spec": {"taints": [{"key": "k", "effect": "NoSchedule"}]}}, True),
+        ("MODIFIED", {"metadata": {"name": "a", "resourceVersion": "6", "labels": {"pool": "big"}}}, True),
+        ("DELETED", {}, True),
+    ],
+)
+def test_only_an_edit_of_a_node_wakes_the_watcher(play, kind, change, hurries):
+    played = play(listing(5, "a"), stream((kind, node("a", 6) | change)), END)
+    assert played.reflector.urgent.is_set() == hurries
+    assert not played.reflector.has_edits
+
+
 def test_it_resumes_after_a_lost_connection(play):
     played = play(listing(5, "a"), HANG_UP, HANG_UP, listing(8), stream(added("b", 6)), END)
     assert played.requests == ["list", "watch 5", "peek", "peek", "watch 5", "watch 6"]
