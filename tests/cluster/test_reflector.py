@@ -109,10 +109,11 @@ def test_it_resumes_from_the_last_event(play, fault):
         ("DELETED", {}, True),
     ],
 )
-def test_only_an_edit_of_a_node_wakes_the_watcher(play, kind, change, hurries):
+def test_only_an_edit_of_a_node_asks_for_an_early_tick(play, monkeypatch, kind, change, hurries):
+    asked, flush = [], Reflector.flush
+    monkeypatch.setattr(Reflector, "flush", lambda self: asked.append(self.has_edits) or flush(self))
     played = play(listing(5, "a"), stream((kind, node("a", 6) | change)), END)
-    assert played.reflector.urgent.is_set() == hurries
-    assert not played.reflector.has_edits
+    assert (asked[-1], played.reflector.has_edits) == (hurries, False)
 
 
 def test_it_resumes_after_a_lost_connection(play):
