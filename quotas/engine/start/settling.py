@@ -18,7 +18,7 @@ from quotas.engine.start.scheduler import Scheduler
 from quotas.engine.workloads import group_pods
 
 EvictedBy = Literal["drain", "taint", "preemption", "revocation"]
-_MAX_DIAGNOSED = 100_000
+_MAX_DIAGNOSED = 500_000
 """How many nodes a run looks at to find why pods wait. That takes far longer than finding that they wait."""
 _MAX_NOMINATED = 64
 
