@@ -5,7 +5,7 @@ from itertools import compress, repeat
 from operator import ge, lt
 
 from koordui.core.quantity import UNIT, milli
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, is_extended
+from koordui.core.resources import is_extended
 from koordui.core.scheduler_profiles import DEFAULT_PROFILE
 from koordui.core.units import by_importance, humanize, unit_of
 from koordui.core.wording import counted
@@ -17,8 +17,7 @@ from noderesources.engine.scheduling.filters import (
     PodView,
 )
 from noderesources.engine.scheduling.node_info import PODS, NodeInfo
-
-_DERIVED_FROM = {BATCH_CPU: "cpu", MID_CPU: "cpu", BATCH_MEMORY: "memory", MID_MEMORY: "memory"}
+from noderesources.engine.scheduling.snapshot import DERIVED_FROM
 
 
 def amount_of(amount: int, resource: str) -> str:
@@ -78,11 +77,8 @@ class ResourceFilter(FilterPlugin):
     def sizes(self, resource: str, nodes: list[int]) -> Iterator[int]:
         """The most that each node could have free, with no pods on it."""
         infos = self._view.table.infos
-        if source := _DERIVED_FROM.get(resource):
-            # These grow as the node's other pods use less, but never beyond the node's own cpu or memory.
-            limits = (infos[node].node.allocatable for node in nodes)
-            scale = 1000 if source == "cpu" else 1
-            return (max(own[resource], own.get(source, 0) * scale) if resource in own else 0 for own in limits)
+        if resource in DERIVED_FROM:
+            return map(self._view.snapshot.ceilings[resource].__getitem__, nodes)
         if self._sees_whole_node and self._special:
             return (self._allocatable(infos[node], resource) for node in nodes)
         return map(self._view.snapshot.allocatable[resource].__getitem__, nodes)

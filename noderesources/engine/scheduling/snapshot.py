@@ -14,6 +14,7 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.namespaces import NAMESPACE_NAME_LABEL
 from koordui.core.nodes import RESERVATION, Node
 from koordui.core.pods import Pod
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
 from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, PINNING_POLICIES
 from noderesources.engine.records import Device, NodeMetric
@@ -24,6 +25,7 @@ from noderesources.engine.scheduling.node_table import Lazy, NodeTable
 from noderesources.engine.scheduling.reservations import ReservationRecord
 
 NUMA_POLICY = "node.koordinator.sh/numa-topology-policy"
+DERIVED_FROM = {BATCH_CPU: "cpu", MID_CPU: "cpu", BATCH_MEMORY: "memory", MID_MEMORY: "memory"}
 
 
 class PodLookup(Protocol):
@@ -179,6 +181,10 @@ class NodeSnapshot:
         return self.table.allocatable
 
     @cached_property
+    def ceilings(self) -> Mapping[str, list[int]]:
+        return Lazy(partial(_ceilings, self.table.infos))
+
+    @cached_property
     def eligibility(self) -> Callable[[NodeRules], Eligibility]:
         return lru_cache(maxsize=64)(partial(Eligibility, self.index, tried=self.index.everything))
 
@@ -226,6 +232,13 @@ class NodeSnapshot:
         if selector.matches({}) or NAMESPACE_NAME_LABEL in selector.label_keys:
             return None  # It can select a namespace whose labels koordui does not have.
         return {*term.namespaces, *(name for name, labels in self.namespace_labels.items() if selector.matches(labels))}
+
+
+def _ceilings(infos: list[NodeInfo], resource: str) -> list[int]:
+    """A batch or mid resource grows as the node's pods use less, but never beyond the node's own cpu or memory."""
+    source, limits = DERIVED_FROM[resource], (info.node.allocatable for info in infos)
+    scale = 1000 if source == "cpu" else 1
+    return [max(own[resource], own.get(source, 0) * scale) if resource in own else 0 for own in limits]
 
 
 def _preemptible(infos: list[NodeInfo], resource: str, up_to: int, spare_protected: bool) -> list[int]:
