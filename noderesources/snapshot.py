@@ -106,7 +106,7 @@ def node_snapshot(cluster: Cluster, namespace_labels: Mapping[str, Mapping[str, 
         infos = {info_digest: known[info_digest] for info_digest in digests.keys() & known.keys()}
         for batch in batches(name for info_digest, name in digests.items() if info_digest not in known):
             for name, info_digest, text in rows.filter(name__in=batch).values_list("name", "info_digest", "info"):
-                infos[info_digest] = _decode_info(text).compacted(latest and latest.infos.get(name))
+                infos[info_digest] = _decode_info(text).compacted(latest.infos.get(name) if latest else None)
         return infos
 
     infos = _infos.get(cluster.pk, list(digests), read_infos)
