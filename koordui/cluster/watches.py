@@ -24,11 +24,11 @@ from koordui.db.bulk import batches
 
 R = TypeVar("R", bound=Struct)
 
-Observer = Callable[[Cluster, R | None, R | None, bool], bool]
-"""Called for each changed object, inside the transaction that stores it.
+Observer = Callable[[Cluster, list[tuple[R | None, R | None]], bool], bool]
+"""Called for each batch of changed objects, inside the transaction that stores them.
 
-It gets the old record, the new record, and whether the resource was ever listed in full. It returns True if someone
-edited the object, and the reconcilers then run at once.
+It gets the old and the new record of each, and whether the resource was ever listed in full. If it returns True, the
+reconcilers run at once.
 """
 OnMove = Callable[[Cluster, Locations], None]
 """Called with the old locations, inside the transaction in which a resource moves to another one."""
@@ -109,7 +109,7 @@ class WatchedResource(Generic[R]):
 
     def shared_records(self, cluster: Cluster) -> dict[str, R]:
         """All `records`, sorted by key. Only those that changed since the last call are decoded, so modify none."""
-        texts = dict(self.rows(cluster).order_by("key").values_list("key", "record"))
+        texts = dict(sorted(self.rows(cluster).values_list("key", "record")))
         return self._decoded.get_many(cluster.pk, texts, self.decode)
 
     def named(self, cluster: Cluster, names: Iterable[str]) -> list[R]:

@@ -3,14 +3,15 @@
 The text format is written directly: at 150,000 series, prometheus_client would take most of a scrape's time.
 """
 
+import gzip
 from collections import defaultdict
 from functools import lru_cache
 
+import msgspec
 from django.db.models import Count, Min
 from django.http import HttpResponse
+from django.middleware.gzip import re_accepts_gzip
 from django.utils import timezone
-from django.utils.decorators import method_decorator
-from django.views.decorators.gzip import gzip_page
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.views import APIView
@@ -20,12 +21,14 @@ from koordui.changes.models import Change, Pin, Schedule
 from koordui.changes.schedules.findings import failing
 from koordui.cluster.models import Cluster, WorkItem
 from koordui.core.quantity import UNIT
+from koordui.core.resources import Resources
 from koordui.notifications.models import Destination, Message
 from koordui.web.rest import IgnoreAccept
 from noderesources.engine.totals import AMOUNT_COLUMNS
 from noderesources.models import Node, NodeWrite
 from quotas.enforcement.findings import GateSummary
 from quotas.engine.start.results import BLOCKER_CODES
+from quotas.models import STATUS_JSON, QuotaSizes
 from quotas.scope import QuotaScope
 
 _AMOUNTS = "The unit is Kubernetes' own: cores for cpu, and bytes for memory."
@@ -78,14 +81,25 @@ FAMILIES = {
     "node_unhealthy_gpus": "GPUs that are reported as unhealthy. Only nodes with GPUs have this series.",
 }
 _ENDED = (Change.State.APPLIED, Change.State.DECLINED, *Change.UNSUCCESSFUL)
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 Series = defaultdict[str, list[tuple[str, float]]]
 """Labels and values, by family."""
 
 
+class _QuotaAmounts(QuotaSizes, gc=False):
+    request: Resources
+    pending: int
+
+
+_decode_amounts = msgspec.json.Decoder(_QuotaAmounts).decode
+
+
 def _labels(**values: str) -> str:
-    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in values.items())
+    return ",".join([f'{name}="{_escaped(value)}"' for name, value in values.items()])
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
 
 
 @lru_cache
@@ -134,7 +148,8 @@ def _add_work(series: Series, cluster: Cluster) -> None:
 
 
 def _add_quotas(series: Series, scope: QuotaScope) -> None:
-    for name, parent, is_parent, status in scope.quotas().values_list("name", "parent", "is_parent", "status"):
+    for name, parent, is_parent, text in scope.quotas().values_list("name", "parent", "is_parent", STATUS_JSON):
+        status = _decode_amounts(text)
         here, quota = _labels(cluster=scope.cluster.name, quota=name), status.quota
         place = _labels(parent=parent if scope.sees(parent) else "", is_parent=str(is_parent).lower())
         series["quota_info"].append((f"{here},{place}", 1))
@@ -200,19 +215,23 @@ def _add_gates(series: Series, scope: QuotaScope) -> None:
 
 
 def _add_nodes(series: Series, cluster: Cluster) -> None:
-    shown = {name: column for name, column in AMOUNT_COLUMNS.items() if column.field != "physical"}
-    for row in Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS):
-        here = _labels(cluster=cluster.name, node=row["name"])
+    rows = Node.objects.filter(cluster=cluster).values("name", "state", "agrees", "gpu_unhealthy", *AMOUNT_COLUMNS)
+    nodes = {_labels(cluster=cluster.name, node=row["name"]): row for row in rows}
+    for here, row in nodes.items():
         series["node_degraded"].append((here, int(row["state"] == Node.State.DEGRADED)))
         series["node_agrees"].append((here, int(row["agrees"])))
         if row["gpu_physical"] or row["gpu_unhealthy"]:
             series["node_unhealthy_gpus"].append((here, row["gpu_unhealthy"]))
-        for name, column in shown.items():
+    for name, column in AMOUNT_COLUMNS.items():
+        if column.field != "physical":
             # A resource that the node neither offers nor is asked for has no series, nor has use without metrics.
-            base = name.removesuffix("_requested")
-            if row[base] or row.get(f"{base}_requested"):
-                amount = column.amount(row[name]) / UNIT
-                series[f"node_{column.field}"].append((here + _resource_label(column.resource), amount))
+            offered, resource = name.removesuffix("_requested"), _resource_label(column.resource)
+            requested = f"{offered}_requested"
+            series[f"node_{column.field}"] += [
+                (here + resource, column.amount(row[name]) / UNIT)
+                for here, row in nodes.items()
+                if row[offered] or row.get(requested)
+            ]
 
 
 def exposition(access: Access) -> str:
@@ -236,11 +255,14 @@ def exposition(access: Access) -> str:
     return "".join(lines)
 
 
-@method_decorator(gzip_page, name="dispatch")
 class MetricsView(APIView):
     content_negotiation_class = IgnoreAccept
 
     @extend_schema(responses={(200, "text/plain"): str})
     def get(self, request: Request) -> HttpResponse:
         """Prometheus metrics for everything that you may see."""
-        return HttpResponse(exposition(access_of(request)), "text/plain; version=0.0.4; charset=utf-8")
+        text, headers = exposition(access_of(request)).encode(), {"Vary": "Accept-Encoding"}
+        if re_accepts_gzip.search(request.headers.get("Accept-Encoding", "")):
+            # The level that Django uses takes nearly three times as long, and saves only a seventh of the size.
+            text, headers["Content-Encoding"] = gzip.compress(text, compresslevel=1), "gzip"
+        return HttpResponse(text, "text/plain; version=0.0.4; charset=utf-8", headers=headers)

@@ -222,6 +222,10 @@ class PodListView(ScopedView):
     ordering_fields = ["name", "namespace", "node"]
     ordering = ["key"]
 
+    def filter_queryset(self, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        filters = PodFilter(self.request.GET, queryset, request=self.request)
+        return filters.sort_last(super().filter_queryset(queryset))
+
     @extend_schema(responses=serializers.PodSerializer(many=True))
     def get(self, request: Request) -> Response:
         """List the pods of the quotas that you may see."""
