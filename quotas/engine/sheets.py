@@ -226,7 +226,7 @@ class QuotaSheet:
                 continue
             try:
                 if not text:
-                    if column in shown or (column.field == "namespaces" and values["namespaces"]):
+                    if column in shown or (column.field == "namespaces" and any(values["namespaces"])):
                         self._emptied.append(row.reference(index))
                 elif column.key:
                     if (amount := self._amount(heading, text, amounts.get(column))) != amounts.get(column):

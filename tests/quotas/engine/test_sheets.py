@@ -3,7 +3,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from koordui.core.manifests import MAX_UPLOAD_BYTES
@@ -99,6 +99,7 @@ SPECS = st.builds(
 
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.dictionaries(NAMES, SPECS, min_size=1, max_size=4), st.sampled_from(",;\t"))
+@example({"ads": Spec("default", annotations={records.NAMESPACES: '[""]'})}, ",")
 def test_an_export_edits_nothing_even_after_a_spreadsheet_has_saved_it(specs, delimiter):
     quotas = [quota_from(name, spec) for name, spec in specs.items()]
     data = exported(quotas)
