@@ -1,9 +1,11 @@
 """The nodes as columns, so that a filter is one comparison for each node. A node is its position in the table."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from functools import cached_property
+from operator import sub
 from typing import Generic, TypeVar
 
+from koordui.core.resources import Resources, total
 from noderesources.engine.scheduling.devices import NodeDevices
 from noderesources.engine.scheduling.node_info import NodeInfo
 from noderesources.engine.scheduling.reservations import Hold, ReservationRecord, holds_on
@@ -60,6 +62,20 @@ def _free_on(infos: list[NodeInfo], holds: Holds, resource: str, node: int) -> i
     return free
 
 
+def _free_columns(
+    draft: Callable[[str], list[int]], infos: list[NodeInfo], holds: Holds, differing: Iterable[int]
+) -> Mapping[str, list[int]]:
+    """`draft` makes a column that is right for all the nodes except the `differing` ones."""
+
+    def corrected(resource: str) -> list[int]:
+        column = draft(resource)
+        for node in differing:
+            column[node] = _free_on(infos, holds, resource, node)
+        return column
+
+    return Lazy(corrected)
+
+
 class NodeTable:
     """What is free on each node for a pod that no Reservation matches. Columns are made when they are first read.
 
@@ -70,9 +86,12 @@ class NodeTable:
     def __init__(self, infos: list[NodeInfo], reservations: Mapping[int, list[ReservationRecord]]) -> None:
         self.infos, self.reservations = infos, reservations
         self.holds = holds = {node: self._holds_on(node) for node in reservations}
-        self.free: Mapping[str, list[int]] = Lazy(
-            lambda resource: [_free_on(infos, holds, resource, node) for node in range(len(infos))]
-        )
+        self.allocatable = sizes = Lazy[str, list[int]](lambda name: [info.allocatable.get(name, 0) for info in infos])
+
+        def unrequested(resource: str) -> list[int]:
+            return list(map(sub, sizes[resource], [info.requested.get(resource, 0) for info in infos]))
+
+        self.free: Mapping[str, list[int]] = _free_columns(unrequested, infos, holds, holds)
 
     @cached_property
     def devices(self) -> CodedColumn[NodeDevices | None]:
@@ -80,6 +99,11 @@ class NodeTable:
         for node in self.holds:
             column[node] = self.devices_on(node)
         return column
+
+    @cached_property
+    def requested(self) -> Resources:
+        """What the pods of all the nodes request. Ask an `EditableTable` what is `taken` instead."""
+        return total(info.requested for info in self.infos)
 
     def devices_on(self, node: int, released: Sequence[Hold] = ()) -> NodeDevices | None:
         """The node's cards, with those in use that Reservations other than `released` hold."""
@@ -98,15 +122,9 @@ class EditableTable(NodeTable):
 
     def __init__(self, original: NodeTable) -> None:
         infos, holds, changed = list(original.infos), dict(original.holds), set[int]()
-
-        def free_column(resource: str) -> list[int]:
-            column = list(original.free[resource])
-            for node in changed:
-                column[node] = _free_on(infos, holds, resource, node)
-            return column
-
-        self.infos, self.reservations, self.holds, self.free = infos, original.reservations, holds, Lazy(free_column)
-        self._original, self._changed = original, changed
+        self.infos, self.reservations, self.holds = infos, original.reservations, holds
+        self.allocatable, self._original, self._changed = original.allocatable, original, changed
+        self.free = _free_columns(lambda resource: list(original.free[resource]), infos, holds, changed)
 
     def __setitem__(self, node: int, info: NodeInfo) -> None:
         before, self.infos[node] = self.infos[node], info
@@ -117,6 +135,17 @@ class EditableTable(NodeTable):
             column[node] = _free_on(self.infos, self.holds, resource, node)
         if "devices" in self.__dict__ and (info.devices is not before.devices or node in self.holds):
             self.devices[node] = self.devices_on(node)
+
+    def taken(self, resource: str, left_out: Set[int]) -> int:
+        """What pods and Reservations have of a resource, on all the nodes but some."""
+        differing, original = self._changed.union(self.holds, left_out), self._original
+        rest = original.requested.get(resource, 0) - sum(
+            original.infos[n].requested.get(resource, 0) for n in differing
+        )
+        return rest + sum(
+            self.infos[node].allocatable.get(resource, 0) - _free_on(self.infos, self.holds, resource, node)
+            for node in differing - left_out
+        )
 
     @cached_property
     def devices(self) -> CodedColumn[NodeDevices | None]:

@@ -1,8 +1,11 @@
 """Places pods on a snapshot's nodes as the scheduler would, without changing the snapshot."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from typing import TypeVar, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from noderesources.engine.inputs import priority_of
 from noderesources.engine.scheduling import funnel, kubelet
 from noderesources.engine.scheduling.devices import DEVICE_ALLOCATED
 from noderesources.engine.scheduling.diagnosis import NodeDiagnosis
-from noderesources.engine.scheduling.filters import FilterPlugin, kept_by
+from noderesources.engine.scheduling.filters import FilterPlugin, kept_by, rejected
 from noderesources.engine.scheduling.needs import PodNeeds, needs_of, profile_of
 from noderesources.engine.scheduling.node_info import (
     RESERVATION_ALLOCATED,
@@ -25,12 +28,14 @@ from noderesources.engine.scheduling.node_info import (
 )
 from noderesources.engine.scheduling.node_table import EditableTable
 from noderesources.engine.scheduling.pod_fit import PodFit
-from noderesources.engine.scheduling.preemptible import candidate_nodes
+from noderesources.engine.scheduling.preemptible import Evicted, candidate_nodes, ranked_candidates
 from noderesources.engine.scheduling.reservations import Hold
 from noderesources.engine.scheduling.search import NodeSearch
 from noderesources.engine.scheduling.snapshot import NodeSnapshot
 from noderesources.engine.scheduling.topology import PodEvent, Topology
 from noderesources.engine.scheduling.unchecked import unchecked
+
+T = TypeVar("T")
 
 
 class Assignment(Struct, frozen=True):
@@ -69,8 +74,8 @@ class _Edit(Struct, frozen=True):
     node: int
     before: NodeInfo
     events: list[PodEvent]
-    evicted: Pod | None
-    """The existing pod that the edit evicted or restored."""
+    evicted: Sequence[Pod]
+    """The existing pods that the edit evicted or restored."""
 
 
 class NodeSimulation:
@@ -87,6 +92,8 @@ class NodeSimulation:
         self._existing: dict[str, list[Pod]] = {}
         self._evicted: dict[str, Pod] = {}
         self._usages: dict[str, PodUsage] = {}
+        self._found: dict[Hashable, object] = {}
+        self._found_after: _Edit | None = None
 
     @cached_property
     def _table(self) -> EditableTable:
@@ -136,7 +143,7 @@ class NodeSimulation:
             return None
         node, needs = self.snapshot.index.positions[pod.node], self._prepare(pod).fit.needs
         usage = PodUsage(dict(needs.request), needs.ports)
-        self._edit(self._table.infos[node].with_pod(usage, needs.load), (pod, node, 1))
+        self._edit(node, self._table.infos[node].with_pod(usage, needs.load), [pod], 1)
         return Assignment(pod.node, usage)
 
     def kubelet_rejection(self, pod: Pod) -> kubelet.KubeletRejection | None:
@@ -168,9 +175,19 @@ class NodeSimulation:
     def diagnose(self, pod: Pod, nodes: Collection[str] | None = None) -> NodeDiagnosis:
         """`nodes` restricts the funnel to those nodes."""
         prepared = self._prepare(pod)
-        return funnel.diagnose(
-            prepared.fit, prepared.topology, None if nodes is None else self.snapshot.index.find(nodes)
-        )
+        if nodes is None:
+            return self._shared(prepared, "diagnosis", lambda: funnel.diagnose(prepared.fit, prepared.topology))
+        return funnel.diagnose(prepared.fit, prepared.topology, self.snapshot.index.find(nodes))
+
+    def _shared(self, prepared: _Prepared, question: Hashable, search: Callable[[], T]) -> T:
+        """A search through all the nodes. Pods with equal needs share its result for as long as no node changes."""
+        if any(found.applies for found in prepared.topology):
+            return search()
+        if (last := self._edits[-1] if self._edits else None) is not self._found_after:
+            self._found, self._found_after = {}, last
+        if (key := (prepared.fit, question)) not in self._found:
+            self._found[key] = search()
+        return cast(T, self._found[key])
 
     def unchecked(self, pod: Pod) -> list[str]:
         """What the pod's start depends on and koordui does not model."""
@@ -202,10 +219,7 @@ class NodeSimulation:
 
     def taken(self, resource: str) -> int:
         """What pods and Reservations have of a resource, on all the nodes that are not cordoned."""
-        allocatable, free = self.snapshot.allocatable[resource], self._table.free[resource]
-        return (
-            sum(allocatable) - sum(free) - sum(allocatable[node] - free[node] for node in self.snapshot.index.cordoned)
-        )
+        return self._table.taken(resource, self.snapshot.index.cordoned)
 
     def untolerated_taints(self, pod: Pod) -> dict[Taint, list[str]]:
         """Each taint that keeps the pod from uncordoned nodes that it selects, with those nodes, most first."""
@@ -222,31 +236,33 @@ class NodeSimulation:
             (fit.devices.allocation(node, hold) or None) if fit.devices else None,
             ReservationAllocated(hold.reservation.name, hold.reservation.uid) if hold else None,
         )
-        self._edit(info.with_pod(usage, fit.needs.load), (prepared.pod, node, 1))
+        self._edit(node, info.with_pod(usage, fit.needs.load), [prepared.pod], 1)
         return Assignment(info.node.name, usage)
 
-    def _edit(self, info: NodeInfo, event: PodEvent, evicted: Pod | None = None) -> None:
-        node, table = event[1], self._table
-        edit, holds = _Edit(node, table.infos[node], [event], evicted), table.holds.get(node)
+    def _edit(self, node: int, info: NodeInfo, pods: Sequence[Pod], sign: int, existing: bool = False) -> None:
+        table, events = self._table, [(pod, node, sign) for pod in pods]
+        self._edits.append(_Edit(node, table.infos[node], events, pods if existing else ()))
+        holds = table.holds.get(node)
         table[node] = info
         if holds is not None:
-            edit.events.extend(_reserve_pod_events(holds, table.holds[node], node))
-        self._edits.append(edit)
-        for recorded in edit.events:
-            self._topology.record(*recorded)
+            events.extend(_reserve_pod_events(holds, table.holds[node], node))
+        self._topology.record(events)
 
     def checkpoint(self) -> int:
         return len(self._edits)
 
     def rollback(self, checkpoint: int) -> None:
         """Undoes every placement, eviction and restoration since the checkpoint."""
+        earliest: dict[int, NodeInfo] = {}
         while len(self._edits) > checkpoint:
             edit = self._edits.pop()
-            self._table[edit.node] = edit.before
-            for pod, node, sign in reversed(edit.events):
-                self._topology.record(pod, node, -sign)
-            if edit.evicted and not self._evicted.pop(edit.evicted.key, None):
-                self._evicted[edit.evicted.key] = edit.evicted
+            earliest[edit.node] = edit.before
+            self._topology.record([(pod, node, -sign) for pod, node, sign in reversed(edit.events)])
+            for pod in edit.evicted:
+                if not self._evicted.pop(key := pod.key, None):
+                    self._evicted[key] = pod
+        for node, info in earliest.items():
+            self._table[node] = info
 
     def pods_on(self, names: Collection[str]) -> Mapping[str, list[Pod]]:
         """The existing pods that are not evicted. It makes one lookup for all the names, and remembers the result."""
@@ -255,26 +271,31 @@ class NodeSimulation:
             self._existing.update((name, found.get(name, [])) for name in missing)
         return {name: [pod for pod in self._existing[name] if pod.key not in self._evicted] for name in names}
 
-    def evict(self, pod: Pod) -> None:
-        """An existing pod leaves its node. Nothing happens if it already has, or if it is on none of these nodes."""
-        node = self.snapshot.index.positions.get(pod.node)
-        if node is not None and not pod.finished and pod.key not in self._evicted:
+    def evict(self, *pods: Pod) -> None:
+        """Existing pods leave their nodes. Nothing happens to one that already has, or is on none of these nodes."""
+        for name, together in groupby(pods, attrgetter("node")):
+            if (node := self.snapshot.index.positions.get(name)) is None:
+                continue
             info = self._table.infos[node]
-            if pod.key not in self._usages:
-                self._usages[pod.key] = usage_of(pod, info.node, self.snapshot.config)
-            self._evicted[pod.key] = pod
-            self._edit(info.without_pod(self._usages[pod.key]), (pod, node, -1), pod)
+            leaving = {key: pod for pod in together if (key := pod.key) not in self._evicted and not pod.finished}
+            for key, pod in leaving.items():
+                if key not in self._usages:
+                    self._usages[key] = usage_of(pod, info.node, self.snapshot.config)
+            if leaving:
+                self._evicted |= leaving
+                without = info.without_pods([self._usages[key] for key in leaving])
+                self._edit(node, without, list(leaving.values()), -1, existing=True)
 
     def restore(self, pod: Pod) -> None:
         """Undoes `evict`."""
-        if self._evicted.pop(pod.key, None):
+        if self._evicted.pop(key := pod.key, None):
             node = self.snapshot.index.positions[pod.node]
-            self._edit(self._table.infos[node].with_pod(self._usages[pod.key]), (pod, node, 1), pod)
+            self._edit(node, self._table.infos[node].with_pod(self._usages[key]), [pod], 1, existing=True)
 
     def forget_load(self, node: str) -> None:
         """Lets the node pass the load filter. `evict` leaves its load as it is, since what a pod uses is not known."""
         position = self.snapshot.index.positions[node]
-        self._edit(replace(self._table.infos[position], load=None), (Pod("", ""), position, -1))
+        self._edit(position, replace(self._table.infos[position], load=None), [Pod("", "")], -1)
 
     def hold_room(self, pod: Pod) -> None:
         """A pending pod takes its request and ports on its nominated node. It adds no load and takes no cards."""
@@ -290,19 +311,36 @@ class NodeSimulation:
             usage = usage_of(pod, info.node, self.snapshot.config)
             usage = PodUsage(usage.request, usage.ports)
             # The event has a pod that no selector finds, because a nominated pod is in no topology domain.
-            self._edit(info.with_pod(usage) if sign > 0 else info.without_pod(usage), (Pod("", ""), node, sign))
+            self._edit(node, info.with_pod(usage) if sign > 0 else info.without_pods([usage]), [Pod("", "")], sign)
 
-    def preemption_candidates(self, pod: Pod, *, spare_protected: bool = False) -> list[str]:
+    def preemption_candidates(self, pod: Pod) -> list[str]:
         """The nodes that have pods of lower priority, and whose resources would suffice if those left.
 
         It leaves out those that fail for a reason that no eviction there can change, such as their load.
         It reads only the sums, so check each with `evict` and `fits`. The nodes whose victims have the lowest priority
         come first, and among them those that lack the least.
         """
-        evicted = [(other, self._usages[key].request) for key, other in self._evicted.items()]
-        priority = priority_of(pod, self.snapshot.config)
-        prepared = self._prepare(pod)
-        return self._names(candidate_nodes(prepared.fit, prepared.topology, priority, evicted, spare_protected))
+        prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
+
+        def search() -> list[str]:
+            return self._names(ranked_candidates(prepared.fit, prepared.topology, priority, self._gone()))
+
+        return self._shared(prepared, ("preemption", priority), search)
+
+    def nomination_candidates(self, pod: Pod) -> list[str]:
+        """By name, the `feasible_nodes`, and the `preemption_candidates` if the pods that a label protects stay."""
+        prepared, priority = self._prepare(pod), priority_of(pod, self.snapshot.config)
+        fit, topology, fits_somewhere = prepared.fit, prepared.topology, self.can_place(pod)
+
+        def search() -> list[str]:
+            nodes = candidate_nodes(fit, topology, priority, self._gone(), spare_protected=True)
+            others = rejected(fit.eligibility.nodes, nodes) if fits_somewhere else []
+            return self._names(sorted(nodes + kept_by([*topology, *fit.filters], others)))
+
+        return self._shared(prepared, ("nomination", priority), search)
+
+    def _gone(self) -> Evicted:
+        return [(pod, self._usages[key].request) for key, pod in self._evicted.items()]
 
 
 def _reserve_pod_events(before: list[Hold], after: list[Hold], node: int) -> Iterator[PodEvent]:

@@ -5,8 +5,7 @@ that are in use under another resource name. So once a resource is used up, a qu
 """
 
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from koordui.core.grouping import grouped
@@ -28,6 +27,7 @@ _OUTSIDE_QUOTAS = ""
 
 _SEPARATE_NAMES = (*WHOLE_CARDS, GPU)
 """A pod that asks for cards with one of these names uses no other name."""
+_LIMITED_CARDS = CARD_NAMES - {GPU_MEMORY}
 
 
 class Holding(NamedTuple):
@@ -43,16 +43,38 @@ def amounts_of(request: Resources) -> Resources:
     if GPU_ALIASES.isdisjoint(request):
         return request
     amounts = {name: amount for name, amount in request.items() if name not in GPU_ALIASES}
-    shares = {name: amount for name, amount in request.items() if name not in _SEPARATE_NAMES}
-    separate = sum(cards_of({name: request[name]}) for name in _SEPARATE_NAMES if name in request)
-    return amounts | {CARDS: separate + cards_of(shares)}
+    return amounts | {CARDS: _amount(request, CARDS)}
+
+
+def _amount(request: Resources, resource: str) -> int:
+    """One resource of `amounts_of`."""
+    if resource != CARDS:
+        return request.get(resource, 0)
+    return 0 if GPU_ALIASES.isdisjoint(request) else _cards_requested(*mask(request, GPU_ALIASES).items())
+
+
+@lru_cache(maxsize=1024)
+def _cards_requested(*request: tuple[str, int]) -> int:
+    shares = {name: amount for name, amount in request if name not in _SEPARATE_NAMES}
+    return sum(cards_of({name: amount}) for name, amount in request if name in _SEPARATE_NAMES) + cards_of(shares)
 
 
 def limits_of(limits: Resources) -> Resources:
     """The same for a min, a max or an allocatable, which lists the same cards under several names."""
     amounts = {name: amount for name, amount in limits.items() if name not in GPU_ALIASES}
-    cards = mask(limits, CARD_NAMES - {GPU_MEMORY})
-    return amounts | {CARDS: cards_of(cards)} if cards else amounts
+    return amounts if _LIMITED_CARDS.isdisjoint(limits) else amounts | {CARDS: limit_of(limits, CARDS)}
+
+
+def limit_of(limits: Resources, resource: str, default: int = 0) -> int:
+    """One resource of `limits_of`."""
+    if resource != CARDS:
+        return limits.get(resource, default)
+    return default if _LIMITED_CARDS.isdisjoint(limits) else _cards_allowed(*mask(limits, _LIMITED_CARDS).items())
+
+
+@lru_cache(maxsize=1024)
+def _cards_allowed(*limits: tuple[str, int]) -> int:
+    return cards_of(dict(limits))
 
 
 def is_overhead(pod: Pod) -> bool:
@@ -66,8 +88,7 @@ class Holdings:
     def __init__(self, usage: QuotaUsage, now: float) -> None:
         self.usage, self.state, self._now = usage, usage.state, now
         self._held: dict[str, dict[str, int]] = {}
-        self._over: dict[tuple[str, Share], dict[str, int]] = {}
-        self._ranked: dict[tuple[str, Share], dict[str, list[str]]] = {}
+        self._over: dict[tuple[str, str, Share], dict[str, int]] = {}
         self._pods: dict[tuple[DemandKey, str, bool], list[Pod]] = {}
         self._revoked: dict[str, Resources] = {}
 
@@ -92,44 +113,44 @@ class Holdings:
 
         What a quota has borrowed inside a department that keeps to its own share is no concern of other departments.
         """
-        over, ranked = self._excess_by_quota(resource, beyond), self._by_ancestor(resource, beyond)
         lineage = self.state.tree.lineage(owed)
         seen = {*lineage, SYSTEM}
-        for name in chain.from_iterable(ranked.get(ancestor, ()) for ancestor in (*lineage, ROOT)):
-            if name not in seen:
-                seen.add(name)
-                preempted = min(self._simulated(name).get(resource, 0), 0)
-                excess = min(over[name] + preempted, self.own(name).get(resource, 0))
-                if excess >= rounding_margin(resource):
-                    yield Holding(name, resource, excess)
+        for ancestor in (*lineage, ROOT):
+            for name, over in self._over_below(ancestor, resource, beyond).items():
+                if name not in seen:
+                    seen.add(name)
+                    preempted = min(self._simulated(name).get(resource, 0), 0)
+                    excess = min(over + preempted, self.own(name).get(resource, 0))
+                    if excess >= rounding_margin(resource):
+                        yield Holding(name, resource, excess)
 
-    def _by_ancestor(self, resource: str, beyond: Share) -> dict[str, list[str]]:
-        """For each quota, the holders below it whose ancestors in between are all over too. The furthest over first."""
-        if (resource, beyond) not in self._ranked:
-            over, ranked = self._excess_by_quota(resource, beyond), self._ranked.setdefault((resource, beyond), {})
-            for name in sorted(over.keys() & self._demand.keys(), key=lambda name: (-over[name], name)):
-                for ancestor in (*self.state.tree.lineage(name)[1:], ROOT):
-                    ranked.setdefault(ancestor, []).append(name)
-                    if ancestor not in over:
-                        break
-        return self._ranked[resource, beyond]
+    def _over_below(self, ancestor: str, resource: str, beyond: Share) -> dict[str, int]:
+        """The holders below a quota whose ancestors in between are all over their share too, and by how much.
 
-    def _excess_by_quota(self, resource: str, beyond: Share) -> dict[str, int]:
-        """For each quota whose subtree is over its share by more than rounding, by how much."""
-        if (resource, beyond) not in self._over:
-            held, margin = self.held_by_subtree(resource), rounding_margin(resource)
-            excess = ((name, self._excess(name, resource, amount, beyond)) for name, amount in held.items())
-            self._over[resource, beyond] = {name: amount for name, amount in excess if amount >= margin}
-        return self._over[resource, beyond]
+        The furthest over comes first. An excess that is only rounding does not count.
+        """
+        if (key := (ancestor, resource, beyond)) not in self._over:
+            tree, held, margin = self.state.tree, self.held_by_subtree(resource), rounding_margin(resource)
+            names, over = list(tree.children.get(ancestor, ())), {}
+            if ancestor == ROOT:
+                names += _OUTSIDE_QUOTAS, ROOT, *(tree.detached - tree.parents.keys())
+            for name in names:
+                if name in held and (excess := self._excess(name, resource, held[name], beyond)) >= margin:
+                    over[name] = excess
+                    names += tree.children.get(name, ()) if name != ROOT else ()
+            ranked = sorted(over.keys() & self._demand.keys(), key=lambda name: (-over[name], name))
+            self._over[key] = {name: over[name] for name in ranked}
+        return self._over[key]
 
     def held_by_subtree(self, resource: str) -> dict[str, int]:
         if resource not in self._held:
-            own = (
-                (name, sum(_amount(sums.used, resource) for sums in demand)) for name, demand in self._demand.items()
-            )
-            held, tree = {name: amount for name, amount in own if amount}, self.state.tree
-            for name in tree.with_ancestors(held.keys() - {_OUTSIDE_QUOTAS}):
-                if (parent := tree.parents.get(name, ROOT)) != ROOT:
+            held, parents = dict[str, int](), self.state.tree.parents
+            for name, demand in self._demand.items():
+                for sums in demand:
+                    if amount := _amount(sums.used, resource):
+                        held[name] = held.get(name, 0) + amount
+            for name in reversed(self.state.tree.quotas):
+                if name in held and (parent := parents.get(name, ROOT)) != ROOT:
                     held[parent] = held.get(parent, 0) + held[name]
             self._held[resource] = held
         return self._held[resource]
@@ -139,10 +160,10 @@ class Holdings:
             return held if beyond == "min" else 0
         status = self.state.statuses[name]
         if beyond == "min":
-            return held - limits_of(status.quota.min).get(resource, 0)
+            return held - limit_of(status.quota.min, resource)
         over = _amount(overuse(self.state, status), resource)
         # Cards that are taken under a name which the quota does not cap are in no runtime, but its max shows them up.
-        return max(over, held - limits_of(status.quota.max).get(CARDS, held)) if resource == CARDS else over
+        return max(over, held - limit_of(status.quota.max, CARDS, held)) if resource == CARDS else over
 
     def pods(self, holder: Holding) -> Iterator[list[Pod]]:
         """The holder's pods that hold its excess, read a namespace at a time. Pods within its min keep their place."""
@@ -189,7 +210,3 @@ class Holdings:
             victims = revoking.victims(self.state, self.usage.assigned_pods(name), self._now).get(name, ())
             self._revoked[name] = total(amounts_of(request_of(pod, self.state.config)) for pod in victims)
         return self._revoked[name]
-
-
-def _amount(request: Resources, resource: str) -> int:
-    return (amounts_of(request) if resource == CARDS else request).get(resource, 0)
