@@ -194,7 +194,8 @@ def effects_of(
         unchecked.append("whether the pods also fit in another order")
     else:
         otherwise = what_if_timing.in_another_order(baseline, run, queue, evicted)
-    deletes_nodes = not before.nodes.infos.keys() <= after.nodes.infos.keys()
+    deleted = [before.nodes.infos[name].node for name in before.nodes.infos.keys() - after.nodes.infos.keys()]
+    shrunk = what_if_timing.refused_once_deleted(run, state, affected, deleted)
     effects = Effects(
         affected,
         _runtime_changes(before.quotas, state),
@@ -202,7 +203,7 @@ def effects_of(
         unchecked,
         list(what_if_pods.stop_harms(affected)),
         [
-            *what_if_timing.order_decides(affected, otherwise, deletes_nodes),
+            *what_if_timing.order_decides(affected, otherwise, shrunk),
             *what_if_pods.broken_gangs(run, affected, evicted),
         ],
     )

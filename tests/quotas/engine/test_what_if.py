@@ -139,7 +139,7 @@ def test_it_warns_if_everything_moves_only_when_the_large_pods_come_first(spare,
     state += [*pods("a", 1, 4, "n1"), *pods("b", 1, 2, "n1"), pod("agent", requests=1, node="n3")]
     result = ask(state, drain=["n1"])
     assert fates(result) == {"moved": {"a": 1, "b": 1}}
-    found = [(one.code, one.mentions, "1 more pod of a" in one.message) for one in result.effects.warnings]
+    found = [(one.code, one.mentions, "a would lose 1 pod more" in one.message) for one in result.effects.warnings]
     assert found == [("order_decides", ("a",), True)] * at_risk
 
 
@@ -157,6 +157,11 @@ def test_it_warns_that_a_pod_which_lacks_quota_without_its_node_may_start_before
     deleted = ask(state, drain=["n1"], delete=True)
     assert fates(deleted) == {"stopped": {"a": 1}}
     assert "Pods of a lack quota once the nodes are deleted" in deleted.effects.warnings[0].message
+
+
+def test_it_does_not_blame_the_deletion_for_a_pod_that_is_over_its_max():
+    result = ask([*nodes("n1", "n2"), quota("a", max=2), *pods("a", 1, 4, "n1")], drain=["n1"], delete=True)
+    assert (fates(result), result.effects.warnings) == ({"stopped": {"a": 1}}, [])
 
 
 def test_it_warns_that_pods_which_preempt_and_still_lack_quota_start_if_their_victims_are_replaced_slowly():
