@@ -67,9 +67,10 @@ class EditRecorder:
         if old and new and handler.provenance(new).helm and not handler.provenance(old).helm:
             helm_pins.pin_taken_over(cluster, handler, before)
         edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
+        others_created = not old and handler.provenance(new).writer.manager not in ("", FIELD_MANAGER)
         operations = []
         for name in edited:
-            explained = self._follow_own_steps(name, before.get(name), after.get(name))
+            explained = self._follow_own_steps(name, before.get(name), after.get(name), others_created)
             if not handler.same(explained, after.get(name)):
                 operations.append(Operation(handler.kind, name, explained, after.get(name)))
         if operations:
@@ -86,11 +87,14 @@ class EditRecorder:
             self.needs_reconciling = True
         return bool(operations)
 
-    def _follow_own_steps(self, name: str, start: Document, end: Document) -> Document:
+    def _follow_own_steps(self, name: str, start: Document, end: Document, others_created: bool) -> Document:
         """Applies koordui's own steps to `start`, towards `end`. After a gap in the watch there can be several."""
         handler, reached = self.handler, start
         for step in self.awaited(name):
             operation = step.operation
+            # A step is recorded before it is sent, so another tool can still create its object first.
+            if others_created and step.state == Step.State.SENT:
+                continue
             # An admission webhook can amend a new object, and the event can arrive before the response that says how.
             response_due = step.state == Step.State.SENT and operation.before is None and step.change.in_progress
             if not handler.same(operation.before, reached):
