@@ -5,10 +5,11 @@ from koordui.accounts.models import QuotaIdentity
 from koordui.audit.models import AuditEntry
 from koordui.changes.operations import Operation
 from koordui.cluster.models import Cluster
-from koordui.db.bulk import BATCH
+from koordui.db.bulk import BATCH, batches
 from quotas.changes.operations import KIND, parent_in
 from quotas.engine.records import ROOT
 from quotas.engine.tree import lineage, load_ancestors
+from quotas.models import Quota
 from quotas.reconcile.identities import Identities
 
 
@@ -19,7 +20,7 @@ def audit_scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str
     """
     after = {op.name: parent_in(op.after or op.before or {}) for op in operations}
     before = {op.name: parent_in(op.before or op.after or {}) for op in operations}
-    identities = Identities(cluster, [*after, *after.values(), *before.values()])
+    identities = Identities(cluster, [*after, *_likely_ancestors(cluster, {*after.values(), *before.values()})])
     own: dict[str, QuotaIdentity] = {}
     for op in operations:
         existing = identities.at((op.before or op.after or {})["namespace"], op.name)
@@ -41,6 +42,13 @@ def audit_scopes(cluster: Cluster, operations: list[Operation]) -> dict[str, str
         )
         for name, members in new.items()
     }
+
+
+def _likely_ancestors(cluster: Cluster, parents: set[str]) -> set[str]:
+    """The parents and their ancestors as last reconciled. Reading these together saves a query for each level."""
+    rows = (Quota.objects.filter(cluster=cluster, name__in=batch) for batch in batches(parents - {ROOT}))
+    paths = (path for batch in rows for path in batch.values_list("path", flat=True))
+    return parents.union(*(path.split("/")[1:-1] for path in paths))
 
 
 def _lineages(identities: Identities, parents: dict[str, str]) -> dict[str, list[str]]:
