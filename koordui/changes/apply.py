@@ -219,7 +219,10 @@ class _Applier:
             # Batches start slowly, so that a small change, or one that the cluster refuses, goes step by step.
             batch = _until_repeated(steps[: min(max(streak // 2, 1), handler.max_batch)])
             streak = streak + len(batch) if self._send(handler, batch) else 0
-            steps[: len(batch)] = [step for step in batch if step.state != Step.State.DONE]
+            steps[: len(batch)] = left = [step for step in batch if step.state != Step.State.DONE]
+            if left:
+                # Steps that a slow cluster leaves no time for would be read and recorded in vain, again and again.
+                streak = min(streak, 2 * (len(batch) - len(left)))
 
     def _send(self, handler: Handler[Any], steps: list[Step]) -> bool:
         """Sends a batch, and tries again those that fail. Returns whether none did. Some may be left for later."""
@@ -311,9 +314,8 @@ class _Applier:
         if state != Change.State.APPLIED:
             if steps.filter(state=Step.State.DONE).exists():
                 state = Change.State.PARTIAL
-            for unsure in steps.filter(state=Step.State.SENT):
-                message = f"The cluster did not confirm the request to {unsure}. Check whether it was applied."
-                problems.append(Problem("unconfirmed", unsure.name, "", message))
+            if unsure := list(steps.filter(state=Step.State.SENT)):
+                problems.append(_unconfirmed_problem(unsure))
         self.change.observed = self._wait_until_observed()
         with transaction.atomic():
             self.lease.renew()
@@ -446,6 +448,17 @@ def _is_expired(change: Change) -> bool:
 
 def _failure(code: str, message: str) -> _Stop:
     return _Stop(Change.State.FAILED, Problem(code, "", "", message))
+
+
+def _unconfirmed_problem(steps: list[Step]) -> Problem:
+    if len(steps) == 1:
+        message = f"The cluster did not confirm the request to {steps[0]}. Check whether it was applied."
+    else:
+        message = (
+            f"The cluster did not confirm {len(steps)} requests, from the one to {steps[0]} to the one to {steps[-1]}. "
+            "Check whether the steps marked Sent were applied."
+        )
+    return Problem("unconfirmed", steps[0].name, "", message)
 
 
 def _cluster_problem(code: str, message: str, name: str = "") -> Problem:

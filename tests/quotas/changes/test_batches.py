@@ -12,6 +12,8 @@ from koordui.changes import apply, concurrency
 from koordui.changes.models import Change, Step
 from koordui.cluster.connection import ApiError
 from quotas.changes import client
+from quotas.changes.audit import audit_scopes
+from quotas.watches import QUOTAS
 from tests.builders import quota
 from tests.people import API
 from tests.quotas.changes.helpers import admit_only, change, cpu, create, names, stored, update
@@ -26,6 +28,13 @@ class Crash(BaseException):
 
 def new(teams=TEAMS):
     return [create(name, max={"cpu": 5}) for name in teams]
+
+
+def chain():
+    return [
+        create(name, parent=parent, is_parent=True, max={"cpu": 5})
+        for name, parent in zip(TEAMS, [None, *TEAMS], strict=False)
+    ]
 
 
 def steps(state):
@@ -112,18 +121,13 @@ def test_a_crash_in_a_batch_neither_loses_nor_repeats_a_step(stack, kube, cluste
 
 @pytest.mark.parametrize("failure", [Crash(), ApiError(403, "No")], ids=["crash", "refusal"])
 def test_no_step_of_a_batch_overtakes_one_that_it_depends_on(stack, kube, apply_here, failure):
-    chain = [
-        create(name, parent=parent, is_parent=True, max={"cpu": 5})
-        for name, parent in zip(TEAMS, [None, *TEAMS], strict=False)
-    ]
-
     def fail(name, send):
         assert names(kube) == set(TEAMS[: TEAMS.index(name)])
         if name == "team-22":
             raise failure
         return send()
 
-    number = apply_here(chain, fail).pk
+    number = apply_here(chain(), fail).pk
     assert names(kube) == set(TEAMS[:22])
     stack.start("apply")
     state, written = ("applied", TEAMS) if isinstance(failure, Crash) else ("partial", TEAMS[:22])
@@ -138,9 +142,37 @@ def test_a_change_that_is_cancelled_after_a_crash_knows_every_step_that_was_writ
 
     stack.start("apply")
 
-    unconfirmed = {problem.object for problem in ended(number).problems if problem.code == "unconfirmed"}
+    [unconfirmed] = (problem for problem in ended(number).problems if problem.code == "unconfirmed")
     assert (ended(number).state, steps("done"), names(kube)) == ("partial", written, written)
-    assert unconfirmed == steps("sent") == set(TEAMS[19:28]) - written
+    assert steps("sent") == set(TEAMS[19:28]) - written
+    assert f"{len(steps('sent'))} requests, from the one to create {min(steps('sent'))} to" in unconfirmed.message
+
+
+def test_a_quota_that_another_tool_creates_before_its_step_is_sent_belongs_to_that_tool(cluster, kube, apply_here):
+    def overtaken(name, send):
+        if name == "team-01":
+            kube.create(quota(name, max=9))
+            eventually(QUOTAS.rows(cluster).filter(name=name).exists)
+        return send()
+
+    made = apply_here(new(), overtaken)
+
+    [outside] = Change.objects.filter(source="outside")
+    assert (outside.actor, [(one.verb, one.name) for one in outside.operations]) == ("kubectl", [("create", "team-01")])
+    assert (made.state, made.problems[0].code, steps("refused")) == ("partial", "conflict", {"team-01"})
+
+
+def test_batches_stay_small_on_a_cluster_that_takes_few_steps_at_a_time(kube, apply_here, monkeypatch):
+    sizes = []
+
+    def three_in_time(write, groups):
+        requests = [request for group in groups for request in group]
+        sizes.append(len(requests))
+        return [*concurrency.write_until_failure(write, [requests[:3]]), *[None] * len(requests[3:])]
+
+    monkeypatch.setattr(apply, "write_until_failure", three_in_time)
+    assert (apply_here(new()).state, names(kube)) == ("applied", set(TEAMS))
+    assert max(sizes) <= 6
 
 
 def test_a_busy_cluster_gets_few_requests_at_once_and_a_throttled_one_again(kube, apply_here):
@@ -202,3 +234,10 @@ def test_the_queries_grow_with_the_batches_and_not_with_the_steps(apply_here):
         return sum('"changes_step"' in query["sql"] and not query["sql"].startswith("SELECT") for query in queries)
 
     assert writes_to_steps(TEAMS) < len(TEAMS)
+
+
+def test_a_deep_quotas_scope_takes_no_query_for_each_ancestor(stack, kube, api, cluster, django_assert_max_num_queries):
+    assert change(api, *chain()).status_code == 201
+    with django_assert_max_num_queries(4):
+        scopes = audit_scopes(cluster, Change.objects.get().operations[-1:])
+    assert scopes == {TEAMS[-1]: f"/{'/'.join(TEAMS)}/"}
