@@ -67,7 +67,8 @@ class EditRecorder:
         if old and new and handler.provenance(new).helm and not handler.provenance(old).helm:
             helm_pins.pin_taken_over(cluster, handler, before)
         edited = [name for name in sorted({*before, *after}) if not handler.same(before.get(name), after.get(name))]
-        others_created = not old and handler.provenance(new).writer.manager not in ("", FIELD_MANAGER)
+        creator = handler.provenance(new).writer.manager if new and not old else ""
+        others_created = creator not in ("", FIELD_MANAGER)
         operations = []
         for name in edited:
             explained = self._follow_own_steps(name, before.get(name), after.get(name), others_created)
