@@ -91,7 +91,7 @@ class ClusterWatcher:
         for work in (self._ping, self._ping_redis, *(reflector.run for reflector in self.reflectors)):
             threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
         try:
-            next_tick = 0.0
+            last_tick = next_tick = 0.0
             while not shutdown.is_set() and not self.stop.is_set():
                 until_tick, computing = next_tick - time.monotonic(), self.cluster.listed and not self.cluster.synced
                 self.urgent.wait(min(until_tick, SYNC_POLL_SECONDS) if computing else until_tick)
@@ -99,11 +99,14 @@ class ClusterWatcher:
                 edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
                 tick = time.monotonic() >= next_tick or self._has_sync_advanced()
                 if tick:
-                    next_tick = time.monotonic() + self._tick_interval()
+                    last_tick = time.monotonic()
+                    next_tick = last_tick + self._tick_interval()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
                     for name in reconcilers_with_work(self.cluster):
                         tasks.wake(tasks.reconcile, self.cluster.pk, name)
+                if any(reflector.has_edits for reflector in self.reflectors):
+                    next_tick = min(next_tick, last_tick + settings.TICK_SECONDS)
                 if self.urgent.is_set() and not tick:
                     shutdown.wait(BURST_SECONDS)
         finally:

@@ -9,7 +9,10 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from koordui.sandbox.forks import Fork
 
 # The parent holds the other end of standard input, so `read` returns when it dies, even by SIGKILL.
 _GUARD = 'read _; kill -s KILL -- "-$0" 2>/dev/null'
@@ -25,10 +28,7 @@ class Child:
     def __init__(self, command: Sequence[str | Path], log: Path | None = None, name: str = "", **options: Any) -> None:
         """Output overwrites `log`, or else goes to this process's output. `options` are passed to Popen."""
         self.name, self.log = name or Path(command[0]).name, log
-        with log.open("wb") if log else contextlib.nullcontext() as output:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
-            )
+        self.process = self._start(command, **options)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(self.process.pid)],
             stdin=subprocess.PIPE,
@@ -36,6 +36,12 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+
+    def _start(self, command: Sequence[str | Path], **options: Any) -> "subprocess.Popen[bytes] | Fork":
+        with self.log.open("wb") if self.log else contextlib.nullcontext() as output:
+            return subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
+            )
 
     @property
     def running(self) -> bool:

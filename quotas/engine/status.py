@@ -129,17 +129,37 @@ def compute_in(
     config: KoordinatorConfig,
     previous: SchedulerState | None,
 ) -> SchedulerState:
-    """`compute`, for a caller that already has the tree."""
-    statuses = {name: QuotaStatus(quota) for name, quota in tree.quotas.items()}
-    capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
-    _charge_pods(statuses, tree, demand, capped, config)
-    _add_children_to_parents(statuses, tree, config)
+    """`compute`, for a caller that already has the tree.
+
+    If `previous` has the very same tree, only the quotas whose pods have changed and their ancestors are summed again.
+    """
+    previous = previous if previous and previous.config == config else None
+    if same := previous if previous and previous.tree is tree else None:
+        stale, capped = _with_other_pods(same, demand), same.capped
+    else:
+        stale = list(reversed(tree.quotas))
+        capped = {resource: 0 for quota in tree.quotas.values() for resource in quota.caps}
+    summed = {name: QuotaStatus(tree.quotas[name]) for name in reversed(stale)}
+    statuses = same.statuses | summed if same else summed
+    _charge_pods(summed, tree, demand, capped, config)
+    for name in stale:
+        _add_children(statuses[name], statuses, tree, config)
+        _derive_request(statuses[name], config)
     top_pools = _top_pools(statuses, tree, cluster, config)
     largest_remainder = config.scheduler.has(Capability.LARGEST_REMAINDER)
     state = SchedulerState(config, tree, demand, cluster, statuses, top_pools, capped, largest_remainder)
-    if config.enable_runtime_quota:
-        _set_runtimes(state, previous if previous and previous.config == config else None)
+    if config.enable_runtime_quota and same:
+        _update_runtimes(state, same, set(stale))
+    elif config.enable_runtime_quota:
+        _set_runtimes(state, previous)
     return state
+
+
+def _with_other_pods(state: SchedulerState, demand: list[Demand]) -> list[str]:
+    """The quotas whose subtrees may have other pods with `demand`. Children come before their parents."""
+    old, new = ({id(sums): sums for sums in side} for side in (state.demand, demand))
+    charged = (state.tree.place((old.get(key) or new[key]).key).quota for key in old.keys() ^ new.keys())
+    return [*state.tree.with_ancestors(filter(None, charged)), ROOT]
 
 
 def compute_from(
@@ -213,7 +233,7 @@ def with_changes(state: SchedulerState, edits: Mapping[str, Quota], added: Itera
     )
     changed = replace(state, tree=tree, demand=with_demand(state.demand, added), statuses=statuses, top_pools=pools)
     if config.enable_runtime_quota:
-        _update_runtimes(changed, set(touched))
+        _update_runtimes(changed, state, set(touched))
     return changed
 
 
@@ -221,23 +241,46 @@ def with_demand(demand: list[Demand], added: list[Demand]) -> list[Demand]:
     """The sums with the `added` ones. Negative sums take pods away."""
     if not (keys := {sums.key for sums in added}):
         return demand
-    merged = merge_demand([*(sums for sums in demand if sums.key in keys), *added])
-    return [sums for sums in demand if sums.key not in keys] + [sums for sums in merged if sums.pods]
+    kept, affected = list[Demand](), list[Demand]()
+    for sums in demand:
+        (affected if (sums.namespace, sums.label) in keys else kept).append(sums)
+    return kept + [sums for sums in merge_demand([*affected, *added]) if sums.pods]
 
 
-def _update_runtimes(state: SchedulerState, touched: set[str]) -> None:
-    """Shares again from the top down, but only below a quota that is `touched` or whose runtime changes."""
-    statuses, pools = state.statuses, list(state.top_pools.values())
-    for pool in pools:
-        before = [statuses[name] for name in pool.members]
-        for name, old in zip(pool.members, before, strict=True):
-            statuses[name] = replace(old, runtime={}, scaled_min={} if name in BUILT_IN else old.quota.min)
-        _share_pool(pool, state)
-        for name, old in zip(pool.members, before, strict=True):
-            new, children = statuses[name], state.tree.children.get(name)
-            if children and state.has_runtime(name) and (name in touched or new.runtime != old.runtime):
-                pools.append(state.pool_below(new))
-    statuses[DEFAULT].runtime, statuses[SYSTEM].runtime = {}, {}
+def _update_runtimes(state: SchedulerState, previous: SchedulerState, touched: set[str]) -> None:
+    """Shares again from the top down, but only the resources for which something has changed in a pool.
+
+    The statuses that are not `touched` are still those of `previous`.
+    """
+    statuses, before = state.statuses, previous.statuses
+    pools = [(pool, previous.top_pools[key]) for key, pool in state.top_pools.items()]
+    for pool, old_pool in pools:
+        pairs = [(statuses[name], before[name]) for name in touched.intersection(pool.members)]
+        changed = _changed_resources(pool, old_pool, pairs)
+        for new, old in pairs:
+            new.runtime, new.scaled_min = old.runtime, old.scaled_min if new.quota is old.quota else new.scaled_min
+        if changed is None or changed:
+            for name in pool.members:
+                statuses[name] = replace(statuses[name], runtime=dict(before[name].runtime) if changed else {})
+            _share_pool(replace(pool, resources=changed) if changed else pool, state)
+        for name in pool.members:
+            new, old = statuses[name], before[name]
+            if name in BUILT_IN and new.runtime:
+                new.runtime = {}
+            elif name in state.tree.children and (name in touched or new.runtime != old.runtime):
+                pools.append((state.pool_below(new), previous.pool_below(old)))
+
+
+def _changed_resources(
+    pool: SiblingPool, old_pool: SiblingPool, pairs: list[tuple[QuotaStatus, QuotaStatus]]
+) -> list[str] | None:
+    """`pairs` has the new and the old status of the members that differ. None if a quota itself was edited."""
+    if list(pool.resources) != list(old_pool.resources) or any(new.quota is not old.quota for new, old in pairs):
+        return None
+    amounts = [(pool.available, old_pool.available)]
+    for new, old in pairs:
+        amounts += (new.limited, old.limited), (new.guaranteed, old.guaranteed)
+    return [name for name in pool.resources if any(new.get(name) != old.get(name) for new, old in amounts)]
 
 
 def _counted(quota: Quota, capped: Resources) -> Resources:
@@ -251,12 +294,13 @@ def _charge_pods(
     capped: Resources,
     config: KoordinatorConfig,
 ) -> None:
+    """Leaves out the pods of quotas that are not in `statuses`."""
     only_max = config.scheduler.has(Capability.COUNTS_ONLY_MAX_KEYS)
     # A scheduler that counts every resource still guarantees only those that some quota of the tree limits.
     limited = _limited_resources(tree, config) if config.guarantee_usage and not only_max else None
     for sums in demand:
         name = tree.place((sums.namespace, sums.label)).quota
-        if name is None:
+        if name not in statuses:
             continue
         status = statuses[name]
         counted = _counted(status.quota, capped) if only_max else sums.request
@@ -277,13 +321,13 @@ def _add_counted(target: Resources, more: Resources, counted: Collection[str]) -
             target[resource] = target.get(resource, 0) + amount
 
 
-def _add_children_to_parents(statuses: dict[str, QuotaStatus], tree: QuotaTree, config: KoordinatorConfig) -> None:
-    for name, child in reversed(statuses.items()):
-        _derive_request(child, config)
-        parent_name = tree.parents.get(name)
-        if parent_name is None or (parent_name == ROOT and tree_id(child.quota, config)):
+def _add_children(
+    parent: QuotaStatus, statuses: Mapping[str, QuotaStatus], tree: QuotaTree, config: KoordinatorConfig
+) -> None:
+    for name in reversed(tree.children.get(parent.quota.name, ())):
+        child = statuses[name]
+        if parent.quota.name == ROOT and tree_id(child.quota, config):
             continue
-        parent = statuses[parent_name]
         parent.pods += child.pods
         parent.pending += child.pending
         add_to(parent.child_request, child.limited)

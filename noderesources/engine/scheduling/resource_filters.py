@@ -1,10 +1,11 @@
 """NodeResourcesFit, and what NodeNUMAResource adds to it for pinned cores."""
 
 from collections.abc import Iterator
-from itertools import compress
+from itertools import compress, repeat
+from operator import ge, lt
 
 from koordui.core.quantity import UNIT, milli
-from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY, is_extended
+from koordui.core.resources import is_extended
 from koordui.core.scheduler_profiles import DEFAULT_PROFILE
 from koordui.core.units import by_importance, humanize, unit_of
 from koordui.core.wording import counted
@@ -16,8 +17,7 @@ from noderesources.engine.scheduling.filters import (
     PodView,
 )
 from noderesources.engine.scheduling.node_info import PODS, NodeInfo
-
-_DERIVED_FROM = {BATCH_CPU: "cpu", MID_CPU: "cpu", BATCH_MEMORY: "memory", MID_MEMORY: "memory"}
+from noderesources.engine.scheduling.snapshot import DERIVED_FROM
 
 
 def amount_of(amount: int, resource: str) -> str:
@@ -42,9 +42,8 @@ class ResourceFilter(FilterPlugin):
             view.reserved_nodes | view.snapshot.trimmed_nodes if self._sees_whole_node else view.reserved_nodes
         )
         # The rarest resources come first, because they reject the most nodes.
-        self._checks = [
-            (name, self.request[name].__le__) for name in sorted(self.request, key=lambda name: "/" not in name)
-        ]
+        self._checks = sorted(self.request.items(), key=lambda check: "/" not in check[0])
+        self._measured: tuple[list[int], list[int]] = [], []
 
     def _is_ignored(self, resource: str) -> bool:
         args = self._view.profile.fit
@@ -54,10 +53,16 @@ class ResourceFilter(FilterPlugin):
 
     def free(self, resource: str, nodes: list[int]) -> Iterator[int]:
         """What each node has free for this pod. It is negative on a node whose pods request more than it has."""
-        column, special = self._view.table.free[resource], self._special
-        if not special:
-            return map(column.__getitem__, nodes)
-        return (column[node] + self._regained(resource, node) if node in special else column[node] for node in nodes)
+        return map(self.column(resource, nodes).__getitem__, nodes)
+
+    def column(self, resource: str, nodes: list[int]) -> list[int] | dict[int, int]:
+        """`free` by position, for at least these nodes."""
+        column = self._view.table.free[resource]
+        if not self._special or not (special := self._special.intersection(nodes)):
+            return column
+        return {node: column[node] for node in nodes} | {
+            node: column[node] + self._regained(resource, node) for node in special
+        }
 
     def _regained(self, resource: str, node: int) -> int:
         info = self._view.table.infos[node]
@@ -72,11 +77,8 @@ class ResourceFilter(FilterPlugin):
     def sizes(self, resource: str, nodes: list[int]) -> Iterator[int]:
         """The most that each node could have free, with no pods on it."""
         infos = self._view.table.infos
-        if source := _DERIVED_FROM.get(resource):
-            # These grow as the node's other pods use less, but never beyond the node's own cpu or memory.
-            limits = (infos[node].node.allocatable for node in nodes)
-            scale = 1000 if source == "cpu" else 1
-            return (max(own[resource], own.get(source, 0) * scale) if resource in own else 0 for own in limits)
+        if resource in DERIVED_FROM:
+            return map(self._view.snapshot.ceilings[resource].__getitem__, nodes)
         if self._sees_whole_node and self._special:
             return (self._allocatable(infos[node], resource) for node in nodes)
         return map(self._view.snapshot.allocatable[resource].__getitem__, nodes)
@@ -88,14 +90,19 @@ class ResourceFilter(FilterPlugin):
         return selected if any(any(self.sizes(name, selected)) for name in absent) else usable
 
     def keep(self, nodes: list[int]) -> list[int]:
-        for resource, is_enough in self._checks:
-            nodes = list(compress(nodes, map(is_enough, self.free(resource, nodes))))
+        for resource, amount in self._checks:
+            free = self.column(resource, nodes)
+            nodes = [node for node in nodes if free[node] >= amount]
         return nodes
 
     def large_enough(self, nodes: list[int]) -> list[int]:
-        for resource, is_enough in self._checks:
-            nodes = list(compress(nodes, map(is_enough, self.sizes(resource, nodes))))
-        return nodes
+        """No pod changes the result, and one diagnosis asks several times, so the last one is kept."""
+        if self._measured[0] is not nodes:
+            large = nodes
+            for resource, amount in self._checks:
+                large = list(compress(large, map(ge, self.sizes(resource, large), repeat(amount))))
+            self._measured = nodes, large
+        return self._measured[1]
 
     def result(self, tried: list[int], kept: list[int]) -> FilterResult:
         if len(kept) == len(tried):
@@ -110,7 +117,8 @@ class ResourceFilter(FilterPlugin):
     def _short(self, tried: list[int]) -> dict[str, int]:
         """How many nodes lack each resource, with the scarcest first."""
         counts = {
-            name: sum(map(self.request[name].__gt__, self.free(name, tried))) for name in by_importance(self.request)
+            name: sum(map(lt, self.free(name, tried), repeat(self.request[name])))
+            for name in by_importance(self.request)
         }
         return {name: counts[name] for name in sorted(counts, key=lambda name: -counts[name]) if counts[name]}
 

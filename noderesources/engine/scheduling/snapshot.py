@@ -14,16 +14,18 @@ from koordui.core.koordinator_config import KoordinatorConfig
 from koordui.core.namespaces import NAMESPACE_NAME_LABEL
 from koordui.core.nodes import RESERVATION, Node
 from koordui.core.pods import Pod
+from koordui.core.resources import BATCH_CPU, BATCH_MEMORY, MID_CPU, MID_MEMORY
 from koordui.core.scheduler_profiles import SchedulerProfile
 from noderesources.engine.cpu_pinning import NODE_BIND_POLICY, PINNING_POLICIES
 from noderesources.engine.records import Device, NodeMetric
 from noderesources.engine.scheduling.eligibility import Eligibility, NodeIndex, NodeRules
-from noderesources.engine.scheduling.load import LoadEstimate, exceeded_thresholds
+from noderesources.engine.scheduling.load import Room, load_room
 from noderesources.engine.scheduling.node_info import NodeInfo, build_node_info, cpu_ratio
 from noderesources.engine.scheduling.node_table import Lazy, NodeTable
 from noderesources.engine.scheduling.reservations import ReservationRecord
 
 NUMA_POLICY = "node.koordinator.sh/numa-topology-policy"
+DERIVED_FROM = {BATCH_CPU: "cpu", MID_CPU: "cpu", BATCH_MEMORY: "memory", MID_MEMORY: "memory"}
 
 
 class PodLookup(Protocol):
@@ -73,24 +75,31 @@ class NodeSnapshot:
         profiles: Mapping[str, SchedulerProfile],
         config: KoordinatorConfig,
         now: float,
+        similar: "NodeSnapshot | None" = None,
     ) -> None:
+        """`similar` only saves time: what it knows of labels and taints is kept if those are all the same."""
         self.infos: Mapping[str, NodeInfo] = {info.node.name: info for info in infos}
         self.reservations = [record for record in reservations if record.is_active(now) and record.node in self.infos]
         self.pods, self.namespace_labels, self.profiles = pods, namespace_labels, profiles
         self.config, self.now = config, now
         self._selected: dict[bytes, list[Pod]] = {}
+        if similar and similar.index.describes(self._nodes()):
+            self.index, self.eligibility = similar.index, similar.eligibility
+
+    def _nodes(self) -> list[Node]:
+        return [self.infos[name].node for name in sorted(self.infos)]
 
     def with_nodes(self, nodes: Iterable[Node]) -> "NodeSnapshot":
         """The same pods on edited Nodes. Other nodes stay as they are, and a Node with a new name is added empty."""
         edited = {node.name: self.infos.get(node.name, NodeInfo(node)).with_node(node) for node in nodes}
         infos = {**self.infos, **edited}.values()
         return NodeSnapshot(
-            infos, self.reservations, self.pods, self.namespace_labels, self.profiles, self.config, self.now
+            infos, self.reservations, self.pods, self.namespace_labels, self.profiles, self.config, self.now, self
         )
 
     @cached_property
     def index(self) -> NodeIndex:
-        return NodeIndex([self.infos[name].node for name in sorted(self.infos)])
+        return NodeIndex(self._nodes())
 
     @cached_property
     def table(self) -> NodeTable:
@@ -154,40 +163,45 @@ class NodeSnapshot:
         )
 
     @cached_property
+    def _priority_groups(self) -> set[tuple[int, bool]]:
+        return {(group.priority, group.protected) for info in self.infos.values() for group in info.priorities}
+
+    @cached_property
     def priorities(self) -> list[int]:
         """The priorities that bound pods have, in ascending order."""
-        return sorted({group.priority for info in self.infos.values() for group in info.priorities})
+        return sorted({priority for priority, _ in self._priority_groups})
 
     @cached_property
     def lowest_preemptible_priority(self) -> int | None:
         """The lowest priority of the bound pods that no label protects."""
-        groups = (group for info in self.infos.values() for group in info.priorities)
-        return min((group.priority for group in groups if not group.protected), default=None)
+        return min((priority for priority, protected in self._priority_groups if not protected), default=None)
+
+    @property
+    def allocatable(self) -> Mapping[str, list[int]]:
+        return self.table.allocatable
 
     @cached_property
-    def allocatable(self) -> Mapping[str, list[int]]:
-        infos = self.table.infos
-        return Lazy(lambda resource: [info.allocatable.get(resource, 0) for info in infos])
+    def ceilings(self) -> Mapping[str, list[int]]:
+        return Lazy(partial(_ceilings, self.table.infos))
 
     @cached_property
     def eligibility(self) -> Callable[[NodeRules], Eligibility]:
-        return lru_cache(maxsize=256)(partial(Eligibility, self.index, tried=self.index.everything))
+        return lru_cache(maxsize=64)(partial(Eligibility, self.index, tried=self.index.everything))
 
     @cached_property
     def preemptible(self) -> Callable[[str, int, bool], list[int]]:
         return lru_cache(maxsize=64)(partial(_preemptible, self.table.infos))
 
     @cached_property
-    def exceeded_thresholds(self) -> Callable[[str, LoadEstimate], Mapping[int, tuple[str, ...]]]:
-        """For a profile's name and a pod, the result of the load filter on each node as it is in the snapshot."""
+    def load_rooms(self) -> Mapping[tuple[str, bool, bool], Mapping[int, Room]]:
+        """By a profile's name, `prod` and `idle`, the `load_room` of each node as it is in the snapshot."""
         infos, profiles, now = self.table.infos, self.profiles, self.now
 
-        @lru_cache(maxsize=32)
-        def column(name: str, expected: LoadEstimate) -> Mapping[int, tuple[str, ...]]:
-            profile = profiles[name]
-            return Lazy(lambda node: exceeded_thresholds(infos[node].load, expected, profile, now))
+        def column(key: tuple[str, bool, bool]) -> Mapping[int, Room]:
+            profile, prod, idle = profiles[key[0]], *key[1:]
+            return Lazy(lambda node: load_room(infos[node].load, prod, profile, now, idle))
 
-        return column
+        return Lazy(column)
 
     def selects(self, term: PodAffinityTerm, pod: Pod) -> bool:
         if term.namespace_selector is None:
@@ -218,6 +232,13 @@ class NodeSnapshot:
         if selector.matches({}) or NAMESPACE_NAME_LABEL in selector.label_keys:
             return None  # It can select a namespace whose labels koordui does not have.
         return {*term.namespaces, *(name for name, labels in self.namespace_labels.items() if selector.matches(labels))}
+
+
+def _ceilings(infos: list[NodeInfo], resource: str) -> list[int]:
+    """A batch or mid resource grows as the node's pods use less, but never beyond the node's own cpu or memory."""
+    source, limits = DERIVED_FROM[resource], (info.node.allocatable for info in infos)
+    scale = 1000 if source == "cpu" else 1
+    return [max(own[resource], own.get(source, 0) * scale) if resource in own else 0 for own in limits]
 
 
 def _preemptible(infos: list[NodeInfo], resource: str, up_to: int, spare_protected: bool) -> list[int]:
