@@ -232,10 +232,10 @@ def pending_pods(cluster: Cluster) -> list[Pod]:
     return list(_pods_where(cluster, PENDING_PODS))
 
 
-def terminating_pods(cluster: Cluster) -> list[Pod]:
-    """The unfinished pods on nodes that are being deleted."""
+def terminating_pods(cluster: Cluster) -> Iterator[Pod]:
+    """The unfinished pods on nodes that are being deleted. This reads every pod, but only once it is iterated."""
     candidates = _pods_where(cluster, ASSIGNED_PODS, Q(record__contains='"deleted":'))
-    return [pod for pod in candidates if pod.deleted is not None]
+    yield from (pod for pod in candidates if pod.deleted is not None)
 
 
 def _pods_where(cluster: Cluster, *conditions: Q) -> Iterator[Pod]:
