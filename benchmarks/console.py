@@ -25,6 +25,8 @@ from koordui.sandbox.processes import Child, free_ports, stop
 
 API, PAGES = f"/api/v1/clusters/{NAME}", f"/clusters/{NAME}"
 KOORDUI = (sys.executable, "-m", "koordui")
+_READ_AGAIN = urllib3.Retry(total=1, redirect=False, allowed_methods=["GET"], respect_retry_after_header=False)
+"""The server can close an idle connection just as a request is sent on it."""
 
 
 def until(check: Callable[[], object], pause: float, timeout: float = 600) -> None:
@@ -98,7 +100,8 @@ class RunningKoordui:
         return self._send("POST", path, urlencode(fields).encode(), "application/x-www-form-urlencoded")
 
     def _send(self, method: str, path: str, content: bytes | None, content_type: str) -> bytes:
-        response = self._pool.urlopen(method, path, content, self._headers | {"Content-Type": content_type})
+        headers = self._headers | {"Content-Type": content_type}
+        response = self._pool.urlopen(method, path, content, headers, retries=_READ_AGAIN)
         if response.status not in (200, 201, 204):
             raise RuntimeError(f"{method} {path}: {response.status} {response.data[:500]!r}")
         return response.data
