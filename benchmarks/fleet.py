@@ -56,8 +56,6 @@ def _api(name: str) -> str:
 @contextlib.contextmanager
 def _copies(filled: Path, size: Size, count: int) -> Iterator[Clusters]:
     """Runs copies of a filled control plane, as many of `count` as fit into memory."""
-    # By default, a Go program lets its heap grow to twice what it holds.
-    os.environ.setdefault("GOGC", "50")
     with contextlib.ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="fleet-", dir=filled.parent)))
         clusters = Clusters()
@@ -203,12 +201,14 @@ def _churning(fleet: Fleet, rate: float) -> Iterator[None]:
         pods = [exits.enter_context(member.churning(rate)) for member in fleet.clusters.values()]
         metrics = [exits.enter_context(member.reporting()) for member in fleet.clusters.values()]
         started, cpu_before = time.monotonic(), fleet.cpu()
+        psutil.cpu_percent()
         yield
         for work, loads in (("Pods changed", pods), ("NodeMetrics reported", metrics)):
             rates = [load.achieved for load in loads]
             report.line(f"{work} in each cluster", statistics.mean(rates), "/s", note=f"at least {min(rates):.1f}")
         share = (fleet.cpu() - cpu_before) / (time.monotonic() - started)
         report.line("koordui's CPU, as a share of one core", share * 100, "%")
+        report.line("The machine's CPU, as a share of all its cores", psutil.cpu_percent(), "%")
 
 
 def _memory_in_use(fleet: Fleet, rate: float) -> dict[str, float]:

@@ -140,7 +140,7 @@ def update_cluster(cluster: Cluster, now: float | None = None) -> None:
     """Store on the cluster what the mirror shows of Koordinator. `now` is by the API server's clock."""
     # The statuses are read first, so that the records of a resource that counts as watched are complete.
     states = dict(WatchStatus.objects.filter(cluster=cluster).values_list("resource", "state"))
-    records = {resource: resource.records(cluster) for resource in SOURCES}
+    records = watches.records_of(cluster, SOURCES)
     _update_configuration(cluster, records, states, now or time.time())
     manager, note = _find_manager(records, states, now)
     if (manager, note) != (cluster.manager, cluster.manager_note):

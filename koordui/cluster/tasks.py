@@ -1,5 +1,4 @@
 import logging
-import threading
 import time
 from typing import Any
 
@@ -8,6 +7,7 @@ from django.db import close_old_connections
 from kombu.exceptions import OperationalError
 
 from koordui.cluster import workqueue
+from koordui.cluster.turns import Pass, Turns
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,7 @@ LEASE_WAIT_SECONDS = 2
 """Another worker's run may have begun before an edit, which would then have to wait for the watcher's next tick."""
 
 _redis_failed = float("-inf")
-_requested: dict[int, list[str]] = {}
-"""For each cluster that a thread of this worker is reconciling, the reconcilers that are to run next."""
-_requested_lock = threading.Lock()
+_turns = Turns()
 
 
 def wake(task: "Task[..., Any]", *ids: int | str) -> None:
@@ -42,25 +40,14 @@ def wake_subscribers(cluster_id: int, topic: str) -> None:
 
 
 @shared_task
-def reconcile(cluster_id: int, name: str) -> None:
-    """Each cluster uses at most one thread, so a slow cluster does not delay the others."""
-    with _requested_lock:
-        running = cluster_id in _requested
-        if name not in _requested.setdefault(cluster_id, []):
-            _requested[cluster_id].append(name)
-    while not running and (name := _next_reconciler(cluster_id)):
+def reconcile(cluster_id: int, name: str, urgent: bool = False) -> None:
+    """`urgent` means that the work includes an edit."""
+    turn = _turns.request(Pass(cluster_id, name, urgent))
+    while turn:
         try:
-            if not workqueue.can_wait(cluster_id, name):
-                # A reconciler with pauses is in no hurry.
-                workqueue.reconcile(cluster_id, name, 0 if workqueue.RECONCILERS[name].pauses else LEASE_WAIT_SECONDS)
+            if not workqueue.can_wait(turn.cluster_id, turn.reconciler):
+                workqueue.reconcile(turn.cluster_id, turn.reconciler, LEASE_WAIT_SECONDS if turn.urgent else 0)
         except Exception:
-            log.exception("The reconciler for %s failed, and will run again", name)
+            log.exception("The reconciler for %s failed, and will run again", turn.reconciler)
             close_old_connections()
-
-
-def _next_reconciler(cluster_id: int) -> str:
-    with _requested_lock:
-        if _requested[cluster_id]:
-            return _requested[cluster_id].pop(0)
-        del _requested[cluster_id]
-        return ""
+        turn = _turns.finish(turn)

@@ -23,7 +23,7 @@ from koordui.cluster.mirror import Mirror
 from koordui.cluster.models import Cluster, ClusterRow, Lease, MirroredObject, Pod, ReconcilerStatus, WorkItem
 from koordui.cluster.reflector import Reflector
 from koordui.cluster.watches import WATCHED_RESOURCES
-from koordui.cluster.workqueue import EVERYTHING, RECONCILERS, enqueue, reconcilers_with_work
+from koordui.cluster.workqueue import EVERYTHING, RECONCILERS, enqueue, reconcilers_with_work, subscribers
 from koordui.db.bulk import analyze
 
 log = logging.getLogger(__name__)
@@ -96,21 +96,26 @@ class ClusterWatcher:
                 until_tick, computing = next_tick - time.monotonic(), self.cluster.listed and not self.cluster.synced
                 self.urgent.wait(min(until_tick, SYNC_POLL_SECONDS) if computing else until_tick)
                 self.urgent.clear()
-                edited = sum(reflector.flush() for reflector in self.reflectors if reflector.resource.urgent)
+                edited = [one.resource.name for one in self.reflectors if one.resource.urgent and one.flush()]
                 tick = time.monotonic() >= next_tick or self._has_sync_advanced()
                 if tick:
                     last_tick = time.monotonic()
                     next_tick = last_tick + self._tick_interval()
                     self._tick()
                 if (tick or edited) and self.cluster.listed:
-                    for name in reconcilers_with_work(self.cluster):
-                        tasks.wake(tasks.reconcile, self.cluster.pk, name)
+                    self._wake_reconcilers(edited)
                 if any(reflector.has_edits for reflector in self.reflectors):
                     next_tick = min(next_tick, last_tick + settings.TICK_SECONDS)
                 if self.urgent.is_set() and not tick:
                     shutdown.wait(BURST_SECONDS)
         finally:
             self.stop.set()
+
+    def _wake_reconcilers(self, edited: list[str]) -> None:
+        """Those that have work for one of the `edited` resources go first."""
+        urgent = {name for topic in edited for name in subscribers(topic)}
+        for name in sorted(reconcilers_with_work(self.cluster), key=lambda name: name not in urgent):
+            tasks.wake(tasks.reconcile, self.cluster.pk, name, name in urgent)
 
     def _has_sync_advanced(self) -> bool:
         """Whether a tick would now record that the cluster is listed, or that it is synced."""
@@ -161,7 +166,8 @@ class ClusterWatcher:
         cluster, current = self.cluster, self._current()
         for reflector in self.reflectors:
             # A reflector flushes by itself while it lists, and waiting for it here would delay edits.
-            if reflector.current:
+            # `run` flushes the urgent ones, because it must learn of their edits.
+            if reflector.current and not reflector.resource.urgent:
                 reflector.flush()
         cluster.refresh_from_db()
         discovery.update_cluster(cluster, self.api.server_time())

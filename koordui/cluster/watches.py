@@ -131,6 +131,18 @@ def register(resource: WatchedResource[R], observer: Observer[R] | None = None, 
     resource.observer, resource.on_move = observer, on_move
 
 
+def records_of(
+    cluster: Cluster, resources: Iterable[WatchedResource[Any]]
+) -> dict[WatchedResource[Any], dict[str, Any]]:
+    """The `records` of each of these resources, in one query. It does not work for pods."""
+    by_name = {resource.name: resource for resource in resources}
+    found: dict[WatchedResource[Any], dict[str, Any]] = {resource: {} for resource in by_name.values()}
+    rows = MirroredObject.objects.filter(cluster=cluster, resource__in=by_name)
+    for name, key, record in rows.values_list("resource", "key", "record"):
+        found[by_name[name]][key] = by_name[name].decode(record)
+    return found
+
+
 def _by_name(name: str) -> dict[str, str]:
     return {"fieldSelector": f"metadata.name={name}"}
 

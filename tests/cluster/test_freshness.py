@@ -22,7 +22,7 @@ def test_figures_that_lag_are_not_fresh_although_the_mirror_is(stack, kube, clus
     assert api.get(f"{API}/quotas/late/").status_code == 200
 
 
-def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monkeypatch):
+def test_a_long_computation_takes_one_thread_and_holds_up_no_edit_in_another_cluster(monkeypatch):
     ran, begun, finish = [], threading.Event(), threading.Event()
 
     def compute(cluster_id, name, wait):
@@ -38,7 +38,7 @@ def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monke
     for _ in range(20):
         tasks.reconcile.run(1, "quotas")
         tasks.reconcile.run(1, "nodes")
-    tasks.reconcile.run(2, "quotas")
+    tasks.reconcile.run(2, "quotas", True)
     finish.set()
     slow.join()
 
@@ -54,5 +54,5 @@ def test_a_worker_that_finds_another_one_running_takes_the_work_that_it_leaves(s
         kube.create(builders.quota("late", max=1))
         eventually(lambda: QUOTAS.named(cluster, ["late"]))
         patch.setattr(leases, "time", SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: other_worker.release()))
-        tasks.reconcile.run(cluster.pk, "quotas")
+        tasks.reconcile.run(cluster.pk, "quotas", True)
         assert Quota.objects.filter(cluster=cluster, name="late").exists()
