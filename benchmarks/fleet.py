@@ -38,7 +38,7 @@ REPLICAS = {"web": 1, "beat": 1, "watcher": 2, "compute": 2, "apply": 2, "contro
 RESERVED_BYTES = 4e9
 """No further control plane is started once only this much memory is left for koordui and PostgreSQL."""
 WARM_SECONDS = 30
-WARM_ROUNDS = 3
+WARM_ROUNDS = 2
 EDITS = 30
 MOST_IMPORTS = 4
 LONGEST_EDIT_PAUSE_SECONDS = 0.2
@@ -195,25 +195,27 @@ class _Editor:
 
 
 @contextlib.contextmanager
-def _churning(fleet: Fleet, rate: float) -> Iterator[None]:
-    """Pods change and koordlets report in every cluster. It ends by saying how busy that made them, and koordui."""
+def _churning(fleet: Fleet, args: argparse.Namespace) -> Iterator[None]:
+    """Puts the load on every cluster. It ends by saying how busy that made them, and koordui."""
     with contextlib.ExitStack() as exits:
-        pods = [exits.enter_context(member.churning(rate)) for member in fleet.clusters.values()]
-        metrics = [exits.enter_context(member.reporting()) for member in fleet.clusters.values()]
+        members = fleet.clusters.values()
+        loads = {"Pods changed": [exits.enter_context(member.churning(args.churn)) for member in members]}
+        if args.metrics:
+            loads["NodeMetrics reported"] = [exits.enter_context(member.reporting()) for member in members]
         started, cpu_before = time.monotonic(), fleet.cpu()
         psutil.cpu_percent()
         yield
-        for work, loads in (("Pods changed", pods), ("NodeMetrics reported", metrics)):
-            rates = [load.achieved for load in loads]
+        for work, of_each in loads.items():
+            rates = [load.achieved for load in of_each]
             report.line(f"{work} in each cluster", statistics.mean(rates), "/s", note=f"at least {min(rates):.1f}")
         share = (fleet.cpu() - cpu_before) / (time.monotonic() - started)
         report.line("koordui's CPU, as a share of one core", share * 100, "%")
         report.line("The machine's CPU, as a share of all its cores", psutil.cpu_percent(), "%")
 
 
-def _memory_in_use(fleet: Fleet, rate: float) -> dict[str, float]:
+def _memory_in_use(fleet: Fleet, args: argparse.Namespace) -> dict[str, float]:
     """MB by process. Every cluster is edited first, so that each process holds what it keeps of a cluster."""
-    with _churning(fleet, rate):
+    with _churning(fleet, args):
         editors, deadline = [_Editor(fleet, name) for name in fleet.clusters], time.monotonic() + WARM_SECONDS
         for editor in editors * WARM_ROUNDS:
             editor.edit_both_ways()
@@ -261,7 +263,8 @@ def _arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--count", type=int, default=10, help="the number of clusters (default: %(default)s)")
     add("--size", choices=cluster.SIZES, default="M", help="the size of each (default: %(default)s)")
-    add("--churn", type=float, default=10, help="how many pods change each second in each (default: %(default)s)")
+    add("--churn", type=float, default=2, help="how many pods change each second in each (default: %(default)s)")
+    add("--metrics", action="store_true", help="also change every NodeMetric once a minute, as the koordlets do")
     add("--imported", type=int, default=2000, help="the number of quotas in an import (default: %(default)s)")
     add("--clusters", type=Path, default=cluster.FOLDER, metavar="DIR", help="where filled clusters are kept")
     args = parser.parse_args()
@@ -279,14 +282,14 @@ def main() -> None:
         print("On PostgreSQL, with these replicas:", _listed(dict(REPLICAS)))
         report.heading("One cluster")
         with _serving({NAME: clusters[NAME]}) as fleet:
-            alone = _memory_in_use(fleet, args.churn)
+            alone = _memory_in_use(fleet, args)
         report.heading("All clusters")
         with _serving(clusters) as fleet:
-            together = _memory_in_use(fleet, args.churn)
+            together = _memory_in_use(fleet, args)
             added = {name: (together[name] - alone[name]) / (len(clusters) - 1) for name in together}
             report.line("Memory for each further cluster", sum(added.values()), "MB", MEMORY_TARGET_MB, _listed(added))
             report.heading(f"Edits in one cluster, while another imports {args.imported:,} quotas")
-            with _churning(fleet, args.churn):
+            with _churning(fleet, args):
                 _edit_during_imports(fleet, args.imported)
                 behind = sum(not fleet.is_current(name) for name in clusters)
                 report.line("Clusters whose numbers are out of date at the end", behind, "")

@@ -5,11 +5,10 @@ leave room for the urgent ones, whose result someone is waiting for.
 """
 
 import threading
-import time
 from typing import NamedTuple
 
-TURN_SECONDS = 1
-"""A pass that has run for longer no longer holds up other clusters."""
+ROUTINE_AT_ONCE = 2
+"""With two, one slow cluster holds up no other."""
 
 
 class Pass(NamedTuple):
@@ -24,8 +23,7 @@ class Turns:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiting: dict[tuple[int, str], Pass] = {}
-        self._started: dict[int, float] = {}
-        """When each cluster's running pass began."""
+        self._running: dict[int, Pass] = {}
 
     def request(self, wanted: Pass) -> Pass | None:
         """Returns the pass that this thread must now run, if any. That need not be the one it asked for."""
@@ -38,14 +36,13 @@ class Turns:
     def finish(self, ended: Pass) -> Pass | None:
         """Returns the pass that this thread must run next, if any."""
         with self._lock:
-            del self._started[ended.cluster_id]
+            del self._running[ended.cluster_id]
             return self._start_next()
 
     def _start_next(self) -> Pass | None:
-        now = time.monotonic()
-        free = all(now - started > TURN_SECONDS for started in self._started.values())
-        ready = [one for one in self._waiting.values() if one.cluster_id not in self._started and (one.urgent or free)]
+        free = sum(not one.urgent for one in self._running.values()) < ROUTINE_AT_ONCE
+        ready = [one for one in self._waiting.values() if one.cluster_id not in self._running and (one.urgent or free)]
         if chosen := max(ready, key=lambda one: one.urgent, default=None):
             del self._waiting[chosen.cluster_id, chosen.reconciler]
-            self._started[chosen.cluster_id] = now
+            self._running[chosen.cluster_id] = chosen
         return chosen

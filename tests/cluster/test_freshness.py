@@ -22,7 +22,7 @@ def test_figures_that_lag_are_not_fresh_although_the_mirror_is(stack, kube, clus
     assert api.get(f"{API}/quotas/late/").status_code == 200
 
 
-def test_a_long_computation_takes_one_thread_and_holds_up_no_edit_in_another_cluster(monkeypatch):
+def test_a_long_computation_takes_one_thread_and_holds_up_no_other_cluster(monkeypatch):
     ran, begun, finish = [], threading.Event(), threading.Event()
 
     def compute(cluster_id, name, wait):
@@ -38,7 +38,7 @@ def test_a_long_computation_takes_one_thread_and_holds_up_no_edit_in_another_clu
     for _ in range(20):
         tasks.reconcile.run(1, "quotas")
         tasks.reconcile.run(1, "nodes")
-    tasks.reconcile.run(2, "quotas", True)
+    tasks.reconcile.run(2, "quotas")
     finish.set()
     slow.join()
 
