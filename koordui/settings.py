@@ -171,7 +171,6 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_BEAT_SCHEDULER = "koordui.beat:Scheduler"
 CELERY_TASK_ROUTES = {
     "koordui.changes.*": {"queue": "apply"},
-    "koordui.usage.*": {"queue": "control"},
     "koordui.notifications.*": {"queue": "control"},
     "quotas.enforcement.*": {"queue": "control"},
     "noderesources.tasks.mend_*": {"queue": "apply"},
