@@ -57,7 +57,10 @@ class QuotaQuerySet(QuerySet["Quota"]):
         return self.exclude(gpus=[]).exclude(name__in=BUILT_IN, budgets=[])
 
     def count_by_state(self, *states: str) -> dict[str, int]:
-        counts = self.aggregate(**{f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states})
+        # Inside an aggregate, a subquery would run once for each quota.
+        counts = {f"{state}_count": self.in_state(state).count() for state in states if state in ("blocked", "owed")}
+        others = {f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states}
+        counts |= self.aggregate(**{name: count for name, count in others.items() if name not in counts})
         return {state: counts[f"{state}_count"] for state in states}
 
     def rest_json_parents_first(self) -> list[tuple[str, str]]:
