@@ -5,10 +5,13 @@ leave room for the urgent ones, whose result someone is waiting for.
 """
 
 import threading
+import time
 from typing import NamedTuple
 
 ROUTINE_AT_ONCE = 2
 """With two, one slow cluster holds up no other."""
+LONGEST_WAIT_SECONDS = 4
+"""After this, a routine pass goes ahead like an urgent one. So neither endless edits nor slow clusters starve it."""
 
 
 class Pass(NamedTuple):
@@ -22,15 +25,16 @@ class Turns:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[tuple[int, str], Pass] = {}
+        self._waiting: dict[tuple[int, str], tuple[Pass, float]] = {}
+        """Each pass and when it is overdue, in the order in which they were first asked for."""
         self._running: dict[int, Pass] = {}
 
     def request(self, wanted: Pass) -> Pass | None:
         """Returns the pass that this thread must now run, if any. That need not be the one it asked for."""
         with self._lock:
             key = wanted.cluster_id, wanted.reconciler
-            if wanted.urgent or key not in self._waiting:
-                self._waiting[key] = wanted
+            earlier, overdue = self._waiting.get(key, (wanted, time.monotonic() + LONGEST_WAIT_SECONDS))
+            self._waiting[key] = wanted if wanted.urgent else earlier, overdue
             return self._start_next()
 
     def finish(self, ended: Pass) -> Pass | None:
@@ -40,9 +44,13 @@ class Turns:
             return self._start_next()
 
     def _start_next(self) -> Pass | None:
-        free = sum(not one.urgent for one in self._running.values()) < ROUTINE_AT_ONCE
-        ready = [one for one in self._waiting.values() if one.cluster_id not in self._running and (one.urgent or free)]
-        if chosen := max(ready, key=lambda one: one.urgent, default=None):
-            del self._waiting[chosen.cluster_id, chosen.reconciler]
-            self._running[chosen.cluster_id] = chosen
+        ready = [(one, overdue) for one, overdue in self._waiting.values() if one.cluster_id not in self._running]
+        candidates = [one for one, overdue in ready if one.urgent or overdue <= time.monotonic()]
+        if sum(not one.urgent for one in self._running.values()) < ROUTINE_AT_ONCE:
+            candidates += (one for one, _ in ready)
+        if not candidates:
+            return None
+        chosen = candidates[0]
+        self._running[chosen.cluster_id] = chosen
+        del self._waiting[chosen.cluster_id, chosen.reconciler]
         return chosen
