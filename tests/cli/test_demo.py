@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from django.contrib.auth.hashers import check_password
 
@@ -40,8 +41,11 @@ def demo(shared_demo, koordui):
 
 
 def child(demo, name):
-    names = {process: process.as_dict(["name"])["name"] for process in demo.running.process.children()}
-    return next((process for process in names if names[process] in (name, f"koordui {name}")), None)
+    for process in demo.running.process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.name() in (name, f"koordui {name}"):
+                return process
+    return None
 
 
 def test_it_prints_a_password_and_serves_in_control_mode(demo):
