@@ -58,10 +58,9 @@ class QuotaQuerySet(QuerySet["Quota"]):
 
     def count_by_state(self, *states: str) -> dict[str, int]:
         # Inside an aggregate, a subquery would run once for each quota.
-        counts = {f"{state}_count": self.in_state(state).count() for state in states if state in ("blocked", "owed")}
-        others = {f"{state}_count": Count("pk", filter=_state_condition(state)) for state in states}
-        counts |= self.aggregate(**{name: count for name, count in others.items() if name not in counts})
-        return {state: counts[f"{state}_count"] for state in states}
+        own = [state for state in states if state not in ("blocked", "owed")]
+        counts = self.aggregate(**{f"{state}_count": Count("pk", filter=_state_condition(state)) for state in own})
+        return {state: counts[f"{state}_count"] if state in own else self.in_state(state).count() for state in states}
 
     def rest_json_parents_first(self) -> list[tuple[str, str]]:
         """Each quota is followed by its subtree. This sorts in Python, because databases differ in how they collate."""

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 LONGEST_TICK_SECONDS = 3
 """Events are stored and reconciled together at each tick. Larger clusters tick less often. Edits do not wait."""
 OBJECTS_PER_TICK_SECOND = 30_000
-"""This keeps the passes of ticks to about a third of a core. All clusters share the workers, so each gets a part."""
+"""Below the longest tick, this keeps routine passes to about a third of a core. Each cluster gets an equal part."""
 SYNC_POLL_SECONDS = 0.05
 """How often the watcher looks whether the reconcilers have finished their first run."""
 BURST_SECONDS = 0.03
